@@ -1,0 +1,65 @@
+// What every operator takes beside its arguments, and what it gives back.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tenon/tensor.h"
+
+namespace tenon {
+
+enum class StatusCode : std::uint8_t {
+  Ok,
+  InvalidArgument,    ///< The call breaks the operator's contract.
+  Unsupported,        ///< The call is valid, but the device or the forced kernel cannot run it.
+  WorkspaceTooSmall,  ///< `Plan::workspace_bytes` says how much the call needs.
+  DeviceError,
+};
+
+/// Operators never throw or abort. On any code but Ok and DeviceError, nothing was written.
+struct [[nodiscard]] Status {
+  StatusCode code = StatusCode::Ok;
+  std::string message;
+  bool ok() const { return code == StatusCode::Ok; }
+};
+
+/// How a call runs. The strings live as long as the library.
+struct Plan {
+  std::string_view backend;
+  std::string_view kernel;  ///< Empty when the call has no work to do.
+  std::size_t workspace_bytes = 0;
+  std::array<std::string_view, 6> candidates;  ///< Every kernel able to run the call; the rest are empty.
+};
+
+struct Context {
+  void* stream = nullptr;     ///< A cudaStream_t or hipStream_t; unused on the CPU.
+  void* workspace = nullptr;  ///< Scratch on the tensors' device, 64-byte aligned, with any contents.
+  std::size_t workspace_bytes = 0;
+  Plan* plan = nullptr;    ///< Filled in if given, also when the workspace is too small.
+  bool plan_only = false;  ///< Validate and fill `plan`, but run nothing.
+  /// Debug mode: copy every index tensor to the host and report values out of range. Synchronises.
+  bool check_indices = false;
+  std::string_view backend;  ///< Force a back end by name.
+  std::string_view kernel;   ///< Force a kernel by name.
+};
+
+struct BackendInfo {
+  std::string name;
+  DeviceType memory = DeviceType::Cpu;  ///< Where its tensors live.
+  DType fp8 = DType::Other;             ///< The fp8 flavour of its first device; a CPU takes both.
+  std::vector<std::string> devices;     ///< Empty when the back end cannot run here.
+  std::string problem;                  ///< Why it cannot.
+};
+
+/// The back ends in this build. For each kind of memory, the first with a device is the default.
+TENON_API std::vector<BackendInfo> backends();
+
+/// Adds the back end module at `path`. It runs only the calls that name it in `Context::backend`.
+TENON_API Status load_backend(const std::string& path);
+
+/// The git commit that the library was built from, or "unknown".
+TENON_API std::string_view build_commit();
+
+}  // namespace tenon

@@ -1,0 +1,9 @@
+// The whole public API.
+#pragma once
+
+#include "tenon/activation.h"
+#include "tenon/attention.h"
+#include "tenon/cache.h"
+#include "tenon/gemm.h"
+#include "tenon/norm.h"
+#include "tenon/rope.h"

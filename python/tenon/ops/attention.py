@@ -1,0 +1,106 @@
+"""Softmax attention over a ragged batch.
+
+Query i of a sequence with Lq queries and Lk keys stands at p = i + Lk - Lq. For key j:
+
+    z = scale * q.k;  z = soft_cap * tanh(z / soft_cap);  z -= slope * |p - j|
+    j is visible when p - window[0] <= j <= p + window[1]; -1 is no bound, and `causal` sets window[1] = 0
+    out = softmax(z, sink) v;  lse = ln(sum exp z + exp sink)
+
+`scale` defaults to 1 / sqrt(D). `alibi_slopes` is fp32 [H] or [B, H] and `sinks` fp32 [H]. A tensor given
+as `lse` (fp32 [H, T]) is filled. A row that sees no key gets zeros and an lse of -inf, or its sink.
+Lengths and tables are int32. A sequence whose Lq is outside [min_query_len, max_query_len] is left
+untouched; a `max_query_len` of 0 sets no bound, but the true bound lets a better kernel be chosen.
+"""
+
+from torch import Tensor
+
+from tenon._library import ops
+from tenon.ops._outputs import like, size
+from tenon.ops.cache import KvCache
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    max_query_len: int = 0,
+    min_query_len: int = 0,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int, int] = (-1, -1),
+    soft_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Attend q [T, H, D] to k [Tk, Hk, D] and v [Tk, Hk, Dv], and return [T, H, Dv].
+
+    With `block_table` [B, pages], k and v are [blocks, page, Hk, D] and are read in place.
+    """
+    if out is None:
+        out = q.new_empty((*q.shape[:-1], size(v, -1)))
+    ops.attention.default(
+        *(out, lse, q, k, v, "nhd", None, None, block_table, cu_seqlens_q, cu_seqlens_k, None),
+        *(min_query_len, max_query_len, scale, causal, *window, soft_cap, alibi_slopes, sinks, None),
+    )
+    return out
+
+
+def paged_attention(
+    q: Tensor,
+    cache: KvCache,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    max_query_len: int = 0,
+    min_query_len: int = 0,
+    scale: float | None = None,
+    causal: bool = True,
+    window: tuple[int, int] = (-1, -1),
+    soft_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Attend q [T, H, D] to the first kv_lens[b] tokens of the pages block_table[b]; return [T, H, Dv].
+
+    The lengths include the new tokens. Without `cu_seqlens_q`, each sequence has T / B queries.
+    `out_scale` (one fp32 element) divides the result, for an fp8 `out`.
+    """
+    if out is None:
+        dim = -1 if cache.layout in ("nhd", "hnd") else -2
+        out = q.new_empty((*q.shape[:-1], size(cache.v, dim)))
+    ops.attention.default(
+        *(out, lse, q, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale),
+        *(block_table, cu_seqlens_q, None, kv_lens, min_query_len, max_query_len),
+        *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale),
+    )
+    return out
+
+
+def merge_attention(
+    a: Tensor,
+    lse_a: Tensor,
+    b: Tensor,
+    lse_b: Tensor,
+    *,
+    tokens_with_a: int | None = None,
+    out_scale: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Join results a and b [T, H, D] over disjoint sets of keys, by their LSEs [H, T].
+
+    A side with an infinite LSE is empty, and so is side a from token `tokens_with_a` on.
+    """
+    out = like(a, out)
+    ops.merge_attention.default(out, lse, a, lse_a, b, lse_b, out_scale, tokens_with_a)
+    return out

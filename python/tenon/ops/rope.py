@@ -1,0 +1,76 @@
+"""Rotary position embedding, alone or fused with the per-head norm and the cache write."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from tenon._library import ops
+from tenon.ops._outputs import like
+from tenon.ops.cache import KvCache
+
+
+class Rotation(NamedTuple):
+    """Turns pair (a, b) into (a cos - b sin, b cos + a sin), from table row positions + offsets (int64).
+
+    `width` elements of a head are rotated: the first, or the last if `tail`. It defaults to twice the
+    width of the tables, which then hold an entry for each pair; tables as wide as `width` hold one for
+    each element. "neox" pairs elements (i, i + width/2) and "gptj" pairs (2i, 2i + 1).
+    """
+
+    positions: Tensor
+    cos: Tensor
+    sin: Tensor
+    style: Literal["neox", "gptj"] = "neox"
+    width: int = 0
+    tail: bool = False
+    offsets: Tensor | None = None
+
+
+def _flat(r: Rotation) -> tuple[Tensor, Tensor, Tensor, str, int, bool, Tensor | None]:
+    return r.positions, r.cos, r.sin, r.style, r.width, r.tail, r.offsets
+
+
+def rope(
+    q: Tensor,
+    k: Tensor | None,
+    rotation: Rotation,
+    *,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Return q [T, H, D] and k [T, Hk, D] rotated. Pass them as the outputs too, to rotate in place."""
+    q_out = like(q, q_out)
+    if k is not None:
+        k_out = like(k, k_out)
+    ops.rope.default(q_out, k_out, q, k, *_flat(rotation))
+    return q_out, k_out
+
+
+def rope_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Rotation,
+    cache: KvCache,
+    slots: Tensor,
+    *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
+    zeros: Tensor | None = None,
+) -> Tensor:
+    """In one launch, RMSNorm each q and k head (given weights), rotate them, and cache k and v.
+
+    Returns the rotated q. If given, `k_out` gets the rotated k, and `zeros` (like q) is zeroed. A token
+    whose slot is skipped gets only its q and zeros.
+    """
+    q_out = like(q, q_out)
+    ops.rope_and_cache.default(
+        *(q_out, k_out, zeros, q, k, v),
+        *_flat(rotation),
+        *(cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots),
+        *(q_norm_weight, k_norm_weight, norm_eps),
+    )
+    return q_out

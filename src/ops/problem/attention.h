@@ -1,0 +1,105 @@
+#pragma once
+
+#include "ops/problem/cache.h"
+
+namespace tenon::ops {
+
+/// Lengths and window bounds are at most this, so that sums of two or three of them fit an int.
+inline constexpr int kMaxLength = 1 << 29;
+
+/// fp32 [heads, tokens].
+struct Lse {
+  float* data = nullptr;
+  int64_t head_stride = 0, token_stride = 0;
+  TENON_INLINE float& at(int64_t token, int head) const {
+    return data[head * head_stride + token * token_stride];
+  }
+};
+
+/// A half-open range of keys.
+struct KeyRange {
+  int begin = 0, end = 0;
+};
+
+/// One sequence of the batch, clamped to the tensors. One that is skipped has no queries.
+struct Sequence {
+  int index = 0;
+  int first_query = 0, queries = 0;
+  int first_key = 0, keys = 0;  ///< first_key is 0 when the keys are paged.
+  TENON_INLINE int position(int query) const { return query + keys - queries; }
+};
+
+struct KeyPlace {
+  int block = 0, token = 0;
+};
+
+struct AttentionProblem {
+  DType dtype = DType::Other;
+  DType out_dtype = DType::Other;
+  int batch = 0, tokens = 0, heads = 0;
+  int group = 0;  ///< Query heads for each KV head
+  Rows q, out;
+  Lse lse;
+  Cache kv;
+
+  const int* block_table = nullptr;
+  int64_t block_table_stride = 0;
+  const int* cu_seqlens_q = nullptr;  ///< If null, every sequence has max_queries queries.
+  const int* cu_seqlens_k = nullptr;
+  const int* kv_lens = nullptr;
+  bool paged = false;
+  int min_queries = 0, max_queries = 0;
+  int max_keys = 0;  ///< What the block table, or the packed keys, can hold
+
+  float scale = 0;
+  float soft_cap = 0;
+  int window_left = kMaxLength, window_right = kMaxLength;
+  const float* alibi_slopes = nullptr;
+  int64_t alibi_batch_stride = 0;
+  const float* sinks = nullptr;
+  const float* out_scale = nullptr;
+
+  TENON_INLINE Sequence sequence(int b) const {
+    Sequence s{b, b * (cu_seqlens_q != nullptr ? 0 : max_queries), max_queries, 0, 0};
+    if (cu_seqlens_q != nullptr) {
+      s.first_query = clamped(cu_seqlens_q[b], 0, tokens);
+      s.queries = clamped(cu_seqlens_q[b + 1], s.first_query, tokens) - s.first_query;
+      if (s.queries < min_queries || s.queries > max_queries) s.queries = 0;
+    }
+    if (kv_lens != nullptr) {
+      s.keys = clamped(kv_lens[b], 0, max_keys);
+    } else {
+      s.first_key = paged ? 0 : clamped(cu_seqlens_k[b], 0, max_keys);
+      const int64_t length = int64_t{cu_seqlens_k[b + 1]} - cu_seqlens_k[b];
+      s.keys = static_cast<int>(clamped<int64_t>(length, 0, max_keys - s.first_key));
+    }
+    return s;
+  }
+  /// The keys that at least one of the queries first..last sees. When there are none, begin == end.
+  TENON_INLINE KeyRange visible(const Sequence& s, int first, int last) const {
+    const int end = clamped(s.position(last) + window_right + 1, 0, s.keys);
+    return {clamped(s.position(first) - window_left, 0, end), end};
+  }
+  /// Where a key is stored. A block id outside the cache is clamped to it.
+  TENON_INLINE KeyPlace place(const Sequence& s, int key) const {
+    if (!paged) return {0, s.first_key + key};
+    const int page = kv.page.divide(key);
+    const int block = block_table[s.index * block_table_stride + page];
+    return {clamped(block, 0, kv.blocks - 1), key - page * kv.page.value};
+  }
+  TENON_INLINE float slope(int b, int head) const {
+    return alibi_slopes != nullptr ? alibi_slopes[b * alibi_batch_stride + head] : 0.0F;
+  }
+};
+
+struct MergeProblem {
+  DType dtype = DType::Other;
+  DType out_dtype = DType::Other;
+  int tokens = 0, heads = 0, head_size = 0;
+  int tokens_with_a = 0;
+  Rows out, a, b;
+  Lse lse, lse_a, lse_b;
+  const float* out_scale = nullptr;
+};
+
+}  // namespace tenon::ops
