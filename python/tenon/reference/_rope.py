@@ -1,0 +1,52 @@
+"""Rotary position embedding."""
+
+import torch
+from torch import Tensor
+
+from tenon.ops.cache import KvCache
+from tenon.ops.rope import Rotation
+from tenon.reference._cache import write_cache
+from tenon.reference._norm import rms_norm
+
+
+def _rotate(x: Tensor, r: Rotation) -> Tensor:
+    width = r.width or 2 * r.cos.shape[-1]
+    rows = (r.positions if r.offsets is None else r.positions + r.offsets).clamp(0, len(r.cos) - 1)
+    cos, sin = r.cos[rows, None].double(), r.sin[rows, None].double()
+    pair = torch.arange(width // 2, device=x.device)
+    a, b = (pair, pair + width // 2) if r.style == "neox" else (2 * pair, 2 * pair + 1)
+    entry_a, entry_b = (a, b) if cos.shape[-1] == width else (pair, pair)
+
+    out = x.to(torch.float64, copy=True)
+    part = out[..., -width:] if r.tail else out[..., :width]
+    part[..., a], part[..., b] = (
+        part[..., a] * cos[..., entry_a] - part[..., b] * sin[..., entry_a],
+        part[..., b] * cos[..., entry_b] + part[..., a] * sin[..., entry_b],
+    )
+    return out
+
+
+def rope(q: Tensor, k: Tensor | None, rotation: Rotation) -> tuple[Tensor, Tensor | None]:
+    """Return q and k rotated."""
+    return _rotate(q, rotation), None if k is None else _rotate(k, rotation)
+
+
+def rope_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Rotation,
+    cache: KvCache,
+    slots: Tensor,
+    *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> Tensor:
+    """Normalise and rotate q and k, write k and v to the cache, and return q. Each step rounds its input."""
+    if q_norm_weight is not None:
+        q = rms_norm(q, q_norm_weight, norm_eps).to(q.dtype)
+    if k_norm_weight is not None:
+        k = rms_norm(k, k_norm_weight, norm_eps).to(k.dtype)
+    write_cache(_rotate(k, rotation).to(k.dtype), v, cache, slots)
+    return _rotate(q, rotation)
