@@ -1,0 +1,68 @@
+"""What a run finds. The JSON file is these records, field for field."""
+
+import dataclasses
+import json
+
+from tenon.bench.ceilings import Ceilings
+
+
+@dataclasses.dataclass
+class Comparison:
+    """A peer's time on one shape, and its ratio to ours. A `recorded` time was not measured in this run."""
+
+    name: str
+    us: float
+    ratio: float
+    recorded: bool
+
+
+@dataclasses.dataclass
+class ShapeResult:
+    """One shape of a target. What could not be measured is None, and `errors` says why.
+
+    `rate` is in the `unit` of the ceiling that binds the shape, and `share` is its fraction of that ceiling.
+    """
+
+    shape: str
+    kernel: str | None = None
+    us: float | None = None
+    rate: float | None = None
+    unit: str | None = None
+    share: float | None = None
+    peer: Comparison | None = None
+    extra: Comparison | None = None
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class TargetResult:
+    """A target. `ratio` needs every shape; `floor` and `goal` are None on a device that has none."""
+
+    description: str
+    peer: str
+    ratio: float | None
+    summary: str
+    floor: float | None
+    goal: float | None
+    floor_met: bool | None
+    shapes: list[ShapeResult]
+
+    def failed(self) -> bool:
+        """Say whether a result was wrong or a call did not run. Missing the floor is no failure."""
+        return any(shape.errors for shape in self.shapes)
+
+
+@dataclasses.dataclass
+class Report:
+    """A whole run."""
+
+    commit: str
+    card: str
+    backend: str
+    torch: str
+    forced_kernel: str | None
+    ceilings: Ceilings
+    targets: dict[str, TargetResult] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False) + "\n"

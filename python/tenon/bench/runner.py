@@ -1,0 +1,152 @@
+"""Runs targets: draws inputs, checks every contender, times them side by side and works out the ratios."""
+
+import contextlib
+import dataclasses
+import importlib
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import tenon
+from tenon.bench.ceilings import Ceilings
+from tenon.bench.results import Comparison, ShapeResult, TargetResult
+from tenon.bench.target import Draw, Peer, Setup, Shape, Target, Work
+from tenon.bench.timing import Calls, measure, set_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """Where the benchmark runs. The floors are those of Hopper, and apply nowhere else."""
+
+    device: torch.device
+    backend: str
+    card: str
+    has_floors: bool
+
+    def setup(self, target: Target[Any]) -> Setup[Any]:
+        return target.cpu if self.device.type == "cpu" else target.gpu
+
+
+def find_machine(device_type: str | None = None) -> Machine:
+    """Choose the default back end of a type of device: by default the GPU, or without one the CPU."""
+    device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
+    backend = next((b for b in tenon.backends() if b.device_type == device_type and b.devices), None)
+    if backend is None:
+        raise RuntimeError(f"no back end can run on a {device_type} device here; `tenon info` says why")
+    if device_type == "cpu":
+        card = f"{backend.devices[0]}, {torch.get_num_threads()} threads"
+        return Machine(torch.device("cpu"), backend.name, card, has_floors=False)
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"PyTorch {torch.__version__} cannot use the GPU")
+    hopper = backend.name == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    return Machine(torch.device("cuda"), backend.name, torch.cuda.get_device_name(), hopper)
+
+
+def run_target(
+    target: Target[Any], machine: Machine, ceilings: Ceilings, on_shape: Callable[[], None] = lambda: None
+) -> TargetResult:
+    """Run each shape of a target, and call `on_shape` after it. Failures are recorded, not raised."""
+    setup = machine.setup(target)
+    shapes = []
+    for shape in setup.shapes:
+        result = ShapeResult(str(shape))
+        with _recording(result, "timing"):
+            _run_shape(target, shape, machine, ceilings, result)
+            torch.cuda.empty_cache()
+        shapes.append(result)
+        on_shape()
+
+    ratios = [shape.peer.ratio for shape in shapes if shape.peer]
+    ratio = None
+    if len(ratios) == len(shapes):
+        ratio = min(ratios) if target.cliff else statistics.geometric_mean(ratios)
+    recorded = any(shape.peer and shape.peer.recorded for shape in shapes)
+    return TargetResult(
+        description=target.description,
+        peer=setup.peer.name + (" (recorded)" if recorded else ""),
+        ratio=ratio,
+        summary="worst shape" if target.cliff else "geometric mean",
+        floor=target.floor if machine.has_floors else None,
+        goal=target.goal if machine.has_floors else None,
+        floor_met=ratio >= target.floor if machine.has_floors and ratio is not None else None,
+        shapes=shapes,
+    )
+
+
+def _run_shape(
+    target: Target[Any], shape: Shape, machine: Machine, ceilings: Ceilings, result: ShapeResult
+) -> None:
+    setup, device = machine.setup(target), machine.device
+    torch.manual_seed(0)
+    contenders: dict[str, Calls] = {}
+    with _recording(result, "Tenon"):
+        result.kernel = tenon.plan(target.draw(shape, device).run).kernel
+        contenders["Tenon"] = _checked_calls(target.draw, shape, device)
+    if not contenders:
+        return
+
+    for peer in filter(None, (setup.peer, setup.extra)):
+        with _recording(result, peer.name):
+            if _is_installed(peer):
+                contenders[peer.name] = _checked_calls(peer.draw, peer.shape(shape), device)
+            elif peer is setup.peer and _recorded_us(peer, shape, machine) is None:
+                raise ImportError(f"cannot import {peer.module}, and no time is recorded for this card")
+
+    us = {name: seconds * 1e6 for name, seconds in measure(contenders, device).items()}
+    result.us = us["Tenon"]
+    amount, ceiling, result.unit = _binding_limit(shape.work(), ceilings)
+    result.rate = amount / us["Tenon"] / 1e6
+    result.share = result.rate * 1e12 / ceiling
+
+    def compare(peer: Peer[Any]) -> Comparison | None:
+        peer_us = us.get(peer.name) if _is_installed(peer) else _recorded_us(peer, shape, machine)
+        if peer_us is None:
+            return None
+        ratio = peer_us / us["Tenon"]
+        if target.cliff:
+            peer_amount, peer_ceiling, _ = _binding_limit(peer.shape(shape).work(), ceilings)
+            ratio *= (amount / ceiling) / (peer_amount / peer_ceiling)
+        return Comparison(peer.name, peer_us, ratio, recorded=peer.name not in us)
+
+    result.peer = compare(setup.peer)
+    result.extra = compare(setup.extra) if setup.extra else None
+
+
+def _checked_calls(draw: Draw[Any], shape: Shape, device: torch.device) -> Calls:
+    """Return a call for each rotating set of inputs, once the first has given the right result."""
+    first = draw(shape, device)
+    first.check(first.run())
+    others = [draw(shape, device) for _ in range(set_count(shape.work().read_bytes, device) - 1)]
+    return [call.run for call in (first, *others)]
+
+
+def _binding_limit(work: Work, ceilings: Ceilings) -> tuple[int, float, str]:
+    """Return the amount, ceiling and unit of whichever takes longer at its ceiling: bytes or FLOPs."""
+    limits = (
+        (work.read_bytes + work.written_bytes, ceilings.bytes_per_second, "TB/s"),
+        (work.flops, ceilings.flops_per_second, "TFLOP/s"),
+    )
+    return max(limits, key=lambda limit: limit[0] / limit[1])
+
+
+def _is_installed(peer: Peer[Any]) -> bool:
+    try:
+        importlib.import_module(peer.module or "torch")
+    except ImportError:
+        return False
+    return True
+
+
+def _recorded_us(peer: Peer[Any], shape: Shape, machine: Machine) -> float | None:
+    return peer.recorded_us.get(machine.card, {}).get(shape)
+
+
+@contextlib.contextmanager
+def _recording(result: ShapeResult, who: str) -> Iterator[None]:
+    """Note any failure of the block in the result, so that the rest of the run goes on."""
+    try:
+        yield
+    except Exception as error:
+        result.errors.append(f"{who}: {str(error).strip() or type(error).__name__}")

@@ -1,0 +1,94 @@
+"""Prints results as tables that fit 100 columns."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from tenon.bench.results import Comparison, Report, ShapeResult, TargetResult
+
+
+def print_heading(console: Console, report: Report) -> None:
+    """Say what is being measured, and against which ceilings."""
+    console.print(f"{report.card}; back end {report.backend}; torch {report.torch}; commit {report.commit}")
+    memory = _rate(report.ceilings.bytes_per_second / 1e12, "TB/s")
+    matrix = _rate(report.ceilings.flops_per_second / 1e12, "TFLOP/s")
+    console.print(f"Measured ceilings: memory {memory}, matrix product {matrix}")
+    if report.forced_kernel:
+        console.print(f"Forced kernel: {report.forced_kernel}")
+
+
+def print_target(console: Console, name: str, target: TargetResult) -> None:
+    """Print a row for each shape of a target, then its failures."""
+    console.print(Text.assemble("\n", (name, "bold"), f": {target.description}; peer: {target.peer}"))
+    extra = next((shape.extra for shape in target.shapes if shape.extra), None)
+    table = _table(["shape", "kernel"], ["time us", "rate", "ceiling", "peer us", "ratio"])
+    if extra:
+        table.add_column("extra", justify="right", overflow="fold")
+    for shape in target.shapes:
+        cells = [shape.shape, shape.kernel or "-", *_our_cells(shape), *_peer_cells(shape.peer)]
+        if extra:
+            cells.append("{} {:>5}".format(*_peer_cells(shape.extra)))
+        table.add_row(*cells)
+    console.print(table)
+    if extra:
+        source = "recorded earlier on this model of card" if extra.recorded else "measured in this run"
+        console.print(f"extra: time and ratio of {extra.name}, {source}")
+    for shape in target.shapes:
+        for error in shape.errors:
+            console.print(f"FAILED {shape.shape}: {error.splitlines()[0]}", style="red", soft_wrap=True)
+
+
+def print_summary(console: Console, report: Report) -> None:
+    """Print a row for each target."""
+    table = _table(["target", "peer", "ratio over shapes"], ["ratio", "floor", "goal", "result"])
+    for name, target in report.targets.items():
+        numbers = [_ratio(number) for number in (target.ratio, target.floor, target.goal)]
+        table.add_row(name, target.peer, target.summary, *numbers, _verdict(target))
+    console.print()
+    console.print(table)
+    console.print("A ratio is the peer's time over Tenon's: above 1, Tenon is faster.")
+
+
+def _table(words: list[str], numbers: list[str]) -> Table:
+    return Table(
+        *(Column(header, overflow="fold") for header in words),
+        *(Column(header, justify="right", overflow="fold") for header in numbers),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+
+
+def _our_cells(shape: ShapeResult) -> list[str]:
+    if shape.us is None or shape.rate is None or shape.unit is None or shape.share is None:
+        return ["-"] * 3
+    return [_time(shape.us), _rate(shape.rate, shape.unit), f"{shape.share:.0%}"]
+
+
+def _peer_cells(peer: Comparison | None) -> list[str]:
+    return [_time(peer.us), _ratio(peer.ratio)] if peer else ["-"] * 2
+
+
+def _time(us: float) -> str:
+    return f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"
+
+
+def _rate(rate: float, unit: str) -> str:
+    """Format a rate in TB/s or TFLOP/s, or a low one in GB/s or GFLOP/s."""
+    if rate < 0.9995:
+        rate, unit = rate * 1e3, unit.replace("T", "G")
+    return f"{rate:.3g} {unit}" if rate < 100 else f"{rate:.0f} {unit}"
+
+
+def _ratio(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.3f}"
+
+
+def _verdict(target: TargetResult) -> Text:
+    if target.failed():
+        return Text("FAILED", "bold red")
+    if target.floor is None:
+        return Text("no floor here")
+    return Text("floor met", "green") if target.floor_met else Text("BELOW FLOOR", "yellow")

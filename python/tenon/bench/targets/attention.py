@@ -1,0 +1,194 @@
+"""Causal prefill and paged decode, with the heads of Llama-3-8B and Qwen3-8B."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import tenon
+from tenon import reference
+from tenon.bench.check import check_rows
+from tenon.bench.target import Call, Peer, Setup, Target, Work, randn
+
+HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
+
+_FLASH_MODULE = "flash_attn_interface"
+_CHECKED_QUERIES = 96
+
+
+class Prefill(NamedTuple):
+    batch: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.length}"
+
+    def work(self) -> Work:
+        head = 2 * self.batch * self.length * HEAD_SIZE
+        pairs = self.batch * HEADS * self.length * (self.length + 1) // 2
+        return Work((HEADS + 2 * KV_HEADS) * head, HEADS * head, 4 * HEAD_SIZE * pairs)
+
+
+class Decode(NamedTuple):
+    batch: int
+    length: int
+    fp8: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.length}"
+
+    def work(self) -> Work:
+        queries = 2 * self.batch * HEADS * HEAD_SIZE
+        cache = (1 if self.fp8 else 2) * self.batch * self.length * KV_HEADS * 2 * HEAD_SIZE
+        return Work(queries + cache, queries, 4 * HEAD_SIZE * self.batch * HEADS * self.length)
+
+
+def unpack(kv: Tensor, scale: Tensor | None = None) -> tenon.KvCache:
+    """View vLLM's packed cache [blocks, heads, page, 2D]."""
+    k, v = kv.chunk(2, -1)
+    return tenon.KvCache(k, v, "hnd", scale, scale)
+
+
+def _int32(device: torch.device, *values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def _checked_sequences(batch: int) -> list[int]:
+    return sorted({0, batch // 3, 2 * batch // 3, batch - 1})
+
+
+def _check_causal(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Check the first, middle and last queries of a few sequences. Tensors are [batch, tokens, heads, D]."""
+    batch, queries = q.shape[:2]
+    count = min(queries, _CHECKED_QUERIES)
+    for b in _checked_sequences(batch):
+        for first in sorted({0, (queries - count) // 2, queries - count}):
+            rows = slice(first, first + count)
+            keys = k.shape[1] - queries + rows.stop
+            bounds = _int32(q.device, 0, count), _int32(q.device, 0, keys)
+            expected = reference.varlen_attention(q[b, rows], k[b], v[b], *bounds, causal=True)
+            check_rows(f"sequence {b} from query {first}", out[b, rows], expected)
+
+
+def _draw_sdpa(backend: SDPBackend, shape: Prefill | Decode, device: torch.device) -> Call:
+    """Give PyTorch its own layout: contiguous [batch, heads, tokens, D], with no pages."""
+    queries = shape.length if isinstance(shape, Prefill) else 1
+    q = randn(device, shape.batch, HEADS, queries, HEAD_SIZE)
+    k, v = (randn(device, shape.batch, KV_HEADS, shape.length, HEAD_SIZE) for _ in range(2))
+
+    def run() -> Tensor:
+        with sdpa_kernel(backend):
+            # PyTorch's mask is aligned to the first key, so a lone query must go without it.
+            return torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=queries > 1, enable_gqa=True
+            )
+
+    return Call(run, lambda out: _check_causal(*(x.transpose(1, 2) for x in (out, q, k, v))))
+
+
+def _draw_varlen(
+    operator: Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor], shape: Prefill, device: torch.device
+) -> Call:
+    tokens = shape.batch * shape.length
+    q, k, v = (randn(device, tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    starts = _int32(device, *range(0, tokens + 1, shape.length))
+    return Call(
+        lambda: operator(q, k, v, starts, shape.length),
+        lambda out: _check_causal(*(x.unflatten(0, tuple(shape)) for x in (out, q, k, v))),
+    )
+
+
+def _tenon_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
+    return tenon.varlen_attention(q, k, v, starts, starts, max_query_len=length, causal=True)
+
+
+def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
+    flash = importlib.import_module(_FLASH_MODULE)
+    out: Tensor = flash.flash_attn_varlen_func(q, k, v, starts, starts, length, length, causal=True)
+    return out
+
+
+def _draw_paged(
+    operator: Callable[[Tensor, tenon.KvCache, Tensor, Tensor], Tensor], shape: Decode, device: torch.device
+) -> Call:
+    blocks = shape.batch * -(-shape.length // PAGE)
+    q = randn(device, shape.batch, HEADS, HEAD_SIZE)
+    kv, scale = randn(device, blocks, KV_HEADS, PAGE, 2 * HEAD_SIZE), None
+    if shape.fp8:
+        flavour = next(b.fp8 for b in tenon.backends() if b.device_type == device.type and b.devices)
+        scale = torch.full((1,), 1 / 16, device=device)
+        kv = kv.mul_(16).to(flavour)
+    cache = unpack(kv, scale)
+    table = torch.randperm(blocks, dtype=torch.int32, device=device).view(shape.batch, -1)
+    lengths = torch.full((shape.batch,), shape.length, dtype=torch.int32, device=device)
+
+    def check(out: Tensor) -> None:
+        for b in _checked_sequences(shape.batch):
+            one = slice(b, b + 1)
+            expected = reference.paged_attention(q[one], cache, table[one], lengths[one])
+            check_rows(f"sequence {b}", out[one], expected)
+
+    return Call(lambda: operator(q, cache, table, lengths), check)
+
+
+def _flash_paged(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
+    flash = importlib.import_module(_FLASH_MODULE)
+    k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
+    out: Tensor = flash.flash_attn_with_kvcache(q[:, None], k, v, cache_seqlens=lengths, page_table=table)
+    return out[:, 0]
+
+
+_TENON_PAGED = functools.partial(_draw_paged, tenon.paged_attention)
+_CUDNN = functools.partial(_draw_sdpa, SDPBackend.CUDNN_ATTENTION)
+_CPU_SDPA = functools.partial(_draw_sdpa, SDPBackend.FLASH_ATTENTION)
+_BF16_CACHE = Peer[Decode]("Tenon, bf16 cache", _TENON_PAGED, shape=lambda shape: shape._replace(fp8=False))
+
+# The GPU shapes, each with the microseconds of FlashAttention-3 (commit 0251105a) on an H200.
+_PREFILL_US = {Prefill(16, 1024): 312.0, Prefill(4, 4096): 824.0, Prefill(1, 16384): 3389.0}
+_DECODE_US = {Decode(1, 8192): 22.6, Decode(8, 8192): 78.8, Decode(64, 4096): 276.0, Decode(256, 1024): 302.0}
+
+_FLASH_PREFILL = Peer(
+    "FlashAttention-3",
+    functools.partial(_draw_varlen, _flash_varlen),
+    module=_FLASH_MODULE,
+    recorded_us={"NVIDIA H200": _PREFILL_US},
+)
+_FLASH_DECODE = Peer(
+    "FlashAttention-3",
+    functools.partial(_draw_paged, _flash_paged),
+    module=_FLASH_MODULE,
+    recorded_us={"NVIDIA H200": _DECODE_US},
+)
+
+TARGETS = [
+    Target[Prefill](
+        "attn-prefill",
+        "causal varlen, heads 32/8 x 128, batch x length",
+        functools.partial(_draw_varlen, _tenon_varlen),
+        gpu=Setup(list(_PREFILL_US), Peer("cuDNN", _CUDNN), _FLASH_PREFILL),
+        cpu=Setup([Prefill(2, 128), Prefill(1, 256)], Peer("PyTorch SDPA", _CPU_SDPA)),
+        floor=0.9,
+        goal=1.1,
+    ),
+    Target[Decode](
+        "attn-decode",
+        "shuffled pages of 16, heads 32/8 x 128, batch x length",
+        _TENON_PAGED,
+        gpu=Setup(list(_DECODE_US), Peer("cuDNN, unpaged", _CUDNN), _FLASH_DECODE),
+        cpu=Setup([Decode(1, 4096), Decode(16, 512)], Peer("PyTorch SDPA, unpaged", _CPU_SDPA)),
+        floor=1.0,
+        goal=1.12,
+    ),
+    Target[Decode](
+        "attn-decode-fp8",
+        "attn-decode on an fp8 cache, batch x length",
+        _TENON_PAGED,
+        gpu=Setup([Decode(64, 4096, fp8=True)], _BF16_CACHE),
+        cpu=Setup([Decode(16, 512, fp8=True)], _BF16_CACHE),
+        floor=1.6,
+    ),
+]

@@ -1,0 +1,116 @@
+"""Times calls over rotating inputs, in CUDA graphs on a GPU. It knows nothing of targets:
+
+device = torch.device("cuda")
+xs = [torch.randn(4096, 4096, device=device) for _ in range(set_count(4 * 4096**2, device))]
+seconds = measure({f.__name__: [partial(f, x) for x in xs] for f in (torch.exp, torch.sin)}, device)
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+
+REPLAYS = 7
+
+Calls = Sequence[Callable[[], object]]
+_Key = TypeVar("_Key")
+
+
+class _Limits(NamedTuple):
+    """Inputs rotate over `rotated_bytes` or `max_sets`. A replay is long enough to hide its launch."""
+
+    rotated_bytes: int
+    max_sets: int
+    min_calls: int
+    min_seconds: float
+
+
+_LIMITS = {"cuda": _Limits(200_000_000, 64, 4, 1e-3), "cpu": _Limits(100_000_000, 16, 1, 20e-3)}
+
+
+def set_count(input_bytes: int, device: torch.device) -> int:
+    """Return how many sets of inputs to rotate over, so that a call finds its own out of cache."""
+    limits = _LIMITS[device.type]
+    return min(max(math.ceil(limits.rotated_bytes / input_bytes), 2), limits.max_sets)
+
+
+def measure(contenders: Mapping[_Key, Calls], device: torch.device) -> dict[_Key, float]:
+    """Return each contender's seconds per call. A contender is a list of calls, one for each input set.
+
+    A call should return its outputs: they are then kept until its next turn, so they rotate too.
+    """
+    limits = _LIMITS[device.type]
+    kind = _GraphReplay if device.type == "cuda" else _HostReplay
+    replays = {key: kind(calls, passes=1) for key, calls in contenders.items()}
+    # A replay's first run is slow: it uploads the graph, or touches the outputs' pages.
+    shortest = min(min(replay.start()() for _ in range(2)) for replay in replays.values())
+    fewest = min(len(calls) for calls in contenders.values())
+    passes = math.ceil(max(limits.min_seconds / shortest, limits.min_calls / fewest))
+    if passes > 1:
+        replays.clear()
+        replays.update({key: kind(calls, passes) for key, calls in contenders.items()})
+    for replay in replays.values():
+        replay.start()
+
+    # Contenders take turns, in an order that reverses each round, so none has the cooler device. All
+    # replays are queued before any is read, so a GPU never waits for the host.
+    readings: dict[_Key, list[Callable[[], float]]] = {key: [] for key in replays}
+    order = list(replays)
+    for _ in range(REPLAYS):
+        for key in order:
+            readings[key].append(replays[key].start())
+        order.reverse()
+    return {
+        key: statistics.median(read() for read in readings[key]) / (passes * len(calls))
+        for key, calls in contenders.items()
+    }
+
+
+class _HostReplay:
+    """A number of passes over the calls, timed by the host's clock."""
+
+    def __init__(self, calls: Calls, passes: int) -> None:
+        self._calls = calls
+        self._passes = passes
+        self._outputs: list[object] = [None] * len(calls)
+
+    def start(self) -> Callable[[], float]:
+        """Start a replay, and return a function that waits for it and gives its seconds."""
+        begin = time.perf_counter()
+        self._run(self._passes)
+        seconds = time.perf_counter() - begin
+        return lambda: seconds
+
+    def _run(self, passes: int) -> None:
+        for _ in range(passes):
+            for index, call in enumerate(self._calls):
+                self._outputs[index] = call()
+
+
+class _GraphReplay(_HostReplay):
+    """The same calls in a CUDA graph on the current GPU, timed by events."""
+
+    def __init__(self, calls: Calls, passes: int) -> None:
+        super().__init__(calls, passes)
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            calls[0]()  # Compiles, tunes and makes handles, none of which can be captured.
+            with torch.cuda.graph(self._graph, stream=stream):
+                self._run(passes)
+
+    def start(self) -> Callable[[], float]:
+        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        begin.record()
+        self._graph.replay()
+        end.record()
+
+        def read() -> float:
+            end.synchronize()
+            return float(begin.elapsed_time(end)) / 1e3
+
+        return read
