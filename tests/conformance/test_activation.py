@@ -1,0 +1,57 @@
+"""Gated activations against the reference."""
+
+import pytest
+import torch
+
+import tenon
+from tenon import reference
+from tests.support.calls import Call
+from tests.support.cases import BF16, FP16, FP32, case, in_types, large
+from tests.support.judge import Near
+from tests.support.memory import placed, poisoned
+from tests.support.rowwise import activation_call, activation_slack
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu", "situ")
+
+CASES = [
+    *(case(shape=(3, 520), activation=name) for name in ACTIVATIONS),
+    *(case(shape=(3, 77), activation=name, limit=2.5) for name in ACTIVATIONS),
+    case(shape=(3, 384), activation="situ", beta=4.0, linear_beta=25.0, std=10.0),
+    case(shape=(3, 384), activation="situ", beta=4.0, linear_beta=25.0, std=0.01),
+    case(shape=(3, 100), activation="situ", beta=0.5),
+    case(shape=(3, 96), activation="swiglu", limit=7.0, std=6.0),
+    case(shape=(1, 1)),
+    case(shape=(40,)),
+    case(shape=(67, 4)),
+    case(shape=(2, 3, 5, 24)),
+    case(shape=(2, 14336)),
+    case(shape=(2, 4100)),
+    case(shape=(3, 256), pad=8),
+    case(shape=(3, 256), pad=1),
+    case(shape=(3, 256), offset=3, activation="gelu"),
+    large(shape=(4096, 12288), dtype=BF16),
+    large(shape=(70001, 100), activation="gelu_tanh", dtype=FP16),
+]
+
+
+@pytest.mark.parametrize("settings", in_types(CASES, (BF16, FP16, FP32)))
+def test_gated_activation(target, settings):
+    target.check(activation_call(**settings))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gates_that_overflow_exp(target, activation):
+    gates = torch.tensor([0.0, 1e-30, 20.0, 45.0, 87.0, 89.0, 104.0, 200.0, 1e4, 1e15])
+    gates = torch.cat([gates, -gates])
+    x = placed(torch.cat([gates, torch.full_like(gates, 0.5)]), BF16)
+    out, value = poisoned(gates.shape, BF16), reference.gated_activation(x, activation)
+    slack = activation_slack(x.clamp(-10, 10), value)
+    target.check(Call(tenon.gated_activation, x, activation, out=out).expect(Near(out, value, slack)))
+
+
+def test_some_rows_of_each_token(target):
+    whole = activation_call(shape=(5, 6, 32))
+    [all_rows] = whole.expectations
+    part = (slice(None), slice(1, 4))
+    call = whole.but(x=whole["x"][part], out=whole["out"][part])
+    target.check(call.expect(Near(call["out"], all_rows.value[part], all_rows.slack[part])))

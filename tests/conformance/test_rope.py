@@ -1,0 +1,105 @@
+"""RoPE, the cache write and the two fused, against the reference and against each other."""
+
+import pytest
+
+import tenon
+from tests.support.caches import LAYOUTS
+from tests.support.calls import Call
+from tests.support.cases import BF16, FP16, FP32, case, in_types, large
+from tests.support.judge import Same
+from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
+
+ROPE = [
+    *(case(size=size, style=style) for size in (2, 32, 80, 128, 256) for style in ("neox", "gptj")),
+    case(tokens=1, heads=(32, 8), size=128, table=FP32),
+    case(tokens=70, heads=(3, 1), size=96, table=FP32, style="gptj", in_place=True),
+    case(heads=(3,)),
+    case(size=128, width=64),
+    case(size=128, width=32, tail=True, in_place=True),
+    case(size=192, width=64, tail=True, style="gptj"),
+    case(size=80, width=20),
+    case(size=37, width=10, tail=True),
+    case(size=37, width=10, tail=True, style="gptj", in_place=True),
+    case(per_element=True),
+    case(per_element=True, style="gptj", table=FP32),
+    case(size=100, width=24, per_element=True, tail=True),
+    case(offsets=True),
+    case(wild=True),
+    case(wild=True, offsets=True, style="gptj"),
+    case(qkv=True, in_place=True),
+    case(pad=8),
+    case(pad=1, in_place=True),
+    case(offset=1, qkv=True),
+    large(tokens=8192, heads=(32, 8), size=128, qkv=True, in_place=True, dtype=BF16),
+]
+
+WRITE_CACHE = [
+    *(case(layout=layout, tokens=21, size=128, skips=True) for layout in LAYOUTS),
+    *(case(layout=layout, tokens=21, fp8=True, scales="scalar") for layout in LAYOUTS),
+    *(case(layout=layout, size=80, page=48, fp8="other", scales="token", skips=True) for layout in LAYOUTS),
+    *(case(layout=layout, size=192, v_size=128, offset=1) for layout in LAYOUTS),
+    case(page=1, size=32),
+    case(page=3, size=256, layout="classic"),
+    case(page=3, size=37, v_size=5, layout="hnd"),
+    case(page=8, size=96, layout="shuffled"),
+    case(page=128, size=256, fp8=True, scales="token_by_head", layout="classic"),
+    case(page=256, size=21, fp8=True, scales="token"),
+    case(size=32, v_size=256, fp8=True, scales="token", layout="packed"),
+    case(fp8="other"),
+    case(scales="scalar"),
+    case(qkv=True, spare_tokens=3),
+    case(pad=3, cache_pad=8),
+    case(cache_pad=1, layout="classic"),
+    case(cache_pad=4, fp8=True, scales="scalar"),
+    large(tokens=8192, heads=8, size=128, layout="shuffled", fp8=True, scales="token", dtype=BF16),
+]
+
+FUSED = [
+    *(case(layout=layout, size=128, zeros=True, skips=True, tokens=9) for layout in LAYOUTS),
+    *(case(layout=layout, fp8=True, scales="scalar", style="gptj") for layout in LAYOUTS),
+    case(tokens=1, heads=(32, 8), size=128, qkv=True, in_place=True, table=FP32),
+    case(tokens=70, heads=(3, 1), size=32, page=3, k_out=False),
+    case(size=256, page=1, per_element=True, offsets=True, wild=True),
+    case(size=192, v_size=128, width=64, tail=True, layout="packed"),
+    case(size=96, width=24, fp8="other", scales="token", layout="shuffled"),
+    case(size=50, v_size=7, width=10, zeros=True, fp8=True, scales="token_by_head"),
+    case(spare_tokens=3, zeros=True, skips=True, in_place=True),
+    case(offset=1, pad=1, zeros=True),
+    large(tokens=8192, heads=(32, 8), size=128, qkv=True, in_place=True, zeros=True, dtype=BF16),
+]
+
+FUSED_WITH_NORM = [
+    case(norm="qk", heads=(8, 2), size=128, qkv=True, in_place=True, layout="packed"),
+    case(norm="qk", size=256, fp8=True, scales="token", zeros=True, skips=True, table=FP32),
+    case(norm="qk", size=80, width=32, style="gptj", norm_eps=0.1, layout="classic"),
+    case(norm="qk", size=38, offset=1, fp8=True, scales="scalar", k_out=False),
+    case(norm="q"),
+    case(norm="k", size=32, v_size=128),
+    large(norm="qk", tokens=4099, heads=(32, 8), size=128, fp8=True, scales="scalar", dtype=FP16),
+]
+
+
+@pytest.mark.parametrize("settings", in_types(ROPE))
+def test_rope(target, settings):
+    target.check(rope_call(**settings))
+
+
+@pytest.mark.parametrize("settings", in_types(WRITE_CACHE))
+def test_write_cache(target, settings):
+    target.check(write_cache_call(target.fp8_type, **settings))
+
+
+@pytest.mark.parametrize("settings", in_types(FUSED + FUSED_WITH_NORM))
+def test_rope_and_cache(target, settings):
+    target.check(rope_and_cache_call(target.fp8_type, **settings))
+
+
+@pytest.mark.parametrize("settings", in_types(FUSED))
+def test_fusing_changes_no_byte(target, settings):
+    fused = rope_and_cache_call(target.fp8_type, **settings).but(k_out=None, zeros=None)
+    q, k, cache = fused["q"], fused["k"], fused["cache"]
+    rotated = target.run(Call(tenon.rope, q, k, fused["rotation"], q_out=q, k_out=k))
+    written = target.run(Call(tenon.write_cache, rotated.fetch(k), fused["v"], cache, fused["slots"]))
+    parts = [part for part in (cache.k, cache.v, cache.k_scale, cache.v_scale) if part is not None]
+    fused.expect(Same(fused["q_out"], rotated.fetch(q)), *(Same(part, written.fetch(part)) for part in parts))
+    target.check(fused)

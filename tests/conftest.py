@@ -1,0 +1,74 @@
+"""Runs each test that takes `target` on every back end present, or on those that `--backend` names."""
+
+import collections
+import contextlib
+import os
+
+import pytest
+import torch
+
+from tests.support import targets
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="test only this back end, and fail if it cannot run (repeatable)",
+    )
+    parser.addoption(
+        "--kernel",
+        default="",
+        metavar="TEXT",
+        help="force only the kernels with TEXT in their name",
+    )
+
+
+def pytest_configure(config):
+    for name in config.getoption("backend"):
+        if problem := targets.problems().get(name, f"expected one of {', '.join(targets.problems())}"):
+            raise pytest.UsageError(f"--backend {name}: {problem}")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        names = metafunc.config.getoption("backend") or [
+            name for name, problem in targets.problems().items() if not problem
+        ]
+        metafunc.parametrize("target", names, indirect=True)
+
+
+@pytest.fixture
+def target(request):
+    """A back end. Small cases are built and judged on the CPU, and `large` ones on the GPU."""
+    chosen = targets.Target(request.param, request.config.getoption("kernel"))
+    large = request.node.get_closest_marker("large") is not None
+    if large and not chosen.is_gpu:
+        pytest.skip("a full-size case needs a GPU")
+    torch.default_generator.manual_seed(0)
+    if large:
+        torch.cuda.manual_seed(0)
+    with chosen.device if large else contextlib.nullcontext():
+        yield chosen
+    request.node.user_properties += [("kernel", f"{chosen.name} {kernel}") for kernel in sorted(chosen.ran)]
+    if large:
+        torch.cuda.empty_cache()  # Other workers share the card.
+
+
+def pytest_terminal_summary(terminalreporter):
+    """List how many tests each kernel ran in, so that a gap in coverage shows."""
+    tally = collections.defaultdict(collections.Counter)
+    for report in terminalreporter.stats.get("", []):
+        if getattr(report, "when", "") == "teardown":
+            for key, value in report.user_properties:
+                if key == "kernel":
+                    backend, kernel = value.split()
+                    tally[backend][kernel] += 1
+    if tally:
+        terminalreporter.section("tests by kernel")
+    for backend, counts in sorted(tally.items()):
+        terminalreporter.line(f"{backend}: " + ", ".join(f"{k} {n}" for k, n in sorted(counts.items())))

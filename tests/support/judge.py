@@ -1,0 +1,82 @@
+"""What an output must hold. Every element is judged, and a tolerance is only ever an account of rounding."""
+
+import dataclasses
+
+import torch
+
+from tenon.reference._numbers import bits, narrow
+
+ROUNDOFF = 2.0**-24  # The relative error of one fp32 operation
+
+
+def sum_roundoff(terms):
+    """The relative error of an fp32 sum of so many terms, and of a few operations round it."""
+    return (16 + terms**0.5) * ROUNDOFF
+
+
+def half_ulp(magnitude, dtype):
+    """The most that rounding to nearest moves a number of this magnitude."""
+    info = torch.finfo(dtype)
+    exponent = (bits(magnitude.clamp(min=info.tiny)) >> 52) << 52
+    return exponent.view(torch.float64) * (info.eps / 2)
+
+
+def rounding_doubt(value, slack, dtype):
+    """How far apart two correct roundings of value +- slack can be: zero, except beside a tie."""
+    return narrow(value + slack, dtype).double() - narrow(value - slack, dtype).double()
+
+
+def _describe(wrong, got, expected, allowed=None):
+    places = wrong.nonzero()
+    spans = ", ".join(f"{low}..{high}" for low, high in zip(places.amin(0), places.amax(0), strict=True))
+    lines = [f"{len(places)} of {wrong.numel()} elements of {list(wrong.shape)} are wrong, within [{spans}]"]
+    for place in map(tuple, places[:: max(len(places) // 4, 1)][:4].tolist()):
+        line = f"{list(place)} is {got[place].item():.8g}, expected {expected[place].item():.8g}"
+        lines.append(line if allowed is None else f"{line} +- {allowed[place].item():.2g}")
+    return "\n      ".join(lines)
+
+
+@dataclasses.dataclass
+class Near:
+    """`tensor` must hold a correct rounding of some number within `slack` of `value`.
+
+    The slack accounts for the arithmetic before the last rounding. Where `value` is NaN, the tensor must
+    keep the bits that it had. An fp8 tensor saturates.
+    """
+
+    tensor: torch.Tensor
+    value: torch.Tensor | float
+    slack: torch.Tensor | float = 0.0
+
+    def fault(self, result):
+        value = torch.as_tensor(self.value, dtype=torch.float64, device=result.device).expand(result.shape)
+        if result.itemsize == 1:
+            value = value.clamp(torch.finfo(result.dtype).min, torch.finfo(result.dtype).max)
+        got = result.double()
+        allowed = self.slack + half_ulp(value.abs() + self.slack, result.dtype)
+        right = torch.where(value.isinf(), got == value, (got - value).abs() <= allowed)
+        right = torch.where(value.isnan(), bits(result) == bits(self.tensor), right)
+        return "" if right.all() else _describe(~right, got, value, allowed)
+
+
+@dataclasses.dataclass
+class Same:
+    """`tensor` must hold the very bits of `value`."""
+
+    tensor: torch.Tensor
+    value: torch.Tensor
+
+    def fault(self, result):
+        assert (result.dtype, result.shape) == (self.value.dtype, self.value.shape)
+        wrong = bits(result) != bits(self.value)
+        return _describe(wrong, result.double(), self.value.double()) if wrong.any() else ""
+
+
+@dataclasses.dataclass
+class Anything:
+    """`tensor` may be written, with any values."""
+
+    tensor: torch.Tensor
+
+    def fault(self, result):
+        return ""

@@ -1,0 +1,139 @@
+"""The back ends under test, and how a call is run on each of their kernels."""
+
+import contextlib
+import ctypes
+import functools
+
+import pytest
+import torch
+
+import tenon
+from tenon import _control, _library
+from tests.support.memory import Mirror
+
+WAVE_MODELS = ("model_cuda", "model_gfx942")
+
+_SIMPLE = ("norm", "activation", "shuffle", "rope", "merge")
+_CPU_KERNELS = {f"cpu.{name}" for name in (*_SIMPLE, "linear", "attention")}
+_GPU_KERNELS = {
+    f"gpu.{name}"
+    for name in (*_SIMPLE, "linear_stream", "linear_tiled", "attention_stream", "attention_tiled")
+}
+_HOPPER_KERNELS = {"hopper.linear_stream", "hopper.linear_tiled", "hopper.attention_tiled"}
+
+
+def _module(model):
+    return _library.DIRECTORY / f"libtenon_{model}.so"
+
+
+@functools.cache
+def problems():
+    """Map each back end to the reason that it cannot run here, which is empty if it can."""
+    models = {
+        name: "" if _module(name).is_file() else f"{_module(name)} is not built" for name in WAVE_MODELS
+    }
+    return {backend.name: "" if backend.devices else backend.problem for backend in tenon.backends()} | models
+
+
+@functools.cache
+def _backend(name):
+    if name in WAVE_MODELS and all(backend.name != name for backend in tenon.backends()):
+        _control.load_backend(_module(name))
+    return next(backend for backend in tenon.backends() if backend.name == name)
+
+
+@contextlib.contextmanager
+def dirty_workspace(device, size, byte):
+    """Arrange that the workspace which the binding is about to allocate is full of `byte`."""
+    if device.type != "cpu":
+        if size:  # PyTorch's allocator answers a request with the block just freed by an equal one.
+            torch.full((size,), byte, dtype=torch.uint8, device=device)
+        yield
+        return
+    m_perturb = -6  # glibc then fills each new allocation with the complement of the value's low byte.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(m_perturb, 0x100 | (byte ^ 0xFF))
+    try:
+        yield
+    finally:
+        mallopt(m_perturb, 0)
+
+
+class Target:
+    """One back end."""
+
+    def __init__(self, name, kernel_filter=""):
+        backend = _backend(name)
+        self.name = name
+        self.device = torch.device(backend.device_type)
+        self.is_gpu = backend.device_type != "cpu"
+        self.runs_gpu_code = self.is_gpu or name in WAVE_MODELS
+        self.fp8 = backend.fp8
+        self.ran = set()
+        self._kernel_filter = kernel_filter
+
+    @property
+    def kernels(self):
+        """Every kernel that the back end should have."""
+        if self.name == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+            return _GPU_KERNELS | _HOPPER_KERNELS
+        return _GPU_KERNELS if self.runs_gpu_code else _CPU_KERNELS
+
+    def fp8_type(self, other=False):
+        """The back end's own fp8 flavour or, where it takes both, optionally the other."""
+        return self.other_fp8 if other and not self.runs_gpu_code else self.fp8
+
+    @property
+    def other_fp8(self):
+        return torch.float8_e4m3fn if self.fp8 == torch.float8_e4m3fnuz else torch.float8_e4m3fnuz
+
+    def force(self, kernel=None):
+        return tenon.force(backend=self.name, kernel=kernel)
+
+    def plan(self, call):
+        with self.force():
+            return tenon.plan(call.operator, **Mirror(self.device)(call.arguments))
+
+    def candidates(self, call):
+        """The kernels to force for a call."""
+        plan = self.plan(call)
+        assert plan.backend == self.name
+        assert plan.kernel in plan.candidates
+        assert set(plan.candidates) <= self.kernels, "a new kernel must be listed in this file"
+        chosen = [kernel for kernel in plan.candidates if self._kernel_filter in kernel]
+        if not chosen:
+            pytest.skip(f"no kernel that matches --kernel {self._kernel_filter} takes this call")
+        return chosen
+
+    def launch(self, operator, arguments, kernel, workspace_byte=0xFF):
+        """Run on tensors that are already on the device, and prove that `kernel`, once, did the work."""
+        with self.force(kernel):
+            size = tenon.plan(operator, **arguments).workspace_bytes
+            with _control.count_calls() as counts, dirty_workspace(self.device, size, workspace_byte):
+                result = operator(**arguments)
+        assert {name: calls for name, (calls, _) in counts.items()} == {kernel: 1}
+        self.ran.add(kernel)
+        return result
+
+    def run(self, call, kernel=None, workspace_byte=0xFF):
+        """Run on a copy of the arguments, and return the `Mirror` that holds it."""
+        mirror = Mirror(self.device)
+        self.launch(call.operator, mirror(call.arguments), kernel or self.plan(call).kernel, workspace_byte)
+        return mirror
+
+    def check(self, call):
+        """Run the call on each kernel that takes it, and report every one that is wrong."""
+        __tracebackhide__ = True
+        assert call.expectations
+        verdicts = {}
+        for kernel in self.candidates(call):
+            try:
+                verdicts[kernel] = call.faults(self.run(call, kernel))
+            except RuntimeError as error:
+                error.add_note(f"while running {kernel}")
+                raise
+        if any(verdicts.values()):
+            lines = [
+                f"{kernel}: " + ("\n    ".join(faults) or "right") for kernel, faults in verdicts.items()
+            ]
+            pytest.fail("\n".join(sorted(lines, key=lambda line: line.endswith("right"))), pytrace=False)
