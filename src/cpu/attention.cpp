@@ -1,0 +1,249 @@
+// Attention (tenon/attention.h has the formula): the schedule, the walk through the cache, and the last step
+// of each row. Also the merge of two results.
+//
+// The rows of each sequence and KV head are cut into panels, so that the query heads of a group read their
+// keys once. A job with a few rows goes to attention_stream.cpp, any other to attention_tiled.cpp. When that
+// leaves too few jobs to share out, as in decode at a small batch, long key ranges are split as well; the
+// parts meet in the workspace and are joined in order.
+#include "cpu/attention.h"
+
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+
+namespace tenon::cpu {
+namespace {
+
+constexpr int kWantedJobs = 48;
+constexpr int kMostSplits = 16;
+constexpr int kLeastSplitKeys = 4 * kBlockKeys;
+
+alignas(kCacheLine) constexpr uint16_t kZeroRow[kMaxHeadSize] = {};
+
+template <class Element>
+void gather(Element* target, const ops::CacheSide& side, const void* source) {
+  const auto* elements = static_cast<const Element*>(source);
+  const int size = side.head_size;
+  constexpr int kRun = 16 / sizeof(Element);
+  if ((1 << side.dim_shift) == kRun) {
+    for (int d = 0; d < size; d += kRun) std::memcpy(target + d, elements + side.dim_offset(d), 16);
+  } else {
+    for (int d = 0; d < size; ++d) std::memcpy(target + d, elements + side.dim_offset(d), sizeof(Element));
+  }
+}
+
+/// Floats in one row of partial results: its values, then its softmax state in a vector of its own.
+int64_t partial_size(const AttentionProblem& p) { return round_up(p.kv.v.head_size, kLanes) + kLanes; }
+
+void finish_row(const AttentionProblem& p, int token, int head, const float* values, SoftmaxState state) {
+  float factor = 1;
+  const bool empty = state.sum == 0;
+  if (empty) state.peak = -kInfinity;
+  if (p.sinks && p.sinks[head] != -kInfinity) {
+    const float sink = p.sinks[head], peak = larger(state.peak, sink);
+    factor = __builtin_expf(state.peak - peak);
+    state = {peak, state.sum * factor + (sink == peak ? 1 : __builtin_expf(sink - peak))};
+  }
+  if (p.lse.data) p.lse.at(token, head) = state.peak + __builtin_logf(state.sum);
+
+  const ops::CacheSide& v = p.kv.v;
+  void* out = element(p.out.data, p.out_dtype, p.out.offset(token, head));
+  if (empty) {
+    std::memset(out, 0, static_cast<std::size_t>(size_of(p.out_dtype)) * v.head_size);
+    return;
+  }
+  factor /= state.sum;
+  if (v.scale && !v.token_scales) factor *= *v.scale;
+  if (p.out_scale) factor /= *p.out_scale;
+  write_row(out, p.out_dtype, values, v.head_size, factor);
+}
+
+/// The workspace holds the number of panels before each sequence, and then any partial results.
+class Schedule {
+ public:
+  explicit Schedule(const AttentionProblem& p) : p_(p), most_rows_(int64_t{p.max_queries} * p.group) {
+    if (most_rows_ <= kPanel) {
+      splits_ = static_cast<int>(
+          ops::clamped<int64_t>(kWantedJobs / (int64_t{p.batch} * p.kv.heads), 1, kMostSplits));
+    }
+  }
+
+  std::size_t workspace_bytes() const {
+    return sizeof(int64_t) * table_size() +
+           (splits_ > 1 ? sizeof(float) * p_.batch * p_.kv.heads * splits_ * job_size() : 0);
+  }
+
+  void run(void* workspace) {
+    panels_before_ = static_cast<int64_t*>(workspace);
+    partials_ = reinterpret_cast<float*>(panels_before_ + table_size());
+    panels_before_[0] = 0;
+    int used_splits = 1;
+    for (int b = 0; b < p_.batch; ++b) {
+      const ops::Sequence s = p_.sequence(b);
+      panels_before_[b + 1] = panels_before_[b] + ceil_div(int64_t{s.queries} * p_.group, kPanel);
+      used_splits = larger(used_splits, parts(p_.visible(s, 0, s.queries - 1)));
+    }
+    splits_ = used_splits;
+    const int64_t whole_jobs = panels_before_[p_.batch] * p_.kv.heads;
+    parallel_queue(whole_jobs * splits_,
+                   [&](int64_t item) { attend(item / splits_, static_cast<int>(item % splits_)); });
+    if (splits_ > 1) parallel_for(whole_jobs, splits_ * job_size(), [&](int64_t index) { join(index); });
+  }
+
+ private:
+  int64_t table_size() const { return round_up(int64_t{p_.batch} + 1, kCacheLine / sizeof(int64_t)); }
+  int64_t job_size() const { return most_rows_ * partial_size(p_); }
+  int parts(ops::KeyRange keys) const {
+    return ops::clamped((keys.end - keys.begin) / kLeastSplitKeys, 1, splits_);
+  }
+
+  /// A job before any split. Jobs run through a sequence's KV heads in turn, which keeps one head's keys in
+  /// cache, and from its last panel to its first, which starts the longest causal rows first.
+  AttentionJob whole_job(int64_t index) const {
+    int b = 0;
+    for (int end = p_.batch; end - b > 1;) {
+      const int middle = b + (end - b) / 2;
+      (panels_before_[middle] * p_.kv.heads <= index ? b : end) = middle;
+    }
+    const int64_t panels = panels_before_[b + 1] - panels_before_[b];
+    index -= panels_before_[b] * p_.kv.heads;
+    AttentionJob job;
+    job.sequence = p_.sequence(b);
+    job.kv_head = static_cast<int>(index / panels);
+    job.group = p_.group;
+    job.first_row = (panels - 1 - index % panels) * kPanel;
+    job.rows =
+        static_cast<int>(smaller<int64_t>(kPanel, int64_t{job.sequence.queries} * p_.group - job.first_row));
+    job.keys = p_.visible(job.sequence, job.query(0), job.query(job.rows - 1));
+    return job;
+  }
+
+  void attend(int64_t index, int part) const {
+    AttentionJob job = whole_job(index);
+    const int count = parts(job.keys);
+    if (part >= count) return;
+    if (count > 1) {
+      const auto [begin, end] = job.keys;
+      const int64_t blocks = ceil_div(end - begin, kBlockKeys);
+      const auto boundary = [&](int i) { return static_cast<int>(blocks * i / count) * kBlockKeys; };
+      job.keys = {begin + boundary(part), smaller(begin + boundary(part + 1), end)};
+      job.partials = partials_ + (index * splits_ + part) * job_size();
+    }
+    job.rows <= kMostStreamRows ? attend_stream(p_, job) : attend_tiled(p_, job);
+  }
+
+  void join(int64_t index) const {
+    const AttentionJob job = whole_job(index);
+    const int count = parts(job.keys);
+    if (count == 1) return;
+    const int64_t width = partial_size(p_) - kLanes;
+    for (int row = 0; row < job.rows; ++row) {
+      const float* first = partials_ + index * splits_ * job_size() + row * partial_size(p_);
+      SoftmaxState total{kNoPeak, 0};
+      for (int part = 0; part < count; ++part)
+        total.peak = larger(total.peak, first[part * job_size() + width]);
+      alignas(kCacheLine) float values[kMaxHeadSize] = {};
+      for (int part = 0; part < count; ++part) {
+        const float* partial = first + part * job_size();
+        const float weight = __builtin_expf(partial[width] - total.peak);
+        total.sum += weight * partial[width + 1];
+        for (int d = 0; d < width; d += kLanes)
+          store(values + d, fma(splat(weight), load(partial + d), load(values + d)));
+      }
+      finish_row(p_, job.token(row), job.head(row), values, total);
+    }
+  }
+
+  const AttentionProblem& p_;
+  int64_t most_rows_;
+  int splits_ = 1;
+  int64_t* panels_before_ = nullptr;
+  float* partials_ = nullptr;
+};
+
+void merge_row(const ops::MergeProblem& p, int token, int head) {
+  const float lse_a = token < p.tokens_with_a ? p.lse_a.at(token, head) : -kInfinity;
+  const float lse_b = p.lse_b.at(token, head);
+  const bool has_a = __builtin_isinf(lse_a) == 0, has_b = __builtin_isinf(lse_b) == 0;
+  const float peak = larger(has_a ? lse_a : -kInfinity, has_b ? lse_b : -kInfinity);
+  const float weight_a = has_a ? __builtin_expf(lse_a - peak) : 0;
+  const float weight_b = has_b ? __builtin_expf(lse_b - peak) : 0;
+  const float sum = weight_a + weight_b;
+  if (p.lse.data) p.lse.at(token, head) = peak + __builtin_logf(sum);
+
+  const float factor = has_a || has_b ? 1 / (sum * (p.out_scale ? *p.out_scale : 1)) : 0;
+  constexpr int kPiece = 256;
+  for (int64_t first = 0; first < p.head_size; first += kPiece) {
+    const int count = static_cast<int>(smaller<int64_t>(kPiece, p.head_size - first));
+    alignas(kCacheLine) float a[kPiece], b[kPiece];
+    if (has_a) read_row(a, element(p.a.data, p.dtype, p.a.offset(token, head) + first), p.dtype, count);
+    if (has_b) read_row(b, element(p.b.data, p.dtype, p.b.offset(token, head) + first), p.dtype, count);
+    for (int i = 0; i < count; i += kLanes) {
+      store(a + i, (has_a ? load(a + i) * weight_a : Floats{}) + (has_b ? load(b + i) * weight_b : Floats{}));
+    }
+    write_row(element(p.out.data, p.out_dtype, p.out.offset(token, head) + first), p.out_dtype, a, count,
+              factor);
+  }
+}
+
+}  // namespace
+
+void KeyBlock::locate(const AttentionProblem& p, const ops::CacheSide& side, const AttentionJob& job,
+                      int first) {
+  count = ops::clamped(job.keys.end - first, 0, kBlockKeys);
+  for (int key = 0; key < kBlockKeys; key += kLanes) store(scales + key, splat(1));
+  const int64_t element_bytes = size_of(p.kv.dtype);
+  for (int key = 0; key < count;) {
+    const auto [block, first_token] = p.place(job.sequence, first + key);
+    const int in_page = p.paged ? smaller(count - key, p.kv.page.value - first_token) : count;
+    for (int token = first_token; token < first_token + in_page; ++token, ++key) {
+      rows[key] =
+          static_cast<const char*>(side.data) + side.offset(block, job.kv_head, token) * element_bytes;
+      if (side.token_scales) scales[key] = *side.scale_at(block, job.kv_head, token);
+    }
+  }
+  for (int key = count; key < kBlockKeys; ++key) rows[key] = kZeroRow;
+}
+
+void KeyBlock::make_readable(const AttentionProblem& p, const ops::CacheSide& side, Buffer& buffer) {
+  const bool fp8 = ops::is_fp8(p.kv.dtype);
+  const int size = side.head_size, padded = round_up(size, kRunLength);
+  if (!fp8 && side.row_major() && size == padded) return;
+  for (int key = 0; key < count; ++key) {
+    uint16_t* target = buffer[key];
+    if (size != padded) store_bytes(target + padded - kRunLength, Bits{});
+    if (fp8) {  // Both 16-bit types hold every fp8 number exactly.
+      uint8_t codes[kMaxHeadSize];
+      if (!side.row_major()) gather(codes, side, rows[key]);
+      alignas(kCacheLine) float values[kMaxHeadSize];
+      read_row(values, side.row_major() ? rows[key] : codes, p.kv.dtype, size);
+      write_row(target, p.dtype, values, size);
+    } else if (side.row_major()) {
+      std::memcpy(target, rows[key], sizeof(uint16_t) * size);
+    } else {
+      gather(target, side, rows[key]);
+    }
+    rows[key] = target;
+  }
+}
+
+void deliver_row(const AttentionProblem& p, const AttentionJob& job, int row, const float* values,
+                 SoftmaxState state) {
+  if (!job.partials) return finish_row(p, job.token(row), job.head(row), values, state);
+  float* partial = job.partials + row * partial_size(p);
+  const int64_t width = partial_size(p) - kLanes;
+  std::memcpy(partial, values, sizeof(float) * width);
+  partial[width] = state.sum == 0 ? kNoPeak : state.peak;
+  partial[width + 1] = state.sum;
+}
+
+std::size_t attention_workspace_bytes(const AttentionProblem& p) { return Schedule(p).workspace_bytes(); }
+
+void run_attention(const AttentionProblem& p, void* workspace) { Schedule(p).run(workspace); }
+
+void run_merge(const ops::MergeProblem& p) {
+  parallel_for(int64_t{p.tokens} * p.heads, 2 * int64_t{p.head_size}, [&](int64_t row) {
+    merge_row(p, static_cast<int>(row / p.heads), static_cast<int>(row % p.heads));
+  });
+}
+
+}  // namespace tenon::cpu

@@ -1,0 +1,149 @@
+// Attention for a few rows, as in decode: out = softmax(q K^T) V with a running peak, a block of keys at a
+// time.
+//
+// Scores have the keys along the lanes, and the sums of values have the head's elements along them. The work
+// is bound by memory, so the cache is read in place: a block's values are prefetched while its keys are
+// multiplied, and the next block's keys while its values are. The stack holds about 50 KiB.
+#include "cpu/attention.h"
+
+namespace tenon::cpu {
+namespace {
+
+constexpr int kPassRows = 4;
+
+template <class T>
+class StreamAttention {
+ public:
+  StreamAttention(const AttentionProblem& p, const AttentionJob& job)
+      : p_(p), job_(job), scoring_(p), value_size_(round_up(p.kv.v.head_size, kRunLength)) {
+    const int size = p.kv.k.head_size;
+    for (int row = 0; row < job.rows; ++row) {
+      const T* q = p.q.row<T>(job.token(row), job.head(row));
+      for (int d = 0; d < size; d += kRunLength) queries_[row][d / kRunLength] = Run<T>(q + d, size - d);
+      for (int d = 0; d < value_size_; d += kLanes) store(outputs_[row] + d, Floats{});
+      peaks_[row] = kNoPeak;
+      sums_[row] = Floats{};
+    }
+  }
+
+  void run() {
+    keys_.locate(p_, p_.kv.k, job_, job_.keys.begin);
+    for (int first = job_.keys.begin; first < job_.keys.end; first += kBlockKeys) {
+      values_.locate(p_, p_.kv.v, job_, first);
+      keys_.make_readable(p_, p_.kv.k, buffer_);
+      multiply_keys();
+      const bool as_they_are =
+          keys_.count == kBlockKeys && scoring_.leaves_products(job_, first, first + kBlockKeys);
+      for (int row = 0; row < job_.rows; ++row) {
+        if (!as_they_are) score(row, first);
+        weigh(row);
+      }
+      keys_.locate(p_, p_.kv.k, job_, first + kBlockKeys);
+      values_.make_readable(p_, p_.kv.v, buffer_);
+      for (int row = 0; row < job_.rows; row += kPassRows) {
+        with_constant<kPassRows>(job_.rows - row, [&](auto rows) { add_values<rows>(row); });
+      }
+    }
+    for (int row = 0; row < job_.rows; ++row) {
+      deliver_row(p_, job_, row, outputs_[row], {peaks_[row] * scoring_.unit(), sum_lanes(sums_[row])});
+    }
+  }
+
+ private:
+  void multiply_keys() {
+    const int size = p_.kv.k.head_size;
+    for (int first = 0; first < keys_.count; first += kLanes) {
+      for (int d = 0; d < 2 * value_size_; d += kCacheLine) {
+        TENON_UNROLL
+        for (int key = 0; key < kLanes; ++key) prefetch(values_.rows[first + key], d);
+      }
+      for (int row = 0; row < job_.rows; ++row) {
+        Floats products[kLanes] = {};
+        for (int d = 0; d < size; d += kRunLength) {
+          const Run<T> q = queries_[row][d / kRunLength];
+          TENON_UNROLL
+          for (int key = 0; key < kLanes; ++key) {
+            products[key] = q.multiply_add(Run<T>(keys_.row<T>(first + key) + d), products[key]);
+          }
+        }
+        store(scores_[row] + first, sum_each(products));
+      }
+    }
+  }
+
+  void score(int row, int first_key) {
+    const Floats slope = splat(p_.slope(job_.sequence.index, job_.head(row)));
+    const int distance = job_.position(row) - first_key;
+    for (int key = 0; key < keys_.count; key += kLanes) {
+      const Ints keys = lane_indices() + key;
+      const Floats z =
+          scoring_.score(load(scores_[row] + key), load(keys_.scales + key), distance - keys, slope);
+      store(scores_[row] + key, keys < keys_.count ? z : splat(-kInfinity));
+    }
+  }
+
+  /// Turns a row's scores into the weights of the values, and moves its sums to the new peak.
+  void weigh(int row) {
+    float* scores = scores_[row];
+    const float to_log2 = scoring_.unit() * kLog2E;
+    Floats peaks = splat(peaks_[row]);
+    for (int key = 0; key < keys_.count; key += kLanes) peaks = max(load(scores + key), peaks);
+    const float peak = max_lanes(peaks);
+    if (peak > peaks_[row]) {
+      const Floats shrink = exp2_negative(splat((peaks_[row] - peak) * to_log2));
+      for (int d = 0; d < value_size_; d += kLanes)
+        store(outputs_[row] + d, load(outputs_[row] + d) * shrink);
+      sums_[row] *= shrink;
+      peaks_[row] = peak;
+    }
+    for (int key = 0; key < keys_.count; key += kLanes) {
+      const Floats weight = exp2_negative((load(scores + key) - peak) * to_log2);
+      sums_[row] += weight;
+      store(scores + key, weight * load(values_.scales + key));
+    }
+  }
+
+  template <int kRows>
+  void add_values(int first_row) {
+    for (int d = 0; d < value_size_; d += kRunLength) {
+      Floats low[kRows] = {}, high[kRows] = {};
+      for (int key = 0; key < values_.count; ++key) {
+        prefetch(keys_.rows[key], int64_t{2} * d);
+        const T* v = values_.row<T>(key) + d;
+        const Floats v_low = load(v), v_high = load(v + kLanes);
+        TENON_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Floats weight = splat(scores_[first_row + r][key]);
+          low[r] = fma(weight, v_low, low[r]);
+          high[r] = fma(weight, v_high, high[r]);
+        }
+      }
+      TENON_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        float* out = outputs_[first_row + r] + d;
+        store(out, load(out) + low[r]);
+        store(out + kLanes, load(out + kLanes) + high[r]);
+      }
+    }
+  }
+
+  Run<T> queries_[kMostStreamRows][kMaxHeadSize / kRunLength];
+  Floats sums_[kMostStreamRows];
+  alignas(kCacheLine) float scores_[kMostStreamRows][kBlockKeys];
+  alignas(kCacheLine) float outputs_[kMostStreamRows][kMaxHeadSize];
+  alignas(kCacheLine) KeyBlock::Buffer buffer_;
+  KeyBlock keys_, values_;
+  float peaks_[kMostStreamRows];
+  const AttentionProblem& p_;
+  const AttentionJob& job_;
+  const Scoring scoring_;
+  const int value_size_;
+};
+
+}  // namespace
+
+void attend_stream(const AttentionProblem& p, const AttentionJob& job) {
+  with_16_bit_type(p.dtype, [&]<class T>(T) { StreamAttention<T>(p, job).run(); });
+}
+
+}  // namespace tenon::cpu

@@ -1,0 +1,115 @@
+// The stored types, and loads and stores that convert them from and to fp32. Rounding is to nearest even.
+// `count` is how many elements are left in the row: lanes past it load as zero and are not stored.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace tenon::cpu {
+
+enum class Bf16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+/// The magnitude of a float narrower than fp32. Infinity, NaN and overflow are left to the caller.
+template <int kMantissa, int kBias>
+struct SmallFloat {
+  static constexpr int kDropped = 23 - kMantissa;
+  static constexpr uint32_t kRebias = (127U - kBias) << 23;
+  static constexpr float kLeastNormal = 1.0F / (1 << (kBias - 1));
+  /// Floats from this one on are spaced like the subnormals, so adding it rounds to them.
+  static constexpr float kSubnormalBase = kLeastNormal * (1 << kDropped);
+
+  TENON_INLINE static Floats decode(Bits code) {
+    const Floats subnormal = to_floats(as<Ints>(code)) * (kLeastNormal / (1 << kMantissa));
+    return as<Ints>(code) < (1 << kMantissa) ? subnormal : as<Floats>((code << kDropped) + kRebias);
+  }
+  TENON_INLINE static Bits encode(Floats magnitude) {
+    const Bits bits = as<Bits>(magnitude) - kRebias;
+    const Bits normal = (bits + ((1U << (kDropped - 1)) - 1) + ((bits >> kDropped) & 1)) >> kDropped;
+    const Bits subnormal = as<Bits>(magnitude + kSubnormalBase) - as<uint32_t>(kSubnormalBase);
+    return magnitude < kLeastNormal ? subnormal : normal;
+  }
+};
+
+TENON_INLINE Ints is_nan(Floats x) { return as<Ints>(abs(x)) > as<int>(kInfinity); }
+
+TENON_INLINE Floats decode(Halves code, Bf16 /*type*/) { return as<Floats>(widen(code) << 16); }
+TENON_INLINE Halves encode(Floats x, Bf16 /*type*/) {
+  const Bits bits = as<Bits>(x);
+  const Bits rounded = is_nan(x) ? bits | 0x400000 : bits + 0x7FFF + ((bits >> 16) & 1);
+  return __builtin_convertvector(rounded >> 16, Halves);
+}
+
+#if defined(__AVX512F__)
+TENON_INLINE Floats decode(Halves code, F16 /*type*/) { return _mm512_cvtph_ps(as<__m256i>(code)); }
+TENON_INLINE Halves encode(Floats x, F16 /*type*/) {
+  return as<Halves>(_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__AVX2__)
+TENON_INLINE Floats decode(Halves code, F16 /*type*/) { return _mm256_cvtph_ps(as<__m128i>(code)); }
+TENON_INLINE Halves encode(Floats x, F16 /*type*/) {
+  return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+#else
+TENON_INLINE Floats decode(Halves code, F16 /*type*/) {
+  const Bits bits = widen(code);
+  const Bits magnitude = as<Bits>(SmallFloat<10, 15>::decode(bits & 0x7FFF));
+  const Bits special = as<Bits>((bits & 0x7C00) == 0x7C00) & as<uint32_t>(kInfinity);
+  return as<Floats>(magnitude | special | ((bits << 16) & kSignBit));
+}
+TENON_INLINE Halves encode(Floats x, F16 /*type*/) {
+  const Bits magnitude = SmallFloat<10, 15>::encode(min(abs(x), splat(65536)));  // 2^16 encodes as infinity.
+  const Bits nan = as<Bits>(is_nan(x)) & 0x200;
+  return __builtin_convertvector(magnitude | nan | ((as<Bits>(x) & kSignBit) >> 16), Halves);
+}
+#endif
+
+TENON_INLINE Floats load(const float* source, int64_t count = kLanes) {
+  return load_bytes<Floats>(source, 4 * count);
+}
+TENON_INLINE void store(float* target, Floats x, int64_t count = kLanes) {
+  store_bytes(target, x, 4 * count);
+}
+template <class T>
+TENON_INLINE Floats load(const T* source, int64_t count = kLanes) {
+  return decode(load_bytes<Halves>(source, 2 * count), T{});
+}
+template <class T>
+TENON_INLINE void store(T* target, Floats x, int64_t count = kLanes) {
+  store_bytes(target, encode(x, T{}), 2 * count);
+}
+
+/// What storing x as T and loading it again gives.
+template <class T>
+TENON_INLINE Floats rounded(Floats x) {
+  if constexpr (sizeof(T) == 4) {
+    return x;
+  } else {
+    return decode(encode(x, T{}), T{});
+  }
+}
+
+/// Calls body(T{}) with the T that stores `type`, which is bf16 or fp16.
+template <class F>
+void with_16_bit_type(DType type, const F& body) {
+  type == DType::BF16 ? body(Bf16{}) : body(F16{});
+}
+/// The same for bf16, fp16 or fp32.
+template <class F>
+void with_float_type(DType type, const F& body) {
+  type == DType::F32 ? body(float{}) : with_16_bit_type(type, body);
+}
+
+/// Where element `index` of an array of `type` is.
+TENON_INLINE void* element(void* base, DType type, int64_t index) {
+  return static_cast<char*>(base) + index * size_of(type);
+}
+TENON_INLINE const void* element(const void* base, DType type, int64_t index) {
+  return static_cast<const char*>(base) + index * size_of(type);
+}
+
+/// Whole rows of any float type, fp8 included, for code outside the inner loops. The fp32 side is padded to
+/// whole vectors. Writing multiplies by `factor` first, and saturates fp8.
+void read_row(float* target, const void* source, DType type, int count);
+void write_row(void* target, DType type, const float* source, int count, float factor = 1);
+
+}  // namespace tenon::cpu

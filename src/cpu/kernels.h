@@ -1,0 +1,26 @@
+// The entry point of each CPU kernel.
+#pragma once
+
+#include <cstddef>
+
+#include "ops/problem/activation.h"
+#include "ops/problem/attention.h"
+#include "ops/problem/gemm.h"
+#include "ops/problem/norm.h"
+#include "ops/problem/rope.h"
+
+namespace tenon::cpu {
+
+void run_norm(const ops::NormProblem& p);
+void run_activation(const ops::ActivationProblem& p);
+void run_shuffle(const ops::ShuffleProblem& p);
+void run_rope(const ops::RopeProblem& p);
+void run_merge(const ops::MergeProblem& p);
+
+std::size_t linear_workspace_bytes(const ops::LinearProblem& p);
+void run_linear(const ops::LinearProblem& p, void* workspace);
+
+std::size_t attention_workspace_bytes(const ops::AttentionProblem& p);
+void run_attention(const ops::AttentionProblem& p, void* workspace);
+
+}  // namespace tenon::cpu

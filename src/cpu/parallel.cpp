@@ -1,0 +1,26 @@
+#include "cpu/parallel.h"
+
+namespace tenon::cpu {
+namespace {
+
+constexpr int64_t kLeastParallelElements = 1 << 15;
+
+void serial_for(int64_t items, LoopBody body) {
+  for (int64_t item = 0; item < items; ++item) body(item);
+}
+
+}  // namespace
+
+void parallel_for(int64_t items, int64_t item_elements, LoopBody body) {
+  if (items < 2 || items * item_elements < kLeastParallelElements) return serial_for(items, body);
+#pragma omp parallel for schedule(static)
+  for (int64_t item = 0; item < items; ++item) body(item);
+}
+
+void parallel_queue(int64_t items, LoopBody body) {
+  if (items < 2) return serial_for(items, body);
+#pragma omp parallel for schedule(dynamic)
+  for (int64_t item = 0; item < items; ++item) body(item);
+}
+
+}  // namespace tenon::cpu

@@ -1,0 +1,31 @@
+// Loops over the process's OpenMP threads. A kernel cuts its work by the problem alone, and no two items
+// write the same element, so a result never depends on the number of threads.
+#pragma once
+
+#include <cstdint>
+
+namespace tenon::cpu {
+
+using std::int64_t;
+
+/// A reference to a callable that takes an item's index.
+class LoopBody {
+ public:
+  template <class F>
+  LoopBody(const F& body)
+      : body_(&body), call_([](const void* f, int64_t item) { (*static_cast<const F*>(f))(item); }) {}
+  void operator()(int64_t item) const { call_(body_, item); }
+
+ private:
+  const void* body_;
+  void (*call_)(const void*, int64_t);
+};
+
+/// For items of equal cost: each thread takes one contiguous share. `item_elements` is roughly how many
+/// elements an item reads; a loop too small to repay waking the threads runs on the caller's.
+void parallel_for(int64_t items, int64_t item_elements, LoopBody body);
+
+/// For long or uneven items: each thread takes the next one when it is free.
+void parallel_queue(int64_t items, LoopBody body);
+
+}  // namespace tenon::cpu
