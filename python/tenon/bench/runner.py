@@ -36,7 +36,7 @@ def find_machine(device_type: str | None = None) -> Machine:
     if backend is None:
         raise RuntimeError(f"no back end can run on a {device_type} device here; `tenon info` says why")
     if device_type == "cpu":
-        card = f"{backend.devices[0]}, {torch.get_num_threads()} threads"
+        card = f"{backend.devices[0]} (threads: {torch.get_num_threads()})"
         return Machine(torch.device("cpu"), backend.name, card, has_floors=False)
     if not torch.cuda.is_available():
         raise RuntimeError(f"PyTorch {torch.__version__} cannot use the GPU")

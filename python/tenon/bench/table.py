@@ -10,7 +10,8 @@ from tenon.bench.results import Comparison, Report, ShapeResult, TargetResult
 
 def print_heading(console: Console, report: Report) -> None:
     """Say what is being measured, and against which ceilings."""
-    console.print(f"{report.card}; back end {report.backend}; torch {report.torch}; commit {report.commit}")
+    console.print(f"Tenon commit {report.commit}, PyTorch {report.torch}")
+    console.print(f"{report.card}, back end {report.backend}")
     memory = _rate(report.ceilings.bytes_per_second / 1e12, "TB/s")
     matrix = _rate(report.ceilings.flops_per_second / 1e12, "TFLOP/s")
     console.print(f"Measured ceilings: memory {memory}, matrix product {matrix}")

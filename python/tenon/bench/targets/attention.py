@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import tenon
 from tenon import reference
@@ -79,13 +80,14 @@ def _draw_sdpa(backend: SDPBackend, shape: Prefill | Decode, device: torch.devic
     queries = shape.length if isinstance(shape, Prefill) else 1
     q = randn(device, shape.batch, HEADS, queries, HEAD_SIZE)
     k, v = (randn(device, shape.batch, KV_HEADS, shape.length, HEAD_SIZE) for _ in range(2))
+    # At decode the CPU kernel reads the cache once for each head, unless a group's heads pose as queries.
+    given_q = q.view(shape.batch, KV_HEADS, -1, HEAD_SIZE) if queries == 1 and device.type == "cpu" else q
 
     def run() -> Tensor:
         with sdpa_kernel(backend):
             # PyTorch's mask is aligned to the first key, so a lone query must go without it.
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=queries > 1, enable_gqa=True
-            )
+            out = scaled_dot_product_attention(given_q, k, v, is_causal=queries > 1, enable_gqa=True)
+        return out.reshape(q.shape)
 
     return Call(run, lambda out: _check_causal(*(x.transpose(1, 2) for x in (out, q, k, v))))
 

@@ -1,0 +1,43 @@
+"""The check that stands between a result and its timing."""
+
+import math
+
+import pytest
+import torch
+
+from tenon.bench.check import WrongResultError, check_rows
+
+
+@pytest.fixture
+def expected():
+    rows = torch.randn(5, 8192, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    rows[3] *= 1e-4
+    return rows
+
+
+def test_rounding_to_bf16_passes_and_one_wrong_element_does_not(expected):
+    got = expected.bfloat16()
+    check_rows("out", got, expected)
+    got[2, 77] += 0.25
+    with pytest.raises(WrongResultError, match=r"out is wrong in 1 of 5 rows: \[2, 77\]"):
+        check_rows("out", got, expected)
+
+
+def test_a_small_row_is_judged_by_its_own_size(expected):
+    got = expected.clone()
+    got[3] = 0
+    with pytest.raises(WrongResultError, match=r"1 of 5 rows: \[3, "):
+        check_rows("out", got, expected)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_nan_and_infinity_are_wrong(expected, value):
+    got = expected.clone()
+    got[4, -1] = value
+    with pytest.raises(WrongResultError, match=r"\[4, 8191\]"):
+        check_rows("out", got, expected)
+
+
+def test_a_shape_that_would_broadcast_is_wrong():
+    with pytest.raises(WrongResultError, match=r"shape \[1, 4\], expected \[3, 4\]"):
+        check_rows("out", torch.ones(1, 4), torch.ones(3, 4))

@@ -1,0 +1,121 @@
+"""Ratios, floors and failures. The operators run; their times are dictated."""
+
+import dataclasses
+import io
+
+import pytest
+import torch
+from rich.console import Console
+
+from tenon.bench import runner, table
+from tenon.bench.ceilings import Ceilings
+from tenon.bench.target import Peer, Setup
+from tenon.bench.targets import TARGETS
+from tenon.bench.targets.gemm import Product
+
+CEILINGS = Ceilings(bytes_per_second=1e12, flops_per_second=1e13)
+MACHINE = runner.Machine(torch.device("cpu"), "cpu", "Card A", has_floors=True)
+SHAPES = [Product(1, 32, 64), Product(64, 64, 64)]
+LINEAR = TARGETS["linear-decode"]
+PEER = Peer("peer", LINEAR.cpu.peer.draw)
+ABSENT = Peer("absent", PEER.draw, module="no_such_module", recorded_us={"Card A": dict.fromkeys(SHAPES, 6)})
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Run linear on SHAPES. Tenon takes 2 us on each, and the peer 1 us and then 16 us."""
+    peer_us = iter([1, 16])
+
+    def measure(contenders, device):
+        return {name: 1e-6 * (2 if name == "Tenon" else next(peer_us)) for name in contenders}
+
+    def run(peer=PEER, extra=None, machine=MACHINE, **changes):
+        target = dataclasses.replace(LINEAR, cpu=Setup(SHAPES, peer, extra), **changes)
+        return runner.run_target(target, machine, CEILINGS)
+
+    monkeypatch.setattr(runner, "measure", measure)
+    return run
+
+
+def wrong_on_first_shape(shape, device):
+    call = LINEAR.draw(shape, device)
+    return call._replace(run=lambda: call.run() * 1.1) if shape == SHAPES[0] else call
+
+
+def printed(result):
+    console = Console(file=io.StringIO(), width=100, markup=False)
+    table.print_target(console, "target", result)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize(("floor", "met"), [(1.99, True), (2.01, False)])
+def test_the_ratio_is_the_geometric_mean_of_peer_time_over_ours(run, floor, met):
+    result = run(floor=floor)
+    assert [shape.peer.ratio for shape in result.shapes] == pytest.approx([0.5, 8])
+    assert result.ratio == pytest.approx(2)
+    assert (result.floor_met, result.failed()) == (met, False)
+
+
+def test_floors_apply_only_where_they_were_set(run):
+    result = run(machine=dataclasses.replace(MACHINE, has_floors=False))
+    assert (result.floor, result.goal, result.floor_met) == (None, None, None)
+
+
+def test_a_shape_is_rated_against_the_ceiling_that_binds_it(run):
+    thin, square = run().shapes
+    assert (thin.kernel, thin.unit, square.unit) == ("cpu.linear", "TB/s", "TFLOP/s")
+    assert (thin.rate, thin.share) == pytest.approx((4288 / 2e6, 4288 / 2e6))
+    assert (square.rate, square.share) == pytest.approx((64**3 / 1e6, 64**3 / 1e7))
+
+
+def test_a_cliff_is_the_worst_shape_per_byte_or_flop(run):
+    result = run(dataclasses.replace(PEER, shape=lambda shape: shape._replace(n=2 * shape.n)), cliff=True)
+    assert [shape.peer.ratio for shape in result.shapes] == pytest.approx([0.5 * 4288 / 8448, 4])
+    assert result.ratio == result.shapes[0].peer.ratio
+
+
+def test_a_wrong_result_is_not_timed_and_the_next_shape_is(run):
+    result = run(draw=wrong_on_first_shape)
+    wrong, right = result.shapes
+    assert (wrong.us, right.us, result.ratio, result.floor_met) == (None, 2, None, None)
+    assert (wrong.kernel, result.failed()) == ("cpu.linear", True)
+    assert "FAILED 1 x 32 x 64: Tenon: out is wrong in 1 of 1 rows" in printed(result)
+
+
+def test_a_wrong_peer_gives_no_ratio_but_our_time_stands(run):
+    result = run(Peer("peer", wrong_on_first_shape))
+    first = result.shapes[0]
+    assert (first.us, first.peer, result.ratio) == (2, None, None)
+    assert first.errors[0].startswith("peer: out is wrong")
+
+
+def test_a_recorded_time_is_labelled(run):
+    result = run(extra=ABSENT)
+    assert all(shape.extra.recorded and shape.extra.ratio == 3 for shape in result.shapes)
+    assert result.ratio == pytest.approx(2)
+    assert "absent, recorded earlier" in printed(result)
+    assert run(ABSENT).peer == "absent (recorded)"
+
+
+def test_a_time_recorded_on_another_card_is_not_used(run):
+    machine = dataclasses.replace(MACHINE, card="Card B")
+    result = run(extra=ABSENT, machine=machine)
+    assert [shape.extra for shape in result.shapes] == [None, None]
+    assert not result.failed()
+    assert "cannot import no_such_module" in run(ABSENT, machine=machine).shapes[0].errors[0]
+
+
+def test_the_widest_row_fits_100_columns(run):
+    result = run(extra=ABSENT)
+    shape = result.shapes[0]
+    shape.shape, shape.kernel, shape.rate, shape.unit = (
+        "256 x 131072",
+        "hopper.attention_tiled",
+        650,
+        "TFLOP/s",
+    )
+    shape.us = shape.peer.us = shape.extra.us = 123456
+    [row] = [line for line in printed(result).splitlines() if line.startswith(shape.shape)]
+    assert " ".join(row.split()).endswith(
+        "hopper.attention_tiled 123456 650 TFLOP/s 0% 123456 0.500 123456 3.000"
+    )

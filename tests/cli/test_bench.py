@@ -1,0 +1,97 @@
+"""`tenon bench`, from its arguments to its files."""
+
+import dataclasses
+import json
+import sys
+
+import pytest
+
+from tenon._control import build_commit
+from tenon.bench import ceilings
+from tenon.bench.target import Peer, Setup
+from tenon.bench.targets import TARGETS
+from tenon.cli import main
+
+QUICK = ["bench", "--device", "cpu", "norm-small", "rope-cache"]
+
+
+@pytest.fixture(autouse=True)
+def small_ceilings_in_a_fresh_folder(monkeypatch, tmp_path):
+    monkeypatch.setitem(ceilings._BUFFER_BYTES, "cpu", 2**20)
+    monkeypatch.setitem(ceilings._MATRIX_SIZE, "cpu", 64)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_writes_the_table_the_json_and_the_plot(tmp_path, capsys):
+    assert main([*QUICK, "--json", "out.json", "--plot", "out.png"]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["commit"] == build_commit()
+    assert list(report["targets"]) == ["norm-small", "rope-cache"]
+    target = report["targets"]["norm-small"]
+    [shape] = target["shapes"]
+    assert (target["peer"], target["floor"]) == ("PyTorch eager", None)
+    assert (shape["shape"], shape["kernel"]) == ("8 x 7168", "cpu.norm")
+    assert target["ratio"] == pytest.approx(shape["peer"]["us"] / shape["us"])
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+    out = capsys.readouterr().out
+    assert report["card"] in out and f"{target['ratio']:.3f}" in out and "do not apply" in out
+    assert max(map(len, out.splitlines())) <= 100
+
+
+def test_one_failure_is_reported_and_the_rest_runs(monkeypatch, tmp_path, capsys):
+    def refuse(shape, device):
+        raise RuntimeError("no kernel image\nmore detail")
+
+    norm = TARGETS["norm-small"]
+    broken = dataclasses.replace(norm, cpu=Setup(norm.cpu.shapes, Peer("rival", refuse)))
+    monkeypatch.setitem(TARGETS, "norm-small", broken)
+    assert main([*QUICK, "--json", "out.json", "--plot", "out.svg"]) == 1
+    targets = json.loads((tmp_path / "out.json").read_text())["targets"]
+    assert targets["norm-small"]["ratio"] is None
+    assert targets["norm-small"]["shapes"][0]["errors"] == ["rival: no kernel image\nmore detail"]
+    assert targets["rope-cache"]["ratio"] is not None
+    assert "failed" in (tmp_path / "out.svg").read_text()
+    out, err = capsys.readouterr()
+    assert "FAILED 8 x 7168: rival: no kernel image\n" in out
+    assert err.strip() == "tenon bench: error: norm-small failed"
+
+
+def test_a_forced_kernel_runs_only_the_calls_that_it_can(tmp_path):
+    assert main([*QUICK, "--kernel", "cpu.rope", "--json", "out.json"]) == 1
+    report = json.loads((tmp_path / "out.json").read_text())
+    [norm], [rope] = (target["shapes"] for target in report["targets"].values())
+    assert (report["forced_kernel"], rope["kernel"], rope["errors"]) == ("cpu.rope", "cpu.rope", [])
+    assert norm["us"] is None and "cpu.rope" in norm["errors"][0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["norm-small", "norm"], "unknown target 'norm', expected one of norm-large, "),
+        (["--json", "missing/out.json"], "the folder missing does not exist"),
+        (["--json", "."], "is a folder"),
+        (["--plot", "out.txt"], "out.txt has no known suffix"),
+        (["--plot", "out"], "out has no known suffix"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(arguments, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    out, err = capsys.readouterr()
+    assert message in err and err.count("\n") == 1
+    assert not out and not list(tmp_path.iterdir())
+
+
+def test_one_file_cannot_take_both_outputs(capsys):
+    assert main(["bench", "--json", "out.png", "--plot", "./out.png"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "expected two files" in err
+
+
+def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "tenon.bench.plot", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--plot", "out.png"])
+    assert "pip install matplotlib" in capsys.readouterr().err
