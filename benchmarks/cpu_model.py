@@ -1,0 +1,124 @@
+"""SmolLM2 with its real weights on the CPU: Tenon beside stock bf16 transformers.
+
+  accuracy   KL divergence from the fp32 model, teacher-forced over 2,000 tokens of real text
+  speed      prefill and decode through `generate`, the two models taking turns
+  memory     peak resident memory of loading and generating, each in a process of its own (Linux)
+
+Runs all three unless some are named, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from measure import SMOLLM2, forced_logits, kl_divergence, real_text_ids, time_generate, verdict
+from torch import Tensor
+
+MOST_KL_RATIO = 1.5
+LEAST_SPEED_UP = 1.5
+MOST_MEMORY_RATIO = 1.1
+
+
+def load(name: str, *, on_tenon: bool = False, dtype: torch.dtype = torch.bfloat16) -> Any:
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if on_tenon:
+        from tenon.transformers import accelerate  # Stock's process must not pay for loading Tenon.
+
+        accelerate(model)
+    return model
+
+
+def text(name: str, tokens: int) -> Tensor:
+    return real_text_ids(transformers.AutoTokenizer.from_pretrained(name), tokens)
+
+
+def report(
+    what: str, ours: float, theirs: float, *, at_least: float = 0, at_most: float = float("inf")
+) -> bool:
+    passed = at_least <= ours / theirs <= at_most
+    target = f"at least {at_least}" if at_least else f"at most {at_most}"
+    figures = f"Tenon {ours:9.5g}  stock {theirs:9.5g}  {ours / theirs:.2f}x"
+    print(f"{what:38} {figures} ({target}): {verdict(passed)}")
+    return passed
+
+
+def accuracy(args: argparse.Namespace) -> bool:
+    ids = text(args.model, 2000)
+    exact = forced_logits(load(args.model, dtype=torch.float32), ids)
+    ours, theirs = (
+        float(
+            kl_divergence(exact, forced_logits(load(args.model, on_tenon=on_tenon), ids, decoded=100)).mean()
+        )
+        for on_tenon in (True, False)
+    )
+    return report("KL from fp32, nats/token", ours, theirs, at_most=MOST_KL_RATIO)
+
+
+def speed(args: argparse.Namespace) -> bool:
+    models = load(args.model, on_tenon=True), load(args.model)
+    passed = True
+    for tokens in args.prompt:
+        prompt = text(args.model, tokens)
+        rounds = [
+            [time_generate(model, prompt, args.steps) for model in models] for _ in range(1 + args.rounds)
+        ]
+        for phase, (what, count) in enumerate(
+            ((f"prefill of {tokens}", tokens), (f"decode after {tokens}", 1))
+        ):
+            ours, theirs = (
+                count / statistics.median(each[side][phase] for each in rounds[1:]) for side in (0, 1)
+            )
+            passed &= report(f"{what}, tokens/s", ours, theirs, at_least=LEAST_SPEED_UP)
+    return passed
+
+
+def peak_mebibytes(name: str, on_tenon: bool, tokens: int, steps: int) -> float:
+    """The peak counts the resident pages of the memory-mapped checkpoint too."""
+    time_generate(load(name, on_tenon=on_tenon), text(name, tokens), steps)
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) / 1024
+
+
+def memory(args: argparse.Namespace) -> bool:
+    passed = True
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
+        for tokens in args.prompt:
+            ours, theirs = (
+                fresh.submit(peak_mebibytes, args.model, on_tenon, tokens, args.steps).result()
+                for on_tenon in (True, False)
+            )
+            passed &= report(f"peak memory, prompt of {tokens}, MiB", ours, theirs, at_most=MOST_MEMORY_RATIO)
+    return passed
+
+
+def main() -> int:
+    # Memory comes first: pages that this process also had mapped could not be released by the others.
+    parts = {part.__name__: part for part in (memory, accuracy, speed)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--model", default=SMOLLM2, metavar="NAME_OR_FOLDER")
+    parser.add_argument("--prompt", type=int, nargs="+", default=[512, 2000], help="prompt lengths")
+    parser.add_argument("--steps", type=int, default=64, help="decode steps in each round")
+    parser.add_argument("--rounds", type=int, default=5, help="the median is reported")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"unknown part {unknown.pop()}, expected {' or '.join(parts)}")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{args.model}, {torch.get_num_threads()} threads, {versions}")
+    results = [part(args) for name, part in parts.items() if name in args.parts or not args.parts]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

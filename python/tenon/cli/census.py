@@ -1,0 +1,69 @@
+"""Counts the kernels that run in a block of code, and their time."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from rich.table import Table
+
+from tenon._control import count_calls
+
+Census = dict[str, tuple[int, float]]  # Kernel name: (launches, seconds)
+
+_TENON_KERNEL = re.compile(r"(?:void )?tenon::(gpu|hopper)::(?:\w+::)*(\w+)_kernel\b")
+
+
+@contextmanager
+def take_census(device: torch.device) -> Iterator[Census]:
+    """Yield a dict that is filled when the block ends. On a GPU it has PyTorch's kernels too."""
+    if device.type == "cpu":
+        with count_calls() as counts:
+            yield counts
+        return
+    census: Census = {}
+    torch.cuda.synchronize(device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        yield census
+        torch.cuda.synchronize(device)
+    events = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
+    if not events:
+        raise RuntimeError("the profiler saw no GPU activity, so there is no census; is CUPTI available?")
+    census.update(tally((event.name, event.time_range.start, event.time_range.end) for event in events))
+
+
+def tally(launches: Iterable[tuple[str, float, float]]) -> Census:
+    """Sum launches given as (device function, start, end), in microseconds.
+
+    A kernel may start early and wait for the one before it. That time is counted once, for the earlier.
+    """
+    census: Census = {}
+    busy_until = float("-inf")
+    for function, start, end in sorted(launches, key=lambda launch: launch[1]):
+        name = kernel_name(function)
+        count, seconds = census.get(name, (0, 0.0))
+        census[name] = (count + 1, seconds + max(0.0, end - max(start, busy_until)) / 1e6)
+        busy_until = max(busy_until, end)
+    return census
+
+
+def kernel_name(function: str) -> str:
+    """Return the name of a device function as `tenon.plan` gives it, or mark it as PyTorch's."""
+    function = function.replace("(anonymous namespace)::", "")
+    if match := _TENON_KERNEL.match(function):
+        return f"{match[1]}.{match[2]}"
+    qualified = re.split(r"[<(]", function.removeprefix("void "), maxsplit=1)[0].strip()
+    return qualified if qualified.startswith("tenon::") else f"PyTorch: {qualified.rpartition('::')[2]}"
+
+
+def census_table(census: Census) -> Table:
+    """Return the census as a table, the longest first."""
+    table = Table(box=None, pad_edge=False)
+    table.add_column("kernel", overflow="fold")
+    for heading in ("calls", "total ms", "µs/call", "share"):
+        table.add_column(heading, justify="right")
+    total = sum(seconds for _, seconds in census.values()) or 1.0
+    for name, (calls, seconds) in sorted(census.items(), key=lambda item: -item[1][1]):
+        each = seconds / calls * 1e6
+        table.add_row(name, f"{calls:,}", f"{seconds * 1e3:.2f}", f"{each:.1f}", f"{seconds / total:.1%}")
+    return table

@@ -1,0 +1,155 @@
+"""Answer a prompt greedily with a Llama, Qwen2, Qwen3 or Mistral model, on the GPU if Tenon has one.
+
+The answer goes to standard output; the speed and the census go to standard error.
+"""
+
+import argparse
+import importlib.util
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+import tenon
+from tenon.cli.census import census_table, take_census
+
+# A model's generation_config.json may ask for sampling or penalties.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "temperature": None,
+    "top_k": None,
+    "top_p": None,
+    "use_cache": True,
+    "cache_implementation": None,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument("prompt", metavar="PROMPT", type=_text, help="the user's message")
+    parser.add_argument(
+        "--model",
+        required=True,
+        type=_text,
+        metavar="NAME_OR_FOLDER",
+        help="a model's name on the Hugging Face Hub, or its folder",
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=_positive, default=256, metavar="N", help="stop after N tokens (default 256)"
+    )
+    parser.add_argument(
+        "--census", action="store_true", help="list which kernels ran, how often and for how long"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Stream the answer, then report."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("this command needs transformers: pip install 'tenon-kernels[transformers]'")
+    backend = _best_backend()
+    device = torch.device(backend.device_type)
+    model, tokenizer = _load(args.model, device)
+    prompt = _encode(tokenizer, args.prompt).to(device)
+    options = {**prompt, **_GREEDY}
+    if device.type != "cpu":
+        model.generate(**options, max_new_tokens=2)  # Loads the kernels and captures the graph, untimed.
+
+    with take_census(device) if args.census else nullcontext() as census:
+        stream = _TimedStream(tokenizer)
+        model.generate(**options, max_new_tokens=args.max_new_tokens, streamer=stream)
+
+    speed = _speed(prompt["input_ids"].shape[1], stream.times)
+    print(f"\n{speed}\nback end: {backend.name} ({backend.devices[0]})", file=sys.stderr)
+    if census is not None:
+        Console(stderr=True, markup=False, highlight=False).print("", census_table(census))
+    return 0
+
+
+def _text(value: str) -> str:
+    if not value.strip():
+        raise argparse.ArgumentTypeError("is empty, expected some text")
+    return value
+
+
+def _positive(value: str) -> int:
+    if not value.isdecimal() or int(value) == 0:
+        raise argparse.ArgumentTypeError(f"is {value!r}, expected a positive whole number")
+    return int(value)
+
+
+def _best_backend() -> tenon.Backend:
+    usable = [backend for backend in tenon.backends() if backend.devices]
+    gpus = [backend for backend in usable if backend.device_type == "cuda" and torch.cuda.is_available()]
+    cpus = [backend for backend in usable if backend.device_type == "cpu"]
+    if not gpus + cpus:
+        raise RuntimeError("no back end can run here; see `tenon info`")
+    return (gpus + cpus)[0]
+
+
+def _load(name: str, device: torch.device) -> tuple[Any, Any]:
+    import transformers
+
+    from tenon.transformers import accelerate
+    from tenon.transformers._support import MODELS
+
+    path = Path(name)
+    if (path.exists() or name.startswith(("/", "."))) and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"--model {name} is not a folder with a config.json")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(f"--model {name} cannot be loaded: {reason}") from error
+    served = [model.config_class.model_type for model in MODELS]  # type: ignore[attr-defined]
+    if config.model_type not in served:  # Said before any weights are downloaded.
+        raise ValueError(f"--model {name} is of type {config.model_type}, expected {' or '.join(served)}")
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return accelerate(model.to(device)), tokenizer
+
+
+def _encode(tokenizer: Any, prompt: str) -> Any:
+    """Apply the chat template. A base model has none, and continues the prompt as it stands."""
+    if tokenizer.chat_template is None:
+        tokens = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    else:
+        messages = [{"role": "user", "content": prompt}]
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    if tokens["input_ids"].numel() == 0:
+        raise ValueError("PROMPT gives no tokens; does the model come with its tokenizer?")
+    return tokens
+
+
+class _TimedStream:
+    """Prints the answer as it comes. `times` has the arrival of the prompt, then that of each new token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        from transformers import TextStreamer
+
+        self._printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        self._printer.put(tokens)
+
+    def end(self) -> None:
+        self._printer.end()
+
+
+def _speed(prompt_tokens: int, times: list[float]) -> str:
+    start, first, *rest = times
+    prefill = f"prompt: {prompt_tokens} tokens, {prompt_tokens / (first - start):.1f} tokens/s"
+    if not rest:
+        return f"{prefill}\nanswer: 1 token"
+    return f"{prefill}\nanswer: {len(rest) + 1} tokens, {len(rest) / (rest[-1] - first):.1f} tokens/s"

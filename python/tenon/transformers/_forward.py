@@ -1,0 +1,181 @@
+"""The `forward` of an accelerated decoder stack: transformers' arguments in, transformers' output out."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from tenon.transformers import _cache, _support
+from tenon.transformers._blocks import DenseLinear
+from tenon.transformers._decoder import Decoder
+from tenon.transformers._pages import Sequences
+
+# Newer versions of transformers call `past_key_values` `cache`.
+_CACHE_FIELD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+class _Prepared(NamedTuple):
+    decoder: Decoder
+    fingerprint: list[object]
+
+
+# Kept outside the model, so that copying or pickling it takes no pages or graphs along.
+_prepared: weakref.WeakKeyDictionary[nn.Module, _Prepared] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(stack: Any) -> list[object]:
+    """Return something that changes when a module or weight that the decoder has read is replaced."""
+    parts = (stack.layers, stack.norm, stack.rotary_emb)
+    return [
+        stack.config.num_hidden_layers,
+        getattr(stack.config, "sliding_window", None),
+        *(module for part in parts for module in part.modules()),
+        *(parameter.data_ptr() for part in parts for parameter in part.parameters()),
+    ]
+
+
+def forget_if_changed(stack: nn.Module) -> None:
+    """Drop the stack's decoder if it no longer has the stack's weights."""
+    if stack in _prepared and _prepared[stack].fingerprint != _fingerprint(stack):
+        del _prepared[stack]
+
+
+def prepare(stack: nn.Module) -> Decoder:
+    """Return the decoder of a stack that has passed `check_stack`, building it if need be."""
+    forget_if_changed(stack)
+    if stack not in _prepared:
+        decoder = Decoder(stack, DenseLinear)
+        _prepared[stack] = _Prepared(decoder, _fingerprint(stack))
+    return _prepared[stack].decoder
+
+
+def forward(
+    stack: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    past_key_values: Any = None,
+    inputs_embeds: Tensor | None = None,
+    use_cache: bool | None = None,
+    *,
+    cache: Any = None,
+    **options: Any,
+) -> Any:
+    """Stand in for `LlamaModel.forward` and its like."""
+    config = stack.config
+    cache = past_key_values if cache is None else cache
+    use_cache = config.use_cache if use_cache is None else use_cache
+    wanted_states = _option(options, config, "output_hidden_states")
+    _check_options(stack, options)
+    sequences = _cache.sequences_in(cache)
+    decoder = _decoder_for(stack, sequences)
+
+    hidden = _embed(stack, decoder, input_ids, inputs_embeds)
+    batch = hidden.shape[0]
+    starting = sequences is None
+    if sequences is None:
+        with torch.inference_mode():
+            sequences = Sequences(decoder.pool, batch)
+    elif batch != sequences.batch:
+        raise ValueError(f"forward: the input has {batch} rows, expected {sequences.batch} like the cache")
+    mask = _mask(attention_mask, hidden, sequences.columns)
+    positions = _positions(position_ids, hidden, sequences.columns)
+    if mask is None and cache is None and not use_cache and bool((positions.diff() != 1).any()):
+        raise ValueError("forward: position_ids mark packed sequences, expected one sequence in each row")
+
+    states = decoder.run(hidden, mask, positions, sequences, every_layer=bool(wanted_states))
+
+    if cache is None and use_cache:
+        cache = DynamicCache()
+    if starting and cache is not None:
+        _cache.adopt(cache, sequences)
+    output = BaseModelOutputWithPast(
+        last_hidden_state=states[-1],  # type: ignore[arg-type]
+        hidden_states=_select_states(states, wanted_states),
+        **{_CACHE_FIELD: cache if use_cache else None},
+    )
+    return output.to_tuple() if _option(options, config, "return_dict") is False else output
+
+
+def _option(options: dict[str, Any], config: Any, name: str) -> Any:
+    value = options.get(name)
+    return getattr(config, name) if value is None else value
+
+
+def _check_options(stack: Any, options: dict[str, Any]) -> None:
+    if stack.training:
+        raise ValueError(
+            "forward: model is in training mode, expected model.eval(): Tenon computes no gradients"
+        )
+    if _option(options, stack.config, "output_attentions"):
+        raise ValueError("forward: output_attentions is set, expected False: Tenon never forms the weights")
+    if options.get("is_causal") is False:
+        raise ValueError("forward: is_causal is False, expected causal attention")
+    if options.get("cu_seq_lens_q") is not None:
+        raise ValueError("forward: cu_seq_lens_q marks packed sequences, expected one sequence in each row")
+
+
+def _decoder_for(stack: nn.Module, sequences: Sequences | None) -> Decoder:
+    """The model may have changed since `accelerate`. Looking takes a while, so only a new batch looks."""
+    if sequences is None:
+        _support.check_stack(stack)
+        return prepare(stack)
+    prepared = _prepared.get(stack)
+    if prepared is None or prepared.decoder.pool is not sequences.pool:
+        raise ValueError(
+            "forward: the cache was filled by another model, or before this one was moved or changed, "
+            "expected an empty cache or one that this model filled"
+        )
+    return prepared.decoder
+
+
+def _embed(stack: Any, decoder: Decoder, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("forward: input_ids and inputs_embeds are both given or both missing, expected one")
+    hidden: Tensor = stack.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    if hidden.dim() != 3 or hidden.shape[2] != decoder.width or hidden.numel() == 0:
+        name, shape = ("inputs_embeds", hidden.shape) if input_ids is None else ("input_ids", input_ids.shape)
+        width = f", {decoder.width}" if input_ids is None else ""
+        raise ValueError(f"forward: {name} has shape {list(shape)}, expected [batch, tokens{width}]")
+    if hidden.dtype != decoder.dtype or hidden.device != decoder.device:
+        raise ValueError(
+            f"forward: inputs_embeds is {hidden.dtype} on {hidden.device}, "
+            f"expected {decoder.dtype} on {decoder.device} like the model"
+        )
+    return hidden.detach() if hidden.requires_grad else hidden
+
+
+def _mask(mask: object, hidden: Tensor, past: int) -> Tensor | None:
+    if mask is None:
+        return None
+    batch, columns = hidden.shape[0], past + hidden.shape[1]
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] < columns:
+        came = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
+        raise ValueError(
+            f"forward: attention_mask {came}, expected a 2-D padding mask [{batch}, {columns}] "
+            "over the cached and new tokens"
+        )
+    return (mask if mask.shape[1] == columns else mask[:, :columns]).to(hidden.device)
+
+
+def _positions(position_ids: Tensor | None, hidden: Tensor, past: int) -> Tensor:
+    batch, columns, _ = hidden.shape
+    if position_ids is None:
+        return torch.arange(past, past + columns, device=hidden.device)[None]
+    if position_ids.shape not in ((batch, columns), (1, columns)):
+        raise ValueError(
+            f"forward: position_ids has shape {list(position_ids.shape)}, expected [{batch} or 1, {columns}]"
+        )
+    return position_ids.to(hidden.device)
+
+
+def _select_states(states: list[Tensor], wanted: Any) -> Any:
+    """`output_hidden_states` is a flag, or the numbers of the layers whose outputs are wanted."""
+    if not wanted:
+        return None
+    if isinstance(wanted, list | tuple | set):
+        return tuple(state if layer in wanted else None for layer, state in enumerate(states[1:]))
+    return tuple(states)

@@ -1,0 +1,41 @@
+"""What all the layers share during one pass over a batch of packed tokens."""
+
+import dataclasses
+
+from torch import Tensor
+
+import tenon
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    """The T tokens' place in their sequences and in the cache, and scratch memory for the layers.
+
+    Every layer gets the same scratch tensors and views, so only the first pays for making them.
+    """
+
+    hidden: Tensor  # [T, hidden]; the residual stream, which the layers update in place
+    rotation: tenon.Rotation
+    slots: Tensor
+    block_table: Tensor
+    kv_lens: Tensor
+    cu_seqlens_q: Tensor | None = None  # None: one token for each sequence
+    max_query_len: int = 0
+    _matrices: dict[object, Tensor] = dataclasses.field(default_factory=dict)
+    _views: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+
+    def scratch(self, name: str, width: int) -> Tensor:
+        """Return the matrix [T, width] of this name."""
+        matrix = self._matrices.get((name, width))
+        if matrix is None:
+            matrix = self._matrices[name, width] = self.hidden.new_empty((self.hidden.shape[0], width))
+        return matrix
+
+    def scratch_heads(self, name: str, size: int, counts: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """Return a matrix [T, sum(counts) * size], then a view [T, count, size] of it for each count."""
+        views = self._views.get((name, size, counts))
+        if views is None:
+            matrix = self.scratch(name, sum(counts) * size)
+            parts = matrix.unflatten(1, (sum(counts), size)).split_with_sizes(counts, 1)
+            views = self._views[name, size, counts] = (matrix, *parts)
+        return views
