@@ -1,0 +1,66 @@
+"""Turns AITER's ways of describing a paged cache into a `KvCache`."""
+
+from torch import Tensor
+
+from tenon import KvCache
+from tenon.aiter._fp8 import typed
+from tenon.ops.cache import CacheLayout
+
+_ELEMENT_BYTES = {"auto": 2, "fp8": 1, "fp8_e4m3": 1}
+
+
+def split_layout(value_cache: Tensor) -> CacheLayout:
+    """Tell apart the two layouts whose K is [blocks, heads, D/x, page, x]."""
+    return "shuffled" if value_cache.dim() == 5 else "classic"
+
+
+def kv_cache(
+    k: Tensor, v: Tensor, layout: CacheLayout, k_scale: Tensor | None, v_scale: Tensor | None
+) -> KvCache:
+    """Describe a cache by its tensors alone."""
+    if layout == "shuffled" and k.dim() == 5 and v.dim() == 4:
+        # AITER goes by the flag, so some callers keep shuffled values in a tensor of the classic shape.
+        page, x = k.shape[3:]
+        if v.shape[3] == page and x > 0 and page % x == 0 and v.stride()[2:] == (page, 1):
+            v = v.view(*v.shape[:2], page // x, v.shape[2], x)
+    return KvCache(typed(k), typed(v), layout, _scale(k_scale, k), _scale(v_scale, k))
+
+
+def named_kv_cache(
+    operator: str,
+    kv_cache_dtype: str,
+    k: Tensor,
+    v: Tensor,
+    layout: CacheLayout,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+) -> KvCache:
+    """Describe a cache whose type is also given by name. "auto" is 16-bit, and has no scales."""
+    if _ELEMENT_BYTES.get(kv_cache_dtype) != k.element_size():
+        raise ValueError(
+            f"{operator}: kv_cache_dtype is {kv_cache_dtype!r} for a cache of {k.dtype}, "
+            "expected 'auto' for a 16-bit cache, or 'fp8' or 'fp8_e4m3' for an 8-bit one"
+        )
+    if kv_cache_dtype == "auto":
+        k_scale = v_scale = None
+    return kv_cache(k, v, layout, k_scale, v_scale)
+
+
+def expect_scales(operator: str, per_token: bool, **scales: Tensor | None) -> None:
+    """Check a writer's scales. Their shape alone tells the native operator to read or overwrite them."""
+    for name, scale in scales.items():
+        single = scale is None or scale.numel() == 1
+        if single if per_token else not single:
+            came = "is None" if scale is None else f"has shape {list(scale.shape)}"
+            expected = "a scale for each token and head" if per_token else "one element"
+            raise ValueError(f"{operator}: {name} {came}, expected {expected}")
+
+
+def _scale(scale: Tensor | None, k: Tensor) -> Tensor | None:
+    """View per-token scales as [blocks, heads, page]. The native operator judges any other shape."""
+    if scale is None or k.dim() != 5:
+        return scale
+    blocks, heads, _, page, _ = k.shape
+    if scale.shape == (heads, blocks * page):
+        return scale.view(heads, blocks, page).transpose(0, 1)
+    return scale.squeeze(3) if scale.dim() == 4 else scale

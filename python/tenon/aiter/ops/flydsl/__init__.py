@@ -1,0 +1,1 @@
+"""Names that AITER keeps with its FlyDSL kernels."""

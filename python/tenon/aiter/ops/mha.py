@@ -1,0 +1,80 @@
+"""Attention over a ragged batch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tenon import varlen_attention
+from tenon.aiter._arguments import only
+from tenon.ops._outputs import size
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    min_seqlen_q: int | None = 0,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1, 0),
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    how_v3_bf16_cvt: int | Tensor | None = 1,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    cu_seqlens_q_padded: Tensor | None = None,
+    cu_seqlens_k_padded: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Return the attention [T, H, Dv], and with `return_lse` its natural-log LSE [H, T].
+
+    A sequence with no more than `min_seqlen_q` queries is skipped, and its rows are not written.
+    """
+    operator = "flash_attn_varlen_func"
+    only(operator, "dropout_p", dropout_p, 0.0)
+    only(operator, "bias", bias, None)
+    only(operator, "return_attn_probs", return_attn_probs, False)
+    only(operator, "cu_seqlens_q_padded", cu_seqlens_q_padded, None)
+    only(operator, "cu_seqlens_k_padded", cu_seqlens_k_padded, None)
+    window = (-1, -1) if window_size is None else tuple(window_size)
+    if len(window) not in (2, 3):
+        raise ValueError(f"{operator}: window_size is {window}, expected (left, right[, sink keys])")
+    if len(window) == 3:
+        only(operator, "window_size[2]", window[2], 0)
+
+    # The 2025 call had no how_v3_bf16_cvt, so its last two positional arguments arrive one place early.
+    if block_table is not None and block_table.is_floating_point() and out is None:
+        block_table, out = None, block_table
+    if isinstance(how_v3_bf16_cvt, Tensor):
+        block_table = how_v3_bf16_cvt
+
+    lse = q.new_empty((size(q, 1), size(q, 0)), dtype=torch.float32) if return_lse else None
+    out = varlen_attention(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        block_table=block_table,
+        max_query_len=max_seqlen_q,
+        min_query_len=min_seqlen_q + 1 if min_seqlen_q else 0,
+        scale=softmax_scale,
+        causal=causal,
+        window=(window[0], window[1]),
+        soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sink_ptr,
+        out=out,
+        lse=lse,
+    )
+    return out if lse is None else (out, lse)

@@ -1,0 +1,36 @@
+"""RMSNorm. A non-zero `use_model_sensitive_rmsnorm` rounds after each step, as transformers does."""
+
+from torch import Tensor
+
+import tenon
+
+
+def rms_norm(input: Tensor, weight: Tensor, epsilon: float, use_model_sensitive_rmsnorm: int = 0) -> Tensor:
+    """Return the RMSNorm of input [..., N]."""
+    return tenon.rms_norm(input, weight, epsilon, round_steps=bool(use_model_sensitive_rmsnorm))
+
+
+rmsnorm2d_fwd = rms_norm
+
+
+def rmsnorm2d_fwd_with_add(
+    out: Tensor,
+    input: Tensor,
+    residual_in: Tensor,
+    residual_out: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    gemma_norm: bool = False,
+    use_model_sensitive_rmsnorm: int = 0,
+) -> None:
+    """Write input + residual_in to `residual_out`, and its RMSNorm to `out`. Gemma weighs by 1 + weight."""
+    tenon.add_rms_norm(
+        input,
+        residual_in,
+        weight,
+        epsilon,
+        weight_offset=1.0 if gemma_norm else 0.0,
+        round_steps=bool(use_model_sensitive_rmsnorm),
+        out=out,
+        residual_out=residual_out,
+    )

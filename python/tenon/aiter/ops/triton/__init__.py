@@ -1,0 +1,1 @@
+"""Operators that AITER writes in Triton. Here they run on the same kernels as the rest."""

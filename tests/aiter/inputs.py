@@ -1,0 +1,57 @@
+"""Inputs in AITER's forms, and a judge of results. Layouts are stated here apart from the reference."""
+
+import torch
+
+from tenon import KvCache, aiter
+from tenon.reference._numbers import bits
+
+BF16 = torch.bfloat16
+BLOCKS, PAGE, HEADS, KV_HEADS, SIZE = 7, 16, 4, 2, 64
+
+
+def normal(*shape, dtype=BF16):
+    return torch.randn(shape).to(dtype)
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def qkv(tokens):
+    """Slices of one matrix, as vLLM passes them."""
+    return normal(tokens, HEADS + 2 * KV_HEADS, SIZE).split([HEADS, KV_HEADS, KV_HEADS], 1)
+
+
+def tables(width, rows=40):
+    """cos and sin as vLLM holds them: the halves of one table."""
+    angles = 6 * torch.rand(rows, width)
+    return torch.cat([angles.cos(), angles.sin()], 1).to(BF16).chunk(2, 1)
+
+
+def dense_cache(fp8=False):
+    """Random keys and values [blocks, page, heads, D]."""
+    return KvCache(
+        *(normal(BLOCKS, PAGE, KV_HEADS, SIZE, dtype=aiter.dtypes.fp8 if fp8 else BF16) for _ in "kv")
+    )
+
+
+def laid_out(cache, layout):
+    """Copy a dense cache's keys and values into one of AITER's layouts."""
+    k, v = cache.k.clone(), cache.v.clone()
+    x = 16 // k.itemsize
+    if layout == "HND":
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+    elif layout != "NHD":
+        k = k.unflatten(3, (-1, x)).permute(0, 2, 3, 1, 4)
+        v = v.permute(0, 2, 3, 1) if layout == "classic" else v.unflatten(1, (-1, x)).permute(0, 3, 1, 4, 2)
+    return k.contiguous(), v.contiguous()
+
+
+def assert_near(got, expected, slack=1e-4):
+    """Every element is within the rounding of its type, plus `slack`."""
+    torch.testing.assert_close(got.double(), expected.double(), rtol=torch.finfo(got.dtype).eps, atol=slack)
+
+
+def assert_same(got, expected):
+    assert got.shape == expected.shape
+    assert torch.equal(bits(got), bits(expected))

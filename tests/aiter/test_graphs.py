@@ -1,0 +1,125 @@
+"""Every function of the facade gives the same bits when it is compiled, or replayed in a CUDA graph."""
+
+import pytest
+import torch
+
+from tenon import aiter
+from tenon.aiter.ops.shuffle import shuffle_weight
+from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cache
+from tenon.aiter.ops.triton.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
+from tenon.aiter.tuned_gemm import tgemm
+from tests.aiter.inputs import (
+    BLOCKS,
+    KV_HEADS,
+    PAGE,
+    SIZE,
+    assert_same,
+    dense_cache,
+    int32,
+    laid_out,
+    normal,
+    qkv,
+    tables,
+)
+
+
+def dense_layers(x, weight, shuffled):
+    out, total, gated = torch.empty_like(x), torch.empty_like(x), torch.empty_like(x[:, :32])
+    aiter.rmsnorm2d_fwd_with_add(out, x, aiter.rms_norm(x, weight, 1e-6), total, weight, 1e-6, 0)
+    aiter.layernorm2d_fwd_with_add(out, out, total, total, weight, weight, 1e-5)
+    y = tgemm.mm(aiter.layer_norm(out, eps=1e-5), shuffled)
+    aiter.silu_and_mul(gated, y)
+    return total, gated, aiter.situ_and_mul(y, 4.0, 25.0)
+
+
+def rotations(q, k, cos, sin, positions):
+    aiter.rotary_embedding_fwd(positions, q.flatten(1), k.flatten(1), SIZE, cos, sin, True, False)
+    aiter.rope_cached_positions_2c_fwd_inplace(q[None], k[None], cos, sin, positions[None], 1, True, False)
+    return rope_cached_thd_positions_offsets_2c_fwd_inplace(q, k, cos, sin, positions, None, 0, False, True)
+
+
+def prefill(q, k, v, starts):
+    out = torch.empty_like(q)
+    options = {"return_lse": True, "window_size": (-1, -1)}
+    a, b = (
+        aiter.flash_attn_varlen_func(q, k, v, starts, starts, 2, 2, causal=c, **options)
+        for c in (False, True)
+    )
+    aiter.merge_attn_states(out, *a, *b)
+    return (out,)
+
+
+def flash_decode(q, k, v, key_cache, value_cache, table, lengths, slots, cos, sin, scale, starts):
+    caches = key_cache, value_cache
+    aiter.reshape_and_cache_flash(v, k, *caches, slots - 1, "fp8", scale, scale)
+    out = fused_qk_rope_reshape_and_cache(
+        q, k, v, *caches, slots, slots, cos, sin, scale, scale, True, True, q_out=q, k_out=k
+    )[4]
+    options = (40, None, "fp8", "NHD", 0.0, scale, scale, None, 256)
+    torch.ops.aiter.paged_attention_v1(out, slots, q, *caches, 0.2, table, starts[:3], lengths, *options)
+    return (out,)
+
+
+def shuffled_decode(q, k, v, key_cache, value_cache, table, lengths, slots, k_scales, v_scales):
+    caches, out = (key_cache, value_cache), torch.empty_like(q)
+    aiter.reshape_and_cache_with_pertoken_quant(k, v, *caches, k_scales, v_scales, slots, True)
+    options = (PAGE, 40, None, "fp8", k_scales, v_scales)
+    aiter.paged_attention_rocm(out, slots, slots, slots, q, *caches, KV_HEADS, 0.2, table, lengths, *options)
+    return out, aiter.pa_fwd_asm(q, *caches, table, lengths, 3, 1, k_scales, v_scales)
+
+
+def arguments_of(step):
+    """The same arguments on every call."""
+    torch.manual_seed(0)
+    q, k, v = (x.contiguous() for x in qkv(3))
+    batch = int32([[4, 1, 6], [2, -1, -1], [0, 5, -1]]), int32([40, 5, 17]), torch.tensor([103, 36, 80])
+    if step is dense_layers:
+        return normal(3, 64), normal(64), shuffle_weight(normal(64, 64))
+    if step is rotations:
+        return q, k, *tables(16), torch.tensor([3, 0, 9])
+    if step is prefill:
+        return q, k, v, int32([0, 1, 3])
+    if step is flash_decode:
+        caches = (side.view(torch.uint8) for side in laid_out(dense_cache(fp8=True), "NHD"))
+        return q, k, v, *caches, *batch, *tables(32, rows=112), torch.tensor(0.5), int32([0, 1, 2, 3])
+    scales = (torch.rand(BLOCKS, KV_HEADS, PAGE) for _ in "kv")
+    return q, k, v, *laid_out(dense_cache(fp8=True), "shuffled"), *batch, *scales
+
+
+@pytest.fixture(params=[dense_layers, rotations, prefill, flash_decode, shuffled_decode])
+def step(request):
+    aiter.install()
+    torch.compiler.reset()
+    return request.param
+
+
+def assert_as_eager(step, arguments, results):
+    eager_arguments = arguments_of(step)
+    expected = (*step(*eager_arguments), *eager_arguments)
+    for got, want in zip((*results, *arguments), expected, strict=True):
+        assert_same(got, want)
+
+
+@pytest.mark.usefixtures("device")
+def test_compiles_whole(step):
+    arguments = arguments_of(step)
+    assert_as_eager(step, arguments, torch.compile(step, fullgraph=True, backend="aot_eager")(*arguments))
+
+
+def test_compiles_with_symbolic_sizes(step):
+    arguments, compiled = (
+        arguments_of(step),
+        torch.compile(step, fullgraph=True, backend="eager", dynamic=True),
+    )
+    assert_as_eager(step, arguments, compiled(*arguments))
+
+
+def test_replays_in_a_cuda_graph(step, device):
+    if device.type == "cpu":
+        pytest.skip("a CUDA graph needs a GPU")
+    step(*arguments_of(step))
+    arguments, graph = arguments_of(step), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(*arguments)
+    graph.replay()
+    assert_as_eager(step, arguments, results)

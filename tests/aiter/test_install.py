@@ -1,0 +1,107 @@
+"""The package as `aiter`. Installing cannot be undone, so each case has a process of its own."""
+
+import inspect
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+import tenon
+from tenon import aiter
+from tenon.aiter.ops.flydsl.moe_common import GateMode
+
+PATHS = {
+    "aiter.ops.activation": "silu_and_mul gelu_and_mul gelu_tanh_and_mul situ_and_mul",
+    "aiter.ops.attention": "paged_attention_v1 paged_attention_rocm pa_fwd_asm",
+    "aiter.ops.cache": "reshape_and_cache reshape_and_cache_flash reshape_and_cache_with_pertoken_quant",
+    "aiter.ops.enum": "ActivationType QuantType",
+    "aiter.ops.flydsl.moe_common": "GateMode",
+    "aiter.ops.mha": "flash_attn_varlen_func",
+    "aiter.ops.norm": "layer_norm layernorm2d_fwd layernorm2d_fwd_with_add",
+    "aiter.ops.pos_encoding": "rotary_embedding_fwd",
+    "aiter.ops.rmsnorm": "rms_norm rmsnorm2d_fwd rmsnorm2d_fwd_with_add",
+    "aiter.ops.rope": "rope_cached_positions_2c_fwd_inplace",
+    "aiter.ops.shuffle": "shuffle_weight shuffle_weight_a16w4",
+    "aiter.ops.triton.fused_kv_cache": "fused_qk_rope_reshape_and_cache",
+    "aiter.ops.triton.fusions.fused_kv_cache": "fused_qk_rope_reshape_and_cache",
+    "aiter.ops.triton.rope": "rope_cached_thd_positions_offsets_2c_fwd_inplace",
+    "aiter.ops.triton.rope.rope": "rope_cached_thd_positions_offsets_2c_fwd_inplace",
+    "aiter.tuned_gemm": "tgemm",
+    "aiter.utility.dtypes": "bf16 fp16 fp32 i8 i32 u8 i4x2 fp4x2 fp8_e8m0",
+}
+
+
+def run(script):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_install_gives_every_path_and_opens_no_back_end():
+    run(f"""
+        import importlib, importlib.util, pathlib, sys, torch, tenon.aiter
+        assert "aiter" not in sys.modules and not hasattr(torch.ops.aiter, "paged_attention_v1")
+        tenon.aiter.install()
+        tenon.aiter.install()
+
+        import aiter
+        assert aiter is tenon.aiter and importlib.util.find_spec("aiter")
+        assert hasattr(torch.ops.aiter, "paged_attention_v1")
+        for path, names in {PATHS}.items():
+            module = importlib.import_module(path)
+            assert module is importlib.import_module("tenon." + path), path
+            assert all(hasattr(module, name) for name in names.split()), path
+        assert importlib.util.find_spec("aiter.no_such_module") is None
+
+        def opened():
+            return "libtenon_cpu" in pathlib.Path("/proc/self/maps").read_text()
+
+        assert not opened() and not torch.cuda.is_initialized()
+        aiter.dtypes.fp8
+        assert opened()
+    """)
+
+
+def test_install_does_not_replace_an_aiter_in_use():
+    run("""
+        import sys, types, pytest, torch, tenon.aiter
+        other = sys.modules["aiter"] = types.ModuleType("aiter")
+        with pytest.raises(RuntimeError, match="before `import aiter`"):
+            tenon.aiter.install()
+        assert sys.modules["aiter"] is other and not hasattr(torch.ops.aiter, "paged_attention_v1")
+    """)
+
+
+def test_fp8_follows_a_gfx942():
+    run("""
+        import torch, tenon
+        card = tenon.Backend("hip", "cuda", torch.float8_e4m3fnuz, ("gfx942",), "")
+        absent = tenon.Backend("cuda", "cuda", torch.float8_e4m3fn, (), "no device")
+        tenon.backends = lambda: [absent, card]
+        from tenon.aiter import dtypes
+        assert dtypes.d_dtypes["fp8"] == dtypes.fp8 == torch.float8_e4m3fnuz
+    """)
+
+
+def test_dtypes():
+    default = next(backend for backend in tenon.backends() if backend.devices)
+    assert aiter.dtypes.fp8 == default.fp8
+    assert aiter.dtypes.d_dtypes["bf16"] == aiter.dtypes.bf16 == torch.bfloat16
+    assert aiter.dtypes.d_dtypes["fp4x2"] == torch.float4_e2m1fn_x2
+    assert not hasattr(aiter.dtypes, "fp9")
+
+
+def test_enums_have_aiters_values():
+    quant = "No per_Tensor per_Token per_1x32 per_1x128 per_128x128 per_256x128 per_1024x128"
+    assert " ".join(aiter.QuantType(value).name for value in range(8)) == quant
+    assert (
+        " ".join(aiter.ActivationType(value).name for value in range(-1, 4)) == "No Silu Gelu Swiglu Situv2"
+    )
+    assert [GateMode.SEPARATED.value, GateMode.INTERLEAVE.value] == ["separated", "interleave"]
+
+
+def test_functions_with_old_keywords_show_the_current_signature():
+    assert list(inspect.signature(aiter.layer_norm).parameters)[3] == "epsilon"
+    assert list(inspect.signature(aiter.pa_fwd_asm).parameters)[:3] == ["Q", "K", "V"]
