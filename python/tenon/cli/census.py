@@ -23,7 +23,8 @@ def take_census(device: torch.device) -> Iterator[Census]:
         return
     census: Census = {}
     torch.cuda.synchronize(device)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
         yield census
         torch.cuda.synchronize(device)
     events = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]

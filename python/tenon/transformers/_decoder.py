@@ -84,7 +84,7 @@ class Decoder:
         """The part of a decode step that a graph holds. Return the output [B, 1, width] and counts [1, B]."""
         real, offsets = tokens.real.bool(), tokens.counts[:, None]
         slots = slots_of(block_table.gather(1, offsets // PAGE), offsets)
-        slots = torch.where(real, slots, -1).view(-1)
+        slots = slots.masked_fill_(~real, -1).view(-1)
         counts = (offsets + real).view(-1)
         step = Step(tokens.hidden, self._rotation(tokens.angles), slots, block_table, counts.int())
         return self._run_layers(step, every_layer=False)[0][:, None], counts[None]

@@ -1,0 +1,33 @@
+"""Runs each test that takes `device` on the CPU and on the GPU, or where `--backend` says."""
+
+import pytest
+import torch
+
+import tenon
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        named = metafunc.config.getoption("backend")
+        types = {b.device_type for b in tenon.backends() if b.devices and (not named or b.name in named)}
+        metafunc.parametrize("device", sorted(types), indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of SmolLM2's real weights, downloaded if need be."""
+    from huggingface_hub import snapshot_download
+
+    from benchmarks.measure import SMOLLM2
+
+    try:
+        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    except Exception as error:  # The Hub's client passes on the errors of its HTTP library too.
+        pytest.skip(f"{SMOLLM2} is not cached and cannot be downloaded ({type(error).__name__})")

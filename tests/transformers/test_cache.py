@@ -1,0 +1,222 @@
+"""The paged cache and the decode graphs. On the CPU, a recording of the operators stands in for a graph."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import tenon
+from tenon._control import count_calls
+from tenon.transformers import _forward, _graphs, accelerate
+from tenon.transformers._pages import PAGE
+from tests.transformers.models import Trio, build, padding_mask, positions_of, stepwise, tokens
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph, repeats calls on the very tensors and numbers that they first had."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        assert all(isinstance(x, torch.Tensor | None) for x in tree_leaves(result)), (
+            "a graph cannot read back"
+        )
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for operator, args, kwargs, recorded in self.calls:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if old is not None and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def captures(device, monkeypatch):
+    """Decode by graph on any device. The list gets the batch size of each capture."""
+    batches, real_capture = [], _graphs.capture
+
+    def capture(work, device):
+        if device.type == "cuda":
+            replay, outputs = real_capture(work, device)
+        else:
+            with Recording() as recording:
+                outputs = work()
+            replay = recording.replay
+        batches.append(len(outputs[0]))
+        return replay, outputs
+
+    monkeypatch.setattr(_graphs, "capture", capture)
+    if device.type == "cpu":
+        monkeypatch.setattr(_graphs, "usable", lambda _: not _graphs._is_steered())
+    return batches
+
+
+def pool_of(model):
+    return _forward.prepare(model.model).pool
+
+
+class Conversation:
+    """Feeds one batch to a model piece by piece, and keeps the logits."""
+
+    def __init__(self, trio, ids, prefill):
+        self.trio, self.ids = trio, ids
+        output = trio.ours(ids[:, :prefill])
+        self.cache, self.logits = output.past_key_values, [output.logits]
+
+    def decode(self, steps=1):
+        for _ in range(steps):
+            column = self.cache.get_seq_length()
+            self.logits.append(
+                self.trio.ours(self.ids[:, column : column + 1], past_key_values=self.cache).logits
+            )
+
+    def check(self):
+        ids = self.ids[:, : self.cache.get_seq_length()]
+        self.trio.check_last_logits(torch.cat(self.logits[1:], 1), ids)
+
+
+def test_a_graph_is_captured_once_for_each_batch_size(device, captures):
+    model = accelerate(build("qwen3", device))
+    prompts = [tokens(batch, length, device) for batch, length in [(1, 5), (3, 60), (1, 120), (3, 7)]]
+    first = [model.generate(ids, max_new_tokens=12).tolist() for ids in prompts]
+    assert first == [model.generate(ids, max_new_tokens=12).tolist() for ids in prompts]
+    assert captures == [1, 3]
+
+
+def test_replays_follow_the_mask(device, captures):
+    ids, mask = tokens(3, 80, device), (torch.rand(3, 80) < 0.9).to(device)
+    Trio("qwen3", device).check(lambda model: stepwise(model, ids, [60] + [1] * 20, mask)[mask])
+    assert captures == [3]
+
+
+def test_two_caches_take_turns_on_one_graph_while_the_pool_grows(device, captures):
+    trio = Trio("llama", device)
+    talks = [Conversation(trio, tokens(2, 140, device), prefill) for prefill in (PAGE - 3, 2 * PAGE - 9)]
+    for turn in range(12):
+        if turn == 6:
+            stale = [tensor for layer in pool_of(trio.ours).layers for tensor in layer]
+            trio.ours(tokens(20, 3, device))
+            with torch.inference_mode():
+                for tensor in stale:
+                    tensor.fill_(torch.nan)
+        for talk in talks:
+            talk.decode()
+    for talk in talks:
+        talk.check()
+    assert captures == [2, 2]
+
+
+def test_the_pool_grows_in_the_middle_of_decoding(device, captures):
+    talk = Conversation(Trio("llama", device), tokens(16, 70, device), PAGE - 2)
+    talk.decode(6)
+    talk.check()
+    assert captures == [16, 16]
+
+
+def test_a_longer_context_gets_a_wider_graph_and_old_graphs_go(device, captures, monkeypatch):
+    monkeypatch.setattr(_graphs, "_NARROWEST_TABLE", 1)
+    monkeypatch.setattr(_graphs, "_MOST_GRAPHS", 1)
+    trio = Trio("llama", device)
+    for _ in range(2):
+        talk = Conversation(trio, tokens(2, 70, device), PAGE - 2)
+        talk.decode(6)
+        talk.check()
+    assert captures == [2] * 4
+
+
+def test_a_replay_leaves_earlier_outputs_alone(device, captures):
+    model, ids = accelerate(build("llama", device)), tokens(1, 6, device)
+    cache = model(ids[:, :4]).past_key_values
+    first = model.model(ids[:, 4:5], past_key_values=cache).last_hidden_state
+    kept = first.clone()
+    model(ids[:, 5:], past_key_values=cache)
+    assert torch.equal(first, kept)
+
+
+def test_steered_calls_run_without_a_graph(device, captures):
+    talk = Conversation(Trio("llama", device), tokens(2, 20, device), 10)
+    with tenon.check_indices():
+        talk.decode(5)
+    talk.check()
+    assert captures == []
+
+
+def test_a_gpu_step_neither_synchronises_nor_calls_each_kernel(device):
+    if device.type != "cuda":
+        pytest.skip("only a GPU has graphs")
+    model, ids, mask = (
+        accelerate(build("qwen3", device)),
+        tokens(2, 70, device),
+        padding_mask([70, 20], device),
+    )
+    positions, cache = positions_of(mask), None
+
+    def feed(start, end):
+        return model(ids[:, start:end], mask[:, :end], positions[:, start:end], cache).past_key_values
+
+    cache = feed(0, 60)
+    feed(60, 61)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with count_calls() as counts:
+            for column in range(61, 70):
+                feed(column, column + 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum(count for count, _ in counts.values()) == 9  # Only lm_head is outside the graph.
+
+
+def test_padding_takes_no_pages_and_dead_caches_return_theirs(device):
+    model = accelerate(build("llama", device))
+    pool, mask = pool_of(model), padding_mask([3 * PAGE, 1, PAGE + 1], device)
+    ids = tokens(3, 3 * PAGE, device)
+    cache = model(ids, attention_mask=mask).past_key_values
+    assert pool.blocks - len(pool._free) == 3 + 1 + 2
+    del cache
+    model.generate(ids, attention_mask=mask, num_beams=3, max_new_tokens=5)
+    assert sorted(pool._free) == list(range(pool.blocks))
+
+
+def test_selecting_repeating_and_copying_rows(device, captures):
+    talk = Conversation(Trio("llama", device), tokens(3, 80, device), PAGE + 2)
+    talk.cache.batch_select_indices(torch.tensor([2, 0]))
+    talk.cache.batch_repeat_interleave(2)
+    talk.ids = torch.cat([talk.ids[[2, 2, 0, 0], : PAGE + 2], tokens(4, 8, device)], 1)
+    twin = copy.copy(talk)
+    twin.cache, twin.logits = copy.deepcopy(talk.cache), list(talk.logits)
+    twin.ids = torch.cat([talk.ids[:, : PAGE + 2], tokens(4, 8, device)], 1)
+    for _ in range(4):
+        talk.decode()
+        twin.decode()
+    talk.check()
+    twin.check()
+
+
+def test_cropping_padding_away_leaves_room_for_real_tokens(device, captures):
+    trio, ids = Trio("llama", device), tokens(2, PAGE + 8, device)
+    mask = padding_mask([PAGE + 8, PAGE - 2], device, side="right")
+    talk = Conversation(trio, ids, 1)
+    talk.cache.reset()
+    trio.ours(ids, attention_mask=mask, past_key_values=talk.cache)
+    talk.cache.crop(-12)
+    assert talk.cache.get_seq_length() == PAGE - 4
+    talk.decode(12)
+    talk.check()
+
+
+def test_pages_cannot_be_read_as_a_stock_cache(device):
+    stock, ids = build("llama", device), tokens(1, 4, device)
+    cache = accelerate(copy.deepcopy(stock))(ids).past_key_values
+    with pytest.raises(ValueError, match="in Tenon's pages"):
+        stock(ids, past_key_values=cache)
+    with pytest.raises(ValueError, match="in Tenon's pages"):
+        cache.layers[0].keys  # noqa: B018
+    with pytest.raises(TypeError, match="cannot be saved"):
+        pickle.dumps(cache)

@@ -1,0 +1,109 @@
+"""`tenon generate`, on a small model in a folder, and its census."""
+
+import re
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import tenon
+from tenon.cli import main
+from tenon.cli.census import kernel_name, tally
+from tenon.transformers import accelerate
+from tests.transformers.models import LAYERS, VOCAB, build
+
+BACKEND = max((b for b in tenon.backends() if b.devices), key=lambda b: b.device_type == "cuda")
+
+
+def save_model(folder, chat_template=None):
+    """Token n is the word wn. The checkpoint is fp32 and asks for sampling; the command overrides both."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=chat_template)
+    tokenizer.save_pretrained(folder)
+    model = build("llama", dtype=torch.float32)
+    model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=9.0)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def status_of(*arguments):
+    try:
+        return main(["generate", *arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [(None, [7, 8]), ("w1 {{ messages[0].content }}{{ ' w2' if add_generation_prompt }}", [1, 7, 8, 2])],
+    ids=["base", "chat"],
+)
+def test_the_answer_is_greedy_and_the_report_follows(tmp_path, capsys, template, prompt):
+    assert status_of("--model", save_model(tmp_path, template), "--max-new-tokens", "12", "w7 w8") == 0
+    answer, report = capsys.readouterr()
+    model = accelerate(build("llama", BACKEND.device_type))
+    want = model.generate(torch.tensor([prompt], device=model.device), max_new_tokens=12)[0, len(prompt) :]
+    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert f"prompt: {len(prompt)} tokens" in report
+    assert re.search(r"answer: 12 tokens, [\d.]+ tokens/s", report)
+    assert f"back end: {BACKEND.name} " in report
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_the_census_counts_every_step(tmp_path, capsys, steps):
+    assert (
+        status_of("--model", save_model(tmp_path), "--max-new-tokens", str(steps), "--census", "w7 w8") == 0
+    )
+    calls = dict(re.findall(r"^[cg]pu\.(\w+) +(\d+) ", capsys.readouterr().err, re.MULTILINE))
+    assert int(calls["norm"]) == steps * (2 * LAYERS + 1)
+    assert int(calls["rope"]) == int(calls["activation"]) == steps * LAYERS
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "{folder}/absent", "hi"], "absent is not a folder with a config.json"),
+        (["--model", "{folder}", "hi"], "is not a folder with a config.json"),
+        (["--model", "{folder}/broken", "hi"], "broken cannot be loaded"),
+        (["--model", "{folder}/gpt2", "hi"], "is of type gpt2, expected llama or"),
+        (["--model", "{folder}/no-weights", "hi"], "model.safetensors"),
+        (["--model", "not a name", "hi"], "not a name cannot be loaded"),
+        (["--model", "m", "--max-new-tokens", "0", "hi"], "expected a positive whole number"),
+        (["--model", "m", "--max-new-tokens", "many", "hi"], "expected a positive whole number"),
+        (["--model", "m", " "], "PROMPT: is empty"),
+        (["hi"], "--model"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, capsys, arguments, message):
+    transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/config.json").write_text("{")
+    save_model(tmp_path / "no-weights")
+    (tmp_path / "no-weights/model.safetensors").unlink()
+    capsys.readouterr()
+    assert status_of(*(argument.format(folder=tmp_path) for argument in arguments)) != 0
+    answer, report = capsys.readouterr()
+    [line] = report.splitlines()
+    assert message in line
+    assert answer == ""
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        ("void tenon::gpu::norm_kernel<tenon::Bf16, 8>(tenon::NormProblem)", "gpu.norm"),
+        ("tenon::hopper::(anonymous namespace)::linear_stream_kernel(Params)", "hopper.linear_stream"),
+        ("void at::native::reduce_kernel<512, at::native::ArgMaxOps<float>>(int)", "PyTorch: reduce_kernel"),
+        ("Memcpy DtoD (Device -> Device)", "PyTorch: Memcpy DtoD"),
+    ],
+)
+def test_device_functions_get_short_names(function, name):
+    assert kernel_name(function) == name
+
+
+def test_overlapping_launches_share_their_time():
+    norm, rope = "tenon::gpu::norm_kernel()", "tenon::gpu::rope_kernel()"
+    census = tally([(rope, 8, 14), (norm, 0, 10), (norm, 20, 25)])
+    assert census == {"gpu.norm": (2, pytest.approx(15e-6)), "gpu.rope": (1, pytest.approx(4e-6))}
