@@ -12,8 +12,8 @@ enum class WeightLayout : std::uint8_t {
 
 /// out = x * weight^T + bias, summed in fp32 in a fixed order.
 struct LinearArgs {
-  Tensor out;     ///< [M, N]; bf16, fp16 or fp32
-  Tensor x;       ///< [M, K]; bf16 or fp16
+  Tensor out;     ///< [..., N]; bf16, fp16 or fp32
+  Tensor x;       ///< [..., K], its rows one stride apart; bf16 or fp16
   Tensor weight;  ///< [N, K], of x's type
   Tensor bias;    ///< [N]; bf16, fp16 or fp32; optional
   WeightLayout layout = WeightLayout::Plain;

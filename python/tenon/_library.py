@@ -16,7 +16,7 @@ if not _PATH.is_file():
 
 # The functions of src/torch/control.cpp, which steer calls and are not operators themselves.
 control = ctypes.CDLL(str(_PATH))
-for _function in ("backends", "commit", "last_plan", "load_backend", "take_counts"):
+for _function in ("backends", "commit", "last_plan", "load_backend", "register", "take_counts"):
     getattr(control, f"tenon_{_function}").restype = ctypes.c_char_p
 
 ops = torch.ops.tenon
@@ -26,16 +26,8 @@ def _no_result(*_args: object, **_kwargs: object) -> None:
     """Every operator writes into tensors that it is given, so tracing one has nothing to compute."""
 
 
-for _operator in (
-    "attention",
-    "gated_activation",
-    "layer_norm",
-    "linear",
-    "merge_attention",
-    "rms_norm",
-    "rope",
-    "rope_and_cache",
-    "shuffle_weight",
-    "write_cache",
-):
+_registered = control.tenon_register().decode()
+if _registered.startswith("!"):
+    raise ImportError(_registered[1:])
+for _operator in _registered.split():
     torch.library.register_fake(f"tenon::{_operator}", _no_result)

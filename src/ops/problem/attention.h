@@ -4,9 +4,6 @@
 
 namespace tenon::ops {
 
-/// Lengths and window bounds are at most this, so that sums of two or three of them fit an int.
-inline constexpr int kMaxLength = 1 << 29;
-
 /// fp32 [heads, tokens].
 struct Lse {
   float* data = nullptr;

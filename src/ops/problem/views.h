@@ -36,6 +36,9 @@ TENON_INLINE constexpr T ceil_div(T a, U b) {
 TENON_INLINE constexpr bool is_fp8(DType type) { return type == DType::E4M3FN || type == DType::E4M3FNUZ; }
 TENON_INLINE constexpr float fp8_max(DType type) { return type == DType::E4M3FN ? 448.0F : 240.0F; }
 
+/// Widths, lengths and window bounds are at most this, so that sums of two or three of them fit an int.
+inline constexpr int kMaxLength = 1 << 29;
+
 /// The least amax that a computed scale is taken from, so that a row of zeros has a positive scale.
 inline constexpr float kMinAmax = 1e-10F;
 

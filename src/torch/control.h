@@ -1,0 +1,24 @@
+// The state behind python/tenon/_control.py. The core keeps none: it gets all this in each call's Context.
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "tenon/context.h"
+
+namespace tenon::torch {
+
+struct ThreadState {
+  std::string backend;
+  std::string kernel;
+  bool check_indices = false;
+  bool plan_only = false;
+  Plan last_plan;
+};
+
+ThreadState& thread_state();
+
+/// Does nothing unless Python is counting calls.
+void count_call(std::string_view kernel, std::chrono::duration<double> time);
+
+}  // namespace tenon::torch

@@ -1,0 +1,14 @@
+// Runs a core operator for PyTorch: on its stream, with a workspace from its allocator, under the settings
+// that Python chose for this thread.
+#pragma once
+
+#include <functional>
+
+#include "tenon/context.h"
+
+namespace tenon::torch {
+
+/// Throws std::invalid_argument (Python's ValueError) for a bad argument, else std::runtime_error.
+void invoke(Device device, const std::function<Status(const Context&)>& call);
+
+}  // namespace tenon::torch

@@ -1,0 +1,119 @@
+#include "torch/stack.h"
+
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+#include <utility>
+
+namespace tenon::torch {
+namespace {
+
+DType dtype_of(std::int32_t code) {
+  const Abi& torch = abi();
+  static const std::array<std::pair<std::int32_t, DType>, 9> kTypes = {{
+      {torch.aoti_torch_dtype_bfloat16(), DType::BF16},
+      {torch.aoti_torch_dtype_float16(), DType::F16},
+      {torch.aoti_torch_dtype_float32(), DType::F32},
+      {torch.aoti_torch_dtype_float8_e4m3fn(), DType::E4M3FN},
+      {torch.aoti_torch_dtype_float8_e4m3fnuz(), DType::E4M3FNUZ},
+      {torch.aoti_torch_dtype_int8(), DType::I8},
+      {torch.aoti_torch_dtype_uint8(), DType::U8},
+      {torch.aoti_torch_dtype_int32(), DType::I32},
+      {torch.aoti_torch_dtype_int64(), DType::I64},
+  }};
+  for (const auto& [torch_code, type] : kTypes) {
+    if (torch_code == code) return type;
+  }
+  return DType::Other;
+}
+
+}  // namespace
+
+std::optional<Value> Stack::optional() {
+  const std::unique_ptr<Value> boxed(std::bit_cast<Value*>(*next_++));
+  return boxed ? std::optional(*boxed) : std::nullopt;
+}
+
+Tensor Stack::optional_tensor(const char* name) {
+  const std::optional<Value> value = optional();
+  return value ? view(name, *value) : Tensor{};
+}
+
+std::optional<int> Stack::optional_integer(const char* name) {
+  const std::optional<Value> value = optional();
+  return value ? std::optional(narrow(name, *value)) : std::nullopt;
+}
+
+float Stack::real() { return static_cast<float>(std::bit_cast<double>(*next_++)); }
+
+std::optional<float> Stack::optional_real() {
+  const std::optional<Value> value = optional();
+  return value ? std::optional(static_cast<float>(std::bit_cast<double>(*value))) : std::nullopt;
+}
+
+bool Stack::flag() { return (*next_++ & 0xff) != 0; }
+
+int Stack::narrow(const char* name, Value value) {
+  const auto wide = static_cast<std::int64_t>(value);
+  if (!std::in_range<int>(wide)) note(name, "is " + std::to_string(wide) + ", expected a 32-bit integer");
+  return static_cast<int>(wide);
+}
+
+int Stack::index_of(const char* name, std::initializer_list<std::string_view> names) {
+  auto* handle = std::bit_cast<StringOpaque*>(*next_++);
+  const char* text = "";
+  abi().torch_string_c_str(handle, &text);
+  const auto* found = std::ranges::find(names, text);
+  if (found == names.end()) {
+    std::string expected;
+    for (const std::string_view option : names) expected += (expected.empty() ? "" : ", ") + std::string(option);
+    note(name, std::string("is '") + text + "', expected one of " + expected);
+  }
+  abi().torch_delete_string(handle);
+  return static_cast<int>(found - names.begin());
+}
+
+Tensor Stack::view(const char* name, Value value) {
+  const Abi& torch = abi();
+  auto* handle = std::bit_cast<AtenTensorOpaque*>(value);
+  tensors_.at(tensor_count_++).reset(handle);
+
+  Tensor tensor;
+  std::int32_t layout = 0;
+  std::int32_t device_type = 0;
+  std::int32_t dtype = 0;
+  std::int64_t rank = 0;
+  std::int64_t* shape = nullptr;
+  std::int64_t* strides = nullptr;
+  if (torch.aoti_torch_get_layout(handle, &layout) != 0 || layout != torch.aoti_torch_layout_strided() ||
+      torch.aoti_torch_get_device_type(handle, &device_type) != 0 ||
+      torch.aoti_torch_get_data_ptr(handle, &tensor.data) != 0 ||
+      torch.aoti_torch_get_dtype(handle, &dtype) != 0 || torch.aoti_torch_get_dim(handle, &rank) != 0 ||
+      torch.aoti_torch_get_sizes(handle, &shape) != 0 || torch.aoti_torch_get_strides(handle, &strides) != 0) {
+    note(name, "is not plain strided memory, expected a dense tensor");
+    return {};
+  }
+  if (device_type == torch.aoti_torch_device_type_cuda()) {
+    tensor.device.type = DeviceType::Gpu;
+    torch.aoti_torch_get_device_index(handle, &tensor.device.index);
+    device_ = tensor.device;
+  } else if (device_type != torch.aoti_torch_device_type_cpu()) {
+    note(name, "is on another kind of device, expected cpu or cuda");
+  }
+  tensor.dtype = dtype_of(dtype);
+  tensor.rank = static_cast<int>(rank);
+  const int kept = std::min(tensor.rank, Tensor::kMaxRank);  // The core reports a rank that is too high.
+  std::copy_n(shape, kept, tensor.shape.begin());
+  std::copy_n(strides, kept, tensor.strides.begin());
+  return tensor;
+}
+
+void Stack::note(const char* name, const std::string& problem) {
+  if (error_.empty()) error_ = std::string(operator_name_) + ": " + name + " " + problem;
+}
+
+void Stack::require_valid() const {
+  if (!error_.empty()) throw std::invalid_argument(error_);
+}
+
+}  // namespace tenon::torch
