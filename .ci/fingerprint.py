@@ -1,0 +1,53 @@
+"""Prints each operator's schema and a digest of its results, to compare between PyTorch versions."""
+
+import hashlib
+import math
+import sys
+
+import torch
+
+import tenon
+
+
+def values(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """Small multiples of 1/8, which depend on neither PyTorch's generator nor its rounding."""
+    index = torch.arange(math.prod(shape)) + sum(shape)
+    return ((index * index % 251 % 31 - 15) / 8).view(shape).to(dtype)
+
+
+def written_cache(fused: bool) -> tenon.KvCache:
+    k, v = (torch.zeros(2, 4, 2, 32, dtype=torch.float8_e4m3fn) for _ in range(2))
+    cache = tenon.KvCache(k, v, "nhd", torch.tensor([0.5]), torch.tensor([2.0]))
+    if fused:
+        tenon.rope_and_cache(Q, K, V, ROTATION, cache, torch.arange(5))
+    else:
+        tenon.write_cache(K, V, cache, torch.arange(5))
+    return cache
+
+
+Q, K, V = values(5, 4, 32), values(5, 2, 32), values(5, 2, 32).flip(0)
+ROTATION = tenon.Rotation(torch.arange(5), values(5, 16), values(6, 16)[1:])
+STARTS = torch.tensor([0, 2, 5], dtype=torch.int32)
+LSE = values(4, 5, dtype=torch.float32)
+
+RESULTS = {
+    "attention": [tenon.varlen_attention(Q, K, V, STARTS, STARTS, causal=True, scale=0.25, window=(1, 0))],
+    "gated_activation": [tenon.gated_activation(Q, "situ", beta=4.0, linear_beta=25.0)],
+    "layer_norm": [tenon.layer_norm(Q, values(32), None)],
+    "linear": [tenon.linear(Q, values(48, 32), values(48), out_dtype=torch.float32)],
+    "merge_attention": [tenon.merge_attention(Q, LSE, Q.flip(0), -LSE, tokens_with_a=3)],
+    "rms_norm": [*tenon.add_rms_norm(K.half(), V.half(), None, round_steps=True)],
+    "rope": [tenon.rope(Q, None, ROTATION)[0]],
+    "rope_and_cache": [*written_cache(fused=True)[:2]],
+    "shuffle_weight": [tenon.shuffle_weight(values(32, 32))],
+    "write_cache": [*written_cache(fused=False)[:2]],
+}
+
+print(f"PyTorch {torch.__version__}", file=sys.stderr)
+for schema in sorted(torch._C._jit_get_all_schemas(), key=str):
+    namespace, name = schema.name.split("::")
+    if namespace == "tenon":  # An operator that RESULTS lacks is an error.
+        data = b"".join(result.view(torch.uint8).numpy().tobytes() for result in RESULTS.pop(name))
+        print(schema, hashlib.sha256(data).hexdigest())
+if RESULTS:
+    sys.exit(f"Not registered: {', '.join(RESULTS)}")

@@ -1,0 +1,82 @@
+# Each target sets up what it needs. docs/building.md lists the targets and variables.
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?= -n auto --maxprocesses 4
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in a few sentences why the sky is blue.
+ROCM_PATH ?= $(wildcard /opt/rocm)
+
+export PYTHON
+export TENON_LIBRARY_DIR := $(abspath $(BUILD))/lib
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+endif
+
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING
+CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
+AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
+
+.PHONY: build demo test cuda amd lint format clean configure-tests
+.NOTPARALLEL:
+
+build:
+	@tools/require build
+	$(CONFIGURE) -B $(BUILD) $(CMAKE_FLAGS)
+	cmake --build $(BUILD)
+
+demo: $(VENV)/has-transformers build
+	$(VENV)/bin/tenon generate --model "$(MODEL)" "$(PROMPT)"
+
+test: $(VENV)/has-test configure-tests
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+
+cuda:
+	@tools/require build
+	@command -v "$${CUDACXX:-nvcc}" >/dev/null || \
+	  { echo "make cuda needs the CUDA toolkit: put its nvcc on PATH, or name it in CUDACXX." >&2; exit 1; }
+	$(CONFIGURE) -B $(BUILD)/cuda -DTENON_GPU=cuda $(CMAKE_FLAGS)
+	cmake --build $(BUILD)/cuda --target tenon_cuda
+
+amd: $(if $(ROCM_PATH),,$(AMD_PREFIX)/complete)
+	@tools/require build $(if $(ROCM_PATH),,amd)
+	$(CONFIGURE) -B $(BUILD)/amd -DTENON_GPU=hip -DTENON_ROCM=$(or $(ROCM_PATH),$(AMD_PREFIX)) $(CMAKE_FLAGS)
+	cmake --build $(BUILD)/amd --target tenon_hip
+
+lint: $(VENV)/has-lint configure-tests
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	@tools/require lint amd
+	cmake --build $(BUILD) --target tenon_commit
+	tools/lint-cpp $(BUILD)
+
+format: $(VENV)/has-lint
+	$(VENV)/bin/ruff format
+	@tools/require lint
+	tools/lint-cpp --format
+
+clean:
+	rm -rf $(BUILD)
+
+configure-tests:
+	@tools/require build test
+	$(CONFIGURE) -B $(BUILD) -DTENON_TESTS=ON $(CMAKE_FLAGS)
+
+# The package is installed editable with one extra, and without its libraries, which come from $(BUILD).
+$(VENV)/has-%: pyproject.toml
+	@tools/require python
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --no-compile --config-settings=wheel.cmake=false --editable ".[$*]"
+	@touch $@
+
+$(AMD_PREFIX)/complete:
+	@test -n "$(CONDA)" || \
+	  { echo "make amd needs ROCm (set ROCM_PATH), or micromamba, mamba or conda on PATH." >&2; exit 1; }
+	$(CONDA) create --yes --quiet --prefix $(AMD_PREFIX) --override-channels --channel conda-forge \
+	  rocm-device-libs=6.4.3 hip-runtime-amd=6.3.3
+	@touch $@
