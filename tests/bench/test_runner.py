@@ -93,7 +93,7 @@ def test_a_recorded_time_is_labelled(run):
     result = run(extra=ABSENT)
     assert all(shape.extra.recorded and shape.extra.ratio == 3 for shape in result.shapes)
     assert result.ratio == pytest.approx(2)
-    assert "absent, recorded earlier" in printed(result)
+    assert "absent: its time in us and the ratio to it, recorded earlier" in printed(result)
     assert run(ABSENT).peer == "absent (recorded)"
 
 
@@ -106,10 +106,10 @@ def test_a_time_recorded_on_another_card_is_not_used(run):
 
 
 def test_the_widest_row_fits_100_columns(run):
-    result = run(extra=ABSENT)
-    shape = result.shapes[0]
+    result = run(extra=dataclasses.replace(ABSENT, name="FlashAttention-3"))
+    [shape] = result.shapes = result.shapes[:1]
     shape.shape, shape.kernel, shape.rate, shape.unit = (
-        "256 x 131072",
+        "256 x 1024",
         "hopper.attention_tiled",
         650,
         "TFLOP/s",

@@ -42,7 +42,9 @@ def _draw_target(axes: Axes, row: int, target: TargetResult) -> None:
     value = "failed" if target.ratio is None else f"{target.ratio:.2f}x"
     axes.text(1.01, row, value, transform=axes.get_yaxis_transform(), va="center", fontweight="bold")
     if target.ratio is not None:
-        color, label = (_ORANGE, "below its floor") if target.floor_met is False else (_BLUE, "target")
+        color, label = (
+            (_ORANGE, "below its floor") if target.floor_met is False else (_BLUE, "target's ratio")
+        )
         axes.barh(row, target.ratio, height=0.6, color=color, label=label)
     ratios = [shape.peer.ratio for shape in target.shapes if shape.peer]
     axes.plot(ratios, [row] * len(ratios), "o", color="#1d3f5e", markersize=4, label="one shape")

@@ -25,7 +25,7 @@ def print_target(console: Console, name: str, target: TargetResult) -> None:
     extra = next((shape.extra for shape in target.shapes if shape.extra), None)
     table = _table(["shape", "kernel"], ["time us", "rate", "ceiling", "peer us", "ratio"])
     if extra:
-        table.add_column("extra", justify="right", overflow="fold")
+        table.add_column(extra.name, justify="right", overflow="fold")
     for shape in target.shapes:
         cells = [shape.shape, shape.kernel or "-", *_our_cells(shape), *_peer_cells(shape.peer)]
         if extra:
@@ -34,7 +34,7 @@ def print_target(console: Console, name: str, target: TargetResult) -> None:
     console.print(table)
     if extra:
         source = "recorded earlier on this model of card" if extra.recorded else "measured in this run"
-        console.print(f"extra: time and ratio of {extra.name}, {source}")
+        console.print(f"{extra.name}: its time in us and the ratio to it, {source}")
     for shape in target.shapes:
         for error in shape.errors:
             console.print(f"FAILED {shape.shape}: {error.splitlines()[0]}", style="red", soft_wrap=True)
@@ -65,22 +65,22 @@ def _table(words: list[str], numbers: list[str]) -> Table:
 def _our_cells(shape: ShapeResult) -> list[str]:
     if shape.us is None or shape.rate is None or shape.unit is None or shape.share is None:
         return ["-"] * 3
-    return [_time(shape.us), _rate(shape.rate, shape.unit), f"{shape.share:.0%}"]
+    return [_number(shape.us), _rate(shape.rate, shape.unit), f"{shape.share:.0%}"]
 
 
 def _peer_cells(peer: Comparison | None) -> list[str]:
-    return [_time(peer.us), _ratio(peer.ratio)] if peer else ["-"] * 2
+    return [_number(peer.us), _ratio(peer.ratio)] if peer else ["-"] * 2
 
 
-def _time(us: float) -> str:
-    return f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"
+def _number(value: float) -> str:
+    return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
 def _rate(rate: float, unit: str) -> str:
     """Format a rate in TB/s or TFLOP/s, or a low one in GB/s or GFLOP/s."""
-    if rate < 0.9995:
+    if rate < 1:
         rate, unit = rate * 1e3, unit.replace("T", "G")
-    return f"{rate:.3g} {unit}" if rate < 100 else f"{rate:.0f} {unit}"
+    return f"{_number(rate)} {unit}"
 
 
 def _ratio(ratio: float | None) -> str:

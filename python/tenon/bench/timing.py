@@ -1,8 +1,9 @@
-"""Times calls over rotating inputs, in CUDA graphs on a GPU. It knows nothing of targets:
+"""Times calls over rotating inputs, in CUDA graphs on a GPU. It knows nothing of targets.
 
-device = torch.device("cuda")
-xs = [torch.randn(4096, 4096, device=device) for _ in range(set_count(4 * 4096**2, device))]
-seconds = measure({f.__name__: [partial(f, x) for x in xs] for f in (torch.exp, torch.sin)}, device)
+Example:
+    device = torch.device("cuda")
+    xs = [torch.randn(4096, 4096, device=device) for _ in range(set_count(4 * 4096**2, device))]
+    seconds = measure({f.__name__: [partial(f, x) for x in xs] for f in (torch.exp, torch.sin)}, device)
 """
 
 import math
