@@ -27,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "large_on_gpu: runs on every back end, and is `large` on a GPU")
+    config.addinivalue_line("markers", "once_per_device: needs only one back end for each type of device")
     for name in config.getoption("backend"):
         if problem := targets.problems().get(name, f"expected one of {', '.join(targets.problems())}"):
             raise pytest.UsageError(f"--backend {name}: {problem}")
@@ -39,6 +41,10 @@ def pytest_generate_tests(metafunc):
         names = metafunc.config.getoption("backend") or [
             name for name, problem in targets.problems().items() if not problem
         ]
+        if metafunc.definition.get_closest_marker("once_per_device"):
+            names = targets.first_of_each_device(names)
+        if metafunc.definition.get_closest_marker("large_on_gpu"):
+            names = [pytest.param(n, marks=[pytest.mark.large] if targets.is_gpu(n) else []) for n in names]
         metafunc.parametrize("target", names, indirect=True)
 
 

@@ -1,6 +1,7 @@
 """Tensors inside poisoned memory, and copies of whole calls that keep every stride, offset and alias."""
 
 import math
+import mmap
 
 import torch
 
@@ -47,6 +48,15 @@ def int32(values):
 
 def int64(values):
     return placed(torch.tensor(values, dtype=torch.int64))
+
+
+def vast(shape, dtype):
+    """Return many gigabytes on the default device. On the CPU, only the pages that are touched exist."""
+    if torch.get_default_device().type != "cpu":
+        return torch.empty(shape, dtype=dtype)
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python has the name from 3.13.
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | no_reserve)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def storage_bytes(tensor):

@@ -35,6 +35,14 @@ def problems():
     return {backend.name: "" if backend.devices else backend.problem for backend in tenon.backends()} | models
 
 
+def is_gpu(name):
+    return any(backend.name == name and backend.device_type != "cpu" for backend in tenon.backends())
+
+
+def first_of_each_device(names):
+    return list({is_gpu(name): name for name in reversed(names)}.values())
+
+
 @functools.cache
 def _backend(name):
     if name in WAVE_MODELS and all(backend.name != name for backend in tenon.backends()):

@@ -1,0 +1,135 @@
+"""Asking for a kernel and forcing one, and the outputs that the Python layer allocates."""
+
+import concurrent.futures
+
+import pytest
+import torch
+
+import tenon
+from tenon import _control
+from tests.support.calls import Call
+from tests.support.cases import BF16, FP32
+from tests.support.gemm import linear_call
+from tests.support.judge import Near
+from tests.support.memory import Mirror
+from tests.support.samples import SAMPLES
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_plan_runs_nothing_and_names_what_then_runs(target, name):
+    call, mirror = SAMPLES[name](target.fp8_type), Mirror(target.device)
+    with target.force():
+        with _control.count_calls() as planned:
+            plan = tenon.plan(call.operator, **mirror(call.arguments))
+        assert (planned, call.but().faults(mirror)) == ({}, [])
+        with _control.count_calls() as ran:
+            call.operator(**mirror(call.arguments))
+    assert list(ran) == [plan.kernel]
+    assert call.faults(mirror) == []
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_outputs_that_are_left_out_are_allocated_and_returned(target, name):
+    call = SAMPLES[name](target.fp8_type)
+    returned = {"rope": ["q_out", "k_out"], "rope_and_cache": ["q_out"]}.get(name, ["out", "residual_out"])
+    returned = [key for key in returned if key in call.arguments]
+    with target.force():
+        result = call.operator(**Mirror(target.device)(call.arguments | dict.fromkeys(returned)))
+    results = [] if result is None else result if isinstance(result, tuple) else [result]
+    for key, tensor in zip(returned, results, strict=True):
+        [expectation] = [e for e in call.expectations if e.tensor is call[key]]
+        assert (tensor.dtype, tensor.shape, tensor.is_contiguous()) == (
+            call[key].dtype,
+            call[key].shape,
+            True,
+        )
+        assert not expectation.fault(tensor.cpu())
+
+
+def test_linear_takes_leading_dimensions_in_any_order(target):
+    call = linear_call(m=(2, 3), out=FP32)
+    [expected] = call.expectations
+    x, weight = Mirror(target.device)([call["x"].transpose(0, 1), call["weight"]])
+    with target.force():
+        out = tenon.linear(x, weight, out_dtype=FP32)
+    assert out.dtype == FP32
+    assert not expected.fault(out.cpu().transpose(0, 1))
+
+
+def test_broadcast_inputs_are_read_in_place(target):
+    whole = linear_call()
+    [expected] = whole.expectations
+    call = whole.but(x=whole["x"][:1].expand(3, -1))
+    target.check(call.expect(Near(call["out"], expected.value[:1], expected.slack[:1])))
+
+
+def test_a_kernel_of_another_operator_is_refused(target):
+    call, mirror = linear_call(), Mirror(target.device)
+    for kernel in ("cpu.norm", "gpu.norm", "fastest"):
+        with (
+            target.force(kernel),
+            pytest.raises(ValueError, match=f"^linear: kernel is '{kernel}', expected one of"),
+        ):
+            call.operator(**mirror(call.arguments))
+    assert call.but().faults(mirror) == []
+
+
+def test_a_forced_kernel_never_gives_way_to_another(target):
+    if not target.runs_gpu_code:
+        pytest.skip("each CPU kernel takes every call")
+    call, mirror = linear_call(m=300, k=7), Mirror(target.device)
+    refusing = {kernel for kernel in target.kernels if "linear" in kernel} - set(target.plan(call).candidates)
+    assert refusing
+    for kernel in refusing:
+        with target.force(kernel), pytest.raises(RuntimeError, match=f"^linear: kernel {kernel} cannot run"):
+            call.operator(**mirror(call.arguments))
+    assert call.but().faults(mirror) == []
+
+
+def backend_now():
+    return tenon.plan(tenon.rms_norm, torch.ones(1, 8, dtype=BF16), None).backend
+
+
+def test_the_default_is_the_first_back_end_that_can_run():
+    usable = [b.name for b in tenon.backends() if b.devices and b.device_type == "cpu"]
+    assert backend_now() == usable[0]
+    assert all(bool(backend.devices) != bool(backend.problem) for backend in tenon.backends())
+
+
+def test_an_unknown_back_end_is_refused():
+    with (
+        tenon.force(backend="tpu"),
+        pytest.raises(ValueError, match=r"^rms_norm: backend is 'tpu', expected one of"),
+    ):
+        backend_now()
+
+
+def test_a_back_end_refuses_tensors_of_another_device(target):
+    if not target.is_gpu:
+        pytest.skip("mixing devices needs a GPU")
+    with target.force(), pytest.raises(ValueError, match=r"^rms_norm: x is on the CPU, expected"):
+        backend_now()
+
+
+def test_forcing_nests_and_ends_with_its_block():
+    default = backend_now()
+    with tenon.force(backend="cpu_portable"):
+        with pytest.raises(ValueError, match="backend is 'tpu'"), tenon.force(backend="tpu"):
+            backend_now()
+        with tenon.force(kernel="cpu.norm"):
+            assert backend_now() == "cpu_portable"
+        assert backend_now() == "cpu_portable"
+    assert backend_now() == default
+
+
+def test_forcing_holds_for_one_thread():
+    default = backend_now()
+    with tenon.force(backend="tpu"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(backend_now).result() == default
+
+
+def test_a_failed_plan_leaves_calls_running(target):
+    call = linear_call()
+    with pytest.raises(ValueError, match="weight has shape"):
+        target.plan(Call(tenon.linear, call["x"], call["weight"][:, :8]))
+    target.check(call)

@@ -1,0 +1,263 @@
+"""Kinds of fault that users have reported against libraries like this one, with results worked by hand.
+
+With q = 0, attention gives the mean of the visible values and an LSE of ln(visible keys). That checks masks
+and addresses; test_attention.py has the same shapes of problem with random data.
+"""
+
+import math
+
+import pytest
+import torch
+
+import tenon
+from tenon import KvCache, Rotation, _control
+from tests.support.attention import page_out, paged_call, varlen_call
+from tests.support.caches import LAYOUTS
+from tests.support.calls import Call
+from tests.support.cases import BF16, FP16, FP32
+from tests.support.gemm import linear_call
+from tests.support.judge import ROUNDOFF, Near, Same
+from tests.support.memory import Mirror, filled, int32, int64, placed, poisoned, scalar
+from tests.support.rope import rope_and_cache_call
+from tests.support.samples import SAMPLES
+
+SLACK = 1e-5  # For a few fp32 operations on numbers below 40
+
+
+def decode(cache, table, lengths, heads, size, queries=1, **options):
+    """A call with q = 0."""
+    shape = (len(lengths) * queries, heads, size)
+    outputs = {"out": poisoned(shape, BF16), "lse": poisoned((heads, shape[0]), FP32)}
+    return Call(tenon.paged_attention, filled(shape, 0), cache, table, int32(lengths), **outputs, **options)
+
+
+def paged(v, lengths, layout="nhd", page=16, window_left=-1, dtype=BF16):
+    return page_out(torch.randn(v.shape), v, [1] * len(lengths), lengths, window_left, layout, dtype, page)
+
+
+def identity_rotation(tokens, size):
+    return Rotation(int64([0] * tokens), filled((1, size // 2), 1), filled((1, size // 2), 0))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(5, 1), (24, 4), (28, 4), (64, 4)])
+def test_any_group_of_query_heads(target, heads, kv_heads):
+    v = (torch.arange(kv_heads) + 1.0)[:, None].expand(33, kv_heads, 128)
+    call = decode(*paged(v, [33]), [33], heads, 128)
+    expected = torch.arange(heads) // (heads // kv_heads) + 1
+    target.check(
+        call.expect(Near(call["out"], expected[:, None], SLACK), Near(call["lse"], math.log(33), SLACK))
+    )
+    target.check(paged_call(target.fp8_type, kv_lens=[33], heads=(heads, kv_heads), size=128))
+
+
+@pytest.mark.parametrize("heads", [16, 12])
+def test_five_query_tokens_on_an_fp8_cache(target, heads):
+    cache, table = paged(torch.ones(80, 1, 128), [40, 40], dtype=target.fp8)
+    call = decode(cache._replace(k_scale=scalar(0.5), v_scale=scalar(0.5)), table, [40, 40], heads, 128, 5)
+    lse = torch.arange(36, 41).double().log().repeat(2)
+    target.check(call.expect(Near(call["out"], 0.5, SLACK), Near(call["lse"], lse, SLACK)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_padding_row_of_length_zero(target, layout):
+    lengths = [5, 9, 3, 0]
+    call = decode(*paged(torch.ones(17, 2, 128), lengths, layout), lengths, 4, 128)
+    out, lse = torch.tensor([1.0, 1.0, 1.0, 0.0])[:, None, None], torch.tensor(lengths).double().log()
+    target.check(call.expect(Near(call["out"], out), Near(call["lse"], lse, SLACK)))
+
+
+def test_table_entries_of_minus_one_are_not_followed(target):
+    memory = poisoned((2, 2, 64, 1, 128), BF16)
+    memory[:, 1] = 1
+    cache = KvCache(memory[0, 1:], memory[1, 1:])  # Block -1 would be NaN.
+    call = decode(cache, int32([[0, -1], [-1, -1]]), [64, 0], 4, 128)
+    lse = torch.tensor([64.0, 0.0]).double().log()
+    target.check(
+        call.expect(Near(call["out"], torch.tensor([1, 0])[:, None, None]), Near(call["lse"], lse, SLACK))
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_key_in_a_page_of_nan(target, layout):
+    call = decode(*paged(torch.full((1, 2, 128), 3.0), [1], layout, page=128), [1], 4, 128)
+    target.check(call.expect(Near(call["out"], 3.0), Near(call["lse"], 0.0, SLACK)))
+
+
+@pytest.mark.parametrize("size", [32, 64, 80, 96, 256])
+def test_a_sliding_window_at_any_head_size(target, size):
+    v = torch.arange(40.0)[:, None, None].expand(40, 2, size)
+    call = decode(*paged(v, [40], window_left=7), [40], 4, size, window=(7, 0))
+    target.check(call.expect(Near(call["out"], 35.5), Near(call["lse"], math.log(8), SLACK)))
+    target.check(paged_call(target.fp8_type, kv_lens=[40], size=size, window=(7, 0)))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_padding_rows_are_not_stored(target, fused):
+    q, k, v = filled((3, 4, 64), 1), filled((3, 2, 64), 2), filled((3, 2, 64), 3)
+    q[1:] = k[1:] = v[1:] = math.nan
+    cache, slots = KvCache(filled((2, 16, 2, 64), 7), filled((2, 16, 2, 64), 7)), int64([5, -1, -1])
+    call = Call(tenon.write_cache, k, v, cache, slots)
+    if fused:
+        call = Call(tenon.rope_and_cache, q, k, v, identity_rotation(3, 64), cache, slots)
+    target.check(call.expect(Near(cache.k[0, 5], 2.0), Near(cache.v[0, 5], 3.0)))
+
+
+def test_the_packed_cache_of_vllm(target):
+    kv = filled((3, 2, 16, 256), 0)
+    q, k, v = filled((1, 4, 128), 5), filled((1, 2, 128), 1), filled((1, 2, 128), 2)
+    cache = KvCache(*kv.chunk(2, -1), "hnd")
+    call = Call(tenon.rope_and_cache, q, k, v, identity_rotation(1, 128), cache, int64([17]))
+    target.check(call.expect(Near(kv[1, :, 1, :128], 1.0), Near(kv[1, :, 1, 128:], 2.0)))
+
+
+def test_token_scales_of_a_zero_row_beside_large_padding(target):
+    x = filled((2, 1, 16), 1e4)[..., :13]
+    x[0], x[1] = 0, 1
+    k, v = (poisoned((1, 2, 1, 13), target.fp8) for _ in range(2))
+    cache = KvCache(k, v, "nhd", poisoned((1, 1, 2), FP32), poisoned((1, 1, 2), FP32))
+    largest = torch.finfo(target.fp8).max
+    codes = torch.tensor([0, largest])[:, None, None]
+    scales = torch.tensor([1e-10, 1.0], dtype=torch.float64) / largest
+    call = Call(tenon.write_cache, x, x, cache, int64([0, 1])).expect(Near(k, codes), Near(v, codes))
+    target.check(call.expect(*(Near(scale, scales, 4 * ROUNDOFF * scales) for scale in cache[3:])))
+
+
+BY_TOKEN = (
+    "x",
+    "residual",
+    "out",
+    "residual_out",
+    "q",
+    "k",
+    "v",
+    "q_out",
+    "k_out",
+    "zeros",
+    "slots",
+    "a",
+    "b",
+)
+TOKEN_AXES = dict.fromkeys(BY_TOKEN, 0) | {"lse": 1, "lse_a": 1, "lse_b": 1}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_zero_tokens_launch_nothing(target, name):
+    """A new empty tensor has a null pointer."""
+    call = SAMPLES[name](target.fp8_type)
+    axes = {"weight": 0, "out": 0} if name == "shuffle_weight" else TOKEN_AXES
+    call = call.but(
+        **{key: call[key].narrow(axis, 0, 0).clone() for key, axis in axes.items() if key in call.tensors()}
+    )
+    if "rotation" in call.arguments:
+        nothing = torch.empty(0, dtype=torch.int64)
+        call = call.but(rotation=call["rotation"]._replace(positions=nothing, offsets=nothing))
+    if "cu_seqlens_q" in call.arguments:
+        call = call.but(cu_seqlens_q=int32([0, 0, 0]))
+
+    mirror = Mirror(target.device)
+    with target.force(), _control.count_calls() as counts:
+        call.operator(**mirror(call.arguments))
+    assert counts == {}
+    assert target.plan(call).kernel == ""
+    assert call.faults(mirror) == []
+
+
+def test_a_batch_of_no_sequences(target):
+    cache, _ = paged(torch.ones(1, 2, 64), [1])
+    call = decode(cache, torch.empty(0, 4, dtype=torch.int32), [], 4, 64).but(out=None)
+    with target.force():
+        assert call.operator(**Mirror(target.device)(call.arguments)).shape == (0, 4, 64)
+
+
+def test_empty_sequences_round_a_live_one(target):
+    call = varlen_call(q_lens=[0, 3, 0], causal=True)
+    assert call["cu_seqlens_q"].tolist() == [0, 0, 3, 3]
+    target.check(call)
+
+
+def test_queries_with_no_keys_at_all(target):
+    call = varlen_call(q_lens=[3, 20], kv_lens=[0, 0])
+    call = call.but(k=call["k"].clone(), v=call["v"].clone())
+    target.check(call.expect(Near(call["out"], 0.0), Near(call["lse"], -math.inf)))
+
+
+def test_a_cache_with_no_blocks(target):
+    """An engine makes such calls while it measures how much memory is left for the cache."""
+    cache = KvCache(torch.empty(0, 16, 2, 64, dtype=BF16), torch.empty(0, 16, 2, 64, dtype=BF16))
+    call = decode(cache, int32([[0], [0]]), [0, 0], 4, 64)
+    target.check(call.expect(Near(call["out"], 0.0), Near(call["lse"], -math.inf)))
+    whole = rope_and_cache_call(target.fp8_type, k_out=False)
+    target.check(whole.but(cache=cache).expect(whole.expectations[0]))
+
+
+def flavours(target):
+    return {target.fp8_type(), target.fp8_type(other=True)}
+
+
+def read_codes(target, codes, dtype, scale, expected):
+    """With one key, attention returns its value."""
+    v = placed(torch.tensor(codes, dtype=torch.uint8)).view(dtype).view(1, 1, 1, -1)
+    cache = KvCache(filled(v.shape, 0, dtype), v, v_scale=scalar(scale))
+    call = decode(cache, int32([[0]]), [1], 1, len(codes)).but(lse=None)
+    target.check(call.expect(Near(call["out"], expected)))
+
+
+def test_fp8_bytes_are_read_in_their_own_flavour(target):
+    stored = {
+        torch.float8_e4m3fn: ([0x38, 0x80, 0x7E, 0xB8], 1.0),
+        torch.float8_e4m3fnuz: ([0x38, 0x00, 0x7E, 0xB8], 2.0),
+    }
+    for dtype in flavours(target):
+        codes, scale = stored[dtype]
+        read_codes(target, codes * 4, dtype, scale, torch.tensor([1.0, 0.0, 448.0, -1.0] * 4))
+
+
+def test_every_fp8_code_is_read_exactly(target):
+    for dtype in flavours(target):
+        values = torch.arange(256, dtype=torch.uint8).view(dtype).double()
+        codes = [0 if value.isnan() else code for code, value in enumerate(values)]
+        read_codes(target, codes, dtype, 1.0, values.nan_to_num(0))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_every_16_bit_number_rounds_to_even_fp8_and_saturates(target, dtype):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    x = placed(x.masked_fill(x.isnan(), 1000).view(32, 8, 256))
+    for fp8 in flavours(target):
+        largest = {torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 240}[fp8]
+        cache = KvCache(poisoned((1, *x.shape), fp8), poisoned((1, *x.shape), fp8))
+        codes = x.float().clamp(-largest, largest).to(fp8)[None]
+        call = Call(tenon.write_cache, x, x, cache, placed(torch.arange(32)))
+        target.check(call.expect(Same(cache.k, codes), Same(cache.v, codes)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_results_round_to_even(target, dtype):
+    """Each exact result lies halfway between two numbers of the type."""
+    step = torch.finfo(dtype).eps
+    x = placed(
+        torch.tensor([[1, step / 2], [1 + step, step / 2], [-1, -step / 2], [-1 - step, -step / 2]]), dtype
+    )
+    expected = torch.tensor([1, 1 + 2 * step, -1, -1 - 2 * step]).to(dtype)[:, None].expand(4, 16)
+    padded = placed(torch.nn.functional.pad(x, (0, 62)))
+    product = Call(tenon.linear, padded, filled((16, 64), 1, dtype), out=poisoned((4, 16), dtype))
+    target.check(product.expect(Same(product["out"], expected)))
+    first, second = (placed(column[:, None].expand(4, 16)) for column in x.T)
+    norm = Call(tenon.add_rms_norm, first, second, None, residual_out=second)
+    target.check(norm.expect(Same(second, expected)))
+
+
+def test_a_long_sum_of_ones(target):
+    """A 16-bit accumulator would stall at 256, and a lost split would fall short."""
+    call = Call(tenon.linear, filled((4, 7168), 1), filled((384, 7168), 1), out=poisoned((4, 384), BF16))
+    target.check(call.expect(Near(call["out"], 7168.0)))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("n", "k"), [(7168, 5120), (5120, 17408)])
+def test_shapes_that_no_table_lists(target, n, k):
+    whole = linear_call(m=4097, n=n, k=k)
+    [all_rows] = whole.expectations
+    for m in (1, 17, 383, 384, 600, 4097):
+        call = whole.but(x=whole["x"][:m], out=whole["out"][:m])
+        target.check(call.expect(Near(call["out"], all_rows.value[:m], all_rows.slack[:m])))

@@ -1,0 +1,297 @@
+"""Bad input raises an error that names the operator and the argument, and nothing is written."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import tenon
+from tests.support.attention import paged_call, varlen_call
+from tests.support.caches import empty_cache
+from tests.support.calls import Call
+from tests.support.cases import BF16, FP16, FP32
+from tests.support.gemm import linear_call
+from tests.support.memory import Mirror, filled, int32, poisoned
+from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
+from tests.support.samples import SAMPLES, core_name
+
+pytestmark = pytest.mark.once_per_device
+
+
+def changed(arguments, name, value):
+    """Return the arguments with one of them, which may be a field such as "cache.k", replaced."""
+    outer, _, field = name.partition(".")
+    return arguments | {outer: arguments[outer]._replace(**{field: value}) if field else value}
+
+
+def but(call, name, value):
+    return Call(call.operator, **changed(call.arguments, name, value))
+
+
+def reported(name):
+    """The name that errors use for an argument."""
+    return name if name in ("cache.k", "cache.v", "cache.layout") else name.rpartition(".")[2]
+
+
+def refuses(target, call, pattern, error=ValueError):
+    __tracebackhide__ = True
+    mirror = Mirror(target.device)
+    with target.force(), pytest.raises(error, match=f"^{core_name(call)}: {pattern}.*, expected ."):
+        call.operator(**mirror(call.arguments))
+    assert call.but().faults(mirror) == []
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int16, torch.bool, torch.complex64], ids=str)
+def test_every_tensor_has_its_type_checked(target, operator, dtype):
+    call = SAMPLES[operator](target.fp8_type)
+    for name, tensor in call.tensors().items():
+        refuses(
+            target, but(call, name, torch.zeros(tensor.shape, dtype=dtype)), f"{reported(name)} has .*type"
+        )
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_every_tensor_has_its_rank_checked(target, operator):
+    call = SAMPLES[operator](target.fp8_type)
+    for name, tensor in call.tensors().items():
+        refuses(target, but(call, name, tensor[(None,) * 7]), f"{reported(name)} has rank")
+        if tensor.numel() > 1:
+            refuses(
+                target, but(call, name, tensor[(0,) * tensor.dim()]), f"{reported(name)} has (rank|shape)"
+            )
+
+
+# The sizes that nothing else in the sample call has to agree with
+FREE_SIZES = {("slots", 0), ("block_table", 1)}
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_every_size_is_checked(target, operator):
+    """Which of two tensors that disagree gets the blame is not specified."""
+    call = SAMPLES[operator](target.fp8_type)
+    for name, tensor in call.tensors().items():
+        for dim in range(tensor.dim()):
+            if (name, dim) not in FREE_SIZES:
+                shape = [size + (axis == dim) for axis, size in enumerate(tensor.shape)]
+                refuses(target, but(call, name, poisoned(shape, tensor.dtype)), r"[\w.]+ has shape \[")
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_every_last_stride_is_checked(target, operator):
+    call = SAMPLES[operator](target.fp8_type)
+    for name, tensor in call.tensors().items():
+        if tensor.numel() > 1 and not name.startswith("lse"):
+            spread = poisoned((*tensor.shape, 2), tensor.dtype)[..., 0]
+            refuses(target, but(call, name, spread), f"{reported(name)} has strides")
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_no_output_may_overlap_itself_or_another_argument(target, operator):
+    call = SAMPLES[operator](target.fp8_type)
+    tensors = call.tensors()
+    outputs = [
+        name
+        for name, t in tensors.items()
+        if any(e.tensor.data_ptr() == t.data_ptr() for e in call.expectations)
+    ]
+    assert outputs
+    for name in outputs:
+        output = tensors[name]
+        refuses(target, but(call, name, output[:1].expand(output.shape)), f"{reported(name)} has strides")
+        for other in tensors.keys() - {name}:
+            # The two share only the last bytes of one and the first of the other.
+            first, second = tensors[other].nbytes, output.nbytes
+            start = (first - 1) // 8 * 8
+            memory = poisoned((start + second + 8,), torch.uint8)
+            both = but(call, other, memory[:first].view(tensors[other].dtype).view(tensors[other].shape))
+            both = but(both, name, memory[start : start + second].view(output.dtype).view(output.shape))
+            a, b = reported(name), reported(other)
+            refuses(target, both, f"({a} overlaps {b}|{b} overlaps {a})")
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_every_tensor_has_its_device_checked(target, operator):
+    if not target.is_gpu:
+        pytest.skip("mixing devices needs a GPU")
+    call, mirror = SAMPLES[operator](target.fp8_type), Mirror(target.device)
+    for name, tensor in call.tensors().items():
+        pattern = f"^{core_name(call)}: (?=.*{reported(name)}).* is on .*, expected "
+        with pytest.raises(ValueError, match=pattern):
+            call.operator(**changed(mirror(call.arguments), name, tensor.clone()))
+    assert call.but().faults(mirror) == []
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_a_tensor_with_no_data_among_real_ones(target, operator):
+    """A weight that was never loaded is on the meta device. It must not turn the call into a no-op."""
+    call, mirror = SAMPLES[operator](target.fp8_type), Mirror(target.device)
+    for name, tensor in call.tensors().items():
+        with target.force(), pytest.raises(ValueError, match=f"^{core_name(call)}: .* is on .*, expected "):
+            call.operator(**changed(mirror(call.arguments), name, tensor.to("meta")))
+    assert call.but().faults(mirror) == []
+
+
+# The operator, the argument, its value, and the start of the complaint
+BAD_VALUES = [
+    ("rms_norm", "eps", -1.0, "eps is -1"),
+    ("rms_norm", "eps", math.nan, "eps is nan"),
+    ("rms_norm", "weight_offset", math.inf, "weight_offset is inf"),
+    ("add_layer_norm", "eps", math.inf, "eps is inf"),
+    ("add_rms_norm", "residual", None, "residual_out is given"),
+    ("gated_activation", "activation", "relu", "activation is 'relu'"),
+    ("gated_activation", "limit", -1.0, "limit is -1"),
+    ("gated_activation", "beta", 0.0, "beta is 0"),
+    ("gated_activation", "beta", math.nan, "beta is nan"),
+    ("gated_activation", "linear_beta", -2.0, "linear_beta is -2"),
+    ("linear", "layout", "Shuffled", "layout is 'Shuffled'"),
+    ("linear", "out_dtype", FP32, "out has type"),
+    ("shuffle_weight", "block_rows", 0, "block_rows is 0"),
+    ("shuffle_weight", "block_rows", 5, "weight has shape [32, 64]"),
+    ("shuffle_weight", "block_rows", 2**32 + 16, "block_rows is 4294967312"),
+    ("shuffle_weight", "chunk_bytes", 8, "chunk_bytes is 8"),
+    ("shuffle_weight", "chunk_bytes", -16, "chunk_bytes is -16"),
+    ("shuffle_weight", "chunk_bytes", 48, "weight has shape [32, 64]"),
+    ("rope", "k", None, "k_out is given"),
+    ("rope", "rotation.style", "llama", "style is 'llama'"),
+    ("rope", "rotation.width", 31, "width is 31"),
+    ("rope", "rotation.width", -2, "width is -2"),
+    ("rope", "rotation.width", 66, "width is 66"),
+    ("rope", "rotation.width", 48, "cos has shape [50, 32]"),
+    ("rope_and_cache", "norm_eps", -1.0, "norm_eps is -1"),
+    ("write_cache", "cache.layout", "NHD", "cache.layout is 'NHD'"),
+    ("write_cache", "cache.layout", "hnd", "cache.k has shape [3, 16, 2, 64]"),
+    ("write_cache", "cache.layout", "classic", "cache.k has shape [3, 16, 2, 64]"),
+    ("paged_attention", "cache.layout", "shuffled", "cache.k has shape"),
+    ("paged_attention", "cu_seqlens_q", None, "q has shape [3, 4, 64]"),
+    ("paged_attention", "scale", math.nan, "scale is nan"),
+    ("paged_attention", "scale", 1e39, "scale is inf"),
+    ("paged_attention", "soft_cap", -1.0, "soft_cap is -1"),
+    ("paged_attention", "window", (-2, 0), "window_left is -2"),
+    ("varlen_attention", "window", (0, -2), "window_right is -2"),
+    ("varlen_attention", "window", (2**32, 0), "window_left is 4294967296"),
+    ("varlen_attention", "min_query_len", -1, "min_query_len is -1"),
+    ("varlen_attention", "max_query_len", -1, "max_query_len is -1"),
+    ("merge_attention", "tokens_with_a", -2, "tokens_with_a is -2"),
+]
+
+
+@pytest.mark.parametrize(("operator", "name", "value", "complaint"), BAD_VALUES, ids=str)
+def test_a_bad_value(target, operator, name, value, complaint):
+    refuses(target, but(SAMPLES[operator](target.fp8_type), name, value), re.escape(complaint))
+
+
+# Types that some argument takes, given to one that does not
+BAD_TYPES = [
+    ("rms_norm", "weight", FP32),
+    ("add_rms_norm", "residual", FP16),
+    ("layer_norm", "out", FP32),
+    ("gated_activation", "out", FP16),
+    ("linear", "x", FP32),
+    ("linear", "weight", FP16),
+    ("linear", "weight", torch.float8_e4m3fn),
+    ("linear", "out", torch.int32),
+    ("shuffle_weight", "out", FP16),
+    ("rope", "q", FP32),
+    ("rope", "rotation.positions", torch.int32),
+    ("rope", "rotation.cos", FP16),
+    ("rope", "rotation.sin", FP32),
+    ("write_cache", "slots", torch.int32),
+    ("write_cache", "cache.k", torch.uint8),
+    ("write_cache", "cache.k", FP16),
+    ("write_cache", "cache.v", torch.float8_e4m3fn),
+    ("write_cache", "cache.k_scale", BF16),
+    ("rope_and_cache", "q_norm_weight", FP32),
+    ("varlen_attention", "q", FP32),
+    ("varlen_attention", "k", FP16),
+    ("varlen_attention", "cu_seqlens_q", torch.int64),
+    ("varlen_attention", "sinks", BF16),
+    ("paged_attention", "block_table", torch.int64),
+    ("paged_attention", "kv_lens", torch.int64),
+    ("paged_attention", "out", FP16),
+    ("paged_attention", "lse", BF16),
+    ("merge_attention", "b", FP16),
+]
+
+
+@pytest.mark.parametrize(("operator", "name", "dtype"), BAD_TYPES, ids=str)
+def test_a_type_that_does_not_fit(target, operator, name, dtype):
+    call = SAMPLES[operator](target.fp8_type)
+    complaint = f"{reported(name)} has type {str(dtype).removeprefix('torch.')}"
+    refuses(target, but(call, name, poisoned(call.tensors()[name].shape, dtype)), complaint)
+
+
+def test_an_error_says_what_came_and_what_was_expected(target):
+    x, weight = (torch.ones(shape, dtype=BF16, device=target.device) for shape in [(3, 64), (32, 48)])
+    with pytest.raises(ValueError, match=r"^linear: weight has shape \[32, 48\], expected \[\*, 64\]$"):
+        tenon.linear(x, weight)
+
+
+def test_heads_over_256_are_refused(target):
+    refuses(target, varlen_call(size=264, v_size=64), r"q has shape \[14, 4, 264\]")
+    refuses(target, varlen_call(v_size=264), r"v has shape \[14, 2, 264\]")
+    refuses(target, rope_call(size=258), r"q has shape \[5, 4, 258\]")
+    refuses(target, write_cache_call(target.fp8_type, v_size=257), "(cache.)?v has shape")
+
+
+def test_query_heads_must_be_a_multiple_of_kv_heads(target):
+    call = varlen_call()
+    for kv_heads in (0, 3, 8):
+        keys = filled((14, kv_heads, 64), 1)
+        refuses(target, call.but(k=keys, v=keys), r"q has shape \[14, 4, 64\]")
+
+
+def test_layouts_refuse_sizes_that_they_cannot_hold(target):
+    shape = {"blocks": 3, "heads": 2, "size": 64}
+    call = write_cache_call(target.fp8_type)
+    refuses(target, call.but(cache=empty_cache("shuffled", BF16, page=12, **shape)), "cache.k has shape")
+    refuses(target, call.but(cache=empty_cache("nhd", BF16, page=0, **shape)), "cache.k has shape")
+    refuses(
+        target,
+        call.but(cache=empty_cache("nhd", BF16, page=16, scales="token", **shape)),
+        "k_scale has shape",
+    )
+    narrow = write_cache_call(target.fp8_type, size=68)
+    refuses(target, narrow.but(cache=empty_cache("classic", BF16, page=16, **shape)), "cache.k has shape")
+    for n, k in [(24, 64), (32, 60)]:
+        refuses(target, linear_call(n=n, k=k).but(layout="shuffled"), rf"weight has shape \[{n}, {k}\]")
+    refuses(target, linear_call(pad=8).but(layout="shuffled"), "weight has strides")
+
+
+def test_more_slots_than_tokens(target):
+    call = write_cache_call(target.fp8_type)
+    refuses(target, call.but(k=call["k"][:4], v=call["v"][:4]), r"slots has shape \[5\]")
+
+
+def test_a_batch_needs_its_first_offset(target):
+    refuses(
+        target, varlen_call().but(cu_seqlens_q=int32([]), cu_seqlens_k=int32([])), "cu_seqlens_[qk] has shape"
+    )
+
+
+def test_only_some_outputs_may_be_their_inputs(target):
+    attention, product = varlen_call(), linear_call(n=64, k=64)
+    refuses(target, attention.but(out=attention["q"]), "out overlaps q")
+    refuses(target, product.but(out=product["x"]), "out overlaps x")
+    norm = SAMPLES["add_rms_norm"](target.fp8_type)
+    refuses(target, norm.but(out=norm["x"], residual_out=norm["x"]), "out overlaps residual_out")
+    fused = rope_and_cache_call(target.fp8_type, in_place=True)
+    refuses(target, fused.but(zeros=fused["q"]), "q_out overlaps zeros")
+
+
+def test_sizes_that_overflow(target):
+    row = filled((1, 8), 1)
+    refuses(target, Call(tenon.rms_norm, row.expand(2**31, 8), None, out=row), "x has shape")
+    refuses(
+        target, Call(tenon.linear, row.expand(2**20, 2**20, 8), row, out=filled((1, 1), 1)), "x has shape"
+    )
+    call = paged_call(target.fp8_type)
+    k = call["cache"].k[:1].expand(2**27, -1, -1, -1)
+    refuses(target, call.but(cache=tenon.KvCache(k, k)), "cache.k has shape")
+
+
+def test_a_sparse_tensor(target):
+    x = torch.ones(3, 8, dtype=BF16)
+    with pytest.raises(ValueError, match=r"^linear: weight .*, expected a dense tensor"):
+        tenon.linear(x, x.to_sparse())

@@ -1,0 +1,114 @@
+"""CUDA graphs and streams. Capture fails if a call synchronises, allocates or leaves the caller's stream."""
+
+import math
+
+import pytest
+import torch
+
+import tenon
+from tests.support.attention import paged_call
+from tests.support.calls import Call
+from tests.support.cases import BF16
+from tests.support.gemm import linear_call
+from tests.support.judge import Near
+from tests.support.memory import Mirror, int32
+from tests.support.samples import SAMPLES
+
+pytestmark = pytest.mark.large
+
+
+def capture(target, kernel, operator, arguments, pool=None):
+    graph = torch.cuda.CUDAGraph()
+    with target.force(kernel), torch.cuda.graph(graph, pool=pool):
+        operator(**arguments)
+    return graph
+
+
+def test_every_operator_replays(target):
+    for name, build in SAMPLES.items():
+        call = build(target.fp8_type)
+        for kernel in target.candidates(call):
+            mirror = Mirror(target.device)
+            graph = capture(target, kernel, call.operator, mirror(call.arguments))
+            assert call.but().faults(mirror) == [], f"{name} on {kernel} ran during capture"
+            graph.replay()
+            assert call.faults(mirror) == [], f"{name} on {kernel}"
+
+
+def test_split_sums_replay_in_any_order(target):
+    """A counter that is zeroed outside the graph makes the second graph, or a second replay, go wrong."""
+    inputs = {"x": torch.ones(4, 7168, dtype=BF16), "weight": torch.ones(384, 7168, dtype=BF16)}
+    outs = torch.empty(2, 4, 384, dtype=BF16)
+    for kernel in target.candidates(Call(tenon.linear, **inputs)):
+        pool = torch.cuda.graph_pool_handle()
+        graphs = [capture(target, kernel, tenon.linear, inputs | {"out": out}, pool) for out in outs]
+        wrong = 0
+        for which in [1, 0] * 51:
+            outs.fill_(math.nan)
+            graphs[which].replay()
+            wrong += (outs[which] != 7168).sum()
+        assert wrong == 0, kernel
+
+
+@pytest.mark.parametrize("name", ["linear", "attention"])
+def test_two_streams_at_once(target, name):
+    """Each stream has its own data, so scratch memory that the two shared would mix the results."""
+    build = {
+        "linear": lambda: linear_call(m=4, n=384, k=7168),
+        "attention": lambda: paged_call(target.fp8_type, kv_lens=[6000, 900], heads=(8, 2), size=128),
+    }[name]
+    calls, streams = [build(), build()], [torch.cuda.Stream(), torch.cuda.Stream()]
+    for kernel in target.candidates(calls[0]):
+        results = [[], []]
+        torch.cuda.synchronize()
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(20_000_000)  # Lets launches queue up on both, so that they overlap.
+        for _ in range(50):
+            for call, stream, outs in zip(calls, streams, results, strict=True):
+                with torch.cuda.stream(stream), target.force(kernel):
+                    outs.append(call.operator(**call.arguments | {"out": None}))
+        torch.cuda.synchronize()
+        for call, outs in zip(calls, results, strict=True):
+            assert not call.expectations[0].fault(outs[0]), kernel
+            assert (torch.stack(outs) == outs[0]).all(), kernel
+
+
+def test_a_graph_outlives_a_larger_call_and_follows_its_lengths(target):
+    cache = tenon.KvCache(torch.randn(300, 16, 8, 128, dtype=BF16), torch.ones(300, 16, 8, 128, dtype=BF16))
+    table = torch.arange(300, dtype=torch.int32)[None]
+    lengths, out, lse = int32([1]), torch.empty(1, 32, 128, dtype=BF16), torch.empty(32, 1)
+    call = Call(tenon.paged_attention, torch.zeros_like(out), cache, table, lengths, out=out, lse=lse)
+    for kernel in target.candidates(call):
+        graph = capture(target, kernel, call.operator, call.arguments)
+        with target.force(kernel):
+            many = torch.zeros(256, 32, 128, dtype=BF16)
+            tenon.paged_attention(many, cache, table.repeat(64, 1), int32([4800] * 64))
+        canaries = [
+            torch.full((1 << bits,), 0x5A, dtype=torch.uint8) for bits in range(9, 27) for _ in range(2)
+        ]
+        for length in (4097, 1, 4800, 130):
+            lengths.fill_(length)
+            out.fill_(math.nan)
+            lse.fill_(math.nan)
+            graph.replay()
+            assert not Near(out, 1.0).fault(out), kernel
+            assert not Near(lse, math.log(length), 1e-5).fault(lse), kernel
+        assert (torch.cat(canaries) == 0x5A).all(), kernel
+        lengths.fill_(1)
+
+
+def test_a_graph_follows_a_changed_batch(target):
+    """Both batches fill tensors of the same shapes, in different ways."""
+    shapes = {"heads": (8, 2), "size": 128, "spare_pages": 0}
+    first = paged_call(target.fp8_type, q_lens=[1, 1, 198], kv_lens=[1600, 160, 320], **shapes)
+    second = paged_call(target.fp8_type, q_lens=[150, 50, 0], kv_lens=[480, 1600, 0], **shapes)
+    for kernel in target.candidates(first):
+        mirror = Mirror(target.device)
+        graph = capture(target, kernel, first.operator, mirror(first.arguments))
+        for call in (first, second, first):
+            for name, tensor in call.tensors().items():
+                mirror(first.tensors()[name]).copy_(tensor)
+            graph.replay()
+            for name, expectation in zip(("out", "lse"), call.expectations, strict=True):
+                assert not expectation.fault(mirror(first[name])), kernel

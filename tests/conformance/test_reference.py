@@ -1,0 +1,168 @@
+"""The oracle against PyTorch's own operators and the layout formulas of the headers."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from tenon import Rotation, reference
+from tenon.reference import _attention
+from tests.support.caches import empty_cache
+from tests.support.cases import BF16
+from tests.support.memory import int32, scalar
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.default_generator.manual_seed(0)
+
+
+def test_norms():
+    x, residual, w, b = random(3, 20), random(3, 20), random(20), random(20)
+    s = x + residual
+    assert_close(
+        reference.add_rms_norm(x, residual, w, 0.1, weight_offset=1),
+        (functional.rms_norm(s, [20], w + 1, 0.1), s),
+    )
+    assert_close(
+        reference.add_layer_norm(x, residual, w, b, x_bias=w),
+        (functional.layer_norm(s + w, [20], w, b), s + w),
+    )
+    stepwise = functional.rms_norm(x.to(BF16).double(), [20], eps=1e-6).to(BF16) * w
+    assert_close(reference.rms_norm(x.to(BF16), w, round_steps=True), stepwise)
+
+
+def test_activations():
+    x = random(3, 20) * 3
+    g, u = x.chunk(2, -1)
+    assert_close(reference.gated_activation(x), functional.silu(g) * u)
+    assert_close(reference.gated_activation(x, "gelu"), functional.gelu(g) * u)
+    assert_close(reference.gated_activation(x, "gelu_tanh"), functional.gelu(g, approximate="tanh") * u)
+    pair = torch.tensor([9.0, -30.0])
+    assert reference.gated_activation(pair, "swiglu", limit=7).item() == pytest.approx(
+        -42 / (1 + math.exp(-11.914))
+    )
+    situ = 4 * math.tanh(9 / 4) / (1 + math.exp(-9)) * 25 * math.tanh(-30 / 25)
+    assert reference.gated_activation(pair, "situ", beta=4, linear_beta=25).item() == pytest.approx(situ)
+
+
+@pytest.mark.parametrize("interleave", [False, True])
+def test_shuffle_offsets(interleave):
+    weight = torch.arange(2 * 64 * 24, dtype=torch.int32).view(2, 64, 24)
+    flat = reference.shuffle_weight(weight, interleave_halves=interleave).flatten(1)
+    for row, k in itertools.product(range(64), range(24)):
+        half, i = divmod(row, 32)
+        n = 32 * (i // 16) + 16 * half + i % 16 if interleave else row
+        assert torch.equal(
+            flat[:, n // 16 * 16 * 24 + k // 4 * 16 * 4 + n % 16 * 4 + k % 4], weight[:, row, k]
+        )
+
+
+def test_linear_reads_a_shuffled_weight():
+    x, weight, bias = random(3, 24), random(32, 24).to(BF16), random(32)
+    shuffled = reference.linear(x, reference.shuffle_weight(weight), bias, layout="shuffled")
+    assert_close(shuffled, functional.linear(x, weight.double(), bias))
+
+
+@pytest.mark.parametrize("style", ["neox", "gptj"])
+def test_rope_multiplies_complex_numbers(style):
+    q, angles = random(3, 2, 10), random(5, 3)
+    rotation = Rotation(
+        torch.tensor([-4, 1, 9]),
+        angles.cos(),
+        angles.sin(),
+        style,
+        tail=True,
+        offsets=torch.tensor([1, 1, 1]),
+    )
+    real, imaginary = (slice(4, 7), slice(7, 10)) if style == "neox" else (slice(4, 10, 2), slice(5, 10, 2))
+    turned = torch.complex(q[..., real], q[..., imaginary]) * (1j * angles[[0, 2, 4], None]).exp()
+    expected = q.clone()
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    assert_close(reference.rope(q, q, rotation), (expected, expected))
+    wide = angles.repeat(1, 2) if style == "neox" else angles.repeat_interleave(2, -1)
+    assert_close(
+        reference.rope(q, None, rotation._replace(cos=wide.cos(), sin=wide.sin(), width=6))[0], expected
+    )
+
+
+@pytest.mark.parametrize("layout", ["nhd", "hnd", "classic", "shuffled"])
+def test_cache_layouts(layout):
+    cache = empty_cache(layout, BF16, blocks=3, page=16, heads=2, size=24)
+    k, v, slots = random(1, 2, 24).to(BF16), random(1, 2, 24).to(BF16), torch.tensor([16 + 11])
+    reference.write_cache(k, v, cache, slots)
+    for h, d in itertools.product(range(2), range(24)):
+        k_index, v_index = {
+            "nhd": [(11, h, d)] * 2,
+            "hnd": [(h, 11, d)] * 2,
+            "classic": [(h, d // 8, 11, d % 8), (h, d, 11)],
+            "shuffled": [(h, d // 8, 11, d % 8), (h, 11 // 8, d, 11 % 8)],
+        }[layout]
+        assert (cache.k[1][k_index], cache.v[1][v_index]) == (k[0, h, d], v[0, h, d])
+    assert cache.k.isfinite().sum() == cache.v.isfinite().sum() == 48
+    assert_close(reference.read_cache(cache, slots), (k.double(), v.double()))
+
+
+def test_scales_multiply_to_dequantise():
+    cache = empty_cache("nhd", torch.float8_e4m3fn, blocks=1, page=1, heads=1, size=2, scales="token")
+    cache, x, slots = cache._replace(k_scale=scalar(0.5)), torch.tensor([[[3.5, 896.0]]]), torch.tensor([0])
+    reference.write_cache(x, x, cache, slots)
+    assert (cache.k.float().flatten().tolist(), cache.v.float().flatten().tolist()) == ([7, 448], [1.75, 448])
+    assert [side.flatten().tolist() for side in reference.read_cache(cache, slots)] == [
+        [3.5, 224],
+        [3.5, 896],
+    ]
+
+
+def test_attention_in_chunks_matches_pytorch(monkeypatch):
+    monkeypatch.setattr(_attention, "_CHUNK_LOGITS", 100)
+    q, k, v = random(5, 4, 8), random(9, 2, 8), random(9, 2, 6)
+    mask = torch.ones(5, 9, dtype=torch.bool).tril(4).triu(2)
+    heads_first = (x.transpose(0, 1) for x in (q, k, v))
+    expected = functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
+    assert_close(
+        reference.varlen_attention(q, k, v, int32([0, 5]), int32([0, 9]), causal=True, window=(2, 7)),
+        expected,
+    )
+
+
+def test_attention_options_element_by_element():
+    q, k, v, slopes, sinks, lse = (
+        random(3, 2, 8),
+        random(6, 1, 8),
+        random(6, 1, 8),
+        random(2),
+        random(2),
+        random(2, 3),
+    )
+    options = {"scale": 0.7, "soft_cap": 2.0, "window": (-1, 1), "alibi_slopes": slopes, "sinks": sinks}
+    out = reference.varlen_attention(q, k, v, int32([0, 3]), int32([0, 6]), **options, lse=lse)
+    for i, h in itertools.product(range(3), range(2)):
+        keys = range(min(i + 5, 6))
+        weights = [
+            math.exp(2 * math.tanh(0.7 * q[i, h] @ k[j, 0] / 2) - slopes[h] * abs(i + 3 - j)) for j in keys
+        ]
+        total = sum(weights) + math.exp(sinks[h])
+        assert_close(out[i, h], sum(weights[j] * v[j, 0] for j in keys) / total)
+        assert lse[h, i].item() == pytest.approx(math.log(total))
+
+
+def test_merging_two_parts_gives_the_whole():
+    q, k, v = random(3, 2, 8), random(7, 2, 8), random(7, 2, 8)
+
+    def attend(first, last):
+        lse = random(2, 3)
+        return reference.varlen_attention(q, k, v, int32([0, 3]), int32([first, last]), lse=lse), lse
+
+    for cut in (0, 4):
+        lse = random(2, 3)
+        assert_close(
+            (reference.merge_attention(*attend(0, cut), *attend(cut, 7), lse=lse), lse), attend(0, 7)
+        )
