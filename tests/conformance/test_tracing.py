@@ -78,7 +78,7 @@ def test_opcheck(target, name):
 def decoder_layer(x, residual, weights, table, kv, positions, slots, block_table, lengths):
     """Norms and rotates in place, slices one QKV matrix, and reads the packed cache that it just wrote."""
     tenon.add_rms_norm(x, residual, weights["norm"], out=x, residual_out=residual)
-    q, k, v = tenon.linear(x, weights["qkv"]).unflatten(-1, (8, 32)).split([4, 2, 2], 1)
+    q, k, v = tenon.linear(x, weights["qkv"]).view(-1, 8, 32).split([4, 2, 2], 1)
     cache = tenon.KvCache(*kv.chunk(2, -1), "hnd")
     tenon.rope_and_cache(
         q, k, v, tenon.Rotation(positions, *table.chunk(2, -1)), cache, slots, q_out=q, k_out=k

@@ -20,7 +20,7 @@ def shuffle_weight(
     weight: Tensor, *, block_rows: int = 16, chunk_bytes: int = 16, interleave_halves: bool = False
 ) -> Tensor:
     """Return the weight, in its own type, reordered into pieces of `block_rows` rows by `chunk_bytes`."""
-    pieces = bits(weight).unflatten(-2, (-1, block_rows))  # [..., blocks, block_rows, K]
+    pieces: Tensor = bits(weight).unflatten(-2, (-1, block_rows))  # [..., blocks, block_rows, K]
     if interleave_halves:
         pieces = pieces.unflatten(-3, (2, -1)).transpose(-4, -3)
     pieces = pieces.unflatten(-1, (-1, chunk_bytes // weight.itemsize)).transpose(-3, -2)
