@@ -106,7 +106,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"--model {name} cannot be loaded: {reason}") from error
-    served = [model.config_class.model_type for model in MODELS]  # type: ignore[attr-defined]
+    served = [model.config_class.model_type for model in MODELS if model.config_class]
     if config.model_type not in served:  # Said before any weights are downloaded.
         raise ValueError(f"--model {name} is of type {config.model_type}, expected {' or '.join(served)}")
 

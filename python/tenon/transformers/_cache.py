@@ -31,7 +31,7 @@ class PagedLayer(CacheLayerMixin):
         )
 
     update = lazy_initialization = offload = prefetch = _refuse
-    keys = values = property(_refuse)  # type: ignore[assignment]
+    keys = values = property(_refuse)
 
     @property
     def batch_size(self) -> int:

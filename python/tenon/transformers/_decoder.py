@@ -144,7 +144,8 @@ class Decoder:
         """Return RoPE's angles [B * C, pairs] from the model's own frequencies, whatever scaled them."""
         if self._rotary_adapts:  # These types choose their frequencies by the largest position, on the host.
             self._rotary(positions.new_empty(0, dtype=torch.float32), positions.max().view(1, 1))
-        return positions.reshape(-1, 1) * self._rotary.inv_freq.to(self.device, torch.float32)
+        frequencies: Tensor = self._rotary.inv_freq.to(self.device, torch.float32)
+        return positions.reshape(-1, 1) * frequencies
 
     def _rotation(self, angles: Tensor) -> tenon.Rotation:
         """Return tables with a row for each token: no position is too large, and no table has to grow."""
