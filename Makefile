@@ -9,6 +9,7 @@ PROMPT ?= Explain in a few sentences why the sky is blue.
 ROCM_PATH ?= $(wildcard /opt/rocm)
 
 export PYTHON
+export PATH := $(PATH):$(or $(CUDA_HOME),/usr/local/cuda)/bin
 export TENON_LIBRARY_DIR := $(abspath $(BUILD))/lib
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
@@ -39,7 +40,7 @@ cuda:
 	@tools/require build
 	@command -v "$${CUDACXX:-nvcc}" >/dev/null || \
 	  { echo "make cuda needs the CUDA toolkit: put its nvcc on PATH, or name it in CUDACXX." >&2; exit 1; }
-	$(CONFIGURE) -B $(BUILD)/cuda -DTENON_GPU=cuda $(CMAKE_FLAGS)
+	$(CONFIGURE) -B $(BUILD)/cuda -DTENON_GPU=cuda "-DTENON_CUDA_ARCHITECTURES=80;90a" $(CMAKE_FLAGS)
 	cmake --build $(BUILD)/cuda --target tenon_cuda
 
 amd: $(if $(ROCM_PATH),,$(AMD_PREFIX)/complete)
