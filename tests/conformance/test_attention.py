@@ -39,6 +39,11 @@ VARLEN = [
     case(q_lens=[140], kv_lens=[60], heads=(2, 1), window=(-1, 5)),
     case(q_lens=[140], heads=(2, 1), window=(10, -1)),
     case(q_lens=[70, 3], window=(0, 0)),
+    # Each end of a window falls just before, on and just after the edge of a tile.
+    *(
+        case(q_lens=[2] * 5, kv_lens=[*range(383, 388)], heads=(1, 1), size=size, window=(255, 0), page=page)
+        for size, page in [(64, 16), (128, None), (256, None)]
+    ),
     case(q_lens=[40], window=(8, 8), causal=True),
     case(q_lens=[40], window=(2**31 - 1, 2**31 - 1)),
     case(q_lens=[70, 9], size=128, soft_cap=3.0, causal=True),
@@ -129,6 +134,9 @@ PAGED = [
     case(kv_lens=[900, 9], q_std=40.0, lse=False),
     case(kv_lens=[900, 9], fp8=True, scales="token", v_std=1e-3),
     case(kv_lens=[70, 9], fp8="other"),
+    case(kv_lens=[70, 9], fp8=True, scales=("token", "scalar"), layout="classic", page=8),
+    case(kv_lens=[70, 9], fp8=True, scales=(None, "token"), layout="classic", page=3),
+    case(kv_lens=[150, 20], q_lens=[70, 0], heads=(2, 1), size=192, v_size=128, fp8=True, scales="scalar"),
     case(kv_lens=[70, 9], scales="scalar"),
     case(kv_lens=[90], q_lens=70, heads=(2, 1), size=128, scales="scalar", out_scale=0.3),
     case(kv_lens=[900, 0, 9], fp8_out=True, out_scale=0.003),

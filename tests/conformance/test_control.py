@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tenon
-from tenon import _control
+from tenon import _control, _library
 from tests.support.calls import Call
 from tests.support.cases import BF16, FP32
 from tests.support.gemm import linear_call
@@ -102,6 +102,14 @@ def test_an_unknown_back_end_is_refused():
         pytest.raises(ValueError, match=r"^rms_norm: backend is 'tpu', expected one of"),
     ):
         backend_now()
+
+
+def test_a_file_that_is_no_back_end_is_refused(tmp_path):
+    before = tenon.backends()
+    for path in (tmp_path / "missing.so", _library.DIRECTORY / "libtenon.so"):
+        with pytest.raises(RuntimeError, match=f"^load_backend: .*{path.name}"):
+            _control.load_backend(path)
+    assert tenon.backends() == before
 
 
 def test_a_back_end_refuses_tensors_of_another_device(target):

@@ -16,7 +16,7 @@ from tests.support.memory import Mirror, filled, int32, poisoned
 from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
 from tests.support.samples import SAMPLES, core_name
 
-pytestmark = pytest.mark.once_per_device
+pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 
 
 def changed(arguments, name, value):
@@ -291,7 +291,20 @@ def test_sizes_that_overflow(target):
     refuses(target, call.but(cache=tenon.KvCache(k, k)), "cache.k has shape")
 
 
-def test_a_sparse_tensor(target):
+def test_leading_dimensions_that_do_not_merge(target):
+    x = filled((4, 3, 2, 64), 1)[:, :2]
+    refuses(target, Call(tenon.rms_norm, x, None), "x has strides")
+    product = linear_call(m=(4, 2))
+    refuses(target, product.but(out=poisoned((4, 3, 32), BF16)[:, :2]), "out has strides")
+
+
+def test_a_pointer_inside_an_element():
+    x = torch.frombuffer(bytearray(64), dtype=BF16, offset=1, count=8)
+    with pytest.raises(ValueError, match=r"^rms_norm: x has a null or misaligned pointer"):
+        tenon.rms_norm(x, None)
+
+
+def test_a_sparse_tensor():
     x = torch.ones(3, 8, dtype=BF16)
     with pytest.raises(ValueError, match=r"^linear: weight .*, expected a dense tensor"):
         tenon.linear(x, x.to_sparse())

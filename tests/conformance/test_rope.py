@@ -46,6 +46,8 @@ WRITE_CACHE = [
     case(page=256, size=21, fp8=True, scales="token"),
     case(size=32, v_size=256, fp8=True, scales="token", layout="packed"),
     case(fp8="other"),
+    case(fp8=True, scales=("token", None)),
+    case(fp8=True, scales=("scalar", "token")),
     case(scales="scalar"),
     case(qkv=True, spare_tokens=3),
     case(pad=3, cache_pad=8),

@@ -14,7 +14,7 @@ LAYOUTS = ("nhd", "hnd", "packed", "classic", "shuffled")
 
 
 def empty_cache(layout, dtype, *, blocks, page, heads, size, v_size=None, scales=None, **placement):
-    """Return a cache full of NaN. `scales` is None, "scalar", "token" or "token_by_head"."""
+    """Return a cache full of NaN. `scales` is None, "scalar", "token", "token_by_head", or a pair of them."""
     v_size, x = v_size or size, 16 // dtype.itemsize
     if layout == "packed":
         layout = "hnd"
@@ -28,17 +28,18 @@ def empty_cache(layout, dtype, *, blocks, page, heads, size, v_size=None, scales
         }
         k, v = (poisoned((blocks, *shape), dtype, **placement) for shape in shapes[layout])
 
-    def scale(value):
-        match scales:
+    def scale(kind, value):
+        match kind:
             case "scalar":
                 return scalar(value)
             case "token":
                 return poisoned((blocks, heads, page), torch.float32)
             case "token_by_head":
                 return poisoned((heads, blocks, page), torch.float32).transpose(0, 1)
-        assert scales is None
+        assert kind is None
 
-    return KvCache(k, v, layout, scale(0.037), scale(0.021))
+    k_kind, v_kind = scales if isinstance(scales, tuple) else (scales, scales)
+    return KvCache(k, v, layout, scale(k_kind, 0.037), scale(v_kind, 0.021))
 
 
 def _expect_side(side, page, slots, rows, slack, scale, computed_scale):
