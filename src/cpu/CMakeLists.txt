@@ -8,8 +8,8 @@ target_link_libraries(tenon_cpu_common PRIVATE OpenMP::OpenMP_CXX)
 
 # One build of the kernels. The compiler flags that follow the name choose what simd.h is made of.
 function(tenon_add_cpu_backend name)
-  tenon_add_backend(${name} activation.cpp attention.cpp attention_stream.cpp attention_tiled.cpp backend.cpp
-                    convert.cpp linear.cpp norm.cpp rope.cpp)
+  tenon_add_backend(${name} activation.cpp attention.cpp attention_cache.cpp attention_stream.cpp
+                    attention_tiled.cpp backend.cpp convert.cpp linear.cpp norm.cpp rope.cpp)
   # Without contraction, a formula gives the same bits wherever it is inlined. Loops that matter are
   # vectorised and unrolled in the source, so -O3 would only add compile time.
   target_compile_options(tenon_${name} PRIVATE -ffp-contract=off -fno-math-errno

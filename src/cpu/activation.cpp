@@ -33,8 +33,9 @@ TENON_INLINE Floats gated(const ops::ActivationProblem& p, Floats g, Floats u) {
   return g * sigmoid(g) * u;
 }
 
+/// The problem is a copy so that the compiler knows that no store changes it.
 template <class T>
-void activate(const ops::ActivationProblem& p, int64_t row, int64_t begin) {
+void activate(const ops::ActivationProblem p, int64_t row, int64_t begin) {
   const T* gate = p.x.row<T>(row / p.inner_rows, row % p.inner_rows);
   const T* up = gate + p.width;
   T* out = p.out.row<T>(row / p.inner_rows, row % p.inner_rows);

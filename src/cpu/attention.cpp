@@ -1,5 +1,5 @@
-// Attention (tenon/attention.h has the formula): the schedule, the walk through the cache, and the last step
-// of each row. Also the merge of two results.
+// Attention (tenon/attention.h has the formula): the schedule and the last step of each row. Also the merge
+// of two results.
 //
 // The rows of each sequence and KV head are cut into panels, so that the query heads of a group read their
 // keys once. A job with a few rows goes to attention_stream.cpp, any other to attention_tiled.cpp. When that
@@ -16,20 +16,6 @@ namespace {
 constexpr int kWantedJobs = 48;
 constexpr int kMostSplits = 16;
 constexpr int kLeastSplitKeys = 4 * kBlockKeys;
-
-alignas(kCacheLine) constexpr uint16_t kZeroRow[kMaxHeadSize] = {};
-
-template <class Element>
-void gather(Element* target, const ops::CacheSide& side, const void* source) {
-  const auto* elements = static_cast<const Element*>(source);
-  const int size = side.head_size;
-  constexpr int kRun = 16 / sizeof(Element);
-  if ((1 << side.dim_shift) == kRun) {
-    for (int d = 0; d < size; d += kRun) std::memcpy(target + d, elements + side.dim_offset(d), 16);
-  } else {
-    for (int d = 0; d < size; ++d) std::memcpy(target + d, elements + side.dim_offset(d), sizeof(Element));
-  }
-}
 
 /// Floats in one row of partial results: its values, then its softmax state in a vector of its own.
 int64_t partial_size(const AttentionProblem& p) { return round_up(p.kv.v.head_size, kLanes) + kLanes; }
@@ -186,45 +172,6 @@ void merge_row(const ops::MergeProblem& p, int token, int head) {
 }
 
 }  // namespace
-
-void KeyBlock::locate(const AttentionProblem& p, const ops::CacheSide& side, const AttentionJob& job,
-                      int first) {
-  count = ops::clamped(job.keys.end - first, 0, kBlockKeys);
-  for (int key = 0; key < kBlockKeys; key += kLanes) store(scales + key, splat(1));
-  const int64_t element_bytes = size_of(p.kv.dtype);
-  for (int key = 0; key < count;) {
-    const auto [block, first_token] = p.place(job.sequence, first + key);
-    const int in_page = p.paged ? smaller(count - key, p.kv.page.value - first_token) : count;
-    for (int token = first_token; token < first_token + in_page; ++token, ++key) {
-      rows[key] =
-          static_cast<const char*>(side.data) + side.offset(block, job.kv_head, token) * element_bytes;
-      if (side.token_scales) scales[key] = *side.scale_at(block, job.kv_head, token);
-    }
-  }
-  for (int key = count; key < kBlockKeys; ++key) rows[key] = kZeroRow;
-}
-
-void KeyBlock::make_readable(const AttentionProblem& p, const ops::CacheSide& side, Buffer& buffer) {
-  const bool fp8 = ops::is_fp8(p.kv.dtype);
-  const int size = side.head_size, padded = round_up(size, kRunLength);
-  if (!fp8 && side.row_major() && size == padded) return;
-  for (int key = 0; key < count; ++key) {
-    uint16_t* target = buffer[key];
-    if (size != padded) store_bytes(target + padded - kRunLength, Bits{});
-    if (fp8) {  // Both 16-bit types hold every fp8 number exactly.
-      uint8_t codes[kMaxHeadSize];
-      if (!side.row_major()) gather(codes, side, rows[key]);
-      alignas(kCacheLine) float values[kMaxHeadSize];
-      read_row(values, side.row_major() ? rows[key] : codes, p.kv.dtype, size);
-      write_row(target, p.dtype, values, size);
-    } else if (side.row_major()) {
-      std::memcpy(target, rows[key], sizeof(uint16_t) * size);
-    } else {
-      gather(target, side, rows[key]);
-    }
-    rows[key] = target;
-  }
-}
 
 void deliver_row(const AttentionProblem& p, const AttentionJob& job, int row, const float* values,
                  SoftmaxState state) {

@@ -89,6 +89,10 @@ struct KeyBlock {
   /// Finds the job's keys from `first` on; there may be none.
   void locate(const AttentionProblem& p, const ops::CacheSide& side, const AttentionJob& job, int first);
 
+  WantedRows wanted(const AttentionProblem& p, const ops::CacheSide& side) const {
+    return {rows, rows + (side.row_major() ? count : 0), int64_t{side.head_size} * size_of(p.kv.dtype)};
+  }
+
   using Buffer = uint16_t[kBlockKeys][kMaxHeadSize];
   /// Makes each row contiguous, of q's type, and padded with zeros to whole runs. The rows of most caches
   /// are so already; others are copied to `buffer`.

@@ -40,8 +40,9 @@ class StreamAttention {
       }
       keys_.locate(p_, p_.kv.k, job_, first + kBlockKeys);
       values_.make_readable(p_, p_.kv.v, buffer_);
+      WantedRows wanted = keys_.wanted(p_, p_.kv.k);
       for (int row = 0; row < job_.rows; row += kPassRows) {
-        with_constant<kPassRows>(job_.rows - row, [&](auto rows) { add_values<rows>(row); });
+        with_constant<kPassRows>(job_.rows - row, [&](auto rows) { add_values<rows>(row, wanted); });
       }
     }
     for (int row = 0; row < job_.rows; ++row) {
@@ -51,15 +52,14 @@ class StreamAttention {
 
  private:
   void multiply_keys() {
+    WantedRows wanted = values_.wanted(p_, p_.kv.v);
+    const int pace = ceil_div(kLanes, job_.rows * ceil_div(p_.kv.k.head_size, kRunLength));
     const int size = p_.kv.k.head_size;
     for (int first = 0; first < keys_.count; first += kLanes) {
-      for (int d = 0; d < 2 * value_size_; d += kCacheLine) {
-        TENON_UNROLL
-        for (int key = 0; key < kLanes; ++key) prefetch(values_.rows[first + key], d);
-      }
       for (int row = 0; row < job_.rows; ++row) {
         Floats products[kLanes] = {};
         for (int d = 0; d < size; d += kRunLength) {
+          wanted.prefetch_next(pace);
           const Run<T> q = queries_[row][d / kRunLength];
           TENON_UNROLL
           for (int key = 0; key < kLanes; ++key) {
@@ -104,11 +104,12 @@ class StreamAttention {
   }
 
   template <int kRows>
-  void add_values(int first_row) {
+  void add_values(int first_row, WantedRows& wanted) {
+    const int pace = ceil_div(8 * kRunLength, value_size_);
     for (int d = 0; d < value_size_; d += kRunLength) {
       Floats low[kRows] = {}, high[kRows] = {};
       for (int key = 0; key < values_.count; ++key) {
-        prefetch(keys_.rows[key], int64_t{2} * d);
+        if (key % 8 == 0) wanted.prefetch_next(pace);
         const T* v = values_.row<T>(key) + d;
         const Floats v_low = load(v), v_high = load(v + kLanes);
         TENON_UNROLL

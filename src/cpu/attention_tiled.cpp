@@ -37,6 +37,7 @@ class TiledAttention {
     keys_.locate(p_, p_.kv.k, job_, job_.keys.begin);
     for (int first = job_.keys.begin; first < job_.keys.end; first += kBlockKeys) {
       values_.locate(p_, p_.kv.v, job_, first);
+
       keys_.make_readable(p_, p_.kv.k, buffer_);
       multiply_keys();
       const bool as_they_are = scoring_.leaves_products(job_, first, first + keys_.count);
@@ -45,6 +46,7 @@ class TiledAttention {
         weigh(row);
       }
       keys_.locate(p_, p_.kv.k, job_, first + kBlockKeys);
+
       values_.make_readable(p_, p_.kv.v, buffer_);
       add_values();
     }
@@ -53,6 +55,7 @@ class TiledAttention {
 
  private:
   void multiply_keys() {
+    WantedRows wanted = values_.wanted(p_, p_.kv.v);
     const int words = ceil_div(p_.kv.k.head_size, kElements), keys = round_up(keys_.count, kTileRows);
     for (int first = 0; first < words; first += kStageWidth) {
       const int depth = smaller(kStageWidth, words - first);
@@ -60,11 +63,18 @@ class TiledAttention {
         const T* k = keys_.row<T>(key);
         for (int word = 0; word < depth; word += kLanes) {
           const int64_t d = int64_t{first + word} * kElements;
-          prefetch(values_.rows[key], 2 * d);
+
           store(stage_[key] + word, Words::from_row(k + d, kRunLength));
         }
       }
-      PanelProduct<Words>::run(scores_[0], stage_[0], queries_[first], keys, depth, job_.rows, first > 0);
+      const PanelProduct product{.c = scores_[0],
+                                 .a = stage_[0],
+                                 .b = queries_[first],
+                                 .rows = keys,
+                                 .depth = depth,
+                                 .tokens = job_.rows,
+                                 .add = first > 0};
+      product.run<Words>(wanted);
     }
   }
 
@@ -118,20 +128,24 @@ class TiledAttention {
   }
 
   void add_values() {
+    WantedRows wanted = keys_.wanted(p_, p_.kv.k);
     const int size = p_.kv.v.head_size, depth = ceil_div(values_.count, kElements);
     for (int first = 0; first < size; first += kStageWidth) {
       const int width = round_up(smaller(kStageWidth, size - first), kTileRows);
       for (int word = 0; word < depth; ++word) {
         const T* v[kElements];
         TENON_UNROLL
-        for (int i = 0; i < kElements; ++i) {
-          v[i] = values_.row<T>(word * kElements + i);
-          for (int d = first; d < first + width; d += kCacheLine / 2)
-            prefetch(keys_.rows[word * kElements + i], int64_t{2} * d);
-        }
+        for (int i = 0; i < kElements; ++i) v[i] = values_.row<T>(word * kElements + i);
         for (int d = 0; d < width; d += kLanes) store(stage_[word] + d, Words::from_columns(v, first + d));
       }
-      PanelProduct<Words, true>::run(outputs_[first], stage_[0], scores_[0], width, depth, job_.rows, true);
+      const PanelProduct product{.c = outputs_[first],
+                                 .a = stage_[0],
+                                 .b = scores_[0],
+                                 .rows = width,
+                                 .depth = depth,
+                                 .tokens = job_.rows,
+                                 .add = true};
+      product.run<Words, true>(wanted);
     }
   }
 
@@ -153,6 +167,7 @@ class TiledAttention {
   alignas(kCacheLine) int positions_[kPanel];
   alignas(kCacheLine) KeyBlock::Buffer buffer_;
   KeyBlock keys_, values_;
+
   const AttentionProblem& p_;
   const AttentionJob& job_;
   const Scoring scoring_;

@@ -2,12 +2,16 @@
 // `count` is how many elements are left in the row: lanes past it load as zero and are not stored.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/simd.h"
 
 namespace tenon::cpu {
 
 enum class Bf16 : uint16_t {};
 enum class F16 : uint16_t {};
+enum class E4m3fn : uint8_t {};    ///< Bias 7, with NaN at both signs of 0x7F
+enum class E4m3fnuz : uint8_t {};  ///< Bias 8, with NaN in place of -0
 
 /// The magnitude of a float narrower than fp32. Infinity, NaN and overflow are left to the caller.
 template <int kMantissa, int kBias>
@@ -34,9 +38,14 @@ TENON_INLINE Ints is_nan(Floats x) { return as<Ints>(abs(x)) > as<int>(kInfinity
 
 TENON_INLINE Floats decode(Halves code, Bf16 /*type*/) { return as<Floats>(widen(code) << 16); }
 TENON_INLINE Halves encode(Floats x, Bf16 /*type*/) {
+#ifdef __AVX512BF16__
+  // The instruction takes subnormal numbers as zero.
+  constexpr int kSubnormal = 0x20;
+  if (_mm512_fpclass_ps_mask(x, kSubnormal) == 0) [[likely]]
+    return as<Halves>(_mm512_cvtneps_pbh(x));
+#endif
   const Bits bits = as<Bits>(x);
-  const Bits rounded = is_nan(x) ? bits | 0x400000 : bits + 0x7FFF + ((bits >> 16) & 1);
-  return __builtin_convertvector(rounded >> 16, Halves);
+  return narrow((is_nan(x) ? bits | 0x400000 : bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
 #if defined(__AVX512F__)
@@ -63,19 +72,46 @@ TENON_INLINE Halves encode(Floats x, F16 /*type*/) {
 }
 #endif
 
-TENON_INLINE Floats load(const float* source, int64_t count = kLanes) {
-  return load_bytes<Floats>(source, 4 * count);
+/// For an x that the type holds exactly.
+TENON_INLINE Halves encode_exact(Floats x, Bf16 /*type*/) { return narrow(as<Bits>(x) >> 16); }
+TENON_INLINE Halves encode_exact(Floats x, F16 type) { return encode(x, type); }
+
+/// Moved into the fields of an fp16, an fp8 number differs from it by the bias alone, subnormals included.
+template <class Fp8>
+TENON_INLINE Floats decode(Bytes stored, Fp8 /*type*/) {
+  constexpr bool kFnuz = std::is_same_v<Fp8, E4m3fnuz>;
+  const Halves code = widen_to_halves(stored);
+  const Halves nan = as<Halves>(kFnuz ? code == 0x80 : (code & 0x7F) == 0x7F);
+  return decode(((code + (code & 0x80)) << 7) | nan, F16{}) * (kFnuz ? 0x1p7F : 0x1p8F);
 }
-TENON_INLINE void store(float* target, Floats x, int64_t count = kLanes) {
-  store_bytes(target, x, 4 * count);
+/// Saturates.
+template <class Fp8>
+  requires(sizeof(Fp8) == 1)
+TENON_INLINE Bytes encode(Floats x, Fp8 /*type*/) {
+  constexpr bool kFnuz = std::is_same_v<Fp8, E4m3fnuz>;
+  constexpr float kMost = ops::fp8_max(kFnuz ? DType::E4M3FNUZ : DType::E4M3FN);
+  const Bits magnitude = SmallFloat<3, (kFnuz ? 8 : 7)>::encode(min(abs(x), splat(kMost)));
+  Bits code = magnitude | ((as<Bits>(x) & kSignBit) >> 24);
+  if constexpr (kFnuz) code = magnitude == 0 ? magnitude : code;
+  return __builtin_convertvector(narrow(is_nan(x) ? Bits{} + (kFnuz ? 0x80 : 0x7F) : code), Bytes);
 }
+
 template <class T>
 TENON_INLINE Floats load(const T* source, int64_t count = kLanes) {
-  return decode(load_bytes<Halves>(source, 2 * count), T{});
+  if constexpr (std::is_same_v<T, float>) {
+    return load_bytes<Floats>(source, 4 * count);
+  } else {
+    using Stored = std::conditional_t<sizeof(T) == 2, Halves, Bytes>;
+    return decode(load_bytes<Stored>(source, int64_t{sizeof(T)} * count), T{});
+  }
 }
 template <class T>
 TENON_INLINE void store(T* target, Floats x, int64_t count = kLanes) {
-  store_bytes(target, encode(x, T{}), 2 * count);
+  if constexpr (std::is_same_v<T, float>) {
+    store_bytes(target, x, 4 * count);
+  } else {
+    store_bytes(target, encode(x, T{}), int64_t{sizeof(T)} * count);
+  }
 }
 
 /// What storing x as T and loading it again gives.
@@ -97,6 +133,12 @@ void with_16_bit_type(DType type, const F& body) {
 template <class F>
 void with_float_type(DType type, const F& body) {
   type == DType::F32 ? body(float{}) : with_16_bit_type(type, body);
+}
+
+/// The same for either flavour of fp8.
+template <class F>
+void with_fp8_type(DType type, const F& body) {
+  type == DType::E4M3FN ? body(E4m3fn{}) : body(E4m3fnuz{});
 }
 
 /// Where element `index` of an array of `type` is.

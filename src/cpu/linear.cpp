@@ -43,34 +43,42 @@ void finish(const LinearProblem& p, int64_t token, int64_t first_row, int count,
 
 constexpr int kMostStreamTokens = kLanes / 2;
 constexpr int kStreamBlock = 16;
-constexpr int kPassRows = 4;
 constexpr int kPassTokens = kLanes == 16 ? 4 : 2;
+constexpr int64_t kPrefetchDistance = 8192;
 
 bool streams(const LinearProblem& p) { return p.m <= kMostStreamTokens; }
 
-/// The sums of kTokens tokens with kPassRows weight rows. Past the last row, the last is read again.
-template <class T, bool kShuffled, int kTokens>
+/// The sums of kTokens tokens with kRows weight rows. Past the last row, the last is read again.
+template <class T, bool kShuffled, int kTokens, int kRows>
 void stream_pass(const LinearProblem& p, int first_token, int64_t first_row, float (*out)[kStreamBlock]) {
-  const T *x[kTokens], *weights[kPassRows];
+  const int64_t k = p.k, stride = p.weight.outer_stride;
+  const T* x[kTokens];
   TENON_UNROLL
   for (int t = 0; t < kTokens; ++t) x[t] = p.x.row<T>(first_token + t);
-  TENON_UNROLL
-  for (int r = 0; r < kPassRows; ++r) {
-    const int row = static_cast<int>(smaller<int64_t>(first_row + r, p.n - 1));
-    weights[r] = static_cast<const T*>(p.weight.data) + p.weight_row(row);
-  }
-  const int64_t k = p.k;
-  const int64_t ahead = kShuffled ? 2 * k * kStreamBlock : 2 * p.weight.outer_stride * kPassRows;
 
-  Floats sums[kTokens][kPassRows] = {};
+  // Prefetches go through memory in order, whatever order the passes read it in: that doubles the bandwidth.
+  // Only if the rows have gaps between them does each prefetch for the row a block below it.
+  const bool dense = kShuffled || stride == k;
+  const int64_t pace = dense ? 2 * kRows : 2;
+  const int64_t ahead = 2 * (first_row + (kShuffled ? kStreamBlock : kRows)) * k + kPrefetchDistance;
+  const T* weights[kRows];
+  const void* upcoming[kRows];
+  TENON_UNROLL
+  for (int64_t r = 0; r < kRows; ++r) {
+    weights[r] = static_cast<const T*>(p.weight.data) +
+                 p.weight_row(static_cast<int>(smaller<int64_t>(first_row + r, p.n - 1)));
+    upcoming[r] = dense ? beyond(p.weight.data, ahead + 2 * r * kRunLength)
+                        : beyond(weights[r], 2 * stride * kStreamBlock);
+  }
+
+  Floats sums[kTokens][kRows] = {};
   const auto step = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
     Run<T> tokens[kTokens];
     TENON_UNROLL
     for (int t = 0; t < kTokens; ++t) tokens[t] = Run<T>(x[t] + column, count);
     TENON_UNROLL
-    for (int r = 0; r < kPassRows; ++r) {
-      // A cache line of the shuffled layout holds one chunk of all four rows.
-      prefetch(weights[r], ahead + 2 * (kShuffled ? 16 * (column + int64_t{r} * kChunk) : column));
+    for (int r = 0; r < kRows; ++r) {
+      prefetch(upcoming[r], pace * column);
       const Run<T> run(load_weights<kShuffled>(weights[r], column, count));
       TENON_UNROLL
       for (int t = 0; t < kTokens; ++t) sums[t][r] = run.multiply_add(tokens[t], sums[t][r]);
@@ -83,18 +91,25 @@ void stream_pass(const LinearProblem& p, int first_token, int64_t first_row, flo
   TENON_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     TENON_UNROLL
-    for (int r = 0; r < kPassRows; ++r) out[t][first_row % kStreamBlock + r] = sum_lanes(sums[t][r]);
+    for (int r = 0; r < kRows; ++r) out[t][first_row % kStreamBlock + r] = sum_lanes(sums[t][r]);
   }
 }
 
 template <class T, bool kShuffled>
 void stream_block(const LinearProblem& p, int64_t first_row) {
   alignas(kCacheLine) float sums[kMostStreamTokens][kStreamBlock];
-  for (int r = 0; r < kStreamBlock; r += kPassRows) {
-    for (int token = 0; token < p.m; token += kPassTokens) {
-      with_constant<kPassTokens>(p.m - token, [&](auto tokens) {
-        stream_pass<T, kShuffled, tokens>(p, token, first_row + r, sums + token);
-      });
+  if (!kShuffled && p.m == 1) {
+    // Memory is fastest when read in order, so take no more rows at once than the arithmetic needs.
+    constexpr int kRows = kLanes == 16 ? 1 : 2;
+    for (int r = 0; r < kStreamBlock; r += kRows) stream_pass<T, false, 1, kRows>(p, 0, first_row + r, sums);
+  } else {
+    constexpr int kRows = 4;
+    for (int r = 0; r < kStreamBlock; r += kRows) {
+      for (int token = 0; token < p.m; token += kPassTokens) {
+        with_constant<kPassTokens>(p.m - token, [&](auto tokens) {
+          stream_pass<T, kShuffled, tokens, kRows>(p, token, first_row + r, sums + token);
+        });
+      }
     }
   }
   const int rows = static_cast<int>(smaller<int64_t>(kStreamBlock, p.n - first_row));
@@ -111,81 +126,150 @@ void linear_stream(const LinearProblem& p) {
 // Tiled
 
 constexpr int kBlockRows = 64;
-constexpr int kMostGroupPanels = 4;
-constexpr int64_t kGroupBytes = 512 << 10;
+constexpr int kGroupTokens = 4 * kPanel;
 constexpr int64_t kSlabBytes = 2 << 20;
 
 /// How the tokens are cut up.
 struct Tiling {
   int64_t words = 0;       ///< In a row of x
   int64_t panel_size = 0;  ///< Words in a panel, with its padding
-  int64_t group_tokens = 0;
+
   int64_t slab_tokens = 0;
 
   explicit Tiling(const LinearProblem& p) {
     with_16_bit_type(p.dtype, [&]<class T>(T) { words = ceil_div<int64_t>(p.k, WordsOf<T>::kElements); });
     panel_size = round_up(larger<int64_t>(words, 1), kLanes) * kPanel;
-    const int64_t group_panels = ops::clamped<int64_t>(kGroupBytes / (4 * panel_size), 1, kMostGroupPanels);
-    group_tokens = group_panels * kPanel;
-    const int64_t slab_groups = larger<int64_t>(kSlabBytes / (4 * panel_size * group_panels), 1);
-    slab_tokens = smaller(slab_groups * group_tokens, round_up<int64_t>(p.m, kPanel));
+    const int64_t group_bytes = 4 * panel_size * (kGroupTokens / kPanel);
+    slab_tokens =
+        smaller(larger<int64_t>(kSlabBytes / group_bytes, 1) * kGroupTokens, round_up<int64_t>(p.m, kPanel));
   }
 };
 
-/// Stages kTileRows weight rows from `column` on, and prefetches the piece that follows.
-template <class T, bool kShuffled>
-void stage_weights(float* stage, const LinearProblem& p, int64_t first_row, int64_t column) {
-  constexpr int kElements = WordsOf<T>::kElements;
-  constexpr int64_t kColumns = int64_t{kStageWidth} * kElements;
-  const int64_t count = smaller(kColumns, p.k - column);
-  for (int r = 0; r < kTileRows; ++r, stage += kStageWidth) {
-    const int index = static_cast<int>(smaller<int64_t>(first_row + r, p.n - 1));
-    const T* row = static_cast<const T*>(p.weight.data) + p.weight_row(index);
-    for (int64_t i = 0; i < count; i += kRunLength) {
-      const int64_t next = column + kColumns + i;
-      prefetch(row, 2 * (kShuffled ? 16 * (next + int64_t{r} % 4 * kChunk) : next));
-      const Bits run = load_weights<kShuffled>(row, column + i, count - i);
-      if constexpr (kElements == 2) {
-        store_bytes(stage + i / 2, run);
-      } else {
-        store(stage + i, decode(half_of<0>(run), T{}));
-        store(stage + i + kLanes, decode(half_of<1>(run), T{}));
-      }
-    }
-  }
-}
-
+/// One item: a block of weight rows times a group of panels.
 template <class T>
-void multiply_block(const LinearProblem& p, const Tiling& tiling, const float* panels, int64_t first_token,
-                    int64_t first_row) {
+class BlockProduct {
   using Words = WordsOf<T>;
-  const int tokens = static_cast<int>(smaller(tiling.group_tokens, p.m - first_token));
-  const int rows = static_cast<int>(smaller<int64_t>(kBlockRows, p.n - first_row));
-  const auto stage_tile = p.shuffled ? stage_weights<T, true> : stage_weights<T, false>;
-  alignas(kCacheLine) float stage[kBlockRows][kStageWidth];
-  alignas(kCacheLine) float sums[kMostGroupPanels][kBlockRows][kPanel];
+  static constexpr int64_t kStepColumns = int64_t{kStageWidth} * Words::kElements;
 
-  // With K = 0 there is still one step, of no depth, which zeroes the sums.
-  for (int64_t word = 0; word == 0 || word < tiling.words; word += kStageWidth) {
-    const int depth = static_cast<int>(smaller<int64_t>(kStageWidth, tiling.words - word));
-    for (int panel = 0; panel * kPanel < tokens; ++panel) {
-      const float* x = panels + panel * tiling.panel_size + word * kPanel;
-      for (int r = 0; r < round_up(rows, kLanes); r += kTileRows) {
-        if (panel == 0) stage_tile(stage[r], p, first_row + r, word * Words::kElements);
-        PanelProduct<Words>::run(sums[panel][r], stage[r], x, kTileRows, depth,
-                                 smaller(kPanel, tokens - panel * kPanel), word > 0);
+ public:
+  BlockProduct(const LinearProblem& p, const Tiling& tiling, int64_t first_token, int first_row)
+      : p_(p),
+        tiling_(tiling),
+        first_token_(first_token),
+        first_row_(first_row),
+        tokens_(static_cast<int>(smaller<int64_t>(kGroupTokens, p.m - first_token))),
+        rows_(smaller(kBlockRows, p.n - first_row)) {}
+
+  /// `next_row` starts the block that this thread will probably take next.
+  void run(const float* panels, int next_row) {
+    const int64_t words = tiling_.words;
+    // With K = 0 there is still one step, of no depth, which zeroes the sums.
+    for (int64_t word = 0; word == 0 || word < words; word += kStageWidth) {
+      const int64_t column = word * Words::kElements;
+      const bool last_step = word + kStageWidth >= words;
+      p_.shuffled ? stage<true>(column) : stage<false>(column);
+      WantedRows wanted =
+          last_step ? want_weights(next_row, 0) : want_weights(first_row_, column + kStepColumns);
+      const float* next_step = panels + (last_step ? 0 : word + kStageWidth) * kPanel;
+      for (int token = 0; token < tokens_; token += kPanel) {
+        if (last_step && token == kPanel) wanted = want_outputs();
+        const float* x = panels + token / kPanel * tiling_.panel_size + word * kPanel;
+        const PanelProduct product{.c = sums_[token / kPanel][0],
+                                   .a = stage_[0],
+                                   .b = x,
+                                   .rows = rows_,
+                                   .depth = static_cast<int>(smaller<int64_t>(kStageWidth, words - word)),
+                                   .tokens = smaller(kPanel, tokens_ - token),
+                                   .add = word > 0,
+                                   .next_b = token + kPanel < tokens_ ? x + tiling_.panel_size : next_step};
+        product.run<Words>(wanted);
+      }
+    }
+    for (int token = 0; token < tokens_; token += kLanes) write(token);
+  }
+
+ private:
+  /// Past the last row, the last is read again.
+  const T* weight_row(int r) const {
+    return static_cast<const T*>(p_.weight.data) + p_.weight_row(first_row_ + smaller(r, rows_ - 1));
+  }
+  void* out_row(int token) const {
+    return element(p_.out.data, p_.out_dtype, p_.out.offset(first_token_ + token) + first_row_);
+  }
+
+  WantedRows want_weights(int first_row, int64_t column) {
+    const int rows = smaller(kBlockRows, p_.n - first_row);
+    const int64_t count = smaller(kStepColumns, p_.k - column), stride = p_.weight.outer_stride;
+    const T* first = static_cast<const T*>(p_.weight.data) + p_.weight_row(first_row);
+    for (int64_t r = 0; r < rows; ++r) {
+      // In the shuffled layout the pieces of 16 rows are one range, which is wanted in 16 parts.
+      wanted_[r] =
+          first + (p_.shuffled ? (r / 16 * p_.k + column) * 16 + r % 16 * count : r * stride + column);
+    }
+    return {wanted_, wanted_ + rows, 2 * count};
+  }
+  WantedRows want_outputs() {
+    const int64_t element_bytes = size_of(p_.out_dtype), stride = p_.out.outer_stride * element_bytes;
+    const char* first = static_cast<const char*>(out_row(0));
+    for (int token = 0; token < tokens_; ++token) wanted_[token] = first + token * stride;
+    return {wanted_, wanted_ + tokens_, rows_ * element_bytes};
+  }
+
+  template <bool kShuffled>
+  void stage(int64_t column) {
+    const int64_t count = smaller(kStepColumns, p_.k - column);
+    for (int r = 0; r < round_up(rows_, kTileRows); ++r) {
+      const T* row = weight_row(r);
+      const auto copy = [&](int64_t i, int64_t left) __attribute__((always_inline)) {
+        Words::store_run(stage_[r] + i / Words::kElements, load_weights<kShuffled>(row, column + i, left),
+                         T{});
+      };
+      if (count == kStepColumns) {
+        TENON_UNROLL
+        for (int64_t i = 0; i < kStepColumns; i += kRunLength) copy(i, kRunLength);
+      } else {
+        for (int64_t i = 0; i < count; i += kRunLength) copy(i, count - i);
       }
     }
   }
 
-  alignas(kCacheLine) float by_token[kLanes][kBlockRows];
-  for (int t = 0; t < tokens; t += kLanes) {
-    unpack_lanes(by_token, &sums[t / kPanel][0][t % kPanel], rows);
-    for (int lane = 0; lane < smaller(kLanes, tokens - t); ++lane) {
-      finish(p, first_token + t + lane, first_row, rows, by_token[lane]);
+  /// Writes the outputs of the kLanes tokens from `first` on.
+  void write(int first) {
+    const float* sums = &sums_[first / kPanel][0][first % kPanel];
+    const int tokens = smaller(kLanes, tokens_ - first);
+    if constexpr (Words::kElements == 2) {
+      // Rounding before the transposition halves its work.
+      if (p_.out_dtype == p_.dtype && !p_.bias && rows_ == kBlockRows && tokens == kLanes) {
+        T* out = static_cast<T*>(out_row(first));
+        const int64_t stride = p_.out.outer_stride;
+        for (int r = 0; r < kBlockRows; r += kRunLength) {
+          Floats block[kLanes];
+          TENON_UNROLL
+          for (int word = 0; word < kLanes; ++word, sums += 2 * kPanel) {
+            const Floats pair[] = {load(sums), load(sums + kPanel)};
+            block[word] = Words::from_floats(pair);
+          }
+          transpose(block);
+          TENON_UNROLL
+          for (int lane = 0; lane < kLanes; ++lane) store_bytes(out + lane * stride + r, block[lane]);
+        }
+        return;
+      }
     }
+    alignas(kCacheLine) float by_token[kLanes][kBlockRows];
+    unpack_lanes(by_token, sums, rows_);
+    for (int lane = 0; lane < tokens; ++lane)
+      finish(p_, first_token_ + first + lane, first_row_, rows_, by_token[lane]);
   }
-}
+
+  alignas(kCacheLine) float stage_[kBlockRows][kStageWidth];
+  alignas(kCacheLine) float sums_[kGroupTokens / kPanel][kBlockRows][kPanel];
+  const void* wanted_[kGroupTokens];
+  const LinearProblem& p_;
+  const Tiling& tiling_;
+  const int64_t first_token_;
+  const int first_row_, tokens_, rows_;
+};
 
 template <class T>
 void linear_tiled(const LinearProblem& p, float* slab) {
@@ -201,9 +285,11 @@ void linear_tiled(const LinearProblem& p, float* slab) {
         rows[lane] = p.x.row<T>(first + smaller(t + lane, tokens - 1));
       pack_lanes(lanes_of(t), rows, p.k);
     });
-    parallel_queue(ceil_div(tokens, tiling.group_tokens) * blocks, [&](int64_t item) {
-      const int64_t t = item / blocks * tiling.group_tokens;
-      multiply_block<T>(p, tiling, lanes_of(t), first + t, item % blocks * kBlockRows);
+    parallel_queue(ceil_div(tokens, kGroupTokens) * blocks, [&](int64_t item) {
+      const int64_t t = item / blocks * kGroupTokens;
+      const auto first_row = [&](int64_t of) { return static_cast<int>(of % blocks) * kBlockRows; };
+      BlockProduct<T>(p, tiling, first + t, first_row(item))
+          .run(lanes_of(t), first_row(item + thread_count()));
     });
   }
 }

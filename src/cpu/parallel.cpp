@@ -1,5 +1,8 @@
 #include "cpu/parallel.h"
 
+// Declared here because omp.h is private to each compiler, and clang-tidy cannot read GCC's.
+extern "C" int omp_get_max_threads();
+
 namespace tenon::cpu {
 namespace {
 
@@ -22,5 +25,7 @@ void parallel_queue(int64_t items, LoopBody body) {
 #pragma omp parallel for schedule(dynamic)
   for (int64_t item = 0; item < items; ++item) body(item);
 }
+
+int thread_count() { return omp_get_max_threads(); }
 
 }  // namespace tenon::cpu

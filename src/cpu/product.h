@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "cpu/convert.h"
+#include "cpu/prefetch.h"
 
 namespace tenon::cpu {
 
@@ -22,6 +23,12 @@ struct FloatWords {
   template <class T>
   TENON_INLINE static Floats from_row(const T* row, int64_t count) {
     return load(row, count);
+  }
+  /// Stores the words of a run, given the bits of its elements.
+  template <class T>
+  TENON_INLINE static void store_run(float* words, Bits run, T type) {
+    store(words, decode(half_of<0>(run), type));
+    store(words + kLanes, decode(half_of<1>(run), type));
   }
   /// Word l holds element `offset` + l of each of kElements rows.
   template <class T>
@@ -41,6 +48,7 @@ struct Bf16Words {
   TENON_INLINE static Floats from_row(const Bf16* row, int64_t count) {
     return load_bytes<Floats>(row, 2 * count);
   }
+  TENON_INLINE static void store_run(float* words, Bits run, Bf16 /*type*/) { store_bytes(words, run); }
   TENON_INLINE static Floats from_columns(const Bf16* const* rows, int offset) {
     return as<Floats>(widen(load_bytes<Halves>(rows[0] + offset)) |
                       widen(load_bytes<Halves>(rows[1] + offset)) << 16);
@@ -110,52 +118,72 @@ TENON_INLINE void with_constant(int count, const F& body) {
   body(std::integral_constant<int, kMost>{});
 }
 
-/// c[r][t] (+)= sum over d < depth of a(r, d) * b[d][t], for r < rows and the first `tokens` lanes t, rounded
-/// up to whole vectors. b and c are panels. a(r, d) is stage[r][d], or stage[d][r] if kTransposed.
-template <class Words, bool kTransposed = false>
+/// c[r][t] (+)= sum over d < depth of a[r][d] * b[d][t], for r < rows and t < tokens. b and c are panels and
+/// a is a stage. Rows are rounded up to a multiple of kTileRows, and tokens to whole vectors.
 struct PanelProduct {
-  static void run(float* c, const float* stage, const float* b, int rows, int depth, int tokens, bool add) {
+  float* c = nullptr;
+  const float* a = nullptr;
+  const float* b = nullptr;
+  int rows = 0, depth = 0, tokens = 0;
+  bool add = false;
+  const float* next_b = b;  ///< The b of the next product, which this one prefetches
+
+  /// With kTransposed, the stage holds a[d][r].
+  template <class Words, bool kTransposed = false>
+  void run(WantedRows& wanted) const {
+    constexpr int kMostVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;  // What the registers hold
     for (int row = 0; row < rows; row += kTileRows) {
       for (int t = 0; t < tokens; t += kMostVectors * kLanes) {
-        with_constant<kMostVectors>(ceil_div(tokens - t, kLanes), [&](auto vectors) {
-          // One vector of four rows would be too few sums to cover the latency of a multiply-add.
-          constexpr int kRows = vectors == 1 ? kTileRows : kTileRows / 2;
-          for (int64_t r = row; r < row + kTileRows; r += kRows) {
-            tile<kRows, vectors>(c + r * kPanel + t, stage + r * kRowStride, b + t, depth, add);
-          }
-        });
+        with_constant<kMostVectors>(ceil_div(tokens - t, kLanes),
+                                    [&](auto vectors) __attribute__((always_inline)) {
+                                      // One vector of four rows would be too few sums to cover the latency of
+                                      // a multiply-add.
+                                      constexpr int kRows = vectors == 1 ? kTileRows : kTileRows / 2;
+                                      for (int r = row; r < row + kTileRows; r += kRows)
+                                        tile<Words, kTransposed, kRows, vectors>(r, t, wanted);
+                                    });
       }
     }
   }
 
  private:
-  static constexpr int kMostVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;  // What the registers hold
-  static constexpr int64_t kRowStride = kTransposed ? 1 : kStageWidth;
-  static constexpr int64_t kDepthStride = kTransposed ? kStageWidth : 1;
+  template <class Words, bool kTransposed, int64_t kRows, int64_t kVectors>
+  TENON_INLINE void tile(int64_t row, int64_t token, WantedRows& wanted) const {
+    constexpr int64_t kRowStride = kTransposed ? 1 : kStageWidth,
+                      kDepthStride = kTransposed ? kStageWidth : 1;
+    constexpr int kPrefetchPeriod = 8;
+    const float *words = a + row * kRowStride, *panel = b + token;
+    float* out = c + row * kPanel + token;
+    // Every 16 rows of a prefetch another cache line of each row of next_b.
+    const int64_t to_next = 4 * (next_b - panel + smaller(row, int64_t{tokens - 1}) / 16 * 16);
 
-  template <int64_t kRows, int64_t kVectors>
-  TENON_INLINE static void tile(float* c, const float* a, const float* b, int depth, bool add) {
     Floats sums[kRows][kVectors];
     TENON_UNROLL
     for (int64_t r = 0; r < kRows; ++r) {
       TENON_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = add ? load(c + r * kPanel + v * kLanes) : Floats{};
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums[r][v] = add ? load(out + r * kPanel + v * kLanes) : Floats{};
     }
-    for (int d = 0; d < depth; ++d, a += kDepthStride, b += kPanel) {
-      Floats tokens[kVectors];
-      TENON_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) tokens[v] = load(b + v * kLanes);
-      TENON_UNROLL
-      for (int64_t r = 0; r < kRows; ++r) {
-        const Floats word = splat(a[r * kRowStride]);
+    for (int left = depth; left > 0; left -= kPrefetchPeriod) {
+      wanted.prefetch_next();
+      for (int step = smaller(kPrefetchPeriod, left); step > 0;
+           --step, words += kDepthStride, panel += kPanel) {
+        prefetch(panel, to_next);
+        Floats lanes[kVectors];
         TENON_UNROLL
-        for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = Words::multiply_add(tokens[v], word, sums[r][v]);
+        for (int64_t v = 0; v < kVectors; ++v) lanes[v] = load(panel + v * kLanes);
+        TENON_UNROLL
+        for (int64_t r = 0; r < kRows; ++r) {
+          const Floats word = splat(words[r * kRowStride]);
+          TENON_UNROLL
+          for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = Words::multiply_add(lanes[v], word, sums[r][v]);
+        }
       }
     }
     TENON_UNROLL
     for (int64_t r = 0; r < kRows; ++r) {
       TENON_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) store(c + r * kPanel + v * kLanes, sums[r][v]);
+      for (int64_t v = 0; v < kVectors; ++v) store(out + r * kPanel + v * kLanes, sums[r][v]);
     }
   }
 };

@@ -72,11 +72,10 @@ TENON_INLINE V load_bytes(const void* source, int64_t bytes = sizeof(V)) {
   if constexpr (sizeof(V) == 64) return as<V>(_mm512_maskz_loadu_epi8(mask, source));
   if constexpr (sizeof(V) == 32) return as<V>(_mm256_maskz_loadu_epi8(mask, source));
   if constexpr (sizeof(V) == 16) return as<V>(_mm_maskz_loadu_epi8(mask, source));
-#else
+#endif
   V part{};
   std::memcpy(&part, source, bytes);
   return part;
-#endif
 }
 
 template <class V>
@@ -87,13 +86,12 @@ TENON_INLINE void store_bytes(void* target, V value, int64_t bytes = sizeof(V)) 
   }
 #ifdef __AVX512F__
   const std::uint64_t mask = (std::uint64_t{1} << bytes) - 1;
-  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi8(target, mask, as<__m512i>(value));
-  if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi8(target, mask, as<__m256i>(value));
-  if constexpr (sizeof(V) == 16) _mm_mask_storeu_epi8(target, mask, as<__m128i>(value));
-#else
+  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(target, mask, as<__m512i>(value));
+  if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(target, mask, as<__m256i>(value));
+  if constexpr (sizeof(V) == 16) return _mm_mask_storeu_epi8(target, mask, as<__m128i>(value));
+#endif
   const V part = value;  // Taking the address of `value` itself would keep it in memory on both paths.
   std::memcpy(target, &part, bytes);
-#endif
 }
 
 inline constexpr int64_t kChunkBytes = 16;
@@ -114,12 +112,6 @@ TENON_INLINE Bits load_chunks(const void* first, int64_t stride, int64_t chunks)
 #endif
 }
 
-/// Asks for the cache line `bytes` past `base`, which need not be inside any object.
-TENON_INLINE void prefetch(const void* base, int64_t bytes = 0) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
-}
-
 // max and min return b if either argument is NaN.
 #if defined(__AVX512F__)
 TENON_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
@@ -127,15 +119,15 @@ TENON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a
 TENON_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 TENON_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 TENON_INLINE Bits widen(Halves x) { return as<Bits>(_mm512_cvtepu16_epi32(as<__m256i>(x))); }
-TENON_INLINE Bits widen(Bytes x) { return as<Bits>(_mm512_cvtepu8_epi32(as<__m128i>(x))); }
+TENON_INLINE Halves widen_to_halves(Bytes x) { return as<Halves>(_mm256_cvtepu8_epi16(as<__m128i>(x))); }
 #elif defined(__AVX2__)
 TENON_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 TENON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 TENON_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 TENON_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 TENON_INLINE Bits widen(Halves x) { return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x))); }
-TENON_INLINE Bits widen(Bytes x) {
-  return as<Bits>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(as<long long>(x))));
+TENON_INLINE Halves widen_to_halves(Bytes x) {
+  return as<Halves>(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(as<long long>(x))));
 }
 #else
 TENON_INLINE Floats splat(float x) { return Floats{x, x, x, x}; }
@@ -143,8 +135,20 @@ TENON_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 TENON_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 TENON_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 TENON_INLINE Bits widen(Halves x) { return __builtin_convertvector(x, Bits); }
-TENON_INLINE Bits widen(Bytes x) { return __builtin_convertvector(x, Bits); }
+TENON_INLINE Halves widen_to_halves(Bytes x) { return __builtin_convertvector(x, Halves); }
 #endif
+
+/// Each lane must fit 16 bits.
+TENON_INLINE Halves narrow(Bits x) {
+#if defined(__AVX512F__)
+  return as<Halves>(_mm512_cvtepi32_epi16(as<__m512i>(x)));
+#elif defined(__AVX2__)
+  const auto lanes = as<__m256i>(x);
+  return as<Halves>(_mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
+#else
+  return __builtin_convertvector(x, Halves);
+#endif
+}
 
 inline constexpr uint32_t kSignBit = 0x80000000U;
 
