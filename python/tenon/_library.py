@@ -1,6 +1,7 @@
 """Loads the compiled binding, which registers `torch.ops.tenon`."""
 
 import ctypes
+import functools
 import os
 from pathlib import Path
 
@@ -22,12 +23,22 @@ for _function in ("backends", "commit", "last_plan", "load_backend", "register",
 ops = torch.ops.tenon
 
 
-def _no_result(*_args: object, **_kwargs: object) -> None:
-    """Every operator writes into tensors that it is given, so tracing one has nothing to compute."""
+def _trace(operator: str, *args: object) -> None:
+    """Stand in for an operator on tensors that have no data. It returns nothing, so this computes nothing.
+
+    A single meta tensor among real ones also leads here, and must not pass for a call that ran.
+    """
+    schema = getattr(ops, operator).default._schema
+    names = (argument.name for argument in schema.arguments)
+    devices = {name: arg.device for name, arg in zip(names, args, strict=False) if torch.is_tensor(arg)}
+    real = [device for device in devices.values() if device.type != "meta"]
+    for name, device in devices.items():
+        if real and device != real[0]:
+            raise ValueError(f"{operator}: {name} is on {device}, expected {real[0]}")
 
 
 _registered = control.tenon_register().decode()
 if _registered.startswith("!"):
     raise ImportError(_registered[1:])
 for _operator in _registered.split():
-    torch.library.register_fake(f"tenon::{_operator}", _no_result)
+    torch.library.register_fake(f"tenon::{_operator}", functools.partial(_trace, _operator))

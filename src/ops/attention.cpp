@@ -121,7 +121,8 @@ Status attention(const AttentionArgs& args, const Context& context) {
   using namespace ops;
   return Call::guard("attention", context, [&](Call& call) {
     const Argument q = call.input("q", args.q).type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
-    q.size_in(0, 0, kMaxLength).size_in(1, 1, 1 << 15).size_in(2, 1, kMaxHeadSize);
+    q.size_in(1, 1, kMaxLength).size_in(2, 1, kMaxHeadSize);
+    if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
     AttentionProblem p;
     p.dtype = q.dtype();
     p.tokens = q.size(0);

@@ -42,6 +42,10 @@ inline constexpr int kMaxLength = 1 << 29;
 /// The least amax that a computed scale is taken from, so that a row of zeros has a positive scale.
 inline constexpr float kMinAmax = 1e-10F;
 
+inline bool is_aligned(const void* pointer, int64_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
+}
+
 /// Contiguous rows found by two indices, such as (token, head).
 struct Rows {
   void* data = nullptr;
@@ -57,7 +61,7 @@ struct Rows {
   }
   /// Whether every row starts on a multiple of `elements` elements of `element_bytes` each.
   bool aligned(int64_t element_bytes, int64_t elements = 8) const {
-    return reinterpret_cast<std::uintptr_t>(data) % (element_bytes * elements) == 0 &&
+    return is_aligned(data, element_bytes * elements) &&
            outer_stride % elements == 0 && inner_stride % elements == 0;
   }
 };

@@ -1,0 +1,45 @@
+# libtenon_cuda.so: src/gpu/ for each architecture, and src/hopper/ if sm_90a is among them.
+set(default_architectures 80 90a)
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+  OUTPUT_VARIABLE cards RESULT_VARIABLE no_driver ERROR_QUIET)
+string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
+if(cards AND NOT no_driver)
+  string(REPLACE "9.0" "90a" cards "${cards}")
+  string(REPLACE "." "" default_architectures "${cards}")
+  list(REMOVE_DUPLICATES default_architectures)
+endif()
+set(TENON_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
+  "CUDA architectures, 80 or later; the default is the cards present, or 80;90a without any")
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(CMAKE_CUDA_COMPILER nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin REQUIRED)
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake 3.25 does not know 90a.
+enable_language(CUDA)
+unset(CMAKE_CUDA_STANDARD_DEFAULT)  # CMake 3.25.1 cannot ask nvcc for C++20, so the flag is given by hand.
+
+tenon_add_backend(cuda)
+set_target_properties(tenon_cuda PROPERTIES LINKER_LANGUAGE CUDA)
+install(TARGETS tenon_cuda LIBRARY DESTINATION lib)
+
+function(tenon_add_cuda_kernels name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${name} PRIVATE include src)
+  target_compile_definitions(${name} PRIVATE TENON_BACKEND_NAME="cuda")
+  target_compile_options(${name} PRIVATE -std=c++20 -Xptxas=-warn-spills $<$<BOOL:${TENON_WERROR}>:-Werror=all-warnings>)
+  foreach(architecture IN LISTS architectures)
+    if(architecture LESS 80)
+      message(FATAL_ERROR "Tenon needs sm_80 or later, not sm_${architecture}; set TENON_GPU=none")
+    endif()
+    target_compile_options(${name} PRIVATE -gencode=arch=compute_${architecture},code=sm_${architecture})
+  endforeach()
+  target_link_libraries(tenon_cuda PRIVATE ${name})
+endfunction()
+
+tenon_add_cuda_kernels(tenon_cuda_gpu "${TENON_CUDA_ARCHITECTURES}" ${TENON_GPU_SOURCES})
+if(90a IN_LIST TENON_CUDA_ARCHITECTURES)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS src/hopper/*.cu)
+  tenon_add_cuda_kernels(tenon_cuda_hopper 90a ${hopper_sources})
+  target_compile_definitions(tenon_cuda_gpu PRIVATE TENON_HOPPER)
+endif()

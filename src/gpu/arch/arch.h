@@ -1,0 +1,37 @@
+// The vendor layer: all that the kernels of src/gpu/ know about the hardware. Each vendor has three files:
+//
+//   instructions.h  one function for each instruction used; the host wave model replaces this file
+//   runtime.h       devices, launches and copies; the model replaces this one too
+//   wave.h          the vocabulary below, built from those instructions
+//
+// Lanes. A wave of kWave lanes is a grid of kLaneRows rows (8 on NVIDIA, 16 on AMD) by 4 quads.
+//
+// Matrix product. mma<T>(tile, x, y) adds X Y^T to a tile, where X is 16 x 32 and Y is kLaneRows x 32:
+//   x[i]          holds X[lane_row + i * kLaneRows][8 * quad ... 8 * quad + 7]
+//   y             holds Y[lane_row][8 * quad ... 8 * quad + 7]
+//   tile.v[i][j]  is the product of row lane_row + i * kLaneRows of X and row kLaneColumns * quad + j of Y
+// So an operand is one 16-byte load from a row-major matrix, and a lane's results lie in the rows that it
+// supplies to X: one product feeds the next without crossing lanes.
+//
+// Launch order. A kernel may start before its predecessor in the stream has finished. It must call
+// await_inputs() before it touches global memory; prefetch() is allowed earlier.
+#pragma once
+
+// IWYU pragma: begin_exports
+#if defined(TENON_WAVE_MODEL)
+#include "wave_model/instructions.h"
+#include "wave_model/runtime.h"
+#elif defined(__HIP__)
+#include "gpu/arch/amd/instructions.h"
+#include "gpu/arch/amd/runtime.h"
+#else
+#include "gpu/arch/cuda/instructions.h"
+#include "gpu/arch/cuda/runtime.h"
+#endif
+
+#if defined(__HIP__) || defined(TENON_MODEL_GFX942)
+#include "gpu/arch/amd/wave.h"
+#else
+#include "gpu/arch/cuda/wave.h"
+#endif
+// IWYU pragma: end_exports

@@ -1,0 +1,110 @@
+// The PTX instructions that src/gpu/ uses, for sm_80 and later.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "gpu/arch/types.h"
+
+#define TENON_DEVICE __device__ __forceinline__
+#define TENON_UNROLL _Pragma("unroll")
+
+namespace tenon::gpu {
+
+TENON_DEVICE void wave_sync() { __syncwarp(); }
+
+TENON_DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
+TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// For data that is read once. It stays out of L1, and L2 fetches its whole line.
+TENON_DEVICE Words<4> load_once(const Words<4>* address) {
+  Words<4> r;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r.word[0]), "=r"(r.word[1]), "=r"(r.word[2]), "=r"(r.word[3])
+               : "l"(address));
+  return r;
+}
+TENON_DEVICE Words<2> load_once(const Words<2>* address) {
+  Words<2> r;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(r.word[0]), "=r"(r.word[1])
+               : "l"(address));
+  return r;
+}
+
+TENON_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TENON_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Rounds to nearest even.
+template <class T>
+TENON_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+TENON_DEVICE float half_to_float(std::uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+namespace ptx {
+
+TENON_DEVICE uint32_t shfl_idx(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
+TENON_DEVICE uint32_t shfl_bfly(uint32_t value, int mask) { return __shfl_xor_sync(~0U, value, mask); }
+
+/// Each nibble of `selector` picks a byte of (a, b); its bit 3 spreads that byte's sign instead.
+TENON_DEVICE uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
+  return a;
+}
+
+template <class T>
+TENON_DEVICE uint32_t mul_pair(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));  // sm_80 has no bf16 mul.
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+TENON_DEVICE uint32_t cvt_satfinite_e4m3x2(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+#define TENON_MMA(type)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+      : "+f"(c[0][0]), "+f"(c[0][1]), "+f"(c[1][0]), "+f"(c[1][1])                          \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]))
+
+template <class T>
+TENON_DEVICE void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    TENON_MMA("bf16");
+  } else {
+    TENON_MMA("f16");
+  }
+}
+#undef TENON_MMA
+
+}  // namespace ptx
+}  // namespace tenon::gpu

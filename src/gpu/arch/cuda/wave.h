@@ -1,0 +1,58 @@
+// The vocabulary of arch.h on NVIDIA.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/arch/types.h"
+
+namespace tenon::gpu {
+
+inline constexpr int kWave = 32;
+inline constexpr int kLaneRows = 8;
+inline constexpr int kRowsPerLane = 2;
+inline constexpr int kLaneColumns = 2;
+inline constexpr int kQuadStride = 1;  ///< The distance between lanes of one row
+inline constexpr float kFp8Max = 448;
+
+struct Tile {
+  float v[kRowsPerLane][kLaneColumns];
+};
+
+TENON_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWave); }
+TENON_DEVICE int lane_row() { return lane() / 4; }
+TENON_DEVICE int lane_quad() { return lane() % 4; }
+
+TENON_DEVICE uint32_t shuffle_word(uint32_t value, int source) { return ptx::shfl_idx(value, source); }
+TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) { return ptx::shfl_bfly(value, mask); }
+
+template <class T>
+TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
+  // The instruction numbers a lane's elements differently, but it does so alike for both operands.
+  TENON_UNROLL
+  for (int w = 0; w < 4; w += 2) {
+    ptx::mma_m16n8k16<T>(tile.v, {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]},
+                         {y.word[w], y.word[w + 1]});
+  }
+}
+
+/// Half `i` of a, below half `j` of b.
+TENON_DEVICE uint32_t join_halves(uint32_t a, int i, uint32_t b, int j) {
+  return ptx::prmt(a, b, 0x5410 + 0x22 * i + 0x2200 * j);
+}
+
+/// fp8 byte `i` of a, below byte `j` of b, each as a T. The NaN code reads as 480.
+template <class T>
+TENON_DEVICE uint32_t widen_fp8(uint32_t a, int i, uint32_t b, int j) {
+  // Move the sign, exponent and mantissa to their places, then mend the bias with a power of two.
+  const uint32_t extended = ptx::prmt(a, b, 0xc480 + 0x11 * i + 0x1100 * j);
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return ptx::mul_pair<T>((extended << 4) & 0x87f087f0U, 0x7b807b80U);  // 2^120
+  } else {
+    return ptx::mul_pair<T>((extended << 7) & 0xbf80bf80U, 0x5c005c00U);  // 2^8
+  }
+}
+
+/// Two fp8 bytes, rounded to nearest even and saturated.
+TENON_DEVICE uint32_t narrow_fp8(float low, float high) { return ptx::cvt_satfinite_e4m3x2(low, high); }
+
+}  // namespace tenon::gpu

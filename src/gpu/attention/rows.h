@@ -1,0 +1,57 @@
+// How query rows are dealt to tiles.
+#pragma once
+
+#include "gpu/attention/softmax.h"
+
+namespace tenon::gpu {
+
+/// The query heads that share a KV head are packed into one matrix, so that they share each load of its keys:
+/// row r is query r / group, and the group's head r % group.
+struct PackedRow {
+  bool live;
+  int query, token, head;
+
+  /// A row past the sequence's last stands in for that one.
+  TENON_DEVICE PackedRow(const AttentionProblem& p, const Sequence& s, int kv_head, int row)
+      : live(row < s.queries * p.group) {
+    row = smaller(row, s.queries * p.group - 1);
+    query = row / p.group;
+    token = s.first_query + query;
+    head = kv_head * p.group + row - query * p.group;
+  }
+};
+
+/// The last index below `count` whose start(index), which never falls, is at most `value`.
+template <class Start>
+TENON_DEVICE int last_at_most(int count, int value, Start start) {
+  int low = 0;
+  for (int high = count - 1; low < high;) {
+    const int middle = (low + high + 1) / 2;
+    if (start(middle) <= value) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+/// Numbers the tiles of a ragged batch without a prefix sum: sequence b starts at slot (its first row) / rows + b,
+/// which leaves it room for all its tiles and at most one slot to spare.
+struct TileSlots {
+  int rows_per_query;
+  int tile_rows;
+
+  TENON_INLINE int64_t count(const AttentionProblem& p) const {
+    return int64_t{p.tokens} * rows_per_query / tile_rows + p.batch;
+  }
+  TENON_DEVICE int first(const AttentionProblem& p, int b) const {
+    const int query = p.cu_seqlens_q != nullptr ? clamped(p.cu_seqlens_q[b], 0, p.tokens) : b * p.max_queries;
+    return query * rows_per_query / tile_rows + b;
+  }
+  TENON_DEVICE int owner(const AttentionProblem& p, int slot) const {
+    return last_at_most(p.batch, slot, [&](int b) { return first(p, b); });
+  }
+};
+
+}  // namespace tenon::gpu

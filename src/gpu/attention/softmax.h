@@ -1,0 +1,148 @@
+// Scores, masks and the running softmax, for every attention kernel. Scores are held as Tiles whose rows are
+// queries and whose columns are keys, and logarithms are base 2 until a result is written.
+#pragma once
+
+#include "gpu/elements.h"
+#include "ops/problem/attention.h"
+
+namespace tenon::gpu {
+
+using ops::AttentionProblem;
+using ops::KeyRange;
+using ops::Sequence;
+
+inline constexpr float kLog2E = 1.44269504F;
+inline constexpr float kLn2 = 0.69314718F;
+
+/// A scale that is one number for the whole cache, or 1.
+TENON_DEVICE float common_scale(const ops::CacheSide& side) {
+  return side.scale != nullptr && !side.token_scales ? *side.scale : 1.0F;
+}
+
+/// What a lane needs to know about its rows of the scores.
+struct QueryRows {
+  int position[kRowsPerLane];
+  float slope[kRowsPerLane];
+
+  TENON_DEVICE void set(int i, const AttentionProblem& p, const Sequence& s, int query, int head) {
+    position[i] = s.position(query);
+    slope[i] = p.slope(s.index, head) * kLog2E;
+  }
+};
+
+/// Calls visit(score, row, tile, column) for each of a lane's scores.
+template <int kTiles, class Visit>
+TENON_DEVICE void each_score(Tile (&scores)[kTiles], Visit visit) {
+  TENON_UNROLL
+  for (int t = 0; t < kTiles; ++t) {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      TENON_UNROLL
+      for (int j = 0; j < kLaneColumns; ++j) visit(scores[t].v[i][j], i, t, j);
+    }
+  }
+}
+
+// Below, the key of a lane's score is first_key + key_offset(tile, column), and the offsets are constants.
+
+/// Turns dot products into logits: scale, soft cap and ALiBi.
+template <int kTiles, class KeyOffset>
+TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, float scale,
+                            int first_key, KeyOffset key_offset) {
+  if (p.soft_cap > 0) {
+    const float inner = 2 * kLog2E * scale / p.soft_cap;
+    const float cap = p.soft_cap * kLog2E;
+    each_score(scores, [&](float& z, int, int, int) {
+      z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * inner) + 1);  // cap * tanh
+    });
+  } else {
+    each_score(scores, [&](float& z, int, int, int) { z *= scale * kLog2E; });
+  }
+  if (p.alibi_slopes != nullptr) {
+    each_score(scores, [&](float& z, int i, int t, int j) {
+      const auto distance = static_cast<float>(rows.position[i] - first_key);
+      z -= rows.slope[i] * fabsf(distance - static_cast<float>(key_offset(t, j)));
+    });
+  }
+}
+
+template <int kTiles, class KeyOffset>
+TENON_DEVICE void mask(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, int keys,
+                       int first_key, KeyOffset key_offset) {
+  each_score(scores, [&](float& z, int i, int t, int j) {
+    const int lowest = rows.position[i] - p.window_left - first_key;
+    const int highest = smaller(rows.position[i] + p.window_right, keys - 1) - first_key;
+    if (key_offset(t, j) < lowest || key_offset(t, j) > highest) z = -INFINITY;
+  });
+}
+
+/// The keys that every one of the queries first..last sees; a tile inside them needs no mask.
+TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& p, const Sequence& s, int first, int last) {
+  return {s.position(last) - p.window_left, smaller(s.position(first) + p.window_right + 1, s.keys)};
+}
+
+/// What turns a row's weighted sum of values into its result.
+struct RowTotal {
+  float factor;
+  float log2_sum;
+};
+
+/// For a row whose weights are exp2(logit - top) and add up to `sum`; `sink` is one more logit, or -inf.
+TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
+  const float new_top = fmaxf(top, sink);
+  const float base = new_top == -INFINITY ? 0 : new_top;
+  const float shrink = fast_exp2(top - base);
+  const float total = sum * shrink + fast_exp2(sink - base);
+  return {total == 0 ? 0 : shrink / total, base + log2f(total)};
+}
+
+/// `row_total` for a row that has seen all its keys: adds the head's sink and the output scale, and writes the
+/// LSE if `writes_lse`. Returns the factor.
+TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, float top, float sum, bool writes_lse) {
+  const RowTotal total = row_total(top, sum, p.sinks != nullptr ? p.sinks[head] * kLog2E : -INFINITY);
+  if (writes_lse && p.lse.data != nullptr) p.lse.at(token, head) = total.log2_sum * kLn2;
+  return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
+}
+
+struct Softmax {
+  float top[kRowsPerLane];     ///< The largest logit so far
+  float sum[kRowsPerLane];     ///< This lane's share of the sum of weights
+  float shrink[kRowsPerLane];  ///< What the last step multiplied earlier weights by
+
+  TENON_DEVICE Softmax() {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      top[i] = -INFINITY;
+      sum[i] = 0;
+      shrink[i] = 1;
+    }
+  }
+
+  /// Replaces each score by its weight. A logit is score * scale, with scale > 0.
+  template <int kTiles>
+  TENON_DEVICE void step(Tile (&scores)[kTiles], float scale = 1) {
+    float largest[kRowsPerLane];
+    float base[kRowsPerLane];
+    each_score(scores, [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const float new_top = fmaxf(top[i], row_max(largest[i]) * scale);
+      base[i] = new_top == -INFINITY ? 0 : new_top;
+      shrink[i] = fast_exp2(top[i] - base[i]);
+      top[i] = new_top;
+      sum[i] *= shrink[i];
+    }
+    each_score(scores, [&](float& z, int i, int, int) {
+      z = fast_exp2(z * scale - base[i]);
+      sum[i] += z;
+    });
+  }
+
+  /// Brings a weighted sum from before the last step into line with the new weights.
+  template <int kTiles>
+  TENON_DEVICE void rescale(Tile (&sums)[kTiles]) const {
+    each_score(sums, [&](float& value, int i, int, int) { value *= shrink[i]; });
+  }
+};
+
+}  // namespace tenon::gpu

@@ -1,0 +1,259 @@
+// Attention at decode, where the time is that of reading the cache once. It takes any call.
+//
+//   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
+//
+// K and V have any layout, page size and element type, and go from memory to the matrix cores through registers
+// alone (attention/panels.h). Shared memory, 8 KB a wave, holds the queries and then the results.
+//
+// Waves work alone, with no barrier. A worker is one wave for each unit: a KV head, 16 packed query rows, and 128
+// elements of the output. Workers take equal stretches of the batch's keys (attention/split.h), 32 keys a step.
+// A wave asks for the values before it scores the keys, and for the next keys before it weighs the values, so it
+// always has loads in flight.
+#include "gpu/attention/rows.h"
+#include "gpu/attention/split.h"
+#include "gpu/kernels.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kWaves = kThreads / kWave;
+constexpr int kWavesPerUnit = 8;  ///< What a multiprocessor's registers hold
+constexpr int kSlice = 128;       ///< Elements of a head that are in registers at a time
+constexpr int kSliceSteps = kSlice / 32;
+
+struct Unit {
+  int kv_head, first_row, first_dim;
+};
+
+union Scratch {
+  Pack queries[ops::kMaxHeadSize / 32][kRowsPerLane][kWave];
+  float results[16][kSlice + 4];
+};
+
+template <class T, class Stored, Access kAccess>
+class Attender {
+ public:
+  TENON_DEVICE Attender(const AttentionProblem& p, const Sequence& s, Unit unit, Scratch& scratch)
+      : p_(p), s_(s), unit_(unit), scratch_(scratch), value_scale_(common_scale(p.kv.v)) {}
+
+  TENON_DEVICE void attend(KeyRange piece) {
+    const int first_query = row(0).query;
+    const int last_query = row(15).query;
+    const KeyRange live = p_.visible(s_, first_query, last_query);
+    const KeyRange unmasked = unmasked_keys(p_, s_, first_query, last_query);
+    const int begin = larger(piece.begin, live.begin / kPanelKeys * kPanelKeys);
+    const int end = smaller(piece.end, live.end);
+    if (begin >= end || live.begin == live.end) return;
+    const float scale = p_.scale * common_scale(p_.kv.k);
+    const bool token_scales = std::is_same_v<Stored, Fp8> && (p_.kv.k.token_scales || p_.kv.v.token_scales);
+    if (p_.kv.v.token_scales) value_scale_ = 1e-30F;
+
+    Slice keys;
+    Slice values;
+    ops::KeyPlace place = locate(p_, s_, begin, live);
+    keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
+    load_queries();
+    for (int key = begin; key < end; key += kPanelKeys) {
+      const ops::KeyPlace next = locate(p_, s_, key + kPanelKeys, live);
+      values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
+      const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
+
+      Tile scores[kKeyTiles] = {};
+      score(scores, keys, 0);
+      if (p_.kv.k.head_size > kSlice) {
+        keys.load_keys(p_.kv.k, unit_.kv_head, place, kSlice);
+        score(scores, keys, kSliceSteps);
+      }
+      place = next;
+      if (key + kPanelKeys < end) keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
+
+      const int own_key = key + 8 * lane_quad();
+      if (token_scales) scale_columns(scores, scales.low);
+      to_logits(scores, p_, rows_, scale, own_key, PanelKeyOffset{});
+      if (key < unmasked.begin || key + kPanelKeys > unmasked.end) {
+        mask(scores, p_, rows_, s_.keys, own_key, PanelKeyOffset{});
+      }
+      softmax_.step(scores);
+      if (token_scales && p_.kv.v.token_scales) apply_value_scales(scores, scales.high);
+      weigh(scores, values, live_keys(key, live));
+    }
+  }
+
+  TENON_DEVICE void write(const Split& split, int worker, Sharers sharers) {
+    wave_sync();
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const PackedRow own = row(i * kLaneRows + lane_row());
+      const bool writes_sum = own.live && lane_quad() == 0 && unit_.first_dim == 0;
+      const float sum = row_sum(softmax_.sum[i]);
+      float factor = value_scale_;
+      if (sharers.count == 1) {
+        factor *= close_row(p_, own.token, own.head, softmax_.top[i], sum, writes_sum);
+      } else {
+        const RowTotal total = row_total(softmax_.top[i], sum, -INFINITY);
+        factor *= total.factor;
+        const int64_t partial = split.partial_row(p_, worker, worker == sharers.first, own.query, own.head);
+        if (writes_sum) split.log2_sums[partial] = total.log2_sum;
+      }
+      if (!own.live) continue;
+      TENON_UNROLL
+      for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
+        const int d = Slice::value_dim(c / kLaneColumns, kLaneColumns * lane_quad() + c % kLaneColumns);
+        scratch_.results[i * kLaneRows + lane_row()][d] = sums_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
+      }
+    }
+    wave_sync();
+
+    const int live_rows = smaller(16, s_.queries * p_.group - unit_.first_row);
+    for (int index = 4 * lane(); index < live_rows * kSlice; index += 4 * kWave) {
+      const PackedRow out = row(index / kSlice);
+      const int d = unit_.first_dim + index % kSlice;
+      if (d >= p_.kv.v.head_size) continue;
+      const auto four = *reinterpret_cast<const Words<4>*>(&scratch_.results[index / kSlice][index % kSlice]);
+      if (sharers.count == 1) {
+        write_four(p_, out.token, out.head, d, four, 1);
+      } else {
+        const int64_t partial = split.partial_row(p_, worker, worker == sharers.first, out.query, out.head);
+        *reinterpret_cast<Words<4>*>(split.values + partial * split.partial_width + d) = four;
+      }
+    }
+    wave_sync();
+  }
+
+ private:
+  using Slice = Panels<T, Stored, kAccess, kSlice / kPanelDims>;
+
+  TENON_DEVICE PackedRow row(int index) const { return {p_, s_, unit_.kv_head, unit_.first_row + index}; }
+
+  /// Each lane reads back only what it stores here.
+  TENON_DEVICE void load_queries() {
+    const int head_size = p_.kv.k.head_size;
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const PackedRow own = row(i * kLaneRows + lane_row());
+      rows_.set(i, p_, s_, own.query, own.head);
+      for (int first = 0; 32 * first < head_size; first += kSliceSteps) {
+        TENON_UNROLL
+        for (int step = first; step < first + kSliceSteps; ++step) {
+          const int d = 32 * step + 8 * lane_quad();
+          scratch_.queries[step][i][lane()] =
+              load(p_.q.row<T>(own.token, own.head) + d, own.live ? head_size - d : 0, kAccess != Access::Anything);
+        }
+      }
+    }
+  }
+
+  TENON_DEVICE void score(Tile (&scores)[kKeyTiles], const Slice& keys, int first_step) const {
+    TENON_UNROLL
+    for (int step = 0; step < kSliceSteps; ++step) {
+      Pack queries[kRowsPerLane];
+      TENON_UNROLL
+      for (int i = 0; i < kRowsPerLane; ++i) queries[i] = scratch_.queries[first_step + step][i][lane()];
+      TENON_UNROLL
+      for (int t = 0; t < kKeyTiles; ++t) mma<T>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
+    }
+  }
+
+  TENON_DEVICE void weigh(const Tile (&weights)[kKeyTiles], const Slice& values, const Pack& live) {
+    Pack operand[kRowsPerLane];
+    pack_weights<T>(weights, operand);
+    softmax_.rescale(sums_);
+    TENON_UNROLL
+    for (int c = 0; c < Slice::kOperands; ++c) mma<T>(sums_[c], operand, values.value_operand(c, live));
+  }
+
+  TENON_DEVICE FloatPair load_token_scales(ops::KeyPlace place) const {
+    const auto scale = [&](const ops::CacheSide& side) {
+      return side.token_scales ? *side.scale_at(place.block, unit_.kv_head, place.token) : 1.0F;
+    };
+    return {scale(p_.kv.k), scale(p_.kv.v)};
+  }
+
+  /// Lane l holds the factor of key l.
+  static TENON_DEVICE void scale_columns(Tile (&scores)[kKeyTiles], float factor) {
+    each_score(scores, [&](float& z, int, int t, int j) {
+      z *= shuffle(factor, 8 * lane_quad() + PanelKeyOffset{}(t, j));
+    });
+  }
+
+  /// The sums count in units of the largest scale so far, which keeps the weights within fp16's range.
+  TENON_DEVICE void apply_value_scales(Tile (&weights)[kKeyTiles], float scale) {
+    const float largest = fmaxf(value_scale_, group_max(fabsf(scale)));
+    scale_columns(weights, scale / largest);
+    TENON_UNROLL
+    for (float& shrink : softmax_.shrink) shrink *= value_scale_ / largest;
+    value_scale_ = largest;
+  }
+
+  const AttentionProblem& p_;
+  const Sequence& s_;
+  const Unit unit_;
+  Scratch& scratch_;
+  float value_scale_;
+  QueryRows rows_{};
+  Softmax softmax_;
+  Tile sums_[Slice::kOperands] = {};
+};
+
+TENON_INLINE int slices(const AttentionProblem& p) { return ceil_div(p.kv.v.head_size, kSlice); }
+TENON_INLINE int units(const AttentionProblem& p) {
+  return slices(p) * p.kv.heads * ceil_div(p.max_queries * p.group, 16);
+}
+
+template <class T, class Stored, Access kAccess>
+__global__ void __launch_bounds__(kThreads, kWavesPerUnit / kWaves)
+    attention_stream_kernel(const AttentionProblem p, const Split split) {
+  __shared__ Scratch scratch[kWaves];
+  // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
+  const int wave = static_cast<int>(block_index()) * kWaves + wave_index();
+  const int worker = wave / units(p);
+  const int index = wave % units(p);
+  const Unit unit{index / slices(p) % p.kv.heads, index / slices(p) / p.kv.heads * 16, index % slices(p) * kSlice};
+  await_inputs();
+  if (worker >= split.workers) return;
+
+  each_piece(p, worker, split.workers, [&](const Piece& piece) {
+    if (split.workers > 1 && worker == piece.sharers.first && index == 0 && lane() == 0) {
+      split.sharers[piece.sequence.index] = piece.sharers;
+    }
+    if (unit.first_row >= piece.sequence.queries * p.group) return;
+    Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[wave_index()]);
+    attender.attend(piece.keys);
+    attender.write(split, worker, piece.sharers);
+  });
+}
+
+Split plan_split(const AttentionProblem& p, const ops::DeviceInfo& device) {
+  const int64_t most_tiles = int64_t{p.batch} * ceil_div(p.max_keys, kPanelKeys);
+  const int64_t workers = smaller<int64_t>(knob("WAVES", kWavesPerUnit) * device.units / units(p), most_tiles);
+  return {static_cast<int>(larger<int64_t>(workers, 1)), ceil_div(p.kv.v.head_size, 4) * 4, nullptr, nullptr,
+          nullptr};
+}
+
+}  // namespace
+
+std::size_t attention_stream_workspace(const AttentionProblem& p, const ops::DeviceInfo& device) {
+  return plan_split(p, device).place(p, nullptr);
+}
+
+void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
+  Split split = plan_split(p, *where.device);
+  split.place(p, where.workspace);
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    with_cache_type<T>(p.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
+      auto* kernel = attention_stream_kernel<T, Stored, Access::Anything>;
+      if (p.q.aligned(sizeof(T)) && p.kv.k.packs_dims(sizeof(Stored))) {
+        if (p.kv.k.row_major() && p.kv.v.packs_dims(sizeof(Stored))) {
+          kernel = attention_stream_kernel<T, Stored, Access::Rows>;
+        } else if (p.kv.v.packs_tokens(sizeof(Stored), p.kv.page.value)) {
+          kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
+        }
+      }
+      launch(kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p, split);
+    });
+  });
+  if (split.workers > 1) attention_combine(p, split, where);
+}
+
+}  // namespace tenon::gpu

@@ -1,0 +1,85 @@
+// The GPU back end: sends each problem to the launcher of the kernel that was chosen.
+#include "gpu/arch/arch.h"
+#include "gpu/kernels.h"
+
+#ifdef TENON_HOPPER
+#include "hopper/kernels.h"
+#endif
+
+namespace tenon::gpu {
+namespace {
+
+using ops::Kernel;
+using ops::Launch;
+
+template <class Problem>
+void on_device(void (*launcher)(const Problem&, const Launch&), const Problem& p, const Launch& where) {
+  const DeviceScope scope(where.device_index);
+  launcher(p, where);
+}
+
+class GpuBackend final : public ops::Backend {
+ public:
+  const char* name() const override { return TENON_BACKEND_NAME; }
+  DeviceType memory() const override { return kMemory; }
+
+  std::vector<ops::DeviceInfo> devices() const override {
+    std::vector<ops::DeviceInfo> found = query_devices();
+    if (found.empty()) throw ops::Error{StatusCode::Unsupported, "no device was found"};
+#ifndef TENON_HOPPER
+    for (ops::DeviceInfo& device : found) device.hopper = false;
+#endif
+    return found;
+  }
+
+  void read(void* host, const void* source, std::size_t bytes, const Launch& where) const override {
+    const DeviceScope scope(where.device_index);
+    copy_to_host(host, source, bytes, where);
+  }
+
+  std::size_t workspace_bytes(const ops::LinearProblem& /*p*/, const Launch& /*where*/) const override {
+    return 0;
+  }
+
+  std::size_t workspace_bytes(const ops::AttentionProblem& p, const Launch& where) const override {
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperTiled) return hopper::attention_tiled_workspace(p);
+#endif
+    return where.kernel == Kernel::GpuStream ? attention_stream_workspace(p, *where.device) : 0;
+  }
+
+  void run(const ops::NormProblem& p, const Launch& where) const override { on_device(norm, p, where); }
+  void run(const ops::RopeProblem& p, const Launch& where) const override { on_device(rope, p, where); }
+  void run(const ops::MergeProblem& p, const Launch& where) const override { on_device(merge, p, where); }
+  void run(const ops::ActivationProblem& p, const Launch& where) const override {
+    on_device(activation, p, where);
+  }
+  void run(const ops::ShuffleProblem& p, const Launch& where) const override {
+    on_device(shuffle_weight, p, where);
+  }
+
+  void run(const ops::LinearProblem& p, const Launch& where) const override {
+    auto* launcher = where.kernel == Kernel::GpuStream ? linear_stream : linear_tiled;
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperStream) launcher = hopper::linear_stream;
+    if (where.kernel == Kernel::HopperTiled) launcher = hopper::linear_tiled;
+#endif
+    on_device(launcher, p, where);
+  }
+
+  void run(const ops::AttentionProblem& p, const Launch& where) const override {
+    auto* launcher = where.kernel == Kernel::GpuStream ? attention_stream : attention_tiled;
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperTiled) launcher = hopper::attention_tiled;
+#endif
+    on_device(launcher, p, where);
+  }
+};
+
+}  // namespace
+}  // namespace tenon::gpu
+
+const tenon::ops::Backend* tenon_backend() {
+  static const tenon::gpu::GpuBackend backend;
+  return &backend;
+}

@@ -1,0 +1,170 @@
+// Moving and converting elements, mostly eight at a time.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/lanes.h"
+
+namespace tenon::gpu {
+
+struct Floats {
+  float v[8];
+};
+
+template <class T>
+TENON_DEVICE FloatPair unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return {__builtin_bit_cast(float, pair << 16), __builtin_bit_cast(float, pair & 0xffff0000U)};
+  } else {
+    return {half_to_float(pair & 0xffff), half_to_float(pair >> 16)};
+  }
+}
+
+template <class T>
+TENON_DEVICE float to_float(T value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return unpack_pair<T>(value.bits).low;
+  }
+}
+
+template <class T>
+TENON_DEVICE T from_float(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    return {static_cast<std::uint8_t>(narrow_fp8(value, 0))};
+  } else {
+    return {static_cast<std::uint16_t>(pack_pair<T>(value, 0))};
+  }
+}
+
+template <class T>
+TENON_DEVICE float rounded(float value) {
+  return to_float(from_float<T>(value));
+}
+
+template <class T>
+TENON_DEVICE Floats to_floats(const Raw<T>& raw) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __builtin_bit_cast(Floats, raw);
+  } else {
+    Floats floats;
+    TENON_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      const FloatPair pair = unpack_pair<T>(raw.word[w]);
+      floats.v[2 * w] = pair.low;
+      floats.v[2 * w + 1] = pair.high;
+    }
+    return floats;
+  }
+}
+
+template <class T>
+TENON_DEVICE Raw<T> from_floats(const Floats& floats) {
+  Raw<T> raw{};
+  TENON_UNROLL
+  for (int e = 0; e < 8; e += 2) {
+    if constexpr (std::is_same_v<T, float>) {
+      raw.word[e] = __builtin_bit_cast(uint32_t, floats.v[e]);
+      raw.word[e + 1] = __builtin_bit_cast(uint32_t, floats.v[e + 1]);
+    } else if constexpr (std::is_same_v<T, Fp8>) {
+      raw.word[e / 4] |= narrow_fp8(floats.v[e], floats.v[e + 1]) << (e % 4 * 8);
+    } else {
+      raw.word[e / 2] = pack_pair<T>(floats.v[e], floats.v[e + 1]);
+    }
+  }
+  return raw;
+}
+
+/// Element e of a pack; e must be known at compile time, or the pack leaves its registers.
+template <class T>
+TENON_DEVICE T element(const Raw<T>& raw, int e) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  if constexpr (std::is_same_v<T, float>) {
+    return __builtin_bit_cast(float, raw.word[e]);
+  } else {
+    return {static_cast<decltype(T::bits)>(raw.word[e / kPerWord] >> (e % kPerWord * 8 * sizeof(T)))};
+  }
+}
+
+/// The first `count` of eight elements, one access each; the rest are zero.
+template <class T>
+TENON_DEVICE Raw<T> gather(const T* source, int count, int64_t stride = 1) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  Raw<T> raw{};
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) {
+    if (e >= count) continue;
+    if constexpr (std::is_same_v<T, float>) {
+      raw.word[e] = __builtin_bit_cast(uint32_t, source[e * stride]);
+    } else {
+      raw.word[e / kPerWord] |= uint32_t{source[e * stride].bits} << (e % kPerWord * 8 * sizeof(T));
+    }
+  }
+  return raw;
+}
+
+// In load, stream and store, `count` is the number of elements left in the row: any integer. `aligned`
+// promises that it is a multiple of 8, and that the address is aligned for one wide access.
+
+template <class T>
+TENON_DEVICE Raw<T> load(const T* source, int count, bool aligned) {
+  if (!aligned) return gather(source, count);
+  Raw<T> raw{};
+  if (count > 0) raw = *reinterpret_cast<const Raw<T>*>(source);
+  return raw;
+}
+
+/// `load`, for data that is read once.
+template <class T>
+TENON_DEVICE Raw<T> stream(const T* source, int count, bool aligned) {
+  if (!aligned) return gather(source, count);
+  Raw<T> raw{};
+  if (count > 0) raw = load_once(reinterpret_cast<const Raw<T>*>(source));
+  return raw;
+}
+
+template <class T>
+TENON_DEVICE void scatter(T* target, const Raw<T>& raw, int count, int64_t stride = 1) {
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) {
+    if (e < count) target[e * stride] = element<T>(raw, e);
+  }
+}
+
+template <class T>
+TENON_DEVICE void store(T* target, const Raw<T>& raw, int count, bool aligned) {
+  if (!aligned) {
+    scatter(target, raw, count);
+  } else if (count > 0) {
+    *reinterpret_cast<Raw<T>*>(target) = raw;
+  }
+}
+
+/// For a bf16, fp16 or fp32 tensor whose type is known only at run time.
+TENON_DEVICE float load_as(DType type, const void* data, int64_t index) {
+  if (type == DType::F32) return static_cast<const float*>(data)[index];
+  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
+  return type == DType::BF16 ? to_float(Bf16{bits}) : to_float(F16{bits});
+}
+
+/// Calls `body` with a value of the 16-bit element type that `type` names.
+template <class Body>
+void with_16_bit_type(DType type, Body body) {
+  type == DType::BF16 ? body(Bf16{}) : body(F16{});
+}
+
+template <class Body>
+void with_float_type(DType type, Body body) {
+  type == DType::F32 ? body(float{}) : with_16_bit_type(type, body);
+}
+
+/// The element type of a cache that serves activations of type T.
+template <class T, class Body>
+void with_cache_type(DType type, Body body) {
+  ops::is_fp8(type) ? body(Fp8{}) : body(T{});
+}
+
+}  // namespace tenon::gpu

@@ -1,0 +1,21 @@
+// The launchers of src/gpu/, one for each kernel file.
+#pragma once
+
+#include "ops/backend.h"
+
+namespace tenon::gpu {
+
+void norm(const ops::NormProblem& p, const ops::Launch& where);
+void activation(const ops::ActivationProblem& p, const ops::Launch& where);
+void rope(const ops::RopeProblem& p, const ops::Launch& where);
+void shuffle_weight(const ops::ShuffleProblem& p, const ops::Launch& where);
+void linear_stream(const ops::LinearProblem& p, const ops::Launch& where);
+void linear_tiled(const ops::LinearProblem& p, const ops::Launch& where);
+void attention_stream(const ops::AttentionProblem& p, const ops::Launch& where);
+std::size_t attention_stream_workspace(const ops::AttentionProblem& p, const ops::DeviceInfo& device);
+void attention_tiled(const ops::AttentionProblem& p, const ops::Launch& where);
+void merge(const ops::MergeProblem& p, const ops::Launch& where);
+
+}  // namespace tenon::gpu
+#include <cstdlib>
+inline int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }  // KNOB

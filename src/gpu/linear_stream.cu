@@ -1,0 +1,136 @@
+// Linear layers at decode, where the time is that of reading the weights once.
+//
+//   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]      for at most kTokens rows of x
+//
+// The weight is plain or shuffled. Either way a lane's 16-byte load is already its share of a matrix operand,
+// so weights go from memory to the matrix cores without passing through shared memory.
+//
+// A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 8 KB of weights in
+// flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the kernel
+// ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
+#include "gpu/kernels.h"
+#include "gpu/linear_output.h"
+
+namespace tenon::gpu {
+namespace {
+
+using ops::LinearProblem;
+
+constexpr int kThreads = 256;
+constexpr int kWaves = kThreads / kWave;
+constexpr int kSlab = 16;  ///< Tokens added up at a time
+
+template <class T, int kRowTiles, int kTokens, bool kAligned>
+struct Stream {
+  static constexpr int kRows = 16 * kRowTiles;
+  static constexpr int kTokenTiles = kTokens / kLaneRows;
+  /// A wave's turn is this many steps of 32 along K.
+  static constexpr int kSteps = kAligned ? (kTokens > 16 ? 4 : 8) / kRowTiles : 1;
+  static constexpr int kTurn = 32 * kSteps;
+
+  const LinearProblem& p;
+  const int first_row;
+  Tile sums[kRowTiles][kTokenTiles] = {};
+
+  TENON_DEVICE const T* weight_at(int row, int k) const {
+    return static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_row + row, p.n - 1)) +
+           int64_t{k / 8} * p.weight_chunk_stride();
+  }
+
+  TENON_DEVICE void prefetch_turns(int turns) const {
+    const int columns = smaller(turns * kWaves * kTurn, p.k);
+    for (int line = thread_index(); line < kRows * (columns / 64); line += kThreads) {
+      // A 128-byte line is 64 columns of one row, or if shuffled, 8 columns of 8 rows.
+      const int row = line % kRows;
+      const int k = line / kRows * 64;
+      prefetch(p.shuffled ? weight_at(row & ~7, k + row % 8 * 8) : weight_at(row, k));
+    }
+  }
+
+  TENON_DEVICE void take_turn(int first_k) {
+    Pack weights[kSteps][kRowTiles][kRowsPerLane];
+    Pack tokens[kSteps][kTokenTiles];
+    TENON_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int k = first_k + 32 * step + 8 * lane_quad();
+      TENON_UNROLL
+      for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
+        weights[step][i / kRowsPerLane][i % kRowsPerLane] =
+            stream(weight_at(i * kLaneRows + lane_row(), k), p.k - k, kAligned);
+      }
+      TENON_UNROLL
+      for (int t = 0; t < kTokenTiles; ++t) {
+        const int m = t * kLaneRows + lane_row();
+        tokens[step][t] = load(p.x.row<T>(m) + k, m < p.m ? p.k - k : 0, kAligned);
+      }
+    }
+    TENON_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      TENON_UNROLL
+      for (int r = 0; r < kRowTiles; ++r) {
+        TENON_UNROLL
+        for (int t = 0; t < kTokenTiles; ++t) mma<T>(sums[r][t], weights[step][r], tokens[step][t]);
+      }
+    }
+  }
+
+  TENON_DEVICE void add_up_and_write() const {
+    __shared__ float partials[kWaves][kSlab][kRows + 4];
+    TENON_UNROLL
+    for (int slab = 0; slab < kTokens; slab += kSlab) {
+      if (slab > 0) __syncthreads();
+      TENON_UNROLL
+      for (int t = 0; t < kSlab / kLaneRows; ++t) {
+        TENON_UNROLL
+        for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
+          TENON_UNROLL
+          for (int j = 0; j < kLaneColumns; ++j) {
+            partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
+                sums[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
+          }
+        }
+      }
+      __syncthreads();
+      for (int i = thread_index(); i < smaller(kSlab, p.m - slab) * kRows; i += kThreads) {
+        float sum = bias_at(p, first_row + i % kRows);
+        TENON_UNROLL
+        for (int wave = 0; wave < kWaves; ++wave) sum += partials[wave][i / kRows][i % kRows];
+        write_output(p, slab + i / kRows, first_row + i % kRows, sum);
+      }
+    }
+  }
+};
+
+template <class T, int kRowTiles, int kTokens, bool kAligned>
+__global__ void __launch_bounds__(kThreads, kRowTiles > 1 && kTokens <= 32 ? 2 : 1)
+    linear_stream_kernel(const LinearProblem p, const int early_blocks, const int early_turns) {
+  using Work = Stream<T, kRowTiles, kTokens, kAligned>;
+  Work work{p, static_cast<int>(block_index()) * Work::kRows};
+  if (block_index() < early_blocks) work.prefetch_turns(early_turns);
+  await_inputs();
+  for (int k = wave_index() * Work::kTurn; k < p.k; k += kWaves * Work::kTurn) work.take_turn(k);
+  work.add_up_and_write();
+}
+
+template <class T, int kRowTiles, int kTokens, bool kAligned>
+void launch_stream(const LinearProblem& p, const ops::Launch& where) {
+  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads}, where,
+         p, 2 * where.device->units, knob("PF", 1));
+}
+
+}  // namespace
+
+void linear_stream(const LinearProblem& p, const ops::Launch& where) {
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    if (!p.aligned()) return (p.m <= 16 ? launch_stream<T, 1, 16, false> : launch_stream<T, 2, 64, false>)(p, where);
+    if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);
+    if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
+    // More rows a block share each load of x, as long as most of the GPU still has a block.
+    const int tiles_per_unit = knob("ROWS", 4 * ceil_div(p.n, 16) / (3 * where.device->units));
+    if (tiles_per_unit >= 4) return launch_stream<T, 4, 16, true>(p, where);
+    if (tiles_per_unit >= 2) return launch_stream<T, 2, 16, true>(p, where);
+    return launch_stream<T, 1, 16, true>(p, where);
+  });
+}
+
+}  // namespace tenon::gpu

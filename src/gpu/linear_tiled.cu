@@ -1,0 +1,113 @@
+// Linear layers with many rows, on any GPU.
+//
+//   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
+//
+// The weight is plain or shuffled. Shared memory (32 KB) holds operands in the order that lanes read them, so
+// no access has a bank conflict on either vendor.
+//
+// A block computes 128 x 128 outputs, 64 columns of K at a time, and loads the next 64 into registers while it
+// multiplies. Its waves form two rows, each 64 outputs high. Blocks are numbered in bands of 8 row tiles, so
+// that those running together share operands in L2.
+#include "gpu/kernels.h"
+#include "gpu/linear_output.h"
+#include "gpu/tile_order.h"
+
+namespace tenon::gpu {
+namespace {
+
+using ops::LinearProblem;
+
+constexpr int kThreads = 256;
+constexpr int kWaves = kThreads / kWave;
+constexpr int kSide = 128;
+constexpr int kSteps = 2;                     ///< Of 32 columns, in one pass of the loop
+constexpr int kStrips = kSide / kLaneRows;    ///< A strip is the rows that one load of a wave covers.
+constexpr int kLoaded = kStrips / kWaves;     ///< Strips of each operand that a wave loads
+constexpr int kRowTiles = kSide / 2 / 16;     ///< Of a wave's outputs
+constexpr int kColumnTiles = 2 * kStrips / kWaves;
+
+struct Staged {
+  Pack x[kLoaded][kSteps];
+  Pack weight[kLoaded][kSteps];
+};
+
+template <class T, bool kAligned>
+TENON_DEVICE Staged load_operands(const LinearProblem& p, int first_m, int first_n, int first_k) {
+  Staged staged;
+  TENON_UNROLL
+  for (int i = 0; i < kLoaded; ++i) {
+    const int row = (wave_index() * kLoaded + i) * kLaneRows + lane_row();
+    const T* x = p.x.row<T>(smaller(first_m + row, p.m - 1));
+    const T* weight = static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_n + row, p.n - 1));
+    TENON_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int k = first_k + 32 * step + 8 * lane_quad();
+      staged.x[i][step] = load(x + k, p.k - k, kAligned);
+      staged.weight[i][step] = load(weight + int64_t{k / 8} * p.weight_chunk_stride(), p.k - k, kAligned);
+    }
+  }
+  return staged;
+}
+
+template <class T, bool kAligned>
+__global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProblem p) {
+  __shared__ Pack x[kSteps][kStrips][kWave];
+  __shared__ Pack weight[kSteps][kStrips][kWave];
+  const TilePlace place = banded_tile(block_index(), ceil_div(p.m, kSide), ceil_div(p.n, kSide), 8);
+  const int first_m = place.row * kSide;
+  const int first_n = place.column * kSide;
+  const int x_strip = wave_index() % 2 * (kStrips / 2);
+  const int weight_strip = wave_index() / 2 * kColumnTiles;
+  await_inputs();
+
+  Tile sums[kRowTiles][kColumnTiles] = {};
+  Staged staged = load_operands<T, kAligned>(p, first_m, first_n, 0);
+  for (int k = 0; k < p.k; k += 32 * kSteps) {
+    __syncthreads();
+    TENON_UNROLL
+    for (int i = 0; i < kLoaded * kSteps; ++i) {
+      x[i % kSteps][wave_index() * kLoaded + i / kSteps][lane()] = staged.x[i / kSteps][i % kSteps];
+      weight[i % kSteps][wave_index() * kLoaded + i / kSteps][lane()] = staged.weight[i / kSteps][i % kSteps];
+    }
+    __syncthreads();
+    staged = load_operands<T, kAligned>(p, first_m, first_n, k + 32 * kSteps);
+
+    TENON_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      Pack columns[kColumnTiles];
+      TENON_UNROLL
+      for (int c = 0; c < kColumnTiles; ++c) columns[c] = weight[step][weight_strip + c][lane()];
+      TENON_UNROLL
+      for (int r = 0; r < kRowTiles; ++r) {
+        Pack rows[kRowsPerLane];
+        TENON_UNROLL
+        for (int i = 0; i < kRowsPerLane; ++i) rows[i] = x[step][x_strip + r * kRowsPerLane + i][lane()];
+        TENON_UNROLL
+        for (int c = 0; c < kColumnTiles; ++c) mma<T>(sums[r][c], rows, columns[c]);
+      }
+    }
+  }
+
+  TENON_UNROLL
+  for (int j = 0; j < kColumnTiles * kLaneColumns; ++j) {
+    const int c = j / kLaneColumns;
+    const int n = first_n + (weight_strip + c) * kLaneRows + kLaneColumns * lane_quad() + j % kLaneColumns;
+    const float bias = bias_at(p, n);
+    TENON_UNROLL
+    for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
+      write_output(p, first_m + (x_strip + i) * kLaneRows + lane_row(), n,
+                   sums[i / kRowsPerLane][c].v[i % kRowsPerLane][j % kLaneColumns] + bias);
+    }
+  }
+}
+
+}  // namespace
+
+void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    launch(p.aligned() ? linear_tiled_kernel<T, true> : linear_tiled_kernel<T, false>,
+           {int64_t{ceil_div(p.m, kSide)} * ceil_div(p.n, kSide), kThreads}, where, p);
+  });
+}
+
+}  // namespace tenon::gpu

@@ -1,0 +1,126 @@
+#include "wave_model/hardware.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+namespace tenon::model {
+namespace {
+
+struct Fields {
+  int exponent_bits, mantissa_bits, bias;
+  std::uint32_t largest;  ///< The code of the largest finite value
+  std::uint32_t nan;
+  bool has_infinity;
+
+  std::uint32_t sign() const { return 1U << (exponent_bits + mantissa_bits); }
+};
+
+constexpr std::array<Fields, 4> kFields = {{{8, 7, 127, 0x7f7f, 0x7fff, true},
+                                            {5, 10, 15, 0x7bff, 0x7fff, true},
+                                            {4, 3, 7, 0x7e, 0x7f, false},
+                                            {4, 3, 8, 0x7f, 0x80, false}}};
+
+float value_of(const Fields& f, std::uint32_t bits) {
+  const std::uint32_t code = bits & (f.sign() - 1);
+  const float sign = (bits & f.sign()) != 0 ? -1 : 1;
+  if (bits == f.nan) return NAN;
+  if (code > f.largest) return f.has_infinity && code == f.largest + 1 ? sign * INFINITY : NAN;
+  const auto exponent = static_cast<int>(code >> f.mantissa_bits);
+  const std::uint32_t mantissa = code % (1U << f.mantissa_bits) + (exponent > 0 ? 1U << f.mantissa_bits : 0);
+  return sign * std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - f.bias - f.mantissa_bits);
+}
+
+const std::vector<float>& values(Format format) {
+  static const auto kTables = [] {
+    std::array<std::vector<float>, kFields.size()> tables;
+    for (std::size_t i = 0; i < kFields.size(); ++i) {
+      for (std::uint32_t bits = 0; bits < 2 * kFields[i].sign(); ++bits) {
+        tables[i].push_back(value_of(kFields[i], bits));
+      }
+    }
+    return tables;
+  }();
+  return kTables[static_cast<int>(format)];
+}
+
+struct Cell {
+  int row, column;
+};
+
+/// D = A B + C for A [16 x 16] and B [16 x kColumns]. Layout gives the cell of each lane's element e.
+template <class Layout>
+void multiply(void* const* operands) {
+  float a[16][16];
+  float b[16][Layout::kColumns];
+  const auto lane = [&](int l) { return static_cast<MatrixOperands*>(operands[l]); };
+  const float* table = values(lane(0)->format).data();
+  const auto element = [&](const std::uint32_t* words, int e) { return table[words[e / 2] >> (e % 2 * 16) & 0xffff]; };
+  for (int l = 0; l < Layout::kLanes; ++l) {
+    for (int e = 0; e < 256 / Layout::kLanes; ++e) a[Layout::a(l, e).row][Layout::a(l, e).column] = element(lane(l)->a, e);
+    for (int e = 0; e < 4; ++e) b[Layout::b(l, e).row][Layout::b(l, e).column] = element(lane(l)->b, e);
+  }
+  float product[16][Layout::kColumns] = {};
+  for (int k = 0; k < 16; ++k) {
+    for (int i = 0; i < 16; ++i) {
+      for (int j = 0; j < Layout::kColumns; ++j) product[i][j] += a[i][k] * b[k][j];
+    }
+  }
+  for (int l = 0; l < Layout::kLanes; ++l) {
+    for (int e = 0; e < 4; ++e) lane(l)->c[e] += product[Layout::c(l, e).row][Layout::c(l, e).column];
+  }
+}
+
+/// PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type".
+struct NvidiaLayout {
+  static constexpr int kLanes = 32;
+  static constexpr int kColumns = 8;
+  static Cell a(int l, int e) { return {(l >> 2) + ((e & 2) != 0 ? 8 : 0), (l & 3) * 2 + (e & 1) + (e >= 4 ? 8 : 0)}; }
+  static Cell b(int l, int e) { return {(l & 3) * 2 + (e & 1) + (e >= 2 ? 8 : 0), l >> 2}; }
+  static Cell c(int l, int e) { return {(l >> 2) + (e >= 2 ? 8 : 0), (l & 3) * 2 + (e & 1)}; }
+};
+
+/// AMD Matrix Instruction Calculator, for CDNA3.
+struct AmdLayout {
+  static constexpr int kLanes = 64;
+  static constexpr int kColumns = 16;
+  static Cell a(int l, int e) { return {l % 16, 4 * (l / 16) + e}; }
+  static Cell b(int l, int e) { return {4 * (l / 16) + e, l % 16}; }
+  static Cell c(int l, int e) { return {4 * (l / 16) + e, l % 16}; }
+};
+
+}  // namespace
+
+float decode(Format format, std::uint32_t bits) { return values(format)[bits]; }
+
+std::uint32_t encode(Format format, float value) {
+  const Fields& f = kFields[static_cast<int>(format)];
+  if (std::isnan(value)) return f.nan;
+  std::uint32_t code = f.largest + 1;
+  if (value == 0) {
+    code = 0;
+  } else if (std::isfinite(value)) {
+    const int exponent = std::max(std::ilogb(value), 1 - f.bias);
+    const double steps = std::nearbyint(std::ldexp(double{std::fabs(value)}, f.mantissa_bits - exponent));
+    code = std::min(code, ((exponent + f.bias - 1U) << f.mantissa_bits) + static_cast<std::uint32_t>(steps));
+  }
+  if (code > f.largest && !f.has_infinity) return f.nan;
+  const bool negative = std::signbit(value) && (code != 0 || f.nan != f.sign());
+  return negative ? code | f.sign() : code;
+}
+
+void shuffle(void* const* operands, int lanes) {
+  for (int l = 0; l < lanes; ++l) {
+    auto* own = static_cast<ShuffleOperands*>(operands[l]);
+    own->result = static_cast<ShuffleOperands*>(operands[own->source & (lanes - 1)])->value;
+  }
+}
+
+void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}
+
+void mma_m16n8k16(void* const* operands, int /*lanes*/) { multiply<NvidiaLayout>(operands); }
+
+void mfma_16x16x16(void* const* operands, int /*lanes*/) { multiply<AmdLayout>(operands); }
+
+}  // namespace tenon::model

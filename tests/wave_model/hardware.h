@@ -1,0 +1,35 @@
+// Number formats and wave-wide instructions, from the vendors' descriptions. The layouts here are written from
+// those alone and share no formula with src/gpu/, where a common mistake would cancel out.
+#pragma once
+
+#include <cstdint>
+
+namespace tenon::model {
+
+enum class Format : std::uint8_t { Bf16, F16, E4m3fn, E4m3fnuz };
+
+float decode(Format format, std::uint32_t bits);
+/// Rounds to nearest even. Overflow gives infinity, or NaN in a format that has none.
+std::uint32_t encode(Format format, float value);
+
+struct ShuffleOperands {
+  std::uint32_t value;
+  int source;
+  std::uint32_t result;
+};
+void shuffle(void* const* operands, int lanes);
+void wave_barrier(void* const* operands, int lanes);
+
+/// A lane's registers: 16-bit elements two to a word, the low half first.
+struct MatrixOperands {
+  Format format;
+  const std::uint32_t* a;
+  const std::uint32_t* b;
+  float* c;
+};
+/// mma.sync.aligned.m16n8k16.row.col
+void mma_m16n8k16(void* const* operands, int lanes);
+/// v_mfma_f32_16x16x16
+void mfma_16x16x16(void* const* operands, int lanes);
+
+}  // namespace tenon::model

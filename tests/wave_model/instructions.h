@@ -1,0 +1,122 @@
+// Stands in for src/gpu/arch/{cuda,amd}/instructions.h, and for the keywords of CUDA and HIP.
+#pragma once
+
+#include <math.h>  // NOLINT(modernize-deprecated-headers): kernels call fmaxf and the like unqualified
+
+#include <type_traits>
+
+#include "gpu/arch/types.h"
+#include "wave_model/hardware.h"
+#include "wave_model/scheduler.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+inline void __syncthreads() { tenon::model::barrier(); }
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+#define TENON_DEVICE inline
+#define TENON_UNROLL
+
+namespace tenon::gpu {
+
+template <class T>
+inline constexpr model::Format kFormat = std::is_same_v<T, Bf16> ? model::Format::Bf16 : model::Format::F16;
+
+inline void wave_sync() { model::execute(model::wave_barrier, nullptr); }
+inline void await_inputs() {}
+inline void prefetch(const void* /*address*/) {}
+
+template <int kWords>
+Words<kWords> load_once(const Words<kWords>* address) {
+  return *address;
+}
+
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+
+template <class T>
+uint32_t pack_pair(float low, float high) {
+  return model::encode(kFormat<T>, low) | model::encode(kFormat<T>, high) << 16;
+}
+
+inline float half_to_float(std::uint16_t bits) { return model::decode(model::Format::F16, bits); }
+
+inline uint32_t read_lane(uint32_t value, int source) {
+  model::ShuffleOperands operands{value, source, 0};
+  model::execute(model::shuffle, &operands);
+  return operands.result;
+}
+
+inline uint32_t byte_of(uint32_t low, uint32_t high, uint32_t index) {
+  return (index < 4 ? low : high) >> (index % 4 * 8) & 0xff;
+}
+
+#ifdef TENON_MODEL_GFX942
+
+inline constexpr float kFp8Max = 240;
+
+namespace cdna {
+
+inline uint32_t ds_bpermute(int byte_address, uint32_t value) { return read_lane(value, byte_address / 4); }
+
+inline uint32_t perm(uint32_t high, uint32_t low, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= byte_of(low, high, selector >> (8 * i) & 0xff) << (8 * i);
+  return result;
+}
+
+inline float cvt_f32_fp8(uint32_t word) { return model::decode(model::Format::E4m3fnuz, word & 0xff); }
+
+inline uint32_t cvt_pk_fp8_f32(float low, float high) {
+  return model::encode(model::Format::E4m3fnuz, low) | model::encode(model::Format::E4m3fnuz, high) << 8;
+}
+
+template <class T>
+void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
+  model::MatrixOperands operands{kFormat<T>, a.word, b.word, c};
+  model::execute(model::mfma_16x16x16, &operands);
+}
+
+}  // namespace cdna
+
+#else
+
+namespace ptx {
+
+inline uint32_t shfl_idx(uint32_t value, int lane) { return read_lane(value, lane); }
+inline uint32_t shfl_bfly(uint32_t value, int mask) { return read_lane(value, static_cast<int>(threadIdx.x) ^ mask); }
+
+inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibble = selector >> (4 * i) & 15;
+    const uint32_t byte = byte_of(a, b, nibble % 8);
+    result |= (nibble < 8 ? byte : byte / 128 * 255) << (8 * i);
+  }
+  return result;
+}
+
+template <class T>
+uint32_t mul_pair(uint32_t a, uint32_t b) {
+  const auto product = [](uint32_t x, uint32_t y) { return model::decode(kFormat<T>, x) * model::decode(kFormat<T>, y); };
+  return pack_pair<T>(product(a & 0xffff, b & 0xffff), product(a >> 16, b >> 16));
+}
+
+inline uint32_t cvt_satfinite_e4m3x2(float low, float high) {
+  const auto convert = [](float x) { return model::encode(model::Format::E4m3fn, fabsf(x) > 448 ? copysignf(448, x) : x); };
+  return convert(low) | convert(high) << 8;
+}
+
+template <class T>
+void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
+  model::MatrixOperands operands{kFormat<T>, a.word, b.word, reinterpret_cast<float*>(c)};
+  model::execute(model::mma_m16n8k16, &operands);
+}
+
+}  // namespace ptx
+
+#endif
+
+}  // namespace tenon::gpu

@@ -1,0 +1,41 @@
+// Stands in for src/gpu/arch/{cuda,amd}/runtime.h.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "gpu/arch/types.h"
+#include "ops/backend.h"
+#include "wave_model/scheduler.h"
+
+namespace tenon::gpu {
+
+inline constexpr DeviceType kMemory = DeviceType::Cpu;
+
+#ifdef TENON_MODEL_GFX942
+inline constexpr bool kModelsAmd = true;
+#else
+inline constexpr bool kModelsAmd = false;
+#endif
+
+/// Few units, so that small cases already split their work, and an odd number of them.
+inline std::vector<ops::DeviceInfo> query_devices() {
+  if (kModelsAmd) return {{"the host model of gfx942", ops::Vendor::Amd, 3, DType::E4M3FNUZ}};
+  return {{"the host model of sm_80", ops::Vendor::Nvidia, 5, DType::E4M3FN}};
+}
+
+struct DeviceScope {
+  explicit DeviceScope(int /*index*/) {}
+};
+
+inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& /*where*/) {
+  std::memcpy(host, source, bytes);
+}
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& /*where*/,
+            const std::type_identity_t<Parameters>&... arguments) {
+  model::run_grid(grid.blocks, grid.threads, kModelsAmd ? 64 : 32, [&] { kernel(arguments...); });
+}
+
+}  // namespace tenon::gpu
