@@ -16,8 +16,8 @@ constexpr int kInFlight = 8;
 
 /// A weighted sum with weights exp2(log2_weight - top).
 struct Blend {
+  Four values;
   float top, sum;
-  float values[4];
 
   TENON_DEVICE void add(const Blend& other) {
     const float new_top = fmaxf(top, other.top);
@@ -27,7 +27,7 @@ struct Blend {
     top = new_top;
     sum = sum * own + other.sum * added;
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) values[e] = values[e] * own + other.values[e] * added;
+    for (int e = 0; e < 4; ++e) values.v[e] = values.v[e] * own + other.values.v[e] * added;
   }
 };
 
@@ -48,19 +48,17 @@ __global__ void __launch_bounds__(kThreads)
   const Sharers sharers = split.sharers[b];  // Holds nothing if the sequence has no queries.
   if (query >= s.queries || sharers.count == 1) return;
 
-  Blend blend{-INFINITY, 0, {}};
+  Blend blend{{}, -INFINITY, 0};
   for (int first = wave_index() % team; first < sharers.count; first += team * kInFlight) {
     Blend loaded[kInFlight];
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const int sharer = first + i * team;
-      loaded[i] = {-INFINITY, 1, {}};
+      loaded[i] = {{}, -INFINITY, 1};
       if (sharer >= sharers.count || d >= split.partial_width) continue;
       const int64_t partial = split.partial_row(p, sharers.first + sharer, sharer == 0, query, head);
-      const auto four = *reinterpret_cast<const Words<4>*>(split.values + partial * split.partial_width + d);
+      loaded[i].values = *reinterpret_cast<const Four*>(split.values + partial * split.partial_width + d);
       loaded[i].top = split.log2_sums[partial];
-      TENON_UNROLL
-      for (int e = 0; e < 4; ++e) loaded[i].values[e] = __builtin_bit_cast(float, four.word[e]);
     }
     TENON_UNROLL
     for (const Blend& part : loaded) blend.add(part);
@@ -74,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int wave = 1; wave < kWaves; ++wave) blend.add(blends[wave][lane()]);
   }
   const float factor = close_row(p, s.first_query + query, head, blend.top, blend.sum, d == 0);
-  write_four(p, s.first_query + query, head, d, __builtin_bit_cast(Words<4>, blend.values), factor);
+  write_four(p, s.first_query + query, head, d, blend.values, factor);
 }
 
 }  // namespace

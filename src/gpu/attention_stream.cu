@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWaves = kThreads / kWave;
-constexpr int kWavesPerUnit = 8;  ///< What a multiprocessor's registers hold
+constexpr int kWavesPerUnit = kWave == 32 ? 8 : 6;  ///< What a multiprocessor's registers hold
 constexpr int kSlice = 128;       ///< Elements of a head that are in registers at a time
 constexpr int kSliceSteps = kSlice / 32;
 
@@ -110,12 +110,12 @@ class Attender {
       const PackedRow out = row(index / kSlice);
       const int d = unit_.first_dim + index % kSlice;
       if (d >= p_.kv.v.head_size) continue;
-      const auto four = *reinterpret_cast<const Words<4>*>(&scratch_.results[index / kSlice][index % kSlice]);
+      const auto four = *reinterpret_cast<const Four*>(&scratch_.results[index / kSlice][index % kSlice]);
       if (sharers.count == 1) {
         write_four(p_, out.token, out.head, d, four, 1);
       } else {
         const int64_t partial = split.partial_row(p_, worker, worker == sharers.first, out.query, out.head);
-        *reinterpret_cast<Words<4>*>(split.values + partial * split.partial_width + d) = four;
+        *reinterpret_cast<Four*>(split.values + partial * split.partial_width + d) = four;
       }
     }
     wave_sync();
@@ -182,7 +182,7 @@ class Attender {
     const float largest = fmaxf(value_scale_, group_max(fabsf(scale)));
     scale_columns(weights, scale / largest);
     TENON_UNROLL
-    for (float& shrink : softmax_.shrink) shrink *= value_scale_ / largest;
+    for (int i = 0; i < kRowsPerLane; ++i) softmax_.shrink[i] *= value_scale_ / largest;
     value_scale_ = largest;
   }
 
@@ -202,11 +202,12 @@ TENON_INLINE int units(const AttentionProblem& p) {
 }
 
 template <class T, class Stored, Access kAccess>
-__global__ void __launch_bounds__(kThreads, kWavesPerUnit / kWaves)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
     attention_stream_kernel(const AttentionProblem p, const Split split) {
   __shared__ Scratch scratch[kWaves];
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
-  const int wave = static_cast<int>(block_index()) * kWaves + wave_index();
+  const int own_wave = uniform(wave_index());
+  const int wave = static_cast<int>(block_index()) * kWaves + own_wave;
   const int worker = wave / units(p);
   const int index = wave % units(p);
   const Unit unit{index / slices(p) % p.kv.heads, index / slices(p) / p.kv.heads * 16, index % slices(p) * kSlice};
@@ -218,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, kWavesPerUnit / kWaves)
       split.sharers[piece.sequence.index] = piece.sharers;
     }
     if (unit.first_row >= piece.sequence.queries * p.group) return;
-    Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[wave_index()]);
+    Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[own_wave]);
     attender.attend(piece.keys);
     attender.write(split, worker, piece.sharers);
   });

@@ -26,6 +26,12 @@ TENON_DEVICE V shuffle(V value, int source) {
   return __builtin_bit_cast(V, bits);
 }
 
+/// For a value that all lanes share: tells the compiler so, which keeps what follows from it in scalar registers.
+template <class V>
+TENON_DEVICE V uniform(V value) {
+  return shuffle(value, 0);
+}
+
 TENON_DEVICE float shuffle_xor(float value, int mask) {
   return __builtin_bit_cast(float, shuffle_word_xor(__builtin_bit_cast(uint32_t, value), mask));
 }
@@ -62,7 +68,7 @@ TENON_DEVICE int64_t running_sum(int64_t value) {
 
 /// The lowest lane whose `condition` holds, or kWave.
 TENON_DEVICE int first_lane(bool condition) {
-  return kWave - static_cast<int>(group_max(static_cast<float>(condition ? kWave - lane() : 0)));
+  return uniform(kWave - static_cast<int>(group_max(static_cast<float>(condition ? kWave - lane() : 0))));
 }
 
 }  // namespace tenon::gpu

@@ -20,12 +20,12 @@ constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWave;
 constexpr int kSlab = 16;  ///< Tokens added up at a time
 
-template <class T, int kRowTiles, int kTokens, bool kAligned>
+template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
 struct Stream {
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kTokenTiles = kTokens / kLaneRows;
   /// A wave's turn is this many steps of 32 along K.
-  static constexpr int kSteps = kAligned ? (kTokens > 16 ? 4 : 8) / kRowTiles : 1;
+  static constexpr int kSteps = kAligned ? kLoads / kRowTiles : 1;
   static constexpr int kTurn = 32 * kSteps;
 
   const LinearProblem& p;
@@ -47,29 +47,36 @@ struct Stream {
     }
   }
 
-  TENON_DEVICE void take_turn(int first_k) {
+  struct Turn {
     Pack weights[kSteps][kRowTiles][kRowsPerLane];
     Pack tokens[kSteps][kTokenTiles];
+  };
+
+  /// A turn past the end of K is zeros, and reads nothing.
+  TENON_DEVICE void load_turn(Turn& turn, int first_k) const {
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const int k = first_k + 32 * step + 8 * lane_quad();
       TENON_UNROLL
       for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
-        weights[step][i / kRowsPerLane][i % kRowsPerLane] =
+        turn.weights[step][i / kRowsPerLane][i % kRowsPerLane] =
             stream(weight_at(i * kLaneRows + lane_row(), k), p.k - k, kAligned);
       }
       TENON_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
         const int m = t * kLaneRows + lane_row();
-        tokens[step][t] = load(p.x.row<T>(m) + k, m < p.m ? p.k - k : 0, kAligned);
+        turn.tokens[step][t] = load(p.x.row<T>(m) + k, m < p.m ? p.k - k : 0, kAligned);
       }
     }
+  }
+
+  TENON_DEVICE void multiply(const Turn& turn) {
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       TENON_UNROLL
       for (int r = 0; r < kRowTiles; ++r) {
         TENON_UNROLL
-        for (int t = 0; t < kTokenTiles; ++t) mma<T>(sums[r][t], weights[step][r], tokens[step][t]);
+        for (int t = 0; t < kTokenTiles; ++t) mma<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t]);
       }
     }
   }
@@ -101,20 +108,26 @@ struct Stream {
   }
 };
 
-template <class T, int kRowTiles, int kTokens, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kRowTiles > 1 && kTokens <= 32 ? 2 : 1)
+template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kLoads == 4 && kTokens <= 32 ? 2 : 1)
     linear_stream_kernel(const LinearProblem p, const int early_blocks, const int early_turns) {
-  using Work = Stream<T, kRowTiles, kTokens, kAligned>;
+  using Work = Stream<T, kRowTiles, kTokens, kAligned, kLoads>;
   Work work{p, static_cast<int>(block_index()) * Work::kRows};
   if (block_index() < early_blocks) work.prefetch_turns(early_turns);
   await_inputs();
-  for (int k = wave_index() * Work::kTurn; k < p.k; k += kWaves * Work::kTurn) work.take_turn(k);
+  typename Work::Turn turn;
+  const int first_k = uniform(wave_index()) * Work::kTurn;
+  work.load_turn(turn, first_k);
+  for (int k = first_k; k < p.k; k += kWaves * Work::kTurn) {
+    work.multiply(turn);
+    work.load_turn(turn, k + kWaves * Work::kTurn);
+  }
   work.add_up_and_write();
 }
 
-template <class T, int kRowTiles, int kTokens, bool kAligned>
+template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads}, where,
+  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned, kLoads>, {ceil_div(p.n, 16 * kRowTiles), kThreads}, where,
          p, 2 * where.device->units, knob("PF", 1));
 }
 
@@ -127,6 +140,7 @@ void linear_stream(const LinearProblem& p, const ops::Launch& where) {
     if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
     // More rows a block share each load of x, as long as most of the GPU still has a block.
     const int tiles_per_unit = knob("ROWS", 4 * ceil_div(p.n, 16) / (3 * where.device->units));
+    if (knob("DEEP", 0)) return (tiles_per_unit >= 4 ? launch_stream<T, 4, 16, true, 8> : tiles_per_unit >= 2 ? launch_stream<T, 2, 16, true, 8> : launch_stream<T, 1, 16, true, 8>)(p, where);  // KNOB
     if (tiles_per_unit >= 4) return launch_stream<T, 4, 16, true>(p, where);
     if (tiles_per_unit >= 2) return launch_stream<T, 2, 16, true>(p, where);
     return launch_stream<T, 1, 16, true>(p, where);

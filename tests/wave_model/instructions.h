@@ -17,6 +17,7 @@ inline void __syncthreads() { tenon::model::barrier(); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 #define TENON_DEVICE inline
 #define TENON_UNROLL
+#define TENON_LAUNCH_BOUNDS(threads, blocks)
 
 namespace tenon::gpu {
 

@@ -72,7 +72,8 @@ TENON_DEVICE void mask(Tile (&scores)[kTiles], const AttentionProblem& p, const 
   each_score(scores, [&](float& z, int i, int t, int j) {
     const int lowest = rows.position[i] - p.window_left - first_key;
     const int highest = smaller(rows.position[i] + p.window_right, keys - 1) - first_key;
-    if (key_offset(t, j) < lowest || key_offset(t, j) > highest) z = -INFINITY;
+    z = key_offset(t, j) < lowest ? -INFINITY : z;
+    z = key_offset(t, j) > highest ? -INFINITY : z;
   });
 }
 
@@ -121,7 +122,7 @@ struct Softmax {
   /// Replaces each score by its weight. A logit is score * scale, with scale > 0.
   template <int kTiles>
   TENON_DEVICE void step(Tile (&scores)[kTiles], float scale = 1) {
-    float largest[kRowsPerLane];
+    float largest[kRowsPerLane] = {};
     float base[kRowsPerLane];
     each_score(scores, [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
     TENON_UNROLL

@@ -13,6 +13,10 @@
 
 namespace tenon::gpu {
 
+struct alignas(16) Four {
+  float v[4];
+};
+
 /// The workers that share a sequence.
 struct Sharers {
   int first, count;
@@ -90,10 +94,10 @@ TENON_DEVICE void each_piece(const AttentionProblem& p, int worker, int workers,
 }
 
 /// Writes four neighbouring elements of a finished row.
-TENON_DEVICE void write_four(const AttentionProblem& p, int token, int head, int d, Words<4> sums, float factor) {
+TENON_DEVICE void write_four(const AttentionProblem& p, int token, int head, int d, Four sums, float factor) {
   Floats values{};
   TENON_UNROLL
-  for (int e = 0; e < 4; ++e) values.v[e] = __builtin_bit_cast(float, sums.word[e]) * factor;
+  for (int e = 0; e < 4; ++e) values.v[e] = sums.v[e] * factor;
   const int count = smaller(p.kv.v.head_size - d, 4);
   if (ops::is_fp8(p.out_dtype)) {
     scatter(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);

@@ -9,6 +9,8 @@
 
 #define TENON_DEVICE __device__ inline __attribute__((always_inline))
 #define TENON_UNROLL _Pragma("unroll")
+/// HIP's second bound counts waves on each of a compute unit's four SIMDs.
+#define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) + 255) / 256)
 
 namespace tenon::gpu {
 

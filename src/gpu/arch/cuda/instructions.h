@@ -10,6 +10,8 @@
 
 #define TENON_DEVICE __device__ __forceinline__
 #define TENON_UNROLL _Pragma("unroll")
+/// Keeps registers low enough for `blocks` blocks on a multiprocessor.
+#define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
 namespace tenon::gpu {
 

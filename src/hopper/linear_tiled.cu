@@ -1,0 +1,205 @@
+// Linear layers at prefill, where the time is that of the tensor cores.
+//
+//   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
+//
+// x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds three to six stages, and
+// the output tile on its way out.
+//
+// One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that wastes
+// least of the last wave. One thread loads, and two warpgroups multiply 64 rows each. Blocks may pair up along M,
+// each loading half of the weight tile for both. Every warp sends its own results off by TMA and starts the next
+// tile without waiting for them.
+#include "gpu/linear_output.h"
+#include "gpu/tile_order.h"
+#include "hopper/gemm_loop.h"
+#include "hopper/kernels.h"
+#include "gpu/kernels.h"  // KNOB
+
+namespace tenon::hopper {
+namespace {
+
+using ops::LinearProblem;
+
+constexpr int kHeight = 128;
+constexpr int kConsumerWarps = 8;
+
+template <int kWidth, int kOutBoxes>
+struct Shared {
+  using Buffer = Stage<kHeight, kWidth>;
+  static constexpr int kStages = (kSharedLimit - 1024 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / sizeof(Buffer);
+  Ring<Buffer, kStages> stages;
+  Ring<Box<16>, kOutBoxes> out[kConsumerWarps];
+  Pipeline<kStages> pipeline;
+};
+
+struct Parameters {
+  CUtensorMap x, weight, out;
+  LinearProblem p;
+  int pair;       ///< Blocks in a cluster: 1 or 2
+  bool out_by_tma;
+  int band;
+};
+
+/// Calls visit(first_m, first_n) for each of the block's tiles.
+template <int kWidth, class Visit>
+TENON_DEVICE void each_tile(const Parameters& a, Visit visit) {
+  const int rows = ceil_div(a.p.m, kHeight * a.pair);
+  const int columns = ceil_div(a.p.n, kWidth);
+  const int block = static_cast<int>(blockIdx.x);
+  for (int64_t index = block / a.pair; index < int64_t{rows} * columns; index += gridDim.x / a.pair) {
+    const TilePlace place = banded_tile(index, rows, columns, a.band / a.pair);
+    visit((place.row * a.pair + block % a.pair) * kHeight, place.column * kWidth);
+  }
+}
+
+template <int kWidth, int kOutBoxes>
+TENON_DEVICE void produce(const Parameters& a, Shared<kWidth, kOutBoxes>& shared) {
+  using Weight = WeightTile<kWidth>;
+  uint32_t count = 0;
+  each_tile<kWidth>(a, [&](int first_m, int first_n) {
+    for (int k = 0; k < a.p.k; k += kStageColumns, ++count) {
+      Barrier& full = shared.pipeline.acquire(count);
+      auto& stage = shared.stages[count];
+      full.arrive_expecting(sizeof(stage));
+      load_box(&stage.x, a.x, {k, first_m}, full);
+      if (a.pair == 2) {
+        const int half = static_cast<int>(blockIdx.x % 2);
+        load_box_to_pair(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half), full);
+      } else {
+        for (int half = 0; half < 2; ++half) {
+          load_box(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half), full);
+        }
+      }
+    }
+  });
+}
+
+/// Writes a warp's 16 rows, 64 columns at a time. If the width is no multiple of 64, the last two boxes overlap.
+template <class T, int kTiles, int kOutBoxes>
+TENON_DEVICE void send_rows(const Parameters& a, Tile (&sums)[kTiles], Ring<Box<16>, kOutBoxes>& boxes,
+                            uint32_t& count, int first_m, int first_n) {
+  if (a.p.bias != nullptr) {
+    TENON_UNROLL
+    for (int c = 0; c < 2 * kTiles; ++c) {
+      const float bias = bias_at(a.p, first_n + c / 2 * 8 + 2 * lane_quad() + c % 2);
+      sums[c / 2].v[0][c % 2] += bias;
+      sums[c / 2].v[1][c % 2] += bias;
+    }
+  }
+  TENON_UNROLL
+  for (int i = 0; i < ceil_div(kTiles, 8); ++i, ++count) {
+    const int first = smaller(8 * i, kTiles - 8);
+    if (lane() == 0) await_stores<kOutBoxes - 1>();
+    wave_sync();
+    TENON_UNROLL
+    for (int step = 0; step < 4; ++step) {
+      store_tiles(boxes[count], step, pack_tiles<T>(sums[first + 2 * step], sums[first + 2 * step + 1]));
+    }
+    fence_async_reads();
+    wave_sync();
+    if (lane() == 0) store_box(&boxes[count], a.out, {first_n + 8 * first, first_m});
+  }
+}
+
+/// For an output that TMA cannot write: 32 columns at a time pass through shared memory, and leave row by row.
+template <int kTiles>
+TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles], Box<16>& box, int first_m, int first_n) {
+  auto& rows = reinterpret_cast<float(&)[16][32]>(box);
+  TENON_UNROLL
+  for (int first = 0; first < kTiles; first += 4) {
+    wave_sync();
+    TENON_UNROLL
+    for (int i = 0; i < 2 * smaller(4, kTiles - first); ++i) {
+      const int row = lane_row() + i % 2 * 8;
+      const float* pair = sums[first + i / 2].v[i % 2];
+      *reinterpret_cast<float2*>(&rows[row][(i / 2 ^ row % 4) * 8 + 2 * lane_quad()]) = {pair[0], pair[1]};
+    }
+    wave_sync();
+    if (lane() >= 8 * (kTiles - first)) continue;
+    const int n = first_n + 8 * first + lane();
+    const float bias = bias_at(p, n);
+#pragma unroll 4
+    for (int row = 0; row < 16; ++row) write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8] + bias);
+  }
+}
+
+template <class T, int kWidth, int kOutBoxes>
+TENON_DEVICE void consume(const Parameters& a, Shared<kWidth, kOutBoxes>& shared, int warp) {
+  const Operand x = activation_operand(shared.stages[0].x, warp / 4 * 64);
+  const Operand weight = WeightTile<kWidth>::operand(a.p, shared.stages[0].weight, 0);
+  uint32_t stages = 0;
+  uint32_t boxes = 0;
+  Tile sums[kWidth / 8] = {};
+  each_tile<kWidth>(a, [&](int first_m, int first_n) {
+    multiply<T, sizeof(shared.stages[0])>(sums, x, weight, shared.pipeline, stages, ceil_div(a.p.k, kStageColumns),
+a.pair == 2);
+    if (a.out_by_tma) {
+      send_rows<T>(a, sums, shared.out[warp], boxes, first_m + 16 * warp, first_n);
+    } else {
+      write_rows(a.p, sums, shared.out[warp][0], first_m + 16 * warp, first_n);
+    }
+  });
+  if (lane() == 0) await_stores<0>();
+}
+
+template <class T, int kWidth, int kOutBoxes>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1) linear_tiled_kernel(const __grid_constant__ Parameters a) {
+  auto& shared = shared_memory<Shared<kWidth, kOutBoxes>>();
+  const int warp = uniform(wave_index());
+  if (thread_index() == 0) {
+    prefetch_map(a.x);
+    prefetch_map(a.weight);
+    shared.pipeline.init(kConsumerWarps * a.pair);
+    Barrier::publish_inits();
+  }
+  cluster_sync();
+  await_inputs();
+  if (warp >= kConsumerWarps) {
+    release_registers<40>();
+    if (warp == kConsumerWarps && lane() == 0) produce(a, shared);
+  } else {
+    claim_registers<232>();
+    consume<T>(a, shared, warp);
+  }
+  cluster_sync();  // The other block may still be releasing this one's stages.
+}
+
+struct Shape {
+  int width, pair;
+
+  int64_t tiles(const LinearProblem& p) const {
+    return int64_t{ceil_div(p.m, kHeight * pair)} * pair * ceil_div(p.n, width);
+  }
+  /// Waves, times a tile's columns plus what it pays for its loads: less when a pair shares them.
+  int64_t cost(const LinearProblem& p, int units) const {
+    return ceil_div(tiles(p), units / pair * pair) * (width + (pair == 2 ? 24 : 40));
+  }
+};
+
+template <class T, int kWidth, int kOutBoxes>
+void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
+  Parameters a{matrix_map(p.x, p.m, p.k, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false, knob("BAND", 16)};
+  a.out_by_tma = p.out_dtype == p.dtype && p.n % 8 == 0 && p.out.aligned(2);
+  if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);
+  const int64_t blocks = smaller<int64_t>(shape.tiles(p), where.device->units / shape.pair * shape.pair);
+  launch(linear_tiled_kernel<T, kWidth, kOutBoxes>, {blocks, 3 * kWarpgroup, sizeof(Shared<kWidth, kOutBoxes>), shape.pair},
+         where, a);
+}
+
+}  // namespace
+
+void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
+  Shape best{256, 2};
+  for (const Shape shape : {Shape{256, 1}, {176, 2}, {176, 1}, {128, 2}, {128, 1}}) {
+    if (shape.cost(p, where.device->units) < best.cost(p, where.device->units)) best = shape;
+  }
+  best = {knob("WIDTH", best.width), knob("PAIR", best.pair)};  // KNOB
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    if (best.width == 256 && knob("BOXES", 2) == 4) return launch_tiled<T, 256, 4>(p, best, where);  // KNOB
+    if (best.width == 256) return launch_tiled<T, 256, 2>(p, best, where);
+    if (best.width == 176) return launch_tiled<T, 176, 2>(p, best, where);
+    return launch_tiled<T, 128, 2>(p, best, where);
+  });
+}
+
+}  // namespace tenon::hopper

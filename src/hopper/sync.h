@@ -1,0 +1,138 @@
+// Barriers, pipelines and clusters on sm_90a.
+#pragma once
+
+#include "gpu/elements.h"
+
+namespace tenon::hopper {
+
+using namespace gpu;  // NOLINT(google-build-using-namespace): these kernels extend the portable vocabulary
+
+inline constexpr int kWarpgroup = 128;
+inline constexpr int kSharedLimit = 227 * 1024;
+
+TENON_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The block's dynamic shared memory. Swizzled tiles need its 1024-byte alignment, so a kernel that uses it
+/// declares no other.
+template <class Layout>
+TENON_DEVICE Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= kSharedLimit);
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Layout*>(bytes);
+}
+
+// A producer warpgroup hands registers to the consumers.
+template <int kRegisters>
+TENON_DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+TENON_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Barrier `id` (1 to 15) opens when `threads` have reached it, by either call.
+TENON_DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+TENON_DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Orders this thread's ordinary writes to shared memory before later reads by TMA or wgmma.
+TENON_DEVICE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// A barrier for all threads of the cluster.
+TENON_DEVICE void cluster_sync() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Where `pointer` is in the shared memory of block `rank` of the cluster.
+TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {
+  uint32_t address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+TENON_DEVICE float4 load_from_block(const float* pointer, int rank) {
+  float4 r;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(r.x), "=f"(r.y), "=f"(r.z), "=f"(r.w)
+               : "r"(cluster_address(pointer, rank))
+               : "memory");
+  return r;
+}
+
+/// An mbarrier. A phase ends when its arrivals, and the bytes announced for it, have all come.
+class Barrier {
+ public:
+  /// A block or cluster barrier must follow before other threads use it.
+  TENON_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  static TENON_DEVICE void publish_inits() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_async_reads();
+  }
+  TENON_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  TENON_DEVICE void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+  }
+  TENON_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  /// Waits for the end of the phase with this parity.
+  TENON_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nretry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  TENON_DEVICE uint32_t address() const { return shared_address(this); }
+
+ private:
+  std::uint64_t state_;
+};
+
+/// A ring of buffers between one producer and its consumers. Each side counts the buffers that it has been through,
+/// from 0, and names a buffer by that count.
+template <class Buffer, int kStages>
+struct Ring {
+  Buffer buffers[kStages];
+  TENON_DEVICE Buffer& operator[](uint32_t count) { return buffers[count % kStages]; }
+};
+
+/// The barriers of a Ring.
+template <int kStages>
+class Pipeline {
+ public:
+  TENON_DEVICE void init(int releases) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(releases);
+    }
+  }
+  /// Producer: waits until the buffer is free, and returns the barrier on which to announce that it is full.
+  TENON_DEVICE Barrier& acquire(uint32_t count) {
+    empty_[count % kStages].wait((count / kStages & 1) ^ 1);
+    return full_[count % kStages];
+  }
+  TENON_DEVICE void wait(uint32_t count) { full_[count % kStages].wait(count / kStages & 1); }
+  /// One release for the calling warp.
+  TENON_DEVICE void release(uint32_t count) {
+    if (lane() == 0) empty_[count % kStages].arrive();
+  }
+  /// The same in both blocks of a cluster of two, for a buffer that both write to.
+  TENON_DEVICE void release_to_pair(uint32_t count) {
+    if (lane() < 2) empty_[count % kStages].arrive_in_block(lane());
+  }
+
+ private:
+  Barrier full_[kStages];
+  Barrier empty_[kStages];
+};
+
+}  // namespace tenon::hopper

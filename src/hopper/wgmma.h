@@ -1,0 +1,131 @@
+// Warpgroup matrix products. Four warps compute 64 x N outputs over 16 columns of K, asynchronously. Each warp
+// holds 16 rows as N / 8 Tiles, laid out like those of gpu::mma.
+#pragma once
+
+#include "hopper/tma.h"
+
+namespace tenon::hopper {
+
+/// Tells wgmma where an operand lies in shared memory.
+struct Descriptor {
+  std::uint64_t bits;
+
+  /// Rows from `first` of a Box, with K along them. The next 16 of K are 32 bytes on.
+  static TENON_DEVICE Descriptor k_along_rows(const void* first) { return make(first, 16, 1024, true); }
+  /// Boxes `box_bytes` apart, with K down them and N along their rows. The next 16 of K are 2048 bytes on.
+  static TENON_DEVICE Descriptor k_down_rows(const void* first, int box_bytes) {
+    return make(first, box_bytes, 1024, true);
+  }
+  /// No swizzle: for each 8 of K, `rows` rows of 16 bytes. The next 16 of K are 32 * rows bytes on.
+  static TENON_DEVICE Descriptor k_in_pieces(const void* first, int rows) { return make(first, 16 * rows, 128, false); }
+
+  /// Only the low word changes, which saves a carry.
+  TENON_DEVICE Descriptor operator+(int bytes) const {
+    return {(bits & 0xffffffff00000000) | (static_cast<uint32_t>(bits) + (bytes >> 4))};
+  }
+
+ private:
+  static TENON_DEVICE Descriptor make(const void* first, uint32_t leading_bytes, uint32_t stride_bytes, bool swizzled) {
+    const uint32_t low = (shared_address(first) & 0x3ffff) >> 4 | (leading_bytes >> 4) << 16;
+    const uint32_t high = stride_bytes >> 4 | (swizzled ? 1U << 30 : 0);
+    return {std::uint64_t{high} << 32 | low};
+  }
+};
+
+/// Keeps the compiler from moving uses of the tiles across this point; it cannot see that wgmma is asynchronous.
+template <int kTiles>
+TENON_DEVICE void pin(Tile (&d)[kTiles]) {
+  TENON_UNROLL
+  for (int t = 0; t < kTiles; ++t) {
+    asm volatile("" : "+f"(d[t].v[0][0]), "+f"(d[t].v[0][1]), "+f"(d[t].v[1][0]), "+f"(d[t].v[1][1])::"memory");
+  }
+}
+
+// A group of products lies between begin_products() and commit_products().
+TENON_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TENON_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Waits for all but the last kPending groups.
+template <int kPending>
+TENON_DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The instruction names every accumulator: TENON_R<N> lists them in its text, and TENON_D<N> binds them.
+#define TENON_R16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TENON_R32 TENON_R16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TENON_R48 TENON_R32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define TENON_R64 TENON_R48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TENON_R80 TENON_R64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TENON_R96 TENON_R80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define TENON_R112 TENON_R96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define TENON_R128 TENON_R112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define TENON_R144 TENON_R128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define TENON_R160 TENON_R144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define TENON_R176 TENON_R160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define TENON_R192 TENON_R176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define TENON_R208 TENON_R192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define TENON_R224 TENON_R208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define TENON_R240 TENON_R224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define TENON_R256 TENON_R240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define TENON_D8(i) "+f"(d[i].v[0][0]), "+f"(d[i].v[0][1]), "+f"(d[i].v[1][0]), "+f"(d[i].v[1][1])
+#define TENON_D16(i) TENON_D8(i), TENON_D8((i) + 1)
+#define TENON_D32(i) TENON_D16(i), TENON_D16((i) + 2)
+#define TENON_D64(i) TENON_D32(i), TENON_D32((i) + 4)
+#define TENON_D128(i) TENON_D64(i), TENON_D64((i) + 8)
+#define TENON_D176(i) TENON_D128(i), TENON_D32((i) + 16), TENON_D16((i) + 20)
+#define TENON_D256(i) TENON_D128(i), TENON_D128((i) + 16)
+
+#define TENON_WGMMA_OF(type, n, flag, operands, transposes, ...)                                    \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag ", 0;\n"                                \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" TENON_R##n "}, " \
+               operands ", add, 1, 1, " transposes ";\n}"                                           \
+               : TENON_D##n(0)                                                                      \
+               : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
+#define TENON_WGMMA(n, ...)                                     \
+  if constexpr (8 * kTiles == (n) && std::is_same_v<T, Bf16>) { \
+    TENON_WGMMA_OF("bf16", n, __VA_ARGS__);                     \
+  } else if constexpr (8 * kTiles == (n)) {                     \
+    TENON_WGMMA_OF("f16", n, __VA_ARGS__);                      \
+  }
+
+/// d = (d if `accumulate`) + a b^T, with K along the rows of both.
+template <class T, int kTiles>
+TENON_DEVICE void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
+  static_assert(kTiles == 2 || kTiles == 4 || kTiles == 8 || kTiles == 16 || kTiles == 22 || kTiles == 32);
+  TENON_WGMMA(16, "%8", "%9, %10", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(32, "%16", "%17, %18", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(64, "%32", "%33, %34", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(128, "%64", "%65, %66", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(176, "%88", "%89, %90", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(256, "%128", "%129, %130", "0, 0", "l"(a.bits), "l"(b.bits))
+}
+
+/// d = (d if `accumulate`) + a b, with a in registers (from `pack_tiles`) and K down the rows of b.
+template <class T, int kTiles>
+TENON_DEVICE void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
+  static_assert(kTiles == 8 || kTiles == 16 || kTiles == 32);
+#define TENON_INPUTS "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b.bits)
+  TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "1", TENON_INPUTS)
+  TENON_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69", "1", TENON_INPUTS)
+  TENON_WGMMA(256, "%128", "{%129, %130, %131, %132}, %133", "1", TENON_INPUTS)
+#undef TENON_INPUTS
+}
+
+/// Rounds 16 columns of results to T, in the order that both wgmma and stmatrix take from registers.
+template <class T>
+TENON_DEVICE Pack pack_tiles(const Tile& left, const Tile& right) {
+  return {pack_pair<T>(left.v[0][0], left.v[0][1]), pack_pair<T>(left.v[1][0], left.v[1][1]),
+          pack_pair<T>(right.v[0][0], right.v[0][1]), pack_pair<T>(right.v[1][0], right.v[1][1])};
+}
+
+/// Stores a warp's packed 16 x 16 results at columns 16 * step of a box.
+TENON_DEVICE void store_tiles(Box<16>& box, int step, const Pack& tiles) {
+  const int row = lane() % 16;
+  const int piece = 2 * step + lane() / 16;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(&box.pieces[row][piece ^ row % 8])),
+               "r"(tiles.word[0]), "r"(tiles.word[1]), "r"(tiles.word[2]), "r"(tiles.word[3])
+               : "memory");
+}
+
+}  // namespace tenon::hopper
