@@ -1,0 +1,12 @@
+# What the Python suite cannot reach: the C++ API itself, the core's pure functions, and the wave model.
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+set(ops ${PROJECT_SOURCE_DIR}/src/ops)
+add_executable(tenon_tests api_test.cpp choose_test.cpp views_test.cpp wave_model_test.cpp
+  ${ops}/argument.cpp ${ops}/choose.cpp ${ops}/overlap.cpp ../wave_model/hardware.cpp ../wave_model/scheduler.cpp)
+target_include_directories(tenon_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:tenon_model_cuda>")
+find_package(Boost REQUIRED CONFIG COMPONENTS context)
+target_link_libraries(tenon_tests PRIVATE tenon GTest::gtest_main Boost::context)
+gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)

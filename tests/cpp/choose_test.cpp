@@ -1,0 +1,79 @@
+// The choice of kernel, for cards that need not be present.
+#include "ops/choose.h"
+
+#include <gtest/gtest.h>
+
+namespace tenon::ops {
+namespace {
+
+DeviceInfo h100() { return {"H100", Vendor::Nvidia, 132, DType::E4M3FN, true}; }
+DeviceInfo a100() { return {"A100", Vendor::Nvidia, 108, DType::E4M3FN, false}; }
+DeviceInfo mi300x() { return {"MI300X", Vendor::Amd, 304, DType::E4M3FNUZ, false}; }
+
+LinearProblem product(int m, int n, int k) {
+  LinearProblem p;
+  p.dtype = p.out_dtype = DType::BF16;
+  p.m = m;
+  p.n = n;
+  p.k = k;
+  p.x.outer_stride = p.weight.outer_stride = k;
+  p.out.outer_stride = n;
+  return p;
+}
+
+AttentionProblem attention(int queries, DType cache = DType::BF16, int head_size = 128) {
+  AttentionProblem p;
+  p.dtype = p.out_dtype = DType::BF16;
+  p.kv.dtype = cache;
+  p.kv.k.head_size = p.kv.v.head_size = head_size;
+  p.batch = 8;
+  p.heads = 32;
+  p.group = 4;
+  p.kv.heads = 8;
+  p.max_queries = queries;
+  p.tokens = p.batch * queries;
+  p.max_keys = 8192;
+  return p;
+}
+
+template <class Problem>
+std::string_view chosen(const Problem& problem, const DeviceInfo& device, std::string_view forced = "") {
+  return choose(options(problem, device), forced).name;
+}
+
+TEST(Choice, LinearOnHopper) {
+  EXPECT_EQ(chosen(product(1, 7168, 2048), h100()), "gpu.linear_stream");
+  EXPECT_EQ(chosen(product(32, 7168, 2048), h100()), "hopper.linear_stream");
+  EXPECT_EQ(chosen(product(512, 256, 7168), h100()), "hopper.linear_stream");
+  EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");
+}
+
+TEST(Choice, LinearElsewhere) {
+  for (const DeviceInfo& device : {a100(), mi300x()}) {
+    EXPECT_EQ(chosen(product(32, 7168, 2048), device), "gpu.linear_stream");
+    EXPECT_EQ(chosen(product(4096, 7168, 2048), device), "gpu.linear_tiled");
+  }
+  EXPECT_EQ(chosen(product(32, 7168, 2048), DeviceInfo{}), "cpu.linear");
+}
+
+TEST(Choice, Attention) {
+  EXPECT_EQ(chosen(attention(1), h100()), "gpu.attention_stream");
+  EXPECT_EQ(chosen(attention(4), h100()), "gpu.attention_stream");
+  EXPECT_EQ(chosen(attention(1024), h100()), "hopper.attention_tiled");
+  EXPECT_EQ(chosen(attention(1024), mi300x()), "gpu.attention_tiled");
+  EXPECT_EQ(chosen(attention(1024, DType::E4M3FN), h100()), "gpu.attention_tiled");
+  EXPECT_EQ(chosen(attention(1024, DType::BF16, 100), h100()), "gpu.attention_stream");
+}
+
+TEST(Choice, AForcedKernelRunsOrSaysWhyNot) {
+  EXPECT_EQ(chosen(attention(1), h100(), "hopper.attention_tiled"), "hopper.attention_tiled");
+  try {
+    chosen(attention(1), a100(), "hopper.attention_tiled");
+    FAIL() << "an A100 has no wgmma";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.message, "kernel hopper.attention_tiled cannot run this call, expected a Hopper GPU");
+  }
+}
+
+}  // namespace
+}  // namespace tenon::ops

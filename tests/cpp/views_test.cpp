@@ -1,0 +1,63 @@
+// The arithmetic that validation and paging rest on, against brute force.
+#include "ops/problem/views.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <climits>
+#include <random>
+#include <set>
+
+#include "ops/overlap.h"
+
+namespace tenon::ops {
+namespace {
+
+TEST(Divisor, IsExactAtTheEdgesOfEachQuotient) {
+  for (const int value : {1, 2, 3, 7, 16, 48, 255, 1536, 65537, (1 << 29) - 1, 1 << 29}) {
+    const Divisor divisor(value);
+    const int top = INT_MAX / value * value;
+    for (const int n : {0, value - 1, value, 2 * value - 1, top - 1, top, INT_MAX}) {
+      EXPECT_EQ(divisor.divide(n), n / value) << n << " / " << value;
+    }
+  }
+}
+
+std::multiset<const char*> bytes_of(const Tensor& t) {
+  std::multiset<const char*> bytes;
+  const int size = size_of(t.dtype);
+  for (int64_t i = 0; i < t.size(0) * t.size(1) * t.size(2); ++i) {
+    const int64_t offset = i % t.size(0) * t.stride(0) + i / t.size(0) % t.size(1) * t.stride(1) +
+                           i / t.size(0) / t.size(1) * t.stride(2);
+    for (int byte = 0; byte < size; ++byte) bytes.insert(static_cast<char*>(t.data) + offset * size + byte);
+  }
+  return bytes;
+}
+
+TEST(Overlap, AgreesWithListingEveryByte) {
+  std::array<char, 1024> memory{};
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the same cases on every run
+  const auto below = [&](int limit) { return static_cast<int64_t>(random() % limit); };
+  const auto draw = [&] {
+    Tensor t = Tensor::contiguous(&memory[below(60)], below(2) == 0 ? DType::U8 : DType::BF16,
+                                  {1 + below(3), 1 + below(3), 1 + below(3)});
+    t.strides = {below(40), below(12), below(3)};
+    return t;
+  };
+  int shared_cases = 0;
+  for (int trial = 0; trial < 5000; ++trial) {
+    const Tensor a = draw();
+    const Tensor b = draw();
+    const auto own = bytes_of(a);
+    const bool shared = std::ranges::any_of(bytes_of(b), [&](const char* byte) { return own.contains(byte); });
+    ASSERT_EQ(overlap(a, b), shared) << "trial " << trial;
+    const bool repeats = std::ranges::adjacent_find(own) != own.end();
+    ASSERT_TRUE(!repeats || overlaps_itself(a)) << "trial " << trial;
+    shared_cases += shared ? 1 : 0;
+  }
+  EXPECT_GT(shared_cases, 500);
+  EXPECT_LT(shared_cases, 4500);
+}
+
+}  // namespace
+}  // namespace tenon::ops
