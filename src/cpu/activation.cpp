@@ -4,6 +4,7 @@
 #include "cpu/functions.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 
 namespace tenon::cpu {
 namespace {
@@ -33,14 +34,17 @@ TENON_INLINE Floats gated(const ops::ActivationProblem& p, Floats g, Floats u) {
   return g * sigmoid(g) * u;
 }
 
-/// The problem is a copy so that the compiler knows that no store changes it.
 template <class T>
-void activate(const ops::ActivationProblem p, int64_t row, int64_t begin) {
+void activate(const ops::ActivationProblem& p, int64_t row, int64_t begin) {
   const T* gate = p.x.row<T>(row / p.inner_rows, row % p.inner_rows);
   const T* up = gate + p.width;
   T* out = p.out.row<T>(row / p.inner_rows, row % p.inner_rows);
   const int64_t end = smaller<int64_t>(begin + kPiece, p.width);
+  const int64_t next_x = to_next_row<T>(p.x, p.inner_rows), next_out = to_next_row<T>(p.out, p.inner_rows);
   for (int64_t i = begin; i < end; i += kLanes) {
+    prefetch(gate + i, next_x);
+    prefetch(up + i, next_x);
+    prefetch(out + i, next_out);
     store(out + i, gated(p, load(gate + i, end - i), load(up + i, end - i)), end - i);
   }
 }

@@ -125,15 +125,17 @@ class Schedule {
     for (int row = 0; row < job.rows; ++row) {
       const float* first = partials_ + index * splits_ * job_size() + row * partial_size(p_);
       SoftmaxState total{kNoPeak, 0};
-      for (int part = 0; part < count; ++part)
+      for (int part = 0; part < count; ++part) {
         total.peak = larger(total.peak, first[part * job_size() + width]);
+      }
       alignas(kCacheLine) float values[kMaxHeadSize] = {};
       for (int part = 0; part < count; ++part) {
         const float* partial = first + part * job_size();
         const float weight = __builtin_expf(partial[width] - total.peak);
         total.sum += weight * partial[width + 1];
-        for (int d = 0; d < width; d += kLanes)
+        for (int d = 0; d < width; d += kLanes) {
           store(values + d, fma(splat(weight), load(partial + d), load(values + d)));
+        }
       }
       finish_row(p_, job.token(row), job.head(row), values, total);
     }

@@ -64,8 +64,9 @@ void gather(KeyBlock& block, const ops::CacheSide& side, KeyBlock::Buffer& buffe
   const bool has_squares = !side.row_major() && side.dim_shift == 0 && side.head_size % kSquare == 0;
   for (int key = 0; key < block.count;) {
     bool adjacent = has_squares && key + kSquare <= block.count;
-    for (int i = 1; adjacent && i < kSquare; ++i)
+    for (int i = 1; adjacent && i < kSquare; ++i) {
       adjacent = block.rows[key + i] == block.row<Element>(key) + i;
+    }
     if (adjacent) {
       gather_transposed<Element>(buffer + key, side, block.rows[key]);
     } else {

@@ -91,8 +91,9 @@ class StreamAttention {
     const float peak = max_lanes(peaks);
     if (peak > peaks_[row]) {
       const Floats shrink = exp2_negative(splat((peaks_[row] - peak) * to_log2));
-      for (int d = 0; d < value_size_; d += kLanes)
+      for (int d = 0; d < value_size_; d += kLanes) {
         store(outputs_[row] + d, load(outputs_[row] + d) * shrink);
+      }
       sums_[row] *= shrink;
       peaks_[row] = peak;
     }

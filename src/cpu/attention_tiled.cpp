@@ -2,8 +2,8 @@
 // at a time.
 //
 // Everything is held transposed, with the rows along the lanes:
-//   scores [key][row] = K [key][d] * queries [d][row]        outputs [d][row] += V [key][d] * weights
-//   [key][row]
+//   scores[key][row] = K[key][d] * queries[d][row]
+//   outputs[d][row] += V[key][d] * weights[key][row]
 // So the softmax never sums across lanes, and keys and values are staged as they lie. With bf16 words the
 // weights are rounded to bf16, as on a GPU. The stack holds about 210 KiB; small heads touch little of it.
 #include "cpu/attention.h"
@@ -26,7 +26,7 @@ class TiledAttention {
         positions_[first + lane] = job.position(row);
         slopes_[first + lane] = p.slope(job.sequence.index, head);
       }
-      pack_lanes(queries_[0] + first, q, p.kv.k.head_size);
+      pack_lanes(queries_[0] + first, q, p.kv.k.head_size, 2 * p.q.outer_stride * (kLanes / job.group));
       store(peaks_ + first, splat(kNoPeak));
       store(sums_ + first, Floats{});
     }
@@ -108,21 +108,23 @@ class TiledAttention {
     for (int key = 0; key < keys; key += kStep) {
       Floats weights[kStep];
       TENON_UNROLL
-      for (int i = 0; i < kStep; ++i)
+      for (int i = 0; i < kStep; ++i) {
         weights[i] = exp2_negative((load(scores_[key + i] + row) - peak) * to_log2);
+      }
       sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       if (token_scales) {
         TENON_UNROLL
         for (int i = 0; i < kStep; ++i) weights[i] *= values_.scales[key + i];
       }
       TENON_UNROLL
-      for (int i = 0; i < kStep; i += kElements)
+      for (int i = 0; i < kStep; i += kElements) {
         store(scores_[(key + i) / kElements] + row, Words::from_floats(weights + i));
+      }
     }
 
     const Floats shrink = exp2_negative((old_peak - peak) * to_log2);
     store(sums_ + row, fma(load(sums_ + row), shrink, sum));
-    if (max_lanes(peak - old_peak) == 0) return;
+    if (max_lanes(peak > old_peak ? splat(1) : Floats{}) == 0) return;
     const int size = p_.kv.v.head_size;
     for (int d = 0; d < size; ++d) store(outputs_[d] + row, load(outputs_[d] + row) * shrink);
   }

@@ -5,8 +5,8 @@
 // prefetched.
 //
 // Tiled: x is transposed into panels in the workspace, a slab of tokens at a time. An item is a block of
-// weight rows times a group of panels that fits the L2 cache. It walks along K, staging each piece of its
-// weights in the L1 cache once for all its panels, and keeps its sums on the stack (64 KiB).
+// weight rows times a group of panels. It walks along K, staging each piece of its weights once for all its
+// panels while it prefetches the next. The stage and the sums take 80 KiB of stack.
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/product.h"
@@ -133,7 +133,6 @@ constexpr int64_t kSlabBytes = 2 << 20;
 struct Tiling {
   int64_t words = 0;       ///< In a row of x
   int64_t panel_size = 0;  ///< Words in a panel, with its padding
-
   int64_t slab_tokens = 0;
 
   explicit Tiling(const LinearProblem& p) {
@@ -258,8 +257,9 @@ class BlockProduct {
     }
     alignas(kCacheLine) float by_token[kLanes][kBlockRows];
     unpack_lanes(by_token, sums, rows_);
-    for (int lane = 0; lane < tokens; ++lane)
+    for (int lane = 0; lane < tokens; ++lane) {
       finish(p_, first_token_ + first + lane, first_row_, rows_, by_token[lane]);
+    }
   }
 
   alignas(kCacheLine) float stage_[kBlockRows][kStageWidth];
@@ -281,9 +281,10 @@ void linear_tiled(const LinearProblem& p, float* slab) {
     parallel_for(ceil_div(tokens, kLanes), int64_t{kLanes} * p.k, [&](int64_t item) {
       const int64_t t = item * kLanes;
       const T* rows[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane)
+      for (int lane = 0; lane < kLanes; ++lane) {
         rows[lane] = p.x.row<T>(first + smaller(t + lane, tokens - 1));
-      pack_lanes(lanes_of(t), rows, p.k);
+      }
+      pack_lanes(lanes_of(t), rows, p.k, 2 * p.x.outer_stride * kLanes);
     });
     parallel_queue(ceil_div(tokens, kGroupTokens) * blocks, [&](int64_t item) {
       const int64_t t = item / blocks * kGroupTokens;

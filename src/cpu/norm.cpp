@@ -1,12 +1,12 @@
-// RMSNorm and LayerNorm:  s = x + x_bias + residual;  out = (s - mean) * rsqrt(mean((s - mean)^2) + eps) * w
-// + b, where RMSNorm takes the mean as 0.
+// LayerNorm, and RMSNorm, which takes the mean as 0:
+//   s = x + x_bias + residual;  out = (s - mean) * rsqrt(mean((s - mean)^2) + eps) * weight + bias
 //
 // An item is a row. Every pass forms s again from the inputs, which are in cache by then, so no buffer limits
-// the width. Only the last pass writes, and only to elements that it has just read: outputs may be the
-// inputs.
+// the width. Only the last pass writes, and only what it has just read, so an output may be an input.
 #include "cpu/convert.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 
 namespace tenon::cpu {
 namespace {
@@ -43,7 +43,11 @@ void normalise_row(const ops::NormProblem& p, int64_t row) {
   }
   const float factor = 1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(width) + p.eps);
 
+  const int64_t next_x = to_next_row<T>(p.x, p.inner_rows),
+                next_residual = to_next_row<T>(p.residual, p.inner_rows);
   for (int64_t i = 0; i < width; i += kLanes) {
+    prefetch(x + i, next_x);
+    if (residual) prefetch(residual + i, next_residual);
     const Floats s = input(i);
     Floats y = (s - mean) * factor;
     if (round_steps) y = rounded<T>(y);

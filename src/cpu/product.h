@@ -189,14 +189,17 @@ struct PanelProduct {
 };
 
 /// Fills kLanes lanes of a panel with the words of as many rows, each `size` elements long. The panel has
-/// room for a multiple of kLanes words.
+/// room for a multiple of kLanes words. The rows that the next call packs are `ahead` bytes on.
 template <class T>
-void pack_lanes(float* panel, const T* const (&rows)[kLanes], int64_t size) {
+void pack_lanes(float* panel, const T* const (&rows)[kLanes], int64_t size, int64_t ahead) {
   using Words = WordsOf<T>;
   for (int64_t i = 0; i < size; i += kLanes * Words::kElements) {
     Floats block[kLanes];
     TENON_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) block[lane] = Words::from_row(rows[lane] + i, size - i);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      prefetch(rows[lane] + i, ahead);
+      block[lane] = Words::from_row(rows[lane] + i, size - i);
+    }
     transpose(block);
     TENON_UNROLL
     for (int word = 0; word < kLanes; ++word, panel += kPanel) store(panel, block[word]);

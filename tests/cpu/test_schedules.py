@@ -1,0 +1,65 @@
+"""Calls that cross the CPU kernels' own boundaries (slabs, groups, splits), on any number of threads."""
+
+import math
+
+import pytest
+import torch
+
+import tenon
+from tests.support.attention import paged_call, varlen_call
+from tests.support.gemm import linear_call
+from tests.support.judge import Same
+from tests.support.rowwise import layer_norm_call
+
+CALLS = {
+    "linear, streamed": lambda _: linear_call(m=1, n=300, k=530, out=torch.float32),
+    "linear, several groups": lambda _: linear_call(m=600, n=130, k=200),
+    "linear, several slabs": lambda _: linear_call(m=270, n=80, k=2104, shuffled=True, bias=True),
+    "prefill": lambda _: varlen_call(q_lens=[150, 1, 40], kv_lens=[300, 90, 40], causal=True),
+    "split decode": lambda fp8: paged_call(fp8, kv_lens=[1500, 0, 600], heads=(3, 1), sinks=True),
+    "split panel": lambda fp8: paged_call(fp8, kv_lens=[1100], q_lens=5, heads=(8, 1), window=(900, -1)),
+    "norm": lambda _: layer_norm_call(shape=(70, 1000)),
+}
+
+
+@pytest.fixture
+def cpu(target):
+    if target.runs_gpu_code:
+        pytest.skip("concerns the CPU back ends")
+    threads = torch.get_num_threads()
+    yield target
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_number_of_threads_changes_no_bit(cpu, name):
+    call = CALLS[name](cpu.fp8_type)
+    torch.set_num_threads(1)
+    alone = cpu.run(call)
+    assert call.faults(alone) == []
+    again = call.but().expect(*(Same(e.tensor, alone.fetch(e.tensor)) for e in call.expectations))
+    for threads in (2, 5):
+        torch.set_num_threads(threads)
+        assert again.faults(cpu.run(call)) == []
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+def test_both_weight_layouts_give_the_same_bits(cpu, tokens):
+    x, weight = torch.randn(tokens, 328).bfloat16(), torch.randn(80, 328).bfloat16()
+    with cpu.force():
+        shuffled = tenon.linear(x, tenon.shuffle_weight(weight), layout="shuffled", out_dtype=torch.float32)
+        assert torch.equal(shuffled, tenon.linear(x, weight, out_dtype=torch.float32))
+
+
+@pytest.mark.parametrize("row", [1, 2, 4, 8])
+def test_an_infinite_query_leaves_the_rows_in_its_vector_alone(cpu, row):
+    """Only row 0 has a peak that keeps rising, so its sums alone ask to be rescaled."""
+    q = torch.zeros(16, 1, 32, dtype=torch.bfloat16)
+    q[0] = 1
+    k = torch.linspace(0.1, 1, 200)[:, None, None].repeat(1, 1, 32).bfloat16()
+    v = torch.randn(200, 1, 32).bfloat16()
+    starts = [torch.tensor([0, len(x)], dtype=torch.int32) for x in (q, k)]
+    with cpu.force():
+        clean = tenon.varlen_attention(q, k, v, *starts)
+        q[row, 0, 0] = math.inf
+        assert torch.equal(tenon.varlen_attention(q, k, v, *starts)[0], clean[0])
