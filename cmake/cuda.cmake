@@ -24,7 +24,8 @@ install(TARGETS tenon_cuda LIBRARY DESTINATION lib)
 
 function(tenon_add_cuda_kernels name architectures)
   add_library(${name} OBJECT ${ARGN})
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON
+    EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy cannot read nvcc's.
   target_include_directories(${name} PRIVATE include src)
   target_compile_definitions(${name} PRIVATE TENON_BACKEND_NAME="cuda")
   target_compile_options(${name} PRIVATE -std=c++20 -Xptxas=-warn-spills $<$<BOOL:${TENON_WERROR}>:-Werror=all-warnings>)

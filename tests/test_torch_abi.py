@@ -24,6 +24,14 @@ def test_the_declarations_match_pytorchs_headers():
     if not (compiler := shutil.which("c++")):
         pytest.skip("there is no C++ compiler")
     folders = [Path(torch.__file__).parent / "include", Path(__file__).parents[1] / "src"]
-    command = [compiler, "-std=c++20", "-fsyntax-only", "-DUSE_CUDA", *(f"-I{f}" for f in folders), "-xc++", "-"]
+    command = [
+        compiler,
+        "-std=c++20",
+        "-fsyntax-only",
+        "-DUSE_CUDA",
+        *(f"-I{f}" for f in folders),
+        "-xc++",
+        "-",
+    ]
     result = subprocess.run(command, input=SOURCE, text=True, capture_output=True, check=False)
     assert result.returncode == 0, result.stderr

@@ -55,9 +55,18 @@ def _apply(settings: _Settings) -> None:
     )
 
 
+def _current() -> _Settings:
+    return getattr(_thread, "settings", _Settings())
+
+
+def is_steered() -> bool:
+    """Say whether this thread is inside `force`, `check_indices` or `plan`."""
+    return _current() != _Settings()
+
+
 @contextmanager
 def _changed(**changes: Any) -> Iterator[None]:
-    before = getattr(_thread, "settings", _Settings())
+    before = _current()
     _apply(dataclasses.replace(before, **changes))
     try:
         yield

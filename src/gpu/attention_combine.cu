@@ -2,9 +2,9 @@
 //
 //   out = sum_w exp2(s_w) o_w / (sum_w exp2(s_w) + exp(sink))      over the workers w that share the sequence
 //
-// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. One wave
-// takes an item, or, when sequences are few and so have many partials, the whole block does. The order of the
-// sum is fixed.
+// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. One
+// wave takes an item, or, when sequences are few and so have many partials, the whole block does. The order
+// of the sum is fixed.
 #include "gpu/attention/split.h"
 
 namespace tenon::gpu {

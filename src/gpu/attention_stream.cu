@@ -2,13 +2,13 @@
 //
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
-// K and V have any layout, page size and element type, and go from memory to the matrix cores through registers
-// alone (attention/panels.h). Shared memory, 8 KB a wave, holds the queries and then the results.
+// K and V have any layout, page size and element type, and go from memory to the matrix cores through
+// registers alone (attention/panels.h). Shared memory, 8 KB a wave, holds the queries and then the results.
 //
-// Waves work alone, with no barrier. A worker is one wave for each unit: a KV head, 16 packed query rows, and 128
-// elements of the output. Workers take equal stretches of the batch's keys (attention/split.h), 32 keys a step.
-// A wave asks for the values before it scores the keys, and for the next keys before it weighs the values, so it
-// always has loads in flight.
+// Waves work alone, with no barrier. A worker is one wave for each unit: a KV head, 16 packed query rows, and
+// 128 elements of the output. Workers take equal stretches of the batch's keys (attention/split.h), 32 keys a
+// step. A wave asks for the values before it scores the keys, and for the next keys before it weighs the
+// values, so it always has loads in flight.
 #include "gpu/attention/rows.h"
 #include "gpu/attention/split.h"
 #include "gpu/kernels.h"
@@ -19,7 +19,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWaves = kThreads / kWave;
 constexpr int kWavesPerUnit = kWave == 32 ? 8 : 6;  ///< What a multiprocessor's registers hold
-constexpr int kSlice = 128;       ///< Elements of a head that are in registers at a time
+constexpr int kSlice = 128;                         ///< Elements of a head that are in registers at a time
 constexpr int kSliceSteps = kSlice / 32;
 
 struct Unit {
@@ -100,7 +100,8 @@ class Attender {
       TENON_UNROLL
       for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
         const int d = Slice::value_dim(c / kLaneColumns, kLaneColumns * lane_quad() + c % kLaneColumns);
-        scratch_.results[i * kLaneRows + lane_row()][d] = sums_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
+        scratch_.results[i * kLaneRows + lane_row()][d] =
+            sums_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
       }
     }
     wave_sync();
@@ -137,8 +138,8 @@ class Attender {
         TENON_UNROLL
         for (int step = first; step < first + kSliceSteps; ++step) {
           const int d = 32 * step + 8 * lane_quad();
-          scratch_.queries[step][i][lane()] =
-              load(p_.q.row<T>(own.token, own.head) + d, own.live ? head_size - d : 0, kAccess != Access::Anything);
+          scratch_.queries[step][i][lane()] = load(p_.q.row<T>(own.token, own.head) + d,
+                                                   own.live ? head_size - d : 0, kAccess != Access::Anything);
         }
       }
     }
@@ -210,7 +211,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const int wave = static_cast<int>(block_index()) * kWaves + own_wave;
   const int worker = wave / units(p);
   const int index = wave % units(p);
-  const Unit unit{index / slices(p) % p.kv.heads, index / slices(p) / p.kv.heads * 16, index % slices(p) * kSlice};
+  const Unit unit{index / slices(p) % p.kv.heads, index / slices(p) / p.kv.heads * 16,
+                  index % slices(p) * kSlice};
   await_inputs();
   if (worker >= split.workers) return;
 
@@ -227,7 +229,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
 
 Split plan_split(const AttentionProblem& p, const ops::DeviceInfo& device) {
   const int64_t most_tiles = int64_t{p.batch} * ceil_div(p.max_keys, kPanelKeys);
-  const int64_t workers = smaller<int64_t>(knob("WAVES", kWavesPerUnit) * device.units / units(p), most_tiles);
+  const int64_t workers =
+      smaller<int64_t>(knob("WAVES", kWavesPerUnit) * device.units / units(p), most_tiles);
   return {static_cast<int>(larger<int64_t>(workers, 1)), ceil_div(p.kv.v.head_size, 4) * 4, nullptr, nullptr,
           nullptr};
 }

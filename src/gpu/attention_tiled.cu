@@ -5,9 +5,9 @@
 // K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. Shared memory (32 KB) holds one
 // step's keys and values as finished operands: widened, V transposed, and in the order that lanes read them.
 //
-// A block owns one KV head and 16 packed query rows for each wave, with the queries and sums in registers. In a
-// step (64 keys, or 32 for heads wider than 128) each wave loads one panel for the next step, then uses all of
-// this step's. The tiles with the most keys start first.
+// A block owns one KV head and 16 packed query rows for each wave, with the queries and sums in registers. In
+// a step (64 keys, or 32 for heads wider than 128) each wave loads one panel for the next step, then uses all
+// of this step's. The tiles with the most keys start first.
 #include "gpu/attention/panels.h"
 #include "gpu/attention/rows.h"
 #include "gpu/kernels.h"
@@ -21,7 +21,7 @@ constexpr int kTileRows = 16 * kWaves;
 
 template <class T, class Stored, int kHead>
 struct TiledAttention {
-  static constexpr int kAcross = kHead / kPanelDims;     ///< Panels along the head
+  static constexpr int kAcross = kHead / kPanelDims;    ///< Panels along the head
   static constexpr int kRuns = kWaves / (2 * kAcross);  ///< Panels along the keys
   static constexpr int kKeys = kRuns * kPanelKeys;
   using Panel = Panels<T, Stored, Access::Rows, 1>;
@@ -42,7 +42,9 @@ struct TiledAttention {
   static TENON_DEVICE int loaded_run() { return wave_index() / kAcross % kRuns; }
   static TENON_DEVICE int loaded_panel() { return wave_index() % kAcross; }
 
-  TENON_DEVICE PackedRow own_row(int i) const { return {p, s, kv_head, first_row + i * kLaneRows + lane_row()}; }
+  TENON_DEVICE PackedRow own_row(int i) const {
+    return {p, s, kv_head, first_row + i * kLaneRows + lane_row()};
+  }
 
   TENON_DEVICE void load_queries() {
     TENON_UNROLL
@@ -108,8 +110,8 @@ struct TiledAttention {
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = own_row(i);
       const float sum = row_sum(softmax.sum[i]);
-      const float factor = common_scale(p.kv.v) *
-                           close_row(p, own.token, own.head, softmax.top[i], sum, own.live && lane_quad() == 0);
+      const float factor = common_scale(p.kv.v) * close_row(p, own.token, own.head, softmax.top[i], sum,
+                                                            own.live && lane_quad() == 0);
       TENON_UNROLL
       for (int c = 0; c < kAcross * kLaneColumns; ++c) {
         const int first = c / kLaneColumns * 8;
@@ -117,8 +119,8 @@ struct TiledAttention {
         Floats values;
         TENON_UNROLL
         for (int e = 0; e < 8; ++e) values.v[e] = sums[first + e].v[i][c % kLaneColumns] * factor;
-        store(p.out.row<T>(own.token, own.head) + d, from_floats<T>(values), own.live ? p.kv.v.head_size - d : 0,
-              true);
+        store(p.out.row<T>(own.token, own.head) + d, from_floats<T>(values),
+              own.live ? p.kv.v.head_size - d : 0, true);
       }
     }
   }

@@ -18,4 +18,7 @@ void merge(const ops::MergeProblem& p, const ops::Launch& where);
 
 }  // namespace tenon::gpu
 #include <cstdlib>
-inline int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }  // KNOB
+inline int knob(const char* n, int d) {
+  const char* v = getenv(n);
+  return v ? atoi(v) : d;
+}  // KNOB

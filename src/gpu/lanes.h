@@ -26,7 +26,8 @@ TENON_DEVICE V shuffle(V value, int source) {
   return __builtin_bit_cast(V, bits);
 }
 
-/// For a value that all lanes share: tells the compiler so, which keeps what follows from it in scalar registers.
+/// For a value that all lanes share: tells the compiler so, which keeps what follows from it in scalar
+/// registers.
 template <class V>
 TENON_DEVICE V uniform(V value) {
   return shuffle(value, 0);

@@ -25,13 +25,15 @@ TENON_DEVICE void write_output(const ops::LinearProblem& p, int m, int n, float 
 /// The same for out[m, n ... n + 3], where n is a multiple of 4.
 TENON_DEVICE void write_four_outputs(const ops::LinearProblem& p, int m, int n, const float (&sums)[4]) {
   std::uint16_t* target = p.out.row<std::uint16_t>(m) + n;
-  if (p.out_dtype == DType::F32 || m >= p.m || n + 4 > p.n || reinterpret_cast<std::uintptr_t>(target) % 8 != 0) {
+  if (p.out_dtype == DType::F32 || m >= p.m || n + 4 > p.n ||
+      reinterpret_cast<std::uintptr_t>(target) % 8 != 0) {
     TENON_UNROLL
     for (int e = 0; e < 4; ++e) write_output(p, m, n + e, sums[e]);
     return;
   }
   const auto pair = [&](int e) {
-    return p.out_dtype == DType::BF16 ? pack_pair<Bf16>(sums[e], sums[e + 1]) : pack_pair<F16>(sums[e], sums[e + 1]);
+    return p.out_dtype == DType::BF16 ? pack_pair<Bf16>(sums[e], sums[e + 1])
+                                      : pack_pair<F16>(sums[e], sums[e + 1]);
   };
   *reinterpret_cast<Words<2>*>(target) = {pair(0), pair(2)};
 }

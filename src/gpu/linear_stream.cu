@@ -6,8 +6,8 @@
 // so weights go from memory to the matrix cores without passing through shared memory.
 //
 // A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 8 KB of weights in
-// flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the kernel
-// ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
+// flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the
+// kernel ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
 #include "gpu/kernels.h"
 #include "gpu/linear_output.h"
 
@@ -92,8 +92,9 @@ struct Stream {
         for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
           TENON_UNROLL
           for (int j = 0; j < kLaneColumns; ++j) {
-            partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
-                sums[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
+            partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j]
+                    [i * kLaneRows + lane_row()] =
+                        sums[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
           }
         }
       }
@@ -127,20 +128,24 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kLoads == 4 && kTokens <= 32 ? 2 :
 
 template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned, kLoads>, {ceil_div(p.n, 16 * kRowTiles), kThreads}, where,
-         p, 2 * where.device->units, knob("PF", 1));
+  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned, kLoads>,
+         {ceil_div(p.n, 16 * kRowTiles), kThreads}, where, p, 2 * where.device->units, knob("PF", 1));
 }
 
 }  // namespace
 
 void linear_stream(const LinearProblem& p, const ops::Launch& where) {
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (!p.aligned()) return (p.m <= 16 ? launch_stream<T, 1, 16, false> : launch_stream<T, 2, 64, false>)(p, where);
+    if (!p.aligned())
+      return (p.m <= 16 ? launch_stream<T, 1, 16, false> : launch_stream<T, 2, 64, false>)(p, where);
     if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);
     if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
     // More rows a block share each load of x, as long as most of the GPU still has a block.
     const int tiles_per_unit = knob("ROWS", 4 * ceil_div(p.n, 16) / (3 * where.device->units));
-    if (knob("DEEP", 0)) return (tiles_per_unit >= 4 ? launch_stream<T, 4, 16, true, 8> : tiles_per_unit >= 2 ? launch_stream<T, 2, 16, true, 8> : launch_stream<T, 1, 16, true, 8>)(p, where);  // KNOB
+    if (knob("DEEP", 0))
+      return (tiles_per_unit >= 4   ? launch_stream<T, 4, 16, true, 8>
+              : tiles_per_unit >= 2 ? launch_stream<T, 2, 16, true, 8>
+                                    : launch_stream<T, 1, 16, true, 8>)(p, where);  // KNOB
     if (tiles_per_unit >= 4) return launch_stream<T, 4, 16, true>(p, where);
     if (tiles_per_unit >= 2) return launch_stream<T, 2, 16, true>(p, where);
     return launch_stream<T, 1, 16, true>(p, where);

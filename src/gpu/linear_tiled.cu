@@ -5,9 +5,9 @@
 // The weight is plain or shuffled. Shared memory (32 KB) holds operands in the order that lanes read them, so
 // no access has a bank conflict on either vendor.
 //
-// A block computes 128 x 128 outputs, 64 columns of K at a time, and loads the next 64 into registers while it
-// multiplies. Its waves form two rows, each 64 outputs high. Blocks are numbered in bands of 8 row tiles, so
-// that those running together share operands in L2.
+// A block computes 128 x 128 outputs, 64 columns of K at a time, and loads the next 64 into registers while
+// it multiplies. Its waves form two rows, each 64 outputs high. Blocks are numbered in bands of 8 row tiles,
+// so that those running together share operands in L2.
 #include "gpu/kernels.h"
 #include "gpu/linear_output.h"
 #include "gpu/tile_order.h"
@@ -20,10 +20,10 @@ using ops::LinearProblem;
 constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWave;
 constexpr int kSide = 128;
-constexpr int kSteps = 2;                     ///< Of 32 columns, in one pass of the loop
-constexpr int kStrips = kSide / kLaneRows;    ///< A strip is the rows that one load of a wave covers.
-constexpr int kLoaded = kStrips / kWaves;     ///< Strips of each operand that a wave loads
-constexpr int kRowTiles = kSide / 2 / 16;     ///< Of a wave's outputs
+constexpr int kSteps = 2;                   ///< Of 32 columns, in one pass of the loop
+constexpr int kStrips = kSide / kLaneRows;  ///< A strip is the rows that one load of a wave covers.
+constexpr int kLoaded = kStrips / kWaves;   ///< Strips of each operand that a wave loads
+constexpr int kRowTiles = kSide / 2 / 16;   ///< Of a wave's outputs
 constexpr int kColumnTiles = 2 * kStrips / kWaves;
 
 struct Staged {

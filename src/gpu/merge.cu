@@ -55,7 +55,8 @@ void merge(const ops::MergeProblem& p, const ops::Launch& where) {
   with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
     const bool aligned = p.head_size % 8 == 0 && p.a.aligned(sizeof(T)) && p.b.aligned(sizeof(T)) &&
                          p.out.aligned(size_of(p.out_dtype));
-    launch(merge_kernel<T>, {ceil_div(int64_t{p.tokens} * p.heads, kThreads / kTeam), kThreads}, where, p, aligned);
+    launch(merge_kernel<T>, {ceil_div(int64_t{p.tokens} * p.heads, kThreads / kTeam), kThreads}, where, p,
+           aligned);
   });
 }
 

@@ -4,9 +4,9 @@
 //
 // where RMSNorm takes the mean as 0. Rows are contiguous and lie at any stride.
 //
-// A team of threads owns a row: part of a wave for a short row, else the whole block. Each thread keeps kPacks
-// packs of s in registers, so memory is crossed once. With kPacks = 0, for rows that are unaligned or too long,
-// each pass reads the row again; outputs are written only in the last, so they may be the inputs.
+// A team of threads owns a row: part of a wave for a short row, else the whole block. Each thread keeps
+// kPacks packs of s in registers, so memory is crossed once. With kPacks = 0, for rows that are unaligned or
+// too long, each pass reads the row again; outputs are written only in the last, so they may be the inputs.
 #include <bit>
 
 #include "gpu/elements.h"
@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(max_threads(kPacks))
     norm_kernel(const NormProblem p, const ops::Divisor team, const bool aligned) {
   __shared__ float partials[2][kWave];
   const int member = thread_index() - team.divide(thread_index()) * team.value;
-  const int64_t index = block_index() * team.divide(static_cast<int>(blockDim.x)) + team.divide(thread_index());
+  const int64_t index =
+      block_index() * team.divide(static_cast<int>(blockDim.x)) + team.divide(thread_index());
   const Row<T> row{p, index / p.inner_rows, index % p.inner_rows, index < p.rows ? p.width : 0,
                    kPacks > 0 || aligned};
   const auto column_of = [&](int pack) { return 8 * (pack * team.value + member); };
@@ -157,7 +158,7 @@ void norm(const NormProblem& p, const ops::Launch& where) {
   const bool aligned = is_aligned(p);
   const auto fits = [&](int packs) { return aligned && p.width <= 8 * packs * max_threads(packs); };
   with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    const int forced = knob("NORM", 0);  // KNOB
+    const int forced = knob("NORM", 0);                            // KNOB
     if (forced == 1) return launch_norm<T, 1>(p, aligned, where);  // KNOB
     if (forced == 2) return launch_norm<T, 2>(p, aligned, where);  // KNOB
     if (forced == 4) return launch_norm<T, 4>(p, aligned, where);  // KNOB

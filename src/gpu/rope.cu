@@ -5,8 +5,9 @@
 // q, k and v are [tokens, heads, D]; the cache has any layout of ops::CacheSide.
 //
 // A team of up to 32 lanes owns one head of one token, eight elements a lane, and finds the other element of
-// each pair by a shuffle. A head is wholly in registers before any of it is written, so outputs may be inputs.
-// kAligned says that every row, table and half of the rotated range starts on a multiple of eight elements.
+// each pair by a shuffle. A head is wholly in registers before any of it is written, so outputs may be
+// inputs. kAligned says that every row, table and half of the rotated range starts on a multiple of eight
+// elements.
 #include <bit>
 
 #include "gpu/elements.h"
@@ -101,8 +102,8 @@ TENON_DEVICE Pack rotate(const Pack& raw, const Floats& cos, const Floats& sin, 
 
 /// Stores elements d..d+7 of a head. `amax` is the whole head's, if the side has a scale for each token.
 template <class T>
-TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& side, bool packs, int slot, int head,
-                              int d, const Pack& raw, float amax) {
+TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& side, bool packs, int slot,
+                              int head, int d, const Pack& raw, float amax) {
   const int block = cache.page.divide(slot);
   const int token = slot - block * cache.page.value;
   float scale = 1;

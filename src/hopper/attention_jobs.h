@@ -1,8 +1,8 @@
 // The work list of Hopper's prefill attention. A job is 128 queries of one head.
 //
-// Jobs are numbered sequence by sequence. Within one, KV heads are taken in sections whose keys fit in L2, and
-// within a section the jobs with the most keys come first. Blocks draw numbers from a counter, so the order in
-// which jobs run varies, but no result depends on it.
+// Jobs are numbered sequence by sequence. Within one, KV heads are taken in sections whose keys fit in L2,
+// and within a section the jobs with the most keys come first. Blocks draw numbers from a counter, so the
+// order in which jobs run varies, but no result depends on it.
 #pragma once
 
 #include "gpu/attention/rows.h"

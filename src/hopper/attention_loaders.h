@@ -83,8 +83,8 @@ TENON_DEVICE void each_key_tile(Shared& shared, Visit visit) {
   }
 }
 
-/// Copies a tile, one run of box_keys keys for each lane at a time. `acquire` returns the barrier to complete on.
-/// A run with no live key is replaced by one that has, so that no unused table entry is read.
+/// Copies a tile, one run of box_keys keys for each lane at a time. `acquire` returns the barrier to complete
+/// on. A run with no live key is replaced by one that has, so that no unused table entry is read.
 template <int kKeys, int kBoxes, class Acquire>
 TENON_DEVICE void load_key_tile(const AttentionParameters& a, const CUtensorMap& map, const Job& job, int key,
                                 Box<kKeys> (&boxes)[kBoxes], Acquire acquire) {
@@ -113,12 +113,13 @@ TENON_DEVICE void load_key_tile(const AttentionParameters& a, const CUtensorMap&
 template <class Shared>
 TENON_DEVICE void load_keys(const AttentionParameters& a, Shared& shared) {
   each_key_tile(shared, [&](const Job& job, int key, uint32_t count) {
-    load_key_tile(a, a.k, job, key, shared.k[count], [&]() -> Barrier& { return shared.k_pipeline.acquire(count); });
+    load_key_tile(a, a.k, job, key, shared.k[count],
+                  [&]() -> Barrier& { return shared.k_pipeline.acquire(count); });
   });
 }
 
-/// For one warp. A masked weight is 0, but 0 * NaN is not, so a tile that reaches outside the live keys lands on
-/// a barrier of its own and has those rows zeroed before the consumers get it.
+/// For one warp. A masked weight is 0, but 0 * NaN is not, so a tile that reaches outside the live keys lands
+/// on a barrier of its own and has those rows zeroed before the consumers get it.
 template <class Shared>
 TENON_DEVICE void load_values(const AttentionParameters& a, Shared& shared) {
   uint32_t edges = 0;

@@ -2,13 +2,14 @@
 //
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
-// K and V are rows of 16-bit elements, packed or in pages of any size. Shared memory holds two tiles each of keys
-// and values, and the queries of up to two jobs: 192 KB for heads of 128.
+// K and V are rows of 16-bit elements, packed or in pages of any size. Shared memory holds two tiles each of
+// keys and values, and the queries of up to two jobs: 192 KB for heads of 128.
 //
 // One persistent block on each multiprocessor runs jobs of 128 queries (attention_jobs.h). Three warps load
-// (attention_loaders.h), and two warpgroups own 64 queries each. They take turns at the tensor cores: in its turn,
-// a warpgroup starts the scores of the next tile and the weighted values of the last, then runs the softmax while
-// the other multiplies. The next tile may belong to the next job, so the tensor cores do not idle between jobs.
+// (attention_loaders.h), and two warpgroups own 64 queries each. They take turns at the tensor cores: in its
+// turn, a warpgroup starts the scores of the next tile and the weighted values of the last, then runs the
+// softmax while the other multiplies. The next tile may belong to the next job, so the tensor cores do not
+// idle between jobs.
 #include <numeric>
 
 #include "hopper/attention_loaders.h"
@@ -38,13 +39,15 @@ TENON_DEVICE Pack transpose_in_row(Pack pack) {
   return pack;
 }
 
-/// Without kBiased, a logit is a positive multiple of its score, and the multiplication folds into the softmax.
+/// Without kBiased, a logit is a positive multiple of its score, and the multiplication folds into the
+/// softmax.
 template <class T, int kQk, int kV, bool kBiased>
 class Consumer {
  public:
   using Shared = AttentionShared<kQk, kV>;
 
-  TENON_DEVICE Consumer(const AttentionProblem& p, Shared& shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
+  TENON_DEVICE Consumer(const AttentionProblem& p, Shared& shared, int warp)
+      : p_(p), shared_(shared), warp_(warp) {}
 
   TENON_DEVICE void run() {
     if (!begin_job()) return;
@@ -97,7 +100,9 @@ class Consumer {
   TENON_DEVICE int warpgroup() const { return warp_ / 4; }
   TENON_DEVICE void take_turn() const { named_wait(1 + warpgroup(), 2 * kWarpgroup); }
   TENON_DEVICE void pass_turn() const { named_arrive(2 - warpgroup(), 2 * kWarpgroup); }
-  TENON_DEVICE int query(const Job& job, int i) const { return job.first_query + 16 * warp_ + 8 * i + lane_row(); }
+  TENON_DEVICE int query(const Job& job, int i) const {
+    return job.first_query + 16 * warp_ + 8 * i + lane_row();
+  }
 
   TENON_DEVICE bool begin_job() {
     const Job& job = shared_.job(jobs_);
@@ -142,7 +147,8 @@ class Consumer {
 
   TENON_DEVICE void pack_weights() {
     TENON_UNROLL
-    for (int step = 0; step < kKeys / 16; ++step) weights_[step] = pack_tiles<T>(scores_[2 * step], scores_[2 * step + 1]);
+    for (int step = 0; step < kKeys / 16; ++step)
+      weights_[step] = pack_tiles<T>(scores_[2 * step], scores_[2 * step + 1]);
   }
 
   /// For the tile before `tiles_`.
@@ -152,7 +158,8 @@ class Consumer {
     pin(sums_);
     begin_products();
     TENON_UNROLL
-    for (int step = 0; step < kKeys / 16; ++step) wgmma<T>(sums_, weights_[step], v + step * 2048, accumulate || step > 0);
+    for (int step = 0; step < kKeys / 16; ++step)
+      wgmma<T>(sums_, weights_[step], v + step * 2048, accumulate || step > 0);
     commit_products();
   }
 
@@ -171,8 +178,9 @@ class Consumer {
     for (int i = 0; i < 2; ++i) {
       const bool live = query(job, i) < job.sequence.queries;
       const int token = job.sequence.first_query + query(job, i);
-      const float factor = common_scale(p_.kv.v) * close_row(p_, token, job.head, softmax.top[i],
-                                                            row_sum(softmax.sum[i]), live && lane_quad() == 0);
+      const float factor =
+          common_scale(p_.kv.v) *
+          close_row(p_, token, job.head, softmax.top[i], row_sum(softmax.sum[i]), live && lane_quad() == 0);
       T* out = p_.out.row<T>(token, job.head) + 8 * lane_quad();
       const int count = live ? p_.kv.v.head_size - 8 * lane_quad() : 0;
       TENON_UNROLL
@@ -197,7 +205,8 @@ class Consumer {
   int key_ = 0, end_ = 0;
   KeyRange unmasked_;
   Softmax softmax_;
-  // Each is set before it is used. With initialisers, nvcc copies them in a loop and leaves them in local memory.
+  // Each is set before it is used. With initialisers, nvcc copies them in a loop and leaves them in local
+  // memory.
   Tile scores_[kKeys / 8];
   Pack weights_[kKeys / 16];
   Tile sums_[kV / 8];
@@ -244,9 +253,11 @@ void launch_attention(const AttentionProblem& p, const ops::Launch& where) {
                                    {kv.heads, side.head_stride},
                                    {kv.blocks, side.block_stride}}});
   };
-  const CUtensorMap q = tensor_map(
-      p.q.data, {{{kv.k.head_size, 1, kBoxWidth}, {p.tokens, p.q.outer_stride, kJobQueries}, {p.heads, p.q.inner_stride}}});
-  const AttentionParameters a{q, side_map(kv.k), side_map(kv.v), p, {static_cast<int*>(where.workspace)}, box_keys};
+  const CUtensorMap q = tensor_map(p.q.data, {{{kv.k.head_size, 1, kBoxWidth},
+                                               {p.tokens, p.q.outer_stride, kJobQueries},
+                                               {p.heads, p.q.inner_stride}}});
+  const AttentionParameters a{
+      q, side_map(kv.k), side_map(kv.v), p, {static_cast<int*>(where.workspace)}, box_keys};
 
   const int64_t most_jobs = (int64_t{p.tokens} / kJobQueries + p.batch) * p.heads;
   const auto blocks = static_cast<int>(smaller<int64_t>(most_jobs, where.device->units));

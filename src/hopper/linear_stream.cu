@@ -2,15 +2,16 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
-// The operands swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its narrow one.
-// Stages fill less than half of shared memory, so that two blocks fit, or one beside the next kernel's.
+// The operands swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its narrow
+// one. Stages fill less than half of shared memory, so that two blocks fit, or one beside the next kernel's.
 //
-// One thread loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a cluster
-// split K, then add their sums in a fixed order through each other's shared memory: no workspace, no atomics.
+// One thread loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
+// cluster split K, then add their sums in a fixed order through each other's shared memory: no workspace, no
+// atomics.
+#include "gpu/kernels.h"  // KNOB
 #include "gpu/linear_output.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
-#include "gpu/kernels.h"  // KNOB
 
 namespace tenon::hopper {
 namespace {
@@ -64,7 +65,8 @@ TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<kTokens>
     auto& stage = shared.stages[step];
     full.arrive_expecting(sizeof(stage));
     for (int half = 0; half < 2; ++half) {
-      load_box(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, part.first_n, part.k(step), half), full);
+      load_box(Weight::target(stage.weight, half), a.weight,
+               Weight::corner(a.p, part.first_n, part.k(step), half), full);
     }
     load_box(&stage.x, a.x, {part.k(step), part.first_m}, full);
   }
@@ -82,14 +84,16 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<kTokens>
   for (int c = 0; c < kTokens / 4; ++c) {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      shared.sums[c / 2 * 8 + 2 * lane_quad() + c % 2][16 * warp + 8 * i + lane_row()] = sums[c / 2].v[i][c % 2];
+      shared.sums[c / 2 * 8 + 2 * lane_quad() + c % 2][16 * warp + 8 * i + lane_row()] =
+          sums[c / 2].v[i][c % 2];
     }
   }
 }
 
 /// The cluster's warps take the tokens in turn, each lane four outputs.
 template <int kTokens>
-TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<kTokens>& shared, int warp) {
+TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<kTokens>& shared,
+                                   int warp) {
   const int n = part.first_n + 4 * lane();
   const float4 bias = {bias_at(a.p, n), bias_at(a.p, n + 1), bias_at(a.p, n + 2), bias_at(a.p, n + 3)};
   const int tokens = smaller(kTokens, a.p.m - part.first_m);
@@ -134,10 +138,13 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   const int units = where.device->units;
   const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
   int splits = 1;
-  while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && p.k >= 4 * splits * kStageColumns) splits *= 2;
+  while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && p.k >= 4 * splits * kStageColumns)
+    splits *= 2;
   splits = knob("SPLITS", splits);  // KNOB
-  const Parameters a{matrix_map(p.x, p.m, p.k, kTokens), Weight::map(p), p, splits, 2 * units, knob("EARLY", 4)};
-  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<kTokens>), splits}, where, a);
+  const Parameters a{
+      matrix_map(p.x, p.m, p.k, kTokens), Weight::map(p), p, splits, 2 * units, knob("EARLY", 4)};
+  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<kTokens>), splits}, where,
+         a);
 }
 
 }  // namespace

@@ -2,18 +2,18 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
-// x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds three to six stages, and
-// the output tile on its way out.
+// x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds three to six stages,
+// and the output tile on its way out.
 //
-// One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that wastes
-// least of the last wave. One thread loads, and two warpgroups multiply 64 rows each. Blocks may pair up along M,
-// each loading half of the weight tile for both. Every warp sends its own results off by TMA and starts the next
-// tile without waiting for them.
+// One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that
+// wastes least of the last wave. One thread loads, and two warpgroups multiply 64 rows each. Blocks may pair
+// up along M, each loading half of the weight tile for both. Every warp sends its own results off by TMA and
+// starts the next tile without waiting for them.
+#include "gpu/kernels.h"  // KNOB
 #include "gpu/linear_output.h"
 #include "gpu/tile_order.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
-#include "gpu/kernels.h"  // KNOB
 
 namespace tenon::hopper {
 namespace {
@@ -26,7 +26,8 @@ constexpr int kConsumerWarps = 8;
 template <int kWidth, int kOutBoxes>
 struct Shared {
   using Buffer = Stage<kHeight, kWidth>;
-  static constexpr int kStages = (kSharedLimit - 1024 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / sizeof(Buffer);
+  static constexpr int kStages =
+      (kSharedLimit - 1024 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / sizeof(Buffer);
   Ring<Buffer, kStages> stages;
   Ring<Box<16>, kOutBoxes> out[kConsumerWarps];
   Pipeline<kStages> pipeline;
@@ -35,7 +36,7 @@ struct Shared {
 struct Parameters {
   CUtensorMap x, weight, out;
   LinearProblem p;
-  int pair;       ///< Blocks in a cluster: 1 or 2
+  int pair;  ///< Blocks in a cluster: 1 or 2
   bool out_by_tma;
   int band;
 };
@@ -64,7 +65,8 @@ TENON_DEVICE void produce(const Parameters& a, Shared<kWidth, kOutBoxes>& shared
       load_box(&stage.x, a.x, {k, first_m}, full);
       if (a.pair == 2) {
         const int half = static_cast<int>(blockIdx.x % 2);
-        load_box_to_pair(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half), full);
+        load_box_to_pair(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half),
+                         full);
       } else {
         for (int half = 0; half < 2; ++half) {
           load_box(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half), full);
@@ -74,7 +76,8 @@ TENON_DEVICE void produce(const Parameters& a, Shared<kWidth, kOutBoxes>& shared
   });
 }
 
-/// Writes a warp's 16 rows, 64 columns at a time. If the width is no multiple of 64, the last two boxes overlap.
+/// Writes a warp's 16 rows, 64 columns at a time. If the width is no multiple of 64, the last two boxes
+/// overlap.
 template <class T, int kTiles, int kOutBoxes>
 TENON_DEVICE void send_rows(const Parameters& a, Tile (&sums)[kTiles], Ring<Box<16>, kOutBoxes>& boxes,
                             uint32_t& count, int first_m, int first_n) {
@@ -101,10 +104,12 @@ TENON_DEVICE void send_rows(const Parameters& a, Tile (&sums)[kTiles], Ring<Box<
   }
 }
 
-/// For an output that TMA cannot write: 32 columns at a time pass through shared memory, and leave row by row.
+/// For an output that TMA cannot write: 32 columns at a time pass through shared memory, and leave row by
+/// row.
 template <int kTiles>
-TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles], Box<16>& box, int first_m, int first_n) {
-  auto& rows = reinterpret_cast<float(&)[16][32]>(box);
+TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles], Box<16>& box, int first_m,
+                             int first_n) {
+  auto& rows = reinterpret_cast<float (&)[16][32]>(box);
   TENON_UNROLL
   for (int first = 0; first < kTiles; first += 4) {
     wave_sync();
@@ -119,7 +124,8 @@ TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles],
     const int n = first_n + 8 * first + lane();
     const float bias = bias_at(p, n);
 #pragma unroll 4
-    for (int row = 0; row < 16; ++row) write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8] + bias);
+    for (int row = 0; row < 16; ++row)
+      write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8] + bias);
   }
 }
 
@@ -131,8 +137,8 @@ TENON_DEVICE void consume(const Parameters& a, Shared<kWidth, kOutBoxes>& shared
   uint32_t boxes = 0;
   Tile sums[kWidth / 8] = {};
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    multiply<T, sizeof(shared.stages[0])>(sums, x, weight, shared.pipeline, stages, ceil_div(a.p.k, kStageColumns),
-a.pair == 2);
+    multiply<T, sizeof(shared.stages[0])>(sums, x, weight, shared.pipeline, stages,
+                                          ceil_div(a.p.k, kStageColumns), a.pair == 2);
     if (a.out_by_tma) {
       send_rows<T>(a, sums, shared.out[warp], boxes, first_m + 16 * warp, first_n);
     } else {
@@ -143,7 +149,8 @@ a.pair == 2);
 }
 
 template <class T, int kWidth, int kOutBoxes>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) linear_tiled_kernel(const __grid_constant__ Parameters a) {
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+    linear_tiled_kernel(const __grid_constant__ Parameters a) {
   auto& shared = shared_memory<Shared<kWidth, kOutBoxes>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
@@ -178,12 +185,18 @@ struct Shape {
 
 template <class T, int kWidth, int kOutBoxes>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
-  Parameters a{matrix_map(p.x, p.m, p.k, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false, knob("BAND", 16)};
+  Parameters a{matrix_map(p.x, p.m, p.k, kHeight),
+               WeightTile<kWidth>::map(p),
+               {},
+               p,
+               shape.pair,
+               false,
+               knob("BAND", 16)};
   a.out_by_tma = p.out_dtype == p.dtype && p.n % 8 == 0 && p.out.aligned(2);
   if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);
   const int64_t blocks = smaller<int64_t>(shape.tiles(p), where.device->units / shape.pair * shape.pair);
-  launch(linear_tiled_kernel<T, kWidth, kOutBoxes>, {blocks, 3 * kWarpgroup, sizeof(Shared<kWidth, kOutBoxes>), shape.pair},
-         where, a);
+  launch(linear_tiled_kernel<T, kWidth, kOutBoxes>,
+         {blocks, 3 * kWarpgroup, sizeof(Shared<kWidth, kOutBoxes>), shape.pair}, where, a);
 }
 
 }  // namespace

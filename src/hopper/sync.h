@@ -34,7 +34,9 @@ TENON_DEVICE void claim_registers() {
 }
 
 // Barrier `id` (1 to 15) opens when `threads` have reached it, by either call.
-TENON_DEVICE void named_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+TENON_DEVICE void named_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 TENON_DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -75,12 +77,16 @@ class Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_reads();
   }
-  TENON_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  TENON_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
   TENON_DEVICE void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))
+                 : "memory");
   }
   TENON_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
   /// Waits for the end of the phase with this parity.
   TENON_DEVICE void wait(uint32_t parity) {
@@ -97,8 +103,8 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// A ring of buffers between one producer and its consumers. Each side counts the buffers that it has been through,
-/// from 0, and names a buffer by that count.
+/// A ring of buffers between one producer and its consumers. Each side counts the buffers that it has been
+/// through, from 0, and names a buffer by that count.
 template <class Buffer, int kStages>
 struct Ring {
   Buffer buffers[kStages];

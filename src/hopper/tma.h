@@ -1,5 +1,5 @@
-// The tensor memory accelerator: copies of boxes between a strided tensor of 16-bit elements and shared memory.
-// Elements outside the tensor read as zero and are not written.
+// The tensor memory accelerator: copies of boxes between a strided tensor of 16-bit elements and shared
+// memory. Elements outside the tensor read as zero and are not written.
 #pragma once
 
 #include <cuda.h>
@@ -13,7 +13,8 @@ namespace tenon::hopper {
 /// 128 bytes, the width of a swizzled box.
 inline constexpr int kBoxWidth = 64;
 
-/// kRows x 64 elements as TMA and wgmma keep them: the 16-byte pieces of row r are permuted by XOR with r % 8.
+/// kRows x 64 elements as TMA and wgmma keep them: the 16-byte pieces of row r are permuted by XOR with r
+/// % 8.
 template <int kRows>
 struct alignas(1024) Box {
   Pack pieces[kRows][8];
@@ -27,11 +28,13 @@ struct Axis {
 
 /// Every map has four axes, the fastest first.
 inline CUtensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true) {
-  static const auto kEncode = [] {  // Through the runtime, so that the library loads where there is no driver.
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto kEncode =
+      [] {  // Through the runtime, so that the library loads where there is no driver.
+        void* function = nullptr;
+        check(
+            cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+      }();
   std::array<cuuint64_t, 4> sizes{};
   std::array<cuuint64_t, 4> strides{};
   std::array<cuuint32_t, 4> box{};
@@ -42,12 +45,14 @@ inline CUtensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes,
     box[i] = axes[i].box;
   }
   CUtensorMap map;
-  const CUresult result = kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes.data(),
-                                  &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                  swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes.data(), &strides[1],
+              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+              swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
-    throw ops::Error{StatusCode::Unsupported, "TMA cannot describe a tensor's strides (CUDA error " + std::to_string(result) + ")"};
+    throw ops::Error{StatusCode::Unsupported,
+                     "TMA cannot describe a tensor's strides (CUDA error " + std::to_string(result) + ")"};
   }
   return map;
 }
@@ -64,11 +69,14 @@ struct Corner {
 
 #define TENON_CORNER(c) "r"((c).x), "r"((c).y), "r"((c).z), "r"((c).w)
 
-TENON_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+TENON_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 /// To L2; like `prefetch`, allowed before await_inputs().
 TENON_DEVICE void prefetch_box(const CUtensorMap& map, Corner corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), TENON_CORNER(corner));
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               TENON_CORNER(corner));
 }
 
 TENON_DEVICE void load_box(void* target, const CUtensorMap& map, Corner corner, Barrier& barrier) {

@@ -1,5 +1,5 @@
-// Warpgroup matrix products. Four warps compute 64 x N outputs over 16 columns of K, asynchronously. Each warp
-// holds 16 rows as N / 8 Tiles, laid out like those of gpu::mma.
+// Warpgroup matrix products. Four warps compute 64 x N outputs over 16 columns of K, asynchronously. Each
+// warp holds 16 rows as N / 8 Tiles, laid out like those of gpu::mma.
 #pragma once
 
 #include "hopper/tma.h"
@@ -17,7 +17,9 @@ struct Descriptor {
     return make(first, box_bytes, 1024, true);
   }
   /// No swizzle: for each 8 of K, `rows` rows of 16 bytes. The next 16 of K are 32 * rows bytes on.
-  static TENON_DEVICE Descriptor k_in_pieces(const void* first, int rows) { return make(first, 16 * rows, 128, false); }
+  static TENON_DEVICE Descriptor k_in_pieces(const void* first, int rows) {
+    return make(first, 16 * rows, 128, false);
+  }
 
   /// Only the low word changes, which saves a carry.
   TENON_DEVICE Descriptor operator+(int bytes) const {
@@ -25,19 +27,22 @@ struct Descriptor {
   }
 
  private:
-  static TENON_DEVICE Descriptor make(const void* first, uint32_t leading_bytes, uint32_t stride_bytes, bool swizzled) {
+  static TENON_DEVICE Descriptor make(const void* first, uint32_t leading_bytes, uint32_t stride_bytes,
+                                      bool swizzled) {
     const uint32_t low = (shared_address(first) & 0x3ffff) >> 4 | (leading_bytes >> 4) << 16;
     const uint32_t high = stride_bytes >> 4 | (swizzled ? 1U << 30 : 0);
     return {std::uint64_t{high} << 32 | low};
   }
 };
 
-/// Keeps the compiler from moving uses of the tiles across this point; it cannot see that wgmma is asynchronous.
+/// Keeps the compiler from moving uses of the tiles across this point; it cannot see that wgmma is
+/// asynchronous.
 template <int kTiles>
 TENON_DEVICE void pin(Tile (&d)[kTiles]) {
   TENON_UNROLL
   for (int t = 0; t < kTiles; ++t) {
-    asm volatile("" : "+f"(d[t].v[0][0]), "+f"(d[t].v[0][1]), "+f"(d[t].v[1][0]), "+f"(d[t].v[1][1])::"memory");
+    asm volatile(""
+                 : "+f"(d[t].v[0][0]), "+f"(d[t].v[0][1]), "+f"(d[t].v[1][0]), "+f"(d[t].v[1][1])::"memory");
   }
 }
 
@@ -75,11 +80,12 @@ TENON_DEVICE void await_products() {
 #define TENON_D176(i) TENON_D128(i), TENON_D32((i) + 16), TENON_D16((i) + 20)
 #define TENON_D256(i) TENON_D128(i), TENON_D128((i) + 16)
 
-#define TENON_WGMMA_OF(type, n, flag, operands, transposes, ...)                                    \
-  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag ", 0;\n"                                \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" TENON_R##n "}, " \
-               operands ", add, 1, 1, " transposes ";\n}"                                           \
-               : TENON_D##n(0)                                                                      \
+#define TENON_WGMMA_OF(type, n, flag, operands, transposes, ...)                               \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag                                    \
+               ", 0;\n"                                                                        \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" TENON_R##n \
+               "}, " operands ", add, 1, 1, " transposes ";\n}"                                \
+               : TENON_D##n(0)                                                                 \
                : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
 #define TENON_WGMMA(n, ...)                                     \
   if constexpr (8 * kTiles == (n) && std::is_same_v<T, Bf16>) { \

@@ -119,7 +119,8 @@ const Argument& Argument::shape_of(const Argument& other, int64_t last) const {
   auto expected = other.tensor().shape;
   const int rank = other.tensor().rank;
   if (last != kAny) expected[rank - 1] = last;
-  if (tensor_->rank != rank || !std::equal(expected.begin(), expected.begin() + rank, tensor_->shape.begin())) {
+  if (tensor_->rank != rank ||
+      !std::equal(expected.begin(), expected.begin() + rank, tensor_->shape.begin())) {
     reject_shape(list(expected.data(), rank));
   }
   return *this;

@@ -23,7 +23,8 @@ void require_at_least(std::string_view name, double value, double low);
 template <class Enum>
 void require_enum(std::string_view name, Enum value, Enum last) {
   if (value <= last) return;
-  reject(name, "is " + std::to_string(static_cast<int>(value)), "0 to " + std::to_string(static_cast<int>(last)));
+  reject(name, "is " + std::to_string(static_cast<int>(value)),
+         "0 to " + std::to_string(static_cast<int>(last)));
 }
 
 class Argument {

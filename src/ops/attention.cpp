@@ -32,7 +32,8 @@ Batch add_batch(Call& call, const AttentionArgs& args, const Argument& q, Attent
   const auto indices = [&](const char* name, const Tensor& tensor, int rank) {
     return call.input(name, tensor, kOptional).type({DType::I32}).rank(rank, rank).dense_rows();
   };
-  const Batch batch{indices("block_table", args.block_table, 2), indices("cu_seqlens_q", args.cu_seqlens_q, 1),
+  const Batch batch{indices("block_table", args.block_table, 2),
+                    indices("cu_seqlens_q", args.cu_seqlens_q, 1),
                     indices("cu_seqlens_k", args.cu_seqlens_k, 1), indices("kv_lens", args.kv_lens, 1)};
   if (batch.kv_lens) {
     batch.block_table.given_with(batch.kv_lens);
@@ -83,7 +84,11 @@ void add_scoring(Call& call, const AttentionArgs& args, AttentionProblem& p) {
     slopes.shape({p.heads});
   }
   p.alibi_slopes = slopes.dense_rows().data<float>();
-  p.sinks = call.input("sinks", args.sinks, kOptional).type({DType::F32}).shape({p.heads}).dense_rows().data<float>();
+  p.sinks = call.input("sinks", args.sinks, kOptional)
+                .type({DType::F32})
+                .shape({p.heads})
+                .dense_rows()
+                .data<float>();
 }
 
 /// Debug mode: reports what the kernels would clamp.

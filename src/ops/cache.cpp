@@ -90,7 +90,8 @@ Cache paged_cache(Call& call, const KvCache& given, const CacheNeeds& needs) {
       v.shape({k.size(0), cache.heads, needs.v_head_size, page});
       cache.v = side(v, {1, 3, 2}, v.size(2));
     } else {
-      if (page % x != 0) k.reject_shape("a page that is a multiple of " + std::to_string(x) + " in this layout");
+      if (page % x != 0)
+        k.reject_shape("a page that is a multiple of " + std::to_string(x) + " in this layout");
       v.shape({k.size(0), cache.heads, page / x, needs.v_head_size, x});
       cache.v = side(v, {1, 2, 3}, v.size(3));
       cache.v.token_shift = shift;

@@ -15,8 +15,8 @@ struct CacheNeeds {
   bool written = false;
 };
 
-Cache paged_cache(Call& call, const KvCache& cache, const CacheNeeds& needs);
+Cache paged_cache(Call& call, const KvCache& given, const CacheNeeds& needs);
 /// For k and v of shape [tokens, heads, D].
-Cache packed_keys(Call& call, const KvCache& keys, const CacheNeeds& needs);
+Cache packed_keys(Call& call, const KvCache& given, const CacheNeeds& needs);
 
 }  // namespace tenon::ops

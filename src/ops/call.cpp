@@ -31,7 +31,8 @@ Argument Call::input(const char* name, const Tensor& tensor, Presence presence) 
   if (count_ == 0) {
     bind(argument);
   } else if (const Argument& first = entries_[0].argument; tensor.device != first.tensor().device) {
-    reject(name, "is on " + describe(tensor.device), describe(first.tensor().device) + ", like " + first.name());
+    reject(name, "is on " + describe(tensor.device),
+           describe(first.tensor().device) + ", like " + first.name());
   }
   entries_.at(count_++).argument = argument;
   return argument;
@@ -52,7 +53,8 @@ void Call::require_native_fp8(const Argument& argument) const {
   const DeviceInfo& device = *launch_.device;
   if (device.vendor == Vendor::Cpu || !is_fp8(argument.dtype()) || argument.dtype() == device.fp8) return;
   throw Error{StatusCode::Unsupported, argument.name() + (" has type " + describe(argument.dtype())) +
-                                           ", expected " + describe(device.fp8) + ", the fp8 of " + device.name};
+                                           ", expected " + describe(device.fp8) + ", the fp8 of " +
+                                           device.name};
 }
 
 void Call::reject_overlaps() const {

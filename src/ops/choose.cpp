@@ -37,7 +37,8 @@ Options options(const LinearProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.linear"}};
   const char* const kAligned = "rows of x and weight that are 16-byte aligned";
   const char* const tma = device.hopper ? unless(problem.aligned(), kAligned) : "a Hopper GPU";
-  const Option stream{Kernel::GpuStream, "gpu.linear_stream", unless(problem.m <= 64, "at most 64 rows in x")};
+  const Option stream{Kernel::GpuStream, "gpu.linear_stream",
+                      unless(problem.m <= 64, "at most 64 rows in x")};
   const Option tiled{Kernel::GpuTiled, "gpu.linear_tiled"};
   const Option hopper_stream{Kernel::HopperStream, "hopper.linear_stream", tma};
   const Option hopper_tiled{Kernel::HopperTiled, "hopper.linear_tiled", tma};

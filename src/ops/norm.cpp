@@ -13,7 +13,8 @@ const void* column_vector(Call& call, const char* name, const Tensor& tensor, co
 /// The part that the two norms share.
 template <class Args>
 NormProblem norm_problem(Call& call, const Args& args) {
-  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16, DType::F32}).rank(1, Tensor::kMaxRank);
+  const Argument x =
+      call.input("x", args.x).type({DType::BF16, DType::F16, DType::F32}).rank(1, Tensor::kMaxRank);
   const auto like_x = [&](const Argument& other) { return other.type({x.dtype()}).shape_of(x).rows(); };
   const Argument residual = call.input("residual", args.residual, kOptional);
   require_at_least("eps", args.eps, 0);
@@ -26,8 +27,8 @@ NormProblem norm_problem(Call& call, const Args& args) {
   p.x = x.rows();
   p.residual = like_x(residual);
   p.out = like_x(call.output("out", args.out, kRequired, {&args.x, &args.residual}));
-  p.residual_out = like_x(
-      call.output("residual_out", args.residual_out, kOptional, {&args.x, &args.residual}).given_with(residual));
+  p.residual_out = like_x(call.output("residual_out", args.residual_out, kOptional, {&args.x, &args.residual})
+                              .given_with(residual));
   p.weight = column_vector(call, "weight", args.weight, p);
   p.eps = args.eps;
   return p;

@@ -48,7 +48,8 @@ void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
   const Argument offsets = per_token(call.input("offsets", rotation.offsets, kOptional));
   const Argument cos = call.input("cos", rotation.cos).type({p.dtype, DType::F32}).shape({kAny, kAny});
   const Argument sin = call.input("sin", rotation.sin).type({cos.dtype()}).shape_of(cos);
-  cos.size_in(0, p.tokens > 0 ? 1 : 0, INT_MAX).size_in(1, 1, rotation.width == 0 ? p.head_size / 2 : p.head_size);
+  cos.size_in(0, p.tokens > 0 ? 1 : 0, INT_MAX)
+      .size_in(1, 1, rotation.width == 0 ? p.head_size / 2 : p.head_size);
   require_enum("style", rotation.style, RopeStyle::Gptj);
   const int width = rotation.width == 0 ? 2 * cos.size(1) : rotation.width;
   if (width < 0 || width > p.head_size || width % 2 != 0) {

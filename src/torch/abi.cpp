@@ -28,7 +28,8 @@ Abi resolve_all() {
   TENON_TORCH_FUNCTIONS(TENON_REQUIRE)
 #undef TENON_REQUIRE
   for (const char* library : {"libtorch_cuda.so", "libtorch_hip.so"}) {
-    if (resolve(library, "aoti_torch_get_current_cuda_stream", found.aoti_torch_get_current_cuda_stream)) break;
+    if (resolve(library, "aoti_torch_get_current_cuda_stream", found.aoti_torch_get_current_cuda_stream))
+      break;
   }
   return found;
 }

@@ -22,36 +22,36 @@ using BoxedFunction = void (*)(Value* stack, std::uint64_t arguments, std::uint6
 inline constexpr std::uint64_t kAbiVersion = std::uint64_t{2} << 56 | std::uint64_t{11} << 48;
 
 // Each function returns an int32: a constant if it has no parameters, else 0 for success.
-#define TENON_TORCH_FUNCTIONS(F)                                                                            \
-  F(aoti_torch_library_init_def, const char*, const char*, std::uint32_t, TorchLibraryOpaque**)             \
-  F(aoti_torch_library_init_impl, const char*, const char*, const char*, std::uint32_t,                     \
-    TorchLibraryOpaque**)                                                                                   \
-  F(aoti_torch_library_def, TorchLibraryOpaque*, const char*)                                               \
-  F(torch_library_impl, TorchLibraryOpaque*, const char*, BoxedFunction, std::uint64_t)                     \
-  F(aoti_torch_get_data_ptr, AtenTensorOpaque*, void**)                                                     \
-  F(aoti_torch_get_dim, AtenTensorOpaque*, std::int64_t*)                                                   \
-  F(aoti_torch_get_sizes, AtenTensorOpaque*, std::int64_t**)                                                \
-  F(aoti_torch_get_strides, AtenTensorOpaque*, std::int64_t**)                                              \
-  F(aoti_torch_get_dtype, AtenTensorOpaque*, std::int32_t*)                                                 \
-  F(aoti_torch_get_layout, AtenTensorOpaque*, std::int32_t*)                                                \
-  F(aoti_torch_get_device_type, AtenTensorOpaque*, std::int32_t*)                                           \
-  F(aoti_torch_get_device_index, AtenTensorOpaque*, std::int32_t*)                                          \
-  F(aoti_torch_empty_strided, std::int64_t, const std::int64_t*, const std::int64_t*, std::int32_t,         \
-    std::int32_t, std::int32_t, AtenTensorOpaque**)                                                         \
-  F(aoti_torch_delete_tensor_object, AtenTensorOpaque*)                                                     \
-  F(torch_string_c_str, StringOpaque*, const char**)                                                        \
-  F(torch_delete_string, StringOpaque*)                                                                     \
-  F(aoti_torch_layout_strided)                                                                              \
-  F(aoti_torch_device_type_cpu)                                                                             \
-  F(aoti_torch_device_type_cuda)                                                                            \
-  F(aoti_torch_dtype_bfloat16)                                                                              \
-  F(aoti_torch_dtype_float16)                                                                               \
-  F(aoti_torch_dtype_float32)                                                                               \
-  F(aoti_torch_dtype_float8_e4m3fn)                                                                         \
-  F(aoti_torch_dtype_float8_e4m3fnuz)                                                                       \
-  F(aoti_torch_dtype_int8)                                                                                  \
-  F(aoti_torch_dtype_uint8)                                                                                 \
-  F(aoti_torch_dtype_int32)                                                                                 \
+#define TENON_TORCH_FUNCTIONS(F)                                                                    \
+  F(aoti_torch_library_init_def, const char*, const char*, std::uint32_t, TorchLibraryOpaque**)     \
+  F(aoti_torch_library_init_impl, const char*, const char*, const char*, std::uint32_t,             \
+    TorchLibraryOpaque**)                                                                           \
+  F(aoti_torch_library_def, TorchLibraryOpaque*, const char*)                                       \
+  F(torch_library_impl, TorchLibraryOpaque*, const char*, BoxedFunction, std::uint64_t)             \
+  F(aoti_torch_get_data_ptr, AtenTensorOpaque*, void**)                                             \
+  F(aoti_torch_get_dim, AtenTensorOpaque*, std::int64_t*)                                           \
+  F(aoti_torch_get_sizes, AtenTensorOpaque*, std::int64_t**)                                        \
+  F(aoti_torch_get_strides, AtenTensorOpaque*, std::int64_t**)                                      \
+  F(aoti_torch_get_dtype, AtenTensorOpaque*, std::int32_t*)                                         \
+  F(aoti_torch_get_layout, AtenTensorOpaque*, std::int32_t*)                                        \
+  F(aoti_torch_get_device_type, AtenTensorOpaque*, std::int32_t*)                                   \
+  F(aoti_torch_get_device_index, AtenTensorOpaque*, std::int32_t*)                                  \
+  F(aoti_torch_empty_strided, std::int64_t, const std::int64_t*, const std::int64_t*, std::int32_t, \
+    std::int32_t, std::int32_t, AtenTensorOpaque**)                                                 \
+  F(aoti_torch_delete_tensor_object, AtenTensorOpaque*)                                             \
+  F(torch_string_c_str, StringOpaque*, const char**)                                                \
+  F(torch_delete_string, StringOpaque*)                                                             \
+  F(aoti_torch_layout_strided)                                                                      \
+  F(aoti_torch_device_type_cpu)                                                                     \
+  F(aoti_torch_device_type_cuda)                                                                    \
+  F(aoti_torch_dtype_bfloat16)                                                                      \
+  F(aoti_torch_dtype_float16)                                                                       \
+  F(aoti_torch_dtype_float32)                                                                       \
+  F(aoti_torch_dtype_float8_e4m3fn)                                                                 \
+  F(aoti_torch_dtype_float8_e4m3fnuz)                                                               \
+  F(aoti_torch_dtype_int8)                                                                          \
+  F(aoti_torch_dtype_uint8)                                                                         \
+  F(aoti_torch_dtype_int32)                                                                         \
   F(aoti_torch_dtype_int64)
 
 struct Abi {

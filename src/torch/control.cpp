@@ -54,8 +54,8 @@ TENON_API void tenon_configure(const char* backend, const char* kernel, int chec
 
 TENON_API const char* tenon_last_plan() {
   const Plan& plan = thread_state().last_plan;
-  std::string text =
-      std::string(plan.backend) + "\t" + std::string(plan.kernel) + "\t" + std::to_string(plan.workspace_bytes);
+  std::string text = std::string(plan.backend) + "\t" + std::string(plan.kernel) + "\t" +
+                     std::to_string(plan.workspace_bytes);
   for (const std::string_view candidate : plan.candidates) {
     if (!candidate.empty()) text += "\t" + std::string(candidate);
   }
@@ -84,7 +84,8 @@ TENON_API const char* tenon_take_counts() {
   const std::scoped_lock lock(counts().mutex);
   std::string text;
   for (const auto& [kernel, count] : counts().kernels) {
-    text += std::string(kernel) + "\t" + std::to_string(count.calls) + "\t" + std::to_string(count.seconds) + "\n";
+    text += std::string(kernel) + "\t" + std::to_string(count.calls) + "\t" + std::to_string(count.seconds) +
+            "\n";
   }
   counts().kernels.clear();
   return reply(text);

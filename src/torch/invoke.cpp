@@ -25,9 +25,10 @@ OwnedTensor allocate_workspace(Device device, std::size_t bytes, Context& contex
   const auto size = static_cast<std::int64_t>(bytes);
   const std::int64_t stride = 1;
   AtenTensorOpaque* handle = nullptr;
-  check(torch.aoti_torch_empty_strided(1, &size, &stride, torch.aoti_torch_dtype_uint8(),
-                                       gpu ? torch.aoti_torch_device_type_cuda() : torch.aoti_torch_device_type_cpu(),
-                                       gpu ? device.index : 0, &handle),
+  check(torch.aoti_torch_empty_strided(
+            1, &size, &stride, torch.aoti_torch_dtype_uint8(),
+            gpu ? torch.aoti_torch_device_type_cuda() : torch.aoti_torch_device_type_cpu(),
+            gpu ? device.index : 0, &handle),
         "allocate a workspace");
   OwnedTensor workspace(handle);
   check(torch.aoti_torch_get_data_ptr(handle, &context.workspace), "allocate a workspace");

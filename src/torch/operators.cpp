@@ -20,7 +20,8 @@ Rotation read_rotation(Stack& in) {
   rotation.offsets = in.optional_tensor("offsets");
   return rotation;
 }
-#define TENON_ROTATION "Tensor positions, Tensor cos, Tensor sin, str style, int width, bool tail, Tensor? offsets"
+#define TENON_ROTATION \
+  "Tensor positions, Tensor cos, Tensor sin, str style, int width, bool tail, Tensor? offsets"
 
 KvCache read_cache(Stack& in) {
   return {in.tensor("cache.k"), in.tensor("cache.v"),
@@ -74,19 +75,21 @@ struct GatedActivation {
   static constexpr const char* kArguments =
       "Tensor(a!) out, Tensor x, str activation, float limit, float beta, float linear_beta";
   static GatedActivationArgs read(Stack& in) {
-    return {.out = in.tensor("out"),
-            .x = in.tensor("x"),
-            .activation = in.choice<Activation>("activation", {"silu", "gelu", "gelu_tanh", "swiglu", "situ"}),
-            .limit = in.real(),
-            .beta = in.real(),
-            .linear_beta = in.real()};
+    return {
+        .out = in.tensor("out"),
+        .x = in.tensor("x"),
+        .activation = in.choice<Activation>("activation", {"silu", "gelu", "gelu_tanh", "swiglu", "situ"}),
+        .limit = in.real(),
+        .beta = in.real(),
+        .linear_beta = in.real()};
   }
 };
 
 struct Linear {
   static constexpr auto kRun = linear;
   static constexpr const char* kName = "linear";
-  static constexpr const char* kArguments = "Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, str layout";
+  static constexpr const char* kArguments =
+      "Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, str layout";
   static LinearArgs read(Stack& in) {
     return {.out = in.tensor("out"),
             .x = in.tensor("x"),
@@ -217,12 +220,15 @@ std::string register_all() {
   const Abi& torch = abi();
   TorchLibraryOpaque* schemas = nullptr;
   TorchLibraryOpaque* kernels = nullptr;
-  check(torch.aoti_torch_library_init_def("tenon", __FILE_NAME__, __LINE__, &schemas), "make torch.ops.tenon");
-  check(torch.aoti_torch_library_init_impl("tenon", "CompositeExplicitAutograd", __FILE_NAME__, __LINE__, &kernels),
+  check(torch.aoti_torch_library_init_def("tenon", __FILE_NAME__, __LINE__, &schemas),
+        "make torch.ops.tenon");
+  check(torch.aoti_torch_library_init_impl("tenon", "CompositeExplicitAutograd", __FILE_NAME__, __LINE__,
+                                           &kernels),
         "make torch.ops.tenon");
   std::string names;
   const auto add = [&](const std::string& name, const char* arguments, BoxedFunction function) {
-    check(torch.aoti_torch_library_def(schemas, (name + "(" + arguments + ") -> ()").c_str()), "add a schema");
+    check(torch.aoti_torch_library_def(schemas, (name + "(" + arguments + ") -> ()").c_str()),
+          "add a schema");
     check(torch.torch_library_impl(kernels, name.c_str(), function, kAbiVersion), "add an operator");
     names += name + "\n";
   };

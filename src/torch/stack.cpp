@@ -66,7 +66,8 @@ int Stack::index_of(const char* name, std::initializer_list<std::string_view> na
   const auto* found = std::ranges::find(names, text);
   if (found == names.end()) {
     std::string expected;
-    for (const std::string_view option : names) expected += (expected.empty() ? "" : ", ") + std::string(option);
+    for (const std::string_view option : names)
+      expected += (expected.empty() ? "" : ", ") + std::string(option);
     note(name, std::string("is '") + text + "', expected one of " + expected);
   }
   abi().torch_delete_string(handle);
@@ -89,7 +90,8 @@ Tensor Stack::view(const char* name, Value value) {
       torch.aoti_torch_get_device_type(handle, &device_type) != 0 ||
       torch.aoti_torch_get_data_ptr(handle, &tensor.data) != 0 ||
       torch.aoti_torch_get_dtype(handle, &dtype) != 0 || torch.aoti_torch_get_dim(handle, &rank) != 0 ||
-      torch.aoti_torch_get_sizes(handle, &shape) != 0 || torch.aoti_torch_get_strides(handle, &strides) != 0) {
+      torch.aoti_torch_get_sizes(handle, &shape) != 0 ||
+      torch.aoti_torch_get_strides(handle, &strides) != 0) {
     note(name, "is not plain strided memory, expected a dense tensor");
     return {};
   }

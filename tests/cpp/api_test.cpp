@@ -54,7 +54,8 @@ TEST_F(Norm, RefusesANegativeStride) {
 
 TEST_F(Norm, RefusesAShapeThatOverflows) {
   args.x = Tensor::contiguous(x.data(), DType::F32, {1 << 30, 1 << 30, 1 << 30});
-  expect_refused("rms_norm: x has shape [1073741824, 1073741824, 1073741824], expected at most 2^56 elements");
+  expect_refused(
+      "rms_norm: x has shape [1073741824, 1073741824, 1073741824], expected at most 2^56 elements");
 }
 
 TEST_F(Norm, RefusesARankTooHigh) {
@@ -71,7 +72,9 @@ TEST(Api, RefusesAnEnumOutOfRange) {
   EXPECT_EQ(gated_activation(args).message, "gated_activation: activation is 9, expected 0 to 4");
 }
 
-TEST(Api, ReportsAModuleThatIsNotThere) { EXPECT_EQ(load_backend("no-such-module.so").code, StatusCode::InvalidArgument); }
+TEST(Api, ReportsAModuleThatIsNotThere) {
+  EXPECT_EQ(load_backend("no-such-module.so").code, StatusCode::InvalidArgument);
+}
 
 /// One query over 256 keys, on a GPU kernel that splits them and so needs a workspace.
 struct Decode : testing::Test {
@@ -84,6 +87,7 @@ struct Decode : testing::Test {
   Plan plan;
   Context context;
 
+ protected:
   void SetUp() override {
     ASSERT_TRUE(load_backend(TENON_MODEL_PATH).ok());
     args.q = Tensor::contiguous(q.data(), DType::BF16, {1, 1, 32});
@@ -119,7 +123,8 @@ TEST_F(Decode, RefusesAShortWorkspaceAndSaysWhatItNeeds) {
 
 TEST_F(Decode, RefusesAMisalignedWorkspace) {
   context.workspace = &workspace[8];
-  EXPECT_EQ(attention(args, context).message, "attention: workspace is misaligned, expected 64-byte alignment");
+  EXPECT_EQ(attention(args, context).message,
+            "attention: workspace is misaligned, expected 64-byte alignment");
 }
 
 }  // namespace

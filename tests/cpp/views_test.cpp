@@ -49,7 +49,8 @@ TEST(Overlap, AgreesWithListingEveryByte) {
     const Tensor a = draw();
     const Tensor b = draw();
     const auto own = bytes_of(a);
-    const bool shared = std::ranges::any_of(bytes_of(b), [&](const char* byte) { return own.contains(byte); });
+    const bool shared =
+        std::ranges::any_of(bytes_of(b), [&](const char* byte) { return own.contains(byte); });
     ASSERT_EQ(overlap(a, b), shared) << "trial " << trial;
     const bool repeats = std::ranges::adjacent_find(own) != own.end();
     ASSERT_TRUE(!repeats || overlaps_itself(a)) << "trial " << trial;

@@ -1,4 +1,5 @@
-// The host wave model itself: its formats and layouts against published values, and the faults that it must expose.
+// The host wave model itself: its formats and layouts against published values, and the faults that it must
+// expose.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -26,8 +27,10 @@ TEST(Formats, KnownCodes) {
 }
 
 TEST(Formats, EveryCodeRoundTripsAndTiesGoToEven) {
-  for (const auto& [format, largest] : {std::pair{Format::Bf16, 0x7f7fU}, {Format::F16, 0x7bffU},
-                                        {Format::E4m3fn, 0x7eU}, {Format::E4m3fnuz, 0x7fU}}) {
+  for (const auto& [format, largest] : {std::pair{Format::Bf16, 0x7f7fU},
+                                        {Format::F16, 0x7bffU},
+                                        {Format::E4m3fn, 0x7eU},
+                                        {Format::E4m3fnuz, 0x7fU}}) {
     for (std::uint32_t code = 0; code < largest; ++code) {
       const float low = decode(format, code);
       ASSERT_EQ(encode(format, low), code);

@@ -56,9 +56,12 @@ void multiply(void* const* operands) {
   float b[16][Layout::kColumns];
   const auto lane = [&](int l) { return static_cast<MatrixOperands*>(operands[l]); };
   const float* table = values(lane(0)->format).data();
-  const auto element = [&](const std::uint32_t* words, int e) { return table[words[e / 2] >> (e % 2 * 16) & 0xffff]; };
+  const auto element = [&](const std::uint32_t* words, int e) {
+    return table[words[e / 2] >> (e % 2 * 16) & 0xffff];
+  };
   for (int l = 0; l < Layout::kLanes; ++l) {
-    for (int e = 0; e < 256 / Layout::kLanes; ++e) a[Layout::a(l, e).row][Layout::a(l, e).column] = element(lane(l)->a, e);
+    for (int e = 0; e < 256 / Layout::kLanes; ++e)
+      a[Layout::a(l, e).row][Layout::a(l, e).column] = element(lane(l)->a, e);
     for (int e = 0; e < 4; ++e) b[Layout::b(l, e).row][Layout::b(l, e).column] = element(lane(l)->b, e);
   }
   float product[16][Layout::kColumns] = {};
@@ -76,7 +79,9 @@ void multiply(void* const* operands) {
 struct NvidiaLayout {
   static constexpr int kLanes = 32;
   static constexpr int kColumns = 8;
-  static Cell a(int l, int e) { return {(l >> 2) + ((e & 2) != 0 ? 8 : 0), (l & 3) * 2 + (e & 1) + (e >= 4 ? 8 : 0)}; }
+  static Cell a(int l, int e) {
+    return {(l >> 2) + ((e & 2) != 0 ? 8 : 0), (l & 3) * 2 + (e & 1) + (e >= 4 ? 8 : 0)};
+  }
   static Cell b(int l, int e) { return {(l & 3) * 2 + (e & 1) + (e >= 2 ? 8 : 0), l >> 2}; }
   static Cell c(int l, int e) { return {(l >> 2) + (e >= 2 ? 8 : 0), (l & 3) * 2 + (e & 1)}; }
 };

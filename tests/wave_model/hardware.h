@@ -1,5 +1,5 @@
-// Number formats and wave-wide instructions, from the vendors' descriptions. The layouts here are written from
-// those alone and share no formula with src/gpu/, where a common mistake would cancel out.
+// Number formats and wave-wide instructions, from the vendors' descriptions. The layouts here are written
+// from those alone and share no formula with src/gpu/, where a common mistake would cancel out.
 #pragma once
 
 #include <cstdint>

@@ -87,7 +87,9 @@ void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
 namespace ptx {
 
 inline uint32_t shfl_idx(uint32_t value, int lane) { return read_lane(value, lane); }
-inline uint32_t shfl_bfly(uint32_t value, int mask) { return read_lane(value, static_cast<int>(threadIdx.x) ^ mask); }
+inline uint32_t shfl_bfly(uint32_t value, int mask) {
+  return read_lane(value, static_cast<int>(threadIdx.x) ^ mask);
+}
 
 inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t result = 0;
@@ -101,12 +103,16 @@ inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
 
 template <class T>
 uint32_t mul_pair(uint32_t a, uint32_t b) {
-  const auto product = [](uint32_t x, uint32_t y) { return model::decode(kFormat<T>, x) * model::decode(kFormat<T>, y); };
+  const auto product = [](uint32_t x, uint32_t y) {
+    return model::decode(kFormat<T>, x) * model::decode(kFormat<T>, y);
+  };
   return pack_pair<T>(product(a & 0xffff, b & 0xffff), product(a >> 16, b >> 16));
 }
 
 inline uint32_t cvt_satfinite_e4m3x2(float low, float high) {
-  const auto convert = [](float x) { return model::encode(model::Format::E4m3fn, fabsf(x) > 448 ? copysignf(448, x) : x); };
+  const auto convert = [](float x) {
+    return model::encode(model::Format::E4m3fn, fabsf(x) > 448 ? copysignf(448, x) : x);
+  };
   return convert(low) | convert(high) << 8;
 }
 

@@ -39,9 +39,9 @@ bool run_wave(std::vector<Lane>& block, int first, int lanes) {
     const Instruction instruction = block[first].instruction;
     for (int i = 0; i < lanes; ++i) {
       if (block[first + i].instruction != instruction) {
-        throw ops::Error{StatusCode::DeviceError, "threads " + std::to_string(first) + " and " +
-                                                      std::to_string(first + i) + " of block " +
-                                                      std::to_string(blockIdx.x) + " diverge at a wave instruction"};
+        throw ops::Error{StatusCode::DeviceError,
+                         "threads " + std::to_string(first) + " and " + std::to_string(first + i) +
+                             " of block " + std::to_string(blockIdx.x) + " diverge at a wave instruction"};
       }
       operands[i] = block[first + i].operands;
     }

@@ -1,8 +1,8 @@
 // Runs a GPU kernel on the host, one fiber for each lane.
 //
-// A lane runs until it needs the others. When a whole wave has reached the same instruction, one function computes
-// it for all lanes. Each wave runs alone up to the block's barrier, first to last in even blocks and last to first
-// in odd ones, so a missing barrier shows as a wrong result. Blocks run one after another.
+// A lane runs until it needs the others. When a whole wave has reached the same instruction, one function
+// computes it for all lanes. Each wave runs alone up to the block's barrier, first to last in even blocks and
+// last to first in odd ones, so a missing barrier shows as a wrong result. Blocks run one after another.
 #pragma once
 
 #include <cstdint>

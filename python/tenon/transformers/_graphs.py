@@ -29,14 +29,7 @@ Decode = Callable[[Tokens, Tensor], Outputs]  # Takes the tokens and the block t
 
 def usable(device: torch.device) -> bool:
     """Say whether to decode by graph. A replay would ignore `tenon.force` and `tenon.check_indices`."""
-    return device.type == "cuda" and not _is_steered()
-
-
-def _is_steered() -> bool:
-    return getattr(_control._thread, "settings", _DEFAULT_SETTINGS) != _DEFAULT_SETTINGS
-
-
-_DEFAULT_SETTINGS = _control._Settings()
+    return device.type == "cuda" and not _control.is_steered()
 
 
 def capture(work: Callable[[], Outputs], device: torch.device) -> tuple[Callable[[], None], Outputs]:

@@ -1,8 +1,8 @@
 // Keys and values, read from any cache layout straight into matrix operands.
 //
 // A panel is 32 keys by kPanelDims elements of the head, which is eight loads for each lane. The rows of the
-// key operands are dealt so that a lane's scores belong to the keys 8 * quad ... 8 * quad + 7, in order: packed,
-// they are its share of the weights' operand.
+// key operands are dealt so that a lane's scores belong to the keys 8 * quad ... 8 * quad + 7, in order:
+// packed, they are its share of the weights' operand.
 #pragma once
 
 #include "gpu/attention/softmax.h"
@@ -27,9 +27,10 @@ struct PanelKeyOffset {
   }
 };
 
-/// Lane l gets the place of key first_key + l % 32. A key outside `live`, which is not empty, stands in for its
-/// nearest live one: it will be masked, and no unused slot or table entry is ever read.
-TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, int first_key, KeyRange live) {
+/// Lane l gets the place of key first_key + l % 32. A key outside `live`, which is not empty, stands in for
+/// its nearest live one: it will be masked, and no unused slot or table entry is ever read.
+TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, int first_key,
+                                  KeyRange live) {
   return p.place(s, clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1));
 }
 

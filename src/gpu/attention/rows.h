@@ -36,8 +36,8 @@ TENON_DEVICE int last_at_most(int count, int value, Start start) {
   return low;
 }
 
-/// Numbers the tiles of a ragged batch without a prefix sum: sequence b starts at slot (its first row) / rows + b,
-/// which leaves it room for all its tiles and at most one slot to spare.
+/// Numbers the tiles of a ragged batch without a prefix sum: sequence b starts at slot (its first row) / rows
+/// + b, which leaves it room for all its tiles and at most one slot to spare.
 struct TileSlots {
   int rows_per_query;
   int tile_rows;

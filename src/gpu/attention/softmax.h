@@ -47,8 +47,8 @@ TENON_DEVICE void each_score(Tile (&scores)[kTiles], Visit visit) {
 
 /// Turns dot products into logits: scale, soft cap and ALiBi.
 template <int kTiles, class KeyOffset>
-TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, float scale,
-                            int first_key, KeyOffset key_offset) {
+TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows,
+                            float scale, int first_key, KeyOffset key_offset) {
   if (p.soft_cap > 0) {
     const float inner = 2 * kLog2E * scale / p.soft_cap;
     const float cap = p.soft_cap * kLog2E;
@@ -97,9 +97,10 @@ TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
   return {total == 0 ? 0 : shrink / total, base + log2f(total)};
 }
 
-/// `row_total` for a row that has seen all its keys: adds the head's sink and the output scale, and writes the
-/// LSE if `writes_lse`. Returns the factor.
-TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, float top, float sum, bool writes_lse) {
+/// `row_total` for a row that has seen all its keys: adds the head's sink and the output scale, and writes
+/// the LSE if `writes_lse`. Returns the factor.
+TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, float top, float sum,
+                             bool writes_lse) {
   const RowTotal total = row_total(top, sum, p.sinks != nullptr ? p.sinks[head] * kLog2E : -INFINITY);
   if (writes_lse && p.lse.data != nullptr) p.lse.at(token, head) = total.log2_sum * kLn2;
   return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
@@ -124,7 +125,8 @@ struct Softmax {
   TENON_DEVICE void step(Tile (&scores)[kTiles], float scale = 1) {
     float largest[kRowsPerLane] = {};
     float base[kRowsPerLane];
-    each_score(scores, [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
+    each_score(scores,
+               [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const float new_top = fmaxf(top[i], row_max(largest[i]) * scale);

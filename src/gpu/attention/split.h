@@ -1,8 +1,8 @@
 // How the streaming kernel divides a ragged batch, and where it leaves partial results.
 //
-// The key tiles of all sequences are laid end to end, each sequence after one tile's worth of overhead, and every
-// worker takes an equal stretch. Each worker derives its stretch from the lengths on the device, so there is no
-// planning launch and a captured graph stays balanced when lengths change.
+// The key tiles of all sequences are laid end to end, each sequence after one tile's worth of overhead, and
+// every worker takes an equal stretch. Each worker derives its stretch from the lengths on the device, so
+// there is no planning launch and a captured graph stays balanced when lengths change.
 //
 // A sequence that lies within one stretch is finished there. Any other leaves a partial result in each worker
 // that it touches. A worker holds at most two: one that it continues, and one that it starts.
@@ -43,7 +43,8 @@ struct Split {
     return values_bytes + sums_bytes + p.batch * sizeof(Sharers);
   }
 
-  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, int worker, bool starts, int query, int head) const {
+  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, int worker, bool starts, int query,
+                                   int head) const {
     return (int64_t{2 * worker + (starts ? 1 : 0)} * p.max_queries + query) * p.heads + head;
   }
 };
@@ -69,7 +70,8 @@ TENON_DEVICE void each_piece(const AttentionProblem& p, int worker, int workers,
   // Each lane adds up a run of sequences; the walk then starts at the run that holds the stretch's start.
   const int run = ceil_div(p.batch, kWave);
   int64_t run_cost = 0;
-  for (int b = lane() * run; b < smaller((lane() + 1) * run, p.batch); ++b) run_cost += tile_cost(p, p.sequence(b));
+  for (int b = lane() * run; b < smaller((lane() + 1) * run, p.batch); ++b)
+    run_cost += tile_cost(p, p.sequence(b));
   const int64_t run_end = running_sum(run_cost);
   const int64_t total = shuffle(run_end, kWave - 1);
   const int64_t stretch = ceil_div(total, workers);
@@ -87,7 +89,9 @@ TENON_DEVICE void each_piece(const AttentionProblem& p, int worker, int workers,
       const auto end = static_cast<int>(smaller<int64_t>(stretch - start, cost));
       const auto before = static_cast<int>(start < 0 ? ceil_div(-start, stretch) : 0);
       const auto after = static_cast<int>((start + cost - 1) / stretch);
-      visit(Piece{s, {(origin + first) * kPanelKeys, (origin + end) * kPanelKeys}, {worker - before, before + 1 + after}});
+      visit(Piece{s,
+                  {(origin + first) * kPanelKeys, (origin + end) * kPanelKeys},
+                  {worker - before, before + 1 + after}});
     }
     start += cost;
   }

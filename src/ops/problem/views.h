@@ -61,8 +61,8 @@ struct Rows {
   }
   /// Whether every row starts on a multiple of `elements` elements of `element_bytes` each.
   bool aligned(int64_t element_bytes, int64_t elements = 8) const {
-    return is_aligned(data, element_bytes * elements) &&
-           outer_stride % elements == 0 && inner_stride % elements == 0;
+    return is_aligned(data, element_bytes * elements) && outer_stride % elements == 0 &&
+           inner_stride % elements == 0;
   }
 };
 

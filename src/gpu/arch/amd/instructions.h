@@ -34,7 +34,8 @@ TENON_DEVICE void prefetch(const void* /*address*/) {}
 template <int kWords>
 TENON_DEVICE Words<kWords> load_once(const Words<kWords>* address) {
   using Vector = uint32_t __attribute__((ext_vector_type(kWords)));
-  return __builtin_bit_cast(Words<kWords>, __builtin_nontemporal_load(reinterpret_cast<const Vector*>(address)));
+  return __builtin_bit_cast(Words<kWords>,
+                            __builtin_nontemporal_load(reinterpret_cast<const Vector*>(address)));
 }
 
 TENON_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -62,7 +63,9 @@ TENON_DEVICE uint32_t perm(uint32_t high, uint32_t low, uint32_t selector) {
 }
 
 /// Converts the low byte.
-TENON_DEVICE float cvt_f32_fp8(uint32_t word) { return __builtin_amdgcn_cvt_f32_fp8(static_cast<int>(word), 0); }
+TENON_DEVICE float cvt_f32_fp8(uint32_t word) {
+  return __builtin_amdgcn_cvt_f32_fp8(static_cast<int>(word), 0);
+}
 
 /// Does not saturate.
 TENON_DEVICE uint32_t cvt_pk_fp8_f32(float low, float high) {
@@ -79,8 +82,8 @@ TENON_DEVICE void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
                                                      __builtin_bit_cast(Operand, b), sums, 0, 0, 0);
   } else {
     using Operand = _Float16 __attribute__((ext_vector_type(4)));
-    sums = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Operand, a), __builtin_bit_cast(Operand, b),
-                                                 sums, 0, 0, 0);
+    sums = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Operand, a),
+                                                 __builtin_bit_cast(Operand, b), sums, 0, 0, 0);
   }
   TENON_UNROLL
   for (int r = 0; r < 4; ++r) c[r] = sums[r];

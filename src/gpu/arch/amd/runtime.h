@@ -26,8 +26,8 @@ inline std::vector<ops::DeviceInfo> query_devices() {
     hipDeviceProp_t properties{};
     check(hipGetDeviceProperties(&properties, index));
     const bool fnuz = std::string_view(properties.gcnArchName).starts_with("gfx942");
-    devices.push_back(
-        {properties.name, ops::Vendor::Amd, properties.multiProcessorCount, fnuz ? DType::E4M3FNUZ : DType::E4M3FN});
+    devices.push_back({properties.name, ops::Vendor::Amd, properties.multiProcessorCount,
+                       fnuz ? DType::E4M3FNUZ : DType::E4M3FN});
   }
   return devices;
 }

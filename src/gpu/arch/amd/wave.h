@@ -21,8 +21,12 @@ TENON_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWave); }
 TENON_DEVICE int lane_row() { return lane() % 16; }
 TENON_DEVICE int lane_quad() { return lane() / 16; }
 
-TENON_DEVICE uint32_t shuffle_word(uint32_t value, int source) { return cdna::ds_bpermute(4 * source, value); }
-TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) { return shuffle_word(value, lane() ^ mask); }
+TENON_DEVICE uint32_t shuffle_word(uint32_t value, int source) {
+  return cdna::ds_bpermute(4 * source, value);
+}
+TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) {
+  return shuffle_word(value, lane() ^ mask);
+}
 
 template <class T>
 TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {

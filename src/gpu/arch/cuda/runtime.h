@@ -60,7 +60,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& where,
             const std::type_identity_t<Parameters>&... arguments) {
   if (grid.blocks > INT_MAX) throw ops::Error{StatusCode::Unsupported, "the call needs 2^31 blocks or more"};
   if (grid.dynamic_shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.dynamic_shared_bytes));
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.dynamic_shared_bytes));
   }
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
