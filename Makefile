@@ -72,7 +72,7 @@ configure-tests:
 $(VENV)/has-%: pyproject.toml
 	@tools/require python
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --no-compile --config-settings=wheel.cmake=false --editable ".[$*]"
+	$(VENV)/bin/pip install --config-settings=wheel.cmake=false --editable ".[$*]"
 	@touch $@
 
 $(AMD_PREFIX)/complete:
