@@ -4,6 +4,9 @@ import collections
 import contextlib
 import os
 
+# OpenMP reads this as PyTorch loads. Threads that spin make small cases many times slower on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

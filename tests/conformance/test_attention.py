@@ -48,6 +48,8 @@ VARLEN = [
     case(q_lens=[40], window=(2**31 - 1, 2**31 - 1)),
     case(q_lens=[70, 9], size=128, soft_cap=3.0, causal=True),
     case(q_lens=[70, 9], soft_cap=50.0, scale=0.3),
+    case(q_lens=[70, 9], heads=(2, 1), size=192, v_size=128, alibi=True, causal=True),
+    case(q_lens=[70, 9], heads=(2, 1), size=256, soft_cap=30.0, causal=True),
     case(q_lens=[70, 9], kv_lens=[140, 4], size=128, alibi=True),
     case(q_lens=[70, 9], kv_lens=[140, 30], alibi="batch", causal=True),
     case(q_lens=[70, 9], kv_lens=[140, 4], size=128, sinks=True, causal=True),

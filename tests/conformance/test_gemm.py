@@ -18,6 +18,12 @@ LINEAR = [
     *(case(m=m, n=n, k=k) for m, n, k in [(3, 63, 56), (65, 64, 64), (5, 65, 72), (127, 129, 128)]),
     *(case(m=m, n=n, k=64, bias=True) for m, n in [(130, 175), (20, 176), (66, 177), (257, 257), (2, 353)]),
     *(case(m=m, n=n, k=k, shuffled=True) for m, n, k in [(1, 16, 8), (130, 176, 72), (40, 272, 192)]),
+    # Enough tiles that Hopper picks each of its widths, for single blocks and for pairs
+    case(m=3, n=9000, k=8, dtype=BF16),
+    case(m=3, n=17008, k=8, shuffled=True, dtype=FP16),
+    case(m=3, n=23249, k=8, bias=True, dtype=BF16),
+    case(m=129, n=8456, k=8, bias=True, dtype=BF16),
+    case(m=129, n=11632, k=8, shuffled=True, dtype=FP16),
     # Long enough to be split, and to wrap a pipeline's stages
     case(m=1, n=48, k=7168),
     case(m=4, n=17, k=4104, bias=True),
