@@ -45,7 +45,6 @@ class Attender {
     const int begin = larger(piece.begin, live.begin / kPanelKeys * kPanelKeys);
     const int end = smaller(piece.end, live.end);
     if (begin >= end || live.begin == live.end) return;
-    const float scale = p_.scale * common_scale(p_.kv.k);
     const bool token_scales = std::is_same_v<Stored, Fp8> && (p_.kv.k.token_scales || p_.kv.v.token_scales);
     if (p_.kv.v.token_scales) value_scale_ = 1e-30F;
 
@@ -60,17 +59,17 @@ class Attender {
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
 
       Tile scores[kKeyTiles] = {};
-      score(scores, keys, 0);
-      if (p_.kv.k.head_size > kSlice) {
-        keys.load_keys(p_.kv.k, unit_.kv_head, place, kSlice);
-        score(scores, keys, kSliceSteps);
+      TENON_NO_UNROLL
+      for (int d = 0; d < p_.kv.k.head_size; d += kSlice) {
+        score(scores, keys, d / 32);
+        const bool scored = d + kSlice >= p_.kv.k.head_size;
+        if (scored) place = next;
+        if (!scored || key + kPanelKeys < end) keys.load_keys(p_.kv.k, unit_.kv_head, place, scored ? 0 : d + kSlice);
       }
-      place = next;
-      if (key + kPanelKeys < end) keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
 
       const int own_key = key + 8 * lane_quad();
       if (token_scales) scale_columns(scores, scales.low);
-      to_logits(scores, p_, rows_, scale, own_key, PanelKeyOffset{});
+      to_logits(scores, p_, rows_, own_key, PanelKeyOffset{});
       if (key < unmasked.begin || key + kPanelKeys > unmasked.end) {
         mask(scores, p_, rows_, s_.keys, own_key, PanelKeyOffset{});
       }
@@ -123,25 +122,21 @@ class Attender {
   }
 
  private:
-  using Slice = Panels<T, Stored, kAccess, kSlice / kPanelDims>;
+  using Slice = Panels<Stored, kAccess, kSlice / kPanelDims>;
 
   TENON_DEVICE PackedRow row(int index) const { return {p_, s_, unit_.kv_head, unit_.first_row + index}; }
 
   /// Each lane reads back only what it stores here.
   TENON_DEVICE void load_queries() {
-    const int head_size = p_.kv.k.head_size;
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
       rows_.set(i, p_, s_, own.query, own.head);
-      for (int first = 0; 32 * first < head_size; first += kSliceSteps) {
-        TENON_UNROLL
-        for (int step = first; step < first + kSliceSteps; ++step) {
-          const int d = 32 * step + 8 * lane_quad();
-          scratch_.queries[step][i][lane()] = load(p_.q.row<T>(own.token, own.head) + d,
-                                                   own.live ? head_size - d : 0, kAccess != Access::Anything);
-        }
-      }
+      Pack steps[ops::kMaxHeadSize / 32];
+      rows_.scale[i] *= load_query<T, Stored>(steps, p_.q.row<T>(own.token, own.head),
+                                              own.live ? p_.kv.k.head_size : 0, kAccess != Access::Anything);
+      TENON_UNROLL
+      for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) scratch_.queries[step][i][lane()] = steps[step];
     }
   }
 
@@ -152,16 +147,16 @@ class Attender {
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) queries[i] = scratch_.queries[first_step + step][i][lane()];
       TENON_UNROLL
-      for (int t = 0; t < kKeyTiles; ++t) mma<T>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
+      for (int t = 0; t < kKeyTiles; ++t) mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
     }
   }
 
   TENON_DEVICE void weigh(const Tile (&weights)[kKeyTiles], const Slice& values, const Pack& live) {
     Pack operand[kRowsPerLane];
-    pack_weights<T>(weights, operand);
-    softmax_.rescale(sums_);
+    pack_weights<Operand<Stored>>(weights, operand);
+    if (softmax_.shrank()) softmax_.rescale(sums_);
     TENON_UNROLL
-    for (int c = 0; c < Slice::kOperands; ++c) mma<T>(sums_[c], operand, values.value_operand(c, live));
+    for (int c = 0; c < Slice::kOperands; ++c) mma<Operand<Stored>>(sums_[c], operand, values.value_operand(c, live));
   }
 
   TENON_DEVICE FloatPair load_token_scales(ops::KeyPlace place) const {

@@ -24,7 +24,7 @@ struct TiledAttention {
   static constexpr int kAcross = kHead / kPanelDims;    ///< Panels along the head
   static constexpr int kRuns = kWaves / (2 * kAcross);  ///< Panels along the keys
   static constexpr int kKeys = kRuns * kPanelKeys;
-  using Panel = Panels<T, Stored, Access::Rows, 1>;
+  using Panel = Panels<Stored, Access::Rows, 1>;
   /// [K or V][run][operand][lane]
   using Shared = Pack[2][kRuns][8 * kAcross][kWave];
 
@@ -51,11 +51,10 @@ struct TiledAttention {
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = own_row(i);
       rows.set(i, p, s, own.query, own.head);
+      Pack steps[kHead / 32];
+      rows.scale[i] *= load_query<T, Stored>(steps, p.q.row<T>(own.token, own.head), p.kv.k.head_size, true);
       TENON_UNROLL
-      for (int step = 0; step < kHead / 32; ++step) {
-        const int d = 32 * step + 8 * lane_quad();
-        queries[step][i] = load(p.q.row<T>(own.token, own.head) + d, p.kv.k.head_size - d, true);
-      }
+      for (int step = 0; step < kHead / 32; ++step) queries[step][i] = steps[step];
     }
   }
 
@@ -79,28 +78,28 @@ struct TiledAttention {
     }
   }
 
-  TENON_DEVICE void step(int key, float scale, bool masked) {
+  TENON_DEVICE void step(int key, bool masked) {
     Tile scores[kRuns * kKeyTiles] = {};
     TENON_UNROLL
     for (int step = 0; step < kHead / 32; ++step) {
       if (step / kPanelSteps * kPanelDims >= p.kv.k.head_size) continue;
       TENON_UNROLL
       for (int t = 0; t < kRuns * kKeyTiles; ++t) {
-        mma<T>(scores[t], queries[step], shared[0][t / kKeyTiles][step * kKeyTiles + t % kKeyTiles][lane()]);
+        mma<Operand<Stored>>(scores[t], queries[step], shared[0][t / kKeyTiles][step * kKeyTiles + t % kKeyTiles][lane()]);
       }
     }
     const int own_key = key + 8 * lane_quad();
-    to_logits(scores, p, rows, scale, own_key, PanelKeyOffset{});
+    to_logits(scores, p, rows, own_key, PanelKeyOffset{});
     if (masked) mask(scores, p, rows, s.keys, own_key, PanelKeyOffset{});
     softmax.step(scores);
-    softmax.rescale(sums);
+    if (softmax.shrank()) softmax.rescale(sums);
     TENON_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       Pack weights[kRowsPerLane];
-      pack_weights<T>(&scores[run * kKeyTiles], weights);
+      pack_weights<Operand<Stored>>(&scores[run * kKeyTiles], weights);
       TENON_UNROLL
       for (int c = 0; c < 8 * kAcross; ++c) {
-        if (c / 8 * kPanelDims < p.kv.v.head_size) mma<T>(sums[c], weights, shared[1][run][c][lane()]);
+        if (c / 8 * kPanelDims < p.kv.v.head_size) mma<Operand<Stored>>(sums[c], weights, shared[1][run][c][lane()]);
       }
     }
   }
@@ -141,7 +140,6 @@ __global__ void __launch_bounds__(kThreads) attention_tiled_kernel(const Attenti
   const int last_query = smaller((tile * kTileRows + kTileRows - 1) / p.group, s.queries - 1);
   const KeyRange live = p.visible(s, first_query, last_query);
   const KeyRange unmasked = unmasked_keys(p, s, first_query, last_query);
-  const float scale = p.scale * common_scale(p.kv.k);
   Work work{p, s, static_cast<int>(block_index() % p.kv.heads), tile * kTileRows + 16 * wave_index(), shared};
   work.load_queries();
 
@@ -152,7 +150,7 @@ __global__ void __launch_bounds__(kThreads) attention_tiled_kernel(const Attenti
     work.share(panel);
     __syncthreads();
     if (key + Work::kKeys < live.end) work.load_panel(panel, key + Work::kKeys, live);
-    work.step(key, scale, key < unmasked.begin || key + Work::kKeys > unmasked.end);
+    work.step(key, key < unmasked.begin || key + Work::kKeys > unmasked.end);
   }
   work.write();
 }

@@ -11,6 +11,19 @@ struct Floats {
   float v[8];
 };
 
+TENON_DEVICE Floats scaled(Floats x, float factor) {
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) x.v[e] *= factor;
+  return x;
+}
+
+TENON_DEVICE float largest_magnitude(const Floats& x) {
+  float largest = 0;
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) largest = fmaxf(largest, fabsf(x.v[e]));
+  return largest;
+}
+
 template <class T>
 TENON_DEVICE FloatPair unpack_pair(uint32_t pair) {
   if constexpr (std::is_same_v<T, Bf16>) {
@@ -38,11 +51,6 @@ TENON_DEVICE T from_float(float value) {
   } else {
     return {static_cast<std::uint16_t>(pack_pair<T>(value, 0))};
   }
-}
-
-template <class T>
-TENON_DEVICE float rounded(float value) {
-  return to_float(from_float<T>(value));
 }
 
 template <class T>

@@ -113,10 +113,7 @@ TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& sid
   } else if (side.scale != nullptr) {
     scale = *side.scale;
   }
-  Floats x = to_floats<T>(raw);
-  const float inverse = 1 / scale;
-  TENON_UNROLL
-  for (float& value : x.v) value *= inverse;
+  const Floats x = scaled(to_floats<T>(raw), 1 / scale);
 
   const auto put = [&]<class Stored>(Stored* data, const Raw<Stored>& stored) {
     Stored* target = data + side.offset(block, head, token) + side.dim_offset(d);
@@ -171,10 +168,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, con
   }
   float amax = 0;
   if (p.cache.k.token_scales || p.cache.v.token_scales) {
-    const Floats values = to_floats<T>(x);
-    TENON_UNROLL
-    for (const float value : values.v) amax = fmaxf(amax, fabsf(value));
-    amax = group_max(amax, schedule.team);
+    amax = group_max(largest_magnitude(to_floats<T>(x)), schedule.team);
   }
 
   if (!live) return;

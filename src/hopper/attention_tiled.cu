@@ -138,7 +138,7 @@ class Consumer {
       QueryRows rows;
       TENON_UNROLL
       for (int i = 0; i < 2; ++i) rows.set(i, p_, job.sequence, query(job, i), job.head);
-      if (kBiased) to_logits(scores_, p_, rows, p_.scale * common_scale(p_.kv.k), own_key, TileKeyOffset{});
+      if (kBiased) to_logits(scores_, p_, rows, own_key, TileKeyOffset{});
       if (masked) mask(scores_, p_, rows, job.sequence.keys, own_key, TileKeyOffset{});
     }
     softmax_.step(scores_, kBiased ? 1 : p_.scale * kLog2E);

@@ -122,6 +122,11 @@ void shuffle(void* const* operands, int lanes) {
   }
 }
 
+void vote_any(void* const* operands, int lanes) {
+  const bool any = std::any_of(operands, operands + lanes, [](void* vote) { return *static_cast<bool*>(vote); });
+  for (int l = 0; l < lanes; ++l) *static_cast<bool*>(operands[l]) = any;
+}
+
 void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}
 
 void mma_m16n8k16(void* const* operands, int /*lanes*/) { multiply<NvidiaLayout>(operands); }

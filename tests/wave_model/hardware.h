@@ -18,6 +18,8 @@ struct ShuffleOperands {
   std::uint32_t result;
 };
 void shuffle(void* const* operands, int lanes);
+/// Each lane gives a bool.
+void vote_any(void* const* operands, int lanes);
 void wave_barrier(void* const* operands, int lanes);
 
 /// A lane's registers: 16-bit elements two to a word, the low half first.

@@ -17,6 +17,7 @@ inline void __syncthreads() { tenon::model::barrier(); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 #define TENON_DEVICE inline
 #define TENON_UNROLL
+#define TENON_NO_UNROLL
 #define TENON_LAUNCH_BOUNDS(threads, blocks)
 
 namespace tenon::gpu {
@@ -25,6 +26,10 @@ template <class T>
 inline constexpr model::Format kFormat = std::is_same_v<T, Bf16> ? model::Format::Bf16 : model::Format::F16;
 
 inline void wave_sync() { model::execute(model::wave_barrier, nullptr); }
+inline bool any_lane(bool condition) {
+  model::execute(model::vote_any, &condition);
+  return condition;
+}
 inline void await_inputs() {}
 inline void prefetch(const void* /*address*/) {}
 
@@ -101,12 +106,9 @@ inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
   return result;
 }
 
-template <class T>
-uint32_t mul_pair(uint32_t a, uint32_t b) {
-  const auto product = [](uint32_t x, uint32_t y) {
-    return model::decode(kFormat<T>, x) * model::decode(kFormat<T>, y);
-  };
-  return pack_pair<T>(product(a & 0xffff, b & 0xffff), product(a >> 16, b >> 16));
+inline uint32_t mul_f16x2(uint32_t a, uint32_t b) {
+  const auto product = [&](int shift) { return half_to_float(a >> shift) * half_to_float(b >> shift); };
+  return pack_pair<F16>(product(0), product(16));
 }
 
 inline uint32_t cvt_satfinite_e4m3x2(float low, float high) {

@@ -34,49 +34,56 @@ TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, 
   return p.place(s, clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1));
 }
 
-/// Element i of a, below element j of b, as T.
-template <class T, class Stored>
-TENON_DEVICE uint32_t join(const Raw<Stored>& a, int i, const Raw<Stored>& b, int j) {
-  if constexpr (std::is_same_v<Stored, Fp8>) {
-    return widen_fp8<T>(a.word[i / 4], i % 4, b.word[j / 4], j % 4);
-  } else {
-    return join_halves(a.word[i / 2], i % 2, b.word[j / 2], j % 2);
-  }
-}
+/// The type that products with a cache are taken in. fp8 widens to fp16 in one instruction, and to bf16 in four.
+template <class Stored>
+using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 
-template <class T, class Stored>
-TENON_DEVICE Pack widen(const Raw<Stored>& raw) {
-  if constexpr (std::is_same_v<Stored, T>) {
-    return raw;
-  } else {
-    return {join<T, Stored>(raw, 0, raw, 1), join<T, Stored>(raw, 2, raw, 3), join<T, Stored>(raw, 4, raw, 5),
-            join<T, Stored>(raw, 6, raw, 7)};
+/// Loads a lane's share of a query as operands, zero past `count` elements. Returns what its scores must be
+/// multiplied by: a bf16 query that meets an fp8 cache is moved into fp16's range by a power of two.
+template <class T, class Stored, int kSteps>
+TENON_DEVICE float load_query(Pack (&steps)[kSteps], const T* query, int count, bool aligned) {
+  TENON_UNROLL
+  for (int step = 0; step < kSteps; ++step) {
+    const int d = 32 * step + 8 * lane_quad();
+    steps[step] = load(query + d, count - d, aligned);
   }
+  if constexpr (std::is_same_v<T, Operand<Stored>>) return 1;
+  float amax = 0x1p-100F;
+  TENON_UNROLL
+  for (int step = 0; step < kSteps; ++step) amax = fmaxf(amax, largest_magnitude(to_floats<T>(steps[step])));
+  const float unit = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, row_max(amax)) & 0x7f800000) * 0x1p-14F;
+  const float per_unit = fast_reciprocal(unit);
+  TENON_UNROLL
+  for (int step = 0; step < kSteps; ++step) steps[step] = from_floats<F16>(scaled(to_floats<T>(steps[step]), per_unit));
+  return unit;
 }
 
 /// kPanels panels side by side along the head. Elements past the head's end are zero.
-template <class T, class Stored, Access kAccess, int kPanels>
-struct Panels {
+template <class Stored, Access kAccess, int kPanels>
+class Panels {
+ public:
   static constexpr int kOperands = 8 * kPanels;
-  Raw<Stored> raw[kOperands];
 
   /// Operand step * kKeyTiles + tile is for the scores `tile` and the elements first_dim + 32 * step onward.
   TENON_DEVICE void load_keys(const ops::CacheSide& k, int head, ops::KeyPlace place, int first_dim) {
-    const int64_t own = k.offset(place.block, head, place.token);
+    const Stored* own = static_cast<const Stored*>(k.data) + k.offset(place.block, head, place.token);
+    const int d = first_dim + 8 * lane_quad();
+    const int64_t start = kAccess == Access::Rows ? d : k.dim_offset(d);
+    const int64_t step_stride = kAccess == Access::Rows ? 32 : k.dim_offset(32);
+    const Stored* rows[kKeyTiles];
     TENON_UNROLL
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       const int key = lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
-      const Stored* row = static_cast<const Stored*>(k.data) + shuffle(own, key);
-      TENON_UNROLL
-      for (int step = 0; step < kPanels * kPanelSteps; ++step) {
-        const int d = first_dim + 32 * step + 8 * lane_quad();
-        const int64_t offset = kAccess == Access::Rows ? d : k.dim_offset(d);
-        raw[step * kKeyTiles + tile] = stream(row + offset, k.head_size - d, kAccess != Access::Anything);
-      }
+      rows[tile] = shuffle(own, key) + start;
     }
+    fill(k.head_size - first_dim, [&](int index, int dims) {
+      const int step = index / kKeyTiles;
+      return stream(rows[index % kKeyTiles] + step * step_stride, dims - 32 * step - 8 * lane_quad(),
+                    kAccess != Access::Anything);
+    });
   }
 
-  TENON_DEVICE Pack key_operand(int index) const { return widen<T, Stored>(raw[index]); }
+  TENON_DEVICE Pack key_operand(int index) const { return widen(raw_[index]); }
 
   /// Row `row` of value operand `index` is this element of the head, counted from first_dim.
   static TENON_DEVICE int value_dim(int index, int row) {
@@ -84,46 +91,68 @@ struct Panels {
   }
 
   TENON_DEVICE void load_values(const ops::CacheSide& v, int head, ops::KeyPlace place, int first_dim) {
-    const auto* data = static_cast<const Stored*>(v.data);
-    if constexpr (kAccess == Access::Tokens) {
-      const Stored* run = data + shuffle(v.offset(place.block, head, place.token & ~7), 8 * lane_quad());
-      TENON_UNROLL
-      for (int index = 0; index < kOperands; ++index) {
-        const int d = first_dim + value_dim(index, lane_row());
-        raw[index] = stream(run + d * v.dim_stride, v.head_size - d, true);
-      }
-    } else {
-      const int64_t own = v.offset(place.block, head, place.token);
-      TENON_UNROLL
-      for (int key = 0; key < 8; ++key) {
-        const Stored* row = data + shuffle(own, 8 * lane_quad() + key);
-        TENON_UNROLL
-        for (int panel = 0; panel < kPanels; ++panel) {
-          const int d = first_dim + value_dim(8 * panel, lane_row());
-          raw[8 * panel + key] = kAccess == Access::Rows
-                                     ? stream(row + d, v.head_size - d, true)
-                                     : gather(row + d * v.dim_stride, v.head_size - d, v.dim_stride);
-        }
-      }
-    }
+    constexpr bool kRuns = kAccess == Access::Tokens;
+    const int64_t stride = kAccess == Access::Rows ? 1 : v.dim_stride;
+    const Stored* own =
+        static_cast<const Stored*>(v.data) + v.offset(place.block, head, kRuns ? place.token & ~7 : place.token);
+    const int d = value_dim(0, lane_row());
+    const Stored* rows[kRuns ? 1 : 8];
+    TENON_UNROLL
+    for (int key = 0; key < (kRuns ? 1 : 8); ++key) rows[key] = shuffle(own, 8 * lane_quad() + key) + (first_dim + d) * stride;
+    fill(v.head_size - first_dim, [&](int index, int dims) {
+      const int ahead = value_dim(kRuns ? index : index / 8 * 8, 0);
+      const Stored* source = rows[kRuns ? 0 : index % 8] + ahead * stride;
+      if constexpr (kAccess == Access::Anything) return gather(source, dims - ahead - d, stride);
+      return stream(source, dims - ahead - d, true);
+    });
   }
 
   /// `live` is from `live_keys`: a run of tokens may reach into unused slots, and 0 * NaN is not 0.
   TENON_DEVICE Pack value_operand(int index, const Pack& live = {}) const {
     Pack operand;
-    if constexpr (kAccess == Access::Tokens) {
-      operand = widen<T, Stored>(raw[index]);
-      TENON_UNROLL
-      for (int w = 0; w < 4; ++w) operand.word[w] &= live.word[w];
-    } else {  // An 8 x 8 transpose within the lane's registers.
-      const int first = index / 8 * 8;
-      TENON_UNROLL
-      for (int w = 0; w < 4; ++w) {
-        operand.word[w] = join<T, Stored>(raw[first + 2 * w], index % 8, raw[first + 2 * w + 1], index % 8);
+    TENON_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      if constexpr (kAccess == Access::Tokens) {
+        operand.word[w] = widen(raw_[index]).word[w] & live.word[w];
+      } else {  // An 8 x 8 transpose within the lane's registers.
+        operand.word[w] = join(raw_[index / 8 * 8 + 2 * w], raw_[index / 8 * 8 + 2 * w + 1], index % 8);
       }
     }
     return operand;
   }
+
+ private:
+  /// Sets each load to read(index, dims). When the head fills the panels, a constant stands in for `dims`, so
+  /// that the usual case tests no bounds.
+  template <class Read>
+  TENON_DEVICE void fill(int dims, Read read) {
+    if (kAccess != Access::Anything && dims >= kPanels * kPanelDims) {
+      TENON_UNROLL
+      for (int index = 0; index < kOperands; ++index) raw_[index] = read(index, ops::kMaxLength);
+    } else {
+      TENON_UNROLL
+      for (int index = 0; index < kOperands; ++index) raw_[index] = read(index, dims);
+    }
+  }
+
+  static TENON_DEVICE Pack widen(const Raw<Stored>& raw) {
+    if constexpr (std::is_same_v<Stored, Fp8>) {
+      return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0), widen_fp8(raw.word[1], 1)};
+    } else {
+      return raw;
+    }
+  }
+
+  /// Element e of a, below element e of b, widened.
+  static TENON_DEVICE uint32_t join(const Raw<Stored>& a, const Raw<Stored>& b, int e) {
+    if constexpr (std::is_same_v<Stored, Fp8>) {
+      return widen_fp8(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
+    } else {
+      return join_halves(a.word[e / 2], b.word[e / 2], e % 2);
+    }
+  }
+
+  Raw<Stored> raw_[kOperands];
 };
 
 /// All ones in the places of this lane's keys that lie in `live`.

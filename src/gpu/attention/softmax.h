@@ -23,10 +23,12 @@ TENON_DEVICE float common_scale(const ops::CacheSide& side) {
 struct QueryRows {
   int position[kRowsPerLane];
   float slope[kRowsPerLane];
+  float scale[kRowsPerLane];  ///< Of the row's dot products
 
   TENON_DEVICE void set(int i, const AttentionProblem& p, const Sequence& s, int query, int head) {
     position[i] = s.position(query);
     slope[i] = p.slope(s.index, head) * kLog2E;
+    scale[i] = p.scale * common_scale(p.kv.k);
   }
 };
 
@@ -47,16 +49,16 @@ TENON_DEVICE void each_score(Tile (&scores)[kTiles], Visit visit) {
 
 /// Turns dot products into logits: scale, soft cap and ALiBi.
 template <int kTiles, class KeyOffset>
-TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows,
-                            float scale, int first_key, KeyOffset key_offset) {
+TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, int first_key,
+                            KeyOffset key_offset) {
   if (p.soft_cap > 0) {
-    const float inner = 2 * kLog2E * scale / p.soft_cap;
+    const float inner = 2 * kLog2E * fast_reciprocal(p.soft_cap);
     const float cap = p.soft_cap * kLog2E;
-    each_score(scores, [&](float& z, int, int, int) {
-      z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * inner) + 1);  // cap * tanh
+    each_score(scores, [&](float& z, int i, int, int) {
+      z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * (rows.scale[i] * inner)) + 1);  // cap * tanh
     });
   } else {
-    each_score(scores, [&](float& z, int, int, int) { z *= scale * kLog2E; });
+    each_score(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
   }
   if (p.alibi_slopes != nullptr) {
     each_score(scores, [&](float& z, int i, int t, int j) {
@@ -139,6 +141,14 @@ struct Softmax {
       z = fast_exp2(z * scale - base[i]);
       sum[i] += z;
     });
+  }
+
+  /// False once the largest logits have been seen, which is most of the time in a long sequence.
+  TENON_DEVICE bool shrank() const {
+    bool any = false;
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) any |= shrink[i] != 1;
+    return any_lane(any);
   }
 
   /// Brings a weighted sum from before the last step into line with the new weights.

@@ -9,6 +9,7 @@
 
 #define TENON_DEVICE __device__ inline __attribute__((always_inline))
 #define TENON_UNROLL _Pragma("unroll")
+#define TENON_NO_UNROLL _Pragma("unroll 1")
 /// HIP's second bound counts waves on each of a compute unit's four SIMDs.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) + 255) / 256)
 
@@ -26,6 +27,8 @@ TENON_DEVICE void wave_sync() {
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
+
+TENON_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
 
 // Kernels of one stream never overlap here.
 TENON_DEVICE void await_inputs() {}

@@ -1,8 +1,6 @@
 // The vocabulary of arch.h on AMD Instinct.
 #pragma once
 
-#include <type_traits>
-
 #include "gpu/arch/types.h"
 
 namespace tenon::gpu {
@@ -37,21 +35,19 @@ TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) 
   }
 }
 
-/// Half `i` of a, below half `j` of b.
-TENON_DEVICE uint32_t join_halves(uint32_t a, int i, uint32_t b, int j) {
-  return cdna::perm(b, a, 0x05040100 + 0x0202 * i + 0x02020000 * j);
+/// Half `half` of a, below the same half of b.
+TENON_DEVICE uint32_t join_halves(uint32_t a, uint32_t b, int half) {
+  return cdna::perm(b, a, 0x05040100 + 0x02020202 * half);
 }
 
-/// fp8 byte `i` of a, below byte `j` of b, each as a T.
-template <class T>
-TENON_DEVICE uint32_t widen_fp8(uint32_t a, int i, uint32_t b, int j) {
-  const float low = cdna::cvt_f32_fp8(a >> (8 * i));
-  const float high = cdna::cvt_f32_fp8(b >> (8 * j));
-  if constexpr (std::is_same_v<T, Bf16>) {  // Exact, so there is nothing to round.
-    return join_halves(__builtin_bit_cast(uint32_t, low), 1, __builtin_bit_cast(uint32_t, high), 1);
-  } else {
-    return pack_pair<T>(low, high);
-  }
+/// The bytes of half `half` of a and of b, alternating.
+TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) {
+  return cdna::perm(b, a, 0x05010400 + 0x02020202 * half);
+}
+
+/// The two fp8 bytes in half `half` of a word as fp16, which holds them exactly.
+TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
+  return pack_pair<F16>(cdna::cvt_f32_fp8(word >> (16 * half)), cdna::cvt_f32_fp8(word >> (16 * half + 8)));
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.

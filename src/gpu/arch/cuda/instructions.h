@@ -10,12 +10,15 @@
 
 #define TENON_DEVICE __device__ __forceinline__
 #define TENON_UNROLL _Pragma("unroll")
+#define TENON_NO_UNROLL _Pragma("unroll 1")
 /// Keeps registers low enough for `blocks` blocks on a multiprocessor.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
 namespace tenon::gpu {
 
 TENON_DEVICE void wave_sync() { __syncwarp(); }
+
+TENON_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
 
 TENON_DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
@@ -78,15 +81,22 @@ TENON_DEVICE uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
   return a;
 }
 
-template <class T>
-TENON_DEVICE uint32_t mul_pair(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<T, Bf16>) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));  // sm_80 has no bf16 mul.
-  } else {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
+TENON_DEVICE uint32_t mul_f16x2(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+
+#if __CUDA_ARCH__ >= 890
+#define TENON_HAS_FP8_CVT
+TENON_DEVICE uint32_t cvt_f16x2_e4m3x2(uint32_t word, int half) {
+  std::uint16_t low = 0;
+  std::uint16_t high = 0;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));  // Unlike a shift, this costs nothing.
+  uint32_t pair = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half == 0 ? low : high));
+  return pair;
+}
+#endif
 
 TENON_DEVICE uint32_t cvt_satfinite_e4m3x2(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);

@@ -1,8 +1,6 @@
 // The vocabulary of arch.h on NVIDIA.
 #pragma once
 
-#include <type_traits>
-
 #include "gpu/arch/types.h"
 
 namespace tenon::gpu {
@@ -35,21 +33,21 @@ TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) 
   }
 }
 
-/// Half `i` of a, below half `j` of b.
-TENON_DEVICE uint32_t join_halves(uint32_t a, int i, uint32_t b, int j) {
-  return ptx::prmt(a, b, 0x5410 + 0x22 * i + 0x2200 * j);
-}
+/// Half `half` of a, below the same half of b.
+TENON_DEVICE uint32_t join_halves(uint32_t a, uint32_t b, int half) { return ptx::prmt(a, b, 0x5410 + 0x2222 * half); }
 
-/// fp8 byte `i` of a, below byte `j` of b, each as a T. The NaN code reads as 480.
-template <class T>
-TENON_DEVICE uint32_t widen_fp8(uint32_t a, int i, uint32_t b, int j) {
-  // Move the sign, exponent and mantissa to their places, then mend the bias with a power of two.
-  const uint32_t extended = ptx::prmt(a, b, 0xc480 + 0x11 * i + 0x1100 * j);
-  if constexpr (std::is_same_v<T, Bf16>) {
-    return ptx::mul_pair<T>((extended << 4) & 0x87f087f0U, 0x7b807b80U);  // 2^120
-  } else {
-    return ptx::mul_pair<T>((extended << 7) & 0xbf80bf80U, 0x5c005c00U);  // 2^8
-  }
+/// The bytes of half `half` of a and of b, alternating.
+TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) { return ptx::prmt(a, b, 0x5140 + 0x2222 * half); }
+
+/// The two fp8 bytes in half `half` of a word as fp16, which holds them exactly.
+TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
+#ifdef TENON_HAS_FP8_CVT
+  return ptx::cvt_f16x2_e4m3x2(word, half);
+#else
+  // Move the sign, exponent and mantissa to their places, then mend the bias. The NaN code reads as 480.
+  const uint32_t sign_extended = ptx::prmt(word, 0, 0x9180 + 0x2222 * half);
+  return ptx::mul_f16x2((sign_extended << 7) & 0xbf80bf80U, 0x5c005c00U);  // 2^8
+#endif
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.
