@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,10 +18,29 @@ if not _PATH.is_file():
 
 # The functions of src/torch/control.cpp, which steer calls and are not operators themselves.
 control = ctypes.CDLL(str(_PATH))
-for _function in ("backends", "commit", "last_plan", "load_backend", "register", "take_counts"):
+for _function in (
+    "backends",
+    "commit",
+    "last_plan",
+    "last_refusal",
+    "load_backend",
+    "register",
+    "take_counts",
+):
     getattr(control, f"tenon_{_function}").restype = ctypes.c_char_p
 
 ops = torch.ops.tenon
+
+
+def call(operator: Callable[..., None], *args: object) -> None:
+    """Run an operator, and raise ValueError for a bad argument, as only some PyTorch releases do themselves."""
+    try:
+        operator(*args)
+    except RuntimeError as error:
+        refusal = control.tenon_last_refusal().decode()
+        if refusal and str(error).startswith(refusal):
+            raise ValueError(refusal) from None
+        raise
 
 
 def _trace(operator: str, *args: object) -> None:

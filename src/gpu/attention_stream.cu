@@ -64,7 +64,8 @@ class Attender {
         score(scores, keys, d / 32);
         const bool scored = d + kSlice >= p_.kv.k.head_size;
         if (scored) place = next;
-        if (!scored || key + kPanelKeys < end) keys.load_keys(p_.kv.k, unit_.kv_head, place, scored ? 0 : d + kSlice);
+        if (!scored || key + kPanelKeys < end)
+          keys.load_keys(p_.kv.k, unit_.kv_head, place, scored ? 0 : d + kSlice);
       }
 
       const int own_key = key + 8 * lane_quad();
@@ -136,7 +137,8 @@ class Attender {
       rows_.scale[i] *= load_query<T, Stored>(steps, p_.q.row<T>(own.token, own.head),
                                               own.live ? p_.kv.k.head_size : 0, kAccess != Access::Anything);
       TENON_UNROLL
-      for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) scratch_.queries[step][i][lane()] = steps[step];
+      for (int step = 0; step < ops::kMaxHeadSize / 32; ++step)
+        scratch_.queries[step][i][lane()] = steps[step];
     }
   }
 
@@ -147,7 +149,8 @@ class Attender {
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) queries[i] = scratch_.queries[first_step + step][i][lane()];
       TENON_UNROLL
-      for (int t = 0; t < kKeyTiles; ++t) mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
+      for (int t = 0; t < kKeyTiles; ++t)
+        mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
     }
   }
 
@@ -156,7 +159,8 @@ class Attender {
     pack_weights<Operand<Stored>>(weights, operand);
     if (softmax_.shrank()) softmax_.rescale(sums_);
     TENON_UNROLL
-    for (int c = 0; c < Slice::kOperands; ++c) mma<Operand<Stored>>(sums_[c], operand, values.value_operand(c, live));
+    for (int c = 0; c < Slice::kOperands; ++c)
+      mma<Operand<Stored>>(sums_[c], operand, values.value_operand(c, live));
   }
 
   TENON_DEVICE FloatPair load_token_scales(ops::KeyPlace place) const {
@@ -224,8 +228,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
 
 Split plan_split(const AttentionProblem& p, const ops::DeviceInfo& device) {
   const int64_t most_tiles = int64_t{p.batch} * ceil_div(p.max_keys, kPanelKeys);
-  const int64_t workers =
-      smaller<int64_t>(knob("WAVES", kWavesPerUnit) * device.units / units(p), most_tiles);
+  const int64_t workers = smaller<int64_t>(kWavesPerUnit * device.units / units(p), most_tiles);
   return {static_cast<int>(larger<int64_t>(workers, 1)), ceil_div(p.kv.v.head_size, 4) * 4, nullptr, nullptr,
           nullptr};
 }

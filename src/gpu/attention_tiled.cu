@@ -85,7 +85,8 @@ struct TiledAttention {
       if (step / kPanelSteps * kPanelDims >= p.kv.k.head_size) continue;
       TENON_UNROLL
       for (int t = 0; t < kRuns * kKeyTiles; ++t) {
-        mma<Operand<Stored>>(scores[t], queries[step], shared[0][t / kKeyTiles][step * kKeyTiles + t % kKeyTiles][lane()]);
+        mma<Operand<Stored>>(scores[t], queries[step],
+                             shared[0][t / kKeyTiles][step * kKeyTiles + t % kKeyTiles][lane()]);
       }
     }
     const int own_key = key + 8 * lane_quad();
@@ -99,7 +100,8 @@ struct TiledAttention {
       pack_weights<Operand<Stored>>(&scores[run * kKeyTiles], weights);
       TENON_UNROLL
       for (int c = 0; c < 8 * kAcross; ++c) {
-        if (c / 8 * kPanelDims < p.kv.v.head_size) mma<Operand<Stored>>(sums[c], weights, shared[1][run][c][lane()]);
+        if (c / 8 * kPanelDims < p.kv.v.head_size)
+          mma<Operand<Stored>>(sums[c], weights, shared[1][run][c][lane()]);
       }
     }
   }

@@ -17,8 +17,3 @@ void attention_tiled(const ops::AttentionProblem& p, const ops::Launch& where);
 void merge(const ops::MergeProblem& p, const ops::Launch& where);
 
 }  // namespace tenon::gpu
-#include <cstdlib>
-inline int knob(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}  // KNOB

@@ -5,7 +5,7 @@
 // The weight is plain or shuffled. Either way a lane's 16-byte load is already its share of a matrix operand,
 // so weights go from memory to the matrix cores without passing through shared memory.
 //
-// A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 8 KB of weights in
+// A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 4 KB of weights in
 // flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the
 // kernel ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
 #include "gpu/kernels.h"
@@ -20,12 +20,12 @@ constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWave;
 constexpr int kSlab = 16;  ///< Tokens added up at a time
 
-template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
+template <class T, int kRowTiles, int kTokens, bool kAligned>
 struct Stream {
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kTokenTiles = kTokens / kLaneRows;
   /// A wave's turn is this many steps of 32 along K.
-  static constexpr int kSteps = kAligned ? kLoads / kRowTiles : 1;
+  static constexpr int kSteps = kAligned ? 4 / kRowTiles : 1;
   static constexpr int kTurn = 32 * kSteps;
 
   const LinearProblem& p;
@@ -37,8 +37,8 @@ struct Stream {
            int64_t{k / 8} * p.weight_chunk_stride();
   }
 
-  TENON_DEVICE void prefetch_turns(int turns) const {
-    const int columns = smaller(turns * kWaves * kTurn, p.k);
+  TENON_DEVICE void prefetch_first_turns() const {
+    const int columns = smaller(kWaves * kTurn, p.k);
     for (int line = thread_index(); line < kRows * (columns / 64); line += kThreads) {
       // A 128-byte line is 64 columns of one row, or if shuffled, 8 columns of 8 rows.
       const int row = line % kRows;
@@ -109,12 +109,12 @@ struct Stream {
   }
 };
 
-template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kLoads == 4 && kTokens <= 32 ? 2 : 1)
-    linear_stream_kernel(const LinearProblem p, const int early_blocks, const int early_turns) {
-  using Work = Stream<T, kRowTiles, kTokens, kAligned, kLoads>;
+template <class T, int kRowTiles, int kTokens, bool kAligned>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 32 ? 2 : 1)
+    linear_stream_kernel(const LinearProblem p, const int early_blocks) {
+  using Work = Stream<T, kRowTiles, kTokens, kAligned>;
   Work work{p, static_cast<int>(block_index()) * Work::kRows};
-  if (block_index() < early_blocks) work.prefetch_turns(early_turns);
+  if (block_index() < early_blocks) work.prefetch_first_turns();
   await_inputs();
   typename Work::Turn turn;
   const int first_k = uniform(wave_index()) * Work::kTurn;
@@ -126,10 +126,10 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kLoads == 4 && kTokens <= 32 ? 2 :
   work.add_up_and_write();
 }
 
-template <class T, int kRowTiles, int kTokens, bool kAligned, int kLoads = 4>
+template <class T, int kRowTiles, int kTokens, bool kAligned>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned, kLoads>,
-         {ceil_div(p.n, 16 * kRowTiles), kThreads}, where, p, 2 * where.device->units, knob("PF", 1));
+  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads},
+         where, p, 2 * where.device->units);
 }
 
 }  // namespace
@@ -141,11 +141,7 @@ void linear_stream(const LinearProblem& p, const ops::Launch& where) {
     if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);
     if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
     // More rows a block share each load of x, as long as most of the GPU still has a block.
-    const int tiles_per_unit = knob("ROWS", 4 * ceil_div(p.n, 16) / (3 * where.device->units));
-    if (knob("DEEP", 0))
-      return (tiles_per_unit >= 4   ? launch_stream<T, 4, 16, true, 8>
-              : tiles_per_unit >= 2 ? launch_stream<T, 2, 16, true, 8>
-                                    : launch_stream<T, 1, 16, true, 8>)(p, where);  // KNOB
+    const int tiles_per_unit = 4 * ceil_div(p.n, 16) / (3 * where.device->units);
     if (tiles_per_unit >= 4) return launch_stream<T, 4, 16, true>(p, where);
     if (tiles_per_unit >= 2) return launch_stream<T, 2, 16, true>(p, where);
     return launch_stream<T, 1, 16, true>(p, where);

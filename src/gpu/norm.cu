@@ -158,10 +158,6 @@ void norm(const NormProblem& p, const ops::Launch& where) {
   const bool aligned = is_aligned(p);
   const auto fits = [&](int packs) { return aligned && p.width <= 8 * packs * max_threads(packs); };
   with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    const int forced = knob("NORM", 0);                            // KNOB
-    if (forced == 1) return launch_norm<T, 1>(p, aligned, where);  // KNOB
-    if (forced == 2) return launch_norm<T, 2>(p, aligned, where);  // KNOB
-    if (forced == 4) return launch_norm<T, 4>(p, aligned, where);  // KNOB
     // With few rows, latency is all that counts, and the widest team is the quickest.
     if (fits(1) && p.rows <= 2 * where.device->units) {
       launch_norm<T, 1>(p, aligned, where);

@@ -8,7 +8,6 @@
 // One thread loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
 // cluster split K, then add their sums in a fixed order through each other's shared memory: no workspace, no
 // atomics.
-#include "gpu/kernels.h"  // KNOB
 #include "gpu/linear_output.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
@@ -22,6 +21,7 @@ constexpr int kRows = 128;
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = (kConsumerWarps + 1) * kWave;
 constexpr int kMaxSplits = 8;
+constexpr int kEarlySteps = 4;  ///< Stages of weights that a block asks L2 for while it waits
 using Weight = WeightTile<kRows>;
 
 template <int kTokens>
@@ -38,8 +38,8 @@ struct Shared {
 struct Parameters {
   CUtensorMap x, weight;
   LinearProblem p;
-  int splits;  ///< Blocks in a cluster; no more than K has stages
-  int early_blocks, early_steps;
+  int splits;        ///< Blocks in a cluster; no more than K has stages
+  int early_blocks;  ///< Those that may start before the kernel ahead has ended
 };
 
 /// A block's share of the product.
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, 2) linear_stream_kernel(const __grid
     prefetch_map(a.x);
     shared.pipeline.init(kConsumerWarps);
     Barrier::publish_inits();
-    for (int i = 0; i < 2 * smaller(a.early_steps, part.steps) && block_index() < a.early_blocks; ++i) {
+    for (int i = 0; i < 2 * smaller(kEarlySteps, part.steps) && block_index() < a.early_blocks; ++i) {
       prefetch_box(a.weight, Weight::corner(a.p, part.first_n, part.k(i / 2), i % 2));
     }
   }
@@ -140,9 +140,7 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   int splits = 1;
   while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && p.k >= 4 * splits * kStageColumns)
     splits *= 2;
-  splits = knob("SPLITS", splits);  // KNOB
-  const Parameters a{
-      matrix_map(p.x, p.m, p.k, kTokens), Weight::map(p), p, splits, 2 * units, knob("EARLY", 4)};
+  const Parameters a{matrix_map(p.x, p.m, p.k, kTokens), Weight::map(p), p, splits, 2 * units};
   launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<kTokens>), splits}, where,
          a);
 }

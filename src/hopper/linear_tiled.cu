@@ -9,7 +9,6 @@
 // wastes least of the last wave. One thread loads, and two warpgroups multiply 64 rows each. Blocks may pair
 // up along M, each loading half of the weight tile for both. Every warp sends its own results off by TMA and
 // starts the next tile without waiting for them.
-#include "gpu/kernels.h"  // KNOB
 #include "gpu/linear_output.h"
 #include "gpu/tile_order.h"
 #include "hopper/gemm_loop.h"
@@ -21,6 +20,7 @@ namespace {
 using ops::LinearProblem;
 
 constexpr int kHeight = 128;
+constexpr int kBand = 16;  ///< Row tiles that are walked together
 constexpr int kConsumerWarps = 8;
 
 template <int kWidth, int kOutBoxes>
@@ -38,7 +38,6 @@ struct Parameters {
   LinearProblem p;
   int pair;  ///< Blocks in a cluster: 1 or 2
   bool out_by_tma;
-  int band;
 };
 
 /// Calls visit(first_m, first_n) for each of the block's tiles.
@@ -48,7 +47,7 @@ TENON_DEVICE void each_tile(const Parameters& a, Visit visit) {
   const int columns = ceil_div(a.p.n, kWidth);
   const int block = static_cast<int>(blockIdx.x);
   for (int64_t index = block / a.pair; index < int64_t{rows} * columns; index += gridDim.x / a.pair) {
-    const TilePlace place = banded_tile(index, rows, columns, a.band / a.pair);
+    const TilePlace place = banded_tile(index, rows, columns, kBand / a.pair);
     visit((place.row * a.pair + block % a.pair) * kHeight, place.column * kWidth);
   }
 }
@@ -185,13 +184,7 @@ struct Shape {
 
 template <class T, int kWidth, int kOutBoxes>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
-  Parameters a{matrix_map(p.x, p.m, p.k, kHeight),
-               WeightTile<kWidth>::map(p),
-               {},
-               p,
-               shape.pair,
-               false,
-               knob("BAND", 16)};
+  Parameters a{matrix_map(p.x, p.m, p.k, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false};
   a.out_by_tma = p.out_dtype == p.dtype && p.n % 8 == 0 && p.out.aligned(2);
   if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);
   const int64_t blocks = smaller<int64_t>(shape.tiles(p), where.device->units / shape.pair * shape.pair);
@@ -206,9 +199,7 @@ void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
   for (const Shape shape : {Shape{256, 1}, {176, 2}, {176, 1}, {128, 2}, {128, 1}}) {
     if (shape.cost(p, where.device->units) < best.cost(p, where.device->units)) best = shape;
   }
-  best = {knob("WIDTH", best.width), knob("PAIR", best.pair)};  // KNOB
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (best.width == 256 && knob("BOXES", 2) == 4) return launch_tiled<T, 256, 4>(p, best, where);  // KNOB
     if (best.width == 256) return launch_tiled<T, 256, 2>(p, best, where);
     if (best.width == 176) return launch_tiled<T, 176, 2>(p, best, where);
     return launch_tiled<T, 128, 2>(p, best, where);

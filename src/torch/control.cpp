@@ -5,6 +5,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <stdexcept>
 
 namespace tenon::torch {
 namespace {
@@ -38,6 +39,11 @@ ThreadState& thread_state() {
   return state;
 }
 
+void refuse(const std::string& message) {
+  thread_state().last_refusal = message;
+  throw std::invalid_argument(message);
+}
+
 void count_call(std::string_view kernel, std::chrono::duration<double> time) {
   if (!counts().on.load(std::memory_order_relaxed)) return;
   const std::scoped_lock lock(counts().mutex);
@@ -49,7 +55,7 @@ void count_call(std::string_view kernel, std::chrono::duration<double> time) {
 extern "C" {
 
 TENON_API void tenon_configure(const char* backend, const char* kernel, int check_indices, int plan_only) {
-  thread_state() = {backend, kernel, check_indices != 0, plan_only != 0, {}};
+  thread_state() = {backend, kernel, check_indices != 0, plan_only != 0, {}, {}};
 }
 
 TENON_API const char* tenon_last_plan() {
@@ -61,6 +67,8 @@ TENON_API const char* tenon_last_plan() {
   }
   return reply(text);
 }
+
+TENON_API const char* tenon_last_refusal() { return thread_state().last_refusal.c_str(); }
 
 TENON_API const char* tenon_backends() {
   std::string text;

@@ -14,9 +14,13 @@ struct ThreadState {
   bool check_indices = false;
   bool plan_only = false;
   Plan last_plan;
+  std::string last_refusal;
 };
 
 ThreadState& thread_state();
+
+/// Throws for a bad argument, and keeps the message, by which Python tells it from other errors.
+[[noreturn]] void refuse(const std::string& message);
 
 /// Does nothing unless Python is counting calls.
 void count_call(std::string_view kernel, std::chrono::duration<double> time);

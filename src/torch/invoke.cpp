@@ -54,7 +54,7 @@ void invoke(Device device, const std::function<Status(const Context&)>& call) {
     const OwnedTensor workspace = allocate_workspace(device, state.last_plan.workspace_bytes, context);
     status = call(context);
   }
-  if (status.code == StatusCode::InvalidArgument) throw std::invalid_argument(status.message);
+  if (status.code == StatusCode::InvalidArgument) refuse(status.message);
   if (!status.ok()) throw std::runtime_error(status.message);
   if (!state.plan_only && !state.last_plan.kernel.empty()) {
     count_call(state.last_plan.kernel, std::chrono::steady_clock::now() - start);

@@ -8,7 +8,7 @@
 
 namespace tenon::torch {
 
-/// Throws std::invalid_argument (Python's ValueError) for a bad argument, else std::runtime_error.
+/// Throws if the call fails.
 void invoke(Device device, const std::function<Status(const Context&)>& call);
 
 }  // namespace tenon::torch

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <stdexcept>
 #include <utility>
+
+#include "torch/control.h"
 
 namespace tenon::torch {
 namespace {
@@ -115,7 +116,7 @@ void Stack::note(const char* name, const std::string& problem) {
 }
 
 void Stack::require_valid() const {
-  if (!error_.empty()) throw std::invalid_argument(error_);
+  if (!error_.empty()) refuse(error_);
 }
 
 }  // namespace tenon::torch

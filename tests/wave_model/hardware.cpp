@@ -123,7 +123,8 @@ void shuffle(void* const* operands, int lanes) {
 }
 
 void vote_any(void* const* operands, int lanes) {
-  const bool any = std::any_of(operands, operands + lanes, [](void* vote) { return *static_cast<bool*>(vote); });
+  const bool any =
+      std::any_of(operands, operands + lanes, [](void* vote) { return *static_cast<bool*>(vote); });
   for (int l = 0; l < lanes; ++l) *static_cast<bool*>(operands[l]) = any;
 }
 

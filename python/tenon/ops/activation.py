@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from tenon._library import ops
+from tenon._library import call, ops
 from tenon.ops._outputs import size
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "swiglu", "situ"]
@@ -27,5 +27,5 @@ def gated_activation(
     """
     if out is None:
         out = x.new_empty((*x.shape[:-1], size(x, -1) // 2))
-    ops.gated_activation.default(out, x, activation, limit, beta, linear_beta)
+    call(ops.gated_activation.default, out, x, activation, limit, beta, linear_beta)
     return out

@@ -14,7 +14,7 @@ untouched; a `max_query_len` of 0 sets no bound, but the true bound lets a bette
 
 from torch import Tensor
 
-from tenon._library import ops
+from tenon._library import call, ops
 from tenon.ops._outputs import like, size
 from tenon.ops.cache import KvCache
 
@@ -44,7 +44,8 @@ def varlen_attention(
     """
     if out is None:
         out = q.new_empty((*q.shape[:-1], size(v, -1)))
-    ops.attention.default(
+    call(
+        ops.attention.default,
         *(out, lse, q, k, v, "nhd", None, None, block_table, cu_seqlens_q, cu_seqlens_k, None),
         *(min_query_len, max_query_len, scale, causal, *window, soft_cap, alibi_slopes, sinks, None),
     )
@@ -78,7 +79,8 @@ def paged_attention(
     if out is None:
         dim = -1 if cache.layout in ("nhd", "hnd") else -2
         out = q.new_empty((*q.shape[:-1], size(cache.v, dim)))
-    ops.attention.default(
+    call(
+        ops.attention.default,
         *(out, lse, q, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale),
         *(block_table, cu_seqlens_q, None, kv_lens, min_query_len, max_query_len),
         *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale),
@@ -102,5 +104,5 @@ def merge_attention(
     A side with an infinite LSE is empty, and so is side a from token `tokens_with_a` on.
     """
     out = like(a, out)
-    ops.merge_attention.default(out, lse, a, lse_a, b, lse_b, out_scale, tokens_with_a)
+    call(ops.merge_attention.default, out, lse, a, lse_a, b, lse_b, out_scale, tokens_with_a)
     return out

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from tenon._library import ops
+from tenon._library import call, ops
 
 CacheLayout = Literal["nhd", "hnd", "classic", "shuffled"]
 
@@ -32,4 +32,4 @@ class KvCache(NamedTuple):
 
 def write_cache(k: Tensor, v: Tensor, cache: KvCache, slots: Tensor) -> None:
     """Store token t of k and v [T, heads, D] at slots[t] (int64). A slot outside the cache is skipped."""
-    ops.write_cache.default(k, v, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots)
+    call(ops.write_cache.default, k, v, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots)

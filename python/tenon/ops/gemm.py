@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tenon._library import ops
+from tenon._library import call, ops
 from tenon.ops._outputs import like, size
 
 WeightLayout = Literal["plain", "shuffled"]
@@ -31,7 +31,7 @@ def linear(
             x = x.flatten(0, -2).view(x.shape)  # Copies only if no single stride walks the rows.
     elif out_dtype not in (None, out.dtype):
         raise ValueError(f"linear: out has type {out.dtype}, expected out_dtype, which is {out_dtype}")
-    ops.linear.default(out, x, weight, bias, layout)
+    call(ops.linear.default, out, x, weight, bias, layout)
     return out
 
 
@@ -48,5 +48,5 @@ def shuffle_weight(
     `interleave_halves` first alternates blocks of rows from the two halves of N (gate and up).
     """
     out = like(weight, out)
-    ops.shuffle_weight.default(out, weight, block_rows, chunk_bytes, interleave_halves)
+    call(ops.shuffle_weight.default, out, weight, block_rows, chunk_bytes, interleave_halves)
     return out

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from tenon._library import ops
+from tenon._library import call, ops
 from tenon.ops._outputs import like
 from tenon.ops.cache import KvCache
 
@@ -42,7 +42,7 @@ def rope(
     q_out = like(q, q_out)
     if k is not None:
         k_out = like(k, k_out)
-    ops.rope.default(q_out, k_out, q, k, *_flat(rotation))
+    call(ops.rope.default, q_out, k_out, q, k, *_flat(rotation))
     return q_out, k_out
 
 
@@ -67,7 +67,8 @@ def rope_and_cache(
     whose slot is skipped gets only its q and zeros.
     """
     q_out = like(q, q_out)
-    ops.rope_and_cache.default(
+    call(
+        ops.rope_and_cache.default,
         *(q_out, k_out, zeros, q, k, v),
         *_flat(rotation),
         *(cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots),

@@ -93,7 +93,7 @@ def forward(
     if starting and cache is not None:
         _cache.adopt(cache, sequences)
     output = BaseModelOutputWithPast(
-        last_hidden_state=states[-1],  # type: ignore[arg-type]
+        last_hidden_state=states[-1],  # type: ignore[arg-type, unused-ignore]
         hidden_states=_select_states(states, wanted_states),
         **{_CACHE_FIELD: cache if use_cache else None},
     )

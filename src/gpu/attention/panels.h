@@ -34,7 +34,8 @@ TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, 
   return p.place(s, clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1));
 }
 
-/// The type that products with a cache are taken in. fp8 widens to fp16 in one instruction, and to bf16 in four.
+/// The type that products with a cache are taken in. fp8 widens to fp16 in one instruction, and to bf16 in
+/// four.
 template <class Stored>
 using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 
@@ -51,10 +52,12 @@ TENON_DEVICE float load_query(Pack (&steps)[kSteps], const T* query, int count, 
   float amax = 0x1p-100F;
   TENON_UNROLL
   for (int step = 0; step < kSteps; ++step) amax = fmaxf(amax, largest_magnitude(to_floats<T>(steps[step])));
-  const float unit = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, row_max(amax)) & 0x7f800000) * 0x1p-14F;
+  const float unit =
+      __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, row_max(amax)) & 0x7f800000) * 0x1p-14F;
   const float per_unit = fast_reciprocal(unit);
   TENON_UNROLL
-  for (int step = 0; step < kSteps; ++step) steps[step] = from_floats<F16>(scaled(to_floats<T>(steps[step]), per_unit));
+  for (int step = 0; step < kSteps; ++step)
+    steps[step] = from_floats<F16>(scaled(to_floats<T>(steps[step]), per_unit));
   return unit;
 }
 
@@ -93,12 +96,13 @@ class Panels {
   TENON_DEVICE void load_values(const ops::CacheSide& v, int head, ops::KeyPlace place, int first_dim) {
     constexpr bool kRuns = kAccess == Access::Tokens;
     const int64_t stride = kAccess == Access::Rows ? 1 : v.dim_stride;
-    const Stored* own =
-        static_cast<const Stored*>(v.data) + v.offset(place.block, head, kRuns ? place.token & ~7 : place.token);
+    const Stored* own = static_cast<const Stored*>(v.data) +
+                        v.offset(place.block, head, kRuns ? place.token & ~7 : place.token);
     const int d = value_dim(0, lane_row());
     const Stored* rows[kRuns ? 1 : 8];
     TENON_UNROLL
-    for (int key = 0; key < (kRuns ? 1 : 8); ++key) rows[key] = shuffle(own, 8 * lane_quad() + key) + (first_dim + d) * stride;
+    for (int key = 0; key < (kRuns ? 1 : 8); ++key)
+      rows[key] = shuffle(own, 8 * lane_quad() + key) + (first_dim + d) * stride;
     fill(v.head_size - first_dim, [&](int index, int dims) {
       const int ahead = value_dim(kRuns ? index : index / 8 * 8, 0);
       const Stored* source = rows[kRuns ? 0 : index % 8] + ahead * stride;
@@ -137,7 +141,8 @@ class Panels {
 
   static TENON_DEVICE Pack widen(const Raw<Stored>& raw) {
     if constexpr (std::is_same_v<Stored, Fp8>) {
-      return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0), widen_fp8(raw.word[1], 1)};
+      return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0),
+              widen_fp8(raw.word[1], 1)};
     } else {
       return raw;
     }

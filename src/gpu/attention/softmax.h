@@ -49,8 +49,8 @@ TENON_DEVICE void each_score(Tile (&scores)[kTiles], Visit visit) {
 
 /// Turns dot products into logits: scale, soft cap and ALiBi.
 template <int kTiles, class KeyOffset>
-TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, int first_key,
-                            KeyOffset key_offset) {
+TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows,
+                            int first_key, KeyOffset key_offset) {
   if (p.soft_cap > 0) {
     const float inner = 2 * kLog2E * fast_reciprocal(p.soft_cap);
     const float cap = p.soft_cap * kLog2E;

@@ -34,10 +34,14 @@ TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) 
 }
 
 /// Half `half` of a, below the same half of b.
-TENON_DEVICE uint32_t join_halves(uint32_t a, uint32_t b, int half) { return ptx::prmt(a, b, 0x5410 + 0x2222 * half); }
+TENON_DEVICE uint32_t join_halves(uint32_t a, uint32_t b, int half) {
+  return ptx::prmt(a, b, 0x5410 + 0x2222 * half);
+}
 
 /// The bytes of half `half` of a and of b, alternating.
-TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) { return ptx::prmt(a, b, 0x5140 + 0x2222 * half); }
+TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) {
+  return ptx::prmt(a, b, 0x5140 + 0x2222 * half);
+}
 
 /// The two fp8 bytes in half `half` of a word as fp16, which holds them exactly.
 TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
