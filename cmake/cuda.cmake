@@ -40,7 +40,6 @@ endfunction()
 
 tenon_add_cuda_kernels(tenon_cuda_gpu "${TENON_CUDA_ARCHITECTURES}" ${TENON_GPU_SOURCES})
 if(90a IN_LIST TENON_CUDA_ARCHITECTURES)
-  file(GLOB hopper_sources CONFIGURE_DEPENDS src/hopper/*.cu)
-  tenon_add_cuda_kernels(tenon_cuda_hopper 90a ${hopper_sources})
+  tenon_add_cuda_kernels(tenon_cuda_hopper 90a ${TENON_HOPPER_SOURCES})
   target_compile_definitions(tenon_cuda_gpu PRIVATE TENON_HOPPER)
 endif()

@@ -33,7 +33,7 @@ ops = torch.ops.tenon
 
 
 def call(operator: Callable[..., None], *args: object) -> None:
-    """Run an operator, and raise ValueError for a bad argument, as only some PyTorch releases do themselves."""
+    """Run an operator. A bad argument raises ValueError, also where PyTorch would make it RuntimeError."""
     try:
         operator(*args)
     except RuntimeError as error:

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "gpu/attention/rows.h"
-#include "hopper/sync.h"
+#include "hopper/ptx/ptx.h"
 
 namespace tenon::hopper {
 

@@ -3,15 +3,16 @@
 #pragma once
 
 #include "hopper/attention_jobs.h"
-#include "hopper/tma.h"
+#include "hopper/box.h"
+#include "hopper/pipeline.h"
 
 namespace tenon::hopper {
 
 inline constexpr int kAttentionConsumerWarps = 8;
 
 struct AttentionParameters {
-  CUtensorMap q;     ///< Axes: element, token, head
-  CUtensorMap k, v;  ///< Axes: element, token in the page, head, block
+  TensorMap q;     ///< Axes: element, token, head
+  TensorMap k, v;  ///< Axes: element, token in the page, head, block
   AttentionProblem p;
   JobList jobs;
   int box_keys;  ///< Keys in one copy: it divides both a page and a tile.
@@ -86,7 +87,7 @@ TENON_DEVICE void each_key_tile(Shared& shared, Visit visit) {
 /// Copies a tile, one run of box_keys keys for each lane at a time. `acquire` returns the barrier to complete
 /// on. A run with no live key is replaced by one that has, so that no unused table entry is read.
 template <int kKeys, int kBoxes, class Acquire>
-TENON_DEVICE void load_key_tile(const AttentionParameters& a, const CUtensorMap& map, const Job& job, int key,
+TENON_DEVICE void load_key_tile(const AttentionParameters& a, const TensorMap& map, const Job& job, int key,
                                 Box<kKeys> (&boxes)[kBoxes], Acquire acquire) {
   const auto place_of = [&](int row) {
     if (job.live.begin == job.live.end) return ops::KeyPlace{};

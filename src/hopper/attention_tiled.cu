@@ -14,7 +14,6 @@
 
 #include "hopper/attention_loaders.h"
 #include "hopper/kernels.h"
-#include "hopper/wgmma.h"
 
 namespace tenon::hopper {
 namespace {
@@ -115,8 +114,8 @@ class Consumer {
   }
 
   TENON_DEVICE void start_scores() {
-    const Descriptor q = Descriptor::k_along_rows(shared_.q[jobs_][0].pieces[64 * warpgroup()]);
-    const Descriptor k = Descriptor::k_along_rows(shared_.k[tiles_]);
+    const Descriptor q = k_along_rows(shared_.q[jobs_][0].pieces[64 * warpgroup()]);
+    const Descriptor k = k_along_rows(shared_.k[tiles_]);
     pin(scores_);
     begin_products();
     TENON_UNROLL
@@ -153,7 +152,7 @@ class Consumer {
 
   /// For the tile before `tiles_`.
   TENON_DEVICE void start_values(bool accumulate) {
-    const Descriptor v = Descriptor::k_down_rows(shared_.v[tiles_ - 1], sizeof(Box<kKeys>));
+    const Descriptor v = k_down_rows(shared_.v[tiles_ - 1], sizeof(Box<kKeys>));
     shared_.v_pipeline.wait(tiles_ - 1);
     pin(sums_);
     begin_products();
@@ -253,9 +252,9 @@ void launch_attention(const AttentionProblem& p, const ops::Launch& where) {
                                    {kv.heads, side.head_stride},
                                    {kv.blocks, side.block_stride}}});
   };
-  const CUtensorMap q = tensor_map(p.q.data, {{{kv.k.head_size, 1, kBoxWidth},
-                                               {p.tokens, p.q.outer_stride, kJobQueries},
-                                               {p.heads, p.q.inner_stride}}});
+  const TensorMap q = tensor_map(p.q.data, {{{kv.k.head_size, 1, kBoxWidth},
+                                             {p.tokens, p.q.outer_stride, kJobQueries},
+                                             {p.heads, p.q.inner_stride}}});
   const AttentionParameters a{
       q, side_map(kv.k), side_map(kv.v), p, {static_cast<int*>(where.workspace)}, box_keys};
 

@@ -5,7 +5,8 @@
 // is A, which tiles a block takes, and what becomes of the sums.
 #pragma once
 
-#include "hopper/wgmma.h"
+#include "hopper/box.h"
+#include "hopper/pipeline.h"
 #include "ops/problem/gemm.h"
 
 namespace tenon::hopper {
@@ -20,7 +21,7 @@ struct Operand {
 
 template <int kRows>
 TENON_DEVICE Operand activation_operand(const Box<kRows>& box, int first_row) {
-  return {Descriptor::k_along_rows(box.pieces[first_row]), 32};
+  return {k_along_rows(box.pieces[first_row]), 32};
 }
 
 /// A stage's kRows rows of the weight arrive in two halves, so that the blocks of a pair can load one each. A
@@ -28,7 +29,7 @@ TENON_DEVICE Operand activation_operand(const Box<kRows>& box, int first_row) {
 /// pieces of 16 rows x 16 bytes are already wgmma's unswizzled layout.
 template <int kRows>
 struct WeightTile {
-  static CUtensorMap map(const ops::LinearProblem& p) {
+  static TensorMap map(const ops::LinearProblem& p) {
     if (!p.shuffled) return matrix_map(p.weight, p.n, p.k, kRows / 2);
     return tensor_map(p.weight.data,
                       {{{128, 1, 128}, {p.n / 16, int64_t{16} * p.k, kRows / 16}, {p.k / 8, 128, 4}}}, false);
@@ -39,7 +40,7 @@ struct WeightTile {
   static TENON_DEVICE void* target(Box<kRows>& box, int half) { return box.pieces[half * kRows / 2]; }
   static TENON_DEVICE Operand operand(const ops::LinearProblem& p, const Box<kRows>& box, int first_row) {
     if (!p.shuffled) return activation_operand(box, first_row);
-    return {Descriptor::k_in_pieces(&box.pieces[first_row / 8], kRows), 32 * kRows};
+    return {k_in_pieces(&box.pieces[first_row / 8], kRows), 32 * kRows};
   }
 };
 

@@ -36,7 +36,7 @@ struct Shared {
 };
 
 struct Parameters {
-  CUtensorMap x, weight;
+  TensorMap x, weight;
   LinearProblem p;
   int splits;        ///< Blocks in a cluster; no more than K has stages
   int early_blocks;  ///< Those that may start before the kernel ahead has ended
@@ -95,18 +95,18 @@ template <int kTokens>
 TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<kTokens>& shared,
                                    int warp) {
   const int n = part.first_n + 4 * lane();
-  const float4 bias = {bias_at(a.p, n), bias_at(a.p, n + 1), bias_at(a.p, n + 2), bias_at(a.p, n + 3)};
+  const Four bias = {bias_at(a.p, n), bias_at(a.p, n + 1), bias_at(a.p, n + 2), bias_at(a.p, n + 3)};
   const int tokens = smaller(kTokens, a.p.m - part.first_m);
   for (int token = warp * a.splits + part.rank; token < tokens; token += kThreads / kWave * a.splits) {
-    float4 parts[kMaxSplits] = {};
+    Four parts[kMaxSplits] = {};
     TENON_UNROLL
     for (int rank = 0; rank < kMaxSplits; ++rank) {
       if (rank < a.splits) parts[rank] = load_from_block(&shared.sums[token][4 * lane()], rank);
     }
-    float4 sum = bias;
+    Four sum = bias;
     TENON_UNROLL
-    for (const float4& term : parts) sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-    write_four_outputs(a.p, part.first_m + token, n, {sum.x, sum.y, sum.z, sum.w});
+    for (int i = 0; i < 4 * kMaxSplits; ++i) sum.v[i % 4] += parts[i / 4].v[i % 4];
+    write_four_outputs(a.p, part.first_m + token, n, sum.v);
   }
 }
 

@@ -34,7 +34,7 @@ struct Shared {
 };
 
 struct Parameters {
-  CUtensorMap x, weight, out;
+  TensorMap x, weight, out;
   LinearProblem p;
   int pair;  ///< Blocks in a cluster: 1 or 2
   bool out_by_tma;
@@ -116,13 +116,13 @@ TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles],
     for (int i = 0; i < 2 * smaller(4, kTiles - first); ++i) {
       const int row = lane_row() + i % 2 * 8;
       const float* pair = sums[first + i / 2].v[i % 2];
-      *reinterpret_cast<float2*>(&rows[row][(i / 2 ^ row % 4) * 8 + 2 * lane_quad()]) = {pair[0], pair[1]};
+      *reinterpret_cast<FloatPair*>(&rows[row][(i / 2 ^ row % 4) * 8 + 2 * lane_quad()]) = {pair[0], pair[1]};
     }
     wave_sync();
     if (lane() >= 8 * (kTiles - first)) continue;
     const int n = first_n + 8 * first + lane();
     const float bias = bias_at(p, n);
-#pragma unroll 4
+    TENON_NO_UNROLL
     for (int row = 0; row < 16; ++row)
       write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8] + bias);
   }

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "ops/backend.h"
-#include "wave_model/hardware.h"
+#include "wave_model/hopper_hardware.h"
 #include "wave_model/scheduler.h"
 
 namespace tenon::model {
@@ -50,7 +50,7 @@ Place product_of(Instruction instruction, int lanes, Place in_a, Place in_b) {
   float c[64][4] = {};
   a[in_a.lane][in_a.element / 2] = 0x4000U << (in_a.element % 2 * 16);
   b[in_b.lane][in_b.element / 2] = 0x4040U << (in_b.element % 2 * 16);
-  run_grid(1, lanes, lanes, [&] {
+  run_grid({1, lanes, lanes}, [&] {
     MatrixOperands operands{Format::Bf16, a[threadIdx.x], b[threadIdx.x], c[threadIdx.x]};
     execute(instruction, &operands);
   });
@@ -80,7 +80,7 @@ TEST(Layouts, Mma) {
 int handovers(bool with_barrier, unsigned writer) {
   int seen = 0;
   std::array<bool, 2> written{};
-  run_grid(2, 64, 32, [&] {
+  run_grid({2, 64, 32}, [&] {
     if (threadIdx.x == 32 * writer) written[blockIdx.x] = true;
     if (with_barrier) barrier();
     if (threadIdx.x == 32 * (1 - writer) && written[blockIdx.x]) ++seen;
@@ -99,7 +99,42 @@ TEST(Scheduler, ADivergentWaveInstructionIsAnError) {
   const auto kernel = [] {
     if (threadIdx.x != 7) execute(wave_barrier, nullptr);
   };
-  EXPECT_THROW(run_grid(1, 32, 32, kernel), ops::Error);
+  EXPECT_THROW(run_grid({1, 32, 32}, kernel), ops::Error);
+}
+
+TEST(Scheduler, AWaitThatNothingEndsIsAnError) {
+  EXPECT_THROW(run_grid({1, 32, 32}, [] { wait_until([] { return false; }); }), ops::Error);
+}
+
+TEST(Scheduler, ABlockThatHasEndedHasNoSharedMemory) {
+  const auto kernel = [](bool keep_alive) {
+    return [=] {
+      if (cluster_rank() == 1) dynamic_shared(0);
+      if (keep_alive) cluster_barrier();
+    };
+  };
+  EXPECT_NO_THROW(run_grid({2, 32, 32, 2, 16}, kernel(true)));
+  EXPECT_THROW(run_grid({2, 32, 32, 2, 16}, kernel(false)), ops::Error);
+}
+
+TEST(Tma, ALoadIsSwizzledAndLandsOnlyWhenWaitedFor) {
+  alignas(16) std::uint16_t source[8][64] = {};
+  source[3][17] = 42;
+  const TensorMap map{reinterpret_cast<char*>(source), {64, 8, 1, 1}, {2, 128, 0, 0}, {64, 8, 1, 1}, true};
+  std::array<std::uint16_t, 2> seen{};
+  run_grid({1, 32, 32, 1, 1032}, [&] {
+    if (threadIdx.x != 0) return;
+    // Element 17 is in piece 2, which row 3 keeps as piece 1.
+    const auto* target = static_cast<std::uint16_t*>(shared_pointer(3 * 128 + 16 + 2, 2, 0));
+    auto* barrier = static_cast<Mbarrier*>(shared_pointer(1024, 8, 0));
+    *barrier = {0, 1, 1, 0};
+    barrier->arrive(1024);
+    tma_load(0, map, {}, 1024, 0);
+    seen[0] = *target;
+    wait_until([&] { return barrier->phase == 1; });
+    seen[1] = *target;
+  });
+  EXPECT_EQ(seen, (std::array<std::uint16_t, 2>{0xffff, 42}));
 }
 
 }  // namespace

@@ -83,7 +83,9 @@ class Target:
     @property
     def kernels(self):
         """Every kernel that the back end should have."""
-        if self.name == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        if self.name == "model_cuda" or (
+            self.name == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+        ):
             return _GPU_KERNELS | _HOPPER_KERNELS
         return _GPU_KERNELS if self.runs_gpu_code else _CPU_KERNELS
 

@@ -1,6 +1,6 @@
-# The host wave models: src/gpu/ compiled as plain C++, as back ends that take CPU tensors. Not installed.
+# The host wave models: the GPU kernels compiled as plain C++, as back ends that take CPU tensors. Not installed.
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
-set_source_files_properties(${TENON_GPU_SOURCES} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${TENON_GPU_SOURCES} ${TENON_HOPPER_SOURCES} PROPERTIES LANGUAGE CXX)
 
 # A wide access to a misaligned address traps, as it does on a GPU.
 add_library(tenon_model_options INTERFACE)
@@ -15,3 +15,5 @@ foreach(model cuda gfx942)
   target_link_libraries(tenon_model_${model} PRIVATE tenon_model_options)
 endforeach()
 target_compile_definitions(tenon_model_gfx942 PRIVATE TENON_MODEL_GFX942)
+target_compile_definitions(tenon_model_cuda PRIVATE TENON_HOPPER)
+target_sources(tenon_model_cuda PRIVATE ${TENON_HOPPER_SOURCES} hopper_hardware.cpp)

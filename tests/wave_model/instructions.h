@@ -4,6 +4,7 @@
 #include <math.h>  // NOLINT(modernize-deprecated-headers): kernels call fmaxf and the like unqualified
 
 #include <type_traits>
+#include <utility>
 
 #include "gpu/arch/types.h"
 #include "wave_model/hardware.h"
@@ -12,8 +13,10 @@
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 #define __global__
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __shared__ static
 inline void __syncthreads() { tenon::model::barrier(); }
+inline int atomicAdd(int* word, int term) { return std::exchange(*word, *word + term); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 #define TENON_DEVICE inline
 #define TENON_UNROLL

@@ -21,7 +21,7 @@ inline constexpr bool kModelsAmd = false;
 /// Few units, so that small cases already split their work, and an odd number of them.
 inline std::vector<ops::DeviceInfo> query_devices() {
   if (kModelsAmd) return {{"the host model of gfx942", ops::Vendor::Amd, 3, DType::E4M3FNUZ}};
-  return {{"the host model of sm_80", ops::Vendor::Nvidia, 5, DType::E4M3FN}};
+  return {{"the host model of CUDA", ops::Vendor::Nvidia, 5, DType::E4M3FN, true}};
 }
 
 struct DeviceScope {
@@ -35,7 +35,8 @@ inline void copy_to_host(void* host, const void* source, std::size_t bytes, cons
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& /*where*/,
             const std::type_identity_t<Parameters>&... arguments) {
-  model::run_grid(grid.blocks, grid.threads, kModelsAmd ? 64 : 32, [&] { kernel(arguments...); });
+  model::run_grid({grid.blocks, grid.threads, kModelsAmd ? 64 : 32, grid.cluster, grid.dynamic_shared_bytes},
+                  [&] { kernel(arguments...); });
 }
 
 }  // namespace tenon::gpu

@@ -1,9 +1,12 @@
 #include "wave_model/scheduler.h"
 
+#include <algorithm>
 #include <array>
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
+#include <deque>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "ops/backend.h"
@@ -13,79 +16,181 @@ namespace {
 
 namespace context = boost::context;
 
-struct Lane {
-  context::fiber scheduler;
-  context::fiber fiber;               ///< Empty once the kernel has returned
-  Instruction instruction = nullptr;  ///< Null at a barrier
-  void* operands = nullptr;
+constexpr int kMaxCluster = 8;
+constexpr int kMaxShared = 227 * 1024;
+
+/// A barrier that can be used again.
+struct Gate {
+  int arrived = 0;
+  int openings = 0;
+
+  void open_if(int expected) {
+    if (arrived == 0 || arrived < expected) return;
+    arrived = 0;
+    ++openings;
+  }
 };
 
-Lane* running = nullptr;
+struct Lane {
+  context::fiber scheduler;
+  context::fiber fiber;  ///< Empty once the kernel has returned
+  Instruction instruction = nullptr;
+  void* operands = nullptr;
+  const std::function<bool()>* ready = nullptr;
+};
 
-/// Runs a wave until each lane has ended or reached a barrier. Returns whether any is at a barrier.
-bool run_wave(std::vector<Lane>& block, int first, int lanes) {
-  std::array<void*, 64> operands{};
-  while (true) {
-    bool waiting = false;
-    for (int i = 0; i < lanes; ++i) {
-      Lane& lane = block[first + i];
-      lane.instruction = nullptr;
-      if (!lane.fiber) continue;
-      running = &lane;
-      threadIdx.x = first + i;
-      lane.fiber = std::move(lane.fiber).resume();
-      waiting = waiting || lane.fiber;
+struct Block {
+  int live = 0;
+  std::array<Gate, 16> gates;
+};
+
+class Cluster {
+ public:
+  Cluster(const Shape& shape, std::int64_t first_block, const std::function<void()>& kernel)
+      : shape(shape), live(shape.cluster * shape.threads), first_block_(first_block), lanes_(live) {
+    static context::pooled_fixedsize_stack stacks(65536 + 192);  // An odd size spreads them over the cache.
+    for (int i = 0; i < shape.cluster; ++i) blocks[i].live = shape.threads;
+    for (Lane& lane : lanes_) {
+      lane.fiber = context::fiber(std::allocator_arg, stacks, [&](context::fiber&& scheduler) {
+        lane.scheduler = std::move(scheduler);
+        try {
+          kernel();
+        } catch (const ops::Error& error) {
+          error_ = error;
+        }
+        return std::move(lane.scheduler);
+      });
     }
-    const Instruction instruction = block[first].instruction;
-    for (int i = 0; i < lanes; ++i) {
-      if (block[first + i].instruction != instruction) {
-        throw ops::Error{StatusCode::DeviceError,
-                         "threads " + std::to_string(first) + " and " + std::to_string(first + i) +
-                             " of block " + std::to_string(blockIdx.x) + " diverge at a wave instruction"};
-      }
-      operands[i] = block[first + i].operands;
-    }
-    if (instruction == nullptr) return waiting;
-    instruction(operands.data(), lanes);
   }
+
+  void run(bool backward) {
+    const int waves = live / shape.wave;
+    while (live > 0) {
+      bool moved = false;
+      for (int turn = 0; turn < waves; ++turn) {
+        while (step((backward ? waves - 1 - turn : turn) * shape.wave)) moved = true;
+      }
+      if (moved) continue;
+      if (deferred.empty()) fault(std::to_string(live) + " lanes hang, or diverge at a wave instruction");
+      deferred.front()();
+      deferred.pop_front();
+    }
+    if (!deferred.empty()) fault("a block ended with copies in flight");
+  }
+
+  const Shape& shape;
+  int live;
+  Gate gate;
+  std::array<Block, kMaxCluster> blocks;
+  std::deque<std::function<void()>> deferred;
+  Lane* running = nullptr;
+  int rank = 0;
+
+ private:
+  /// Runs each lane of a wave that can move, then their instruction if all are at one. Returns whether any
+  /// moved.
+  bool step(int first) {
+    const std::span wave(&lanes_[first], shape.wave);
+    rank = first / shape.threads;
+    blockIdx.x = first_block_ + rank;
+    bool moved = false;
+    for (int i = 0; i < shape.wave; ++i) {
+      Lane& lane = wave[i];
+      if (!lane.fiber || lane.instruction != nullptr || (lane.ready != nullptr && !(*lane.ready)())) continue;
+      running = &lane;
+      threadIdx.x = first % shape.threads + i;
+      lane.fiber = std::move(lane.fiber).resume();
+      if (error_) throw ops::Error(*error_);
+      if (!lane.fiber) {
+        blocks[rank].gates[0].open_if(--blocks[rank].live);
+        gate.open_if(--live);
+      }
+      moved = true;
+    }
+    const Instruction instruction = wave[0].instruction;
+    const auto elsewhere = [&](const Lane& lane) { return lane.instruction != instruction; };
+    if (instruction == nullptr || std::ranges::any_of(wave, elsewhere)) return moved;
+    std::array<void*, 64> operands{};
+    for (int i = 0; i < shape.wave; ++i) {
+      operands[i] = wave[i].operands;
+      wave[i].instruction = nullptr;
+    }
+    instruction(operands.data(), shape.wave);
+    return true;
+  }
+
+  std::int64_t first_block_;
+  std::vector<Lane> lanes_;
+  std::optional<ops::Error> error_;
+};
+
+Cluster* current = nullptr;
+alignas(1024) std::array<std::array<std::byte, kMaxShared>, kMaxCluster> shared_memory;
+
+void park(Lane& lane) { lane.scheduler = std::move(lane.scheduler).resume(); }
+
+void pass(Gate& gate, int expected, bool wait) {
+  const int before = gate.openings;
+  ++gate.arrived;
+  gate.open_if(expected);
+  if (wait) wait_until([&] { return gate.openings != before; });
 }
 
 }  // namespace
 
 void execute(Instruction instruction, void* operands) {
-  Lane& lane = *running;
+  Lane& lane = *current->running;
   lane.instruction = instruction;
   lane.operands = operands;
-  lane.scheduler = std::move(lane.scheduler).resume();
+  park(lane);
 }
 
-void barrier() { execute(nullptr, nullptr); }
+void wait_until(const std::function<bool()>& ready) {
+  Lane& lane = *current->running;
+  lane.ready = &ready;
+  park(lane);
+  lane.ready = nullptr;
+}
 
-void run_grid(std::int64_t blocks, int threads, int wave, const std::function<void()>& kernel) {
-  if (blocks < 1 || threads < 1 || threads > 1024 || threads % wave != 0) {
-    throw ops::Error{StatusCode::DeviceError, "a launch needs a block, of up to 1024 threads in whole waves"};
+void defer(std::function<void()> work) { current->deferred.push_back(std::move(work)); }
+
+void fault(const std::string& message) {
+  throw ops::Error{StatusCode::DeviceError, "near block " + std::to_string(blockIdx.x) + ", " + message};
+}
+
+void arrive_at_barrier(int id, int threads, bool wait) {
+  pass(current->blocks[current->rank].gates.at(id), threads, wait);
+}
+
+void barrier() { arrive_at_barrier(0, current->blocks[current->rank].live, true); }
+
+void cluster_barrier() { pass(current->gate, current->live, true); }
+
+int cluster_rank() { return current->rank; }
+
+std::span<std::byte> dynamic_shared(int rank) {
+  if (rank >= kMaxCluster || current->blocks[rank].live == 0) {
+    fault("the shared memory of a block that is not running was used");
+  }
+  return std::span(shared_memory[rank]).first(current->shape.dynamic_shared_bytes);
+}
+
+void run_grid(const Shape& shape, const std::function<void()>& kernel) {
+  if (shape.blocks < 1 || shape.threads < 1 || shape.threads > 1024 || shape.threads % shape.wave != 0 ||
+      shape.cluster > kMaxCluster || shape.blocks % shape.cluster != 0 ||
+      shape.dynamic_shared_bytes > kMaxShared) {
+    fault("the launch has a shape that no GPU takes");
   }
   static std::mutex one_grid_at_a_time;  // Shared memory is static storage.
   const std::scoped_lock lock(one_grid_at_a_time);
-  static context::pooled_fixedsize_stack stacks(65536 + 192);  // An odd size spreads them over the cache.
-  blockDim.x = threads;
-  const int waves = threads / wave;
-  std::vector<Lane> block(threads);
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    for (Lane& lane : block) {
-      lane.fiber = context::fiber(std::allocator_arg, stacks, [&](context::fiber&& scheduler) {
-        lane.scheduler = std::move(scheduler);
-        kernel();
-        return std::move(lane.scheduler);
-      });
-    }
-    for (bool waiting = true; waiting;) {
-      waiting = false;
-      for (int turn = 0; turn < waves; ++turn) {
-        const int index = blockIdx.x % 2 == 0 ? turn : waves - 1 - turn;
-        waiting = run_wave(block, index * wave, wave) || waiting;
-      }
-    }
+  gridDim.x = shape.blocks;
+  blockDim.x = shape.threads;
+  for (std::int64_t index = 0; index < shape.blocks / shape.cluster; ++index) {
+    Cluster cluster(shape, index * shape.cluster, kernel);
+    current = &cluster;
+    for (int rank = 0; rank < shape.cluster; ++rank) std::ranges::fill(dynamic_shared(rank), std::byte{0xff});
+    cluster.run(index % 2 != 0);
+    current = nullptr;
   }
 }
 

@@ -30,7 +30,11 @@ using Raw = Words<2 * sizeof(T)>;
 /// Eight 16-bit elements: one 16-byte access, and one lane's share of a matrix operand's row.
 using Pack = Words<4>;
 
-struct FloatPair {
+struct alignas(16) Four {
+  float v[4];
+};
+
+struct alignas(8) FloatPair {
   float low, high;
 };
 

@@ -13,10 +13,6 @@
 
 namespace tenon::gpu {
 
-struct alignas(16) Four {
-  float v[4];
-};
-
 /// The workers that share a sequence.
 struct Sharers {
   int first, count;

@@ -2,38 +2,9 @@
 // warp holds 16 rows as N / 8 Tiles, laid out like those of gpu::mma.
 #pragma once
 
-#include "hopper/tma.h"
+#include "hopper/ptx/sync.h"
 
 namespace tenon::hopper {
-
-/// Tells wgmma where an operand lies in shared memory.
-struct Descriptor {
-  std::uint64_t bits;
-
-  /// Rows from `first` of a Box, with K along them. The next 16 of K are 32 bytes on.
-  static TENON_DEVICE Descriptor k_along_rows(const void* first) { return make(first, 16, 1024, true); }
-  /// Boxes `box_bytes` apart, with K down them and N along their rows. The next 16 of K are 2048 bytes on.
-  static TENON_DEVICE Descriptor k_down_rows(const void* first, int box_bytes) {
-    return make(first, box_bytes, 1024, true);
-  }
-  /// No swizzle: for each 8 of K, `rows` rows of 16 bytes. The next 16 of K are 32 * rows bytes on.
-  static TENON_DEVICE Descriptor k_in_pieces(const void* first, int rows) {
-    return make(first, 16 * rows, 128, false);
-  }
-
-  /// Only the low word changes, which saves a carry.
-  TENON_DEVICE Descriptor operator+(int bytes) const {
-    return {(bits & 0xffffffff00000000) | (static_cast<uint32_t>(bits) + (bytes >> 4))};
-  }
-
- private:
-  static TENON_DEVICE Descriptor make(const void* first, uint32_t leading_bytes, uint32_t stride_bytes,
-                                      bool swizzled) {
-    const uint32_t low = (shared_address(first) & 0x3ffff) >> 4 | (leading_bytes >> 4) << 16;
-    const uint32_t high = stride_bytes >> 4 | (swizzled ? 1U << 30 : 0);
-    return {std::uint64_t{high} << 32 | low};
-  }
-};
 
 /// Keeps the compiler from moving uses of the tiles across this point; it cannot see that wgmma is
 /// asynchronous.
@@ -117,20 +88,11 @@ TENON_DEVICE void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool acc
 #undef TENON_INPUTS
 }
 
-/// Rounds 16 columns of results to T, in the order that both wgmma and stmatrix take from registers.
-template <class T>
-TENON_DEVICE Pack pack_tiles(const Tile& left, const Tile& right) {
-  return {pack_pair<T>(left.v[0][0], left.v[0][1]), pack_pair<T>(left.v[1][0], left.v[1][1]),
-          pack_pair<T>(right.v[0][0], right.v[0][1]), pack_pair<T>(right.v[1][0], right.v[1][1])};
-}
-
-/// Stores a warp's packed 16 x 16 results at columns 16 * step of a box.
-TENON_DEVICE void store_tiles(Box<16>& box, int step, const Pack& tiles) {
-  const int row = lane() % 16;
-  const int piece = 2 * step + lane() / 16;
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(&box.pieces[row][piece ^ row % 8])),
-               "r"(tiles.word[0]), "r"(tiles.word[1]), "r"(tiles.word[2]), "r"(tiles.word[3])
+/// stmatrix: word i of each lane's pack is its share of 8 x 8 matrix i, and lane 8 * i + r names that one's
+/// row r.
+TENON_DEVICE void store_matrices(Pack* row, const Pack& pack) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
                : "memory");
 }
 

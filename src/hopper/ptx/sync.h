@@ -1,14 +1,9 @@
-// Barriers, pipelines and clusters on sm_90a.
+// Shared memory, barriers and clusters on sm_90a.
 #pragma once
 
-#include "gpu/elements.h"
+#include "hopper/ptx/types.h"
 
 namespace tenon::hopper {
-
-using namespace gpu;  // NOLINT(google-build-using-namespace): these kernels extend the portable vocabulary
-
-inline constexpr int kWarpgroup = 128;
-inline constexpr int kSharedLimit = 227 * 1024;
 
 TENON_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -57,10 +52,10 @@ TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {
   return address;
 }
 
-TENON_DEVICE float4 load_from_block(const float* pointer, int rank) {
-  float4 r;
+TENON_DEVICE Four load_from_block(const float* pointer, int rank) {
+  Four r;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(r.x), "=f"(r.y), "=f"(r.z), "=f"(r.w)
+               : "=f"(r.v[0]), "=f"(r.v[1]), "=f"(r.v[2]), "=f"(r.v[3])
                : "r"(cluster_address(pointer, rank))
                : "memory");
   return r;
@@ -101,44 +96,6 @@ class Barrier {
 
  private:
   std::uint64_t state_;
-};
-
-/// A ring of buffers between one producer and its consumers. Each side counts the buffers that it has been
-/// through, from 0, and names a buffer by that count.
-template <class Buffer, int kStages>
-struct Ring {
-  Buffer buffers[kStages];
-  TENON_DEVICE Buffer& operator[](uint32_t count) { return buffers[count % kStages]; }
-};
-
-/// The barriers of a Ring.
-template <int kStages>
-class Pipeline {
- public:
-  TENON_DEVICE void init(int releases) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
-      empty_[stage].init(releases);
-    }
-  }
-  /// Producer: waits until the buffer is free, and returns the barrier on which to announce that it is full.
-  TENON_DEVICE Barrier& acquire(uint32_t count) {
-    empty_[count % kStages].wait((count / kStages & 1) ^ 1);
-    return full_[count % kStages];
-  }
-  TENON_DEVICE void wait(uint32_t count) { full_[count % kStages].wait(count / kStages & 1); }
-  /// One release for the calling warp.
-  TENON_DEVICE void release(uint32_t count) {
-    if (lane() == 0) empty_[count % kStages].arrive();
-  }
-  /// The same in both blocks of a cluster of two, for a buffer that both write to.
-  TENON_DEVICE void release_to_pair(uint32_t count) {
-    if (lane() < 2) empty_[count % kStages].arrive_in_block(lane());
-  }
-
- private:
-  Barrier full_[kStages];
-  Barrier empty_[kStages];
 };
 
 }  // namespace tenon::hopper

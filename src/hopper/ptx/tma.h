@@ -4,37 +4,20 @@
 
 #include <cuda.h>
 
-#include <array>
-
-#include "hopper/sync.h"
+#include "hopper/ptx/sync.h"
 
 namespace tenon::hopper {
 
-/// 128 bytes, the width of a swizzled box.
-inline constexpr int kBoxWidth = 64;
-
-/// kRows x 64 elements as TMA and wgmma keep them: the 16-byte pieces of row r are permuted by XOR with r
-/// % 8.
-template <int kRows>
-struct alignas(1024) Box {
-  Pack pieces[kRows][8];
-};
-
-struct Axis {
-  int64_t size = 1;
-  int64_t stride = 0;  ///< In elements; the first axis is contiguous.
-  int box = 1;
-};
+using TensorMap = CUtensorMap;
 
 /// Every map has four axes, the fastest first.
-inline CUtensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true) {
-  static const auto kEncode =
-      [] {  // Through the runtime, so that the library loads where there is no driver.
-        void* function = nullptr;
-        check(
-            cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-      }();
+inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true) {
+  // Found through the runtime, so that the library loads where there is no driver.
+  static const auto kEncode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
   std::array<cuuint64_t, 4> sizes{};
   std::array<cuuint64_t, 4> strides{};
   std::array<cuuint32_t, 4> box{};
@@ -44,7 +27,7 @@ inline CUtensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes,
     strides[i] = axes[i].size > 1 ? 2 * axes[i].stride : 16;
     box[i] = axes[i].box;
   }
-  CUtensorMap map;
+  TensorMap map;
   const CUresult result =
       kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes.data(), &strides[1],
               box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -57,29 +40,17 @@ inline CUtensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes,
   return map;
 }
 
-/// For a row-major matrix, in boxes of `box_rows` x 64.
-inline CUtensorMap matrix_map(const ops::Rows& matrix, int rows, int columns, int box_rows) {
-  return tensor_map(matrix.data, {{{columns, 1, kBoxWidth}, {rows, matrix.outer_stride, box_rows}}});
-}
-
-/// The first element of a box.
-struct Corner {
-  int x = 0, y = 0, z = 0, w = 0;
-};
-
 #define TENON_CORNER(c) "r"((c).x), "r"((c).y), "r"((c).z), "r"((c).w)
 
-TENON_DEVICE void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
+TENON_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 /// To L2; like `prefetch`, allowed before await_inputs().
-TENON_DEVICE void prefetch_box(const CUtensorMap& map, Corner corner) {
+TENON_DEVICE void prefetch_box(const TensorMap& map, Corner corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                TENON_CORNER(corner));
 }
 
-TENON_DEVICE void load_box(void* target, const CUtensorMap& map, Corner corner, Barrier& barrier) {
+TENON_DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(target)),
@@ -88,7 +59,7 @@ TENON_DEVICE void load_box(void* target, const CUtensorMap& map, Corner corner, 
 }
 
 /// To the same place and barrier in both blocks of a cluster of two.
-TENON_DEVICE void load_box_to_pair(void* target, const CUtensorMap& map, Corner corner, Barrier& barrier) {
+TENON_DEVICE void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
@@ -96,7 +67,7 @@ TENON_DEVICE void load_box_to_pair(void* target, const CUtensorMap& map, Corner 
       : "memory");
 }
 
-TENON_DEVICE void store_box(const void* source, const CUtensorMap& map, Corner corner) {
+TENON_DEVICE void store_box(const void* source, const TensorMap& map, Corner corner) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),

@@ -1,0 +1,37 @@
+// The operands of Hopper's instructions.
+#pragma once
+
+#include <array>
+
+#include "gpu/elements.h"
+
+namespace tenon::hopper {
+
+using namespace gpu;  // NOLINT(google-build-using-namespace): these kernels extend the portable vocabulary
+
+inline constexpr int kWarpgroup = 128;
+inline constexpr int kSharedLimit = 227 * 1024;
+
+/// One axis of a tensor that TMA copies boxes of.
+struct Axis {
+  int64_t size = 1;
+  int64_t stride = 0;  ///< In elements; the first axis is contiguous.
+  int box = 1;
+};
+
+/// The first element of a box.
+struct Corner {
+  int x = 0, y = 0, z = 0, w = 0;
+};
+
+/// Tells wgmma where an operand lies in shared memory.
+struct Descriptor {
+  std::uint64_t bits;
+
+  /// Only the low word changes, which saves a carry.
+  TENON_DEVICE Descriptor operator+(int bytes) const {
+    return {(bits & 0xffffffff00000000) | (static_cast<uint32_t>(bits) + (bytes >> 4))};
+  }
+};
+
+}  // namespace tenon::hopper

@@ -1,0 +1,209 @@
+#include "wave_model/hopper_hardware.h"
+
+#include <cstring>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "wave_model/scheduler.h"
+
+namespace tenon::model {
+namespace {
+
+/// What a thread has started and not yet waited for.
+struct InFlight {
+  std::deque<std::function<void()>> stores;
+  std::vector<Product> open_group;
+  std::deque<std::vector<Product>> groups;
+};
+
+InFlight& in_flight() {
+  static std::map<std::pair<int, unsigned>, InFlight> threads;
+  return threads[{cluster_rank(), threadIdx.x}];
+}
+
+/// The 128-byte swizzle acts on addresses: bits 7 to 9 flip bits 4 to 6.
+std::uint32_t swizzle(std::uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
+std::int64_t box_bytes(const TensorMap& map) { return 2 * map.box[0] * map.box[1] * map.box[2] * map.box[3]; }
+
+/// Calls visit(shared, global) for each element of a box; `global` is null outside the tensor.
+template <class Visit>
+void each_element(std::uint32_t address, const TensorMap& map, Coordinates corner, int rank, Visit visit) {
+  if (address % 128 != 0 || corner[0] % 8 != 0) fault("a TMA box is misaligned");
+  char* const start = static_cast<char*>(shared_pointer(address, box_bytes(map), rank)) - address;
+  for (std::int64_t row = 0; row < map.box[1] * map.box[2] * map.box[3]; ++row) {
+    char* global = map.data;
+    bool inside = true;
+    for (std::int64_t axis = 1, rest = row; axis < 4; rest /= map.box[axis++]) {
+      const std::int64_t index = corner[axis] + rest % map.box[axis];
+      inside = inside && index >= 0 && index < map.sizes[axis];
+      global += inside ? index * map.stride_bytes[axis] : 0;
+    }
+    for (std::int64_t x = corner[0]; x < corner[0] + map.box[0]; ++x, address += 2) {
+      visit(start + (map.swizzled ? swizzle(address) : address),
+            inside && x < map.sizes[0] ? global + 2 * x : nullptr);
+    }
+  }
+}
+
+/// An operand in shared memory: "Shared Memory Matrix Layout" and "Matrix Descriptor Format" in the PTX ISA.
+class Matrix {
+ public:
+  Matrix(std::uint64_t descriptor, bool transposed)
+      : start_((descriptor & 0x3fff) << 4),
+        leading_((descriptor >> 16 & 0x3fff) << 4),
+        stride_((descriptor >> 32 & 0x3fff) << 4),
+        swizzled_(descriptor >> 62 == 1),
+        transposed_(transposed) {}
+
+  /// `index` runs along M or N.
+  std::uint16_t at(int index, int k) const {
+    std::uint32_t address = start_;
+    if (transposed_) {
+      address += index / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 + index % 64 * 2;
+    } else if (swizzled_) {
+      address += index / 8 * stride_ + index % 8 * 128 + k * 2;
+    } else {
+      address += index / 8 * stride_ + k / 8 * leading_ + index % 8 * 16 + k % 8 * 2;
+    }
+    if (swizzled_) address = swizzle(address);
+    if (address >= memory_.size()) fault("wgmma reads outside shared memory");
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, &memory_[address], 2);
+    return bits;
+  }
+
+ private:
+  std::span<std::byte> memory_ = dynamic_shared(cluster_rank());
+  std::uint32_t start_, leading_, stride_;
+  bool swizzled_, transposed_;
+};
+
+struct Retiring {
+  const Product* product;
+  int first_row;
+};
+
+/// A warp's share of a wgmma is one mma.m16n8k16 for each eight columns.
+void multiply(void* const* operands, int lanes) {
+  const auto own = [&](int lane) -> const Product& {
+    return *static_cast<Retiring*>(operands[lane])->product;
+  };
+  const Product& first = own(0);
+  const int first_row = static_cast<Retiring*>(operands[0])->first_row;
+  const Matrix a(first.a, false);
+  const Matrix b(first.b, first.a_registers != nullptr);
+  const auto pair = [](const Matrix& matrix, int index, int k) {
+    return matrix.at(index, k) | std::uint32_t{matrix.at(index, k + 1)} << 16;
+  };
+
+  std::uint32_t a_words[32][4];
+  std::uint32_t b_words[32][2];
+  std::array<MatrixOperands, 32> steps{};
+  std::array<void*, 32> step_operands{};
+  for (int l = 0; l < lanes; ++l) {
+    if (own(l).a != first.a || own(l).b != first.b)
+      fault("the lanes of a warp give wgmma different descriptors");
+    for (int w = 0; w < 4; ++w) {
+      a_words[l][w] = first.a_registers != nullptr
+                          ? own(l).a_registers[w]
+                          : pair(a, first_row + l / 4 + w % 2 * 8, l % 4 * 2 + w / 2 * 8);
+    }
+    if (!own(l).accumulate) std::memset(own(l).d, 0, first.columns / 2 * sizeof(float));
+    step_operands[l] = &steps[l];
+  }
+  for (int column = 0; column < first.columns; column += 8) {
+    for (int l = 0; l < lanes; ++l) {
+      for (int w = 0; w < 2; ++w) b_words[l][w] = pair(b, column + l / 4, l % 4 * 2 + w * 8);
+      steps[l] = {first.format, a_words[l], b_words[l], own(l).d + column / 2};
+    }
+    mma_m16n8k16(step_operands.data(), lanes);
+  }
+}
+
+}  // namespace
+
+void Mbarrier::arrive(int announced_bytes) {
+  if (pending == 0) fault("an mbarrier got more arrivals than it counts");
+  --pending;
+  complete(-announced_bytes);
+}
+
+void Mbarrier::complete(int landed_bytes) {
+  bytes -= landed_bytes;
+  if (pending != 0 || bytes != 0) return;
+  pending = arrivals;
+  phase ^= 1;
+}
+
+void TensorMap::validate() const {
+  bool valid =
+      reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && box[0] % 8 == 0 && (!swizzled || box[0] == 64);
+  for (int axis = 0; axis < 4; ++axis) {
+    valid = valid && sizes[axis] >= 1 && box[axis] >= 1 && box[axis] <= 256;
+    valid =
+        valid && (axis == 0 || (stride_bytes[axis] % 16 == 0 && stride_bytes[axis] < std::int64_t{1} << 40));
+  }
+  if (!valid) fault("a tensor map breaks TMA's limits");
+}
+
+std::uint32_t shared_offset(const void* pointer) {
+  return static_cast<const std::byte*>(pointer) - dynamic_shared(cluster_rank()).data();
+}
+
+void* shared_pointer(std::uint32_t address, std::size_t bytes, int rank) {
+  const std::span<std::byte> memory = dynamic_shared(rank);
+  if (address + bytes > memory.size()) fault("an access lies outside shared memory");
+  return &memory[address];
+}
+
+void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, std::uint32_t barrier,
+              int rank) {
+  std::memset(shared_pointer(target, box_bytes(map), rank), 0xff, box_bytes(map));
+  defer([=] {
+    each_element(target, map, corner, rank, [](char* shared, const char* global) {
+      global != nullptr ? std::memcpy(shared, global, 2) : std::memset(shared, 0, 2);
+    });
+    static_cast<Mbarrier*>(shared_pointer(barrier, 8, rank))->complete(static_cast<int>(box_bytes(map)));
+  });
+}
+
+void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner) {
+  in_flight().stores.emplace_back([=, rank = cluster_rank()] {
+    each_element(source, map, corner, rank, [](const char* shared, char* global) {
+      if (global != nullptr) std::memcpy(global, shared, 2);
+    });
+  });
+}
+
+void await_tma_stores(int pending) {
+  for (auto& stores = in_flight().stores; std::ssize(stores) > pending; stores.pop_front()) stores.front()();
+}
+
+void start_product(const Product& product) { in_flight().open_group.push_back(product); }
+
+void commit_products() {
+  InFlight& own = in_flight();
+  own.groups.emplace_back().swap(own.open_group);
+}
+
+void await_products(int pending) {
+  for (auto& groups = in_flight().groups; std::ssize(groups) > pending; groups.pop_front()) {
+    for (const Product& product : groups.front()) {
+      Retiring retiring{&product, static_cast<int>(threadIdx.x / 32 % 4 * 16)};
+      execute(multiply, &retiring);
+    }
+  }
+}
+
+void stmatrix(void* const* operands, int lanes) {
+  const auto lane = [&](int l) { return static_cast<MatrixStore*>(operands[l]); };
+  for (int l = 0; l < lanes; ++l) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      static_cast<std::uint32_t*>(lane(8 * matrix + l / 4)->row)[l % 4] = lane(l)->words[matrix];
+    }
+  }
+}
+
+}  // namespace tenon::model

@@ -1,0 +1,63 @@
+// mbarrier, TMA and wgmma, from the PTX ISA. Each acts as late as the ISA allows: a load leaves NaN in its
+// target until no lane can move, and a store or a product reads shared memory only when it is waited for.
+#pragma once
+
+#include <array>
+
+#include "wave_model/hardware.h"
+
+namespace tenon::model {
+
+/// Eight bytes, like the real one.
+struct Mbarrier {
+  std::int32_t bytes;
+  std::uint16_t pending;
+  std::uint8_t arrivals;
+  std::uint8_t phase;
+
+  void arrive(int announced_bytes = 0);
+  void complete(int landed_bytes);
+};
+
+/// For 16-bit elements.
+struct TensorMap {
+  char* data;
+  std::array<std::int64_t, 4> sizes, stride_bytes, box;
+  bool swizzled;
+
+  /// Faults on whatever cuTensorMapEncodeTiled refuses.
+  void validate() const;
+};
+using Coordinates = std::array<std::int64_t, 4>;
+
+// Addresses are offsets into a block's dynamic shared memory.
+std::uint32_t shared_offset(const void* pointer);
+void* shared_pointer(std::uint32_t address, std::size_t bytes, int rank);
+
+void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, std::uint32_t barrier,
+              int rank);
+void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner);
+void await_tma_stores(int pending);
+
+/// A lane's part in wgmma.mma_async.m64nNk16.
+struct Product {
+  Format format;
+  int columns;
+  float* d;
+  bool accumulate;
+  std::uint64_t a, b;
+  /// Replaces `a`; B is then transposed, which is the only way that the kernels use it.
+  const std::uint32_t* a_registers;
+};
+void start_product(const Product& product);
+void commit_products();
+void await_products(int pending);
+
+struct MatrixStore {
+  void* row;
+  const std::uint32_t* words;
+};
+/// stmatrix.m8n8.x4
+void stmatrix(void* const* operands, int lanes);
+
+}  // namespace tenon::model

@@ -1,0 +1,107 @@
+// Stands in for src/hopper/ptx/{sync,tma,wgmma}.h. Fences and register counts are not modelled.
+#pragma once
+
+#include "hopper/ptx/types.h"
+#include "wave_model/hopper_hardware.h"
+
+namespace tenon::hopper {
+
+inline uint32_t shared_address(const void* pointer) { return model::shared_offset(pointer); }
+
+template <class V>
+V& in_block(const V& own, int rank) {
+  return *static_cast<V*>(model::shared_pointer(shared_address(&own), sizeof(V), rank));
+}
+
+template <class Layout>
+Layout& shared_memory() {
+  return *static_cast<Layout*>(model::shared_pointer(0, sizeof(Layout), model::cluster_rank()));
+}
+
+template <int kRegisters>
+void release_registers() {}
+template <int kRegisters>
+void claim_registers() {}
+inline void fence_async_reads() {}
+
+inline void named_wait(int id, int threads) { model::arrive_at_barrier(id, threads, true); }
+inline void named_arrive(int id, int threads) { model::arrive_at_barrier(id, threads, false); }
+inline void cluster_sync() { model::cluster_barrier(); }
+
+inline Four load_from_block(const float* pointer, int rank) {
+  return in_block(*reinterpret_cast<const Four*>(pointer), rank);
+}
+
+class alignas(8) Barrier {
+ public:
+  void init(int arrivals) {
+    state_ = {0, static_cast<std::uint16_t>(arrivals), static_cast<std::uint8_t>(arrivals), 0};
+  }
+  static void publish_inits() {}
+  void arrive() { state_.arrive(); }
+  void arrive_in_block(int rank) { in_block(*this, rank).arrive(); }
+  void arrive_expecting(int bytes) { state_.arrive(bytes); }
+  void wait(uint32_t parity) {
+    model::wait_until([&] { return state_.phase != parity; });
+  }
+
+ private:
+  model::Mbarrier state_;
+};
+
+using model::TensorMap;
+
+inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true) {
+  TensorMap map{static_cast<char*>(const_cast<void*>(data)), {}, {}, {}, swizzled};
+  for (int i = 0; i < 4; ++i) {
+    map.sizes[i] = axes[i].size;
+    map.stride_bytes[i] = axes[i].size > 1 ? 2 * axes[i].stride : 0;
+    map.box[i] = axes[i].box;
+  }
+  map.validate();
+  return map;
+}
+
+inline void prefetch_map(const TensorMap& /*map*/) {}
+inline void prefetch_box(const TensorMap& /*map*/, Corner /*corner*/) {}
+
+inline void load_box(void* target, const TensorMap& map, Corner c, Barrier& barrier,
+                     int rank = model::cluster_rank()) {
+  model::tma_load(shared_address(target), map, {c.x, c.y, c.z, c.w}, shared_address(&barrier), rank);
+}
+inline void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
+  for (const int rank : {0, 1}) load_box(target, map, corner, barrier, rank);
+}
+inline void store_box(const void* source, const TensorMap& map, Corner c) {
+  model::tma_store(shared_address(source), map, {c.x, c.y, c.z, c.w});
+}
+template <int kPending>
+void await_stores() {
+  model::await_tma_stores(kPending);
+}
+
+template <int kTiles>
+void pin(Tile (& /*d*/)[kTiles]) {}
+inline void begin_products() { wave_sync(); }
+using model::commit_products;
+template <int kPending>
+void await_products() {
+  model::await_products(kPending);
+}
+
+template <class T, int kTiles>
+void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
+  model::start_product(
+      {kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, a.bits, b.bits, nullptr});
+}
+template <class T, int kTiles>
+void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
+  model::start_product({kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, 0, b.bits, a.word});
+}
+
+inline void store_matrices(Pack* row, const Pack& pack) {
+  model::MatrixStore operands{row, pack.word};
+  model::execute(model::stmatrix, &operands);
+}
+
+}  // namespace tenon::hopper
