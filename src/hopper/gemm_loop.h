@@ -52,10 +52,10 @@ struct Stage {
 
 /// Sets `sums` to the product over the next `steps` (at least 1) stages, and moves `count` past them. With
 /// `paired`, both blocks of the cluster write to each stage. A stage is released one step late, so the tensor
-/// cores always have work queued.
-template <class T, int kStageBytes, int kStages, int kTiles>
+/// cores always have work queued; meanwhile(step) runs under that work.
+template <class T, int kStageBytes, int kStages, int kTiles, class Meanwhile>
 TENON_DEVICE void multiply(Tile (&sums)[kTiles], Operand a, Operand b, Pipeline<kStages>& pipeline,
-                           uint32_t& count, int steps, bool paired) {
+                           uint32_t& count, int steps, bool paired, Meanwhile meanwhile) {
   const auto release = [&](uint32_t stage) {
     paired ? pipeline.release_to_pair(stage) : pipeline.release(stage);
   };
@@ -72,6 +72,7 @@ TENON_DEVICE void multiply(Tile (&sums)[kTiles], Operand a, Operand b, Pipeline<
     commit_products();
     await_products<1>();
     if (step > 0) release(count - 1);
+    meanwhile(step);
   }
   await_products<0>();
   pin(sums);

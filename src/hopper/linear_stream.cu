@@ -78,7 +78,7 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<kTokens>
   uint32_t count = 0;
   multiply<T, sizeof(shared.stages[0])>(sums, Weight::operand(a.p, shared.stages[0].weight, warp / 4 * 64),
                                         activation_operand(shared.stages[0].x, 0), shared.pipeline, count,
-                                        part.steps, false);
+                                        part.steps, false, [](int /*step*/) {});
   named_wait(1, kConsumerWarps * kWave);  // The sums take the place of the stages.
   TENON_UNROLL
   for (int c = 0; c < kTokens / 4; ++c) {

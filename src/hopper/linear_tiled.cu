@@ -2,8 +2,8 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
-// x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds three to six stages,
-// and the output tile on its way out.
+// x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds four to six stages,
+// and 128 columns of the output on their way out.
 //
 // One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that
 // wastes least of the last wave. One thread loads, and two warpgroups multiply 64 rows each. Blocks may pair
@@ -22,14 +22,15 @@ using ops::LinearProblem;
 constexpr int kHeight = 128;
 constexpr int kBand = 16;  ///< Row tiles that are walked together
 constexpr int kConsumerWarps = 8;
+constexpr int kOutBoxes = 2;  ///< For each of them
 
-template <int kWidth, int kOutBoxes>
+template <int kWidth>
 struct Shared {
   using Buffer = Stage<kHeight, kWidth>;
   static constexpr int kStages =
       (kSharedLimit - 1024 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / sizeof(Buffer);
   Ring<Buffer, kStages> stages;
-  Ring<Box<16>, kOutBoxes> out[kConsumerWarps];
+  Box<16> out[kConsumerWarps][kOutBoxes];
   Pipeline<kStages> pipeline;
 };
 
@@ -52,8 +53,8 @@ TENON_DEVICE void each_tile(const Parameters& a, Visit visit) {
   }
 }
 
-template <int kWidth, int kOutBoxes>
-TENON_DEVICE void produce(const Parameters& a, Shared<kWidth, kOutBoxes>& shared) {
+template <int kWidth>
+TENON_DEVICE void produce(const Parameters& a, Shared<kWidth>& shared) {
   using Weight = WeightTile<kWidth>;
   uint32_t count = 0;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
@@ -75,33 +76,65 @@ TENON_DEVICE void produce(const Parameters& a, Shared<kWidth, kOutBoxes>& shared
   });
 }
 
-/// Writes a warp's 16 rows, 64 columns at a time. If the width is no multiple of 64, the last two boxes
-/// overlap.
-template <class T, int kTiles, int kOutBoxes>
-TENON_DEVICE void send_rows(const Parameters& a, Tile (&sums)[kTiles], Ring<Box<16>, kOutBoxes>& boxes,
-                            uint32_t& count, int first_m, int first_n) {
-  if (a.p.bias != nullptr) {
-    TENON_UNROLL
-    for (int c = 0; c < 2 * kTiles; ++c) {
-      const float bias = bias_at(a.p, first_n + c / 2 * 8 + 2 * lane_quad() + c % 2);
-      sums[c / 2].v[0][c % 2] += bias;
-      sums[c / 2].v[1][c % 2] += bias;
+/// Sends a warp's 16 rows off by TMA, in boxes of 64 columns; if the width is no multiple of 64, the last two
+/// overlap. The whole GPU finishes its tiles at once, so a box is slow to drain. Rather than wait for one,
+/// the warp keeps the columns that do not fit in registers, and sends them from within the next tile's loop.
+template <class T, int kTiles>
+class Sender {
+ public:
+  TENON_DEVICE Sender(const Parameters& a, Box<16> (&boxes)[kOutBoxes]) : a_(a), boxes_(boxes) {}
+
+  TENON_DEVICE void send(Tile (&sums)[kTiles], int first_m, int first_n) {
+    if (a_.p.bias != nullptr) {
+      TENON_UNROLL
+      for (int c = 0; c < 2 * kTiles; ++c) {
+        const float bias = bias_at(a_.p, first_n + c / 2 * 8 + 2 * lane_quad() + c % 2);
+        sums[c / 2].v[0][c % 2] += bias;
+        sums[c / 2].v[1][c % 2] += bias;
+      }
     }
+    TENON_UNROLL
+    for (int i = 0; i < 4 * kBoxes; ++i) {
+      const int tile = first_tile(i / 4) + i % 4 * 2;
+      packed_[i / 4][i % 4] = pack_tiles<T>(sums[tile], sums[tile + 1]);
+    }
+    corner_ = {first_n, first_m};
+    send_boxes<0, kOutBoxes>();
+    keeps_some_ = kBoxes > kOutBoxes;
   }
-  TENON_UNROLL
-  for (int i = 0; i < ceil_div(kTiles, 8); ++i, ++count) {
-    const int first = smaller(8 * i, kTiles - 8);
-    if (lane() == 0) await_stores<kOutBoxes - 1>();
+
+  TENON_DEVICE void send_kept() {
+    if (keeps_some_) send_boxes<kOutBoxes, kBoxes>();
+    keeps_some_ = false;
+  }
+
+ private:
+  static constexpr int kBoxes = ceil_div(kTiles, 8);
+  static_assert(kBoxes >= kOutBoxes && kBoxes <= 2 * kOutBoxes);
+
+  static TENON_DEVICE int first_tile(int box) { return smaller(8 * box, kTiles - 8); }
+
+  template <int kFirst, int kEnd>
+  TENON_DEVICE void send_boxes() {
+    if (lane() == 0) await_stores();
     wave_sync();
     TENON_UNROLL
-    for (int step = 0; step < 4; ++step) {
-      store_tiles(boxes[count], step, pack_tiles<T>(sums[first + 2 * step], sums[first + 2 * step + 1]));
-    }
+    for (int i = 4 * kFirst; i < 4 * kEnd; ++i)
+      store_tiles(boxes_[i / 4 - kFirst], i % 4, packed_[i / 4][i % 4]);
     fence_async_reads();
     wave_sync();
-    if (lane() == 0) store_box(&boxes[count], a.out, {first_n + 8 * first, first_m});
+    TENON_UNROLL
+    for (int i = kFirst; i < kEnd; ++i) {
+      if (lane() == 0) store_box(&boxes_[i - kFirst], a_.out, {corner_.x + 8 * first_tile(i), corner_.y});
+    }
   }
-}
+
+  const Parameters& a_;
+  Box<16> (&boxes_)[kOutBoxes];
+  Corner corner_;
+  bool keeps_some_ = false;
+  Pack packed_[kBoxes][4];
+};
 
 /// For an output that TMA cannot write: 32 columns at a time pass through shared memory, and leave row by
 /// row.
@@ -128,29 +161,33 @@ TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles],
   }
 }
 
-template <class T, int kWidth, int kOutBoxes>
-TENON_DEVICE void consume(const Parameters& a, Shared<kWidth, kOutBoxes>& shared, int warp) {
+template <class T, int kWidth>
+TENON_DEVICE void consume(const Parameters& a, Shared<kWidth>& shared, int warp) {
   const Operand x = activation_operand(shared.stages[0].x, warp / 4 * 64);
   const Operand weight = WeightTile<kWidth>::operand(a.p, shared.stages[0].weight, 0);
   uint32_t stages = 0;
-  uint32_t boxes = 0;
+  const int steps = ceil_div(a.p.k, kStageColumns);
   Tile sums[kWidth / 8] = {};
+  Sender<T, kWidth / 8> sender(a, shared.out[warp]);
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    multiply<T, sizeof(shared.stages[0])>(sums, x, weight, shared.pipeline, stages,
-                                          ceil_div(a.p.k, kStageColumns), a.pair == 2);
+    multiply<T, sizeof(shared.stages[0])>(sums, x, weight, shared.pipeline, stages, steps, a.pair == 2,
+                                          [&](int step) {
+                                            if (step == steps / 2) sender.send_kept();
+                                          });
     if (a.out_by_tma) {
-      send_rows<T>(a, sums, shared.out[warp], boxes, first_m + 16 * warp, first_n);
+      sender.send(sums, first_m + 16 * warp, first_n);
     } else {
       write_rows(a.p, sums, shared.out[warp][0], first_m + 16 * warp, first_n);
     }
   });
-  if (lane() == 0) await_stores<0>();
+  sender.send_kept();
+  if (lane() == 0) await_stores();
 }
 
-template <class T, int kWidth, int kOutBoxes>
+template <class T, int kWidth>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     linear_tiled_kernel(const __grid_constant__ Parameters a) {
-  auto& shared = shared_memory<Shared<kWidth, kOutBoxes>>();
+  auto& shared = shared_memory<Shared<kWidth>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
     prefetch_map(a.x);
@@ -182,14 +219,14 @@ struct Shape {
   }
 };
 
-template <class T, int kWidth, int kOutBoxes>
+template <class T, int kWidth>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
   Parameters a{matrix_map(p.x, p.m, p.k, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false};
   a.out_by_tma = p.out_dtype == p.dtype && p.n % 8 == 0 && p.out.aligned(2);
   if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);
   const int64_t blocks = smaller<int64_t>(shape.tiles(p), where.device->units / shape.pair * shape.pair);
-  launch(linear_tiled_kernel<T, kWidth, kOutBoxes>,
-         {blocks, 3 * kWarpgroup, sizeof(Shared<kWidth, kOutBoxes>), shape.pair}, where, a);
+  launch(linear_tiled_kernel<T, kWidth>, {blocks, 3 * kWarpgroup, sizeof(Shared<kWidth>), shape.pair}, where,
+         a);
 }
 
 }  // namespace
@@ -200,9 +237,9 @@ void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
     if (shape.cost(p, where.device->units) < best.cost(p, where.device->units)) best = shape;
   }
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (best.width == 256) return launch_tiled<T, 256, 2>(p, best, where);
-    if (best.width == 176) return launch_tiled<T, 176, 2>(p, best, where);
-    return launch_tiled<T, 128, 2>(p, best, where);
+    if (best.width == 256) return launch_tiled<T, 256>(p, best, where);
+    if (best.width == 176) return launch_tiled<T, 176>(p, best, where);
+    return launch_tiled<T, 128>(p, best, where);
   });
 }
 

@@ -177,8 +177,8 @@ void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner) {
   });
 }
 
-void await_tma_stores(int pending) {
-  for (auto& stores = in_flight().stores; std::ssize(stores) > pending; stores.pop_front()) stores.front()();
+void await_stores() {
+  for (auto& stores = in_flight().stores; !stores.empty(); stores.pop_front()) stores.front()();
 }
 
 void start_product(const Product& product) { in_flight().open_group.push_back(product); }

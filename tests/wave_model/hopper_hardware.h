@@ -37,7 +37,7 @@ void* shared_pointer(std::uint32_t address, std::size_t bytes, int rank);
 void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, std::uint32_t barrier,
               int rank);
 void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner);
-void await_tma_stores(int pending);
+void await_stores();
 
 /// A lane's part in wgmma.mma_async.m64nNk16.
 struct Product {

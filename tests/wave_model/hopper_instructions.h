@@ -75,10 +75,7 @@ inline void load_box_to_pair(void* target, const TensorMap& map, Corner corner, 
 inline void store_box(const void* source, const TensorMap& map, Corner c) {
   model::tma_store(shared_address(source), map, {c.x, c.y, c.z, c.w});
 }
-template <int kPending>
-void await_stores() {
-  model::await_tma_stores(kPending);
-}
+using model::await_stores;
 
 template <int kTiles>
 void pin(Tile (& /*d*/)[kTiles]) {}

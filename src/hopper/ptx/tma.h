@@ -75,11 +75,8 @@ TENON_DEVICE void store_box(const void* source, const TensorMap& map, Corner cor
       : "memory");
 }
 
-/// Waits until all but this thread's last kPending stores have read their source.
-template <int kPending>
-TENON_DEVICE void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
+/// Waits until this thread's stores have read their source.
+TENON_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 #undef TENON_CORNER
 
