@@ -20,6 +20,34 @@ struct LinearArgs {
 };
 TENON_API Status linear(const LinearArgs& args, const Context& context = {});
 
+/// `linear` on quantised operands, dequantised by their scales (fp32, any strides). Either both are blocks:
+///   x_scale [M, ceil(K / 128)] and weight_scale [ceil(N / 128), ceil(K / 128)], for fp8;
+/// or each is one element or a column, x_scale [M, 1] and weight_scale [N, 1]. int8 is summed exactly.
+struct ScaledLinearArgs {
+  Tensor out;     ///< [M, N]; bf16, fp16 or fp32
+  Tensor x;       ///< [M, K]; int8 (K up to 131,071) or fp8
+  Tensor weight;  ///< [N, K], of x's type. A shuffled one may have more columns, which are not read.
+  Tensor x_scale;
+  Tensor weight_scale;
+  Tensor bias;  ///< [N]; bf16, fp16 or fp32; optional
+  WeightLayout layout = WeightLayout::Plain;
+};
+TENON_API Status scaled_linear(const ScaledLinearArgs& args, const Context& context = {});
+
+/// out[b] = (Q(x[b]) * weight[b]^T + bias[b]) / out_scale, as for MLA's W_UK and W_UV. Q quantises each
+/// `group` elements of a row to the weight's format: fp8 by ScaleRule::Exact, fp4 by ScaleRule::Even. The
+/// inputs may have any strides.
+struct BatchedLinearArgs {
+  Tensor out;           ///< [B, M, N]; bf16, fp16 or fp32
+  Tensor x;             ///< [B, M, K]; bf16 or fp16
+  Tensor weight;        ///< [B, N, K] in fp8, or [B, N, K/2] in fp4
+  Tensor weight_scale;  ///< One fp32 element for fp8; e8m0 [B, N, ceil(K / 32)] for fp4
+  Tensor bias;          ///< [B, N]; bf16, fp16 or fp32; optional
+  Tensor out_scale;     ///< One fp32 element; optional
+  int group = 0;        ///< A multiple of 32, and 32 for fp4; 0 means 128 for fp8.
+};
+TENON_API Status batched_linear(const BatchedLinearArgs& args, const Context& context = {});
+
 /// With v elements in a chunk and b = block_rows, element (n, k) of each matrix moves to the flat offset
 /// (n / b) * b * K + (k / v) * b * v + (n % b) * v + k % v.
 struct ShuffleWeightArgs {

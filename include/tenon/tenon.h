@@ -6,4 +6,5 @@
 #include "tenon/cache.h"
 #include "tenon/gemm.h"
 #include "tenon/norm.h"
+#include "tenon/quant.h"
 #include "tenon/rope.h"

@@ -9,7 +9,8 @@
 
 namespace tenon {
 
-enum class DType : std::uint8_t { Other, BF16, F16, F32, E4M3FN, E4M3FNUZ, I8, U8, I32, I64 };
+/// An element of E2M1X2 is a byte of two fp4 codes; E8M0 is a power of two.
+enum class DType : std::uint8_t { Other, BF16, F16, F32, E4M3FN, E4M3FNUZ, I8, U8, I32, I64, E2M1X2, E8M0 };
 
 /// Bytes in one element; 0 for `DType::Other`, which stands for any type that no operator takes.
 constexpr int size_of(DType type) {
@@ -18,6 +19,8 @@ constexpr int size_of(DType type) {
     case DType::E4M3FNUZ:
     case DType::I8:
     case DType::U8:
+    case DType::E2M1X2:
+    case DType::E8M0:
       return 1;
     case DType::BF16:
     case DType::F16:

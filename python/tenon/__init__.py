@@ -4,8 +4,18 @@ from tenon._control import Backend, Plan, backends, check_indices, force, plan
 from tenon.ops.activation import gated_activation
 from tenon.ops.attention import merge_attention, paged_attention, varlen_attention
 from tenon.ops.cache import KvCache, write_cache
-from tenon.ops.gemm import linear, shuffle_weight
+from tenon.ops.gemm import batched_linear, linear, scaled_linear, shuffle_weight
 from tenon.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from tenon.ops.quant import (
+    Quantized,
+    Scheme,
+    SecondNorm,
+    convert_fp8,
+    gated_activation_quantize,
+    quantize,
+    rms_norm_quantize,
+    shuffle_scales,
+)
 from tenon.ops.rope import Rotation, rope, rope_and_cache
 
 __version__ = "0.1.0"
@@ -14,21 +24,31 @@ __all__ = [
     "Backend",
     "KvCache",
     "Plan",
+    "Quantized",
     "Rotation",
+    "Scheme",
+    "SecondNorm",
     "add_layer_norm",
     "add_rms_norm",
     "backends",
+    "batched_linear",
     "check_indices",
+    "convert_fp8",
     "force",
     "gated_activation",
+    "gated_activation_quantize",
     "layer_norm",
     "linear",
     "merge_attention",
     "paged_attention",
     "plan",
+    "quantize",
     "rms_norm",
+    "rms_norm_quantize",
     "rope",
     "rope_and_cache",
+    "scaled_linear",
+    "shuffle_scales",
     "shuffle_weight",
     "varlen_attention",
     "write_cache",

@@ -34,8 +34,10 @@ std::string list(const int64_t* values, std::size_t count, bool wildcards = fals
 }  // namespace
 
 std::string describe(DType type) {
-  constexpr std::array kNames = {"an unsupported type", "bfloat16", "float16", "float32", "float8_e4m3fn",
-                                 "float8_e4m3fnuz",     "int8",     "uint8",   "int32",   "int64"};
+  constexpr std::array kNames = {
+      "an unsupported type", "bfloat16",      "float16", "float32", "float8_e4m3fn",
+      "float8_e4m3fnuz",     "int8",          "uint8",   "int32",   "int64",
+      "float4_e2m1fn_x2",    "float8_e8m0fnu"};
   return size_of(type) > 0 ? kNames[static_cast<int>(type)] : kNames[0];
 }
 

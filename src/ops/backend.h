@@ -12,6 +12,7 @@
 #include "ops/problem/attention.h"
 #include "ops/problem/gemm.h"
 #include "ops/problem/norm.h"
+#include "ops/problem/quant.h"
 #include "ops/problem/rope.h"
 #include "tenon/context.h"
 
@@ -57,6 +58,7 @@ class Backend {
 
   virtual std::size_t workspace_bytes(const LinearProblem& problem, const Launch& launch) const = 0;
   virtual std::size_t workspace_bytes(const AttentionProblem& problem, const Launch& launch) const = 0;
+  virtual std::size_t workspace_bytes(const QuantizeProblem& problem, const Launch& launch) const = 0;
 
   virtual void run(const NormProblem& problem, const Launch& launch) const = 0;
   virtual void run(const ActivationProblem& problem, const Launch& launch) const = 0;
@@ -65,6 +67,9 @@ class Backend {
   virtual void run(const RopeProblem& problem, const Launch& launch) const = 0;
   virtual void run(const AttentionProblem& problem, const Launch& launch) const = 0;
   virtual void run(const MergeProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const QuantizeProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const RecodeProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const BatchedLinearProblem& problem, const Launch& launch) const = 0;
 };
 
 }  // namespace tenon::ops

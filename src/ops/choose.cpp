@@ -33,6 +33,18 @@ Options options(const MergeProblem& /*problem*/, const DeviceInfo& device) {
   return only(device, "cpu.merge", "gpu.merge");
 }
 
+Options options(const QuantizeProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.quantize", "gpu.quantize");
+}
+
+Options options(const RecodeProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.recode", "gpu.recode");
+}
+
+Options options(const BatchedLinearProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.batched_linear", "gpu.batched_linear");
+}
+
 Options options(const LinearProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.linear"}};
   const char* const kAligned = "rows of x and weight that are 16-byte aligned";

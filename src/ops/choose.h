@@ -22,6 +22,9 @@ Options options(const ShuffleProblem& problem, const DeviceInfo& device);
 Options options(const RopeProblem& problem, const DeviceInfo& device);
 Options options(const AttentionProblem& problem, const DeviceInfo& device);
 Options options(const MergeProblem& problem, const DeviceInfo& device);
+Options options(const QuantizeProblem& problem, const DeviceInfo& device);
+Options options(const RecodeProblem& problem, const DeviceInfo& device);
+Options options(const BatchedLinearProblem& problem, const DeviceInfo& device);
 
 /// The option named `forced`, or the best one if that is empty. Throws if it cannot run.
 Option choose(const Options& options, std::string_view forced);

@@ -1,23 +1,19 @@
 #include "tenon/norm.h"
 
-#include "ops/call.h"
+#include "ops/rowwise.h"
 
 namespace tenon {
 namespace ops {
-namespace {
 
 const void* column_vector(Call& call, const char* name, const Tensor& tensor, const NormProblem& p) {
   return call.input(name, tensor, kOptional).type({p.dtype}).shape({p.width}).dense_rows().data();
 }
 
-/// The part that the two norms share.
-template <class Args>
-NormProblem norm_problem(Call& call, const Args& args) {
-  const Argument x =
-      call.input("x", args.x).type({DType::BF16, DType::F16, DType::F32}).rank(1, Tensor::kMaxRank);
+NormProblem norm_problem(Call& call, const Argument& x, const Argument& out, const Tensor& weight,
+                         const Tensor& residual, const Tensor& residual_out, float eps) {
   const auto like_x = [&](const Argument& other) { return other.type({x.dtype()}).shape_of(x).rows(); };
-  const Argument residual = call.input("residual", args.residual, kOptional);
-  require_at_least("eps", args.eps, 0);
+  const Argument added = call.input("residual", residual, kOptional);
+  require_at_least("eps", eps, 0);
 
   NormProblem p;
   p.dtype = x.dtype();
@@ -25,13 +21,23 @@ NormProblem norm_problem(Call& call, const Args& args) {
   p.inner_rows = x.inner_rows();
   p.width = x.size_in(-1, 0, kMaxLength).size(-1);
   p.x = x.rows();
-  p.residual = like_x(residual);
-  p.out = like_x(call.output("out", args.out, kRequired, {&args.x, &args.residual}));
-  p.residual_out = like_x(call.output("residual_out", args.residual_out, kOptional, {&args.x, &args.residual})
-                              .given_with(residual));
-  p.weight = column_vector(call, "weight", args.weight, p);
-  p.eps = args.eps;
+  p.residual = like_x(added);
+  p.out = like_x(out);
+  p.residual_out = like_x(
+      call.output("residual_out", residual_out, kOptional, {&x.tensor(), &residual}).given_with(added));
+  p.weight = column_vector(call, "weight", weight, p);
+  p.eps = eps;
   return p;
+}
+
+namespace {
+
+template <class Args>
+NormProblem norm_problem(Call& call, const Args& args) {
+  const Argument x =
+      call.input("x", args.x).type({DType::BF16, DType::F16, DType::F32}).rank(1, Tensor::kMaxRank);
+  const Argument out = call.output("out", args.out, kRequired, {&args.x, &args.residual});
+  return ops::norm_problem(call, x, out, args.weight, args.residual, args.residual_out, args.eps);
 }
 
 }  // namespace

@@ -49,6 +49,8 @@ inline constexpr std::uint64_t kAbiVersion = std::uint64_t{2} << 56 | std::uint6
   F(aoti_torch_dtype_float32)                                                                       \
   F(aoti_torch_dtype_float8_e4m3fn)                                                                 \
   F(aoti_torch_dtype_float8_e4m3fnuz)                                                               \
+  F(torch_dtype_float4_e2m1fn_x2)                                                                   \
+  F(torch_dtype_float8_e8m0fnu)                                                                     \
   F(aoti_torch_dtype_int8)                                                                          \
   F(aoti_torch_dtype_uint8)                                                                         \
   F(aoti_torch_dtype_int32)                                                                         \

@@ -11,12 +11,14 @@ namespace {
 
 DType dtype_of(std::int32_t code) {
   const Abi& torch = abi();
-  static const std::array<std::pair<std::int32_t, DType>, 9> kTypes = {{
+  static const std::array<std::pair<std::int32_t, DType>, 11> kTypes = {{
       {torch.aoti_torch_dtype_bfloat16(), DType::BF16},
       {torch.aoti_torch_dtype_float16(), DType::F16},
       {torch.aoti_torch_dtype_float32(), DType::F32},
       {torch.aoti_torch_dtype_float8_e4m3fn(), DType::E4M3FN},
       {torch.aoti_torch_dtype_float8_e4m3fnuz(), DType::E4M3FNUZ},
+      {torch.torch_dtype_float4_e2m1fn_x2(), DType::E2M1X2},
+      {torch.torch_dtype_float8_e8m0fnu(), DType::E8M0},
       {torch.aoti_torch_dtype_int8(), DType::I8},
       {torch.aoti_torch_dtype_uint8(), DType::U8},
       {torch.aoti_torch_dtype_int32(), DType::I32},

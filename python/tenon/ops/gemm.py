@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tenon._library import call, ops
 from tenon.ops._outputs import like, size
+from tenon.ops.quant import Quantized
 
 WeightLayout = Literal["plain", "shuffled"]
 
@@ -29,10 +30,59 @@ def linear(
         out = x.new_empty((*x.shape[:-1], size(weight, 0)), dtype=out_dtype)
         if x.dim() > 2:
             x = x.flatten(0, -2).view(x.shape)  # Copies only if no single stride walks the rows.
-    elif out_dtype not in (None, out.dtype):
-        raise ValueError(f"linear: out has type {out.dtype}, expected out_dtype, which is {out_dtype}")
+    _check_out_dtype("linear", out, out_dtype)
     call(ops.linear.default, out, x, weight, bias, layout)
     return out
+
+
+def scaled_linear(
+    x: Quantized,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    *,
+    layout: WeightLayout = "plain",
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `linear` of the dequantised x [M, K] and weight [N, K], both int8 or both the same fp8.
+
+    The scales are fp32, with any strides. Each is one element or a column ([M, 1] and [N, 1]); or, for fp8,
+    both are blocks of 128: [M, ceil(K / 128)] and [ceil(N / 128), ceil(K / 128)]. The result is bf16 by default.
+    """
+    if out is None:
+        shape = size(x.codes, 0), size(weight.codes, 0)
+        out = x.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+    _check_out_dtype("scaled_linear", out, out_dtype)
+    call(ops.scaled_linear.default, out, x.codes, weight.codes, x.scales, weight.scales, bias, layout)
+    return out
+
+
+def batched_linear(
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    *,
+    group: int = 0,
+    out_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return (Q(x[b]) times weight[b] transposed + bias[b]) / out_scale, for a 16-bit x [B, M, K].
+
+    The weight is fp8 [B, N, K] with one fp32 scale, or fp4 [B, N, K/2] with e8m0 scales [B, N, ceil(K / 32)].
+    Q quantises each `group` elements of a row to that format: 128 by default and the "exact" rule for fp8, 32
+    and the "even" rule for fp4. The inputs may have any strides.
+    """
+    if out is None:
+        out = x.new_empty((*x.shape[:-1], size(weight.codes, 1)), dtype=out_dtype)
+    _check_out_dtype("batched_linear", out, out_dtype)
+    call(ops.batched_linear.default, out, x, weight.codes, weight.scales, bias, out_scale, group)
+    return out
+
+
+def _check_out_dtype(operator: str, out: Tensor, out_dtype: torch.dtype | None) -> None:
+    if out_dtype not in (None, out.dtype):
+        raise ValueError(f"{operator}: out has type {out.dtype}, expected out_dtype, which is {out_dtype}")
 
 
 def shuffle_weight(

@@ -1,0 +1,179 @@
+"""Quantisers, alone or fused with the norm or activation before them. Inputs are matrices [M, N]."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tenon._library import call, ops
+from tenon.ops._outputs import size
+from tenon.ops.activation import Activation
+
+ScaleRule = Literal["exact", "round_up", "round_down", "ceil", "even", "nearest"]
+
+
+class Quantized(NamedTuple):
+    """Codes in int8, fp8 or packed fp4, and the scales that multiply them."""
+
+    codes: Tensor
+    scales: Tensor
+
+
+class Scheme(NamedTuple):
+    """How to quantise: codes = x * (1 / scale), rounded to nearest even and saturated.
+
+    `dtype` is int8, an e4m3 flavour or `float4_e2m1fn_x2` (codes [M, N/2]). `group` is "tensor" (scales [1]),
+    "token" ([M, 1]) or a power of two from 8 to 256 ([M, ceil(N / group)]). The "exact" rule gives the fp32
+    scale max(amax, 1e-10) / the largest code; the others give powers of two in `float8_e8m0fnu`.
+    `column_major` sets the strides of scales that are allocated. A `static_scale`, for "tensor", is used as it is.
+    """
+
+    dtype: torch.dtype
+    group: Literal["tensor", "token"] | int = "token"
+    rule: ScaleRule = "exact"
+    column_major: bool = False
+    static_scale: Tensor | None = None
+
+
+_Target = tuple[Tensor | None, Tensor | None, Tensor | None, int, str]
+
+
+def _target(
+    operator: str, x: Tensor, width: int, scheme: Scheme, out: Quantized | None
+) -> tuple[Quantized, _Target]:
+    """Return the result, and the operator's arguments for it."""
+    group = {"tensor": -1, "token": 0}.get(scheme.group) if isinstance(scheme.group, str) else scheme.group
+    if group is None or (isinstance(scheme.group, int) and group < 1):
+        raise ValueError(
+            f"{operator}: group is {scheme.group!r}, expected 'tensor', 'token' or a power of two"
+        )
+    if out is None:
+        rows = size(x, 0)
+        packed = scheme.dtype == torch.float4_e2m1fn_x2
+        codes = x.new_empty((rows, width // 2 if packed else width), dtype=scheme.dtype)
+        dtype = torch.float32 if scheme.rule == "exact" else torch.float8_e8m0fnu
+        groups = (width + group - 1) // group if group > 0 else 1
+        if scheme.static_scale is not None:
+            scales = scheme.static_scale
+        elif group < 0:
+            scales = x.new_ones(1, dtype=dtype) if x.numel() == 0 else x.new_empty(1, dtype=dtype)
+        elif scheme.column_major:
+            scales = x.new_empty((groups, rows), dtype=dtype).T
+        else:
+            scales = x.new_empty((rows, groups), dtype=dtype)
+        out = Quantized(codes, scales)
+    elif out.codes.dtype != scheme.dtype:
+        raise ValueError(
+            f"{operator}: codes has type {out.codes.dtype}, expected the scheme's {scheme.dtype}"
+        )
+    if scheme.static_scale is not None:
+        return Quantized(out.codes, scheme.static_scale), (
+            out.codes,
+            None,
+            scheme.static_scale,
+            group,
+            scheme.rule,
+        )
+    return out, (out.codes, out.scales, None, group, scheme.rule)
+
+
+def quantize(
+    x: Tensor,
+    scheme: Scheme,
+    *,
+    live_rows: Tensor | None = None,
+    live_rows_factor: int = 1,
+    out: Quantized | None = None,
+) -> Quantized:
+    """Quantise x. Rows from `live_rows` (one int32) times `live_rows_factor` on are neither read nor written."""
+    out, target = _target("quantize", x, size(x, -1), scheme, out)
+    call(ops.quantize.default, *target, x, live_rows, live_rows_factor)
+    return out
+
+
+class SecondNorm(NamedTuple):
+    """An independent RMSNorm of x [M, N2] into `out`, done in the same launch and never quantised."""
+
+    x: Tensor
+    weight: Tensor | None
+    out: Tensor
+    eps: float = 1e-6
+
+
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor | None,
+    scheme: Scheme | None,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    round_steps: bool = False,
+    second: SecondNorm | None = None,
+    residual_out: Tensor | None = None,
+    normed: Tensor | None = None,
+    out: Quantized | None = None,
+) -> Quantized | None:
+    """Quantise RMSNorm(x + residual) straight from fp32, in one launch.
+
+    With a `residual`, `residual_out` gets the sum. If given, `normed` gets the unquantised result; with no
+    `scheme` that is the only one, and None is returned.
+    """
+    target: _Target = (None, None, None, 0, "exact")
+    if scheme is not None:
+        out, target = _target("rms_norm_quantize", x, size(x, -1), scheme, out)
+    elif out is not None:
+        raise ValueError("rms_norm_quantize: out is given, expected none without a scheme")
+    other = (None, None, None, 0.0) if second is None else (second.x, second.weight, second.out, second.eps)
+    call(
+        ops.rms_norm_quantize.default,
+        *target,
+        *(normed, x, weight, residual, residual_out, eps, weight_offset, round_steps),
+        *other,
+    )
+    return out
+
+
+def gated_activation_quantize(
+    x: Tensor,
+    scheme: Scheme,
+    activation: Activation = "silu",
+    *,
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+    out: Quantized | None = None,
+) -> Quantized:
+    """Quantise `gated_activation` of x [M, 2N] straight from fp32, in one launch."""
+    out, target = _target("gated_activation_quantize", x, size(x, -1) // 2, scheme, out)
+    call(ops.gated_activation_quantize.default, *target, x, activation, limit, beta, linear_beta)
+    return out
+
+
+def convert_fp8(weight: Quantized, dtype: torch.dtype) -> Quantized:
+    """Return the same values in the fp8 flavour `dtype`, exactly; for load time.
+
+    e4m3fnuz's largest code has no match in e4m3fn, so that direction looks for it, synchronising, and refuses it.
+    """
+    codes, scales = weight
+    if codes.dtype == dtype and dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        return weight
+    if not scales.is_floating_point() or scales.element_size() == 1:
+        raise ValueError(f"convert_fp8: scales has type {scales.dtype}, expected a 16- or 32-bit float")
+    if codes.dtype == torch.float8_e4m3fnuz and bool(((codes.view(torch.uint8) & 0x7F) == 0x7F).any()):
+        raise ValueError("convert_fp8: codes holds 240 or -240, expected values that float8_e4m3fn can match")
+    out = codes.new_empty(codes.shape, dtype=dtype)
+    call(ops.convert_fp8.default, out, codes)
+    return Quantized(out, scales.float() * (2.0 if dtype == torch.float8_e4m3fnuz else 0.5))
+
+
+def shuffle_scales(scales: Tensor, *, interleaved_rows: int = 0, out: Tensor | None = None) -> Tensor:
+    """Return e8m0 scales [rows, columns] in AITER's order, padded with ones to multiples of [32, 8].
+
+    A larger `out` is padded further. With `interleaved_rows`, each run of that many rows first alternates
+    blocks of 16 from its two halves (gate and up).
+    """
+    if out is None:
+        out = scales.new_empty(((size(scales, 0) + 31) // 32 * 32, (size(scales, -1) + 7) // 8 * 8))
+    call(ops.shuffle_scales.default, out, scales, interleaved_rows)
+    return out
