@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from tenon import Rotation, reference
+from tenon import Quantized, Rotation, Scheme, reference
 from tenon.reference import _attention
+from tenon.reference._quant import FP4, decode
 from tests.support.caches import empty_cache
 from tests.support.cases import BF16
 from tests.support.memory import int32, scalar
@@ -69,6 +70,61 @@ def test_linear_reads_a_shuffled_weight():
     x, weight, bias = random(3, 24), random(32, 24).to(BF16), random(32)
     shuffled = reference.linear(x, reference.shuffle_weight(weight), bias, layout="shuffled")
     assert_close(shuffled, functional.linear(x, weight.double(), bias))
+
+
+def test_fp4_rounds_to_even_and_packs_the_low_nibble_first():
+    x = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.26, -5.1, math.nan, 2.9]])
+    codes, scales = reference.quantize(x, Scheme(FP4, 32, "round_down"))
+    assert codes.view(torch.uint8).tolist() == [[0x20, 0x42, 0x64, 0x76, 0xF9, 0x50]]
+    assert scales.view(torch.uint8).tolist() == [[127]]
+    assert decode(codes).tolist() == [[0, 1, 1, 2, 2, 4, 4, 6, -0.5, -6, 0, 3]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "exponents"),
+    [
+        ("round_up", [-127, 0, 0, 0, 1, 1, 1]),
+        ("round_down", [-127, 0, 0, 0, 0, 0, 1]),
+        ("ceil", [-127, 0, 1, 1, 1, 1, 1]),
+        ("even", [-127, 0, 0, 0, 0, 1, 1]),
+        ("nearest", [-127, 0, 0, 1, 1, 1, 1]),
+    ],
+)
+def test_scale_rules(rule, exponents):
+    x = torch.tensor([0, 4, 5.9, 6, 6.9, 7, 8])[:, None].expand(-1, 2)
+    assert decode(reference.quantize(x, Scheme(FP4, 32, rule)).scales).log2().flatten().tolist() == exponents
+
+
+def test_ragged_groups():
+    x = torch.tensor([[127, 0.5, 1.5, -2.5, 0, 0, 0, math.nan, -254, 5]])
+    codes, scales = reference.quantize(x, Scheme(torch.int8, 8))
+    assert (codes.tolist(), scales.tolist()) == ([[127, 0, 2, -2, 0, 0, 0, 0, -127, 2]], [[1, 2]])
+
+
+def test_block_scales_and_a_padded_shuffled_weight():
+    x, weight = (random(*shape).to(torch.float8_e4m3fn) for shape in [(3, 130), (144, 160)])
+    x_scale, weight_scale = random(3, 2), random(2, 2)
+    expected = sum(
+        x[:, k].double()
+        @ weight[:, k].double().T
+        * x_scale[:, b, None]
+        * weight_scale[torch.arange(144) // 128, b]
+        for b, k in enumerate([slice(0, 128), slice(128, 130)])
+    )
+    shuffled = Quantized(reference.shuffle_weight(weight), weight_scale)
+    assert_close(reference.scaled_linear(Quantized(x, x_scale), shuffled, layout="shuffled"), expected)
+
+
+@pytest.mark.parametrize("run", [0, 64])
+def test_scale_shuffle_offsets(run):
+    scales = torch.randint(127, (128, 11), dtype=torch.uint8)
+    expected = torch.full((128 * 16,), 127, dtype=torch.uint8)
+    for row, c in itertools.product(range(128), range(11)):
+        half, i = divmod(row % 64, 32)
+        n = row // 64 * 64 + 32 * (i // 16) + 16 * half + i % 16 if run else row
+        offset = n // 32 * 32 * 16 + c // 8 * 256 + c % 4 * 64 + n % 16 * 4 + c // 4 % 2 * 2 + n // 16 % 2
+        expected[offset] = scales[row, c]
+    assert torch.equal(reference.shuffle_scales(scales, interleaved_rows=run), expected.view(128, 16))
 
 
 @pytest.mark.parametrize("style", ["neox", "gptj"])

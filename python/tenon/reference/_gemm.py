@@ -1,19 +1,55 @@
 """Linear layers and the weight shuffle."""
 
+import torch
 from torch import Tensor
 
 from tenon.ops.gemm import WeightLayout
+from tenon.ops.quant import Quantized, Scheme
 from tenon.reference._numbers import bits, wide
+from tenon.reference._quant import FP4, dequantize, quantize
+
+
+def _plain(weight: Tensor, layout: WeightLayout) -> Tensor:
+    if layout == "plain":
+        return weight
+    (n, k), chunk = weight.shape, 16 // weight.itemsize
+    pieces = bits(weight).reshape(n // 16, k // chunk, 16, chunk)
+    return pieces.transpose(1, 2).reshape(n, k).view(weight.dtype)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: WeightLayout = "plain"
 ) -> Tensor:
     """Return x times the transposed weight, plus bias."""
-    if layout == "shuffled":
-        n, k = weight.shape
-        weight = weight.reshape(n // 16, k // 8, 16, 8).transpose(1, 2).reshape(n, k)
-    return x.double() @ weight.double().T + wide(bias, 0.0)
+    return x.double() @ _plain(weight, layout).double().T + wide(bias, 0.0)
+
+
+def scaled_linear(
+    x: Quantized, weight: Quantized, bias: Tensor | None = None, *, layout: WeightLayout = "plain"
+) -> Tensor:
+    """Return `linear` of the dequantised operands."""
+    codes = _plain(weight.codes, layout)[:, : x.codes.shape[1]]
+    return linear(dequantize(x), dequantize(Quantized(codes, weight.scales)), bias)
+
+
+def batched_linear(
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    *,
+    group: int = 0,
+    out_scale: Tensor | None = None,
+) -> Tensor:
+    """Return (Q(x[b]) times weight[b] transposed + bias[b]) / out_scale."""
+    product = as_quantized(x, weight.codes.dtype, group) @ dequantize(weight).mT
+    return (product + (0.0 if bias is None else bias.double()[:, None])) / wide(out_scale, 1.0)
+
+
+def as_quantized(x: Tensor, dtype: torch.dtype, group: int) -> Tensor:
+    """Return the values that `batched_linear` puts in place of x, for a weight of this type."""
+    scheme = Scheme(dtype, "token", "even" if dtype == FP4 else "exact")
+    parts = x.split(group or (32 if dtype == FP4 else 128), -1)
+    return torch.cat([dequantize(quantize(part, scheme)) for part in parts], -1)
 
 
 def shuffle_weight(
