@@ -172,7 +172,7 @@ class Attender {
 
   /// Lane l holds the factor of key l.
   static TENON_DEVICE void scale_columns(Tile (&scores)[kKeyTiles], float factor) {
-    each_score(scores, [&](float& z, int, int t, int j) {
+    each_sum(scores, [&](float& z, int, int t, int j) {
       z *= shuffle(factor, 8 * lane_quad() + PanelKeyOffset{}(t, j));
     });
   }

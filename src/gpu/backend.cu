@@ -48,6 +48,17 @@ class GpuBackend final : public ops::Backend {
     return where.kernel == Kernel::GpuStream ? attention_stream_workspace(p, *where.device) : 0;
   }
 
+  std::size_t workspace_bytes(const ops::QuantizeProblem& p, const Launch& /*where*/) const override {
+    return quantize_workspace(p);
+  }
+
+  void run(const ops::QuantizeProblem& p, const Launch& where) const override {
+    on_device(quantize, p, where);
+  }
+  void run(const ops::RecodeProblem& p, const Launch& where) const override { on_device(recode, p, where); }
+  void run(const ops::BatchedLinearProblem& p, const Launch& where) const override {
+    on_device(batched_linear, p, where);
+  }
   void run(const ops::NormProblem& p, const Launch& where) const override { on_device(norm, p, where); }
   void run(const ops::RopeProblem& p, const Launch& where) const override { on_device(rope, p, where); }
   void run(const ops::MergeProblem& p, const Launch& where) const override { on_device(merge, p, where); }

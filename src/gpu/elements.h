@@ -151,11 +151,27 @@ TENON_DEVICE void store(T* target, const Raw<T>& raw, int count, bool aligned) {
   }
 }
 
+/// Eight fp8 elements as fp16.
+TENON_DEVICE Pack widen(const Raw<Fp8>& raw) {
+  return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0),
+          widen_fp8(raw.word[1], 1)};
+}
+TENON_DEVICE Pack widen(const Pack& raw) { return raw; }
+
 /// For a bf16, fp16 or fp32 tensor whose type is known only at run time.
 TENON_DEVICE float load_as(DType type, const void* data, int64_t index) {
   if (type == DType::F32) return static_cast<const float*>(data)[index];
   const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
   return type == DType::BF16 ? to_float(Bf16{bits}) : to_float(F16{bits});
+}
+
+TENON_DEVICE void store_as(DType type, void* data, int64_t index, float value) {
+  if (type == DType::F32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<std::uint16_t*>(data)[index] =
+        type == DType::BF16 ? from_float<Bf16>(value).bits : from_float<F16>(value).bits;
+  }
 }
 
 /// Calls `body` with a value of the 16-bit element type that `type` names.

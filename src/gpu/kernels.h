@@ -7,6 +7,10 @@ namespace tenon::gpu {
 
 void norm(const ops::NormProblem& p, const ops::Launch& where);
 void activation(const ops::ActivationProblem& p, const ops::Launch& where);
+void quantize(const ops::QuantizeProblem& p, const ops::Launch& where);
+std::size_t quantize_workspace(const ops::QuantizeProblem& p);
+void recode(const ops::RecodeProblem& p, const ops::Launch& where);
+void batched_linear(const ops::BatchedLinearProblem& p, const ops::Launch& where);
 void rope(const ops::RopeProblem& p, const ops::Launch& where);
 void shuffle_weight(const ops::ShuffleProblem& p, const ops::Launch& where);
 void linear_stream(const ops::LinearProblem& p, const ops::Launch& where);

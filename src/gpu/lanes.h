@@ -57,6 +57,19 @@ TENON_DEVICE float row_max(float value) {
   return fmaxf(value, shuffle_xor(value, 2 * kQuadStride));
 }
 
+/// Calls visit(sum, row, tile, column) for each of a lane's sums.
+template <int kTiles, class Visit>
+TENON_DEVICE void each_sum(Tile (&tiles)[kTiles], Visit visit) {
+  TENON_UNROLL
+  for (int t = 0; t < kTiles; ++t) {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      TENON_UNROLL
+      for (int j = 0; j < kLaneColumns; ++j) visit(tiles[t].v[i][j], i, t, j);
+    }
+  }
+}
+
 /// The sum over this lane and those below it.
 TENON_DEVICE int64_t running_sum(int64_t value) {
   TENON_UNROLL

@@ -1,4 +1,4 @@
-// The end of every linear kernel: add the bias, round to the output's type and store.
+// The end of every linear kernel: scale, add the bias, round to the output's type and store.
 #pragma once
 
 #include "gpu/elements.h"
@@ -6,20 +6,39 @@
 
 namespace tenon::gpu {
 
-/// 0 for a column past the last.
-TENON_DEVICE float bias_at(const ops::LinearProblem& p, int n) {
-  return p.bias != nullptr && n < p.n ? load_as(p.bias_dtype, p.bias, n) : 0.0F;
+// The sums of an int8 product are int32, held in a float's bits.
+template <class T>
+TENON_DEVICE float add_sums(float a, float b) {
+  if constexpr (!std::is_same_v<T, I8>) return a + b;
+  return __builtin_bit_cast(float, __builtin_bit_cast(int, a) + __builtin_bit_cast(int, b));
 }
 
-/// Writes out[m, n], if there is such an element. The bias is already in `sum`.
-TENON_DEVICE void write_output(const ops::LinearProblem& p, int m, int n, float sum) {
-  if (m >= p.m || n >= p.n) return;
-  if (p.out_dtype == DType::F32) {
-    p.out.row<float>(m)[n] = sum;
-  } else {
-    p.out.row<std::uint16_t>(m)[n] =
-        p.out_dtype == DType::BF16 ? from_float<Bf16>(sum).bits : from_float<F16>(sum).bits;
+/// What a row of x is scaled by at the end; block scales have been applied before.
+template <class T>
+TENON_DEVICE float row_scale(const ops::LinearProblem& p, int m) {
+  return sizeof(T) == 1 && !p.block_scales && m < p.m ? p.x_scale.at(m) : 1.0F;
+}
+
+/// Turns the sums of column n, which may be past the last, into results.
+template <class T>
+class Column {
+ public:
+  TENON_DEVICE Column(const ops::LinearProblem& p, int n)
+      : scale_(sizeof(T) == 1 && !p.block_scales && n < p.n ? p.weight_scale.at(n) : 1.0F),
+        bias_(p.bias != nullptr && n < p.n ? load_as(p.bias_dtype, p.bias, n) : 0.0F) {}
+
+  TENON_DEVICE float result(float sum, float row_scale) const {
+    if constexpr (std::is_same_v<T, I8>) sum = static_cast<float>(__builtin_bit_cast(int, sum));
+    return sum * row_scale * scale_ + bias_;
   }
+
+ private:
+  float scale_, bias_;
+};
+
+/// Writes out[m, n], if there is such an element.
+TENON_DEVICE void write_output(const ops::LinearProblem& p, int m, int n, float result) {
+  if (m < p.m && n < p.n) store_as(p.out_dtype, p.out.data, p.out.offset(m) + n, result);
 }
 
 /// The same for out[m, n ... n + 3], where n is a multiple of 4.

@@ -2,6 +2,8 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]      for at most kTokens rows of x
 //
+// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
+//
 // The weight is plain or shuffled. Either way a lane's 16-byte load is already its share of a matrix operand,
 // so weights go from memory to the matrix cores without passing through shared memory.
 //
@@ -9,6 +11,7 @@
 // flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the
 // kernel ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
 #include "gpu/kernels.h"
+#include "gpu/linear_operands.h"
 #include "gpu/linear_output.h"
 
 namespace tenon::gpu {
@@ -24,9 +27,9 @@ template <class T, int kRowTiles, int kTokens, bool kAligned>
 struct Stream {
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kTokenTiles = kTokens / kLaneRows;
-  /// A wave's turn is this many steps of 32 along K.
+  /// A wave's turn is this many steps along K.
   static constexpr int kSteps = kAligned ? 4 / kRowTiles : 1;
-  static constexpr int kTurn = 32 * kSteps;
+  static constexpr int kTurn = kStep<T> * kSteps;
 
   const LinearProblem& p;
   const int first_row;
@@ -34,38 +37,49 @@ struct Stream {
 
   TENON_DEVICE const T* weight_at(int row, int k) const {
     return static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_row + row, p.n - 1)) +
-           int64_t{k / 8} * p.weight_chunk_stride();
+           int64_t{k / kChunk<T>} * p.weight_chunk_stride();
   }
 
   TENON_DEVICE void prefetch_first_turns() const {
     const int columns = smaller(kWaves * kTurn, p.k);
-    for (int line = thread_index(); line < kRows * (columns / 64); line += kThreads) {
-      // A 128-byte line is 64 columns of one row, or if shuffled, 8 columns of 8 rows.
+    for (int line = thread_index(); line < kRows * (columns / (8 * kChunk<T>)); line += kThreads) {
+      // A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
       const int row = line % kRows;
-      const int k = line / kRows * 64;
-      prefetch(p.shuffled ? weight_at(row & ~7, k + row % 8 * 8) : weight_at(row, k));
+      const int k = line / kRows * 8 * kChunk<T>;
+      prefetch(p.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
     }
   }
 
   struct Turn {
     Pack weights[kSteps][kRowTiles][kRowsPerLane];
     Pack tokens[kSteps][kTokenTiles];
+    // For fp8; two steps share a block.
+    float weight_scales[(kSteps + 1) / 2];
+    float token_scales[(kSteps + 1) / 2][kTokenTiles][kLaneColumns];
   };
 
   /// A turn past the end of K is zeros, and reads nothing.
   TENON_DEVICE void load_turn(Turn& turn, int first_k) const {
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const int k = first_k + 32 * step + 8 * lane_quad();
+      const int k = first_k + kStep<T> * step + kChunk<T> * lane_quad();
       TENON_UNROLL
       for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
         turn.weights[step][i / kRowsPerLane][i % kRowsPerLane] =
-            stream(weight_at(i * kLaneRows + lane_row(), k), p.k - k, kAligned);
+            load_chunk<true>(weight_at(i * kLaneRows + lane_row(), k), p.k - k, kAligned);
       }
       TENON_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
         const int m = t * kLaneRows + lane_row();
-        turn.tokens[step][t] = load(p.x.row<T>(m) + k, m < p.m ? p.k - k : 0, kAligned);
+        turn.tokens[step][t] = load_chunk<false>(p.x.row<T>(m) + k, m < p.m ? p.k - k : 0, kAligned);
+      }
+      if (!kTwoLevels<T> || step % 2 != 0) continue;
+      const int block_k = first_k + kStep<T> * step;
+      turn.weight_scales[step / 2] = weight_block_scale(p, first_row, block_k);
+      TENON_UNROLL
+      for (int c = 0; c < kTokenTiles * kLaneColumns; ++c) {
+        const int m = c / kLaneColumns * kLaneRows + kLaneColumns * lane_quad() + c % kLaneColumns;
+        turn.token_scales[step / 2][c / kLaneColumns][c % kLaneColumns] = x_block_scale(p, m, block_k);
       }
     }
   }
@@ -76,7 +90,11 @@ struct Stream {
       TENON_UNROLL
       for (int r = 0; r < kRowTiles; ++r) {
         TENON_UNROLL
-        for (int t = 0; t < kTokenTiles; ++t) mma<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t]);
+        for (int t = 0; t < kTokenTiles; ++t) {
+          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t], [&](int /*i*/, int j) {
+            return turn.weight_scales[step / 2] * turn.token_scales[step / 2][t][j];
+          });
+        }
       }
     }
   }
@@ -100,17 +118,20 @@ struct Stream {
       }
       __syncthreads();
       for (int i = thread_index(); i < smaller(kSlab, p.m - slab) * kRows; i += kThreads) {
-        float sum = bias_at(p, first_row + i % kRows);
+        const int m = slab + i / kRows;
+        const int n = first_row + i % kRows;
+        float sum = 0;
         TENON_UNROLL
-        for (int wave = 0; wave < kWaves; ++wave) sum += partials[wave][i / kRows][i % kRows];
-        write_output(p, slab + i / kRows, first_row + i % kRows, sum);
+        for (int wave = 0; wave < kWaves; ++wave)
+          sum = add_sums<T>(sum, partials[wave][i / kRows][i % kRows]);
+        write_output(p, m, n, Column<T>(p, n).result(sum, row_scale<T>(p, m)));
       }
     }
   }
 };
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 32 ? 2 : 1)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= (kTwoLevels<T> ? 16 : 32) ? 2 : 1)
     linear_stream_kernel(const LinearProblem p, const int early_blocks) {
   using Work = Stream<T, kRowTiles, kTokens, kAligned>;
   Work work{p, static_cast<int>(block_index()) * Work::kRows};
@@ -135,7 +156,7 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
 }  // namespace
 
 void linear_stream(const LinearProblem& p, const ops::Launch& where) {
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+  with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
     if (!p.aligned())
       return (p.m <= 16 ? launch_stream<T, 1, 16, false> : launch_stream<T, 2, 64, false>)(p, where);
     if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);

@@ -2,13 +2,16 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
+// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
+//
 // The weight is plain or shuffled. Shared memory (32 KB) holds operands in the order that lanes read them, so
 // no access has a bank conflict on either vendor.
 //
-// A block computes 128 x 128 outputs, 64 columns of K at a time, and loads the next 64 into registers while
+// A block computes 128 x 128 outputs, 128 bytes of K at a time, and loads the next 128 into registers while
 // it multiplies. Its waves form two rows, each 64 outputs high. Blocks are numbered in bands of 8 row tiles,
 // so that those running together share operands in L2.
 #include "gpu/kernels.h"
+#include "gpu/linear_operands.h"
 #include "gpu/linear_output.h"
 #include "gpu/tile_order.h"
 
@@ -20,7 +23,7 @@ using ops::LinearProblem;
 constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWave;
 constexpr int kSide = 128;
-constexpr int kSteps = 2;                   ///< Of 32 columns, in one pass of the loop
+constexpr int kSteps = 2;                   ///< In one pass of the loop
 constexpr int kStrips = kSide / kLaneRows;  ///< A strip is the rows that one load of a wave covers.
 constexpr int kLoaded = kStrips / kWaves;   ///< Strips of each operand that a wave loads
 constexpr int kRowTiles = kSide / 2 / 16;   ///< Of a wave's outputs
@@ -41,9 +44,10 @@ TENON_DEVICE Staged load_operands(const LinearProblem& p, int first_m, int first
     const T* weight = static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_n + row, p.n - 1));
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const int k = first_k + 32 * step + 8 * lane_quad();
-      staged.x[i][step] = load(x + k, p.k - k, kAligned);
-      staged.weight[i][step] = load(weight + int64_t{k / 8} * p.weight_chunk_stride(), p.k - k, kAligned);
+      const int k = first_k + kStep<T> * step + kChunk<T> * lane_quad();
+      staged.x[i][step] = load_chunk<false>(x + k, p.k - k, kAligned);
+      staged.weight[i][step] =
+          load_chunk<false>(weight + int64_t{k / kChunk<T>} * p.weight_chunk_stride(), p.k - k, kAligned);
     }
   }
   return staged;
@@ -58,11 +62,17 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
   const int first_n = place.column * kSide;
   const int x_strip = wave_index() % 2 * (kStrips / 2);
   const int weight_strip = wave_index() / 2 * kColumnTiles;
+  const auto row_of = [&](int i) { return first_m + (x_strip + i) * kLaneRows + lane_row(); };
   await_inputs();
 
   Tile sums[kRowTiles][kColumnTiles] = {};
   Staged staged = load_operands<T, kAligned>(p, first_m, first_n, 0);
-  for (int k = 0; k < p.k; k += 32 * kSteps) {
+  for (int k = 0; k < p.k; k += kStep<T> * kSteps) {
+    float scales[kRowTiles * kRowsPerLane];  // For fp8, whose pass is one block
+    TENON_UNROLL
+    for (int i = 0; i < (kTwoLevels<T> ? kRowTiles * kRowsPerLane : 0); ++i) {
+      scales[i] = x_block_scale(p, row_of(i), k) * weight_block_scale(p, first_n, k);
+    }
     __syncthreads();
     TENON_UNROLL
     for (int i = 0; i < kLoaded * kSteps; ++i) {
@@ -70,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
       weight[i % kSteps][wave_index() * kLoaded + i / kSteps][lane()] = staged.weight[i / kSteps][i % kSteps];
     }
     __syncthreads();
-    staged = load_operands<T, kAligned>(p, first_m, first_n, k + 32 * kSteps);
+    staged = load_operands<T, kAligned>(p, first_m, first_n, k + kStep<T> * kSteps);
 
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -83,20 +93,26 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i) rows[i] = x[step][x_strip + r * kRowsPerLane + i][lane()];
         TENON_UNROLL
-        for (int c = 0; c < kColumnTiles; ++c) mma<T>(sums[r][c], rows, columns[c]);
+        for (int c = 0; c < kColumnTiles; ++c) {
+          multiply_step<T>(sums[r][c], rows, columns[c],
+                           [&](int i, int /*j*/) { return scales[r * kRowsPerLane + i]; });
+        }
       }
     }
   }
 
+  float row_scales[kRowTiles * kRowsPerLane];
+  TENON_UNROLL
+  for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) row_scales[i] = row_scale<T>(p, row_of(i));
   TENON_UNROLL
   for (int j = 0; j < kColumnTiles * kLaneColumns; ++j) {
     const int c = j / kLaneColumns;
     const int n = first_n + (weight_strip + c) * kLaneRows + kLaneColumns * lane_quad() + j % kLaneColumns;
-    const float bias = bias_at(p, n);
+    const Column<T> column(p, n);
     TENON_UNROLL
     for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
-      write_output(p, first_m + (x_strip + i) * kLaneRows + lane_row(), n,
-                   sums[i / kRowsPerLane][c].v[i % kRowsPerLane][j % kLaneColumns] + bias);
+      const float sum = sums[i / kRowsPerLane][c].v[i % kRowsPerLane][j % kLaneColumns];
+      write_output(p, row_of(i), n, column.result(sum, row_scales[i]));
     }
   }
 }
@@ -104,7 +120,7 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
 }  // namespace
 
 void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+  with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
     launch(p.aligned() ? linear_tiled_kernel<T, true> : linear_tiled_kernel<T, false>,
            {int64_t{ceil_div(p.m, kSide)} * ceil_div(p.n, kSide), kThreads}, where, p);
   });

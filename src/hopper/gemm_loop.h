@@ -1,22 +1,30 @@
 // The main loop of Hopper's matrix products, and the weight layouts that feed it.
 //
-// A stage holds 64 columns of K from both operands. One thread fills stages by TMA, and each consumer
+// A stage holds 128 bytes of K from both operands. One thread fills stages by TMA, and each consumer
 // warpgroup multiplies 64 rows of operand A by all of operand B. A kernel chooses which of x and the weight
 // is A, which tiles a block takes, and what becomes of the sums.
+//
+// TMA sees every operand as 16-bit words, so the loaders are the same for int8 and fp8.
 #pragma once
 
+#include "gpu/linear_operands.h"
 #include "hopper/box.h"
 #include "hopper/pipeline.h"
-#include "ops/problem/gemm.h"
 
 namespace tenon::hopper {
 
-inline constexpr int kStageColumns = kBoxWidth;
+TENON_INLINE int stages_in_k(const ops::LinearProblem& p) { return ceil_div(p.k, 8 * p.chunk); }
+
+/// For x or a plain weight.
+inline TensorMap operand_map(const ops::LinearProblem& p, const ops::Rows& matrix, int rows, int box_rows) {
+  return matrix_map({matrix.data, matrix.outer_stride / p.chunk * 8, 0}, rows, p.k / p.chunk * 8, box_rows);
+}
+TENON_DEVICE Corner operand_corner(int first_row, int step) { return {step * kBoxWidth, first_row}; }
 
 /// An operand's place in stage 0.
 struct Operand {
   Descriptor first;
-  int step_bytes;  ///< To the next 16 of K
+  int step_bytes;  ///< To the next 32 bytes of K
 };
 
 template <int kRows>
@@ -30,12 +38,16 @@ TENON_DEVICE Operand activation_operand(const Box<kRows>& box, int first_row) {
 template <int kRows>
 struct WeightTile {
   static TensorMap map(const ops::LinearProblem& p) {
-    if (!p.shuffled) return matrix_map(p.weight, p.n, p.k, kRows / 2);
+    if (!p.shuffled) return operand_map(p, p.weight, p.n, kRows / 2);
     return tensor_map(p.weight.data,
-                      {{{128, 1, 128}, {p.n / 16, int64_t{16} * p.k, kRows / 16}, {p.k / 8, 128, 4}}}, false);
+                      {{{128, 1, 128},
+                        {p.n / 16, int64_t{128} * (p.weight_k / p.chunk), kRows / 16},
+                        {p.k / p.chunk, 128, 4}}},
+                      false);
   }
-  static TENON_DEVICE Corner corner(const ops::LinearProblem& p, int first_row, int k, int half) {
-    return p.shuffled ? Corner{0, first_row / 16, k / 8 + 4 * half} : Corner{k, first_row + half * kRows / 2};
+  static TENON_DEVICE Corner corner(const ops::LinearProblem& p, int first_row, int step, int half) {
+    return p.shuffled ? Corner{0, first_row / 16, 8 * step + 4 * half}
+                      : operand_corner(first_row + half * kRows / 2, step);
   }
   static TENON_DEVICE void* target(Box<kRows>& box, int half) { return box.pieces[half * kRows / 2]; }
   static TENON_DEVICE Operand operand(const ops::LinearProblem& p, const Box<kRows>& box, int first_row) {
@@ -50,33 +62,70 @@ struct Stage {
   Box<kWeightRows> weight;
 };
 
-/// Sets `sums` to the product over the next `steps` (at least 1) stages, and moves `count` past them. With
-/// `paired`, both blocks of the cluster write to each stage. A stage is released one step late, so the tensor
-/// cores always have work queued; meanwhile(step) runs under that work.
-template <class T, int kStageBytes, int kStages, int kTiles, class Meanwhile>
-TENON_DEVICE void multiply(Tile (&sums)[kTiles], Operand a, Operand b, Pipeline<kStages>& pipeline,
-                           uint32_t& count, int steps, bool paired, Meanwhile meanwhile) {
-  const auto release = [&](uint32_t stage) {
-    paired ? pipeline.release_to_pair(stage) : pipeline.release(stage);
-  };
-  for (int step = 0; step < steps; ++step, ++count) {
+/// A consumer warpgroup's side of the pipeline. With `paired`, both blocks of the cluster write to each
+/// stage.
+template <class T, int kStageBytes, int kStages>
+struct Multiplier {
+  Operand a, b;
+  Pipeline<kStages>& pipeline;
+  bool paired;
+  uint32_t count = 0;
+
+  /// Sets `sums` to the product over the next `steps` (at least 1) stages; meanwhile(step) runs under the
+  /// tensor cores' work. For fp8, scales(step) loads a step's block scales, as a function of (row, tile,
+  /// column).
+  template <int kTiles, class Scales, class Meanwhile>
+  TENON_DEVICE void multiply(Tile (&sums)[kTiles], int steps, Scales scales, Meanwhile meanwhile) {
+    if constexpr (kTwoLevels<T>) {
+      // fp8 products keep about 14 bits, so each stage is summed apart and added in fp32, while the other
+      // warpgroup has the tensor cores.
+      Tile part[kTiles];
+      each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
+      auto scale = scales(0);
+      for (int step = 0; step < steps; ++step) {
+        start(part, false);
+        const auto next = scales(step + 1);
+        meanwhile(step);
+        finish(part);
+        each_sum(sums, [&](float& sum, int i, int t, int j) { sum += part[t].v[i][j] * scale(i, t, j); });
+        scale = next;
+      }
+    } else {
+      // A stage is released one step late, so the tensor cores always have work queued.
+      for (int step = 0; step < steps; ++step) {
+        start(sums, step > 0);
+        await_products<1>();
+        if (step > 0) release(count - 2);
+        meanwhile(step);
+      }
+      finish(sums);
+    }
+  }
+
+  template <int kTiles>
+  TENON_DEVICE void start(Tile (&d)[kTiles], bool accumulate) {
     const int stage = static_cast<int>(count % kStages) * kStageBytes;
-    pipeline.wait(count);
-    pin(sums);
+    pipeline.wait(count++);
+    pin<T>(d);
     begin_products();
     TENON_UNROLL
-    for (int i = 0; i < kStageColumns / 16; ++i) {
-      wgmma<T>(sums, a.first + (stage + i * a.step_bytes), b.first + (stage + i * b.step_bytes),
-               step + i > 0);
+    for (int i = 0; i < 4; ++i) {
+      wgmma<T>(d, a.first + (stage + i * a.step_bytes), b.first + (stage + i * b.step_bytes),
+               accumulate || i > 0);
     }
     commit_products();
-    await_products<1>();
-    if (step > 0) release(count - 1);
-    meanwhile(step);
   }
-  await_products<0>();
-  pin(sums);
-  release(count - 1);
-}
+
+  template <int kTiles>
+  TENON_DEVICE void finish(Tile (&d)[kTiles]) {
+    await_products<0>();
+    pin<T>(d);
+    release(count - 1);
+  }
+
+  TENON_DEVICE void release(uint32_t stage) {
+    paired ? pipeline.release_to_pair(stage) : pipeline.release(stage);
+  }
+};
 
 }  // namespace tenon::hopper

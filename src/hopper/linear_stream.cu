@@ -2,7 +2,9 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
-// The operands swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its narrow
+// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
+//
+// They swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its narrow
 // one. Stages fill less than half of shared memory, so that two blocks fit, or one beside the next kernel's.
 //
 // One thread loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
@@ -49,13 +51,12 @@ struct Part {
   TENON_DEVICE Part(const Parameters& a, int tokens) : rank(static_cast<int>(blockIdx.x) % a.splits) {
     const int tile = static_cast<int>(blockIdx.x) / a.splits;
     const int token_tiles = ceil_div(a.p.m, tokens);
-    const int all_steps = ceil_div(a.p.k, kStageColumns);
+    const int all_steps = stages_in_k(a.p);
     first_m = tile % token_tiles * tokens;
     first_n = tile / token_tiles * kRows;
     first_step = all_steps * rank / a.splits;
     steps = all_steps * (rank + 1) / a.splits - first_step;
   }
-  TENON_DEVICE int k(int step) const { return (first_step + step) * kStageColumns; }
 };
 
 template <int kTokens>
@@ -66,19 +67,37 @@ TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<kTokens>
     full.arrive_expecting(sizeof(stage));
     for (int half = 0; half < 2; ++half) {
       load_box(Weight::target(stage.weight, half), a.weight,
-               Weight::corner(a.p, part.first_n, part.k(step), half), full);
+               Weight::corner(a.p, part.first_n, part.first_step + step, half), full);
     }
-    load_box(&stage.x, a.x, {part.k(step), part.first_m}, full);
+    load_box(&stage.x, a.x, operand_corner(part.first_m, part.first_step + step), full);
   }
 }
 
+/// A block's rows of the weight share one scale.
+template <int kTokens>
+struct BlockScales {
+  float weight, tokens[kTokens / 4];
+
+  TENON_DEVICE BlockScales(const LinearProblem& p, const Part& part, int step) {
+    const int k = (part.first_step + step) * ops::kScaleBlock;
+    weight = weight_block_scale(p, part.first_n, k);
+    TENON_UNROLL
+    for (int c = 0; c < kTokens / 4; ++c)
+      tokens[c] = x_block_scale(p, part.first_m + c / 2 * 8 + 2 * lane_quad() + c % 2, k);
+  }
+  TENON_DEVICE float operator()(int /*row*/, int tile, int column) const {
+    return weight * tokens[2 * tile + column];
+  }
+};
+
 template <class T, int kTokens>
 TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<kTokens>& shared, int warp) {
+  Multiplier<T, sizeof(shared.stages[0]), Shared<kTokens>::kStages> multiplier{
+      Weight::operand(a.p, shared.stages[0].weight, warp / 4 * 64), activation_operand(shared.stages[0].x, 0),
+      shared.pipeline, false};
   Tile sums[kTokens / 8] = {};
-  uint32_t count = 0;
-  multiply<T, sizeof(shared.stages[0])>(sums, Weight::operand(a.p, shared.stages[0].weight, warp / 4 * 64),
-                                        activation_operand(shared.stages[0].x, 0), shared.pipeline, count,
-                                        part.steps, false, [](int /*step*/) {});
+  multiplier.multiply(
+      sums, part.steps, [&](int step) { return BlockScales<kTokens>(a.p, part, step); }, [](int /*step*/) {});
   named_wait(1, kConsumerWarps * kWave);  // The sums take the place of the stages.
   TENON_UNROLL
   for (int c = 0; c < kTokens / 4; ++c) {
@@ -91,11 +110,11 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<kTokens>
 }
 
 /// The cluster's warps take the tokens in turn, each lane four outputs.
-template <int kTokens>
+template <class T, int kTokens>
 TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<kTokens>& shared,
                                    int warp) {
   const int n = part.first_n + 4 * lane();
-  const Four bias = {bias_at(a.p, n), bias_at(a.p, n + 1), bias_at(a.p, n + 2), bias_at(a.p, n + 3)};
+  const Column<T> columns[4] = {{a.p, n}, {a.p, n + 1}, {a.p, n + 2}, {a.p, n + 3}};
   const int tokens = smaller(kTokens, a.p.m - part.first_m);
   for (int token = warp * a.splits + part.rank; token < tokens; token += kThreads / kWave * a.splits) {
     Four parts[kMaxSplits] = {};
@@ -103,15 +122,19 @@ TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const 
     for (int rank = 0; rank < kMaxSplits; ++rank) {
       if (rank < a.splits) parts[rank] = load_from_block(&shared.sums[token][4 * lane()], rank);
     }
-    Four sum = bias;
+    Four sum = {};
     TENON_UNROLL
-    for (int i = 0; i < 4 * kMaxSplits; ++i) sum.v[i % 4] += parts[i / 4].v[i % 4];
+    for (int i = 0; i < 4 * kMaxSplits; ++i) sum.v[i % 4] = add_sums<T>(sum.v[i % 4], parts[i / 4].v[i % 4]);
+    const float scale = row_scale<T>(a.p, part.first_m + token);
+    TENON_UNROLL
+    for (int e = 0; e < 4; ++e) sum.v[e] = columns[e].result(sum.v[e], scale);
     write_four_outputs(a.p, part.first_m + token, n, sum.v);
   }
 }
 
 template <class T, int kTokens>
-__global__ void __launch_bounds__(kThreads, 2) linear_stream_kernel(const __grid_constant__ Parameters a) {
+__global__ void __launch_bounds__(kThreads, kTwoLevels<T>&& kTokens > 32 ? 1 : 2)
+    linear_stream_kernel(const __grid_constant__ Parameters a) {
   auto& shared = shared_memory<Shared<kTokens>>();
   const Part part(a, kTokens);
   const int warp = uniform(wave_index());
@@ -121,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 2) linear_stream_kernel(const __grid
     shared.pipeline.init(kConsumerWarps);
     Barrier::publish_inits();
     for (int i = 0; i < 2 * smaller(kEarlySteps, part.steps) && block_index() < a.early_blocks; ++i) {
-      prefetch_box(a.weight, Weight::corner(a.p, part.first_n, part.k(i / 2), i % 2));
+      prefetch_box(a.weight, Weight::corner(a.p, part.first_n, part.first_step + i / 2, i % 2));
     }
   }
   __syncthreads();
@@ -129,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, 2) linear_stream_kernel(const __grid
   if (loader) produce(a, part, shared);
   if (warp < kConsumerWarps) consume<T>(a, part, shared, warp);
   cluster_sync();
-  add_up_and_write(a, part, shared, warp);
+  add_up_and_write<T>(a, part, shared, warp);
   cluster_sync();  // The other blocks may still be reading this one's sums.
 }
 
@@ -138,9 +161,8 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   const int units = where.device->units;
   const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
   int splits = 1;
-  while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && p.k >= 4 * splits * kStageColumns)
-    splits *= 2;
-  const Parameters a{matrix_map(p.x, p.m, p.k, kTokens), Weight::map(p), p, splits, 2 * units};
+  while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && stages_in_k(p) >= 4 * splits) splits *= 2;
+  const Parameters a{operand_map(p, p.x, p.m, kTokens), Weight::map(p), p, splits, 2 * units};
   launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<kTokens>), splits}, where,
          a);
 }
@@ -148,11 +170,11 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
 }  // namespace
 
 void linear_stream(const LinearProblem& p, const ops::Launch& where) {
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+  with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
     if (p.m <= 16) return launch_stream<T, 16>(p, where);
     if (p.m <= 32) return launch_stream<T, 32>(p, where);
     if (p.m <= 64) return launch_stream<T, 64>(p, where);
-    return launch_stream<T, 128>(p, where);
+    return launch_stream<T, kTwoLevels<T> ? 64 : 128>(p, where);
   });
 }
 

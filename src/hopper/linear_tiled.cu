@@ -2,6 +2,8 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
+// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
+//
 // x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds four to six stages,
 // and 128 columns of the output on their way out.
 //
@@ -58,18 +60,19 @@ TENON_DEVICE void produce(const Parameters& a, Shared<kWidth>& shared) {
   using Weight = WeightTile<kWidth>;
   uint32_t count = 0;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    for (int k = 0; k < a.p.k; k += kStageColumns, ++count) {
+    for (int step = 0; step < stages_in_k(a.p); ++step, ++count) {
       Barrier& full = shared.pipeline.acquire(count);
       auto& stage = shared.stages[count];
       full.arrive_expecting(sizeof(stage));
-      load_box(&stage.x, a.x, {k, first_m}, full);
+      load_box(&stage.x, a.x, operand_corner(first_m, step), full);
       if (a.pair == 2) {
         const int half = static_cast<int>(blockIdx.x % 2);
-        load_box_to_pair(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half),
-                         full);
+        load_box_to_pair(Weight::target(stage.weight, half), a.weight,
+                         Weight::corner(a.p, first_n, step, half), full);
       } else {
         for (int half = 0; half < 2; ++half) {
-          load_box(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, k, half), full);
+          load_box(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, step, half),
+                   full);
         }
       }
     }
@@ -84,20 +87,9 @@ class Sender {
  public:
   TENON_DEVICE Sender(const Parameters& a, Box<16> (&boxes)[kOutBoxes]) : a_(a), boxes_(boxes) {}
 
-  TENON_DEVICE void send(Tile (&sums)[kTiles], int first_m, int first_n) {
-    if (a_.p.bias != nullptr) {
-      TENON_UNROLL
-      for (int c = 0; c < 2 * kTiles; ++c) {
-        const float bias = bias_at(a_.p, first_n + c / 2 * 8 + 2 * lane_quad() + c % 2);
-        sums[c / 2].v[0][c % 2] += bias;
-        sums[c / 2].v[1][c % 2] += bias;
-      }
-    }
-    TENON_UNROLL
-    for (int i = 0; i < 4 * kBoxes; ++i) {
-      const int tile = first_tile(i / 4) + i % 4 * 2;
-      packed_[i / 4][i % 4] = pack_tiles<T>(sums[tile], sums[tile + 1]);
-    }
+  TENON_DEVICE void send(const Tile (&results)[kTiles], int first_m, int first_n) {
+    const bool bf16 = sizeof(T) == 2 ? std::is_same_v<T, Bf16> : a_.p.out_dtype == DType::BF16;
+    bf16 ? pack<Bf16>(results) : pack<F16>(results);
     corner_ = {first_n, first_m};
     send_boxes<0, kOutBoxes>();
     keeps_some_ = kBoxes > kOutBoxes;
@@ -113,6 +105,15 @@ class Sender {
   static_assert(kBoxes >= kOutBoxes && kBoxes <= 2 * kOutBoxes);
 
   static TENON_DEVICE int first_tile(int box) { return smaller(8 * box, kTiles - 8); }
+
+  template <class Out>
+  TENON_DEVICE void pack(const Tile (&results)[kTiles]) {
+    TENON_UNROLL
+    for (int i = 0; i < 4 * kBoxes; ++i) {
+      const int tile = first_tile(i / 4) + i % 4 * 2;
+      packed_[i / 4][i % 4] = pack_tiles<Out>(results[tile], results[tile + 1]);
+    }
+  }
 
   template <int kFirst, int kEnd>
   TENON_DEVICE void send_boxes() {
@@ -154,26 +155,51 @@ TENON_DEVICE void write_rows(const LinearProblem& p, const Tile (&sums)[kTiles],
     wave_sync();
     if (lane() >= 8 * (kTiles - first)) continue;
     const int n = first_n + 8 * first + lane();
-    const float bias = bias_at(p, n);
     TENON_NO_UNROLL
-    for (int row = 0; row < 16; ++row)
-      write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8] + bias);
+    for (int row = 0; row < 16; ++row) write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8]);
   }
 }
 
+/// Turns a warp's sums into results.
+template <class T, int kTiles>
+TENON_DEVICE void scale_and_add_bias(const LinearProblem& p, Tile (&sums)[kTiles], int own_m, int first_n) {
+  if (p.bias == nullptr && (sizeof(T) == 2 || (kTwoLevels<T> && p.block_scales))) return;
+  const float scales[2] = {row_scale<T>(p, own_m), row_scale<T>(p, own_m + 8)};
+  TENON_UNROLL
+  for (int c = 0; c < 2 * kTiles; ++c) {
+    const Column<T> column(p, first_n + c / 2 * 8 + 2 * lane_quad() + c % 2);
+    TENON_UNROLL
+    for (int i = 0; i < 2; ++i) sums[c / 2].v[i][c % 2] = column.result(sums[c / 2].v[i][c % 2], scales[i]);
+  }
+}
+
+/// An fp8 tile lies within one block of the weight's rows.
+struct BlockScales {
+  float weight, rows[2];
+  TENON_DEVICE float operator()(int i, int /*tile*/, int /*column*/) const { return weight * rows[i]; }
+};
+
 template <class T, int kWidth>
 TENON_DEVICE void consume(const Parameters& a, Shared<kWidth>& shared, int warp) {
-  const Operand x = activation_operand(shared.stages[0].x, warp / 4 * 64);
-  const Operand weight = WeightTile<kWidth>::operand(a.p, shared.stages[0].weight, 0);
-  uint32_t stages = 0;
-  const int steps = ceil_div(a.p.k, kStageColumns);
+  static_assert(!kTwoLevels<T> || kWidth == ops::kScaleBlock);
+  Multiplier<T, sizeof(shared.stages[0]), Shared<kWidth>::kStages> multiplier{
+      activation_operand(shared.stages[0].x, warp / 4 * 64),
+      WeightTile<kWidth>::operand(a.p, shared.stages[0].weight, 0), shared.pipeline, a.pair == 2};
+  const int steps = stages_in_k(a.p);
   Tile sums[kWidth / 8] = {};
   Sender<T, kWidth / 8> sender(a, shared.out[warp]);
+  const auto send_midway = [&](int step) {
+    if (step == steps / 2) sender.send_kept();
+  };
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    multiply<T, sizeof(shared.stages[0])>(sums, x, weight, shared.pipeline, stages, steps, a.pair == 2,
-                                          [&](int step) {
-                                            if (step == steps / 2) sender.send_kept();
-                                          });
+    const int own_m = first_m + 16 * warp + lane_row();
+    const auto scales = [&](int step) {
+      const int k = step * ops::kScaleBlock;
+      return BlockScales{weight_block_scale(a.p, first_n, k),
+                         {x_block_scale(a.p, own_m, k), x_block_scale(a.p, own_m + 8, k)}};
+    };
+    multiplier.multiply(sums, steps, scales, send_midway);
+    scale_and_add_bias<T>(a.p, sums, own_m, first_n);
     if (a.out_by_tma) {
       sender.send(sums, first_m + 16 * warp, first_n);
     } else {
@@ -221,8 +247,9 @@ struct Shape {
 
 template <class T, int kWidth>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
-  Parameters a{matrix_map(p.x, p.m, p.k, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false};
-  a.out_by_tma = p.out_dtype == p.dtype && p.n % 8 == 0 && p.out.aligned(2);
+  Parameters a{operand_map(p, p.x, p.m, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false};
+  a.out_by_tma = (sizeof(T) == 2 ? p.out_dtype == p.dtype : p.out_dtype != DType::F32) && p.n % 8 == 0 &&
+                 p.out.aligned(2);
   if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);
   const int64_t blocks = smaller<int64_t>(shape.tiles(p), where.device->units / shape.pair * shape.pair);
   launch(linear_tiled_kernel<T, kWidth>, {blocks, 3 * kWarpgroup, sizeof(Shared<kWidth>), shape.pair}, where,
@@ -232,13 +259,17 @@ void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where)
 }  // namespace
 
 void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
-  Shape best{256, 2};
-  for (const Shape shape : {Shape{256, 1}, {176, 2}, {176, 1}, {128, 2}, {128, 1}}) {
-    if (shape.cost(p, where.device->units) < best.cost(p, where.device->units)) best = shape;
-  }
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (best.width == 256) return launch_tiled<T, 256>(p, best, where);
-    if (best.width == 176) return launch_tiled<T, 176>(p, best, where);
+  with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
+    constexpr int kWidest = kTwoLevels<T> ? 128 : 256;  // Two levels of sums take twice the registers.
+    Shape best{kWidest, 2};
+    for (const Shape shape : {Shape{256, 1}, {176, 2}, {176, 1}, {128, 2}, {128, 1}}) {
+      if (shape.width <= kWidest && shape.cost(p, where.device->units) < best.cost(p, where.device->units))
+        best = shape;
+    }
+    if constexpr (kWidest == 256) {
+      if (best.width == 256) return launch_tiled<T, 256>(p, best, where);
+      if (best.width == 176) return launch_tiled<T, 176>(p, best, where);
+    }
     return launch_tiled<T, 128>(p, best, where);
   });
 }

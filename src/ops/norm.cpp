@@ -33,11 +33,11 @@ NormProblem norm_problem(Call& call, const Argument& x, const Argument& out, con
 namespace {
 
 template <class Args>
-NormProblem norm_problem(Call& call, const Args& args) {
+NormProblem problem_of(Call& call, const Args& args) {
   const Argument x =
       call.input("x", args.x).type({DType::BF16, DType::F16, DType::F32}).rank(1, Tensor::kMaxRank);
   const Argument out = call.output("out", args.out, kRequired, {&args.x, &args.residual});
-  return ops::norm_problem(call, x, out, args.weight, args.residual, args.residual_out, args.eps);
+  return norm_problem(call, x, out, args.weight, args.residual, args.residual_out, args.eps);
 }
 
 }  // namespace
@@ -45,7 +45,7 @@ NormProblem norm_problem(Call& call, const Args& args) {
 
 Status rms_norm(const RmsNormArgs& args, const Context& context) {
   return ops::Call::guard("rms_norm", context, [&](ops::Call& call) {
-    ops::NormProblem p = ops::norm_problem(call, args);
+    ops::NormProblem p = ops::problem_of(call, args);
     ops::require_finite("weight_offset", args.weight_offset);
     p.weight_offset = args.weight_offset;
     p.round_steps = args.round_steps;
@@ -55,7 +55,7 @@ Status rms_norm(const RmsNormArgs& args, const Context& context) {
 
 Status layer_norm(const LayerNormArgs& args, const Context& context) {
   return ops::Call::guard("layer_norm", context, [&](ops::Call& call) {
-    ops::NormProblem p = ops::norm_problem(call, args);
+    ops::NormProblem p = ops::problem_of(call, args);
     p.bias = ops::column_vector(call, "bias", args.bias, p);
     p.x_bias = ops::column_vector(call, "x_bias", args.x_bias, p);
     p.centre = true;

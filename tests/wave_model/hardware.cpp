@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -49,15 +50,15 @@ struct Cell {
   int row, column;
 };
 
-/// D = A B + C for A [16 x 16] and B [16 x kColumns]. Layout gives the cell of each lane's element e.
-template <class Layout>
-void multiply(void* const* operands) {
+/// D = A B + C for A [16 x 16] and B [16 x kColumns]. Layout gives the cell of each lane's element e, and
+/// value(bits) is what its 16 bits stand for.
+template <class Layout, class Value>
+void multiply(void* const* operands, Value value) {
   float a[16][16];
   float b[16][Layout::kColumns];
   const auto lane = [&](int l) { return static_cast<MatrixOperands*>(operands[l]); };
-  const float* table = values(lane(0)->format).data();
   const auto element = [&](const std::uint32_t* words, int e) {
-    return table[words[e / 2] >> (e % 2 * 16) & 0xffff];
+    return value(words[e / 2] >> (e % 2 * 16) & 0xffff);
   };
   for (int l = 0; l < Layout::kLanes; ++l) {
     for (int e = 0; e < 256 / Layout::kLanes; ++e)
@@ -71,7 +72,29 @@ void multiply(void* const* operands) {
     }
   }
   for (int l = 0; l < Layout::kLanes; ++l) {
-    for (int e = 0; e < 4; ++e) lane(l)->c[e] += product[Layout::c(l, e).row][Layout::c(l, e).column];
+    for (int e = 0; e < 4; ++e) {
+      const float term = product[Layout::c(l, e).row][Layout::c(l, e).column];
+      float& sum = lane(l)->c[e];
+      sum = lane(l)->format == Format::I8
+                ? std::bit_cast<float>(std::bit_cast<int>(sum) + static_cast<int>(term))
+                : sum + term;
+    }
+  }
+}
+
+template <class Layout>
+void multiply(void* const* operands) {
+  const Format format = static_cast<MatrixOperands*>(operands[0])->format;
+  const float* table = format == Format::I8 ? nullptr : values(format).data();
+  if (format == Format::Bf16 || format == Format::F16) {
+    multiply<Layout>(operands, [&](std::uint32_t bits) { return table[bits]; });
+    return;
+  }
+  for (const int shift : {0, 8}) {
+    multiply<Layout>(operands, [&](std::uint32_t bits) {
+      return table != nullptr ? table[bits >> shift & 0xff]
+                              : static_cast<float>(static_cast<std::int8_t>(bits >> shift));
+    });
   }
 }
 

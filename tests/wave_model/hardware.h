@@ -6,8 +6,9 @@
 
 namespace tenon::model {
 
-enum class Format : std::uint8_t { Bf16, F16, E4m3fn, E4m3fnuz };
+enum class Format : std::uint8_t { Bf16, F16, E4m3fn, E4m3fnuz, I8 };
 
+// Not for I8.
 float decode(Format format, std::uint32_t bits);
 /// Rounds to nearest even. Overflow gives infinity, or NaN in a format that has none.
 std::uint32_t encode(Format format, float value);
@@ -22,7 +23,8 @@ void shuffle(void* const* operands, int lanes);
 void vote_any(void* const* operands, int lanes);
 void wave_barrier(void* const* operands, int lanes);
 
-/// A lane's registers: 16-bit elements two to a word, the low half first.
+/// A lane's registers: 16-bit elements two to a word, the low half first. The instructions for 8-bit
+/// elements have twice the K, with columns 2k and 2k + 1 where these have column k; I8 sums in int32.
 struct MatrixOperands {
   Format format;
   const std::uint32_t* a;

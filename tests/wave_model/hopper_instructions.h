@@ -77,7 +77,7 @@ inline void store_box(const void* source, const TensorMap& map, Corner c) {
 }
 using model::await_stores;
 
-template <int kTiles>
+template <class T = float, int kTiles>
 void pin(Tile (& /*d*/)[kTiles]) {}
 inline void begin_products() { wave_sync(); }
 using model::commit_products;

@@ -28,6 +28,11 @@ namespace tenon::gpu {
 template <class T>
 inline constexpr model::Format kFormat = std::is_same_v<T, Bf16> ? model::Format::Bf16 : model::Format::F16;
 
+template <>
+inline constexpr model::Format kFormat<Fp8> = model::Format::E4m3fn;
+template <>
+inline constexpr model::Format kFormat<I8> = model::Format::I8;
+
 inline void wave_sync() { model::execute(model::wave_barrier, nullptr); }
 inline bool any_lane(bool condition) {
   model::execute(model::vote_any, &condition);
@@ -88,6 +93,8 @@ void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
   model::execute(model::mfma_16x16x16, &operands);
 }
 
+inline void mfma_16x16x32_i8(float (&c)[4], Words<2> a, Words<2> b) { mfma_16x16x16<I8>(c, a, b); }
+
 }  // namespace cdna
 
 #else
@@ -126,6 +133,8 @@ void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
   model::MatrixOperands operands{kFormat<T>, a.word, b.word, reinterpret_cast<float*>(c)};
   model::execute(model::mma_m16n8k16, &operands);
 }
+
+inline void mma_m16n8k32_s8(float (&c)[2][2], Words<4> a, Words<2> b) { mma_m16n8k16<I8>(c, a, b); }
 
 }  // namespace ptx
 

@@ -13,6 +13,8 @@
 // So an operand is one 16-byte load from a row-major matrix, and a lane's results lie in the rows that it
 // supplies to X: one product feeds the next without crossing lanes.
 //
+// mma<I8> takes 16 elements from each Pack, so 64 of K, and its tile holds the bits of int32 sums.
+//
 // Launch order. A kernel may start before its predecessor in the stream has finished. It must call
 // await_inputs() before it touches global memory; prefetch() is allowed earlier.
 #pragma once

@@ -19,6 +19,10 @@ struct Fp8 {
   std::uint8_t bits;
 };
 
+struct I8 {
+  std::uint8_t bits;
+};
+
 template <int kWords>
 struct alignas(kWords >= 4 ? 16 : 4 * kWords) Words {
   uint32_t word[kWords];

@@ -139,15 +139,6 @@ class Panels {
     }
   }
 
-  static TENON_DEVICE Pack widen(const Raw<Stored>& raw) {
-    if constexpr (std::is_same_v<Stored, Fp8>) {
-      return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0),
-              widen_fp8(raw.word[1], 1)};
-    } else {
-      return raw;
-    }
-  }
-
   /// Element e of a, below element e of b, widened.
   static TENON_DEVICE uint32_t join(const Raw<Stored>& a, const Raw<Stored>& b, int e) {
     if constexpr (std::is_same_v<Stored, Fp8>) {

@@ -32,19 +32,6 @@ struct QueryRows {
   }
 };
 
-/// Calls visit(score, row, tile, column) for each of a lane's scores.
-template <int kTiles, class Visit>
-TENON_DEVICE void each_score(Tile (&scores)[kTiles], Visit visit) {
-  TENON_UNROLL
-  for (int t = 0; t < kTiles; ++t) {
-    TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      TENON_UNROLL
-      for (int j = 0; j < kLaneColumns; ++j) visit(scores[t].v[i][j], i, t, j);
-    }
-  }
-}
-
 // Below, the key of a lane's score is first_key + key_offset(tile, column), and the offsets are constants.
 
 /// Turns dot products into logits: scale, soft cap and ALiBi.
@@ -54,14 +41,14 @@ TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, c
   if (p.soft_cap > 0) {
     const float inner = 2 * kLog2E * fast_reciprocal(p.soft_cap);
     const float cap = p.soft_cap * kLog2E;
-    each_score(scores, [&](float& z, int i, int, int) {
+    each_sum(scores, [&](float& z, int i, int, int) {
       z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * (rows.scale[i] * inner)) + 1);  // cap * tanh
     });
   } else {
-    each_score(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
+    each_sum(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
   }
   if (p.alibi_slopes != nullptr) {
-    each_score(scores, [&](float& z, int i, int t, int j) {
+    each_sum(scores, [&](float& z, int i, int t, int j) {
       const auto distance = static_cast<float>(rows.position[i] - first_key);
       z -= rows.slope[i] * fabsf(distance - static_cast<float>(key_offset(t, j)));
     });
@@ -71,7 +58,7 @@ TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, c
 template <int kTiles, class KeyOffset>
 TENON_DEVICE void mask(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, int keys,
                        int first_key, KeyOffset key_offset) {
-  each_score(scores, [&](float& z, int i, int t, int j) {
+  each_sum(scores, [&](float& z, int i, int t, int j) {
     const int lowest = rows.position[i] - p.window_left - first_key;
     const int highest = smaller(rows.position[i] + p.window_right, keys - 1) - first_key;
     z = key_offset(t, j) < lowest ? -INFINITY : z;
@@ -127,8 +114,8 @@ struct Softmax {
   TENON_DEVICE void step(Tile (&scores)[kTiles], float scale = 1) {
     float largest[kRowsPerLane] = {};
     float base[kRowsPerLane];
-    each_score(scores,
-               [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
+    each_sum(scores,
+             [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const float new_top = fmaxf(top[i], row_max(largest[i]) * scale);
@@ -137,7 +124,7 @@ struct Softmax {
       top[i] = new_top;
       sum[i] *= shrink[i];
     }
-    each_score(scores, [&](float& z, int i, int, int) {
+    each_sum(scores, [&](float& z, int i, int, int) {
       z = fast_exp2(z * scale - base[i]);
       sum[i] += z;
     });
@@ -154,7 +141,7 @@ struct Softmax {
   /// Brings a weighted sum from before the last step into line with the new weights.
   template <int kTiles>
   TENON_DEVICE void rescale(Tile (&sums)[kTiles]) const {
-    each_score(sums, [&](float& value, int i, int, int) { value *= shrink[i]; });
+    each_sum(sums, [&](float& value, int i, int, int) { value *= shrink[i]; });
   }
 };
 

@@ -1,4 +1,4 @@
-// Warpgroup matrix products. Four warps compute 64 x N outputs over 16 columns of K, asynchronously. Each
+// Warpgroup matrix products. Four warps compute 64 x N outputs over 32 bytes of K, asynchronously. Each
 // warp holds 16 rows as N / 8 Tiles, laid out like those of gpu::mma.
 #pragma once
 
@@ -8,12 +8,16 @@ namespace tenon::hopper {
 
 /// Keeps the compiler from moving uses of the tiles across this point; it cannot see that wgmma is
 /// asynchronous.
-template <int kTiles>
+template <class T = float, int kTiles>
 TENON_DEVICE void pin(Tile (&d)[kTiles]) {
   TENON_UNROLL
-  for (int t = 0; t < kTiles; ++t) {
-    asm volatile(""
-                 : "+f"(d[t].v[0][0]), "+f"(d[t].v[0][1]), "+f"(d[t].v[1][0]), "+f"(d[t].v[1][1])::"memory");
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    float& sum = d[i / 4].v[i / 2 % 2][i % 2];
+    if constexpr (std::is_same_v<T, I8>) {
+      asm volatile("" : "+r"(reinterpret_cast<int&>(sum))::"memory");
+    } else {
+      asm volatile("" : "+f"(sum)::"memory");
+    }
   }
 }
 
@@ -43,29 +47,36 @@ TENON_DEVICE void await_products() {
 #define TENON_R224 TENON_R208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define TENON_R240 TENON_R224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define TENON_R256 TENON_R240 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define TENON_D8(i) "+f"(d[i].v[0][0]), "+f"(d[i].v[0][1]), "+f"(d[i].v[1][0]), "+f"(d[i].v[1][1])
-#define TENON_D16(i) TENON_D8(i), TENON_D8((i) + 1)
-#define TENON_D32(i) TENON_D16(i), TENON_D16((i) + 2)
-#define TENON_D64(i) TENON_D32(i), TENON_D32((i) + 4)
-#define TENON_D128(i) TENON_D64(i), TENON_D64((i) + 8)
-#define TENON_D176(i) TENON_D128(i), TENON_D32((i) + 16), TENON_D16((i) + 20)
-#define TENON_D256(i) TENON_D128(i), TENON_D128((i) + 16)
+#define TENON_FLOAT(x) "+f"(x)
+#define TENON_INT(x) "+r"(reinterpret_cast<int&>(x))
+#define TENON_D8(B, i) B(d[i].v[0][0]), B(d[i].v[0][1]), B(d[i].v[1][0]), B(d[i].v[1][1])
+#define TENON_D16(B, i) TENON_D8(B, i), TENON_D8(B, (i) + 1)
+#define TENON_D32(B, i) TENON_D16(B, i), TENON_D16(B, (i) + 2)
+#define TENON_D64(B, i) TENON_D32(B, i), TENON_D32(B, (i) + 4)
+#define TENON_D128(B, i) TENON_D64(B, i), TENON_D64(B, (i) + 8)
+#define TENON_D176(B, i) TENON_D128(B, i), TENON_D32(B, (i) + 16), TENON_D16(B, (i) + 20)
+#define TENON_D256(B, i) TENON_D128(B, i), TENON_D128(B, (i) + 16)
 
-#define TENON_WGMMA_OF(type, n, flag, operands, transposes, ...)                               \
-  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag                                    \
-               ", 0;\n"                                                                        \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" TENON_R##n \
-               "}, " operands ", add, 1, 1, " transposes ";\n}"                                \
-               : TENON_D##n(0)                                                                 \
+#define TENON_WGMMA_OF(types, bind, n, flag, operands, options, ...)                                       \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag                                                \
+               ", 0;\n"                                                                                    \
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" TENON_R##n "}, " operands ", add" options \
+                                                                            ";\n}"                         \
+               : TENON_D##n(bind, 0)                                                                       \
                : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
-#define TENON_WGMMA(n, ...)                                     \
-  if constexpr (8 * kTiles == (n) && std::is_same_v<T, Bf16>) { \
-    TENON_WGMMA_OF("bf16", n, __VA_ARGS__);                     \
-  } else if constexpr (8 * kTiles == (n)) {                     \
-    TENON_WGMMA_OF("f16", n, __VA_ARGS__);                      \
+#define TENON_WGMMA(n, flag, operands, transposes, ...)                                                      \
+  if constexpr (8 * kTiles != (n)) {                                                                         \
+  } else if constexpr (std::is_same_v<T, Bf16>) {                                                            \
+    TENON_WGMMA_OF("k16.f32.bf16.bf16", TENON_FLOAT, n, flag, operands, ", 1, 1, " transposes, __VA_ARGS__); \
+  } else if constexpr (std::is_same_v<T, F16>) {                                                             \
+    TENON_WGMMA_OF("k16.f32.f16.f16", TENON_FLOAT, n, flag, operands, ", 1, 1, " transposes, __VA_ARGS__);   \
+  } else if constexpr (std::is_same_v<T, Fp8>) {                                                             \
+    TENON_WGMMA_OF("k32.f32.e4m3.e4m3", TENON_FLOAT, n, flag, operands, ", 1, 1", __VA_ARGS__);              \
+  } else {                                                                                                   \
+    TENON_WGMMA_OF("k32.s32.s8.s8", TENON_INT, n, flag, operands, "", __VA_ARGS__);                          \
   }
 
-/// d = (d if `accumulate`) + a b^T, with K along the rows of both.
+/// d = (d if `accumulate`) + a b^T, with K along the rows of both. For I8, d holds the bits of int32 sums.
 template <class T, int kTiles>
 TENON_DEVICE void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
   static_assert(kTiles == 2 || kTiles == 4 || kTiles == 8 || kTiles == 16 || kTiles == 22 || kTiles == 32);

@@ -92,5 +92,13 @@ TENON_DEVICE void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
   for (int r = 0; r < 4; ++r) c[r] = sums[r];
 }
 
+/// The same registers hold twice the elements, and `c` the bits of int32 sums.
+TENON_DEVICE void mfma_16x16x32_i8(float (&c)[4], Words<2> a, Words<2> b) {
+  using Sums = int __attribute__((ext_vector_type(4)));
+  const Sums sums = __builtin_amdgcn_mfma_i32_16x16x32_i8(
+      __builtin_bit_cast(int64_t, a), __builtin_bit_cast(int64_t, b), __builtin_bit_cast(Sums, c), 0, 0, 0);
+  __builtin_memcpy(c, &sums, sizeof(sums));
+}
+
 }  // namespace cdna
 }  // namespace tenon::gpu

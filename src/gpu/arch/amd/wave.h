@@ -1,6 +1,8 @@
 // The vocabulary of arch.h on AMD Instinct.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/arch/types.h"
 
 namespace tenon::gpu {
@@ -31,7 +33,13 @@ TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) 
   // MFMA leaves a lane with results for its own row of the second operand, so X goes second.
   TENON_UNROLL
   for (int w = 0; w < 4; w += 2) {
-    cdna::mfma_16x16x16<T>(tile.v[0], {y.word[w], y.word[w + 1]}, {x[0].word[w], x[0].word[w + 1]});
+    const Words<2> a = {y.word[w], y.word[w + 1]};
+    const Words<2> b = {x[0].word[w], x[0].word[w + 1]};
+    if constexpr (std::is_same_v<T, I8>) {
+      cdna::mfma_16x16x32_i8(tile.v[0], a, b);
+    } else {
+      cdna::mfma_16x16x16<T>(tile.v[0], a, b);
+    }
   }
 }
 

@@ -118,5 +118,17 @@ TENON_DEVICE void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
 }
 #undef TENON_MMA
 
+/// The same registers hold twice the elements, and `c` the bits of int32 sums.
+TENON_DEVICE void mma_m16n8k32_s8(float (&c)[2][2], Words<4> a, Words<2> b) {
+  int sums[4] = {__float_as_int(c[0][0]), __float_as_int(c[0][1]), __float_as_int(c[1][0]),
+                 __float_as_int(c[1][1])};
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
+      "%1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]));
+  TENON_UNROLL
+  for (int r = 0; r < 4; ++r) c[r / 2][r % 2] = __int_as_float(sums[r]);
+}
+
 }  // namespace ptx
 }  // namespace tenon::gpu

@@ -1,6 +1,8 @@
 // The vocabulary of arch.h on NVIDIA.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/arch/types.h"
 
 namespace tenon::gpu {
@@ -28,8 +30,13 @@ TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) 
   // The instruction numbers a lane's elements differently, but it does so alike for both operands.
   TENON_UNROLL
   for (int w = 0; w < 4; w += 2) {
-    ptx::mma_m16n8k16<T>(tile.v, {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]},
-                         {y.word[w], y.word[w + 1]});
+    const Words<4> a = {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]};
+    const Words<2> b = {y.word[w], y.word[w + 1]};
+    if constexpr (std::is_same_v<T, I8>) {
+      ptx::mma_m16n8k32_s8(tile.v, a, b);
+    } else {
+      ptx::mma_m16n8k16<T>(tile.v, a, b);
+    }
   }
 }
 

@@ -1,0 +1,70 @@
+// The operands of the linear kernels, in any of their types. A chunk is 16 bytes of a row, and a step along K
+// is the four chunks that one product takes.
+#pragma once
+
+#include "gpu/elements.h"
+#include "ops/problem/gemm.h"
+
+namespace tenon::gpu {
+
+template <class T>
+inline constexpr int kChunk = 16 / sizeof(T);
+template <class T>
+inline constexpr int kStep = 4 * kChunk<T>;
+/// fp8 is summed in two levels, a part of K at a time, so that block scales can be applied.
+template <class T>
+inline constexpr bool kTwoLevels = std::is_same_v<T, Fp8>;
+
+template <class Body>
+void with_operand_type(DType type, Body body) {
+  if (type == DType::I8) return body(I8{});
+  ops::is_fp8(type) ? body(Fp8{}) : with_16_bit_type(type, body);
+}
+
+/// Like `load`, or `stream` if kOnce, for a chunk.
+template <bool kOnce, class T>
+TENON_DEVICE Pack load_chunk(const T* source, int count, bool aligned) {
+  if constexpr (sizeof(T) == 1) {
+    if (!aligned) {
+      const Raw<T> low = gather(source, count);
+      const Raw<T> high = gather(source + 8, count - 8);
+      return {low.word[0], low.word[1], high.word[0], high.word[1]};
+    }
+  }
+  const auto* words = reinterpret_cast<const F16*>(source);
+  return kOnce ? stream(words, count, aligned) : load(words, count, aligned);
+}
+
+// The block scales for column k, of a row that may be past the last. They are 1 if there are none.
+TENON_DEVICE float x_block_scale(const ops::LinearProblem& p, int m, int k) {
+  return p.block_scales && m < p.m && k < p.k ? p.x_scale.at(m, k / ops::kScaleBlock) : 1.0F;
+}
+TENON_DEVICE float weight_block_scale(const ops::LinearProblem& p, int n, int k) {
+  return p.block_scales && k < p.k ? p.weight_scale.at(n / ops::kScaleBlock, k / ops::kScaleBlock) : 1.0F;
+}
+
+/// Adds one step to a tile. fp8 is widened to fp16, which every GPU can multiply, and its product is
+/// multiplied by scale(i, j) for the tile's v[i][j].
+template <class T, class Scale>
+TENON_DEVICE void multiply_step(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y, Scale scale) {
+  if constexpr (kTwoLevels<T>) {
+    Tile part{};
+    TENON_UNROLL
+    for (int w = 0; w < 4; w += 2) {
+      Pack wide[kRowsPerLane];
+      TENON_UNROLL
+      for (int i = 0; i < kRowsPerLane; ++i) wide[i] = widen(Raw<Fp8>{x[i].word[w], x[i].word[w + 1]});
+      mma<F16>(part, wide, widen(Raw<Fp8>{y.word[w], y.word[w + 1]}));
+    }
+    TENON_UNROLL
+    for (int e = 0; e < 4; ++e) {
+      const int i = e / kLaneColumns;
+      const int j = e % kLaneColumns;
+      tile.v[i][j] += part.v[i][j] * scale(i, j);
+    }
+  } else {
+    mma<T>(tile, x, y);
+  }
+}
+
+}  // namespace tenon::gpu
