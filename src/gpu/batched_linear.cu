@@ -34,10 +34,13 @@ TENON_DEVICE Raw<T> load_strided(const ops::Strided3& tensor, int batch, int row
 /// Rounds values that are already divided by their scale to codes.
 template <bool kFp4>
 TENON_DEVICE Pack to_codes(Floats x) {
-  if constexpr (!kFp4) return widen(from_floats<Fp8>(x));
-  TENON_UNROLL
-  for (int e = 0; e < 8; ++e) x.v[e] = ops::from_e2m1(ops::to_e2m1(x.v[e]));
-  return from_floats<F16>(x);
+  if constexpr (kFp4) {
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) x.v[e] = ops::from_e2m1(ops::to_e2m1(x.v[e]));
+    return from_floats<F16>(x);
+  } else {
+    return widen(from_floats<Fp8>(x));
+  }
 }
 
 template <bool kFp4>

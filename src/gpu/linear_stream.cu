@@ -131,7 +131,7 @@ struct Stream {
 };
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= (kTwoLevels<T> ? 16 : 32) ? 2 : 1)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 32 && !kTwoLevels<T> ? 2 : 1)
     linear_stream_kernel(const LinearProblem p, const int early_blocks) {
   using Work = Stream<T, kRowTiles, kTokens, kAligned>;
   Work work{p, static_cast<int>(block_index()) * Work::kRows};

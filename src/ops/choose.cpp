@@ -55,7 +55,8 @@ Options options(const LinearProblem& problem, const DeviceInfo& device) {
   const Option hopper_stream{Kernel::HopperStream, "hopper.linear_stream", tma};
   const Option hopper_tiled{Kernel::HopperTiled, "hopper.linear_tiled", tma};
 
-  if (problem.m <= 16) return {stream, hopper_stream, hopper_tiled, tiled};
+  // The portable kernels widen fp8, where wgmma takes it as it is.
+  if (problem.m <= 16 && !is_fp8(problem.dtype)) return {stream, hopper_stream, hopper_tiled, tiled};
   // The streaming kernel splits K, so it also fills the GPU when the output has few tiles.
   const int64_t tiles = ceil_div(int64_t{problem.m}, 128) * ceil_div(int64_t{problem.n}, 128);
   if (problem.m <= 128 || 2 * tiles <= device.units) return {hopper_stream, hopper_tiled, stream, tiled};

@@ -48,6 +48,14 @@ TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");
 }
 
+TEST(Choice, Fp8DecodeUsesWgmmaWhereThereIsOne) {
+  LinearProblem p = product(1, 7168, 2048);
+  p.dtype = DType::E4M3FN;
+  p.chunk = 16;
+  EXPECT_EQ(chosen(p, h100()), "hopper.linear_stream");
+  EXPECT_EQ(chosen(p, a100()), "gpu.linear_stream");
+}
+
 TEST(Choice, LinearElsewhere) {
   for (const DeviceInfo& device : {a100(), mi300x()}) {
     EXPECT_EQ(chosen(product(32, 7168, 2048), device), "gpu.linear_stream");
