@@ -113,7 +113,7 @@ def rms_norm_quantize(
     residual_out: Tensor | None = None,
     normed: Tensor | None = None,
 ) -> Quantized | None:
-    """Quantise RMSNorm(x + residual), and fill `residual_out`, `normed` and `second.out` (of any float type)."""
+    """Quantise RMSNorm(x + residual), and fill `residual_out`, `normed` and `second.out` in any type."""
     added = x.new_zeros(()) if residual is None else residual
     y, total = add_rms_norm(x, added, weight, eps, weight_offset=weight_offset, round_steps=round_steps)
     if residual_out is not None:
