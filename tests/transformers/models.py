@@ -2,10 +2,12 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 
 from tenon.transformers import accelerate
+from tenon.transformers._quantized import BLOCK, QuantizedLinear
 
 VOCAB = 101
 LAYERS = 2
@@ -39,6 +41,14 @@ def build(kind="llama", device="cpu", dtype=torch.bfloat16, seed=0, **settings):
     return model.to(device)
 
 
+def save_tokenizer(folder, chat_template=None):
+    """Token n is the word wn."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=chat_template)
+    tokenizer.save_pretrained(folder)
+
+
 def tokens(batch, length, device):
     return torch.randint(VOCAB, (batch, length)).to(device)
 
@@ -64,6 +74,37 @@ def stepwise(model, ids, chunks, mask=None):
         start = end
     assert cache.get_seq_length() == ids.shape[1]
     return torch.cat(logits, 1)
+
+
+def logits_of(model):
+    return stepwise(model, torch.arange(8, device=model.device)[None], [6, 1, 1])
+
+
+def quantized_layers(model):
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
+
+
+def dequantized(layer):
+    scales = layer.scales
+    if layer.input_group == BLOCK:
+        scales = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    return layer.codes.view(layer.code_type).float() * scales[: layer.out_features, : layer.in_features]
+
+
+def assert_as_close_to_simulation(run, ours, simulated, unquantized):
+    """The rows of `run(ours)` must be about as near to the simulation in fp32 as those of the 16-bit one are.
+
+    A small error can move a code by a whole step, so no two of them agree closely. But `ours` must also be
+    nearer than the unquantised model is.
+    """
+    exact = run(copy.deepcopy(simulated).float())
+    error, allowed, unrelated = (
+        (run(model).float() - exact).norm(dim=-1) / exact.norm(dim=-1)
+        for model in (ours, simulated, unquantized)
+    )
+    assert error.mean() <= 1.5 * allowed.mean()
+    assert error.max() <= 2 * allowed.max()
+    assert error.mean() < unrelated.mean()
 
 
 def assert_as_close(ours, stock, exact):

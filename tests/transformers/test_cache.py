@@ -54,7 +54,7 @@ def captures(device, monkeypatch):
 
     monkeypatch.setattr(_graphs, "capture", capture)
     if device.type == "cpu":
-        monkeypatch.setattr(_graphs, "usable", lambda _: not _graphs._is_steered())
+        monkeypatch.setattr(_graphs, "usable", lambda _: not tenon._control.is_steered())
     return batches
 
 
@@ -88,6 +88,17 @@ def test_a_graph_is_captured_once_for_each_batch_size(device, captures):
     first = [model.generate(ids, max_new_tokens=12).tolist() for ids in prompts]
     assert first == [model.generate(ids, max_new_tokens=12).tolist() for ids in prompts]
     assert captures == [1, 3]
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "fp8-tensor", "fp8-block"])
+def test_a_quantised_model_replays_what_it_runs_without_a_graph(device, captures, scheme):
+    model = accelerate(build("qwen2", device, hidden_size=192, num_attention_heads=6), quantize=scheme)
+    ids, chunks = tokens(2, 12, device), [7] + [1] * 5
+    with tenon.check_indices():  # Checking rules out a graph.
+        want = stepwise(model, ids, chunks)
+    assert captures == []
+    assert torch.equal(stepwise(model, ids, chunks), want)
+    assert captures == [2]
 
 
 def test_replays_follow_the_mask(device, captures):

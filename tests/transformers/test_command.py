@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
@@ -11,17 +10,14 @@ import tenon
 from tenon.cli import main
 from tenon.cli.census import kernel_name, tally
 from tenon.transformers import accelerate
-from tests.transformers.models import LAYERS, VOCAB, build
+from tests.transformers.models import LAYERS, build, save_tokenizer
 
 BACKEND = max((b for b in tenon.backends() if b.devices), key=lambda b: b.device_type == "cuda")
 
 
 def save_model(folder, chat_template=None):
-    """Token n is the word wn. The checkpoint is fp32 and asks for sampling; the command overrides both."""
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=chat_template)
-    tokenizer.save_pretrained(folder)
+    """The checkpoint is fp32 and asks for sampling; the command overrides both."""
+    save_tokenizer(folder, chat_template)
     model = build("llama", dtype=torch.float32)
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=9.0)
     model.save_pretrained(folder)
@@ -51,6 +47,17 @@ def test_the_answer_is_greedy_and_the_report_follows(tmp_path, capsys, template,
     assert f"back end: {BACKEND.name} " in report
 
 
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "fp8-tensor", "fp8-block"])
+def test_quantize_runs_the_quantised_model(tmp_path, capsys, scheme):
+    options = ["--max-new-tokens", "12", "--census", "--quantize", scheme]
+    assert status_of("--model", save_model(tmp_path), *options, "w7 w8") == 0
+    answer, report = capsys.readouterr()
+    model = accelerate(build("llama", BACKEND.device_type), quantize=scheme)
+    want = model.generate(torch.tensor([[7, 8]], device=model.device), max_new_tokens=12)[0, 2:]
+    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert re.search(r"^[cg]pu\.quantize", report, re.MULTILINE)
+
+
 @pytest.mark.parametrize("steps", [1, 5])
 def test_the_census_counts_every_step(tmp_path, capsys, steps):
     assert (
@@ -72,6 +79,7 @@ def test_the_census_counts_every_step(tmp_path, capsys, steps):
         (["--model", "not a name", "hi"], "not a name cannot be loaded"),
         (["--model", "m", "--max-new-tokens", "0", "hi"], "expected a positive whole number"),
         (["--model", "m", "--max-new-tokens", "many", "hi"], "expected a positive whole number"),
+        (["--model", "m", "--quantize", "int4", "hi"], "invalid choice: 'int4'"),
         (["--model", "m", " "], "PROMPT: is empty"),
         (["hi"], "--model"),
     ],

@@ -11,11 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tenon._control import count_calls
 from tenon.transformers import _forward, accelerate
-from tests.transformers.models import LAYERS, VOCAB, build, stepwise, tokens
-
-
-def logits_of(model):
-    return stepwise(model, torch.arange(8, device=model.device)[None], [6, 1, 1])
+from tests.transformers.models import LAYERS, VOCAB, build, logits_of, tokens
 
 
 def tenon_calls(model):

@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-new-tokens", type=_positive, default=256, metavar="N", help="stop after N tokens (default 256)"
     )
     parser.add_argument(
+        "--quantize",
+        choices=("int8", "fp8", "fp8-tensor", "fp8-block"),
+        help="run the decoder layers' linear layers in 8 bits",
+    )
+    parser.add_argument(
         "--census", action="store_true", help="list which kernels ran, how often and for how long"
     )
 
@@ -54,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         raise ImportError("this command needs transformers: pip install 'tenon-kernels[transformers]'")
     backend = _best_backend()
     device = torch.device(backend.device_type)
-    model, tokenizer = _load(args.model, device)
+    model, tokenizer = _load(args.model, device, args.quantize)
     prompt = _encode(tokenizer, args.prompt).to(device)
     options = {**prompt, **_GREEDY}
     if device.type != "cpu":
@@ -92,11 +97,11 @@ def _best_backend() -> tenon.Backend:
     return (gpus + cpus)[0]
 
 
-def _load(name: str, device: torch.device) -> tuple[Any, Any]:
+def _load(name: str, device: torch.device, quantize: Any) -> tuple[Any, Any]:
     import transformers
 
-    from tenon.transformers import accelerate
-    from tenon.transformers._support import MODELS
+    from tenon.transformers import load
+    from tenon.transformers._support import MODEL_TYPES
 
     path = Path(name)
     if (path.exists() or name.startswith(("/", "."))) and not (path / "config.json").is_file():
@@ -106,16 +111,15 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"--model {name} cannot be loaded: {reason}") from error
-    served = [model.config_class.model_type for model in MODELS if model.config_class]
-    if config.model_type not in served:  # Said before any weights are downloaded.
-        raise ValueError(f"--model {name} is of type {config.model_type}, expected {' or '.join(served)}")
+    if config.model_type not in MODEL_TYPES:  # Said before any weights are downloaded.
+        raise ValueError(
+            f"--model {name} is of type {config.model_type}, expected {' or '.join(MODEL_TYPES)}"
+        )
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return accelerate(model.to(device)), tokenizer
+    return load(name, device=device, quantize=quantize), tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

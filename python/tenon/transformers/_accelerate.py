@@ -2,7 +2,7 @@
 
 The model keeps its modules, parameters and outer `forward`, so the loss, `logits_to_keep`, `generate` and
 saving remain transformers' own. Two methods are replaced: the `forward` of the decoder stack and that of
-the output layer.
+the output layer. Quantising also replaces the decoder layers' linear modules, and so ends saving.
 """
 
 import weakref
@@ -12,28 +12,71 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 import tenon
-from tenon.transformers import _forward, _support
+from tenon.transformers import _forward, _quantized, _support
+from tenon.transformers._quantized import SchemeName
 from tenon.transformers._weights import fuse
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, *, quantize: SchemeName | None = None) -> _Model:
     """Put a Llama, Qwen2, Qwen3 or Mistral causal language model on Tenon's operators, and return it.
 
     The model is changed in place, for inference only. It must be in bf16 or fp16, in eval mode and on one
     device. Otherwise, or if any layer cannot be served, a ValueError names it and nothing is changed.
+
+    `quantize` turns the decoder layers' linear layers to 8 bits for good, and frees their 16-bit weights:
+    "int8" and "fp8" have a scale for each token and output channel, "fp8-tensor" for each tensor, and
+    "fp8-block" for each 128 inputs and 128 x 128 weights. The embedding and `lm_head` stay as they are.
     """
-    if _is_attached(model):
+    check_scheme("accelerate", quantize)
+    attached = _is_attached(model)
+    if attached and quantize is None:
         return model
-    _support.check_model(model)
+    if not attached:
+        _support.check_model(model)
     stack = model.get_submodule("model")
+    if quantize is not None:
+        _quantize(stack, quantize)
     _forward.prepare(stack)
-    _attach(stack, "forward", _forward.forward)
-    _attach(stack, "_apply", _convert)
-    _attach_output_layer(model.get_submodule("lm_head"))
-    model.register_forward_pre_hook(_follow_output_layer)
+    if not attached:
+        _attach(stack, "forward", _forward.forward)
+        _attach(stack, "_apply", _convert)
+        _attach_output_layer(model.get_submodule("lm_head"))
+        model.register_forward_pre_hook(_follow_output_layer)
+    if _quantized.is_quantized(stack):
+        # Each is reached before anything has been written or loaded.
+        _attach(model, "save_pretrained", _refuse_checkpoints)
+        _attach(stack, "_save_to_state_dict", _refuse_checkpoints)
+        _attach(stack, "_load_from_state_dict", _refuse_checkpoints)
     return model
+
+
+def check_scheme(function: str, quantize: object) -> None:
+    """Raise ValueError unless `quantize` is None or a scheme's name."""
+    if quantize not in (None, *_quantized.GROUPS):
+        names = ", ".join(map(repr, _quantized.GROUPS))
+        raise ValueError(f"{function}: quantize is {quantize!r}, expected {names} or None")
+
+
+def _quantize(stack: nn.Module, scheme: str) -> None:
+    _support.check_stack(stack)
+    if not _quantized.has_scheme(stack, scheme):
+        raise ValueError(
+            f"accelerate: quantize is {scheme!r} but the model is already quantised in another way, "
+            "expected a model with its 16-bit weights"
+        )
+    if _quantized.linear_names(stack):
+        _quantized.check_weights(stack)
+        _forward.forget(stack)
+        _quantized.quantize_layers(stack, scheme)
+
+
+def _refuse_checkpoints(*_args: object, **_kwargs: object) -> None:
+    raise ValueError(
+        "save_pretrained, state_dict and load_state_dict: the model is quantised, "
+        "expected 16-bit weights: save or load before quantising"
+    )
 
 
 class _Method:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import tenon
 from tenon.transformers import _graphs
-from tenon.transformers._blocks import ATTENTIONS, MLPS, Attention, MakeLinear, Mlp, Norm
+from tenon.transformers._blocks import ATTENTIONS, MLPS, Attention, Mlp, Norm
 from tenon.transformers._graphs import Graphs, Tokens
 from tenon.transformers._pages import PAGE, Pool, Sequences, slots_of
 from tenon.transformers._step import Step
@@ -23,13 +23,13 @@ class _Layer(NamedTuple):
 class Decoder:
     """The layers and final norm of one model, with its cache pages and graphs."""
 
-    def __init__(self, stack: Any, make_linear: MakeLinear) -> None:
+    def __init__(self, stack: Any) -> None:
         self._layers = [
             _Layer(
                 Norm(layer.input_layernorm),
-                ATTENTIONS[type(layer.self_attn)](layer.self_attn, make_linear),
+                ATTENTIONS[type(layer.self_attn)](layer.self_attn),
                 Norm(layer.post_attention_layernorm),
-                MLPS[type(layer.mlp)](layer.mlp, make_linear),
+                MLPS[type(layer.mlp)](layer.mlp),
             )
             for layer in stack.layers[: stack.config.num_hidden_layers]
         ]
@@ -126,19 +126,17 @@ class Decoder:
         return [state.view(batch, columns, width) for state in states]
 
     def _run_layers(self, step: Step, every_layer: bool) -> list[Tensor]:
-        residual, x = step.hidden, step.scratch("normed", self.width)
         update = None
         states = []
         for (attention_norm, attention, mlp_norm, mlp), cache in zip(
             self._layers, self.pool.layers, strict=True
         ):
-            attention_norm(update, residual, x)
+            x = attention_norm.for_linear(update, step, attention.scheme)
             if every_layer:
-                states.append(residual.clone())
-            mlp_norm(attention(x, step, cache), residual, x)
+                states.append(step.hidden.clone())
+            x = mlp_norm.for_linear(attention(x, step, cache), step, mlp.scheme)
             update = mlp(x, step)
-        self._final_norm(update, residual, x)
-        return [*states, x]
+        return [*states, self._final_norm(update, step)]
 
     def _angles(self, positions: Tensor) -> Tensor:
         """Return RoPE's angles [B * C, pairs] from the model's own frequencies, whatever scaled them."""

@@ -9,7 +9,6 @@ from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from tenon.transformers import _cache, _support
-from tenon.transformers._blocks import DenseLinear
 from tenon.transformers._decoder import Decoder
 from tenon.transformers._pages import Sequences
 
@@ -37,17 +36,22 @@ def _fingerprint(stack: Any) -> list[object]:
     ]
 
 
+def forget(stack: nn.Module) -> None:
+    """Drop the stack's decoder, and with it the decoder's hold on the weights."""
+    _prepared.pop(stack, None)
+
+
 def forget_if_changed(stack: nn.Module) -> None:
     """Drop the stack's decoder if it no longer has the stack's weights."""
     if stack in _prepared and _prepared[stack].fingerprint != _fingerprint(stack):
-        del _prepared[stack]
+        forget(stack)
 
 
 def prepare(stack: nn.Module) -> Decoder:
     """Return the decoder of a stack that has passed `check_stack`, building it if need be."""
     forget_if_changed(stack)
     if stack not in _prepared:
-        decoder = Decoder(stack, DenseLinear)
+        decoder = Decoder(stack)
         _prepared[stack] = _Prepared(decoder, _fingerprint(stack))
     return _prepared[stack].decoder
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 import tenon
@@ -23,6 +24,7 @@ class Step:
     max_query_len: int = 0
     _matrices: dict[object, Tensor] = dataclasses.field(default_factory=dict)
     _views: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+    _quantized: dict[object, tenon.Quantized] = dataclasses.field(default_factory=dict)
 
     def scratch(self, name: str, width: int) -> Tensor:
         """Return the matrix [T, width] of this name."""
@@ -30,6 +32,18 @@ class Step:
         if matrix is None:
             matrix = self._matrices[name, width] = self.hidden.new_empty((self.hidden.shape[0], width))
         return matrix
+
+    def scratch_quantized(self, width: int, scheme: tenon.Scheme) -> tenon.Quantized:
+        """Return codes [T, width] and their scales. The next product must use them up."""
+        key = (width, scheme.dtype, scheme.group)
+        quantized = self._quantized.get(key)
+        if quantized is None:
+            rows, group = self.hidden.shape[0], scheme.group
+            groups = -(-width // group) if isinstance(group, int) else 1
+            codes = self.hidden.new_empty((rows, width), dtype=scheme.dtype)
+            scales = self.hidden.new_empty((1,) if group == "tensor" else (rows, groups), dtype=torch.float32)
+            quantized = self._quantized[key] = tenon.Quantized(codes, scales)
+        return quantized
 
     def scratch_heads(self, name: str, size: int, counts: tuple[int, ...]) -> tuple[Tensor, ...]:
         """Return a matrix [T, sum(counts) * size], then a view [T, count, size] of it for each count."""

@@ -12,8 +12,10 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import tenon
 from tenon.transformers._blocks import ACTIVATIONS, ATTENTIONS, MLPS
+from tenon.transformers._quantized import QuantizedLinear
 
 MODELS = (llama.LlamaForCausalLM, mistral.MistralForCausalLM, qwen2.Qwen2ForCausalLM, qwen3.Qwen3ForCausalLM)
+MODEL_TYPES = [model.config_class.model_type for model in MODELS if model.config_class]
 _STACKS = (llama.LlamaModel, mistral.MistralModel, qwen2.Qwen2Model, qwen3.Qwen3Model)
 _LAYERS = (
     llama.LlamaDecoderLayer,
@@ -37,8 +39,8 @@ _CLASSES: dict[str, Collection[type]] = {
     "mlp": MLPS,
     "act_fn": ACTIVATIONS,
     **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"), _NORMS),
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), (nn.Linear,)),
-    **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (nn.Linear,)),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), (nn.Linear, QuantizedLinear)),
+    **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (nn.Linear, QuantizedLinear)),
 }
 _MAX_HEAD_SIZE = 256
 _PROBLEMS_SHOWN = 4
@@ -47,6 +49,8 @@ _PROBLEMS_SHOWN = 4
 def check_model(model: Any) -> None:
     """Raise ValueError unless Tenon can take over the whole of an untouched model."""
     _refuse(_wrong_class("model", model, MODELS))
+    if getattr(model.config, "quantization_config", None) is not None:
+        _refuse(["model was loaded quantised by transformers, expected tenon.transformers.load to load it"])
     _refuse(
         _wrong_class("model.model", model.model, _STACKS) or _replaced_forward("model.model", model.model)
     )
@@ -118,13 +122,17 @@ def _parameter_problems(prefix: str, module: nn.Module, like: torch.Tensor) -> l
     if like.dtype not in (torch.bfloat16, torch.float16):
         return [f"model has type {like.dtype}, expected torch.bfloat16 or torch.float16"]
     problems = []
+    quantized = [each for each in module.modules() if isinstance(each, QuantizedLinear)]
+    own_types = {id(each.codes): torch.int8 for each in quantized}
+    own_types |= {id(each.scales): torch.float32 for each in quantized}
     for name, parameter in module.named_parameters(prefix):
+        dtype = own_types.get(id(parameter), like.dtype)
         if type(parameter) is not nn.Parameter:
             problems.append(f"{name} is a {type(parameter).__name__}, expected a plain Parameter")
-        elif parameter.dtype != like.dtype or parameter.device != like.device:
+        elif parameter.dtype != dtype or parameter.device != like.device:
             problems.append(
                 f"{name} is {parameter.dtype} on {parameter.device}, "
-                f"expected {like.dtype} on {like.device} like model.norm.weight"
+                f"expected {dtype} on {like.device} like model.norm.weight"
             )
     return problems
 

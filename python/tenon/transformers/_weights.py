@@ -28,11 +28,11 @@ def fuse(parameters: Sequence[Tensor]) -> Tensor:
         ):
             old = parameter.detach()
             parameter.data = part.copy_(old)
-            _page_out(old)
+            page_out(old)
     return fused
 
 
-def _page_out(tensor: Tensor) -> None:
+def page_out(tensor: Tensor) -> None:
     """Let go of the resident pages of a tensor that lies in a memory-mapped checkpoint.
 
     The mapping outlives the tensor, so its pages would go on counting as this process's memory. The advice

@@ -1,0 +1,113 @@
+"""Linear layers with the same input, fused into as few products as their format allows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+import tenon
+from tenon.transformers._quantized import BLOCK, QuantizedLinear
+from tenon.transformers._step import Step
+from tenon.transformers._weights import fuse
+
+Input = Tensor | tenon.Quantized
+
+
+class Linear(Protocol):
+    """One or more linear layers with the same input, and their outputs side by side.
+
+    The input is 16-bit. If there is a `scheme`, the operator that makes the input may quantise it so instead.
+    """
+
+    width: int
+    scheme: tenon.Scheme | None
+
+    def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor: ...
+
+
+def make_linear(layers: Sequence[Any]) -> Linear:
+    """Return the product that stands for these modules, and shares their weights."""
+    if any(isinstance(layer, QuantizedLinear) for layer in layers):
+        return ScaledLinear(layers)
+    return DenseLinear(layers)
+
+
+class DenseLinear:
+    """16-bit linear layers as one product."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._weight = fuse([layer.weight for layer in layers])
+        self._bias = _fuse_biases(layers)
+        self.width = len(self._weight)
+        self.scheme: tenon.Scheme | None = None
+
+    def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
+        assert isinstance(x, Tensor)
+        return tenon.linear(x, self._weight, self._bias, out=out)
+
+
+class _Product(NamedTuple):
+    weight: tenon.Quantized
+    bias: Tensor | None
+    columns: slice
+
+
+class ScaledLinear:
+    """8-bit linear layers as one product. A layer that ends inside a block ends its product too."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._input = _input_scheme(layers)
+        # The scale of a whole tensor is known only after the operator that makes the tensor.
+        needs_whole_input = self._input.group == "tensor" and self._input.static_scale is None
+        self.scheme = None if needs_whole_input else self._input
+
+        runs: list[list[QuantizedLinear]] = [[]]
+        for layer in layers:
+            runs[-1].append(layer)
+            if layer.input_group == BLOCK and layer.out_features % BLOCK != 0:
+                runs.append([])
+        self._products: list[_Product] = []
+        self.width = 0
+        for run in filter(None, runs):
+            codes = fuse([layer.codes for layer in run]).view(self._input.dtype)
+            weight = tenon.Quantized(codes, fuse([layer.scales for layer in run]))
+            columns = slice(self.width, self.width + len(codes))
+            self._products.append(_Product(weight, _fuse_biases(run), columns))
+            self.width = columns.stop
+
+    def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
+        if isinstance(x, Tensor):
+            x = tenon.quantize(x, self._input, out=step.scratch_quantized(x.shape[1], self._input))
+        for weight, bias, columns in self._products:
+            tenon.scaled_linear(x, weight, bias, out=out if len(self._products) == 1 else out[:, columns])
+        return out
+
+
+def _input_scheme(layers: Sequence[Any]) -> tenon.Scheme:
+    for layer in layers:
+        if isinstance(layer, QuantizedLinear):
+            layer.suit_device()
+    formats = [
+        (layer.code_type, layer.input_group, layer.input_scale)
+        if isinstance(layer, QuantizedLinear)
+        else "16-bit"
+        for layer in layers
+    ]
+    if len(set(formats)) > 1:
+        raise ValueError(
+            f"accelerate: layers that share an input (q, k and v, or gate and up) are {formats}, "
+            "expected one type, group and static input scale"
+        )
+    first = layers[0]
+    scale = None
+    if first.input_scale is not None:
+        scale = torch.full((1,), first.input_scale, dtype=torch.float32, device=first.codes.device)
+    return tenon.Scheme(first.code_type, first.input_group, static_scale=scale)
+
+
+def _fuse_biases(layers: Sequence[Any]) -> Tensor | None:
+    given = next((layer.bias for layer in layers if layer.bias is not None), None)
+    if given is None:
+        return None
+    return fuse([given.new_zeros(each.out_features) if each.bias is None else each.bias for each in layers])
