@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # These hold no vector code, so every module shares one build of them.
-add_library(tenon_cpu_common OBJECT parallel.cpp shuffle.cpp)
+add_library(tenon_cpu_common OBJECT parallel.cpp recode.cpp shuffle.cpp)
 set_target_properties(tenon_cpu_common PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tenon_cpu_common PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tenon_cpu_common PRIVATE OpenMP::OpenMP_CXX)
@@ -9,7 +9,8 @@ target_link_libraries(tenon_cpu_common PRIVATE OpenMP::OpenMP_CXX)
 # One build of the kernels. The compiler flags that follow the name choose what simd.h is made of.
 function(tenon_add_cpu_backend name)
   tenon_add_backend(${name} activation.cpp attention.cpp attention_cache.cpp attention_stream.cpp
-                    attention_tiled.cpp backend.cpp convert.cpp linear.cpp norm.cpp rope.cpp)
+                    attention_tiled.cpp backend.cpp batched_linear.cpp convert.cpp linear.cpp linear_scaled.cpp
+                    linear_tiled.cpp norm.cpp quantize.cpp rope.cpp)
   # Without contraction, a formula gives the same bits wherever it is inlined. Loops that matter are
   # vectorised and unrolled in the source, so -O3 would only add compile time.
   target_compile_options(tenon_${name} PRIVATE -ffp-contract=off -fno-math-errno
@@ -24,5 +25,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   tenon_add_cpu_backend(cpu_avx2 ${avx2})
   tenon_add_cpu_backend(cpu_avx512 ${avx512})
-  tenon_add_cpu_backend(cpu_avx512_bf16 ${avx512} -mavx512bf16)
+  # Every processor that has the bf16 instructions also has VNNI.
+  tenon_add_cpu_backend(cpu_avx512_bf16 ${avx512} -mavx512bf16 -mavx512vnni)
 endif()

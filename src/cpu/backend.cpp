@@ -35,12 +35,16 @@ class CpuBackend final : public ops::Backend {
   std::size_t workspace_bytes(const ops::AttentionProblem& p, const Launch&) const override {
     return attention_workspace_bytes(p);
   }
+  std::size_t workspace_bytes(const ops::QuantizeProblem&, const Launch&) const override { return 0; }
 
   void run(const ops::NormProblem& p, const Launch&) const override { run_norm(p); }
   void run(const ops::ActivationProblem& p, const Launch&) const override { run_activation(p); }
   void run(const ops::ShuffleProblem& p, const Launch&) const override { run_shuffle(p); }
   void run(const ops::RopeProblem& p, const Launch&) const override { run_rope(p); }
   void run(const ops::MergeProblem& p, const Launch&) const override { run_merge(p); }
+  void run(const ops::QuantizeProblem& p, const Launch&) const override { run_quantize(p); }
+  void run(const ops::RecodeProblem& p, const Launch&) const override { run_recode(p); }
+  void run(const ops::BatchedLinearProblem& p, const Launch&) const override { run_batched_linear(p); }
   void run(const ops::LinearProblem& p, const Launch& launch) const override {
     run_linear(p, launch.workspace);
   }

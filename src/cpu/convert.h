@@ -12,6 +12,8 @@ enum class Bf16 : uint16_t {};
 enum class F16 : uint16_t {};
 enum class E4m3fn : uint8_t {};    ///< Bias 7, with NaN at both signs of 0x7F
 enum class E4m3fnuz : uint8_t {};  ///< Bias 8, with NaN in place of -0
+enum class Int8 : uint8_t {};
+enum class E2m1x2 : uint8_t {};  ///< Two fp4 numbers, the first in the low nibble
 
 /// The magnitude of a float narrower than fp32. Infinity, NaN and overflow are left to the caller.
 template <int kMantissa, int kBias>
@@ -96,6 +98,21 @@ TENON_INLINE Bytes encode(Floats x, Fp8 /*type*/) {
   return __builtin_convertvector(narrow(is_nan(x) ? Bits{} + (kFnuz ? 0x80 : 0x7F) : code), Bytes);
 }
 
+/// Saturates at +-127. NaN gives 0.
+TENON_INLINE Bytes encode(Floats x, Int8 /*type*/) {
+  constexpr float kRound = 0x1.8p23F;  // Adding this leaves the nearest integer in the low bits.
+  const Floats limited = is_nan(x) ? Floats{} : max(min(x, splat(127)), splat(-127));
+  return __builtin_convertvector(narrow(as<Bits>(limited + kRound) & 0xFF), Bytes);
+}
+
+/// One fp4 code in each lane, as ops::to_e2m1 and ops::from_e2m1.
+TENON_INLINE Bits to_e2m1(Floats x) {
+  return SmallFloat<1, 1>::encode(min(max(abs(x), Floats{}), splat(6))) | (as<Bits>(x < 0) & 8);
+}
+TENON_INLINE Floats from_e2m1(Bits code) {
+  return as<Floats>(as<Bits>(SmallFloat<1, 1>::decode(code & 7)) | (code & 8) << 28);
+}
+
 template <class T>
 TENON_INLINE Floats load(const T* source, int64_t count = kLanes) {
   if constexpr (std::is_same_v<T, float>) {
@@ -139,6 +156,12 @@ void with_float_type(DType type, const F& body) {
 template <class F>
 void with_fp8_type(DType type, const F& body) {
   type == DType::E4M3FN ? body(E4m3fn{}) : body(E4m3fnuz{});
+}
+
+/// The same for int8 or fp8.
+template <class F>
+void with_8_bit_type(DType type, const F& body) {
+  type == DType::I8 ? body(Int8{}) : with_fp8_type(type, body);
 }
 
 /// Where element `index` of an array of `type` is.

@@ -7,6 +7,7 @@
 #include "ops/problem/attention.h"
 #include "ops/problem/gemm.h"
 #include "ops/problem/norm.h"
+#include "ops/problem/quant.h"
 #include "ops/problem/rope.h"
 
 namespace tenon::cpu {
@@ -16,6 +17,9 @@ void run_activation(const ops::ActivationProblem& p);
 void run_shuffle(const ops::ShuffleProblem& p);
 void run_rope(const ops::RopeProblem& p);
 void run_merge(const ops::MergeProblem& p);
+void run_quantize(const ops::QuantizeProblem& p);
+void run_recode(const ops::RecodeProblem& p);
+void run_batched_linear(const ops::BatchedLinearProblem& p);
 
 std::size_t linear_workspace_bytes(const ops::LinearProblem& p);
 void run_linear(const ops::LinearProblem& p, void* workspace);

@@ -18,6 +18,7 @@ namespace tenon::cpu {
 /// One fp32 in a word.
 struct FloatWords {
   static constexpr int kElements = 1;
+  static constexpr bool kFused = true;  ///< multiply_add needs no spare register.
 
   /// The next kLanes words of a row that has `count` elements left.
   template <class T>
@@ -44,6 +45,7 @@ struct FloatWords {
 /// Two bf16 in a word. The instructions take subnormal numbers as zero.
 struct Bf16Words {
   static constexpr int kElements = 2;
+  static constexpr bool kFused = true;
 
   TENON_INLINE static Floats from_row(const Bf16* row, int64_t count) {
     return load_bytes<Floats>(row, 2 * count);
@@ -131,7 +133,8 @@ struct PanelProduct {
   /// With kTransposed, the stage holds a[d][r].
   template <class Words, bool kTransposed = false>
   void run(WantedRows& wanted) const {
-    constexpr int kMostVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;  // What the registers hold
+    // What the registers hold
+    constexpr int kMostVectors = kLanes == 16 ? 4 : kLanes == 8 && Words::kFused ? 3 : 2;
     for (int row = 0; row < rows; row += kTileRows) {
       for (int t = 0; t < tokens; t += kMostVectors * kLanes) {
         with_constant<kMostVectors>(ceil_div(tokens - t, kLanes),
@@ -190,9 +193,8 @@ struct PanelProduct {
 
 /// Fills kLanes lanes of a panel with the words of as many rows, each `size` elements long. The panel has
 /// room for a multiple of kLanes words. The rows that the next call packs are `ahead` bytes on.
-template <class T>
+template <class T, class Words = WordsOf<T>>
 void pack_lanes(float* panel, const T* const (&rows)[kLanes], int64_t size, int64_t ahead) {
-  using Words = WordsOf<T>;
   for (int64_t i = 0; i < size; i += kLanes * Words::kElements) {
     Floats block[kLanes];
     TENON_UNROLL

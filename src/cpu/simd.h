@@ -46,6 +46,7 @@ inline constexpr float kInfinity = __builtin_inff();
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
@@ -165,6 +166,18 @@ TENON_INLINE Halves half_of(Bits x) {
   }(std::make_integer_sequence<int, kLanes / 2>{});
 }
 
+/// Each byte, taken as signed.
+TENON_INLINE Shorts widen_signed(Halves bytes) {
+#if defined(__AVX512F__)
+  return as<Shorts>(_mm512_cvtepi8_epi16(as<__m256i>(bytes)));
+#elif defined(__AVX2__)
+  return as<Shorts>(_mm256_cvtepi8_epi16(as<__m128i>(bytes)));
+#else
+  using Signed = std::int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(as<Signed>(bytes), Shorts);
+#endif
+}
+
 /// 0, 1, 2, ...
 TENON_INLINE Ints lane_indices() {
   return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }(EveryLane{});
@@ -202,9 +215,9 @@ TENON_INLINE float max_lanes(Floats x) {
 }
 
 /// Trades a's lanes that have kBit set for b's lanes that do not: one step of a transposition.
-template <int kBit, int... kLane>
-TENON_INLINE void exchange(Floats& a, Floats& b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  const Floats low = __builtin_shufflevector(a, b, ((kLane & kBit) != 0 ? kLanes + kLane - kBit : kLane)...);
+template <int kBit, class V, int... kLane>
+TENON_INLINE void exchange(V& a, V& b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  const V low = __builtin_shufflevector(a, b, ((kLane & kBit) != 0 ? kLanes + kLane - kBit : kLane)...);
   b = __builtin_shufflevector(a, b, ((kLane & kBit) != 0 ? kLanes + kLane : kLane + kBit)...);
   a = low;
 }
@@ -219,8 +232,8 @@ TENON_INLINE void transpose(Floats (&rows)[kLanes]) {
 }
 
 /// Lane i of the result is the sum of rows[i], which is overwritten.
-template <int kBit = kLanes / 2>
-TENON_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+template <int kBit = kLanes / 2, class V>
+TENON_INLINE V sum_each(V (&rows)[kLanes]) {
   TENON_UNROLL
   for (int i = 0; i < kBit; ++i) {
     exchange<kBit>(rows[i], rows[i + kBit], EveryLane{});

@@ -1,0 +1,168 @@
+// The streaming linear kernel for int8 and fp8 (linear.h has the formula).
+//
+// The few tokens are made into words once. An item is 16 weight rows, read once while the
+// next are prefetched. Each token and row has a vector of sums, and the lanes of all the rows are added up
+// together.
+#include "cpu/code_words.h"
+#include "cpu/linear.h"
+#include "cpu/parallel.h"
+
+namespace tenon::cpu {
+namespace {
+
+/// Tokens that fit in this many words go on the stack, which spares the caller from finding a workspace.
+constexpr int64_t kStackWords = 16384;
+
+template <class T>
+class ScaledStream {
+  using Words = CodeWords<T>;
+  using Sums = typename Words::Sums;
+  /// By token and row, the rows in groups that fill a vector
+  using BlockSums = Sums[kStreamBlock / kLanes][kLanes];
+
+ public:
+  /// The words of a token, padded with zeros to whole runs.
+  static int64_t token_words(const LinearProblem& p) {
+    return round_up<int64_t>(p.k, kCodeRun) / Words::kElements;
+  }
+
+  ScaledStream(const LinearProblem& p, float* workspace) : p_(p), words_(workspace), stride_(token_words(p)) {
+    for (int token = 0; token < p.m; ++token) {
+      float* words = workspace + token * stride_;
+      for (int64_t word = 0; word < stride_; word += kLanes) {
+        const int64_t column = word * Words::kElements;
+        store(words + word,
+              column < p.k ? Words::from_row(p.x.row<T>(token) + column, p.k - column) : Floats{});
+      }
+      const Bits lanes = Words::excess(words, stride_ / kLanes, kLanes);
+      for (int lane = 0; lane < kLanes; ++lane) excess_[token] += lanes[lane];
+    }
+  }
+
+  template <bool kShuffled>
+  void block(int first_row) const {
+    BlockSums sums[kMostStreamTokens];
+    constexpr int kRows = 4;
+    for (int r = 0; r < kStreamBlock; r += kRows) {
+      for (int token = 0; token < p_.m; token += kPassTokens) {
+        with_constant<kPassTokens>(p_.m - token, [&](auto tokens) {
+          pass<kShuffled, tokens, kRows>(token, first_row + r, sums + token);
+        });
+      }
+    }
+
+    const int rows = smaller(kStreamBlock, p_.n - first_row);
+    alignas(kCacheLine) float gathered[kStreamBlock], out[kStreamBlock];
+    const float* scales = gathered;
+    if (!p_.block_scales && p_.weight_scale.row_stride == 1 && rows == kStreamBlock) {
+      scales = p_.weight_scale.data + first_row;
+    } else if (!p_.block_scales) {
+      for (int r = 0; r < kStreamBlock; ++r)
+        gathered[r] = p_.weight_scale.at(first_row + smaller(r, rows - 1));
+    }
+    for (int token = 0; token < p_.m; ++token) {
+      for (int r = 0; r < kStreamBlock; r += kLanes) {
+        const Floats sum =
+            Words::value(as<Floats>(sum_each(sums[token][r / kLanes])), Bits{} + excess_[token]);
+        store(out + r, p_.block_scales ? sum : sum * (p_.x_scale.at(token) * load(scales + r)));
+      }
+      finish(p_, token, first_row, rows, out);
+    }
+  }
+
+ private:
+  /// The sums of kTokens tokens with kRows weight rows, with any block scales applied. Past the last row, the
+  /// last is read again.
+  template <bool kShuffled, int kTokens, int kRows>
+  void pass(int first_token, int first_row, BlockSums* out) const {
+    const LinearProblem& p = p_;
+    const int64_t k = p.k, stride = kShuffled ? p.weight_k : p.weight.outer_stride;
+    const float* x[kTokens];
+    TENON_UNROLL
+    for (int t = 0; t < kTokens; ++t) x[t] = words_ + (first_token + t) * stride_;
+
+    // As for 16-bit weights, prefetches go through memory in order unless the rows have gaps between them.
+    const bool dense = kShuffled || stride == k;
+    const int64_t pace = dense ? kRows : 1;
+    const int64_t ahead = (first_row + (kShuffled ? kStreamBlock : kRows)) * stride + kPrefetchDistance;
+    const T* weights[kRows];
+    const void* upcoming[kRows];
+    TENON_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      weights[r] = static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_row + r, p.n - 1));
+      upcoming[r] =
+          dense ? beyond(p.weight.data, ahead + r * kCodeRun) : beyond(weights[r], stride * kStreamBlock);
+    }
+
+    const bool by_block = !std::is_same_v<T, Int8> && p.block_scales && k > 0;
+    const int64_t span = by_block ? ops::kScaleBlock : k;
+    int64_t column = 0;
+    do {
+      Floats sums[kTokens][kRows] = {};
+      const auto step = [&](int64_t count) __attribute__((always_inline)) {
+        TENON_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          prefetch(upcoming[r], pace * column);
+          Floats run[Words::kVectors];
+          Words::from_weights(run, load_weights<kShuffled>(weights[r], column, count));
+          TENON_UNROLL
+          for (int t = 0; t < kTokens; ++t) {
+            TENON_UNROLL
+            for (int v = 0; v < Words::kVectors; ++v) {
+              const float* words = x[t] + static_cast<std::uint64_t>(column) / Words::kElements + v * kLanes;
+              sums[t][r] = Words::multiply_add(load(words), run[v], sums[t][r]);
+            }
+          }
+        }
+        column += kCodeRun;
+      };
+      const int block = static_cast<int>(column / ops::kScaleBlock);
+      const int64_t end = smaller(column + span, k);
+      while (column + kCodeRun <= end) step(kCodeRun);
+      if (column < end) step(end - column);
+
+      TENON_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        Sums* total = &out[t][first_row % kStreamBlock / kLanes][first_row % kLanes];
+        const float scale = by_block ? block_scale(first_token + t, first_row, block) : 1;
+        TENON_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          if (by_block)
+            sums[t][r] = fma(sums[t][r], splat(scale), block > 0 ? as<Floats>(total[r]) : Floats{});
+          total[r] = as<Sums>(sums[t][r]);
+        }
+      }
+    } while (by_block && column < k);
+  }
+
+  TENON_INLINE float block_scale(int token, int row, int block) const {
+    return p_.x_scale.at(token, block) * p_.weight_scale.at(row / ops::kScaleBlock, block);
+  }
+
+  const LinearProblem& p_;
+  const float* words_;
+  const int64_t stride_;
+  uint32_t excess_[kMostStreamTokens] = {};
+};
+
+}  // namespace
+
+std::size_t scaled_stream_workspace_bytes(const LinearProblem& p) {
+  int64_t words = 0;
+  with_8_bit_type(p.dtype, [&]<class T>(T) { words = ScaledStream<T>::token_words(p); });
+  return p.m * words <= kStackWords ? 0 : sizeof(float) * p.m * words;
+}
+
+void run_scaled_stream(const LinearProblem& p, float* workspace) {
+  alignas(kCacheLine) float on_stack[kStackWords];
+  float* words = scaled_stream_workspace_bytes(p) == 0 ? on_stack : workspace;
+  with_8_bit_type(p.dtype, [&]<class T>(T) {
+    const ScaledStream<T> stream(p, words);
+    parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k, [&](int64_t item) {
+      const int first_row = static_cast<int>(item) * kStreamBlock;
+      p.shuffled ? stream.template block<true>(first_row) : stream.template block<false>(first_row);
+    });
+  });
+}
+
+}  // namespace tenon::cpu
