@@ -29,16 +29,26 @@ Q, K, V = values(5, 4, 32), values(5, 2, 32), values(5, 2, 32).flip(0)
 ROTATION = tenon.Rotation(torch.arange(5), values(5, 16), values(6, 16)[1:])
 STARTS = torch.tensor([0, 2, 5], dtype=torch.int32)
 LSE = values(4, 5, dtype=torch.float32)
+X, FP8 = values(5, 256), tenon.Scheme(torch.float8_e4m3fn, 128)
+CODES = tenon.Quantized(values(48, 256, dtype=FP8.dtype), torch.tensor([[0.5, 2.0]]))
+BATCH = tenon.Quantized(values(5, 16, 32, dtype=FP8.dtype), torch.tensor([0.5]))
 
 RESULTS = {
     "attention": [tenon.varlen_attention(Q, K, V, STARTS, STARTS, causal=True, scale=0.25, window=(1, 0))],
+    "batched_linear": [tenon.batched_linear(Q, BATCH, values(5, 16), group=32)],
+    "convert_fp8": [*tenon.convert_fp8(CODES, torch.float8_e4m3fnuz)],
     "gated_activation": [tenon.gated_activation(Q, "situ", beta=4.0, linear_beta=25.0)],
+    "gated_activation_quantize": [*tenon.gated_activation_quantize(X, FP8, limit=1.0)],
     "layer_norm": [tenon.layer_norm(Q, values(32), None)],
     "linear": [tenon.linear(Q, values(48, 32), values(48), out_dtype=torch.float32)],
     "merge_attention": [tenon.merge_attention(Q, LSE, Q.flip(0), -LSE, tokens_with_a=3)],
+    "quantize": [*tenon.quantize(X, tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even"))],
     "rms_norm": [*tenon.add_rms_norm(K.half(), V.half(), None, round_steps=True)],
+    "rms_norm_quantize": [*(tenon.rms_norm_quantize(X, values(256), tenon.Scheme(torch.int8)) or ())],
     "rope": [tenon.rope(Q, None, ROTATION)[0]],
     "rope_and_cache": [*written_cache(fused=True)[:2]],
+    "scaled_linear": [tenon.scaled_linear(tenon.quantize(X, FP8), CODES, values(48))],
+    "shuffle_scales": [tenon.shuffle_scales((values(40, 9) * 8 + 127).to(torch.uint8))],
     "shuffle_weight": [tenon.shuffle_weight(values(32, 32))],
     "write_cache": [*written_cache(fused=False)[:2]],
 }

@@ -32,15 +32,19 @@ def test_plan_runs_nothing_and_names_what_then_runs(target, name):
 def test_outputs_that_are_left_out_are_allocated_and_returned(target, name):
     call = SAMPLES[name](target.fp8_type)
     returned = {"rope": ["q_out", "k_out"], "rope_and_cache": ["q_out"]}.get(name, ["out", "residual_out"])
+    returned = ["out"] if name == "rms_norm_quantize" else returned
     returned = [key for key in returned if key in call.arguments]
     with target.force():
         result = call.operator(**Mirror(target.device)(call.arguments | dict.fromkeys(returned)))
     results = [] if result is None else result if isinstance(result, tuple) else [result]
+    if isinstance(result, tenon.Quantized):
+        returned = ["out.codes", "out.scales"]
     for key, tensor in zip(returned, results, strict=True):
-        [expectation] = [e for e in call.expectations if e.tensor is call[key]]
+        given = call.tensors()[key]
+        [expectation] = [e for e in call.expectations if e.tensor.data_ptr() == given.data_ptr()]
         assert (tensor.dtype, tensor.shape, tensor.is_contiguous()) == (
-            call[key].dtype,
-            call[key].shape,
+            given.dtype,
+            given.shape,
             True,
         )
         assert not expectation.fault(tensor.cpu())

@@ -35,7 +35,7 @@ def test_every_operator_has_a_sample():
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_reference_takes_the_same_inputs(name):
     def inputs(function):
-        outputs = {"out", "out_dtype", "residual_out", "q_out", "k_out", "zeros"}
+        outputs = {"out", "out_dtype", "residual_out", "normed", "q_out", "k_out", "zeros"}
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in outputs]
 

@@ -9,20 +9,27 @@ from tests.support.attention import paged_call, varlen_call
 from tests.support.gemm import linear_call
 from tests.support.judge import Same
 from tests.support.memory import Mirror
+from tests.support.quant import quantize_call
 from tests.support.rowwise import layer_norm_call, rms_norm_call
 from tests.support.samples import SAMPLES
+from tests.support.scaled_gemm import scaled_linear_call
 
 # Calls that split a sum, where the order of the parts could vary
 SMALL = {
     "rms_norm": lambda _: rms_norm_call(shape=(3, 9000), dtype=torch.float32),
     "layer_norm": lambda _: layer_norm_call(shape=(3, 9000), dtype=torch.float32),
     "linear": lambda _: linear_call(m=4, n=48, k=4096, out=torch.float32),
+    "int8 linear": lambda fp8: scaled_linear_call(fp8, 4, 32, 8192, torch.int8, out=torch.float32),
+    "block linear": lambda fp8: scaled_linear_call(fp8, 4, 32, 8192, scales="block", out=torch.float32),
+    "quantize": lambda fp8: quantize_call(fp8, shape=(40, 520), group="tensor"),
     "prefill": lambda _: varlen_call(q_lens=[70, 9], kv_lens=[200, 9], heads=(2, 1), causal=True),
     "decode": lambda fp8: paged_call(fp8, kv_lens=[2000, 3, 500], heads=(4, 1)),
 }
 FULL_SIZE = {
     "linear decode": lambda _: linear_call(m=16, n=2112, k=7168, out=torch.float32),
     "linear prefill": lambda _: linear_call(m=8192, n=512, k=4096, out=torch.float32),
+    "block decode": lambda fp8: scaled_linear_call(fp8, 16, 2112, 7168, scales="block"),
+    "block prefill": lambda fp8: scaled_linear_call(fp8, 8192, 512, 4096, scales="block"),
     "prefill": lambda _: varlen_call(q_lens=[1500, 700], heads=(16, 4), size=128, causal=True),
     "decode": lambda fp8: paged_call(fp8, kv_lens=[8192, 3, 5000], heads=(32, 8), size=128),
 }
@@ -38,7 +45,7 @@ def same_as(call, mirror):
 def test_the_workspace_may_hold_anything(target, name):
     call = SMALL[name](target.fp8_type)
     for kernel in target.candidates(call):
-        again = same_as(call, target.run(call, kernel))
+        again = same_as(target.as_judged(call, kernel), target.run(call, kernel))
         for byte in (0x00, 0x01, 0x7F):
             assert again.faults(target.run(call, kernel, byte)) == [], kernel
 
@@ -46,7 +53,7 @@ def test_the_workspace_may_hold_anything(target, name):
 @pytest.mark.parametrize("name", SMALL)
 def test_repeated_runs(target, name):
     call = SMALL[name](target.fp8_type)
-    again = same_as(call, target.run(call))
+    again = same_as(target.as_judged(call, target.plan(call).kernel), target.run(call))
     # A wave model is slow, and under a sanitizer so is a GPU, which has the full-size test below.
     for _ in range(2 if target.runs_gpu_code else 100):
         assert again.faults(target.run(call)) == []

@@ -136,18 +136,29 @@ BY_TOKEN = (
     "slots",
     "a",
     "b",
+    *(
+        "normed",
+        "codes",
+        "scales",
+        "x.codes",
+        "x.scales",
+        "out.codes",
+        "out.scales",
+        "second.x",
+        "second.out",
+    ),
 )
 TOKEN_AXES = dict.fromkeys(BY_TOKEN, 0) | {"lse": 1, "lse_a": 1, "lse_b": 1}
+OTHER_AXES = {"shuffle_weight": {"weight": 0, "out": 0}, "batched_linear": {"x": 1, "out": 1}}
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_zero_tokens_launch_nothing(target, name):
     """A new empty tensor has a null pointer."""
     call = SAMPLES[name](target.fp8_type)
-    axes = {"weight": 0, "out": 0} if name == "shuffle_weight" else TOKEN_AXES
-    call = call.but(
-        **{key: call[key].narrow(axis, 0, 0).clone() for key, axis in axes.items() if key in call.tensors()}
-    )
+    for key, axis in OTHER_AXES.get(name, TOKEN_AXES).items():
+        if key in call.tensors():
+            call = call.with_field(key, call.tensors()[key].narrow(axis, 0, 0).clone())
     if "rotation" in call.arguments:
         nothing = torch.empty(0, dtype=torch.int64)
         call = call.but(rotation=call["rotation"]._replace(positions=nothing, offsets=nothing))

@@ -13,8 +13,10 @@ from tests.support.calls import Call
 from tests.support.cases import BF16, FP16, FP32
 from tests.support.gemm import linear_call
 from tests.support.memory import Mirror, filled, int32, poisoned
+from tests.support.quant import quantize_call
 from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
 from tests.support.samples import SAMPLES, core_name
+from tests.support.scaled_gemm import scaled_linear_call
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 
@@ -26,12 +28,17 @@ def changed(arguments, name, value):
 
 
 def but(call, name, value):
-    return Call(call.operator, **changed(call.arguments, name, value))
+    return call.with_field(name, value)
 
 
 def reported(name):
     """The name that errors use for an argument."""
-    return name if name in ("cache.k", "cache.v", "cache.layout") else name.rpartition(".")[2]
+    outer, _, field = name.partition(".")
+    if outer in ("x", "weight") and field:
+        return outer if field == "codes" else f"{outer}_scale"
+    if outer == "second":
+        return f"second_{field}"
+    return name if name in ("cache.k", "cache.v", "cache.layout") else field or outer
 
 
 def refuses(target, call, pattern, error=ValueError):
@@ -52,12 +59,15 @@ def test_every_tensor_has_its_type_checked(target, operator, dtype):
         )
 
 
+MAY_BE_SCALARS = {("convert_fp8", "codes"), ("scaled_linear", "x.scales"), ("scaled_linear", "weight.scales")}
+
+
 @pytest.mark.parametrize("operator", SAMPLES)
 def test_every_tensor_has_its_rank_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
         refuses(target, but(call, name, tensor[(None,) * 7]), f"{reported(name)} has rank")
-        if tensor.numel() > 1:
+        if tensor.numel() > 1 and (operator, name) not in MAY_BE_SCALARS:
             refuses(
                 target, but(call, name, tensor[(0,) * tensor.dim()]), f"{reported(name)} has (rank|shape)"
             )
@@ -65,6 +75,9 @@ def test_every_tensor_has_its_rank_checked(target, operator):
 
 # The sizes that nothing else in the sample call has to agree with
 FREE_SIZES = {("slots", 0), ("block_table", 1)}
+
+# The tensors that may have any strides, besides LSEs and all of batched_linear's inputs
+FREE_STRIDES = {"out.scales", "x.scales", "weight.scales"}
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -82,7 +95,10 @@ def test_every_size_is_checked(target, operator):
 def test_every_last_stride_is_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
-        if tensor.numel() > 1 and not name.startswith("lse"):
+        free = (
+            name in FREE_STRIDES or name.startswith("lse") or (operator == "batched_linear" and name != "out")
+        )
+        if tensor.numel() > 1 and not free:
             spread = poisoned((*tensor.shape, 2), tensor.dtype)[..., 0]
             refuses(target, but(call, name, spread), f"{reported(name)} has strides")
 
@@ -174,6 +190,29 @@ BAD_VALUES = [
     ("varlen_attention", "min_query_len", -1, "min_query_len is -1"),
     ("varlen_attention", "max_query_len", -1, "max_query_len is -1"),
     ("merge_attention", "tokens_with_a", -2, "tokens_with_a is -2"),
+    ("quantize", "scheme.group", "row", "group is 'row'"),
+    ("quantize", "scheme.group", 0, "group is 0"),
+    ("quantize", "scheme.group", 48, "group is 48"),
+    ("quantize", "scheme.group", 512, "group is 512"),
+    ("quantize", "scheme.group", 16, "scales has shape [3, 2]"),
+    ("quantize", "scheme.group", "token", "scales has shape [3, 2]"),
+    ("quantize", "scheme.group", "tensor", "scales has shape [3, 2]"),
+    ("quantize", "scheme.rule", "up", "rule is 'up'"),
+    ("quantize", "scheme.rule", "even", "rule is one for fp4"),
+    ("quantize", "scheme.rule", "round_up", "scales has type float32"),
+    ("quantize", "scheme.dtype", torch.int8, "codes has type"),
+    ("quantize", "live_rows_factor", 0, "live_rows_factor is 0"),
+    ("rms_norm_quantize", "scheme.group", "tensor", "group is per tensor"),
+    ("rms_norm_quantize", "scheme", None, "out is given"),
+    ("rms_norm_quantize", "residual", None, "residual_out is given"),
+    ("rms_norm_quantize", "second.eps", -1.0, "second_eps is -1"),
+    ("gated_activation_quantize", "scheme.group", "tensor", "group is per tensor"),
+    ("gated_activation_quantize", "limit", -1.0, "limit is -1"),
+    ("shuffle_scales", "interleaved_rows", 16, "interleaved_rows is 16"),
+    ("shuffle_scales", "interleaved_rows", 64, "interleaved_rows is 64"),
+    ("scaled_linear", "out_dtype", FP32, "out has type"),
+    ("batched_linear", "group", 48, "group is 48"),
+    ("batched_linear", "group", -32, "group is -32"),
 ]
 
 
@@ -212,6 +251,16 @@ BAD_TYPES = [
     ("paged_attention", "out", FP16),
     ("paged_attention", "lse", BF16),
     ("merge_attention", "b", FP16),
+    ("quantize", "live_rows", torch.int64),
+    ("quantize", "out.scales", BF16),
+    ("rms_norm_quantize", "second.x", FP16),
+    ("convert_fp8", "out", torch.float8_e4m3fn),
+    ("shuffle_scales", "scales", FP32),
+    ("scaled_linear", "x.codes", BF16),
+    ("scaled_linear", "weight.codes", torch.float8_e4m3fn),
+    ("scaled_linear", "weight.scales", BF16),
+    ("batched_linear", "x", FP32),
+    ("batched_linear", "weight.codes", torch.int8),
 ]
 
 
@@ -226,6 +275,36 @@ def test_an_error_says_what_came_and_what_was_expected(target):
     x, weight = (torch.ones(shape, dtype=BF16, device=target.device) for shape in [(3, 64), (32, 48)])
     with pytest.raises(ValueError, match=r"^linear: weight has shape \[32, 48\], expected \[\*, 64\]$"):
         tenon.linear(x, weight)
+
+
+@pytest.mark.parametrize(
+    ("codes", "x_shape", "weight_shape", "complaint"),
+    [
+        ("fp8", (3,), (256, 1), "x_scale has shape [3]"),
+        ("fp8", (3, 1), (1, 256), "weight_scale has shape [1, 256]"),
+        ("fp8", (4, 3), (2, 4), "x_scale has shape [4, 3]"),
+        ("fp8", (3, 4), (4, 2), "weight_scale has shape [4, 2]"),
+        ("fp8", (3, 4), (256, 4), "weight_scale has shape [256, 4]"),
+        ("fp8", (3, 4), (256, 1), "weight_scale has shape [256, 1]"),
+        ("fp8", (3, 1), (2, 4), "weight_scale has shape [2, 4]"),
+        (torch.int8, (3, 4), (2, 4), "x_scale has shape [3, 4]"),
+    ],
+    ids=str,
+)
+def test_scales_of_the_wrong_shape(target, codes, x_shape, weight_shape, complaint):
+    call = scaled_linear_call(target.fp8_type, 3, 256, 512, codes)
+    call = but(
+        but(call, "x.scales", filled(x_shape, 1, FP32)), "weight.scales", filled(weight_shape, 1, FP32)
+    )
+    refuses(target, call, re.escape(complaint))
+
+
+def test_sizes_that_a_quantised_type_cannot_hold(target):
+    refuses(target, scaled_linear_call(target.fp8_type, 1, 1, 2**17, torch.int8), "x has shape")
+    call = quantize_call(target.fp8_type, codes=torch.float4_e2m1fn_x2)
+    refuses(target, call.but(x=filled((3, 65), 1)), "x gives rows of 65")
+    call = scaled_linear_call(target.fp8_type, k=48, shuffled=True)
+    refuses(target, but(call, "weight.codes", poisoned((32, 32), target.fp8)), "weight has shape")
 
 
 def test_heads_over_256_are_refused(target):

@@ -4,8 +4,10 @@ import pytest
 
 from tests.support.attention import merge_call, paged_call
 from tests.support.memory import Mirror
+from tests.support.quant import activation_quantize_call, norm_quantize_call, quantize_call
 from tests.support.rope import rope_and_cache_call, write_cache_call
 from tests.support.samples import core_name
+from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
 
 @pytest.mark.parametrize(
@@ -16,10 +18,18 @@ from tests.support.samples import core_name
         (paged_call, "fp8", "cache.k"),
         (paged_call, "fp8_out", "out"),
         (merge_call, "fp8_out", "out"),
+        (quantize_call, None, "codes"),
+        (norm_quantize_call, None, "codes"),
+        (activation_quantize_call, None, "codes"),
+        (scaled_linear_call, None, "x"),
+        (batched_linear_call, None, "weight"),
     ],
 )
 def test_the_other_flavour(target, build, option, argument):
-    call, mirror = build(lambda _: target.other_fp8, **{option: True}), Mirror(target.device)
+    call, mirror = (
+        build(lambda _: target.other_fp8, **{option: True} if option else {}),
+        Mirror(target.device),
+    )
     if not target.runs_gpu_code:
         target.check(call)
         return
@@ -36,3 +46,11 @@ def test_keys_and_values_of_different_flavours(target, build):
     cache = call["cache"]
     with pytest.raises(ValueError, match=r"cache\.v has type float8_e4m3fn(uz)?, expected float8_e4m3fn"):
         target.plan(call.but(cache=cache._replace(v=cache.v.view(target.other_fp8))))
+
+
+def test_operands_of_different_flavours(target):
+    call = scaled_linear_call(target.fp8_type)
+    weight = call["weight"]
+    message = r"^scaled_linear: weight has type float8_e4m3fn(uz)?, expected float8_e4m3fn"
+    with pytest.raises(ValueError, match=message):
+        target.plan(call.but(weight=weight._replace(codes=weight.codes.view(target.other_fp8))))

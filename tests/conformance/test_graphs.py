@@ -35,13 +35,17 @@ def test_every_operator_replays(target):
             assert call.faults(mirror) == [], f"{name} on {kernel}"
 
 
-def test_split_sums_replay_in_any_order(target):
+@pytest.mark.parametrize("quantised", [False, True])
+def test_split_sums_replay_in_any_order(target, quantised):
     """A counter that is zeroed outside the graph makes the second graph, or a second replay, go wrong."""
     inputs = {"x": torch.ones(4, 7168, dtype=BF16), "weight": torch.ones(384, 7168, dtype=BF16)}
+    operator = tenon.scaled_linear if quantised else tenon.linear
+    if quantised:
+        inputs = {name: tenon.Quantized(x.to(target.fp8), torch.ones(1)) for name, x in inputs.items()}
     outs = torch.empty(2, 4, 384, dtype=BF16)
-    for kernel in target.candidates(Call(tenon.linear, **inputs)):
+    for kernel in target.candidates(Call(operator, **inputs)):
         pool = torch.cuda.graph_pool_handle()
-        graphs = [capture(target, kernel, tenon.linear, inputs | {"out": out}, pool) for out in outs]
+        graphs = [capture(target, kernel, operator, inputs | {"out": out}, pool) for out in outs]
         wrong = 0
         for which in [1, 0] * 51:
             outs.fill_(math.nan)

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 import tenon
 from tenon import _control
+from tenon.reference._numbers import bits
 from tests.support.cases import BF16
 from tests.support.memory import Mirror
 from tests.support.samples import ENTANGLED, SAMPLES
@@ -37,6 +38,8 @@ def describe(result):
 def test_fake_tensors_get_the_shapes_of_real_ones(target, name):
     call = SAMPLES[name](target.fp8_type)
     arguments = Mirror(target.device)(without_outputs(call.arguments))
+    if name == "rms_norm_quantize":  # It allocates only what it returns.
+        arguments["residual"] = None
     with _control.count_calls() as counts, FakeTensorMode() as mode:
         fake = call.operator(**tree_map_only(torch.Tensor, mode.from_tensor, arguments))
     assert counts == {}
@@ -63,11 +66,15 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_opcheck(target, name):
+def test_opcheck(target, name, monkeypatch):
     """The schema must declare each tensor that is written."""
     call = SAMPLES[name](target.fp8_type)
     # opcheck takes NaN in an input for a sign that it changed.
-    clean = tree_map_only(torch.Tensor, lambda t: t.nan_to_num().to(target.device), call.arguments)
+    clean = tree_map_only(
+        torch.Tensor, lambda t: t.float().nan_to_num().to(target.device, t.dtype), call.arguments
+    )
+    # It also looks for changes with allclose, which takes no fp8.
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
     with Recorder() as recorder:
         call.operator(**clean)
     with target.force():

@@ -9,12 +9,20 @@ import tenon
 from tests.support.attention import paged_call, varlen_call
 from tests.support.gemm import linear_call
 from tests.support.judge import Same
+from tests.support.quant import quantize_call
 from tests.support.rowwise import layer_norm_call
+from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
 CALLS = {
     "linear, streamed": lambda _: linear_call(m=1, n=300, k=530, out=torch.float32),
     "linear, several groups": lambda _: linear_call(m=600, n=130, k=200),
     "linear, several slabs": lambda _: linear_call(m=270, n=80, k=2104, shuffled=True, bias=True),
+    "int8, streamed": lambda fp8: scaled_linear_call(fp8, 1, 300, 530, torch.int8, out=torch.float32),
+    "blocks, several slabs": lambda fp8: scaled_linear_call(
+        fp8, 270, 144, 2112, scales="block", shuffled=True
+    ),
+    "batched": lambda fp8: batched_linear_call(fp8, (5, 20, 70, 200)),
+    "one scale for the tensor": lambda fp8: quantize_call(fp8, (70, 1000), group="tensor"),
     "prefill": lambda _: varlen_call(q_lens=[150, 1, 40], kv_lens=[300, 90, 40], causal=True),
     "split decode": lambda fp8: paged_call(fp8, kv_lens=[1500, 0, 600], heads=(3, 1), sinks=True),
     "split panel": lambda fp8: paged_call(fp8, kv_lens=[1100], q_lens=5, heads=(8, 1), window=(900, -1)),

@@ -15,6 +15,7 @@ class Call:
         self.operator = operator
         self.arguments = dict(inspect.signature(operator).bind(*args, **kwargs).arguments)
         self.expectations = []
+        self.on_hopper = None  # Optionally, makes the expectations for Hopper's own kernels on a real GPU.
 
     def expect(self, *expectations):
         self.expectations += expectations
@@ -23,6 +24,11 @@ class Call:
     def but(self, **changes):
         """Return the call with other arguments, and no expectations."""
         return Call(self.operator, **self.arguments | changes)
+
+    def with_field(self, name, value):
+        """`but` for one argument, which may be a field such as "cache.k"."""
+        outer, _, field = name.partition(".")
+        return self.but(**{outer: self[outer]._replace(**{field: value}) if field else value})
 
     def __getitem__(self, name):
         return self.arguments[name]

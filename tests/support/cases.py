@@ -9,6 +9,8 @@ _SHORT_NAMES = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}
 
 
 def _label(value):
+    if isinstance(value, dict):
+        return f"({_name(value)})"
     if isinstance(value, list | tuple):
         return ".".join(map(_label, value)) if len(value) <= 6 else f"{len(value)}x"
     return _SHORT_NAMES.get(value) or str(value).removeprefix("torch.")

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from tenon.reference._numbers import bits, narrow
+from tenon.reference._quant import decode
 
 ROUNDOFF = 2.0**-24  # The relative error of one fp32 operation
 
@@ -60,6 +61,23 @@ class Near:
 
 
 @dataclasses.dataclass
+class Between:
+    """`tensor` must hold codes or scales from `low` to `high`, and NaN where they are NaN."""
+
+    tensor: torch.Tensor
+    low: torch.Tensor | float
+    high: torch.Tensor | float
+
+    def fault(self, result):
+        got = decode(result)
+        low, high = (
+            torch.as_tensor(end, device=got.device).expand(got.shape) for end in (self.low, self.high)
+        )
+        right = torch.where(low.isnan(), got.isnan(), (low <= got) & (got <= high))
+        return "" if right.all() else _describe(~right, got, (low + high) / 2, (high - low) / 2)
+
+
+@dataclasses.dataclass
 class Same:
     """`tensor` must hold the very bits of `value`."""
 
@@ -69,7 +87,8 @@ class Same:
     def fault(self, result):
         assert (result.dtype, result.shape) == (self.value.dtype, self.value.shape)
         wrong = bits(result) != bits(self.value)
-        return _describe(wrong, result.double(), self.value.double()) if wrong.any() else ""
+        shown = bits if result.dtype == torch.float4_e2m1fn_x2 else decode
+        return _describe(wrong, shown(result), shown(self.value)) if wrong.any() else ""
 
 
 @dataclasses.dataclass

@@ -1,9 +1,21 @@
 """One small call of each public operator, for the promises that all of them make."""
 
+import torch
+
+from tenon.reference._quant import FP4
 from tests.support.attention import merge_call, paged_call, varlen_call
+from tests.support.cases import BF16
 from tests.support.gemm import linear_call, shuffle_call
+from tests.support.quant import (
+    activation_quantize_call,
+    convert_call,
+    norm_quantize_call,
+    quantize_call,
+    shuffle_scales_call,
+)
 from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
 from tests.support.rowwise import activation_call, layer_norm_call, rms_norm_call
+from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
 # Each takes `Target.fp8_type`, and gives every optional tensor that it can.
 SAMPLES = {
@@ -24,6 +36,15 @@ SAMPLES = {
         fp8, q_lens=[1, 2], scales="scalar", out_scale=0.5, alibi=True, sinks=True
     ),
     "merge_attention": lambda fp8: merge_call(fp8, out_scale=0.5),
+    "quantize": lambda fp8: quantize_call(fp8, group=32, live=(3, 1)),
+    "rms_norm_quantize": lambda fp8: norm_quantize_call(
+        fp8, norm={"add": True}, normed=True, second=32, group=32
+    ),
+    "gated_activation_quantize": lambda fp8: activation_quantize_call(fp8, group=32),
+    "convert_fp8": lambda _: convert_call(),
+    "shuffle_scales": lambda _: shuffle_scales_call(),
+    "scaled_linear": lambda fp8: scaled_linear_call(fp8, codes=torch.int8, bias=BF16),
+    "batched_linear": lambda fp8: batched_linear_call(fp8, bias=BF16, out_scale=0.5),
 }
 
 # Calls whose arguments share memory, or hold fp8
@@ -39,6 +60,10 @@ ENTANGLED = {
     "rope_and_cache packed": lambda fp8: rope_and_cache_call(fp8, layout="packed", qkv=True, in_place=True),
     "paged_attention packed fp8": lambda fp8: paged_call(fp8, layout="packed", fp8=True, scales="scalar"),
     "merge_attention in place": lambda fp8: merge_call(fp8, in_place="a"),
+    "quantize by a static scale": lambda fp8: quantize_call(fp8, static=0.5),
+    "quantize to fp4": lambda fp8: quantize_call(fp8, codes=FP4, group=32, rule="even", by_column=True),
+    "rms_norm_quantize in place": lambda fp8: norm_quantize_call(fp8, norm={"add": True, "in_place": True}),
+    "rms_norm_quantize of slices": lambda fp8: norm_quantize_call(fp8, second=32, sliced=True),
 }
 
 _CORE_NAMES = {

@@ -13,7 +13,7 @@ from tests.support.memory import Mirror
 
 WAVE_MODELS = ("model_cuda", "model_gfx942")
 
-_SIMPLE = ("norm", "activation", "shuffle", "rope", "merge")
+_SIMPLE = ("norm", "activation", "shuffle", "rope", "merge", "quantize", "recode", "batched_linear")
 _CPU_KERNELS = {f"cpu.{name}" for name in (*_SIMPLE, "linear", "attention")}
 _GPU_KERNELS = {
     f"gpu.{name}"
@@ -131,6 +131,12 @@ class Target:
         self.launch(call.operator, mirror(call.arguments), kernel or self.plan(call).kernel, workspace_byte)
         return mirror
 
+    def as_judged(self, call, kernel):
+        """The call, with what it expects of this kernel."""
+        if call.on_hopper and self.is_gpu and kernel.startswith("hopper."):
+            return call.but().expect(*call.on_hopper())
+        return call
+
     def check(self, call):
         """Run the call on each kernel that takes it, and report every one that is wrong."""
         __tracebackhide__ = True
@@ -138,7 +144,7 @@ class Target:
         verdicts = {}
         for kernel in self.candidates(call):
             try:
-                verdicts[kernel] = call.faults(self.run(call, kernel))
+                verdicts[kernel] = self.as_judged(call, kernel).faults(self.run(call, kernel))
             except RuntimeError as error:
                 error.add_note(f"while running {kernel}")
                 raise

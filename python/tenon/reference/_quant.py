@@ -33,7 +33,7 @@ def encode(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Round to the nearest code, ties to even, and saturate. NaN gives 0 in a type that has none."""
     if dtype not in (torch.int8, FP4):
         return narrow(x, dtype)
-    x = x.nan_to_num(0.0).clamp(-LARGEST_CODE[dtype], LARGEST_CODE[dtype])
+    x = x.double().nan_to_num(0.0).clamp(-LARGEST_CODE[dtype], LARGEST_CODE[dtype])
     if dtype == torch.int8:
         return x.round().to(dtype)
     size = x.abs()
