@@ -47,6 +47,21 @@ def laid_out(cache, layout):
     return k.contiguous(), v.contiguous()
 
 
+def tiled(scales, rows):
+    """Move each e8m0 scale to the offset that AITER gives it, in a padded matrix of ones."""
+    columns = (scales.shape[1] + 7) // 8 * 8
+    n, c = torch.arange(len(scales))[:, None], torch.arange(scales.shape[1])
+    offset = n // 32 * 32 * columns + c // 8 * 256 + c % 4 * 64 + n % 16 * 4 + c // 4 % 2 * 2 + n // 16 % 2
+    result = torch.full((rows * columns,), 127, dtype=torch.uint8)
+    result[offset] = bits(scales)
+    return result.view(rows, columns)
+
+
+def transposed(scales):
+    """The order of `transpose_scale`: the same shape and strides, with (m, g) at the offset g * M + m."""
+    return bits(scales).T.flatten().view(scales.shape).view(scales.dtype)
+
+
 def assert_near(got, expected, slack=1e-4):
     """Every element is within the rounding of its type, plus `slack`."""
     torch.testing.assert_close(got.double(), expected.double(), rtol=torch.finfo(got.dtype).eps, atol=slack)

@@ -1,11 +1,12 @@
-"""Weight shuffles and `tgemm.mm`."""
+"""The shuffles, and 16-bit `tgemm.mm`."""
 
 import pytest
 import torch
 
-from tenon.aiter.ops.shuffle import shuffle_weight, shuffle_weight_a16w4
+from tenon.aiter.ops.shuffle import shuffle_scale, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
 from tenon.aiter.tuned_gemm import tgemm
-from tests.aiter.inputs import BF16, assert_near, assert_same, normal
+from tenon.aiter.utility.fp4_utils import e8m0_shuffle
+from tests.aiter.inputs import BF16, assert_near, assert_same, normal, tiled
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -31,6 +32,7 @@ def moved(weight, rows, chunk, gate_up=False):
         (BF16, (32, 64), {}, 16, 8),
         (BF16, (2, 3, 64, 32), {"layout": (32, 16)}, 32, 8),
         (torch.float8_e4m3fnuz, (2, 32, 64), {"layout": (16, 32)}, 16, 16),
+        (torch.float4_e2m1fn_x2, (2, 32, 64), {}, 16, 16),
         (torch.int8, (32, 64), {"use_int4": True}, 16, 32),
         (BF16, (2, 32, 64), {"is_guinterleave": True}, 16, 16),
     ],
@@ -59,6 +61,30 @@ def test_shuffle_weight_pads_a_transposed_weight(dtype):
     assert_same(result.view(weight.dtype), moved(padded, 16, 16 // dtype.itemsize))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("function", [shuffle_scale, e8m0_shuffle])
+def test_shuffle_scale(function, dtype):
+    scales = integers((11, 40), dtype).T
+    result = function(scales.view(dtype))
+    assert result.dtype == dtype
+    assert_same(result, tiled(scales, 256))
+
+
+@pytest.mark.parametrize("gate_up", [False, True])
+def test_shuffle_scale_a16w4(gate_up):
+    scales = integers((3 * 96, 12), torch.uint8)
+    ordered = scales.view(3, 2, 3, 16, 12).transpose(1, 2).flatten(0, 3) if gate_up else scales
+    assert_same(shuffle_scale_a16w4(scales, 3, gate_up), tiled(ordered, 288))
+
+
+def test_shuffle_scale_passes_what_is_not_e8m0_and_needs_the_experts():
+    wide = torch.ones(3)
+    assert shuffle_scale(None) is None and shuffle_scale(wide) is wide
+    for experts in (None, 0, 4):
+        with pytest.raises(ValueError, match=f"shuffle_scale: experts_cnt is {experts}"):
+            shuffle_scale(integers((64, 8), torch.uint8), experts, True)
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_mm(shuffled):
     x, weight, bias = normal(2, 3, 64), torch.nn.Parameter(normal(48, 64)), normal(48)
@@ -84,6 +110,6 @@ def test_mm_refuses_another_shuffle():
 
 
 @pytest.mark.parametrize("name", ["scale_a", "scale_b", "scale_c"])
-def test_mm_refuses_scales(name):
-    with pytest.raises(NotImplementedError, match=f"tgemm.mm: {name} is a tensor, expected None"):
+def test_a_16_bit_mm_refuses_scales(name):
+    with pytest.raises(NotImplementedError, match=f"tgemm.mm: {name} .*is a tensor, expected None"):
         tgemm.mm(normal(3, 64), normal(32, 64), **{name: torch.ones(1)})

@@ -5,7 +5,10 @@ import torch
 
 from tenon import aiter
 from tenon.aiter.ops.shuffle import shuffle_weight
+from tenon.aiter.ops.triton.activation import act_mul_and_fp8_group_quant
+from tenon.aiter.ops.triton.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
 from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cache
+from tenon.aiter.ops.triton.quant import dynamic_mxfp4_quant, fused_rms_fp8_group_quant
 from tenon.aiter.ops.triton.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
 from tenon.aiter.tuned_gemm import tgemm
 from tests.aiter.inputs import (
@@ -68,6 +71,33 @@ def shuffled_decode(q, k, v, key_cache, value_cache, table, lengths, slots, k_sc
     return out, aiter.pa_fwd_asm(q, *caches, table, lengths, 3, 1, k_scales, v_scales)
 
 
+def row_scaled_layers(x, weight, shuffled, w_scale):
+    fp8, total = shuffled.dtype, torch.empty_like(x)
+    codes, scales = torch.empty_like(x, dtype=fp8), x.new_empty((x.shape[0], 1), dtype=torch.float32)
+    aiter.rmsnorm2d_fwd_with_add_dynamicquant(codes, x, x, total, scales, weight, 1e-6)
+    y = aiter.gemm_a8w8_bpreshuffle(codes, shuffled, scales, w_scale)
+    codes, scale = aiter.per_tensor_quant_hip(y, quant_dtype=fp8)
+    narrow, scales = aiter.get_hip_quant(aiter.QuantType.per_Token)(y)
+    return (
+        tgemm.mm(codes, shuffled, None, x.dtype, scale, w_scale[0]),
+        aiter.gemm_a8w8_CK(narrow, narrow, scales, scales, None, x.dtype),
+    )
+
+
+def block_scaled_layers(x, weight, shuffled, w_scale):
+    (codes, scales), _, k, _ = fused_rms_fp8_group_quant(x, weight, 1e-6, x, weight, transpose_scale=True)
+    y = aiter.gemm_a8w8_blockscale_bpreshuffle(codes, shuffled, scales, w_scale)
+    aiter.fused_qk_rmsnorm_group_quant(codes, scales, y, weight, transpose_scale=True)
+    grouped = aiter.per_group_quant_hip(k, quant_dtype=codes.dtype, transpose_scale=True)
+    return codes, scales, *grouped, *act_mul_and_fp8_group_quant(y, "silu", 128)
+
+
+def mxfp4_layers(x):
+    w, scales = dynamic_mxfp4_quant(x)
+    y = batched_gemm_a16wfp4(x[None], w[None], scales[None], transpose_bm=True)
+    return y, *aiter.per_1x32_f4_quant_hip(x, shuffle=True)
+
+
 def arguments_of(step):
     """The same arguments on every call."""
     torch.manual_seed(0)
@@ -75,6 +105,11 @@ def arguments_of(step):
     batch = int32([[4, 1, 6], [2, -1, -1], [0, 5, -1]]), int32([40, 5, 17]), torch.tensor([103, 36, 80])
     if step is dense_layers:
         return normal(3, 64), normal(64), shuffle_weight(normal(64, 64))
+    if step in (row_scaled_layers, block_scaled_layers):
+        w_scale = torch.rand((256, 1) if step is row_scaled_layers else (2, 2))
+        return normal(3, 256), normal(256), shuffle_weight(normal(256, 256, dtype=aiter.dtypes.fp8)), w_scale
+    if step is mxfp4_layers:
+        return (normal(3, 64),)
     if step is rotations:
         return q, k, *tables(16), torch.tensor([3, 0, 9])
     if step is prefill:
@@ -86,7 +121,18 @@ def arguments_of(step):
     return q, k, v, *laid_out(dense_cache(fp8=True), "shuffled"), *batch, *scales
 
 
-@pytest.fixture(params=[dense_layers, rotations, prefill, flash_decode, shuffled_decode])
+@pytest.fixture(
+    params=[
+        dense_layers,
+        rotations,
+        prefill,
+        flash_decode,
+        shuffled_decode,
+        row_scaled_layers,
+        block_scaled_layers,
+        mxfp4_layers,
+    ]
+)
 def step(request):
     aiter.install()
     torch.compiler.reset()

@@ -5,30 +5,59 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 
 import tenon
 from tenon import aiter
 from tenon.aiter.ops.flydsl.moe_common import GateMode
 
+BATCHED_FP8 = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 PATHS = {
     "aiter.ops.activation": "silu_and_mul gelu_and_mul gelu_tanh_and_mul situ_and_mul",
     "aiter.ops.attention": "paged_attention_v1 paged_attention_rocm pa_fwd_asm",
     "aiter.ops.cache": "reshape_and_cache reshape_and_cache_flash reshape_and_cache_with_pertoken_quant",
     "aiter.ops.enum": "ActivationType QuantType",
     "aiter.ops.flydsl.moe_common": "GateMode",
+    "aiter.ops.fused_qk_norm_rope_cache_quant": "_fused_qk_rmsnorm",
+    "aiter.ops.fused_qk_rmsnorm_group_quant": (
+        "fused_qk_rmsnorm fused_qk_rmsnorm_group_quant fused_qk_rmsnorm_per_token_quant"
+    ),
+    "aiter.ops.gemm_op_a8w8": (
+        "gemm_a8w8 gemm_a8w8_CK gemm_a8w8_bpreshuffle "
+        "gemm_a8w8_blockscale gemm_a8w8_blockscale_CK gemm_a8w8_blockscale_bpreshuffle"
+    ),
     "aiter.ops.mha": "flash_attn_varlen_func",
     "aiter.ops.norm": "layer_norm layernorm2d_fwd layernorm2d_fwd_with_add",
     "aiter.ops.pos_encoding": "rotary_embedding_fwd",
-    "aiter.ops.rmsnorm": "rms_norm rmsnorm2d_fwd rmsnorm2d_fwd_with_add",
+    "aiter.ops.quant": (
+        "static_per_tensor_quant dynamic_per_tensor_quant dynamic_per_token_scaled_quant get_hip_quant "
+        "per_tensor_quant_hip per_token_quant_hip per_group_quant_hip per_1x32_f4_quant_hip per_1x32_f4_quant"
+    ),
+    "aiter.ops.rmsnorm": (
+        "rms_norm rmsnorm2d_fwd rmsnorm2d_fwd_with_add "
+        "rmsnorm2d_fwd_with_dynamicquant rmsnorm2d_fwd_with_add_dynamicquant"
+    ),
     "aiter.ops.rope": "rope_cached_positions_2c_fwd_inplace",
-    "aiter.ops.shuffle": "shuffle_weight shuffle_weight_a16w4",
+    "aiter.ops.shuffle": "shuffle_weight shuffle_weight_a16w4 shuffle_scale shuffle_scale_a16w4",
+    "aiter.ops.triton.activation": "act_mul_and_fp8_group_quant",
+    "aiter.ops.triton.batched_gemm_a16wfp4": "batched_gemm_a16wfp4",
+    f"aiter.ops.triton.{BATCHED_FP8}": BATCHED_FP8,
+    "aiter.ops.triton.fused_fp8_quant": "fused_rms_fp8_group_quant",
     "aiter.ops.triton.fused_kv_cache": "fused_qk_rope_reshape_and_cache",
     "aiter.ops.triton.fusions.fused_kv_cache": "fused_qk_rope_reshape_and_cache",
+    "aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale": "gemm_a8w8_blockscale",
+    "aiter.ops.triton.gemm.batched.batched_gemm_a16wfp4": "batched_gemm_a16wfp4",
+    f"aiter.ops.triton.gemm.batched.{BATCHED_FP8}": BATCHED_FP8,
+    "aiter.ops.triton.gemm_a8w8_blockscale": "gemm_a8w8_blockscale",
+    "aiter.ops.triton.quant": "dynamic_mxfp4_quant fused_rms_fp8_group_quant",
+    "aiter.ops.triton.quant.fused_fp8_quant": "fused_rms_fp8_group_quant",
+    "aiter.ops.triton.quant.quant": "dynamic_mxfp4_quant",
     "aiter.ops.triton.rope": "rope_cached_thd_positions_offsets_2c_fwd_inplace",
     "aiter.ops.triton.rope.rope": "rope_cached_thd_positions_offsets_2c_fwd_inplace",
     "aiter.tuned_gemm": "tgemm",
     "aiter.utility.dtypes": "bf16 fp16 fp32 i8 i32 u8 i4x2 fp4x2 fp8_e8m0",
+    "aiter.utility.fp4_utils": "e8m0_shuffle",
 }
 
 
@@ -83,6 +112,12 @@ def test_fp8_follows_a_gfx942():
         from tenon.aiter import dtypes
         assert dtypes.d_dtypes["fp8"] == dtypes.fp8 == torch.float8_e4m3fnuz
     """)
+
+
+@pytest.mark.parametrize("module", ["fused_qk_rmsnorm_group_quant", "gemm_op_a8w8", "quant", "rmsnorm"])
+def test_the_package_has_its_modules_names(module):
+    for name in PATHS[f"aiter.ops.{module}"].split():
+        assert getattr(aiter, name) is getattr(getattr(aiter.ops, module), name)
 
 
 def test_dtypes():

@@ -10,10 +10,40 @@ from tenon.aiter.ops.cache import (
     reshape_and_cache_with_pertoken_quant,
 )
 from tenon.aiter.ops.enum import ActivationType, QuantType
+from tenon.aiter.ops.fused_qk_rmsnorm_group_quant import (
+    fused_qk_rmsnorm,
+    fused_qk_rmsnorm_group_quant,
+    fused_qk_rmsnorm_per_token_quant,
+)
+from tenon.aiter.ops.gemm_op_a8w8 import (
+    gemm_a8w8,
+    gemm_a8w8_blockscale,
+    gemm_a8w8_blockscale_bpreshuffle,
+    gemm_a8w8_blockscale_CK,
+    gemm_a8w8_bpreshuffle,
+    gemm_a8w8_CK,
+)
 from tenon.aiter.ops.mha import flash_attn_varlen_func
 from tenon.aiter.ops.norm import layer_norm, layernorm2d_fwd, layernorm2d_fwd_with_add
 from tenon.aiter.ops.pos_encoding import rotary_embedding_fwd
-from tenon.aiter.ops.rmsnorm import rms_norm, rmsnorm2d_fwd, rmsnorm2d_fwd_with_add
+from tenon.aiter.ops.quant import (
+    dynamic_per_tensor_quant,
+    dynamic_per_token_scaled_quant,
+    get_hip_quant,
+    per_1x32_f4_quant,
+    per_1x32_f4_quant_hip,
+    per_group_quant_hip,
+    per_tensor_quant_hip,
+    per_token_quant_hip,
+    static_per_tensor_quant,
+)
+from tenon.aiter.ops.rmsnorm import (
+    rms_norm,
+    rmsnorm2d_fwd,
+    rmsnorm2d_fwd_with_add,
+    rmsnorm2d_fwd_with_add_dynamicquant,
+    rmsnorm2d_fwd_with_dynamicquant,
+)
 from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace
 from tenon.aiter.utility import dtypes
 
@@ -21,9 +51,21 @@ __all__ = [
     "ActivationType",
     "QuantType",
     "dtypes",
+    "dynamic_per_tensor_quant",
+    "dynamic_per_token_scaled_quant",
     "flash_attn_varlen_func",
+    "fused_qk_rmsnorm",
+    "fused_qk_rmsnorm_group_quant",
+    "fused_qk_rmsnorm_per_token_quant",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "gemm_a8w8",
+    "gemm_a8w8_CK",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_CK",
+    "gemm_a8w8_blockscale_bpreshuffle",
+    "gemm_a8w8_bpreshuffle",
+    "get_hip_quant",
     "install",
     "layer_norm",
     "layernorm2d_fwd",
@@ -32,14 +74,22 @@ __all__ = [
     "pa_fwd_asm",
     "paged_attention_rocm",
     "paged_attention_v1",
+    "per_1x32_f4_quant",
+    "per_1x32_f4_quant_hip",
+    "per_group_quant_hip",
+    "per_tensor_quant_hip",
+    "per_token_quant_hip",
     "reshape_and_cache",
     "reshape_and_cache_flash",
     "reshape_and_cache_with_pertoken_quant",
     "rms_norm",
     "rmsnorm2d_fwd",
     "rmsnorm2d_fwd_with_add",
+    "rmsnorm2d_fwd_with_add_dynamicquant",
+    "rmsnorm2d_fwd_with_dynamicquant",
     "rope_cached_positions_2c_fwd_inplace",
     "rotary_embedding_fwd",
     "silu_and_mul",
     "situ_and_mul",
+    "static_per_tensor_quant",
 ]

@@ -1,10 +1,14 @@
 """Linear layers."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from tenon import linear
+from tenon import linear, scaled_linear
 from tenon.aiter._arguments import only
+from tenon.aiter._products import layout, row_scaled
+from tenon.ops._outputs import size
 
 
 class TunedGemm:
@@ -20,15 +24,30 @@ class TunedGemm:
         scale_b: Tensor | None = None,
         scale_c: Tensor | None = None,
     ) -> Tensor:
-        """Return inp [..., K] times weights [N, K] transposed, plus bias. Honours `weights.is_shuffled`."""
-        only("tgemm.mm", "scale_a", scale_a, None)
-        only("tgemm.mm", "scale_b", scale_b, None)
-        only("tgemm.mm", "scale_c", scale_c, None)
-        if not getattr(weights, "is_shuffled", False):
-            return linear(inp, weights, bias, out_dtype=otype)
-        if not getattr(weights, "_has_default_shuffle", True):
-            raise ValueError("tgemm.mm: weights are shuffled in another order, expected layout (16, 16)")
-        return linear(inp, weights, bias, layout="shuffled", out_dtype=otype)
+        """Return inp [..., K] times weights [N, K] transposed, plus bias. Honours `weights.is_shuffled`.
+
+        8-bit operands need an `otype`, and are multiplied by their scales, which default to 1.
+        """
+        operator = "tgemm.mm"
+        only(operator, "scale_c", scale_c, None)
+        order = layout(operator, "weights", weights, getattr(weights, "is_shuffled", False))
+        if inp.element_size() != 1:
+            only(operator, "scale_a (with a 16-bit inp)", scale_a, None)
+            only(operator, "scale_b (with a 16-bit inp)", scale_b, None)
+            return linear(inp, weights, bias, layout=order, out_dtype=otype)
+        if otype is None or otype.itemsize == 1:
+            raise NotImplementedError(
+                f"{operator}: otype is {otype}, which means an 8-bit result, expected bf16, fp16 or fp32"
+            )
+        if scale_a is None:
+            scale_a = inp.new_ones(1, dtype=torch.float32)
+        if scale_b is None:
+            scale_b = inp.new_ones(1, dtype=torch.float32)
+        rows = inp.reshape(math.prod(inp.shape[:-1]), size(inp, -1))
+        x = row_scaled(operator, "scale_a", rows, scale_a)
+        weight = row_scaled(operator, "scale_b", weights, scale_b)
+        out = scaled_linear(x, weight, bias, layout=order, out_dtype=otype)
+        return out.view(*inp.shape[:-1], out.shape[1])
 
 
 tgemm = TunedGemm()

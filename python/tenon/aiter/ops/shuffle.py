@@ -1,9 +1,13 @@
-"""Weight shuffles."""
+"""Shuffles of weights and of their e8m0 scales."""
+
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 import tenon
+
+_Scale = TypeVar("_Scale", Tensor, None)
 
 
 def shuffle_weight(
@@ -49,3 +53,33 @@ def shuffle_weight(
 def shuffle_weight_a16w4(src: Tensor, NLane: int, gate_up: bool) -> Tensor:
     """Shuffle packed fp4 expert weights [E, N, K/2] for 16-bit activations."""
     return shuffle_weight(src, (NLane, 16), is_guinterleave=True, gate_up=gate_up)
+
+
+def shuffle_scale(
+    src: _Scale, experts_cnt: int | None = None, is_guinterleave: bool = False, gate_up: bool = False
+) -> _Scale:
+    """Return e8m0 scales [rows, columns] in tiles of 32 by 8. None and fp32 are returned as they are.
+
+    Columns are padded to a multiple of 8, and without `is_guinterleave` rows to a multiple of 256. With it,
+    `gate_up` first alternates blocks of 16 rows from the two halves of each expert.
+    """
+    if src is None or src.dtype == torch.float32:
+        return src
+    if src.dim() != 2:
+        raise ValueError(f"shuffle_scale: src has shape {list(src.shape)}, expected [rows, columns]")
+    rows, columns = src.shape
+    plain = src.view(torch.uint8).contiguous().view(src.dtype) if src.element_size() == 1 else src
+    if not is_guinterleave:
+        padded = src.new_empty(((rows + 255) // 256 * 256, (columns + 7) // 8 * 8))
+        return tenon.shuffle_scales(plain, out=padded)
+    if experts_cnt is None or experts_cnt < 1 or rows % (32 * experts_cnt) != 0:
+        raise ValueError(
+            f"shuffle_scale: experts_cnt is {experts_cnt}, "
+            f"expected a count that gives each expert a multiple of 32 of the {rows} rows"
+        )
+    return tenon.shuffle_scales(plain, interleaved_rows=rows // experts_cnt if gate_up else 0)
+
+
+def shuffle_scale_a16w4(src: _Scale, experts_cnt: int, gate_up: bool) -> _Scale:
+    """Shuffle the scales [E * N, K/32] that go with `shuffle_weight_a16w4`."""
+    return shuffle_scale(src, experts_cnt, True, gate_up)

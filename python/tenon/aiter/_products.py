@@ -1,0 +1,74 @@
+"""The scaled products, with checks on what AITER trusts: the weight's order and the kind of scales."""
+
+import torch
+from torch import Tensor
+
+from tenon import Quantized, scaled_linear
+from tenon.aiter._fp8 import typed
+from tenon.ops._outputs import size
+from tenon.ops.gemm import WeightLayout
+
+
+def layout(operator: str, name: str, weight: Tensor, shuffled: bool) -> WeightLayout:
+    """Return the layout that the operator reads, unless `shuffle_weight` marked the weight with another."""
+    if not shuffled and getattr(weight, "is_shuffled", False):
+        raise ValueError(f"{operator}: {name} is shuffled, expected plain rows")
+    if shuffled and not getattr(weight, "_has_default_shuffle", True):
+        raise ValueError(f"{operator}: {name} is shuffled in another order, expected layout (16, 16)")
+    return "shuffled" if shuffled else "plain"
+
+
+def row_scaled(operator: str, name: str, codes: Tensor, scales: Tensor) -> Quantized:
+    """Pair a matrix with one scale, or with one for each row: [rows, 1], [1, rows] or [rows]."""
+    rows = size(codes, 0)
+    if scales.numel() != 1 and scales.shape not in ((rows, 1), (1, rows), (rows,)):
+        raise ValueError(
+            f"{operator}: {name} has shape {list(scales.shape)}, expected one element or [{rows}, 1]"
+        )
+    return Quantized(typed(codes), scales.reshape(scales.numel(), 1))
+
+
+def _block_scaled(operator: str, name: str, codes: Tensor, scales: Tensor, rows: int, k: int) -> Quantized:
+    """Pair a matrix with a scale for each block of `rows` by 128."""
+    expected = (size(codes, 0) + rows - 1) // rows, (k + 127) // 128
+    if scales.shape != expected:
+        raise ValueError(f"{operator}: {name} has shape {list(scales.shape)}, expected {list(expected)}")
+    return Quantized(typed(codes), scales)
+
+
+def by_rows(
+    operator: str,
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    shuffled: bool,
+) -> Tensor:
+    return scaled_linear(
+        row_scaled(operator, "x_scale", x, x_scale),
+        row_scaled(operator, "w_scale", weight, w_scale),
+        bias.squeeze(0) if bias is not None and bias.dim() == 2 else bias,
+        layout=layout(operator, "WQ", weight, shuffled),
+        out_dtype=dtype,
+    )
+
+
+def by_blocks(
+    operator: str,
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    shuffled: bool,
+) -> Tensor:
+    return scaled_linear(
+        _block_scaled(operator, "x_scale", x, x_scale, 1, size(x, -1)),
+        _block_scaled(operator, "w_scale", weight, w_scale, 128, size(x, -1)),
+        layout=layout(operator, "WQ", weight, shuffled),
+        out_dtype=dtype,
+        out=out,
+    )
