@@ -54,19 +54,19 @@ def _unaligned(m: int, n: int, k: int) -> list[Product]:
 _TENON = functools.partial(_draw, tenon.linear)
 _PYTORCH = functools.partial(_draw, torch.nn.functional.linear)
 _CUBLAS = Peer("cuBLAS", _PYTORCH)
-_EAGER = Peer("PyTorch eager", _PYTORCH)
+EAGER = Peer("PyTorch eager", _PYTORCH)
 _ALIGNED = Peer("Tenon, aligned shape", _TENON, shape=Product.aligned)
 
-_GPU_WEIGHTS = [(7168, 2048), (2112, 7168), (24576, 1536), (7168, 16384)]
-_CPU_WEIGHTS = [(7168, 2048), (2112, 7168)]
+GPU_WEIGHTS = [(7168, 2048), (2112, 7168), (24576, 1536), (7168, 16384)]
+CPU_WEIGHTS = [(7168, 2048), (2112, 7168)]
 
 TARGETS = [
     Target(
         "linear-decode",
         "bf16 linear, M x N x K",
         _TENON,
-        gpu=Setup(_products([1, 16], _GPU_WEIGHTS), _CUBLAS),
-        cpu=Setup(_products([1, 16], _CPU_WEIGHTS), _EAGER),
+        gpu=Setup(_products([1, 16], GPU_WEIGHTS), _CUBLAS),
+        cpu=Setup(_products([1, 16], CPU_WEIGHTS), EAGER),
         floor=1.05,
         goal=1.2,
     ),
@@ -74,8 +74,8 @@ TARGETS = [
         "linear-prefill",
         "bf16 linear, M x N x K",
         _TENON,
-        gpu=Setup(_products([4096], _GPU_WEIGHTS), _CUBLAS),
-        cpu=Setup(_products([256], [(1536, 576), (576, 1536)]), _EAGER),
+        gpu=Setup(_products([4096], GPU_WEIGHTS), _CUBLAS),
+        cpu=Setup(_products([256], [(1536, 576), (576, 1536)]), EAGER),
         floor=0.95,
         goal=1.05,
     ),

@@ -1,0 +1,164 @@
+"""Linear layers in int8 and fp8. Every contender starts from inputs that are already quantised."""
+
+import importlib
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+import tenon
+from tenon import Quantized, reference
+from tenon.bench.check import check_rows
+from tenon.bench.target import Call, Peer, Setup, Target, Work, randn
+from tenon.bench.targets import gemm
+
+Format = Literal["int8", "fp8", "block"]
+"""Scales for each token and each channel, or with "block" for 1 x 128 of x and 128 x 128 of the weight."""
+
+
+class ScaledProduct(NamedTuple):
+    """x [m, k] times weight [n, k] transposed, into bf16."""
+
+    m: int
+    n: int
+    k: int
+    format: Format
+
+    def __str__(self) -> str:
+        return f"{self.m} x {self.n} x {self.k}"
+
+    def scale_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        if self.format != "block":
+            return (self.m, 1), (self.n, 1)
+        blocks = -(-self.k // 128)
+        return (self.m, blocks), (-(-self.n // 128), blocks)
+
+    def work(self) -> Work:
+        m, n, k, _ = self
+        scales = sum(rows * columns for rows, columns in self.scale_shapes())
+        return Work((m + n) * k + 4 * scales, 2 * m * n, 2 * m * n * k)
+
+
+def _codes(shape: ScaledProduct, device: torch.device, rows: int) -> Tensor:
+    """Draw normal values that span the format, as a quantiser's do."""
+    fp8 = next(
+        backend.fp8 for backend in tenon.backends() if backend.device_type == device.type and backend.devices
+    )
+    dtype, largest = (torch.int8, 127.0) if shape.format == "int8" else (fp8, torch.finfo(fp8).max)
+    return randn(device, rows, shape.k).mul_(largest / 4).clamp_(-largest, largest).to(dtype)
+
+
+def _operands(shape: ScaledProduct, device: torch.device) -> tuple[Quantized, Quantized]:
+    (m, blocks), weight_shape = shape.scale_shapes()
+    # The block scales of x are in the layout that DeepGEMM need not convert: columns aligned to 16 bytes.
+    x_scales = (
+        torch.empty(blocks, m + -m % 4, device=device).T[:m]
+        if blocks > 1
+        else torch.empty(m, 1, device=device)
+    )
+    weight_scales = torch.empty(weight_shape, device=device)
+    return (
+        Quantized(_codes(shape, device, shape.m), x_scales.uniform_(0.005, 0.02)),
+        Quantized(_codes(shape, device, shape.n), weight_scales.uniform_(0.005, 0.02)),
+    )
+
+
+def _check(out: Tensor, x: Quantized, weight: Quantized) -> None:
+    check_rows("out", out, reference.scaled_linear(x, weight))
+
+
+def _tenon(shape: ScaledProduct, device: torch.device) -> Call:
+    x, weight = _operands(shape, device)
+    return Call(lambda: tenon.scaled_linear(x, weight), lambda out: _check(out, x, weight))
+
+
+def _scaled_mm(shape: ScaledProduct, device: torch.device) -> Call:
+    x, weight = _operands(shape, device)
+    arguments = x.codes, weight.codes.T, x.scales, weight.scales.view(1, shape.n)
+    return Call(
+        lambda: torch._scaled_mm(*arguments, out_dtype=torch.bfloat16), lambda out: _check(out, x, weight)
+    )
+
+
+def _int_mm(shape: ScaledProduct, device: torch.device) -> Call:
+    one = torch.ones(1, device=device)
+    x, weight = (Quantized(_codes(shape, device, rows), one) for rows in (shape.m, shape.n))
+    return Call(lambda: torch._int_mm(x.codes, weight.codes.T), lambda out: _check(out, x, weight))
+
+
+def _deep_gemm(shape: ScaledProduct, device: torch.device) -> Call:
+    x, weight = _operands(shape, device)
+    product = importlib.import_module("deep_gemm").fp8_gemm_nt
+
+    def run() -> Tensor:
+        out = torch.empty(shape.m, shape.n, dtype=torch.bfloat16, device=device)
+        product(tuple(x), tuple(weight), out)
+        return out
+
+    return Call(run, lambda out: _check(out, x, weight))
+
+
+def _bf16(shape: ScaledProduct, device: torch.device) -> Call:
+    return gemm.EAGER.draw(gemm.Product(shape.m, shape.n, shape.k), device)
+
+
+def _products(format: Format, rows: list[int], weights: list[tuple[int, int]]) -> list[ScaledProduct]:
+    return [ScaledProduct(m, n, k, format) for n, k in weights for m in rows]
+
+
+# DeepGEMM at commit 54e2261, in microseconds at M = 1, 16 and 4096.
+_DEEP_GEMM_US = {
+    ScaledProduct(m, n, k, "block"): us
+    for (n, k), times in {
+        (7168, 2048): (8.6, 8.9, 92.5),
+        (2112, 7168): (13.5, 11.2, 94.4),
+        (24576, 1536): (18.3, 18.9, 238.1),
+        (7168, 16384): (44.7, 45.3, 644.4),
+    }.items()
+    for m, us in zip((1, 16, 4096), times, strict=True)
+}
+_DEEP_GEMM = Peer(
+    "DeepGEMM", _deep_gemm, module="deep_gemm", recorded_us={"NVIDIA H100 80GB HBM3": _DEEP_GEMM_US}
+)
+_SCALED_MM = Peer("torch._scaled_mm", _scaled_mm)
+_INT_MM = Peer("torch._int_mm, unscaled", _int_mm)
+_BF16 = Peer("PyTorch eager, bf16", _bf16)  # On the CPU, PyTorch has no fp8 product with these scales.
+
+_DESCRIPTIONS: dict[Format, str] = {
+    "int8": "int8, token x channel scales",
+    "fp8": "fp8, token x channel scales",
+    "block": "fp8, block scales",
+}
+
+
+def _decode(format: Format, peer: Peer[ScaledProduct], floor: float, goal: float) -> Target[ScaledProduct]:
+    return Target(
+        f"{format}-decode",
+        f"{_DESCRIPTIONS[format]}, M x N x K",
+        _tenon,
+        gpu=Setup(_products(format, [1, 16], gemm.GPU_WEIGHTS), peer),
+        cpu=Setup(_products(format, [1, 16], gemm.CPU_WEIGHTS[:1]), _BF16),
+        floor=floor,
+        goal=goal,
+    )
+
+
+def _prefill(format: Format, peer: Peer[ScaledProduct], floor: float, goal: float) -> Target[ScaledProduct]:
+    return Target(
+        f"{format}-prefill",
+        f"{_DESCRIPTIONS[format]}, M x N x K, bf16's ceiling",
+        _tenon,
+        gpu=Setup(_products(format, [4096], gemm.GPU_WEIGHTS), peer),
+        cpu=Setup(_products(format, [128], [(1536, 640), (640, 1536)]), peer if format == "int8" else _BF16),
+        floor=floor,
+        goal=goal,
+    )
+
+
+TARGETS = [
+    _decode("fp8", _SCALED_MM, floor=1.4, goal=1.7),
+    _prefill("fp8", _SCALED_MM, floor=0.97, goal=1.1),
+    _prefill("int8", _INT_MM, floor=1.5, goal=2.0),
+    _decode("block", _DEEP_GEMM, floor=1.1, goal=1.3),
+    _prefill("block", _DEEP_GEMM, floor=0.88, goal=1.05),
+]
