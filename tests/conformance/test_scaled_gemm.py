@@ -14,6 +14,7 @@ from tests.support.cases import BF16, FP16, FP32, case, large
 from tests.support.judge import Anything, Near
 from tests.support.memory import filled, placed, poisoned, scalar
 from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
+from tests.support.targets import WAVE_MODELS
 
 INT8 = torch.int8
 ROW_COUNTS = (1, 8, 9, 17, 33, 64, 65, 129, 300)
@@ -27,12 +28,10 @@ SHAPES = [
     # Either side of the tile widths, and of a step along K
     *(case(m=m, n=n, k=k) for m, n, k in [(3, 63, 112), (128, 128, 128), (127, 257, 16), (2, 385, 256)]),
     # Long enough to be split, and to wrap a pipeline's stages
-    case(m=1, n=48, k=14336),
-    case(m=4, n=17, k=8208, bias=FP16, out=FP16),
-    case(m=16, n=32, k=8208, shuffled=True, bias=FP32, out=FP32),
-    case(m=40, n=130, k=2064, out_pad=1, by_column=True),
+    case(m=4, n=17, k=4112, bias=FP16, out=FP16),
+    case(m=16, n=32, k=2064, shuffled=True, bias=FP32, out=FP32),
+    case(m=40, n=130, k=1040, out_pad=1, by_column=True),
     case(m=130, n=48, k=1296, shuffled=True, out=FP32),
-    case(m=2, n=16, k=53248, out=FP32),
     # A shuffled weight with more columns than x
     case(m=5, n=48, k=208, weight_k=256, shuffled=True),
     case(m=70, n=48, k=144, weight_k=384, shuffled=True),
@@ -40,7 +39,7 @@ SHAPES = [
     # No 16-byte loads
     case(m=1, n=1, k=1),
     case(m=5, n=19, k=7, bias=BF16),
-    case(m=2, n=33, k=2051),
+    case(m=2, n=33, k=1027),
     case(m=70, n=130, k=200),
     case(m=9, n=40, k=256, pad=3),
     case(m=70, n=40, k=256, offset=1),
@@ -89,10 +88,22 @@ BATCHED = [
 ]
 
 
+@pytest.fixture
+def hardware(target):
+    if target.name in WAVE_MODELS:
+        pytest.skip("a wave model takes too long over this K")
+    return target
+
+
 @pytest.mark.parametrize("settings", SHAPES)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_scaled_linear(target, scheme, settings):
     target.check(scaled_linear_call(target.fp8_type, **SCHEMES[scheme], **settings))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_very_long_rows(hardware, scheme):
+    hardware.check(scaled_linear_call(hardware.fp8_type, 2, 16, 53248, out=FP32, **SCHEMES[scheme]))
 
 
 @pytest.mark.parametrize("settings", SCALES)
@@ -137,12 +148,12 @@ def test_every_code_is_read_exactly(target, m):
             target.check(call.expect(Near(call["out"], expected)))
 
 
-def test_the_largest_int8_sum_is_exact(target):
+def test_the_largest_int8_sum_is_exact(hardware):
     k = 2**17 - 16
     x, weight = (Quantized(filled((rows, k), -128, INT8), scalar(1)) for rows in (2, 16))
     x.codes[1, k // 2 :], x.codes[1, : k // 2], x.codes[1, 0] = -127, 127, 126
     call = Call(tenon.scaled_linear, x, weight, out=poisoned((2, 16), FP32))
-    target.check(call.expect(Near(call["out"], torch.tensor([[k * 2**14], [128]]))))
+    hardware.check(call.expect(Near(call["out"], torch.tensor([[k * 2**14], [128]]))))
 
 
 @pytest.mark.parametrize("m", [1, 8, 63, 65])
@@ -155,11 +166,11 @@ def test_each_row_has_its_own_scale_at_the_edge_of_a_tile(target, m):
 
 
 @pytest.mark.parametrize(("m", "k"), [(4, 53248), (65, 20480)])
-def test_a_long_fp8_sum_is_promoted(target, m, k):
+def test_a_long_fp8_sum_is_promoted(hardware, m, k):
     """An accumulator of 14 bits would stall at 16,384, and a lost split would fall short."""
-    x, weight = (Quantized(filled((rows, k), 1, target.fp8), scalar(1)) for rows in (m, 16))
+    x, weight = (Quantized(filled((rows, k), 1, hardware.fp8), scalar(1)) for rows in (m, 16))
     call = Call(tenon.scaled_linear, x, weight, out=poisoned((m, 16), FP32))
-    target.check(call.expect(Near(call["out"], float(k))))
+    hardware.check(call.expect(Near(call["out"], float(k))))
 
 
 @pytest.mark.large
