@@ -54,7 +54,7 @@ def captures(device, monkeypatch):
 
     monkeypatch.setattr(_graphs, "capture", capture)
     if device.type == "cpu":
-        monkeypatch.setattr(_graphs, "usable", lambda _: not _graphs._is_steered())
+        monkeypatch.setattr(_graphs, "usable", lambda _: not tenon._control.is_steered())
     return batches
 
 
