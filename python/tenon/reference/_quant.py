@@ -47,7 +47,7 @@ def group_amax(x: Tensor, group: str | int) -> Tensor:
     """Return the largest magnitude under each scale, ignoring NaN."""
     size = x.double().abs().nan_to_num(0.0).clamp(max=torch.finfo(torch.float32).max)
     if isinstance(group, int):
-        return pad(size, (0, -size.shape[-1] % group)).unflatten(-1, (-1, group)).amax(-1)
+        return torch.amax(pad(size, (0, -size.shape[-1] % group)).unflatten(-1, (-1, group)), -1)
     return pad(size.flatten() if group == "tensor" else size, (0, 1)).amax(-1, keepdim=True)
 
 
