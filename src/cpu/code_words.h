@@ -29,9 +29,7 @@ struct Int8Words {
   }
   TENON_INLINE static void from_weights(Floats* words, Bits run) { words[0] = as<Floats>(run ^ 0x80808080U); }
   TENON_INLINE static Floats multiply_add(Floats tokens, Floats weights, Floats sum) {
-    // GCC 12 copies the sum from register to register around the intrinsic, which halves the speed of a tile.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(tokens));
-    return sum;
+    return as<Floats>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(weights), as<__m512i>(tokens)));
   }
 #else
   // Two int16 in a word. The instruction that multiplies bytes would saturate.
@@ -93,8 +91,8 @@ struct Fp8Words {
 
   /// Two vectors of codes, divided by kUnit.
   TENON_INLINE static void decode_pair(Floats (&values)[2], Halves stored) {
-    // The sign lands in the top two bits. The lower of them is to be set for NaN alone: e4m3fn's carries into
-    // it.
+    // The sign lands in the top two bits, the lower of which must be set for NaN alone. In e4m3fn, only a NaN
+    // carries into that bit.
     using Codes = uint16_t __attribute__((vector_size(4 * kLanes)));
     const Codes moved = as<Codes>(widen_signed(stored)) << 7;
     const Bits f16 =

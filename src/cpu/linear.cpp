@@ -8,6 +8,8 @@
 namespace tenon::cpu {
 namespace {
 
+constexpr int kPassTokens = kLanes == 16 ? 4 : 2;
+
 bool streams(const LinearProblem& p) { return p.m <= kMostStreamTokens; }
 bool quantised(const LinearProblem& p) { return size_of(p.dtype) == 1; }
 

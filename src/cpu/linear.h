@@ -14,7 +14,6 @@ using ops::LinearProblem;
 
 inline constexpr int kMostStreamTokens = kLanes / 2;
 inline constexpr int kStreamBlock = 16;
-inline constexpr int kPassTokens = kLanes == 16 ? 4 : 2;
 inline constexpr int64_t kPrefetchDistance = 8192;
 
 /// The stored bits of a vector of weights from `column` on, in a row that has `count` left.

@@ -1,8 +1,7 @@
 // The streaming linear kernel for int8 and fp8 (linear.h has the formula).
 //
-// The few tokens are made into words once. An item is 16 weight rows, read once while the
-// next are prefetched. Each token and row has a vector of sums, and the lanes of all the rows are added up
-// together.
+// The few tokens are made into words once. An item is 16 weight rows, read once while the next are
+// prefetched. Each token and row has a vector of sums, whose lanes are added up at the end.
 #include "cpu/code_words.h"
 #include "cpu/linear.h"
 #include "cpu/parallel.h"
@@ -10,13 +9,14 @@
 namespace tenon::cpu {
 namespace {
 
+constexpr int kPassTokens = smaller(4, kMostStreamTokens);
 /// Tokens that fit in this many words go on the stack, which spares the caller from finding a workspace.
 constexpr int64_t kStackWords = 16384;
 
 template <class T>
 class ScaledStream {
   using Words = CodeWords<T>;
-  using Sums = typename Words::Sums;
+  using Sums = Words::Sums;
   /// By token and row, the rows in groups that fill a vector
   using BlockSums = Sums[kStreamBlock / kLanes][kLanes];
 
@@ -42,7 +42,8 @@ class ScaledStream {
   template <bool kShuffled>
   void block(int first_row) const {
     BlockSums sums[kMostStreamTokens];
-    constexpr int kRows = 4;
+    // Memory is fastest when read in order, and int8's short multiply-adds need few sums to stay busy.
+    constexpr int kRows = (kLanes == 16 ? 4 : 2) / (std::is_same_v<T, Int8> && !kShuffled ? 2 : 1);
     for (int r = 0; r < kStreamBlock; r += kRows) {
       for (int token = 0; token < p_.m; token += kPassTokens) {
         with_constant<kPassTokens>(p_.m - token, [&](auto tokens) {

@@ -2,8 +2,7 @@
 //
 // x is transposed into panels in the workspace, a slab of tokens at a time. An item is a block of weight rows
 // times a group of panels. It walks along K, staging each piece of its weights once for all its panels while
-// it prefetches the next. A step lies within one block of scales. The stage and the sums take 96 KiB of
-// stack.
+// it prefetches the next. A step lies within one block of scales. An item takes 96 KiB of stack.
 #include "cpu/code_words.h"
 #include "cpu/linear.h"
 #include "cpu/parallel.h"
