@@ -5,8 +5,9 @@
 
 namespace tenon {
 
-/// How a scale follows from amax, the largest magnitude that it covers (NaN is ignored). All but Exact give a
-/// power of two 2^e, stored as e8m0, with e clamped to [-127, 127]. The last four are for fp4.
+/// How a scale follows from amax, the largest magnitude that it covers (NaN is ignored, and infinity counts
+/// as the largest float). All but Exact give a power of two 2^e, stored as e8m0 (or its bytes, in uint8),
+/// with e clamped to [-127, 127]. The last four are for fp4.
 enum class ScaleRule : std::uint8_t {
   Exact,      ///< max(amax, 1e-10) / the largest code, in fp32
   RoundUp,    ///< e = ceil(log2(amax / the largest code))

@@ -7,7 +7,7 @@
 
 namespace tenon::ops {
 
-Call::Call(const Context& context) : context_(context) {
+Call::Call(const char* name, const Context& context) : name_(name), context_(context) {
   if (context.plan != nullptr) *context.plan = {};
 }
 
@@ -84,16 +84,16 @@ void Call::select(const Options& options, Plan& plan) {
   }
 }
 
-void Call::require_workspace(std::size_t bytes) const {
-  if (bytes == 0) return;
+bool Call::has_workspace(std::size_t bytes) {
   const std::size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
   if (given < bytes) {
-    throw Error{StatusCode::WorkspaceTooSmall,
-                "workspace has " + std::to_string(given) + " bytes, expected " + std::to_string(bytes)};
+    shortage_ = {StatusCode::WorkspaceTooSmall, name_ + (": workspace has " + std::to_string(given)) +
+                                                    " bytes, expected " + std::to_string(bytes)};
+    return false;
   }
-  if (reinterpret_cast<std::uintptr_t>(context_.workspace) % 64 != 0) {
+  if (bytes > 0 && !is_aligned(context_.workspace, 64))
     reject("workspace", "is misaligned", "64-byte alignment");
-  }
+  return true;
 }
 
 std::vector<int64_t> Call::read_indices(const Argument& argument) const {

@@ -23,9 +23,9 @@ class Call {
   template <class Body>
   static Status guard(const char* name, const Context& context, Body body) {
     try {
-      Call call(context);
+      Call call(name, context);
       body(call);
-      return {};
+      return std::move(call.shortage_);
     } catch (const Error& error) {
       return {error.code, name + (": " + error.message)};
     } catch (const std::exception& error) {
@@ -58,8 +58,7 @@ class Call {
       plan.workspace_bytes = backend_->backend->workspace_bytes(problem, launch_);
     }
     if (context_.plan_only) return;
-    require_workspace(plan.workspace_bytes);
-    backend_->backend->run(problem, launch_);
+    if (has_workspace(plan.workspace_bytes)) backend_->backend->run(problem, launch_);
   }
 
  private:
@@ -69,13 +68,15 @@ class Call {
     std::array<const Tensor*, 2> in_place{};
   };
 
-  explicit Call(const Context& context);
+  Call(const char* name, const Context& context);
   void bind(const Argument& first);
   void reject_overlaps() const;
   void select(const Options& options, Plan& plan);
-  void require_workspace(std::size_t bytes) const;
+  bool has_workspace(std::size_t bytes);
 
+  const char* name_;
   const Context& context_;
+  Status shortage_;  ///< Not thrown, because callers ask for the size of a workspace by calling without one
   const LoadedBackend* backend_ = nullptr;
   Launch launch_;
   std::array<Entry, 24> entries_;

@@ -125,8 +125,9 @@ Status batched_linear(const BatchedLinearArgs& args, const Context& context) {
     }
 
     const Argument scale = call.input("weight_scale", args.weight_scale);
-    p.weight_scale = fp4 ? strided(scale.type({DType::E8M0}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
-                         : Strided3{scale.one_float().data()};
+    p.weight_scale =
+        fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
+            : Strided3{scale.one_float().data()};
     const Argument bias = call.input("bias", args.bias, kOptional).type(kResults).shape({p.batch, p.n});
     p.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
     p.bias_dtype = bias.dtype();

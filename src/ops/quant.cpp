@@ -49,7 +49,7 @@ void add_target(Call& call, const QuantOutput& out, QuantizeProblem& p) {
 
   const Argument scales =
       out.static_scale ? call.input("scales", out.scales) : call.output("scales", out.scales);
-  scales.type({out.rule == ScaleRule::Exact ? DType::F32 : DType::E8M0});
+  out.rule == ScaleRule::Exact ? scales.type({DType::F32}) : scales.type({DType::E8M0, DType::U8});
   p.target = {codes.dtype(), codes.flat_rows(), scales.data(), 0, 0, out.group, out.rule, out.static_scale};
   if (out.group == kPerTensor) {
     scales.one_float();

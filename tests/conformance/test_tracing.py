@@ -136,3 +136,20 @@ def test_a_layer_under_inductor(target, fp8):
         decoder_layer, fullgraph=True, options={"fx_graph_cache": False, "compile_threads": 1}
     )
     compare_layers(target, compiled, 3, target.fp8 if fp8 else BF16)
+
+
+@pytest.mark.once_per_device
+@pytest.mark.large_on_gpu
+def test_mxfp4_under_inductor(target):
+    def layer(x, weight):
+        codes, scales = tenon.quantize(weight, tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even"))
+        out = tenon.batched_linear(x, tenon.Quantized(codes[None], scales[None]))
+        return out, tenon.shuffle_scales(scales).view(torch.uint8)
+
+    inputs = [
+        torch.randn(shape, dtype=torch.bfloat16, device=target.device) for shape in [(1, 3, 64), (8, 64)]
+    ]
+    with target.force():
+        torch.testing.assert_close(
+            torch.compile(layer, fullgraph=True)(*inputs), layer(*inputs), rtol=0, atol=0
+        )

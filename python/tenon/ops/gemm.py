@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tenon._library import call, ops
-from tenon.ops._outputs import like, size
+from tenon.ops._outputs import e8m0_as_bytes, like, size
 from tenon.ops.quant import Quantized
 
 WeightLayout = Literal["plain", "shuffled"]
@@ -76,7 +76,9 @@ def batched_linear(
     if out is None:
         out = x.new_empty((*x.shape[:-1], size(weight.codes, 1)), dtype=out_dtype)
     _check_out_dtype("batched_linear", out, out_dtype)
-    call(ops.batched_linear.default, out, x, weight.codes, weight.scales, bias, out_scale, group)
+    call(
+        ops.batched_linear.default, out, x, weight.codes, e8m0_as_bytes(weight.scales), bias, out_scale, group
+    )
     return out
 
 

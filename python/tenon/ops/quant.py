@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tenon._library import call, ops
-from tenon.ops._outputs import size
+from tenon.ops._outputs import e8m0_as_bytes, size
 from tenon.ops.activation import Activation
 
 ScaleRule = Literal["exact", "round_up", "round_down", "ceil", "even", "nearest"]
@@ -74,7 +74,7 @@ def _target(
             group,
             scheme.rule,
         )
-    return out, (out.codes, out.scales, None, group, scheme.rule)
+    return out, (out.codes, e8m0_as_bytes(out.scales), None, group, scheme.rule)
 
 
 def quantize(
@@ -175,5 +175,5 @@ def shuffle_scales(scales: Tensor, *, interleaved_rows: int = 0, out: Tensor | N
     """
     if out is None:
         out = scales.new_empty(((size(scales, 0) + 31) // 32 * 32, (size(scales, -1) + 7) // 8 * 8))
-    call(ops.shuffle_scales.default, out, scales, interleaved_rows)
+    call(ops.shuffle_scales.default, e8m0_as_bytes(out), e8m0_as_bytes(scales), interleaved_rows)
     return out
