@@ -47,7 +47,8 @@ def scaled_linear(
     """Return `linear` of the dequantised x [M, K] and weight [N, K], both int8 or both the same fp8.
 
     The scales are fp32, with any strides. Each is one element or a column ([M, 1] and [N, 1]); or, for fp8,
-    both are blocks of 128: [M, ceil(K / 128)] and [ceil(N / 128), ceil(K / 128)]. The result is bf16 by default.
+    both are blocks of 128: [M, ceil(K / 128)] and [ceil(N / 128), ceil(K / 128)].
+    The result is bf16 by default.
     """
     if out is None:
         shape = size(x.codes, 0), size(weight.codes, 0)

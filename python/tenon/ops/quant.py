@@ -25,7 +25,8 @@ class Scheme(NamedTuple):
     `dtype` is int8, an e4m3 flavour or `float4_e2m1fn_x2` (codes [M, N/2]). `group` is "tensor" (scales [1]),
     "token" ([M, 1]) or a power of two from 8 to 256 ([M, ceil(N / group)]). The "exact" rule gives the fp32
     scale max(amax, 1e-10) / the largest code; the others give powers of two in `float8_e8m0fnu`.
-    `column_major` sets the strides of scales that are allocated. A `static_scale`, for "tensor", is used as it is.
+    `column_major` sets the strides of scales that are allocated.
+    A `static_scale`, for "tensor", is used as it is.
     """
 
     dtype: torch.dtype
@@ -85,7 +86,7 @@ def quantize(
     live_rows_factor: int = 1,
     out: Quantized | None = None,
 ) -> Quantized:
-    """Quantise x. Rows from `live_rows` (one int32) times `live_rows_factor` on are neither read nor written."""
+    """Quantise x. Rows from `live_rows` (one int32) times `live_rows_factor` on are left alone."""
     out, target = _target("quantize", x, size(x, -1), scheme, out)
     call(ops.quantize.default, *target, x, live_rows, live_rows_factor)
     return out
@@ -153,7 +154,8 @@ def gated_activation_quantize(
 def convert_fp8(weight: Quantized, dtype: torch.dtype) -> Quantized:
     """Return the same values in the fp8 flavour `dtype`, exactly; for load time.
 
-    e4m3fnuz's largest code has no match in e4m3fn, so that direction looks for it, synchronising, and refuses it.
+    e4m3fnuz's largest code has no match in e4m3fn, so that direction looks for it, synchronising,
+    and refuses it.
     """
     codes, scales = weight
     if codes.dtype == dtype and dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
