@@ -18,6 +18,10 @@ void on_device(void (*launcher)(const Problem&, const Launch&), const Problem& p
   launcher(p, where);
 }
 
+bool takes_any_rows(const ops::LinearProblem& p, const Launch& where) {
+  return where.kernel == Kernel::GpuStream && p.m <= 16;
+}
+
 class GpuBackend final : public ops::Backend {
  public:
   const char* name() const override { return TENON_BACKEND_NAME; }
@@ -37,8 +41,8 @@ class GpuBackend final : public ops::Backend {
     copy_to_host(host, source, bytes, where);
   }
 
-  std::size_t workspace_bytes(const ops::LinearProblem& /*p*/, const Launch& /*where*/) const override {
-    return 0;
+  std::size_t workspace_bytes(const ops::LinearProblem& p, const Launch& where) const override {
+    return takes_any_rows(p, where) ? 0 : linear_realign_workspace(p);
   }
 
   std::size_t workspace_bytes(const ops::AttentionProblem& p, const Launch& where) const override {
@@ -75,7 +79,8 @@ class GpuBackend final : public ops::Backend {
     if (where.kernel == Kernel::HopperStream) launcher = hopper::linear_stream;
     if (where.kernel == Kernel::HopperTiled) launcher = hopper::linear_tiled;
 #endif
-    on_device(launcher, p, where);
+    const DeviceScope scope(where.device_index);
+    takes_any_rows(p, where) ? launcher(p, where) : linear_realign(launcher, p, where);
   }
 
   void run(const ops::AttentionProblem& p, const Launch& where) const override {

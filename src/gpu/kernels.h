@@ -15,6 +15,10 @@ void rope(const ops::RopeProblem& p, const ops::Launch& where);
 void shuffle_weight(const ops::ShuffleProblem& p, const ops::Launch& where);
 void linear_stream(const ops::LinearProblem& p, const ops::Launch& where);
 void linear_tiled(const ops::LinearProblem& p, const ops::Launch& where);
+using LinearLauncher = void(const ops::LinearProblem& p, const ops::Launch& where);
+/// Calls `launcher` on aligned operands: those of `p`, or copies.
+void linear_realign(LinearLauncher* launcher, ops::LinearProblem p, const ops::Launch& where);
+std::size_t linear_realign_workspace(const ops::LinearProblem& p);
 void attention_stream(const ops::AttentionProblem& p, const ops::Launch& where);
 std::size_t attention_stream_workspace(const ops::AttentionProblem& p, const ops::DeviceInfo& device);
 void attention_tiled(const ops::AttentionProblem& p, const ops::Launch& where);

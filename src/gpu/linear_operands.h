@@ -35,6 +35,26 @@ TENON_DEVICE Pack load_chunk(const T* source, int count, bool aligned) {
   return kOnce ? stream(words, count, aligned) : load(words, count, aligned);
 }
 
+/// A chunk at any address, cut from two aligned loads. The row must go on for a chunk on either side.
+TENON_DEVICE Pack load_inner_chunk(const void* source) {
+  const auto offset = static_cast<int>(reinterpret_cast<std::uintptr_t>(source) % 16);
+  const auto* around = reinterpret_cast<const Pack*>(static_cast<const char*>(source) - offset);
+  const Pack low = around[0];
+  const Pack high = around[1];
+  uint32_t words[8];
+  TENON_UNROLL
+  for (int w = 0; w < 8; ++w) words[w] = (w < 4 ? low : high).word[w % 4];
+  TENON_UNROLL
+  for (int w = 0; w < 6; ++w) words[w] = (offset & 8) != 0 ? words[w + 2] : words[w];
+  TENON_UNROLL
+  for (int w = 0; w < 5; ++w) words[w] = (offset & 4) != 0 ? words[w + 1] : words[w];
+  Pack chunk;
+  TENON_UNROLL
+  for (int w = 0; w < 4; ++w)
+    chunk.word[w] = static_cast<uint32_t>((std::uint64_t{words[w + 1]} << 32 | words[w]) >> (offset % 4 * 8));
+  return chunk;
+}
+
 // The block scales for column k, of a row that may be past the last. They are 1 if there are none.
 TENON_DEVICE float x_block_scale(const ops::LinearProblem& p, int m, int k) {
   return p.block_scales && m < p.m && k < p.k ? p.x_scale.at(m, k / ops::kScaleBlock) : 1.0F;

@@ -21,8 +21,9 @@ TENON_DEVICE float row_scale(const ops::LinearProblem& p, int m) {
 
 /// Turns the sums of column n, which may be past the last, into results.
 template <class T>
-class Column {
+class alignas(8) Column {
  public:
+  Column() = default;
   TENON_DEVICE Column(const ops::LinearProblem& p, int n)
       : scale_(sizeof(T) == 1 && !p.block_scales && n < p.n ? p.weight_scale.at(n) : 1.0F),
         bias_(p.bias != nullptr && n < p.n ? load_as(p.bias_dtype, p.bias, n) : 0.0F) {}

@@ -28,7 +28,7 @@ struct Stream {
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kTokenTiles = kTokens / kLaneRows;
   /// A wave's turn is this many steps along K.
-  static constexpr int kSteps = kAligned ? 4 / kRowTiles : 1;
+  static constexpr int kSteps = 4 / kRowTiles;
   static constexpr int kTurn = kStep<T> * kSteps;
 
   const LinearProblem& p;
@@ -60,18 +60,30 @@ struct Stream {
 
   /// A turn past the end of K is zeros, and reads nothing.
   TENON_DEVICE void load_turn(Turn& turn, int first_k) const {
+    if (!kAligned && first_k > 0 && first_k + kTurn + kChunk<T> <= p.k) {
+      fill(turn, first_k,
+           [](const T* source, int /*count*/, bool /*once*/) { return load_inner_chunk(source); });
+    } else {
+      fill(turn, first_k, [](const T* source, int count, bool once) {
+        return once ? load_chunk<true>(source, count, kAligned) : load_chunk<false>(source, count, kAligned);
+      });
+    }
+  }
+
+  template <class Read>
+  TENON_DEVICE void fill(Turn& turn, int first_k, Read read) const {
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const int k = first_k + kStep<T> * step + kChunk<T> * lane_quad();
       TENON_UNROLL
       for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
         turn.weights[step][i / kRowsPerLane][i % kRowsPerLane] =
-            load_chunk<true>(weight_at(i * kLaneRows + lane_row(), k), p.k - k, kAligned);
+            read(weight_at(i * kLaneRows + lane_row(), k), p.k - k, true);
       }
       TENON_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
         const int m = t * kLaneRows + lane_row();
-        turn.tokens[step][t] = load_chunk<false>(p.x.row<T>(m) + k, m < p.m ? p.k - k : 0, kAligned);
+        turn.tokens[step][t] = read(p.x.row<T>(smaller(m, p.m - 1)) + k, m < p.m ? p.k - k : 0, false);
       }
       if (!kTwoLevels<T> || step % 2 != 0) continue;
       const int block_k = first_k + kStep<T> * step;
@@ -157,8 +169,7 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
 
 void linear_stream(const LinearProblem& p, const ops::Launch& where) {
   with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (!p.aligned())
-      return (p.m <= 16 ? launch_stream<T, 1, 16, false> : launch_stream<T, 2, 64, false>)(p, where);
+    if (!p.aligned()) return launch_stream<T, 2, 16, false>(p, where);
     if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);
     if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
     // More rows a block share each load of x, as long as most of the GPU still has a block.

@@ -4,8 +4,8 @@
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
-// The weight is plain or shuffled. Shared memory (32 KB) holds operands in the order that lanes read them, so
-// no access has a bank conflict on either vendor.
+// The weight is plain or shuffled, and rows are aligned (linear_realign.cu). Shared memory (32 KB) holds
+// operands in the order that lanes read them, so no access has a bank conflict on either vendor.
 //
 // A block computes 128 x 128 outputs, 128 bytes of K at a time, and loads the next 128 into registers while
 // it multiplies. Its waves form two rows, each 64 outputs high. Blocks are numbered in bands of 8 row tiles,
@@ -34,7 +34,7 @@ struct Staged {
   Pack weight[kLoaded][kSteps];
 };
 
-template <class T, bool kAligned>
+template <class T>
 TENON_DEVICE Staged load_operands(const LinearProblem& p, int first_m, int first_n, int first_k) {
   Staged staged;
   TENON_UNROLL
@@ -45,15 +45,15 @@ TENON_DEVICE Staged load_operands(const LinearProblem& p, int first_m, int first
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const int k = first_k + kStep<T> * step + kChunk<T> * lane_quad();
-      staged.x[i][step] = load_chunk<false>(x + k, p.k - k, kAligned);
+      staged.x[i][step] = load_chunk<false>(x + k, p.k - k, true);
       staged.weight[i][step] =
-          load_chunk<false>(weight + int64_t{k / kChunk<T>} * p.weight_chunk_stride(), p.k - k, kAligned);
+          load_chunk<false>(weight + int64_t{k / kChunk<T>} * p.weight_chunk_stride(), p.k - k, true);
     }
   }
   return staged;
 }
 
-template <class T, bool kAligned>
+template <class T>
 __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProblem p) {
   __shared__ Pack x[kSteps][kStrips][kWave];
   __shared__ Pack weight[kSteps][kStrips][kWave];
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
   await_inputs();
 
   Tile sums[kRowTiles][kColumnTiles] = {};
-  Staged staged = load_operands<T, kAligned>(p, first_m, first_n, 0);
+  Staged staged = load_operands<T>(p, first_m, first_n, 0);
   for (int k = 0; k < p.k; k += kStep<T> * kSteps) {
     float scales[kRowTiles * kRowsPerLane];  // For fp8, whose pass is one block
     TENON_UNROLL
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
       weight[i % kSteps][wave_index() * kLoaded + i / kSteps][lane()] = staged.weight[i / kSteps][i % kSteps];
     }
     __syncthreads();
-    staged = load_operands<T, kAligned>(p, first_m, first_n, k + kStep<T> * kSteps);
+    staged = load_operands<T>(p, first_m, first_n, k + kStep<T> * kSteps);
 
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -121,8 +121,8 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
 
 void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
   with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(p.aligned() ? linear_tiled_kernel<T, true> : linear_tiled_kernel<T, false>,
-           {int64_t{ceil_div(p.m, kSide)} * ceil_div(p.n, kSide), kThreads}, where, p);
+    launch(linear_tiled_kernel<T>, {int64_t{ceil_div(p.m, kSide)} * ceil_div(p.n, kSide), kThreads}, where,
+           p);
   });
 }
 

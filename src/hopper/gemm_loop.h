@@ -25,11 +25,12 @@ TENON_DEVICE Corner operand_corner(int first_row, int step) { return {step * kBo
 struct Operand {
   Descriptor first;
   int step_bytes;  ///< To the next 32 bytes of K
+  int row_bytes;   ///< To the next row, taken over a multiple of 16
 };
 
 template <int kRows>
 TENON_DEVICE Operand activation_operand(const Box<kRows>& box, int first_row) {
-  return {k_along_rows(box.pieces[first_row]), 32};
+  return {k_along_rows(box.pieces[first_row]), 32, 128};
 }
 
 /// A stage's kRows rows of the weight arrive in two halves, so that the blocks of a pair can load one each. A
@@ -52,7 +53,7 @@ struct WeightTile {
   static TENON_DEVICE void* target(Box<kRows>& box, int half) { return box.pieces[half * kRows / 2]; }
   static TENON_DEVICE Operand operand(const ops::LinearProblem& p, const Box<kRows>& box, int first_row) {
     if (!p.shuffled) return activation_operand(box, first_row);
-    return {k_in_pieces(&box.pieces[first_row / 8], kRows), 32 * kRows};
+    return {k_in_pieces(&box.pieces[first_row / 8], kRows), 32 * kRows, 16};
   }
 };
 
@@ -78,49 +79,58 @@ struct Multiplier {
   TENON_DEVICE void multiply(Tile (&sums)[kTiles], int steps, Scales scales, Meanwhile meanwhile) {
     if constexpr (kTwoLevels<T>) {
       // fp8 products keep about 14 bits, so each stage is summed apart and added in fp32, while the other
-      // warpgroup has the tensor cores.
-      Tile part[kTiles];
+      // warpgroup has the tensor cores. The widest tile leaves registers for only half of that at a time.
+      constexpr int kPart = kTiles == 32 ? 16 : kTiles;
+      Tile part[kPart];
       each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
       auto scale = scales(0);
-      for (int step = 0; step < steps; ++step) {
-        start(part, false);
+      for (int step = 0; step < steps; ++step, ++count) {
         const auto next = scales(step + 1);
-        meanwhile(step);
-        finish(part);
-        each_sum(sums, [&](float& sum, int i, int t, int j) { sum += part[t].v[i][j] * scale(i, t, j); });
+        pipeline.wait(count);
+        TENON_UNROLL
+        for (int first = 0; first < kTiles; first += kPart) {
+          start(part, 8 * first, false);
+          if (first == 0) meanwhile(step);
+          finish(part);
+          if (first + kPart == kTiles) release(count);
+          each_sum(part, [&](float& term, int i, int t, int j) {
+            sums[first + t].v[i][j] += term * scale(i, first + t, j);
+          });
+        }
         scale = next;
       }
     } else {
       // A stage is released one step late, so the tensor cores always have work queued.
-      for (int step = 0; step < steps; ++step) {
-        start(sums, step > 0);
+      for (int step = 0; step < steps; ++step, ++count) {
+        pipeline.wait(count);
+        start(sums, 0, step > 0);
         await_products<1>();
-        if (step > 0) release(count - 2);
+        if (step > 0) release(count - 1);
         meanwhile(step);
       }
       finish(sums);
+      release(count - 1);
     }
   }
 
+  /// Multiplies stage `count`, from row `first_row` of operand B.
   template <int kTiles>
-  TENON_DEVICE void start(Tile (&d)[kTiles], bool accumulate) {
+  TENON_DEVICE void start(Tile (&d)[kTiles], int first_row, bool accumulate) {
     const int stage = static_cast<int>(count % kStages) * kStageBytes;
-    pipeline.wait(count++);
     pin<T>(d);
     begin_products();
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
-      wgmma<T>(d, a.first + (stage + i * a.step_bytes), b.first + (stage + i * b.step_bytes),
-               accumulate || i > 0);
+      wgmma<T>(d, a.first + (stage + i * a.step_bytes),
+               b.first + (stage + first_row * b.row_bytes + i * b.step_bytes), accumulate || i > 0);
     }
     commit_products();
   }
 
   template <int kTiles>
-  TENON_DEVICE void finish(Tile (&d)[kTiles]) {
+  static TENON_DEVICE void finish(Tile (&d)[kTiles]) {
     await_products<0>();
     pin<T>(d);
-    release(count - 1);
   }
 
   TENON_DEVICE void release(uint32_t stage) {

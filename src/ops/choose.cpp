@@ -47,16 +47,17 @@ Options options(const BatchedLinearProblem& /*problem*/, const DeviceInfo& devic
 
 Options options(const LinearProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.linear"}};
-  const char* const kAligned = "rows of x and weight that are 16-byte aligned";
-  const char* const tma = device.hopper ? unless(problem.aligned(), kAligned) : "a Hopper GPU";
+  const char* const tma = device.hopper ? unless(problem.k > 0, "at least one column in x") : "a Hopper GPU";
   const Option stream{Kernel::GpuStream, "gpu.linear_stream",
                       unless(problem.m <= 64, "at most 64 rows in x")};
   const Option tiled{Kernel::GpuTiled, "gpu.linear_tiled"};
   const Option hopper_stream{Kernel::HopperStream, "hopper.linear_stream", tma};
   const Option hopper_tiled{Kernel::HopperTiled, "hopper.linear_tiled", tma};
 
-  // The portable kernels widen fp8, where wgmma takes it as it is.
-  if (problem.m <= 16 && !is_fp8(problem.dtype)) return {stream, hopper_stream, hopper_tiled, tiled};
+  // The portable streaming kernel widens fp8, where wgmma takes it as it is, but it alone reads unaligned
+  // rows in place.
+  if (problem.m <= 16 && !(is_fp8(problem.dtype) && problem.aligned()))
+    return {stream, hopper_stream, hopper_tiled, tiled};
   // The streaming kernel splits K, so it also fills the GPU when the output has few tiles.
   const int64_t tiles = ceil_div(int64_t{problem.m}, 128) * ceil_div(int64_t{problem.n}, 128);
   if (problem.m <= 128 || 2 * tiles <= device.units) return {hopper_stream, hopper_tiled, stream, tiled};

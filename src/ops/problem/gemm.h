@@ -41,10 +41,9 @@ struct LinearProblem {
     return shuffled ? int64_t{row & ~15} * weight_k + (row & 15) * chunk : weight.offset(row);
   }
   TENON_INLINE int weight_chunk_stride() const { return shuffled ? 16 * chunk : chunk; }
-  /// Whether x and the weight can be read 16 bytes at a time.
-  bool aligned() const {
-    return k > 0 && k % chunk == 0 && x.aligned(16 / chunk, chunk) && weight.aligned(16 / chunk, chunk);
-  }
+  /// Whether an operand can be read 16 bytes at a time.
+  bool in_chunks(const Rows& operand) const { return k % chunk == 0 && operand.aligned(16 / chunk, chunk); }
+  bool aligned() const { return in_chunks(x) && in_chunks(weight); }
 };
 
 /// Element (batch, row, column) of a tensor with any strides.
