@@ -29,6 +29,7 @@ SMALL_SHAPES = {
     "int8-prefill": ScaledProduct(40, 48, 64, "int8"),
     "block-decode": ScaledProduct(1, 144, 256, "block"),
     "block-prefill": ScaledProduct(41, 144, 256, "block"),
+    "block-cliffs": ScaledProduct(17, 127, 129, "block"),
     "attn-prefill": Prefill(2, 100),
     "attn-decode": Decode(3, 40),
     "attn-decode-fp8": Decode(3, 40, fp8=True),

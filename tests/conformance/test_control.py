@@ -82,7 +82,7 @@ def test_a_forced_kernel_never_gives_way_to_another(target):
     if not target.runs_gpu_code:
         pytest.skip("each CPU kernel takes every call")
     call, mirror = linear_call(m=300, k=7), Mirror(target.device)
-    refusing = {kernel for kernel in target.kernels if "linear" in kernel} - set(target.plan(call).candidates)
+    refusing = {name for name in target.kernels if ".linear" in name} - set(target.plan(call).candidates)
     assert refusing
     for kernel in refusing:
         with target.force(kernel), pytest.raises(RuntimeError, match=f"^linear: kernel {kernel} cannot run"):

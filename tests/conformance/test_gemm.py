@@ -65,6 +65,7 @@ LINEAR = [
     large(m=4096, n=7168, k=2048, shuffled=True, bias=True, dtype=FP16),
     large(m=4097, n=4099, k=1032, bias=FP32, out=FP32, dtype=BF16),
     large(m=2000, n=3000, k=1001, dtype=BF16),
+    large(m=70, n=9000, k=2051, bias=True, dtype=BF16),  # The weight is realigned in several slabs.
 ]
 
 SHUFFLE = [

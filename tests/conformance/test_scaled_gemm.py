@@ -59,12 +59,16 @@ SHAPES = [
     large(m=4096, n=7168, k=2048, shuffled=True, bias=FP16, out=FP16),
     large(m=4097, n=4099, k=1040, bias=FP32, out=FP32),
     large(m=2000, n=3000, k=1001),
+    large(m=70, n=9000, k=4099, bias=BF16),  # The weight is realigned in several slabs.
 ]
 
 SCALES = [
     # More tiles than Hopper has multiprocessors
     case(m=3, n=17008, k=16, shuffled=True, codes=INT8),
     case(m=129, n=8456, k=16, bias=BF16, scales="block"),
+    case(m=129, n=11632, k=144, shuffled=True, scales="block"),
+    case(m=3, n=23249, k=16, scales="block"),
+    case(m=3, n=23296, k=16, bias=BF16),
     *(
         case(m=m, n=40, k=144, codes=codes, scales=scales)
         for m, codes in [(5, INT8), (5, "fp8"), (70, INT8), (70, "fp8")]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tenon
-from tenon import KvCache, reference
+from tenon import KvCache, Quantized, Scheme, reference
 from tests.support.attention import merge_call, varlen_call
 from tests.support.cases import BF16
 from tests.support.gemm import linear_call, shuffle_call
@@ -70,6 +70,26 @@ def test_rows_far_apart(target):
     columns = vast((ROWS, 96 << 20), BF16)[:, :2048].split(512, -1)
     for build, names in FAR_APART:
         run_far_apart(target, build(target.fp8_type), names, columns)
+
+
+def test_quantised_rows_far_apart(target):
+    memory = vast((ROWS, 192 << 20), torch.uint8)
+    x, out = memory[:, :512].view(BF16), memory[:, 512 : 512 + 2 * ROWS].view(BF16)
+    x.copy_(torch.randn(x.shape))
+    for dtype in (torch.int8, target.fp8):
+        scheme = Scheme(dtype, "token")
+        codes, scales = reference.quantize(x.contiguous(), scheme)
+        far = Quantized(memory[:, 1024:1280].view(dtype), torch.empty_like(scales))
+        quantize = {"x": x, "scheme": scheme, "out": far}
+        target.launch(tenon.quantize, quantize, *kernels(target, tenon.quantize, quantize))
+        assert torch.equal(far.codes.view(torch.uint8), codes.view(torch.uint8))
+
+        near = Quantized(codes, scales)
+        product = {"x": far, "weight": far, "out": out}
+        for kernel in kernels(target, tenon.scaled_linear, product):
+            expected = target.launch(tenon.scaled_linear, {"x": near, "weight": near}, kernel)
+            out.zero_()
+            assert torch.equal(target.launch(tenon.scaled_linear, product, kernel), expected), kernel
 
 
 def run_far_apart(target, call, names, columns):

@@ -42,7 +42,7 @@ def _products(rows: list[int], weights: list[tuple[int, int]]) -> list[Product]:
     return [Product(m, n, k) for n, k in weights for m in rows]
 
 
-def _unaligned(m: int, n: int, k: int) -> list[Product]:
+def unaligned(m: int, n: int, k: int) -> list[Product]:
     """Move one size at a time: to an odd number, and to one whose rows are still aligned to 16 bytes."""
     return [
         *(Product(size, n, k) for size in (m - 3, m + 1)),
@@ -57,6 +57,7 @@ _CUBLAS = Peer("cuBLAS", _PYTORCH)
 EAGER = Peer("PyTorch eager", _PYTORCH)
 _ALIGNED = Peer("Tenon, aligned shape", _TENON, shape=Product.aligned)
 
+CLIFF_FLOOR = 0.8  # At most 25% slower
 GPU_WEIGHTS = [(7168, 2048), (2112, 7168), (24576, 1536), (7168, 16384)]
 CPU_WEIGHTS = [(7168, 2048), (2112, 7168)]
 
@@ -83,9 +84,9 @@ TARGETS = [
         "linear-cliffs",
         "unaligned M x N x K, per FLOP or byte",
         _TENON,
-        gpu=Setup([*_unaligned(16, 7168, 2048), *_unaligned(4096, 7168, 2048)], _ALIGNED),
-        cpu=Setup(_unaligned(64, 1024, 512), _ALIGNED),
-        floor=0.8,  # At most 25% slower.
+        gpu=Setup([*unaligned(16, 7168, 2048), *unaligned(4096, 7168, 2048)], _ALIGNED),
+        cpu=Setup(unaligned(64, 1024, 512), _ALIGNED),
+        floor=CLIFF_FLOOR,
         cliff=True,
     ),
 ]

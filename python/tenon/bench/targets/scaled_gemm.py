@@ -38,6 +38,9 @@ class ScaledProduct(NamedTuple):
         scales = sum(rows * columns for rows, columns in self.scale_shapes())
         return Work((m + n) * k + 4 * scales, 2 * m * n, 2 * m * n * k)
 
+    def aligned(self) -> "ScaledProduct":
+        return ScaledProduct(*gemm.Product(self.m, self.n, self.k).aligned(), self.format)
+
 
 def _codes(shape: ScaledProduct, device: torch.device, rows: int) -> Tensor:
     """Draw normal values that span the format, as a quantiser's do."""
@@ -98,6 +101,16 @@ def _deep_gemm(shape: ScaledProduct, device: torch.device) -> Call:
     return Call(run, lambda out: _check(out, x, weight))
 
 
+def _cublas_block(shape: ScaledProduct, device: torch.device) -> Call:
+    """cuBLASLt wants M in fours, N in whole blocks, and both scales by column."""
+    shape = shape._replace(m=shape.m + -shape.m % 4, n=shape.n + -shape.n % 128)
+    x, weight = _operands(shape, device)
+    arguments = x.codes, weight.codes.T, x.scales, weight.scales.T
+    return Call(
+        lambda: torch._scaled_mm(*arguments, out_dtype=torch.bfloat16), lambda out: _check(out, x, weight)
+    )
+
+
 def _bf16(shape: ScaledProduct, device: torch.device) -> Call:
     return gemm.EAGER.draw(gemm.Product(shape.m, shape.n, shape.k), device)
 
@@ -121,6 +134,7 @@ _DEEP_GEMM = Peer(
     "DeepGEMM", _deep_gemm, module="deep_gemm", recorded_us={"NVIDIA H100 80GB HBM3": _DEEP_GEMM_US}
 )
 _SCALED_MM = Peer("torch._scaled_mm", _scaled_mm)
+_EXTRAS = {"block": Peer("cuBLASLt, padded", _cublas_block)}
 _INT_MM = Peer("torch._int_mm, unscaled", _int_mm)
 _BF16 = Peer("PyTorch eager, bf16", _bf16)  # On the CPU, PyTorch has no fp8 product with these scales.
 
@@ -136,7 +150,7 @@ def _decode(format: Format, peer: Peer[ScaledProduct], floor: float, goal: float
         f"{format}-decode",
         f"{_DESCRIPTIONS[format]}, M x N x K",
         _tenon,
-        gpu=Setup(_products(format, [1, 16], gemm.GPU_WEIGHTS), peer),
+        gpu=Setup(_products(format, [1, 16], gemm.GPU_WEIGHTS), peer, _EXTRAS.get(format)),
         cpu=Setup(_products(format, [1, 16], gemm.CPU_WEIGHTS[:1]), _BF16),
         floor=floor,
         goal=goal,
@@ -148,12 +162,21 @@ def _prefill(format: Format, peer: Peer[ScaledProduct], floor: float, goal: floa
         f"{format}-prefill",
         f"{_DESCRIPTIONS[format]}, M x N x K, bf16's ceiling",
         _tenon,
-        gpu=Setup(_products(format, [4096], gemm.GPU_WEIGHTS), peer),
+        gpu=Setup(_products(format, [4096], gemm.GPU_WEIGHTS), peer, _EXTRAS.get(format)),
         cpu=Setup(_products(format, [128], [(1536, 640), (640, 1536)]), peer if format == "int8" else _BF16),
         floor=floor,
         goal=goal,
     )
 
+
+def _unaligned(m: int, n: int, k: int) -> list[ScaledProduct]:
+    """Like the 16-bit shapes, but a row of bytes needs 16 more columns to stay aligned."""
+    shapes = gemm.unaligned(m, n, k)
+    return [ScaledProduct(m, n, size + 8 * (size == k + 8), "block") for m, n, size in shapes]
+
+
+_ALIGNED = Peer("Tenon, aligned shape", _tenon, shape=ScaledProduct.aligned)
+_UNUSUAL = _products("block", [1, 17, 383, 600, 4097], [(7168, 5120), (5120, 17408)])
 
 TARGETS = [
     _decode("fp8", _SCALED_MM, floor=1.4, goal=1.7),
@@ -161,4 +184,13 @@ TARGETS = [
     _prefill("int8", _INT_MM, floor=1.5, goal=2.0),
     _decode("block", _DEEP_GEMM, floor=1.1, goal=1.3),
     _prefill("block", _DEEP_GEMM, floor=0.88, goal=1.05),
+    Target(
+        "block-cliffs",
+        "unaligned and unusual M x N x K, per FLOP or byte",
+        _tenon,
+        gpu=Setup([*_unaligned(16, 7168, 2048), *_unaligned(4096, 7168, 2048), *_UNUSUAL], _ALIGNED),
+        cpu=Setup(_unaligned(32, 512, 512), _ALIGNED),
+        floor=gemm.CLIFF_FLOOR,
+        cliff=True,
+    ),
 ]
