@@ -5,6 +5,8 @@ from tenon.ops.activation import gated_activation
 from tenon.ops.attention import merge_attention, paged_attention, varlen_attention
 from tenon.ops.cache import KvCache, write_cache
 from tenon.ops.gemm import batched_linear, linear, scaled_linear, shuffle_weight
+from tenon.ops.mla import PageList, Shard, merge_parts, mla_attention, mla_prepare, write_mla_cache
+from tenon.ops.moe import Experts, moe
 from tenon.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from tenon.ops.quant import (
     Quantized,
@@ -17,17 +19,21 @@ from tenon.ops.quant import (
     shuffle_scales,
 )
 from tenon.ops.rope import Rotation, rope, rope_and_cache
+from tenon.ops.routing import route, sort_experts
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Backend",
+    "Experts",
     "KvCache",
+    "PageList",
     "Plan",
     "Quantized",
     "Rotation",
     "Scheme",
     "SecondNorm",
+    "Shard",
     "add_layer_norm",
     "add_rms_norm",
     "backends",
@@ -40,6 +46,10 @@ __all__ = [
     "layer_norm",
     "linear",
     "merge_attention",
+    "merge_parts",
+    "mla_attention",
+    "mla_prepare",
+    "moe",
     "paged_attention",
     "plan",
     "quantize",
@@ -47,9 +57,12 @@ __all__ = [
     "rms_norm_quantize",
     "rope",
     "rope_and_cache",
+    "route",
     "scaled_linear",
     "shuffle_scales",
     "shuffle_weight",
+    "sort_experts",
     "varlen_attention",
     "write_cache",
+    "write_mla_cache",
 ]

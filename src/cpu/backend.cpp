@@ -36,6 +36,12 @@ class CpuBackend final : public ops::Backend {
     return attention_workspace_bytes(p);
   }
   std::size_t workspace_bytes(const ops::QuantizeProblem&, const Launch&) const override { return 0; }
+  std::size_t workspace_bytes(const ops::MlaProblem& p, const Launch&) const override {
+    return mla_workspace_bytes(p);
+  }
+  std::size_t workspace_bytes(const ops::MoeProblem& p, const Launch&) const override {
+    return moe_workspace_bytes(p);
+  }
 
   void run(const ops::NormProblem& p, const Launch&) const override { run_norm(p); }
   void run(const ops::ActivationProblem& p, const Launch&) const override { run_activation(p); }
@@ -51,6 +57,12 @@ class CpuBackend final : public ops::Backend {
   void run(const ops::AttentionProblem& p, const Launch& launch) const override {
     run_attention(p, launch.workspace);
   }
+  void run(const ops::MlaProblem& p, const Launch& launch) const override { run_mla(p, launch.workspace); }
+  void run(const ops::MoeProblem& p, const Launch& launch) const override { run_moe(p, launch.workspace); }
+  void run(const ops::MlaPrepareProblem& p, const Launch&) const override { run_mla_prepare(p); }
+  void run(const ops::MergePartsProblem& p, const Launch&) const override { run_merge_parts(p); }
+  void run(const ops::RouteProblem& p, const Launch&) const override { run_route(p); }
+  void run(const ops::SortProblem& p, const Launch&) const override { run_sort(p); }
 };
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include "ops/problem/activation.h"
 #include "ops/problem/attention.h"
 #include "ops/problem/gemm.h"
+#include "ops/problem/mla.h"
+#include "ops/problem/moe.h"
 #include "ops/problem/norm.h"
 #include "ops/problem/quant.h"
 #include "ops/problem/rope.h"
@@ -26,5 +28,15 @@ void run_linear(const ops::LinearProblem& p, void* workspace);
 
 std::size_t attention_workspace_bytes(const ops::AttentionProblem& p);
 void run_attention(const ops::AttentionProblem& p, void* workspace);
+
+void run_mla_prepare(const ops::MlaPrepareProblem& p);
+void run_merge_parts(const ops::MergePartsProblem& p);
+std::size_t mla_workspace_bytes(const ops::MlaProblem& p);
+void run_mla(const ops::MlaProblem& p, void* workspace);
+
+void run_route(const ops::RouteProblem& p);
+void run_sort(const ops::SortProblem& p);
+std::size_t moe_workspace_bytes(const ops::MoeProblem& p);
+void run_moe(const ops::MoeProblem& p, void* workspace);
 
 }  // namespace tenon::cpu

@@ -4,16 +4,26 @@
 
 namespace tenon {
 
-ops::ActivationProblem ops::activation_problem(const Argument& x, Activation activation, float limit,
-                                               float beta, float linear_beta) {
-  if (x.size(-1) % 2 != 0) x.reject_shape("an even last size: a gate half and an up half");
+ops::ActivationProblem ops::activation_function(Activation activation, float limit, float beta,
+                                                float linear_beta) {
   require_enum("activation", activation, Activation::Situ);
   require_at_least("limit", limit, 0);
   require_at_least("linear_beta", linear_beta, 0);
   require_finite("beta", beta);
   if (beta <= 0) reject("beta", "is " + describe(beta), "a positive value");
-  return {x.dtype(), x.row_count(), x.inner_rows(), x.size(-1) / 2, {},
-          x.rows(),  activation,    limit,          beta,           linear_beta};
+  return {DType::Other, 0, 1, 0, {}, {}, activation, limit, beta, linear_beta};
+}
+
+ops::ActivationProblem ops::activation_problem(const Argument& x, Activation activation, float limit,
+                                               float beta, float linear_beta) {
+  if (x.size(-1) % 2 != 0) x.reject_shape("an even last size: a gate half and an up half");
+  ActivationProblem p = activation_function(activation, limit, beta, linear_beta);
+  p.dtype = x.dtype();
+  p.rows = x.row_count();
+  p.inner_rows = x.inner_rows();
+  p.width = x.size(-1) / 2;
+  p.x = x.rows();
+  return p;
 }
 
 Status gated_activation(const GatedActivationArgs& args, const Context& context) {

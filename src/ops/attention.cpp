@@ -3,16 +3,42 @@
 #include <climits>
 #include <cmath>
 
+#include "ops/attention.h"
 #include "ops/cache.h"
 
 namespace tenon {
 namespace ops {
-namespace {
 
 Lse lse_view(const Argument& lse, int heads, int tokens) {
   lse.type({DType::F32}).shape({heads, tokens});
   return {lse.data<float>(), lse.stride(0), lse.stride(1)};
 }
+
+Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int rank) {
+  return call.input(name, tensor, kOptional).type({DType::I32}).rank(rank, rank).dense_rows();
+}
+
+void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, AttentionProblem& p) {
+  require_at_least("max_query_len", max_query_len, 0);
+  p.cu_seqlens_q = cu_seqlens_q.shape({p.batch + 1}).data<int>();
+  if (cu_seqlens_q) {
+    p.max_queries = max_query_len == 0 ? p.tokens : smaller(max_query_len, p.tokens);
+    return;
+  }
+  p.max_queries = p.batch > 0 ? p.tokens / p.batch : 0;
+  if (p.max_queries * p.batch != p.tokens) {
+    q.reject_shape("the same number of queries for each of " + std::to_string(p.batch) + " sequences");
+  }
+}
+
+std::vector<int64_t> read_running_sum(const Call& call, const Argument& sums, int64_t limit) {
+  std::vector<int64_t> values = call.read_indices(sums);
+  for (int b = 0; b < std::ssize(values); ++b)
+    require_index(sums, b, values[b], b > 0 ? values[b - 1] : 0, limit);
+  return values;
+}
+
+namespace {
 
 const float* out_scale(Call& call, const Tensor& scale) {
   return call.input("out_scale", scale, kOptional).one_float().data<float>();
@@ -30,7 +56,7 @@ struct Batch {
 
 Batch add_batch(Call& call, const AttentionArgs& args, const Argument& q, AttentionProblem& p) {
   const auto indices = [&](const char* name, const Tensor& tensor, int rank) {
-    return call.input(name, tensor, kOptional).type({DType::I32}).rank(rank, rank).dense_rows();
+    return index_tensor(call, name, tensor, rank);
   };
   const Batch batch{indices("block_table", args.block_table, 2),
                     indices("cu_seqlens_q", args.cu_seqlens_q, 1),
@@ -44,23 +70,12 @@ Batch add_batch(Call& call, const AttentionArgs& args, const Argument& q, Attent
     p.batch = batch.cu_seqlens_k.size_in(0, 1, kMaxLength).size(0) - 1;
   }
   batch.block_table.shape({p.batch, kAny});
-  batch.cu_seqlens_q.shape({p.batch + 1});
-
+  add_queries(q, batch.cu_seqlens_q, args.max_query_len, p);
   require_at_least("min_query_len", args.min_query_len, 0);
-  require_at_least("max_query_len", args.max_query_len, 0);
-  if (batch.cu_seqlens_q) {
-    p.min_queries = args.min_query_len;
-    p.max_queries = args.max_query_len == 0 ? p.tokens : smaller(args.max_query_len, p.tokens);
-  } else {
-    p.max_queries = p.batch > 0 ? p.tokens / p.batch : 0;
-    if (p.max_queries * p.batch != p.tokens) {
-      q.reject_shape("the same number of queries for each of " + std::to_string(p.batch) + " sequences");
-    }
-  }
+  if (batch.cu_seqlens_q) p.min_queries = args.min_query_len;
 
   p.block_table = batch.block_table.data<int>();
   p.block_table_stride = batch.block_table.stride(0);
-  p.cu_seqlens_q = batch.cu_seqlens_q.data<int>();
   p.cu_seqlens_k = batch.cu_seqlens_k.data<int>();
   p.kv_lens = batch.kv_lens.data<int>();
   const int64_t pages = p.kv.blocks == 0 ? 0 : p.paged ? batch.block_table.size(1) : 1;
@@ -93,13 +108,10 @@ void add_scoring(Call& call, const AttentionArgs& args, AttentionProblem& p) {
 
 /// Debug mode: reports what the kernels would clamp.
 void check_indices(const Call& call, const Batch& batch, const AttentionProblem& p) {
-  const std::vector<int64_t> cu_q = call.read_indices(batch.cu_seqlens_q);
+  const std::vector<int64_t> cu_q = read_running_sum(call, batch.cu_seqlens_q, p.tokens);
   const std::vector<int64_t> cu_k = call.read_indices(batch.cu_seqlens_k);
   const std::vector<int64_t> lengths = call.read_indices(batch.kv_lens);
   const std::vector<int64_t> table = call.read_indices(batch.block_table);
-  for (int b = 0; b < std::ssize(cu_q); ++b) {
-    require_index(batch.cu_seqlens_q, b, cu_q[b], b > 0 ? cu_q[b - 1] : 0, p.tokens);
-  }
   for (int b = 0; b < std::ssize(cu_k); ++b) {
     const int64_t before = b > 0 ? cu_k[b - 1] : 0;
     const int64_t limit = !p.paged ? p.max_keys : b > 0 ? before + p.max_keys : INT_MAX;

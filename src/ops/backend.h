@@ -11,6 +11,8 @@
 #include "ops/problem/activation.h"
 #include "ops/problem/attention.h"
 #include "ops/problem/gemm.h"
+#include "ops/problem/mla.h"
+#include "ops/problem/moe.h"
 #include "ops/problem/norm.h"
 #include "ops/problem/quant.h"
 #include "ops/problem/rope.h"
@@ -59,6 +61,8 @@ class Backend {
   virtual std::size_t workspace_bytes(const LinearProblem& problem, const Launch& launch) const = 0;
   virtual std::size_t workspace_bytes(const AttentionProblem& problem, const Launch& launch) const = 0;
   virtual std::size_t workspace_bytes(const QuantizeProblem& problem, const Launch& launch) const = 0;
+  virtual std::size_t workspace_bytes(const MlaProblem& problem, const Launch& launch) const = 0;
+  virtual std::size_t workspace_bytes(const MoeProblem& problem, const Launch& launch) const = 0;
 
   virtual void run(const NormProblem& problem, const Launch& launch) const = 0;
   virtual void run(const ActivationProblem& problem, const Launch& launch) const = 0;
@@ -70,6 +74,12 @@ class Backend {
   virtual void run(const QuantizeProblem& problem, const Launch& launch) const = 0;
   virtual void run(const RecodeProblem& problem, const Launch& launch) const = 0;
   virtual void run(const BatchedLinearProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const MlaProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const MlaPrepareProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const MergePartsProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const RouteProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const SortProblem& problem, const Launch& launch) const = 0;
+  virtual void run(const MoeProblem& problem, const Launch& launch) const = 0;
 };
 
 }  // namespace tenon::ops

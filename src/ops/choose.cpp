@@ -45,6 +45,22 @@ Options options(const BatchedLinearProblem& /*problem*/, const DeviceInfo& devic
   return only(device, "cpu.batched_linear", "gpu.batched_linear");
 }
 
+Options options(const MlaPrepareProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.mla_prepare", "gpu.mla_prepare");
+}
+
+Options options(const MergePartsProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.merge_parts", "gpu.merge_parts");
+}
+
+Options options(const RouteProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.route", "gpu.route");
+}
+
+Options options(const SortProblem& /*problem*/, const DeviceInfo& device) {
+  return only(device, "cpu.sort_experts", "gpu.sort_experts");
+}
+
 Options options(const LinearProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.linear"}};
   const char* const tma = device.hopper ? unless(problem.k > 0, "at least one column in x") : "a Hopper GPU";
@@ -84,6 +100,43 @@ Options options(const AttentionProblem& problem, const DeviceInfo& device) {
   // every 128 queries of a query head, and they never split a sequence.
   if (problem.max_queries <= 16) return {stream, hopper_tiled, tiled};
   return {hopper_tiled, tiled, stream};
+}
+
+Options options(const MlaProblem& problem, const DeviceInfo& device) {
+  if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.mla"}};
+  const Option stream{Kernel::GpuStream, "gpu.mla_stream"};
+  const Option tiled{Kernel::HopperTiled, "hopper.mla_tiled",
+                     device.hopper ? unless(problem.regular(), "aligned rows of 512 + 64") : "a Hopper GPU"};
+  // The streaming kernel reads the cache once for every 16 query rows, and the tiled one for every 64.
+  if (problem.max_queries * problem.heads <= 16) return {stream, tiled};
+  return {tiled, stream};
+}
+
+Options options(const MoeProblem& problem, const DeviceInfo& device) {
+  if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.moe"}};
+  const auto stacked = [](const ExpertMatrices& w) {
+    return w.aligned() && !w.interleaved && w.expert_stride == w.n * w.row_stride;
+  };
+  const int x_bytes = size_of(problem.x_dtype);
+  const char* tma = unless(stacked(problem.w1) && stacked(problem.w2) && problem.gated() &&
+                               problem.x.aligned(x_bytes, 16 / x_bytes),
+                           "aligned rows, and evenly spaced experts with gate rows before up rows");
+  if (problem.scheme == MoeScheme::Mxfp4) tma = "8-bit or 16-bit weights";
+  if (problem.scheme == MoeScheme::Block && problem.inner() % kScaleBlock != 0)
+    tma = "whole blocks of scales";
+  if (!device.hopper) tma = "a Hopper GPU";
+  const Option stream{Kernel::GpuStream, "gpu.moe_stream"};
+  const Option tiled{Kernel::HopperTiled, "hopper.moe_tiled", tma};
+
+  // The tiled kernel needs a further launch for a scale that covers whole rows of h. Its tiles are 128
+  // columns of h, which may also be too few to keep memory busy.
+  const Choices& choices = problem.choices;
+  const bool row_scales =
+      problem.quantises() && problem.scheme != MoeScheme::Block && problem.h_scale == nullptr;
+  const int64_t tiles = int64_t{choices.pairs()} * ceil_div(problem.inner(), 128);
+  if ((row_scales && choices.pairs() <= 8 * choices.local_experts) || 2 * tiles < device.units)
+    return {stream, tiled};
+  return {tiled, stream};
 }
 
 Option choose(const Options& options, std::string_view forced) {

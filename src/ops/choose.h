@@ -25,6 +25,12 @@ Options options(const MergeProblem& problem, const DeviceInfo& device);
 Options options(const QuantizeProblem& problem, const DeviceInfo& device);
 Options options(const RecodeProblem& problem, const DeviceInfo& device);
 Options options(const BatchedLinearProblem& problem, const DeviceInfo& device);
+Options options(const MlaProblem& problem, const DeviceInfo& device);
+Options options(const MlaPrepareProblem& problem, const DeviceInfo& device);
+Options options(const MergePartsProblem& problem, const DeviceInfo& device);
+Options options(const RouteProblem& problem, const DeviceInfo& device);
+Options options(const SortProblem& problem, const DeviceInfo& device);
+Options options(const MoeProblem& problem, const DeviceInfo& device);
 
 /// The option named `forced`, or the best one if that is empty. Throws if it cannot run.
 Option choose(const Options& options, std::string_view forced);

@@ -1,5 +1,5 @@
 // rope, write_cache and rope_and_cache: three ways into one problem.
-#include "tenon/rope.h"
+#include "ops/rope.h"
 
 #include <climits>
 
@@ -7,38 +7,6 @@
 
 namespace tenon {
 namespace ops {
-namespace {
-
-/// Takes the type, the tokens and the head size from the call's first [T, heads, D] tensor.
-RopeProblem problem_for(const Argument& first) {
-  first.type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
-  first.size_in(0, 0, kMaxLength).size_in(2, 1, kMaxHeadSize);
-  RopeProblem p;
-  p.dtype = first.dtype();
-  p.tokens = first.size(0);
-  p.head_size = first.size(2);
-  return p;
-}
-
-Rows heads(const Argument& tensor, const RopeProblem& p, int64_t count, int64_t size) {
-  return tensor.type({p.dtype}).shape({p.tokens, count, size}).size_in(1, 0, kMaxLength).rows();
-}
-
-template <class Args>
-RopeProblem query_and_key(Call& call, const Args& args, Presence key) {
-  const Argument q = call.input("q", args.q);
-  RopeProblem p = problem_for(q);
-  p.q = heads(q, p, kAny, p.head_size);
-  p.q_heads = q.size(1);
-  const Argument k = call.input("k", args.k, key);
-  p.k = heads(k, p, kAny, p.head_size);
-  p.k_heads = k.size(1);
-  p.q_out = heads(call.output("q_out", args.q_out, kRequired, {&args.q}), p, p.q_heads, p.head_size);
-  const Argument k_out = call.output("k_out", args.k_out, kOptional, {&args.k});
-  if (key == kOptional) k_out.given_with(k);
-  p.k_out = heads(k_out, p, p.k_heads, p.head_size);
-  return p;
-}
 
 void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
   const auto per_token = [&](const Argument& tensor) {
@@ -80,13 +48,8 @@ void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
   }
 }
 
-template <class Args>
-void add_cache_write(Call& call, const Args& args, RopeProblem& p) {
-  const Argument v = call.input("v", args.v);
-  p.v = heads(v, p, p.k_heads, kAny);
-  p.v_heads = p.k_heads;
-  p.cache = paged_cache(call, args.cache, {p.dtype, p.k_heads, p.head_size, v.size(2), true});
-  const Argument slots = call.input("slots", args.slots).type({DType::I64}).shape({kAny}).dense_rows();
+void add_slots(Call& call, const Tensor& tensor, RopeProblem& p) {
+  const Argument slots = call.input("slots", tensor).type({DType::I64}).shape({kAny}).dense_rows();
   p.slots = slots.size_in(0, 0, p.tokens).data<int64_t>();
   p.slot_count = slots.size(0);
   p.caches = true;
@@ -96,6 +59,48 @@ void add_cache_write(Call& call, const Args& args, RopeProblem& p) {
   for (int token = 0; token < p.slot_count; ++token) {
     require_index(slots, token, values[token], -1, int64_t{p.cache.blocks} * p.cache.page.value - 1);
   }
+}
+
+namespace {
+
+/// Takes the type, the tokens and the head size from the call's first [T, heads, D] tensor.
+RopeProblem problem_for(const Argument& first) {
+  first.type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
+  first.size_in(0, 0, kMaxLength).size_in(2, 1, kMaxHeadSize);
+  RopeProblem p;
+  p.dtype = first.dtype();
+  p.tokens = first.size(0);
+  p.head_size = first.size(2);
+  return p;
+}
+
+Rows heads(const Argument& tensor, const RopeProblem& p, int64_t count, int64_t size) {
+  return tensor.type({p.dtype}).shape({p.tokens, count, size}).size_in(1, 0, kMaxLength).rows();
+}
+
+template <class Args>
+RopeProblem query_and_key(Call& call, const Args& args, Presence key) {
+  const Argument q = call.input("q", args.q);
+  RopeProblem p = problem_for(q);
+  p.q = heads(q, p, kAny, p.head_size);
+  p.q_heads = q.size(1);
+  const Argument k = call.input("k", args.k, key);
+  p.k = heads(k, p, kAny, p.head_size);
+  p.k_heads = k.size(1);
+  p.q_out = heads(call.output("q_out", args.q_out, kRequired, {&args.q}), p, p.q_heads, p.head_size);
+  const Argument k_out = call.output("k_out", args.k_out, kOptional, {&args.k});
+  if (key == kOptional) k_out.given_with(k);
+  p.k_out = heads(k_out, p, p.k_heads, p.head_size);
+  return p;
+}
+
+template <class Args>
+void add_cache_write(Call& call, const Args& args, RopeProblem& p) {
+  const Argument v = call.input("v", args.v);
+  p.v = heads(v, p, p.k_heads, kAny);
+  p.v_heads = p.k_heads;
+  p.cache = paged_cache(call, args.cache, {p.dtype, p.k_heads, p.head_size, v.size(2), true});
+  add_slots(call, args.slots, p);
 }
 
 void run(Call& call, const RopeProblem& p) { call.run(p, p.tokens > 0 && p.q_heads + p.k_heads > 0); }

@@ -9,11 +9,12 @@
 namespace tenon::torch {
 namespace {
 
-Rotation read_rotation(Stack& in) {
+Rotation read_rotation(Stack& in, bool optional = false) {
   Rotation rotation;
-  rotation.positions = in.tensor("positions");
-  rotation.cos = in.tensor("cos");
-  rotation.sin = in.tensor("sin");
+  for (const auto& [name, tensor] :
+       {std::pair{"positions", &rotation.positions}, {"cos", &rotation.cos}, {"sin", &rotation.sin}}) {
+    *tensor = optional ? in.optional_tensor(name) : in.tensor(name);
+  }
   rotation.style = in.choice<RopeStyle>("style", {"neox", "gptj"});
   rotation.width = in.integer("width");
   rotation.tail = in.flag();
@@ -326,6 +327,149 @@ struct BatchedLinear {
   }
 };
 
+struct MlaAttention {
+  static constexpr auto kRun = mla_attention;
+  static constexpr const char* kName = "mla_attention";
+  static constexpr const char* kArguments =
+      "Tensor(a!) out, Tensor(b!)? lse, Tensor q_latent, Tensor q_rope, Tensor cache, Tensor block_table, "
+      "Tensor? cu_pages, Tensor? kv_lens, Tensor? last_page_lens, Tensor? cu_seqlens_q, SymInt "
+      "max_query_len, "
+      "float scale, bool causal, Tensor? q_scale, Tensor? kv_scale, int rank, int ranks, Tensor? "
+      "global_lens, "
+      "int interleave";
+  static MlaAttentionArgs read(Stack& in) {
+    return {.out = in.tensor("out"),
+            .lse = in.optional_tensor("lse"),
+            .q_latent = in.tensor("q_latent"),
+            .q_rope = in.tensor("q_rope"),
+            .cache = in.tensor("cache"),
+            .block_table = in.tensor("block_table"),
+            .cu_pages = in.optional_tensor("cu_pages"),
+            .kv_lens = in.optional_tensor("kv_lens"),
+            .last_page_lens = in.optional_tensor("last_page_lens"),
+            .cu_seqlens_q = in.optional_tensor("cu_seqlens_q"),
+            .max_query_len = in.integer("max_query_len"),
+            .scale = in.real(),
+            .causal = in.flag(),
+            .q_scale = in.optional_tensor("q_scale"),
+            .kv_scale = in.optional_tensor("kv_scale"),
+            .shard = {in.integer("rank"), in.integer("ranks"), in.optional_tensor("global_lens"),
+                      in.integer("interleave")}};
+  }
+};
+
+#define TENON_MLA_WRITE "Tensor kv_latent, Tensor k_rope, Tensor(z!) cache, Tensor slots, Tensor? kv_scale"
+
+struct WriteMlaCache {
+  static constexpr auto kRun = write_mla_cache;
+  static constexpr const char* kName = "write_mla_cache";
+  static constexpr const char* kArguments = TENON_MLA_WRITE;
+  static WriteMlaCacheArgs read(Stack& in) {
+    return {in.tensor("kv_latent"), in.tensor("k_rope"), in.tensor("cache"), in.tensor("slots"),
+            in.optional_tensor("kv_scale")};
+  }
+};
+
+struct MlaPrepare {
+  static constexpr auto kRun = mla_prepare;
+  static constexpr const char* kName = "mla_prepare";
+  static constexpr const char* kArguments =
+      "Tensor(a!) q_out, Tensor q_latent, Tensor q_rope, " TENON_MLA_WRITE
+      ", Tensor? positions, Tensor? cos, Tensor? sin, str style, int width, bool tail, Tensor? offsets, "
+      "Tensor? q_scale, bool rope_first, bool all_queries";
+  static MlaPrepareArgs read(Stack& in) {
+    return {.q_out = in.tensor("q_out"),
+            .q_latent = in.tensor("q_latent"),
+            .q_rope = in.tensor("q_rope"),
+            .write = WriteMlaCache::read(in),
+            .rotation = read_rotation(in, true),
+            .q_scale = in.optional_tensor("q_scale"),
+            .rope_first = in.flag(),
+            .all_queries = in.flag()};
+  }
+};
+
+struct MergeParts {
+  static constexpr auto kRun = merge_parts;
+  static constexpr const char* kName = "merge_parts";
+  static constexpr const char* kArguments = "Tensor(a!) out, Tensor(b!)? lse, Tensor parts, Tensor part_lse";
+  static MergePartsArgs read(Stack& in) {
+    return {in.tensor("out"), in.optional_tensor("lse"), in.tensor("parts"), in.tensor("part_lse")};
+  }
+};
+
+struct Route {
+  static constexpr auto kRun = route;
+  static constexpr const char* kName = "route";
+  static constexpr const char* kArguments =
+      "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, Tensor? bias, str scoring, bool renormalize, "
+      "float scale, int groups, int kept_groups, int shared, Tensor(c!)? source_rows";
+  static RouteArgs read(Stack& in) {
+    return {.weights = in.tensor("weights"),
+            .ids = in.tensor("ids"),
+            .logits = in.tensor("logits"),
+            .bias = in.optional_tensor("bias"),
+            .scoring = in.choice<Scoring>("scoring", {"softmax", "sigmoid"}),
+            .renormalize = in.flag(),
+            .scale = in.real(),
+            .groups = in.integer("groups"),
+            .kept_groups = in.integer("kept_groups"),
+            .shared = in.integer("shared"),
+            .source_rows = in.optional_tensor("source_rows")};
+  }
+};
+
+struct SortExperts {
+  static constexpr auto kRun = sort_experts;
+  static constexpr const char* kName = "sort_experts";
+  static constexpr const char* kArguments =
+      "Tensor(a!) pairs, Tensor(b!) pair_weights, Tensor(c!) block_experts, Tensor(d!) totals, Tensor ids, "
+      "Tensor weights, int experts, int block, Tensor? expert_mask, Tensor? live_tokens";
+  static SortExpertsArgs read(Stack& in) {
+    return {.pairs = in.tensor("pairs"),
+            .pair_weights = in.tensor("pair_weights"),
+            .block_experts = in.tensor("block_experts"),
+            .totals = in.tensor("totals"),
+            .ids = in.tensor("ids"),
+            .weights = in.tensor("weights"),
+            .experts = in.integer("experts"),
+            .block = in.integer("block"),
+            .expert_mask = in.optional_tensor("expert_mask"),
+            .live_tokens = in.optional_tensor("live_tokens")};
+  }
+};
+
+struct Moe {
+  static constexpr auto kRun = moe;
+  static constexpr const char* kName = "moe";
+  static constexpr const char* kArguments =
+      "Tensor(a!) out, Tensor x, Tensor weights, Tensor ids, Tensor w1, Tensor? w1_scales, Tensor? w1_bias, "
+      "Tensor w2, Tensor? w2_scales, Tensor? w2_bias, str scheme, str layout, bool shuffled_scales, "
+      "bool interleaved, str activation, float limit, float beta, float linear_beta, bool weight_first, "
+      "Tensor? x_scale, Tensor? h_scale, Tensor? expert_mask, Tensor? live_tokens";
+  static MoeArgs read(Stack& in) {
+    return {.out = in.tensor("out"),
+            .x = in.tensor("x"),
+            .weights = in.tensor("weights"),
+            .ids = in.tensor("ids"),
+            .w1 = {in.tensor("w1.weight"), in.optional_tensor("w1.scales"), in.optional_tensor("w1.bias")},
+            .w2 = {in.tensor("w2.weight"), in.optional_tensor("w2.scales"), in.optional_tensor("w2.bias")},
+            .scheme = in.choice<MoeScheme>("scheme", {"none", "tensor", "token", "block", "mxfp4"}),
+            .layout = read_layout(in),
+            .shuffled_scales = in.flag(),
+            .interleaved = in.flag(),
+            .activation = read_activation(in),
+            .limit = in.real(),
+            .beta = in.real(),
+            .linear_beta = in.real(),
+            .weight_first = in.flag(),
+            .x_scale = in.optional_tensor("x_scale"),
+            .h_scale = in.optional_tensor("h_scale"),
+            .expert_mask = in.optional_tensor("expert_mask"),
+            .live_tokens = in.optional_tensor("live_tokens")};
+  }
+};
+
 template <class Operator>
 void boxed(Value* values, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
   Stack stack(Operator::kName, values);
@@ -364,7 +508,8 @@ extern "C" TENON_API const char* tenon_register() {
     try {
       return register_all<RmsNorm, LayerNorm, GatedActivation, Linear, ShuffleWeight, WriteCache, Rope,
                           RopeAndCache, Attention, MergeAttention, Quantize, RmsNormQuantize,
-                          GatedActivationQuantize, ConvertFp8, ShuffleScales, ScaledLinear, BatchedLinear>();
+                          GatedActivationQuantize, ConvertFp8, ShuffleScales, ScaledLinear, BatchedLinear,
+                          MlaAttention, WriteMlaCache, MlaPrepare, MergeParts, Route, SortExperts, Moe>();
     } catch (const std::exception& error) {
       return std::string("!") + error.what();
     }

@@ -13,13 +13,27 @@ from tests.support.memory import Mirror
 
 WAVE_MODELS = ("model_cuda", "model_gfx942")
 
-_SIMPLE = ("norm", "activation", "shuffle", "rope", "merge", "quantize", "recode", "batched_linear")
-_CPU_KERNELS = {f"cpu.{name}" for name in (*_SIMPLE, "linear", "attention")}
+_SIMPLE = (
+    *("norm", "activation", "shuffle", "rope", "merge", "quantize", "recode", "batched_linear"),
+    *("mla_prepare", "merge_parts", "route", "sort_experts"),
+)
+_CPU_KERNELS = {f"cpu.{name}" for name in (*_SIMPLE, "linear", "attention", "mla", "moe")}
 _GPU_KERNELS = {
     f"gpu.{name}"
-    for name in (*_SIMPLE, "linear_stream", "linear_tiled", "attention_stream", "attention_tiled")
+    for name in (
+        *_SIMPLE,
+        "linear_stream",
+        "linear_tiled",
+        "attention_stream",
+        "attention_tiled",
+        "mla_stream",
+        "moe_stream",
+    )
 }
-_HOPPER_KERNELS = {"hopper.linear_stream", "hopper.linear_tiled", "hopper.attention_tiled"}
+_HOPPER_KERNELS = {
+    f"hopper.{name}"
+    for name in ("linear_stream", "linear_tiled", "attention_tiled", "mla_tiled", "moe_tiled")
+}
 
 
 def _module(model):

@@ -26,7 +26,7 @@ class Rotation(NamedTuple):
     offsets: Tensor | None = None
 
 
-def _flat(r: Rotation) -> tuple[Tensor, Tensor, Tensor, str, int, bool, Tensor | None]:
+def flat_rotation(r: Rotation) -> tuple[Tensor, Tensor, Tensor, str, int, bool, Tensor | None]:
     return r.positions, r.cos, r.sin, r.style, r.width, r.tail, r.offsets
 
 
@@ -42,7 +42,7 @@ def rope(
     q_out = like(q, q_out)
     if k is not None:
         k_out = like(k, k_out)
-    call(ops.rope.default, q_out, k_out, q, k, *_flat(rotation))
+    call(ops.rope.default, q_out, k_out, q, k, *flat_rotation(rotation))
     return q_out, k_out
 
 
@@ -70,7 +70,7 @@ def rope_and_cache(
     call(
         ops.rope_and_cache.default,
         *(q_out, k_out, zeros, q, k, v),
-        *_flat(rotation),
+        *flat_rotation(rotation),
         *(cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots),
         *(q_norm_weight, k_norm_weight, norm_eps),
     )

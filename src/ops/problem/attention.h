@@ -56,13 +56,18 @@ struct AttentionProblem {
   const float* sinks = nullptr;
   const float* out_scale = nullptr;
 
-  TENON_INLINE Sequence sequence(int b) const {
+  /// A sequence without its keys.
+  TENON_INLINE Sequence queries_of(int b) const {
     Sequence s{b, b * (cu_seqlens_q != nullptr ? 0 : max_queries), max_queries, 0, 0};
     if (cu_seqlens_q != nullptr) {
       s.first_query = clamped(cu_seqlens_q[b], 0, tokens);
       s.queries = clamped(cu_seqlens_q[b + 1], s.first_query, tokens) - s.first_query;
       if (s.queries < min_queries || s.queries > max_queries) s.queries = 0;
     }
+    return s;
+  }
+  TENON_INLINE Sequence sequence(int b) const {
+    Sequence s = queries_of(b);
     if (kv_lens != nullptr) {
       s.keys = clamped(kv_lens[b], 0, max_keys);
     } else {

@@ -1,0 +1,127 @@
+"""Multi-head latent attention in absorbed form.
+
+The cache is [blocks, page, L + R], 16-bit or fp8, with L <= 512 and R <= 64. A row is [latent | rope]. All
+heads share it: the key is the whole row and the value its latent part. A scale is one fp32 element, and is
+given only for an fp8 tensor.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tenon._library import call, ops
+from tenon.ops._outputs import size
+from tenon.ops.rope import Rotation, flat_rotation
+
+_NO_ROTATION = (None, None, None, "neox", 0, False, None)
+
+
+class PageList(NamedTuple):
+    """A block table as one list: sequence b has pages[starts[b]:starts[b + 1]].
+
+    `last_page_lens` [B], the keys in each sequence's last page, may stand in for the lengths.
+    """
+
+    pages: Tensor
+    starts: Tensor
+    last_page_lens: Tensor | None = None
+
+
+class Shard(NamedTuple):
+    """One rank's part of a cache: global position p lives on rank (p // interleave) % ranks.
+
+    A causal call needs `global_lens`: the lengths over all ranks, [B], or their running sum, [B + 1].
+    """
+
+    rank: int
+    ranks: int
+    global_lens: Tensor | None = None
+    interleave: int = 1
+
+
+def mla_attention(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    cache: Tensor,
+    block_table: Tensor | PageList,
+    kv_lens: Tensor | None,
+    *,
+    scale: float,
+    cu_seqlens_q: Tensor | None = None,
+    max_query_len: int = 0,
+    causal: bool = True,
+    q_scale: Tensor | None = None,
+    kv_scale: Tensor | None = None,
+    shard: Shard | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Attend q_latent [T, H, L] and q_rope [T, H, R] to the cache, and return [T, H, L].
+
+    The batch is described as for `paged_attention`; with a `shard`, the table and `kv_lens` are local. A
+    tensor given as `lse` (fp32 [H, T]) is filled. For fp8 queries and cache the result is bf16 by default.
+    """
+    if out is None:
+        dtype = next((x.dtype for x in (q_latent, cache) if x.dtype.itemsize > 1), torch.bfloat16)
+        out = q_latent.new_empty(q_latent.shape, dtype=dtype)
+    pages, starts, last = block_table if isinstance(block_table, PageList) else (block_table, None, None)
+    call(
+        ops.mla_attention.default,
+        *(out, lse, q_latent, q_rope, cache, pages, starts, kv_lens, last, cu_seqlens_q, max_query_len),
+        *(scale, causal, q_scale, kv_scale, *(Shard(0, 1) if shard is None else shard)),
+    )
+    return out
+
+
+def write_mla_cache(
+    kv_latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, *, kv_scale: Tensor | None = None
+) -> None:
+    """Store kv_latent [T, L] and k_rope [T, R] at `slots` (int64, T or fewer). Slot -1 is skipped."""
+    call(ops.write_mla_cache.default, kv_latent, k_rope, cache, slots, kv_scale)
+
+
+def mla_prepare(
+    q_latent: Tensor,
+    q_rope: Tensor,
+    kv_latent: Tensor,
+    k_rope: Tensor,
+    rotation: Rotation | None,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    q_scale: Tensor | None = None,
+    kv_scale: Tensor | None = None,
+    rope_first: bool = False,
+    all_queries: bool = False,
+    q_out: Tensor | None = None,
+) -> Tensor:
+    """In one launch, rotate q_rope and k_rope, write the cache, and return the joined query [Tq, H, L + R].
+
+    With no `rotation` nothing is rotated. The queries may cover only the first Tq tokens. A token whose slot
+    is skipped gets its query only with `all_queries`. Given `q_scale`, the query has the cache's type by
+    default. `rope_first` writes both kinds of row as [rope | latent].
+    """
+    if q_out is None:
+        shape = (*q_latent.shape[:-1], size(q_latent, -1) + size(q_rope, -1))
+        q_out = q_latent.new_empty(shape, dtype=q_latent.dtype if q_scale is None else cache.dtype)
+    call(
+        ops.mla_prepare.default,
+        *(q_out, q_latent, q_rope, kv_latent, k_rope, cache, slots, kv_scale),
+        *(_NO_ROTATION if rotation is None else flat_rotation(rotation)),
+        *(q_scale, rope_first, all_queries),
+    )
+    return q_out
+
+
+def merge_parts(
+    parts: Tensor, part_lse: Tensor, *, out: Tensor | None = None, lse: Tensor | None = None
+) -> Tensor:
+    """Join results [P, T, H, D] over disjoint sets of keys by their LSEs [P, H, T], and return [T, H, D].
+
+    A part with an infinite LSE is empty. If all are, the result is zeros and -inf.
+    """
+    if out is None:
+        out = parts.new_empty(parts.shape[1:])
+    call(ops.merge_parts.default, out, lse, parts, part_lse)
+    return out

@@ -1,0 +1,73 @@
+"""The expert layer of a mixture of experts."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tenon._library import call, ops
+from tenon.ops._outputs import e8m0_as_bytes
+from tenon.ops.activation import Activation
+from tenon.ops.gemm import WeightLayout
+
+MoeScheme = Literal["none", "tensor", "token", "block", "mxfp4"]
+
+
+class Experts(NamedTuple):
+    """A matrix for each local expert: `weight` [E, N, K], with scales and a bias [E, N]."""
+
+    weight: Tensor
+    scales: Tensor | None = None
+    bias: Tensor | None = None
+
+
+def _flat(experts: Experts) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return experts.weight, None if experts.scales is None else e8m0_as_bytes(experts.scales), experts.bias
+
+
+def moe(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    w1: Experts,
+    w2: Experts,
+    *,
+    scheme: MoeScheme = "none",
+    layout: WeightLayout = "plain",
+    shuffled_scales: bool = False,
+    interleaved: bool = False,
+    activation: Activation = "silu",
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+    weight_first: bool = False,
+    x_scale: Tensor | None = None,
+    h_scale: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return the sum over each token's experts `ids` [T, k] of `weights` times w2(f(w1(x))), for x [T, D].
+
+    w1 is [E, 2I, D], gate rows and then up rows (or [E, I, D], for f(g, 1)), and w2 is [E, D, I].
+
+    scheme  weights      their scales                       x and h get a scale for
+    none    16-bit       none                               (not quantised)
+    tensor  int8 or fp8  [E, 1, 1] or [E, N, 1]             the tensor; static with `x_scale`, `h_scale`
+    token   int8 or fp8  the same                           each row
+    block   fp8          [E, ceil(N/128), ceil(K/128)]      each 128 elements of a row
+    mxfp4   fp4          e8m0 [E, N, K/32]                  (not quantised)
+
+    x may come quantised, with its scales in `x_scale`; the result is then bf16 by default. `weight_first`
+    applies the weights to w1's product instead. With `expert_mask` (int32, 0 or 1), ids are global and the
+    experts with a 1 are the local ones, in order. An id that is masked or -1 adds nothing. Rows from
+    `live_tokens` (one int32) on are left as they are.
+    """
+    if out is None:
+        out = x.new_empty(x.shape, dtype=x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
+    call(
+        ops.moe.default,
+        *(out, x, weights, ids, *_flat(w1), *_flat(w2), scheme, layout, shuffled_scales, interleaved),
+        *(activation, limit, beta, linear_beta, weight_first, x_scale, h_scale, expert_mask, live_tokens),
+    )
+    return out

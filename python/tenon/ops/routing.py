@@ -1,0 +1,83 @@
+"""The choice of experts for each token, and the list of tokens for each expert."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tenon._library import call, ops
+from tenon.ops._outputs import size
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    bias: Tensor | None = None,
+    renormalize: bool = False,
+    scale: float = 1.0,
+    groups: int = 1,
+    kept_groups: int = 1,
+    shared: int = 0,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+    source_rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the fp32 weights and int32 ids, [T, top_k], of each row's best experts by score + bias.
+
+    They come best first, and ties go to the lower index. A weight is the score without the bias, over the sum
+    of the k if `renormalize`, times `scale`. Only the best `kept_groups` of `groups` equal runs of experts
+    take part; a run's score is its largest, or with a bias the sum of its two largest score + bias. The last
+    `shared` logits take no part, and their sigmoids are further columns of the weights. If given,
+    `source_rows` gets j * T + t.
+    """
+    if ids is not None and size(ids, -1) != top_k:
+        raise ValueError(f"route: ids has shape {list(ids.shape)}, expected top_k = {top_k} columns")
+    if top_k < 1:
+        raise ValueError(f"route: top_k is {top_k}, expected at least 1")
+    if ids is None:
+        ids = logits.new_empty((size(logits, 0), top_k), dtype=torch.int32)
+    if weights is None:
+        weights = logits.new_empty((size(logits, 0), top_k + max(shared, 0)), dtype=torch.float32)
+    call(
+        ops.route.default,
+        *(weights, ids, logits, bias, scoring, renormalize, scale, groups, kept_groups, shared, source_rows),
+    )
+    return weights, ids
+
+
+class Sorted(NamedTuple):
+    """`totals` holds the length of `pairs` and `weights` that is in use, and the live tokens."""
+
+    pairs: Tensor
+    weights: Tensor
+    block_experts: Tensor
+    totals: Tensor
+
+
+def sort_experts(
+    weights: Tensor,
+    ids: Tensor,
+    experts: int,
+    *,
+    block: int = 32,
+    expert_mask: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+    out: Sorted | None = None,
+) -> Sorted:
+    """List the pairs (token t, column j) of ids [T, k] by expert and then by token, each as j << 24 | t.
+
+    An expert's list is padded to a multiple of `block` with k << 24 | T and a weight of 0. `expert_mask` and
+    `live_tokens` are as for `moe`.
+    """
+    if out is None:
+        length = ids.numel() + max(experts, 0) * max(block - 1, 0)
+        out = Sorted(
+            ids.new_empty(length, dtype=torch.int32),
+            ids.new_empty(length, dtype=torch.float32),
+            ids.new_empty(length // max(block, 1), dtype=torch.int32),
+            ids.new_empty(2, dtype=torch.int32),
+        )
+    call(ops.sort_experts.default, *out, ids, weights, experts, block, expert_mask, live_tokens)
+    return out
