@@ -9,7 +9,8 @@ from tenon.reference._numbers import bits, wide
 from tenon.reference._quant import FP4, dequantize, quantize
 
 
-def _plain(weight: Tensor, layout: WeightLayout) -> Tensor:
+def plain_weight(weight: Tensor, layout: WeightLayout) -> Tensor:
+    """Return a weight [N, K], in its own type, with any shuffle undone."""
     if layout == "plain":
         return weight
     (n, k), chunk = weight.shape, 16 // weight.itemsize
@@ -21,14 +22,14 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, layout: WeightLayout = "plain"
 ) -> Tensor:
     """Return x times the transposed weight, plus bias."""
-    return x.double() @ _plain(weight, layout).double().T + wide(bias, 0.0)
+    return x.double() @ plain_weight(weight, layout).double().T + wide(bias, 0.0)
 
 
 def scaled_linear(
     x: Quantized, weight: Quantized, bias: Tensor | None = None, *, layout: WeightLayout = "plain"
 ) -> Tensor:
     """Return `linear` of the dequantised operands."""
-    codes = _plain(weight.codes, layout)[:, : x.codes.shape[1]]
+    codes = plain_weight(weight.codes, layout)[:, : x.codes.shape[1]]
     return linear(dequantize(x), dequantize(Quantized(codes, weight.scales)), bias)
 
 

@@ -1,0 +1,118 @@
+"""The expert layer. Only one expert's matrix is in float64 at a time."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tenon.ops.activation import Activation
+from tenon.ops.gemm import WeightLayout
+from tenon.ops.moe import Experts, MoeScheme
+from tenon.ops.quant import Quantized, Scheme
+from tenon.reference._activation import gated_activation
+from tenon.reference._gemm import plain_weight
+from tenon.reference._numbers import bits
+from tenon.reference._quant import E8M0, FP4, dequantize, quantize
+from tenon.reference._routing import local_ids, pairs_by_expert
+
+
+def _unshuffled(scales: Tensor) -> Tensor:
+    tiles = bits(scales).flatten()[: len(scales) // 32 * 32 * scales.shape[1]]
+    tiles = tiles.view(-1, scales.shape[1] // 8, 4, 16, 2, 2)
+    return tiles.permute(0, 5, 3, 1, 4, 2).reshape(-1, scales.shape[1])
+
+
+def _halves(rows: Tensor) -> Tensor:
+    """Turn alternating runs of 16 gate rows and 16 up rows into all of the one and then all of the other."""
+    return bits(rows).reshape(-1, 2, 16, rows.shape[1]).transpose(0, 1).reshape(rows.shape).view(rows.dtype)
+
+
+def _matrices(
+    w: Experts, scheme: MoeScheme, layout: WeightLayout, shuffled_scales: bool, interleaved: bool
+) -> Callable[[int], Tensor]:
+    """Return a function that gives an expert's matrix [N, K], dequantised and in the plain order."""
+    (experts, n, width), scales = w.weight.shape, w.scales
+    if scales is not None and shuffled_scales:
+        scales = _unshuffled(scales)[: experts * n, : width // 16].reshape(experts, n, -1)
+
+    def matrix(e: int) -> Tensor:
+        codes = plain_weight(w.weight[e], layout)
+        codes = _halves(codes) if interleaved else codes
+        if scales is None:
+            return codes.double()
+        if scheme != "mxfp4":
+            return dequantize(Quantized(codes, scales[e]))
+        powers = _halves(scales[e]) if interleaved else scales[e]
+        return dequantize(Quantized(codes.view(FP4), powers.view(E8M0)))
+
+    return matrix
+
+
+def _operand(x: Tensor, scheme: MoeScheme, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
+    """Return the values that stand for x when it meets weights of this type."""
+    if scale is not None and x.dtype.itemsize == 1:
+        return dequantize(Quantized(x, scale))
+    match scheme:
+        case "tensor" | "token":
+            return dequantize(quantize(x, Scheme(dtype, scheme, static_scale=scale)))
+        case "block":
+            return dequantize(quantize(x, Scheme(dtype, 128)))
+    return x.double()
+
+
+def moe(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    w1: Experts,
+    w2: Experts,
+    *,
+    scheme: MoeScheme = "none",
+    layout: WeightLayout = "plain",
+    shuffled_scales: bool = False,
+    interleaved: bool = False,
+    activation: Activation = "silu",
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+    weight_first: bool = False,
+    x_scale: Tensor | None = None,
+    h_scale: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return the weighted sum of each token's experts, and NaN for a token that is not live.
+
+    h and y are rounded to `dtype`, the type of the operator's result: by default x's, or bf16 if x is
+    quantised.
+    """
+    dtype = dtype or (x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
+    local = local_ids(ids, len(w1.weight), expert_mask, live_tokens)
+    live, lists = len(local), pairs_by_expert(local)
+    out = x.new_full(x.shape, math.nan, dtype=torch.float64)
+    out[:live] = 0
+    if not lists:
+        return out
+
+    first = _matrices(w1, scheme, layout, shuffled_scales, interleaved)
+    second = _matrices(w2, scheme, layout, shuffled_scales, False)
+    gated = w1.weight.shape[1] != w2.weight.shape[2] * (2 if scheme == "mxfp4" else 1)
+    if x_scale is not None and scheme != "tensor":
+        x_scale = x_scale[:live]
+    a = _operand(x[:live], scheme, w1.weight.dtype, x_scale)
+    rows = []
+    for e, t, j in lists:
+        z = a[t] @ first(e).T * (weights[t, j, None].double() if weight_first else 1.0)
+        z += 0.0 if w1.bias is None else w1.bias[e].double()
+        z = z if gated else torch.cat([z, torch.ones_like(z)], 1)
+        rows.append(
+            gated_activation(z, activation, limit=limit, beta=beta, linear_beta=linear_beta).to(dtype)
+        )
+
+    hidden = _operand(torch.cat(rows), scheme, w2.weight.dtype, h_scale)
+    for (e, t, j), h in zip(lists, hidden.split([len(row) for row in rows]), strict=True):
+        y = (h @ second(e).T + (0.0 if w2.bias is None else w2.bias[e].double())).to(dtype).double()
+        out.index_add_(0, t, y if weight_first else y * weights[t, j, None].double())
+    return out
