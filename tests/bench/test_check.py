@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tenon.bench.check import WrongResultError, check_rows
+from tenon.bench.check import WrongResultError, check_noisy_rows, check_rows
 
 
 @pytest.fixture
@@ -41,3 +41,25 @@ def test_nan_and_infinity_are_wrong(expected, value):
 def test_a_shape_that_would_broadcast_is_wrong():
     with pytest.raises(WrongResultError, match=r"shape \[1, 4\], expected \[3, 4\]"):
         check_rows("out", torch.ones(1, 4), torch.ones(3, 4))
+
+
+def test_an_fp8_element_may_be_one_code_off_but_not_three():
+    expected = torch.full((1, 8), 16.0).to(torch.float8_e4m3fn)
+    got = expected.clone()
+    got.view(torch.uint8)[0, 5] += 1
+    check_rows("out", got, expected)
+    got.view(torch.uint8)[0, 5] += 2
+    with pytest.raises(WrongResultError, match=r"\[0, 5\] is 22, expected 16"):
+        check_rows("out", got, expected)
+
+
+def test_noise_is_bounded_over_each_row_and_in_each_element(expected):
+    got = expected + 0.03 * expected.roll(1, -1)
+    check_noisy_rows("out", got, expected, 0.04)
+    got[3] = expected[3] * 1.05
+    with pytest.raises(WrongResultError, match=r"off by 5\.0%, expected at most 4\.0%"):
+        check_noisy_rows("out", got, expected, 0.04)
+    got = expected.clone()
+    got[1, 9] += 1
+    with pytest.raises(WrongResultError, match=r"\[1, 9\]"):
+        check_noisy_rows("out", got, expected, 0.04)

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from tenon.bench import runner, table
 from tenon.bench.ceilings import Ceilings
-from tenon.bench.target import Peer, Setup
+from tenon.bench.target import Peer, Reading, Setup
 from tenon.bench.targets import TARGETS
 from tenon.bench.targets.gemm import Product
 
@@ -59,6 +59,22 @@ def test_the_ratio_is_the_geometric_mean_of_peer_time_over_ours(run, floor, met)
 def test_floors_apply_only_where_they_were_set(run):
     result = run(machine=dataclasses.replace(MACHINE, has_floors=False))
     assert (result.floor, result.goal, result.floor_met) == (None, None, None)
+
+
+def test_a_target_may_have_no_floor(run):
+    result = run(floor=None)
+    assert (result.ratio, result.floor, result.floor_met) == (pytest.approx(2), None, None)
+
+
+def test_reading_takes_its_time_from_the_memory_ceiling(run):
+    result = run(Reading("reading", lambda shape: shape.m * 10**6))
+    assert [(shape.peer.us, shape.peer.ratio) for shape in result.shapes] == [(1, 0.5), (64, 32)]
+    assert result.peer == "reading"
+
+
+def test_a_recorded_time_is_that_of_the_peers_shape(run):
+    peer = dataclasses.replace(ABSENT, shape=lambda _: "other", recorded_us={"Card A": {"other": 10}})
+    assert run(peer).ratio == pytest.approx(5)
 
 
 def test_a_shape_is_rated_against_the_ceiling_that_binds_it(run):

@@ -12,7 +12,7 @@ import torch
 import tenon
 from tenon.bench.ceilings import Ceilings
 from tenon.bench.results import Comparison, ShapeResult, TargetResult
-from tenon.bench.target import Draw, Peer, Setup, Shape, Target, Work
+from tenon.bench.target import Draw, Peer, Reading, Setup, Shape, Target, Work
 from tenon.bench.timing import Calls, measure, set_count
 
 
@@ -62,15 +62,16 @@ def run_target(
     ratio = None
     if len(ratios) == len(shapes):
         ratio = min(ratios) if target.cliff else statistics.geometric_mean(ratios)
+    floor = target.floor if machine.has_floors else None
     recorded = any(shape.peer and shape.peer.recorded for shape in shapes)
     return TargetResult(
         description=target.description,
         peer=setup.peer.name + (" (recorded)" if recorded else ""),
         ratio=ratio,
         summary="worst shape" if target.cliff else "geometric mean",
-        floor=target.floor if machine.has_floors else None,
+        floor=floor,
         goal=target.goal if machine.has_floors else None,
-        floor_met=ratio >= target.floor if machine.has_floors and ratio is not None else None,
+        floor_met=None if floor is None or ratio is None else ratio >= floor,
         shapes=shapes,
     )
 
@@ -87,7 +88,7 @@ def _run_shape(
     if not contenders:
         return
 
-    for peer in filter(None, (setup.peer, setup.extra)):
+    for peer in (peer for peer in (setup.peer, setup.extra) if isinstance(peer, Peer)):
         with _recording(result, peer.name):
             if _is_installed(peer):
                 contenders[peer.name] = _checked_calls(peer.draw, peer.shape(shape), device)
@@ -100,7 +101,10 @@ def _run_shape(
     result.rate = amount / us["Tenon"] / 1e6
     result.share = result.rate * 1e12 / ceiling
 
-    def compare(peer: Peer[Any]) -> Comparison | None:
+    def compare(peer: Peer[Any] | Reading[Any]) -> Comparison | None:
+        if isinstance(peer, Reading):
+            reading_us = peer.size(shape) / ceilings.bytes_per_second * 1e6
+            return Comparison(peer.name, reading_us, reading_us / us["Tenon"], recorded=False)
         peer_us = us.get(peer.name) if _is_installed(peer) else _recorded_us(peer, shape, machine)
         if peer_us is None:
             return None
@@ -140,7 +144,7 @@ def _is_installed(peer: Peer[Any]) -> bool:
 
 
 def _recorded_us(peer: Peer[Any], shape: Shape, machine: Machine) -> float | None:
-    return peer.recorded_us.get(machine.card, {}).get(shape)
+    return peer.recorded_us.get(machine.card, {}).get(peer.shape(shape))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
+import tenon
+
 
 class Work(NamedTuple):
     """The least that a call must do: read each input once, write each output once, and multiply."""
@@ -43,7 +45,7 @@ class Peer(Generic[_Shape]):
     """What Tenon is compared with.
 
     `shape` maps our shape to the peer's. A peer outside PyTorch names its `module`; where that cannot be
-    imported, `recorded_us[card][shape]` stands in for a measurement.
+    imported, `recorded_us[card][the peer's shape]` stands in for a measurement.
     """
 
     name: str
@@ -54,17 +56,25 @@ class Peer(Generic[_Shape]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Reading(Generic[_Shape]):
+    """A peer that does not run: the time to read `size(shape)` bytes at the measured memory ceiling."""
+
+    name: str
+    size: Callable[[_Shape], int]
+
+
+@dataclasses.dataclass(frozen=True)
 class Setup(Generic[_Shape]):
     """The shapes and peers of one type of device. An `extra` peer is shown but does not set the ratio."""
 
     shapes: Sequence[_Shape]
-    peer: Peer[_Shape]
+    peer: Peer[_Shape] | Reading[_Shape]
     extra: Peer[_Shape] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Target(Generic[_Shape]):
-    """Tenon's call, its peers, and the ratio to the peer that it must reach on Hopper.
+    """Tenon's call, its peers, and the ratio to the peer that it must reach on Hopper, if any.
 
     A ratio is the peer's time over ours, and a target's is the geometric mean over its shapes. A `cliff`
     target compares times per FLOP or byte instead, and takes the ratio of its worst shape.
@@ -75,7 +85,7 @@ class Target(Generic[_Shape]):
     draw: Draw[_Shape]
     gpu: Setup[_Shape]
     cpu: Setup[_Shape]
-    floor: float
+    floor: float | None
     goal: float | None = None
     cliff: bool = False
 
@@ -83,6 +93,12 @@ class Target(Generic[_Shape]):
 def randn(device: torch.device, *sizes: int) -> torch.Tensor:
     """Return standard normal bf16 values."""
     return torch.randn(sizes, dtype=torch.bfloat16, device=device)
+
+
+@functools.cache
+def fp8_type(device: torch.device) -> torch.dtype:
+    """Return the flavour of fp8 that the device's default back end takes."""
+    return next(b.fp8 for b in tenon.backends() if b.device_type == device.type and b.devices)
 
 
 def compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -12,8 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tenon
 from tenon import reference
-from tenon.bench.check import check_rows
-from tenon.bench.target import Call, Peer, Setup, Target, Work, randn
+from tenon.bench.check import check_rows, sample
+from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
 
 HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
 
@@ -58,15 +58,11 @@ def _int32(device: torch.device, *values: int) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def _checked_sequences(batch: int) -> list[int]:
-    return sorted({0, batch // 3, 2 * batch // 3, batch - 1})
-
-
 def _check_causal(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
     """Check the first, middle and last queries of a few sequences. Tensors are [batch, tokens, heads, D]."""
     batch, queries = q.shape[:2]
     count = min(queries, _CHECKED_QUERIES)
-    for b in _checked_sequences(batch):
+    for b in sample(batch):
         for first in sorted({0, (queries - count) // 2, queries - count}):
             rows = slice(first, first + count)
             keys = k.shape[1] - queries + rows.stop
@@ -121,15 +117,14 @@ def _draw_paged(
     q = randn(device, shape.batch, HEADS, HEAD_SIZE)
     kv, scale = randn(device, blocks, KV_HEADS, PAGE, 2 * HEAD_SIZE), None
     if shape.fp8:
-        flavour = next(b.fp8 for b in tenon.backends() if b.device_type == device.type and b.devices)
         scale = torch.full((1,), 1 / 16, device=device)
-        kv = kv.mul_(16).to(flavour)
+        kv = kv.mul_(16).to(fp8_type(device))
     cache = unpack(kv, scale)
     table = torch.randperm(blocks, dtype=torch.int32, device=device).view(shape.batch, -1)
     lengths = torch.full((shape.batch,), shape.length, dtype=torch.int32, device=device)
 
     def check(out: Tensor) -> None:
-        for b in _checked_sequences(shape.batch):
+        for b in sample(shape.batch):
             one = slice(b, b + 1)
             expected = reference.paged_attention(q[one], cache, table[one], lengths[one])
             check_rows(f"sequence {b}", out[one], expected)

@@ -9,7 +9,7 @@ from torch import Tensor
 import tenon
 from tenon import Quantized, reference
 from tenon.bench.check import check_rows
-from tenon.bench.target import Call, Peer, Setup, Target, Work, randn
+from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
 from tenon.bench.targets import gemm
 
 Format = Literal["int8", "fp8", "block"]
@@ -44,9 +44,7 @@ class ScaledProduct(NamedTuple):
 
 def _codes(shape: ScaledProduct, device: torch.device, rows: int) -> Tensor:
     """Draw normal values that span the format, as a quantiser's do."""
-    fp8 = next(
-        backend.fp8 for backend in tenon.backends() if backend.device_type == device.type and backend.devices
-    )
+    fp8 = fp8_type(device)
     dtype, largest = (torch.int8, 127.0) if shape.format == "int8" else (fp8, torch.finfo(fp8).max)
     return randn(device, rows, shape.k).mul_(largest / 4).clamp_(-largest, largest).to(dtype)
 

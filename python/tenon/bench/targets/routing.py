@@ -1,0 +1,80 @@
+"""DeepSeek-V3's choice of experts: biased sigmoid scores, in groups."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import tenon
+from tenon import reference
+from tenon.bench.check import WrongResultError, check_rows
+from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled
+
+_EXPERTS, _TOP_K, _GROUPS, _KEPT_GROUPS, _SCALE = 256, 8, 8, 4, 2.5
+
+Choice = tuple[Tensor, Tensor]
+"""Weights and ids, [tokens, k]."""
+
+
+class Logits(NamedTuple):
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.tokens} tokens"
+
+    def work(self) -> Work:
+        return Work(4 * (self.tokens + 1) * _EXPERTS, 8 * self.tokens * _TOP_K)
+
+
+def check_choice(got: Choice, expected: Choice) -> None:
+    """Raise unless each token has the expected experts, in any order, with their weights."""
+    (ids, order), (expected_ids, expected_order) = got[1].sort(), expected[1].to(got[1].device).sort()
+    if rows := int((ids != expected_ids).any(-1).sum()):
+        raise WrongResultError(f"ids is wrong in {rows} of {len(ids)} rows")
+    check_rows("weights", got[0].gather(-1, order), expected[0].to(ids.device).gather(-1, expected_order))
+
+
+def _route(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
+    return route(
+        *(logits, _TOP_K),
+        scoring="sigmoid",
+        bias=bias,
+        renormalize=True,
+        scale=_SCALE,
+        groups=_GROUPS,
+        kept_groups=_KEPT_GROUPS,
+    )
+
+
+def _draw(operator: Callable[[Tensor, Tensor], Choice], shape: Logits, device: torch.device) -> Call:
+    logits = torch.randn(shape.tokens, _EXPERTS, device=device)
+    bias = 0.1 * torch.randn(_EXPERTS, device=device)
+    return Call(
+        lambda: operator(logits, bias), lambda got: check_choice(got, _route(reference.route, logits, bias))
+    )
+
+
+def _formula(logits: Tensor, bias: Tensor) -> Choice:
+    scores = logits.sigmoid()
+    biased = (scores + bias).unflatten(-1, (_GROUPS, -1))
+    merits = biased.topk(2, sorted=False).values.sum(-1)
+    kept = merits.topk(_KEPT_GROUPS, sorted=False).indices
+    penalties = torch.full_like(merits, -torch.inf).scatter(-1, kept, 0.0)
+    ids = (biased + penalties.unsqueeze(-1)).flatten(1).topk(_TOP_K, sorted=False).indices
+    weights = scores.gather(-1, ids)
+    return weights * (_SCALE / weights.sum(-1, keepdim=True)), ids.int()
+
+
+TARGETS = [
+    Target(
+        "routing",
+        "biased top 8 of 256, from the best 4 of 8 groups",
+        functools.partial(_draw, functools.partial(_route, tenon.route)),
+        gpu=Setup([Logits(8)], Peer("torch.compile", functools.partial(_draw, compiled(_formula)))),
+        cpu=Setup([Logits(8)], Peer("PyTorch eager", functools.partial(_draw, _formula))),
+        floor=8,
+        goal=14,
+    ),
+]
