@@ -45,7 +45,7 @@ def _reach(x, rotation):
     return sum(reference.rope(x, None, table)[0].abs() for table in tables)
 
 
-def _rotated(x, rotation, weight=None, eps=0.0):
+def rotated(x, rotation, weight=None, eps=0.0):
     """Return x, normalised if there is a weight and rotated, and its slack."""
     slack = 0.0
     if weight is not None:
@@ -74,17 +74,22 @@ def rope_call(
     rotation = make_rotation(tokens, size, table or dtype, **turn)
     k, k_out = (inputs[1], outputs[1]) if len(heads) == 2 else (None, None)
     call = Call(tenon.rope, inputs[0], k, rotation, q_out=outputs[0], k_out=k_out)
-    return call.expect(*(Near(out, *_rotated(x, rotation)) for x, out in zip(inputs, outputs, strict=True)))
+    return call.expect(*(Near(out, *rotated(x, rotation)) for x, out in zip(inputs, outputs, strict=True)))
 
 
-def _cache_and_slots(count, skips, layout, dtype, page, **cache_options):
-    """Slots are distinct and scattered. With `skips`, the odd tokens have slots outside the cache."""
+def make_slots(count, skips, page):
+    """Return a number of blocks, and distinct, scattered slots. With `skips`, the odd ones are outside."""
     blocks = 2 * count // page + 3
     slots = torch.randperm(blocks * page)[:count]
     if skips:
         outside = torch.tensor([-1, blocks * page, 2**32 + 1, -(2**32) + 1, -2, 2**31, 2**63 - 1])
         slots[1::2] = outside[torch.arange(count // 2) % len(outside)]
-    return empty_cache(layout, dtype, blocks=blocks, page=page, **cache_options), placed(slots)
+    return blocks, placed(slots)
+
+
+def _cache_and_slots(count, skips, layout, dtype, page, **cache_options):
+    blocks, slots = make_slots(count, skips, page)
+    return empty_cache(layout, dtype, blocks=blocks, page=page, **cache_options), slots
 
 
 def write_cache_call(
@@ -157,8 +162,8 @@ def rope_and_cache_call(
         zeros=poisoned(q.shape, dtype, **placement) if zeros else None,
     )
 
-    call.expect(Near(call["q_out"], *_rotated(q, rotation, q_weight, norm_eps)))
-    key, slack = _rotated(k, rotation, k_weight, norm_eps)
+    call.expect(Near(call["q_out"], *rotated(q, rotation, q_weight, norm_eps)))
+    key, slack = rotated(k, rotation, k_weight, norm_eps)
     call.expect(*expect_written(cache, slots, key.to(dtype), v, rounding_doubt(key, slack, dtype)))
     if k_out:
         key[tokens:] = math.nan
