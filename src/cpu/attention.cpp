@@ -1,5 +1,4 @@
-// Attention (tenon/attention.h has the formula): the schedule and the last step of each row. Also the merge
-// of two results.
+// Attention (tenon/attention.h has the formula): the schedule, and the first and last steps of each row.
 //
 // The rows of each sequence and KV head are cut into panels, so that the query heads of a group read their
 // keys once. A job with a few rows goes to attention_stream.cpp, any other to attention_tiled.cpp. When that
@@ -13,12 +12,7 @@
 namespace tenon::cpu {
 namespace {
 
-constexpr int kWantedJobs = 48;
 constexpr int kMostSplits = 16;
-constexpr int kLeastSplitKeys = 4 * kBlockKeys;
-
-/// Floats in one row of partial results: its values, then its softmax state in a vector of its own.
-int64_t partial_size(const AttentionProblem& p) { return round_up(p.kv.v.head_size, kLanes) + kLanes; }
 
 void finish_row(const AttentionProblem& p, int token, int head, const float* values, SoftmaxState state) {
   float factor = 1;
@@ -71,7 +65,7 @@ class Schedule {
     splits_ = used_splits;
     const int64_t whole_jobs = panels_before_[p_.batch] * p_.kv.heads;
     parallel_queue(whole_jobs * splits_,
-                   [&](int64_t item) { attend(item / splits_, static_cast<int>(item % splits_)); });
+                   [&](int64_t item) { attend_part(item / splits_, static_cast<int>(item % splits_)); });
     if (splits_ > 1) parallel_for(whole_jobs, splits_ * job_size(), [&](int64_t index) { join(index); });
   }
 
@@ -103,41 +97,23 @@ class Schedule {
     return job;
   }
 
-  void attend(int64_t index, int part) const {
+  void attend_part(int64_t index, int part) const {
     AttentionJob job = whole_job(index);
     const int count = parts(job.keys);
     if (part >= count) return;
     if (count > 1) {
-      const auto [begin, end] = job.keys;
-      const int64_t blocks = ceil_div(end - begin, kBlockKeys);
-      const auto boundary = [&](int i) { return static_cast<int>(blocks * i / count) * kBlockKeys; };
-      job.keys = {begin + boundary(part), smaller(begin + boundary(part + 1), end)};
+      job.keep_part(part, count);
       job.partials = partials_ + (index * splits_ + part) * job_size();
     }
-    job.rows <= kMostStreamRows ? attend_stream(p_, job) : attend_tiled(p_, job);
+    attend(p_, job);
   }
 
   void join(int64_t index) const {
     const AttentionJob job = whole_job(index);
     const int count = parts(job.keys);
     if (count == 1) return;
-    const int64_t width = partial_size(p_) - kLanes;
     for (int row = 0; row < job.rows; ++row) {
-      const float* first = partials_ + index * splits_ * job_size() + row * partial_size(p_);
-      SoftmaxState total{kNoPeak, 0};
-      for (int part = 0; part < count; ++part) {
-        total.peak = larger(total.peak, first[part * job_size() + width]);
-      }
-      alignas(kCacheLine) float values[kMaxHeadSize] = {};
-      for (int part = 0; part < count; ++part) {
-        const float* partial = first + part * job_size();
-        const float weight = __builtin_expf(partial[width] - total.peak);
-        total.sum += weight * partial[width + 1];
-        for (int d = 0; d < width; d += kLanes) {
-          store(values + d, fma(splat(weight), load(partial + d), load(values + d)));
-        }
-      }
-      finish_row(p_, job.token(row), job.head(row), values, total);
+      join_row(p_, job, row, partials_ + index * splits_ * job_size(), count, job_size());
     }
   }
 
@@ -148,32 +124,28 @@ class Schedule {
   float* partials_ = nullptr;
 };
 
-void merge_row(const ops::MergeProblem& p, int token, int head) {
-  const float lse_a = token < p.tokens_with_a ? p.lse_a.at(token, head) : -kInfinity;
-  const float lse_b = p.lse_b.at(token, head);
-  const bool has_a = __builtin_isinf(lse_a) == 0, has_b = __builtin_isinf(lse_b) == 0;
-  const float peak = larger(has_a ? lse_a : -kInfinity, has_b ? lse_b : -kInfinity);
-  const float weight_a = has_a ? __builtin_expf(lse_a - peak) : 0;
-  const float weight_b = has_b ? __builtin_expf(lse_b - peak) : 0;
-  const float sum = weight_a + weight_b;
-  if (p.lse.data) p.lse.at(token, head) = peak + __builtin_logf(sum);
+}  // namespace
 
-  const float factor = has_a || has_b ? 1 / (sum * (p.out_scale ? *p.out_scale : 1)) : 0;
-  constexpr int kPiece = 256;
-  for (int64_t first = 0; first < p.head_size; first += kPiece) {
-    const int count = static_cast<int>(smaller<int64_t>(kPiece, p.head_size - first));
-    alignas(kCacheLine) float a[kPiece], b[kPiece];
-    if (has_a) read_row(a, element(p.a.data, p.dtype, p.a.offset(token, head) + first), p.dtype, count);
-    if (has_b) read_row(b, element(p.b.data, p.dtype, p.b.offset(token, head) + first), p.dtype, count);
-    for (int i = 0; i < count; i += kLanes) {
-      store(a + i, (has_a ? load(a + i) * weight_a : Floats{}) + (has_b ? load(b + i) * weight_b : Floats{}));
-    }
-    write_row(element(p.out.data, p.out_dtype, p.out.offset(token, head) + first), p.out_dtype, a, count,
-              factor);
-  }
+const void* AttentionJob::query_row(const AttentionProblem& p, int row,
+                                    uint16_t (&spare)[kMostKeySize]) const {
+  if (!latent) return p.q.row<uint16_t>(token(row), head(row));
+  const DType type = latent->q_dtype;
+  const auto part = [&](const ops::Rows& q) {
+    return element(q.data, type, q.offset(token(row), head(row)));
+  };
+  alignas(kCacheLine) float joined[kMostKeySize + kLanes];
+  read_row(joined, part(p.q), type, latent->latent_size());
+  read_row(joined + latent->latent_size(), part(latent->q_rope), type, latent->rope_size);
+  write_row(spare, p.dtype, joined, p.kv.k.head_size);  // Both 16-bit types hold every fp8 number.
+  return spare;
 }
 
-}  // namespace
+void AttentionJob::keep_part(int part, int parts) {
+  const auto [begin, end] = keys;
+  const int64_t blocks = ceil_div(end - begin, kBlockKeys);
+  const auto boundary = [&](int i) { return static_cast<int>(blocks * i / parts) * kBlockKeys; };
+  keys = {begin + boundary(part), smaller(begin + boundary(part + 1), end)};
+}
 
 void deliver_row(const AttentionProblem& p, const AttentionJob& job, int row, const float* values,
                  SoftmaxState state) {
@@ -185,14 +157,26 @@ void deliver_row(const AttentionProblem& p, const AttentionJob& job, int row, co
   partial[width + 1] = state.sum;
 }
 
+void join_row(const AttentionProblem& p, const AttentionJob& job, int row, const float* partials, int parts,
+              int64_t stride) {
+  const int64_t width = partial_size(p) - kLanes;
+  const float* first = partials + row * partial_size(p);
+  SoftmaxState total{kNoPeak, 0};
+  for (int part = 0; part < parts; ++part) total.peak = larger(total.peak, first[part * stride + width]);
+  alignas(kCacheLine) float values[kMostValueSize] = {};
+  for (int part = 0; part < parts; ++part) {
+    const float* partial = first + part * stride;
+    const float weight = __builtin_expf(partial[width] - total.peak);
+    total.sum += weight * partial[width + 1];
+    for (int d = 0; d < width; d += kLanes) {
+      store(values + d, fma(splat(weight), load(partial + d), load(values + d)));
+    }
+  }
+  finish_row(p, job.token(row), job.head(row), values, total);
+}
+
 std::size_t attention_workspace_bytes(const AttentionProblem& p) { return Schedule(p).workspace_bytes(); }
 
 void run_attention(const AttentionProblem& p, void* workspace) { Schedule(p).run(workspace); }
-
-void run_merge(const ops::MergeProblem& p) {
-  parallel_for(int64_t{p.tokens} * p.heads, 2 * int64_t{p.head_size}, [&](int64_t row) {
-    merge_row(p, static_cast<int>(row / p.heads), static_cast<int>(row % p.heads));
-  });
-}
 
 }  // namespace tenon::cpu

@@ -5,7 +5,7 @@
 namespace tenon::cpu {
 namespace {
 
-alignas(kCacheLine) constexpr uint16_t kZeroRow[kMaxHeadSize] = {};
+alignas(kCacheLine) constexpr uint16_t kZeroRow[kMostKeySize] = {};
 
 constexpr int kSquare = 8;
 using ShortRow = uint16_t __attribute__((vector_size(2 * kSquare)));
@@ -30,7 +30,7 @@ void gather_row(void* row, const ops::CacheSide& side, const void* source) {
 
 /// The same for kSquare tokens that are adjacent at each element of the head, by transposing squares.
 template <class Element>
-void gather_transposed(uint16_t (*rows)[kMaxHeadSize], const ops::CacheSide& side, const void* source) {
+void gather_transposed(uint16_t (*rows)[kMostKeySize], const ops::CacheSide& side, const void* source) {
   using Stored = std::conditional_t<sizeof(Element) == 2, ShortRow, ByteRow>;
   const auto* elements = static_cast<const Element*>(source);
   const int64_t stride = side.dim_stride, size = side.head_size;
@@ -89,6 +89,12 @@ void widen_rows(KeyBlock& block, int size, KeyBlock::Buffer& buffer) {
   }
 }
 
+ops::KeyPlace place(const AttentionProblem& p, const AttentionJob& job, int key) {
+  if (!job.latent) return p.place(job.sequence, key);
+  return {ops::clamped(job.latent->table_entry(job.sequence, key), 0, p.kv.blocks - 1),
+          key - p.kv.page.divide(key) * p.kv.page.value};
+}
+
 }  // namespace
 
 void KeyBlock::locate(const AttentionProblem& p, const ops::CacheSide& side, const AttentionJob& job,
@@ -97,7 +103,7 @@ void KeyBlock::locate(const AttentionProblem& p, const ops::CacheSide& side, con
   for (int key = 0; key < kBlockKeys; key += kLanes) store(scales + key, splat(1));
   const int64_t element_bytes = size_of(p.kv.dtype);
   for (int key = 0; key < count;) {
-    const auto [block, first_token] = p.place(job.sequence, first + key);
+    const auto [block, first_token] = place(p, job, first + key);
     const int in_page = p.paged ? smaller(count - key, p.kv.page.value - first_token) : count;
     for (int token = first_token; token < first_token + in_page; ++token, ++key) {
       rows[key] =
@@ -120,6 +126,22 @@ void KeyBlock::make_readable(const AttentionProblem& p, const ops::CacheSide& si
   }
   if (size == padded) return;
   for (int key = 0; key < count; ++key) store_bytes(buffer[key] + size, Bits{}, int64_t{2} * (padded - size));
+}
+
+WantedRows BlockReader::read_keys(int first) {
+  if (!job_.latent) values.locate(p_, p_.kv.v, job_, first);
+  keys.make_readable(p_, p_.kv.k, buffer_);
+  return job_.latent ? WantedRows{} : values.wanted(p_, p_.kv.v);
+}
+
+WantedRows BlockReader::read_values(int first) {
+  if (job_.latent) {
+    values = keys;
+  } else {
+    values.make_readable(p_, p_.kv.v, buffer_);
+  }
+  keys.locate(p_, p_.kv.k, job_, first + kBlockKeys);
+  return keys.wanted(p_, p_.kv.k);
 }
 
 }  // namespace tenon::cpu

@@ -3,7 +3,8 @@
 //
 // Scores have the keys along the lanes, and the sums of values have the head's elements along them. The work
 // is bound by memory, so the cache is read in place: a block's values are prefetched while its keys are
-// multiplied, and the next block's keys while its values are. The stack holds about 50 KiB.
+// multiplied, and the next block's keys while its values are. The stack holds about 110 KiB, of which a
+// 16-bit cache touches little.
 #include "cpu/attention.h"
 
 namespace tenon::cpu {
@@ -15,10 +16,11 @@ template <class T>
 class StreamAttention {
  public:
   StreamAttention(const AttentionProblem& p, const AttentionJob& job)
-      : p_(p), job_(job), scoring_(p), value_size_(round_up(p.kv.v.head_size, kRunLength)) {
+      : blocks_(p, job), p_(p), job_(job), scoring_(p), value_size_(round_up(p.kv.v.head_size, kRunLength)) {
     const int size = p.kv.k.head_size;
     for (int row = 0; row < job.rows; ++row) {
-      const T* q = p.q.row<T>(job.token(row), job.head(row));
+      uint16_t spare[kMostKeySize];
+      const auto* q = static_cast<const T*>(job.query_row(p, row, spare));
       for (int d = 0; d < size; d += kRunLength) queries_[row][d / kRunLength] = Run<T>(q + d, size - d);
       for (int d = 0; d < value_size_; d += kLanes) store(outputs_[row] + d, Floats{});
       peaks_[row] = kNoPeak;
@@ -27,20 +29,15 @@ class StreamAttention {
   }
 
   void run() {
-    keys_.locate(p_, p_.kv.k, job_, job_.keys.begin);
     for (int first = job_.keys.begin; first < job_.keys.end; first += kBlockKeys) {
-      values_.locate(p_, p_.kv.v, job_, first);
-      keys_.make_readable(p_, p_.kv.k, buffer_);
-      multiply_keys();
+      multiply_keys(blocks_.read_keys(first));
       const bool as_they_are =
-          keys_.count == kBlockKeys && scoring_.leaves_products(job_, first, first + kBlockKeys);
+          blocks_.keys.count == kBlockKeys && scoring_.leaves_products(job_, first, first + kBlockKeys);
       for (int row = 0; row < job_.rows; ++row) {
         if (!as_they_are) score(row, first);
         weigh(row);
       }
-      keys_.locate(p_, p_.kv.k, job_, first + kBlockKeys);
-      values_.make_readable(p_, p_.kv.v, buffer_);
-      WantedRows wanted = keys_.wanted(p_, p_.kv.k);
+      WantedRows wanted = blocks_.read_values(first);
       for (int row = 0; row < job_.rows; row += kPassRows) {
         with_constant<kPassRows>(job_.rows - row, [&](auto rows) { add_values<rows>(row, wanted); });
       }
@@ -51,11 +48,10 @@ class StreamAttention {
   }
 
  private:
-  void multiply_keys() {
-    WantedRows wanted = values_.wanted(p_, p_.kv.v);
+  void multiply_keys(WantedRows wanted) {
     const int pace = ceil_div(kLanes, job_.rows * ceil_div(p_.kv.k.head_size, kRunLength));
     const int size = p_.kv.k.head_size;
-    for (int first = 0; first < keys_.count; first += kLanes) {
+    for (int first = 0; first < blocks_.keys.count; first += kLanes) {
       for (int row = 0; row < job_.rows; ++row) {
         Floats products[kLanes] = {};
         for (int d = 0; d < size; d += kRunLength) {
@@ -63,7 +59,7 @@ class StreamAttention {
           const Run<T> q = queries_[row][d / kRunLength];
           TENON_UNROLL
           for (int key = 0; key < kLanes; ++key) {
-            products[key] = q.multiply_add(Run<T>(keys_.row<T>(first + key) + d), products[key]);
+            products[key] = q.multiply_add(Run<T>(blocks_.keys.row<T>(first + key) + d), products[key]);
           }
         }
         store(scores_[row] + first, sum_each(products));
@@ -74,11 +70,11 @@ class StreamAttention {
   void score(int row, int first_key) {
     const Floats slope = splat(p_.slope(job_.sequence.index, job_.head(row)));
     const int distance = job_.position(row) - first_key;
-    for (int key = 0; key < keys_.count; key += kLanes) {
+    for (int key = 0; key < blocks_.keys.count; key += kLanes) {
       const Ints keys = lane_indices() + key;
       const Floats z =
-          scoring_.score(load(scores_[row] + key), load(keys_.scales + key), distance - keys, slope);
-      store(scores_[row] + key, keys < keys_.count ? z : splat(-kInfinity));
+          scoring_.score(load(scores_[row] + key), load(blocks_.keys.scales + key), distance - keys, slope);
+      store(scores_[row] + key, keys < blocks_.keys.count ? z : splat(-kInfinity));
     }
   }
 
@@ -87,7 +83,7 @@ class StreamAttention {
     float* scores = scores_[row];
     const float to_log2 = scoring_.unit() * kLog2E;
     Floats peaks = splat(peaks_[row]);
-    for (int key = 0; key < keys_.count; key += kLanes) peaks = max(load(scores + key), peaks);
+    for (int key = 0; key < blocks_.keys.count; key += kLanes) peaks = max(load(scores + key), peaks);
     const float peak = max_lanes(peaks);
     if (peak > peaks_[row]) {
       const Floats shrink = exp2_negative(splat((peaks_[row] - peak) * to_log2));
@@ -97,10 +93,10 @@ class StreamAttention {
       sums_[row] *= shrink;
       peaks_[row] = peak;
     }
-    for (int key = 0; key < keys_.count; key += kLanes) {
+    for (int key = 0; key < blocks_.keys.count; key += kLanes) {
       const Floats weight = exp2_negative((load(scores + key) - peak) * to_log2);
       sums_[row] += weight;
-      store(scores + key, weight * load(values_.scales + key));
+      store(scores + key, p_.kv.v.token_scales ? weight * load(blocks_.values.scales + key) : weight);
     }
   }
 
@@ -109,9 +105,9 @@ class StreamAttention {
     const int pace = ceil_div(8 * kRunLength, value_size_);
     for (int d = 0; d < value_size_; d += kRunLength) {
       Floats low[kRows] = {}, high[kRows] = {};
-      for (int key = 0; key < values_.count; ++key) {
+      for (int key = 0; key < blocks_.values.count; ++key) {
         if (key % 8 == 0) wanted.prefetch_next(pace);
-        const T* v = values_.row<T>(key) + d;
+        const T* v = blocks_.values.row<T>(key) + d;
         const Floats v_low = load(v), v_high = load(v + kLanes);
         TENON_UNROLL
         for (int r = 0; r < kRows; ++r) {
@@ -129,12 +125,11 @@ class StreamAttention {
     }
   }
 
-  Run<T> queries_[kMostStreamRows][kMaxHeadSize / kRunLength];
+  Run<T> queries_[kMostStreamRows][kMostKeySize / kRunLength];
   Floats sums_[kMostStreamRows];
   alignas(kCacheLine) float scores_[kMostStreamRows][kBlockKeys];
-  alignas(kCacheLine) float outputs_[kMostStreamRows][kMaxHeadSize];
-  alignas(kCacheLine) KeyBlock::Buffer buffer_;
-  KeyBlock keys_, values_;
+  alignas(kCacheLine) float outputs_[kMostStreamRows][kMostValueSize];
+  BlockReader blocks_;
   float peaks_[kMostStreamRows];
   const AttentionProblem& p_;
   const AttentionJob& job_;
