@@ -11,8 +11,9 @@ file(GLOB family_sources CONFIGURE_DEPENDS mla/*.cpp moe/*.cpp)
 # One build of the kernels. The compiler flags that follow the name choose what simd.h is made of.
 function(tenon_add_cpu_backend name)
   tenon_add_backend(${name} activation.cpp attention.cpp attention_cache.cpp attention_stream.cpp
-                    attention_tiled.cpp backend.cpp batched_linear.cpp convert.cpp linear.cpp linear_scaled.cpp
-                    linear_tiled.cpp merge.cpp norm.cpp quantize.cpp rope.cpp ${family_sources})
+                    attention_tiled.cpp backend.cpp batched_linear.cpp convert.cpp linear.cpp linear_fp4.cpp
+                    linear_scaled.cpp linear_tiled.cpp merge.cpp norm.cpp quantize.cpp rope.cpp
+                    ${family_sources})
   # Without contraction, a formula gives the same bits wherever it is inlined. Loops that matter are
   # vectorised and unrolled in the source, so -O3 would only add compile time.
   target_compile_options(tenon_${name} PRIVATE -ffp-contract=off -fno-math-errno

@@ -3,7 +3,7 @@
 //
 // An item is a few tokens times a block of weight rows, of one batch. It walks along K in pieces, widening
 // both operands to fp32 on the stack: the tokens once, and then a vector's worth of rows at a time.
-#include "cpu/convert.h"
+#include "cpu/fp4.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -16,7 +16,6 @@ using ops::Strided3;
 constexpr int kTokens = 16;
 constexpr int kRows = 256;
 constexpr int kPiece = 256;
-constexpr int kFp4Group = 32;
 
 /// Where `count` elements from (batch, row, column) on lie side by side: in the tensor, or else in `spare`.
 const void* adjacent(const Strided3& tensor, int bytes, int batch, int row, int column, int count,

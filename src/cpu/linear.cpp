@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kPassTokens = kLanes == 16 ? 4 : 2;
 
-bool streams(const LinearProblem& p) { return p.m <= kMostStreamTokens; }
 bool quantised(const LinearProblem& p) { return size_of(p.dtype) == 1; }
 
 /// The sums of kTokens tokens with kRows weight rows. Past the last row, the last is read again.
@@ -25,7 +24,9 @@ void stream_pass(const LinearProblem& p, int first_token, int64_t first_row, flo
   // Only if the rows have gaps between them does each prefetch for the row a block below it.
   const bool dense = kShuffled || stride == k;
   const int64_t pace = dense ? 2 * kRows : 2;
-  const int64_t ahead = 2 * (first_row + (kShuffled ? kStreamBlock : kRows)) * k + kPrefetchDistance;
+  const int64_t ahead =
+      2 * (p.stored_row(static_cast<int>(first_row)) + (kShuffled ? kStreamBlock : kRows)) * k +
+      kPrefetchDistance;
   const T* weights[kRows];
   const void* upcoming[kRows];
   TENON_UNROLL
@@ -82,23 +83,33 @@ void stream_block(const LinearProblem& p, int64_t first_row) {
 }
 
 template <class T>
-void linear_stream(const LinearProblem& p) {
-  const auto block = p.shuffled ? stream_block<T, true> : stream_block<T, false>;
-  parallel_for(ceil_div<int64_t>(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k,
-               [&](int64_t item) { block(p, item * kStreamBlock); });
+void multiply(const LinearProblem& p, const float* /*scratch*/, int block) {
+  const int first_row = p.stream_block_row(block);
+  p.shuffled ? stream_block<T, true>(p, first_row) : stream_block<T, false>(p, first_row);
 }
 
 }  // namespace
 
-std::size_t linear_workspace_bytes(const LinearProblem& p) {
-  if (!streams(p)) return tiled_workspace_bytes(p);
+LinearSteps linear_steps(const LinearProblem& p) {
+  if (!streams(p.m)) return tiled_steps(p);
+  if (p.fp4) return fp4_stream_steps();
+  if (quantised(p)) return scaled_stream_steps(p);
+  return {.multiply = p.dtype == DType::BF16 ? multiply<Bf16> : multiply<F16>};
+}
+
+std::size_t linear_workspace_bytes(const ops::LinearProblem& problem) {
+  const LinearProblem p{problem};
+  if (!streams(p.m)) return tiled_workspace_bytes(p);
   return quantised(p) ? scaled_stream_workspace_bytes(p) : 0;
 }
 
-void run_linear(const LinearProblem& p, void* workspace) {
-  if (!streams(p)) return run_tiled(p, static_cast<float*>(workspace));
+void run_linear(const ops::LinearProblem& problem, void* workspace) {
+  const LinearProblem p{problem};
+  if (!streams(p.m)) return run_tiled(p, static_cast<float*>(workspace));
   if (quantised(p)) return run_scaled_stream(p, static_cast<float*>(workspace));
-  with_16_bit_type(p.dtype, [&]<class T>(T) { linear_stream<T>(p); });
+  const LinearSteps steps = linear_steps(p);
+  parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k,
+               [&](int64_t block) { steps.multiply(p, nullptr, static_cast<int>(block)); });
 }
 
 }  // namespace tenon::cpu

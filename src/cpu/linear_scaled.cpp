@@ -26,18 +26,32 @@ class ScaledStream {
     return round_up<int64_t>(p.k, kCodeRun) / Words::kElements;
   }
 
-  ScaledStream(const LinearProblem& p, float* workspace) : p_(p), words_(workspace), stride_(token_words(p)) {
+  /// The scratch holds each token's words, and then each one's excess.
+  static void pack(const LinearProblem& p, float* scratch, int /*first_token*/) {
+    const int64_t stride = token_words(p);
     for (int token = 0; token < p.m; ++token) {
-      float* words = workspace + token * stride_;
-      for (int64_t word = 0; word < stride_; word += kLanes) {
+      float* words = scratch + token * stride;
+      for (int64_t word = 0; word < stride; word += kLanes) {
         const int64_t column = word * Words::kElements;
         store(words + word,
               column < p.k ? Words::from_row(p.x.row<T>(token) + column, p.k - column) : Floats{});
       }
-      const Bits lanes = Words::excess(words, stride_ / kLanes, kLanes);
-      for (int lane = 0; lane < kLanes; ++lane) excess_[token] += lanes[lane];
+      const Bits lanes = Words::excess(words, stride / kLanes, kLanes);
+      uint32_t excess = 0;
+      for (int lane = 0; lane < kLanes; ++lane) excess += lanes[lane];
+      store_bytes(scratch + p.m * stride + token, excess);
     }
   }
+
+  static void multiply(const LinearProblem& p, const float* scratch, int block) {
+    const ScaledStream stream(p, scratch);
+    const int first_row = p.stream_block_row(block);
+    p.shuffled ? stream.template block<true>(first_row) : stream.template block<false>(first_row);
+  }
+
+ private:
+  ScaledStream(const LinearProblem& p, const float* scratch)
+      : p_(p), words_(scratch), stride_(token_words(p)) {}
 
   template <bool kShuffled>
   void block(int first_row) const {
@@ -62,16 +76,15 @@ class ScaledStream {
         gathered[r] = p_.weight_scale.at(first_row + smaller(r, rows - 1));
     }
     for (int token = 0; token < p_.m; ++token) {
+      const auto excess = load_bytes<uint32_t>(words_ + p_.m * stride_ + token);
       for (int r = 0; r < kStreamBlock; r += kLanes) {
-        const Floats sum =
-            Words::value(as<Floats>(sum_each(sums[token][r / kLanes])), Bits{} + excess_[token]);
+        const Floats sum = Words::value(as<Floats>(sum_each(sums[token][r / kLanes])), Bits{} + excess);
         store(out + r, p_.block_scales ? sum : sum * (p_.x_scale.at(token) * load(scales + r)));
       }
       finish(p_, token, first_row, rows, out);
     }
   }
 
- private:
   /// The sums of kTokens tokens with kRows weight rows, with any block scales applied. Past the last row, the
   /// last is read again.
   template <bool kShuffled, int kTokens, int kRows>
@@ -85,7 +98,8 @@ class ScaledStream {
     // As for 16-bit weights, prefetches go through memory in order unless the rows have gaps between them.
     const bool dense = kShuffled || stride == k;
     const int64_t pace = dense ? kRows : 1;
-    const int64_t ahead = (first_row + (kShuffled ? kStreamBlock : kRows)) * stride + kPrefetchDistance;
+    const int64_t ahead =
+        (p.stored_row(first_row) + (kShuffled ? kStreamBlock : kRows)) * stride + kPrefetchDistance;
     const T* weights[kRows];
     const void* upcoming[kRows];
     TENON_UNROLL
@@ -143,7 +157,6 @@ class ScaledStream {
   const LinearProblem& p_;
   const float* words_;
   const int64_t stride_;
-  uint32_t excess_[kMostStreamTokens] = {};
 };
 
 }  // namespace
@@ -151,19 +164,22 @@ class ScaledStream {
 std::size_t scaled_stream_workspace_bytes(const LinearProblem& p) {
   int64_t words = 0;
   with_8_bit_type(p.dtype, [&]<class T>(T) { words = ScaledStream<T>::token_words(p); });
-  return p.m * words <= kStackWords ? 0 : sizeof(float) * p.m * words;
+  return p.m * words <= kStackWords ? 0 : sizeof(float) * p.m * (words + 1);
 }
 
 void run_scaled_stream(const LinearProblem& p, float* workspace) {
-  alignas(kCacheLine) float on_stack[kStackWords];
+  alignas(kCacheLine) float on_stack[kStackWords + kMostStreamTokens];
   float* words = scaled_stream_workspace_bytes(p) == 0 ? on_stack : workspace;
-  with_8_bit_type(p.dtype, [&]<class T>(T) {
-    const ScaledStream<T> stream(p, words);
-    parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k, [&](int64_t item) {
-      const int first_row = static_cast<int>(item) * kStreamBlock;
-      p.shuffled ? stream.template block<true>(first_row) : stream.template block<false>(first_row);
-    });
-  });
+  const LinearSteps steps = scaled_stream_steps(p);
+  steps.pack(p, words, 0);
+  parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k,
+               [&](int64_t block) { steps.multiply(p, words, static_cast<int>(block)); });
+}
+
+LinearSteps scaled_stream_steps(const LinearProblem& p) {
+  LinearSteps steps;
+  with_8_bit_type(p.dtype, [&]<class T>(T) { steps = {ScaledStream<T>::pack, ScaledStream<T>::multiply}; });
+  return steps;
 }
 
 }  // namespace tenon::cpu

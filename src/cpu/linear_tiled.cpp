@@ -4,6 +4,7 @@
 // times a group of panels. It walks along K, staging each piece of its weights once for all its panels while
 // it prefetches the next. A step lies within one block of scales. An item takes 96 KiB of stack.
 #include "cpu/code_words.h"
+#include "cpu/fp4.h"
 #include "cpu/linear.h"
 #include "cpu/parallel.h"
 
@@ -11,7 +12,6 @@ namespace tenon::cpu {
 namespace {
 
 constexpr int kBlockRows = 64;
-constexpr int kGroupTokens = 4 * kPanel;
 constexpr int64_t kSlabBytes = 2 << 20;
 
 template <class T>
@@ -53,7 +53,10 @@ class BlockProduct {
         first_token_(first_token),
         first_row_(first_row),
         tokens_(static_cast<int>(smaller<int64_t>(kGroupTokens, p.m - first_token))),
-        rows_(smaller(kBlockRows, p.n - first_row)) {}
+        rows_(smaller(kBlockRows, p.n - first_row)) {
+    // Past the last row, the last is read again.
+    for (int r = 0; r < kBlockRows; ++r) weights_[r] = weight_row(first_row + smaller(r, rows_ - 1));
+  }
 
   /// `next_row` starts the block that this thread will probably take next. `excess` has an element for each
   /// token: see CodeWords.
@@ -64,7 +67,11 @@ class BlockProduct {
     for (int64_t word = 0; word == 0 || word < words; word += kStageWidth) {
       const int64_t column = word * Words::kElements;
       const bool last_step = word + kStageWidth >= words;
-      p_.shuffled ? stage<true>(column) : stage<false>(column);
+      if (p_.fp4) {
+        stage_fp4(column);
+      } else {
+        p_.shuffled ? stage<true>(column) : stage<false>(column);
+      }
       WantedRows wanted =
           last_step ? want_weights(next_row, 0) : want_weights(first_row_, column + kStepColumns);
       const float* next_step = panels + (last_step ? 0 : word + kStageWidth) * kPanel;
@@ -92,24 +99,23 @@ class BlockProduct {
   }
 
  private:
-  /// Past the last row, the last is read again.
-  const T* weight_row(int r) const {
-    return static_cast<const T*>(p_.weight.data) + p_.weight_row(first_row_ + smaller(r, rows_ - 1));
+  const char* weight_row(int row) const {
+    return static_cast<const char*>(p_.weight.data) + p_.weight_row(row) * (p_.fp4 ? 1 : int64_t{sizeof(T)});
   }
+  int64_t weight_bytes(int64_t columns) const { return p_.fp4 ? columns / 2 : columns * int64_t{sizeof(T)}; }
   void* out_row(int token) const {
     return element(p_.out.data, p_.out_dtype, p_.out.offset(first_token_ + token) + first_row_);
   }
 
   WantedRows want_weights(int first_row, int64_t column) {
     const int rows = smaller(kBlockRows, p_.n - first_row);
-    const int64_t count = smaller(kStepColumns, p_.k - column), stride = p_.weight.outer_stride;
-    const T* first = static_cast<const T*>(p_.weight.data) + p_.weight_row(first_row);
-    for (int64_t r = 0; r < rows; ++r) {
+    const int64_t bytes = weight_bytes(smaller(kStepColumns, p_.k - column)), offset = weight_bytes(column);
+    for (int r = 0; r < rows; ++r) {
+      const char* row = first_row == first_row_ ? weights_[r] : weight_row(first_row + r);
       // In the shuffled layout the pieces of 16 rows are one range, which is wanted in 16 parts.
-      wanted_[r] =
-          first + (p_.shuffled ? (r / 16 * p_.weight_k + column) * 16 + r % 16 * count : r * stride + column);
+      wanted_[r] = row + (p_.shuffled ? 16 * offset + r % 16 * (bytes - kChunkBytes) : offset);
     }
-    return {wanted_, wanted_ + rows, int64_t{sizeof(T)} * count};
+    return {wanted_, wanted_ + rows, bytes};
   }
   WantedRows want_outputs() {
     const int64_t element_bytes = size_of(p_.out_dtype), stride = p_.out.outer_stride * element_bytes;
@@ -122,7 +128,7 @@ class BlockProduct {
   void stage(int64_t column) {
     const int64_t count = smaller(kStepColumns, p_.k - column);
     for (int r = 0; r < round_up(rows_, kTileRows); ++r) {
-      const T* row = weight_row(r);
+      const auto* row = reinterpret_cast<const T*>(weights_[r]);
       const auto copy = [&](int64_t i, int64_t left) __attribute__((always_inline)) {
         Words::store_run(stage_[r] + i / Words::kElements, load_weights<kShuffled>(row, column + i, left),
                          T{});
@@ -132,6 +138,22 @@ class BlockProduct {
         for (int64_t i = 0; i < kStepColumns; i += kVectorColumns) copy(i, kVectorColumns);
       } else {
         for (int64_t i = 0; i < count; i += kVectorColumns) copy(i, count - i);
+      }
+    }
+  }
+
+  /// A code times its scale is exact in either kind of word.
+  void stage_fp4(int64_t column) {
+    using Element = std::conditional_t<Words::kElements == 2, Bf16, float>;
+    const ops::ExpertMatrices& w = *p_.experts;
+    const int first = static_cast<int>(column / kFp4Group), stride = w.chunk_stride();
+    const int groups = static_cast<int>(smaller(kStepColumns, p_.k - column) / kFp4Group);
+    for (int r = 0; r < round_up(rows_, kTileRows); ++r) {
+      if (column == 0) e8m0_rows_[r] = w.e8m0_row(p_.expert, first_row_ + smaller(r, rows_ - 1));
+      for (int g = 0; g < groups; ++g) {
+        widen_fp4_group(reinterpret_cast<Element*>(stage_[r]) + g * kFp4Group,
+                        weights_[r] + int64_t{first + g} * stride,
+                        kE8m0[e8m0_rows_[r][w.e8m0_offset(first + g)]]);
       }
     }
   }
@@ -203,37 +225,53 @@ class BlockProduct {
   alignas(kCacheLine) float sums_[kGroupTokens / kPanel][kBlockRows][kPanel];
   alignas(kCacheLine) float step_sums_[kQuantised ? kBlockRows : 1][kPanel];
   const void* wanted_[kGroupTokens];
+  const char* weights_[kBlockRows];
+  const uint8_t* e8m0_rows_[kBlockRows];
   const LinearProblem& p_;
   const Tiling& tiling_;
   const int64_t first_token_;
   const int first_row_, tokens_, rows_;
 };
 
+/// The panels of up to slab_tokens tokens from `first` on, and after them each token's excess.
 template <class T>
-void linear_tiled(const LinearProblem& p, float* slab) {
-  const Tiling tiling(p);
-  auto* excess = reinterpret_cast<uint32_t*>(slab + tiling.slab_size());
-  const int64_t blocks = ceil_div<int64_t>(p.n, kBlockRows);
-  const auto lanes_of = [&](int64_t t) { return slab + t / kPanel * tiling.panel_size + t % kPanel; };
-  for (int64_t first = 0; first < p.m; first += tiling.slab_tokens) {
-    const int64_t tokens = smaller(tiling.slab_tokens, p.m - first);
-    parallel_for(ceil_div(tokens, kLanes), int64_t{kLanes} * p.k, [&](int64_t item) {
-      const int64_t t = item * kLanes;
-      const T* rows[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        rows[lane] = p.x.row<T>(first + smaller(t + lane, tokens - 1));
-      }
-      pack_lanes<T, TiledWords<T>>(lanes_of(t), rows, p.k, int64_t{sizeof(T)} * p.x.outer_stride * kLanes);
-      if constexpr (sizeof(T) == 1) {
-        store_bytes(excess + t, CodeWords<T>::excess(lanes_of(t), tiling.words, kPanel));
-      }
-    });
-    parallel_queue(ceil_div(tokens, kGroupTokens) * blocks, [&](int64_t item) {
-      const int64_t t = item / blocks * kGroupTokens;
-      const auto first_row = [&](int64_t of) { return static_cast<int>(of % blocks) * kBlockRows; };
-      BlockProduct<T>(p, tiling, first + t, first_row(item))
-          .run(lanes_of(t), excess + t, first_row(item + thread_count()));
-    });
+struct Slab {
+  const LinearProblem& p;
+  Tiling tiling{p};
+  int64_t first = 0;
+
+  int64_t tokens() const { return smaller(tiling.slab_tokens, p.m - first); }
+  int64_t blocks() const { return ceil_div<int64_t>(p.n, kBlockRows); }
+  int64_t lanes_of(int64_t t) const { return t / kPanel * tiling.panel_size + t % kPanel; }
+
+  /// Takes the kLanes tokens from t on.
+  void pack(float* slab, int64_t t) const {
+    const T* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane)
+      rows[lane] = p.x.row<T>(first + smaller(t + lane, tokens() - 1));
+    float* lanes = slab + lanes_of(t);
+    pack_lanes<T, TiledWords<T>>(lanes, rows, p.k, int64_t{sizeof(T)} * p.x.outer_stride * kLanes);
+    if constexpr (sizeof(T) == 1) {
+      store_bytes(slab + tiling.slab_size() + t, CodeWords<T>::excess(lanes, tiling.words, kPanel));
+    }
+  }
+
+  void multiply(const float* slab, int64_t item) const {
+    const int64_t t = item / blocks() * kGroupTokens;
+    const auto first_row = [&](int64_t of) { return static_cast<int>(of % blocks()) * kBlockRows; };
+    const auto* excess = reinterpret_cast<const uint32_t*>(slab + tiling.slab_size());
+    BlockProduct<T>(p, tiling, first + t, first_row(item))
+        .run(slab + lanes_of(t), excess + t, first_row(item + thread_count()));
+  }
+};
+
+template <class T>
+void linear_tiled(const LinearProblem& p, float* workspace) {
+  for (Slab<T> slab{p}; slab.first < p.m; slab.first += slab.tiling.slab_tokens) {
+    parallel_for(ceil_div(slab.tokens(), kLanes), int64_t{kLanes} * p.k,
+                 [&](int64_t item) { slab.pack(workspace, item * kLanes); });
+    parallel_queue(ceil_div(slab.tokens(), kGroupTokens) * slab.blocks(),
+                   [&](int64_t item) { slab.multiply(workspace, item); });
   }
 }
 
@@ -246,6 +284,17 @@ std::size_t tiled_workspace_bytes(const LinearProblem& p) {
 
 void run_tiled(const LinearProblem& p, float* workspace) {
   with_operand_type(p.dtype, [&]<class T>(T) { linear_tiled<T>(p, workspace); });
+}
+
+LinearSteps tiled_steps(const LinearProblem& problem) {
+  LinearSteps steps{.block_rows = kBlockRows};
+  with_operand_type(problem.dtype, [&]<class T>(T) {
+    steps.pack = [](const LinearProblem& p, float* slab, int token) { Slab<T>{p}.pack(slab, token); };
+    steps.multiply = [](const LinearProblem& p, const float* slab, int block) {
+      Slab<T>{p}.multiply(slab, block);
+    };
+  });
+  return steps;
 }
 
 }  // namespace tenon::cpu

@@ -8,18 +8,23 @@ namespace tenon::cpu {
 
 using std::int64_t;
 
-/// A reference to a callable that takes an item's index.
-class LoopBody {
+/// A reference to a callable that returns nothing.
+template <class... Arguments>
+class FunctionRef {
  public:
   template <class F>
-  LoopBody(const F& body)
-      : body_(&body), call_([](const void* f, int64_t item) { (*static_cast<const F*>(f))(item); }) {}
-  void operator()(int64_t item) const { call_(body_, item); }
+  FunctionRef(const F& body)
+      : body_(&body),
+        call_([](const void* f, Arguments... given) { (*static_cast<const F*>(f))(given...); }) {}
+  void operator()(Arguments... given) const { call_(body_, given...); }
 
  private:
   const void* body_;
-  void (*call_)(const void*, int64_t);
+  void (*call_)(const void*, Arguments...);
 };
+
+/// Takes an item's index.
+using LoopBody = FunctionRef<int64_t>;
 
 /// For items of equal cost: each thread takes one contiguous share. `item_elements` is roughly how many
 /// elements an item reads; a loop too small to repay waking the threads runs on the caller's.

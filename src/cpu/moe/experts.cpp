@@ -1,0 +1,172 @@
+// The expert layer, where Q quantises as the scheme says and R rounds to out's type:
+//   [g | u] = Q(x) w1^T + bias1;  h = R(f(g, u));  y = R(Q(h) w2^T + bias2);  out = R(sum of w y)
+//
+// The pairs (token, column) are sorted by expert, and Q(x), h and y have a row for each, in that order. The
+// steps are: sort; quantise and gather x; the first grouped product, with the activation after each wave;
+// quantise h; the second product; and each token's sum, in the order of its columns. Apart from one wave's
+// scratch, which is bounded, the workspace is proportional to the number of pairs.
+#include "cpu/activation.h"
+#include "cpu/kernels.h"
+#include "cpu/moe/grouped.h"
+
+namespace tenon::cpu {
+namespace {
+
+using ops::MoeProblem;
+
+constexpr int kPiece = 1024;
+
+int scale_columns(const MoeProblem& p, int width) {
+  return p.scheme == MoeScheme::Block ? ceil_div(width, ops::kScaleBlock) : 1;
+}
+
+/// The parts of the workspace.
+struct Buffers {
+  int* places = nullptr;     ///< [T, k]; each pair's row, or -1
+  float* weights = nullptr;  ///< Of each row
+  uint16_t* rows = nullptr;  ///< [pairs, D]; Q(x), and later y
+  float* scales = nullptr;   ///< Of `rows`
+  uint16_t* h = nullptr;     ///< [pairs, I]
+  uint8_t* codes = nullptr;  ///< What quantising gives: first for x, by token, and then for h
+  float* code_scales = nullptr;
+  float *scratch = nullptr, *sums = nullptr;  ///< See GroupedProduct
+  std::size_t bytes = 0;
+
+  Buffers(const MoeProblem& p, void* workspace) {
+    const auto take = [&]<class T>(T*& part, int64_t count) {
+      if (workspace) part = reinterpret_cast<T*>(static_cast<char*>(workspace) + bytes);
+      bytes += round_up(sizeof(T) * count, kCacheLine);
+    };
+    const int64_t tokens = p.choices.tokens, pairs = p.choices.pairs(), wave = GroupedProduct::wave_rows(p);
+    take(places, pairs);
+    take(weights, pairs);
+    take(rows, pairs * p.hidden());
+    take(h, pairs * p.inner());
+    take(scratch, wave * scratch_width(larger(p.hidden(), p.inner())));
+    take(sums, wave * p.w1.n);
+    if (!p.quantises()) return;
+    take(scales, pairs * scale_columns(p, p.hidden()));
+    take(codes, larger(tokens * p.hidden(), pairs * p.inner()));
+    take(code_scales, larger(tokens * scale_columns(p, p.hidden()), pairs * scale_columns(p, p.inner())));
+  }
+};
+
+class ExpertLayer {
+ public:
+  ExpertLayer(const MoeProblem& p, void* workspace)
+      : p_(p), buffers_(p, workspace), sort_(p.choices, 1), live_(p.choices.live()) {}
+
+  void run() {
+    const ops::Choices& c = p_.choices;
+    sort_.place([&](int token, int column, int place) {
+      buffers_.places[token * c.top_k + column] = place;
+      if (place >= 0) buffers_.weights[place] = c.weights.row<float>(token)[column];
+    });
+    const Operand x = gather(p_.x_dtype == p_.dtype ? quantised(p_.x, live_, p_.hidden(), p_.x_scale.data)
+                                                    : Operand{p_.x_dtype, p_.x, p_.x_scale});
+    GroupedProduct{p_, sort_, p_.w1, x, buffers_.scratch}.run(
+        buffers_.sums, [&](int expert, int place, const float* sums) { activate_row(expert, place, sums); });
+    const Operand h =
+        quantised({buffers_.h, p_.inner()}, sort_.start(c.local_experts), p_.inner(), p_.h_scale);
+    GroupedProduct{p_, sort_, p_.w2, h, buffers_.scratch}.run({buffers_.rows, p_.hidden()});
+
+    const int64_t pieces = ceil_div(p_.hidden(), kPiece);
+    with_16_bit_type(p_.dtype, [&]<class T>(T) {
+      parallel_for(live_ * pieces, int64_t{c.top_k} * smaller(kPiece, p_.hidden()),
+                   [&](int64_t item) { add_up<T>(item / pieces, static_cast<int>(item % pieces) * kPiece); });
+    });
+  }
+
+ private:
+  /// Q of some 16-bit rows, in their order.
+  Operand quantised(const ops::Rows& rows, int count, int width, const float* static_scale) const {
+    if (!p_.quantises()) return {p_.dtype, rows, {}};
+    ops::QuantizeProblem q;
+    q.dtype = p_.dtype;
+    q.x = rows;
+    q.rows = count;
+    q.width = width;
+    const bool per_tensor = p_.scheme == MoeScheme::Tensor;
+    float* scales = static_scale ? const_cast<float*>(static_scale) : buffers_.code_scales;
+    q.target = {.dtype = p_.weight_dtype,
+                .codes = {buffers_.codes, width},
+                .scales = scales,
+                .scale_row_stride = per_tensor ? 0 : scale_columns(p_, width),
+                .scale_group_stride = 1,
+                .group = per_tensor                      ? kPerTensor
+                         : p_.scheme == MoeScheme::Token ? kPerToken
+                                                         : ops::kScaleBlock,
+                .static_scale = static_scale != nullptr};
+    run_quantize(q);
+    return {p_.weight_dtype, q.target.codes, {scales, q.target.scale_row_stride, 1}};
+  }
+
+  /// Copies each token's row, and its scales, to the places of its pairs.
+  Operand gather(const Operand& x) const {
+    const int64_t width = p_.hidden(), top_k = p_.choices.top_k;
+    const int columns = p_.quantises() ? scale_columns(p_, p_.hidden()) : 0;
+    parallel_for(live_ * top_k, width, [&](int64_t pair) {
+      const int64_t place = buffers_.places[pair];
+      if (place < 0) return;
+      const auto token = static_cast<int>(pair / top_k);
+      std::memcpy(element(buffers_.rows, x.dtype, place * width),
+                  element(x.rows.data, x.dtype, x.rows.offset(token)), width * size_of(x.dtype));
+      for (int i = 0; i < columns; ++i) buffers_.scales[place * columns + i] = x.scales.at(token, i);
+    });
+    return {x.dtype, {buffers_.rows, width}, {buffers_.scales, columns, 1}};
+  }
+
+  void activate_row(int expert, int64_t place, const float* sums) const {
+    const float weight = p_.weight_first ? buffers_.weights[place] : 1;
+    const ops::ExpertMatrices& w = p_.w1;
+    const auto read = [&](float* target, int first, int count) {
+      if (w.bias.data)
+        read_row(target, element(w.bias.data, w.bias_dtype, w.bias.offset(expert) + first), w.bias_dtype,
+                 count);
+      for (int i = 0; i < count; i += kLanes) {
+        const Floats product = load(sums + first + i, count - i) * weight;
+        store(target + i, w.bias.data ? product + load(target + i) : product);
+      }
+    };
+    for (int first = 0; first < p_.inner(); first += kPiece) {
+      const int count = smaller(kPiece, p_.inner() - first);
+      alignas(kCacheLine) float gate[kPiece], up[kPiece];
+      read(gate, first, count);
+      if (p_.gated()) read(up, p_.inner() + first, count);
+      for (int i = 0; i < count; i += kLanes) {
+        store(gate + i, gated(p_.activation, load(gate + i), p_.gated() ? load(up + i) : splat(1)));
+      }
+      write_row(buffers_.h + place * p_.inner() + first, p_.dtype, gate, count);
+    }
+  }
+
+  /// One piece of a token's output.
+  template <class T>
+  void add_up(int64_t token, int first) const {
+    const int count = smaller(kPiece, p_.hidden() - first), top_k = p_.choices.top_k;
+    alignas(kCacheLine) float total[kPiece];
+    for (int i = 0; i < count; i += kLanes) store(total + i, Floats{});
+    for (int column = 0; column < top_k; ++column) {
+      const int64_t place = buffers_.places[token * top_k + column];
+      if (place < 0) continue;
+      const Floats weight = splat(p_.weight_first ? 1 : buffers_.weights[place]);
+      const auto* y = reinterpret_cast<const T*>(buffers_.rows + place * p_.hidden() + first);
+      for (int i = 0; i < count; i += kLanes)
+        store(total + i, fma(weight, load(y + i, count - i), load(total + i)));
+    }
+    write_row(p_.out.row<T>(token) + first, p_.dtype, total, count);
+  }
+
+  const MoeProblem& p_;
+  const Buffers buffers_;
+  ExpertSort sort_;
+  const int live_;
+};
+
+}  // namespace
+
+std::size_t moe_workspace_bytes(const MoeProblem& p) { return Buffers(p, nullptr).bytes; }
+
+void run_moe(const MoeProblem& p, void* workspace) { ExpertLayer(p, workspace).run(); }
+
+}  // namespace tenon::cpu
