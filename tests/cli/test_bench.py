@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tenon._control import build_commit
-from tenon.bench import ceilings
+from tenon.bench import ceilings, timing
 from tenon.bench.target import Peer, Setup
 from tenon.bench.targets import TARGETS
 from tenon.cli import main
@@ -16,9 +16,10 @@ QUICK = ["bench", "--device", "cpu", "norm-small", "rope-cache"]
 
 
 @pytest.fixture(autouse=True)
-def small_ceilings_in_a_fresh_folder(monkeypatch, tmp_path):
+def short_runs_in_a_fresh_folder(monkeypatch, tmp_path):
     monkeypatch.setitem(ceilings._BUFFER_BYTES, "cpu", 2**20)
     monkeypatch.setitem(ceilings._MATRIX_SIZE, "cpu", 64)
+    monkeypatch.setitem(timing._LIMITS, "cpu", timing._Limits(2**20, 4, 1, 1e-3))
     monkeypatch.chdir(tmp_path)
 
 
@@ -37,6 +38,33 @@ def test_writes_the_table_the_json_and_the_plot(tmp_path, capsys):
     out = capsys.readouterr().out
     assert report["card"] in out and f"{target['ratio']:.3f}" in out and "do not apply" in out
     assert max(map(len, out.splitlines())) <= 100
+
+
+def test_a_layer_is_shown_by_operator_and_in_all(tmp_path, capsys):
+    assert main(["bench", "--device", "cpu", "layer-kimi", "--json", "out.json"]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["targets"], list(report["layers"])) == ({}, ["layer-kimi"])
+    layer = report["layers"]["layer-kimi"]
+    lines = capsys.readouterr().out.splitlines()
+    for part in (*layer["operators"], layer["total"]):
+        assert part["share"] == pytest.approx(
+            part["bytes"] / part["us"] * 1e6 / report["ceilings"]["bytes_per_second"]
+        )
+        [row] = [line for line in lines if line.startswith(part["name"] + "  ")]
+        assert row.split()[-1] == f"{part['share']:.0%}"
+    assert max(map(len, lines)) <= 100
+
+
+def test_a_layer_that_cannot_run_fails_the_command(capsys):
+    assert main(["bench", "--device", "cpu", "layer-deepseek", "--kernel", "cpu.rope"]) == 1
+    out, err = capsys.readouterr()
+    assert "FAILED input norm: " in out and "layer-deepseek failed" in err
+
+
+def test_layers_alone_cannot_be_plotted(tmp_path, capsys):
+    assert main(["bench", "layer-kimi", "--plot", "out.png"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "a layer has none" in err and not list(tmp_path.iterdir())
 
 
 def test_one_failure_is_reported_and_the_rest_runs(monkeypatch, tmp_path, capsys):

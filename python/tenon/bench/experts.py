@@ -43,6 +43,11 @@ DEEPSEEK = Model("DeepSeek-V3 TP8", 256, 8, 7168, 256)
 KIMI = Model("Kimi-K3 TP8", 896, 16, 3584, 384)
 
 
+def expert_bytes(scheme: Scheme, hidden: int, inner: int) -> int:
+    """Return the size of one expert's weights and scales, without the padding of shuffled scales."""
+    return round(3 * hidden * inner * _BYTES_PER_WEIGHT[scheme])
+
+
 class Routed(NamedTuple):
     """Tokens choose experts uniformly, or if `skewed` the nth most popular in proportion to n ** -1.5."""
 
@@ -60,8 +65,7 @@ class Routed(NamedTuple):
 
     def weight_bytes(self) -> int:
         """Return the size of the active experts' weights and scales."""
-        weights = len(self.ids().unique()) * 3 * self.model.hidden * self.model.inner
-        return round(weights * _BYTES_PER_WEIGHT[self.scheme])
+        return len(self.ids().unique()) * expert_bytes(self.scheme, self.model.hidden, self.model.inner)
 
     def work(self) -> Work:
         _, _, top_k, hidden, inner = self.model
@@ -98,12 +102,13 @@ def draw_inputs(shape: Routed, device: torch.device) -> Inputs:
     weights = torch.rand(ids.shape, device=device) + 1
     x = randn(device, shape.tokens, shape.model.hidden)
     return Inputs(
-        x, weights / weights.sum(-1, keepdim=True), ids, *_matrices(shape.model, shape.scheme, device)
+        x, weights / weights.sum(-1, keepdim=True), ids, *shared_matrices(shape.model, shape.scheme, device)
     )
 
 
 @functools.lru_cache(maxsize=2)  # Tenon's, and those of a peer in another scheme.
-def _matrices(model: Model, scheme: Scheme, device: torch.device) -> tuple[Experts, Experts]:
+def shared_matrices(model: Model, scheme: Scheme, device: torch.device) -> tuple[Experts, Experts]:
+    """Return the model's w1 and w2."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device]):
         torch.manual_seed(1)  # The weights, and what is drawn next, do not depend on what ran before.
         return (

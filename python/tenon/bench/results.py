@@ -53,6 +53,31 @@ class TargetResult:
 
 
 @dataclasses.dataclass
+class Timing:
+    """A layer or a part. `bytes` is the least that it moves; `share` is that rate over the memory ceiling."""
+
+    name: str
+    kernel: str | None
+    us: float
+    bytes: int
+    share: float
+
+
+@dataclasses.dataclass
+class LayerResult:
+    """A decoder layer: each operator timed alone, and all of them in sequence. With `errors`, none is."""
+
+    description: str
+    shape: str
+    operators: list[Timing] = dataclasses.field(default_factory=list)
+    total: Timing | None = None
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+    def failed(self) -> bool:
+        return bool(self.errors)
+
+
+@dataclasses.dataclass
 class Report:
     """A whole run."""
 
@@ -63,6 +88,7 @@ class Report:
     forced_kernel: str | None
     ceilings: Ceilings
     targets: dict[str, TargetResult] = dataclasses.field(default_factory=dict)
+    layers: dict[str, LayerResult] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False) + "\n"

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tenon.bench.results import Comparison, Report, ShapeResult, TargetResult
+from tenon.bench.results import Comparison, LayerResult, Report, ShapeResult, TargetResult
 
 
 def print_heading(console: Console, report: Report) -> None:
@@ -38,6 +38,27 @@ def print_target(console: Console, name: str, target: TargetResult) -> None:
     for shape in target.shapes:
         for error in shape.errors:
             console.print(f"FAILED {shape.shape}: {error.splitlines()[0]}", style="red", soft_wrap=True)
+
+
+def print_layer(console: Console, name: str, layer: LayerResult) -> None:
+    """Print a row for each operator of a layer, their sum and the whole layer; or its failure."""
+    heading = f": {layer.description}; decode at {layer.shape}"
+    console.print(Text.assemble("\n", (name, "bold"), heading))
+    for error in layer.errors:
+        console.print(f"FAILED {error.splitlines()[0]}", style="red", soft_wrap=True)
+    if layer.total is None:
+        return
+    alone = sum(operator.us for operator in layer.operators)
+    table = _table(["operator", "kernel"], ["time us", "of sum", "MB", "rate", "ceiling"])
+    for part in (*layer.operators, layer.total):
+        if part is layer.total:
+            table.add_row("sum, each timed alone", "", _number(alone))
+        table.add_row(
+            *(part.name, part.kernel or "", _number(part.us), f"{part.us / alone:.0%}"),
+            *(_number(part.bytes / 1e6), _rate(part.bytes / part.us / 1e6, "TB/s"), f"{part.share:.0%}"),
+            style="bold" if part is layer.total else None,
+        )
+    console.print(table)
 
 
 def print_summary(console: Console, report: Report) -> None:

@@ -1,6 +1,6 @@
-"""Time Tenon's operators beside their peers, after checking each result against the reference. Without a
-GPU, smaller shapes run on the CPU beside PyTorch's operators. The exit status is 1 if a result is wrong or a
-call does not run; a missed floor is only shown.
+"""Time Tenon's operators beside their peers, and whole decoder layers by operator, after checking each result
+against the reference. Without a GPU, smaller shapes run on the CPU beside PyTorch's operators. The exit
+status is 1 if a result is wrong or a call does not run; a missed floor is only shown.
 """
 
 import argparse
@@ -15,15 +15,19 @@ import tenon
 from tenon._control import build_commit
 from tenon.bench import table
 from tenon.bench.ceilings import measure_ceilings
+from tenon.bench.layers import LAYERS
+from tenon.bench.layers.runner import run_layer
 from tenon.bench.results import Report
 from tenon.bench.runner import Machine, find_machine, run_target
 from tenon.bench.targets import TARGETS
 from tenon.cli._console import stdout_console
 
+_NAMES = [*TARGETS, *LAYERS]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "targets", nargs="*", type=_target, metavar="TARGET", help=f"{', '.join(TARGETS)} (default: all)"
+        "targets", nargs="*", type=_target, metavar="TARGET", help=f"{', '.join(_NAMES)} (default: all)"
     )
     parser.add_argument("--json", type=_output_path, metavar="FILE", help="write the results as JSON")
     parser.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
@@ -34,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():
         raise ValueError(f"--json and --plot both name {args.json}, expected two files")
+    names = list(dict.fromkeys(args.targets or _NAMES))
+    targets = [name for name in names if name in TARGETS]
+    if args.plot and not targets:
+        raise ValueError("--plot draws ratios to peers, and a layer has none; name another target too")
     machine = find_machine(args.device)
     console = stdout_console()
     ceilings = measure_ceilings(machine.device)
@@ -45,8 +53,12 @@ def run(args: argparse.Namespace) -> int:
         console.print("The floors are for Hopper GPUs, and do not apply here.")
 
     with tenon.force(kernel=args.kernel):
-        _run_targets(list(dict.fromkeys(args.targets or TARGETS)), machine, report, console)
-    table.print_summary(console, report)
+        _run_targets(targets, machine, report, console)
+        for name in (name for name in names if name in LAYERS):
+            report.layers[name] = run_layer(LAYERS[name], machine.device, ceilings)
+            table.print_layer(console, name, report.layers[name])
+    if targets:
+        table.print_summary(console, report)
 
     if args.json:
         args.json.write_text(report.to_json())
@@ -54,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         from tenon.bench import plot
 
         plot.save(report, args.plot)
-    if failed := [name for name, target in report.targets.items() if target.failed()]:
+    if failed := [name for name, result in (report.targets | report.layers).items() if result.failed()]:
         raise RuntimeError(f"{', '.join(failed)} failed")
     return 0
 
@@ -83,8 +95,8 @@ def _run_targets(names: list[str], machine: Machine, report: Report, console: Co
 
 
 def _target(name: str) -> str:
-    if name not in TARGETS:
-        raise argparse.ArgumentTypeError(f"unknown target {name!r}, expected one of {', '.join(TARGETS)}")
+    if name not in _NAMES:
+        raise argparse.ArgumentTypeError(f"unknown target {name!r}, expected one of {', '.join(_NAMES)}")
     return name
 
 

@@ -117,7 +117,7 @@ def _eager(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     def run() -> Tensor:
         rows = keys.float()  # Scores in bf16 would be too coarse.
         scores = torch.baddbmm(mask, q.flatten(1, 2).float(), rows.mT, alpha=SCALE)
-        return (scores.softmax(-1) @ rows[..., :LATENT]).to(q.dtype).unflatten(1, (queries, heads))
+        return (scores.softmax(-1) @ rows[..., :LATENT]).to(q.dtype).view(-1, queries, heads, LATENT)
 
     return run
 

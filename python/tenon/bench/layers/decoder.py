@@ -1,0 +1,217 @@
+"""One tensor-parallel rank's share of a decoder layer with MLA and experts, on random weights.
+
+Each sequence has one new token. Attention is absorbed, with fp8 weights for the two absorbed products. The
+all-reduces between ranks are left out.
+"""
+
+import abc
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+import tenon
+from tenon import Quantized
+from tenon.bench import experts
+from tenon.bench.layers.steps import Attention, Eager, Prepare, Product, Route, RoutedExperts, Step
+from tenon.bench.target import fp8_type, randn
+from tenon.bench.targets.mla import LATENT, PAGE, ROPE, ROW, LatentDecode, draw_cache
+
+_HEAD = 128
+
+Do = Callable[[Step], Any]
+"""Runs a step and returns its result."""
+
+
+class Sizes(NamedTuple):
+    """`length` counts the new token. `heads` and the experts' width are this rank's."""
+
+    batch: int
+    length: int
+    hidden: int
+    q_rank: int
+    heads: int
+    moe: experts.Model
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.length}"
+
+
+def _linear(ops: ModuleType, x: Tensor | Quantized, weight: Tensor | Quantized) -> Any:
+    return (ops.linear if isinstance(weight, Tensor) else ops.scaled_linear)(x, weight)
+
+
+def _logits(ops: ModuleType, x: Tensor, weight: Tensor) -> Any:
+    return tenon.linear(x, weight, out_dtype=torch.float32) if ops is tenon else ops.linear(x, weight)
+
+
+def _by_head(ops: ModuleType, x: Tensor, weight: Quantized) -> Any:
+    """Multiply each head of x [tokens, heads, K] by its own matrix, with no copy to transpose either side."""
+    if ops is not tenon:
+        return ops.batched_linear(x.transpose(0, 1), weight).transpose(0, 1)
+    out = x.new_empty(*x.shape[:2], weight.codes.shape[1])
+    tenon.batched_linear(x.transpose(0, 1), weight, out=out.transpose(0, 1))
+    return out
+
+
+def _add_norm(
+    ops: ModuleType, x: Tensor, residual: Tensor, weight: Tensor, scheme: tenon.Scheme | None, keep: bool
+) -> Any:
+    """Return the norm as the products take it, the sum, and if `keep` the norm in bf16."""
+    if scheme is None:
+        return *ops.add_rms_norm(x, residual, weight), None
+    total, normed = torch.empty_like(x), torch.empty_like(x) if keep else None
+    codes = ops.rms_norm_quantize(x, weight, scheme, residual=residual, residual_out=total, normed=normed)
+    return codes, total, normed
+
+
+def _paired_norm(
+    ops: ModuleType, q: Tensor, kv: Tensor, q_weight: Tensor, kv_weight: Tensor, scheme: tenon.Scheme | None
+) -> Any:
+    second = tenon.SecondNorm(kv, kv_weight, kv.new_empty(kv.shape))
+    normed = q.new_empty(q.shape) if scheme is None else None
+    codes = ops.rms_norm_quantize(q, q_weight, scheme, normed=normed, second=second)
+    return normed if scheme is None else codes, second.out
+
+
+class Decoder(abc.ABC):
+    """What the models have in common: a layer's weights, its cache and its inputs."""
+
+    _FP8_CACHE: ClassVar[bool]
+    _SCHEME: ClassVar[experts.Scheme]
+    _SHARED_EXPERTS: ClassVar[int]
+    _ROUTING: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        batch, length, hidden, q_rank, heads, moe = self._sizes = sizes
+        self._device = device
+        self._quantizer = None
+        if self._SCHEME == "block":
+            self._quantizer = tenon.Scheme(fp8_type(device), 128, column_major=True)
+        self._x, self._residual = randn(device, batch, hidden), randn(device, batch, hidden)
+        self._cache = draw_cache(LatentDecode(batch, length, heads, fp8=self._FP8_CACHE), device)
+        self._slots = self._cache.table[:, -1].long() * PAGE + (length - 1) % PAGE
+        self._rotation: tenon.Rotation | None = None
+
+        self._input_norm, self._q_norm, self._kv_norm, self._post_norm = map(
+            self._norm, (hidden, q_rank, LATENT, hidden)
+        )
+        self._down = self._dense(q_rank + ROW, hidden)
+        self._q_up = self._dense(heads * (_HEAD + ROPE), q_rank)
+        self._key, self._value = self._absorbed(LATENT, _HEAD), self._absorbed(_HEAD, LATENT)
+        self._output = self._dense(hidden, heads * _HEAD)
+
+        self._router = randn(device, moe.experts, hidden).mul_(hidden**-0.5)
+        self._bias = 0.01 * torch.randn(moe.experts, device=device)  # Small, to keep routing near uniform.
+        self._experts = experts.shared_matrices(moe, self._SCHEME, device)
+        shared = self._SHARED_EXPERTS * moe.inner
+        self._shared_up, self._shared_down = self._dense(2 * shared, hidden), self._dense(hidden, shared)
+
+    def forward(self, do: Do = lambda step: step.run()) -> tuple[Tensor, Tensor]:
+        """Return the two tensors whose sum is the layer's result, as the next layer's norm takes them."""
+        norm = self._x, self._residual, self._input_norm, self._quantizer, False
+        x, residual, _ = do(Step("input norm", _add_norm, *norm))
+        heads = self._after_attention(do, self._attention(do, x), x)
+        attended = do(Product("output projection", _linear, heads, self._output))
+
+        norm = attended, residual, self._post_norm, self._quantizer, True
+        x, residual, normed = do(Step("post-attention norm", _add_norm, *norm))
+        normed = x if normed is None else normed
+        logits = do(Product("router", _logits, normed, self._router))
+        routed = self._routed(do, normed, *do(Route("routing", self._route, logits, self._bias)))
+        gate_up = do(Product("shared gate and up", _linear, x, self._shared_up))
+        h = do(Step("shared activation", self._activation, gate_up))
+        shared = do(Product("shared down", _linear, h, self._shared_down))
+        return do(Eager("shared + routed", torch.add, shared, routed)), residual
+
+    def _attention(self, do: Do, x: Tensor | Quantized) -> Tensor:
+        down = do(Product("q and kv down", _linear, x, self._down))
+        q, kv, k_rope = down.split([self._sizes.q_rank, LATENT, ROPE], -1)
+        q, kv = do(Step("q and kv norms", _paired_norm, q, kv, self._q_norm, self._kv_norm, self._quantizer))
+        q = do(Product("q up", _linear, q, self._q_up)).unflatten(-1, (-1, _HEAD + ROPE))
+        q_latent = do(Product("absorbed key", _by_head, q[..., :_HEAD], self._key))
+        q = do(Prepare((q_latent, q[..., _HEAD:], kv, k_rope), self._rotation, self._cache, self._slots))
+        out: Tensor = do(Product("absorbed value", _by_head, do(Attention(q, self._cache)), self._value))
+        return out.flatten(1)
+
+    def _route(self, ops: ModuleType, logits: Tensor, bias: Tensor) -> Any:
+        top_k = self._sizes.moe.top_k
+        return ops.route(logits, top_k, scoring="sigmoid", bias=bias, renormalize=True, **self._ROUTING)
+
+    def _routed(self, do: Do, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
+        return do(RoutedExperts(self._SCHEME, experts.Inputs(x, weights, ids, *self._experts)))
+
+    @abc.abstractmethod
+    def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
+        """Return the input of the output projection. x is that of the attention block."""
+
+    @abc.abstractmethod
+    def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
+        """Return the input of the shared experts' second product."""
+
+    def _norm(self, width: int) -> Tensor:
+        return randn(self._device, width).mul_(0.1).add_(1)
+
+    def _dense(self, n: int, k: int) -> Tensor | Quantized:
+        weight, scales, _ = experts.draw_matrices(
+            "block" if self._quantizer else "none", self._device, 1, n, k
+        )
+        return weight[0] if scales is None else Quantized(weight[0], scales[0])
+
+    def _absorbed(self, n: int, k: int) -> Quantized:
+        codes = experts.draw_matrices("block", self._device, self._sizes.heads, n, k).weight
+        return Quantized(codes, torch.full((1,), k**-0.5, device=self._device))
+
+
+class DeepSeek(Decoder):
+    """Block fp8 throughout, but for a bf16 router and cache."""
+
+    _FP8_CACHE, _SCHEME, _SHARED_EXPERTS = False, "block", 1
+    _ROUTING: ClassVar[dict[str, Any]] = {"scale": 2.5, "groups": 8, "kept_groups": 4}
+
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        super().__init__(sizes, device)
+        angles = 2 * torch.pi * torch.rand(sizes.length, ROPE // 2, device=device)
+        positions = self._cache.lengths.long() - 1
+        self._rotation = tenon.Rotation(positions, angles.cos().bfloat16(), angles.sin().bfloat16(), "gptj")
+
+    def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
+        return do(Step("quantise", lambda ops, heads: ops.quantize(heads, self._quantizer), heads))
+
+    def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
+        return ops.gated_activation_quantize(gate_up, self._quantizer)
+
+
+class Kimi(Decoder):
+    """An MLA layer of Kimi-K3: no RoPE, a gate on the heads, and routed experts in a narrower latent space.
+
+    Dense weights are bf16, and every rank holds the latent projections whole. A plain residual stands in for
+    the model's attention over earlier layers.
+    """
+
+    _FP8_CACHE, _SCHEME, _SHARED_EXPERTS = True, "mxfp4", 2
+
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        super().__init__(sizes, device)
+        self._gate = self._dense(sizes.heads * _HEAD, sizes.hidden)
+        self._latent_down = self._dense(sizes.moe.hidden, sizes.hidden)
+        self._latent_norm = self._norm(sizes.moe.hidden)
+        self._latent_up = self._dense(sizes.hidden, sizes.moe.hidden)
+
+    def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
+        gate = do(Product("gate projection", _linear, x, self._gate))
+        return do(Eager("gating", lambda heads, gate: heads * gate.sigmoid(), heads, gate))
+
+    def _routed(self, do: Do, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
+        x = super()._routed(do, do(Product("latent down", _linear, x, self._latent_down)), weights, ids)
+        x = do(
+            Step("latent norm", lambda ops, *arguments: ops.rms_norm(*arguments, 1e-6), x, self._latent_norm)
+        )
+        return do(Product("latent up", _linear, x, self._latent_up))
+
+    def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
+        return ops.gated_activation(
+            gate_up, "situ", beta=experts.SITU_BETA, linear_beta=experts.SITU_LINEAR_BETA
+        )
