@@ -42,17 +42,22 @@ def _target(
     return Scheme(dtype, group, rule, by_column), Quantized(out, scales)
 
 
+def code_range(scheme, low, high):
+    """Return the least and greatest codes, and scales, that numbers from `low` to `high` can get."""
+    scales = [scheme.static_scale] * 2
+    if scheme.static_scale is None:
+        sizes = torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high)
+        scales = [scales_for(group_amax(size, scheme.group), scheme.dtype, scheme.rule) for size in sizes]
+    inverses = [spread(scale, low.shape).reciprocal().float() for scale in scales]
+    corners = torch.stack([end * inverse for end in (low, high) for inverse in inverses])
+    return [decode(encode(end.float(), scheme.dtype)) for end in corners.aminmax(dim=0)], scales
+
+
 def _quantized(out, scheme, value, slack):
     """Expect the quantisation of numbers within `slack` of `value`. Only a tie leaves any choice."""
-    expectations, scales = [], [scheme.static_scale]
-    if scheme.static_scale is None:
-        sizes = (value.abs() - slack).clamp(min=0), value.abs() + slack
-        scales = [scales_for(group_amax(size, scheme.group), scheme.dtype, scheme.rule) for size in sizes]
-        expectations.append(Between(out.scales, *map(decode, scales)))
-    inverses = [spread(scale, value.shape).reciprocal().float() for scale in scales]
-    corners = torch.stack([end * inverse for end in (value - slack, value + slack) for inverse in inverses])
-    low, high = (decode(encode(end.float(), scheme.dtype)) for end in corners.aminmax(dim=0))
-    return [Between(out.codes, low, high), *expectations]
+    codes, scales = code_range(scheme, value - slack, value + slack)
+    computed = [Between(out.scales, *map(decode, scales))] if scheme.static_scale is None else []
+    return [Between(out.codes, *codes), *computed]
 
 
 def quantize_call(fp8_type, shape=(3, 64), dtype=BF16, values=None, live=None, pad=0, offset=0, **target):

@@ -28,7 +28,7 @@ def _scales(shape, size, by_column):
     return placed(values.T, pad=1).T if by_column and len(shape) == 2 else placed(values)
 
 
-def _short_sum_slack(x, weight):
+def short_sum_slack(x, weight):
     """Hopper's fp8 wgmma keeps about 14 bits until each 128 columns are promoted to fp32.
 
     It cuts every term at 2^-13 of the largest. Over a block that comes to less than 2^-9 of the sum of their
@@ -86,7 +86,7 @@ def scaled_linear_call(
         weight = weight._replace(codes=placed(reference.shuffle_weight(whole), offset=offset))
     call = Call(tenon.scaled_linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
     if dtype != torch.int8 and k > 0:
-        call.on_hopper = lambda: [Near(result, value, slack + _short_sum_slack(a, w))]
+        call.on_hopper = lambda: [Near(result, value, slack + short_sum_slack(a, w))]
     return call.expect(Near(result, value, slack))
 
 

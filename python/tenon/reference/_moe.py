@@ -81,14 +81,13 @@ def moe(
     h_scale: Tensor | None = None,
     expert_mask: Tensor | None = None,
     live_tokens: Tensor | None = None,
-    dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return the weighted sum of each token's experts, and NaN for a token that is not live.
 
-    h and y are rounded to `dtype`, the type of the operator's result: by default x's, or bf16 if x is
-    quantised.
+    h and y are rounded to `out_dtype`, which is by default x's type, or bf16 if x is quantised.
     """
-    dtype = dtype or (x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
+    dtype = out_dtype or (x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
     local = local_ids(ids, len(w1.weight), expert_mask, live_tokens)
     live, lists = len(local), pairs_by_expert(local)
     out = x.new_full(x.shape, math.nan, dtype=torch.float64)
@@ -107,9 +106,8 @@ def moe(
         z = a[t] @ first(e).T * (weights[t, j, None].double() if weight_first else 1.0)
         z += 0.0 if w1.bias is None else w1.bias[e].double()
         z = z if gated else torch.cat([z, torch.ones_like(z)], 1)
-        rows.append(
-            gated_activation(z, activation, limit=limit, beta=beta, linear_beta=linear_beta).to(dtype)
-        )
+        h = gated_activation(z, activation, limit=limit, beta=beta, linear_beta=linear_beta)
+        rows.append(h.to(dtype))
 
     hidden = _operand(torch.cat(rows), scheme, w2.weight.dtype, h_scale)
     for (e, t, j), h in zip(lists, hidden.split([len(row) for row in rows]), strict=True):

@@ -1,0 +1,243 @@
+"""Builds calls of the expert layer. Experts that no token chose, and tokens that are not live, hold poison.
+
+h is rounded and perhaps quantised, so the last bit of a sum can flip a code. The slack follows each such
+doubt through w2. In an `exact` call the first product is a sum of small whole numbers, which every kernel
+gets exactly, so that hardly any of h is in doubt and the judgement is as tight as that of one product.
+"""
+
+import itertools
+import math
+
+import torch
+from torch.nn.functional import pad as padded
+
+import tenon
+from tenon import Experts, Quantized, Scheme, reference
+from tenon.reference._numbers import bits, narrow
+from tenon.reference._quant import E8M0, FP4, LARGEST_CODE, spread
+from tenon.reference._routing import local_ids, pairs_by_expert
+from tests.support.calls import Call
+from tests.support.cases import BF16, FP32
+from tests.support.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
+from tests.support.memory import placed, poisoned, scalar
+from tests.support.quant import code_range, code_type
+from tests.support.routing import make_choices
+from tests.support.rowwise import activation_slack
+from tests.support.scaled_gemm import BLOCK, short_sum_slack
+
+_GROUPS = {"tensor": "tensor", "token": "token", "block": BLOCK}
+
+
+def _powers(shape, exact):
+    """Factors from 1/2 to 2, so that a neighbour's scale is far off."""
+    return (1 << torch.randint(3, shape)) / 2 if exact else 2.0 ** (2 * torch.rand(shape) - 1)
+
+
+def _tokens(shape, scheme, weight_type, exact):
+    """If `exact`, each run under a scale is a power of two times codes, and has the largest code."""
+    runs = (1 if scheme == "tensor" else shape[0], -(-shape[1] // BLOCK) if scheme == "block" else 1)
+    powers = spread(_powers(runs, exact), shape)
+    if not exact:
+        return torch.randn(shape) * powers
+    codes = 16.0 * torch.randint(-4, 5, shape)
+    if scheme in _GROUPS:
+        codes[:, ::BLOCK] = LARGEST_CODE[weight_type]
+    return codes * powers / 64
+
+
+def _experts(shape, active, scheme, dtype, exact, gain, row_scales, by_column, bias, placement):
+    """Return plain matrices [E, N, K], whose products with x have a deviation of about `gain`."""
+    experts, n, k = shape
+    deviation = 3 if dtype == FP4 else 1.5 if exact else 60
+    size = gain * 2.0 ** round(-math.log2(deviation * k**0.5))
+    weight = poisoned((experts, n, k // 2 if dtype == FP4 else k), dtype, **placement)
+    for e in active:
+        if dtype == FP4:
+            bits(weight)[e] = torch.randint(256, weight.shape[1:], dtype=torch.uint8)
+            continue
+        values = torch.randint(-2, 3, (n, k)).float() if exact else (torch.randn(n, k) * 60).clamp(-127, 127)
+        bits(weight)[e] = bits((values * size if scheme == "none" else values).to(dtype))
+
+    scales = None
+    if dtype == FP4:
+        scales = poisoned((experts, n, k // 32), E8M0, **placement)
+        powers = torch.randint(3, (len(active), n, k // 32), dtype=torch.uint8)
+        bits(scales)[active] = powers + (126 + round(math.log2(size)))
+    elif scheme != "none":
+        each = (-(-n // BLOCK), -(-k // BLOCK)) if scheme == "block" else (n if row_scales else 1, 1)
+        scales = poisoned((experts, *each), FP32)
+        if by_column:
+            scales = poisoned((*each[::-1], experts), FP32, pad=1).permute(2, 1, 0)
+        scales[active] = size * _powers((len(active), *each), exact)
+    biases = poisoned((experts, n), bias, **placement) if bias else None
+    if bias:
+        biases[active] = torch.randn(len(active), n).to(bias)
+    return Experts(weight, scales, biases)
+
+
+def _stored(w, shuffled, shuffled_scales, interleaved, as_bytes):
+    """Return plain experts in the form that a call takes. The padding of shuffled scales is NaN."""
+
+    def reordered(x, chunk_bytes):
+        return placed(reference.shuffle_weight(x, chunk_bytes=chunk_bytes, interleave_halves=interleaved))
+
+    weight, scales, _ = w
+    if shuffled or interleaved:
+        weight = reordered(weight, 16 if shuffled else weight.shape[2] * weight.itemsize)
+    if interleaved and weight.dtype == FP4:
+        scales = reordered(scales, scales.shape[2])
+    if shuffled_scales:
+        rows = bits(scales).flatten(0, 1)
+        rows = padded(rows, (0, -rows.shape[1] % 8, 0, -len(rows) % 256), value=0xFF)
+        scales = placed(reference.shuffle_scales(rows.view(E8M0)))
+    return Experts(bits(weight), bits(scales), w.bias) if as_bytes else Experts(weight, scales, w.bias)
+
+
+def _matrix(w, e):
+    return (
+        w.weight[e].double()
+        if w.scales is None
+        else reference.dequantize(Quantized(w.weight[e], w.scales[e]))
+    )
+
+
+def _quantiser(call, static):
+    group = _GROUPS.get(call["scheme"])
+    return group and Scheme(call["w1"].weight.dtype, group, static_scale=call[static])
+
+
+def _sum_slack(a, matrix, short_sums):
+    slack = sum_roundoff(a.shape[1]) * (a.abs() @ matrix.abs().T)
+    return slack + short_sum_slack(a, matrix) if short_sums else slack
+
+
+def _hidden(call, w1, lists, live, exact, short_sums):
+    """Return h for the pairs of `lists`: as the reference has it, at its least and at its most."""
+    x, quantiser, dtype = call["x"][:live], _quantiser(call, "x_scale"), call["out"].dtype
+    if x.itemsize == 1:
+        a = reference.dequantize(Quantized(x, call["x_scale"][:live]))
+    else:
+        a = reference.dequantize(reference.quantize(x, quantiser)) if quantiser else x.double()
+    factors = (
+        call["weights"].double() if call.arguments.get("weight_first") else torch.ones(call["ids"].shape)
+    )
+    sums, slacks = [], []
+    for e, t, j in lists:
+        matrix, factor = _matrix(w1, e), factors[t, j, None]
+        z = a[t] @ matrix.T * factor
+        bias = torch.zeros(()) if w1.bias is None else w1.bias[e].double()
+        slack = 0.0 if exact else _sum_slack(a[t], matrix, short_sums) * factor.abs()
+        sums.append(z + bias)
+        slacks.append(slack + 4 * ROUNDOFF * (z.abs() + bias.abs()))
+
+    z, slack = torch.cat(sums), torch.cat(slacks)
+    if z.shape[1] == call["w2"].weight.shape[2] * (2 if call["scheme"] == "mxfp4" else 1):
+        z, slack = padded(z, (0, z.shape[1]), value=1.0), padded(slack, (0, z.shape[1]))
+    options = {k: v for k, v in call.arguments.items() if k in ("activation", "limit", "beta", "linear_beta")}
+    h = reference.gated_activation(z, **options)
+    moved = torch.zeros_like(h)
+    for signs in itertools.product((-1, 1), repeat=2):
+        corner = z + slack * torch.tensor(signs).repeat_interleave(h.shape[1])
+        moved = moved.maximum((reference.gated_activation(corner, **options) - h).abs())
+    moved += activation_slack(z, h, **options)
+    return [narrow(value, dtype).double() for value in (h, h - moved, h + moved)]
+
+
+def _out_slack(call, w1, w2, exact, short_sums):
+    """w1 and w2 are plain. `short_sums` is for Hopper's fp8 instruction."""
+    out = call["out"]
+    total = torch.zeros(out.shape, dtype=torch.float64)
+    local = local_ids(call["ids"], len(w1.weight), call["expert_mask"], call["live_tokens"])
+    lists = pairs_by_expert(local)
+    if not lists:
+        return total
+    h, *ends = _hidden(call, w1, lists, len(local), exact, short_sums)
+    if quantiser := _quantiser(call, "h_scale"):
+        codes, scales = code_range(quantiser, *ends)
+        ends = [code * spread(scale, h.shape) for code in codes for scale in scales]
+        h = reference.dequantize(reference.quantize(h, quantiser))
+    doubts = (torch.stack(ends) - h).abs().amax(0)
+
+    factors = torch.ones(local.shape) if call.arguments.get("weight_first") else call["weights"].abs()
+    counts = [len(t) for _, t, _ in lists]
+    for (e, t, j), rows, doubt in zip(lists, h.split(counts), doubts.split(counts), strict=True):
+        matrix = _matrix(w2, e)
+        bias = torch.zeros(()) if w2.bias is None else w2.bias[e].double()
+        y = rows @ matrix.T + bias
+        # The signs in w2 are independent of h, so by Hoeffding's bound the chance that its errors add up to
+        # 8 times their root sum of squares is below 1e-13.
+        carried = (doubt @ matrix.abs().T).minimum(8 * (doubt.square() @ matrix.square().T).sqrt())
+        slack = carried + _sum_slack(rows.abs() + doubt, matrix, short_sums) + 4 * ROUNDOFF * bias.abs()
+        slack = rounding_doubt(y, slack, out.dtype) + sum_roundoff(local.shape[1]) * y.abs()
+        total.index_add_(0, t, slack * factors[t, j, None])
+    return total
+
+
+def moe_call(
+    fp8_type,
+    tokens=5,
+    experts=4,
+    top_k=2,
+    size=(128, 64),
+    dtype=BF16,
+    scheme="none",
+    codes="fp8",
+    exact=False,
+    gated=True,
+    shuffled=False,
+    row_scales=False,
+    by_column=False,
+    as_bytes=False,
+    bias=None,
+    static="",
+    quantised_x=False,
+    x_gain=1.0,
+    in_place=False,
+    routing="even",
+    among=None,
+    skips=False,
+    live=None,
+    pad=0,
+    offset=0,
+    weight_pad=0,
+    **options,
+):
+    """`size` is (D, I), `bias` is a type, and `static` is "x", "h" or "xh". For `codes`, see quant.py.
+
+    `x_gain`, a power of two, multiplies x and divides w1. For the choice of experts, see `make_choices`.
+    """
+    (hidden, inner), placement = size, {"pad": pad, "offset": offset}
+    weight_type = {"none": dtype, "mxfp4": FP4}.get(scheme) or code_type(fp8_type, codes)
+    inputs = make_choices(tokens, top_k, experts, routing, among, skips, live, pad) | options
+    local = local_ids(inputs["ids"], experts, inputs["expert_mask"], inputs["live_tokens"])
+    active = [e for e in local.unique().tolist() if e >= 0]
+    form = (row_scales, by_column, bias, {"pad": weight_pad, "offset": weight_pad % 2})
+    w1 = _experts(
+        (experts, inner * (1 + gated), hidden), active, scheme, weight_type, exact, 1 / x_gain, *form
+    )
+    w2 = _experts((experts, hidden, inner), active, scheme, weight_type, False, 1.0, *form)
+    for name, w in {"w1": w1, "w2": w2}.items():
+        interleaved = name == "w1" and options.get("interleaved", False)
+        inputs[name] = _stored(w, shuffled, options.get("shuffled_scales"), interleaved, as_bytes)
+
+    x = placed(_tokens((tokens, hidden), scheme, weight_type, exact) * x_gain, dtype, **placement)
+    # Static scales make the largest elements saturate.
+    x_scale = scalar(2**-5 if exact else 3 / LARGEST_CODE[weight_type]) if "x" in static else None
+    h_scale = scalar(3 / LARGEST_CODE[weight_type]) if "h" in static else None
+    if quantised_x:
+        x, x_scale = reference.quantize(x, Scheme(weight_type, _GROUPS[scheme], static_scale=x_scale))
+        x = placed(x, **placement)
+        x_scale = placed(x_scale.T, pad=1).T if by_column and x_scale.dim() == 2 else placed(x_scale)
+        if scheme != "tensor":
+            x_scale[len(local) :] = math.nan
+    else:
+        x[len(local) :], x[len(local) :, ::2] = math.nan, 6e4  # A computed scale would ignore NaN alone.
+    inputs |= {"x": x, "x_scale": x_scale, "h_scale": h_scale, "scheme": scheme}
+    inputs["layout"] = "shuffled" if shuffled else "plain"
+
+    out = x if in_place else poisoned(x.shape, dtype, pad=2 * pad, offset=offset)
+    call, value = Call(tenon.moe, **inputs, out=out), reference.moe(**inputs, out_dtype=dtype)
+    if weight_type.is_floating_point and scheme in _GROUPS:
+        plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
+        call.on_hopper = lambda: [Near(out, value, _out_slack(plain, w1, w2, exact, True))]
+    return call.expect(Near(out, value, _out_slack(call, w1, w2, exact, False)))
