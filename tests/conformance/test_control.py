@@ -28,17 +28,24 @@ def test_plan_runs_nothing_and_names_what_then_runs(target, name):
     assert call.faults(mirror) == []
 
 
+RETURNED = {
+    "rope": ["q_out", "k_out"],
+    "rope_and_cache": ["q_out"],
+    "rms_norm_quantize": ["out"],
+    "mla_prepare": ["q_out"],
+    "route": ["weights", "ids"],
+}
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_outputs_that_are_left_out_are_allocated_and_returned(target, name):
     call = SAMPLES[name](target.fp8_type)
-    returned = {"rope": ["q_out", "k_out"], "rope_and_cache": ["q_out"]}.get(name, ["out", "residual_out"])
-    returned = ["out"] if name == "rms_norm_quantize" else returned
-    returned = [key for key in returned if key in call.arguments]
+    returned = [key for key in RETURNED.get(name, ["out", "residual_out"]) if key in call.arguments]
     with target.force():
         result = call.operator(**Mirror(target.device)(call.arguments | dict.fromkeys(returned)))
     results = [] if result is None else result if isinstance(result, tuple) else [result]
-    if isinstance(result, tenon.Quantized):
-        returned = ["out.codes", "out.scales"]
+    if hasattr(result, "_fields"):
+        returned = [f"out.{field}" for field in result._fields]
     for key, tensor in zip(returned, results, strict=True):
         given = call.tensors()[key]
         [expectation] = [e for e in call.expectations if e.tensor.data_ptr() == given.data_ptr()]
@@ -47,7 +54,7 @@ def test_outputs_that_are_left_out_are_allocated_and_returned(target, name):
             given.shape,
             True,
         )
-        assert not expectation.fault(tensor.cpu())
+        assert not expectation.fault(tensor.cpu()[: len(expectation.tensor)])  # A sorted list ends early.
 
 
 def test_linear_takes_leading_dimensions_in_any_order(target):

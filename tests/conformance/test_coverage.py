@@ -36,6 +36,7 @@ def test_every_operator_has_a_sample():
 def test_the_reference_takes_the_same_inputs(name):
     def inputs(function):
         outputs = {"out", "out_dtype", "residual_out", "normed", "q_out", "k_out", "zeros"}
+        outputs |= {"weights", "ids", "source_rows"} if name == "route" else set()
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in outputs]
 

@@ -1,6 +1,7 @@
 """The same input gives the same bits, whatever the workspace held and whichever thread calls."""
 
 import concurrent.futures
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ from tests.support.attention import paged_call, varlen_call
 from tests.support.gemm import linear_call
 from tests.support.judge import Same
 from tests.support.memory import Mirror
+from tests.support.mla import mla_call
+from tests.support.moe import moe_call
 from tests.support.quant import quantize_call
+from tests.support.routing import sort_call
 from tests.support.rowwise import layer_norm_call, rms_norm_call
 from tests.support.samples import SAMPLES
 from tests.support.scaled_gemm import scaled_linear_call
@@ -23,6 +27,11 @@ SMALL = {
     "quantize": lambda fp8: quantize_call(fp8, shape=(40, 520), group="tensor"),
     "prefill": lambda _: varlen_call(q_lens=[70, 9], kv_lens=[200, 9], heads=(2, 1), causal=True),
     "decode": lambda fp8: paged_call(fp8, kv_lens=[2000, 3, 500], heads=(4, 1)),
+    "mla": lambda fp8: mla_call(fp8, kv_lens=[400, 3, 70], heads=2),
+    "sort": lambda _: sort_call(tokens=300, top_k=4, among=9),
+    "moe": lambda fp8: moe_call(fp8, tokens=4, experts=8, top_k=8, size=(64, 32), skips=True),
+    "moe by tensor": lambda fp8: moe_call(fp8, size=(512, 32), scheme="tensor", skips=True, live=4),
+    "moe by blocks": lambda fp8: moe_call(fp8, size=(160, 144), experts=2, scheme="block"),
 }
 FULL_SIZE = {
     "linear decode": lambda _: linear_call(m=16, n=2112, k=7168, out=torch.float32),
@@ -31,6 +40,14 @@ FULL_SIZE = {
     "block prefill": lambda fp8: scaled_linear_call(fp8, 8192, 512, 4096, scales="block"),
     "prefill": lambda _: varlen_call(q_lens=[1500, 700], heads=(16, 4), size=128, causal=True),
     "decode": lambda fp8: paged_call(fp8, kv_lens=[8192, 3, 5000], heads=(32, 8), size=128),
+    "mla": lambda fp8: mla_call(fp8, kv_lens=[8192, 3, 5000], q_lens=2, heads=16, fp8=True),
+    **{
+        f"moe {scheme} {tokens}": functools.partial(
+            moe_call, tokens=tokens, experts=16, top_k=8, size=(3584, 384), scheme=scheme
+        )
+        for scheme in ("none", "tensor", "token", "block", "mxfp4")
+        for tokens in (8, 300)
+    },
 }
 
 

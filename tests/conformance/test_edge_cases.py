@@ -147,14 +147,19 @@ BY_TOKEN = (
         "second.x",
         "second.out",
     ),
+    *("q_latent", "q_rope", "kv_latent", "k_rope", "logits", "weights", "ids", "source_rows"),
 )
 TOKEN_AXES = dict.fromkeys(BY_TOKEN, 0) | {"lse": 1, "lse_a": 1, "lse_b": 1}
-OTHER_AXES = {"shuffle_weight": {"weight": 0, "out": 0}, "batched_linear": {"x": 1, "out": 1}}
+OTHER_AXES = {
+    "shuffle_weight": {"weight": 0, "out": 0},
+    "batched_linear": {"x": 1, "out": 1},
+    "merge_parts": {"parts": 1, "part_lse": 2, "out": 0, "lse": 1},
+}
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "sort_experts"])
 def test_zero_tokens_launch_nothing(target, name):
-    """A new empty tensor has a null pointer."""
+    """A new empty tensor has a null pointer. `sort_experts` still writes its totals."""
     call = SAMPLES[name](target.fp8_type)
     for key, axis in OTHER_AXES.get(name, TOKEN_AXES).items():
         if key in call.tensors():

@@ -13,8 +13,11 @@ from tests.support.calls import Call
 from tests.support.cases import BF16, FP16, FP32
 from tests.support.gemm import linear_call
 from tests.support.memory import Mirror, filled, int32, poisoned
+from tests.support.mla import mla_call, prepare_call, write_mla_call
+from tests.support.moe import moe_call
 from tests.support.quant import quantize_call
 from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
+from tests.support.routing import route_call
 from tests.support.samples import SAMPLES, core_name
 from tests.support.scaled_gemm import scaled_linear_call
 
@@ -38,7 +41,9 @@ def reported(name):
         return outer if field == "codes" else f"{outer}_scale"
     if outer == "second":
         return f"second_{field}"
-    return name if name in ("cache.k", "cache.v", "cache.layout") else field or outer
+    if name == "out.weights":
+        return "pair_weights"
+    return name if name in ("cache.k", "cache.v", "cache.layout") or outer in ("w1", "w2") else field or outer
 
 
 def refuses(target, call, pattern, error=ValueError):
@@ -74,10 +79,11 @@ def test_every_tensor_has_its_rank_checked(target, operator):
 
 
 # The sizes that nothing else in the sample call has to agree with
-FREE_SIZES = {("slots", 0), ("block_table", 1)}
+FREE_SIZES = {("slots", 0), ("block_table", 1), ("cache", 0), ("cache", 1)}
+FREE_SIZES |= {("out.pairs", 0), ("out.weights", 0), ("out.block_experts", 0)}
 
 # The tensors that may have any strides, besides LSEs and all of batched_linear's inputs
-FREE_STRIDES = {"out.scales", "x.scales", "weight.scales"}
+FREE_STRIDES = {"out.scales", "x.scales", "weight.scales", "w1.scales", "w2.scales", "part_lse"}
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -86,7 +92,7 @@ def test_every_size_is_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
         for dim in range(tensor.dim()):
-            if (name, dim) not in FREE_SIZES:
+            if (name, dim) not in FREE_SIZES and (operator, name) != ("moe", "expert_mask"):
                 shape = [size + (axis == dim) for axis, size in enumerate(tensor.shape)]
                 refuses(target, but(call, name, poisoned(shape, tensor.dtype)), r"[\w.]+ has shape \[")
 
@@ -213,6 +219,43 @@ BAD_VALUES = [
     ("scaled_linear", "out_dtype", FP32, "out has type"),
     ("batched_linear", "group", 48, "group is 48"),
     ("batched_linear", "group", -32, "group is -32"),
+    ("mla_attention", "scale", math.inf, "scale is inf"),
+    ("mla_attention", "max_query_len", -1, "max_query_len is -1"),
+    ("mla_attention", "cu_seqlens_q", None, "q_latent has shape [3, 4, 512]"),
+    ("mla_attention", "kv_lens", None, "kv_lens is missing"),
+    ("mla_attention", "shard.rank", 2, "rank is 2"),
+    ("mla_attention", "shard.rank", -1, "rank is -1"),
+    ("mla_attention", "shard.ranks", 0, "ranks is 0"),
+    ("mla_attention", "shard.interleave", 0, "interleave is 0"),
+    ("mla_attention", "shard.interleave", 2**29, "interleave is 536870912"),
+    ("mla_attention", "shard.global_lens", None, "global_lens is missing"),
+    ("mla_prepare", "rotation.width", 66, "width is 66"),
+    ("mla_prepare", "rotation.style", "llama", "style is 'llama'"),
+    ("route", "top_k", 0, "ids has shape [5, 4]"),
+    ("route", "scoring", "tanh", "scoring is 'tanh'"),
+    ("route", "scale", math.nan, "scale is nan"),
+    ("route", "groups", 0, "groups is 0"),
+    ("route", "groups", 3, "groups is 3"),
+    ("route", "groups", 16, "ids has shape [5, 4]"),
+    ("route", "kept_groups", 0, "kept_groups is 0"),
+    ("route", "kept_groups", 5, "kept_groups is 5"),
+    ("route", "shared", -1, "shared is -1"),
+    ("route", "shared", 16, "logits has shape [5, 16]"),
+    ("sort_experts", "experts", 0, "experts is 0"),
+    ("sort_experts", "experts", 2049, "experts is 2049"),
+    ("sort_experts", "block", 0, "block is 0"),
+    ("sort_experts", "block", 5, "pairs has shape [42]"),
+    ("moe", "scheme", "fp8", "scheme is 'fp8'"),
+    ("moe", "scheme", "none", "w1.weight has type int8"),
+    ("moe", "scheme", "block", "w1.weight has type int8"),
+    ("moe", "scheme", "mxfp4", "w1.weight has type int8"),
+    ("moe", "scheme", "token", "h_scale is given"),
+    ("moe", "layout", "Shuffled", "layout is 'Shuffled'"),
+    ("moe", "shuffled_scales", True, "shuffled_scales is set"),
+    ("moe", "activation", "relu", "activation is 'relu'"),
+    ("moe", "limit", -1.0, "limit is -1"),
+    ("moe", "beta", 0.0, "beta is 0"),
+    ("moe", "w2.scales", None, "w2.scales is missing"),
 ]
 
 
@@ -261,6 +304,28 @@ BAD_TYPES = [
     ("scaled_linear", "weight.scales", BF16),
     ("batched_linear", "x", FP32),
     ("batched_linear", "weight.codes", torch.int8),
+    ("mla_attention", "q_latent", FP32),
+    ("mla_attention", "q_rope", BF16),
+    ("mla_attention", "cache", FP16),
+    ("mla_attention", "cache", torch.uint8),
+    ("mla_attention", "out", FP32),
+    ("mla_attention", "shard.global_lens", torch.int64),
+    ("write_mla_cache", "k_rope", FP16),
+    ("write_mla_cache", "slots", torch.int32),
+    ("mla_prepare", "q_latent", FP16),
+    ("mla_prepare", "q_out", FP16),
+    ("merge_parts", "out", FP32),
+    ("merge_parts", "part_lse", BF16),
+    ("route", "ids", torch.int64),
+    ("route", "weights", BF16),
+    ("sort_experts", "expert_mask", torch.int64),
+    ("moe", "x", FP32),
+    ("moe", "x", torch.float8_e4m3fn),
+    ("moe", "out", FP16),
+    ("moe", "ids", torch.int64),
+    ("moe", "weights", BF16),
+    ("moe", "w2.weight", BF16),
+    ("moe", "w1.scales", BF16),
 ]
 
 
@@ -305,6 +370,69 @@ def test_sizes_that_a_quantised_type_cannot_hold(target):
     refuses(target, call.but(x=filled((3, 65), 1)), "x gives rows of 65")
     call = scaled_linear_call(target.fp8_type, k=48, shuffled=True)
     refuses(target, but(call, "weight.codes", poisoned((32, 32), target.fp8)), "weight has shape")
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "shape"),
+    [
+        ({}, "w1.weight", (4, 512, 128)),
+        ({}, "w1.weight", (4, 160, 512)),
+        ({}, "w2.weight", (4, 256, 512)),
+        ({}, "w2.weight", (3, 512, 256)),
+        ({"scheme": "token"}, "w1.scales", (4, 1, 512)),
+        ({"scheme": "token"}, "w1.scales", (4, 2, 1)),
+        ({"scheme": "tensor"}, "w2.scales", (1, 1, 1)),
+        ({"scheme": "block"}, "w1.scales", (4, 512, 1)),
+        ({"scheme": "block"}, "w2.scales", (4, 2, 4)),
+        ({"scheme": "block", "quantised_x": True}, "x_scale", (5, 1)),
+        ({"scheme": "token", "quantised_x": True}, "x_scale", (5, 4)),
+        ({"scheme": "mxfp4"}, "w1.weight", (4, 512, 512)),
+        ({"scheme": "mxfp4"}, "w2.scales", (4, 512, 16)),
+        ({"scheme": "mxfp4", "shuffled_scales": True}, "w2.scales", (4, 512, 8)),
+        ({"scheme": "mxfp4", "shuffled_scales": True}, "w2.scales", (2016, 8)),
+        ({"scheme": "mxfp4", "shuffled_scales": True}, "w1.scales", (2048, 24)),
+    ],
+    ids=str,
+)
+def test_experts_of_the_wrong_shape(target, settings, name, shape):
+    call = moe_call(target.fp8_type, size=(512, 256), **settings)
+    wrong = but(call, name, poisoned(shape, call.tensors()[name].dtype))
+    refuses(target, wrong, re.escape(f"{name} has shape {list(shape)}"))
+
+
+def test_forms_that_experts_cannot_take(target):
+    odd = moe_call(target.fp8_type, size=(64, 20))
+    refuses(target, odd.but(layout="shuffled"), r"w1.weight has shape \[4, 40, 64\]")
+    refuses(target, odd.but(interleaved=True), r"w1.weight has shape \[4, 40, 64\]")
+    refuses(target, moe_call(target.fp8_type, gated=False).but(interleaved=True), "w1.weight has shape")
+    refuses(target, moe_call(target.fp8_type, weight_pad=8).but(layout="shuffled"), "w1.weight has strides")
+    refuses(target, moe_call(target.fp8_type, experts=70, top_k=65), r"ids has shape \[5, 65\]")
+    call = moe_call(target.fp8_type, scheme="mxfp4", size=(64, 32), gated=False)
+    call = but(call, "w1.weight", call["w1"].weight[:, :16])
+    call = but(but(call, "w1.scales", call["w1"].scales[:, :16]), "w2.weight", call["w2"].weight[..., :8])
+    refuses(target, call, r"w2.weight has shape \[4, 64, 8\]")
+
+
+def test_scales_that_would_be_ignored_or_are_missing(target):
+    one = filled((1,), 1, FP32)
+    for name in ("q_scale", "kv_scale"):
+        for build in (mla_call, prepare_call):
+            refuses(target, but(build(target.fp8_type), name, one), f"{name} is given")
+    for name in ("w1.scales", "x_scale", "h_scale"):
+        refuses(target, but(moe_call(target.fp8_type), name, one), f"{name} is given")
+    quantised = moe_call(target.fp8_type, scheme="token", quantised_x=True)
+    refuses(target, quantised.but(x_scale=None), "x_scale is missing")
+
+
+def test_the_limits_of_latents_and_of_routing(target):
+    refuses(target, mla_call(target.fp8_type, size=(520, 8)), r"q_latent has shape \[2, 4, 520\]")
+    refuses(target, mla_call(target.fp8_type, size=(8, 72)), r"q_rope has shape \[2, 4, 72\]")
+    refuses(target, write_mla_call(target.fp8_type, size=(520, 8)), r"kv_latent has shape \[5, 520\]")
+    refuses(
+        target, mla_call(target.fp8_type, table="last_page").but(kv_lens=int32([5, 40])), "last_page_lens is"
+    )
+    refuses(target, route_call(experts=2049), r"logits has shape \[5, 2049\]")
+    refuses(target, route_call(experts=70, top_k=65), r"ids has shape \[5, 65\]")
 
 
 def test_heads_over_256_are_refused(target):

@@ -1,9 +1,13 @@
 """An fp8 flavour that the device lacks is refused, never misread. The CPU takes both."""
 
+import functools
+
 import pytest
 
 from tests.support.attention import merge_call, paged_call
 from tests.support.memory import Mirror
+from tests.support.mla import mla_call, prepare_call, write_mla_call
+from tests.support.moe import moe_call
 from tests.support.quant import activation_quantize_call, norm_quantize_call, quantize_call
 from tests.support.rope import rope_and_cache_call, write_cache_call
 from tests.support.samples import core_name
@@ -23,6 +27,13 @@ from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
         (activation_quantize_call, None, "codes"),
         (scaled_linear_call, None, "x"),
         (batched_linear_call, None, "weight"),
+        (mla_call, "fp8", "cache"),
+        (mla_call, "fp8_q", "q_latent"),
+        (write_mla_call, "fp8", "cache"),
+        (prepare_call, "fp8", "cache"),
+        (prepare_call, "fp8_q", "q_out"),
+        (functools.partial(moe_call, scheme="token"), None, "w1.weight"),
+        (functools.partial(moe_call, scheme="block"), None, "w1.weight"),
     ],
 )
 def test_the_other_flavour(target, build, option, argument):
@@ -54,3 +65,12 @@ def test_operands_of_different_flavours(target):
     message = r"^scaled_linear: weight has type float8_e4m3fn(uz)?, expected float8_e4m3fn"
     with pytest.raises(ValueError, match=message):
         target.plan(call.but(weight=weight._replace(codes=weight.codes.view(target.other_fp8))))
+
+
+@pytest.mark.parametrize("name", ["x", "w2.weight"])
+def test_experts_and_tokens_of_different_flavours(target, name):
+    call = moe_call(target.fp8_type, scheme="token", quantised_x=True)
+    with pytest.raises(
+        ValueError, match=rf"^moe: {name} has type float8_e4m3fn(uz)?, expected float8_e4m3fn"
+    ):
+        target.plan(call.with_field(name, call.tensors()[name].view(target.other_fp8)))

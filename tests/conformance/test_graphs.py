@@ -6,12 +6,15 @@ import pytest
 import torch
 
 import tenon
+from tenon.reference._numbers import bits
 from tests.support.attention import paged_call
 from tests.support.calls import Call
 from tests.support.cases import BF16
 from tests.support.gemm import linear_call
 from tests.support.judge import Near
 from tests.support.memory import Mirror, int32
+from tests.support.mla import mla_call
+from tests.support.moe import moe_call
 from tests.support.samples import SAMPLES
 
 pytestmark = pytest.mark.large
@@ -54,12 +57,14 @@ def test_split_sums_replay_in_any_order(target, quantised):
         assert wrong == 0, kernel
 
 
-@pytest.mark.parametrize("name", ["linear", "attention"])
+@pytest.mark.parametrize("name", ["linear", "attention", "mla", "moe"])
 def test_two_streams_at_once(target, name):
     """Each stream has its own data, so scratch memory that the two shared would mix the results."""
     build = {
         "linear": lambda: linear_call(m=4, n=384, k=7168),
         "attention": lambda: paged_call(target.fp8_type, kv_lens=[6000, 900], heads=(8, 2), size=128),
+        "mla": lambda: mla_call(target.fp8_type, kv_lens=[6000, 900], heads=16),
+        "moe": lambda: moe_call(target.fp8_type, tokens=8, experts=16, top_k=4, size=(2048, 256)),
     }[name]
     calls, streams = [build(), build()], [torch.cuda.Stream(), torch.cuda.Stream()]
     for kernel in target.candidates(calls[0]):
@@ -89,7 +94,7 @@ def test_a_graph_outlives_a_larger_call_and_follows_its_lengths(target):
             many = torch.zeros(256, 32, 128, dtype=BF16)
             tenon.paged_attention(many, cache, table.repeat(64, 1), int32([4800] * 64))
         canaries = [
-            torch.full((1 << bits,), 0x5A, dtype=torch.uint8) for bits in range(9, 27) for _ in range(2)
+            torch.full((1 << power,), 0x5A, dtype=torch.uint8) for power in range(9, 27) for _ in range(2)
         ]
         for length in (4097, 1, 4800, 130):
             lengths.fill_(length)
@@ -102,17 +107,36 @@ def test_a_graph_outlives_a_larger_call_and_follows_its_lengths(target):
         lengths.fill_(1)
 
 
-def test_a_graph_follows_a_changed_batch(target):
-    """Both batches fill tensors of the same shapes, in different ways."""
-    shapes = {"heads": (8, 2), "size": 128, "spare_pages": 0}
-    first = paged_call(target.fp8_type, q_lens=[1, 1, 198], kv_lens=[1600, 160, 320], **shapes)
-    second = paged_call(target.fp8_type, q_lens=[150, 50, 0], kv_lens=[480, 1600, 0], **shapes)
+def replay_each(target, first, *others):
+    """Capture the first call, and replay it on the data of each. All fill tensors of the same shapes."""
     for kernel in target.candidates(first):
         mirror = Mirror(target.device)
         graph = capture(target, kernel, first.operator, mirror(first.arguments))
-        for call in (first, second, first):
+        for call in (first, *others, first):
             for name, tensor in call.tensors().items():
-                mirror(first.tensors()[name]).copy_(tensor)
+                bits(mirror(first.tensors()[name])).copy_(bits(tensor))
             graph.replay()
-            for name, expectation in zip(("out", "lse"), call.expectations, strict=True):
-                assert not expectation.fault(mirror(first[name])), kernel
+            expectations = target.as_judged(call, kernel).expectations
+            for output, expectation in zip(first.expectations, expectations, strict=True):
+                assert not expectation.fault(mirror(output.tensor)), kernel
+
+
+def test_a_graph_follows_a_changed_batch(target):
+    shapes = {"heads": (8, 2), "size": 128, "spare_pages": 0}
+    first = paged_call(target.fp8_type, q_lens=[1, 1, 198], kv_lens=[1600, 160, 320], **shapes)
+    second = paged_call(target.fp8_type, q_lens=[150, 50, 0], kv_lens=[480, 1600, 0], **shapes)
+    replay_each(target, first, second)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_graph_follows_changed_latent_lengths(target, fp8):
+    """Each batch has 8 queries, and 260 pages of which one sequence has 200."""
+    batches = [([1, 1, 6], [3200, 480, 480]), ([4, 4, 0], [945, 3185, 0]), ([2, 3, 3], [1, 940, 3199])]
+    replay_each(target, *(mla_call(target.fp8_type, keys, q, heads=16, fp8=fp8) for q, keys in batches))
+
+
+@pytest.mark.parametrize("scheme", ["none", "tensor", "token", "block", "mxfp4"])
+def test_a_graph_follows_changed_routing(target, scheme):
+    shapes = {"tokens": 200, "experts": 16, "among": 20, "top_k": 4, "size": (1024, 256), "exact": True}
+    routings = [{"live": 2}, {"live": 200, "routing": "skewed"}, {"live": 150, "skips": True}, {"live": 0}]
+    replay_each(target, *(moe_call(target.fp8_type, scheme=scheme, **shapes, **each) for each in routings))

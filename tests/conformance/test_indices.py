@@ -3,11 +3,14 @@
 import re
 
 import pytest
+import torch
 
 import tenon
 from tests.support.attention import paged_call, varlen_call
 from tests.support.judge import Anything, Near
 from tests.support.memory import Mirror, filled
+from tests.support.mla import mla_call, prepare_call
+from tests.support.moe import moe_call
 from tests.support.rope import rope_and_cache_call, write_cache_call
 from tests.support.samples import SAMPLES, core_name
 
@@ -34,6 +37,20 @@ WILD = [
     ("varlen_attention", "cu_seqlens_k", (2,), 15),
     ("varlen_attention", "cu_seqlens_k", (1,), INT_MAX),
     ("varlen_attention", "cu_seqlens_k", (1,), -INT_MAX - 1),
+    ("write_mla_cache", "slots", (2,), 48),
+    ("mla_prepare", "slots", (4,), 2**32 + 1),
+    ("mla_prepare", "rotation.positions", (1,), 100),
+    ("mla_attention", "block_table", (1, 2), 7),
+    ("mla_attention", "block_table", (1, 0), -1),
+    ("mla_attention", "block_table", (0, 0), INT_MAX),
+    ("mla_attention", "kv_lens", (1,), 81),
+    ("mla_attention", "kv_lens", (0,), INT_MAX),
+    ("mla_attention", "kv_lens", (0,), -INT_MAX - 1),
+    ("mla_attention", "cu_seqlens_q", (2,), 4),
+    ("mla_attention", "cu_seqlens_q", (0,), -5),
+    ("sort_experts", "ids", (7, 1), 8),
+    ("moe", "ids", (0, 1), 6),
+    ("moe", "ids", (3, 0), -INT_MAX - 1),
 ]
 
 
@@ -66,15 +83,59 @@ def test_a_wild_block_is_read_inside_the_cache(target, block):
     target.check(call.but(cache=cache).expect(Near(call["out"], 3.0)))
 
 
+@pytest.mark.parametrize("block", [-1, 7, INT_MAX, -INT_MAX - 1])
+def test_a_wild_block_is_read_inside_the_latent_cache(target, block):
+    call = mla_call(target.fp8_type, lse=False)
+    call["block_table"].fill_(block)
+    call["cache"].fill_(3)
+    target.check(call.but().expect(Near(call["out"], 3.0)))
+
+
+@pytest.mark.parametrize("value", [INT_MAX, -INT_MAX - 1])
+@pytest.mark.parametrize(
+    ("name", "reported"),
+    [
+        ("block_table.pages", "block_table"),
+        ("block_table.starts", "cu_pages"),
+        ("block_table.last_page_lens", "last_page_lens"),
+        ("shard.global_lens", None),
+    ],
+)
+def test_a_wild_list_of_pages_or_global_length(target, name, reported, value):
+    call = mla_call(target.fp8_type, table="last_page", shard=(1, 2, 1), global_lens="summed")
+    call.tensors()[name][1:] = value
+    target.check(call.but().expect(Anything(call["out"]), Anything(call["lse"])))
+    if reported:
+        message = f"^mla_attention: {reported} holds {value} at "
+        with target.force(), tenon.check_indices(), pytest.raises(ValueError, match=message):
+            call.operator(**Mirror(target.device)(call.arguments))
+
+
+def test_a_mask_that_keeps_too_many_experts(target):
+    """Those past the last local expert add nothing."""
+    call = moe_call(target.fp8_type, experts=4, among=4)
+    call.arguments["expert_mask"] = filled((9,), 1, torch.int32)
+    ids = torch.cat([call["ids"], filled((5, 1), 4, torch.int32), filled((5, 1), 8, torch.int32)], 1)
+    call.arguments |= {"ids": ids, "weights": call["weights"].repeat(1, 2)}
+    target.check(call)
+    message = r"^moe: expert_mask keeps 9 experts, expected at most 4"
+    with target.force(), tenon.check_indices(), pytest.raises(ValueError, match=message):
+        call.operator(**Mirror(target.device)(call.arguments))
+
+
 def test_debug_mode_accepts_padding(target):
-    """Slots of -1, and table entries that no visible key needs, are not faults."""
+    """Slots of -1, table entries that no visible key needs, and the ids of dead tokens are not faults."""
     padded = [write_cache_call(target.fp8_type, tokens=2, skips=True)]
     padded += [
         rope_and_cache_call(target.fp8_type, tokens=2, skips=True, spare_tokens=2),
         paged_call(target.fp8_type, kv_lens=[100, 0, 7], window=(20, 0)),
         varlen_call(q_lens=[3, 0], kv_lens=[100, 0], page=8, causal=True, window=(20, 0)),
         varlen_call(margin=2),
+        prepare_call(target.fp8_type, tokens=2, skips=True, spare_tokens=2),
+        *(mla_call(target.fp8_type, kv_lens=[20, 0, 7], table=form) for form in ("list", "last_page")),
+        moe_call(target.fp8_type, tokens=2, live=1),
     ]
+    padded[-1]["ids"][1] = 99
     with tenon.check_indices():
         for call in padded + [build(target.fp8_type) for build in SAMPLES.values()]:
             target.check(call)

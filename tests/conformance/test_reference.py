@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from tenon import Quantized, Rotation, Scheme, reference
+from tenon import Experts, PageList, Quantized, Rotation, Scheme, Shard, reference
 from tenon.reference import _attention
 from tenon.reference._quant import FP4, decode
 from tests.support.caches import empty_cache
@@ -222,3 +222,67 @@ def test_merging_two_parts_gives_the_whole():
         assert_close(
             (reference.merge_attention(*attend(0, cut), *attend(cut, 7), lse=lse), lse), attend(0, 7)
         )
+
+
+def test_latent_attention_is_attention_over_expanded_heads():
+    latents, k_rope, w_uk, w_uv = random(10, 12), random(10, 4), random(3, 6, 12), random(3, 5, 12)
+    q, q_rope = random(2, 3, 6), random(2, 3, 4)
+    k = torch.cat([latents @ w_uk.mT, k_rope.expand(3, -1, -1)], -1)
+    visible = torch.ones(2, 10, dtype=torch.bool).tril(8)
+    expected = functional.scaled_dot_product_attention(
+        torch.cat([q, q_rope], -1).transpose(0, 1), k, latents @ w_uv.mT, visible, scale=0.1
+    )
+
+    cache = torch.full((3, 4, 16), math.nan, dtype=torch.float64)
+    reference.write_mla_cache(latents, k_rope, cache, torch.tensor([8, 9, 10, 11, 0, 1, 2, 3, 4, 5]))
+    absorbed = torch.einsum("thd,hdl->thl", q, w_uk)
+    listed = PageList(int32([-1, 2, 0, 1]), int32([1, 4]), int32([2]))
+    for batch in [(int32([[2, 0, 1]]), int32([10])), (listed, None)]:
+        out = reference.mla_attention(absorbed, q_rope, cache, *batch, scale=0.1)
+        assert_close(torch.einsum("thl,hdl->htd", out, w_uv), expected)
+
+
+def test_a_shard_takes_its_causal_limit_from_the_global_length():
+    """Of 11 keys in runs of 2, rank 1 of 2 holds 2, 3, 6, 7 and 10. The queries stand at 5 to 10."""
+    q, cache, lse = torch.zeros(6, 1, 1), torch.tensor([2.0, 3, 6, 7, 10]).view(1, 5, 1), torch.empty(1, 6)
+    shard = Shard(1, 2, int32([11]), 2)
+    out = reference.mla_attention(
+        q, q[..., :0], cache, int32([[0]]), int32([5]), scale=1, shard=shard, lse=lse
+    )
+    assert out.flatten().tolist() == pytest.approx([2.5, 11 / 3, 4.5, 4.5, 4.5, 5.6])
+    assert lse.exp().flatten().tolist() == pytest.approx([2, 3, 4, 4, 4, 5])
+
+
+def test_grouped_routing_row_by_row():
+    logits, bias = random(20, 12), random(12) / 4
+    options = {"scoring": "sigmoid", "bias": bias, "renormalize": True, "scale": 2.5}
+    weights, ids = reference.route(logits, 3, groups=4, kept_groups=2, **options)
+    for scores, row_weights, row_ids in zip(logits.sigmoid(), weights, ids, strict=True):
+        keys = dict(enumerate((scores + bias).tolist()))
+        runs = {g: sum(sorted(keys[e] for e in range(3 * g, 3 * g + 3))[1:]) for g in range(4)}
+        kept = sorted(runs, key=runs.get)[2:]
+        best = sorted((e for e in keys if e // 3 in kept), key=keys.get, reverse=True)[:3]
+        assert row_ids.tolist() == best
+        assert_close(row_weights, 2.5 * scores[best] / scores[best].sum())
+
+
+def test_sorting_by_hand():
+    ids, weights = int32([[3, 0], [1, 3], [3, -1], [0, 3]]), torch.arange(8.0).view(4, 2)
+    result = reference.sort_experts(
+        weights, ids, 4, block=2, expert_mask=int32([1, 0, 1, 1]), live_tokens=int32([3])
+    )
+    second, padding = 1 << 24, 2 << 24 | 4
+    pairs = [second, padding, 0, second | 1, 2, padding]
+    assert [x.tolist() for x in result] == [pairs, [1, 0, 0, 3, 4, 0], [0, 2, 2], [6, 3]]
+
+
+@pytest.mark.parametrize("weight_first", [False, True])
+def test_experts_token_by_token(weight_first):
+    x, weights, ids = random(3, 8), random(3, 2), int32([[0, 2], [2, -1], [1, 0]])
+    w1, w2 = Experts(random(3, 10, 8), bias=random(3, 10)), Experts(random(3, 8, 5), bias=random(3, 8))
+    expected = torch.zeros_like(x)
+    for t, j in (ids >= 0).nonzero():
+        e, (before, after) = ids[t, j], (weights[t, j], 1) if weight_first else (1, weights[t, j])
+        g, u = functional.linear(x[t] * before, w1.weight[e], w1.bias[e]).chunk(2)
+        expected[t] += after * functional.linear(functional.silu(g) * u, w2.weight[e], w2.bias[e])
+    assert_close(reference.moe(x, weights, ids, w1, w2, weight_first=weight_first), expected)

@@ -40,6 +40,8 @@ def test_fake_tensors_get_the_shapes_of_real_ones(target, name):
     arguments = Mirror(target.device)(without_outputs(call.arguments))
     if name == "rms_norm_quantize":  # It allocates only what it returns.
         arguments["residual"] = None
+    if name == "route":
+        arguments["weights"] = arguments["ids"] = None
     with _control.count_calls() as counts, FakeTensorMode() as mode:
         fake = call.operator(**tree_map_only(torch.Tensor, mode.from_tensor, arguments))
     assert counts == {}

@@ -8,12 +8,16 @@ import pytest
 import torch
 
 import tenon
-from tenon import KvCache, Quantized, Scheme, reference
+from tenon import Experts, KvCache, Quantized, Scheme, reference
+from tenon.reference._numbers import bits
 from tests.support.attention import merge_call, varlen_call
 from tests.support.cases import BF16
 from tests.support.gemm import linear_call, shuffle_call
-from tests.support.memory import int32, int64, vast
+from tests.support.memory import Mirror, int32, int64, placed, vast
+from tests.support.mla import mla_call, prepare_call, write_mla_call
+from tests.support.moe import moe_call
 from tests.support.rope import rope_call
+from tests.support.routing import route_call
 from tests.support.rowwise import activation_call, rms_norm_call
 
 pytestmark = pytest.mark.large_on_gpu
@@ -28,6 +32,10 @@ FAR_APART = [
     (lambda _: rope_call(tokens=ROWS), "q k q_out k_out"),
     (lambda _: varlen_call(q_lens=[40, 8], lse=False), "q k v out"),
     (lambda fp8: merge_call(fp8, shape=(ROWS, 3, 64), lse=False), "a b out"),
+    (lambda fp8: mla_call(fp8, [30] * 12, 4, heads=1, lse=False), "q_latent q_rope out"),
+    (lambda fp8: prepare_call(fp8, ROWS, heads=1, size=(64, 64)), "q_latent q_rope kv_latent q_out"),
+    (lambda _: route_call(ROWS), "logits"),
+    (lambda fp8: moe_call(fp8, ROWS, size=(64, 32)), "x out"),
 ]
 
 
@@ -66,6 +74,71 @@ def write_and_read_far_blocks(target, layout):
         torch.testing.assert_close(lse.T, torch.tensor(16.0).log() - expected[..., 0].float())
 
 
+def test_a_latent_cache_of_9_gib(target):
+    for fp8 in (False, True):
+        write_and_read_far_latents(target, fp8)
+
+
+def write_and_read_far_latents(target, fp8):
+    """The blocks of a small cache are spread evenly over the large one."""
+    dtype = target.fp8 if fp8 else BF16
+    cache = vast(((9 << 30) // (16 * 576 * dtype.itemsize), 16, 576), dtype)
+    read = mla_call(target.fp8_type, kv_lens=[100, 70], fp8=fp8)
+    for call in (read, *(build(target.fp8_type, 40, fp8=fp8) for build in (write_mla_call, prepare_call))):
+        step = (len(cache) - 1) // (len(call["cache"]) - 1)
+        blocks = cache[::step]
+        if call is read:
+            far = {"cache": cache, "block_table": call["block_table"] * step}
+        else:
+            far = {"cache": cache, "slots": call["slots"] // 16 * 16 * step + call["slots"] % 16}
+        for kernel in kernels(target, call.operator, call.arguments | far):
+            bits(blocks).copy_(bits(call["cache"]))
+            arguments = Mirror(target.device)(call.arguments)
+            target.launch(call.operator, arguments | far, kernel)
+            assert faults(call, arguments | {"cache": blocks}) == [], kernel
+
+
+def faults(call, arguments):
+    """Judge the outputs, which are now those in `arguments`."""
+    names = {id(tensor): name for name, tensor in call.tensors().items()}
+    return [fault for e in call.expectations if (fault := e.fault(arguments[names[id(e.tensor)]]))]
+
+
+def run_with_experts(target, call, far):
+    for kernel in kernels(target, tenon.moe, call.arguments | far):
+        out = target.launch(tenon.moe, call.arguments | far | {"out": placed(call["out"])}, kernel)
+        assert faults(target.as_judged(call, kernel), {"out": out}) == [], kernel
+
+
+def test_experts_far_apart(target):
+    """They are 3 GiB apart, so the last is past 2^32 bytes and 2^32 elements."""
+    memory = vast(((9 << 30) + (1 << 20),), torch.uint8)
+    for scheme in ("none", "block", "mxfp4"):
+        call, far = moe_call(target.fp8_type, tokens=2, top_k=4, scheme=scheme, exact=True), {}
+        for name, start in (("w1", 0), ("w2", 1 << 19)):
+            near = call[name].weight.view(torch.uint8)
+            weight = memory.as_strided(near.shape, (3 << 30, near.shape[2], 1), start).copy_(near)
+            far[name] = call[name]._replace(weight=weight.view(call[name].weight.dtype))
+        run_with_experts(target, call, far)
+
+
+@pytest.mark.large
+def test_contiguous_experts_of_8_gib(target):
+    """Four experts are spread evenly over 541, of 16 MiB in w1 and 8 MiB in w2."""
+    shapes, step = {"tokens": 40, "size": (4096, 2048), "scheme": "block", "exact": True}, 180
+    for shuffled in (False, True):
+        call = moe_call(target.fp8_type, shuffled=shuffled, **shapes)
+        run_with_experts(
+            target, call, {"ids": call["ids"] * step} | {w: spread_out(call[w], step) for w in ("w1", "w2")}
+        )
+
+
+def spread_out(near, step):
+    weight = vast(((len(near.weight) - 1) * step + 1, *near.weight.shape[1:]), near.weight.dtype)
+    bits(weight)[::step] = bits(near.weight)
+    return Experts(weight, near.scales.repeat_interleave(step, 0)[: len(weight)])
+
+
 def test_rows_far_apart(target):
     columns = vast((ROWS, 96 << 20), BF16)[:, :2048].split(512, -1)
     for build, names in FAR_APART:
@@ -102,6 +175,4 @@ def run_far_apart(target, call, names, columns):
         for name, tensor in far.items():
             tensor.copy_(call[name])
         target.launch(call.operator, arguments, kernel)
-        for expectation in call.expectations:
-            [name] = [name for name, tensor in call.tensors().items() if tensor is expectation.tensor]
-            assert not expectation.fault(arguments[name]), kernel
+        assert faults(call, arguments) == [], kernel

@@ -4,8 +4,10 @@ import torch
 
 from tenon.reference._quant import FP4
 from tests.support.attention import merge_call, paged_call, varlen_call
-from tests.support.cases import BF16
+from tests.support.cases import BF16, FP32
 from tests.support.gemm import linear_call, shuffle_call
+from tests.support.mla import merge_parts_call, mla_call, prepare_call, write_mla_call
+from tests.support.moe import moe_call
 from tests.support.quant import (
     activation_quantize_call,
     convert_call,
@@ -14,6 +16,7 @@ from tests.support.quant import (
     shuffle_scales_call,
 )
 from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
+from tests.support.routing import route_call, sort_call
 from tests.support.rowwise import activation_call, layer_norm_call, rms_norm_call
 from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
@@ -45,6 +48,17 @@ SAMPLES = {
     "shuffle_scales": lambda _: shuffle_scales_call(),
     "scaled_linear": lambda fp8: scaled_linear_call(fp8, codes=torch.int8, bias=BF16),
     "batched_linear": lambda fp8: batched_linear_call(fp8, bias=BF16, out_scale=0.5),
+    "mla_attention": lambda fp8: mla_call(
+        fp8, kv_lens=[10, 80], q_lens=[1, 2], fp8=True, fp8_q=True, shard=(1, 2, 1), global_lens="summed"
+    ),
+    "write_mla_cache": lambda fp8: write_mla_call(fp8, fp8=True),
+    "mla_prepare": lambda fp8: prepare_call(fp8, fp8=True, fp8_q=True, turn={"offsets": True}),
+    "merge_parts": lambda _: merge_parts_call(),
+    "route": lambda _: route_call(bias=FP32, source_rows=True),
+    "sort_experts": lambda _: sort_call(among=8, live=8),
+    "moe": lambda fp8: moe_call(
+        fp8, size=(64, 32), scheme="tensor", codes=torch.int8, static="xh", bias=BF16, among=6, live=5
+    ),
 }
 
 # Calls whose arguments share memory, or hold fp8
@@ -64,6 +78,10 @@ ENTANGLED = {
     "quantize to fp4": lambda fp8: quantize_call(fp8, codes=FP4, group=32, rule="even", by_column=True),
     "rms_norm_quantize in place": lambda fp8: norm_quantize_call(fp8, norm={"add": True, "in_place": True}),
     "rms_norm_quantize of slices": lambda fp8: norm_quantize_call(fp8, second=32, sliced=True),
+    "mla_attention by a list of pages": lambda fp8: mla_call(fp8, table="last_page", joined=True),
+    "mla_prepare of slices": lambda fp8: prepare_call(fp8, joined=True, turn=None),
+    "moe in place": lambda fp8: moe_call(fp8, in_place=True),
+    "moe in mxfp4": lambda fp8: moe_call(fp8, scheme="mxfp4", shuffled=True, shuffled_scales=True),
 }
 
 _CORE_NAMES = {
