@@ -6,11 +6,14 @@ import tokenizers
 import torch
 import transformers
 
+import tenon
+from benchmarks.pinning import Pinned, recorded_choices
 from tenon.transformers import accelerate
 from tenon.transformers._quantized import BLOCK, QuantizedLinear
 
 VOCAB = 101
 LAYERS = 2
+EXPERTS = 8
 _SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -23,21 +26,62 @@ _SIZES = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+SPARSE = {
+    "mixtral": {"num_local_experts": EXPERTS, "intermediate_size": 96},
+    "qwen3_moe": {
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "head_dim": 32,
+    },
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "llama4_text": {
+        "num_local_experts": EXPERTS,
+        "intermediate_size": 32,
+        "intermediate_size_mlp": 88,
+        "head_dim": 16,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 64,
+    },
+}
 
 
 def build(kind="llama", device="cpu", dtype=torch.bfloat16, seed=0, **settings):
     """Return a stock model in which every weight matters: no norm or bias is neutral."""
     if kind == "qwen3":
         settings = {"head_dim": 32, **settings}
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy({**_SIZES, **settings}))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    settings = copy.deepcopy({**_SIZES, **SPARSE.get(kind, {}), **settings})
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    options = {"experts_implementation": "eager"} if kind in SPARSE else {}  # It takes any size and type.
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval()
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() == 2:
-            parameter.data.copy_(noise * parameter.shape[1] ** -0.5)
+        if parameter.dim() > 1:
+            inputs = parameter.shape[1 if kind == "llama4_text" else -1]
+            parameter.data.copy_((noise * inputs**-0.5).to(dtype))
         else:
             parameter.data.copy_(noise * 0.3 + ("norm" in name))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.data = torch.randn(buffer.shape, generator=generator) * 0.1
     return model.to(device)
 
 
@@ -62,9 +106,10 @@ def positions_of(mask):
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
-def stepwise(model, ids, chunks, mask=None):
+def stepwise(model, ids, chunks, mask=None, cache=None):
     """Return the logits of `ids`, fed in chunks of these lengths through one cache."""
-    cache, start, logits = transformers.DynamicCache(config=model.config), 0, []
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+    start, logits = 0, []
     for length in chunks:
         end = start + length
         padding = {}
@@ -80,15 +125,24 @@ def logits_of(model):
     return stepwise(model, torch.arange(8, device=model.device)[None], [6, 1, 1])
 
 
+def fp8_of(device):
+    return next(b.fp8 for b in tenon.backends() if b.devices and b.device_type == device.type)
+
+
 def quantized_layers(model):
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
 
 
 def dequantized(layer):
     scales = layer.scales
+    if layer.input_group is None:
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=scales.device)
+        nibbles = torch.stack([layer.codes & 15, (layer.codes >> 4) & 15], -1).flatten(-2).long()
+        powers = (scales.int() << 23).view(torch.float32)
+        return torch.cat([values, -values])[nibbles] * powers.repeat_interleave(32, -1)
     if layer.input_group == BLOCK:
-        scales = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-    return layer.codes.view(layer.code_type).float() * scales[: layer.out_features, : layer.in_features]
+        scales = scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
+    return layer.codes.view(layer.code_type).float() * scales[..., : layer.out_features, : layer.in_features]
 
 
 def assert_as_close_to_simulation(run, ours, simulated, unquantized):
@@ -136,3 +190,42 @@ class Trio:
             return torch.cat([model(ids[None]).logits[0, -len(rows) :] for ids, rows in pairs])
 
         assert_as_close(torch.cat(list(logits)), run(self.stock), run(self.exact))
+
+
+class SameExperts:
+    """Runs `ids` in chunks through an accelerated model; calling it runs another with the same experts.
+
+    Both give the logits of the real tokens. `regrets` is as in `Pinned`, for the last call.
+    """
+
+    def __init__(self, ours, ids, chunks, mask=None):
+        self._ours, self._inputs = ours, (ids, chunks, mask)
+        self._real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        with recorded_choices() as choices:
+            self.logits = stepwise(ours, *self._inputs)[self._real]
+        layers = len(choices) // len(chunks)
+        rows = [part.flatten() for part in self._real.split(chunks, 1) for _ in range(layers)]
+        self._choices = []
+        for real, chosen in zip(rows if choices else [], choices, strict=True):
+            spread = chosen.new_full((len(real), chosen.shape[1]), -1)
+            spread[real] = (
+                chosen[real] if len(chosen) == len(real) else chosen
+            )  # A prefill drops the padding.
+            self._choices.append(spread)
+
+    def __call__(self, model, cache=None):
+        if model is self._ours:
+            return self.logits
+        with Pinned(self._choices, EXPERTS) as pinned:
+            logits = stepwise(model, *self._inputs, cache)[self._real]
+        assert len(pinned.regrets) == len(self._choices)
+        self.regrets = torch.cat([torch.zeros(0, device=logits.device), *pinned.regrets])
+        return logits
+
+
+def assert_matches_stock(trio, ids, chunks, mask=None):
+    """Judge the logits with the experts pinned, and the choice of experts by itself."""
+    run = SameExperts(trio.ours, ids, chunks, mask)
+    assert_as_close(run(trio.ours), run(trio.stock), run(trio.exact))
+    assert run.regrets.max() < 0.05, "an expert differs from fp32's, and not at a near-tie"
+    assert (run.regrets > 0).float().mean() < 0.1

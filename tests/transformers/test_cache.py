@@ -101,6 +101,29 @@ def test_a_quantised_model_replays_what_it_runs_without_a_graph(device, captures
     assert captures == [2]
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mixtral", {"quantize": "fp8-tensor"}),
+        ("qwen3_moe", {"quantize": "mxfp4"}),
+        ("deepseek_v2", {}),
+        ("deepseek_v3", {"quantize": "fp8-block", "kv_cache": "fp8"}),
+        ("llama4_text", {}),
+    ],
+)
+def test_replays_follow_the_routing_the_padding_and_the_chunks(device, captures, kind, options):
+    settings = {"floor_scale": 4} if kind == "llama4_text" else {}
+    model = accelerate(build(kind, device, **settings), **options)
+    ids, mask, chunks = tokens(2, 70, device), padding_mask([70, 67], device), [61] + [1] * 9
+    mask[1, 65] = 0
+    with tenon.check_indices():
+        want = stepwise(model, ids, chunks, mask)
+    got = stepwise(model, ids, chunks, mask)
+    assert captures == [2]
+    assert got.isfinite().all()
+    assert torch.equal(got, want)
+
+
 def test_replays_follow_the_mask(device, captures):
     ids, mask = tokens(3, 80, device), (torch.rand(3, 80) < 0.9).to(device)
     Trio("qwen3", device).check(lambda model: stepwise(model, ids, [60] + [1] * 20, mask)[mask])

@@ -58,6 +58,18 @@ def test_quantize_runs_the_quantised_model(tmp_path, capsys, scheme):
     assert re.search(r"^[cg]pu\.quantize", report, re.MULTILINE)
 
 
+def test_a_deepseek_model_with_4_bit_experts_and_an_fp8_cache(tmp_path, capsys):
+    build("deepseek_v3").save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    options = ["--max-new-tokens", "6", "--census", "--quantize", "mxfp4", "--kv-cache", "fp8"]
+    assert status_of("--model", str(tmp_path), *options, "w7 w8") == 0
+    answer, report = capsys.readouterr()
+    model = accelerate(build("deepseek_v3", BACKEND.device_type), quantize="mxfp4", kv_cache="fp8")
+    want = model.generate(torch.tensor([[7, 8]], device=model.device), max_new_tokens=6)[0, 2:]
+    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert f"torch.bmm, {2 * LAYERS} calls a decode step" in report
+
+
 @pytest.mark.parametrize("steps", [1, 5])
 def test_the_census_counts_every_step(tmp_path, capsys, steps):
     assert (

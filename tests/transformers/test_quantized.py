@@ -19,6 +19,7 @@ from tests.transformers.models import (
     assert_as_close_to_simulation,
     build,
     dequantized,
+    fp8_of,
     logits_of,
     padding_mask,
     quantized_layers,
@@ -30,10 +31,6 @@ from tests.transformers.models import (
 RAGGED = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3, "num_key_value_heads": 1}
 ALIGNED = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
-
-
-def fp8_of(device):
-    return next(b.fp8 for b in tenon.backends() if b.devices and b.device_type == device.type)
 
 
 @every_scheme
@@ -177,7 +174,7 @@ def test_what_needs_the_16_bit_weights_is_refused(device, tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "value", "message"),
     [
-        ("int4", 0, "quantize is 'int4', expected 'int8', 'fp8', 'fp8-tensor', 'fp8-block' or None"),
+        ("int4", 0, "quantize is 'int4', expected 'int8', 'fp8', 'fp8-tensor', 'fp8-block', 'mxfp4' or None"),
         (True, 0, "quantize is True"),
         ("int8", torch.nan, "model.layers.1.mlp.down_proj.weight holds NaN or infinity"),
         ("fp8", -torch.inf, "model.layers.1.mlp.down_proj.weight holds NaN or infinity"),

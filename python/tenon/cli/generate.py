@@ -1,4 +1,4 @@
-"""Answer a prompt greedily with a Llama, Qwen2, Qwen3 or Mistral model, on the GPU if Tenon has one.
+"""Answer a prompt greedily with a model that `tenon.transformers` serves, on the GPU if Tenon has one.
 
 The answer goes to standard output; the speed and the census go to standard error.
 """
@@ -45,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--quantize",
-        choices=("int8", "fp8", "fp8-tensor", "fp8-block"),
-        help="run the decoder layers' linear layers in 8 bits",
+        choices=("int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4"),
+        help="run the decoder layers' linear layers and experts in 8 bits, or (mxfp4) the experts alone in 4",
     )
+    parser.add_argument("--kv-cache", choices=("fp8",), help="keep a DeepSeek model's latent cache in fp8")
     parser.add_argument(
         "--census", action="store_true", help="list which kernels ran, how often and for how long"
     )
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise ImportError("this command needs transformers: pip install 'tenon-kernels[transformers]'")
     backend = _best_backend()
     device = torch.device(backend.device_type)
-    model, tokenizer = _load(args.model, device, args.quantize)
+    model, tokenizer = _load(args.model, device, args.quantize, args.kv_cache)
     prompt = _encode(tokenizer, args.prompt).to(device)
     options = {**prompt, **_GREEDY}
     if device.type != "cpu":
@@ -73,7 +74,15 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{speed}\nback end: {backend.name} ({backend.devices[0]})", file=sys.stderr)
     if census is not None:
         Console(stderr=True, markup=False, highlight=False).print("", census_table(census))
+        _note_pytorch_products(model)
     return 0
+
+
+def _note_pytorch_products(model: Any) -> None:
+    from tenon.transformers._latent import census_note
+
+    if note := census_note(model):
+        print(note, file=sys.stderr)
 
 
 def _text(value: str) -> str:
@@ -97,11 +106,11 @@ def _best_backend() -> tenon.Backend:
     return (gpus + cpus)[0]
 
 
-def _load(name: str, device: torch.device, quantize: Any) -> tuple[Any, Any]:
+def _load(name: str, device: torch.device, quantize: Any, kv_cache: Any) -> tuple[Any, Any]:
     import transformers
 
     from tenon.transformers import load
-    from tenon.transformers._support import MODEL_TYPES
+    from tenon.transformers._architectures import MODEL_TYPES
 
     path = Path(name)
     if (path.exists() or name.startswith(("/", "."))) and not (path / "config.json").is_file():
@@ -119,7 +128,7 @@ def _load(name: str, device: torch.device, quantize: Any) -> tuple[Any, Any]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return load(name, device=device, quantize=quantize), tokenizer
+    return load(name, device=device, quantize=quantize, kv_cache=kv_cache), tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

@@ -2,42 +2,58 @@
 
 The model keeps its modules, parameters and outer `forward`, so the loss, `logits_to_keep`, `generate` and
 saving remain transformers' own. Two methods are replaced: the `forward` of the decoder stack and that of
-the output layer. Quantising also replaces the decoder layers' linear modules, and so ends saving.
+the output layer. Quantising also replaces the decoder layers' linear modules and experts,
+and so ends saving.
 """
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
 import tenon
-from tenon.transformers import _forward, _quantized, _support
-from tenon.transformers._quantized import SchemeName
+from tenon.transformers import _forward, _quantize, _quantized, _support
+from tenon.transformers._architectures import MODELS
+from tenon.transformers._latent import is_latent
+from tenon.transformers._quantize import SchemeName
 from tenon.transformers._weights import fuse
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def accelerate(model: _Model, *, quantize: SchemeName | None = None) -> _Model:
-    """Put a Llama, Qwen2, Qwen3 or Mistral causal language model on Tenon's operators, and return it.
+def accelerate(
+    model: _Model, *, quantize: SchemeName | None = None, kv_cache: Literal["fp8"] | None = None
+) -> _Model:
+    """Put a causal language model on Tenon's operators, and return it.
 
+    It may be a Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3-MoE, DeepSeek-V2 or V3, or Llama-4 text model.
     The model is changed in place, for inference only. It must be in bf16 or fp16, in eval mode and on one
     device. Otherwise, or if any layer cannot be served, a ValueError names it and nothing is changed.
 
-    `quantize` turns the decoder layers' linear layers to 8 bits for good, and frees their 16-bit weights:
-    "int8" and "fp8" have a scale for each token and output channel, "fp8-tensor" for each tensor, and
-    "fp8-block" for each 128 inputs and 128 x 128 weights. The embedding and `lm_head` stay as they are.
+    `quantize` turns the decoder layers' linear layers and experts to 8 bits for good, and frees their 16-bit
+    weights: "int8" and "fp8" have a scale for each token and output channel, "fp8-tensor" for each tensor,
+    and "fp8-block" for each 128 inputs and 128 x 128 weights. "mxfp4" turns only the routed experts' weights,
+    to 4 bits. The embedding, the routers and `lm_head` stay as they are.
+
+    `kv_cache="fp8"` keeps a DeepSeek model's latent cache in fp8 from now on.
     """
-    check_scheme("accelerate", quantize)
+    check_options("accelerate", quantize, kv_cache)
     attached = _is_attached(model)
-    if attached and quantize is None:
+    if attached and quantize is None and kv_cache is None:
         return model
-    if not attached:
+    if attached:
+        _support.check_stack(model.model)
+    else:
         _support.check_model(model)
     stack = model.get_submodule("model")
-    if quantize is not None:
-        _quantize(stack, quantize)
+    if kv_cache is not None:
+        _check_fp8_cache(stack)
+    if quantize is not None and (names := _quantize.modules_to_quantize(stack, quantize)):
+        _forward.forget(stack)
+        _quantize.quantize_modules(stack, names, quantize)
+    if kv_cache is not None:
+        setattr(stack, _forward.FP8_CACHE, True)
     _forward.prepare(stack)
     if not attached:
         _attach(stack, "forward", _forward.forward)
@@ -52,24 +68,21 @@ def accelerate(model: _Model, *, quantize: SchemeName | None = None) -> _Model:
     return model
 
 
-def check_scheme(function: str, quantize: object) -> None:
-    """Raise ValueError unless `quantize` is None or a scheme's name."""
-    if quantize not in (None, *_quantized.GROUPS):
-        names = ", ".join(map(repr, _quantized.GROUPS))
-        raise ValueError(f"{function}: quantize is {quantize!r}, expected {names} or None")
+def check_options(function: str, quantize: object, kv_cache: object) -> None:
+    """Raise ValueError unless each is None or one of its names."""
+    for option, value, names in (("quantize", quantize, _quantize.GROUPS), ("kv_cache", kv_cache, ["fp8"])):
+        if value not in (None, *names):
+            raise ValueError(
+                f"{function}: {option} is {value!r}, expected {', '.join(map(repr, names))} or None"
+            )
 
 
-def _quantize(stack: nn.Module, scheme: str) -> None:
-    _support.check_stack(stack)
-    if not _quantized.has_scheme(stack, scheme):
+def _check_fp8_cache(stack: Any) -> None:
+    if not all(is_latent(layer.self_attn) for layer in stack.layers):
         raise ValueError(
-            f"accelerate: quantize is {scheme!r} but the model is already quantised in another way, "
-            "expected a model with its 16-bit weights"
+            f"accelerate: kv_cache is 'fp8' for a {stack.config.model_type} model, "
+            "expected it only for DeepSeek's latent cache"
         )
-    if _quantized.linear_names(stack):
-        _quantized.check_weights(stack)
-        _forward.forget(stack)
-        _quantized.quantize_layers(stack, scheme)
 
 
 def _refuse_checkpoints(*_args: object, **_kwargs: object) -> None:
@@ -99,7 +112,7 @@ def _attach(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
 
 
 def _is_attached(model: object) -> bool:
-    return type(model) in _support.MODELS and isinstance(model.model.forward, _Method)  # type: ignore[attr-defined]
+    return type(model) in MODELS and isinstance(model.model.forward, _Method)  # type: ignore[attr-defined]
 
 
 def _attach_output_layer(layer: Any) -> None:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 import tenon
 from tenon.transformers import _graphs
-from tenon.transformers._blocks import ATTENTIONS, MLPS, Attention, Mlp, Norm
+from tenon.transformers._architectures import ATTENTIONS, MLPS, mlp_name
+from tenon.transformers._blocks import Attention, Mlp, Norm
 from tenon.transformers._graphs import Graphs, Tokens
 from tenon.transformers._pages import PAGE, Pool, Sequences, slots_of
-from tenon.transformers._step import Step
+from tenon.transformers._step import Batch, Step
 
 
 class _Layer(NamedTuple):
@@ -20,25 +21,29 @@ class _Layer(NamedTuple):
     mlp: Mlp
 
 
+def _layer_for(layer: Any, like: Tensor) -> _Layer:
+    mlp = getattr(layer, mlp_name(layer))
+    return _Layer(
+        Norm(layer.input_layernorm),
+        ATTENTIONS[type(layer.self_attn)](layer.self_attn, like),
+        Norm(layer.post_attention_layernorm),
+        MLPS[type(mlp)](mlp, like),
+    )
+
+
 class Decoder:
     """The layers and final norm of one model, with its cache pages and graphs."""
 
-    def __init__(self, stack: Any) -> None:
-        self._layers = [
-            _Layer(
-                Norm(layer.input_layernorm),
-                ATTENTIONS[type(layer.self_attn)](layer.self_attn),
-                Norm(layer.post_attention_layernorm),
-                MLPS[type(layer.mlp)](layer.mlp),
-            )
-            for layer in stack.layers[: stack.config.num_hidden_layers]
-        ]
+    def __init__(self, stack: Any, fp8_cache: bool) -> None:
+        weight = stack.norm.weight.detach()
+        self._layers = [_layer_for(layer, weight) for layer in stack.layers[: stack.config.num_hidden_layers]]
         self._final_norm = Norm(stack.norm)
         self._rotary = stack.rotary_emb
         self._rotary_adapts = "dynamic" in self._rotary.rope_type or self._rotary.rope_type == "longrope"
-        weight = stack.norm.weight.detach()
         self.width, self.dtype, self.device = weight.shape[0], weight.dtype, weight.device
-        self.pool = Pool([layer.attention.cache_shapes for layer in self._layers], like=weight)
+        # An fp8 cache is kept as bytes, which PyTorch can index on any device.
+        element = weight.new_empty(0, dtype=torch.uint8 if fp8_cache else self.dtype)
+        self.pool = Pool([layer.attention.cache_shapes for layer in self._layers], like=element)
         self._graphs = Graphs(self.pool)
 
     def run(
@@ -86,7 +91,8 @@ class Decoder:
         slots = slots_of(block_table.gather(1, offsets // PAGE), offsets)
         slots = slots.masked_fill_(~real, -1).view(-1)
         counts = (offsets + real).view(-1)
-        step = Step(tokens.hidden, self._rotation(tokens.angles), slots, block_table, counts.int())
+        batch = Batch(block_table, counts.int())
+        step = Step(tokens.hidden, self._rotation(tokens.angles), tokens.counts, slots, batch)
         return self._run_layers(step, every_layer=False)[0][:, None], counts[None]
 
     def _append_many(
@@ -110,14 +116,14 @@ class Decoder:
         packed = real.flatten().nonzero()[:, 0].to(device)
         counts = counts.to(device)
         offsets = counts.flatten()[packed] - 1
+        kv_lens = counts[:, -1].to(torch.int32).contiguous()
         step = Step(
             hidden.reshape(-1, width)[packed],
             self._rotation(self._angles(positions.expand(batch, columns))[packed]),
+            offsets,
             slots_of(sequences.block_table[packed // columns, offsets // PAGE], offsets),
-            sequences.block_table,
-            counts[:, -1].to(torch.int32).contiguous(),
-            cu_seqlens_q,
-            int(query_lens.max()),
+            Batch(sequences.block_table, kv_lens, cu_seqlens_q, int(query_lens.max())),
+            [range(length - new, length) for length, new in zip(lengths, query_lens.tolist(), strict=True)],
         )
         states = self._run_layers(step, every_layer)
         sequences.commit(counts.T, lengths)

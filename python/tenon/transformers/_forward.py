@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from tenon.transformers import _cache, _support
+from tenon.transformers._architectures import SPARSE_STACKS
 from tenon.transformers._decoder import Decoder
 from tenon.transformers._pages import Sequences
 
 # Newer versions of transformers call `past_key_values` `cache`.
 _CACHE_FIELD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+FP8_CACHE = "_tenon_fp8_cache"  # An attribute of the stack, so that copies of the model have it too
 
 
 class _Prepared(NamedTuple):
@@ -31,6 +34,9 @@ def _fingerprint(stack: Any) -> list[object]:
     return [
         stack.config.num_hidden_layers,
         getattr(stack.config, "sliding_window", None),
+        getattr(stack.config, "attention_chunk_size", None),
+        hasattr(stack, FP8_CACHE),
+        *(buffer.data_ptr() for buffer in stack.layers.buffers()),
         *(module for part in parts for module in part.modules()),
         *(parameter.data_ptr() for part in parts for parameter in part.parameters()),
     ]
@@ -51,7 +57,7 @@ def prepare(stack: nn.Module) -> Decoder:
     """Return the decoder of a stack that has passed `check_stack`, building it if need be."""
     forget_if_changed(stack)
     if stack not in _prepared:
-        decoder = Decoder(stack)
+        decoder = Decoder(stack, hasattr(stack, FP8_CACHE))
         _prepared[stack] = _Prepared(decoder, _fingerprint(stack))
     return _prepared[stack].decoder
 
@@ -96,7 +102,7 @@ def forward(
         cache = DynamicCache()
     if starting and cache is not None:
         _cache.adopt(cache, sequences)
-    output = BaseModelOutputWithPast(
+    output = (MoeModelOutputWithPast if isinstance(stack, SPARSE_STACKS) else BaseModelOutputWithPast)(
         last_hidden_state=states[-1],  # type: ignore[arg-type, unused-ignore]
         hidden_states=_select_states(states, wanted_states),
         **{_CACHE_FIELD: cache if use_cache else None},
@@ -106,7 +112,7 @@ def forward(
 
 def _option(options: dict[str, Any], config: Any, name: str) -> Any:
     value = options.get(name)
-    return getattr(config, name) if value is None else value
+    return getattr(config, name, None) if value is None else value
 
 
 def _check_options(stack: Any, options: dict[str, Any]) -> None:
@@ -116,6 +122,10 @@ def _check_options(stack: Any, options: dict[str, Any]) -> None:
         )
     if _option(options, stack.config, "output_attentions"):
         raise ValueError("forward: output_attentions is set, expected False: Tenon never forms the weights")
+    if isinstance(stack, SPARSE_STACKS) and _option(options, stack.config, "output_router_logits"):
+        raise ValueError(
+            "forward: output_router_logits is set in the call or the config, expected False: Tenon keeps none"
+        )
     if options.get("is_causal") is False:
         raise ValueError("forward: is_causal is False, expected causal attention")
     if options.get("cu_seq_lens_q") is not None:

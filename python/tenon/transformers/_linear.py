@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 import tenon
@@ -96,14 +95,11 @@ def _input_scheme(layers: Sequence[Any]) -> tenon.Scheme:
     ]
     if len(set(formats)) > 1:
         raise ValueError(
-            f"accelerate: layers that share an input (q, k and v, or gate and up) are {formats}, "
+            f"accelerate: layers that share an input (such as q, k and v, or gate and up) are {formats}, "
             "expected one type, group and static input scale"
         )
     first = layers[0]
-    scale = None
-    if first.input_scale is not None:
-        scale = torch.full((1,), first.input_scale, dtype=torch.float32, device=first.codes.device)
-    return tenon.Scheme(first.code_type, first.input_group, static_scale=scale)
+    return tenon.Scheme(first.code_type, first.input_group, static_scale=first.static_scale())
 
 
 def _fuse_biases(layers: Sequence[Any]) -> Tensor | None:

@@ -1,11 +1,24 @@
 """What all the layers share during one pass over a batch of packed tokens."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 import tenon
+
+_Value = TypeVar("_Value")
+
+
+class Batch(NamedTuple):
+    """The sequences, as the attention operators take them."""
+
+    block_table: Tensor
+    kv_lens: Tensor
+    cu_seqlens_q: Tensor | None = None  # None: one token for each sequence
+    max_query_len: int = 0
 
 
 @dataclasses.dataclass(slots=True)
@@ -17,14 +30,21 @@ class Step:
 
     hidden: Tensor  # [T, hidden]; the residual stream, which the layers update in place
     rotation: tenon.Rotation
+    offsets: Tensor  # [T]; how many real tokens come before each in its sequence
     slots: Tensor
-    block_table: Tensor
-    kv_lens: Tensor
-    cu_seqlens_q: Tensor | None = None  # None: one token for each sequence
-    max_query_len: int = 0
+    batch: Batch
+    spans: list[range] | None = None  # Each sequence's offsets. In a decode step the host does not know them.
+    _shared: dict[object, Any] = dataclasses.field(default_factory=dict)
     _matrices: dict[object, Tensor] = dataclasses.field(default_factory=dict)
     _views: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
     _quantized: dict[object, tenon.Quantized] = dataclasses.field(default_factory=dict)
+
+    def shared(self, key: object, make: Callable[["Step"], _Value]) -> _Value:
+        """Return `make(self)`, which only the first layer that asks for this key works out."""
+        if key not in self._shared:
+            self._shared[key] = make(self)
+        value: _Value = self._shared[key]
+        return value
 
     def scratch(self, name: str, width: int) -> Tensor:
         """Return the matrix [T, width] of this name."""

@@ -5,54 +5,53 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.mistral import modeling_mistral as mistral
-from transformers.models.qwen2 import modeling_qwen2 as qwen2
-from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import tenon
-from tenon.transformers._blocks import ACTIVATIONS, ATTENTIONS, MLPS
-from tenon.transformers._quantized import QuantizedLinear
+from tenon.transformers import _architectures as served
+from tenon.transformers._blocks import ACTIVATIONS
+from tenon.transformers._latent import is_latent
+from tenon.transformers._mixture import router_of, routing_rule
+from tenon.transformers._pages import PAGE
+from tenon.transformers._quantized import QuantizedExperts, QuantizedLinear
 
-MODELS = (llama.LlamaForCausalLM, mistral.MistralForCausalLM, qwen2.Qwen2ForCausalLM, qwen3.Qwen3ForCausalLM)
-MODEL_TYPES = [model.config_class.model_type for model in MODELS if model.config_class]
-_STACKS = (llama.LlamaModel, mistral.MistralModel, qwen2.Qwen2Model, qwen3.Qwen3Model)
-_LAYERS = (
-    llama.LlamaDecoderLayer,
-    mistral.MistralDecoderLayer,
-    qwen2.Qwen2DecoderLayer,
-    qwen3.Qwen3DecoderLayer,
-)
-_NORMS = (llama.LlamaRMSNorm, mistral.MistralRMSNorm, qwen2.Qwen2RMSNorm, qwen3.Qwen3RMSNorm)
-_ROTARIES = (
-    llama.LlamaRotaryEmbedding,
-    mistral.MistralRotaryEmbedding,
-    qwen2.Qwen2RotaryEmbedding,
-    qwen3.Qwen3RotaryEmbedding,
-)
+_LINEARS = (nn.Linear, QuantizedLinear)
 
 # The classes that a submodule may have, by its attribute name. A subclass may compute anything, so it does
 # not count.
 _CLASSES: dict[str, Collection[type]] = {
-    "rotary_emb": _ROTARIES,
-    "self_attn": ATTENTIONS,
-    "mlp": MLPS,
-    "act_fn": ACTIVATIONS,
-    **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"), _NORMS),
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), (nn.Linear, QuantizedLinear)),
-    **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (nn.Linear, QuantizedLinear)),
+    "rotary_emb": served.ROTARIES,
+    "self_attn": served.ATTENTIONS,
+    "qk_norm": served.WEIGHTLESS_NORMS,
+    "experts": (*served.EXPERTS, QuantizedExperts),
+    **dict.fromkeys(("mlp", "feed_forward"), served.MLPS),
+    **dict.fromkeys(("shared_experts", "shared_expert"), served.GATED_MLPS),
+    **dict.fromkeys(("gate", "router"), served.ROUTERS),
+    **dict.fromkeys(("act_fn", "activation_fn"), ACTIVATIONS),
+    **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm"), served.NORMS),
+    **dict.fromkeys(("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"), served.NORMS),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"), _LINEARS),
+    **dict.fromkeys(("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"), _LINEARS),
 }
+# The operators' limits, by the attribute that must keep to each.
 _MAX_HEAD_SIZE = 256
+_LATENT_LIMITS = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_head_dim": _MAX_HEAD_SIZE,
+    "v_head_dim": _MAX_HEAD_SIZE,
+}
+_ROUTER_LIMITS = {"num_experts": 2048, "top_k": 64}
 _PROBLEMS_SHOWN = 4
 
 
 def check_model(model: Any) -> None:
     """Raise ValueError unless Tenon can take over the whole of an untouched model."""
-    _refuse(_wrong_class("model", model, MODELS))
+    _refuse(_wrong_class("model", model, served.MODELS))
     if getattr(model.config, "quantization_config", None) is not None:
         _refuse(["model was loaded quantised by transformers, expected tenon.transformers.load to load it"])
     _refuse(
-        _wrong_class("model.model", model.model, _STACKS) or _replaced_forward("model.model", model.model)
+        _wrong_class("model.model", model.model, served.STACKS)
+        or _replaced_forward("model.model", model.model)
     )
     check_stack(model.model)
     check_output_layer(model)
@@ -63,7 +62,7 @@ def check_stack(stack: Any) -> None:
     problems = _wrong_class("model.embed_tokens", stack.embed_tokens, (nn.Embedding,))
     problems += _children_problems("model", stack)
     for index, layer in enumerate(stack.layers):
-        problems += _module_problems(f"model.layers.{index}", layer, _LAYERS)
+        problems += _module_problems(f"model.layers.{index}", layer, served.LAYERS)
     _refuse(problems)
     _refuse(_parameter_problems("model", stack, like=stack.norm.weight))
     _refuse(list(_setting_problems(stack)))
@@ -124,7 +123,9 @@ def _parameter_problems(prefix: str, module: nn.Module, like: torch.Tensor) -> l
     problems = []
     quantized = [each for each in module.modules() if isinstance(each, QuantizedLinear)]
     own_types = {id(each.codes): torch.int8 for each in quantized}
-    own_types |= {id(each.scales): torch.float32 for each in quantized}
+    own_types |= {id(each.scales): torch.float32 if each.input_group else torch.uint8 for each in quantized}
+    routers = [each.weight for each in module.modules() if type(each) in served.ROUTERS]
+    own_types |= {id(weight): torch.float32 for weight in routers if weight.dtype == torch.float32}
     for name, parameter in module.named_parameters(prefix):
         dtype = own_types.get(id(parameter), like.dtype)
         if type(parameter) is not nn.Parameter:
@@ -143,9 +144,46 @@ def _setting_problems(stack: Any) -> Iterator[str]:
     if not getattr(stack.config, "is_causal", True):
         yield "config.is_causal is False, expected a causal model"
     device = stack.norm.weight.device
-    served = sorted({backend.device_type for backend in tenon.backends() if backend.devices})
-    if device.type not in served:
-        yield f"model is on {device}, expected a device with a back end in this build: {' or '.join(served)}"
+    usable = sorted({backend.device_type for backend in tenon.backends() if backend.devices})
+    if device.type not in usable:
+        yield f"model is on {device}, expected a device with a back end in this build: {' or '.join(usable)}"
     for index, layer in enumerate(stack.layers):
-        if (size := layer.self_attn.head_dim) > _MAX_HEAD_SIZE:
-            yield f"model.layers.{index}.self_attn has head size {size}, expected at most {_MAX_HEAD_SIZE}"
+        name, mlp = f"model.layers.{index}", served.mlp_name(layer)
+        yield from _attention_problems(f"{name}.self_attn", layer.self_attn, stack.rotary_emb)
+        if hasattr(getattr(layer, mlp), "experts"):
+            yield from _router_problems(f"{name}.{mlp}", router_of(getattr(layer, mlp)))
+
+
+def _excesses(name: str, module: Any, limits: dict[str, int]) -> Iterator[str]:
+    for attribute, most in limits.items():
+        if not 1 <= (size := getattr(module, attribute)) <= most:
+            yield f"{name} has {attribute} {size}, expected 1 to {most}"
+
+
+def _attention_problems(name: str, module: Any, rotary: Any) -> Iterator[str]:
+    if is_latent(module):
+        yield from _excesses(name, module, _LATENT_LIMITS)
+        return
+    if module.head_dim > _MAX_HEAD_SIZE:
+        yield f"{name} has head size {module.head_dim}, expected at most {_MAX_HEAD_SIZE}"
+    if hasattr(module, "qk_norm") and rotary.attention_scaling != 1:
+        yield f"{name} has a q/k norm after RoPE scaled by {rotary.attention_scaling:.3g}, expected no scale"
+    kinds = getattr(module.config, "layer_types", None)
+    if kinds and kinds[module.layer_idx] == "chunked_attention":
+        size = getattr(module.config, "attention_chunk_size", None)
+        if not size or size % PAGE != 0:
+            yield f"{name} has attention_chunk_size {size}, expected a multiple of {PAGE}"
+
+
+def _router_problems(name: str, router: Any) -> Iterator[str]:
+    yield from _excesses(name, router, _ROUTER_LIMITS)
+    method = getattr(router, "topk_method", "greedy")
+    if method not in ("greedy", "group_limited_greedy"):
+        yield f"{name} has topk_method {method!r}, expected 'greedy' or 'group_limited_greedy'"
+        return
+    rule = routing_rule(router)
+    groups, kept, experts = rule.get("groups", 1), rule.get("kept_groups", 1), router.num_experts
+    if not (groups and kept and kept <= groups and experts % groups == 0):
+        yield f"{name} keeps {kept} of {groups} groups, expected some of {experts} experts' equal groups"
+    elif router.top_k > (candidates := experts // groups * kept):
+        yield f"{name} has top_k {router.top_k}, expected at most the {candidates} experts that take part"

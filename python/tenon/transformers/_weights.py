@@ -32,6 +32,16 @@ def fuse(parameters: Sequence[Tensor]) -> Tensor:
     return fused
 
 
+def transpose(parameter: Tensor) -> Tensor:
+    """Return a stack of matrices with each transposed in memory, and make the parameter a view of that."""
+    old = parameter.detach()
+    if not old.mT.is_contiguous() or old.data_ptr() % _CACHE_LINE != 0:
+        with torch.inference_mode(parameter.is_inference()):
+            parameter.data = old.mT.clone(memory_format=torch.contiguous_format).mT
+        page_out(old)
+    return parameter.detach().mT
+
+
 def page_out(tensor: Tensor) -> None:
     """Let go of the resident pages of a tensor that lies in a memory-mapped checkpoint.
 

@@ -1,0 +1,215 @@
+"""A few layers of DeepSeek-V3, with its attention at full size: Tenon beside stock transformers.
+
+  logits   error from an fp32 run, beside stock bf16's, for a 16-bit and an fp8 cache
+  decode   speed of `generate` after a long prompt, beside stock's eager loop, and a census of the steps
+
+With no part named, both run. The weights are seeded; the MLP, experts and vocabulary are small. The exit
+status is 1 if a check is missed. `--device cpu --tiny` is a dry run.
+"""
+
+import argparse
+import copy
+import sys
+import time
+from typing import Any
+
+import torch
+import transformers
+from measure import kl_divergence, time_generate, verdict
+from pinning import Pinned, recorded_choices
+from rich.console import Console
+from simulate import RoundedCache
+from torch import Tensor, nn
+
+from tenon.cli.census import census_table, take_census
+from tenon.transformers import accelerate
+from tenon.transformers._latent import census_note
+
+ATTENTION = {
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+TINY = dict(zip(ATTENTION, (256, 4, 4, 96, 64, 32, 16, 32), strict=True))
+REST = {
+    "vocab_size": 1024,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "max_position_embeddings": 163840,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 40.0,
+    "original_max_position_embeddings": 4096,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+CACHES: dict[str, Any] = {"16-bit": None, "fp8": "fp8"}
+MOST_ERROR_RATIO = 1.5
+MOST_REGRET = (
+    0.05  # With a 16-bit cache, Tenon's experts may differ from the fp32 model's only at a near-tie.
+)
+SKIPPED_STEPS = 2  # Untimed, for the capture of a graph
+PREFILL_CHUNK = 2048  # Bounds stock's memory, and takes Tenon through its chunks of context
+CENSUS_STEPS = 5
+
+
+def random_model(args: argparse.Namespace) -> Any:
+    """Build the model on the device, with weights that keep each layer's output near unit size."""
+    sizes: dict[str, Any] = {**(TINY if args.tiny else ATTENTION), **REST, "num_hidden_layers": args.layers}
+    config = transformers.DeepseekV3Config(**sizes, rope_parameters=dict(YARN))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, experts_implementation="eager"
+        )
+    model.to_empty(device=args.device).eval().requires_grad_(False)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(args.device)
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        bound = (3 / tensor.shape[-1]) ** 0.5 if tensor.dim() > 1 else 0.1
+        mean = float("norm" in name)
+        tensor.copy_(torch.empty_like(tensor, dtype=torch.bfloat16).uniform_(mean - bound, mean + bound))
+    return model
+
+
+def twin(model: Any) -> Any:
+    """Return a copy with parameters of its own that start on the same memory."""
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), False) for p in model.parameters()})
+
+
+def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
+    generator = torch.Generator().manual_seed(batch)
+    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
+
+
+def stepwise(model: Any, ids: Tensor, steps: list[int], cache: Any) -> Tensor:
+    return torch.cat([model(part, past_key_values=cache).logits for part in ids.split(steps, 1)], 1).float()
+
+
+def logits(model: Any, args: argparse.Namespace) -> bool:
+    """Judge Tenon's error from the fp32 model by stock bf16's: the mean, and the worst token."""
+    prompt, decoded = args.prompt, args.decoded
+    steps = [prompt, prompt] + [1] * decoded
+    phases = {"prefill": slice(prompt), "continued": slice(prompt, -decoded), "decode": slice(-decoded, None)}
+    ids, experts = random_ids(model, 2, sum(steps)), model.config.n_routed_experts
+    print(f"2 rows: a prefill of {prompt}, another on its cache, {decoded} decode steps; Tenon's experts")
+    wide, passed = twin(model).float(), True
+    for name, kv_cache in CACHES.items():
+        fast = accelerate(twin(model), kv_cache=kv_cache)
+        with recorded_choices() as choices:
+            ours = stepwise(fast, ids, steps, transformers.DynamicCache())
+        repeats = torch.equal(stepwise(fast, ids, steps, transformers.DynamicCache()), ours)
+        with Pinned(choices, experts) as pinned:
+            exact = stepwise(wide, ids, steps, transformers.DynamicCache())
+        with Pinned(choices, experts):
+            stock = stepwise(model, ids, steps, RoundedCache() if kv_cache else transformers.DynamicCache())
+        print(f"{name} cache{', beside stock with its cache rounded to fp8' if kv_cache else ''}")
+        for phase, columns in phases.items():
+            want, *got = (x[:, columns] for x in (exact, ours, stock))
+            errors = [(x - want).norm(dim=-1) / want.norm(dim=-1) for x in got]
+            means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
+            kl = [float(kl_divergence(want, x).mean()) for x in got]
+            matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
+            passed &= matches
+            pairs = {"relative error": means, "worst token": worst, "KL": kl}
+            figures = ", ".join(f"{label} {a:.2e} / {b:.2e}" for label, (a, b) in pairs.items())
+            print(f"  {phase:9} Tenon / stock: {figures}: {verdict(matches)}")
+        regrets = torch.cat(pinned.regrets)
+        tied = kv_cache is not None or float(regrets.max()) <= MOST_REGRET
+        print(
+            f"  {int((regrets > 0).sum())} of {len(regrets)} routings differ from fp32's, by at most "
+            f"{float(regrets.max()):.1%} of the scores' range{'' if kv_cache else f': {verdict(tied)}'}"
+        )
+        print(
+            f"  the same bits again{', with decode by CUDA graph' if ids.is_cuda else ''}: {verdict(repeats)}"
+        )
+        passed &= tied and repeats
+    return passed
+
+
+def step_seconds(model: Any, prompt: Tensor, steps: int) -> float:
+    return time_generate(model, prompt, steps, SKIPPED_STEPS, prefill_chunk_size=PREFILL_CHUNK)[1]
+
+
+def show_census(model: Any, prompt: Tensor) -> bool:
+    """Show the kernels of some decode steps. Q-prep and the cache write must be one launch a layer."""
+    cache = transformers.DynamicCache()
+    for part in (*prompt.split(PREFILL_CHUNK, 1), prompt[:, :1]):
+        model(part, past_key_values=cache, logits_to_keep=1)
+    with take_census(prompt.device) as census:
+        for _ in range(CENSUS_STEPS):
+            model(prompt[:, :1], past_key_values=cache)
+    print(f"census of {CENSUS_STEPS} steps:")
+    Console(width=110).print(census_table(census))
+    print(census_note(model))
+    tenon_calls = {name: calls for name, (calls, _) in census.items() if not name.startswith("PyTorch")}
+    launches = {name: n for name, n in tenon_calls.items() if "prepare" in name or "rope" in name}
+    each = sum(launches.values()) / (CENSUS_STEPS * model.config.num_hidden_layers)
+    print(f"Q-prep and cache write ({', '.join(launches)}): {each:g} launch a layer: {verdict(each == 1)}")
+    return each == 1
+
+
+def decode(model: Any, args: argparse.Namespace) -> bool:
+    print(f"decode after {args.context} tokens, mean of {args.steps} steps of `generate`")
+    fast = {name: accelerate(twin(model), kv_cache=kv_cache) for name, kv_cache in CACHES.items()}
+    for batch in args.batch:
+        prompt = random_ids(model, batch, args.context)
+        times = {"stock, eager, 16-bit cache": (stock := step_seconds(model, prompt, args.steps))}
+        times |= {
+            f"Tenon, {name} cache": step_seconds(each, prompt, args.steps) for name, each in fast.items()
+        }
+        for name, seconds in times.items():
+            speed = f"{seconds * 1e3:8.3f} ms/step {batch / seconds:8.1f} tokens/s {stock / seconds:6.2f}x"
+            print(f"batch {batch:3}  {name:27} {speed}")
+    prompt = random_ids(model, args.batch[0], args.context)
+    passed = True
+    for name, each in fast.items():
+        print(f"batch {len(prompt)}, {name} cache, ", end="")
+        passed &= show_census(each, prompt)
+    return passed
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", nargs="?", choices=("logits", "decode"))
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="tiny dimensions, for a dry run")
+    parser.add_argument("--layers", type=int, default=3, choices=range(2, 5), help="the first is dense")
+    parser.add_argument("--prompt", type=int, default=80, help="logits: tokens in each of two prefills")
+    parser.add_argument("--decoded", type=int, default=16, help="logits: decode steps")
+    parser.add_argument("--context", type=int, default=8192, help="decode: tokens in each prompt")
+    parser.add_argument("--steps", type=int, default=32, help="decode: timed steps")
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 4], help="decode: batch sizes")
+    args = parser.parse_args()
+    if min(args.prompt, args.decoded, args.context, args.steps, *args.batch) < 1:
+        parser.error("expected positive counts")
+    return args
+
+
+def main() -> int:
+    args, start = parse_arguments(), time.perf_counter()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, {args.layers} layers")
+    with torch.no_grad():
+        model = random_model(args)
+        passed = [part(model, args) for part in (logits, decode) if args.part in (None, part.__name__)]
+    print(f"took {time.perf_counter() - start:.0f} s")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

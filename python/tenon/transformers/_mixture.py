@@ -1,0 +1,95 @@
+"""A mixture-of-experts layer: its router, its routed experts and its shared ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+from transformers.models.llama4.modeling_llama4 import Llama4Router, Llama4TextExperts, Llama4TextMoe
+
+import tenon
+from tenon.ops.moe import MoeScheme
+from tenon.transformers._blocks import GatedMlp, activation_of
+from tenon.transformers._linear import Input
+from tenon.transformers._quantized import BLOCK, Group, QuantizedExperts
+from tenon.transformers._step import Step
+from tenon.transformers._weights import fuse, transpose
+
+_SCHEMES: dict[Group | None, MoeScheme] = {
+    "tensor": "tensor",
+    "token": "token",
+    BLOCK: "block",
+    None: "mxfp4",
+}
+
+
+def router_of(module: Any) -> Any:
+    """Return the router of a mixture-of-experts module."""
+    return module.router if isinstance(module, Llama4TextMoe) else module.gate
+
+
+def routing_rule(router: Any) -> dict[str, Any]:
+    """Return the options with which `tenon.route` chooses and weighs as this router does."""
+    if isinstance(router, Llama4Router):
+        return {"scoring": "sigmoid"}
+    if not isinstance(router, DeepseekV2TopkRouter | DeepseekV3TopkRouter):
+        return {"renormalize": getattr(router, "norm_topk_prob", True)}  # Mixtral always does.
+    rule: dict[str, Any] = {"scale": router.routed_scaling_factor}
+    if isinstance(router, DeepseekV3TopkRouter):
+        bias = router.e_score_correction_bias.detach()
+        rule |= {"scoring": "sigmoid", "bias": bias, "renormalize": bool(router.norm_topk_prob)}
+    elif router.topk_method == "greedy":
+        return rule
+    return rule | {"groups": router.num_group, "kept_groups": router.topk_group}
+
+
+def expert_matrices(experts: Any) -> tuple[Tensor, Tensor]:
+    """Return views [E, 2I, D] and [E, D, I] of 16-bit experts. Llama-4 stores them transposed."""
+    gate_up, down = experts.gate_up_proj.detach(), experts.down_proj.detach()
+    return (gate_up.mT, down.mT) if isinstance(experts, Llama4TextExperts) else (gate_up, down)
+
+
+class _Router:
+    """Maps x [T, hidden] to the weights and ids [T, k] of each token's experts, by fp32 logits."""
+
+    def __init__(self, module: Any, like: Tensor) -> None:
+        self._source = fuse([module.weight])
+        self._weight = self._source.to(like.dtype)  # Newer versions of transformers widen DeepSeek's to fp32.
+        self._top_k, self._rule = module.top_k, routing_rule(module)
+
+    def __call__(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        if step.spans is not None and self._weight is not self._source:
+            self._weight.copy_(self._source)  # A prefill picks up what `load_state_dict` may have changed.
+        return tenon.route(tenon.linear(x, self._weight, out_dtype=torch.float32), self._top_k, **self._rule)
+
+
+class Mixture:
+    """The weighted sum of each token's experts, plus the shared experts."""
+
+    def __init__(self, module: Any, like: Tensor) -> None:
+        self.scheme: tenon.Scheme | None = None  # The router reads x in 16 bits.
+        self._router = _Router(router_of(module), like)
+        shared = getattr(module, "shared_experts", getattr(module, "shared_expert", None))
+        self._shared = GatedMlp(shared, like) if shared and shared.down_proj.in_features else None
+
+        experts, weight_first = module.experts, isinstance(module, Llama4TextMoe)
+        self._options: dict[str, Any] = {"activation": activation_of(experts), "weight_first": weight_first}
+        if isinstance(experts, QuantizedExperts):
+            gate_up, down = experts.gate_up, experts.down
+            gate_up.suit_device()
+            down.suit_device()
+            self._matrices = [tenon.Experts(*gate_up.quantized()), tenon.Experts(*down.quantized())]
+            self._options["scheme"] = _SCHEMES[gate_up.input_group]
+            self._options |= {"x_scale": gate_up.static_scale(), "h_scale": down.static_scale()}
+        else:
+            self._matrices = [
+                tenon.Experts(transpose(weight) if isinstance(experts, Llama4TextExperts) else fuse([weight]))
+                for weight in (experts.gate_up_proj, experts.down_proj)
+            ]
+
+    def __call__(self, x: Input, step: Step) -> Tensor:
+        assert isinstance(x, Tensor)
+        out = step.scratch("routed", x.shape[1])
+        tenon.moe(x, *self._router(x, step), *self._matrices, out=out, **self._options)
+        return out if self._shared is None else out.add_(self._shared(x, step))
