@@ -30,8 +30,10 @@ SMALL = {
     "mla": lambda fp8: mla_call(fp8, kv_lens=[400, 3, 70], heads=2),
     "sort": lambda _: sort_call(tokens=300, top_k=4, among=9),
     "moe": lambda fp8: moe_call(fp8, tokens=4, experts=8, top_k=8, size=(64, 32), skips=True),
-    "moe by tensor": lambda fp8: moe_call(fp8, size=(512, 32), scheme="tensor", skips=True, live=4),
-    "moe by blocks": lambda fp8: moe_call(fp8, size=(160, 144), experts=2, scheme="block"),
+    "moe by tensor": lambda fp8: moe_call(
+        fp8, size=(512, 32), scheme="tensor", skips=True, live=4, exact=False
+    ),
+    "moe by blocks": lambda fp8: moe_call(fp8, size=(160, 144), experts=2, scheme="block", exact=False),
 }
 FULL_SIZE = {
     "linear decode": lambda _: linear_call(m=16, n=2112, k=7168, out=torch.float32),
@@ -43,7 +45,7 @@ FULL_SIZE = {
     "mla": lambda fp8: mla_call(fp8, kv_lens=[8192, 3, 5000], q_lens=2, heads=16, fp8=True),
     **{
         f"moe {scheme} {tokens}": functools.partial(
-            moe_call, tokens=tokens, experts=16, top_k=8, size=(3584, 384), scheme=scheme
+            moe_call, tokens=tokens, experts=16, top_k=8, size=(3584, 384), scheme=scheme, exact=False
         )
         for scheme in ("none", "tensor", "token", "block", "mxfp4")
         for tokens in (8, 300)

@@ -34,7 +34,7 @@ MIXTRAL = {"experts": 8, "top_k": 2, "size": (4096, 7168)}
 QWEN = {"experts": 128, "top_k": 8, "size": (2048, 768)}
 
 LAYER = [
-    *(case(**scheme, size=(256, 160), tokens=3, experts=3) for scheme in SCHEMES),
+    *(case(**scheme, size=(256, 160), tokens=3, experts=3, exact=False) for scheme in SCHEMES),
     *(case(**scheme, size=(256, 256), tokens=3, experts=2, exact=True, shuffled=True) for scheme in SCHEMES),
     case(tokens=1, experts=1, top_k=1, size=(1, 1)),
     # An expert's rows, either side of the tiles of 8, 16, 32 and 128
@@ -57,7 +57,7 @@ LAYER = [
     # Scales
     *(case(**TENSOR, static=static, dtype=BF16) for static in ("x", "h", "xh")),
     case(**TENSOR, codes=INT8, static="xh", row_scales=True, by_column=True, dtype=FP16),
-    case(**TENSOR, static="x", exact=True, row_scales=True, dtype=BF16),
+    case(**TENSOR, static="x", exact=False, row_scales=True, dtype=BF16),
     case(scheme="token", dtype=BF16),
     *(case(**scheme, codes="other", dtype=BF16) for scheme in (TENSOR, BLOCK)),
     case(**BLOCK, size=(384, 160), tokens=3, experts=2, by_column=True, dtype=BF16),
@@ -97,7 +97,7 @@ LAYER = [
     *(case(**scheme, tokens=1, skips=True, dtype=BF16) for scheme in (NONE, TENSOR)),
     *(case(**TENSOR, live=live, dtype=BF16) for live in (-1, 0, 2**31 - 1)),
     *(case(**scheme, in_place=True, tokens=20, live=19, dtype=BF16) for scheme in (NONE, BLOCK, MXFP4)),
-    large(**BLOCK, **DEEPSEEK, tokens=8, dtype=BF16),
+    *(large(**BLOCK, **DEEPSEEK, tokens=8, exact=exact, dtype=BF16) for exact in (False, True)),
     large(**BLOCK, **DEEPSEEK, tokens=2048, exact=True, shuffled=True, dtype=BF16),
     large(**AITER_MXFP4, **KIMI, tokens=16, dtype=BF16),
     large(**MXFP4, **KIMI | {"experts": 112}, among=896, tokens=4096, exact=True, dtype=BF16),

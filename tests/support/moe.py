@@ -182,7 +182,7 @@ def moe_call(
     dtype=BF16,
     scheme="none",
     codes="fp8",
-    exact=False,
+    exact=None,
     gated=True,
     shuffled=False,
     row_scales=False,
@@ -205,9 +205,12 @@ def moe_call(
     """`size` is (D, I), `bias` is a type, and `static` is "x", "h" or "xh". For `codes`, see quant.py.
 
     `x_gain`, a power of two, multiplies x and divides w1. For the choice of experts, see `make_choices`.
+    fp8 calls are `exact` by default: otherwise Hopper's short sums make the slack as large as the result.
     """
     (hidden, inner), placement = size, {"pad": pad, "offset": offset}
     weight_type = {"none": dtype, "mxfp4": FP4}.get(scheme) or code_type(fp8_type, codes)
+    in_fp8 = weight_type.is_floating_point and scheme in _GROUPS
+    exact = in_fp8 if exact is None else exact
     inputs = make_choices(tokens, top_k, experts, routing, among, skips, live, pad) | options
     local = local_ids(inputs["ids"], experts, inputs["expert_mask"], inputs["live_tokens"])
     active = [e for e in local.unique().tolist() if e >= 0]
@@ -237,7 +240,7 @@ def moe_call(
 
     out = x if in_place else poisoned(x.shape, dtype, pad=2 * pad, offset=offset)
     call, value = Call(tenon.moe, **inputs, out=out), reference.moe(**inputs, out_dtype=dtype)
-    if weight_type.is_floating_point and scheme in _GROUPS:
+    if in_fp8:
         plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
         call.on_hopper = lambda: [Near(out, value, _out_slack(plain, w1, w2, exact, True))]
     return call.expect(Near(out, value, _out_slack(call, w1, w2, exact, False)))
