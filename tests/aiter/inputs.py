@@ -1,6 +1,7 @@
 """Inputs in AITER's forms, and a judge of results. Layouts are stated here apart from the reference."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenon import KvCache, aiter
 from tenon.reference._numbers import bits
@@ -70,3 +71,16 @@ def assert_near(got, expected, slack=1e-4):
 def assert_same(got, expected):
     assert got.shape == expected.shape
     assert torch.equal(bits(got), bits(expected))
+
+
+class Work(TorchDispatchMode):
+    """Lists the operators that run in a block, leaving out views and allocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view and "empty" not in operator.name():
+            self.names.append(operator.name())
+        return operator(*args, **kwargs or {})

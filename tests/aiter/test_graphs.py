@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from tenon import aiter
-from tenon.aiter.ops.shuffle import shuffle_weight
+from tenon.aiter import moonmath
+from tenon.aiter.fused_moe import fused_moe, fused_topk, moe_sorting
+from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1
+from tenon.aiter.mla import mla_decode_fwd
+from tenon.aiter.ops.shuffle import shuffle_scale, shuffle_weight
 from tenon.aiter.ops.triton.activation import act_mul_and_fp8_group_quant
 from tenon.aiter.ops.triton.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
 from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cache
@@ -98,6 +102,40 @@ def mxfp4_layers(x):
     return y, *aiter.per_1x32_f4_quant_hip(x, shuffle=True)
 
 
+def latent_decode(q, k, cache, slots, cos, sin, scale, starts, page_starts, pages, ones, work, reduce):
+    joined, out = torch.empty_like(q), q.new_empty((*q.shape[:2], 512))
+    q, k = (q[..., :512], q[..., 512:]), (k[:, :512], k[:, 512:])
+    aiter.concat_and_cache_mla(*k, cache, slots - 1, "fp8", scale)
+    aiter.fused_qk_rope_concat_and_cache_mla(
+        *q, *k, cache, joined, slots, scale, scale, slots, cos, sin, False, True
+    )
+    aiter.get_mla_metadata_v1(starts, page_starts, ones, 12, 1, True, ones, ones, work, reduce, ones, ones)
+    batch = joined, cache.view(-1, 1, 1, 576), out, starts, page_starts, pages, ones, 1
+    _, lse = mla_decode_fwd(*batch, 0.05, q_scale=scale, kv_scale=scale, return_lse=True)
+
+    other, other_lse, merged = torch.empty_like(out), torch.empty_like(lse), torch.empty_like(out)
+    moonmath.mla_decode_a16w8(*q, cache, other, ones, pages, page_starts, 0.05, 0.5, other_lse)
+    moonmath.mla_dcp_lse_merge_ranks(torch.stack([out, other]), torch.stack([lse, other_lse]), merged, lse)
+    return merged, lse
+
+
+def routers(logits, bias, weights, ids):
+    rows = torch.empty_like(ids[:, :2])
+    aiter.topk_softmax(weights[:, :3], ids[:, :2], rows, logits, True, 1, "sigmoid")
+    aiter.topk_sigmoid(weights[:, 3:5], ids[:, 2:4], logits)
+    aiter.grouped_topk(logits, weights[:, 5:7], ids[:, 4:6], 4, 2, True, scoring_func="sigmoid")
+    aiter.biased_grouped_topk(logits, bias, weights[:, 7:], ids[:, 6:], 4, 2, True, 2.5)
+    pairs, _, _, totals, zeros = moe_sorting(ids, weights[:, :8], 8, 16, torch.bfloat16, 4)
+    return rows, pairs[:24], totals, zeros
+
+
+def expert_layers(x, w1, w2, s1, s2, fp4_w1, fp4_w2, fp4_s1, fp4_s2):
+    routed = fused_topk(x, x[:, :4], 2, True)
+    y = asm_moe_tkw1(x, w1, w2, *routed, s1, s2)
+    options = None, aiter.ActivationType.Situv2, aiter.QuantType.per_1x32, False, fp4_s1, fp4_s2
+    return (fused_moe(y, fp4_w1, fp4_w2, *routed, *options, beta=4.0, linear_beta=25.0, swiglu_limit=0.0),)
+
+
 def arguments_of(step):
     """The same arguments on every call."""
     torch.manual_seed(0)
@@ -110,6 +148,18 @@ def arguments_of(step):
         return normal(3, 256), normal(256), shuffle_weight(normal(256, 256, dtype=aiter.dtypes.fp8)), w_scale
     if step is mxfp4_layers:
         return (normal(3, 64),)
+    if step is latent_decode:
+        cache = normal(3, 16, 576, dtype=aiter.dtypes.fp8).view(torch.uint8)
+        lists = [0, 1, 2, 3], [0, 6, 9, 30], list(range(30)), [1, 1, 1], [7, 7], [7, 7, 7, 7]
+        inputs = normal(3, 12, 576), normal(3, 576), cache, torch.tensor([5, 8, 29])
+        return *inputs, *tables(32), torch.tensor(0.5), *map(int32, lists)
+    if step is routers:
+        return normal(3, 8), normal(8), torch.zeros(3, 9), torch.zeros(3, 8, dtype=torch.int32)
+    if step is expert_layers:
+        fp8 = (shuffle_weight(normal(4, n, 128, dtype=aiter.dtypes.fp8)) for n in (256, 128))
+        fp4 = (shuffle_weight(torch.randint(256, (4, n, 64), dtype=torch.uint8)) for n in (256, 128))
+        powers = (shuffle_scale(torch.randint(121, 125, (4 * n, 4), dtype=torch.uint8)) for n in (256, 128))
+        return normal(3, 128), *fp8, torch.rand(4, 256) / 8, torch.rand(4, 128) / 8, *fp4, *powers
     if step is rotations:
         return q, k, *tables(16), torch.tensor([3, 0, 9])
     if step is prefill:
@@ -131,6 +181,9 @@ def arguments_of(step):
         row_scaled_layers,
         block_scaled_layers,
         mxfp4_layers,
+        latent_decode,
+        routers,
+        expert_layers,
     ]
 )
 def step(request):

@@ -14,9 +14,18 @@ from tenon.aiter.ops.flydsl.moe_common import GateMode
 
 BATCHED_FP8 = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 PATHS = {
+    "aiter.fused_moe": "fused_moe fused_topk moe_sorting",
+    "aiter.fused_moe_bf16_asm": "asm_moe_tkw1 ck_moe_2stages fused_topk",
+    "aiter.mla": "mla_decode_fwd get_meta_param",
+    "aiter.moonmath": "mla_decode_a16w8 mla_dcp_lse_merge_ranks",
     "aiter.ops.activation": "silu_and_mul gelu_and_mul gelu_tanh_and_mul situ_and_mul",
-    "aiter.ops.attention": "paged_attention_v1 paged_attention_rocm pa_fwd_asm",
-    "aiter.ops.cache": "reshape_and_cache reshape_and_cache_flash reshape_and_cache_with_pertoken_quant",
+    "aiter.ops.attention": (
+        "paged_attention_v1 paged_attention_rocm pa_fwd_asm get_mla_metadata_info_v1 get_mla_metadata_v1"
+    ),
+    "aiter.ops.cache": (
+        "reshape_and_cache reshape_and_cache_flash reshape_and_cache_with_pertoken_quant "
+        "concat_and_cache_mla fused_qk_rope_concat_and_cache_mla"
+    ),
     "aiter.ops.enum": "ActivationType QuantType",
     "aiter.ops.flydsl.moe_common": "GateMode",
     "aiter.ops.fused_qk_norm_rope_cache_quant": "_fused_qk_rmsnorm",
@@ -28,6 +37,7 @@ PATHS = {
         "gemm_a8w8_blockscale gemm_a8w8_blockscale_CK gemm_a8w8_blockscale_bpreshuffle"
     ),
     "aiter.ops.mha": "flash_attn_varlen_func",
+    "aiter.ops.moe_op": "topk_softmax topk_sigmoid ck_moe",
     "aiter.ops.norm": "layer_norm layernorm2d_fwd layernorm2d_fwd_with_add",
     "aiter.ops.pos_encoding": "rotary_embedding_fwd",
     "aiter.ops.quant": (
@@ -40,6 +50,7 @@ PATHS = {
     ),
     "aiter.ops.rope": "rope_cached_positions_2c_fwd_inplace",
     "aiter.ops.shuffle": "shuffle_weight shuffle_weight_a16w4 shuffle_scale shuffle_scale_a16w4",
+    "aiter.ops.topk": "grouped_topk biased_grouped_topk",
     "aiter.ops.triton.activation": "act_mul_and_fp8_group_quant",
     "aiter.ops.triton.batched_gemm_a16wfp4": "batched_gemm_a16wfp4",
     f"aiter.ops.triton.{BATCHED_FP8}": BATCHED_FP8,
@@ -114,7 +125,19 @@ def test_fp8_follows_a_gfx942():
     """)
 
 
-@pytest.mark.parametrize("module", ["fused_qk_rmsnorm_group_quant", "gemm_op_a8w8", "quant", "rmsnorm"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        "attention",
+        "cache",
+        "fused_qk_rmsnorm_group_quant",
+        "gemm_op_a8w8",
+        "moe_op",
+        "quant",
+        "rmsnorm",
+        "topk",
+    ],
+)
 def test_the_package_has_its_modules_names(module):
     for name in PATHS[f"aiter.ops.{module}"].split():
         assert getattr(aiter, name) is getattr(getattr(aiter.ops, module), name)

@@ -1,10 +1,19 @@
 """AITER's functions, module paths and enums over Tenon's operators. See docs/aiter.md."""
 
+from tenon.aiter import mla
 from tenon.aiter._install import install
 from tenon.aiter._vllm import merge_attn_states
 from tenon.aiter.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul, situ_and_mul
-from tenon.aiter.ops.attention import pa_fwd_asm, paged_attention_rocm, paged_attention_v1
+from tenon.aiter.ops.attention import (
+    get_mla_metadata_info_v1,
+    get_mla_metadata_v1,
+    pa_fwd_asm,
+    paged_attention_rocm,
+    paged_attention_v1,
+)
 from tenon.aiter.ops.cache import (
+    concat_and_cache_mla,
+    fused_qk_rope_concat_and_cache_mla,
     reshape_and_cache,
     reshape_and_cache_flash,
     reshape_and_cache_with_pertoken_quant,
@@ -24,6 +33,7 @@ from tenon.aiter.ops.gemm_op_a8w8 import (
     gemm_a8w8_CK,
 )
 from tenon.aiter.ops.mha import flash_attn_varlen_func
+from tenon.aiter.ops.moe_op import ck_moe, topk_sigmoid, topk_softmax
 from tenon.aiter.ops.norm import layer_norm, layernorm2d_fwd, layernorm2d_fwd_with_add
 from tenon.aiter.ops.pos_encoding import rotary_embedding_fwd
 from tenon.aiter.ops.quant import (
@@ -45,11 +55,15 @@ from tenon.aiter.ops.rmsnorm import (
     rmsnorm2d_fwd_with_dynamicquant,
 )
 from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace
+from tenon.aiter.ops.topk import biased_grouped_topk, grouped_topk
 from tenon.aiter.utility import dtypes
 
 __all__ = [
     "ActivationType",
     "QuantType",
+    "biased_grouped_topk",
+    "ck_moe",
+    "concat_and_cache_mla",
     "dtypes",
     "dynamic_per_tensor_quant",
     "dynamic_per_token_scaled_quant",
@@ -57,6 +71,7 @@ __all__ = [
     "fused_qk_rmsnorm",
     "fused_qk_rmsnorm_group_quant",
     "fused_qk_rmsnorm_per_token_quant",
+    "fused_qk_rope_concat_and_cache_mla",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "gemm_a8w8",
@@ -66,11 +81,15 @@ __all__ = [
     "gemm_a8w8_blockscale_bpreshuffle",
     "gemm_a8w8_bpreshuffle",
     "get_hip_quant",
+    "get_mla_metadata_info_v1",
+    "get_mla_metadata_v1",
+    "grouped_topk",
     "install",
     "layer_norm",
     "layernorm2d_fwd",
     "layernorm2d_fwd_with_add",
     "merge_attn_states",
+    "mla",
     "pa_fwd_asm",
     "paged_attention_rocm",
     "paged_attention_v1",
@@ -92,4 +111,6 @@ __all__ = [
     "silu_and_mul",
     "situ_and_mul",
     "static_per_tensor_quant",
+    "topk_sigmoid",
+    "topk_softmax",
 ]

@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 from torch import Tensor
 
+from tenon.ops._outputs import size
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -16,6 +18,11 @@ def only(operator: str, argument: str, value: object, supported: object) -> None
     if is_tensor or value != supported:
         came = "a tensor" if is_tensor else repr(value)
         raise NotImplementedError(f"{operator}: {argument} is {came}, expected {supported!r}")
+
+
+def leading(x: Tensor, count: int, dim: int = 0) -> Tensor:
+    """View the part of an oversized buffer that AITER would use. The native operator judges a smaller one."""
+    return x.narrow(dim, 0, count) if size(x, dim) > count >= 0 else x
 
 
 def formerly(**new_names: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
@@ -30,6 +37,34 @@ def formerly(**new_names: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]
                         raise TypeError(f"{function.__name__}: got both {old} and {new}, expected one")
                     kwargs[new] = kwargs.pop(old)
             return function(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def formerly_at(
+    position: int, names: tuple[str, ...], is_old: Callable[[object], bool]
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Let a function also take the order of 2025, which had `names` from `position` on.
+
+    `is_old` tells the two orders apart by the argument at that position.
+    """
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        untyped: Callable[..., _R] = function
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if len(args) <= position or not is_old(args[position]):
+                return function(*args, **kwargs)
+            moved = dict(zip(names, args[position:], strict=False))
+            if len(args) > position + len(names) or any(name in kwargs for name in moved):
+                raise TypeError(
+                    f"{function.__name__}: argument {position + 1} is {names[0]}, as in 2025, "
+                    f"expected only {', '.join(names)} by position from there on, and each once"
+                )
+            return untyped(*args[:position], **moved, **kwargs)
 
         return call
 

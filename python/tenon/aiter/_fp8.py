@@ -23,3 +23,8 @@ def device_fp8() -> torch.dtype:
 def typed(x: Tensor) -> Tensor:
     """View uint8 as the device's fp8, and return any other tensor as it is."""
     return x.view(device_fp8()) if x.dtype == torch.uint8 else x
+
+
+def scale_if_fp8(x: Tensor, scale: Tensor | None) -> Tensor | None:
+    """AITER takes a scale for a 16-bit tensor too, and does not use it."""
+    return scale if x.element_size() == 1 else None

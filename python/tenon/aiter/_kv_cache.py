@@ -36,14 +36,23 @@ def named_kv_cache(
     v_scale: Tensor | None,
 ) -> KvCache:
     """Describe a cache whose type is also given by name. "auto" is 16-bit, and has no scales."""
-    if _ELEMENT_BYTES.get(kv_cache_dtype) != k.element_size():
-        raise ValueError(
-            f"{operator}: kv_cache_dtype is {kv_cache_dtype!r} for a cache of {k.dtype}, "
-            "expected 'auto' for a 16-bit cache, or 'fp8' or 'fp8_e4m3' for an 8-bit one"
-        )
+    expect_type(operator, kv_cache_dtype, k)
     if kv_cache_dtype == "auto":
         k_scale = v_scale = None
     return kv_cache(k, v, layout, k_scale, v_scale)
+
+
+def expect_type(operator: str, kv_cache_dtype: str, cache: Tensor) -> None:
+    if _ELEMENT_BYTES.get(kv_cache_dtype) != cache.element_size():
+        raise ValueError(
+            f"{operator}: kv_cache_dtype is {kv_cache_dtype!r} for a cache of {cache.dtype}, "
+            "expected 'auto' for a 16-bit cache, or 'fp8' or 'fp8_e4m3' for an 8-bit one"
+        )
+
+
+def headless(x: Tensor, rank: int) -> Tensor:
+    """Drop the dimension that AITER may give MLA's one KV head, from a tensor that should have this rank."""
+    return x.squeeze(-2) if x.dim() == rank + 1 else x
 
 
 def expect_scales(operator: str, per_token: bool, **scales: Tensor | None) -> None:

@@ -9,12 +9,16 @@ from tenon.ops._outputs import size
 from tenon.ops.gemm import WeightLayout
 
 
-def layout(operator: str, name: str, weight: Tensor, shuffled: bool) -> WeightLayout:
+def layout(operator: str, name: str, weight: Tensor, shuffled: bool, gate_up: bool = False) -> WeightLayout:
     """Return the layout that the operator reads, unless `shuffle_weight` marked the weight with another."""
     if not shuffled and getattr(weight, "is_shuffled", False):
         raise ValueError(f"{operator}: {name} is shuffled, expected plain rows")
-    if shuffled and not getattr(weight, "_has_default_shuffle", True):
-        raise ValueError(f"{operator}: {name} is shuffled in another order, expected layout (16, 16)")
+    order = (16, 16, gate_up)
+    if shuffled and getattr(weight, "_shuffle_order", order) != order:
+        raise ValueError(
+            f"{operator}: {name} is shuffled in another order, "
+            f"expected layout (16, 16) {'with' if gate_up else 'without'} gate_up"
+        )
     return "shuffled" if shuffled else "plain"
 
 

@@ -11,6 +11,8 @@ from tenon import paged_attention
 from tenon.aiter._arguments import formerly, only
 from tenon.aiter._fp8 import typed
 from tenon.aiter._kv_cache import kv_cache, named_kv_cache, split_layout
+from tenon.aiter._mla_plan import get_mla_metadata_info_v1 as get_mla_metadata_info_v1
+from tenon.aiter._mla_plan import get_mla_metadata_v1 as get_mla_metadata_v1
 from tenon.ops._outputs import like, size
 from tenon.ops.cache import CacheLayout
 

@@ -46,7 +46,7 @@ def shuffle_weight(
     )
     result = result.view(x.shape).view(dtype)
     result.is_shuffled = True  # type: ignore[attr-defined]
-    result._has_default_shuffle = (rows, chunk_bytes, interleave) == (16, 16, False)  # type: ignore[attr-defined]
+    result._shuffle_order = (rows, chunk_bytes, interleave)  # type: ignore[attr-defined]
     return result
 
 

@@ -1,0 +1,185 @@
+"""The expert layer, and the two steps that may come before it."""
+
+import torch
+from torch import Tensor
+
+from tenon import moe, route, sort_experts
+from tenon.aiter._arguments import formerly_at, leading, only
+from tenon.aiter._experts import experts, weight_layout
+from tenon.aiter._fp8 import typed
+from tenon.aiter.ops.enum import ActivationType, QuantType
+from tenon.aiter.ops.flydsl.moe_common import GateMode
+from tenon.ops._outputs import size
+from tenon.ops.activation import Activation
+from tenon.ops.moe import MoeScheme
+from tenon.ops.routing import Sorted
+
+_SCHEMES: dict[int, MoeScheme] = {
+    QuantType.No: "none",
+    QuantType.per_Tensor: "tensor",
+    QuantType.per_Token: "token",
+    QuantType.per_1x32: "mxfp4",
+    QuantType.per_1x128: "block",
+    QuantType.per_128x128: "block",
+}
+_ACTIVATIONS: dict[int, Activation] = {
+    ActivationType.Silu: "silu",
+    ActivationType.Gelu: "gelu",
+    ActivationType.Swiglu: "swiglu",
+    ActivationType.Situv2: "situ",
+}
+
+
+@formerly_at(15, ("dtype",), lambda sixteenth: isinstance(sixteenth, torch.dtype))
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weight: Tensor,
+    topk_ids: Tensor,
+    expert_mask: Tensor | None = None,
+    activation: ActivationType = ActivationType.Silu,
+    quant_type: QuantType = QuantType.No,
+    doweight_stage1: bool = False,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    block_size_M: int | None = None,
+    num_local_tokens: Tensor | None = None,
+    moe_sorting_dispatch_policy: int = 0,
+    dtype: torch.dtype | None = None,
+    hidden_pad: int = 0,
+    intermediate_pad: int = 0,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    splitk: int = 0,
+    swiglu_limit: float | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    gate_mode: str | None = GateMode.SEPARATED.value,
+    shared_w1: Tensor | None = None,
+    shared_w2: Tensor | None = None,
+    shared_w1_scale: Tensor | None = None,
+    shared_w2_scale: Tensor | None = None,
+    shared_expert_id: int = -1,
+    stage2_scatter: object = None,
+) -> Tensor:
+    """Return the weighted sum of each token's experts, [T, D], for w1 [E, 2I, D] and w2 [E, D, I].
+
+    The weights come from `shuffle_weight`, and e8m0 scales from `shuffle_scale`. `per_1x32` does not
+    quantise the activations.
+    """
+    operator = "fused_moe"
+    only(operator, "shared_w1", shared_w1, None)
+    only(operator, "shared_w2", shared_w2, None)
+    only(operator, "shared_w1_scale", shared_w1_scale, None)
+    only(operator, "shared_w2_scale", shared_w2_scale, None)
+    only(operator, "shared_expert_id", shared_expert_id, -1)
+    only(operator, "stage2_scatter", stage2_scatter, None)
+    if quant_type not in _SCHEMES:
+        raise NotImplementedError(f"{operator}: quant_type is {quant_type!r}, expected No to per_128x128")
+    if activation not in _ACTIVATIONS:
+        raise NotImplementedError(f"{operator}: activation is {activation!r}, expected Silu to Situv2")
+    scheme, function = _SCHEMES[quant_type], _ACTIVATIONS[activation]
+    interleaved = scheme == "mxfp4" and gate_mode == "interleave"
+    if gate_mode is not None and gate_mode != "separated" and not interleaved:
+        raise NotImplementedError(
+            f"{operator}: gate_mode is {gate_mode!r}, expected 'separated', or 'interleave' with per_1x32"
+        )
+    if scheme == "mxfp4" and hidden_states.element_size() == 1:
+        raise NotImplementedError(
+            f"{operator}: hidden_states is {hidden_states.dtype}, expected a 16-bit type for per_1x32"
+        )
+    if scheme == "token" and a1_scale is not None and a1_scale.dim() == 1:
+        a1_scale = a1_scale[:, None]
+    return moe(
+        typed(hidden_states),
+        topk_weight,
+        topk_ids,
+        experts("w1", w1, w1_scale, bias1, scheme),
+        experts("w2", w2, w2_scale, bias2, scheme),
+        scheme=scheme,
+        layout=weight_layout(w1, w2, scheme, function, interleaved),
+        shuffled_scales=scheme == "mxfp4",
+        interleaved=interleaved,
+        activation=function,
+        limit=swiglu_limit or (7.0 if function == "swiglu" else 0.0),
+        beta=1.0 if beta is None else beta,
+        linear_beta=1.0 if linear_beta is None else linear_beta,
+        weight_first=doweight_stage1,
+        x_scale=a1_scale,
+        h_scale=a2_scale,
+        expert_mask=expert_mask,
+        live_tokens=num_local_tokens,
+        out=None if dtype is None else hidden_states.new_empty(hidden_states.shape, dtype=dtype),
+    )
+
+
+def fused_topk(
+    hidden_states: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    topk_ids: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the weights and ids of `topk_softmax`."""
+    tokens = size(gating_output, 0)
+    if size(hidden_states, 0) != tokens:
+        raise ValueError(
+            f"fused_topk: hidden_states has shape {list(hidden_states.shape)}, "
+            f"expected the {tokens} rows of gating_output"
+        )
+    return route(
+        gating_output,
+        topk,
+        renormalize=renormalize,
+        weights=None if topk_weights is None else leading(topk_weights, tokens),
+        ids=None if topk_ids is None else leading(topk_ids, tokens),
+    )
+
+
+def moe_sorting(
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    num_experts: int,
+    model_dim: int,
+    moebuf_dtype: torch.dtype,
+    block_size: int = 32,
+    expert_mask: Tensor | None = None,
+    num_local_tokens: Tensor | None = None,
+    dispatch_policy: int = 0,
+    return_local_topk_ids: bool = False,
+    accumulate: bool = True,
+    flat: bool = False,
+    output_aux: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the four tensors of `sort_experts`, in AITER's lengths, and zeros [T, model_dim] to sum into."""
+    operator = "moe_sorting"
+    only(operator, "return_local_topk_ids", return_local_topk_ids, False)
+    only(operator, "flat", flat, False)
+    only(operator, "output_aux", output_aux, False)
+    if num_experts < 1 or block_size < 1 or model_dim < 0:
+        raise ValueError(
+            f"{operator}: num_experts, block_size and model_dim are {num_experts}, {block_size} and "
+            f"{model_dim}, expected at least 1, 1 and 0"
+        )
+    length = topk_ids.numel() + num_experts * block_size - min(size(topk_ids, 1), num_experts)
+    lists = Sorted(
+        topk_ids.new_empty(length, dtype=torch.int32),
+        topk_ids.new_empty(length, dtype=torch.float32),
+        topk_ids.new_empty((length + block_size - 1) // block_size, dtype=torch.int32),
+        topk_ids.new_empty(2, dtype=torch.int32),
+    )
+    sort_experts(
+        topk_weights,
+        topk_ids,
+        num_experts,
+        block=block_size,
+        expert_mask=expert_mask,
+        live_tokens=num_local_tokens,
+        out=lists,
+    )
+    shape = (topk_ids.shape[0], model_dim) if accumulate or expert_mask is not None else (0, 0)
+    return *lists, topk_ids.new_zeros(shape, dtype=moebuf_dtype)

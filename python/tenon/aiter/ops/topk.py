@@ -1,0 +1,64 @@
+"""Routing among groups of experts. The outputs are [T, k], and may be columns of wider buffers."""
+
+from torch import Tensor
+
+from tenon import route
+from tenon.aiter._arguments import formerly, leading
+from tenon.ops._outputs import size
+
+
+@formerly(scoring_func="is_softmax", scale_factor="routed_scaling_factor")
+def grouped_topk(
+    gating_output: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    need_renorm: bool,
+    is_softmax: bool | str = True,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    """Pick from the `topk_group` groups with the best top score. `is_softmax` may be the function's name."""
+    if isinstance(is_softmax, str):
+        if is_softmax not in ("softmax", "sigmoid"):
+            raise ValueError(f"grouped_topk: scoring_func is {is_softmax!r}, expected 'softmax' or 'sigmoid'")
+        is_softmax = is_softmax == "softmax"
+    top_k = size(topk_ids, 1)
+    route(
+        gating_output,
+        top_k,
+        scoring="softmax" if is_softmax else "sigmoid",
+        renormalize=need_renorm,
+        scale=routed_scaling_factor,
+        groups=num_expert_group,
+        kept_groups=topk_group,
+        weights=leading(topk_weights, top_k, 1),
+        ids=topk_ids,
+    )
+
+
+@formerly(topk_grp="topk_group")
+def biased_grouped_topk(
+    gating_output: Tensor,
+    correction_bias: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    need_renorm: bool,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    """Pick by sigmoid + bias, from the groups whose top two are best. The weights do not include the bias."""
+    top_k = size(topk_ids, 1)
+    route(
+        gating_output,
+        top_k,
+        scoring="sigmoid",
+        bias=correction_bias,
+        renormalize=need_renorm,
+        scale=routed_scaling_factor,
+        groups=num_expert_group,
+        kept_groups=topk_group,
+        weights=leading(topk_weights, top_k, 1),
+        ids=topk_ids,
+    )
