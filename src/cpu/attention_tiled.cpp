@@ -5,7 +5,7 @@
 //   scores[key][row] = K[key][d] * queries[d][row]
 //   outputs[d][row] += V[key][d] * weights[key][row]
 // So the softmax never sums across lanes, and keys and values are staged as they lie. With bf16 words the
-// weights are rounded to bf16, as on a GPU. The stack holds about 250 KiB, or for MLA 680; small heads touch
+// weights are rounded to bf16, as on a GPU. The stack holds about 250 KiB, or for MLA 700; small heads touch
 // little of it.
 #include "cpu/attention.h"
 

@@ -1,4 +1,4 @@
-"""Calls that cross the CPU kernels' own boundaries (slabs, groups, splits), on any number of threads."""
+"""Calls that cross the CPU kernels' own boundaries (slabs, splits, waves), on any number of threads."""
 
 import math
 
@@ -9,7 +9,10 @@ import tenon
 from tests.support.attention import paged_call, varlen_call
 from tests.support.gemm import linear_call
 from tests.support.judge import Same
+from tests.support.mla import merge_parts_call, mla_call, prepare_call
+from tests.support.moe import moe_call
 from tests.support.quant import quantize_call
+from tests.support.routing import route_call, sort_call
 from tests.support.rowwise import layer_norm_call
 from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
@@ -27,6 +30,21 @@ CALLS = {
     "split decode": lambda fp8: paged_call(fp8, kv_lens=[1500, 0, 600], heads=(3, 1), sinks=True),
     "split panel": lambda fp8: paged_call(fp8, kv_lens=[1100], q_lens=5, heads=(8, 1), window=(900, -1)),
     "norm": lambda _: layer_norm_call(shape=(70, 1000)),
+    "mla, split and streamed": lambda fp8: mla_call(fp8, kv_lens=[1500, 0, 600, 9], heads=3, fp8=True),
+    "mla, split jobs of two panels": lambda fp8: mla_call(fp8, kv_lens=[800, 2], q_lens=3, heads=67),
+    "mla, every partial result in use": lambda fp8: mla_call(fp8, kv_lens=[48 * 256], heads=9, size=(24, 8)),
+    "mla, parts that see no key": lambda fp8: mla_call(fp8, kv_lens=[520], q_lens=520, heads=1, size=(24, 8)),
+    "mla_prepare": lambda fp8: prepare_call(fp8, tokens=90, queries=20, fp8=True, fp8_q=True, skips=True),
+    "merge_parts": lambda _: merge_parts_call((5, 9, 3, 600), empties=True),
+    "route": lambda _: route_call(70, 96, bias=torch.float32, groups=8, kept_groups=3),
+    "sort, several shares": lambda _: sort_call(7001, 4, 50, among=60, skips=True),
+    "moe, several waves of each kind": lambda fp8: moe_call(
+        fp8, 1000, 81, 1, (64, 32), routing=[1] * 70 + [9] * 9 + [257, 592], scheme="tensor", exact=True
+    ),
+    "moe, several pieces of a row": lambda fp8: moe_call(fp8, 20, 2, 2, (1040, 1040), bias=torch.float32),
+    "moe, mxfp4": lambda fp8: moe_call(
+        fp8, 24, 3, 1, (288, 96), routing=[1, 3, 20], scheme="mxfp4", shuffled=True, interleaved=True
+    ),
 }
 
 

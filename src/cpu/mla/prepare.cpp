@@ -4,10 +4,13 @@
 // rotation. Each step is that of rope.cpp or quantize.cpp, so the bytes are those of the separate operators.
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/rope.h"
 
 namespace tenon::cpu {
 namespace {
+
+constexpr int64_t kAhead = 2048;  ///< In bytes. Rows usually follow one another.
 
 template <class T>
 void prepare_token(const ops::MlaPrepareProblem& p, int token) {
@@ -20,13 +23,21 @@ void prepare_token(const ops::MlaPrepareProblem& p, int token) {
   Head buffer;
   const auto write = [&](void* row, DType type, const float* scale, const T* latent, const T* rope_part) {
     const float factor = scale ? 1 / *scale : 1;
-    if (type == rope.dtype) {
-      std::memcpy(element(row, type, p.latent_begin), latent, sizeof(T) * p.latent_size);
-    } else {
-      alignas(kCacheLine) float wide[ops::kMaxLatent];
-      read_row(wide, latent, rope.dtype, p.latent_size);
-      write_row(element(row, type, p.latent_begin), type, wide, p.latent_size, factor);
-    }
+    const auto convert = [&]<class Stored>(Stored) {
+      auto* target = static_cast<Stored*>(row) + p.latent_begin;
+      constexpr int kStep = std::is_same_v<Stored, T> ? 2 * kLanes : kLanes;
+      for (int i = 0, size = p.latent_size; i < size; i += kStep) {
+        prefetch(latent + i, kAhead);
+        prefetch(target + i, kAhead);
+        if constexpr (std::is_same_v<Stored, T>) {
+          store_bytes(target + i, load_bytes<Bits>(latent + i, 2 * (size - i)), 2 * (size - i));
+        } else {
+          store(target + i, load(latent + i, size - i) * factor, size - i);
+        }
+      }
+    };
+    type == rope.dtype ? convert(T{}) : with_fp8_type(type, convert);
+    prefetch(rope_part, kAhead);
     float* x = buffer.values;
     read_row(x, rope_part, rope.dtype, rope.head_size);
     rotation.apply(x + rope.rotary_begin);
