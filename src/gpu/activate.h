@@ -1,4 +1,4 @@
-// The gated activations, eight elements at a time.
+// The gated activations.
 #pragma once
 
 #include "gpu/elements.h"
@@ -10,17 +10,12 @@ using ops::ActivationProblem;
 
 TENON_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.44269504F * x)); }
 
-TENON_DEVICE Floats activate(const ActivationProblem& p, Floats gate, Floats up) {
-  if (p.limit > 0) {
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) {  // By comparisons, which let NaN through.
-      gate.v[e] = smaller(gate.v[e], p.limit);
-      up.v[e] = larger(smaller(up.v[e], p.limit), -p.limit);
-    }
-  }
-  const auto apply = [&](auto f) {
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) gate.v[e] = f(gate.v[e], up.v[e]);
+/// Calls body(f), where f(gate, up) is the problem's function.
+template <class Body>
+TENON_DEVICE void with_activation(const ActivationProblem& p, Body body) {
+  const auto apply = [&, limit = p.limit > 0 ? p.limit : INFINITY](auto f) {
+    // By comparisons, which let NaN through.
+    body([&](float g, float u) { return f(smaller(g, limit), larger(smaller(u, limit), -limit)); });
   };
   switch (p.activation) {
     case Activation::Silu:
@@ -42,6 +37,13 @@ TENON_DEVICE Floats activate(const ActivationProblem& p, Floats gate, Floats up)
       });
       break;
   }
+}
+
+TENON_DEVICE Floats activate(const ActivationProblem& p, Floats gate, const Floats& up) {
+  with_activation(p, [&](auto f) {
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) gate.v[e] = f(gate.v[e], up.v[e]);
+  });
   return gate;
 }
 

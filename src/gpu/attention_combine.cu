@@ -1,86 +1,106 @@
-// Joins the partial results of the streaming attention kernel.
+// Joins the partial results of the decode kernels.
 //
 //   out = sum_w exp2(s_w) o_w / (sum_w exp2(s_w) + exp(sink))      over the workers w that share the sequence
 //
-// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. One
-// wave takes an item, or, when sequences are few and so have many partials, the whole block does. The order
-// of the sum is fixed.
+// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. A team
+// of waves takes an item: enough of them to have all the partials of a usual sequence in flight at once. A block
+// keeps to one sequence, so it ends at once if that was not split. The order of the sum is fixed.
+#include <bit>
+
 #include "gpu/attention/split.h"
 
 namespace tenon::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 constexpr int kWaves = kThreads / kWave;
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 9;
 
 /// A weighted sum with weights exp2(log2_weight - top).
 struct Blend {
   Four values;
   float top, sum;
 
-  TENON_DEVICE void add(const Blend& other) {
-    const float new_top = fmaxf(top, other.top);
-    const float base = new_top == -INFINITY ? 0 : new_top;
-    const float own = fast_exp2(top - base);
-    const float added = fast_exp2(other.top - base);
-    top = new_top;
-    sum = sum * own + other.sum * added;
+  /// Adds read(i) for each i below `count`, up to kInFlight.
+  template <class Read>
+  TENON_DEVICE void add(int count, Read read) {
+    Blend parts[kInFlight + 1];
+    parts[kInFlight] = *this;
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) values.v[e] = values.v[e] * own + other.values.v[e] * added;
+    for (int i = 0; i < kInFlight; ++i) parts[i] = i < count ? read(i) : Blend{{}, -INFINITY, 0};
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) top = fmaxf(top, parts[i].top);
+    const float base = top == -INFINITY ? 0 : top;
+    values = {};
+    sum = 0;
+    TENON_UNROLL
+    for (int i = 0; i <= kInFlight; ++i) {
+      const float weight = fast_exp2(parts[i].top - base);
+      sum += parts[i].sum * weight;
+      TENON_UNROLL
+      for (int e = 0; e < 4; ++e) values.v[e] += parts[i].values.v[e] * weight;
+    }
   }
 };
 
-TENON_INLINE int items_per_row(const Split& split) { return ceil_div(split.partial_width, 4 * kWave); }
+struct Schedule {
+  ops::Divisor team, sequence_blocks, row_items, heads;
+};
 
 __global__ void __launch_bounds__(kThreads)
-    attention_combine_kernel(const AttentionProblem p, const Split split, const int team) {
+    attention_combine_kernel(const AttentionProblem p, const Split split, const Schedule schedule) {
   __shared__ Blend blends[kWaves][kWave];
-  const int64_t item = (block_index() * kWaves + wave_index()) / team;
-  const int64_t row = item / items_per_row(split);
-  const int d = 4 * (static_cast<int>(item % items_per_row(split)) * kWave + lane());
-  const int head = static_cast<int>(row % p.heads);
-  const int query = static_cast<int>(row / p.heads % p.max_queries);
-  const int64_t b = row / p.heads / p.max_queries;
+  const int team = schedule.team.value;
+  const int teams = schedule.team.divide(kWaves);
+  const int member = wave_index() & (team - 1);
+  const int b = schedule.sequence_blocks.divide(static_cast<int>(block_index()));
+  const int block = static_cast<int>(block_index()) - b * schedule.sequence_blocks.value;
+  const int64_t slot_rows = int64_t{p.max_queries} * p.heads;
   await_inputs();
-  if (b >= p.batch) return;
-  const Sequence s = p.sequence(static_cast<int>(b));
   const Sharers sharers = split.sharers[b];  // Holds nothing if the sequence has no queries.
-  if (query >= s.queries || sharers.count == 1) return;
+  const Sequence s = p.queries_of(b);
+  if (sharers.count == 1) return;
 
-  Blend blend{{}, -INFINITY, 0};
-  for (int first = wave_index() % team; first < sharers.count; first += team * kInFlight) {
-    Blend loaded[kInFlight];
-    TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int sharer = first + i * team;
-      loaded[i] = {{}, -INFINITY, 1};
-      if (sharer >= sharers.count || d >= split.partial_width) continue;
-      const int64_t partial = split.partial_row(p, sharers.first + sharer, sharer == 0, query, head);
-      loaded[i].values = *reinterpret_cast<const Four*>(split.values + partial * split.partial_width + d);
-      loaded[i].top = split.log2_sums[partial];
+  const int64_t items = int64_t{s.queries} * p.heads * schedule.row_items.value;
+  for (int64_t first = int64_t{block} * teams; first < items; first += int64_t{schedule.sequence_blocks.value} * teams) {
+    const auto item = static_cast<int>(smaller(first + schedule.team.divide(wave_index()), items - 1));
+    const int row = schedule.row_items.divide(item);
+    const int d = 4 * ((item - row * schedule.row_items.value) * kWave + lane());
+    Blend blend{{}, -INFINITY, 0};
+    for (int sharer = member; sharer < sharers.count && d < split.partial_width; sharer += team * kInFlight) {
+      const int64_t own = 2 * (sharers.first + sharer) * slot_rows + row;
+      blend.add(schedule.team.divide(sharers.count - sharer + team - 1), [&](int i) {
+        const int64_t partial = own + (sharer + i == 0 ? 1 : 2 * i * team) * slot_rows;
+        return Blend{*reinterpret_cast<const Four*>(split.values + partial * split.partial_width + d),
+                     split.log2_sums[partial], 1};
+      });
     }
-    TENON_UNROLL
-    for (const Blend& part : loaded) blend.add(part);
+    if (team > 1) {
+      __syncthreads();
+      blends[wave_index()][lane()] = blend;
+      __syncthreads();
+      for (int other = 1; other < team && member == 0; other += kInFlight)
+        blend.add(team - other, [&](int i) { return blends[wave_index() + other + i][lane()]; });
+    }
+    if (member > 0 || first + schedule.team.divide(wave_index()) >= items) continue;
+    const int query = schedule.heads.divide(row);
+    const int head = row - query * p.heads;
+    const float factor = close_row(p, s.first_query + query, head, blend.top, blend.sum, d == 0);
+    write_four(p, s.first_query + query, head, d, blend.values, factor);
   }
-
-  if (team > 1) {
-    blends[wave_index()][lane()] = blend;
-    __syncthreads();
-    if (wave_index() > 0) return;
-    TENON_UNROLL
-    for (int wave = 1; wave < kWaves; ++wave) blend.add(blends[wave][lane()]);
-  }
-  const float factor = close_row(p, s.first_query + query, head, blend.top, blend.sum, d == 0);
-  write_four(p, s.first_query + query, head, d, blend.values, factor);
 }
 
 }  // namespace
 
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where) {
-  const int team = split.workers > kInFlight * p.batch ? kWaves : 1;
-  const int64_t items = int64_t{p.batch} * p.max_queries * p.heads * items_per_row(split);
-  launch(attention_combine_kernel, {ceil_div(items * team, kWaves), kThreads}, where, p, split, team);
+  if (split.workers == 1) return;
+  const auto wanted = static_cast<unsigned>(ceil_div(split.workers / p.batch + 1, kInFlight));
+  const int team = smaller(static_cast<int>(std::bit_ceil(wanted)), kWaves);
+  const int row_items = ceil_div(split.partial_width, 4 * kWave);
+  const int64_t waves = int64_t{p.max_queries} * p.heads * row_items * team;
+  const auto blocks = static_cast<int>(smaller<int64_t>(ceil_div(waves, kWaves), larger(2 * where.device->units / p.batch, 1)));
+  launch(attention_combine_kernel, {int64_t{blocks} * p.batch, kThreads}, where, p, split,
+         Schedule{ops::Divisor(team), ops::Divisor(blocks), ops::Divisor(row_items), ops::Divisor(p.heads)});
 }
 
 }  // namespace tenon::gpu

@@ -8,8 +8,8 @@
 // Waves work alone, with no barrier. A worker is one wave for each unit: a KV head, 16 packed query rows, and
 // 128 elements of the output. Workers take equal stretches of the batch's keys (attention/split.h), 32 keys a
 // step. A wave asks for the values before it scores the keys, and for the next keys before it weighs the
-// values, so it always has loads in flight.
-#include "gpu/attention/rows.h"
+// values, so it always has loads in flight. It also asks L2 for whole rows further ahead, and for its first ones
+// before it waits for the kernel ahead.
 #include "gpu/attention/split.h"
 #include "gpu/kernels.h"
 
@@ -26,6 +26,24 @@ struct Unit {
   int kv_head, first_row, first_dim;
 };
 
+struct Schedule {
+  Split split;
+  int ahead;  ///< Keys between those being scored and those asked of L2; 0 for none
+  bool early;
+};
+
+/// For a cache of rows of at most 256 bytes, or their first 256.
+template <class Stored>
+TENON_DEVICE void prefetch_rows(const ops::Cache& kv, int head, ops::KeyPlace place) {
+  const auto ask = [&](const ops::CacheSide& side) {
+    const Stored* row = static_cast<const Stored*>(side.data) + side.offset(place.block, head, place.token);
+    prefetch(row);
+    if (sizeof(Stored) * side.head_size > 128) prefetch(row + 128 / sizeof(Stored));
+  };
+  ask(kv.k);
+  ask(kv.v);
+}
+
 union Scratch {
   Pack queries[ops::kMaxHeadSize / 32][kRowsPerLane][kWave];
   float results[16][kSlice + 4];
@@ -37,7 +55,7 @@ class Attender {
   TENON_DEVICE Attender(const AttentionProblem& p, const Sequence& s, Unit unit, Scratch& scratch)
       : p_(p), s_(s), unit_(unit), scratch_(scratch), value_scale_(common_scale(p.kv.v)) {}
 
-  TENON_DEVICE void attend(KeyRange piece) {
+  TENON_DEVICE void attend(KeyRange piece, int ahead) {
     const int first_query = row(0).query;
     const int last_query = row(15).query;
     const KeyRange live = p_.visible(s_, first_query, last_query);
@@ -52,10 +70,13 @@ class Attender {
     Slice values;
     ops::KeyPlace place = locate(p_, s_, begin, live);
     keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
+    ops::KeyPlace far = locate(p_, s_, begin + ahead, live);
     load_queries();
     for (int key = begin; key < end; key += kPanelKeys) {
-      const ops::KeyPlace next = locate(p_, s_, key + kPanelKeys, live);
       values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
+      if (kAccess == Access::Rows && ahead > 0 && key + ahead < end) prefetch_rows<Stored>(p_.kv, unit_.kv_head, far);
+      const ops::KeyPlace next = locate(p_, s_, key + kPanelKeys, live);
+      if (kAccess == Access::Rows) far = locate(p_, s_, key + kPanelKeys + ahead, live);
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
 
       Tile scores[kKeyTiles] = {};
@@ -80,22 +101,12 @@ class Attender {
     }
   }
 
-  TENON_DEVICE void write(const Split& split, int worker, Sharers sharers) {
+  TENON_DEVICE void write(const Split& split, const Piece& piece) {
     wave_sync();
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      const bool writes_sum = own.live && lane_quad() == 0 && unit_.first_dim == 0;
-      const float sum = row_sum(softmax_.sum[i]);
-      float factor = value_scale_;
-      if (sharers.count == 1) {
-        factor *= close_row(p_, own.token, own.head, softmax_.top[i], sum, writes_sum);
-      } else {
-        const RowTotal total = row_total(softmax_.top[i], sum, -INFINITY);
-        factor *= total.factor;
-        const int64_t partial = split.partial_row(p_, worker, worker == sharers.first, own.query, own.head);
-        if (writes_sum) split.log2_sums[partial] = total.log2_sum;
-      }
+      const float factor = value_scale_ * split.close(p_, piece, own, softmax_.top[i], row_sum(softmax_.sum[i]), unit_.first_dim == 0);
       if (!own.live) continue;
       TENON_UNROLL
       for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
@@ -112,11 +123,10 @@ class Attender {
       const int d = unit_.first_dim + index % kSlice;
       if (d >= p_.kv.v.head_size) continue;
       const auto four = *reinterpret_cast<const Four*>(&scratch_.results[index / kSlice][index % kSlice]);
-      if (sharers.count == 1) {
+      if (piece.whole()) {
         write_four(p_, out.token, out.head, d, four, 1);
       } else {
-        const int64_t partial = split.partial_row(p_, worker, worker == sharers.first, out.query, out.head);
-        *reinterpret_cast<Four*>(split.values + partial * split.partial_width + d) = four;
+        *reinterpret_cast<Four*>(split.values + split.partial_row(p_, piece, out) * split.partial_width + d) = four;
       }
     }
     wave_sync();
@@ -203,7 +213,8 @@ TENON_INLINE int units(const AttentionProblem& p) {
 
 template <class T, class Stored, Access kAccess>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
-    attention_stream_kernel(const AttentionProblem p, const Split split) {
+    attention_stream_kernel(const AttentionProblem p, const Schedule schedule) {
+  const Split& split = schedule.split;
   __shared__ Scratch scratch[kWaves];
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
   const int own_wave = uniform(wave_index());
@@ -212,35 +223,35 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const int index = wave % units(p);
   const Unit unit{index / slices(p) % p.kv.heads, index / slices(p) / p.kv.heads * 16,
                   index % slices(p) * kSlice};
+  if (kAccess == Access::Rows && schedule.early && worker < split.workers) {
+    const Piece first = PieceWalk<kPanelKeys>(p, worker, split.workers).next(p);
+    const KeyRange live = p.visible(first.sequence, 0, first.sequence.queries - 1);
+    if (live.begin < live.end) prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, first.keys.begin, live));
+  }
   await_inputs();
   if (worker >= split.workers) return;
 
-  each_piece(p, worker, split.workers, [&](const Piece& piece) {
-    if (split.workers > 1 && worker == piece.sharers.first && index == 0 && lane() == 0) {
-      split.sharers[piece.sequence.index] = piece.sharers;
-    }
+  each_piece<kPanelKeys>(p, worker, split.workers, [&](const Piece& piece) {
+    if (index == 0 && lane() == 0) split.record(piece);
     if (unit.first_row >= piece.sequence.queries * p.group) return;
     Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[own_wave]);
-    attender.attend(piece.keys);
-    attender.write(split, worker, piece.sharers);
+    attender.attend(piece.keys, schedule.ahead);
+    attender.write(split, piece);
   });
 }
 
-Split plan_split(const AttentionProblem& p, const ops::DeviceInfo& device) {
-  const int64_t most_tiles = int64_t{p.batch} * ceil_div(p.max_keys, kPanelKeys);
-  const int64_t workers = smaller<int64_t>(kWavesPerUnit * device.units / units(p), most_tiles);
-  return {static_cast<int>(larger<int64_t>(workers, 1)), ceil_div(p.kv.v.head_size, 4) * 4, nullptr, nullptr,
-          nullptr};
+Split plan(const AttentionProblem& p, const ops::DeviceInfo& device) {
+  return plan_split(p, kWavesPerUnit * device.units / units(p), kPanelKeys);
 }
 
 }  // namespace
 
 std::size_t attention_stream_workspace(const AttentionProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, device).place(p, nullptr);
+  return plan(p, device).place(p, nullptr);
 }
 
 void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
-  Split split = plan_split(p, *where.device);
+  Split split = plan(p, *where.device);
   split.place(p, where.workspace);
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
     with_cache_type<T>(p.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
@@ -252,10 +263,10 @@ void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
           kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
         }
       }
-      launch(kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p, split);
+      launch(kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p, Schedule{split, kPanelKeys, true});
     });
   });
-  if (split.workers > 1) attention_combine(p, split, where);
+  attention_combine(p, split, where);
 }
 
 }  // namespace tenon::gpu

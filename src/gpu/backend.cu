@@ -56,6 +56,24 @@ class GpuBackend final : public ops::Backend {
     return quantize_workspace(p);
   }
 
+  std::size_t workspace_bytes(const ops::MlaProblem& p, const Launch& where) const override {
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperTiled) return hopper::mla_tiled_workspace(p, *where.device);
+#endif
+    return mla_stream_workspace(p, *where.device);
+  }
+
+  std::size_t workspace_bytes(const ops::MoeProblem& p, [[maybe_unused]] const Launch& where) const override {
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperTiled) return hopper::moe_tiled_workspace(p);
+#endif
+    return moe_stream_workspace(p);
+  }
+
+void run(const ops::MlaPrepareProblem& p, const Launch& where) const override { on_device(mla_prepare, p, where); }
+void run(const ops::MergePartsProblem& p, const Launch& where) const override { on_device(merge_parts, p, where); }
+void run(const ops::RouteProblem& p, const Launch& where) const override { on_device(route, p, where); }
+void run(const ops::SortProblem& p, const Launch& where) const override { on_device(sort_experts, p, where); }
   void run(const ops::QuantizeProblem& p, const Launch& where) const override {
     on_device(quantize, p, where);
   }
@@ -89,6 +107,20 @@ class GpuBackend final : public ops::Backend {
     if (where.kernel == Kernel::HopperTiled) launcher = hopper::attention_tiled;
 #endif
     on_device(launcher, p, where);
+  }
+
+  void run(const ops::MlaProblem& p, const Launch& where) const override {
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperTiled) return on_device(hopper::mla_tiled, p, where);
+#endif
+    on_device(mla_stream, p, where);
+  }
+
+  void run(const ops::MoeProblem& p, const Launch& where) const override {
+#ifdef TENON_HOPPER
+    if (where.kernel == Kernel::HopperTiled) return on_device(hopper::moe_tiled, p, where);
+#endif
+    on_device(moe_stream, p, where);
   }
 };
 

@@ -69,6 +69,12 @@ TENON_DEVICE Floats to_floats(const Raw<T>& raw) {
   }
 }
 
+/// The byte of an int8 code: rounded to nearest even and saturated, and 0 for NaN.
+TENON_DEVICE uint32_t narrow_int8(float value) {
+  const float code = __builtin_isnan(value) != 0 ? 0 : rintf(clamped(value, -127.0F, 127.0F));
+  return static_cast<uint32_t>(static_cast<int>(code)) & 0xff;
+}
+
 template <class T>
 TENON_DEVICE Raw<T> from_floats(const Floats& floats) {
   Raw<T> raw{};
@@ -79,6 +85,8 @@ TENON_DEVICE Raw<T> from_floats(const Floats& floats) {
       raw.word[e + 1] = __builtin_bit_cast(uint32_t, floats.v[e + 1]);
     } else if constexpr (std::is_same_v<T, Fp8>) {
       raw.word[e / 4] |= narrow_fp8(floats.v[e], floats.v[e + 1]) << (e % 4 * 8);
+    } else if constexpr (std::is_same_v<T, I8>) {
+      raw.word[e / 4] |= (narrow_int8(floats.v[e]) | narrow_int8(floats.v[e + 1]) << 8) << (e % 4 * 8);
     } else {
       raw.word[e / 2] = pack_pair<T>(floats.v[e], floats.v[e + 1]);
     }
@@ -151,12 +159,39 @@ TENON_DEVICE void store(T* target, const Raw<T>& raw, int count, bool aligned) {
   }
 }
 
+/// Like `load`, or `stream` if kOnce, for a chunk: 16 bytes of elements.
+template <bool kOnce, class T>
+TENON_DEVICE Pack load_chunk(const T* source, int count, bool aligned) {
+  if constexpr (sizeof(T) == 1) {
+    if (!aligned) {
+      const Raw<T> low = gather(source, count);
+      const Raw<T> high = gather(source + 8, count - 8);
+      return {low.word[0], low.word[1], high.word[0], high.word[1]};
+    }
+  }
+  const auto* words = reinterpret_cast<const F16*>(source);
+  return kOnce ? stream(words, count, aligned) : load(words, count, aligned);
+}
+
 /// Eight fp8 elements as fp16.
 TENON_DEVICE Pack widen(const Raw<Fp8>& raw) {
   return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0),
           widen_fp8(raw.word[1], 1)};
 }
 TENON_DEVICE Pack widen(const Pack& raw) { return raw; }
+/// The same for the first or second eight elements of a chunk.
+template <class T>
+TENON_DEVICE Pack widen_part(const Pack& chunk, int part) {
+  return sizeof(T) == 2 ? chunk : widen(Raw<Fp8>{chunk.word[2 * part], chunk.word[2 * part + 1]});
+}
+
+// For bf16 or fp16 elements whose type is known only at run time.
+TENON_DEVICE Floats to_floats(DType type, const Pack& raw) {
+  return type == DType::BF16 ? to_floats<Bf16>(raw) : to_floats<F16>(raw);
+}
+TENON_DEVICE Pack from_floats(DType type, const Floats& floats) {
+  return type == DType::BF16 ? from_floats<Bf16>(floats) : from_floats<F16>(floats);
+}
 
 /// For a bf16, fp16 or fp32 tensor whose type is known only at run time.
 TENON_DEVICE float load_as(DType type, const void* data, int64_t index) {
@@ -172,6 +207,13 @@ TENON_DEVICE void store_as(DType type, void* data, int64_t index, float value) {
     static_cast<std::uint16_t*>(data)[index] =
         type == DType::BF16 ? from_float<Bf16>(value).bits : from_float<F16>(value).bits;
   }
+}
+
+/// `with_float_type`, in a kernel.
+template <class Body>
+TENON_DEVICE void with_stored_type(DType type, Body body) {
+  if (type == DType::F32) return body(float{});
+  type == DType::BF16 ? body(Bf16{}) : body(F16{});
 }
 
 /// Calls `body` with a value of the 16-bit element type that `type` names.

@@ -23,5 +23,13 @@ void attention_stream(const ops::AttentionProblem& p, const ops::Launch& where);
 std::size_t attention_stream_workspace(const ops::AttentionProblem& p, const ops::DeviceInfo& device);
 void attention_tiled(const ops::AttentionProblem& p, const ops::Launch& where);
 void merge(const ops::MergeProblem& p, const ops::Launch& where);
+void mla_prepare(const ops::MlaPrepareProblem& p, const ops::Launch& where);
+void merge_parts(const ops::MergePartsProblem& p, const ops::Launch& where);
+void route(const ops::RouteProblem& p, const ops::Launch& where);
+void sort_experts(const ops::SortProblem& p, const ops::Launch& where);
+void mla_stream(const ops::MlaProblem& p, const ops::Launch& where);
+void moe_stream(const ops::MoeProblem& p, const ops::Launch& where);
+std::size_t mla_stream_workspace(const ops::MlaProblem& p, const ops::DeviceInfo& device);
+std::size_t moe_stream_workspace(const ops::MoeProblem& p);
 
 }  // namespace tenon::gpu

@@ -47,6 +47,8 @@ TENON_DEVICE float group_max(float value, int lanes = kWave) {
   return value;
 }
 
+TENON_DEVICE int first_lane_of_row(int row) { return kQuadStride == 1 ? 4 * row : row; }
+
 // Over the four lanes that share a row of a Tile.
 TENON_DEVICE float row_sum(float value) {
   value += shuffle_xor(value, kQuadStride);
@@ -82,7 +84,7 @@ TENON_DEVICE int64_t running_sum(int64_t value) {
 
 /// The lowest lane whose `condition` holds, or kWave.
 TENON_DEVICE int first_lane(bool condition) {
-  return uniform(kWave - static_cast<int>(group_max(static_cast<float>(condition ? kWave - lane() : 0))));
+  return kWave - static_cast<int>(wave_max(condition ? kWave - lane() : 0));
 }
 
 }  // namespace tenon::gpu

@@ -21,26 +21,13 @@ void with_operand_type(DType type, Body body) {
   ops::is_fp8(type) ? body(Fp8{}) : with_16_bit_type(type, body);
 }
 
-/// Like `load`, or `stream` if kOnce, for a chunk.
-template <bool kOnce, class T>
-TENON_DEVICE Pack load_chunk(const T* source, int count, bool aligned) {
-  if constexpr (sizeof(T) == 1) {
-    if (!aligned) {
-      const Raw<T> low = gather(source, count);
-      const Raw<T> high = gather(source + 8, count - 8);
-      return {low.word[0], low.word[1], high.word[0], high.word[1]};
-    }
-  }
-  const auto* words = reinterpret_cast<const F16*>(source);
-  return kOnce ? stream(words, count, aligned) : load(words, count, aligned);
-}
-
-/// A chunk at any address, cut from two aligned loads. The row must go on for a chunk on either side.
-TENON_DEVICE Pack load_inner_chunk(const void* source) {
+/// The first `bytes` of a chunk at any address, and zeros, cut from the aligned chunks that hold them. Those
+/// must lie within the tensor.
+TENON_DEVICE Pack cut_chunk(const void* source, int bytes) {
   const auto offset = static_cast<int>(reinterpret_cast<std::uintptr_t>(source) % 16);
-  const auto* around = reinterpret_cast<const Pack*>(static_cast<const char*>(source) - offset);
-  const Pack low = around[0];
-  const Pack high = around[1];
+  const auto* around = reinterpret_cast<const F16*>(static_cast<const char*>(source) - offset);
+  const Pack low = load(around, bytes, true);
+  const Pack high = load(around + 8, offset + smaller(bytes, 16) - 16, true);
   uint32_t words[8];
   TENON_UNROLL
   for (int w = 0; w < 8; ++w) words[w] = (w < 4 ? low : high).word[w % 4];
@@ -50,8 +37,10 @@ TENON_DEVICE Pack load_inner_chunk(const void* source) {
   for (int w = 0; w < 5; ++w) words[w] = (offset & 4) != 0 ? words[w + 1] : words[w];
   Pack chunk;
   TENON_UNROLL
-  for (int w = 0; w < 4; ++w)
-    chunk.word[w] = static_cast<uint32_t>((std::uint64_t{words[w + 1]} << 32 | words[w]) >> (offset % 4 * 8));
+  for (int w = 0; w < 4; ++w) {
+    const auto kept = static_cast<uint32_t>((std::uint64_t{1} << 8 * clamped(bytes - 4 * w, 0, 4)) - 1);
+    chunk.word[w] = static_cast<uint32_t>((std::uint64_t{words[w + 1]} << 32 | words[w]) >> (offset % 4 * 8)) & kept;
+  }
   return chunk;
 }
 

@@ -24,6 +24,7 @@ template <class T>
 class alignas(8) Column {
  public:
   Column() = default;
+  TENON_DEVICE Column(float scale, float bias) : scale_(scale), bias_(bias) {}
   TENON_DEVICE Column(const ops::LinearProblem& p, int n)
       : scale_(sizeof(T) == 1 && !p.block_scales && n < p.n ? p.weight_scale.at(n) : 1.0F),
         bias_(p.bias != nullptr && n < p.n ? load_as(p.bias_dtype, p.bias, n) : 0.0F) {}

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) realign_kernel(const LinearProblem p
   await_inputs();
   if (chunk >= row_chunks) return;
   copy[int64_t{row} * row_chunks + chunk] =
-      chunk > 0 && bytes_left >= 32 ? load_inner_chunk(source) : load_chunk<false>(source, bytes_left, false);
+      chunk > 0 && bytes_left >= 32 ? cut_chunk(source, 16) : load_chunk<false>(source, bytes_left, false);
 }
 
 ops::Rows copy_weight(const LinearProblem& p, char* copy, const ops::Launch& where) {

@@ -21,148 +21,200 @@ using ops::LinearProblem;
 
 constexpr int kThreads = 256;
 constexpr int kWaves = kThreads / kWave;
-constexpr int kSlab = 16;  ///< Tokens added up at a time
+
+struct Schedule {
+  int early_blocks;  ///< Those that may start before the kernel ahead has ended
+  /// For unaligned rows: whether the operand starts and ends on 16 bytes, so that all of it can be cut.
+  bool x_framed, weight_framed;
+};
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
-struct Stream {
+class Stream {
+ public:
   static constexpr int kRows = 16 * kRowTiles;
-  static constexpr int kTokenTiles = kTokens / kLaneRows;
-  /// A wave's turn is this many steps along K.
-  static constexpr int kSteps = 4 / kRowTiles;
-  static constexpr int kTurn = kStep<T> * kSteps;
 
-  const LinearProblem& p;
-  const int first_row;
-  Tile sums[kRowTiles][kTokenTiles] = {};
-
-  TENON_DEVICE const T* weight_at(int row, int k) const {
-    return static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_row + row, p.n - 1)) +
-           int64_t{k / kChunk<T>} * p.weight_chunk_stride();
+  TENON_DEVICE Stream(const LinearProblem& p, Schedule schedule)
+      : p_(p), schedule_(schedule), first_row_(static_cast<int>(block_index()) * kRows), k_(uniform(wave_index()) * kTurn) {
+    const int k = k_ + kChunk<T> * lane_quad();
+    TENON_UNROLL
+    for (int i = 0; i < kRowLoads; ++i) weights_[i] = weight_at(i * kLaneRows + lane_row(), k);
+    TENON_UNROLL
+    for (int t = 0; t < kTokenTiles; ++t) tokens_[t] = p.x.row<T>(smaller(t * kLaneRows + lane_row(), p.m - 1)) + k;
   }
 
+  /// A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
   TENON_DEVICE void prefetch_first_turns() const {
-    const int columns = smaller(kWaves * kTurn, p.k);
-    for (int line = thread_index(); line < kRows * (columns / (8 * kChunk<T>)); line += kThreads) {
-      // A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
-      const int row = line % kRows;
-      const int k = line / kRows * 8 * kChunk<T>;
-      prefetch(p.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
-    }
+    const int row = thread_index() % kRows;
+    const int k = thread_index() / kRows * 8 * kChunk<T>;
+    if (k < p_.k) prefetch(p_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
   }
+
+  TENON_DEVICE void run() {
+    Tile sums[kRowTiles][kTokenTiles] = {};
+    Turn turn;
+    load(turn);
+    const Column<T> column(p_, first_row_ + thread_index() % kRows);
+    const float token_scale = row_scale<T>(p_, thread_index());
+    while (k_ < p_.k) {
+      multiply(sums, turn);
+      advance();
+      if (k_ < p_.k) load(turn);
+    }
+    add_up_and_write(sums, column, token_scale);
+  }
+
+ private:
+  static constexpr int kTokenTiles = kTokens / kLaneRows;
+  static constexpr int kRowLoads = kRowTiles * kRowsPerLane;
+  static constexpr int kSteps = 4 / kRowTiles;  ///< Along K, in a wave's turn
+  static constexpr int kTurn = kStep<T> * kSteps;
+  static constexpr int kBlocks = (kSteps + 1) / 2;  ///< Of fp8 scales in a turn
+  static constexpr int kScaleLoads = ceil_div(kTokens, kWave);
+  static constexpr int kSlab = smaller(kTokens, 16);  ///< Tokens added up at a time
 
   struct Turn {
     Pack weights[kSteps][kRowTiles][kRowsPerLane];
     Pack tokens[kSteps][kTokenTiles];
-    // For fp8; two steps share a block.
-    float weight_scales[(kSteps + 1) / 2];
-    float token_scales[(kSteps + 1) / 2][kTokenTiles][kLaneColumns];
+    float weight_scales[kBlocks];
+    float token_scales[kBlocks][kScaleLoads];  ///< Lane l has those of tokens l, l + kWave and so on.
   };
 
-  /// A turn past the end of K is zeros, and reads nothing.
-  TENON_DEVICE void load_turn(Turn& turn, int first_k) const {
-    if (!kAligned && first_k > 0 && first_k + kTurn + kChunk<T> <= p.k) {
-      fill(turn, first_k,
-           [](const T* source, int /*count*/, bool /*once*/) { return load_inner_chunk(source); });
+  TENON_DEVICE const T* weight_at(int row, int k) const {
+    return static_cast<const T*>(p_.weight.data) + p_.weight_row(smaller(first_row_ + row, p_.n - 1)) +
+           int64_t{k / kChunk<T>} * p_.weight_chunk_stride();
+  }
+
+  TENON_DEVICE void advance() {
+    k_ += kWaves * kTurn;
+    TENON_UNROLL
+    for (int i = 0; i < kRowLoads; ++i) weights_[i] += kWaves * kSteps * 4 * p_.weight_chunk_stride();
+    TENON_UNROLL
+    for (int t = 0; t < kTokenTiles; ++t) tokens_[t] += kWaves * kTurn;
+  }
+
+  /// Calls body(read), where read(source, count) is the quickest way to load this turn's chunks.
+  template <bool kOnce, class Body>
+  TENON_DEVICE void with_reader(bool framed, Body body) const {
+    if (!kAligned && (framed || (k_ > 0 && k_ + kTurn + kChunk<T> <= p_.k))) {
+      body([](const T* source, int count) { return cut_chunk(source, count * static_cast<int>(sizeof(T))); });
     } else {
-      fill(turn, first_k, [](const T* source, int count, bool once) {
-        return once ? load_chunk<true>(source, count, kAligned) : load_chunk<false>(source, count, kAligned);
-      });
+      body([](const T* source, int count) { return load_chunk<kOnce>(source, count, kAligned); });
     }
   }
 
-  template <class Read>
-  TENON_DEVICE void fill(Turn& turn, int first_k, Read read) const {
+  /// What lies past the end of K is zeros, and is not read.
+  TENON_DEVICE void load(Turn& turn) const {
+    const int left = p_.k - k_ - kChunk<T> * lane_quad();
+    with_reader<true>(schedule_.weight_framed, [&](auto read) {
+      TENON_UNROLL
+      for (int i = 0; i < kSteps * kRowLoads; ++i) {
+        const int step = i % kSteps;
+        turn.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] =
+            read(weights_[i / kSteps] + step * 4 * p_.weight_chunk_stride(), left - step * kStep<T>);
+      }
+    });
+    with_reader<false>(schedule_.x_framed, [&](auto read) {
+      TENON_UNROLL
+      for (int i = 0; i < kSteps * kTokenTiles; ++i) {
+        const int step = i % kSteps;
+        const bool live = i / kSteps * kLaneRows + lane_row() < p_.m;
+        turn.tokens[step][i / kSteps] = read(tokens_[i / kSteps] + step * kStep<T>, live ? left - step * kStep<T> : 0);
+      }
+    });
+    TENON_UNROLL
+    for (int b = 0; b < (kTwoLevels<T> ? kBlocks : 0); ++b) {
+      const int k = k_ + b * ops::kScaleBlock;
+      turn.weight_scales[b] = weight_block_scale(p_, first_row_, k);
+      TENON_UNROLL
+      for (int i = 0; i < kScaleLoads; ++i) turn.token_scales[b][i] = x_block_scale(p_, i * kWave + lane(), k);
+    }
+  }
+
+  TENON_DEVICE void multiply(Tile (&sums)[kRowTiles][kTokenTiles], const Turn& turn) const {
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const int k = first_k + kStep<T> * step + kChunk<T> * lane_quad();
-      TENON_UNROLL
-      for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
-        turn.weights[step][i / kRowsPerLane][i % kRowsPerLane] =
-            read(weight_at(i * kLaneRows + lane_row(), k), p.k - k, true);
-      }
       TENON_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
-        const int m = t * kLaneRows + lane_row();
-        turn.tokens[step][t] = read(p.x.row<T>(smaller(m, p.m - 1)) + k, m < p.m ? p.k - k : 0, false);
-      }
-      if (!kTwoLevels<T> || step % 2 != 0) continue;
-      const int block_k = first_k + kStep<T> * step;
-      turn.weight_scales[step / 2] = weight_block_scale(p, first_row, block_k);
-      TENON_UNROLL
-      for (int c = 0; c < kTokenTiles * kLaneColumns; ++c) {
-        const int m = c / kLaneColumns * kLaneRows + kLaneColumns * lane_quad() + c % kLaneColumns;
-        turn.token_scales[step / 2][c / kLaneColumns][c % kLaneColumns] = x_block_scale(p, m, block_k);
-      }
-    }
-  }
-
-  TENON_DEVICE void multiply(const Turn& turn) {
-    TENON_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      TENON_UNROLL
-      for (int r = 0; r < kRowTiles; ++r) {
+        float scales[kLaneColumns] = {};
         TENON_UNROLL
-        for (int t = 0; t < kTokenTiles; ++t) {
-          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t], [&](int /*i*/, int j) {
-            return turn.weight_scales[step / 2] * turn.token_scales[step / 2][t][j];
-          });
+        for (int j = 0; j < (kTwoLevels<T> ? kLaneColumns : 0); ++j) {
+          scales[j] = shuffle(turn.weight_scales[step / 2] * turn.token_scales[step / 2][t * kLaneRows / kWave],
+                              t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
+        }
+        TENON_UNROLL
+        for (int r = 0; r < kRowTiles; ++r) {
+          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t], [&](int /*i*/, int j) { return scales[j]; });
         }
       }
     }
   }
 
-  TENON_DEVICE void add_up_and_write() const {
+  /// Thread m holds the scale of token m.
+  TENON_DEVICE void add_up_and_write(const Tile (&sums)[kRowTiles][kTokenTiles], Column<T> column,
+                                     float token_scale) const {
     __shared__ float partials[kWaves][kSlab][kRows + 4];
+    __shared__ float token_scales[kTokens];
+    if (thread_index() < kTokens) token_scales[thread_index()] = token_scale;
     TENON_UNROLL
     for (int slab = 0; slab < kTokens; slab += kSlab) {
       if (slab > 0) __syncthreads();
       TENON_UNROLL
-      for (int t = 0; t < kSlab / kLaneRows; ++t) {
+      for (int c = 0; c < kSlab / kLaneRows * kLaneColumns; ++c) {
+        const int t = c / kLaneColumns;
+        const int j = c % kLaneColumns;
         TENON_UNROLL
-        for (int i = 0; i < kRowTiles * kRowsPerLane; ++i) {
-          TENON_UNROLL
-          for (int j = 0; j < kLaneColumns; ++j) {
-            partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j]
-                    [i * kLaneRows + lane_row()] =
-                        sums[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
-          }
+        for (int i = 0; i < kRowLoads; ++i) {
+          partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
+              sums[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
         }
       }
       __syncthreads();
-      for (int i = thread_index(); i < smaller(kSlab, p.m - slab) * kRows; i += kThreads) {
-        const int m = slab + i / kRows;
-        const int n = first_row + i % kRows;
+      const int row = thread_index() % kRows;
+      for (int m = thread_index() / kRows; m < smaller(kSlab, p_.m - slab); m += kThreads / kRows) {
         float sum = 0;
         TENON_UNROLL
-        for (int wave = 0; wave < kWaves; ++wave)
-          sum = add_sums<T>(sum, partials[wave][i / kRows][i % kRows]);
-        write_output(p, m, n, Column<T>(p, n).result(sum, row_scale<T>(p, m)));
+        for (int wave = 0; wave < kWaves; ++wave) sum = add_sums<T>(sum, partials[wave][m][row]);
+        write_output(p_, slab + m, first_row_ + row, column.result(sum, token_scales[slab + m]));
       }
     }
   }
+
+  const LinearProblem& p_;
+  const Schedule schedule_;
+  const int first_row_;
+  int k_;  ///< Where the wave's turn starts
+  const T* weights_[kRowLoads];
+  const T* tokens_[kTokenTiles];
 };
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 32 && !kTwoLevels<T> ? 2 : 1)
-    linear_stream_kernel(const LinearProblem p, const int early_blocks) {
-  using Work = Stream<T, kRowTiles, kTokens, kAligned>;
-  Work work{p, static_cast<int>(block_index()) * Work::kRows};
-  if (block_index() < early_blocks) work.prefetch_first_turns();
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 16 * sizeof(T) ? 2 : 1)
+    linear_stream_kernel(const LinearProblem p, const Schedule schedule) {
+  Stream<T, kRowTiles, kTokens, kAligned> stream(p, schedule);
+  if (block_index() < schedule.early_blocks) stream.prefetch_first_turns();
   await_inputs();
-  typename Work::Turn turn;
-  const int first_k = uniform(wave_index()) * Work::kTurn;
-  work.load_turn(turn, first_k);
-  for (int k = first_k; k < p.k; k += kWaves * Work::kTurn) {
-    work.multiply(turn);
-    work.load_turn(turn, k + kWaves * Work::kTurn);
-  }
-  work.add_up_and_write();
+  stream.run();
 }
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
+  const auto framed = [&](const ops::Rows& rows, int count) {
+    return ops::is_aligned(rows.data, 16) && ops::is_aligned(rows.row<T>(count - 1) + p.k, 16);
+  };
+  const Schedule schedule{2 * where.device->units, framed(p.x, p.m), p.shuffled ? ops::is_aligned(p.weight.data, 16) : framed(p.weight, p.n)};
   launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads},
-         where, p, 2 * where.device->units);
+         where, p, schedule);
+}
+
+/// More rows a block share each load of x, as long as most of the GPU still has a block.
+template <class T, int kTokens>
+void launch_few_tokens(const LinearProblem& p, const ops::Launch& where) {
+  const int tiles_per_unit = ceil_div(p.n, 16) / where.device->units;
+  if constexpr (!kTwoLevels<T> || kTokens < 16) {
+    if (tiles_per_unit >= 8 && p.m > 4) return launch_stream<T, 4, kTokens, true>(p, where);
+  }
+  if (tiles_per_unit >= 2) return launch_stream<T, 2, kTokens, true>(p, where);
+  return launch_stream<T, 1, kTokens, true>(p, where);
 }
 
 }  // namespace
@@ -172,11 +224,8 @@ void linear_stream(const LinearProblem& p, const ops::Launch& where) {
     if (!p.aligned()) return launch_stream<T, 2, 16, false>(p, where);
     if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);
     if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
-    // More rows a block share each load of x, as long as most of the GPU still has a block.
-    const int tiles_per_unit = 4 * ceil_div(p.n, 16) / (3 * where.device->units);
-    if (tiles_per_unit >= 4) return launch_stream<T, 4, 16, true>(p, where);
-    if (tiles_per_unit >= 2) return launch_stream<T, 2, 16, true>(p, where);
-    return launch_stream<T, 1, 16, true>(p, where);
+    if (p.m > kLaneRows) return launch_few_tokens<T, 16>(p, where);
+    return launch_few_tokens<T, kLaneRows>(p, where);
   });
 }
 

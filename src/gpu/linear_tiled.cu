@@ -54,10 +54,10 @@ TENON_DEVICE Staged load_operands(const LinearProblem& p, int first_m, int first
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProblem p) {
+__global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProblem p, const TileOrder order) {
   __shared__ Pack x[kSteps][kStrips][kWave];
   __shared__ Pack weight[kSteps][kStrips][kWave];
-  const TilePlace place = banded_tile(block_index(), ceil_div(p.m, kSide), ceil_div(p.n, kSide), 8);
+  const TilePlace place = order.place(static_cast<int>(block_index()));
   const int first_m = place.row * kSide;
   const int first_n = place.column * kSide;
   const int x_strip = wave_index() % 2 * (kStrips / 2);
@@ -120,9 +120,9 @@ __global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProb
 }  // namespace
 
 void linear_tiled(const LinearProblem& p, const ops::Launch& where) {
+  const TileOrder order(ceil_div(p.m, kSide), ceil_div(p.n, kSide), 8);
   with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(linear_tiled_kernel<T>, {int64_t{ceil_div(p.m, kSide)} * ceil_div(p.n, kSide), kThreads}, where,
-           p);
+    launch(linear_tiled_kernel<T>, {order.tiles, kThreads}, where, p, order);
   });
 }
 

@@ -10,13 +10,11 @@
 // elements.
 #include <bit>
 
-#include "gpu/elements.h"
 #include "gpu/kernels.h"
+#include "gpu/rotate.h"
 
 namespace tenon::gpu {
 namespace {
-
-using ops::RopeProblem;
 
 constexpr int kThreads = 128;
 
@@ -34,78 +32,16 @@ TENON_DEVICE Pack normalise(const Pack& raw, const Pack& raw_weight, const RopeP
   return from_floats<T>(x);
 }
 
-/// Where an element stands in the rotation; `index` counts from the first rotated element.
-struct Turn {
-  bool rotated, second;
-  int partner, column;
-
-  TENON_DEVICE Turn(const RopeProblem& p, int index) : rotated(index >= 0 && index < p.rotary_width) {
-    const int half = p.rotary_width / 2;
-    second = p.neox ? index >= half : index % 2 != 0;
-    const int distance = p.neox ? half : 1;
-    const int first = second ? index - distance : index;
-    partner = p.rotary_begin + (!rotated ? index : second ? first : index + distance);
-    column = p.entry_per_element ? index : p.neox ? first : index / 2;
-  }
-};
-
-/// The table entries of elements d..d+7.
-template <class T, bool kAligned>
-TENON_DEVICE Floats table_entries(const RopeProblem& p, const ops::Rows& table, int64_t row, int d) {
-  Floats entries{};
-  if constexpr (kAligned) {
-    const Turn turn(p, d - p.rotary_begin);
-    const int count = turn.rotated ? 8 : 0;
-    const int start = turn.column & ~7;
-    const Floats loaded = p.table_dtype == DType::F32
-                              ? to_floats<float>(load(table.row<float>(row) + start, count, true))
-                              : to_floats<T>(load(table.row<T>(row) + start, count, true));
-    if (p.neox || p.entry_per_element) return loaded;
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) entries.v[e] = turn.column == start ? loaded.v[e / 2] : loaded.v[4 + e / 2];
-  } else {
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) {
-      const Turn turn(p, d + e - p.rotary_begin);
-      if (turn.rotated) entries.v[e] = load_as(p.table_dtype, table.data, table.offset(row) + turn.column);
-    }
-  }
-  return entries;
-}
-
-template <class T, bool kAligned>
-TENON_DEVICE Pack rotate(const Pack& raw, const Floats& cos, const Floats& sin, const RopeProblem& p, int d) {
-  const int leader = lane() - d / 8;
-  Floats x = to_floats<T>(raw);
-  Floats partners;
-  if constexpr (kAligned) {
-    const Floats other = to_floats<T>(shuffle(raw, leader + Turn(p, d - p.rotary_begin).partner / 8));
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) partners.v[e] = p.neox ? other.v[e] : other.v[e ^ 1];
-  } else {
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) {
-      const int partner = Turn(p, d + e - p.rotary_begin).partner;
-      const Floats other = to_floats<T>(shuffle(raw, leader + partner / 8));
-      partners.v[e] = other.v[0];
-      TENON_UNROLL
-      for (int i = 1; i < 8; ++i) partners.v[e] = i == partner % 8 ? other.v[i] : partners.v[e];
-    }
-  }
-  TENON_UNROLL
-  for (int e = 0; e < 8; ++e) {
-    const Turn turn(p, d + e - p.rotary_begin);
-    if (turn.rotated) x.v[e] = fmaf(x.v[e], cos.v[e], (turn.second ? sin.v[e] : -sin.v[e]) * partners.v[e]);
-  }
-  return from_floats<T>(x);
-}
-
 /// Stores elements d..d+7 of a head. `amax` is the whole head's, if the side has a scale for each token.
 template <class T>
 TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& side, bool packs, int slot,
                               int head, int d, const Pack& raw, float amax) {
   const int block = cache.page.divide(slot);
   const int token = slot - block * cache.page.value;
+  if (side.scale == nullptr && packs && !ops::is_fp8(cache.dtype)) {
+    T* target = static_cast<T*>(side.data) + side.offset(block, head, token) + side.dim_offset(d);
+    return store(target, raw, side.head_size - d, true);
+  }
   float scale = 1;
   if (side.token_scales) {
     scale = fmaxf(amax, ops::kMinAmax) / kFp8Max;
@@ -154,16 +90,14 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, con
 
   Pack x = load(source + d, count, kAligned);
   const Pack weight = load(norm_weight + d, norm_weight != nullptr ? count : 0, kAligned);
-  const int slot = p.slot(token);
+  const auto [slot, row] = TokenIndices(p, token);
   if (p.rotary_width > 0) {
-    const int64_t row = p.table_row(token);
-    const Floats cos = table_entries<T, kAligned>(p, p.cos, row, d);
-    const Floats sin = table_entries<T, kAligned>(p, p.sin, row, d);
+    const Angles angles = load_angles<T, kAligned>(p, row, d);
     if (p.q_norm_weight != nullptr || p.k_norm_weight != nullptr) {
       const Pack normalised = normalise<T>(x, weight, p, schedule.team);
       if (norm_weight != nullptr) x = normalised;
     }
-    const Pack rotated = rotate<T, kAligned>(x, cos, sin, p, d);
+    const Pack rotated = rotate<T, kAligned>(x, angles, p, d);
     if (!is_v) x = rotated;
   }
   float amax = 0;
@@ -184,11 +118,10 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, con
 }
 
 bool is_aligned(const RopeProblem& p) {
-  bool aligned = p.head_size % 8 == 0 && p.cache.v.head_size % 8 == 0 && p.rotary_width % 16 == 0;
+  bool aligned = p.head_size % 8 == 0 && p.cache.v.head_size % 8 == 0;
   for (const ops::Rows& rows : {p.q, p.k, p.v, p.q_out, p.k_out, p.zeros}) aligned &= rows.aligned(2);
   for (const void* weight : {p.q_norm_weight, p.k_norm_weight}) aligned &= ops::is_aligned(weight, 16);
-  const int entry_bytes = size_of(p.table_dtype);
-  return aligned && (p.rotary_width == 0 || (p.cos.aligned(entry_bytes) && p.sin.aligned(entry_bytes)));
+  return aligned && has_aligned_rotation(p);
 }
 
 }  // namespace

@@ -22,22 +22,6 @@ struct TileKeyOffset {
   TENON_DEVICE int operator()(int tile, int column) const { return 8 * tile + column; }
 };
 
-/// Lane i of a row gets word i of each of the row's four lanes.
-TENON_DEVICE Pack transpose_in_row(Pack pack) {
-  TENON_UNROLL
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = (lane() & bit) != 0;
-    TENON_UNROLL
-    for (int w = 0; w < 4; ++w) {
-      if ((w & bit) != 0) continue;
-      const uint32_t received = shuffle_word_xor(upper ? pack.word[w] : pack.word[w + bit], bit);
-      pack.word[w] = upper ? received : pack.word[w];
-      pack.word[w + bit] = upper ? pack.word[w + bit] : received;
-    }
-  }
-  return pack;
-}
-
 /// Without kBiased, a logit is a positive multiple of its score, and the multiplication folds into the
 /// softmax.
 template <class T, int kQk, int kV, bool kBiased>
@@ -158,7 +142,7 @@ class Consumer {
     begin_products();
     TENON_UNROLL
     for (int step = 0; step < kKeys / 16; ++step)
-      wgmma<T>(sums_, weights_[step], v + step * 2048, accumulate || step > 0);
+      wgmma_down<T>(sums_, weights_[step], v + step * 2048, accumulate || step > 0);
     commit_products();
   }
 

@@ -13,6 +13,8 @@ inline constexpr int kBoxWidth = 64;
 template <int kRows>
 struct alignas(1024) Box {
   Pack pieces[kRows][8];
+
+  TENON_DEVICE Pack& piece(int row, int column) { return pieces[row][column ^ row % 8]; }
 };
 
 /// For a row-major matrix, in boxes of `box_rows` x 64.
@@ -45,9 +47,25 @@ TENON_DEVICE Pack pack_tiles(const Tile& left, const Tile& right) {
 }
 
 /// Stores a warp's packed 16 x 16 results at columns 16 * step of a box.
-TENON_DEVICE void store_tiles(Box<16>& box, int step, const Pack& tiles) {
-  const int row = lane() % 16;
-  store_matrices(&box.pieces[row][(2 * step + lane() / 16) ^ row % 8], tiles);
+template <int kRows>
+TENON_DEVICE void store_tiles(Box<kRows>& box, int step, const Pack& tiles, int first_row = 0) {
+  store_matrices(&box.piece(first_row + lane() % 16, 2 * step + lane() / 16), tiles);
+}
+
+/// Lane i of a row gets word i of each of the row's four lanes.
+TENON_DEVICE Pack transpose_in_row(Pack pack) {
+  TENON_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = (lane() & bit) != 0;
+    TENON_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      if ((w & bit) != 0) continue;
+      const uint32_t received = shuffle_word_xor(upper ? pack.word[w] : pack.word[w + bit], bit);
+      pack.word[w] = upper ? received : pack.word[w];
+      pack.word[w + bit] = upper ? pack.word[w + bit] : received;
+    }
+  }
+  return pack;
 }
 
 }  // namespace tenon::hopper

@@ -1,7 +1,8 @@
 // The main loop of Hopper's matrix products, and the weight layouts that feed it.
 //
-// A stage holds 128 bytes of K from both operands. One thread fills stages by TMA, and each consumer
-// warpgroup multiplies 64 rows of operand A by all of operand B. A kernel chooses which of x and the weight
+// A stage holds 128 bytes of K from both operands, and any block scales. Loaders fill stages, and each consumer
+// warpgroup multiplies 64 rows of operand A by all of operand B. A lone warp issues an instruction only every
+// five cycles or so, so both sides work out their addresses before the loop. A kernel chooses which of x and the weight
 // is A, which tiles a block takes, and what becomes of the sums.
 //
 // TMA sees every operand as 16-bit words, so the loaders are the same for int8 and fp8.
@@ -13,7 +14,7 @@
 
 namespace tenon::hopper {
 
-TENON_INLINE int stages_in_k(const ops::LinearProblem& p) { return ceil_div(p.k, 8 * p.chunk); }
+inline int stages_in_k(const ops::LinearProblem& p) { return ceil_div(p.k, 8 * p.chunk); }
 
 /// For x or a plain weight.
 inline TensorMap operand_map(const ops::LinearProblem& p, const ops::Rows& matrix, int rows, int box_rows) {
@@ -33,27 +34,93 @@ TENON_DEVICE Operand activation_operand(const Box<kRows>& box, int first_row) {
   return {k_along_rows(box.pieces[first_row]), 32, 128};
 }
 
-/// A stage's kRows rows of the weight arrive in two halves, so that the blocks of a pair can load one each. A
-/// plain weight is halved by rows and swizzled. A shuffled one is halved along K and needs no swizzle: its
-/// pieces of 16 rows x 16 bytes are already wgmma's unswizzled layout.
+/// A plain weight is swizzled. A shuffled one needs no swizzle: its pieces of 16 rows x 16 bytes are already
+/// wgmma's unswizzled layout.
 template <int kRows>
-struct WeightTile {
-  static TensorMap map(const ops::LinearProblem& p) {
-    if (!p.shuffled) return operand_map(p, p.weight, p.n, kRows / 2);
-    return tensor_map(p.weight.data,
-                      {{{128, 1, 128},
-                        {p.n / 16, int64_t{128} * (p.weight_k / p.chunk), kRows / 16},
-                        {p.k / p.chunk, 128, 4}}},
-                      false);
+TENON_DEVICE Operand weight_operand(bool shuffled, const Box<kRows>& box, int first_row) {
+  if (!shuffled) return activation_operand(box, first_row);
+  return {k_in_pieces(&box.pieces[first_row / 8], kRows), 32 * kRows, 16};
+}
+
+/// Walks along K through a weight's tensor map, whose last axis counts the chunks of a shuffled one.
+struct WeightWalk {
+  Corner corner;
+  int x_step, w_step;
+
+  TENON_DEVICE WeightWalk(bool shuffled, int first_row, int first_step)
+      : x_step(shuffled ? 0 : kBoxWidth), w_step(shuffled ? 8 : 0) {
+    corner = {first_step * x_step, shuffled ? first_row / 16 : first_row, 0, first_step * w_step};
   }
-  static TENON_DEVICE Corner corner(const ops::LinearProblem& p, int first_row, int step, int half) {
-    return p.shuffled ? Corner{0, first_row / 16, 8 * step + 4 * half}
-                      : operand_corner(first_row + half * kRows / 2, step);
+  TENON_DEVICE void advance() {
+    corner.x += x_step;
+    corner.w += w_step;
   }
-  static TENON_DEVICE void* target(Box<kRows>& box, int half) { return box.pieces[half * kRows / 2]; }
-  static TENON_DEVICE Operand operand(const ops::LinearProblem& p, const Box<kRows>& box, int first_row) {
-    if (!p.shuffled) return activation_operand(box, first_row);
-    return {k_in_pieces(&box.pieces[first_row / 8], kRows), 32 * kRows, 16};
+};
+
+/// For a stage's `rows` rows in `parts` boxes: a plain weight is divided by rows, and a shuffled one along K.
+inline TensorMap weight_map(const ops::LinearProblem& p, int rows, int parts) {
+  if (!p.shuffled) return operand_map(p, p.weight, p.n, rows / parts);
+  return tensor_map(p.weight.data,
+                    {{{128, 1, 128},
+                      {p.n / 16, int64_t{128} * (p.weight_k / p.chunk), rows / 16},
+                      {},
+                      {p.k / p.chunk, 128, 8 / parts}}},
+                    false);
+}
+
+/// A stage's block scales: one for each row of x, and for each block of rows that the weight's tile touches.
+template <int kTokens>
+struct alignas(16) StageScales {
+  float weights[4], tokens[kTokens];
+};
+
+/// Copies the block scales of one tile's stages in turn. For one warp; a row past the last repeats that one.
+template <int kTokens>
+class ScaleLoader {
+ public:
+  TENON_DEVICE ScaleLoader(const ops::LinearProblem& p, int first_m, int first_n, int first_step) : p_(p) {
+    const int n = smaller(first_n + lane() * ops::kScaleBlock, p.n - 1);
+    weight_ = p.weight_scale.address(n / ops::kScaleBlock, first_step);
+    TENON_UNROLL
+    for (int i = 0; i < kRounds; ++i)
+      tokens_[i] = p.x_scale.address(smaller(first_m + i * kWave + lane(), p.m - 1), first_step);
+  }
+
+  TENON_DEVICE void load(StageScales<kTokens>& scales, Barrier& full) {
+    if (lane() < 3) copy_async(&scales.weights[lane()], weight_);
+    weight_ += p_.weight_scale.block_stride;
+    TENON_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      if (lane() < kTokens) copy_async(&scales.tokens[i * kWave + lane()], tokens_[i]);
+      tokens_[i] += p_.x_scale.block_stride;
+    }
+    full.arrive_after_copies();
+  }
+
+ private:
+  static constexpr int kRounds = ceil_div(kTokens, kWave);
+  const ops::LinearProblem& p_;
+  const float* weight_;
+  const float* tokens_[kRounds];
+};
+
+/// The block scales of a lane's sums, when x is operand A. Unless the width is a multiple of 128, a tile may
+/// start inside a block of the weight's rows.
+template <int kWidth>
+struct RowScales {
+  Four weights{1, 1, 1, 1};
+  float rows[2] = {1, 1};
+  int skipped = 0;  ///< Rows of the first block that lie before the tile
+
+  template <int kTokens>
+  TENON_DEVICE void read(const StageScales<kTokens>& scales, int first_row) {
+    weights = *reinterpret_cast<const Four*>(scales.weights);
+    rows[0] = scales.tokens[first_row + lane_row()];
+    rows[1] = scales.tokens[first_row + lane_row() + 8];
+  }
+  TENON_DEVICE float operator()(int i, int tile, int /*column*/) const {
+    const bool next = kWidth % ops::kScaleBlock != 0 && skipped >= 128 - tile % 16 / 2 * 16;
+    return (next ? weights.v[tile / 16 + 1] : weights.v[tile / 16]) * rows[i];
   }
 };
 
@@ -63,66 +130,79 @@ struct Stage {
   Box<kWeightRows> weight;
 };
 
-/// A consumer warpgroup's side of the pipeline. With `paired`, both blocks of the cluster write to each
-/// stage.
-template <class T, int kStageBytes, int kStages>
+/// A consumer warpgroup's side of the pipeline.
+template <class T, int kStageBytes, int kStages, bool kClustered = false>
 struct Multiplier {
   Operand a, b;
   Pipeline<kStages>& pipeline;
-  bool paired;
-  uint32_t count = 0;
+  int writers = 1;  ///< If kClustered, the blocks that write to each stage
+  Slot<kStages> slot{};
 
-  /// Sets `sums` to the product over the next `steps` (at least 1) stages; meanwhile(step) runs under the
-  /// tensor cores' work. For fp8, scales(step) loads a step's block scales, as a function of (row, tile,
-  /// column).
-  template <int kTiles, class Scales, class Meanwhile>
-  TENON_DEVICE void multiply(Tile (&sums)[kTiles], int steps, Scales scales, Meanwhile meanwhile) {
+  /// Sets `sums` to the product over the next `steps` (at least 1) stages. meanwhile(step) runs under the tensor
+  /// cores' work; for fp8 it must set up scale(row, tile, column) for the stage in `slot`.
+  template <int kTiles, class Scale, class Meanwhile>
+  TENON_DEVICE void multiply(Tile (&sums)[kTiles], int steps, const Scale& scale, Meanwhile meanwhile) {
     if constexpr (kTwoLevels<T>) {
       // fp8 products keep about 14 bits, so each stage is summed apart and added in fp32, while the other
       // warpgroup has the tensor cores. The widest tile leaves registers for only half of that at a time.
       constexpr int kPart = kTiles == 32 ? 16 : kTiles;
       Tile part[kPart];
       each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
-      auto scale = scales(0);
-      for (int step = 0; step < steps; ++step, ++count) {
-        const auto next = scales(step + 1);
-        pipeline.wait(count);
+      TENON_NO_UNROLL
+      for (int step = 0; step < steps; ++step, slot.advance()) {
+        pipeline.wait(slot);
         TENON_UNROLL
         for (int first = 0; first < kTiles; first += kPart) {
           start(part, 8 * first, false);
           if (first == 0) meanwhile(step);
           finish(part);
-          if (first + kPart == kTiles) release(count);
+          if (first + kPart == kTiles) {
+            wave_sync();  // Every lane has read its scales.
+            release(slot);
+          }
           each_sum(part, [&](float& term, int i, int t, int j) {
             sums[first + t].v[i][j] += term * scale(i, first + t, j);
           });
         }
-        scale = next;
       }
     } else {
       // A stage is released one step late, so the tensor cores always have work queued.
-      for (int step = 0; step < steps; ++step, ++count) {
-        pipeline.wait(count);
+      Slot<kStages> last = slot;
+      TENON_NO_UNROLL
+      for (int step = 0; step == 0 || step < steps; ++step, slot.advance()) {
+        pipeline.wait(slot);
         start(sums, 0, step > 0);
         await_products<1>();
-        if (step > 0) release(count - 1);
+        if (step > 0) release(last);
+        last = slot;
         meanwhile(step);
       }
       finish(sums);
-      release(count - 1);
+      release(last);
     }
   }
 
-  /// Multiplies stage `count`, from row `first_row` of operand B.
+  /// Passes over stages that hold nothing for this warpgroup.
+  TENON_DEVICE void skip(int steps) {
+    for (int step = 0; step < steps; ++step, slot.advance()) {
+      pipeline.wait(slot);
+      wave_sync();
+      release(slot);
+    }
+  }
+
+  /// Multiplies the stage in `slot`, from row `first_row` of operand B.
   template <int kTiles>
   TENON_DEVICE void start(Tile (&d)[kTiles], int first_row, bool accumulate) {
-    const int stage = static_cast<int>(count % kStages) * kStageBytes;
+    Descriptor left = a.first + slot.stage * kStageBytes;
+    Descriptor right = b.first + slot.stage * kStageBytes + first_row * b.row_bytes;
     pin<T>(d);
     begin_products();
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
-      wgmma<T>(d, a.first + (stage + i * a.step_bytes),
-               b.first + (stage + first_row * b.row_bytes + i * b.step_bytes), accumulate || i > 0);
+      wgmma<T>(d, left, right, accumulate || i > 0);
+      left = left + a.step_bytes;
+      right = right + b.step_bytes;
     }
     commit_products();
   }
@@ -133,8 +213,8 @@ struct Multiplier {
     pin<T>(d);
   }
 
-  TENON_DEVICE void release(uint32_t stage) {
-    paired ? pipeline.release_to_pair(stage) : pipeline.release(stage);
+  TENON_DEVICE void release(Slot<kStages> done) {
+    kClustered ? pipeline.release_to(writers, done) : pipeline.release(done);
   }
 };
 

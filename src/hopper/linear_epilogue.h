@@ -6,7 +6,7 @@
 
 namespace tenon::hopper {
 
-/// What turns a tile's sums into results. A spare warp loads it while the tile is being multiplied.
+/// What turns a tile's sums into results. It is loaded while the tile is being multiplied.
 template <class T, int kHeight, int kWidth>
 struct TileScales {
   alignas(16) Column<T> columns[kWidth];
@@ -16,10 +16,9 @@ struct TileScales {
     return p.bias != nullptr || (sizeof(T) == 1 && !p.block_scales);
   }
 
-  /// For one warp.
-  TENON_DEVICE void load(const ops::LinearProblem& p, int first_m, int first_n) {
-    for (int c = lane(); c < kWidth; c += kWave) columns[c] = Column<T>(p, first_n + c);
-    for (int r = lane(); r < kHeight; r += kWave) rows[r] = row_scale<T>(p, first_m + r);
+  TENON_DEVICE void load(const ops::LinearProblem& p, int first_m, int first_n, int thread, int threads) {
+    for (int c = thread; c < kWidth; c += threads) columns[c] = Column<T>(p, first_n + c);
+    for (int r = thread; r < kHeight; r += threads) rows[r] = row_scale<T>(p, first_m + r);
   }
 
   TENON_DEVICE void apply(Tile (&sums)[kWidth / 8], int warp) const {
@@ -106,10 +105,16 @@ TENON_DEVICE void write_rows(const ops::LinearProblem& p, const Tile (&sums)[kTi
       *reinterpret_cast<FloatPair*>(&rows[row][(i / 2 ^ row % 4) * 8 + 2 * lane_quad()]) = {pair[0], pair[1]};
     }
     wave_sync();
-    if (lane() >= 8 * (kTiles - first)) continue;
     const int n = first_n + 8 * first + lane();
-    TENON_NO_UNROLL
-    for (int row = 0; row < 16; ++row) write_output(p, first_m + row, n, rows[row][lane() ^ row % 4 * 8]);
+    if (lane() >= 8 * (kTiles - first) || n >= p.n) continue;
+    with_stored_type(p.out_dtype, [&]<class Out>(Out /*tag*/) {
+      Out* target = p.out.row<Out>(first_m) + n;
+      TENON_UNROLL
+      for (int row = 0; row < 16; ++row, target += p.out.outer_stride) {
+        const Out value = from_float<Out>(rows[row][lane() ^ row % 4 * 8]);
+        if (row < p.m - first_m) *target = value;
+      }
+    });
   }
 }
 

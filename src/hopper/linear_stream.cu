@@ -7,12 +7,12 @@
 // They swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its narrow
 // one. Stages fill less than half of shared memory, so that two blocks fit, or one beside the next kernel's.
 //
-// One thread loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
+// One warp loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
 // cluster split K, then add their sums in a fixed order through each other's shared memory: no workspace, no
 // atomics.
-#include "gpu/linear_output.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
+#include "hopper/linear_epilogue.h"
 
 namespace tenon::hopper {
 namespace {
@@ -23,81 +23,86 @@ constexpr int kRows = 128;
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = (kConsumerWarps + 1) * kWave;
 constexpr int kMaxSplits = 8;
-constexpr int kEarlySteps = 4;  ///< Stages of weights that a block asks L2 for while it waits
-using Weight = WeightTile<kRows>;
 
-template <int kTokens>
+template <class T, int kTokens>
 struct Shared {
   using Buffer = Stage<kTokens, kRows>;
-  static constexpr int kStages = 110 * 1024 / sizeof(Buffer);
+  static constexpr int kStages = 110 * 1024 / (sizeof(Buffer) + sizeof(StageScales<kTokens>));
   union {
     Ring<Buffer, kStages> stages;
     float sums[kTokens][kRows + 4];
   };
+  Ring<StageScales<kTokens>, kStages> scales;
+  TileScales<T, kTokens, kRows> results;
   Pipeline<kStages> pipeline;
 };
 
 struct Parameters {
   TensorMap x, weight;
   LinearProblem p;
-  int splits;        ///< Blocks in a cluster; no more than K has stages
-  int early_blocks;  ///< Those that may start before the kernel ahead has ended
+  int steps;
+  ops::Divisor splits;  ///< Blocks in a cluster; no more than K has stages
+  ops::Divisor token_tiles;
 };
 
 /// A block's share of the product.
 struct Part {
   int rank, first_m, first_n, first_step, steps;
 
-  TENON_DEVICE Part(const Parameters& a, int tokens) : rank(static_cast<int>(blockIdx.x) % a.splits) {
-    const int tile = static_cast<int>(blockIdx.x) / a.splits;
-    const int token_tiles = ceil_div(a.p.m, tokens);
-    const int all_steps = stages_in_k(a.p);
-    first_m = tile % token_tiles * tokens;
-    first_n = tile / token_tiles * kRows;
-    first_step = all_steps * rank / a.splits;
-    steps = all_steps * (rank + 1) / a.splits - first_step;
+  TENON_DEVICE Part(const Parameters& a, int tokens) {
+    const int tile = a.splits.divide(static_cast<int>(blockIdx.x));
+    const int column = a.token_tiles.divide(tile);
+    rank = static_cast<int>(blockIdx.x) - tile * a.splits.value;
+    first_m = (tile - column * a.token_tiles.value) * tokens;
+    first_n = column * kRows;
+    first_step = a.splits.divide(a.steps * rank);
+    steps = a.splits.divide(a.steps * (rank + 1)) - first_step;
   }
 };
 
-template <int kTokens>
-TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<kTokens>& shared) {
-  for (int step = 0; step < part.steps; ++step) {
-    Barrier& full = shared.pipeline.acquire(step);
-    auto& stage = shared.stages[step];
-    full.arrive_expecting(sizeof(stage));
-    for (int half = 0; half < 2; ++half) {
-      load_box(Weight::target(stage.weight, half), a.weight,
-               Weight::corner(a.p, part.first_n, part.first_step + step, half), full);
+/// For one warp.
+template <class T, int kTokens>
+TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kTokens>& shared) {
+  WeightWalk weight(a.p.shuffled, part.first_n, part.first_step);
+  ScaleLoader<kTokens> scales(a.p, part.first_m, part.first_n, part.first_step);
+  Slot<Shared<T, kTokens>::kStages> slot;
+  await_inputs();
+  TENON_NO_UNROLL
+  for (int step = 0; step < part.steps; ++step, slot.advance(), weight.advance()) {
+    Barrier& full = shared.pipeline.acquire(slot);
+    auto& stage = shared.stages[slot];
+    if (elect()) {
+      full.arrive_expecting(sizeof(stage));
+      load_box(&stage.weight, a.weight, weight.corner, full);
+      load_box(&stage.x, a.x, operand_corner(part.first_m, part.first_step + step), full);
     }
-    load_box(&stage.x, a.x, operand_corner(part.first_m, part.first_step + step), full);
+    if (kTwoLevels<T> && a.p.block_scales) scales.load(shared.scales[slot], full);
   }
 }
 
-/// A block's rows of the weight share one scale.
+/// The block scales of a lane's sums. A block's rows of the weight share one.
 template <int kTokens>
-struct BlockScales {
-  float weight, tokens[kTokens / 4];
+struct ColumnScales {
+  float tokens[kTokens / 4];
 
-  TENON_DEVICE BlockScales(const LinearProblem& p, const Part& part, int step) {
-    const int k = (part.first_step + step) * ops::kScaleBlock;
-    weight = weight_block_scale(p, part.first_n, k);
+  TENON_DEVICE void read(const StageScales<kTokens>& scales, bool given) {
     TENON_UNROLL
     for (int c = 0; c < kTokens / 4; ++c)
-      tokens[c] = x_block_scale(p, part.first_m + c / 2 * 8 + 2 * lane_quad() + c % 2, k);
+      tokens[c] = given ? scales.weights[0] * scales.tokens[c / 2 * 8 + 2 * lane_quad() + c % 2] : 1;
   }
-  TENON_DEVICE float operator()(int /*row*/, int tile, int column) const {
-    return weight * tokens[2 * tile + column];
-  }
+  TENON_DEVICE float operator()(int /*row*/, int tile, int column) const { return tokens[2 * tile + column]; }
 };
 
 template <class T, int kTokens>
-TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<kTokens>& shared, int warp) {
-  Multiplier<T, sizeof(shared.stages[0]), Shared<kTokens>::kStages> multiplier{
-      Weight::operand(a.p, shared.stages[0].weight, warp / 4 * 64), activation_operand(shared.stages[0].x, 0),
-      shared.pipeline, false};
+TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kTokens>& shared, int warp) {
+  Multiplier<T, sizeof(shared.stages[0]), Shared<T, kTokens>::kStages> multiplier{
+      weight_operand(a.p.shuffled, shared.stages[0].weight, warp / 4 * 64),
+      activation_operand(shared.stages[0].x, 0), shared.pipeline};
   Tile sums[kTokens / 8] = {};
-  multiplier.multiply(
-      sums, part.steps, [&](int step) { return BlockScales<kTokens>(a.p, part, step); }, [](int /*step*/) {});
+  ColumnScales<kTokens> scale;
+  multiplier.multiply(sums, part.steps, scale, [&](int /*step*/) {
+    if (kTwoLevels<T>) scale.read(shared.scales[multiplier.slot], a.p.block_scales);
+  });
   named_wait(1, kConsumerWarps * kWave);  // The sums take the place of the stages.
   TENON_UNROLL
   for (int c = 0; c < kTokens / 4; ++c) {
@@ -111,23 +116,21 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<kTokens>
 
 /// The cluster's warps take the tokens in turn, each lane four outputs.
 template <class T, int kTokens>
-TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<kTokens>& shared,
-                                   int warp) {
+TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<T, kTokens>& shared, int warp) {
   const int n = part.first_n + 4 * lane();
-  const Column<T> columns[4] = {{a.p, n}, {a.p, n + 1}, {a.p, n + 2}, {a.p, n + 3}};
+  const int splits = a.splits.value;
   const int tokens = smaller(kTokens, a.p.m - part.first_m);
-  for (int token = warp * a.splits + part.rank; token < tokens; token += kThreads / kWave * a.splits) {
+  for (int token = warp * splits + part.rank; token < tokens; token += kThreads / kWave * splits) {
     Four parts[kMaxSplits] = {};
     TENON_UNROLL
     for (int rank = 0; rank < kMaxSplits; ++rank) {
-      if (rank < a.splits) parts[rank] = load_from_block(&shared.sums[token][4 * lane()], rank);
+      if (rank < splits) parts[rank] = load_from_block(&shared.sums[token][4 * lane()], rank);
     }
     Four sum = {};
     TENON_UNROLL
     for (int i = 0; i < 4 * kMaxSplits; ++i) sum.v[i % 4] = add_sums<T>(sum.v[i % 4], parts[i / 4].v[i % 4]);
-    const float scale = row_scale<T>(a.p, part.first_m + token);
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) sum.v[e] = columns[e].result(sum.v[e], scale);
+    for (int e = 0; e < 4; ++e) sum.v[e] = shared.results.columns[4 * lane() + e].result(sum.v[e], shared.results.rows[token]);
     write_four_outputs(a.p, part.first_m + token, n, sum.v);
   }
 }
@@ -135,25 +138,26 @@ TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const 
 template <class T, int kTokens>
 __global__ void __launch_bounds__(kThreads, kTwoLevels<T>&& kTokens > 32 ? 1 : 2)
     linear_stream_kernel(const __grid_constant__ Parameters a) {
-  auto& shared = shared_memory<Shared<kTokens>>();
+  auto& shared = shared_memory<Shared<T, kTokens>>();
   const Part part(a, kTokens);
   const int warp = uniform(wave_index());
-  const bool loader = warp == kConsumerWarps && lane() == 0;
-  if (loader) {
+  if (thread_index() == 0) {
+    prefetch_map(a.weight);
     prefetch_map(a.x);
-    shared.pipeline.init(kConsumerWarps);
+    shared.pipeline.init(kConsumerWarps, a.p.block_scales ? 1 + kWave : 1);
     Barrier::publish_inits();
-    for (int i = 0; i < 2 * smaller(kEarlySteps, part.steps) && block_index() < a.early_blocks; ++i) {
-      prefetch_box(a.weight, Weight::corner(a.p, part.first_n, part.first_step + i / 2, i % 2));
-    }
   }
   __syncthreads();
-  await_inputs();
-  if (loader) produce(a, part, shared);
-  if (warp < kConsumerWarps) consume<T>(a, part, shared, warp);
+  if (warp == kConsumerWarps) {
+    produce<T>(a, part, shared);
+  } else {
+    await_inputs();
+    shared.results.load(a.p, part.first_m, part.first_n, thread_index(), kConsumerWarps * kWave);
+    consume<T>(a, part, shared, warp);
+  }
   cluster_sync();
   add_up_and_write<T>(a, part, shared, warp);
-  cluster_sync();  // The other blocks may still be reading this one's sums.
+  cluster_meet();  // The other blocks may still be reading this one's sums.
 }
 
 template <class T, int kTokens>
@@ -162,8 +166,8 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
   int splits = 1;
   while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && stages_in_k(p) >= 4 * splits) splits *= 2;
-  const Parameters a{operand_map(p, p.x, p.m, kTokens), Weight::map(p), p, splits, 2 * units};
-  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<kTokens>), splits}, where,
+  const Parameters a{operand_map(p, p.x, p.m, kTokens), weight_map(p, kRows, 1), p, stages_in_k(p), ops::Divisor(splits), ops::Divisor(ceil_div(p.m, kTokens))};
+  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<T, kTokens>), splits}, where,
          a);
 }
 

@@ -8,7 +8,7 @@
 // stages, and results on their way out (linear_epilogue.h).
 //
 // One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that
-// wastes least of the last wave. One thread loads, and two warpgroups multiply 64 rows each. Blocks may pair
+// wastes least of the last wave. One warp loads, and two warpgroups multiply 64 rows each. Blocks may pair
 // up along M, each loading half of the weight tile for both. Every warp sends its own results off by TMA and
 // starts the next tile without waiting for them.
 #include "gpu/tile_order.h"
@@ -30,10 +30,12 @@ struct Shared {
   using Buffer = Stage<kHeight, kWidth>;
   /// For each consumer warp. Two levels of sums leave no registers in which to keep results.
   static constexpr int kOutBoxes = kTwoLevels<T> ? ceil_div(kWidth, kBoxWidth) : 2;
+  using Scales = StageScales<kTwoLevels<T> ? kHeight : 1>;
   static constexpr int kStages =
-      (kSharedLimit - 3072 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / sizeof(Buffer);
+      (kSharedLimit - 3072 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / (sizeof(Buffer) + sizeof(Scales));
   Ring<Buffer, kStages> stages;
   Box<16> out[kConsumerWarps][kOutBoxes];
+  Ring<Scales, kStages> block_scales;
   TileScales<T, kHeight, kWidth> scales;
   Pipeline<kStages> pipeline;
   Pipeline<1> scale_pipeline;
@@ -42,41 +44,46 @@ struct Shared {
 struct Parameters {
   TensorMap x, weight, out;
   LinearProblem p;
-  int pair;  ///< Blocks in a cluster: 1 or 2
+  TileOrder order;  ///< Of a cluster's tiles
+  int steps;
+  int paired;  ///< 1 if a cluster has two blocks, else 0
   bool out_by_tma;
 };
 
 /// Calls visit(first_m, first_n) for each of the block's tiles.
 template <int kWidth, class Visit>
 TENON_DEVICE void each_tile(const Parameters& a, Visit visit) {
-  const int rows = ceil_div(a.p.m, kHeight * a.pair);
-  const int columns = ceil_div(a.p.n, kWidth);
   const int block = static_cast<int>(blockIdx.x);
-  for (int64_t index = block / a.pair; index < int64_t{rows} * columns; index += gridDim.x / a.pair) {
-    const TilePlace place = banded_tile(index, rows, columns, kBand / a.pair);
-    visit((place.row * a.pair + block % a.pair) * kHeight, place.column * kWidth);
+  for (int index = block >> a.paired; index < a.order.tiles; index += static_cast<int>(gridDim.x >> a.paired)) {
+    const TilePlace place = a.order.place(index);
+    visit(((place.row << a.paired) + (block & a.paired)) * kHeight, place.column * kWidth);
   }
 }
 
+/// For one warp.
 template <class T, int kWidth>
 TENON_DEVICE void produce(const Parameters& a, Shared<T, kWidth>& shared) {
-  using Weight = WeightTile<kWidth>;
-  uint32_t count = 0;
+  const int half = static_cast<int>(blockIdx.x) & a.paired;
+  Slot<Shared<T, kWidth>::kStages> slot;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    for (int step = 0; step < stages_in_k(a.p); ++step, ++count) {
-      Barrier& full = shared.pipeline.acquire(count);
-      auto& stage = shared.stages[count];
-      full.arrive_expecting(sizeof(stage));
-      load_box(&stage.x, a.x, operand_corner(first_m, step), full);
-      if (a.pair == 2) {
-        const int half = static_cast<int>(blockIdx.x % 2);
-        load_box_to_pair(Weight::target(stage.weight, half), a.weight,
-                         Weight::corner(a.p, first_n, step, half), full);
-      } else {
-        for (int half = 0; half < 2; ++half) {
-          load_box(Weight::target(stage.weight, half), a.weight, Weight::corner(a.p, first_n, step, half),
-                   full);
+    WeightWalk weight(a.p.shuffled, first_n + (a.p.shuffled ? 0 : half * kWidth / 2), 0);
+    weight.corner.w += half * weight.w_step / 2;
+    ScaleLoader<kHeight> scales(a.p, first_m, first_n, 0);
+    TENON_NO_UNROLL
+    for (int step = 0; step < a.steps; ++step, slot.advance(), weight.advance()) {
+      Barrier& full = shared.pipeline.acquire(slot);
+      auto& stage = shared.stages[slot];
+      if (elect()) {
+        full.arrive_expecting(sizeof(stage));
+        load_box(&stage.x, a.x, operand_corner(first_m, step), full);
+        if (a.paired != 0) {
+          load_box_to_pair(stage.weight.pieces[half * kWidth / 2], a.weight, weight.corner, full);
+        } else {
+          load_box(&stage.weight, a.weight, weight.corner, full);
         }
+      }
+      if constexpr (kTwoLevels<T>) {
+        if (a.p.block_scales) scales.load(shared.block_scales[slot], full);
       }
     }
   });
@@ -87,55 +94,31 @@ TENON_DEVICE void load_scales(const Parameters& a, Shared<T, kWidth>& shared) {
   uint32_t count = 0;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
     Barrier& full = shared.scale_pipeline.acquire(count++);
-    shared.scales.load(a.p, first_m, first_n);
+    shared.scales.load(a.p, first_m, first_n, lane(), kWave);
     wave_sync();
     if (lane() == 0) full.arrive();
   });
 }
 
-/// One step's block scales. Unless the width is a multiple of 128, a tile may start inside a block of rows.
-template <int kWidth>
-struct BlockScales {
-  static constexpr bool kWhole = kWidth % ops::kScaleBlock == 0;
-  static constexpr int kBlocks = ceil_div(kWidth, ops::kScaleBlock) + (kWhole ? 0 : 1);
-  float weights[kBlocks], rows[2];
-  int skipped;  ///< Rows of the first block that lie before the tile
-
-  TENON_DEVICE BlockScales(const LinearProblem& p, int own_m, int first_n, int step)
-      : skipped(first_n % ops::kScaleBlock) {
-    const int k = step * ops::kScaleBlock;
-    TENON_UNROLL
-    for (int b = 0; b < kBlocks; ++b)
-      weights[b] = weight_block_scale(p, smaller(first_n + b * ops::kScaleBlock, p.n - 1), k);
-    TENON_UNROLL
-    for (int i = 0; i < 2; ++i) rows[i] = x_block_scale(p, own_m + 8 * i, k);
-  }
-
-  TENON_DEVICE float operator()(int i, int tile, int /*column*/) const {
-    float weight = weights[tile / 16];
-    if constexpr (!kWhole) weight = skipped >= 128 - tile % 16 / 2 * 16 ? weights[tile / 16 + 1] : weight;
-    return weight * rows[i];
-  }
-};
-
 template <class T, int kWidth>
 TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int warp) {
   using Layout = Shared<T, kWidth>;
-  Multiplier<T, sizeof(shared.stages[0]), Layout::kStages> multiplier{
-      activation_operand(shared.stages[0].x, warp / 4 * 64),
-      WeightTile<kWidth>::operand(a.p, shared.stages[0].weight, 0), shared.pipeline, a.pair == 2};
-  const int steps = stages_in_k(a.p);
+  Multiplier<T, sizeof(shared.stages[0]), Layout::kStages, true> multiplier{
+      activation_operand(shared.stages[0].x, warp / 4 * 64), weight_operand(a.p.shuffled, shared.stages[0].weight, 0),
+      shared.pipeline, 1 + a.paired};
   const bool bf16 = sizeof(T) == 2 ? std::is_same_v<T, Bf16> : a.p.out_dtype == DType::BF16;
   Tile sums[kWidth / 8] = {};
   Sender<kWidth / 8, Layout::kOutBoxes> sender(a.out, shared.out[warp]);
-  const auto send_midway = [&](int step) {
-    if (step == steps / 2) sender.send_kept();
-  };
   uint32_t count = 0;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    const int own_m = first_m + 16 * warp + lane_row();
-    multiplier.multiply(
-        sums, steps, [&](int step) { return BlockScales<kWidth>(a.p, own_m, first_n, step); }, send_midway);
+    RowScales<kWidth> scale{.skipped = first_n % ops::kScaleBlock};
+    multiplier.multiply(sums, a.steps, scale, [&](int step) {
+      if constexpr (kTwoLevels<T>) {
+        if (a.p.block_scales) scale.read(shared.block_scales[multiplier.slot], 16 * warp);
+      } else if (step == a.steps / 2) {
+        sender.send_kept();
+      }
+    });
     if (shared.scales.needed(a.p)) {
       shared.scale_pipeline.wait(count);
       shared.scales.apply(sums, warp);
@@ -161,7 +144,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   if (thread_index() == 0) {
     prefetch_map(a.x);
     prefetch_map(a.weight);
-    shared.pipeline.init(kConsumerWarps * a.pair);
+    shared.pipeline.init(kConsumerWarps << a.paired, a.p.block_scales ? 1 + kWave : 1);
     shared.scale_pipeline.init(kConsumerWarps);
     Barrier::publish_inits();
   }
@@ -169,13 +152,13 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   await_inputs();
   if (warp >= kConsumerWarps) {
     release_registers<40>();
-    if (warp == kConsumerWarps && lane() == 0) produce(a, shared);
+    if (warp == kConsumerWarps) produce(a, shared);
     if (warp == kConsumerWarps + 1 && shared.scales.needed(a.p)) load_scales(a, shared);
   } else {
     claim_registers<232>();
     consume(a, shared, warp);
   }
-  cluster_sync();  // The other block may still be releasing this one's stages.
+  cluster_meet();  // The other block may still be releasing this one's stages.
 }
 
 struct Shape {
@@ -192,7 +175,8 @@ struct Shape {
 
 template <class T, int kWidth>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
-  Parameters a{operand_map(p, p.x, p.m, kHeight), WeightTile<kWidth>::map(p), {}, p, shape.pair, false};
+  const TileOrder order(ceil_div(p.m, kHeight * shape.pair), ceil_div(p.n, kWidth), kBand / shape.pair);
+  Parameters a{operand_map(p, p.x, p.m, kHeight), weight_map(p, kWidth, shape.pair), {}, p, order, stages_in_k(p), shape.pair - 1, false};
   a.out_by_tma = (sizeof(T) == 2 ? p.out_dtype == p.dtype : p.out_dtype != DType::F32) && p.n % 8 == 0 &&
                  p.out.aligned(2);
   if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);

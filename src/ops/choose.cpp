@@ -114,13 +114,15 @@ Options options(const MlaProblem& problem, const DeviceInfo& device) {
 
 Options options(const MoeProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.moe"}};
-  const auto stacked = [](const ExpertMatrices& w) {
-    return w.aligned() && !w.interleaved && w.expert_stride == w.n * w.row_stride;
+  const auto stacked = [&](const ExpertMatrices& w) {
+    return w.aligned() && !w.interleaved && w.expert_stride == w.n * w.row_stride &&
+ int64_t{problem.choices.local_experts} * w.n <= kMaxLength;
   };
   const int x_bytes = size_of(problem.x_dtype);
   const char* tma = unless(stacked(problem.w1) && stacked(problem.w2) && problem.gated() &&
-                               problem.x.aligned(x_bytes, 16 / x_bytes),
+                               problem.x.aligned(x_bytes, 16 / x_bytes) && problem.x.outer_stride <= kMaxLength,
                            "aligned rows, and evenly spaced experts with gate rows before up rows");
+  if (problem.w1.shuffled && problem.inner() % 16 != 0) tma = "whole blocks of shuffled rows";
   if (problem.scheme == MoeScheme::Mxfp4) tma = "8-bit or 16-bit weights";
   if (problem.scheme == MoeScheme::Block && problem.inner() % kScaleBlock != 0)
     tma = "whole blocks of scales";

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "wave_model/scheduler.h"
@@ -10,9 +11,23 @@
 namespace tenon::model {
 namespace {
 
+struct Copy {
+  void* target;
+  const void* source;
+  std::size_t bytes;
+};
+
+void land(const std::vector<Copy>& copies) {
+  for (const auto [target, source, bytes] : copies) {
+    source != nullptr ? std::memcpy(target, source, bytes) : std::memset(target, 0, bytes);
+  }
+}
+
 /// What a thread has started and not yet waited for.
 struct InFlight {
   std::deque<std::function<void()>> stores;
+  std::vector<Copy> open_copies;
+  std::deque<std::vector<Copy>> copy_groups;
   std::vector<Product> open_group;
   std::deque<std::vector<Product>> groups;
 };
@@ -93,7 +108,7 @@ void multiply(void* const* operands, int lanes) {
   const Product& first = own(0);
   const int first_row = static_cast<Retiring*>(operands[0])->first_row;
   const Matrix a(first.a, false);
-  const Matrix b(first.b, first.a_registers != nullptr);
+  const Matrix b(first.b, first.b_transposed);
   const auto pair = [](const Matrix& matrix, int index, int k) {
     return matrix.at(index, k) | std::uint32_t{matrix.at(index, k + 1)} << 16;
   };
@@ -179,6 +194,28 @@ void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner) {
 
 void await_stores() {
   for (auto& stores = in_flight().stores; !stores.empty(); stores.pop_front()) stores.front()();
+}
+
+void start_copy(std::uint32_t target, const void* source, std::size_t bytes) {
+  if ((target | reinterpret_cast<std::uintptr_t>(source)) % bytes != 0) fault("a cp.async is misaligned");
+  void* const shared = std::memset(shared_pointer(target, bytes, cluster_rank()), 0xff, bytes);
+  in_flight().open_copies.push_back({shared, source, bytes});
+}
+
+void commit_copies() {
+  InFlight& own = in_flight();
+  own.copy_groups.emplace_back().swap(own.open_copies);
+}
+
+void await_copies(int pending) {
+  for (auto& groups = in_flight().copy_groups; std::ssize(groups) > pending; groups.pop_front()) land(groups.front());
+}
+
+void arrive_after_copies(Mbarrier& barrier) {
+  defer([copies = std::exchange(in_flight().open_copies, {}), &barrier] {
+    land(copies);
+    barrier.arrive();
+  });
 }
 
 void start_product(const Product& product) { in_flight().open_group.push_back(product); }

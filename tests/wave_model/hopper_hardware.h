@@ -1,4 +1,4 @@
-// mbarrier, TMA and wgmma, from the PTX ISA. Each acts as late as the ISA allows: a load leaves NaN in its
+// mbarrier, TMA, cp.async and wgmma, from the PTX ISA. Each acts as late as the ISA allows: a load leaves NaN in its
 // target until no lane can move, and a store or a product reads shared memory only when it is waited for.
 #pragma once
 
@@ -39,6 +39,12 @@ void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, st
 void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner);
 void await_stores();
 
+/// cp.async; a null source gives zeros.
+void start_copy(std::uint32_t target, const void* source, std::size_t bytes);
+void commit_copies();
+void await_copies(int pending);
+void arrive_after_copies(Mbarrier& barrier);
+
 /// A lane's part in wgmma.mma_async.m64nNk16.
 struct Product {
   Format format;
@@ -46,8 +52,8 @@ struct Product {
   float* d;
   bool accumulate;
   std::uint64_t a, b;
-  /// Replaces `a`; B is then transposed, which is the only way that the kernels use it.
-  const std::uint32_t* a_registers;
+  const std::uint32_t* a_registers;  ///< Replaces `a`
+  bool b_transposed;
 };
 void start_product(const Product& product);
 void commit_products();

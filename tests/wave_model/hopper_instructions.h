@@ -28,6 +28,24 @@ inline void named_wait(int id, int threads) { model::arrive_at_barrier(id, threa
 inline void named_arrive(int id, int threads) { model::arrive_at_barrier(id, threads, false); }
 inline void cluster_sync() { model::cluster_barrier(); }
 
+inline void cluster_meet() { model::cluster_barrier(); }
+inline bool elect() {
+  wave_sync();
+  return lane() == 0;
+}
+
+inline void copy_async(Pack* target, const void* source, bool live = true) {
+  model::start_copy(shared_address(target), live ? source : nullptr, sizeof(Pack));
+}
+inline void copy_async(float* target, const float* source) {
+  model::start_copy(shared_address(target), source, sizeof(float));
+}
+using model::commit_copies;
+template <int kPending>
+void await_copies() {
+  model::await_copies(kPending);
+}
+
 inline Four load_from_block(const float* pointer, int rank) {
   return in_block(*reinterpret_cast<const Four*>(pointer), rank);
 }
@@ -39,6 +57,7 @@ class alignas(8) Barrier {
   }
   static void publish_inits() {}
   void arrive() { state_.arrive(); }
+  void arrive_after_copies() { model::arrive_after_copies(state_); }
   void arrive_in_block(int rank) { in_block(*this, rank).arrive(); }
   void arrive_expecting(int bytes) { state_.arrive(bytes); }
   void wait(uint32_t parity) {
@@ -63,7 +82,6 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
 }
 
 inline void prefetch_map(const TensorMap& /*map*/) {}
-inline void prefetch_box(const TensorMap& /*map*/, Corner /*corner*/) {}
 
 inline void load_box(void* target, const TensorMap& map, Corner c, Barrier& barrier,
                      int rank = model::cluster_rank()) {
@@ -87,13 +105,17 @@ void await_products() {
 }
 
 template <class T, int kTiles>
-void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
+void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate, bool down = false) {
   model::start_product(
-      {kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, a.bits, b.bits, nullptr});
+      {kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, a.bits, b.bits, nullptr, down});
 }
 template <class T, int kTiles>
-void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
-  model::start_product({kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, 0, b.bits, a.word});
+void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate, bool down = false) {
+  model::start_product({kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, 0, b.bits, a.word, down});
+}
+template <class T, int kTiles, class A>
+void wgmma_down(Tile (&d)[kTiles], const A& a, Descriptor b, bool accumulate) {
+  wgmma<T>(d, a, b, accumulate, true);
 }
 
 inline void store_matrices(Pack* row, const Pack& pack) {

@@ -3,6 +3,7 @@
 
 #include <math.h>  // NOLINT(modernize-deprecated-headers): kernels call fmaxf and the like unqualified
 
+#include <algorithm>
 #include <type_traits>
 #include <utility>
 
@@ -17,6 +18,7 @@
 #define __shared__ static
 inline void __syncthreads() { tenon::model::barrier(); }
 inline int atomicAdd(int* word, int term) { return std::exchange(*word, *word + term); }
+inline int atomicMax(int* word, int value) { return std::exchange(*word, *word < value ? value : *word); }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 #define TENON_DEVICE inline
 #define TENON_UNROLL
@@ -114,6 +116,16 @@ inline uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
     result |= (nibble < 8 ? byte : byte / 128 * 255) << (8 * i);
   }
   return result;
+}
+
+inline uint32_t redux_max(uint32_t value) {
+  for (int mask = 1; mask < 32; mask *= 2) value = std::max(value, shfl_bfly(value, mask));
+  return value;
+}
+
+inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+  const auto half = [](uint32_t word, int shift) { return model::decode(model::Format::Bf16, word >> shift & 0xffff); };
+  return pack_pair<Bf16>(half(a, 0) * half(b, 0), half(a, 16) * half(b, 16));
 }
 
 inline uint32_t mul_f16x2(uint32_t a, uint32_t b) {

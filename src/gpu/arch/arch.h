@@ -16,7 +16,8 @@
 // mma<I8> takes 16 elements from each Pack, so 64 of K, and its tile holds the bits of int32 sums.
 //
 // Launch order. A kernel may start before its predecessor in the stream has finished. It must call
-// await_inputs() before it touches global memory; prefetch() is allowed earlier.
+// await_inputs() before it touches global memory. Only prefetch() is allowed earlier, and reads of indices
+// that do nothing but steer it.
 #pragma once
 
 // IWYU pragma: begin_exports

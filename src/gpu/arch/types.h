@@ -23,6 +23,11 @@ struct I8 {
   std::uint8_t bits;
 };
 
+/// Two e2m1 elements.
+struct Fp4 {
+  std::uint8_t bits;
+};
+
 template <int kWords>
 struct alignas(kWords >= 4 ? 16 : 4 * kWords) Words {
   uint32_t word[kWords];

@@ -39,8 +39,22 @@ TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, 
 template <class Stored>
 using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 
+/// Moves a row of bf16 into fp16's range by a power of two, and returns what its products must be multiplied by.
+template <int kPacks>
+TENON_DEVICE float fit_to_fp16(Pack (&packs)[kPacks]) {
+  float amax = 0x1p-100F;
+  TENON_UNROLL
+  for (int i = 0; i < kPacks; ++i) amax = fmaxf(amax, largest_magnitude(to_floats<Bf16>(packs[i])));
+  const float unit =
+      __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, row_max(amax)) & 0x7f800000) * 0x1p-14F;
+  const float per_unit = fast_reciprocal(unit);
+  TENON_UNROLL
+  for (int i = 0; i < kPacks; ++i) packs[i] = from_floats<F16>(scaled(to_floats<Bf16>(packs[i]), per_unit));
+  return unit;
+}
+
 /// Loads a lane's share of a query as operands, zero past `count` elements. Returns what its scores must be
-/// multiplied by: a bf16 query that meets an fp8 cache is moved into fp16's range by a power of two.
+/// multiplied by.
 template <class T, class Stored, int kSteps>
 TENON_DEVICE float load_query(Pack (&steps)[kSteps], const T* query, int count, bool aligned) {
   TENON_UNROLL
@@ -48,17 +62,24 @@ TENON_DEVICE float load_query(Pack (&steps)[kSteps], const T* query, int count, 
     const int d = 32 * step + 8 * lane_quad();
     steps[step] = load(query + d, count - d, aligned);
   }
-  if constexpr (std::is_same_v<T, Operand<Stored>>) return 1;
-  float amax = 0x1p-100F;
+  return std::is_same_v<T, Operand<Stored>> ? 1 : fit_to_fp16(steps);
+}
+
+/// Element e of each of eight rows, widened: an 8 x 8 transpose within the lane's registers.
+template <class Stored>
+TENON_DEVICE Pack column_of(const Raw<Stored>* rows, int e) {
+  Pack column;
   TENON_UNROLL
-  for (int step = 0; step < kSteps; ++step) amax = fmaxf(amax, largest_magnitude(to_floats<T>(steps[step])));
-  const float unit =
-      __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, row_max(amax)) & 0x7f800000) * 0x1p-14F;
-  const float per_unit = fast_reciprocal(unit);
-  TENON_UNROLL
-  for (int step = 0; step < kSteps; ++step)
-    steps[step] = from_floats<F16>(scaled(to_floats<T>(steps[step]), per_unit));
-  return unit;
+  for (int w = 0; w < 4; ++w) {
+    const Raw<Stored>& a = rows[2 * w];
+    const Raw<Stored>& b = rows[2 * w + 1];
+    if constexpr (std::is_same_v<Stored, Fp8>) {
+      column.word[w] = widen_fp8(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
+    } else {
+      column.word[w] = join_halves(a.word[e / 2], b.word[e / 2], e % 2);
+    }
+  }
+  return column;
 }
 
 /// kPanels panels side by side along the head. Elements past the head's end are zero.
@@ -113,15 +134,10 @@ class Panels {
 
   /// `live` is from `live_keys`: a run of tokens may reach into unused slots, and 0 * NaN is not 0.
   TENON_DEVICE Pack value_operand(int index, const Pack& live = {}) const {
-    Pack operand;
+    if constexpr (kAccess != Access::Tokens) return column_of<Stored>(&raw_[index / 8 * 8], index % 8);
+    Pack operand = widen(raw_[index]);
     TENON_UNROLL
-    for (int w = 0; w < 4; ++w) {
-      if constexpr (kAccess == Access::Tokens) {
-        operand.word[w] = widen(raw_[index]).word[w] & live.word[w];
-      } else {  // An 8 x 8 transpose within the lane's registers.
-        operand.word[w] = join(raw_[index / 8 * 8 + 2 * w], raw_[index / 8 * 8 + 2 * w + 1], index % 8);
-      }
-    }
+    for (int w = 0; w < 4; ++w) operand.word[w] &= live.word[w];
     return operand;
   }
 
@@ -136,15 +152,6 @@ class Panels {
     } else {
       TENON_UNROLL
       for (int index = 0; index < kOperands; ++index) raw_[index] = read(index, dims);
-    }
-  }
-
-  /// Element e of a, below element e of b, widened.
-  static TENON_DEVICE uint32_t join(const Raw<Stored>& a, const Raw<Stored>& b, int e) {
-    if constexpr (std::is_same_v<Stored, Fp8>) {
-      return widen_fp8(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
-    } else {
-      return join_halves(a.word[e / 2], b.word[e / 2], e % 2);
     }
   }
 

@@ -1,14 +1,17 @@
-// How the streaming kernel divides a ragged batch, and where it leaves partial results.
+// How the decode kernels divide a ragged batch, and where they leave partial results.
 //
 // The key tiles of all sequences are laid end to end, each sequence after one tile's worth of overhead, and
 // every worker takes an equal stretch. Each worker derives its stretch from the lengths on the device, so
 // there is no planning launch and a captured graph stays balanced when lengths change.
+//
+// If the sequences are so alike that dealing them out whole costs a worker little more, that is done instead.
 //
 // A sequence that lies within one stretch is finished there. Any other leaves a partial result in each worker
 // that it touches. A worker holds at most two: one that it continues, and one that it starts.
 #pragma once
 
 #include "gpu/attention/panels.h"
+#include "gpu/attention/rows.h"
 #include "ops/backend.h"
 
 namespace tenon::gpu {
@@ -16,6 +19,16 @@ namespace tenon::gpu {
 /// The workers that share a sequence.
 struct Sharers {
   int first, count;
+};
+
+/// A worker's part of one sequence.
+struct Piece {
+  Sequence sequence;
+  KeyRange keys;  ///< Whole tiles; it may be empty, and may overhang the visible keys.
+  Sharers sharers;
+  int worker;
+
+  TENON_DEVICE bool whole() const { return sharers.count == 1; }
 };
 
 struct Split {
@@ -43,53 +56,115 @@ struct Split {
                                    int head) const {
     return (int64_t{2 * worker + (starts ? 1 : 0)} * p.max_queries + query) * p.heads + head;
   }
+  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, const Piece& piece, const PackedRow& row) const {
+    return partial_row(p, piece.worker, piece.worker == piece.sharers.first, row.query, row.head);
+  }
+
+  /// For one thread of each worker.
+  TENON_DEVICE void record(const Piece& piece) const {
+    if (workers > 1 && piece.worker == piece.sharers.first) sharers[piece.sequence.index] = piece.sharers;
+  }
+
+  /// `close_row`, for a row that has seen all the keys of a piece.
+  TENON_DEVICE float close(const AttentionProblem& p, const Piece& piece, const PackedRow& row, float top, float sum,
+                           bool writes_sum) const {
+    writes_sum = writes_sum && row.live && lane_quad() == 0;
+    if (piece.whole()) return close_row(p, row.token, row.head, top, sum, writes_sum);
+    const RowTotal total = row_total(top, sum, -INFINITY);
+    if (writes_sum) log2_sums[partial_row(p, piece, row)] = total.log2_sum;
+    return total.factor;
+  }
 };
+
+/// `workers` is the most that are wanted.
+inline Split plan_split(const AttentionProblem& p, int workers, int least_keys) {
+  const int64_t most = int64_t{p.batch} * ceil_div(p.max_keys, least_keys);
+  return {static_cast<int>(larger<int64_t>(smaller<int64_t>(workers, most), 1)), ceil_div(p.kv.v.head_size, 4) * 4,
+          nullptr, nullptr, nullptr};
+}
 
 /// Joins the partial results. The launcher is in attention_combine.cu.
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where);
 
-TENON_DEVICE int tile_cost(const AttentionProblem& p, const Sequence& s) {
+template <int kKeys, class Problem>
+TENON_DEVICE int tile_cost(const Problem& p, const Sequence& s) {
   const KeyRange keys = p.visible(s, 0, s.queries - 1);
-  return s.queries == 0 ? 0 : 1 + ceil_div(keys.end, kPanelKeys) - keys.begin / kPanelKeys;
+  return s.queries == 0 ? 0 : 1 + ceil_div(keys.end, kKeys) - keys.begin / kKeys;
 }
 
-/// A worker's part of one sequence.
-struct Piece {
-  Sequence sequence;
-  KeyRange keys;  ///< Whole tiles; it may be empty, and may overhang the visible keys.
-  Sharers sharers;
+/// Goes through a worker's pieces, in tiles of kKeys.
+template <int kKeys>
+class PieceWalk {
+ public:
+  PieceWalk() = default;
+
+  /// For a whole wave, whose lanes all get the same.
+  template <class Problem>
+  TENON_DEVICE PieceWalk(const Problem& p, int worker, int workers) : worker_(worker), end_(p.batch) {
+    // Each lane adds up a run of sequences; the walk then starts at the run that holds the stretch's start.
+    const int run = ceil_div(p.batch, kWave);
+    int64_t run_cost = 0;
+    int longest = 0;
+    for (int b = lane() * run; b < smaller((lane() + 1) * run, p.batch); ++b) {
+      const int own = cost(p, p.sequence(b));
+      run_cost += own;
+      longest = larger(longest, own);
+    }
+    const int64_t run_end = running_sum(run_cost);
+    stretch_ = ceil_div(shuffle(run_end, kWave - 1), workers);
+    const int holder = first_lane(run_end > worker * stretch_);
+    next_ = holder * run;
+    start_ = shuffle(run_end - run_cost, holder % kWave) - worker * stretch_;
+
+    const int dealt = ceil_div(p.batch, workers);
+    if (const int64_t most = int64_t{dealt} * wave_max(longest); 16 * most <= 17 * stretch_) {
+      next_ = worker * dealt;
+      end_ = smaller(next_ + dealt, p.batch);
+      start_ = 0;
+      stretch_ = most;
+    }
+  }
+
+  /// After the last piece comes one with no queries.
+  template <class Problem>
+  TENON_DEVICE Piece next(const Problem& p) {
+    while (next_ < end_ && start_ < stretch_) {
+      const Sequence s = p.sequence(next_++);
+      const int tiles = cost(p, s);
+      const int64_t start = start_;
+      start_ += tiles;
+      if (tiles == 0 || start_ <= 0) continue;
+      const int origin = p.visible(s, 0, s.queries - 1).begin / kKeys - 1;
+      const auto first = static_cast<int>(larger<int64_t>(-start, 1));
+      const auto end = static_cast<int>(smaller<int64_t>(stretch_ - start, tiles));
+      const auto span = static_cast<uint32_t>(smaller<int64_t>(stretch_, ops::kMaxLength));  // No cost is longer.
+      const auto before = static_cast<int>(start < 0 ? ceil_div(static_cast<uint32_t>(-start), span) : 0);
+      const auto after = static_cast<int>(ceil_div(static_cast<uint32_t>(tiles - end), span));
+      return {s, {(origin + first) * kKeys, (origin + end) * kKeys}, {worker_ - before, before + 1 + after}, worker_};
+    }
+    return {};
+  }
+
+ private:
+  template <class Problem>
+  static TENON_DEVICE int cost(const Problem& p, const Sequence& s) {
+    const KeyRange keys = p.visible(s, 0, s.queries - 1);
+    return s.queries == 0 ? 0 : 1 + ceil_div(keys.end, kKeys) - keys.begin / kKeys;
+  }
+
+  int worker_, next_, end_;
+  int64_t start_;  ///< Of the next sequence, counted from the start of the stretch
+  int64_t stretch_;
 };
 
-/// Calls visit(piece) for each of a worker's pieces. All lanes of the wave get the same.
-template <class Visit>
-TENON_DEVICE void each_piece(const AttentionProblem& p, int worker, int workers, Visit visit) {
-  // Each lane adds up a run of sequences; the walk then starts at the run that holds the stretch's start.
-  const int run = ceil_div(p.batch, kWave);
-  int64_t run_cost = 0;
-  for (int b = lane() * run; b < smaller((lane() + 1) * run, p.batch); ++b)
-    run_cost += tile_cost(p, p.sequence(b));
-  const int64_t run_end = running_sum(run_cost);
-  const int64_t total = shuffle(run_end, kWave - 1);
-  const int64_t stretch = ceil_div(total, workers);
-  if (worker * stretch >= total) return;
-  const int holder = first_lane(run_end > worker * stretch);
-
-  // Where sequence b starts, counted from the start of the stretch.
-  int64_t start = shuffle(run_end - run_cost, holder) - worker * stretch;
-  for (int b = holder * run; b < p.batch && start < stretch; ++b) {
-    const Sequence s = p.sequence(b);
-    const int cost = tile_cost(p, s);
-    if (cost > 0 && start + cost > 0) {
-      const int origin = p.visible(s, 0, s.queries - 1).begin / kPanelKeys - 1;
-      const auto first = static_cast<int>(larger<int64_t>(-start, 1));
-      const auto end = static_cast<int>(smaller<int64_t>(stretch - start, cost));
-      const auto before = static_cast<int>(start < 0 ? ceil_div(-start, stretch) : 0);
-      const auto after = static_cast<int>((start + cost - 1) / stretch);
-      visit(Piece{s,
-                  {(origin + first) * kPanelKeys, (origin + end) * kPanelKeys},
-                  {worker - before, before + 1 + after}});
-    }
-    start += cost;
+/// Calls visit(piece) for each of a worker's pieces. For a whole wave.
+template <int kKeys, class Problem, class Visit>
+TENON_DEVICE void each_piece(const Problem& p, int worker, int workers, Visit visit) {
+  PieceWalk<kKeys> walk(p, worker, workers);
+  while (true) {
+    const Piece piece = walk.next(p);
+    if (piece.sequence.queries == 0) return;
+    visit(piece);
   }
 }
 
@@ -102,8 +177,7 @@ TENON_DEVICE void write_four(const AttentionProblem& p, int token, int head, int
   if (ops::is_fp8(p.out_dtype)) {
     scatter(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
   } else {
-    scatter(p.out.row<F16>(token, head) + d,
-            p.out_dtype == DType::BF16 ? from_floats<Bf16>(values) : from_floats<F16>(values), count);
+    scatter(p.out.row<F16>(token, head) + d, from_floats(p.out_dtype, values), count);
   }
 }
 

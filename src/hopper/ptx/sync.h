@@ -45,6 +45,34 @@ TENON_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
+/// The same, but it orders no memory access, so it does not wait for stores to drain.
+TENON_DEVICE void cluster_meet() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// True in one lane of a whole warp. Unlike a test of the lane's number, it lets ptxas keep to scalar registers.
+TENON_DEVICE bool elect() {
+  uint32_t elected = 0;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}" : "=r"(elected));
+  return elected != 0;
+}
+
+// cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
+TENON_DEVICE void copy_async(Pack* target, const void* source, bool live = true) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(live ? 16 : 0) : "memory");
+}
+TENON_DEVICE void copy_async(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+TENON_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits for all but the last kPending groups.
+template <int kPending>
+TENON_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// Where `pointer` is in the shared memory of block `rank` of the cluster.
 TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {
   uint32_t address = 0;
@@ -74,6 +102,10 @@ class Barrier {
   }
   TENON_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  /// Arrives once this thread's cp.async copies have landed.
+  TENON_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
   TENON_DEVICE void arrive_in_block(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))

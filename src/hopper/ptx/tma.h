@@ -44,12 +44,6 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
 
 TENON_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-/// To L2; like `prefetch`, allowed before await_inputs().
-TENON_DEVICE void prefetch_box(const TensorMap& map, Corner corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               TENON_CORNER(corner));
-}
-
 TENON_DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -29,7 +29,7 @@ struct Descriptor {
   std::uint64_t bits;
 
   /// Only the low word changes, which saves a carry.
-  TENON_DEVICE Descriptor operator+(int bytes) const {
+  TENON_DEVICE Descriptor operator+(uint32_t bytes) const {
     return {(bits & 0xffffffff00000000) | (static_cast<uint32_t>(bits) + (bytes >> 4))};
   }
 };

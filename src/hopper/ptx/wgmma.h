@@ -88,16 +88,29 @@ TENON_DEVICE void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accu
   TENON_WGMMA(256, "%128", "%129, %130", "0, 0", "l"(a.bits), "l"(b.bits))
 }
 
-/// d = (d if `accumulate`) + a b, with a in registers (from `pack_tiles`) and K down the rows of b.
+#define TENON_INPUTS "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b.bits)
+
+/// The same with a in registers, in the order of `pack_tiles`.
 template <class T, int kTiles>
 TENON_DEVICE void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
+  static_assert(kTiles == 8);
+  TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "0", TENON_INPUTS)
+}
+
+// d = (d if `accumulate`) + a b, with K down the rows of b.
+template <class T, int kTiles>
+TENON_DEVICE void wgmma_down(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
+  static_assert(kTiles == 32);
+  TENON_WGMMA(256, "%128", "%129, %130", "0, 1", "l"(a.bits), "l"(b.bits))
+}
+template <class T, int kTiles>
+TENON_DEVICE void wgmma_down(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
   static_assert(kTiles == 8 || kTiles == 16 || kTiles == 32);
-#define TENON_INPUTS "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b.bits)
   TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "1", TENON_INPUTS)
   TENON_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69", "1", TENON_INPUTS)
   TENON_WGMMA(256, "%128", "{%129, %130, %131, %132}, %133", "1", TENON_INPUTS)
-#undef TENON_INPUTS
 }
+#undef TENON_INPUTS
 
 /// stmatrix: word i of each lane's pack is its share of 8 x 8 matrix i, and lane 8 * i + r names that one's
 /// row r.

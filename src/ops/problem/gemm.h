@@ -11,9 +11,10 @@ inline constexpr int kScaleBlock = 128;
 struct OperandScales {
   const float* data = nullptr;
   int64_t row_stride = 0, block_stride = 0;
-  TENON_INLINE float at(int row, int block = 0) const {
-    return data[row * row_stride + block * block_stride];
+  TENON_INLINE const float* address(int row, int block = 0) const {
+    return data + row * row_stride + block * block_stride;
   }
+  TENON_INLINE float at(int row, int block = 0) const { return *address(row, block); }
 };
 
 /// Serves linear and scaled_linear: `dtype` is 16-bit, or else int8 or fp8 with both scales. With

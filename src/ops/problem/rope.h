@@ -33,16 +33,18 @@ struct RopeProblem {
   Cache cache;  ///< cache.k.data may be null for a cache with no slots; test `caches`.
   bool caches = false;
 
-  TENON_INLINE int64_t table_row(int token) const {
+  TENON_INLINE int64_t clamped_row(int64_t position, int64_t offset) const {
     // Unsigned, so that the sum of two wild indices wraps instead of overflowing.
-    const std::uint64_t offset = offsets != nullptr ? offsets[token] : 0;
-    return clamped<int64_t>(static_cast<int64_t>(positions[token] + offset), 0, table_rows - 1);
+    return clamped<int64_t>(static_cast<int64_t>(position + static_cast<std::uint64_t>(offset)), 0, table_rows - 1);
+  }
+  TENON_INLINE int64_t table_row(int token) const {
+    return clamped_row(positions[token], offsets != nullptr ? offsets[token] : 0);
+  }
+  TENON_INLINE int checked_slot(int64_t given) const {
+    return given >= 0 && given < int64_t{cache.blocks} * cache.page.value ? static_cast<int>(given) : -1;
   }
   /// The token's slot, or -1 if it is skipped.
-  TENON_INLINE int slot(int token) const {
-    const int64_t slot = token < slot_count ? slots[token] : -1;
-    return slot >= 0 && slot < int64_t{cache.blocks} * cache.page.value ? static_cast<int>(slot) : -1;
-  }
+  TENON_INLINE int slot(int token) const { return checked_slot(token < slot_count ? slots[token] : -1); }
 };
 
 }  // namespace tenon::ops

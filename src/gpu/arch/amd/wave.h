@@ -28,6 +28,14 @@ TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) {
   return shuffle_word(value, lane() ^ mask);
 }
 
+TENON_DEVICE uint32_t wave_max(uint32_t value) {
+  for (int mask = 1; mask < kWave; mask *= 2) {
+    const uint32_t other = shuffle_word_xor(value, mask);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+
 template <class T>
 TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
   // MFMA leaves a lane with results for its own row of the second operand, so X goes second.
@@ -56,6 +64,15 @@ TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) {
 /// The two fp8 bytes in half `half` of a word as fp16, which holds them exactly.
 TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
   return pack_pair<F16>(cdna::cvt_f32_fp8(word >> (16 * half)), cdna::cvt_f32_fp8(word >> (16 * half + 8)));
+}
+
+/// Nibbles i and i + 4 of a word of fp4 as bf16, times `scale`, a power of two.
+TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, float scale) {
+  const auto value = [&](uint32_t nibble) {  // At the foot of the exponent, a nibble makes 2^-126 of its value.
+    const auto tiny = __builtin_bit_cast(float, (nibble & 8) << 28 | (nibble & 7) << 22);
+    return __builtin_bit_cast(uint32_t, tiny * 0x1p126F * scale);
+  };
+  return join_halves(value(word >> (4 * i)), value(word >> (4 * i + 16)), 1);
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.

@@ -81,6 +81,14 @@ TENON_DEVICE uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
   return a;
 }
 
+TENON_DEVICE uint32_t redux_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
+
+/// Adds -0, because sm_80 has no plain product.
+TENON_DEVICE uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
+  return a;
+}
+
 TENON_DEVICE uint32_t mul_f16x2(uint32_t a, uint32_t b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

@@ -25,6 +25,8 @@ TENON_DEVICE int lane_quad() { return lane() % 4; }
 TENON_DEVICE uint32_t shuffle_word(uint32_t value, int source) { return ptx::shfl_idx(value, source); }
 TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) { return ptx::shfl_bfly(value, mask); }
 
+TENON_DEVICE uint32_t wave_max(uint32_t value) { return ptx::redux_max(value); }
+
 template <class T>
 TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
   // The instruction numbers a lane's elements differently, but it does so alike for both operands.
@@ -59,6 +61,15 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
   const uint32_t sign_extended = ptx::prmt(word, 0, 0x9180 + 0x2222 * half);
   return ptx::mul_f16x2((sign_extended << 7) & 0xbf80bf80U, 0x5c005c00U);  // 2^8
 #endif
+}
+
+/// Nibbles i and i + 4 of a word of fp4 as bf16, times `scale`, a power of two.
+TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, float scale) {
+  // One product copies a nibble to the sign and to the foot of the exponent, which makes 2^-126 of its value.
+  const uint32_t nibbles = word >> (i / 2 * 8) & 0x000f000fU << (i % 2 * 4);
+  const uint32_t tiny = nibbles * (0x1040U >> (i % 2 * 4)) & 0x81c081c0U;
+  const auto scale_bits = __builtin_bit_cast(uint32_t, scale);
+  return ptx::mul_bf16x2(ptx::mul_bf16x2(tiny, 0x7e807e80U), join_halves(scale_bits, scale_bits, 1));
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.

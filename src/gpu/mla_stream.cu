@@ -1,0 +1,260 @@
+// MLA at decode with few heads, where the time is that of reading the cache once. It takes any call.
+//
+//   out = softmax(scale * q . row) row[:L]      with the options of ops::MlaProblem
+//
+// A cache row is both key and value, which the matrix cores want in different orders. A lane's 16-byte loads
+// are its key operands as they are; it then leaves them in shared memory, and reads them back across the keys
+// as value operands. fp8 stays packed until it is in registers for a product.
+//
+// A worker is one block for each 16 query rows (token, head). Workers take equal stretches of the batch's keys
+// (attention/split.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both products,
+// and a quarter of the rope part's scores. The waves add their scores through shared memory, at the only barrier
+// of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the registers, and
+// later ones to L2.
+#include "gpu/attention/latent.h"
+#include "gpu/kernels.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kWaves = 4;
+constexpr int kThreads = kWaves * kWave;
+constexpr int kBlocksPerUnit = kWave == 32 ? 2 : 1;
+constexpr int kSlice = kMaxLatent / kWaves;
+constexpr int kRopeTiles = kKeyTiles / 2;  ///< A wave scores half of the keys, on half of the rope part.
+
+struct Schedule {
+  Split split;
+  int ahead;  ///< Keys between those being scored and those asked of L2; 0 for none
+  bool early;
+};
+
+template <class Stored>
+struct Shared {
+  static constexpr int kChunks = kSlice * sizeof(Stored) / 16;
+  Pack rows[kWaves][kPanelKeys][kChunks];
+  Four scores[2][kWaves][kKeyTiles][kWave];
+
+  /// Permuted so that neither order of access has a bank conflict.
+  TENON_DEVICE Pack& chunk(int wave, int key, int index) { return rows[wave][key][index ^ key % 2 * 4 ^ key / 8 * 2]; }
+};
+
+template <class Stored, bool kRegular>
+class Attender {
+ public:
+  TENON_DEVICE Attender(const MlaProblem& p, const Piece& piece, int first_row, Shared<Stored>& shared)
+      : p_(p), piece_(piece), s_(piece.sequence), first_row_(first_row), wave_(uniform(wave_index())), shared_(shared) {
+    each_sum(sums_, [](float& sum, int, int, int) { sum = 0; });
+  }
+
+  /// `steps` counts the block's steps over all its pieces.
+  TENON_DEVICE void attend(int ahead, int& steps) {
+    const int begin = piece_.keys.begin;
+    const int end = smaller(piece_.keys.end, s_.keys);
+    if (begin >= end) return;
+    const int own = lane() % kPanelKeys;
+    load_keys(LatentKey(p_, s_, begin + own));
+    LatentKey next(p_, s_, begin + kPanelKeys + own);
+    LatentKey far(p_, s_, begin + ahead + own);
+    load_queries();
+    const int unmasked = p_.limit(s_, row(0).query);
+
+    for (int key = begin; key < end; key += kPanelKeys) {
+      Tile scores[kKeyTiles] = {};
+      score(scores);
+      keep_keys();
+      if (key + kPanelKeys < end) load_keys(next);
+      if (kRegular && ahead > 0 && key + ahead < end) far.template prefetch_row<Stored>(p_, wave_);
+      next = LatentKey(p_, s_, key + 2 * kPanelKeys + own);
+      far = LatentKey(p_, s_, key + kPanelKeys + ahead + own);
+      add_across_waves(scores, steps++ % 2);
+      if (key + kPanelKeys > unmasked) mask_from(scores, limits_, key + 8 * lane_quad(), PanelKeyOffset{});
+      softmax_.step(scores);
+      weigh(scores);
+    }
+  }
+
+  TENON_DEVICE void write(const Split& split) const {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const PackedRow own = row(i * kLaneRows + lane_row());
+      const float factor = common_scale(p_.kv.v) * split.close(p_, piece_, own, softmax_.top[i], row_sum(softmax_.sum[i]), wave_ == 0);
+      if (!own.live) continue;
+      F16* const out = p_.out.row<F16>(own.token, own.head);
+      float* const partial = split.values + split.partial_row(p_, piece_, own) * split.partial_width;
+      TENON_UNROLL
+      for (int run = 0; run < kPanels * kLaneColumns; ++run) {
+        const int j = run % kLaneColumns;
+        const int d = wave_ * kSlice + run / kLaneColumns * kPanelDims + 8 * (kLaneColumns * lane_quad() + j);
+        Floats values;
+        TENON_UNROLL
+        for (int e = 0; e < 8; ++e) values.v[e] = sums_[run / kLaneColumns * 8 + e].v[i][j] * factor;
+        if (piece_.whole()) {
+          store(out + d, from_floats(p_.out_dtype, values), kRegular ? 8 : p_.latent_size() - d, kRegular);
+        } else {
+          store(partial + d, from_floats<float>(values), kRegular ? 8 : split.partial_width - d, kRegular);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPacks = 2 / sizeof(Stored);  ///< Of eight elements, in a chunk
+  static constexpr int kLoads = 4 / kPacks;          ///< Of a chunk, for each key
+  static constexpr int kPanels = kSlice / kPanelDims;
+
+  TENON_DEVICE PackedRow row(int index) const { return {p_, s_, 0, first_row_ + index}; }
+  static TENON_DEVICE int key_of(int tile) {
+    return lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
+  }
+  TENON_DEVICE int latent_dim(int load) const { return wave_ * kSlice + 8 * kPacks * (4 * load + lane_quad()); }
+  TENON_DEVICE int rope_dim() const { return wave_ % 2 * 32 + 8 * lane_quad(); }
+
+  TENON_DEVICE void load_queries() {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const PackedRow own = row(i * kLaneRows + lane_row());
+      limits_[i] = p_.limit(s_, own.query);
+      Pack packs[5];
+      scales_[i] = load_latent_query<Stored, 4>(packs, p_, own, kRegular, [&](int pack) {
+        return pack < 4 ? latent_dim(pack / kPacks) + pack % kPacks * 8 : rope_dim();
+      });
+      TENON_UNROLL
+      for (int pack = 0; pack < 5; ++pack) queries_[pack][i] = packs[pack];
+    }
+  }
+
+  /// Lane l has key l of the step.
+  TENON_DEVICE void load_keys(LatentKey key) {
+    const Stored* own = key.row<Stored>(p_);
+    const int latent = kRegular ? kMaxLatent : p_.latent_size();
+    TENON_UNROLL
+    for (int t = 0; t < kKeyTiles; ++t) {
+      const Stored* source = shuffle(own, key_of(t));
+      TENON_UNROLL
+      for (int i = 0; i < kLoads; ++i)
+        keys_[t][i] = load_chunk<true>(source + latent_dim(i), kRegular ? 16 : latent - latent_dim(i), kRegular);
+    }
+    TENON_UNROLL
+    for (int t = 0; t < kRopeTiles; ++t) {
+      ropes_[t] = stream(shuffle(own, key_of(wave_ / 2 * kRopeTiles + t)) + latent + rope_dim(),
+                         kRegular ? 8 : p_.rope_size - rope_dim(), kRegular);
+    }
+  }
+
+  TENON_DEVICE void score(Tile (&scores)[kKeyTiles]) const {
+    TENON_UNROLL
+    for (int t = 0; t < kRopeTiles; ++t) {
+      Tile rope{};
+      mma<Operand<Stored>>(rope, queries_[4], widen(ropes_[t]));
+      scores[t] = wave_ < 2 ? rope : Tile{};
+      scores[kRopeTiles + t] = wave_ < 2 ? Tile{} : rope;
+    }
+    TENON_UNROLL
+    for (int pack = 0; pack < 4; ++pack) {
+      TENON_UNROLL
+      for (int t = 0; t < kKeyTiles; ++t)
+        mma<Operand<Stored>>(scores[t], queries_[pack], widen_part<Stored>(keys_[t][pack / kPacks], pack % kPacks));
+    }
+    each_sum(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
+  }
+
+  TENON_DEVICE void keep_keys() {
+    wave_sync();
+    TENON_UNROLL
+    for (int i = 0; i < kKeyTiles * kLoads; ++i)
+      shared_.chunk(wave_, key_of(i / kLoads), i % kLoads * 4 + lane_quad()) = keys_[i / kLoads][i % kLoads];
+  }
+
+  TENON_DEVICE void add_across_waves(Tile (&scores)[kKeyTiles], int buffer) {
+    TENON_UNROLL
+    for (int t = 0; t < kKeyTiles; ++t) shared_.scores[buffer][wave_][t][lane()] = __builtin_bit_cast(Four, scores[t]);
+    __syncthreads();
+    TENON_UNROLL
+    for (int t = 0; t < kKeyTiles; ++t) {
+      Four sum = shared_.scores[buffer][0][t][lane()];
+      TENON_UNROLL
+      for (int wave = 1; wave < kWaves; ++wave) {
+        const Four term = shared_.scores[buffer][wave][t][lane()];
+        TENON_UNROLL
+        for (int e = 0; e < 4; ++e) sum.v[e] += term.v[e];
+      }
+      scores[t] = __builtin_bit_cast(Tile, sum);
+    }
+  }
+
+  TENON_DEVICE void weigh(const Tile (&weights)[kKeyTiles]) {
+    Pack operand[kRowsPerLane];
+    pack_weights<Operand<Stored>>(weights, operand);
+    if (softmax_.shrank()) softmax_.rescale(sums_);
+    TENON_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int pack = panel * kLaneRows + lane_row();
+      Raw<Stored> values[8];
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        values[e] = reinterpret_cast<const Raw<Stored>*>(&shared_.chunk(wave_, 8 * lane_quad() + e, pack / kPacks))[pack % kPacks];
+      }
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) mma<Operand<Stored>>(sums_[8 * panel + e], operand, column_of<Stored>(values, e));
+    }
+  }
+
+  const MlaProblem& p_;
+  const Piece& piece_;
+  const Sequence& s_;
+  const int first_row_, wave_;
+  Shared<Stored>& shared_;
+  int limits_[kRowsPerLane];
+  float scales_[kRowsPerLane];
+  Pack queries_[5][kRowsPerLane];  ///< Four of the latent part, and one of the rope part
+  Pack keys_[kKeyTiles][kLoads];
+  Raw<Stored> ropes_[kRopeTiles];
+  Softmax softmax_;
+  Tile sums_[8 * kPanels];
+};
+
+TENON_INLINE int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
+
+template <class Stored, bool kRegular>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit) mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
+  __shared__ Shared<Stored> shared;
+  const Split& split = schedule.split;
+  const int worker = static_cast<int>(block_index()) / units(p);
+  const int first_row = static_cast<int>(block_index()) % units(p) * 16;
+  if (kRegular && schedule.early) {
+    const Piece first = PieceWalk<kPanelKeys>(p, worker, split.workers).next(p);
+    if (first.sequence.keys > 0) LatentKey(p, first.sequence, first.keys.begin + lane()).prefetch_row<Stored>(p, wave_index());
+  }
+  await_inputs();
+  int steps = 0;
+  each_piece<kPanelKeys>(p, worker, split.workers, [&](const Piece& piece) {
+    if (first_row == 0 && thread_index() == 0) split.record(piece);
+    if (first_row >= piece.sequence.queries * p.heads) return;
+    Attender<Stored, kRegular> attender(p, piece, first_row, shared);
+    attender.attend(schedule.ahead, steps);
+    attender.write(split);
+  });
+}
+
+Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
+  return plan_split(p, kBlocksPerUnit * device.units / units(p), 2 * kPanelKeys);
+}
+
+}  // namespace
+
+std::size_t mla_stream_workspace(const MlaProblem& p, const ops::DeviceInfo& device) {
+  return plan(p, device).place(p, nullptr);
+}
+
+void mla_stream(const MlaProblem& p, const ops::Launch& where) {
+  Split split = plan(p, *where.device);
+  split.place(p, where.workspace);
+  with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
+    launch(p.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
+           {int64_t{split.workers} * units(p), kThreads}, where, p, Schedule{split, 2 * kPanelKeys, true});
+  });
+  attention_combine(p, split, where);
+}
+
+}  // namespace tenon::gpu

@@ -1,0 +1,84 @@
+// The steps of the expert layer, and the scratch that passes between them:
+//
+//   moe_prepare   sorts the pairs (token, column) into blocks of one expert, and quantises x
+//   a product     h[pair] = f(x[token] w1[expert]^T)
+//   a product     y[pair] = h[pair] w2[expert]^T
+//   moe_sum       out[token] = the weighted sum of its y
+//
+// The products gather their rows and scatter their results, so h and y have just one row for each pair. A row's
+// result does not depend on its place in a block.
+#pragma once
+
+#include "gpu/elements.h"
+#include "ops/backend.h"
+
+namespace tenon::gpu {
+
+using ops::MoeProblem;
+
+/// One of the two grouped products.
+struct Product {
+  ops::ExpertMatrices w;
+  bool first = false, gated = false;
+  int columns = 0;  ///< Of the result
+  ops::Rows in, out;
+  ops::OperandScales in_scale;  ///< If the weights are int8 or fp8
+
+  /// Of an entry of the sorted list.
+  static TENON_DEVICE int token(int entry) { return entry & ((1 << ops::kTokenBits) - 1); }
+  static TENON_DEVICE int pair(const MoeProblem& p, int entry) {
+    return token(entry) * p.choices.top_k + (entry >> ops::kTokenBits);
+  }
+  TENON_DEVICE int in_row(const MoeProblem& p, int entry) const { return first ? token(entry) : pair(p, entry); }
+
+  // What turns a sum into a result is row_factor * column_factor, and then the bias.
+  TENON_DEVICE float row_factor(const MoeProblem& p, int entry) const {
+    const float scale = has_late_scales(p) ? in_scale.at(in_row(p, entry)) : 1;
+    if (!first || !p.weight_first) return scale;
+    return scale * p.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
+  }
+  TENON_DEVICE float column_factor(const MoeProblem& p, int expert, int row) const {
+    return has_late_scales(p) ? *w.scale(expert, row) : 1;
+  }
+  TENON_DEVICE float bias(int expert, int row) const {
+    return w.bias.data != nullptr ? load_as(w.bias_dtype, w.bias.data, w.bias.offset(expert) + row) : 0;
+  }
+  static TENON_DEVICE bool has_late_scales(const MoeProblem& p) {
+    return p.scheme == MoeScheme::Tensor || p.scheme == MoeScheme::Token;
+  }
+};
+
+/// Rows in scratch are padded to whole chunks.
+struct Layer {
+  ops::SortProblem sorted;
+  int* block_rows = nullptr;
+  int* kept = nullptr;
+  int most_blocks = 0;
+  ops::Rows x_codes, h, h_codes, y;
+  /// Where x_codes is made, or those that x came with; likewise for h.
+  ops::OperandScales x_scale, h_scale;
+  int64_t raised_scales = 0;  ///< Those of h that start at 0, for `raise_scale`
+  float* amax_parts = nullptr;
+  std::size_t bytes = 0;
+
+  /// For blocks of `block` pairs. `workspace` may be null, to learn `bytes`.
+  Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace);
+
+  Product first(const MoeProblem& p, const ops::Rows& out) const {
+    return {p.w1, true, p.gated(), p.inner(), x_codes.outer_stride != 0 ? x_codes : p.x, out, x_scale};
+  }
+  Product second(const MoeProblem& p, const ops::Rows& in) const { return {p.w2, false, false, p.hidden(), in, y, h_scale}; }
+
+  /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.
+  TENON_DEVICE void raise_scale(const MoeProblem& p, int pair, int column, float amax) const {
+    auto* const scale = const_cast<float*>(h_scale.address(pair, column / ops::kScaleBlock));
+    const float wanted = ops::scale_for(amax, p.weight_dtype, ScaleRule::Exact).value;
+    if (h_scale.row_stride != 0 || wanted > *scale) atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
+  }
+};
+
+// In moe_steps.cu.
+void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
+void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
+
+}  // namespace tenon::gpu

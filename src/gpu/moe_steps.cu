@@ -1,0 +1,145 @@
+// The steps before and after the expert layer's products, and the layout of its scratch (moe/layer.h).
+//
+//   prepare: the first blocks sort the pairs (moe/sort.h); if x must be quantised, a further one takes each row.
+//   sum:     out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
+//            columns, and has eight rows in flight.
+#include "gpu/kernels.h"
+#include "gpu/moe/layer.h"
+#include "gpu/moe/sort.h"
+#include "gpu/quantize_row.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kSumThreads = 128;
+constexpr int kInFlight = 8;
+/// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two launches.
+constexpr int64_t kSmallTensor = 1 << 19;
+
+template <class T>
+__global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
+    moe_prepare_kernel(const Sort sort, float* raised, const int64_t raised_count, const QuantizeProblem x, QuantizeSchedule schedule) {
+  if (block_index() < sort.blocks) {
+    __shared__ Sorter::Shared shared;
+    Sorter sorter(sort, shared);
+    await_inputs();
+    for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count; i += int64_t{sort.blocks} * kSortThreads) raised[i] = 0;
+    return sorter.run();
+  }
+  await_inputs();
+  __shared__ float amax_parts[kAmaxParts];
+  if (x.target.needs_tensor_amax()) {
+    const float amax = packs_amax<T>(x, thread_index(), kSortThreads, schedule.aligned);
+    const float both = group_max(amax, kSortThreads / kAmaxParts);
+    if (thread_index() % 2 == 0) amax_parts[thread_index() / 2] = both;
+    schedule.amax_parts = amax_parts;
+    __syncthreads();
+  }
+  quantize_row<T, RowSource::Plain, false>(x, x.norm, x.target, x.width, schedule, block_index() - sort.blocks);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSumThreads)
+    moe_sum_kernel(const MoeProblem p, const Layer layer, const ops::Divisor row_blocks, const bool aligned) {
+  const int token = row_blocks.divide(static_cast<int>(block_index()));
+  const int column = 8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
+  const int top_k = p.choices.top_k;
+  await_inputs();
+  if (column >= p.hidden() || token >= p.choices.live()) return;
+  Floats sum{};
+  for (int first = 0; first < top_k; first += kInFlight) {
+    Pack rows[kInFlight];
+    float weights[kInFlight];
+    int kept[kInFlight];
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {  // A row that was not kept holds anything.
+      const int j = smaller(first + i, top_k - 1);
+      rows[i] = stream(layer.y.row<T>(token * top_k + j) + column, top_k - first - i, true);
+      weights[i] = p.weight_first ? 1 : p.choices.weights.row<float>(token)[j];
+      kept[i] = layer.kept[token * top_k + j];
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i >= top_k || kept[i] == 0) continue;
+      const Floats y = to_floats<T>(rows[i]);
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) sum.v[e] += weights[i] * y.v[e];
+    }
+  }
+  store(p.out.row<T>(token) + column, from_floats<T>(sum), p.hidden() - column, aligned);
+}
+
+}  // namespace
+
+Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace)
+    : sorted{p.choices, block}, most_blocks(static_cast<int>(p.choices.padded_pairs(block) / block)), x_scale(p.x_scale), h_scale{p.h_scale} {
+  const auto take = [&]<class V>(V*& array, int64_t count) {
+    if (workspace != nullptr) array = reinterpret_cast<V*>(static_cast<char*>(workspace) + bytes);
+    bytes += ceil_div(count * sizeof(V), 256) * 256;
+  };
+  const auto matrix = [&](int64_t rows, int columns, int element_bytes) {
+    char* data = nullptr;
+    const int64_t stride = int64_t{ceil_div(columns, 32)} * 32;
+    take(data, rows * stride * element_bytes);
+    return ops::Rows{data, stride, 0};
+  };
+  const auto scales = [&](int64_t rows, int columns, int64_t& count) {
+    const int blocks = p.scheme == MoeScheme::Block ? ceil_div(columns, ops::kScaleBlock) : 1;
+    float* data = nullptr;
+    count = p.scheme == MoeScheme::Tensor ? 1 : rows * blocks;
+    take(data, count);
+    return ops::OperandScales{data, p.scheme == MoeScheme::Tensor ? 0 : blocks, p.scheme == MoeScheme::Block ? 1 : 0};
+  };
+  const int pairs = p.choices.pairs();
+  take(sorted.pairs, p.choices.padded_pairs(block));
+  take(sorted.block_experts, most_blocks);
+  take(sorted.totals, 2);
+  take(block_rows, most_blocks);
+  take(kept, pairs);
+  take(amax_parts, kAmaxParts);
+  y = matrix(pairs, p.hidden(), 2);
+  if (wants_h) h = matrix(pairs, p.inner(), 2);
+  if (wants_h_codes) h_codes = matrix(pairs, p.inner(), 1);
+  if (!p.quantises()) return;
+  int64_t count = 0;
+  if (p.x_dtype == p.dtype) x_codes = matrix(p.choices.tokens, p.hidden(), 1);
+  if (p.x_dtype == p.dtype && p.x_scale.data == nullptr) x_scale = scales(p.choices.tokens, p.hidden(), count);
+  if (p.h_scale != nullptr) return;
+  h_scale = scales(pairs, p.inner(), count);
+  if (wants_h) raised_scales = count;
+}
+
+void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+  QuantizeProblem x;
+  if (layer.x_codes.outer_stride != 0) {
+    x.dtype = p.dtype;
+    x.rows = p.choices.tokens;
+    x.width = p.hidden();
+    x.x = p.x;
+    x.live_rows = p.choices.live_tokens;
+    const int group = p.scheme == MoeScheme::Block ? ops::kScaleBlock : p.scheme == MoeScheme::Token ? kPerToken : kPerTensor;
+    x.target = {p.weight_dtype, layer.x_codes, const_cast<float*>(layer.x_scale.data), layer.x_scale.row_stride,
+                layer.x_scale.block_stride, group, ScaleRule::Exact, p.x_scale.data != nullptr};
+  }
+  if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
+    ops::Launch apart = where;
+    apart.workspace = layer.amax_parts;
+    quantize(x, apart);
+    x.rows = 0;
+  }
+  const Sort sort(layer.sorted, layer.block_rows, layer.kept, where.device->units);
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, const_cast<float*>(layer.h_scale.data),
+           layer.raised_scales, x, QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
+  });
+}
+
+void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+  const int row_blocks = ceil_div(p.hidden(), 8 * kSumThreads);
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    launch(moe_sum_kernel<T>, {int64_t{p.choices.tokens} * row_blocks, kSumThreads}, where, p, layer,
+           ops::Divisor(row_blocks), p.hidden() % 8 == 0 && p.out.aligned(2));
+  });
+}
+
+}  // namespace tenon::gpu
