@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 from measure import kl_divergence, time_generate, verdict
-from pinning import Pinned, recorded_choices
+from pinning import Pinned, near_tie, recorded_choices
 from rich.console import Console
 from simulate import RoundedCache
 from torch import Tensor, nn
@@ -57,9 +57,6 @@ YARN = {
 }
 CACHES: dict[str, Any] = {"16-bit": None, "fp8": "fp8"}
 MOST_ERROR_RATIO = 1.5
-MOST_REGRET = (
-    0.05  # With a 16-bit cache, Tenon's experts may differ from the fp32 model's only at a near-tie.
-)
 SKIPPED_STEPS = 2  # Untimed, for the capture of a graph
 PREFILL_CHUNK = 2048  # Bounds stock's memory, and takes Tenon through its chunks of context
 CENSUS_STEPS = 5
@@ -109,10 +106,10 @@ def logits(model: Any, args: argparse.Namespace) -> bool:
         fast = accelerate(twin(model), kv_cache=kv_cache)
         with recorded_choices() as choices:
             ours = stepwise(fast, ids, steps, transformers.DynamicCache())
-        repeats = torch.equal(stepwise(fast, ids, steps, transformers.DynamicCache()), ours)
+        again = stepwise(fast, ids, steps, transformers.DynamicCache())  # On a GPU, with graphs this time
         with Pinned(choices, experts) as pinned:
             exact = stepwise(wide, ids, steps, transformers.DynamicCache())
-        with Pinned(choices, experts):
+        with Pinned(choices, experts) as pinned_stock:
             stock = stepwise(model, ids, steps, RoundedCache() if kv_cache else transformers.DynamicCache())
         print(f"{name} cache{', beside stock with its cache rounded to fp8' if kv_cache else ''}")
         for phase, columns in phases.items():
@@ -125,15 +122,17 @@ def logits(model: Any, args: argparse.Namespace) -> bool:
             pairs = {"relative error": means, "worst token": worst, "KL": kl}
             figures = ", ".join(f"{label} {a:.2e} / {b:.2e}" for label, (a, b) in pairs.items())
             print(f"  {phase:9} Tenon / stock: {figures}: {verdict(matches)}")
-        regrets = torch.cat(pinned.regrets)
-        tied = kv_cache is not None or float(regrets.max()) <= MOST_REGRET
+        regrets, gap = torch.cat(pinned.regrets), near_tie(pinned, pinned_stock)
+        tied = float(regrets.max()) <= gap
         print(
             f"  {int((regrets > 0).sum())} of {len(regrets)} routings differ from fp32's, by at most "
-            f"{float(regrets.max()):.1%} of the scores' range{'' if kv_cache else f': {verdict(tied)}'}"
+            f"{float(regrets.max()):.4f} in score; stock's rounding can close {gap:.4f}: {verdict(tied)}"
         )
-        print(
-            f"  the same bits again{', with decode by CUDA graph' if ids.is_cuda else ''}: {verdict(repeats)}"
-        )
+        # A graph's wider table may split the keys another way. The median allows for an expert that flips.
+        drift = float(((again - ours).norm(dim=-1) / ours.norm(dim=-1))[:, -decoded:].median())
+        repeats = drift <= means[1]
+        how = "by CUDA graph" if ids.is_cuda else "a second time"
+        print(f"  decode {how} differs by a median of {drift:.2e}, within stock's error: {verdict(repeats)}")
         passed &= tied and repeats
     return passed
 
@@ -202,6 +201,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args, start = parse_arguments(), time.perf_counter()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan stock's attention anew for each length.
     card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, {args.layers} layers")
     with torch.no_grad():

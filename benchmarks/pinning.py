@@ -36,8 +36,8 @@ def recorded_choices() -> Iterator[list[Tensor]]:
 class Pinned(TorchFunctionMode):
     """Answers each router's `torch.topk` with the next of `choices`. A row of -1 is left to the router.
 
-    `regrets` gets, for each pinned token, the score that its experts fall short of the best ones by, as a
-    share of the range of its experts' scores. It is 0 where the router agrees.
+    For each pinned token, `scores` gets those of its experts, and `regrets` what they fall short of the best
+    ones by: 0 where the router agrees.
     """
 
     def __init__(self, choices: Iterable[Tensor], experts: int) -> None:
@@ -45,6 +45,7 @@ class Pinned(TorchFunctionMode):
         self._choices, self._experts = iter(choices), experts
         self._groups: tuple[Tensor, Tensor] | None = None
         self.regrets: list[Tensor] = []
+        self.scores: list[Tensor] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], _types: object, args: Any = (), kwargs: Any = None
@@ -65,8 +66,8 @@ class Pinned(TorchFunctionMode):
             group_regret, margin = self._groups
             regret = torch.maximum(group_regret, torch.minimum(regret, margin))
             self._groups = None
-        spread = scores.amax(1) - scores.masked_fill(scores.isinf(), torch.inf).amin(1)
-        self.regrets.append((regret / spread)[pinned])
+        self.regrets.append(regret[pinned])
+        self.scores.append(values[pinned].float())
         return values, ids
 
     def _keep_groups(self, scores: Tensor, ids: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,6 +82,11 @@ class Pinned(TorchFunctionMode):
             margin = ranked[:, kept - 1] - ranked[:, kept]
         self._groups = _shortfall(values, best), margin
         return values, chosen
+
+
+def near_tie(exact: Pinned, stock: Pinned) -> float:
+    """Return the largest gap that rounding can close: twice the most that it moved one of stock's scores."""
+    return 2 * float((torch.cat(exact.scores) - torch.cat(stock.scores)).abs().max())
 
 
 def _shortfall(values: Tensor, best: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import tenon
-from benchmarks.pinning import Pinned, recorded_choices
+from benchmarks.pinning import Pinned, near_tie, recorded_choices
 from tenon.transformers import accelerate
 from tenon.transformers._quantized import BLOCK, QuantizedLinear
 
@@ -195,7 +195,7 @@ class Trio:
 class SameExperts:
     """Runs `ids` in chunks through an accelerated model; calling it runs another with the same experts.
 
-    Both give the logits of the real tokens. `regrets` is as in `Pinned`, for the last call.
+    Both give the logits of the real tokens. `pins` has the `Pinned` of each model that was run.
     """
 
     def __init__(self, ours, ids, chunks, mask=None):
@@ -205,8 +205,8 @@ class SameExperts:
             self.logits = stepwise(ours, *self._inputs)[self._real]
         layers = len(choices) // len(chunks)
         rows = [part.flatten() for part in self._real.split(chunks, 1) for _ in range(layers)]
-        self._choices = []
-        for real, chosen in zip(rows if choices else [], choices, strict=True):
+        self._choices, self.pins = [], {}
+        for real, chosen in zip(rows, choices, strict=True):
             spread = chosen.new_full((len(real), chosen.shape[1]), -1)
             spread[real] = (
                 chosen[real] if len(chosen) == len(real) else chosen
@@ -219,7 +219,7 @@ class SameExperts:
         with Pinned(self._choices, EXPERTS) as pinned:
             logits = stepwise(model, *self._inputs, cache)[self._real]
         assert len(pinned.regrets) == len(self._choices)
-        self.regrets = torch.cat([torch.zeros(0, device=logits.device), *pinned.regrets])
+        self.pins[model] = pinned
         return logits
 
 
@@ -227,5 +227,7 @@ def assert_matches_stock(trio, ids, chunks, mask=None):
     """Judge the logits with the experts pinned, and the choice of experts by itself."""
     run = SameExperts(trio.ours, ids, chunks, mask)
     assert_as_close(run(trio.ours), run(trio.stock), run(trio.exact))
-    assert run.regrets.max() < 0.05, "an expert differs from fp32's, and not at a near-tie"
-    assert (run.regrets > 0).float().mean() < 0.1
+    exact, stock = run.pins[trio.exact], run.pins[trio.stock]
+    regrets = torch.cat(exact.regrets)
+    assert regrets.max() <= near_tie(exact, stock), "an expert differs from fp32's, and not at a near-tie"
+    assert (regrets > 0).float().mean() < 0.1

@@ -111,7 +111,8 @@ def test_a_quantised_model_replays_what_it_runs_without_a_graph(device, captures
         ("llama4_text", {}),
     ],
 )
-def test_replays_follow_the_routing_the_padding_and_the_chunks(device, captures, kind, options):
+def test_replays_follow_the_routing_the_padding_and_the_chunks(device, captures, monkeypatch, kind, options):
+    monkeypatch.setattr(_graphs, "_NARROWEST_TABLE", 1)  # A wider table may split the keys another way.
     settings = {"floor_scale": 4} if kind == "llama4_text" else {}
     model = accelerate(build(kind, device, **settings), **options)
     ids, mask, chunks = tokens(2, 70, device), padding_mask([70, 67], device), [61] + [1] * 9
@@ -119,7 +120,7 @@ def test_replays_follow_the_routing_the_padding_and_the_chunks(device, captures,
     with tenon.check_indices():
         want = stepwise(model, ids, chunks, mask)
     got = stepwise(model, ids, chunks, mask)
-    assert captures == [2]
+    assert captures == [2, 2]
     assert got.isfinite().all()
     assert torch.equal(got, want)
 

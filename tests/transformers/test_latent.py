@@ -81,11 +81,11 @@ def test_an_fp8_cache_is_half_the_size_and_as_good_as_stock_on_rounded_latents(d
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])
 def test_beams_copy_their_pages(device, kv_cache):
     model, ids = accelerate(build("deepseek_v2", device, **DENSE), kv_cache=kv_cache), tokens(2, 9, device)
-    caches = [model(ids).past_key_values for _ in range(2)]
+    caches = [model(rows).past_key_values for rows in (ids, ids[[1, 1]])]
     caches[0].reorder_cache(torch.tensor([1, 1]))
     new = ids[1:, :1].expand(2, 1)
     reordered, plain = (model(new, past_key_values=cache).logits for cache in caches)
-    assert torch.equal(reordered, plain[[1, 1]])
+    assert torch.equal(reordered, plain)
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "fp8-tensor", "fp8-block"])
