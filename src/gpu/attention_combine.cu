@@ -2,9 +2,9 @@
 //
 //   out = sum_w exp2(s_w) o_w / (sum_w exp2(s_w) + exp(sink))      over the workers w that share the sequence
 //
-// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. A team
-// of waves takes an item: enough of them to have all the partials of a usual sequence in flight at once. A block
-// keeps to one sequence, so it ends at once if that was not split. The order of the sum is fixed.
+// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. A
+// team of waves takes an item: enough of them to have all the partials of a usual sequence in flight at once.
+// A block keeps to one sequence, so it ends at once if that was not split. The order of the sum is fixed.
 #include <bit>
 
 #include "gpu/attention/split.h"
@@ -27,7 +27,8 @@ struct Blend {
     Blend parts[kInFlight + 1];
     parts[kInFlight] = *this;
     TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i) parts[i] = i < count ? read(i) : Blend{{}, -INFINITY, 0};
+    for (int i = 0; i < kInFlight; ++i)
+      parts[i] = read(smaller(i, count - 1));  // With no branch, all go at once.
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) top = fmaxf(top, parts[i].top);
     const float base = top == -INFINITY ? 0 : top;
@@ -35,7 +36,7 @@ struct Blend {
     sum = 0;
     TENON_UNROLL
     for (int i = 0; i <= kInFlight; ++i) {
-      const float weight = fast_exp2(parts[i].top - base);
+      const float weight = i < count || i == kInFlight ? fast_exp2(parts[i].top - base) : 0;
       sum += parts[i].sum * weight;
       TENON_UNROLL
       for (int e = 0; e < 4; ++e) values.v[e] += parts[i].values.v[e] * weight;
@@ -47,7 +48,7 @@ struct Schedule {
   ops::Divisor team, sequence_blocks, row_items, heads;
 };
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
     attention_combine_kernel(const AttentionProblem p, const Split split, const Schedule schedule) {
   __shared__ Blend blends[kWaves][kWave];
   const int team = schedule.team.value;
@@ -55,23 +56,24 @@ __global__ void __launch_bounds__(kThreads)
   const int member = wave_index() & (team - 1);
   const int b = schedule.sequence_blocks.divide(static_cast<int>(block_index()));
   const int block = static_cast<int>(block_index()) - b * schedule.sequence_blocks.value;
-  const int64_t slot_rows = int64_t{p.max_queries} * p.heads;
+  const auto slot_rows =
+      static_cast<uint32_t>(p.max_queries * p.heads);  // With several workers, these are few.
   await_inputs();
   const Sharers sharers = split.sharers[b];  // Holds nothing if the sequence has no queries.
   const Sequence s = p.queries_of(b);
   if (sharers.count == 1) return;
 
-  const int64_t items = int64_t{s.queries} * p.heads * schedule.row_items.value;
-  for (int64_t first = int64_t{block} * teams; first < items; first += int64_t{schedule.sequence_blocks.value} * teams) {
-    const auto item = static_cast<int>(smaller(first + schedule.team.divide(wave_index()), items - 1));
+  const int items = s.queries * p.heads * schedule.row_items.value;
+  for (int first = block * teams; first < items; first += schedule.sequence_blocks.value * teams) {
+    const int item = smaller(first + schedule.team.divide(wave_index()), items - 1);
     const int row = schedule.row_items.divide(item);
     const int d = 4 * ((item - row * schedule.row_items.value) * kWave + lane());
     Blend blend{{}, -INFINITY, 0};
     for (int sharer = member; sharer < sharers.count && d < split.partial_width; sharer += team * kInFlight) {
-      const int64_t own = 2 * (sharers.first + sharer) * slot_rows + row;
+      const uint32_t own = 2 * (sharers.first + sharer) * slot_rows + row;
       blend.add(schedule.team.divide(sharers.count - sharer + team - 1), [&](int i) {
-        const int64_t partial = own + (sharer + i == 0 ? 1 : 2 * i * team) * slot_rows;
-        return Blend{*reinterpret_cast<const Four*>(split.values + partial * split.partial_width + d),
+        const uint32_t partial = own + (sharer + i == 0 ? 1 : 2 * i * team) * slot_rows;
+        return Blend{*reinterpret_cast<const Four*>(split.values + (partial * split.partial_width + d)),
                      split.log2_sums[partial], 1};
       });
     }
@@ -98,7 +100,8 @@ void attention_combine(const AttentionProblem& p, const Split& split, const ops:
   const int team = smaller(static_cast<int>(std::bit_ceil(wanted)), kWaves);
   const int row_items = ceil_div(split.partial_width, 4 * kWave);
   const int64_t waves = int64_t{p.max_queries} * p.heads * row_items * team;
-  const auto blocks = static_cast<int>(smaller<int64_t>(ceil_div(waves, kWaves), larger(2 * where.device->units / p.batch, 1)));
+  const auto blocks = static_cast<int>(
+      smaller<int64_t>(ceil_div(waves, kWaves), larger(2 * where.device->units / p.batch, 1)));
   launch(attention_combine_kernel, {int64_t{blocks} * p.batch, kThreads}, where, p, split,
          Schedule{ops::Divisor(team), ops::Divisor(blocks), ops::Divisor(row_items), ops::Divisor(p.heads)});
 }

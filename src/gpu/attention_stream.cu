@@ -8,8 +8,8 @@
 // Waves work alone, with no barrier. A worker is one wave for each unit: a KV head, 16 packed query rows, and
 // 128 elements of the output. Workers take equal stretches of the batch's keys (attention/split.h), 32 keys a
 // step. A wave asks for the values before it scores the keys, and for the next keys before it weighs the
-// values, so it always has loads in flight. It also asks L2 for whole rows further ahead, and for its first ones
-// before it waits for the kernel ahead.
+// values, so it always has loads in flight. It asks L2 for its first rows before it waits for the kernel
+// ahead, and for the next ones of an fp8 cache, whose loads alone are too few bytes to keep memory busy.
 #include "gpu/attention/split.h"
 #include "gpu/kernels.h"
 
@@ -28,7 +28,7 @@ struct Unit {
 
 struct Schedule {
   Split split;
-  int ahead;  ///< Keys between those being scored and those asked of L2; 0 for none
+  ops::Divisor units, slices, kv_heads;
   bool early;
 };
 
@@ -55,7 +55,7 @@ class Attender {
   TENON_DEVICE Attender(const AttentionProblem& p, const Sequence& s, Unit unit, Scratch& scratch)
       : p_(p), s_(s), unit_(unit), scratch_(scratch), value_scale_(common_scale(p.kv.v)) {}
 
-  TENON_DEVICE void attend(KeyRange piece, int ahead) {
+  TENON_DEVICE void attend(KeyRange piece) {
     const int first_query = row(0).query;
     const int last_query = row(15).query;
     const KeyRange live = p_.visible(s_, first_query, last_query);
@@ -68,15 +68,18 @@ class Attender {
 
     Slice keys;
     Slice values;
-    ops::KeyPlace place = locate(p_, s_, begin, live);
-    keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
-    ops::KeyPlace far = locate(p_, s_, begin + ahead, live);
+    // Loads come back in order, so an index is always asked for before the keys and values of its time.
+    const PendingPlace first(p_, s_, begin, live);
+    PendingPlace pending(p_, s_, begin + kPanelKeys, live);
     load_queries();
+    ops::KeyPlace place = first.place(p_, s_);
+    keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
     for (int key = begin; key < end; key += kPanelKeys) {
+      const ops::KeyPlace next = pending.place(p_, s_);
+      pending = PendingPlace(p_, s_, key + 2 * kPanelKeys, live);
       values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
-      if (kAccess == Access::Rows && ahead > 0 && key + ahead < end) prefetch_rows<Stored>(p_.kv, unit_.kv_head, far);
-      const ops::KeyPlace next = locate(p_, s_, key + kPanelKeys, live);
-      if (kAccess == Access::Rows) far = locate(p_, s_, key + kPanelKeys + ahead, live);
+      if (kAccess == Access::Rows && sizeof(Stored) == 1 && key + kPanelKeys < end)
+        prefetch_rows<Stored>(p_.kv, unit_.kv_head, next);
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
 
       Tile scores[kKeyTiles] = {};
@@ -106,7 +109,8 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor = value_scale_ * split.close(p_, piece, own, softmax_.top[i], row_sum(softmax_.sum[i]), unit_.first_dim == 0);
+      const float factor = value_scale_ * split.close(p_, piece, own, softmax_.top[i],
+                                                      row_sum(softmax_.sum[i]), unit_.first_dim == 0);
       if (!own.live) continue;
       TENON_UNROLL
       for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
@@ -126,7 +130,8 @@ class Attender {
       if (piece.whole()) {
         write_four(p_, out.token, out.head, d, four, 1);
       } else {
-        *reinterpret_cast<Four*>(split.values + split.partial_row(p_, piece, out) * split.partial_width + d) = four;
+        *reinterpret_cast<Four*>(split.values + split.partial_row(p_, piece, out) * split.partial_width + d) =
+            four;
       }
     }
     wave_sync();
@@ -206,8 +211,8 @@ class Attender {
   Tile sums_[Slice::kOperands] = {};
 };
 
-TENON_INLINE int slices(const AttentionProblem& p) { return ceil_div(p.kv.v.head_size, kSlice); }
-TENON_INLINE int units(const AttentionProblem& p) {
+int slices(const AttentionProblem& p) { return ceil_div(p.kv.v.head_size, kSlice); }
+int units(const AttentionProblem& p) {
   return slices(p) * p.kv.heads * ceil_div(p.max_queries * p.group, 16);
 }
 
@@ -219,23 +224,26 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
   const int own_wave = uniform(wave_index());
   const int wave = static_cast<int>(block_index()) * kWaves + own_wave;
-  const int worker = wave / units(p);
-  const int index = wave % units(p);
-  const Unit unit{index / slices(p) % p.kv.heads, index / slices(p) / p.kv.heads * 16,
-                  index % slices(p) * kSlice};
+  const int worker = schedule.units.divide(wave);
+  const int index = wave - worker * schedule.units.value;
+  const int rest = schedule.slices.divide(index);
+  const int row_tile = schedule.kv_heads.divide(rest);
+  const Unit unit{rest - row_tile * p.kv.heads, row_tile * 16,
+                  (index - rest * schedule.slices.value) * kSlice};
   if (kAccess == Access::Rows && schedule.early && worker < split.workers) {
-    const Piece first = PieceWalk<kPanelKeys>(p, worker, split.workers).next(p);
+    const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
     const KeyRange live = p.visible(first.sequence, 0, first.sequence.queries - 1);
-    if (live.begin < live.end) prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, first.keys.begin, live));
+    if (live.begin < live.end)
+      prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, first.keys.begin, live));
   }
   await_inputs();
   if (worker >= split.workers) return;
 
-  each_piece<kPanelKeys>(p, worker, split.workers, [&](const Piece& piece) {
+  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& piece) {
     if (index == 0 && lane() == 0) split.record(piece);
     if (unit.first_row >= piece.sequence.queries * p.group) return;
     Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[own_wave]);
-    attender.attend(piece.keys, schedule.ahead);
+    attender.attend(piece.keys);
     attender.write(split, piece);
   });
 }
@@ -263,7 +271,9 @@ void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
           kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
         }
       }
-      launch(kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p, Schedule{split, kPanelKeys, true});
+      launch(
+          kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p,
+          Schedule{split, ops::Divisor(units(p)), ops::Divisor(slices(p)), ops::Divisor(p.kv.heads), true});
     });
   });
   attention_combine(p, split, where);

@@ -70,10 +70,16 @@ class GpuBackend final : public ops::Backend {
     return moe_stream_workspace(p);
   }
 
-void run(const ops::MlaPrepareProblem& p, const Launch& where) const override { on_device(mla_prepare, p, where); }
-void run(const ops::MergePartsProblem& p, const Launch& where) const override { on_device(merge_parts, p, where); }
-void run(const ops::RouteProblem& p, const Launch& where) const override { on_device(route, p, where); }
-void run(const ops::SortProblem& p, const Launch& where) const override { on_device(sort_experts, p, where); }
+  void run(const ops::MlaPrepareProblem& p, const Launch& where) const override {
+    on_device(mla_prepare, p, where);
+  }
+  void run(const ops::MergePartsProblem& p, const Launch& where) const override {
+    on_device(merge_parts, p, where);
+  }
+  void run(const ops::RouteProblem& p, const Launch& where) const override { on_device(route, p, where); }
+  void run(const ops::SortProblem& p, const Launch& where) const override {
+    on_device(sort_experts, p, where);
+  }
   void run(const ops::QuantizeProblem& p, const Launch& where) const override {
     on_device(quantize, p, where);
   }

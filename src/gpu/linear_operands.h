@@ -39,7 +39,8 @@ TENON_DEVICE Pack cut_chunk(const void* source, int bytes) {
   TENON_UNROLL
   for (int w = 0; w < 4; ++w) {
     const auto kept = static_cast<uint32_t>((std::uint64_t{1} << 8 * clamped(bytes - 4 * w, 0, 4)) - 1);
-    chunk.word[w] = static_cast<uint32_t>((std::uint64_t{words[w + 1]} << 32 | words[w]) >> (offset % 4 * 8)) & kept;
+    chunk.word[w] =
+        static_cast<uint32_t>((std::uint64_t{words[w + 1]} << 32 | words[w]) >> (offset % 4 * 8)) & kept;
   }
   return chunk;
 }

@@ -19,6 +19,9 @@ constexpr int kThreads = 256;
 constexpr int kSlabStep = 256;            ///< Rows in whole tiles and whole blocks of scales
 constexpr int64_t kLeastSlab = 16 << 20;  ///< Bytes: enough to hide a launch, and still within L2
 
+/// Rows of a copy start on whole cache lines.
+TENON_INLINE int copy_chunks(const LinearProblem& p) { return ceil_div(ceil_div(p.k, p.chunk), 8) * 8; }
+
 /// Copies the weight of `p`.
 __global__ void __launch_bounds__(kThreads) realign_kernel(const LinearProblem p, Pack* copy) {
   const int row_chunks = ceil_div(p.k, p.chunk);
@@ -31,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) realign_kernel(const LinearProblem p
   const int bytes_left = p.k * element_bytes - 16 * chunk;
   await_inputs();
   if (chunk >= row_chunks) return;
-  copy[int64_t{row} * row_chunks + chunk] =
+  copy[int64_t{row} * copy_chunks(p) + chunk] =
       chunk > 0 && bytes_left >= 32 ? cut_chunk(source, 16) : load_chunk<false>(source, bytes_left, false);
 }
 
@@ -39,7 +42,7 @@ ops::Rows copy_weight(const LinearProblem& p, char* copy, const ops::Launch& whe
   const int row_chunks = ceil_div(p.k, p.chunk);
   launch(realign_kernel, {int64_t{p.n} * ceil_div(row_chunks, kThreads), kThreads}, where, p,
          reinterpret_cast<Pack*>(copy));
-  return {copy, int64_t{row_chunks} * p.chunk, 0};
+  return {copy, int64_t{copy_chunks(p)} * p.chunk, 0};
 }
 
 /// Rows first ... first + rows - 1 of the weight, and their columns of the output.
@@ -60,7 +63,7 @@ struct Copies {
   int64_t row_bytes;
   int x_rows = 0, weight_rows = 0;
 
-  explicit Copies(const LinearProblem& p) : row_bytes(int64_t{16} * ceil_div(p.k, p.chunk)) {
+  explicit Copies(const LinearProblem& p) : row_bytes(int64_t{16} * copy_chunks(p)) {
     if (p.k == 0) return;
     if (!p.in_chunks(p.x)) x_rows = p.m;
     const int64_t rows = ceil_div(larger<int64_t>(p.m, kLeastSlab / row_bytes), kSlabStep) * kSlabStep;

@@ -34,12 +34,16 @@ class Stream {
   static constexpr int kRows = 16 * kRowTiles;
 
   TENON_DEVICE Stream(const LinearProblem& p, Schedule schedule)
-      : p_(p), schedule_(schedule), first_row_(static_cast<int>(block_index()) * kRows), k_(uniform(wave_index()) * kTurn) {
+      : p_(p),
+        schedule_(schedule),
+        first_row_(static_cast<int>(block_index()) * kRows),
+        k_(uniform(wave_index()) * kTurn) {
     const int k = k_ + kChunk<T> * lane_quad();
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) weights_[i] = weight_at(i * kLaneRows + lane_row(), k);
     TENON_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t) tokens_[t] = p.x.row<T>(smaller(t * kLaneRows + lane_row(), p.m - 1)) + k;
+    for (int t = 0; t < kTokenTiles; ++t)
+      tokens_[t] = p.x.row<T>(smaller(t * kLaneRows + lane_row(), p.m - 1)) + k;
   }
 
   /// A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
@@ -47,6 +51,7 @@ class Stream {
     const int row = thread_index() % kRows;
     const int k = thread_index() / kRows * 8 * kChunk<T>;
     if (k < p_.k) prefetch(p_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
+    if (!kAligned && k + kWaves * kTurn < p_.k) prefetch(weight_at(row, k + kWaves * kTurn));
   }
 
   TENON_DEVICE void run() {
@@ -118,7 +123,8 @@ class Stream {
       for (int i = 0; i < kSteps * kTokenTiles; ++i) {
         const int step = i % kSteps;
         const bool live = i / kSteps * kLaneRows + lane_row() < p_.m;
-        turn.tokens[step][i / kSteps] = read(tokens_[i / kSteps] + step * kStep<T>, live ? left - step * kStep<T> : 0);
+        turn.tokens[step][i / kSteps] =
+            read(tokens_[i / kSteps] + step * kStep<T>, live ? left - step * kStep<T> : 0);
       }
     });
     TENON_UNROLL
@@ -126,7 +132,8 @@ class Stream {
       const int k = k_ + b * ops::kScaleBlock;
       turn.weight_scales[b] = weight_block_scale(p_, first_row_, k);
       TENON_UNROLL
-      for (int i = 0; i < kScaleLoads; ++i) turn.token_scales[b][i] = x_block_scale(p_, i * kWave + lane(), k);
+      for (int i = 0; i < kScaleLoads; ++i)
+        turn.token_scales[b][i] = x_block_scale(p_, i * kWave + lane(), k);
     }
   }
 
@@ -138,12 +145,14 @@ class Stream {
         float scales[kLaneColumns] = {};
         TENON_UNROLL
         for (int j = 0; j < (kTwoLevels<T> ? kLaneColumns : 0); ++j) {
-          scales[j] = shuffle(turn.weight_scales[step / 2] * turn.token_scales[step / 2][t * kLaneRows / kWave],
-                              t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
+          scales[j] =
+              shuffle(turn.weight_scales[step / 2] * turn.token_scales[step / 2][t * kLaneRows / kWave],
+                      t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
         }
         TENON_UNROLL
         for (int r = 0; r < kRowTiles; ++r) {
-          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t], [&](int /*i*/, int j) { return scales[j]; });
+          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t],
+                           [&](int /*i*/, int j) { return scales[j]; });
         }
       }
     }
@@ -201,19 +210,17 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   const auto framed = [&](const ops::Rows& rows, int count) {
     return ops::is_aligned(rows.data, 16) && ops::is_aligned(rows.row<T>(count - 1) + p.k, 16);
   };
-  const Schedule schedule{2 * where.device->units, framed(p.x, p.m), p.shuffled ? ops::is_aligned(p.weight.data, 16) : framed(p.weight, p.n)};
+  const Schedule schedule{2 * where.device->units, framed(p.x, p.m),
+                          p.shuffled ? ops::is_aligned(p.weight.data, 16) : framed(p.weight, p.n)};
   launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads},
          where, p, schedule);
 }
 
-/// More rows a block share each load of x, as long as most of the GPU still has a block.
+/// Small blocks spread most evenly. Larger ones share each load of x, which pays only if K is short.
 template <class T, int kTokens>
 void launch_few_tokens(const LinearProblem& p, const ops::Launch& where) {
-  const int tiles_per_unit = ceil_div(p.n, 16) / where.device->units;
-  if constexpr (!kTwoLevels<T> || kTokens < 16) {
-    if (tiles_per_unit >= 8 && p.m > 4) return launch_stream<T, 4, kTokens, true>(p, where);
-  }
-  if (tiles_per_unit >= 2) return launch_stream<T, 2, kTokens, true>(p, where);
+  const bool short_rows = p.k * sizeof(T) <= (kTokens > 8 ? 4096 : 2048);
+  if (short_rows && p.n >= 32 * where.device->units) return launch_stream<T, 2, kTokens, true>(p, where);
   return launch_stream<T, 1, kTokens, true>(p, where);
 }
 

@@ -54,7 +54,8 @@ TENON_DEVICE Staged load_operands(const LinearProblem& p, int first_m, int first
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) linear_tiled_kernel(const LinearProblem p, const TileOrder order) {
+__global__ void __launch_bounds__(kThreads)
+    linear_tiled_kernel(const LinearProblem p, const TileOrder order) {
   __shared__ Pack x[kSteps][kStrips][kWave];
   __shared__ Pack weight[kSteps][kStrips][kWave];
   const TilePlace place = order.place(static_cast<int>(block_index()));

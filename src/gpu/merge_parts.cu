@@ -16,7 +16,8 @@ constexpr int kInFlight = 8;
 TENON_INLINE int packs(const ops::MergePartsProblem& p) { return larger(ceil_div(p.head_size, 8), 1); }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) merge_parts_kernel(const ops::MergePartsProblem p, const bool aligned) {
+__global__ void __launch_bounds__(kThreads)
+    merge_parts_kernel(const ops::MergePartsProblem p, const bool aligned) {
   const int64_t item = block_index() * kThreads + thread_index();
   const int d = 8 * static_cast<int>(item % packs(p));
   const int64_t token = item / packs(p) / p.heads;
@@ -47,15 +48,18 @@ __global__ void __launch_bounds__(kThreads) merge_parts_kernel(const ops::MergeP
     }
   }
   if (d == 0 && p.lse.data != nullptr) p.lse.at(token, head) = top + logf(total);
-  store(p.out.row<T>(token, head) + d, from_floats<T>(scaled(sum, total == 0 ? 0 : 1 / total)), p.head_size - d, aligned);
+  store(p.out.row<T>(token, head) + d, from_floats<T>(scaled(sum, total == 0 ? 0 : 1 / total)),
+        p.head_size - d, aligned);
 }
 
 }  // namespace
 
 void merge_parts(const ops::MergePartsProblem& p, const ops::Launch& where) {
   with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    const bool aligned = p.head_size % 8 == 0 && p.part_stride % 8 == 0 && p.first.aligned(sizeof(T)) && p.out.aligned(sizeof(T));
-    launch(merge_parts_kernel<T>, {ceil_div(int64_t{p.tokens} * p.heads * packs(p), kThreads), kThreads}, where, p, aligned);
+    const bool aligned = p.head_size % 8 == 0 && p.part_stride % 8 == 0 && p.first.aligned(sizeof(T)) &&
+                         p.out.aligned(sizeof(T));
+    launch(merge_parts_kernel<T>, {ceil_div(int64_t{p.tokens} * p.heads * packs(p), kThreads), kThreads},
+           where, p, aligned);
   });
 }
 

@@ -3,7 +3,8 @@
 //   cache[slot] = [kv_latent | rope(k_rope)] / kv_scale;   q_out = [q_latent | rope(q_rope)] / q_scale
 //
 // A token has a row for each query head, and one for the cache. A thread moves eight elements. The first
-// blocks take the rope parts, eight lanes to a row, and the others take the latent parts, 64 threads to a row.
+// blocks take the rope parts, eight lanes to a row, and the others take the latent parts, 64 threads to a
+// row.
 #include "gpu/kernels.h"
 #include "gpu/rotate.h"
 
@@ -23,13 +24,15 @@ struct Schedule {
 };
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) mla_prepare_kernel(const MlaPrepareProblem p, const Schedule schedule) {
+__global__ void __launch_bounds__(kThreads)
+    mla_prepare_kernel(const MlaPrepareProblem p, const Schedule schedule) {
   const RopeProblem& rope = p.rope;
   const ops::CacheSide& cache = rope.cache.k;
   const int block = static_cast<int>(block_index());
   const bool rotates = block < schedule.rope_blocks;
-  const int wanted = rotates ? block * (kThreads / kRopeTeam) + thread_index() / kRopeTeam
-                             : (block - schedule.rope_blocks) * (kThreads / kLatentTeam) + thread_index() / kLatentTeam;
+  const int wanted =
+      rotates ? block * (kThreads / kRopeTeam) + thread_index() / kRopeTeam
+              : (block - schedule.rope_blocks) * (kThreads / kLatentTeam) + thread_index() / kLatentTeam;
   const int row = smaller(wanted, schedule.rows - 1);  // Every lane takes part in the shuffles.
   const bool is_query = row < schedule.query_rows;
   const int token = is_query ? schedule.heads.divide(row) : row - schedule.query_rows;
@@ -44,7 +47,8 @@ __global__ void __launch_bounds__(kThreads) mla_prepare_kernel(const MlaPrepareP
   Pack x = load((is_query ? query : key) + d, count, kAligned);
   const float scale = given_scale != nullptr ? *given_scale : 1;
   const auto [slot, table_row] = TokenIndices(rope, token);
-  if (rotates && rope.rotary_width > 0) x = rotate<T, kAligned>(x, load_angles<T, kAligned>(rope, table_row, d), rope, d);
+  if (rotates && rope.rotary_width > 0)
+    x = rotate<T, kAligned>(x, load_angles<T, kAligned>(rope, table_row, d), rope, d);
   if (slot < 0 && !(is_query && p.all_queries)) return;
 
   const int page = rope.cache.page.divide(larger(slot, 0));
@@ -54,7 +58,8 @@ __global__ void __launch_bounds__(kThreads) mla_prepare_kernel(const MlaPrepareP
       (rotates ? p.rope_begin : p.latent_begin) + d;
   void* const target = is_query ? p.q_out.data : cache.data;
   if (ops::is_fp8(is_query ? p.q_out_dtype : rope.cache.dtype)) {
-    store(static_cast<Fp8*>(target) + offset, from_floats<Fp8>(scaled(to_floats<T>(x), 1 / scale)), count, kAligned);
+    store(static_cast<Fp8*>(target) + offset, from_floats<Fp8>(scaled(to_floats<T>(x), 1 / scale)), count,
+          kAligned);
   } else {
     store(static_cast<T*>(target) + offset, x, count, kAligned);
   }
@@ -73,7 +78,8 @@ bool is_aligned(const MlaPrepareProblem& p) {
 void mla_prepare(const MlaPrepareProblem& p, const ops::Launch& where) {
   const int query_rows = p.query_tokens * p.rope.q_heads;
   const int rows = query_rows + p.rope.tokens;
-  const Schedule schedule{query_rows, rows, ceil_div(rows, kThreads / kRopeTeam), ops::Divisor(larger(p.rope.q_heads, 1))};
+  const Schedule schedule{query_rows, rows, ceil_div(rows, kThreads / kRopeTeam),
+                          ops::Divisor(larger(p.rope.q_heads, 1))};
   with_16_bit_type(p.rope.dtype, [&]<class T>(T /*tag*/) {
     launch(is_aligned(p) ? mla_prepare_kernel<T, true> : mla_prepare_kernel<T, false>,
            {schedule.rope_blocks + ceil_div(rows, kThreads / kLatentTeam), kThreads}, where, p, schedule);

@@ -6,11 +6,11 @@
 // are its key operands as they are; it then leaves them in shared memory, and reads them back across the keys
 // as value operands. fp8 stays packed until it is in registers for a product.
 //
-// A worker is one block for each 16 query rows (token, head). Workers take equal stretches of the batch's keys
-// (attention/split.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both products,
-// and a quarter of the rope part's scores. The waves add their scores through shared memory, at the only barrier
-// of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the registers, and
-// later ones to L2.
+// A worker is one block for each 16 query rows (token, head). Workers take equal stretches of the batch's
+// keys (attention/split.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both
+// products, and a quarter of the rope part's scores. The waves add their scores through shared memory, at the
+// only barrier of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the
+// registers, and later ones to L2.
 #include "gpu/attention/latent.h"
 #include "gpu/kernels.h"
 
@@ -25,6 +25,7 @@ constexpr int kRopeTiles = kKeyTiles / 2;  ///< A wave scores half of the keys, 
 
 struct Schedule {
   Split split;
+  ops::Divisor units;
   int ahead;  ///< Keys between those being scored and those asked of L2; 0 for none
   bool early;
 };
@@ -33,17 +34,25 @@ template <class Stored>
 struct Shared {
   static constexpr int kChunks = kSlice * sizeof(Stored) / 16;
   Pack rows[kWaves][kPanelKeys][kChunks];
+  Pack queries[kWaves][4 * kRowsPerLane][kWave];  ///< Each lane's own, its rows word by word in turn
   Four scores[2][kWaves][kKeyTiles][kWave];
 
   /// Permuted so that neither order of access has a bank conflict.
-  TENON_DEVICE Pack& chunk(int wave, int key, int index) { return rows[wave][key][index ^ key % 2 * 4 ^ key / 8 * 2]; }
+  TENON_DEVICE Pack& chunk(int wave, int key, int index) {
+    return rows[wave][key][index ^ key % 2 * 4 ^ key / 8 * 2];
+  }
 };
 
 template <class Stored, bool kRegular>
 class Attender {
  public:
   TENON_DEVICE Attender(const MlaProblem& p, const Piece& piece, int first_row, Shared<Stored>& shared)
-      : p_(p), piece_(piece), s_(piece.sequence), first_row_(first_row), wave_(uniform(wave_index())), shared_(shared) {
+      : p_(p),
+        piece_(piece),
+        s_(piece.sequence),
+        first_row_(first_row),
+        wave_(uniform(wave_index())),
+        shared_(shared) {
     each_sum(sums_, [](float& sum, int, int, int) { sum = 0; });
   }
 
@@ -53,20 +62,30 @@ class Attender {
     const int end = smaller(piece_.keys.end, s_.keys);
     if (begin >= end) return;
     const int own = lane() % kPanelKeys;
-    load_keys(LatentKey(p_, s_, begin + own));
-    LatentKey next(p_, s_, begin + kPanelKeys + own);
-    LatentKey far(p_, s_, begin + ahead + own);
-    load_queries();
+    const LatentKey first(p_, s_, begin + own, end);
+    LatentKey next(p_, s_, begin + kPanelKeys + own, end);
+    LatentKey far(p_, s_, begin + 2 * kPanelKeys + own, end);
+    LatentQuery<4, 5> queries[kRowsPerLane];
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      queries[i] = LatentQuery<4, 5>(p_, row(i * kLaneRows + lane_row()), kRegular, [&](int pack) {
+        return pack < 4 ? latent_dim(pack / kPacks) + pack % kPacks * 8 : rope_dim();
+      });
+    }
+    load_keys(first);
+    keep_queries(queries);
     const int unmasked = p_.limit(s_, row(0).query);
 
     for (int key = begin; key < end; key += kPanelKeys) {
-      Tile scores[kKeyTiles] = {};
+      Tile scores[kKeyTiles];
       score(scores);
       keep_keys();
-      if (key + kPanelKeys < end) load_keys(next);
-      if (kRegular && ahead > 0 && key + ahead < end) far.template prefetch_row<Stored>(p_, wave_);
-      next = LatentKey(p_, s_, key + 2 * kPanelKeys + own);
-      far = LatentKey(p_, s_, key + kPanelKeys + ahead + own);
+      const LatentKey later(p_, s_, key + 3 * kPanelKeys + own, end);
+      load_keys(next);
+      if (kRegular && sizeof(Stored) == 1 && ahead > 0 && key + 2 * kPanelKeys < end)
+        far.template prefetch_row<Stored>(p_, wave_);
+      next = far;
+      far = later;
       add_across_waves(scores, steps++ % 2);
       if (key + kPanelKeys > unmasked) mask_from(scores, limits_, key + 8 * lane_quad(), PanelKeyOffset{});
       softmax_.step(scores);
@@ -78,7 +97,8 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor = common_scale(p_.kv.v) * split.close(p_, piece_, own, softmax_.top[i], row_sum(softmax_.sum[i]), wave_ == 0);
+      const float factor = common_scale(p_.kv.v) * split.close(p_, piece_, own, softmax_.top[i],
+                                                               row_sum(softmax_.sum[i]), wave_ == 0);
       if (!own.live) continue;
       F16* const out = p_.out.row<F16>(own.token, own.head);
       float* const partial = split.values + split.partial_row(p_, piece_, own) * split.partial_width;
@@ -107,20 +127,27 @@ class Attender {
   static TENON_DEVICE int key_of(int tile) {
     return lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
   }
-  TENON_DEVICE int latent_dim(int load) const { return wave_ * kSlice + 8 * kPacks * (4 * load + lane_quad()); }
+  TENON_DEVICE int latent_dim(int load) const {
+    return wave_ * kSlice + 8 * kPacks * (4 * load + lane_quad());
+  }
   TENON_DEVICE int rope_dim() const { return wave_ % 2 * 32 + 8 * lane_quad(); }
 
-  TENON_DEVICE void load_queries() {
+  TENON_DEVICE void keep_queries(LatentQuery<4, 5> (&queries)[kRowsPerLane]) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const PackedRow own = row(i * kLaneRows + lane_row());
-      limits_[i] = p_.limit(s_, own.query);
-      Pack packs[5];
-      scales_[i] = load_latent_query<Stored, 4>(packs, p_, own, kRegular, [&](int pack) {
-        return pack < 4 ? latent_dim(pack / kPacks) + pack % kPacks * 8 : rope_dim();
-      });
+      limits_[i] = p_.limit(s_, row(i * kLaneRows + lane_row()).query);
+      scales_[i] = queries[i].template finish<Stored>(p_);
+      rope_queries_[i] = queries[i].packs[4];
+    }
+    TENON_UNROLL
+    for (int stored = 0; stored < 4 * kRowsPerLane; ++stored) {
+      Pack words;
       TENON_UNROLL
-      for (int pack = 0; pack < 5; ++pack) queries_[pack][i] = packs[pack];
+      for (int w = 0; w < 4; ++w) {
+        const int flat = stored % kRowsPerLane * 4 + w;
+        words.word[w] = queries[flat % kRowsPerLane].packs[stored / kRowsPerLane].word[flat / kRowsPerLane];
+      }
+      shared_.queries[wave_][stored][lane()] = words;
     }
   }
 
@@ -133,7 +160,8 @@ class Attender {
       const Stored* source = shuffle(own, key_of(t));
       TENON_UNROLL
       for (int i = 0; i < kLoads; ++i)
-        keys_[t][i] = load_chunk<true>(source + latent_dim(i), kRegular ? 16 : latent - latent_dim(i), kRegular);
+        keys_[t][i] =
+            load_chunk<true>(source + latent_dim(i), kRegular ? 16 : latent - latent_dim(i), kRegular);
     }
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
@@ -146,15 +174,23 @@ class Attender {
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
       Tile rope{};
-      mma<Operand<Stored>>(rope, queries_[4], widen(ropes_[t]));
+      mma<Operand<Stored>>(rope, rope_queries_, widen(ropes_[t]));
       scores[t] = wave_ < 2 ? rope : Tile{};
       scores[kRopeTiles + t] = wave_ < 2 ? Tile{} : rope;
     }
     TENON_UNROLL
     for (int pack = 0; pack < 4; ++pack) {
+      Pack queries[kRowsPerLane];
+      TENON_UNROLL
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        const Pack words = shared_.queries[wave_][pack * kRowsPerLane + i][lane()];
+        TENON_UNROLL
+        for (int w = 0; w < 4; ++w)
+          queries[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
+      }
       TENON_UNROLL
       for (int t = 0; t < kKeyTiles; ++t)
-        mma<Operand<Stored>>(scores[t], queries_[pack], widen_part<Stored>(keys_[t][pack / kPacks], pack % kPacks));
+        mma<Operand<Stored>>(scores[t], queries, widen_part<Stored>(keys_[t][pack / kPacks], pack % kPacks));
     }
     each_sum(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
   }
@@ -168,7 +204,8 @@ class Attender {
 
   TENON_DEVICE void add_across_waves(Tile (&scores)[kKeyTiles], int buffer) {
     TENON_UNROLL
-    for (int t = 0; t < kKeyTiles; ++t) shared_.scores[buffer][wave_][t][lane()] = __builtin_bit_cast(Four, scores[t]);
+    for (int t = 0; t < kKeyTiles; ++t)
+      shared_.scores[buffer][wave_][t][lane()] = __builtin_bit_cast(Four, scores[t]);
     __syncthreads();
     TENON_UNROLL
     for (int t = 0; t < kKeyTiles; ++t) {
@@ -193,10 +230,12 @@ class Attender {
       Raw<Stored> values[8];
       TENON_UNROLL
       for (int e = 0; e < 8; ++e) {
-        values[e] = reinterpret_cast<const Raw<Stored>*>(&shared_.chunk(wave_, 8 * lane_quad() + e, pack / kPacks))[pack % kPacks];
+        values[e] = reinterpret_cast<const Raw<Stored>*>(
+            &shared_.chunk(wave_, 8 * lane_quad() + e, pack / kPacks))[pack % kPacks];
       }
       TENON_UNROLL
-      for (int e = 0; e < 8; ++e) mma<Operand<Stored>>(sums_[8 * panel + e], operand, column_of<Stored>(values, e));
+      for (int e = 0; e < 8; ++e)
+        mma<Operand<Stored>>(sums_[8 * panel + e], operand, column_of<Stored>(values, e));
     }
   }
 
@@ -207,28 +246,31 @@ class Attender {
   Shared<Stored>& shared_;
   int limits_[kRowsPerLane];
   float scales_[kRowsPerLane];
-  Pack queries_[5][kRowsPerLane];  ///< Four of the latent part, and one of the rope part
+  Pack rope_queries_[kRowsPerLane];
   Pack keys_[kKeyTiles][kLoads];
   Raw<Stored> ropes_[kRopeTiles];
   Softmax softmax_;
   Tile sums_[8 * kPanels];
 };
 
-TENON_INLINE int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
+int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
 
 template <class Stored, bool kRegular>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit) mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
-  __shared__ Shared<Stored> shared;
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
+    mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
+  auto& shared = large_shared<Shared<Stored>>();
   const Split& split = schedule.split;
-  const int worker = static_cast<int>(block_index()) / units(p);
-  const int first_row = static_cast<int>(block_index()) % units(p) * 16;
+  const int worker = schedule.units.divide(static_cast<int>(block_index()));
+  const int first_row = (static_cast<int>(block_index()) - worker * schedule.units.value) * 16;
   if (kRegular && schedule.early) {
-    const Piece first = PieceWalk<kPanelKeys>(p, worker, split.workers).next(p);
-    if (first.sequence.keys > 0) LatentKey(p, first.sequence, first.keys.begin + lane()).prefetch_row<Stored>(p, wave_index());
+    const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
+    if (first.sequence.keys > 0)
+      LatentKey(p, first.sequence, first.keys.begin + lane(), first.sequence.keys)
+          .prefetch_row<Stored>(p, wave_index());
   }
   await_inputs();
   int steps = 0;
-  each_piece<kPanelKeys>(p, worker, split.workers, [&](const Piece& piece) {
+  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
     if (first_row >= piece.sequence.queries * p.heads) return;
     Attender<Stored, kRegular> attender(p, piece, first_row, shared);
@@ -252,7 +294,8 @@ void mla_stream(const MlaProblem& p, const ops::Launch& where) {
   split.place(p, where.workspace);
   with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
     launch(p.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
-           {int64_t{split.workers} * units(p), kThreads}, where, p, Schedule{split, 2 * kPanelKeys, true});
+           {int64_t{split.workers} * units(p), kThreads, sizeof(Shared<Stored>)}, where, p,
+           Schedule{split, ops::Divisor(units(p)), 1, true});
   });
   attention_combine(p, split, where);
 }

@@ -1,7 +1,8 @@
 // The steps before and after the expert layer's products, and the layout of its scratch (moe/layer.h).
 //
-//   prepare: the first blocks sort the pairs (moe/sort.h); if x must be quantised, a further one takes each row.
-//   sum:     out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
+//   prepare: the first blocks sort the pairs (moe/sort.h); if x must be quantised, a further one takes each
+//   row. sum:     out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns
+//   eight
 //            columns, and has eight rows in flight.
 #include "gpu/kernels.h"
 #include "gpu/moe/layer.h"
@@ -13,17 +14,21 @@ namespace {
 
 constexpr int kSumThreads = 128;
 constexpr int kInFlight = 8;
-/// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two launches.
+/// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two
+/// launches.
 constexpr int64_t kSmallTensor = 1 << 19;
 
 template <class T>
 __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
-    moe_prepare_kernel(const Sort sort, float* raised, const int64_t raised_count, const QuantizeProblem x, QuantizeSchedule schedule) {
+    moe_prepare_kernel(const Sort sort, float* raised, const int64_t raised_count, const QuantizeProblem x,
+                       QuantizeSchedule schedule) {
   if (block_index() < sort.blocks) {
     __shared__ Sorter::Shared shared;
     Sorter sorter(sort, shared);
     await_inputs();
-    for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count; i += int64_t{sort.blocks} * kSortThreads) raised[i] = 0;
+    for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
+         i += int64_t{sort.blocks} * kSortThreads)
+      raised[i] = 0;
     return sorter.run();
   }
   await_inputs();
@@ -35,14 +40,16 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
     schedule.amax_parts = amax_parts;
     __syncthreads();
   }
-  quantize_row<T, RowSource::Plain, false>(x, x.norm, x.target, x.width, schedule, block_index() - sort.blocks);
+  quantize_row<T, RowSource::Plain, false>(x, x.norm, x.target, x.width, schedule,
+                                           block_index() - sort.blocks);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kSumThreads)
     moe_sum_kernel(const MoeProblem p, const Layer layer, const ops::Divisor row_blocks, const bool aligned) {
   const int token = row_blocks.divide(static_cast<int>(block_index()));
-  const int column = 8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
+  const int column =
+      8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
   const int top_k = p.choices.top_k;
   await_inputs();
   if (column >= p.hidden() || token >= p.choices.live()) return;
@@ -72,7 +79,10 @@ __global__ void __launch_bounds__(kSumThreads)
 }  // namespace
 
 Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace)
-    : sorted{p.choices, block}, most_blocks(static_cast<int>(p.choices.padded_pairs(block) / block)), x_scale(p.x_scale), h_scale{p.h_scale} {
+    : sorted{p.choices, block},
+      most_blocks(static_cast<int>(p.choices.padded_pairs(block) / block)),
+      x_scale(p.x_scale),
+      h_scale{p.h_scale} {
   const auto take = [&]<class V>(V*& array, int64_t count) {
     if (workspace != nullptr) array = reinterpret_cast<V*>(static_cast<char*>(workspace) + bytes);
     bytes += ceil_div(count * sizeof(V), 256) * 256;
@@ -88,7 +98,8 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
     float* data = nullptr;
     count = p.scheme == MoeScheme::Tensor ? 1 : rows * blocks;
     take(data, count);
-    return ops::OperandScales{data, p.scheme == MoeScheme::Tensor ? 0 : blocks, p.scheme == MoeScheme::Block ? 1 : 0};
+    return ops::OperandScales{data, p.scheme == MoeScheme::Tensor ? 0 : blocks,
+                              p.scheme == MoeScheme::Block ? 1 : 0};
   };
   const int pairs = p.choices.pairs();
   take(sorted.pairs, p.choices.padded_pairs(block));
@@ -103,7 +114,8 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
   if (!p.quantises()) return;
   int64_t count = 0;
   if (p.x_dtype == p.dtype) x_codes = matrix(p.choices.tokens, p.hidden(), 1);
-  if (p.x_dtype == p.dtype && p.x_scale.data == nullptr) x_scale = scales(p.choices.tokens, p.hidden(), count);
+  if (p.x_dtype == p.dtype && p.x_scale.data == nullptr)
+    x_scale = scales(p.choices.tokens, p.hidden(), count);
   if (p.h_scale != nullptr) return;
   h_scale = scales(pairs, p.inner(), count);
   if (wants_h) raised_scales = count;
@@ -117,9 +129,17 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
     x.width = p.hidden();
     x.x = p.x;
     x.live_rows = p.choices.live_tokens;
-    const int group = p.scheme == MoeScheme::Block ? ops::kScaleBlock : p.scheme == MoeScheme::Token ? kPerToken : kPerTensor;
-    x.target = {p.weight_dtype, layer.x_codes, const_cast<float*>(layer.x_scale.data), layer.x_scale.row_stride,
-                layer.x_scale.block_stride, group, ScaleRule::Exact, p.x_scale.data != nullptr};
+    const int group = p.scheme == MoeScheme::Block   ? ops::kScaleBlock
+                      : p.scheme == MoeScheme::Token ? kPerToken
+                                                     : kPerTensor;
+    x.target = {p.weight_dtype,
+                layer.x_codes,
+                const_cast<float*>(layer.x_scale.data),
+                layer.x_scale.row_stride,
+                layer.x_scale.block_stride,
+                group,
+                ScaleRule::Exact,
+                p.x_scale.data != nullptr};
   }
   if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
     ops::Launch apart = where;
@@ -129,8 +149,9 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
   }
   const Sort sort(layer.sorted, layer.block_rows, layer.kept, where.device->units);
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, const_cast<float*>(layer.h_scale.data),
-           layer.raised_scales, x, QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
+    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort,
+           const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
+           QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
   });
 }
 

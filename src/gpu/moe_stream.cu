@@ -2,12 +2,12 @@
 //
 //   h = f(x w1[e]^T);   y = h w2[e]^T      in the four launches of moe/layer.h
 //
-// Weights are plain or shuffled. h stays 16-bit: the first product raises the scales that h needs, and the second
-// quantises it as it loads.
+// Weights are plain or shuffled. h stays 16-bit: the first product raises the scales that h needs, and the
+// second quantises it as it loads.
 //
-// A block takes up to kTokens pairs of one expert. Its waves each own a strip of 32 weight rows (moe/strip.h), or
-// if K is long, several take turns along one strip and add their sums through shared memory in a fixed order. A
-// wave asks L2 for its next turns while it works on one. Blocks past the end of the sorted list end at once.
+// A block takes up to kTokens pairs of one expert. Its waves each own a strip of 32 weight rows
+// (moe/strip.h), or if K is long, several take turns along one strip and add their sums through shared memory
+// in a fixed order. Blocks past the end of the sorted list end at once.
 #include "gpu/activate.h"
 #include "gpu/kernels.h"
 #include "gpu/linear_output.h"
@@ -24,7 +24,6 @@ struct Schedule {
   ops::Divisor splits;  ///< Waves on a strip; a power of two
   ops::Divisor column_blocks;
   int turns;
-  int ahead;  ///< A wave's turns between the one that it loads and the one that it asks of L2
 };
 
 TENON_INLINE int strip_columns(const Product& product) { return product.gated ? 16 : 32; }
@@ -39,8 +38,9 @@ struct Shared {
 
 /// A thread finishes eight columns of one token at a time.
 template <class W, int kTokens>
-TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product& product, const Schedule& schedule,
-                         const Shared<kTokens>& shared, int tokens, int first_column) {
+TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product& product,
+                         const Schedule& schedule, const Shared<kTokens>& shared, int tokens,
+                         int first_column) {
   const int splits = schedule.splits.value;
   const int packs = strip_columns(product) / 8;
   const int strip = thread_index() % 16 / 4;
@@ -51,7 +51,8 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
     const auto results = [&](int first_row) {
       Floats sums{};
       for (int wave = strip * splits; wave < (strip + 1) * splits; ++wave) {
-        const Floats terms = to_floats<float>(*reinterpret_cast<const Raw<float>*>(&shared.sums[wave][token][first_row]));
+        const Floats terms =
+            to_floats<float>(*reinterpret_cast<const Raw<float>*>(&shared.sums[wave][token][first_row]));
         TENON_UNROLL
         for (int e = 0; e < 8; ++e) sums.v[e] = add_sums<W>(sums.v[e], terms.v[e]);
       }
@@ -63,8 +64,11 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
       return sums;
     };
     Floats values = results(8 * pack);
-    if (product.first) values = activate(p.activation, values, product.gated ? results(16 + 8 * pack) : Floats{1, 1, 1, 1, 1, 1, 1, 1});
-    const Pack rounded = from_floats(p.dtype, values);  // Columns past the last repeat it, in the row's padding.
+    if (product.first)
+      values = activate(p.activation, values,
+                        product.gated ? results(16 + 8 * pack) : Floats{1, 1, 1, 1, 1, 1, 1, 1});
+    const Pack rounded =
+        from_floats(p.dtype, values);  // Columns past the last repeat it, in the row's padding.
     store(product.out.row<F16>(shared.pairs[token]) + column, rounded, 8, true);
     if (product.first && layer.raised_scales > 0) {
       layer.raise_scale(p, shared.pairs[token], column, largest_magnitude(to_floats(p.dtype, rounded)));
@@ -74,7 +78,9 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
 
 /// The blocks that a multiprocessor's registers hold.
 template <class W, int kTokens>
-constexpr int kBlocksPerUnit = kTokens == kLaneRows ? 4 : std::is_same_v<W, Fp4> ? 2 : 3;
+constexpr int kBlocksPerUnit = kTokens == kLaneRows     ? 4
+                               : std::is_same_v<W, Fp4> ? 2
+                                                        : 3;
 
 template <class W, class In, int kTokens, bool kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, kTokens>))
@@ -97,30 +103,24 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, kTokens>))
   const int own_entry = list[thread_index() % kTokens];
   if (block * kTokens >= listed) return;
 
-  // A turn is 32 lines: one of each row, or if shuffled, a run of 16 from each half of the strip.
-  const ops::ExpertMatrices& w = product.w;
   const int line = lane() % 32;
-  const std::uint8_t* const own_line = w.row(place.expert, place.row(product, w.shuffled ? line & 16 : line)) + (w.shuffled ? line % 16 * 128 : 0);
-  const auto ask = [&](int turn) {
-    if (turn * kTurnBytes + (w.shuffled ? line % 16 * 8 : 0) < w.row_bytes) prefetch(own_line + int64_t{turn} * 8 * w.chunk_stride());
-  };
-  const int first_turn = wave & (splits - 1);
-  for (int i = 1; i < schedule.ahead; ++i) ask(first_turn + i * splits);
-  const FloatPair column{product.column_factor(p, place.expert, place.row(product, line)), product.bias(place.expert, place.row(product, line))};
+  const FloatPair column{product.column_factor(p, place.expert, place.row(product, line)),
+                         product.bias(place.expert, place.row(product, line))};
   const float row_factor = thread_index() < place.tokens ? product.row_factor(p, own_entry) : 0;
 
   const Work work(p, product, place, entries);
   typename Work::Sums sums = {};
   TENON_NO_UNROLL
-  for (int turn = first_turn; turn < schedule.turns && place.first_column < product.columns; turn += splits) {
-    if (schedule.ahead > 0) ask(turn + schedule.ahead * splits);
+  for (int turn = wave & (splits - 1); turn < schedule.turns && place.first_column < product.columns;
+       turn += splits) {
     work.multiply_turn(sums, turn);
   }
 
   TENON_UNROLL
   for (int r = 0; r < 2; ++r) {
     each_sum(sums[r], [&](float& sum, int i, int t, int j) {
-      shared.sums[wave][t * kLaneRows + kLaneColumns * lane_quad() + j][16 * r + i * kLaneRows + lane_row()] = sum;
+      shared.sums[wave][t * kLaneRows + kLaneColumns * lane_quad() + j][16 * r + i * kLaneRows + lane_row()] =
+          sum;
     });
   }
   if (lane() < 32) shared.columns[wave][line] = column;
@@ -143,22 +143,29 @@ int block_tokens(const MoeProblem& p) {
 }
 
 template <class W, class In>
-void launch_product(const MoeProblem& p, const Layer& layer, const Product& product, const ops::Launch& where) {
+void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
+                    const ops::Launch& where) {
   const int turns = ceil_div(product.w.row_bytes, kTurnBytes);
   const int strips = ceil_div(product.columns, strip_columns(product));
-  // Splitting K makes blocks short, so that the last ones leave little of the GPU idle.
+  // Splitting K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds
+  // the time by itself, so there it is split only to fill the GPU.
+  const bool full = std::is_same_v<W, Fp4> && int64_t{layer.most_blocks} * strips >= 16 * where.device->units;
   int splits = 1;
-  while (splits < kWaves && turns >= 6 * splits) splits *= 2;
+  while (!full && splits < kWaves && turns >= 6 * splits) splits *= 2;
   const int column_blocks = ceil_div(strips, kWaves / splits);
   auto* kernel = moe_stream_kernel<W, In, 32, false>;
-  if (is_aligned(p)) kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true> : moe_stream_kernel<W, In, kLaneRows, true>;
+  if (is_aligned(p))
+    kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
+                                      : moe_stream_kernel<W, In, kLaneRows, true>;
   launch(kernel, {int64_t{layer.most_blocks} * column_blocks, kThreads}, where, p, layer, product,
-         Schedule{ops::Divisor(splits), ops::Divisor(column_blocks), turns, 2});
+         Schedule{ops::Divisor(splits), ops::Divisor(column_blocks), turns});
 }
 
 }  // namespace
 
-std::size_t moe_stream_workspace(const MoeProblem& p) { return Layer(p, block_tokens(p), true, false, nullptr).bytes; }
+std::size_t moe_stream_workspace(const MoeProblem& p) {
+  return Layer(p, block_tokens(p), true, false, nullptr).bytes;
+}
 
 void moe_stream(const MoeProblem& p, const ops::Launch& where) {
   const Layer layer(p, block_tokens(p), true, false, where.workspace);
@@ -170,7 +177,9 @@ void moe_stream(const MoeProblem& p, const ops::Launch& where) {
   if (p.quantises()) {
     p.weight_dtype == DType::I8 ? multiply(I8{}, I8{}, F16{}) : multiply(Fp8{}, Fp8{}, F16{});
   } else {
-    with_16_bit_type(p.dtype, [&](auto tag) { p.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag, tag) : multiply(tag, tag, tag); });
+    with_16_bit_type(p.dtype, [&](auto tag) {
+      p.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag, tag) : multiply(tag, tag, tag);
+    });
   }
   moe_sum(p, layer, where);
 }

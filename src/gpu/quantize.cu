@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   await_inputs();
   const int64_t threads = schedule.teams.threads;
   const float amax = schedule.teams.max(
-      packs_amax<T>(p, block_index() * threads + thread_index(), kAmaxParts * threads, schedule.aligned), partials);
+      packs_amax<T>(p, block_index() * threads + thread_index(), kAmaxParts * threads, schedule.aligned),
+      partials);
   if (thread_index() == 0) schedule.amax_parts[block_index()] = amax;
 }
 
@@ -46,7 +47,7 @@ template <class T, RowSource kSource>
 void launch_quantize(const QuantizeProblem& p, const ops::Launch& where) {
   const int wanted = larger(ceil_div(p.width, 8 * kKeptPacks), p.target.group / 8);
   const QuantizeSchedule schedule{Teams(smaller(wanted, kMaxThreads)), is_aligned(p),
-                          static_cast<float*>(where.workspace)};
+                                  static_cast<float*>(where.workspace)};
   const bool keep = schedule.aligned && wanted <= kMaxThreads;
   launch(keep ? quantize_kernel<T, kSource, true> : quantize_kernel<T, kSource, false>,
          {schedule.teams.blocks(p.rows) * (p.second.width > 0 ? 2 : 1), schedule.teams.threads}, where, p,

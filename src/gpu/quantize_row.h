@@ -67,7 +67,8 @@ struct Source {
 
 /// The scale that a whole row has, or any value if its groups have their own.
 template <class RowAmax>
-TENON_DEVICE ops::Scale scale_of_row(const QuantTarget& target, const QuantizeSchedule& schedule, RowAmax row_amax) {
+TENON_DEVICE ops::Scale scale_of_row(const QuantTarget& target, const QuantizeSchedule& schedule,
+                                     RowAmax row_amax) {
   if (target.static_scale) {
     const float given = *static_cast<const float*>(target.scales);
     return {given, 1 / given, 0};
@@ -150,7 +151,8 @@ TENON_DEVICE float packs_amax(const QuantizeProblem& p, int64_t first, int64_t s
   float amax = 0;
   for (int64_t i = first; i < end; i += step) {
     const int column = 8 * static_cast<int>(i % packs);
-    amax = fmaxf(amax, largest_magnitude(to_floats<T>(load(p.x.row<T>(i / packs) + column, p.width - column, aligned))));
+    amax = fmaxf(amax, largest_magnitude(
+                           to_floats<T>(load(p.x.row<T>(i / packs) + column, p.width - column, aligned))));
   }
   return amax;
 }
@@ -159,8 +161,7 @@ inline bool is_aligned(const QuantizeProblem& p) {
   const int bytes = size_of(p.dtype);
   return p.width % 8 == 0 && p.x.aligned(bytes) && p.activation.x.aligned(bytes) &&
          p.target.codes.aligned(1, p.target.dtype == DType::E2M1X2 ? 4 : 8) &&
-         (p.source != RowSource::Norm || is_aligned(p.norm)) &&
-         (p.second.width == 0 || is_aligned(p.second));
+         (p.source != RowSource::Norm || is_aligned(p.norm)) && (p.second.width == 0 || is_aligned(p.second));
 }
 
 }  // namespace tenon::gpu

@@ -104,7 +104,8 @@ TENON_DEVICE Pack rotate(const Pack& raw, const Angles& angles, const RopeProble
 
 inline bool has_aligned_rotation(const RopeProblem& p) {
   const int entry_bytes = size_of(p.table_dtype);
-  return p.rotary_width == 0 || (p.rotary_width % 16 == 0 && p.cos.aligned(entry_bytes) && p.sin.aligned(entry_bytes));
+  return p.rotary_width == 0 ||
+         (p.rotary_width % 16 == 0 && p.cos.aligned(entry_bytes) && p.sin.aligned(entry_bytes));
 }
 
 }  // namespace tenon::gpu

@@ -1,10 +1,11 @@
 // Picks each token's experts.
 //
-//   score = softmax or sigmoid(logit);   ids = the k best score + bias in the best groups;   weights = their scores
+//   score = softmax or sigmoid(logit);   ids = the k best score + bias in the best groups;   weights = their
+//   scores
 //
-// The logits are [tokens, experts]. A wave owns a token, and keeps what it ranks by in shared memory, as integers
-// that order like the floats; 0 marks an expert that is out. Lane l looks after experts l, l + kWave and so on.
-// Each pick is a maximum over the lanes' best, after which only the winner looks for its next.
+// The logits are [tokens, experts]. A wave owns a token, and keeps what it ranks by in shared memory, as
+// integers that order like the floats; 0 marks an expert that is out. Lane l looks after experts l, l + kWave
+// and so on. Each pick is a maximum over the lanes' best, after which only the winner looks for its next.
 #include <bit>
 
 #include "gpu/elements.h"
@@ -32,9 +33,11 @@ TENON_DEVICE uint32_t key_of(float value) {
   const auto bits = __builtin_bit_cast(uint32_t, value + 0.0F);  // -0 ties with 0.
   return bits >> 31 != 0 ? ~bits : bits | 1U << 31;
 }
-TENON_DEVICE float value_of(uint32_t key) { return __builtin_bit_cast(float, key >> 31 != 0 ? key << 1 >> 1 : ~key); }
+TENON_DEVICE float value_of(uint32_t key) {
+  return __builtin_bit_cast(float, key >> 31 != 0 ? key << 1 >> 1 : ~key);
+}
 
-TENON_DEVICE float exact_sigmoid(float x) { return 1 / (1 + expf(-x)); }
+TENON_DEVICE float logistic(float x) { return fast_reciprocal(1 + expf(-x)); }
 
 template <class T>
 class Router {
@@ -44,9 +47,11 @@ class Router {
 
   TENON_DEVICE void rank_experts() {
     if (p_.softmax) {
-      each_expert([&](int e, float logit, float /*bias*/) { top_ = e < p_.experts ? fmaxf(top_, logit) : top_; });
+      each_expert(
+          [&](int e, float logit, float /*bias*/) { top_ = e < p_.experts ? fmaxf(top_, logit) : top_; });
       top_ = value_of(wave_max(key_of(top_)));
-      each_expert([&](int e, float logit, float /*bias*/) { sum_ += e < p_.experts ? expf(logit - top_) : 0; });
+      each_expert(
+          [&](int e, float logit, float /*bias*/) { sum_ += e < p_.experts ? expf(logit - top_) : 0; });
       sum_ = group_sum(sum_);
     }
     each_expert([&](int e, float logit, float bias) {
@@ -114,17 +119,20 @@ class Router {
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
       const int j = i * kWave + lane();
-      if (j < p_.shared) p_.weights.row<float>(token)[p_.top_k + j] = exact_sigmoid(logit(p_.experts + j));
+      if (j < p_.shared) p_.weights.row<float>(token)[p_.top_k + j] = logistic(logit(p_.experts + j));
       if (j >= p_.top_k) continue;
       p_.ids.row<int>(token)[j] = ids[i];
       p_.weights.row<float>(token)[j] = total == 0 ? 0 : scores[i] / total * p_.scale;
-      if (p_.source_rows.data != nullptr) p_.source_rows.row<int>(token)[j] = j * p_.tokens + static_cast<int>(token);
+      if (p_.source_rows.data != nullptr)
+        p_.source_rows.row<int>(token)[j] = j * p_.tokens + static_cast<int>(token);
     }
   }
 
  private:
   TENON_DEVICE float logit(int e) const { return tamed(to_float(logits_[e])); }
-  TENON_DEVICE float score(float logit) const { return p_.softmax ? expf(logit - top_) / sum_ : exact_sigmoid(logit); }
+  TENON_DEVICE float score(float logit) const {
+    return p_.softmax ? expf(logit - top_) / sum_ : logistic(logit);
+  }
 
   /// Calls visit(expert, logit, bias) for the lane's experts, and for a few past the last.
   template <class Visit>

@@ -1,9 +1,9 @@
 // The main loop of Hopper's matrix products, and the weight layouts that feed it.
 //
-// A stage holds 128 bytes of K from both operands, and any block scales. Loaders fill stages, and each consumer
-// warpgroup multiplies 64 rows of operand A by all of operand B. A lone warp issues an instruction only every
-// five cycles or so, so both sides work out their addresses before the loop. A kernel chooses which of x and the weight
-// is A, which tiles a block takes, and what becomes of the sums.
+// A stage holds 128 bytes of K from both operands, and any block scales. Loaders fill stages, and each
+// consumer warpgroup multiplies 64 rows of operand A by all of operand B. A lone warp issues an instruction
+// only every five cycles or so, so both sides work out their addresses before the loop. A kernel chooses
+// which of x and the weight is A, which tiles a block takes, and what becomes of the sums.
 //
 // TMA sees every operand as 16-bit words, so the loaders are the same for int8 and fp8.
 #pragma once
@@ -74,33 +74,44 @@ struct alignas(16) StageScales {
   float weights[4], tokens[kTokens];
 };
 
-/// Copies the block scales of one tile's stages in turn. For one warp; a row past the last repeats that one.
+/// Copies the block scales of one tile's stages in turn. For one warp.
 template <int kTokens>
 class ScaleLoader {
  public:
-  TENON_DEVICE ScaleLoader(const ops::LinearProblem& p, int first_m, int first_n, int first_step) : p_(p) {
-    const int n = smaller(first_n + lane() * ops::kScaleBlock, p.n - 1);
-    weight_ = p.weight_scale.address(n / ops::kScaleBlock, first_step);
+  /// `weight` is the first scale of the tile's block of rows number `lane`, and row r of the tile is x's
+  /// row(r).
+  template <class Row>
+  TENON_DEVICE ScaleLoader(const float* weight, int64_t weight_stride, const ops::OperandScales& x,
+                           int first_step, Row row)
+      : weight_(weight + first_step * weight_stride),
+        weight_stride_(weight_stride),
+        token_stride_(x.block_stride) {
     TENON_UNROLL
-    for (int i = 0; i < kRounds; ++i)
-      tokens_[i] = p.x_scale.address(smaller(first_m + i * kWave + lane(), p.m - 1), first_step);
+    for (int i = 0; i < kRounds; ++i) tokens_[i] = x.address(row(i * kWave + lane()), first_step);
   }
+
+  /// For a dense product. A row past the last repeats that one.
+  TENON_DEVICE ScaleLoader(const ops::LinearProblem& p, int first_m, int first_n, int first_step)
+      : ScaleLoader(
+            p.weight_scale.address(smaller(first_n + lane() * ops::kScaleBlock, p.n - 1) / ops::kScaleBlock),
+            p.weight_scale.block_stride, p.x_scale, first_step,
+            [&](int r) { return smaller(first_m + r, p.m - 1); }) {}
 
   TENON_DEVICE void load(StageScales<kTokens>& scales, Barrier& full) {
     if (lane() < 3) copy_async(&scales.weights[lane()], weight_);
-    weight_ += p_.weight_scale.block_stride;
+    weight_ += weight_stride_;
     TENON_UNROLL
     for (int i = 0; i < kRounds; ++i) {
       if (lane() < kTokens) copy_async(&scales.tokens[i * kWave + lane()], tokens_[i]);
-      tokens_[i] += p_.x_scale.block_stride;
+      tokens_[i] += token_stride_;
     }
     full.arrive_after_copies();
   }
 
  private:
   static constexpr int kRounds = ceil_div(kTokens, kWave);
-  const ops::LinearProblem& p_;
   const float* weight_;
+  const int64_t weight_stride_, token_stride_;
   const float* tokens_[kRounds];
 };
 
@@ -138,8 +149,8 @@ struct Multiplier {
   int writers = 1;  ///< If kClustered, the blocks that write to each stage
   Slot<kStages> slot{};
 
-  /// Sets `sums` to the product over the next `steps` (at least 1) stages. meanwhile(step) runs under the tensor
-  /// cores' work; for fp8 it must set up scale(row, tile, column) for the stage in `slot`.
+  /// Sets `sums` to the product over the next `steps` (at least 1) stages. meanwhile(step) runs under the
+  /// tensor cores' work; for fp8 it must set up scale(row, tile, column) for the stage in `slot`.
   template <int kTiles, class Scale, class Meanwhile>
   TENON_DEVICE void multiply(Tile (&sums)[kTiles], int steps, const Scale& scale, Meanwhile meanwhile) {
     if constexpr (kTwoLevels<T>) {
@@ -148,17 +159,25 @@ struct Multiplier {
       constexpr int kPart = kTiles == 32 ? 16 : kTiles;
       Tile part[kPart];
       each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
+      // Only the additions stand between one product and the next; the next stage is looked at beforehand.
+      Start next = at(slot, 0);
+      bool ready = false;
       TENON_NO_UNROLL
-      for (int step = 0; step < steps; ++step, slot.advance()) {
-        pipeline.wait(slot);
+      for (int step = 0; step < steps; ++step) {
+        if (!ready) pipeline.wait(slot);
         TENON_UNROLL
         for (int first = 0; first < kTiles; first += kPart) {
-          start(part, 8 * first, false);
+          const bool last = first + kPart == kTiles;
+          const Slot<kStages> own = slot;
+          start(part, next, false);
           if (first == 0) meanwhile(step);
+          if (last) slot.advance();
+          next = at(slot, last ? 0 : 8 * kPart);
+          if (last) ready = pipeline.is_full(slot);
           finish(part);
-          if (first + kPart == kTiles) {
+          if (last) {
             wave_sync();  // Every lane has read its scales.
-            release(slot);
+            release(own);
           }
           each_sum(part, [&](float& term, int i, int t, int j) {
             sums[first + t].v[i][j] += term * scale(i, first + t, j);
@@ -171,7 +190,7 @@ struct Multiplier {
       TENON_NO_UNROLL
       for (int step = 0; step == 0 || step < steps; ++step, slot.advance()) {
         pipeline.wait(slot);
-        start(sums, 0, step > 0);
+        start(sums, at(slot, 0), step > 0);
         await_products<1>();
         if (step > 0) release(last);
         last = slot;
@@ -191,11 +210,18 @@ struct Multiplier {
     }
   }
 
-  /// Multiplies the stage in `slot`, from row `first_row` of operand B.
+  struct Start {
+    Descriptor left, right;
+  };
+  /// A stage's operands, from row `first_row` of B.
+  TENON_DEVICE Start at(Slot<kStages> stage, int first_row) const {
+    return {a.first + stage.stage * kStageBytes,
+            b.first + stage.stage * kStageBytes + first_row * b.row_bytes};
+  }
+
   template <int kTiles>
-  TENON_DEVICE void start(Tile (&d)[kTiles], int first_row, bool accumulate) {
-    Descriptor left = a.first + slot.stage * kStageBytes;
-    Descriptor right = b.first + slot.stage * kStageBytes + first_row * b.row_bytes;
+  TENON_DEVICE void start(Tile (&d)[kTiles], Start operands, bool accumulate) {
+    auto [left, right] = operands;
     pin<T>(d);
     begin_products();
     TENON_UNROLL

@@ -116,7 +116,8 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kToke
 
 /// The cluster's warps take the tokens in turn, each lane four outputs.
 template <class T, int kTokens>
-TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<T, kTokens>& shared, int warp) {
+TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<T, kTokens>& shared,
+                                   int warp) {
   const int n = part.first_n + 4 * lane();
   const int splits = a.splits.value;
   const int tokens = smaller(kTokens, a.p.m - part.first_m);
@@ -130,7 +131,8 @@ TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const 
     TENON_UNROLL
     for (int i = 0; i < 4 * kMaxSplits; ++i) sum.v[i % 4] = add_sums<T>(sum.v[i % 4], parts[i / 4].v[i % 4]);
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) sum.v[e] = shared.results.columns[4 * lane() + e].result(sum.v[e], shared.results.rows[token]);
+    for (int e = 0; e < 4; ++e)
+      sum.v[e] = shared.results.columns[4 * lane() + e].result(sum.v[e], shared.results.rows[token]);
     write_four_outputs(a.p, part.first_m + token, n, sum.v);
   }
 }
@@ -165,10 +167,12 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   const int units = where.device->units;
   const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
   int splits = 1;
-  while (splits < kMaxSplits && 4 * tiles * splits < 3 * units && stages_in_k(p) >= 4 * splits) splits *= 2;
-  const Parameters a{operand_map(p, p.x, p.m, kTokens), weight_map(p, kRows, 1), p, stages_in_k(p), ops::Divisor(splits), ops::Divisor(ceil_div(p.m, kTokens))};
-  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<T, kTokens>), splits}, where,
-         a);
+  while (splits < kMaxSplits && tiles * splits <= 7 * units / 8 && stages_in_k(p) >= 4 * splits) splits *= 2;
+  const Parameters a{
+      operand_map(p, p.x, p.m, kTokens),   weight_map(p, kRows, 1), p, stages_in_k(p), ops::Divisor(splits),
+      ops::Divisor(ceil_div(p.m, kTokens))};
+  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<T, kTokens>), splits},
+         where, a);
 }
 
 }  // namespace

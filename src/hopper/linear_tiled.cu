@@ -31,8 +31,8 @@ struct Shared {
   /// For each consumer warp. Two levels of sums leave no registers in which to keep results.
   static constexpr int kOutBoxes = kTwoLevels<T> ? ceil_div(kWidth, kBoxWidth) : 2;
   using Scales = StageScales<kTwoLevels<T> ? kHeight : 1>;
-  static constexpr int kStages =
-      (kSharedLimit - 3072 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) / (sizeof(Buffer) + sizeof(Scales));
+  static constexpr int kStages = (kSharedLimit - 3072 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) /
+                                 (sizeof(Buffer) + sizeof(Scales));
   Ring<Buffer, kStages> stages;
   Box<16> out[kConsumerWarps][kOutBoxes];
   Ring<Scales, kStages> block_scales;
@@ -54,7 +54,8 @@ struct Parameters {
 template <int kWidth, class Visit>
 TENON_DEVICE void each_tile(const Parameters& a, Visit visit) {
   const int block = static_cast<int>(blockIdx.x);
-  for (int index = block >> a.paired; index < a.order.tiles; index += static_cast<int>(gridDim.x >> a.paired)) {
+  for (int index = block >> a.paired; index < a.order.tiles;
+       index += static_cast<int>(gridDim.x >> a.paired)) {
     const TilePlace place = a.order.place(index);
     visit(((place.row << a.paired) + (block & a.paired)) * kHeight, place.column * kWidth);
   }
@@ -104,8 +105,8 @@ template <class T, int kWidth>
 TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int warp) {
   using Layout = Shared<T, kWidth>;
   Multiplier<T, sizeof(shared.stages[0]), Layout::kStages, true> multiplier{
-      activation_operand(shared.stages[0].x, warp / 4 * 64), weight_operand(a.p.shuffled, shared.stages[0].weight, 0),
-      shared.pipeline, 1 + a.paired};
+      activation_operand(shared.stages[0].x, warp / 4 * 64),
+      weight_operand(a.p.shuffled, shared.stages[0].weight, 0), shared.pipeline, 1 + a.paired};
   const bool bf16 = sizeof(T) == 2 ? std::is_same_v<T, Bf16> : a.p.out_dtype == DType::BF16;
   Tile sums[kWidth / 8] = {};
   Sender<kWidth / 8, Layout::kOutBoxes> sender(a.out, shared.out[warp]);
@@ -176,7 +177,14 @@ struct Shape {
 template <class T, int kWidth>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
   const TileOrder order(ceil_div(p.m, kHeight * shape.pair), ceil_div(p.n, kWidth), kBand / shape.pair);
-  Parameters a{operand_map(p, p.x, p.m, kHeight), weight_map(p, kWidth, shape.pair), {}, p, order, stages_in_k(p), shape.pair - 1, false};
+  Parameters a{operand_map(p, p.x, p.m, kHeight),
+               weight_map(p, kWidth, shape.pair),
+               {},
+               p,
+               order,
+               stages_in_k(p),
+               shape.pair - 1,
+               false};
   a.out_by_tma = (sizeof(T) == 2 ? p.out_dtype == p.dtype : p.out_dtype != DType::F32) && p.n % 8 == 0 &&
                  p.out.aligned(2);
   if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);

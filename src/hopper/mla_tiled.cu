@@ -2,14 +2,15 @@
 //
 //   out = softmax(scale * q . row) row[:512]      with the options of ops::MlaProblem
 //
-// Shared memory holds three stages of 64 cache rows, each as nine boxes of 16-bit elements. That leaves no room
-// for the queries, so nearly all of their latent part stays in registers. Once a stage has been scored, its weights take the
-// place of its rope part.
+// Shared memory holds three stages of 64 cache rows, each as nine boxes of 16-bit elements. That leaves no
+// room for the queries, so nearly all of their latent part stays in registers. Once a stage has been scored,
+// its weights take the place of its rope part.
 //
 // A worker is one block for each 64 query rows (token, head), and takes an equal stretch of the batch's keys
-// (gpu/attention/split.h). One warpgroup scores a stage and runs the softmax, while two others weigh the stage
-// before, 256 output columns each. Those two also refill the stage that they have finished, row by row with
-// cp.async, so pages of any size cost the same. An fp8 row lands packed, and is widened to fp16 where it lies.
+// (gpu/attention/split.h). One warpgroup scores a stage and runs the softmax, while two others weigh the
+// stage before, 256 output columns each. Those two also refill the stage that they have finished, row by row
+// with cp.async, so pages of any size cost the same. An fp8 row lands packed, and is widened to fp16 where it
+// lies.
 #include "gpu/attention/latent.h"
 #include "hopper/box.h"
 #include "hopper/kernels.h"
@@ -22,6 +23,7 @@ constexpr int kRows = 64;
 constexpr int kKeys = 64;
 constexpr int kStages = 3;
 constexpr int kLatentBoxes = kMaxLatent / kBoxWidth;
+constexpr int kPacks = kMaxLatent / 32;  ///< A lane's loads of a query's latent part
 constexpr int kWeighers = 2 * kWarpgroup;
 constexpr int kThreads = kWarpgroup + kWeighers;
 
@@ -37,7 +39,7 @@ struct Shared {
   Ring<float[kRows], kStages> shrinks;
   // Neither role has registers to spare for these.
   PieceWalk<kKeys> walk;
-  Ring<Piece, 2> pieces;
+  Ring<Piece, 3> pieces;
   Ring<Barrier, kStages> landed, scored;
 };
 
@@ -47,6 +49,9 @@ struct Parameters {
   int units;  ///< Blocks in a worker
   bool late;
 };
+
+/// The stage that a piece fills last, which first carries its queries to the scorers.
+TENON_DEVICE Slot<kStages> query_slot(Slot<kStages> first) { return first.stage + kStages - 1; }
 
 /// What both roles know of a piece.
 struct Task {
@@ -62,13 +67,16 @@ struct Task {
   TENON_DEVICE PackedRow row(int i) const { return {a.p, piece.sequence, 0, first_row + row_index(i)}; }
 };
 
-/// For one thread: finds the next piece that has any of the block's rows.
-TENON_DEVICE void post_piece(const Parameters& a, Shared& shared, int first_row, uint32_t number) {
+/// For one warp: finds the next piece that has any of the block's rows.
+TENON_DEVICE void post_piece(const Parameters& a, Shared& shared, PieceWalk<kKeys> walk, int first_row,
+                             uint32_t number) {
   Piece piece;
   do {
-    piece = shared.walk.next(a.p);
+    piece = walk.next(a.p);
     if (first_row == 0 && piece.sequence.queries > 0) a.split.record(piece);
-  } while (piece.sequence.queries > 0 && first_row >= piece.sequence.queries * a.p.heads);
+  } while (any_lane(piece.sequence.queries > 0 && first_row >= piece.sequence.queries * a.p.heads));
+  if (!elect()) return;
+  shared.walk = walk;
   shared.pieces[number] = piece;
 }
 
@@ -80,75 +88,80 @@ class Scorer {
     Shared& shared = task.shared;
     const int begin = uniform(task.piece.keys.begin);
     const int end = uniform(task.end());
-    if (begin < end) load_queries(task);
-    const int unmasked = uniform(p.limit(task.piece.sequence, task.first_row / p.heads));
     Softmax softmax;
-    Slot<kStages> last = slot_;
-    for (int key = begin; key < end; key += kKeys, slot_.advance()) {
-      Tile scores[kKeys / 8];
-      shared.landed[slot_].wait(slot_.phase);
-      fence_async_reads();  // Here, because a weigher would wait in it for its copies in flight.
-      start_scores(scores, shared);
-      if (task.a.late && key > begin && lane() == 0) shared.scored[last].arrive();
-      await_products<0>();
-      pin(scores);
-      each_sum(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
-      if (key + kKeys > unmasked) mask_from(scores, limits_, key + 2 * lane_quad(), [](int t, int j) { return 8 * t + j; });
-      softmax.step(scores);
-
-      named_wait(kAmongScorers, kWarpgroup);  // All have read the rope part.
-      TENON_UNROLL
-      for (int step = 0; step < kKeys / 16; ++step) {
-        store_tiles(shared.stages[slot_][kLatentBoxes], step, pack_tiles<T>(scores[2 * step], scores[2 * step + 1]), 16 * task.warp);
-      }
-      if (lane_quad() < 2) shared.shrinks[slot_][task.row_index(lane_quad())] = lane_quad() == 0 ? softmax.shrink[0] : softmax.shrink[1];
-      fence_async_reads();
-      wave_sync();
-      if ((!task.a.late || key + kKeys >= end) && lane() == 0) shared.scored[slot_].arrive();
-      last = slot_;
-    }
+    if (begin < end) score(task, begin, end, softmax);
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float factor = task.a.split.close(p, task.piece, task.row(i), softmax.top[i], row_sum(softmax.sum[i]), true);
+      const float factor =
+          task.a.split.close(p, task.piece, task.row(i), softmax.top[i], row_sum(softmax.sum[i]), true);
       if (lane_quad() == 0) shared.factors[task.row_index(i)] = factor * common_scale(p.kv.v);
     }
     named_wait(kAmongAll, kThreads);
-    if (thread_index() == kWeighers) post_piece(task.a, shared, task.first_row, task.number + 1);
     named_wait(kAmongAll, kThreads);  // The factors have been read.
   }
 
  private:
   using T = Operand<Stored>;
-  static constexpr int kPacks = kMaxLatent / 32;  ///< A lane's loads of a row's latent part
 
-  TENON_DEVICE void load_queries(const Task& task) {
-    TENON_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const PackedRow row = task.row(i);
-      Pack packs[kPacks + 2];
-      scales_[i] = load_latent_query<Stored, kPacks>(packs, task.a.p, row, true, [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
-      limits_[i] = task.a.p.limit(task.piece.sequence, row.query);
+  TENON_DEVICE void score(const Task& task, int begin, int end, Softmax& softmax) {
+    const MlaProblem& p = task.a.p;
+    Shared& shared = task.shared;
+    take_queries(task);
+    const int unmasked = uniform(p.limit(task.piece.sequence, p.by_group.divide(task.first_row)));
+    Slot<kStages> last = slot_;
+    for (int key = begin; key < end; key += kKeys, slot_.advance()) {
+      Tile scores[kKeys / 8];
+      shared.landed[slot_].wait(slot_.phase);
+      fence_async_reads();  // Here, because a weigher would wait in it for its copies in flight.
+      start_scores(scores, k_along_rows(shared.stages[slot_]), shared);
+      if (task.a.late && key > begin && elect()) shared.scored[last].arrive();
+      await_products<0>();
+      pin(scores);
+      if (key + kKeys > unmasked)
+        mask_from(scores, limits_, key + 2 * lane_quad(), [](int t, int j) { return 8 * t + j; });
+      softmax.step_rows(scores, [&](int i) { return scales_[i]; });
+
+      named_wait(kAmongScorers, kWarpgroup);  // All have read the rope part.
       TENON_UNROLL
-      for (int half = 0; half < 2; ++half) task.shared.q_rope.piece(task.row_index(i), 4 * half + lane_quad()) = packs[kPacks + half];
-      if (lane_quad() < 2) task.shared.q_first[lane_quad()][task.row_index(i)] = packs[0];
-      TENON_UNROLL
-      for (int pack = 0; pack < kPacks; ++pack) {
-        const Pack pairs = transpose_in_row(packs[pack]);
-        TENON_UNROLL
-        for (int w = 0; w < 4; ++w) queries_[2 * pack + w / 2].word[w % 2 * 2 + i] = pairs.word[w];
+      for (int step = 0; step < kKeys / 16; ++step) {
+        store_tiles(shared.stages[slot_][kLatentBoxes], step,
+                    pack_tiles<T>(scores[2 * step], scores[2 * step + 1]), 16 * task.warp);
       }
+      if (lane_quad() < 2)
+        shared.shrinks[slot_][task.row_index(lane_quad())] =
+            lane_quad() == 0 ? softmax.shrink[0] : softmax.shrink[1];
+      fence_async_reads();
+      wave_sync();
+      if (!task.a.late && elect()) shared.scored[slot_].arrive();
+      last = slot_;
     }
-    fence_async_reads();
-    named_wait(kAmongScorers, kWarpgroup);
+    if (task.a.late && elect()) shared.scored[last].arrive();
   }
 
-  TENON_DEVICE void start_scores(Tile (&scores)[kKeys / 8], Shared& shared) const {
-    const Descriptor keys = k_along_rows(shared.stages[slot_]);
+  TENON_DEVICE void take_queries(const Task& task) {
+    TENON_UNROLL
+    for (int i = 0; i < 2; ++i) limits_[i] = task.a.p.limit(task.piece.sequence, task.row(i).query);
+    named_wait(kAmongAll, kThreads);
+    auto& boxes = task.shared.stages[query_slot(slot_)];
+    TENON_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      scales_[i] = task.shared.shrinks[query_slot(slot_)][task.row_index(i)];
+      TENON_UNROLL
+      for (int piece = 2; piece < 4 * kPacks; ++piece) {
+        queries_[piece / 2].word[piece % 2 * 2 + i] =
+            boxes[piece / 8].piece(task.row_index(i), piece % 8).word[lane_quad()];
+      }
+    }
+    named_wait(kAmongAll, kThreads);
+  }
+
+  TENON_DEVICE void start_scores(Tile (&scores)[kKeys / 8], Descriptor keys, Shared& shared) const {
     const auto at = [&](int step) { return keys + (step / 4 * sizeof(Box<kKeys>) + step % 4 * 32); };
     begin_products();
     TENON_UNROLL
-    for (int step = 0; step < 4; ++step) wgmma<T>(scores, k_along_rows(&shared.q_rope) + step * 32, at(2 * kPacks + step), step > 0);
+    for (int step = 0; step < 4; ++step)
+      wgmma<T>(scores, k_along_rows(&shared.q_rope) + step * 32, at(2 * kPacks + step), step > 0);
     wgmma<T>(scores, k_in_pieces(shared.q_first, kRows), at(0), true);
     TENON_UNROLL
     for (int step = 1; step < 2 * kPacks; ++step) wgmma<T>(scores, queries_[step], at(step), true);
@@ -161,37 +174,48 @@ class Scorer {
   Pack queries_[2 * kPacks];
 };
 
-/// The weighers' share in filling stages. A row's 64 elements in a box are copied by kLanes neighbouring lanes.
+/// The weighers' share in filling stages. A row's 64 elements in a box are copied by kLanes neighbouring
+/// lanes.
 template <class Stored>
 class Filler {
+  static constexpr bool kPacked = sizeof(Stored) == 1;
+  static constexpr int kLanes = kBoxWidth * sizeof(Stored) / 16;
+  static constexpr int kOwnRows = kKeys * kLanes / kWeighers;
+
  public:
-  TENON_DEVICE void look_up(const Task& task, int first_key) {
-    if (first_key >= task.end()) return;
+  struct Entries {
+    int of_row[kOwnRows];
+  };
+
+  /// The piece must have keys. One past its end stands in for its last.
+  TENON_DEVICE Entries look_up(const Task& task, int first_key, int end) const {
+    Entries entries;
     TENON_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) keys_[i] = {task.a.p, task.piece.sequence, first_key + row(i)};
+    for (int i = 0; i < kOwnRows; ++i)
+      entries.of_row[i] = LatentKey(task.a.p, task.piece.sequence, first_key + row(i), end).entry;
+    return entries;
   }
 
-  /// Starts to copy the keys that were looked up, if there are any, and looks up the next.
-  TENON_DEVICE void copy(const Task& task, int first_key) {
-    if (first_key < task.end()) {
+  /// Starts a group of copies, which is empty past the piece's end.
+  TENON_DEVICE void copy(const Task& task, Entries entries, int first_key, int end) {
+    if (first_key < end) {
       TENON_UNROLL
       for (int i = 0; i < kOwnRows; ++i) {
-        const Stored* source = keys_[i].template row<Stored>(task.a.p) + part() * (kBoxWidth / kLanes);
-        TENON_UNROLL
-        for (int box = 0; box <= kLatentBoxes; ++box)
-          copy_async(&task.shared.stages[copied_][box].piece(row(i), part() * (8 / kLanes)), source + box * kBoxWidth);
+        const int64_t offset = task.a.p.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
+        copy_async_run<kLatentBoxes + 1, sizeof(Box<kKeys>), kBoxWidth * sizeof(Stored)>(
+            &task.shared.stages[copied_][0].piece(row(i), part() * (8 / kLanes)),
+            static_cast<const Stored*>(task.a.p.kv.k.data) + offset + part() * (kBoxWidth / kLanes));
       }
       copied_.advance();
     }
     commit_copies();
-    look_up(task, first_key + kKeys);
   }
 
   /// Hands over the oldest stage being copied, when kLater have been started since.
   template <int kLater>
-  TENON_DEVICE void publish(const Task& task, int first_key) {
+  TENON_DEVICE void publish(const Task& task, int first_key, int end) {
     await_copies<kLater>();
-    if (first_key >= task.end()) return;
+    if (first_key >= end) return;
     TENON_UNROLL
     for (int first = 0; first < (kPacked ? kLatentBoxes : 0); first += 3) {
       Box<kKeys>* const boxes = &task.shared.stages[published_][first];
@@ -199,7 +223,8 @@ class Filler {
       TENON_UNROLL
       for (int i = 0; i < 3; ++i) packed[i] = boxes[i].piece(row(0), 2 * part());
       TENON_UNROLL
-      for (int i = 0; i < 6; ++i) boxes[i / 2].piece(row(0), 2 * part() + i % 2) = widen_part<Fp8>(packed[i / 2], i % 2);
+      for (int i = 0; i < 6; ++i)
+        boxes[i / 2].piece(row(0), 2 * part() + i % 2) = widen_part<Fp8>(packed[i / 2], i % 2);
     }
     wave_sync();
     if (lane() == 0) task.shared.landed[published_].arrive();
@@ -207,15 +232,12 @@ class Filler {
   }
 
  private:
-  static constexpr bool kPacked = sizeof(Stored) == 1;
-  static constexpr int kLanes = kBoxWidth * sizeof(Stored) / 16;
-  static constexpr int kOwnRows = kKeys * kLanes / kWeighers;
-
   static TENON_DEVICE int part() { return static_cast<int>(threadIdx.x % kLanes); }
-  static TENON_DEVICE int row(int i) { return static_cast<int>(threadIdx.x / kLanes) + i * (kWeighers / kLanes); }
+  static TENON_DEVICE int row(int i) {
+    return static_cast<int>(threadIdx.x / kLanes) + i * (kWeighers / kLanes);
+  }
 
   Slot<kStages> copied_, published_;
-  LatentKey keys_[kOwnRows];
 };
 
 template <class Stored>
@@ -224,30 +246,34 @@ class Weigher {
   TENON_DEVICE void run(const Task& task, int half) {
     Shared& shared = task.shared;
     const int begin = uniform(task.piece.keys.begin);
-    filler_.look_up(task, begin);
-    TENON_NO_UNROLL
-    for (int i = 0; i < kStages; ++i) filler_.copy(task, begin + i * kKeys);
-    filler_.template publish<2>(task, begin);
-    filler_.template publish<1>(task, begin + kKeys);
+    const int end = uniform(task.end());
+    Entries next = begin < end ? start(task, begin, end) : Entries{};
+    if (half == 0 && task.warp == 0) post_piece(task.a, shared, shared.walk, task.first_row, task.number + 1);
 
     Tile sums[kTiles];
     each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
-    for (int key = begin; key < uniform(task.end()); key += kKeys, slot_.advance()) {
+    for (int key = begin; key < end; key += kKeys, slot_.advance()) {
+      const auto entries = next;
+      next = filler_.look_up(task, key + (kStages + 1) * kKeys, end);
       shared.scored[slot_].wait(slot_.phase);
-      const float shrink[2] = {shared.shrinks[slot_][task.row_index(0)], shared.shrinks[slot_][task.row_index(1)]};
-      if (any_lane(shrink[0] != 1 || shrink[1] != 1)) each_sum(sums, [&](float& sum, int i, int, int) { sum *= shrink[i]; });
+      const float shrink[2] = {shared.shrinks[slot_][task.row_index(0)],
+                               shared.shrinks[slot_][task.row_index(1)]};
+      if (any_lane(shrink[0] != 1 || shrink[1] != 1))
+        each_sum(sums, [&](float& sum, int i, int, int) { sum *= shrink[i]; });
       const Descriptor weights = k_along_rows(&shared.stages[slot_][kLatentBoxes]);
-      const Descriptor values = k_down_rows(&shared.stages[slot_][half * kLatentBoxes / 2], sizeof(Box<kKeys>));
+      const Descriptor values =
+          k_down_rows(&shared.stages[slot_][half * kLatentBoxes / 2], sizeof(Box<kKeys>));
       pin(sums);
       begin_products();
       TENON_UNROLL
-      for (int step = 0; step < kKeys / 16; ++step) wgmma_down<Operand<Stored>>(sums, weights + step * 32, values + step * 2048, true);
+      for (int step = 0; step < kKeys / 16; ++step)
+        wgmma_down<Operand<Stored>>(sums, weights + step * 32, values + step * 2048, true);
       commit_products();
       await_products<0>();
       pin(sums);
       named_wait(kAmongWeighers, kWeighers);
-      filler_.copy(task, key + kStages * kKeys);
-      filler_.template publish<1>(task, key + (kStages - 1) * kKeys);
+      filler_.copy(task, entries, key + kStages * kKeys, end);
+      filler_.template publish<1>(task, key + (kStages - 1) * kKeys, end);
     }
     await_copies<0>();
 
@@ -259,7 +285,37 @@ class Weigher {
   }
 
  private:
+  using Entries = typename Filler<Stored>::Entries;
   static constexpr int kTiles = kMaxLatent / 2 / 8;
+
+  /// Fills the stages, and hands the queries to the scorers. Returns the entries of the next keys.
+  TENON_DEVICE Entries start(const Task& task, int begin, int end) {
+    Entries entries[kStages + 1];
+    TENON_UNROLL
+    for (int i = 0; i <= kStages; ++i) entries[i] = filler_.look_up(task, begin + i * kKeys, end);
+    const int row = thread_index() / 4;
+    LatentQuery<kPacks, kPacks + 2> query(task.a.p, {task.a.p, task.piece.sequence, 0, task.first_row + row},
+                                          true,
+                                          [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
+    filler_.copy(task, entries[0], begin, end);
+    filler_.copy(task, entries[1], begin + kKeys, end);
+
+    Shared& shared = task.shared;
+    const float scale = query.template finish<Stored>(task.a.p);
+    if (lane_quad() == 0) shared.shrinks[query_slot(slot_)][row] = scale;
+    if (lane_quad() < 2) shared.q_first[lane_quad()][row] = query.packs[0];
+    TENON_UNROLL
+    for (int pack = 0; pack < kPacks + 2; ++pack) {
+      Box<kRows>& box = pack < kPacks ? shared.stages[query_slot(slot_)][pack / 2] : shared.q_rope;
+      box.piece(row, pack % 2 * 4 + lane_quad()) = query.packs[pack];
+    }
+    named_wait(kAmongAll, kThreads);
+    named_wait(kAmongAll, kThreads);  // The scorers have the queries.
+    filler_.copy(task, entries[2], begin + 2 * kKeys, end);
+    filler_.template publish<2>(task, begin, end);
+    filler_.template publish<1>(task, begin + kKeys, end);
+    return entries[kStages];
+  }
 
   static TENON_DEVICE void write(const Task& task, const Tile (&sums)[kTiles], int first_dim) {
     const MlaProblem& p = task.a.p;
@@ -278,7 +334,8 @@ class Weigher {
         }
       } else if (row.live) {
         const Split& split = task.a.split;
-        auto* const partial = reinterpret_cast<FloatPair*>(split.values + split.partial_row(p, task.piece, row) * kMaxLatent + first_dim);
+        auto* const partial = reinterpret_cast<FloatPair*>(
+            split.values + split.partial_row(p, task.piece, row) * kMaxLatent + first_dim);
         TENON_UNROLL
         for (int t = 0; t < kTiles; ++t) partial[4 * t + lane_quad()] = {sums[t].v[i][0], sums[t].v[i][1]};
       }
@@ -301,13 +358,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
     Barrier::publish_inits();
   }
   await_inputs();
-  if (warp == 0) {
-    const PieceWalk<kKeys> walk(a.p, worker, a.split.workers);
-    if (lane() == 0) {
-      shared.walk = walk;
-      post_piece(a, shared, first_row, 0);
-    }
-  }
+  if (warp == 0) post_piece(a, shared, {a.p, worker, a.split}, first_row, 0);
   __syncthreads();
   const auto each_task = [&](auto run) {
     for (uint32_t number = 0; uniform(shared.pieces[number].sequence.queries) > 0; ++number)
@@ -326,7 +377,9 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
 
 int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, kRows); }
 
-Split plan(const MlaProblem& p, const ops::DeviceInfo& device) { return plan_split(p, device.units / units(p), kKeys); }
+Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
+  return plan_split(p, device.units / units(p), kKeys);
+}
 
 }  // namespace
 
@@ -338,7 +391,8 @@ void mla_tiled(const MlaProblem& p, const ops::Launch& where) {
   Parameters a{p, plan(p, *where.device), units(p), false};
   a.split.place(p, where.workspace);
   with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
-    launch(mla_tiled_kernel<Stored>, {int64_t{a.split.workers} * a.units, kThreads, sizeof(Shared)}, where, a);
+    launch(mla_tiled_kernel<Stored>, {int64_t{a.split.workers} * a.units, kThreads, sizeof(Shared)}, where,
+           a);
   });
   attention_combine(p, a.split, where);
 }

@@ -11,9 +11,15 @@ namespace tenon::hopper {
 class RowScatter {
  public:
   /// `pairs` has the warp's `rows` live rows.
-  TENON_DEVICE RowScatter(const MoeProblem& p, const Layer& layer, const Product& product, Box<16>& box, const int* pairs,
-                          int rows, int first_column)
-      : p_(p), layer_(layer), product_(product), box_(box), pairs_(pairs), rows_(rows), first_column_(first_column) {}
+  TENON_DEVICE RowScatter(const MoeProblem& p, const Layer& layer, const Product& product, Box<16>& box,
+                          const int* pairs, int rows, int first_column)
+      : p_(p),
+        layer_(layer),
+        product_(product),
+        box_(box),
+        pairs_(pairs),
+        rows_(rows),
+        first_column_(first_column) {}
 
   template <int kTiles>
   TENON_DEVICE void write_16_bit(const Tile* results) {
@@ -23,7 +29,8 @@ class RowScatter {
       Pack packs[4];
       const auto pack = [&]<class Out>(Out /*tag*/) {
         TENON_UNROLL
-        for (int i = 0; i < 4; ++i) packs[i] = pack_tiles<Out>(results[first + 2 * i], results[first + 2 * i + 1]);
+        for (int i = 0; i < 4; ++i)
+          packs[i] = pack_tiles<Out>(results[first + 2 * i], results[first + 2 * i + 1]);
       };
       p_.dtype == DType::BF16 ? pack(Bf16{}) : pack(F16{});
       TENON_UNROLL
@@ -63,7 +70,8 @@ class RowScatter {
         const FloatPair pair = unpack_pair<Out>(pack_pair<Out>(h[t].v[i][0], h[t].v[i][1]));
         h[t].v[i][0] = pair.low;
         h[t].v[i][1] = pair.high;
-        if (first_column_ + 8 * t < product_.columns) amax[i] = fmaxf(amax[i], fmaxf(fabsf(pair.low), fabsf(pair.high)));
+        if (first_column_ + 8 * t < product_.columns)
+          amax[i] = fmaxf(amax[i], fmaxf(fabsf(pair.low), fabsf(pair.high)));
       }
       amax[i] = row_max(amax[i]);
     }
@@ -76,7 +84,9 @@ class RowScatter {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * i + lane_row();
-      const float scale = p_.h_scale != nullptr ? *p_.h_scale : ops::scale_for(amax[i], p_.weight_dtype, ScaleRule::Exact).value;
+      const float scale = p_.h_scale != nullptr
+                              ? *p_.h_scale
+                              : ops::scale_for(amax[i], p_.weight_dtype, ScaleRule::Exact).value;
       if (p_.h_scale == nullptr && owns_row(i)) {
         *const_cast<float*>(layer_.h_scale.address(pairs_[row], first_column_ / ops::kScaleBlock)) = scale;
       }
@@ -85,8 +95,10 @@ class RowScatter {
       for (int t = 0; t < 16; ++t) {
         const float low = h[t].v[i][0] * inverse;
         const float high = h[t].v[i][1] * inverse;
-        const uint32_t codes = std::is_same_v<T, I8> ? narrow_int8(low) | narrow_int8(high) << 8 : narrow_fp8(low, high);
-        reinterpret_cast<std::uint16_t*>(&box_.piece(row, t / 2))[t % 2 * 4 + lane_quad()] = static_cast<std::uint16_t>(codes);
+        const uint32_t codes =
+            std::is_same_v<T, I8> ? narrow_int8(low) | narrow_int8(high) << 8 : narrow_fp8(low, high);
+        reinterpret_cast<std::uint16_t*>(&box_.piece(row, t / 2))[t % 2 * 4 + lane_quad()] =
+            static_cast<std::uint16_t>(codes);
       }
     }
     send(0);
@@ -97,7 +109,8 @@ class RowScatter {
     bytes_left_ = (product_.columns - first_column_) * element_bytes - lane() % 8 * 16;
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int64_t offset = product_.out.offset(pairs_[smaller(4 * i + lane() / 8, rows_ - 1)]) + first_column_;
+      const int64_t offset =
+          product_.out.offset(pairs_[smaller(4 * i + lane() / 8, rows_ - 1)]) + first_column_;
       targets_[i] = static_cast<char*>(product_.out.data) + offset * element_bytes + lane() % 8 * 16;
     }
   }
@@ -109,7 +122,8 @@ class RowScatter {
     for (int i = 0; i < 4; ++i) pieces[i] = box_.piece(4 * i + lane() / 8, lane() % 8);
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (4 * i + lane() / 8 < rows_ && first_byte < bytes_left_) *reinterpret_cast<Pack*>(targets_[i] + first_byte) = pieces[i];
+      if (4 * i + lane() / 8 < rows_ && first_byte < bytes_left_)
+        *reinterpret_cast<Pack*>(targets_[i] + first_byte) = pieces[i];
     }
     wave_sync();
   }

@@ -2,14 +2,14 @@
 //
 //   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of gpu/moe/layer.h
 //
-// Weights are plain or shuffled, and shared memory holds four stages (gemm_loop.h). A tile is up to 128 pairs of
-// one expert by 256 weight rows; in the first product those are 128 gate rows and their up rows, so a lane has
-// both arguments of the activation, and a row of the tile is a whole block of h's scales (moe_results.h). A scale
-// that covers more than that takes one more launch, to quantise h.
+// Weights are plain or shuffled, and shared memory holds four stages (gemm_loop.h). A tile is up to 128 pairs
+// of one expert by 256 weight rows; in the first product those are 128 gate rows and their up rows, so a lane
+// has both arguments of the activation, and a row of the tile is a whole block of h's scales (moe_results.h).
+// A scale that covers more than that takes one more launch, to quantise h.
 //
-// One persistent block runs on each multiprocessor. One warp looks tiles up in the sorted list, three load, the
-// weights by TMA and the rows by cp.async, and two warpgroups multiply 64 rows each. Tiles of at most 64 rows go
-// to the two in turn, which at decode leaves the loads as the only limit.
+// One persistent block runs on each multiprocessor. One warp looks tiles up in the sorted list, one loads the
+// weights by TMA, two gather the rows by cp.async, and two warpgroups multiply 64 rows each. Tiles of at most
+// 64 rows go to the two in turn, which at decode leaves the loads as the only limit.
 #include "gpu/kernels.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
@@ -25,7 +25,7 @@ constexpr int kStages = 4;
 constexpr int kJobs = 4;
 constexpr int kConsumerWarps = 8;
 constexpr int kLoaderWarps = 3;
-constexpr int kLoaders = kLoaderWarps * kWave;
+constexpr int kGatherers = 2 * kWave;
 
 /// A tile, once it has been looked up. One with no rows ends the list.
 template <class T>
@@ -51,7 +51,8 @@ struct Parameters {
   Layer layer;
   Product product;
   int steps, column_tiles;
-  int band;  ///< Blocks of the list that are walked together, so that those of one expert share its weights in L2
+  int band;  ///< Blocks of the list that are walked together, so that those of one expert share its weights
+             ///< in L2
   bool scales_sums;
 };
 
@@ -73,7 +74,8 @@ TENON_DEVICE void look_up(const Parameters& a, Job<T>& job, int index, int block
   const int rows = a.layer.block_rows[block];
   int entries[kHeight / kWave];
   TENON_UNROLL
-  for (int i = 0; i < kHeight / kWave; ++i) entries[i] = a.layer.sorted.pairs[int64_t{block} * kHeight + i * kWave + lane()];
+  for (int i = 0; i < kHeight / kWave; ++i)
+    entries[i] = a.layer.sorted.pairs[int64_t{block} * kHeight + i * kWave + lane()];
   TENON_UNROLL
   for (int i = 0; i < kHeight / kWave; ++i) {
     const int r = i * kWave + lane();
@@ -126,53 +128,62 @@ TENON_DEVICE void each_job(Shared<T>& shared, Visit visit) {
   }
 }
 
-/// Eight loaders copy a row. Rows past a tile's last are left as they are, and so are their results.
+/// Eight threads copy a row. Rows past a tile's last hold anything, and so do their results.
 template <class T>
-TENON_DEVICE void load(const Parameters& a, Shared<T>& shared, int warp) {
-  constexpr int kPass = kLoaders / 8;
-  const Product& product = a.product;
-  const int loader = warp * kWave + lane();
-  const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
-  const auto row_bytes = static_cast<uint32_t>(product.in.outer_stride * sizeof(T));
+TENON_DEVICE void gather_rows(const Parameters& a, Shared<T>& shared, int thread) {
+  constexpr int kPass = kGatherers / 8;
+  const auto row_chunks = static_cast<uint32_t>(a.product.in.outer_stride / kChunk<T>);
   Slot<kStages> slot;
   each_job(shared, [&](const Job<T>& job, int rows) {
-    WeightWalk weight(product.w.shuffled, uniform(job.expert * product.w.n + job.first_column), 0);
-    const float* weight_scale = product.w.scale(job.expert, weight_row(product, job.first_column, lane() % 2 * 128) / ops::kScaleBlock);
+    uint32_t starts[kHeight / kPass];  // In chunks
+    TENON_UNROLL
+    for (int i = 0; i < kHeight / kPass; ++i)
+      starts[i] = job.in_rows[smaller(thread / 8 + i * kPass, rows - 1)] * row_chunks;
     TENON_NO_UNROLL
-    for (int step = 0; step < a.steps; ++step, slot.advance(), weight.advance()) {
+    for (int step = 0; step < a.steps; ++step, slot.advance()) {
+      const bool live = 128 * step + thread % 8 * 16 < a.product.w.row_bytes;
+      const uint32_t chunk = live ? 8 * step + thread % 8 : 0;
+      Pack* const target = &shared.stages[slot].x.piece(thread / 8, thread % 8);
       Barrier& full = shared.pipeline.acquire(slot);
-      auto& stage = shared.stages[slot];
-      if (warp == kLoaderWarps - 1 && elect()) {
-        full.arrive_expecting(sizeof(stage.weight));
-        load_box(&stage.weight, a.weight, weight.corner, full);
-      }
-      const int byte = 128 * step + loader % 8 * 16;
-      const bool live = byte < product.w.row_bytes;
-      const char* const source = static_cast<const char*>(product.in.data) + (live ? byte : 0);
-      for (int first = loader / 8; first < rows; first += 4 * kPass) {
-        uint32_t in_rows[4];
-        TENON_UNROLL
-        for (int i = 0; i < 4; ++i) in_rows[i] = job.in_rows[smaller(first + i * kPass, rows - 1)];
-        TENON_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int r = first + i * kPass;
-          if (r < rows) copy_async(&stage.x.piece(r, loader % 8), source + std::uint64_t{in_rows[i]} * row_bytes, live);
-        }
-      }
-      if (block_scales) {
-        StageScales<kHeight>& scales = shared.block_scales[slot];
-        for (int r = loader; r < rows; r += kLoaders) copy_async(&scales.tokens[r], product.in_scale.address(job.in_rows[r], step));
-        if (loader >= kLoaders - 2) copy_async(&scales.weights[lane() % 2], weight_scale);
-        weight_scale += product.w.scales.column_stride;
+      TENON_UNROLL
+      for (int i = 0; i < kHeight / kPass; ++i) {
+        if (i % 2 == 0 && i * kPass >= rows) break;
+        copy_async(target + i * kPass * 8, static_cast<const Pack*>(a.product.in.data) + (starts[i] + chunk),
+                   live);
       }
       full.arrive_after_copies();
     }
   });
 }
 
+/// For one warp.
+template <class T>
+TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared) {
+  const Product& product = a.product;
+  const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
+  Slot<kStages> slot;
+  each_job(shared, [&](const Job<T>& job, int rows) {
+    WeightWalk weight(product.w.shuffled, uniform(job.expert * product.w.n + job.first_column), 0);
+    const int row = weight_row(product, job.first_column, lane() % 2 * 128);
+    ScaleLoader<kHeight> scales(product.w.scale(job.expert, row / ops::kScaleBlock),
+                                product.w.scales.column_stride, product.in_scale, 0,
+                                [&](int r) { return job.in_rows[smaller(r, rows - 1)]; });
+    TENON_NO_UNROLL
+    for (int step = 0; step < a.steps; ++step, slot.advance(), weight.advance()) {
+      Barrier& full = shared.pipeline.acquire(slot);
+      if (elect()) {
+        full.arrive_expecting(sizeof(Box<kWidth>));
+        load_box(&shared.stages[slot].weight, a.weight, weight.corner, full);
+      }
+      if (block_scales) scales.load(shared.block_scales[slot], full);
+    }
+  });
+}
+
 template <class T>
 TENON_DEVICE void consume(const Parameters& a, Shared<T>& shared, int warp) {
-  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{{}, weight_operand(a.product.w.shuffled, shared.stages[0].weight, 0), shared.pipeline};
+  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
+      {}, weight_operand(a.product.w.shuffled, shared.stages[0].weight, 0), shared.pipeline};
   const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
   Tile sums[kWidth / 8] = {};
   int turn = 0;
@@ -188,7 +199,8 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T>& shared, int warp) {
     });
     if (16 * strip >= rows) return;
     if (a.scales_sums) job.scales.apply(sums, strip);
-    RowScatter scatter(a.p, a.layer, a.product, shared.out[warp], &job.pairs[16 * strip], rows - 16 * strip, job.first_column);
+    RowScatter scatter(a.p, a.layer, a.product, shared.out[warp], &job.pairs[16 * strip], rows - 16 * strip,
+                       job.first_column);
     a.product.first ? scatter.write_h<T>(sums) : scatter.write_16_bit<kWidth / 8>(sums);
   });
 }
@@ -199,7 +211,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
     prefetch_map(a.weight);
-    shared.pipeline.init(kConsumerWarps, 1 + kLoaders);
+    shared.pipeline.init(kConsumerWarps, 1 + kGatherers + (a.p.scheme == MoeScheme::Block ? kWave : 0));
     shared.job_pipeline.init(kConsumerWarps + kLoaderWarps);
     Barrier::publish_inits();
   }
@@ -207,7 +219,10 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   await_inputs();
   if (warp >= kConsumerWarps) {
     release_registers<40>();
-    warp == kConsumerWarps + kLoaderWarps ? post_jobs(a, shared) : load(a, shared, warp - kConsumerWarps);
+    const int role = warp - kConsumerWarps;
+    if (role < 2) gather_rows(a, shared, role * kWave + lane());
+    if (role == 2) load_weights_and_scales(a, shared);
+    if (role == 3) post_jobs(a, shared);
   } else {
     claim_registers<232>();
     consume(a, shared, warp);
@@ -220,22 +235,38 @@ TensorMap expert_map(const Product& product, int experts) {
   const int runs = product.first ? 2 : 1;
   const int64_t rows = int64_t{experts} * w.n - (runs - 1) * product.columns;
   const Axis run{runs, product.columns * w.row_stride / 2, runs};
-  if (!w.shuffled) return tensor_map(w.data, {{{w.row_bytes / 2, 1, kBoxWidth}, {rows, w.row_stride / 2, kWidth / runs}, run}});
-  return tensor_map(w.data, {{{128, 1, 128}, {rows / 16, 8 * w.row_stride, kWidth / 16 / runs}, run, {w.row_bytes / 16, 128, 8}}}, false);
+  if (!w.shuffled)
+    return tensor_map(w.data,
+                      {{{w.row_bytes / 2, 1, kBoxWidth}, {rows, w.row_stride / 2, kWidth / runs}, run}});
+  return tensor_map(
+      w.data,
+      {{{128, 1, 128}, {rows / 16, 8 * w.row_stride, kWidth / 16 / runs}, run, {w.row_bytes / 16, 128, 8}}},
+      false);
 }
 
-void launch_product(const MoeProblem& p, const Layer& layer, const Product& product, const ops::Launch& where) {
+void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
+                    const ops::Launch& where) {
   const int column_tiles = ceil_div(product.columns, product.first ? kWidth / 2 : kWidth);
   const int band = clamped(p.choices.pairs() / (kHeight * p.choices.local_experts), 1, 16);
-  const bool scales_sums = (p.quantises() && p.scheme != MoeScheme::Block) || product.w.bias.data != nullptr || (product.first && p.weight_first);
-  const Parameters a{expert_map(product, p.choices.local_experts), p, layer, product, ceil_div(product.w.row_bytes, 128), column_tiles, band, scales_sums};
+  const bool scales_sums = (p.quantises() && p.scheme != MoeScheme::Block) ||
+                           product.w.bias.data != nullptr || (product.first && p.weight_first);
+  const Parameters a{expert_map(product, p.choices.local_experts),
+                     p,
+                     layer,
+                     product,
+                     ceil_div(product.w.row_bytes, 128),
+                     column_tiles,
+                     band,
+                     scales_sums};
   const int64_t blocks = smaller<int64_t>(int64_t{layer.most_blocks} * column_tiles, where.device->units);
   with_operand_type(p.weight_dtype, [&]<class T>(T /*tag*/) {
     launch(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Shared<T>)}, where, a);
   });
 }
 
-bool quantises_apart(const MoeProblem& p) { return p.quantises() && p.scheme != MoeScheme::Block && p.h_scale == nullptr; }
+bool quantises_apart(const MoeProblem& p) {
+  return p.quantises() && p.scheme != MoeScheme::Block && p.h_scale == nullptr;
+}
 
 Layer lay_out(const MoeProblem& p, void* workspace) {
   return {p, kHeight, !p.quantises() || quantises_apart(p), p.quantises(), workspace};
@@ -249,8 +280,14 @@ void quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& wher
   h.rows = p.choices.pairs();
   h.width = p.inner();
   h.x = layer.h;
-  h.target = {p.weight_dtype, layer.h_codes, const_cast<float*>(layer.h_scale.data), layer.h_scale.row_stride, 0,
-              per_tensor ? kPerTensor : kPerToken, ScaleRule::Exact, per_tensor};
+  h.target = {p.weight_dtype,
+              layer.h_codes,
+              const_cast<float*>(layer.h_scale.data),
+              layer.h_scale.row_stride,
+              0,
+              per_tensor ? kPerTensor : kPerToken,
+              ScaleRule::Exact,
+              per_tensor};
   quantize(h, where);
 }
 

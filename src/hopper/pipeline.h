@@ -42,6 +42,7 @@ class Pipeline {
     return full_[slot.stage];
   }
   TENON_DEVICE void wait(Slot<kStages> slot) { full_[slot.stage].wait(slot.phase); }
+  TENON_DEVICE bool is_full(Slot<kStages> slot) { return full_[slot.stage].test(slot.phase); }
   /// One release for the calling warp.
   TENON_DEVICE void release(Slot<kStages> slot) {
     if (lane() == 0) empty_[slot.stage].arrive();

@@ -152,6 +152,7 @@ Status attention(const AttentionArgs& args, const Context& context) {
       q.reject_shape("a multiple of the " + std::to_string(p.kv.heads) + " KV heads");
     }
     p.group = p.heads / p.kv.heads;
+    p.by_group = Divisor(p.group);
     const Batch batch = add_batch(call, args, q, p);
     add_scoring(call, args, p);
 

@@ -70,10 +70,7 @@ Options options(const LinearProblem& problem, const DeviceInfo& device) {
   const Option hopper_stream{Kernel::HopperStream, "hopper.linear_stream", tma};
   const Option hopper_tiled{Kernel::HopperTiled, "hopper.linear_tiled", tma};
 
-  // The portable streaming kernel widens fp8, where wgmma takes it as it is, but it alone reads unaligned
-  // rows in place.
-  if (problem.m <= 16 && !(is_fp8(problem.dtype) && problem.aligned()))
-    return {stream, hopper_stream, hopper_tiled, tiled};
+  if (problem.m <= 16) return {stream, hopper_stream, hopper_tiled, tiled};
   // The streaming kernel splits K, so it also fills the GPU when the output has few tiles.
   const int64_t tiles = ceil_div(int64_t{problem.m}, 128) * ceil_div(int64_t{problem.n}, 128);
   if (problem.m <= 128 || 2 * tiles <= device.units) return {hopper_stream, hopper_tiled, stream, tiled};
@@ -116,12 +113,15 @@ Options options(const MoeProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.moe"}};
   const auto stacked = [&](const ExpertMatrices& w) {
     return w.aligned() && !w.interleaved && w.expert_stride == w.n * w.row_stride &&
- int64_t{problem.choices.local_experts} * w.n <= kMaxLength;
+           int64_t{problem.choices.local_experts} * w.n <= kMaxLength;
   };
   const int x_bytes = size_of(problem.x_dtype);
   const char* tma = unless(stacked(problem.w1) && stacked(problem.w2) && problem.gated() &&
-                               problem.x.aligned(x_bytes, 16 / x_bytes) && problem.x.outer_stride <= kMaxLength,
+                               problem.x.aligned(x_bytes, 16 / x_bytes),
                            "aligned rows, and evenly spaced experts with gate rows before up rows");
+  const int64_t widest =
+      larger<int64_t>(problem.x.outer_stride, int64_t{problem.inner() + 32} * problem.choices.top_k);
+  if (widest >= (int64_t{1} << 35) / problem.choices.tokens) tma = "x and h of under 2^35 elements";
   if (problem.w1.shuffled && problem.inner() % 16 != 0) tma = "whole blocks of shuffled rows";
   if (problem.scheme == MoeScheme::Mxfp4) tma = "8-bit or 16-bit weights";
   if (problem.scheme == MoeScheme::Block && problem.inner() % kScaleBlock != 0)
@@ -130,14 +130,11 @@ Options options(const MoeProblem& problem, const DeviceInfo& device) {
   const Option stream{Kernel::GpuStream, "gpu.moe_stream"};
   const Option tiled{Kernel::HopperTiled, "hopper.moe_tiled", tma};
 
-  // The tiled kernel needs a further launch for a scale that covers whole rows of h. Its tiles are 128
-  // columns of h, which may also be too few to keep memory busy.
-  const Choices& choices = problem.choices;
+  // With a pair or two for each expert, the streaming kernel's small blocks keep memory busier. The tiled
+  // kernel also needs a fifth launch for a scale that covers whole rows of h.
   const bool row_scales =
       problem.quantises() && problem.scheme != MoeScheme::Block && problem.h_scale == nullptr;
-  const int64_t tiles = int64_t{choices.pairs()} * ceil_div(problem.inner(), 128);
-  if ((row_scales && choices.pairs() <= 8 * choices.local_experts) || 2 * tiles < device.units)
-    return {stream, tiled};
+  if (problem.choices.pairs() <= (row_scales ? 8 : 2) * problem.choices.experts) return {stream, tiled};
   return {tiled, stream};
 }
 

@@ -138,6 +138,7 @@ Status mla_attention(const MlaAttentionArgs& args, const Context& context) {
     p.q_dtype = q.dtype();
     p.tokens = q.size(0);
     p.heads = p.group = q.size(1);
+    p.by_group = Divisor(p.group);
     p.q = q.rows();
     p.q_rope = rope.size_in(2, 0, kMaxRope).rows();
     p.rope_size = rope.size(2);

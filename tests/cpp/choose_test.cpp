@@ -48,12 +48,34 @@ TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");
 }
 
-TEST(Choice, Fp8DecodeUsesWgmmaWhereThereIsOne) {
-  LinearProblem p = product(1, 7168, 2048);
-  p.dtype = DType::E4M3FN;
-  p.chunk = 16;
-  EXPECT_EQ(chosen(p, h100()), "hopper.linear_stream");
-  EXPECT_EQ(chosen(p, a100()), "gpu.linear_stream");
+TEST(Choice, Mla) {
+  MlaProblem p;
+  p.q_dtype = p.kv.dtype = DType::BF16;
+  p.kv.k.head_size = kMaxLatent;
+  p.rope_size = kMaxRope;
+  p.max_queries = 1;
+  p.heads = 12;
+  EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
+  p.heads = 128;
+  EXPECT_EQ(chosen(p, h100()), "hopper.mla_tiled");
+  EXPECT_EQ(chosen(p, mi300x()), "gpu.mla_stream");
+  p.rope_size = 32;
+  EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
+}
+
+TEST(Choice, Moe) {
+  MoeProblem p;
+  p.dtype = p.x_dtype = p.weight_dtype = DType::BF16;
+  p.w1.n = 512;
+  p.w2.k = 256;
+  p.choices.experts = p.choices.local_experts = 256;
+  p.choices.tokens = p.choices.top_k = 8;
+  EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
+  p.choices.tokens = 4096;
+  EXPECT_EQ(chosen(p, h100()), "hopper.moe_tiled");
+  EXPECT_EQ(chosen(p, a100()), "gpu.moe_stream");
+  p.scheme = MoeScheme::Mxfp4;
+  EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
 }
 
 TEST(Choice, LinearElsewhere) {

@@ -208,7 +208,8 @@ void commit_copies() {
 }
 
 void await_copies(int pending) {
-  for (auto& groups = in_flight().copy_groups; std::ssize(groups) > pending; groups.pop_front()) land(groups.front());
+  for (auto& groups = in_flight().copy_groups; std::ssize(groups) > pending; groups.pop_front())
+    land(groups.front());
 }
 
 void arrive_after_copies(Mbarrier& barrier) {

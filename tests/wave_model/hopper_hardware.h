@@ -1,5 +1,6 @@
-// mbarrier, TMA, cp.async and wgmma, from the PTX ISA. Each acts as late as the ISA allows: a load leaves NaN in its
-// target until no lane can move, and a store or a product reads shared memory only when it is waited for.
+// mbarrier, TMA, cp.async and wgmma, from the PTX ISA. Each acts as late as the ISA allows: a load leaves NaN
+// in its target until no lane can move, and a store or a product reads shared memory only when it is waited
+// for.
 #pragma once
 
 #include <array>

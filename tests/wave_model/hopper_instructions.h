@@ -37,6 +37,11 @@ inline bool elect() {
 inline void copy_async(Pack* target, const void* source, bool live = true) {
   model::start_copy(shared_address(target), live ? source : nullptr, sizeof(Pack));
 }
+template <int kCount, int kTargetStep, int kSourceStep>
+void copy_async_run(Pack* target, const void* source) {
+  for (int i = 0; i < kCount; ++i)
+    copy_async(target + i * kTargetStep / 16, static_cast<const char*>(source) + i * kSourceStep);
+}
 inline void copy_async(float* target, const float* source) {
   model::start_copy(shared_address(target), source, sizeof(float));
 }
@@ -60,6 +65,7 @@ class alignas(8) Barrier {
   void arrive_after_copies() { model::arrive_after_copies(state_); }
   void arrive_in_block(int rank) { in_block(*this, rank).arrive(); }
   void arrive_expecting(int bytes) { state_.arrive(bytes); }
+  bool test(uint32_t parity) const { return state_.phase != parity; }
   void wait(uint32_t parity) {
     model::wait_until([&] { return state_.phase != parity; });
   }
@@ -111,7 +117,8 @@ void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate, bool 
 }
 template <class T, int kTiles>
 void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate, bool down = false) {
-  model::start_product({kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, 0, b.bits, a.word, down});
+  model::start_product(
+      {kFormat<T>, 8 * kTiles, reinterpret_cast<float*>(d), accumulate, 0, b.bits, a.word, down});
 }
 template <class T, int kTiles, class A>
 void wgmma_down(Tile (&d)[kTiles], const A& a, Descriptor b, bool accumulate) {

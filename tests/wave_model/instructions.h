@@ -35,6 +35,12 @@ inline constexpr model::Format kFormat<Fp8> = model::Format::E4m3fn;
 template <>
 inline constexpr model::Format kFormat<I8> = model::Format::I8;
 
+template <class Layout>
+Layout& large_shared() {
+  __shared__ Layout layout;
+  return layout;
+}
+
 inline void wave_sync() { model::execute(model::wave_barrier, nullptr); }
 inline bool any_lane(bool condition) {
   model::execute(model::vote_any, &condition);
@@ -124,7 +130,9 @@ inline uint32_t redux_max(uint32_t value) {
 }
 
 inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
-  const auto half = [](uint32_t word, int shift) { return model::decode(model::Format::Bf16, word >> shift & 0xffff); };
+  const auto half = [](uint32_t word, int shift) {
+    return model::decode(model::Format::Bf16, word >> shift & 0xffff);
+  };
   return pack_pair<Bf16>(half(a, 0) * half(b, 0), half(a, 16) * half(b, 16));
 }
 

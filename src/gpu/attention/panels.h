@@ -34,12 +34,25 @@ TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, 
   return p.place(s, clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1));
 }
 
+/// `locate` in two steps: this asks for the table's entry, and `place` waits for it.
+struct PendingPlace {
+  int key, entry;
+
+  TENON_DEVICE PendingPlace(const AttentionProblem& p, const Sequence& s, int first_key, KeyRange live)
+      : key(clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1)),
+        entry(p.table_entry(s, key)) {}
+  TENON_DEVICE ops::KeyPlace place(const AttentionProblem& p, const Sequence& s) const {
+    return p.place(s, key, entry);
+  }
+};
+
 /// The type that products with a cache are taken in. fp8 widens to fp16 in one instruction, and to bf16 in
 /// four.
 template <class Stored>
 using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 
-/// Moves a row of bf16 into fp16's range by a power of two, and returns what its products must be multiplied by.
+/// Moves a row of bf16 into fp16's range by a power of two, and returns what its products must be multiplied
+/// by.
 template <int kPacks>
 TENON_DEVICE float fit_to_fp16(Pack (&packs)[kPacks]) {
   float amax = 0x1p-100F;

@@ -15,7 +15,7 @@ struct PackedRow {
   TENON_DEVICE PackedRow(const AttentionProblem& p, const Sequence& s, int kv_head, int row)
       : live(row < s.queries * p.group) {
     row = smaller(row, s.queries * p.group - 1);
-    query = row / p.group;
+    query = p.by_group.divide(row);
     token = s.first_query + query;
     head = kv_head * p.group + row - query * p.group;
   }

@@ -112,20 +112,25 @@ struct Softmax {
   /// Replaces each score by its weight. A logit is score * scale, with scale > 0.
   template <int kTiles>
   TENON_DEVICE void step(Tile (&scores)[kTiles], float scale = 1) {
+    step_rows(scores, [&](int /*row*/) { return scale; });
+  }
+  /// The same with a scale(row).
+  template <int kTiles, class Scale>
+  TENON_DEVICE void step_rows(Tile (&scores)[kTiles], Scale scale) {
     float largest[kRowsPerLane] = {};
     float base[kRowsPerLane];
     each_sum(scores,
              [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const float new_top = fmaxf(top[i], row_max(largest[i]) * scale);
+      const float new_top = fmaxf(top[i], row_max(largest[i]) * scale(i));
       base[i] = new_top == -INFINITY ? 0 : new_top;
       shrink[i] = fast_exp2(top[i] - base[i]);
       top[i] = new_top;
       sum[i] *= shrink[i];
     }
     each_sum(scores, [&](float& z, int i, int, int) {
-      z = fast_exp2(z * scale - base[i]);
+      z = fast_exp2(z * scale(i) - base[i]);
       sum[i] += z;
     });
   }

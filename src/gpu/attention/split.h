@@ -33,6 +33,7 @@ struct Piece {
 
 struct Split {
   int workers;
+  ops::Divisor by_workers;
   int partial_width;  ///< Floats in a row of `values`
   Sharers* sharers;   ///< [batch]
   float* log2_sums;   ///< [2 * workers, max_queries, heads]
@@ -56,7 +57,8 @@ struct Split {
                                    int head) const {
     return (int64_t{2 * worker + (starts ? 1 : 0)} * p.max_queries + query) * p.heads + head;
   }
-  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, const Piece& piece, const PackedRow& row) const {
+  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, const Piece& piece,
+                                   const PackedRow& row) const {
     return partial_row(p, piece.worker, piece.worker == piece.sharers.first, row.query, row.head);
   }
 
@@ -66,8 +68,8 @@ struct Split {
   }
 
   /// `close_row`, for a row that has seen all the keys of a piece.
-  TENON_DEVICE float close(const AttentionProblem& p, const Piece& piece, const PackedRow& row, float top, float sum,
-                           bool writes_sum) const {
+  TENON_DEVICE float close(const AttentionProblem& p, const Piece& piece, const PackedRow& row, float top,
+                           float sum, bool writes_sum) const {
     writes_sum = writes_sum && row.live && lane_quad() == 0;
     if (piece.whole()) return close_row(p, row.token, row.head, top, sum, writes_sum);
     const RowTotal total = row_total(top, sum, -INFINITY);
@@ -79,8 +81,8 @@ struct Split {
 /// `workers` is the most that are wanted.
 inline Split plan_split(const AttentionProblem& p, int workers, int least_keys) {
   const int64_t most = int64_t{p.batch} * ceil_div(p.max_keys, least_keys);
-  return {static_cast<int>(larger<int64_t>(smaller<int64_t>(workers, most), 1)), ceil_div(p.kv.v.head_size, 4) * 4,
-          nullptr, nullptr, nullptr};
+  workers = static_cast<int>(larger<int64_t>(smaller<int64_t>(workers, most), 1));
+  return {workers, ops::Divisor(workers), ceil_div(p.kv.v.head_size, 4) * 4, nullptr, nullptr, nullptr};
 }
 
 /// Joins the partial results. The launcher is in attention_combine.cu.
@@ -100,7 +102,7 @@ class PieceWalk {
 
   /// For a whole wave, whose lanes all get the same.
   template <class Problem>
-  TENON_DEVICE PieceWalk(const Problem& p, int worker, int workers) : worker_(worker), end_(p.batch) {
+  TENON_DEVICE PieceWalk(const Problem& p, int worker, const Split& split) : worker_(worker), end_(p.batch) {
     // Each lane adds up a run of sequences; the walk then starts at the run that holds the stretch's start.
     const int run = ceil_div(p.batch, kWave);
     int64_t run_cost = 0;
@@ -110,13 +112,15 @@ class PieceWalk {
       run_cost += own;
       longest = larger(longest, own);
     }
-    const int64_t run_end = running_sum(run_cost);
-    stretch_ = ceil_div(shuffle(run_end, kWave - 1), workers);
+    const int64_t run_end = p.batch > 1 ? running_sum(run_cost) : uniform(run_cost);
+    const int64_t padded = shuffle(run_end, kWave - 1) + split.workers - 1;
+    stretch_ =
+        padded <= INT32_MAX ? split.by_workers.divide(static_cast<int>(padded)) : padded / split.workers;
     const int holder = first_lane(run_end > worker * stretch_);
     next_ = holder * run;
     start_ = shuffle(run_end - run_cost, holder % kWave) - worker * stretch_;
 
-    const int dealt = ceil_div(p.batch, workers);
+    const int dealt = split.by_workers.divide(p.batch + split.workers - 1);
     if (const int64_t most = int64_t{dealt} * wave_max(longest); 16 * most <= 17 * stretch_) {
       next_ = worker * dealt;
       end_ = smaller(next_ + dealt, p.batch);
@@ -137,10 +141,14 @@ class PieceWalk {
       const int origin = p.visible(s, 0, s.queries - 1).begin / kKeys - 1;
       const auto first = static_cast<int>(larger<int64_t>(-start, 1));
       const auto end = static_cast<int>(smaller<int64_t>(stretch_ - start, tiles));
-      const auto span = static_cast<uint32_t>(smaller<int64_t>(stretch_, ops::kMaxLength));  // No cost is longer.
+      const auto span =
+          static_cast<uint32_t>(smaller<int64_t>(stretch_, ops::kMaxLength));  // No cost is longer.
       const auto before = static_cast<int>(start < 0 ? ceil_div(static_cast<uint32_t>(-start), span) : 0);
       const auto after = static_cast<int>(ceil_div(static_cast<uint32_t>(tiles - end), span));
-      return {s, {(origin + first) * kKeys, (origin + end) * kKeys}, {worker_ - before, before + 1 + after}, worker_};
+      return {s,
+              {(origin + first) * kKeys, (origin + end) * kKeys},
+              {worker_ - before, before + 1 + after},
+              worker_};
     }
     return {};
   }
@@ -159,8 +167,8 @@ class PieceWalk {
 
 /// Calls visit(piece) for each of a worker's pieces. For a whole wave.
 template <int kKeys, class Problem, class Visit>
-TENON_DEVICE void each_piece(const Problem& p, int worker, int workers, Visit visit) {
-  PieceWalk<kKeys> walk(p, worker, workers);
+TENON_DEVICE void each_piece(const Problem& p, int worker, const Split& split, Visit visit) {
+  PieceWalk<kKeys> walk(p, worker, split);
   while (true) {
     const Piece piece = walk.next(p);
     if (piece.sequence.queries == 0) return;

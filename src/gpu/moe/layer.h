@@ -5,8 +5,8 @@
 //   a product     y[pair] = h[pair] w2[expert]^T
 //   moe_sum       out[token] = the weighted sum of its y
 //
-// The products gather their rows and scatter their results, so h and y have just one row for each pair. A row's
-// result does not depend on its place in a block.
+// The products gather their rows and scatter their results, so h and y have just one row for each pair. A
+// row's result does not depend on its place in a block.
 #pragma once
 
 #include "gpu/elements.h"
@@ -29,7 +29,9 @@ struct Product {
   static TENON_DEVICE int pair(const MoeProblem& p, int entry) {
     return token(entry) * p.choices.top_k + (entry >> ops::kTokenBits);
   }
-  TENON_DEVICE int in_row(const MoeProblem& p, int entry) const { return first ? token(entry) : pair(p, entry); }
+  TENON_DEVICE int in_row(const MoeProblem& p, int entry) const {
+    return first ? token(entry) : pair(p, entry);
+  }
 
   // What turns a sum into a result is row_factor * column_factor, and then the bias.
   TENON_DEVICE float row_factor(const MoeProblem& p, int entry) const {
@@ -67,13 +69,16 @@ struct Layer {
   Product first(const MoeProblem& p, const ops::Rows& out) const {
     return {p.w1, true, p.gated(), p.inner(), x_codes.outer_stride != 0 ? x_codes : p.x, out, x_scale};
   }
-  Product second(const MoeProblem& p, const ops::Rows& in) const { return {p.w2, false, false, p.hidden(), in, y, h_scale}; }
+  Product second(const MoeProblem& p, const ops::Rows& in) const {
+    return {p.w2, false, false, p.hidden(), in, y, h_scale};
+  }
 
   /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.
   TENON_DEVICE void raise_scale(const MoeProblem& p, int pair, int column, float amax) const {
     auto* const scale = const_cast<float*>(h_scale.address(pair, column / ops::kScaleBlock));
     const float wanted = ops::scale_for(amax, p.weight_dtype, ScaleRule::Exact).value;
-    if (h_scale.row_stride != 0 || wanted > *scale) atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
+    if (h_scale.row_stride != 0 || wanted > *scale)
+      atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
   }
 };
 

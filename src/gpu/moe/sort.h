@@ -1,7 +1,7 @@
 // The counting sort of (token, expert) pairs, for sort_experts and for the expert layer.
 //
-// Every block counts all the pairs, and those that come before its own stretch, so no block waits for another.
-// It then puts its stretch in place, a chunk of kSortThreads pairs at a time.
+// Every block counts all the pairs, and those that come before its own stretch, so no block waits for
+// another. It then puts its stretch in place, a chunk of kSortThreads pairs at a time.
 #pragma once
 
 #include "gpu/lanes.h"
@@ -11,8 +11,8 @@ namespace tenon::gpu {
 
 inline constexpr int kSortThreads = 512;
 
-/// With `pair_weights`, the list is as sort_experts promises. The expert layer needs neither an order within an
-/// expert nor padding, and gets `block_rows` and `kept` instead.
+/// With `pair_weights`, the list is as sort_experts promises. The expert layer needs neither an order within
+/// an expert nor padding, and gets `block_rows` and `kept` instead.
 struct Sort {
   ops::SortProblem p;
   int* block_rows;  ///< The pairs in each block of the list
@@ -46,7 +46,8 @@ class Sorter {
 
   TENON_DEVICE Sorter(const Sort& sort, Shared& shared)
       : sort_(sort), p_(sort.p), shared_(shared), begin_(static_cast<int>(block_index()) * sort.stretch) {
-    for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads) shared.next[e] = shared.later[e] = 0;
+    for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads)
+      shared.next[e] = shared.later[e] = 0;
     __syncthreads();
   }
 
@@ -67,11 +68,13 @@ class Sorter {
     for (int first = thread_index(); first < pairs; first += kInFlight * kSortThreads) {
       int experts[kInFlight];
       TENON_UNROLL
-      for (int i = 0; i < kInFlight; ++i) experts[i] = sort_.expert_of(smaller(first + i * kSortThreads, pairs - 1));
+      for (int i = 0; i < kInFlight; ++i)
+        experts[i] = sort_.expert_of(smaller(first + i * kSortThreads, pairs - 1));
       TENON_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int pair = first + i * kSortThreads;
-        if (pair < pairs && experts[i] >= 0) atomicAdd((pair < begin_ ? shared_.next : shared_.later) + experts[i], 1);
+        if (pair < pairs && experts[i] >= 0)
+          atomicAdd((pair < begin_ ? shared_.next : shared_.later) + experts[i], 1);
       }
     }
     __syncthreads();
@@ -103,7 +106,8 @@ class Sorter {
     int counts[kOwned];
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
-      const bool kept = first + i < choices.experts && (choices.expert_mask == nullptr || choices.expert_mask[first + i] != 0);
+      const bool kept = first + i < choices.experts &&
+                        (choices.expert_mask == nullptr || choices.expert_mask[first + i] != 0);
       counts[i] = kept ? shared_.next[first + i] + shared_.later[first + i] : 0;
       locals[i] = choices.expert_mask == nullptr ? first + i : static_cast<int>(kept);
     }

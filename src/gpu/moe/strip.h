@@ -1,8 +1,8 @@
 // A wave's share of the streaming expert product: 32 rows of one expert's weights times a block's tokens.
 //
 // A lane's 16-byte load of a weight is its share of a matrix operand, so weights go from memory to the matrix
-// cores through registers alone. A turn is 128 bytes of each row. fp4 is widened to bf16 and scaled there, and a
-// 16-bit input that meets 8-bit weights is quantised as it is loaded.
+// cores through registers alone. A turn is 128 bytes of each row. fp4 is widened to bf16 and scaled there,
+// and a 16-bit input that meets 8-bit weights is quantised as it is loaded.
 #pragma once
 
 #include "gpu/linear_operands.h"
@@ -28,7 +28,8 @@ class Strip {
   static constexpr int kTokenTiles = kTokens / kLaneRows;
   using Sums = Tile[2][kTokenTiles];
 
-  TENON_DEVICE Strip(const MoeProblem& p, const Product& product, StripPlace place, const int (&entries)[kTokenTiles])
+  TENON_DEVICE Strip(const MoeProblem& p, const Product& product, StripPlace place,
+                     const int (&entries)[kTokenTiles])
       : p_(p), product_(product), w_(product.w), tokens_(place.tokens) {
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) {
@@ -51,37 +52,51 @@ class Strip {
       for (int step = 0; step < kSteps; ++step) {
         const int chunk = 4 * (kSteps * turn + step);
         const int left = w_.row_bytes - 16 * (chunk + lane_quad());
-        weights[step][i] = load_chunk<true>(reinterpret_cast<const I8*>(weights_[i]) + int64_t{chunk} * w_.chunk_stride(), left, kAligned);
+        weights[step][i] = load_chunk<true>(
+            reinterpret_cast<const I8*>(weights_[i]) + int64_t{chunk} * w_.chunk_stride(), left, kAligned);
         if constexpr (kFp4) {
-          scales[step][i] = ops::from_e8m0(left > 0 ? static_cast<const std::uint8_t*>(scales_[i])[w_.e8m0_offset(chunk)] : 127);
+          scales[step][i] = ops::from_e8m0(
+              left > 0 ? static_cast<const std::uint8_t*>(scales_[i])[w_.e8m0_offset(chunk)] : 127);
         } else if (step == 0) {
-          scales[0][i] = block_scales ? static_cast<const float*>(scales_[i])[turn * w_.scales.column_stride] : 1;
+          scales[0][i] =
+              block_scales ? static_cast<const float*>(scales_[i])[turn * w_.scales.column_stride] : 1;
         }
       }
     }
+    float largest = 0;
+    TENON_UNROLL
+    for (int i = 0; i < (kFp4 ? kSteps * kRowLoads : 0); ++i)
+      largest = fmaxf(largest, scales[i / kRowLoads][i % kRowLoads]);
+    const bool small = kFp4 && !any_lane(largest > 2);
     TENON_UNROLL
     for (int t = 0; t < kTokenTiles; ++t) {
       if (t > 0 && t * kLaneRows >= tokens_) break;
       const float in_scale = kQuantises || block_scales ? product_.in_scale.at(in_rows_[t], turn) : 1;
       Pack inputs[kSteps][kInputs];
       TENON_UNROLL
-      for (int i = 0; i < kSteps * kInputs; ++i) inputs[i / kInputs][i % kInputs] = load_input(t, kSteps * turn + i / kInputs, i % kInputs);
+      for (int i = 0; i < kSteps * kInputs; ++i)
+        inputs[i / kInputs][i % kInputs] = load_input(t, kSteps * turn + i / kInputs, i % kInputs);
       float token_scales[kLaneColumns] = {};
       TENON_UNROLL
       for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
-        token_scales[j] = shuffle(block_scales ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
-      TENON_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        const int step = i / 2;
-        const int r = i % 2;
-        const auto& rows = reinterpret_cast<const Pack(&)[kRowsPerLane]>(weights[step][r * kRowsPerLane]);
-        if constexpr (kFp4) {
-          multiply_fp4(sums[r][t], rows, &scales[step][r * kRowsPerLane], inputs[step]);
-        } else {
-          multiply_step<W>(sums[r][t], rows, codes(inputs[step], in_scale),
-                           [&](int row, int j) { return scales[0][r * kRowsPerLane + row] * token_scales[j]; });
+        token_scales[j] =
+            shuffle(block_scales ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
+      const auto multiply = [&]<bool kSmall>(std::bool_constant<kSmall> /*tag*/) {
+        TENON_UNROLL
+        for (int i = 0; i < 2 * kSteps; ++i) {
+          const int step = i / 2;
+          const int r = i % 2;
+          const auto& rows = reinterpret_cast<const Pack(&)[kRowsPerLane]>(weights[step][r * kRowsPerLane]);
+          if constexpr (kFp4) {
+            multiply_fp4<kSmall>(sums[r][t], rows, &scales[step][r * kRowsPerLane], inputs[step]);
+          } else {
+            multiply_step<W>(sums[r][t], rows, codes(inputs[step], in_scale), [&](int row, int j) {
+              return scales[0][r * kRowsPerLane + row] * token_scales[j];
+            });
+          }
         }
-      }
+      };
+      kTokenTiles == 1 && small ? multiply(std::true_type{}) : multiply(std::false_type{});
     }
   }
 
@@ -111,7 +126,9 @@ class Strip {
   }
 
   /// fp16 has too few exponents for the weights, so an fp16 input is split into two bf16 terms.
-  static TENON_DEVICE void multiply_fp4(Tile& sum, const Pack (&rows)[kRowsPerLane], const float* scales, const Pack (&inputs)[kInputs]) {
+  template <bool kSmall>
+  static TENON_DEVICE void multiply_fp4(Tile& sum, const Pack (&rows)[kRowsPerLane], const float* scales,
+                                        const Pack (&inputs)[kInputs]) {
     TENON_UNROLL
     for (int word = 0; word < 4; ++word) {
       Pack wide[kRowsPerLane];
@@ -120,7 +137,8 @@ class Strip {
       for (int i = 0; i < 4; ++i) {
         input.word[i] = join_halves(inputs[word].word[i / 2], inputs[word].word[i / 2 + 2], i % 2);
         TENON_UNROLL
-        for (int row = 0; row < kRowsPerLane; ++row) wide[row].word[i] = widen_fp4(rows[row].word[word], i, scales[row]);
+        for (int row = 0; row < kRowsPerLane; ++row)
+          wide[row].word[i] = widen_fp4<kSmall>(rows[row].word[word], i, scales[row]);
       }
       if constexpr (std::is_same_v<In, F16>) {
         Floats rest = to_floats<F16>(input);

@@ -51,20 +51,32 @@ TENON_DEVICE void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// True in one lane of a whole warp. Unlike a test of the lane's number, it lets ptxas keep to scalar registers.
+/// True in one lane of a whole warp. Unlike a test of the lane's number, it lets ptxas keep to scalar
+/// registers.
 TENON_DEVICE bool elect() {
   uint32_t elected = 0;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}" : "=r"(elected));
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
   return elected != 0;
 }
 
 // cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void copy_async(Pack* target, const void* source, bool live = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(live ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(live ? 16 : 0)
+               : "memory");
+}
+/// kCount of them, so many bytes apart. The offsets go into the instructions.
+template <int kCount, int kTargetStep, int kSourceStep>
+TENON_DEVICE void copy_async_run(Pack* target, const void* source) {
+  if constexpr (kCount > 1) copy_async_run<kCount - 1, kTargetStep, kSourceStep>(target, source);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16;" ::"r"(shared_address(target)),
+               "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep)
+               : "memory");
 }
 TENON_DEVICE void copy_async(float* target, const float* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
 }
 TENON_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /// Waits for all but the last kPending groups.
@@ -114,6 +126,17 @@ class Barrier {
   TENON_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
+  }
+  /// Whether `wait` would return at once.
+  TENON_DEVICE bool test(uint32_t parity) {
+    uint32_t done = 0;
+    asm volatile(
+        "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.b32 %0, 1, 0, "
+        "done;\n}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
   }
   /// Waits for the end of the phase with this parity.
   TENON_DEVICE void wait(uint32_t parity) {

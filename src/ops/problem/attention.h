@@ -22,7 +22,7 @@ struct KeyRange {
 struct Sequence {
   int index = 0;
   int first_query = 0, queries = 0;
-  int first_key = 0, keys = 0;  ///< first_key is 0 when the keys are paged.
+  int first_key = 0, keys = 0;  ///< first_key is where packed keys, or pages in their list, start.
   TENON_INLINE int position(int query) const { return query + keys - queries; }
 };
 
@@ -35,6 +35,7 @@ struct AttentionProblem {
   DType out_dtype = DType::Other;
   int batch = 0, tokens = 0, heads = 0;
   int group = 0;  ///< Query heads for each KV head
+  Divisor by_group;
   Rows q, out;
   Lse lse;
   Cache kv;
@@ -82,13 +83,16 @@ struct AttentionProblem {
     const int end = clamped(s.position(last) + window_right + 1, 0, s.keys);
     return {clamped(s.position(first) - window_left, 0, end), end};
   }
-  /// Where a key is stored. A block id outside the cache is clamped to it.
-  TENON_INLINE KeyPlace place(const Sequence& s, int key) const {
-    if (!paged) return {0, s.first_key + key};
-    const int page = kv.page.divide(key);
-    const int block = block_table[s.index * block_table_stride + page];
-    return {clamped(block, 0, kv.blocks - 1), key - page * kv.page.value};
+  // Finding a key takes two steps, so that a kernel can work while the table is being read.
+  TENON_INLINE int table_entry(const Sequence& s, int key) const {
+    return paged ? block_table[s.index * block_table_stride + s.first_key + kv.page.divide(key)] : 0;
   }
+  /// Where a key is stored. A block id outside the cache is clamped to it.
+  TENON_INLINE KeyPlace place(const Sequence& s, int key, int entry) const {
+    if (!paged) return {0, s.first_key + key};
+    return {clamped(entry, 0, kv.blocks - 1), key - kv.page.divide(key) * kv.page.value};
+  }
+  TENON_INLINE KeyPlace place(const Sequence& s, int key) const { return place(s, key, table_entry(s, key)); }
   TENON_INLINE float slope(int b, int head) const {
     return alibi_slopes != nullptr ? alibi_slopes[b * alibi_batch_stride + head] : 0.0F;
   }

@@ -26,7 +26,6 @@ struct MlaProblem : AttentionProblem {
 
   TENON_INLINE int latent_size() const { return kv.k.head_size; }
 
-  /// first_key is where the sequence's pages start in its row of the table.
   TENON_INLINE Sequence sequence(int b) const {
     Sequence s = queries_of(b);
     int64_t keys = kv_lens[b];
@@ -54,7 +53,6 @@ struct MlaProblem : AttentionProblem {
                    s.keys);
   }
 
-  // Finding a key's row takes two steps, so that a kernel can work while the table is being read.
   TENON_INLINE int table_entry(const Sequence& s, int key) const {
     return block_table[s.index * block_table_stride + s.first_key + kv.page.divide(key)];
   }

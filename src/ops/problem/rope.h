@@ -35,7 +35,8 @@ struct RopeProblem {
 
   TENON_INLINE int64_t clamped_row(int64_t position, int64_t offset) const {
     // Unsigned, so that the sum of two wild indices wraps instead of overflowing.
-    return clamped<int64_t>(static_cast<int64_t>(position + static_cast<std::uint64_t>(offset)), 0, table_rows - 1);
+    return clamped<int64_t>(static_cast<int64_t>(position + static_cast<std::uint64_t>(offset)), 0,
+                            table_rows - 1);
   }
   TENON_INLINE int64_t table_row(int token) const {
     return clamped_row(positions[token], offsets != nullptr ? offsets[token] : 0);

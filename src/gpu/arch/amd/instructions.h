@@ -21,6 +21,12 @@ inline constexpr float kFp8Max = 448;  // e4m3fn
 inline constexpr float kFp8Max = 240;  // e4m3fnuz
 #endif
 
+template <class Layout>
+TENON_DEVICE Layout& large_shared() {
+  __shared__ Layout layout;
+  return layout;
+}
+
 /// A wave runs in lockstep, so this only keeps memory accesses on their side of it.
 TENON_DEVICE void wave_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");

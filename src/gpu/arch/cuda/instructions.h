@@ -16,6 +16,13 @@
 
 namespace tenon::gpu {
 
+/// Shared memory of up to 64 KB. The launch must give its size, and the kernel declares no other.
+template <class Layout>
+TENON_DEVICE Layout& large_shared() {
+  extern __shared__ Pack dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
 TENON_DEVICE void wave_sync() { __syncwarp(); }
 
 TENON_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
