@@ -153,7 +153,7 @@ def show_census(model: Any, prompt: Tensor) -> bool:
     Console(width=110).print(census_table(census))
     print(census_note(model))
     tenon_calls = {name: calls for name, (calls, _) in census.items() if not name.startswith("PyTorch")}
-    launches = {name: n for name, n in tenon_calls.items() if "prepare" in name or "rope" in name}
+    launches = {name: n for name, n in tenon_calls.items() if "mla_prepare" in name or "rope" in name}
     each = sum(launches.values()) / (CENSUS_STEPS * model.config.num_hidden_layers)
     print(f"Q-prep and cache write ({', '.join(launches)}): {each:g} launch a layer: {verdict(each == 1)}")
     return each == 1

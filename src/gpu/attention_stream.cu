@@ -29,7 +29,7 @@ struct Unit {
 struct Schedule {
   Split split;
   ops::Divisor units, slices, kv_heads;
-  bool early;
+  int early;
 };
 
 /// For a cache of rows of at most 256 bytes, or their first 256.
@@ -74,10 +74,10 @@ class Attender {
     load_queries();
     ops::KeyPlace place = first.place(p_, s_);
     keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
-    for (int key = begin; key < end; key += kPanelKeys) {
+    values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
+    for (int key = begin;; key += kPanelKeys) {
       const ops::KeyPlace next = pending.place(p_, s_);
       pending = PendingPlace(p_, s_, key + 2 * kPanelKeys, live);
-      values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
       if (kAccess == Access::Rows && sizeof(Stored) == 1 && key + kPanelKeys < end)
         prefetch_rows<Stored>(p_.kv, unit_.kv_head, next);
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
@@ -101,6 +101,8 @@ class Attender {
       softmax_.step(scores);
       if (token_scales && p_.kv.v.token_scales) apply_value_scales(scores, scales.high);
       weigh(scores, values, live_keys(key, live));
+      if (key + kPanelKeys >= end) break;
+      values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
     }
   }
 
@@ -230,11 +232,13 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const int row_tile = schedule.kv_heads.divide(rest);
   const Unit unit{rest - row_tile * p.kv.heads, row_tile * 16,
                   (index - rest * schedule.slices.value) * kSlice};
-  if (kAccess == Access::Rows && schedule.early && worker < split.workers) {
+  if (kAccess == Access::Rows && schedule.early > 0 && worker < split.workers) {
     const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
     const KeyRange live = p.visible(first.sequence, 0, first.sequence.queries - 1);
-    if (live.begin < live.end)
-      prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, first.keys.begin, live));
+    for (int i = 0; i < schedule.early; ++i) {
+      const int key = first.keys.begin + i * kPanelKeys;
+      if (key < smaller(first.keys.end, live.end) && live.begin < live.end) prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, key, live));
+    }
   }
   await_inputs();
   if (worker >= split.workers) return;
@@ -273,7 +277,7 @@ void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
       }
       launch(
           kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p,
-          Schedule{split, ops::Divisor(units(p)), ops::Divisor(slices(p)), ops::Divisor(p.kv.heads), true});
+          Schedule{split, ops::Divisor(units(p)), ops::Divisor(slices(p)), ops::Divisor(p.kv.heads), 1});
     });
   });
   attention_combine(p, split, where);

@@ -219,7 +219,7 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
 /// Small blocks spread most evenly. Larger ones share each load of x, which pays only if K is short.
 template <class T, int kTokens>
 void launch_few_tokens(const LinearProblem& p, const ops::Launch& where) {
-  const bool short_rows = p.k * sizeof(T) <= (kTokens > 8 ? 4096 : 2048);
+  const bool short_rows = p.k * sizeof(T) <= (kTokens > 8 ? 6144 : 3072);
   if (short_rows && p.n >= 32 * where.device->units) return launch_stream<T, 2, kTokens, true>(p, where);
   return launch_stream<T, 1, kTokens, true>(p, where);
 }

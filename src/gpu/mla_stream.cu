@@ -9,8 +9,8 @@
 // A worker is one block for each 16 query rows (token, head). Workers take equal stretches of the batch's
 // keys (attention/split.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both
 // products, and a quarter of the rope part's scores. The waves add their scores through shared memory, at the
-// only barrier of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the
-// registers, and later ones to L2.
+// only barrier of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the registers. A block asks L2 for its
+// first keys before it waits for the kernel ahead.
 #include "gpu/attention/latent.h"
 #include "gpu/kernels.h"
 
@@ -19,22 +19,25 @@ namespace {
 
 constexpr int kWaves = 4;
 constexpr int kThreads = kWaves * kWave;
-constexpr int kBlocksPerUnit = kWave == 32 ? 2 : 1;
+
 constexpr int kSlice = kMaxLatent / kWaves;
 constexpr int kRopeTiles = kKeyTiles / 2;  ///< A wave scores half of the keys, on half of the rope part.
+
+/// What a multiprocessor holds, for a cache of so many bytes an element.
+TENON_INLINE constexpr int blocks_per_unit(int bytes) { return kWave == 32 ? 4 - bytes : 1; }
 
 struct Schedule {
   Split split;
   ops::Divisor units;
-  int ahead;  ///< Keys between those being scored and those asked of L2; 0 for none
-  bool early;
 };
 
 template <class Stored>
 struct Shared {
   static constexpr int kChunks = kSlice * sizeof(Stored) / 16;
   Pack rows[kWaves][kPanelKeys][kChunks];
-  Pack queries[kWaves][4 * kRowsPerLane][kWave];  ///< Each lane's own, its rows word by word in turn
+  /// The packs of a query that a lane keeps here. With 16-bit rows, there is no room for its rope part.
+  static constexpr int kQueryPacks = 6 - sizeof(Stored);
+  Pack queries[kWaves][kQueryPacks * kRowsPerLane][kWave];  ///< A lane's rows, word by word in turn
   Four scores[2][kWaves][kKeyTiles][kWave];
 
   /// Permuted so that neither order of access has a bank conflict.
@@ -57,14 +60,13 @@ class Attender {
   }
 
   /// `steps` counts the block's steps over all its pieces.
-  TENON_DEVICE void attend(int ahead, int& steps) {
+  TENON_DEVICE void attend(int& steps) {
     const int begin = piece_.keys.begin;
     const int end = smaller(piece_.keys.end, s_.keys);
     if (begin >= end) return;
     const int own = lane() % kPanelKeys;
     const LatentKey first(p_, s_, begin + own, end);
-    LatentKey next(p_, s_, begin + kPanelKeys + own, end);
-    LatentKey far(p_, s_, begin + 2 * kPanelKeys + own, end);
+    int entry = LatentKey(p_, s_, begin + kPanelKeys + own, end).entry;
     LatentQuery<4, 5> queries[kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
@@ -74,46 +76,60 @@ class Attender {
     }
     load_keys(first);
     keep_queries(queries);
-    const int unmasked = p_.limit(s_, row(0).query);
+    const int unmasked = uniform(p_.limit(s_, row(0).query));
 
     for (int key = begin; key < end; key += kPanelKeys) {
       Tile scores[kKeyTiles];
       score(scores);
       keep_keys();
-      const LatentKey later(p_, s_, key + 3 * kPanelKeys + own, end);
-      load_keys(next);
-      if (kRegular && sizeof(Stored) == 1 && ahead > 0 && key + 2 * kPanelKeys < end)
-        far.template prefetch_row<Stored>(p_, wave_);
-      next = far;
-      far = later;
+      const LatentKey later(p_, s_, key + 2 * kPanelKeys + own, end);
+      load_keys({smaller(key + kPanelKeys + own, end - 1), entry});
+      entry = later.entry;
       add_across_waves(scores, steps++ % 2);
-      if (key + kPanelKeys > unmasked) mask_from(scores, limits_, key + 8 * lane_quad(), PanelKeyOffset{});
+      if (key + kPanelKeys > unmasked) mask(scores, key);
       softmax_.step(scores);
       weigh(scores);
     }
   }
 
+  /// Results pass through the wave's shared memory, eight rows at a time, so that they leave in whole lines.
   TENON_DEVICE void write(const Split& split) const {
+    auto& staged = reinterpret_cast<Four(&)[8][kSlice / 4]>(shared_.rows[wave_]);
+    float factors[kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor = common_scale(p_.kv.v) * split.close(p_, piece_, own, softmax_.top[i],
-                                                               row_sum(softmax_.sum[i]), wave_ == 0);
-      if (!own.live) continue;
-      F16* const out = p_.out.row<F16>(own.token, own.head);
-      float* const partial = split.values + split.partial_row(p_, piece_, own) * split.partial_width;
+      factors[i] = common_scale(p_.kv.v) * split.close(p_, piece_, row(i * kLaneRows + lane_row()), softmax_.top[i],
+                                                       row_sum(softmax_.sum[i]), wave_ == 0);
+    }
+    const int d = wave_ * kSlice + lane() % 32 * 4;
+    const int live_rows = kRegular || d < p_.latent_size() ? s_.queries * p_.heads - first_row_ : 0;
+    float* const partial = split.values + split.partial_row(p_, piece_, row(0)) * split.partial_width + d;
+    TENON_UNROLL
+    for (int first = 0; first < 16; first += 8) {
+      const int i = first / kLaneRows;
+      wave_sync();
       TENON_UNROLL
-      for (int run = 0; run < kPanels * kLaneColumns; ++run) {
-        const int j = run % kLaneColumns;
-        const int d = wave_ * kSlice + run / kLaneColumns * kPanelDims + 8 * (kLaneColumns * lane_quad() + j);
-        Floats values;
+      for (int c = 0; c < 2 * kPanels * kLaneColumns; ++c) {
+        const int tile = c / kLaneColumns * 4;
+        const int j = c % kLaneColumns;
+        const int four = tile / 8 * kPanelDims / 4 + 2 * (kLaneColumns * lane_quad() + j) + tile / 4 % 2;
+        if (lane_row() / 8 != first % kLaneRows / 8) continue;
+        staged[lane_row() % 8][four ^ lane_row() % 8] = {sums_[tile].v[i][j] * factors[i], sums_[tile + 1].v[i][j] * factors[i],
+                                                         sums_[tile + 2].v[i][j] * factors[i], sums_[tile + 3].v[i][j] * factors[i]};
+      }
+      wave_sync();
+      const auto each_row = [&](auto visit) {
         TENON_UNROLL
-        for (int e = 0; e < 8; ++e) values.v[e] = sums_[run / kLaneColumns * 8 + e].v[i][j] * factor;
-        if (piece_.whole()) {
-          store(out + d, from_floats(p_.out_dtype, values), kRegular ? 8 : p_.latent_size() - d, kRegular);
-        } else {
-          store(partial + d, from_floats<float>(values), kRegular ? 8 : split.partial_width - d, kRegular);
+        for (int step = 0; step < 8; step += kWave / 32) {
+          const int r = step + lane() / 32;
+          const Four values = staged[r][lane() % 32 ^ r];
+          if (first + r < live_rows) visit(first + r, values);
         }
+      };
+      if (piece_.whole()) {
+        each_row([&](int r, Four values) { write_four(p_, row(r).token, row(r).head, d, values, 1); });
+      } else {
+        each_row([&](int r, Four values) { *reinterpret_cast<Four*>(partial + r * split.partial_width) = values; });
       }
     }
   }
@@ -135,12 +151,11 @@ class Attender {
   TENON_DEVICE void keep_queries(LatentQuery<4, 5> (&queries)[kRowsPerLane]) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      limits_[i] = p_.limit(s_, row(i * kLaneRows + lane_row()).query);
       scales_[i] = queries[i].template finish<Stored>(p_);
       rope_queries_[i] = queries[i].packs[4];
     }
     TENON_UNROLL
-    for (int stored = 0; stored < 4 * kRowsPerLane; ++stored) {
+    for (int stored = 0; stored < Shared<Stored>::kQueryPacks * kRowsPerLane; ++stored) {
       Pack words;
       TENON_UNROLL
       for (int w = 0; w < 4; ++w) {
@@ -170,24 +185,39 @@ class Attender {
     }
   }
 
+  TENON_DEVICE void read_queries(Pack (&queries)[kRowsPerLane], int pack) const {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      if (pack >= Shared<Stored>::kQueryPacks) {
+        queries[i] = rope_queries_[i];
+        continue;
+      }
+      const Pack words = shared_.queries[wave_][pack * kRowsPerLane + i][lane()];
+      TENON_UNROLL
+      for (int w = 0; w < 4; ++w) queries[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
+    }
+  }
+
+  TENON_DEVICE void mask(Tile (&scores)[kKeyTiles], int key) const {
+    int limits[kRowsPerLane];
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) limits[i] = p_.limit(s_, row(i * kLaneRows + lane_row()).query);
+    mask_from(scores, limits, key + 8 * lane_quad(), PanelKeyOffset{});
+  }
+
   TENON_DEVICE void score(Tile (&scores)[kKeyTiles]) const {
+    Pack queries[kRowsPerLane];
+    read_queries(queries, 4);
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
       Tile rope{};
-      mma<Operand<Stored>>(rope, rope_queries_, widen(ropes_[t]));
+      mma<Operand<Stored>>(rope, queries, widen(ropes_[t]));
       scores[t] = wave_ < 2 ? rope : Tile{};
       scores[kRopeTiles + t] = wave_ < 2 ? Tile{} : rope;
     }
     TENON_UNROLL
     for (int pack = 0; pack < 4; ++pack) {
-      Pack queries[kRowsPerLane];
-      TENON_UNROLL
-      for (int i = 0; i < kRowsPerLane; ++i) {
-        const Pack words = shared_.queries[wave_][pack * kRowsPerLane + i][lane()];
-        TENON_UNROLL
-        for (int w = 0; w < 4; ++w)
-          queries[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
-      }
+      read_queries(queries, pack);
       TENON_UNROLL
       for (int t = 0; t < kKeyTiles; ++t)
         mma<Operand<Stored>>(scores[t], queries, widen_part<Stored>(keys_[t][pack / kPacks], pack % kPacks));
@@ -244,7 +274,6 @@ class Attender {
   const Sequence& s_;
   const int first_row_, wave_;
   Shared<Stored>& shared_;
-  int limits_[kRowsPerLane];
   float scales_[kRowsPerLane];
   Pack rope_queries_[kRowsPerLane];
   Pack keys_[kKeyTiles][kLoads];
@@ -256,13 +285,13 @@ class Attender {
 int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
 
 template <class Stored, bool kRegular>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, blocks_per_unit(kRegular ? sizeof(Stored) : 2))
     mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
   auto& shared = large_shared<Shared<Stored>>();
   const Split& split = schedule.split;
   const int worker = schedule.units.divide(static_cast<int>(block_index()));
   const int first_row = (static_cast<int>(block_index()) - worker * schedule.units.value) * 16;
-  if (kRegular && schedule.early) {
+  if (kRegular) {
     const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
     if (first.sequence.keys > 0)
       LatentKey(p, first.sequence, first.keys.begin + lane(), first.sequence.keys)
@@ -270,17 +299,18 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
   }
   await_inputs();
   int steps = 0;
-  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& piece) {
+  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& found) {
+    const Piece piece = uniform(found);
     if (first_row == 0 && thread_index() == 0) split.record(piece);
     if (first_row >= piece.sequence.queries * p.heads) return;
     Attender<Stored, kRegular> attender(p, piece, first_row, shared);
-    attender.attend(schedule.ahead, steps);
+    attender.attend(steps);
     attender.write(split);
   });
 }
 
 Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, kBlocksPerUnit * device.units / units(p), 2 * kPanelKeys);
+  return plan_split(p, blocks_per_unit(p.regular() ? size_of(p.kv.dtype) : 2) * device.units / units(p), kPanelKeys);
 }
 
 }  // namespace
@@ -295,7 +325,7 @@ void mla_stream(const MlaProblem& p, const ops::Launch& where) {
   with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
     launch(p.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
            {int64_t{split.workers} * units(p), kThreads, sizeof(Shared<Stored>)}, where, p,
-           Schedule{split, ops::Divisor(units(p)), 1, true});
+           Schedule{split, ops::Divisor(units(p))});
   });
   attention_combine(p, split, where);
 }

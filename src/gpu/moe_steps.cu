@@ -20,7 +20,7 @@ constexpr int64_t kSmallTensor = 1 << 19;
 
 template <class T>
 __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
-    moe_prepare_kernel(const Sort sort, float* raised, const int64_t raised_count, const QuantizeProblem x,
+    moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count, const QuantizeProblem x,
                        QuantizeSchedule schedule) {
   if (block_index() < sort.blocks) {
     __shared__ Sorter::Shared shared;
@@ -29,6 +29,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
     for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
          i += int64_t{sort.blocks} * kSortThreads)
       raised[i] = 0;
+    if (block_index() == 0 && thread_index() < 2) tile_counters[thread_index()] = 0;
     return sorter.run();
   }
   await_inputs();
@@ -107,6 +108,7 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
   take(sorted.totals, 2);
   take(block_rows, most_blocks);
   take(kept, pairs);
+  take(tile_counters, 2);
   take(amax_parts, kAmaxParts);
   y = matrix(pairs, p.hidden(), 2);
   if (wants_h) h = matrix(pairs, p.inner(), 2);
@@ -149,8 +151,7 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
   }
   const Sort sort(layer.sorted, layer.block_rows, layer.kept, where.device->units);
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort,
-           const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
+    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, layer.tile_counters, const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
            QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
   });
 }

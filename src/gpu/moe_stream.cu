@@ -110,11 +110,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, kTokens>))
 
   const Work work(p, product, place, entries);
   typename Work::Sums sums = {};
-  TENON_NO_UNROLL
-  for (int turn = wave & (splits - 1); turn < schedule.turns && place.first_column < product.columns;
-       turn += splits) {
-    work.multiply_turn(sums, turn);
-  }
+  if (place.first_column < product.columns) work.multiply(sums, wave & (splits - 1), splits, schedule.turns);
 
   TENON_UNROLL
   for (int r = 0; r < 2; ++r) {

@@ -47,7 +47,6 @@ struct Parameters {
   MlaProblem p;
   Split split;
   int units;  ///< Blocks in a worker
-  bool late;
 };
 
 /// The stage that a piece fills last, which first carries its queries to the scorers.
@@ -115,7 +114,8 @@ class Scorer {
       shared.landed[slot_].wait(slot_.phase);
       fence_async_reads();  // Here, because a weigher would wait in it for its copies in flight.
       start_scores(scores, k_along_rows(shared.stages[slot_]), shared);
-      if (task.a.late && key > begin && elect()) shared.scored[last].arrive();
+      // Only now are the last weights handed over, so that their product runs under this softmax.
+      if (key > begin && elect()) shared.scored[last].arrive();
       await_products<0>();
       pin(scores);
       if (key + kKeys > unmasked)
@@ -133,10 +133,9 @@ class Scorer {
             lane_quad() == 0 ? softmax.shrink[0] : softmax.shrink[1];
       fence_async_reads();
       wave_sync();
-      if (!task.a.late && elect()) shared.scored[slot_].arrive();
       last = slot_;
     }
-    if (task.a.late && elect()) shared.scored[last].arrive();
+    if (elect()) shared.scored[last].arrive();
   }
 
   TENON_DEVICE void take_queries(const Task& task) {
@@ -298,7 +297,6 @@ class Weigher {
                                           true,
                                           [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
     filler_.copy(task, entries[0], begin, end);
-    filler_.copy(task, entries[1], begin + kKeys, end);
 
     Shared& shared = task.shared;
     const float scale = query.template finish<Stored>(task.a.p);
@@ -311,8 +309,9 @@ class Weigher {
     }
     named_wait(kAmongAll, kThreads);
     named_wait(kAmongAll, kThreads);  // The scorers have the queries.
+    filler_.template publish<0>(task, begin, end);
+    filler_.copy(task, entries[1], begin + kKeys, end);
     filler_.copy(task, entries[2], begin + 2 * kKeys, end);
-    filler_.template publish<2>(task, begin, end);
     filler_.template publish<1>(task, begin + kKeys, end);
     return entries[kStages];
   }
@@ -388,7 +387,7 @@ std::size_t mla_tiled_workspace(const MlaProblem& p, const ops::DeviceInfo& devi
 }
 
 void mla_tiled(const MlaProblem& p, const ops::Launch& where) {
-  Parameters a{p, plan(p, *where.device), units(p), false};
+  Parameters a{p, plan(p, *where.device), units(p)};
   a.split.place(p, where.workspace);
   with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
     launch(mla_tiled_kernel<Stored>, {int64_t{a.split.workers} * a.units, kThreads, sizeof(Shared)}, where,

@@ -10,6 +10,9 @@
 // One persistent block runs on each multiprocessor. One warp looks tiles up in the sorted list, one loads the
 // weights by TMA, two gather the rows by cp.async, and two warpgroups multiply 64 rows each. Tiles of at most
 // 64 rows go to the two in turn, which at decode leaves the loads as the only limit.
+//
+// Blocks draw tiles from a counter, and as late as they can. So tiles that share weights start together, and L2
+// still has what the first of them has read.
 #include "gpu/kernels.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
@@ -23,6 +26,7 @@ constexpr int kHeight = 128;
 constexpr int kWidth = 256;
 constexpr int kStages = 4;
 constexpr int kJobs = 4;
+constexpr int kNotice = 6;  ///< The steps that are still to be loaded when the next tile is drawn
 constexpr int kConsumerWarps = 8;
 constexpr int kLoaderWarps = 3;
 constexpr int kGatherers = 2 * kWave;
@@ -43,6 +47,7 @@ struct Shared {
   Ring<Job<T>, kJobs> jobs;
   Pipeline<kStages> pipeline;
   Pipeline<kJobs> job_pipeline;
+  Barrier nearly_loaded;
 };
 
 struct Parameters {
@@ -104,8 +109,13 @@ template <class T>
 TENON_DEVICE void post_jobs(const Parameters& a, Shared<T>& shared) {
   const int blocks = a.layer.sorted.totals[0] / kHeight;
   Slot<kJobs> slot;
-  for (int index = static_cast<int>(blockIdx.x);; index += static_cast<int>(gridDim.x), slot.advance()) {
+  for (uint32_t count = 0;; ++count, slot.advance()) {
     Barrier& posted = shared.job_pipeline.acquire(slot);
+    int index = static_cast<int>(blockIdx.x);
+    if (count > 0) {
+      if (a.steps > kNotice) shared.nearly_loaded.wait((count - 1) % 2);
+      index = uniform(lane() == 0 ? atomicAdd(&a.layer.tile_counters[a.product.first ? 0 : 1], 1) : 0) + static_cast<int>(gridDim.x);
+    }
     const bool more = index < blocks * a.column_tiles;
     if (more) look_up(a, shared.jobs[slot], index, blocks);
     if (!more && lane() == 0) shared.jobs[slot].rows = 0;
@@ -174,6 +184,7 @@ TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared
       if (elect()) {
         full.arrive_expecting(sizeof(Box<kWidth>));
         load_box(&shared.stages[slot].weight, a.weight, weight.corner, full);
+        if (step + kNotice + 1 == a.steps) shared.nearly_loaded.arrive();
       }
       if (block_scales) scales.load(shared.block_scales[slot], full);
     }
@@ -213,6 +224,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
     prefetch_map(a.weight);
     shared.pipeline.init(kConsumerWarps, 1 + kGatherers + (a.p.scheme == MoeScheme::Block ? kWave : 0));
     shared.job_pipeline.init(kConsumerWarps + kLoaderWarps);
+    shared.nearly_loaded.init(1);
     Barrier::publish_inits();
   }
   __syncthreads();

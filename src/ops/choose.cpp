@@ -104,8 +104,9 @@ Options options(const MlaProblem& problem, const DeviceInfo& device) {
   const Option stream{Kernel::GpuStream, "gpu.mla_stream"};
   const Option tiled{Kernel::HopperTiled, "hopper.mla_tiled",
                      device.hopper ? unless(problem.regular(), "aligned rows of 512 + 64") : "a Hopper GPU"};
-  // The streaming kernel reads the cache once for every 16 query rows, and the tiled one for every 64.
-  if (problem.max_queries * problem.heads <= 16) return {stream, tiled};
+  // The streaming kernel reads the cache once for every 16 query rows, and the tiled one for every 64, but it
+  // widens fp8 in shared memory.
+  if (problem.max_queries * problem.heads <= (is_fp8(problem.kv.dtype) ? 48 : 16)) return {stream, tiled};
   return {tiled, stream};
 }
 

@@ -80,7 +80,7 @@ TENON_DEVICE void mask_from(Tile (&scores)[kTiles], const int (&limits)[kRowsPer
 struct LatentKey {
   int key, entry;
 
-  LatentKey() = default;
+  TENON_DEVICE LatentKey(int live_key, int its_entry) : key(live_key), entry(its_entry) {}
   TENON_DEVICE LatentKey(const MlaProblem& p, const Sequence& s, int wanted, int end)
       : key(smaller(wanted, end - 1)), entry(p.table_entry(s, key)) {}
 

@@ -55,6 +55,7 @@ struct Layer {
   ops::SortProblem sorted;
   int* block_rows = nullptr;
   int* kept = nullptr;
+  int* tile_counters = nullptr;  ///< One for each product; they start at 0.
   int most_blocks = 0;
   ops::Rows x_codes, h, h_codes, y;
   /// Where x_codes is made, or those that x came with; likewise for h.

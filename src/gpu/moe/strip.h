@@ -42,61 +42,40 @@ class Strip {
     for (int t = 0; t < kTokenTiles; ++t) in_rows_[t] = live(t) ? product.in_row(p, entries[t]) : 0;
   }
 
-  TENON_DEVICE void multiply_turn(Sums& sums, int turn) const {
-    Pack weights[kSteps][kRowLoads];
-    float scales[kSteps][kRowLoads];
-    const bool block_scales = kTwoLevels<W> && p_.scheme == MoeScheme::Block;
-    TENON_UNROLL
-    for (int i = 0; i < kRowLoads; ++i) {
-      TENON_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        const int chunk = 4 * (kSteps * turn + step);
-        const int left = w_.row_bytes - 16 * (chunk + lane_quad());
-        weights[step][i] = load_chunk<true>(
-            reinterpret_cast<const I8*>(weights_[i]) + int64_t{chunk} * w_.chunk_stride(), left, kAligned);
-        if constexpr (kFp4) {
-          scales[step][i] = ops::from_e8m0(
-              left > 0 ? static_cast<const std::uint8_t*>(scales_[i])[w_.e8m0_offset(chunk)] : 127);
-        } else if (step == 0) {
-          scales[0][i] =
-              block_scales ? static_cast<const float*>(scales_[i])[turn * w_.scales.column_stride] : 1;
+  /// Takes every `stride`th turn from `first`.
+  TENON_DEVICE void multiply(Sums& sums, int first, int stride, int turns) const {
+    Weights weights[kSteps];
+    Inputs inputs[kSteps];
+    if constexpr (kFp4 && kTokenTiles == 1) {
+      // Widening takes as long as loading, so a step's registers are refilled as soon as they are free.
+      const auto refill = [&](int turn, int step) {
+        inputs[step] = load_inputs(0, kSteps * turn + step);
+        weights[step] = load_weights(kSteps * turn + step);
+      };
+      refill(first, 0);
+      refill(first, 1);
+      TENON_NO_UNROLL
+      for (int turn = first; turn < turns; turn += stride) {
+        TENON_UNROLL
+        for (int step = 0; step < kSteps; ++step) {
+          multiply_fp4(sums, 0, weights[step], inputs[step]);
+          refill(turn + stride, step);
         }
       }
-    }
-    float largest = 0;
-    TENON_UNROLL
-    for (int i = 0; i < (kFp4 ? kSteps * kRowLoads : 0); ++i)
-      largest = fmaxf(largest, scales[i / kRowLoads][i % kRowLoads]);
-    const bool small = kFp4 && !any_lane(largest > 2);
-    TENON_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t) {
-      if (t > 0 && t * kLaneRows >= tokens_) break;
-      const float in_scale = kQuantises || block_scales ? product_.in_scale.at(in_rows_[t], turn) : 1;
-      Pack inputs[kSteps][kInputs];
-      TENON_UNROLL
-      for (int i = 0; i < kSteps * kInputs; ++i)
-        inputs[i / kInputs][i % kInputs] = load_input(t, kSteps * turn + i / kInputs, i % kInputs);
-      float token_scales[kLaneColumns] = {};
-      TENON_UNROLL
-      for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
-        token_scales[j] =
-            shuffle(block_scales ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
-      const auto multiply = [&]<bool kSmall>(std::bool_constant<kSmall> /*tag*/) {
+    } else {
+      TENON_NO_UNROLL
+      for (int turn = first; turn < turns; turn += stride) {
         TENON_UNROLL
-        for (int i = 0; i < 2 * kSteps; ++i) {
-          const int step = i / 2;
-          const int r = i % 2;
-          const auto& rows = reinterpret_cast<const Pack(&)[kRowsPerLane]>(weights[step][r * kRowsPerLane]);
-          if constexpr (kFp4) {
-            multiply_fp4<kSmall>(sums[r][t], rows, &scales[step][r * kRowsPerLane], inputs[step]);
-          } else {
-            multiply_step<W>(sums[r][t], rows, codes(inputs[step], in_scale), [&](int row, int j) {
-              return scales[0][r * kRowsPerLane + row] * token_scales[j];
-            });
-          }
+        for (int step = 0; step < kSteps; ++step) weights[step] = load_weights(kSteps * turn + step);
+        TENON_UNROLL
+        for (int t = 0; t < kTokenTiles; ++t) {
+          if (t > 0 && t * kLaneRows >= tokens_) break;
+          const float in_scale = kQuantises || block_scales() ? product_.in_scale.at(in_rows_[t], turn) : 1;
+          TENON_UNROLL
+          for (int step = 0; step < kSteps; ++step) inputs[step] = load_inputs(t, kSteps * turn + step);
+          multiply_turn(sums, t, weights, inputs, in_scale);
         }
-      };
-      kTokenTiles == 1 && small ? multiply(std::true_type{}) : multiply(std::false_type{});
+      }
     }
   }
 
@@ -105,14 +84,76 @@ class Strip {
   static constexpr bool kQuantises = !kFp4 && sizeof(In) > sizeof(W);
   static constexpr int kElements = kFp4 ? 32 : kChunk<W>;  ///< In a chunk of the weight
   static constexpr int kInputs = kElements / kChunk<In>;   ///< Chunks of the input that go with it
-  static constexpr int kSteps = 2;
+  static constexpr int kSteps = 2;                         ///< In a turn; a step is a chunk for each lane.
   static constexpr int kRowLoads = 2 * kRowsPerLane;
 
-  TENON_DEVICE bool live(int t) const { return t * kLaneRows + lane_row() < tokens_; }
+  struct Weights {
+    Pack rows[2][kRowsPerLane];
+    uint32_t scales[2][kRowsPerLane];  ///< An e8m0 byte, or in a turn's first step the bits of a block scale
+  };
+  struct Inputs {
+    Pack chunks[kInputs];
+  };
 
-  TENON_DEVICE Pack load_input(int t, int step, int part) const {
-    const int k = (4 * step + lane_quad()) * kElements + part * kChunk<In>;
-    return load_chunk<false>(product_.in.template row<In>(in_rows_[t]) + k, live(t) ? w_.k - k : 0, kAligned);
+  TENON_DEVICE bool live(int t) const { return t * kLaneRows + lane_row() < tokens_; }
+  TENON_DEVICE bool block_scales() const { return kTwoLevels<W> && p_.scheme == MoeScheme::Block; }
+
+  /// What lies past the end of K is zeros, and is not read.
+  TENON_DEVICE Weights load_weights(int step) const {
+    const int left = w_.row_bytes - 16 * (4 * step + lane_quad());
+    Weights weights;
+    TENON_UNROLL
+    for (int i = 0; i < kRowLoads; ++i) {
+      weights.rows[i / kRowsPerLane][i % kRowsPerLane] =
+          load_chunk<true>(reinterpret_cast<const I8*>(weights_[i]) + int64_t{step} * 4 * w_.chunk_stride(), left, kAligned);
+      uint32_t& scale = weights.scales[i / kRowsPerLane][i % kRowsPerLane];
+      scale = kFp4 ? 127 : __builtin_bit_cast(uint32_t, 1.0F);
+      if (kFp4 && left > 0) scale = static_cast<const std::uint8_t*>(scales_[i])[w_.e8m0_offset(4 * step)];
+      if (block_scales() && step % kSteps == 0) scale = static_cast<const uint32_t*>(scales_[i])[step / kSteps * w_.scales.column_stride];
+    }
+    return weights;
+  }
+
+  TENON_DEVICE Inputs load_inputs(int t, int step) const {
+    const int k = (4 * step + lane_quad()) * kElements;
+    const In* source = product_.in.template row<In>(in_rows_[t]) + k;
+    const int left = live(t) ? w_.k - k : 0;
+    Inputs inputs;
+    TENON_UNROLL
+    for (int i = 0; i < kInputs; ++i) inputs.chunks[i] = load_chunk<false>(source + i * kChunk<In>, kAligned ? left : left - i * kChunk<In>, kAligned);
+    return inputs;
+  }
+
+  TENON_DEVICE void multiply_turn(Sums& sums, int t, const Weights (&weights)[kSteps], const Inputs (&inputs)[kSteps], float in_scale) const {
+    float token_scales[kLaneColumns] = {};
+    TENON_UNROLL
+    for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
+      token_scales[j] = shuffle(block_scales() ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
+    TENON_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (kFp4) {
+        multiply_fp4(sums, t, weights[step], inputs[step]);
+      } else {
+        TENON_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          multiply_step<W>(sums[r][t], weights[step].rows[r], codes(inputs[step].chunks, in_scale), [&](int i, int j) {
+            return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
+          });
+        }
+      }
+    }
+  }
+
+  /// Scales are nearly always small enough for the quicker way to widen.
+  static TENON_DEVICE void multiply_fp4(Sums& sums, int t, const Weights& weights, const Inputs& inputs) {
+    bool small = kTokenTiles == 1;
+    TENON_UNROLL
+    for (int i = 0; i < kRowLoads; ++i) small &= weights.scales[i / kRowsPerLane][i % kRowsPerLane] <= 128;
+    const auto multiply = [&]<bool kSmall>(std::bool_constant<kSmall> /*tag*/) {
+      TENON_UNROLL
+      for (int r = 0; r < 2; ++r) multiply_fp4<kSmall>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
+    };
+    kTokenTiles > 1 || any_lane(!small) ? multiply(std::false_type{}) : multiply(std::true_type{});
   }
 
   TENON_DEVICE Pack codes(const Pack (&inputs)[kInputs], float scale) const {
@@ -127,7 +168,7 @@ class Strip {
 
   /// fp16 has too few exponents for the weights, so an fp16 input is split into two bf16 terms.
   template <bool kSmall>
-  static TENON_DEVICE void multiply_fp4(Tile& sum, const Pack (&rows)[kRowsPerLane], const float* scales,
+  static TENON_DEVICE void multiply_fp4(Tile& sum, const Pack (&rows)[kRowsPerLane], const uint32_t* scales,
                                         const Pack (&inputs)[kInputs]) {
     TENON_UNROLL
     for (int word = 0; word < 4; ++word) {

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "gpu/arch/types.h"
+#include "ops/problem/quant.h"
 
 namespace tenon::gpu {
 
@@ -66,14 +67,13 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
   return pack_pair<F16>(cdna::cvt_f32_fp8(word >> (16 * half)), cdna::cvt_f32_fp8(word >> (16 * half + 8)));
 }
 
-/// Nibbles i and i + 4 of a word of fp4 as bf16, times `scale`, a power of two. With kSmall, that is at
-/// most 2.
+/// Nibbles i and i + 4 of a word of fp4 as bf16, times an e8m0 scale. With kSmall, that is at most 2.
 template <bool kSmall>
-TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, float scale) {
+TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, uint32_t scale) {
   const auto value =
       [&](uint32_t nibble) {  // At the foot of the exponent, a nibble makes 2^-126 of its value.
         const auto tiny = __builtin_bit_cast(float, (nibble & 8) << 28 | (nibble & 7) << 22);
-        return __builtin_bit_cast(uint32_t, kSmall ? tiny * (0x1p126F * scale) : tiny * 0x1p126F * scale);
+        return __builtin_bit_cast(uint32_t, kSmall ? tiny * __builtin_bit_cast(float, (scale + 126) << 23) : tiny * 0x1p126F * ops::from_e8m0(scale));
       };
   return join_halves(value(word >> (4 * i)), value(word >> (4 * i + 16)), 1);
 }

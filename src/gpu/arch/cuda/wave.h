@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "gpu/arch/types.h"
+#include "ops/problem/quant.h"
 
 namespace tenon::gpu {
 
@@ -63,15 +64,15 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 #endif
 }
 
-/// Nibbles i and i + 4 of a word of fp4 as bf16, times `scale`, a power of two. With kSmall, that is at
-/// most 2.
+/// Nibbles i and i + 4 of a word of fp4 as bf16, times an e8m0 scale. With kSmall, that is at most 2.
 template <bool kSmall>
-TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, float scale) {
+TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, uint32_t scale) {
   // One product copies a nibble to the sign and to the foot of the exponent, which makes 2^-126 of its value.
   const uint32_t nibbles = word >> (i / 2 * 8) & 0x000f000fU << (i % 2 * 4);
   const uint32_t tiny = nibbles * (0x1040U >> (i % 2 * 4)) & 0x81c081c0U;
-  const auto factor = __builtin_bit_cast(uint32_t, kSmall ? scale * 0x1p126F : scale);
-  return ptx::mul_bf16x2(kSmall ? tiny : ptx::mul_bf16x2(tiny, 0x7e807e80U), join_halves(factor, factor, 1));
+  if (kSmall) return ptx::mul_bf16x2(tiny, (scale + 126) * 0x00800080U);
+  const auto factor = __builtin_bit_cast(uint32_t, ops::from_e8m0(scale));
+  return ptx::mul_bf16x2(ptx::mul_bf16x2(tiny, 0x7e807e80U), join_halves(factor, factor, 1));
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.
