@@ -29,7 +29,6 @@ struct Unit {
 struct Schedule {
   Split split;
   ops::Divisor units, slices, kv_heads;
-  int early;
 };
 
 /// For a cache of rows of at most 256 bytes, or their first 256.
@@ -74,10 +73,10 @@ class Attender {
     load_queries();
     ops::KeyPlace place = first.place(p_, s_);
     keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
-    values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
-    for (int key = begin;; key += kPanelKeys) {
+    for (int key = begin; key < end; key += kPanelKeys) {
       const ops::KeyPlace next = pending.place(p_, s_);
       pending = PendingPlace(p_, s_, key + 2 * kPanelKeys, live);
+      values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
       if (kAccess == Access::Rows && sizeof(Stored) == 1 && key + kPanelKeys < end)
         prefetch_rows<Stored>(p_.kv, unit_.kv_head, next);
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
@@ -101,8 +100,6 @@ class Attender {
       softmax_.step(scores);
       if (token_scales && p_.kv.v.token_scales) apply_value_scales(scores, scales.high);
       weigh(scores, values, live_keys(key, live));
-      if (key + kPanelKeys >= end) break;
-      values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
     }
   }
 
@@ -232,13 +229,11 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const int row_tile = schedule.kv_heads.divide(rest);
   const Unit unit{rest - row_tile * p.kv.heads, row_tile * 16,
                   (index - rest * schedule.slices.value) * kSlice};
-  if (kAccess == Access::Rows && schedule.early > 0 && worker < split.workers) {
+  if (kAccess == Access::Rows && worker < split.workers) {
     const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
     const KeyRange live = p.visible(first.sequence, 0, first.sequence.queries - 1);
-    for (int i = 0; i < schedule.early; ++i) {
-      const int key = first.keys.begin + i * kPanelKeys;
-      if (key < smaller(first.keys.end, live.end) && live.begin < live.end) prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, key, live));
-    }
+    if (live.begin < live.end)
+      prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, first.keys.begin, live));
   }
   await_inputs();
   if (worker >= split.workers) return;
@@ -275,9 +270,8 @@ void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
           kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
         }
       }
-      launch(
-          kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p,
-          Schedule{split, ops::Divisor(units(p)), ops::Divisor(slices(p)), ops::Divisor(p.kv.heads), 1});
+      launch(kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p,
+             Schedule{split, ops::Divisor(units(p)), ops::Divisor(slices(p)), ops::Divisor(p.kv.heads)});
     });
   });
   attention_combine(p, split, where);

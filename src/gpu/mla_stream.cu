@@ -9,8 +9,8 @@
 // A worker is one block for each 16 query rows (token, head). Workers take equal stretches of the batch's
 // keys (attention/split.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both
 // products, and a quarter of the rope part's scores. The waves add their scores through shared memory, at the
-// only barrier of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the registers. A block asks L2 for its
-// first keys before it waits for the kernel ahead.
+// only barrier of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the
+// registers. A block asks L2 for its first keys before it waits for the kernel ahead.
 #include "gpu/attention/latent.h"
 #include "gpu/kernels.h"
 
@@ -20,11 +20,9 @@ namespace {
 constexpr int kWaves = 4;
 constexpr int kThreads = kWaves * kWave;
 
+constexpr int kBlocksPerUnit = kWave == 32 ? 2 : 1;
 constexpr int kSlice = kMaxLatent / kWaves;
 constexpr int kRopeTiles = kKeyTiles / 2;  ///< A wave scores half of the keys, on half of the rope part.
-
-/// What a multiprocessor holds, for a cache of so many bytes an element.
-TENON_INLINE constexpr int blocks_per_unit(int bytes) { return kWave == 32 ? 4 - bytes : 1; }
 
 struct Schedule {
   Split split;
@@ -34,15 +32,17 @@ struct Schedule {
 template <class Stored>
 struct Shared {
   static constexpr int kChunks = kSlice * sizeof(Stored) / 16;
-  Pack rows[kWaves][kPanelKeys][kChunks];
-  /// The packs of a query that a lane keeps here. With 16-bit rows, there is no room for its rope part.
-  static constexpr int kQueryPacks = 6 - sizeof(Stored);
+  /// The packs of a query that pass through here. On NVIDIA that puts two rows in the order of their
+  /// registers.
+  static constexpr int kQueryPacks = kRowsPerLane > 1 ? 5 : 1;
+  Pack rows[kWaves][kPanelKeys * kChunks + 8];
   Pack queries[kWaves][kQueryPacks * kRowsPerLane][kWave];  ///< A lane's rows, word by word in turn
   Four scores[2][kWaves][kKeyTiles][kWave];
 
-  /// Permuted so that neither order of access has a bank conflict.
-  TENON_DEVICE Pack& chunk(int wave, int key, int index) {
-    return rows[wave][key][index ^ key % 2 * 4 ^ key / 8 * 2];
+  /// Two keys alternate every four chunks, and each eight start two chunks later, so neither order of access
+  /// has a bank conflict.
+  TENON_DEVICE Pack& chunk(int wave, unsigned key, unsigned index) {
+    return rows[wave][key / 2 * 2 * kChunks + key % 2 * 4 + key / 8 * 2 + index / 4 * 8 + index % 4];
   }
 };
 
@@ -98,8 +98,8 @@ class Attender {
     float factors[kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      factors[i] = common_scale(p_.kv.v) * split.close(p_, piece_, row(i * kLaneRows + lane_row()), softmax_.top[i],
-                                                       row_sum(softmax_.sum[i]), wave_ == 0);
+      factors[i] = common_scale(p_.kv.v) * split.close(p_, piece_, row(i * kLaneRows + lane_row()),
+                                                       softmax_.top[i], row_sum(softmax_.sum[i]), wave_ == 0);
     }
     const int d = wave_ * kSlice + lane() % 32 * 4;
     const int live_rows = kRegular || d < p_.latent_size() ? s_.queries * p_.heads - first_row_ : 0;
@@ -114,8 +114,9 @@ class Attender {
         const int j = c % kLaneColumns;
         const int four = tile / 8 * kPanelDims / 4 + 2 * (kLaneColumns * lane_quad() + j) + tile / 4 % 2;
         if (lane_row() / 8 != first % kLaneRows / 8) continue;
-        staged[lane_row() % 8][four ^ lane_row() % 8] = {sums_[tile].v[i][j] * factors[i], sums_[tile + 1].v[i][j] * factors[i],
-                                                         sums_[tile + 2].v[i][j] * factors[i], sums_[tile + 3].v[i][j] * factors[i]};
+        staged[lane_row() % 8][four ^ lane_row() % 8] = {
+            sums_[tile].v[i][j] * factors[i], sums_[tile + 1].v[i][j] * factors[i],
+            sums_[tile + 2].v[i][j] * factors[i], sums_[tile + 3].v[i][j] * factors[i]};
       }
       wave_sync();
       const auto each_row = [&](auto visit) {
@@ -129,7 +130,9 @@ class Attender {
       if (piece_.whole()) {
         each_row([&](int r, Four values) { write_four(p_, row(r).token, row(r).head, d, values, 1); });
       } else {
-        each_row([&](int r, Four values) { *reinterpret_cast<Four*>(partial + r * split.partial_width) = values; });
+        each_row([&](int r, Four values) {
+          *reinterpret_cast<Four*>(partial + r * split.partial_width) = values;
+        });
       }
     }
   }
@@ -137,6 +140,8 @@ class Attender {
  private:
   static constexpr int kPacks = 2 / sizeof(Stored);  ///< Of eight elements, in a chunk
   static constexpr int kLoads = 4 / kPacks;          ///< Of a chunk, for each key
+  /// The last packs of a query stay in registers: beside 16-bit keys there is room for just its rope part.
+  static constexpr int kHeldPacks = sizeof(Stored) == 1 || kRowsPerLane == 1 ? 5 : 1;
   static constexpr int kPanels = kSlice / kPanelDims;
 
   TENON_DEVICE PackedRow row(int index) const { return {p_, s_, 0, first_row_ + index}; }
@@ -152,7 +157,8 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       scales_[i] = queries[i].template finish<Stored>(p_);
-      rope_queries_[i] = queries[i].packs[4];
+      TENON_UNROLL
+      for (int pack = 0; pack < 5; ++pack) queries_[pack][i] = queries[i].packs[pack];
     }
     TENON_UNROLL
     for (int stored = 0; stored < Shared<Stored>::kQueryPacks * kRowsPerLane; ++stored) {
@@ -164,6 +170,9 @@ class Attender {
       }
       shared_.queries[wave_][stored][lane()] = words;
     }
+    wave_sync();
+    TENON_UNROLL
+    for (int pack = 0; pack < kHeldPacks; ++pack) read_queries(queries_[4 - pack], 4 - pack);
   }
 
   /// Lane l has key l of the step.
@@ -186,15 +195,13 @@ class Attender {
   }
 
   TENON_DEVICE void read_queries(Pack (&queries)[kRowsPerLane], int pack) const {
+    if (pack >= Shared<Stored>::kQueryPacks) return;
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      if (pack >= Shared<Stored>::kQueryPacks) {
-        queries[i] = rope_queries_[i];
-        continue;
-      }
       const Pack words = shared_.queries[wave_][pack * kRowsPerLane + i][lane()];
       TENON_UNROLL
-      for (int w = 0; w < 4; ++w) queries[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
+      for (int w = 0; w < 4; ++w)
+        queries[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
     }
   }
 
@@ -205,31 +212,36 @@ class Attender {
     mask_from(scores, limits, key + 8 * lane_quad(), PanelKeyOffset{});
   }
 
-  TENON_DEVICE void score(Tile (&scores)[kKeyTiles]) const {
-    Pack queries[kRowsPerLane];
-    read_queries(queries, 4);
+  TENON_DEVICE void score(Tile (&scores)[kKeyTiles]) {
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
       Tile rope{};
-      mma<Operand<Stored>>(rope, queries, widen(ropes_[t]));
+      mma<Operand<Stored>>(rope, queries_[4], widen(ropes_[t]));
       scores[t] = wave_ < 2 ? rope : Tile{};
       scores[kRopeTiles + t] = wave_ < 2 ? Tile{} : rope;
     }
     TENON_UNROLL
     for (int pack = 0; pack < 4; ++pack) {
-      read_queries(queries, pack);
+      if (pack < 5 - kHeldPacks) read_queries(queries_[pack], pack);
       TENON_UNROLL
       for (int t = 0; t < kKeyTiles; ++t)
-        mma<Operand<Stored>>(scores[t], queries, widen_part<Stored>(keys_[t][pack / kPacks], pack % kPacks));
+        mma<Operand<Stored>>(scores[t], queries_[pack],
+                             widen_part<Stored>(keys_[t][pack / kPacks], pack % kPacks));
     }
     each_sum(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
   }
 
+  // A lane's chunks lie at fixed distances from its first.
+  TENON_DEVICE int64_t distance(int key, int index) const {
+    return &shared_.chunk(0, key, index) - &shared_.chunk(0, 0, 0);
+  }
+
   TENON_DEVICE void keep_keys() {
+    Pack* const first = &shared_.chunk(wave_, key_of(0), lane_quad());
     wave_sync();
     TENON_UNROLL
     for (int i = 0; i < kKeyTiles * kLoads; ++i)
-      shared_.chunk(wave_, key_of(i / kLoads), i % kLoads * 4 + lane_quad()) = keys_[i / kLoads][i % kLoads];
+      first[distance(i / kLoads * kLaneColumns, i % kLoads * 4)] = keys_[i / kLoads][i % kLoads];
   }
 
   TENON_DEVICE void add_across_waves(Tile (&scores)[kKeyTiles], int buffer) {
@@ -254,15 +266,14 @@ class Attender {
     Pack operand[kRowsPerLane];
     pack_weights<Operand<Stored>>(weights, operand);
     if (softmax_.shrank()) softmax_.rescale(sums_);
+    const auto* first =
+        reinterpret_cast<const Raw<Stored>*>(&shared_.chunk(wave_, 8 * lane_quad(), lane_row() / kPacks)) +
+        lane_row() % kPacks;
     TENON_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int pack = panel * kLaneRows + lane_row();
       Raw<Stored> values[8];
       TENON_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        values[e] = reinterpret_cast<const Raw<Stored>*>(
-            &shared_.chunk(wave_, 8 * lane_quad() + e, pack / kPacks))[pack % kPacks];
-      }
+      for (int e = 0; e < 8; ++e) values[e] = first[kPacks * distance(e, panel * kLaneRows / kPacks)];
       TENON_UNROLL
       for (int e = 0; e < 8; ++e)
         mma<Operand<Stored>>(sums_[8 * panel + e], operand, column_of<Stored>(values, e));
@@ -275,7 +286,7 @@ class Attender {
   const int first_row_, wave_;
   Shared<Stored>& shared_;
   float scales_[kRowsPerLane];
-  Pack rope_queries_[kRowsPerLane];
+  Pack queries_[5][kRowsPerLane];  ///< Four of the latent part, and one of the rope part
   Pack keys_[kKeyTiles][kLoads];
   Raw<Stored> ropes_[kRopeTiles];
   Softmax softmax_;
@@ -285,7 +296,7 @@ class Attender {
 int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
 
 template <class Stored, bool kRegular>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, blocks_per_unit(kRegular ? sizeof(Stored) : 2))
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
     mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
   auto& shared = large_shared<Shared<Stored>>();
   const Split& split = schedule.split;
@@ -299,8 +310,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, blocks_per_unit(kRegular ? sizeof(
   }
   await_inputs();
   int steps = 0;
-  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& found) {
-    const Piece piece = uniform(found);
+  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
     if (first_row >= piece.sequence.queries * p.heads) return;
     Attender<Stored, kRegular> attender(p, piece, first_row, shared);
@@ -310,7 +320,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, blocks_per_unit(kRegular ? sizeof(
 }
 
 Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, blocks_per_unit(p.regular() ? size_of(p.kv.dtype) : 2) * device.units / units(p), kPanelKeys);
+  return plan_split(p, kBlocksPerUnit * device.units / units(p), kPanelKeys);
 }
 
 }  // namespace

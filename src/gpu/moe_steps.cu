@@ -20,8 +20,8 @@ constexpr int64_t kSmallTensor = 1 << 19;
 
 template <class T>
 __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
-    moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count, const QuantizeProblem x,
-                       QuantizeSchedule schedule) {
+    moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count,
+                       const QuantizeProblem x, QuantizeSchedule schedule) {
   if (block_index() < sort.blocks) {
     __shared__ Sorter::Shared shared;
     Sorter sorter(sort, shared);
@@ -151,7 +151,8 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
   }
   const Sort sort(layer.sorted, layer.block_rows, layer.kept, where.device->units);
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, layer.tile_counters, const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
+    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, layer.tile_counters,
+           const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
            QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
   });
 }

@@ -11,8 +11,8 @@
 // weights by TMA, two gather the rows by cp.async, and two warpgroups multiply 64 rows each. Tiles of at most
 // 64 rows go to the two in turn, which at decode leaves the loads as the only limit.
 //
-// Blocks draw tiles from a counter, and as late as they can. So tiles that share weights start together, and L2
-// still has what the first of them has read.
+// Blocks draw tiles from a counter, and as late as they can. So tiles that share weights start together, and
+// L2 still has what the first of them has read.
 #include "gpu/kernels.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
@@ -114,7 +114,8 @@ TENON_DEVICE void post_jobs(const Parameters& a, Shared<T>& shared) {
     int index = static_cast<int>(blockIdx.x);
     if (count > 0) {
       if (a.steps > kNotice) shared.nearly_loaded.wait((count - 1) % 2);
-      index = uniform(lane() == 0 ? atomicAdd(&a.layer.tile_counters[a.product.first ? 0 : 1], 1) : 0) + static_cast<int>(gridDim.x);
+      index = uniform(lane() == 0 ? atomicAdd(&a.layer.tile_counters[a.product.first ? 0 : 1], 1) : 0) +
+              static_cast<int>(gridDim.x);
     }
     const bool more = index < blocks * a.column_tiles;
     if (more) look_up(a, shared.jobs[slot], index, blocks);

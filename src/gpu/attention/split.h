@@ -183,7 +183,8 @@ TENON_DEVICE void write_four(const AttentionProblem& p, int token, int head, int
   for (int e = 0; e < 4; ++e) values.v[e] = sums.v[e] * factor;
   const int count = smaller(p.kv.v.head_size - d, 4);
   F16* const target = p.out.row<F16>(token, head) + d;
-  if (ops::is_fp8(p.out_dtype)) return scatter(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
+  if (ops::is_fp8(p.out_dtype))
+    return scatter(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
   const Pack rounded = from_floats(p.out_dtype, values);
   if (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0) {
     *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};

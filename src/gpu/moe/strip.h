@@ -104,12 +104,13 @@ class Strip {
     Weights weights;
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) {
-      weights.rows[i / kRowsPerLane][i % kRowsPerLane] =
-          load_chunk<true>(reinterpret_cast<const I8*>(weights_[i]) + int64_t{step} * 4 * w_.chunk_stride(), left, kAligned);
+      weights.rows[i / kRowsPerLane][i % kRowsPerLane] = load_chunk<true>(
+          reinterpret_cast<const I8*>(weights_[i]) + int64_t{step} * 4 * w_.chunk_stride(), left, kAligned);
       uint32_t& scale = weights.scales[i / kRowsPerLane][i % kRowsPerLane];
       scale = kFp4 ? 127 : __builtin_bit_cast(uint32_t, 1.0F);
       if (kFp4 && left > 0) scale = static_cast<const std::uint8_t*>(scales_[i])[w_.e8m0_offset(4 * step)];
-      if (block_scales() && step % kSteps == 0) scale = static_cast<const uint32_t*>(scales_[i])[step / kSteps * w_.scales.column_stride];
+      if (block_scales() && step % kSteps == 0)
+        scale = static_cast<const uint32_t*>(scales_[i])[step / kSteps * w_.scales.column_stride];
     }
     return weights;
   }
@@ -120,15 +121,19 @@ class Strip {
     const int left = live(t) ? w_.k - k : 0;
     Inputs inputs;
     TENON_UNROLL
-    for (int i = 0; i < kInputs; ++i) inputs.chunks[i] = load_chunk<false>(source + i * kChunk<In>, kAligned ? left : left - i * kChunk<In>, kAligned);
+    for (int i = 0; i < kInputs; ++i)
+      inputs.chunks[i] =
+          load_chunk<false>(source + i * kChunk<In>, kAligned ? left : left - i * kChunk<In>, kAligned);
     return inputs;
   }
 
-  TENON_DEVICE void multiply_turn(Sums& sums, int t, const Weights (&weights)[kSteps], const Inputs (&inputs)[kSteps], float in_scale) const {
+  TENON_DEVICE void multiply_turn(Sums& sums, int t, const Weights (&weights)[kSteps],
+                                  const Inputs (&inputs)[kSteps], float in_scale) const {
     float token_scales[kLaneColumns] = {};
     TENON_UNROLL
     for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
-      token_scales[j] = shuffle(block_scales() ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
+      token_scales[j] =
+          shuffle(block_scales() ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if constexpr (kFp4) {
@@ -136,9 +141,10 @@ class Strip {
       } else {
         TENON_UNROLL
         for (int r = 0; r < 2; ++r) {
-          multiply_step<W>(sums[r][t], weights[step].rows[r], codes(inputs[step].chunks, in_scale), [&](int i, int j) {
-            return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
-          });
+          multiply_step<W>(sums[r][t], weights[step].rows[r], codes(inputs[step].chunks, in_scale),
+                           [&](int i, int j) {
+                             return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
+                           });
         }
       }
     }
@@ -151,7 +157,8 @@ class Strip {
     for (int i = 0; i < kRowLoads; ++i) small &= weights.scales[i / kRowsPerLane][i % kRowsPerLane] <= 128;
     const auto multiply = [&]<bool kSmall>(std::bool_constant<kSmall> /*tag*/) {
       TENON_UNROLL
-      for (int r = 0; r < 2; ++r) multiply_fp4<kSmall>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
+      for (int r = 0; r < 2; ++r)
+        multiply_fp4<kSmall>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
     };
     kTokenTiles > 1 || any_lane(!small) ? multiply(std::false_type{}) : multiply(std::true_type{});
   }

@@ -73,7 +73,8 @@ TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, uint32_t scale) {
   const auto value =
       [&](uint32_t nibble) {  // At the foot of the exponent, a nibble makes 2^-126 of its value.
         const auto tiny = __builtin_bit_cast(float, (nibble & 8) << 28 | (nibble & 7) << 22);
-        return __builtin_bit_cast(uint32_t, kSmall ? tiny * __builtin_bit_cast(float, (scale + 126) << 23) : tiny * 0x1p126F * ops::from_e8m0(scale));
+        return __builtin_bit_cast(uint32_t, kSmall ? tiny* __builtin_bit_cast(float, (scale + 126) << 23)
+                                                   : tiny * 0x1p126F * ops::from_e8m0(scale));
       };
   return join_halves(value(word >> (4 * i)), value(word >> (4 * i + 16)), 1);
 }

@@ -16,7 +16,7 @@
 
 namespace tenon::gpu {
 
-/// Shared memory of up to 64 KB. The launch must give its size, and the kernel declares no other.
+/// Shared memory of more than 48 KB. The launch must give its size, and the kernel declares no other.
 template <class Layout>
 TENON_DEVICE Layout& large_shared() {
   extern __shared__ Pack dynamic_shared[];
