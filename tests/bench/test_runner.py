@@ -118,7 +118,8 @@ def test_a_time_recorded_on_another_card_is_not_used(run):
     result = run(extra=ABSENT, machine=machine)
     assert [shape.extra for shape in result.shapes] == [None, None]
     assert not result.failed()
-    assert "cannot import no_such_module" in run(ABSENT, machine=machine).shapes[0].errors[0]
+    alone = run(ABSENT, machine=machine)
+    assert (alone.shapes[0].us, alone.ratio, alone.floor_met, alone.failed()) == (2, None, None, False)
 
 
 def test_the_widest_row_fits_100_columns(run):

@@ -39,7 +39,8 @@ def save(report: Report, path: Path) -> None:
 
 
 def _draw_target(axes: Axes, row: int, target: TargetResult) -> None:
-    value = "failed" if target.ratio is None else f"{target.ratio:.2f}x"
+    missing = "failed" if target.failed() else "no peer"
+    value = missing if target.ratio is None else f"{target.ratio:.2f}x"
     axes.text(1.01, row, value, transform=axes.get_yaxis_transform(), va="center", fontweight="bold")
     if target.ratio is not None:
         color, label = (

@@ -92,8 +92,6 @@ def _run_shape(
         with _recording(result, peer.name):
             if _is_installed(peer):
                 contenders[peer.name] = _checked_calls(peer.draw, peer.shape(shape), device)
-            elif peer is setup.peer and _recorded_us(peer, shape, machine) is None:
-                raise ImportError(f"cannot import {peer.module}, and no time is recorded for this card")
 
     us = {name: seconds * 1e6 for name, seconds in measure(contenders, device).items()}
     result.us = us["Tenon"]

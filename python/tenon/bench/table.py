@@ -111,6 +111,8 @@ def _ratio(ratio: float | None) -> str:
 def _verdict(target: TargetResult) -> Text:
     if target.failed():
         return Text("FAILED", "bold red")
+    if target.ratio is None:
+        return Text("peer not installed", "yellow")
     if target.floor is None:
         return Text("no floor here")
     return Text("floor met", "green") if target.floor_met else Text("BELOW FLOOR", "yellow")
