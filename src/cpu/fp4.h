@@ -12,7 +12,7 @@ inline constexpr int kFp4Group = 32;
 inline constexpr int kVectorGroups = sizeof(Bits) / kChunkBytes;
 
 /// What each scale byte stands for.
-inline const std::array<float, 256> kE8m0 = [] {
+inline constexpr std::array<float, 256> kE8m0 = [] {
   std::array<float, 256> values{};
   for (int byte = 0; byte < 256; ++byte) values[byte] = ops::from_e8m0(static_cast<uint8_t>(byte));
   return values;

@@ -32,7 +32,7 @@ void stream_pass(const LinearProblem& p, int first_token, int64_t first_row, flo
   TENON_UNROLL
   for (int64_t r = 0; r < kRows; ++r) {
     weights[r] = static_cast<const T*>(p.weight.data) +
-                 p.weight_row(static_cast<int>(smaller<int64_t>(first_row + r, p.n - 1)));
+                 p.row_offset(static_cast<int>(smaller<int64_t>(first_row + r, p.n - 1)));
     upcoming[r] = dense ? beyond(p.weight.data, ahead + 2 * r * kRunLength)
                         : beyond(weights[r], 2 * stride * kStreamBlock);
   }

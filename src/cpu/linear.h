@@ -24,7 +24,7 @@ struct LinearProblem : ops::LinearProblem {
   bool fp4 = false;
 
   TENON_INLINE int stored_row(int row) const { return experts ? experts->stored_row(row) : row; }
-  TENON_INLINE int64_t weight_row(int row) const { return ops::LinearProblem::weight_row(stored_row(row)); }
+  TENON_INLINE int64_t row_offset(int row) const { return weight_row(stored_row(row)); }
   /// The first row of a streamed block. Blocks are numbered in the order of memory.
   int stream_block_row(int block) const {
     return experts && experts->interleaved ? block / 2 * kStreamBlock + block % 2 * (n / 2)

@@ -104,7 +104,7 @@ class ScaledStream {
     const void* upcoming[kRows];
     TENON_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      weights[r] = static_cast<const T*>(p.weight.data) + p.weight_row(smaller(first_row + r, p.n - 1));
+      weights[r] = static_cast<const T*>(p.weight.data) + p.row_offset(smaller(first_row + r, p.n - 1));
       upcoming[r] =
           dense ? beyond(p.weight.data, ahead + r * kCodeRun) : beyond(weights[r], stride * kStreamBlock);
     }

@@ -100,7 +100,7 @@ class BlockProduct {
 
  private:
   const char* weight_row(int row) const {
-    return static_cast<const char*>(p_.weight.data) + p_.weight_row(row) * (p_.fp4 ? 1 : int64_t{sizeof(T)});
+    return static_cast<const char*>(p_.weight.data) + p_.row_offset(row) * (p_.fp4 ? 1 : int64_t{sizeof(T)});
   }
   int64_t weight_bytes(int64_t columns) const { return p_.fp4 ? columns / 2 : columns * int64_t{sizeof(T)}; }
   void* out_row(int token) const {

@@ -37,7 +37,7 @@ TENON_DEVICE void prefetch_rows(const ops::Cache& kv, int head, ops::KeyPlace pl
   const auto ask = [&](const ops::CacheSide& side) {
     const Stored* row = static_cast<const Stored*>(side.data) + side.offset(place.block, head, place.token);
     prefetch(row);
-    if (sizeof(Stored) * side.head_size > 128) prefetch(row + 128 / sizeof(Stored));
+    if (sizeof(Stored) * side.head_size > 128) prefetch(reinterpret_cast<const char*>(row) + 128);
   };
   ask(kv.k);
   ask(kv.v);
@@ -229,16 +229,14 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const int row_tile = schedule.kv_heads.divide(rest);
   const Unit unit{rest - row_tile * p.kv.heads, row_tile * 16,
                   (index - rest * schedule.slices.value) * kSlice};
-  if (kAccess == Access::Rows && worker < split.workers) {
-    const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
-    const KeyRange live = p.visible(first.sequence, 0, first.sequence.queries - 1);
-    if (live.begin < live.end)
-      prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, first.sequence, first.keys.begin, live));
-  }
-  await_inputs();
   if (worker >= split.workers) return;
 
-  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& piece) {
+  const auto guess = [&](const Piece& piece) {
+    const KeyRange live = p.visible(piece.sequence, 0, piece.sequence.queries - 1);
+    if (kAccess != Access::Rows || live.begin == live.end) return;
+    prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, piece.sequence, piece.keys.begin, live));
+  };
+  await_pieces<kPanelKeys>(p, worker, split, guess, [&](const Piece& piece) {
     if (index == 0 && lane() == 0) split.record(piece);
     if (unit.first_row >= piece.sequence.queries * p.group) return;
     Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[own_wave]);

@@ -6,8 +6,10 @@
 // x, the weight and its scales have any strides. The codes of both formats are exact in fp16, so that is what
 // the matrix cores multiply.
 //
-// A wave computes 16 rows by 32 columns of one batch, with no shared memory. For each group it reads its rows
-// of x once for their amax and again, from cache, to quantise them; the scales are applied in fp32.
+// A wave computes 16 rows by 32 columns of one batch. If that leaves the GPU idle, the waves of a block
+// instead take the groups of one such tile in turn, and add their sums in a fixed order. For each group it
+// reads its rows of x once for their amax and again, from cache, to quantise them; the scales are applied in
+// fp32.
 #include "gpu/elements.h"
 #include "gpu/kernels.h"
 
@@ -17,6 +19,7 @@ namespace {
 using ops::BatchedLinearProblem;
 
 constexpr int kThreads = 128;
+constexpr int kWaves = kThreads / kWave;
 constexpr int kColumns = 32;
 constexpr int kTiles = kColumns / kLaneRows;
 
@@ -56,8 +59,8 @@ TENON_DEVICE Pack load_weights(const BatchedLinearProblem& p, int batch, int n, 
 
 template <class T, bool kFp4>
 __global__ void __launch_bounds__(kThreads)
-    batched_linear_kernel(const BatchedLinearProblem p, const Alignment aligned) {
-  const int64_t wave = block_index() * (kThreads / kWave) + wave_index();
+    batched_linear_kernel(const BatchedLinearProblem p, const Alignment aligned, const bool splits) {
+  const int64_t wave = splits ? block_index() : block_index() * kWaves + wave_index();
   const int first_n = static_cast<int>(wave % ceil_div(p.n, kColumns)) * kColumns;
   const int64_t strip = wave / ceil_div(p.n, kColumns);
   const int first_m = static_cast<int>(strip % ceil_div(p.m, 16)) * 16;
@@ -73,7 +76,8 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   Tile sums[kTiles] = {};
-  for (int first = 0; first < p.k; first += p.group) {
+  for (int first = splits ? wave_index() * p.group : 0; first < p.k;
+       first += splits ? kWaves * p.group : p.group) {
     const int end = smaller(first + p.group, p.k);
     ops::Scale scales[kRowsPerLane];
     TENON_UNROLL
@@ -105,6 +109,18 @@ __global__ void __launch_bounds__(kThreads)
     });
   }
 
+  if (splits) {
+    __shared__ Tile partials[kWaves][kTiles][kWave];
+    TENON_UNROLL
+    for (int t = 0; t < kTiles; ++t) partials[wave_index()][t][lane()] = sums[t];
+    __syncthreads();
+    if (wave_index() > 0) return;
+    each_sum(sums, [&](float& sum, int i, int t, int j) {
+      TENON_UNROLL
+      for (int other = 1; other < kWaves; ++other) sum += partials[other][t][lane()].v[i][j];
+    });
+  }
+
   const float factor = p.out_scale != nullptr ? 1 / *p.out_scale : 1;
   each_sum(sums, [&](float& sum, int i, int t, int j) {
     const int n = column_of(t, j);
@@ -122,10 +138,11 @@ void batched_linear(const BatchedLinearProblem& p, const ops::Launch& where) {
            tensor.batch_stride % 8 == 0 && tensor.row_stride % 8 == 0;
   };
   const int64_t waves = int64_t{p.batch} * ceil_div(p.m, 16) * ceil_div(p.n, kColumns);
+  const bool splits = waves < 4 * where.device->units && p.k > p.group && p.k < ops::kMaxLength / kWaves;
   with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
     launch(ops::is_fp8(p.weight_dtype) ? batched_linear_kernel<T, false> : batched_linear_kernel<T, true>,
-           {ceil_div(waves, kThreads / kWave), kThreads}, where, p,
-           Alignment{packs(p.x, 2), packs(p.weight, 1)});
+           {splits ? waves : ceil_div(waves, kWaves), kThreads}, where, p,
+           Alignment{packs(p.x, 2), packs(p.weight, 1)}, splits);
   });
 }
 

@@ -302,15 +302,13 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
   const Split& split = schedule.split;
   const int worker = schedule.units.divide(static_cast<int>(block_index()));
   const int first_row = (static_cast<int>(block_index()) - worker * schedule.units.value) * 16;
-  if (kRegular) {
-    const Piece first = PieceWalk<kPanelKeys>(p, worker, split).next(p);
-    if (first.sequence.keys > 0)
-      LatentKey(p, first.sequence, first.keys.begin + lane(), first.sequence.keys)
-          .prefetch_row<Stored>(p, wave_index());
-  }
-  await_inputs();
+  const auto guess = [&](const Piece& piece) {
+    if (!kRegular) return;
+    LatentKey(p, piece.sequence, piece.keys.begin + lane(), piece.sequence.keys)
+        .prefetch_row<Stored>(p, wave_index());
+  };
   int steps = 0;
-  each_piece<kPanelKeys>(p, worker, split, [&](const Piece& piece) {
+  await_pieces<kPanelKeys>(p, worker, split, guess, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
     if (first_row >= piece.sequence.queries * p.heads) return;
     Attender<Stored, kRegular> attender(p, piece, first_row, shared);

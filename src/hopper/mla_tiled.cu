@@ -284,7 +284,7 @@ class Weigher {
   }
 
  private:
-  using Entries = typename Filler<Stored>::Entries;
+  using Entries = Filler<Stored>::Entries;
   static constexpr int kTiles = kMaxLatent / 2 / 8;
 
   /// Fills the stages, and hands the queries to the scorers. Returns the entries of the next keys.
@@ -357,7 +357,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
     Barrier::publish_inits();
   }
   await_inputs();
-  if (warp == 0) post_piece(a, shared, {a.p, worker, a.split}, first_row, 0);
+  if (warp == 0) post_piece(a, shared, {a.p, PieceWalk<kKeys>::Run(a.p), worker, a.split}, first_row, 0);
   __syncthreads();
   const auto each_task = [&](auto run) {
     for (uint32_t number = 0; uniform(shared.pieces[number].sequence.queries) > 0; ++number)

@@ -9,7 +9,7 @@ namespace tenon {
 namespace ops {
 namespace {
 
-const Argument& own_type_or_fp8(const Call& call, const Argument& tensor, DType own) {
+Argument own_type_or_fp8(const Call& call, const Argument& tensor, DType own) {
   call.require_native_fp8(tensor.type({own, DType::E4M3FN, DType::E4M3FNUZ}));
   return tensor;
 }

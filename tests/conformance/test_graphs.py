@@ -140,3 +140,33 @@ def test_a_graph_follows_changed_routing(target, scheme):
     shapes = {"tokens": 200, "experts": 16, "among": 20, "top_k": 4, "size": (1024, 256), "exact": True}
     routings = [{"live": 2}, {"live": 200, "routing": "skewed"}, {"live": 150, "skips": True}, {"live": 0}]
     replay_each(target, *(moe_call(target.fp8_type, scheme=scheme, **shapes, **each) for each in routings))
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_lengths_written_by_the_launch_just_ahead(target, latent):
+    """The decode kernels read the lengths while that launch still runs, and must notice that they changed."""
+    batch, experts, width = 4, 2048, 576 if latent else 128
+    cache = torch.randn(batch * experts // 16, 16, width, dtype=BF16)
+    table = torch.arange(len(cache), dtype=torch.int32).view(batch, -1)
+    q = torch.randn(batch, 16, width, dtype=BF16)
+    logits, lengths = torch.empty(1, experts), torch.zeros(1, 64, dtype=torch.int32)
+    out = torch.empty(batch, 16, 512 if latent else width, dtype=BF16)
+
+    def attend(out=None):
+        if latent:
+            return tenon.mla_attention(
+                *q.split(512, -1), cache, table, lengths[0, -batch:], scale=0.1, out=out
+            )
+        kv = tenon.KvCache(cache[:, :, None], cache[:, :, None])
+        return tenon.paged_attention(q, kv, table, lengths[0, -batch:], out=out)
+
+    def step():
+        tenon.route(logits, 64, ids=lengths)  # A slow way to write random lengths
+        attend(out)
+
+    graph = capture(target, None, step, {})
+    for _ in range(20):
+        logits.normal_()
+        graph.replay()
+        torch.cuda.synchronize()
+        assert torch.equal(out, attend())

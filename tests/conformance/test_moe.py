@@ -195,7 +195,9 @@ def test_scratch_memory_grows_only_with_the_pairs(target, scheme):
 
     def scratch(tokens, experts, kernel):
         def many(w):
-            return Experts(*(x if x is None else x.new_empty((experts, *x.shape[1:]), device=target.device) for x in w))
+            return Experts(
+                *(x if x is None else x.new_empty((experts, *x.shape[1:]), device=target.device) for x in w)
+            )
 
         x = torch.empty(tokens, hidden, dtype=BF16, device=target.device)
         choices = (x.new_empty((tokens, 8), dtype=dtype) for dtype in (FP32, torch.int32))

@@ -17,7 +17,7 @@
 //
 // Launch order. A kernel may start before its predecessor in the stream has finished. It must call
 // await_inputs() before it touches global memory. Only prefetch() is allowed earlier, and reads of indices
-// that do nothing but steer it.
+// that only steer it, or are checked after the wait.
 #pragma once
 
 // IWYU pragma: begin_exports

@@ -100,34 +100,44 @@ class PieceWalk {
  public:
   PieceWalk() = default;
 
-  /// For a whole wave, whose lanes all get the same.
-  template <class Problem>
-  TENON_DEVICE PieceWalk(const Problem& p, int worker, const Split& split) : worker_(worker), end_(p.batch) {
-    // Each lane adds up a run of sequences; the walk then starts at the run that holds the stretch's start.
-    const int run = ceil_div(p.batch, kWave);
-    int64_t run_cost = 0;
+  /// Each lane adds up a run of sequences; the walk then starts at the run that holds the stretch's start.
+  struct Run {
+    int64_t cost = 0;
     int longest = 0;
-    for (int b = lane() * run; b < smaller((lane() + 1) * run, p.batch); ++b) {
-      const int own = cost(p, p.sequence(b));
-      run_cost += own;
-      longest = larger(longest, own);
+
+    template <class Problem>
+    TENON_DEVICE explicit Run(const Problem& p) {
+      const int length = ceil_div(p.batch, kWave);
+      for (int b = lane() * length; b < smaller((lane() + 1) * length, p.batch); ++b) {
+        const int own = PieceWalk::cost(p, p.sequence(b));
+        cost += own;
+        longest = larger(longest, own);
+      }
     }
-    const int64_t run_end = p.batch > 1 ? running_sum(run_cost) : uniform(run_cost);
+  };
+
+  /// For a whole wave, whose lanes all get the same.
+  TENON_DEVICE PieceWalk(const AttentionProblem& p, Run run, int worker, const Split& split)
+      : worker_(worker), end_(p.batch) {
+    const int64_t run_end = p.batch > 1 ? running_sum(run.cost) : uniform(run.cost);
     const int64_t padded = shuffle(run_end, kWave - 1) + split.workers - 1;
     stretch_ =
         padded <= INT32_MAX ? split.by_workers.divide(static_cast<int>(padded)) : padded / split.workers;
     const int holder = first_lane(run_end > worker * stretch_);
-    next_ = holder * run;
-    start_ = shuffle(run_end - run_cost, holder % kWave) - worker * stretch_;
+    next_ = holder * ceil_div(p.batch, kWave);
+    start_ = shuffle(run_end - run.cost, holder % kWave) - worker * stretch_;
 
     const int dealt = split.by_workers.divide(p.batch + split.workers - 1);
-    if (const int64_t most = int64_t{dealt} * wave_max(longest); 16 * most <= 17 * stretch_) {
+    if (const int64_t most = int64_t{dealt} * wave_max(run.longest); 16 * most <= 17 * stretch_) {
       next_ = worker * dealt;
       end_ = smaller(next_ + dealt, p.batch);
       start_ = 0;
       stretch_ = most;
     }
   }
+
+  /// The sequence that `next` looks at first.
+  TENON_DEVICE int upcoming() const { return next_; }
 
   /// After the last piece comes one with no queries.
   template <class Problem>
@@ -165,15 +175,31 @@ class PieceWalk {
   int64_t stretch_;
 };
 
-/// Calls visit(piece) for each of a worker's pieces. For a whole wave.
-template <int kKeys, class Problem, class Visit>
-TENON_DEVICE void each_piece(const Problem& p, int worker, const Split& split, Visit visit) {
-  PieceWalk<kKeys> walk(p, worker, split);
-  while (true) {
-    const Piece piece = walk.next(p);
-    if (piece.sequence.queries == 0) return;
-    visit(piece);
+/// Waits for the kernel ahead, and calls visit(piece) for each of a worker's pieces. For a whole wave.
+///
+/// The first piece is worked out beforehand, from lengths that may yet change, and given to guess(piece),
+/// which may prefetch. It stands if all that it was worked out from is still the same after the wait.
+template <int kKeys, class Problem, class Guess, class Visit>
+TENON_DEVICE void await_pieces(const Problem& p, int worker, const Split& split, Guess guess, Visit visit) {
+  using Walk = PieceWalk<kKeys>;
+  const typename Walk::Run early(p);
+  Walk walk(p, early, worker, split);
+  const int upcoming = walk.upcoming();
+  Piece piece = walk.next(p);
+  const Sequence guessed = piece.sequence;
+  if (guessed.keys > 0) guess(piece);
+  await_inputs();
+
+  const Sequence s = p.sequence(guessed.index);
+  const typename Walk::Run run(p);
+  const bool stands = run.cost == early.cost && run.longest == early.longest && guessed.index == upcoming &&
+                      s.queries > 0 && s.first_query == guessed.first_query && s.queries == guessed.queries &&
+                      s.first_key == guessed.first_key && s.keys == guessed.keys;
+  if (any_lane(!stands)) {
+    walk = Walk(p, run, worker, split);
+    piece = walk.next(p);
   }
+  for (; piece.sequence.queries > 0; piece = walk.next(p)) visit(piece);
 }
 
 /// Writes four neighbouring elements of a finished row.

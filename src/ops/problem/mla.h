@@ -9,7 +9,7 @@ inline constexpr int kMaxLatent = 512;
 inline constexpr int kMaxRope = 64;
 
 /// Attention with one KV head. `q`, kv.k and kv.v are the latent parts, and a row's rope part follows its
-/// latent one in the cache. `dtype` is the output's. The functions below replace those of the base.
+/// latent one in the cache. `dtype` is the output's. `sequence` and `visible` replace those of the base.
 struct MlaProblem : AttentionProblem {
   DType q_dtype = DType::Other;
   Rows q_rope;
@@ -26,6 +26,7 @@ struct MlaProblem : AttentionProblem {
 
   TENON_INLINE int latent_size() const { return kv.k.head_size; }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): kernels take a problem by its own type
   TENON_INLINE Sequence sequence(int b) const {
     Sequence s = queries_of(b);
     int64_t keys = kv_lens[b];
@@ -53,9 +54,6 @@ struct MlaProblem : AttentionProblem {
                    s.keys);
   }
 
-  TENON_INLINE int table_entry(const Sequence& s, int key) const {
-    return block_table[s.index * block_table_stride + s.first_key + kv.page.divide(key)];
-  }
   TENON_INLINE int64_t row_offset(int entry, int key) const {
     return clamped(entry, 0, kv.blocks - 1) * kv.k.block_stride +
            (key - kv.page.divide(key) * kv.page.value) * kv.k.token_stride;

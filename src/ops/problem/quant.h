@@ -11,7 +11,7 @@ TENON_INLINE constexpr float largest_code(DType type) {
   return type == DType::I8 ? 127.0F : fp8_max(type);
 }
 
-TENON_INLINE float from_e8m0(std::uint8_t byte) {
+TENON_INLINE constexpr float from_e8m0(std::uint8_t byte) {
   const std::uint32_t bits = byte == 0 ? 1U << 22 : byte == 255 ? 0x7fc00000 : std::uint32_t{byte} << 23;
   return __builtin_bit_cast(float, bits);
 }
