@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tenon import aiter, reference
+from tenon.aiter.ops.triton.unified_attention import unified_attention
 from tests.aiter.inputs import (
     BLOCKS,
     HEADS,
@@ -246,6 +247,31 @@ def test_pa_fwd_asm_takes_the_2025_keywords_and_checks_the_stride():
         aiter.pa_fwd_asm(**keywords, max_num_blocks=3)
     assert aiter.pa_fwd_asm(**keywords, max_num_blocks=4, out_=out, kernelName="") is out
     assert_attends(out, reference.paged_attention(q, dense, table, lengths))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("layout", ["classic", "shuffled"])
+def test_paged_attention_common(fp8, layout):
+    q, dense, (given, meant) = qkv(3)[0], dense_cache(fp8), scales(fp8)
+    out = aiter.paged_attention_common(
+        *(q, *laid_out(dense, layout), None, None, None, *batch(), 4, 0.2, 1, 40, *given),
+        kv_cache_dtype="fp8" if fp8 else "auto",
+    )
+    assert_attends(out, reference.paged_attention(q, dense._replace(**meant), *batch(), scale=0.2))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_unified_attention(fp8):
+    q, dense, (given, meant), out = qkv(6)[0], dense_cache(fp8), scales(fp8), unwritten(6)
+    (table, lengths), starts, sinks = batch(), int32([0, 3, 4, 6]), torch.randn(HEADS)
+    arguments = q, dense.k, dense.v, out, starts, 3, lengths, 40, 0.2, True, (9, 0), table, 5.0, None
+    if fp8:
+        with pytest.raises(NotImplementedError, match=r"k_descale has shape \[3, 2\]"):
+            unified_attention(*arguments, *torch.ones(2, 3, KV_HEADS))
+        assert_same(out, unwritten(6))
+    unified_attention(*arguments, *(scale.expand(3, KV_HEADS) for scale in given), sinks=sinks)
+    options = {"cu_seqlens_q": starts, "scale": 0.2, "window": (9, 0), "soft_cap": 5.0, "sinks": sinks}
+    assert_attends(out, reference.paged_attention(q, dense._replace(**meant), table, lengths, **options))
 
 
 def test_merge_attn_states_joins_chunks_of_context():

@@ -8,6 +8,7 @@ from tenon.aiter.ops.attention import (
     get_mla_metadata_info_v1,
     get_mla_metadata_v1,
     pa_fwd_asm,
+    paged_attention_common,
     paged_attention_rocm,
     paged_attention_v1,
 )
@@ -91,6 +92,7 @@ __all__ = [
     "merge_attn_states",
     "mla",
     "pa_fwd_asm",
+    "paged_attention_common",
     "paged_attention_rocm",
     "paged_attention_v1",
     "per_1x32_f4_quant",

@@ -7,9 +7,9 @@ Tenon takes its scratch memory from PyTorch and splits the keys itself, so the c
 import torch
 from torch import Tensor
 
-from tenon import paged_attention
+from tenon import KvCache, paged_attention
 from tenon.aiter._arguments import formerly, only
-from tenon.aiter._fp8 import typed
+from tenon.aiter._fp8 import scale_if_fp8, typed
 from tenon.aiter._kv_cache import kv_cache, named_kv_cache, split_layout
 from tenon.aiter._mla_plan import get_mla_metadata_info_v1 as get_mla_metadata_info_v1
 from tenon.aiter._mla_plan import get_mla_metadata_v1 as get_mla_metadata_v1
@@ -137,20 +137,66 @@ def pa_fwd_asm(
 
     Each sequence has `max_qlen` queries, or up to that many as `qo_indptr` says.
     """
-    operator = "pa_fwd_asm"
-    if size(block_tables, 0) > 1 and block_tables_stride0 != block_tables.stride(0):
+    # vLLM passes placeholders for the scales of a 16-bit cache.
+    cache = kv_cache(K, V, "shuffled", scale_if_fp8(K, K_QScale), scale_if_fp8(V, V_QScale))
+    batch = block_tables, context_lens, block_tables_stride0, max_qlen, qo_indptr
+    return _decode("pa_fwd_asm", Q, cache, *batch, None, out_)
+
+
+def paged_attention_common(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    exp_sums: Tensor,
+    max_logits: Tensor,
+    tmp_out: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    block_tables_stride0: int,
+    scale: float,
+    max_qlen: int = 1,
+    max_seq_len: int = 1,
+    K_QScale_hip: Tensor | None = None,
+    V_QScale_hip: Tensor | None = None,
+    K_QScale_asm: Tensor | None = None,
+    V_QScale_asm: Tensor | None = None,
+    out_: Tensor | None = None,
+    qo_indptr: Tensor | None = None,
+    high_precision: int | None = 1,
+    kernelName: str | None = None,
+    kv_cache_dtype: str = "auto",
+    kv_cache_tensor_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`pa_fwd_asm` with any scale. Of the two forms of a cache's scales, the `asm` one is used if given."""
+    operator = "paged_attention_common"
+    scales = (K_QScale_hip, V_QScale_hip) if K_QScale_asm is None else (K_QScale_asm, V_QScale_asm)
+    cache = named_kv_cache(operator, kv_cache_dtype, K, V, split_layout(V), *scales)
+    batch = block_tables, context_lens, block_tables_stride0, max_qlen, qo_indptr
+    return _decode(operator, Q, cache, *batch, scale, out_)
+
+
+def _decode(
+    operator: str,
+    q: Tensor,
+    cache: KvCache,
+    table: Tensor,
+    lengths: Tensor,
+    table_stride: int,
+    queries: int,
+    starts: Tensor | None,
+    scale: float | None,
+    out: Tensor | None,
+) -> Tensor:
+    if size(table, 0) > 1 and table_stride != table.stride(0):
         raise ValueError(
-            f"{operator}: block_tables_stride0 is {block_tables_stride0}, "
-            f"expected the stride of block_tables, which is {block_tables.stride(0)}"
+            f"{operator}: block_tables_stride0 is {table_stride}, "
+            f"expected the stride of block_tables, which is {table.stride(0)}"
         )
-    if K.element_size() != 1:
-        K_QScale = V_QScale = None  # vLLM passes placeholders with a 16-bit cache.
-    live_out = out = like(Q, out_)
-    if qo_indptr is None:
-        Q, live_out = _live_rows(operator, Q, out, block_tables, max_qlen)
-    cache = kv_cache(K, V, "shuffled", K_QScale, V_QScale)
+    live_out = out = like(q, out)
+    if starts is None:
+        q, live_out = _live_rows(operator, q, out, table, queries)
     paged_attention(
-        Q, cache, block_tables, context_lens, cu_seqlens_q=qo_indptr, max_query_len=max_qlen, out=live_out
+        q, cache, table, lengths, cu_seqlens_q=starts, max_query_len=queries, scale=scale, out=live_out
     )
     return out
 
