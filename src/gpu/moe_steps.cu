@@ -1,9 +1,9 @@
 // The steps before and after the expert layer's products, and the layout of its scratch (moe/layer.h).
 //
-//   prepare: the first blocks sort the pairs (moe/sort.h); if x must be quantised, a further one takes each
-//   row. sum:     out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns
-//   eight
-//            columns, and has eight rows in flight.
+// Before: the first blocks sort the pairs (moe/sort.h). If x must be quantised, a further one takes each row.
+//
+// After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
+// columns, and has eight rows in flight.
 #include "gpu/kernels.h"
 #include "gpu/moe/layer.h"
 #include "gpu/moe/sort.h"
