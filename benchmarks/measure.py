@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from tenon._accuracy.divergence import kl_divergence as kl_divergence
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -30,15 +32,6 @@ def forced_logits(model: Any, ids: Tensor, decoded: int = 0) -> Tensor:
         output = model(ids[:, column : column + 1], past_key_values=output.past_key_values, use_cache=True)
         logits.append(output.logits)
     return torch.cat(logits, 1)
-
-
-def kl_divergence(exact: Tensor, logits: Tensor) -> Tensor:
-    """Return KL(exact || logits) in nats for each token."""
-    parts = []
-    for p, q in zip(exact.flatten(0, -2).split(128), logits.flatten(0, -2).split(128), strict=True):
-        log_p, log_q = p.double().log_softmax(-1), q.double().log_softmax(-1)
-        parts.append((log_p.exp() * (log_p - log_q)).sum(-1))
-    return torch.cat(parts).view(exact.shape[:-1])
 
 
 class _Clock(LogitsProcessor):

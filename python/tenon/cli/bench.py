@@ -4,7 +4,6 @@ status is 1 if a result is wrong or a call does not run; a missed floor is only 
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -21,6 +20,7 @@ from tenon.bench.results import Report
 from tenon.bench.runner import Machine, find_machine, run_target
 from tenon.bench.targets import TARGETS
 from tenon.cli._console import stdout_console
+from tenon.cli._options import output_path
 
 _NAMES = [*TARGETS, *LAYERS]
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "targets", nargs="*", type=_target, metavar="TARGET", help=f"{', '.join(_NAMES)} (default: all)"
     )
-    parser.add_argument("--json", type=_output_path, metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--json", type=output_path, metavar="FILE", help="write the results as JSON")
     parser.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
     parser.add_argument("--kernel", metavar="NAME", help="force this kernel, such as gpu.linear_tiled")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
@@ -100,19 +100,8 @@ def _target(name: str) -> str:
     return name
 
 
-def _output_path(text: str) -> Path:
-    path = Path(text)
-    if os.path.isdir(path):
-        raise argparse.ArgumentTypeError(f"{path} is a folder, expected a file")
-    if not os.path.isdir(path.parent):
-        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist")
-    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{path} cannot be written")
-    return path
-
-
 def _plot_path(text: str) -> Path:
-    path = _output_path(text)
+    path = output_path(text)
     try:
         from tenon.bench.plot import FORMATS
     except ImportError as error:

@@ -4,17 +4,15 @@ The answer goes to standard output; the speed and the census go to standard erro
 """
 
 import argparse
-import importlib.util
 import sys
 import time
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 
-import tenon
+from tenon.cli._options import SCHEMES, add_model, best_backend, config_and_tokenizer, positive, require, text
 from tenon.cli.census import census_table, take_census
 
 # A model's generation_config.json may ask for sampling or penalties.
@@ -32,20 +30,14 @@ _GREEDY = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    parser.add_argument("prompt", metavar="PROMPT", type=_text, help="the user's message")
+    parser.add_argument("prompt", metavar="PROMPT", type=text, help="the user's message")
+    add_model(parser)
     parser.add_argument(
-        "--model",
-        required=True,
-        type=_text,
-        metavar="NAME_OR_FOLDER",
-        help="a model's name on the Hugging Face Hub, or its folder",
-    )
-    parser.add_argument(
-        "--max-new-tokens", type=_positive, default=256, metavar="N", help="stop after N tokens (default 256)"
+        "--max-new-tokens", type=positive, default=256, metavar="N", help="stop after N tokens (default 256)"
     )
     parser.add_argument(
         "--quantize",
-        choices=("int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4"),
+        choices=SCHEMES,
         help="run the decoder layers' linear layers and experts in 8 bits, or (mxfp4) the experts alone in 4",
     )
     parser.add_argument("--kv-cache", choices=("fp8",), help="keep a DeepSeek model's latent cache in fp8")
@@ -56,11 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Stream the answer, then report."""
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("this command needs transformers: pip install 'tenon-kernels[transformers]'")
-    backend = _best_backend()
+    require("transformers", "transformers")
+    from tenon.transformers import load
+
+    backend = best_backend()
     device = torch.device(backend.device_type)
-    model, tokenizer = _load(args.model, device, args.quantize, args.kv_cache)
+    _, tokenizer = config_and_tokenizer(args.model)
+    model = load(args.model, device=device, quantize=args.quantize, kv_cache=args.kv_cache)
     prompt = _encode(tokenizer, args.prompt).to(device)
     options = {**prompt, **_GREEDY}
     if device.type != "cpu":
@@ -83,52 +77,6 @@ def _note_pytorch_products(model: Any) -> None:
 
     if note := census_note(model):
         print(note, file=sys.stderr)
-
-
-def _text(value: str) -> str:
-    if not value.strip():
-        raise argparse.ArgumentTypeError("is empty, expected some text")
-    return value
-
-
-def _positive(value: str) -> int:
-    if not value.isdecimal() or int(value) == 0:
-        raise argparse.ArgumentTypeError(f"is {value!r}, expected a positive whole number")
-    return int(value)
-
-
-def _best_backend() -> tenon.Backend:
-    usable = [backend for backend in tenon.backends() if backend.devices]
-    gpus = [backend for backend in usable if backend.device_type == "cuda" and torch.cuda.is_available()]
-    cpus = [backend for backend in usable if backend.device_type == "cpu"]
-    if not gpus + cpus:
-        raise RuntimeError("no back end can run here; see `tenon info`")
-    return (gpus + cpus)[0]
-
-
-def _load(name: str, device: torch.device, quantize: Any, kv_cache: Any) -> tuple[Any, Any]:
-    import transformers
-
-    from tenon.transformers import load
-    from tenon.transformers._architectures import MODEL_TYPES
-
-    path = Path(name)
-    if (path.exists() or name.startswith(("/", "."))) and not (path / "config.json").is_file():
-        raise FileNotFoundError(f"--model {name} is not a folder with a config.json")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise OSError(f"--model {name} cannot be loaded: {reason}") from error
-    if config.model_type not in MODEL_TYPES:  # Said before any weights are downloaded.
-        raise ValueError(
-            f"--model {name} is of type {config.model_type}, expected {' or '.join(MODEL_TYPES)}"
-        )
-
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return load(name, device=device, quantize=quantize, kv_cache=kv_cache), tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:
