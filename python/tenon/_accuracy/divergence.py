@@ -50,8 +50,9 @@ def with_window(config: Any, window: int) -> Any:
     if config.model_type == "llama" and not (config.attention_bias or config.mlp_bias):
         from transformers import MistralConfig
 
-        settings = {name: value for name, value in config.to_dict().items() if name != "model_type"}
-        return MistralConfig(**settings | {"sliding_window": window, "architectures": None})
+        settings: dict[str, Any] = config.to_dict() | {"sliding_window": window, "architectures": None}
+        del settings["model_type"]
+        return MistralConfig(**settings)
     if hasattr(config, "sliding_window"):
         config.sliding_window = min(config.sliding_window or window, window)
         config.use_sliding_window = True
