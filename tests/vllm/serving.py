@@ -19,7 +19,11 @@ _OPTIONS = [
 
 
 def start(model, *options, tenon, log):
-    variables = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    variables = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
     return Server(model, *_OPTIONS, *options, tenon=tenon, log=log, **variables)
 
 

@@ -96,6 +96,7 @@ def test_the_table_lists_every_layer(runs):
         ("linear", "Tenon"): 4 * LAYERS + 1,
         ("rope", "Tenon"): 1,
         ("attention", "Tenon"): LAYERS,
+        ("fusion", "vLLM"): 1,
     }
 
 

@@ -1,4 +1,4 @@
-"""Attaches the plugin to vLLM, at the moment when it builds a model."""
+"""Attaches the plugin to vLLM, at two moments: when it settles its configuration, and builds a model."""
 
 import functools
 from collections.abc import Iterator
@@ -19,26 +19,27 @@ def install() -> None:
     with _naming_the_version():
         from vllm import envs
         from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+        from vllm.platforms import current_platform
 
+        from tenon.vllm._scheduling import update_config
         from tenon.vllm._table import logger
 
         if not _is_tested():
             logger.warning("%s It goes on, but its results are unchecked.", _version_message())
         envs.environment_variables.update(_switches.declarations())
+        platform_update = current_platform.check_and_update_config
         create_model = BaseModelLoader.create_model
 
     def create_model_on_tenon(
         loader: Any, vllm_config: Any, model_config: Any, prefix: str = ""
     ) -> nn.Module:
-        # Only a worker gets here, so the other processes import no layers and touch no device.
+        # Only a worker gets here, so no other process touches the device.
         with _naming_the_version():
             from tenon.vllm import _layers
 
-            _layers.prepare()
-            model: nn.Module = create_model(loader, vllm_config, model_config, prefix)
-            _layers.place(model, vllm_config)
-        return model
+            return _layers.build(lambda: create_model(loader, vllm_config, model_config, prefix), vllm_config)
 
+    current_platform.check_and_update_config = functools.partial(update_config, platform_update)
     BaseModelLoader.create_model = create_model_on_tenon
 
 

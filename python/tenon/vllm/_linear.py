@@ -3,7 +3,12 @@
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 import tenon
 from tenon.vllm._support import as_rows, require, require_half
@@ -37,13 +42,21 @@ def matches(layer: nn.Module) -> bool:
     return is_product(layer) and isinstance(layer.quant_method, tuple(_METHODS))
 
 
+def embeddings_used_as_heads(model: nn.Module) -> dict[str, nn.Module]:
+    """Some models with tied weights, such as Gemma, have no head and multiply by their embedding layer."""
+    kinds = {type(layer) for layer in model.modules()}
+    if ParallelLMHead in kinds or LogitsProcessor not in kinds:
+        return {}
+    return {name: layer for name, layer in model.named_modules() if type(layer) is VocabParallelEmbedding}
+
+
 def take(layer: LinearBase, config: VllmConfig) -> str:
     method = type(layer.quant_method)
     require(method in _METHODS, f"it has its own {method.__name__}")
     require(layer.weight.dim() == 2, "its weight is not a matrix")
     require_half(layer.weight.dtype, "its weight")
     require(
-        not isinstance(layer, ParallelLMHead) or config.model_config.head_dtype == config.model_config.dtype,
+        isinstance(layer, LinearBase) or config.model_config.head_dtype == config.model_config.dtype,
         "head_dtype is not the model's type",
     )
     layer.quant_method = _METHODS[method]()

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding, RotaryEmbedding
 
 import tenon
-from tenon.vllm._support import MAX_HEAD_SIZE, require, require_half, require_stock_forward
+from tenon.vllm._support import MAX_HEAD_SIZE, require, require_stock_forward
 
 
 def matches(layer: nn.Module) -> bool:
@@ -17,7 +17,7 @@ def matches(layer: nn.Module) -> bool:
 
 def take(layer: RotaryEmbedding, config: VllmConfig) -> str:
     require_stock_forward(layer, RotaryEmbedding, DeepseekScalingRotaryEmbedding)
-    require_half(layer.dtype, "its table")
+    require(layer.dtype in (config.model_config.dtype, torch.float32), f"its table is {layer.dtype}")
     require(layer.head_size <= MAX_HEAD_SIZE, f"its head size is over {MAX_HEAD_SIZE}")
     require(layer.rotary_dim > 0, "it rotates nothing")
     # These passes find only vLLM's own RoPE, and put the attention back end's fused write in its place.

@@ -1,14 +1,17 @@
-"""The reasons to leave a layer to vLLM that all families share."""
+"""What the families share: Tenon's limits, the way to decline a layer, and two conversions."""
 
 import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
+import tenon
 from tenon.vllm import _switches
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
+BLOCK = 128  # The side of a block of fp8 weights that share a scale
 FP8_CACHE_TYPES = ("fp8", "fp8_e4m3")
 CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
 _FORWARDS = ("forward", "forward_native")
@@ -43,6 +46,20 @@ def require_stock_forward(layer: nn.Module, *known: type) -> type:
     raise Declined(f"Tenon has no operator for {type(layer).__name__}")
 
 
+def require_expert_counts(experts: int, top_k: int) -> None:
+    require(experts <= 2048 and top_k <= 64, "it has over 2,048 experts, or over 64 for a token")
+
+
 def as_rows(x: Tensor) -> Tensor:
     """Return x with strides that the row-wise operators take. Vision models pass permuted views."""
     return x if x.stride(-1) == 1 and x.dim() <= 3 else x.contiguous()
+
+
+def to_device_fp8(
+    codes: Tensor, scales: Tensor, input_scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Convert a checkpoint's e4m3fn to the device's flavour. An e4m3fnuz code is worth half as much."""
+    flavour = current_platform.fp8_dtype()
+    if input_scale is not None and flavour != codes.dtype:
+        input_scale = input_scale * 2
+    return *tenon.convert_fp8(tenon.Quantized(codes, scales), flavour), input_scale

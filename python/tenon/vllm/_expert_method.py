@@ -1,0 +1,119 @@
+"""Holds an expert layer's weights under the names that vLLM's loaders fill, and runs them on `tenon.moe`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from vllm.model_executor.utils import replace_parameter, set_weight_attrs
+
+import tenon
+from tenon.vllm._expert_formats import FP8, Format
+from tenon.vllm._support import BLOCK, as_rows, to_device_fp8
+
+MXFP4_GROUP = 32
+_MATRICES = {"w13": 2, "w2": 1}  # Each is this many of the checkpoint's: gate and up, or down.
+
+
+class TenonMoeMethod(FusedMoEMethodBase):
+    """`activation` has `tenon.moe`'s options for it. With `paired_rows`, gate and up rows alternate."""
+
+    def __init__(
+        self, moe: FusedMoEConfig, stored: Format, activation: dict[str, Any], paired_rows: bool
+    ) -> None:
+        super().__init__(moe)
+        self.stored, self._activation, self._paired_rows = stored, activation, paired_rows
+        self.weight_dtype = stored.scheme  # gpt-oss's loader looks here for "mxfp4".
+        self._mask: Tensor | None = None
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        """Only vLLM's own expert kernels read one."""
+
+    def create_weights(
+        self,
+        layer: RoutedExperts,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, **more: Any) -> None:
+            parameter = nn.Parameter(torch.zeros((num_experts, *shape), dtype=dtype), requires_grad=False)
+            set_weight_attrs(parameter, attributes | more)
+            layer.register_parameter(name, parameter)
+
+        stored, inner = self.stored, intermediate_size_per_partition
+        for matrix, n, k in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
+            columns = k // 2 if stored.scheme == "mxfp4" else k
+            add(f"{matrix}_{stored.weight_name}", (n, columns), stored.dtype or params_dtype)
+            name = f"{matrix}_{stored.scale_name}"
+            if stored.scales == "group":
+                loader = Mxfp4MoEMethod.get_scale_weight_loader(attributes["weight_loader"])
+                add(name, (n, k // MXFP4_GROUP), torch.uint8, quant_method="group", weight_loader=loader)
+            elif stored.scales is not None:
+                shapes = {
+                    "tensor": (2,) if matrix == "w13" else (),
+                    "channel": (n, 1),
+                    "block": (-(-n // BLOCK), -(-k // BLOCK)),
+                }
+                add(name, shapes[stored.scales], torch.float32, quant_method=stored.scales)
+            if stored.static_inputs:
+                add(f"{matrix}_input_scale", (), torch.float32)
+            if self.moe.has_bias:
+                add(f"{matrix}_bias", (n,), params_dtype)
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        for matrix, parts in _MATRICES.items():
+            weight, scales, bias = self._experts(layer, matrix)
+            if scales is not None and self.stored.scales == "tensor":
+                scales = scales.view(-1, parts, 1).repeat_interleave(weight.shape[1] // parts, 1)
+            if matrix == "w13" and self._paired_rows:
+                weight = _gates_first(weight)
+                scales, bias = (None if x is None else _gates_first(x) for x in (scales, bias))
+            input_scale = getattr(layer, f"{matrix}_input_scale", None)
+            if scales is not None and self.stored.dtype == FP8:
+                weight, scales, input_scale = to_device_fp8(weight, scales, input_scale)
+            for name, tensor in zip(self._names(matrix), (weight, scales, bias), strict=True):
+                replace_parameter(layer, name, tensor)
+            if input_scale is not None:  # All experts share one quantised input.
+                replace_parameter(layer, f"{matrix}_input_scale", input_scale.max())
+        if layer.expert_map is not None:
+            self._mask = (layer.expert_map >= 0).to(weight.device, torch.int32)
+
+    def _names(self, matrix: str) -> tuple[str, str, str]:
+        return f"{matrix}_{self.stored.weight_name}", f"{matrix}_{self.stored.scale_name}", f"{matrix}_bias"
+
+    def _experts(self, layer: RoutedExperts, matrix: str) -> tenon.Experts:
+        weight, scales, bias = self._names(matrix)
+        return tenon.Experts(getattr(layer, weight), getattr(layer, scales, None), getattr(layer, bias, None))
+
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: object = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """vLLM runs the shared experts itself, and sums the ranks' results."""
+        return tenon.moe(
+            *(as_rows(x), topk_weights.float(), topk_ids),
+            *(self._experts(layer, "w13"), self._experts(layer, "w2")),
+            scheme=self.stored.scheme,
+            weight_first=layer.apply_router_weight_on_input,
+            x_scale=getattr(layer, "w13_input_scale", None),
+            h_scale=getattr(layer, "w2_input_scale", None),
+            expert_mask=self._mask,
+            **self._activation,
+        )
+
+
+def _gates_first(x: Tensor) -> Tensor:
+    return torch.cat([x[:, 0::2], x[:, 1::2]], 1)

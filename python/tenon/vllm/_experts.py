@@ -1,0 +1,83 @@
+"""Decides, as vLLM builds an expert layer, whether Tenon runs it.
+
+It must be then: vLLM's methods choose a kernel in their constructors, and fail if the platform has none.
+"""
+
+from typing import Any
+
+from torch import nn
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
+
+from tenon.vllm._activation import sigmoid_gate
+from tenon.vllm._expert_formats import format_of
+from tenon.vllm._expert_method import MXFP4_GROUP, TenonMoeMethod
+from tenon.vllm._support import BLOCK, Declined, require, require_expert_counts, require_family, require_half
+
+
+def register() -> None:
+    """Wrap the base class's choice. Replacing the class would miss the models that subclass it."""
+    choose = RoutedExperts._get_quant_method
+
+    def choose_tenon_first(layer: RoutedExperts, prefix: str, quant_config: Any, moe: FusedMoEConfig) -> Any:
+        try:
+            return _method_for(layer, quant_config, moe)
+        except Declined as reason:
+            layer.tenon_declined = str(reason)
+        try:
+            return choose(layer, prefix, quant_config, moe)
+        except Exception as error:
+            error.add_note(f"Tenon left {prefix} to vLLM: {layer.tenon_declined}")
+            raise
+
+    RoutedExperts._get_quant_method = choose_tenon_first
+
+
+def matches(layer: nn.Module) -> bool:
+    return isinstance(layer, RoutedExperts)
+
+
+def take(layer: RoutedExperts, config: VllmConfig) -> str:
+    if not isinstance(layer.quant_method, TenonMoeMethod):
+        raise Declined(getattr(layer, "tenon_declined", f"the model has its own {type(layer).__name__}"))
+    return f"moe ({layer.quant_method.stored})"
+
+
+def _method_for(layer: RoutedExperts, quant_config: Any, moe: FusedMoEConfig) -> TenonMoeMethod:
+    require_family("moe", get_current_vllm_config())
+    require_half(layer.params_dtype, "the layer")
+    require(moe.moe_backend == "auto", f"{moe.moe_backend} was asked for")
+    require(not moe.is_lora_enabled, "LoRA is on")
+    require(not moe.moe_parallel_config.use_all2all_kernels, "its tokens travel through all-to-all kernels")
+    require(not moe.moe_parallel_config.enable_eplb, "experts move between ranks")
+    require(not layer.expert_map_manager.num_fused_shared_experts, "shared experts are fused with the routed")
+    require_expert_counts(moe.num_experts, moe.experts_per_token)
+
+    activation = _activation(moe)
+    stored, inner = format_of(layer, quant_config), moe.intermediate_size_per_partition
+    if stored.scheme == "block":
+        require(inner % BLOCK == 0, f"its inner size on a rank, {inner}, is not a multiple of {BLOCK}")
+    if stored.scheme == "mxfp4":
+        whole = inner % MXFP4_GROUP == moe.hidden_dim % MXFP4_GROUP == 0
+        require(whole, f"its sizes on a rank are not multiples of {MXFP4_GROUP}")
+    paired_rows = moe.activation.value == "swigluoai"
+    require(not paired_rows or stored.scheme in ("none", "mxfp4"), f"its {stored} gate and up rows alternate")
+    return TenonMoeMethod(moe, stored, activation, paired_rows)
+
+
+def _activation(moe: FusedMoEConfig) -> dict[str, Any]:
+    match name := moe.activation.value:
+        case "silu":
+            return {"activation": name, "limit": moe.swiglu_limit or 0.0}
+        case "gelu" | "gelu_tanh":
+            return {"activation": name}
+        case "swigluoai":
+            return {"activation": "swiglu", "limit": 7.0}
+        case "swigluoai_uninterleave":
+            gate = sigmoid_gate(moe.swiglu_alpha or 1.0, moe.swiglu_beta or 0.0)
+            return {"activation": gate, "limit": moe.swiglu_limit or 0.0}
+        case "situ":
+            linear_beta = moe.activation_situ_linear_beta or 0.0
+            return {"activation": name, "beta": moe.activation_situ_beta, "linear_beta": linear_beta}
+        case _:
+            raise Declined(f"Tenon's experts have no {name} activation")

@@ -1,0 +1,158 @@
+"""The latent attention back end: absorbed decode, expanded prefill, and the cache write.
+
+vLLM's common MLA code splits the batch, projects, gathers cached context for a prefill and, under decode
+context parallelism, exchanges the queries and joins the ranks' results by the LSEs returned here.
+"""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLAAttention,
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+
+import tenon
+from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES
+
+
+class TenonMlaBackend(MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar = list(CACHE_TYPES)
+
+    @staticmethod
+    def get_name() -> str:
+        return "TENON_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return TenonMlaImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return TenonMlaMetadataBuilder
+
+
+class TenonMlaMetadataBuilder(MLACommonMetadataBuilder):
+    """Decodes all have the same number of queries, and under context parallelism vLLM makes it one."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.UNIFORM
+
+
+@dataclasses.dataclass
+class _Projection:
+    """kv_b_proj without its weight. vLLM casts cached latents to the weight's type, even to int8."""
+
+    layer: Any
+    params_dtype: torch.dtype
+
+    def __call__(self, latents: Tensor) -> Any:
+        return self.layer(latents)
+
+
+class TenonMlaImpl(MLACommonImpl):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+    supports_pcp = False
+
+    def __init__(self, *, kv_b_proj: Any, **settings: Any) -> None:
+        if settings["sliding_window"] is not None:
+            raise NotImplementedError("Tenon's MLA has no sliding window; set VLLM_TENON_DISABLE=mla")
+        self._dtype = get_current_vllm_config().model_config.dtype
+        super().__init__(kv_b_proj=_Projection(kv_b_proj, self._dtype), **settings)
+        self._fp8 = current_platform.fp8_dtype() if self.kv_cache_dtype in FP8_CACHE_TYPES else None
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+    ) -> None:
+        if kv_cache.numel() == 0:  # vLLM is measuring memory, and has no cache yet.
+            return
+        cache, scale = (kv_cache, None) if self._fp8 is None else (kv_cache.view(self._fp8), k_scale)
+        tenon.write_mla_cache(kv_c_normed, k_pe.squeeze(1), cache, slot_mapping.flatten(), kv_scale=scale)
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: MLACommonMetadata,
+        layer: MLAAttention,
+    ) -> tuple[Tensor, Tensor | None]:
+        """With an fp8 cache the query comes in fp8 too. The result has the model's type all the same."""
+        q_latent, q_rope = q if isinstance(q, tuple) else q.tensor_split([self.kv_lora_rank], -1)
+        tokens, heads, _ = q_latent.shape
+        lse = None
+        if self.need_to_return_lse_for_decode:
+            lse = q_latent.new_empty((tokens, heads), dtype=torch.float32)
+        out = tenon.mla_attention(
+            *(q_latent, q_rope, kv_c_and_k_pe_cache),
+            *(attn_metadata.decode.block_table, attn_metadata.decode.seq_lens),
+            scale=self.scale,
+            q_scale=layer._q_scale if q_latent.dtype == self._fp8 else None,
+            kv_scale=None if self._fp8 is None else layer._k_scale,
+            out=q_latent.new_empty(q_latent.shape, dtype=self._dtype),
+            lse=None if lse is None else lse.T,
+        )
+        return out, lse
+
+
+class TenonMlaPrefill(MLAPrefillBackend):
+    """Attention over keys and values that vLLM has expanded from the latents."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "TENON"
+
+    def run_prefill_new_tokens(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        return_softmax_lse: bool,
+        out: Tensor | None = None,
+        output_scale: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        batch = self._prefill_metadata
+        out, lse = self._attend(q, k, v, batch, batch.query_start_loc, causal=True, out=out)
+        return (out, lse) if return_softmax_lse else out
+
+    def run_prefill_context_chunk(
+        self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._attend(q, k, v, chunk, chunk.cu_seq_lens, causal=False, out=out)
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Any,
+        key_starts: Tensor,
+        causal: bool,
+        out: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+        out = tenon.varlen_attention(
+            *(q, k, v, batch.query_start_loc, key_starts),
+            max_query_len=batch.max_query_len,
+            scale=self.scale,
+            causal=causal,
+            out=out,
+            lse=lse,
+        )
+        return out, lse

@@ -1,0 +1,166 @@
+"""Small seeded checkpoints for vLLM, each with the transformers model that computes the same."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+
+import tenon
+from benchmarks.simulate import SimulatedLinear, rounded_to_mxfp4
+from tenon import reference
+from tests.transformers.models import EXPERTS, VOCAB, build
+from tests.transformers.test_expert_checkpoints import FORMATS, PARTS, Writer
+
+# vLLM's own CPU kernels take only some head sizes, and in MLA only DeepSeek's 512 + 64.
+_SIZES = {"hidden_size": 256, "intermediate_size": 256}
+_LATENT = {
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 64,
+    "moe_intermediate_size": 128,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+_SETTINGS = {
+    "qwen2": {},  # Biases
+    "qwen3": {"head_dim": 64},
+    "gemma2": {
+        "head_dim": 64,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 40,
+        "attn_logit_softcapping": 5.0,
+    },
+    "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
+    "deepseek_v2": _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "gpt_oss": {
+        "head_dim": 64,
+        "num_local_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "sliding_window": 40,
+        "rope_parameters": _YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+    },
+}
+_STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
+MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even")
+
+
+@torch.no_grad()
+def write(folder, kind, scheme=None):
+    """Save the checkpoint, and return the model that it stands for."""
+    folder.mkdir()
+    model = build(kind, **_SIZES, **_SETTINGS[kind])
+    model.config.architectures = [type(model).__name__]
+    model.set_attn_implementation("eager")
+    _settle_routing(model)
+    if scheme is None:
+        model.save_pretrained(folder)
+    elif scheme == "mxfp4":
+        (_save_gpt_oss if kind == "gpt_oss" else _save_packed_experts)(model, folder)
+    else:
+        writer = Writer(model, scheme, "cpu")
+        model = writer.simulated
+        for name, layer in model.named_modules():
+            if isinstance(layer, SimulatedLinear):
+                layer.bias = (
+                    writer.tensors[f"{name}.bias"].float() if f"{name}.bias" in writer.tensors else None
+                )
+        # One scale a tensor has two forms: compressed-tensors', and the plain fp8 method's.
+        own_form = scheme == "fp8-tensor" and kind.startswith("deepseek")
+        _save(folder, model, writer.tensors, _STATIC_FP8 if own_form else _with_targets(FORMATS[scheme]))
+    return model
+
+
+def _settle_routing(model):
+    """Make each token's experts the same in every engine: at a near-tie, rounding would choose them.
+
+    The routers read only the first columns of the hidden state. No layer adds to those, so a norm can only
+    scale them, and each token's are drawn so that neither that scale nor a little noise changes its choice.
+    """
+    generator = torch.Generator().manual_seed(0)
+    embedding = model.get_input_embeddings().weight
+    candidates = torch.randn(5000, EXPERTS, generator=generator).bfloat16()
+    settled = torch.ones(len(candidates), dtype=torch.bool)
+    routed = [layer for layer in model.model.layers if hasattr(layer.mlp, "experts")]
+    if not routed:
+        return
+    for layer in routed:
+        router = getattr(layer.mlp, "gate", None) or layer.mlp.router
+        router.weight[:, EXPERTS:] = 0
+        router.weight *= 4
+        if getattr(router, "bias", None) is not None:
+            router.bias.zero_()
+        columns = candidates * layer.post_attention_layernorm.weight[:EXPERTS]
+        logits = columns.float() @ router.weight[:, :EXPERTS].float().T
+        choices = [
+            _choice(
+                model.config, router, scale * (logits + 0.03 * torch.randn(logits.shape, generator=generator))
+            )
+            for scale in torch.linspace(0.5, 4, 64)
+        ]
+        settled &= (torch.stack(choices) == choices[0]).all(0).all(1)
+    embedding *= 4
+    embedding[:, :EXPERTS] = candidates[settled][:VOCAB]
+    for name, parameter in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            outputs_last = "bias" in name or (model.config.model_type == "gpt_oss" and "experts" in name)
+            parameter.narrow(-1 if outputs_last else -2, 0, EXPERTS).mul_(1e-4)
+
+
+def _choice(config, router, logits):
+    bias = getattr(router, "e_score_correction_bias", None)
+    options = {"scoring": "sigmoid", "bias": bias} if bias is not None else {}
+    if hasattr(config, "n_group"):
+        options |= {"groups": config.n_group, "kept_groups": config.topk_group}
+    return reference.route(logits, config.num_experts_per_tok, **options)[1].sort().values
+
+
+def _with_targets(settings, targets=("Linear",)):
+    if "config_groups" not in settings:
+        return settings
+    groups = {name: group | {"targets": targets} for name, group in settings["config_groups"].items()}
+    return settings | {"config_groups": groups, "ignore": ["lm_head", "re:.*mlp.gate$"]}
+
+
+def _save(folder, model, tensors, quantization):
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    config = model.config.to_dict() | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _to_mxfp4(weight):
+    """Round experts [E, N, K] in place, and return their codes and scales as bytes."""
+    matrix = weight.flatten(0, 1)
+    quantised = tenon.quantize(matrix.contiguous(), MXFP4)
+    weight.copy_(rounded_to_mxfp4(matrix).view(weight.shape))
+    return (x.view(torch.uint8).unflatten(0, weight.shape[:2]) for x in quantised)
+
+
+def _save_gpt_oss(model, folder):
+    tensors = model.state_dict()
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        codes, tensors[f"{name}_scales"] = _to_mxfp4(tensors.pop(name).mT)
+        tensors[f"{name}_blocks"] = codes.unflatten(-1, (-1, 16))
+    _save(folder, model, tensors, {"quant_method": "mxfp4"})
+
+
+def _save_packed_experts(model, folder):
+    """compressed-tensors' form, with only the experts quantised."""
+    tensors = model.state_dict()
+    for name in [name for name, _ in model.named_modules() if name.endswith(".experts")]:
+        matrices = (*tensors.pop(f"{name}.gate_up_proj").chunk(2, 1), tensors.pop(f"{name}.down_proj"))
+        for part, matrix in zip(PARTS, matrices, strict=True):
+            for expert, (codes, scales) in enumerate(zip(*_to_mxfp4(matrix), strict=True)):
+                tensors[f"{name}.{expert}.{part}.weight_packed"] = codes
+                tensors[f"{name}.{expert}.{part}.weight_scale"] = scales
+    weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp4-pack-quantized",
+        "config_groups": {"0": {"weights": weights}},
+    }
+    _save(folder, model, tensors, _with_targets(settings, ["re:.*experts.*"]))

@@ -1,0 +1,117 @@
+"""Runs vLLM's engine on one checkpoint after another, in one process: its imports take longer than a run.
+
+Usage: python -m tests.vllm.engines JOBS. That JSON file maps the path of each result to its job.
+"""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.config import CompilationMode
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+from vllm.v1.attention.selector import _cached_get_attn_backend
+
+from tests.vllm.prompts import FORCED, NEW_TOKENS, PROMPTS, VOCAB
+from tests.vllm.serving import BLOCK, CHUNK
+
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 32 << 20,
+    "max_model_len": 256,
+    "max_num_seqs": len(PROMPTS),
+    "max_num_batched_tokens": CHUNK,
+    "block_size": BLOCK,
+    "enable_prefix_caching": True,
+    "max_logprobs": VOCAB,
+    "worker_extension_cls": "tests.vllm.census.Census",
+}
+
+
+def generate(model, options):
+    # vLLM would start a process to look at a class that it has not imported.
+    [architecture] = json.loads((Path(model) / "config.json").read_text())["architectures"]
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+
+    engine = LLM(model, **OPTIONS | options)
+    try:
+        sampling = [
+            SamplingParams(max_tokens=NEW_TOKENS, logprobs=VOCAB, allowed_token_ids=[token], detokenize=False)
+            for token in FORCED
+        ]
+        engine.collective_rpc("start_census")
+        answers = engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False)
+        [calls] = engine.collective_rpc("end_census")
+    finally:
+        engine.llm_engine.engine_core.shutdown()
+    steps = [step for answer in answers for step in answer.outputs[0].logprobs]
+    return {
+        "rows": [[step[token].logprob for token in range(VOCAB)] for step in steps],
+        "calls": calls,
+        "cached_tokens": sum(answer.num_cached_tokens for answer in answers),
+    }
+
+
+@contextlib.contextmanager
+def fnuz_platform():
+    """Have vLLM convert fp8 as it does for an AMD MI300. Tenon's CPU kernels take either flavour."""
+    with mock.patch.multiple(
+        type(current_platform),
+        is_fp8_fnuz=classmethod(lambda cls: True),
+        fp8_dtype=classmethod(lambda cls: torch.float8_e4m3fnuz),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def gpu_compiler():
+    """Keep the compiler that vLLM uses on a GPU, with its pass manager. On a CPU it picks a simpler one."""
+    update = current_platform.check_and_update_config
+
+    def update_all_but_the_mode(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    with (
+        mock.patch.object(current_platform, "check_and_update_config", update_all_but_the_mode),
+        # This pass names operators of vLLM's that only a GPU build has.
+        mock.patch("vllm.compilation.passes.pass_manager.FixFunctionalizationPass.__call__"),
+    ):
+        yield
+
+
+AS_ON_A_GPU = {"fnuz": fnuz_platform, "compiler": gpu_compiler}
+
+
+def run(job):
+    log = io.StringIO()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, VLLM_TENON_DISABLE=job["disable"]))
+        stack.enter_context(
+            mock.patch.object(logging.getLogger("vllm.tenon"), "handlers", [logging.StreamHandler(log)])
+        )
+        if job["as_on_a_gpu"]:
+            stack.enter_context(AS_ON_A_GPU[job["as_on_a_gpu"]]())
+        stack.callback(_cached_get_attn_backend.cache_clear)
+        stack.callback(cleanup_dist_env_and_memory)
+        return generate(job["model"], job["options"]) | {"log": log.getvalue()}
+
+
+if __name__ == "__main__":
+    mock.patch("gc.collect").start()  # vLLM's collections would take most of the time.
+    for path, job in json.loads(Path(sys.argv[1]).read_text()).items():
+        try:
+            result = run(job)
+        except Exception:
+            result = {"error": traceback.format_exc()}
+        Path(path).write_text(json.dumps(result))

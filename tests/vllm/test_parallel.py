@@ -1,0 +1,44 @@
+"""`vllm serve` with a small DeepSeek-V3 on two ranks, which split its MLA, dense layers and experts."""
+
+from tests.transformers.models import save_tokenizer
+from tests.vllm.checkpoints import write
+from tests.vllm.prompts import FORCED, NEW_TOKENS, PROMPTS, VOCAB, largest_error, log_probabilities
+from tests.vllm.serving import BLOCK, ask_together, start
+
+
+def completion(prompt, token):
+    return {
+        "prompt": prompt,
+        "max_tokens": NEW_TOKENS,
+        "logprobs": VOCAB,
+        "allowed_token_ids": [token],
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def test_two_ranks_match_transformers(tmp_path):
+    folder = tmp_path / "model"
+    model = write(folder, "deepseek_v3")
+    save_tokenizer(folder)
+    options = ["--tensor-parallel-size=2", f"--max-logprobs={VOCAB}"]
+    with start(str(folder), *options, tenon=True, log=tmp_path / "log") as server:
+        rounded, exact = log_probabilities(model), log_probabilities(model.float())
+        run = ask_together(server, "/v1/completions", [*map(completion, PROMPTS, FORCED)])
+
+    steps = [step for answer in run.answers for step in answer["choices"][0]["logprobs"]["top_logprobs"]]
+    rows = [[step[f"token_id:{token}"] for token in range(VOCAB)] for step in steps]
+    assert largest_error(rows, exact) < 2 * largest_error(rounded, exact)
+    assert run.metric("prefix_cache_hits_total") >= (len(PROMPTS) - 1) * BLOCK
+    first, second = run.calls
+    assert first == second
+    assert set(first) == {
+        "norm",
+        "linear",
+        "rope",
+        "activation",
+        "attention",
+        "mla",
+        "mla_prepare",
+        "route",
+        "moe",
+    }
