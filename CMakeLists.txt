@@ -41,14 +41,21 @@ add_custom_target(tenon_commit
 file(GLOB core_sources CONFIGURE_DEPENDS src/ops/*.cpp)
 add_library(tenon SHARED ${core_sources})
 add_dependencies(tenon tenon_commit)
-target_include_directories(tenon PUBLIC include PRIVATE src ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(tenon
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src ${PROJECT_BINARY_DIR}/generated)
+target_compile_features(tenon PUBLIC cxx_std_20)
 target_link_libraries(tenon PRIVATE ${CMAKE_DL_LIBS})
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/torch/*.cpp)
 add_library(tenon_torch MODULE ${binding_sources})
 target_include_directories(tenon_torch PRIVATE src)
 target_link_libraries(tenon_torch PRIVATE tenon ${CMAKE_DL_LIBS})
-install(TARGETS tenon tenon_torch LIBRARY DESTINATION lib)
+install(TARGETS tenon EXPORT Tenon LIBRARY DESTINATION lib)
+install(TARGETS tenon_torch LIBRARY DESTINATION lib)
+if(NOT SKBUILD)
+  include(cmake/package.cmake)
+endif()
 
 add_subdirectory(src/cpu)
 

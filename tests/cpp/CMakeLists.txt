@@ -11,3 +11,16 @@ target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:t
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 target_link_libraries(tenon_tests PRIVATE tenon GTest::gtest_main Boost::context)
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
+
+# The example is built as a user builds it, against the installed package alone.
+set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+set(example ${CMAKE_CURRENT_BINARY_DIR}/decode_step)
+add_test(NAME Package.Clears COMMAND ${CMAKE_COMMAND} -E rm -rf ${prefix} ${example})
+add_test(NAME Package.Installs COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
+add_test(NAME Package.RunsTheExample
+  COMMAND ${CMAKE_CTEST_COMMAND} --build-and-test ${PROJECT_SOURCE_DIR}/examples/decode_step ${example}
+          --build-generator ${CMAKE_GENERATOR} --build-options -DCMAKE_PREFIX_PATH=${prefix}
+          --test-command decode_step)
+set_tests_properties(Package.Clears PROPERTIES FIXTURES_SETUP cleared)
+set_tests_properties(Package.Installs PROPERTIES FIXTURES_REQUIRED cleared FIXTURES_SETUP installed)
+set_tests_properties(Package.RunsTheExample PROPERTIES FIXTURES_REQUIRED installed)
