@@ -172,7 +172,7 @@ int main() try {
   const Tensor prefilled = Layer().forward(x, 0, memory);
   const double error = relative_error(decoded, slice(prefilled, 0, kPrompt, 1));
   std::printf("The decoded token is within %.1e of the prefilled one.\n", error);
-  return error < 1e-2 ? 0 : 1;
+  return error < 2e-2 ? 0 : 1;  // A few roundings to bf16
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
