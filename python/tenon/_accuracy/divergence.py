@@ -35,11 +35,13 @@ def divergence(stock: Tensor, logits: Tensor) -> Divergence:
 @torch.no_grad()
 def predictions(model: Any, ids: Tensor, every: int = 1) -> Tensor:
     """Prefill ids [tokens] in chunks, and decode the last few. Return, on the CPU, every nth one's logits."""
+    from tenon.transformers._forward import CACHE_FIELD
+
     prefilled = max(len(ids) - DECODED, 1)
     cache, logits = None, []
     for chunk in (*ids[:prefilled].split(CHUNK), *ids[prefilled:, None]):
-        output = model(chunk[None].to(model.device), past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
+        output = model(chunk[None].to(model.device), use_cache=True, **{CACHE_FIELD: cache})
+        cache = output[CACHE_FIELD]
         logits.append(output.logits[0, ::every].to("cpu", copy=True))
     return torch.cat(logits)
 

@@ -14,7 +14,7 @@ from tenon.transformers._decoder import Decoder
 from tenon.transformers._pages import Sequences
 
 # Newer versions of transformers call `past_key_values` `cache`.
-_CACHE_FIELD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+CACHE_FIELD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 FP8_CACHE = "_tenon_fp8_cache"  # An attribute of the stack, so that copies of the model have it too
 
@@ -105,7 +105,7 @@ def forward(
     output = (MoeModelOutputWithPast if isinstance(stack, SPARSE_STACKS) else BaseModelOutputWithPast)(
         last_hidden_state=states[-1],  # type: ignore[arg-type, unused-ignore]
         hidden_states=_select_states(states, wanted_states),
-        **{_CACHE_FIELD: cache if use_cache else None},
+        **{CACHE_FIELD: cache if use_cache else None},
     )
     return output.to_tuple() if _option(options, config, "return_dict") is False else output
 
