@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from tenon._accuracy.divergence import kl_divergence as kl_divergence
+from tenon.transformers._forward import CACHE_FIELD
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,7 +30,7 @@ def forced_logits(model: Any, ids: Tensor, decoded: int = 0) -> Tensor:
     output = model(ids[:, :prefilled], use_cache=decoded > 0)
     logits = [output.logits]
     for column in range(prefilled, ids.shape[1]):
-        output = model(ids[:, column : column + 1], past_key_values=output.past_key_values, use_cache=True)
+        output = model(ids[:, column : column + 1], use_cache=True, **{CACHE_FIELD: output[CACHE_FIELD]})
         logits.append(output.logits)
     return torch.cat(logits, 1)
 
