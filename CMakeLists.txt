@@ -23,6 +23,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)  # g++ 12 raises it falsely on std::string.
 endif()
 
+include(cmake/sanitize.cmake)
+
 # A back end module, libtenon_<name>.so. It exports `tenon_backend` alone, so that the dynamic linker never
 # lends its copy of an inline function, built for a wider instruction set, to another module.
 function(tenon_add_backend name)
