@@ -41,7 +41,7 @@ def page_out(k, v, q_lens, kv_lens, window_left, layout, dtype, page, spare_page
     used = sum(map(len, spans))
     free = iter((torch.randperm(used + 1) + 1).tolist())
     width = max(span.stop for span in spans) + spare_pages
-    table = torch.tensor([[next(free) if i in span else -1 for i in range(width)] for span in spans])
+    table = torch.tensor([[next(free) if i in span else -1 for i in range(width)] for span in spans]).long()
 
     sequence = torch.repeat_interleave(torch.tensor(kv_lens))
     j = torch.arange(len(sequence)) - starts(kv_lens)[sequence]
@@ -50,6 +50,10 @@ def page_out(k, v, q_lens, kv_lens, window_left, layout, dtype, page, spare_page
     cache = empty_cache(layout, dtype, blocks=used + 3, page=page, **shape, **cache_options)
     reference.write_cache(k, v, cache, slots)
     return cache, placed(table, torch.int32, pad=3)
+
+
+def largest_by_head(magnitude):
+    return magnitude.nan_to_num().amax((0, 2), keepdim=True) if magnitude.numel() else 0.0
 
 
 def expect_attention(call, longest, key_norm):
@@ -77,7 +81,7 @@ def expect_attention(call, longest, key_norm):
     info = torch.finfo(q.dtype)
     slack = (info.eps / 2 + 2 * logit_slack.T[..., None]) * magnitude
     # Below fp16's normal range a weight is rounded absolutely. Such errors add up as a random walk.
-    slack += 4 * longest**0.5 * info.tiny * info.eps * magnitude.nan_to_num().amax((0, 2), keepdim=True)
+    slack += 4 * longest**0.5 * info.tiny * info.eps * largest_by_head(magnitude)
     call.expect(Near(call["out"], value, slack))
     return call if call["lse"] is None else call.expect(Near(call["lse"], lse, logit_slack))
 

@@ -69,7 +69,9 @@ def quantize_call(fp8_type, shape=(3, 64), dtype=BF16, values=None, live=None, p
     x[len(codes) :] = 6e4
     call = Call(tenon.quantize, x, scheme, out=out, **options)
     call.expect(Between(out.codes[: len(codes)], decode(codes), decode(codes)))
-    return call if scheme.static_scale is not None else call.expect(Same(out.scales[: len(scales)], scales))
+    if scheme.static_scale is not None or not x.numel():  # An empty call writes not even a tensor's scale.
+        return call
+    return call.expect(Same(out.scales[: len(scales)], scales))
 
 
 def norm_quantize_call(fp8_type, shape=(3, 64), norm=None, normed=False, second=0, sliced=False, **target):

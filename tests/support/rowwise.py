@@ -80,7 +80,7 @@ def layer_norm_call(
     if add:
         call.expect(Near(call["residual_out"], s, 2 * ROUNDOFF * terms))
     # s - mean(s) may cancel, so its error goes with the size of the terms and not of the difference.
-    spread = (s.var(-1, correction=0, keepdim=True) + eps).sqrt()
+    spread = ((s - s.mean(-1, keepdim=True)).square().mean(-1, keepdim=True) + eps).sqrt()
     reach = (terms + terms.mean(-1, keepdim=True)) / spread * (w.double().abs() if weight else 1.0)
     return call.expect(Near(call["out"], value, sum_roundoff(shape[-1]) * reach + ROUNDOFF * value.abs()))
 

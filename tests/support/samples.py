@@ -2,6 +2,7 @@
 
 import torch
 
+import tenon
 from tenon.reference._quant import FP4
 from tests.support.attention import merge_call, paged_call, varlen_call
 from tests.support.cases import BF16, FP32
@@ -19,6 +20,12 @@ from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
 from tests.support.routing import route_call, sort_call
 from tests.support.rowwise import activation_call, layer_norm_call, rms_norm_call
 from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
+
+OPERATORS = [
+    name
+    for name in tenon.__all__
+    if getattr(tenon, name).__module__.startswith("tenon.ops") and name.islower()
+]
 
 # Each takes `Target.fp8_type`, and gives every optional tensor that it can.
 SAMPLES = {
