@@ -18,46 +18,32 @@ TENON_DEVICE int64_t block_index() { return blockIdx.x; }
 /// The `value` of lane `source`, for a type of whole words.
 template <class V>
 TENON_DEVICE V shuffle(V value, int source) {
-  struct Bits {
-    uint32_t word[sizeof(V) / 4];
-  } bits = __builtin_bit_cast(Bits, value);
-  TENON_UNROLL
-  for (uint32_t& word : bits.word) word = shuffle_word(word, source);
-  return __builtin_bit_cast(V, bits);
+  return map_words(value, [&](uint32_t word) { return shuffle_word(word, source); });
 }
 
 /// For a value that all lanes share: tells the compiler so, which keeps what follows from it in scalar
 /// registers.
 template <class V>
 TENON_DEVICE V uniform(V value) {
-  return shuffle(value, 0);
+  return map_words(value, [](uint32_t word) { return uniform_word(word); });
 }
 
-TENON_DEVICE float shuffle_xor(float value, int mask) {
-  return __builtin_bit_cast(float, shuffle_word_xor(__builtin_bit_cast(uint32_t, value), mask));
-}
+struct Sum {
+  TENON_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+struct Largest {
+  TENON_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
 
 // Over each aligned group of `lanes` lanes, a power of two. All of the group get the same bits.
-TENON_DEVICE float group_sum(float value, int lanes = kWave) {
-  for (int mask = lanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
-  return value;
-}
-TENON_DEVICE float group_max(float value, int lanes = kWave) {
-  for (int mask = lanes / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
-  return value;
-}
+TENON_DEVICE float group_sum(float value, int lanes = kWave) { return reduce_group(value, lanes, Sum{}); }
+TENON_DEVICE float group_max(float value, int lanes = kWave) { return reduce_group(value, lanes, Largest{}); }
 
 TENON_DEVICE int first_lane_of_row(int row) { return kQuadStride == 1 ? 4 * row : row; }
 
 // Over the four lanes that share a row of a Tile.
-TENON_DEVICE float row_sum(float value) {
-  value += shuffle_xor(value, kQuadStride);
-  return value + shuffle_xor(value, 2 * kQuadStride);
-}
-TENON_DEVICE float row_max(float value) {
-  value = fmaxf(value, shuffle_xor(value, kQuadStride));
-  return fmaxf(value, shuffle_xor(value, 2 * kQuadStride));
-}
+TENON_DEVICE float row_sum(float value) { return reduce_row(value, Sum{}); }
+TENON_DEVICE float row_max(float value) { return reduce_row(value, Largest{}); }
 
 /// Calls visit(sum, row, tile, column) for each of a lane's sums.
 template <int kTiles, class Visit>

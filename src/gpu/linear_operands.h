@@ -53,19 +53,14 @@ TENON_DEVICE float weight_block_scale(const ops::LinearProblem& p, int n, int k)
   return p.block_scales && k < p.k ? p.weight_scale.at(n / ops::kScaleBlock, k / ops::kScaleBlock) : 1.0F;
 }
 
-/// Adds one step to a tile. fp8 is widened to fp16, which every GPU can multiply, and its product is
-/// multiplied by scale(i, j) for the tile's v[i][j].
+/// Adds two steps, 128 bytes of K, to a tile. An fp8 product is multiplied by scale(i, j) for the tile's
+/// v[i][j].
 template <class T, class Scale>
-TENON_DEVICE void multiply_step(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y, Scale scale) {
+TENON_DEVICE void multiply_block(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2],
+                                 Scale scale) {
   if constexpr (kTwoLevels<T>) {
     Tile part{};
-    TENON_UNROLL
-    for (int w = 0; w < 4; w += 2) {
-      Pack wide[kRowsPerLane];
-      TENON_UNROLL
-      for (int i = 0; i < kRowsPerLane; ++i) wide[i] = widen(Raw<Fp8>{x[i].word[w], x[i].word[w + 1]});
-      mma<F16>(part, wide, widen(Raw<Fp8>{y.word[w], y.word[w + 1]}));
-    }
+    mma_fp8(part, x, y);
     TENON_UNROLL
     for (int e = 0; e < 4; ++e) {
       const int i = e / kLaneColumns;
@@ -73,7 +68,8 @@ TENON_DEVICE void multiply_step(Tile& tile, const Pack (&x)[kRowsPerLane], const
       tile.v[i][j] += part.v[i][j] * scale(i, j);
     }
   } else {
-    mma<T>(tile, x, y);
+    mma<T>(tile, x[0], y[0]);
+    mma<T>(tile, x[1], y[1]);
   }
 }
 

@@ -78,8 +78,8 @@ class Stream {
   static constexpr int kSlab = smaller(kTokens, 16);  ///< Tokens added up at a time
 
   struct Turn {
-    Pack weights[kSteps][kRowTiles][kRowsPerLane];
-    Pack tokens[kSteps][kTokenTiles];
+    Pack weights[kRowTiles][kBlocks][2][kRowsPerLane];
+    Pack tokens[kTokenTiles][kBlocks][2];
     float weight_scales[kBlocks];
     float token_scales[kBlocks][kScaleLoads];  ///< Lane l has those of tokens l, l + kWave and so on.
   };
@@ -114,7 +114,7 @@ class Stream {
       TENON_UNROLL
       for (int i = 0; i < kSteps * kRowLoads; ++i) {
         const int step = i % kSteps;
-        turn.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] =
+        turn.weights[i / kSteps / kRowsPerLane][step / 2][step % 2][i / kSteps % kRowsPerLane] =
             read(weights_[i / kSteps] + step * 4 * p_.weight_chunk_stride(), left - step * kStep<T>);
       }
     });
@@ -123,7 +123,7 @@ class Stream {
       for (int i = 0; i < kSteps * kTokenTiles; ++i) {
         const int step = i % kSteps;
         const bool live = i / kSteps * kLaneRows + lane_row() < p_.m;
-        turn.tokens[step][i / kSteps] =
+        turn.tokens[i / kSteps][step / 2][step % 2] =
             read(tokens_[i / kSteps] + step * kStep<T>, live ? left - step * kStep<T> : 0);
       }
     });
@@ -139,20 +139,19 @@ class Stream {
 
   TENON_DEVICE void multiply(Tile (&sums)[kRowTiles][kTokenTiles], const Turn& turn) const {
     TENON_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int b = 0; b < kBlocks; ++b) {
       TENON_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
         float scales[kLaneColumns] = {};
         TENON_UNROLL
         for (int j = 0; j < (kTwoLevels<T> ? kLaneColumns : 0); ++j) {
-          scales[j] =
-              shuffle(turn.weight_scales[step / 2] * turn.token_scales[step / 2][t * kLaneRows / kWave],
-                      t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
+          scales[j] = shuffle(turn.weight_scales[b] * turn.token_scales[b][t * kLaneRows / kWave],
+                              t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
         }
         TENON_UNROLL
         for (int r = 0; r < kRowTiles; ++r) {
-          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t],
-                           [&](int /*i*/, int j) { return scales[j]; });
+          multiply_block<T>(sums[r][t], turn.weights[r][b], turn.tokens[t][b],
+                            [&](int /*i*/, int j) { return scales[j]; });
         }
       }
     }

@@ -83,21 +83,20 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     staged = load_operands<T>(p, first_m, first_n, k + kStep<T> * kSteps);
 
+    Pack columns[kColumnTiles][kSteps];
     TENON_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      Pack columns[kColumnTiles];
+    for (int c = 0; c < kColumnTiles * kSteps; ++c)
+      columns[c / kSteps][c % kSteps] = weight[c % kSteps][weight_strip + c / kSteps][lane()];
+    TENON_UNROLL
+    for (int r = 0; r < kRowTiles; ++r) {
+      Pack rows[kSteps][kRowsPerLane];
       TENON_UNROLL
-      for (int c = 0; c < kColumnTiles; ++c) columns[c] = weight[step][weight_strip + c][lane()];
+      for (int i = 0; i < kRowsPerLane * kSteps; ++i)
+        rows[i % kSteps][i / kSteps] = x[i % kSteps][x_strip + r * kRowsPerLane + i / kSteps][lane()];
       TENON_UNROLL
-      for (int r = 0; r < kRowTiles; ++r) {
-        Pack rows[kRowsPerLane];
-        TENON_UNROLL
-        for (int i = 0; i < kRowsPerLane; ++i) rows[i] = x[step][x_strip + r * kRowsPerLane + i][lane()];
-        TENON_UNROLL
-        for (int c = 0; c < kColumnTiles; ++c) {
-          multiply_step<T>(sums[r][c], rows, columns[c],
-                           [&](int i, int /*j*/) { return scales[r * kRowsPerLane + i]; });
-        }
+      for (int c = 0; c < kColumnTiles; ++c) {
+        multiply_block<T>(sums[r][c], rows, columns[c],
+                          [&](int i, int /*j*/) { return scales[r * kRowsPerLane + i]; });
       }
     }
   }

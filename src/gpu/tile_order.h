@@ -1,9 +1,29 @@
-// The order in which the output tiles of a matrix product are computed.
+// The order in which blocks take their work, so that those which run together share what they read.
 #pragma once
 
 #include "gpu/lanes.h"
+#include "ops/backend.h"
 
 namespace tenon::gpu {
+
+/// Renumbers the blocks of a launch so that those with nearby numbers run on one die, and share its L2 cache.
+struct DieOrder {
+  ops::Divisor dies;
+  int each, longer;  ///< A die takes `each` blocks, and the first `longer` dies one more.
+
+  DieOrder(int64_t blocks, const ops::DeviceInfo& device)
+      : dies(device.dies),
+        each(static_cast<int>(blocks / device.dies)),
+        longer(static_cast<int>(blocks % device.dies)) {}
+
+  TENON_DEVICE int block() const {
+    const auto own = static_cast<int>(block_index());
+    if (kWave == 32) return own;
+    const int turn = dies.divide(own);
+    const int die = own - turn * dies.value;
+    return die * each + smaller(die, longer) + turn;
+  }
+};
 
 struct TilePlace {
   int row, column;

@@ -34,6 +34,8 @@ struct DeviceInfo {
   int units = 1;              ///< Multiprocessors or compute units; unused on the CPU
   DType fp8 = DType::E4M3FN;  ///< The flavour that a GPU's kernels read and write
   bool hopper = false;        ///< The kernels of src/hopper/ are built and can run.
+  int dies = 1;               ///< Each has its own L2 cache, and takes every `dies`th block of a launch.
+  int shared_bytes = 0;       ///< Of a unit; given for AMD, where one library serves two sizes
 };
 
 /// Which of an operator's kernels runs. Most operators have one on a GPU, and all have one on the CPU.

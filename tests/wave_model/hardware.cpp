@@ -145,10 +145,10 @@ void shuffle(void* const* operands, int lanes) {
   }
 }
 
-void vote_any(void* const* operands, int lanes) {
-  const bool any =
-      std::any_of(operands, operands + lanes, [](void* vote) { return *static_cast<bool*>(vote); });
-  for (int l = 0; l < lanes; ++l) *static_cast<bool*>(operands[l]) = any;
+void count_votes(void* const* operands, int lanes) {
+  int votes = 0;
+  for (int l = 0; l < lanes; ++l) votes += *static_cast<int*>(operands[l]);
+  for (int l = 0; l < lanes; ++l) *static_cast<int*>(operands[l]) = votes;
 }
 
 void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}

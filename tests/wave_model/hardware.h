@@ -19,8 +19,8 @@ struct ShuffleOperands {
   std::uint32_t result;
 };
 void shuffle(void* const* operands, int lanes);
-/// Each lane gives a bool.
-void vote_any(void* const* operands, int lanes);
+/// Each lane gives an int, 0 or 1, and gets their sum.
+void count_votes(void* const* operands, int lanes);
 void wave_barrier(void* const* operands, int lanes);
 
 /// A lane's registers: 16-bit elements two to a word, the low half first. The instructions for 8-bit

@@ -18,7 +18,10 @@
 #define __shared__ static
 inline void __syncthreads() { tenon::model::barrier(); }
 inline int atomicAdd(int* word, int term) { return std::exchange(*word, *word + term); }
-inline int atomicMax(int* word, int value) { return std::exchange(*word, *word < value ? value : *word); }
+template <class Word>
+Word atomicMax(Word* word, Word value) {
+  return std::exchange(*word, *word < value ? value : *word);
+}
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 #define TENON_DEVICE inline
 #define TENON_UNROLL
@@ -42,10 +45,12 @@ Layout& large_shared() {
 }
 
 inline void wave_sync() { model::execute(model::wave_barrier, nullptr); }
-inline bool any_lane(bool condition) {
-  model::execute(model::vote_any, &condition);
-  return condition;
+inline int count_lanes(bool condition) {
+  int votes = condition ? 1 : 0;
+  model::execute(model::count_votes, &votes);
+  return votes;
 }
+inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 inline void await_inputs() {}
 inline void prefetch(const void* /*address*/) {}
 

@@ -13,7 +13,17 @@
 // So an operand is one 16-byte load from a row-major matrix, and a lane's results lie in the rows that it
 // supplies to X: one product feeds the next without crossing lanes.
 //
-// mma<I8> takes 16 elements from each Pack, so 64 of K, and its tile holds the bits of int32 sums.
+// mma<I8> takes 16 elements from each Pack, so 64 of K, and its tile holds the bits of int32 sums. mma_fp8
+// takes two such steps, which make one block of scales.
+//
+// fp4. widen_fp4<kUsual>(word, e8m0) gives a word's eight elements times their scale as bf16, in the order
+// that in_fp4_order() puts the other operand in. kUsual promises is_usual_scale(e8m0), and is quicker.
+//
+// Reductions. reduce_group(value, lanes, combine) covers each aligned group of `lanes` lanes, a power of two,
+// and reduce_row(value, combine) the four lanes of a row. combine must be commutative; all then get the same
+// bits.
+//
+// kSharedBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //
 // Launch order. A kernel may start before its predecessor in the stream has finished. It must call
 // await_inputs() before it touches global memory. Only prefetch() is allowed earlier, and reads of indices
@@ -32,7 +42,9 @@
 #include "gpu/arch/cuda/runtime.h"
 #endif
 
-#if defined(__HIP__) || defined(TENON_MODEL_GFX942)
+#include "gpu/arch/words.h"
+
+#if defined(__HIP__) || defined(TENON_MODEL_AMD)
 #include "gpu/arch/amd/wave.h"
 #else
 #include "gpu/arch/cuda/wave.h"

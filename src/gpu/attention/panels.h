@@ -190,7 +190,7 @@ TENON_DEVICE void pack_weights(const Tile* weights, Pack (&operand)[kRowsPerLane
     TENON_UNROLL
     for (int e = 0; e < 8; e += 2) {
       const float* pair = &weights[e / kLaneColumns].v[i][e % kLaneColumns];
-      operand[i].word[e / 2] = pack_pair<T>(pair[0], pair[1]);
+      operand[i].word[e / 2] = pack_weight_pair<T>(pair[0], pair[1]);
     }
   }
 }

@@ -134,33 +134,36 @@ class Strip {
     for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
       token_scales[j] =
           shuffle(block_scales() ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
-    TENON_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      if constexpr (kFp4) {
-        multiply_fp4(sums, t, weights[step], inputs[step]);
-      } else {
+    if constexpr (kFp4) {
+      TENON_UNROLL
+      for (int step = 0; step < kSteps; ++step) multiply_fp4(sums, t, weights[step], inputs[step]);
+    } else {
+      const Pack tokens[kSteps] = {codes(inputs[0].chunks, in_scale), codes(inputs[1].chunks, in_scale)};
+      TENON_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        Pack rows[kSteps][kRowsPerLane];
         TENON_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          multiply_step<W>(sums[r][t], weights[step].rows[r], codes(inputs[step].chunks, in_scale),
-                           [&](int i, int j) {
-                             return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
-                           });
-        }
+        for (int i = 0; i < kSteps * kRowsPerLane; ++i)
+          rows[i % kSteps][i / kSteps] = weights[i % kSteps].rows[r][i / kSteps];
+        multiply_block<W>(sums[r][t], rows, tokens, [&](int i, int j) {
+          return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
+        });
       }
     }
   }
 
-  /// Scales are nearly always small enough for the quicker way to widen.
+  /// Scales are nearly always fit for the quicker way to widen.
   static TENON_DEVICE void multiply_fp4(Sums& sums, int t, const Weights& weights, const Inputs& inputs) {
-    bool small = kTokenTiles == 1;
+    bool usual = true;
     TENON_UNROLL
-    for (int i = 0; i < kRowLoads; ++i) small &= weights.scales[i / kRowsPerLane][i % kRowsPerLane] <= 128;
-    const auto multiply = [&]<bool kSmall>(std::bool_constant<kSmall> /*tag*/) {
+    for (int i = 0; i < kRowLoads; ++i)
+      usual &= is_usual_scale(weights.scales[i / kRowsPerLane][i % kRowsPerLane]);
+    const auto multiply = [&]<bool kUsual>(std::bool_constant<kUsual> /*tag*/) {
       TENON_UNROLL
       for (int r = 0; r < 2; ++r)
-        multiply_fp4<kSmall>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
+        multiply_fp4<kUsual>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
     };
-    kTokenTiles > 1 || any_lane(!small) ? multiply(std::false_type{}) : multiply(std::true_type{});
+    any_lane(!usual) ? multiply(std::false_type{}) : multiply(std::true_type{});
   }
 
   TENON_DEVICE Pack codes(const Pack (&inputs)[kInputs], float scale) const {
@@ -174,20 +177,16 @@ class Strip {
   }
 
   /// fp16 has too few exponents for the weights, so an fp16 input is split into two bf16 terms.
-  template <bool kSmall>
+  template <bool kUsual>
   static TENON_DEVICE void multiply_fp4(Tile& sum, const Pack (&rows)[kRowsPerLane], const uint32_t* scales,
                                         const Pack (&inputs)[kInputs]) {
     TENON_UNROLL
     for (int word = 0; word < 4; ++word) {
       Pack wide[kRowsPerLane];
-      Pack input;  // In the order of widen_fp4
       TENON_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        input.word[i] = join_halves(inputs[word].word[i / 2], inputs[word].word[i / 2 + 2], i % 2);
-        TENON_UNROLL
-        for (int row = 0; row < kRowsPerLane; ++row)
-          wide[row].word[i] = widen_fp4<kSmall>(rows[row].word[word], i, scales[row]);
-      }
+      for (int row = 0; row < kRowsPerLane; ++row)
+        wide[row] = widen_fp4<kUsual>(rows[row].word[word], scales[row]);
+      Pack input = in_fp4_order(inputs[word]);
       if constexpr (std::is_same_v<In, F16>) {
         Floats rest = to_floats<F16>(input);
         input = from_floats<Bf16>(rest);

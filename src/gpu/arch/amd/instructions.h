@@ -13,13 +13,15 @@
 /// HIP's second bound counts waves on each of a compute unit's four SIMDs.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) + 255) / 256)
 
+// The host's pass serves both targets and sees gfx942, so a launcher must ask ops::DeviceInfo instead.
+#ifdef __gfx950__
+#define TENON_GFX950
+#endif
+
 namespace tenon::gpu {
 
-#ifdef __gfx950__
-inline constexpr float kFp8Max = 448;  // e4m3fn
-#else
-inline constexpr float kFp8Max = 240;  // e4m3fnuz
-#endif
+template <class Element, int kCount>
+using Vector = Element __attribute__((ext_vector_type(kCount)));
 
 template <class Layout>
 TENON_DEVICE Layout& large_shared() {
@@ -35,27 +37,34 @@ TENON_DEVICE void wave_sync() {
 }
 
 TENON_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+TENON_DEVICE int count_lanes(bool condition) {
+  return __builtin_popcountll(__builtin_amdgcn_ballot_w64(condition));
+}
 
 // Kernels of one stream never overlap here.
 TENON_DEVICE void await_inputs() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
 
+/// Names the address space, or a pointer that came from another lane gives a flat load, which every wait for
+/// shared memory then waits for too.
 template <int kWords>
 TENON_DEVICE Words<kWords> load_once(const Words<kWords>* address) {
-  using Vector = uint32_t __attribute__((ext_vector_type(kWords)));
-  return __builtin_bit_cast(Words<kWords>,
-                            __builtin_nontemporal_load(reinterpret_cast<const Vector*>(address)));
+  using Global = const __attribute__((address_space(1))) Vector<uint32_t, kWords>*;
+  const auto global = (Global)address;  // NOLINT(google-readability-casting): no named cast does this
+  return __builtin_bit_cast(Words<kWords>, __builtin_nontemporal_load(global));
 }
 
 TENON_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 TENON_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
-/// Rounds to nearest even.
+template <class T>
+using Native = std::conditional_t<std::is_same_v<T, Bf16>, __bf16, _Float16>;
+
+/// Rounds to nearest even. For bf16 that is one instruction on gfx950, and about ten on gfx942.
 template <class T>
 TENON_DEVICE uint32_t pack_pair(float low, float high) {
-  using Native = std::conditional_t<std::is_same_v<T, Bf16>, __bf16, _Float16>;
-  using Pair = Native __attribute__((ext_vector_type(2)));
-  return __builtin_bit_cast(uint32_t, Pair{static_cast<Native>(low), static_cast<Native>(high)});
+  return __builtin_bit_cast(uint32_t,
+                            __builtin_convertvector(Vector<float, 2>{low, high}, Vector<Native<T>, 2>));
 }
 
 TENON_DEVICE float half_to_float(std::uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -66,14 +75,22 @@ TENON_DEVICE uint32_t ds_bpermute(int byte_address, uint32_t value) {
   return __builtin_amdgcn_ds_bpermute(byte_address, static_cast<int>(value));
 }
 
+/// The value of the lane that a DPP control names, or 0 if it names none.
+template <int kControl>
+TENON_DEVICE uint32_t dpp(uint32_t value) {
+  return __builtin_amdgcn_update_dpp(0, static_cast<int>(value), kControl, 0xf, 0xf, true);
+}
+
+/// Into a scalar register.
+template <int kLane>
+TENON_DEVICE uint32_t readlane(uint32_t value) {
+  return kLane == 0 ? __builtin_amdgcn_readfirstlane(static_cast<int>(value))
+                    : __builtin_amdgcn_readlane(static_cast<int>(value), kLane);
+}
+
 /// Each byte of `selector` picks a byte: 0-3 from `low`, 4-7 from `high`.
 TENON_DEVICE uint32_t perm(uint32_t high, uint32_t low, uint32_t selector) {
   return __builtin_amdgcn_perm(high, low, selector);
-}
-
-/// Converts the low byte.
-TENON_DEVICE float cvt_f32_fp8(uint32_t word) {
-  return __builtin_amdgcn_cvt_f32_fp8(static_cast<int>(word), 0);
 }
 
 /// Does not saturate.
@@ -81,30 +98,94 @@ TENON_DEVICE uint32_t cvt_pk_fp8_f32(float low, float high) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(low, high, 0, false);
 }
 
-template <class T>
-TENON_DEVICE void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
-  using Sums = float __attribute__((ext_vector_type(4)));
-  Sums sums = {c[0], c[1], c[2], c[3]};
-  if constexpr (std::is_same_v<T, Bf16>) {
-    using Operand = short __attribute__((ext_vector_type(4)));
-    sums = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Operand, a),
-                                                     __builtin_bit_cast(Operand, b), sums, 0, 0, 0);
-  } else {
-    using Operand = _Float16 __attribute__((ext_vector_type(4)));
-    sums = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Operand, a),
-                                                 __builtin_bit_cast(Operand, b), sums, 0, 0, 0);
-  }
+/// Sets c = instruction(a, b, c), with the registers seen as the types that it takes.
+template <class Operand, class Sum, int kWords, class Instruction>
+TENON_DEVICE void accumulate(float (&c)[4], Words<kWords> a, Words<kWords> b, Instruction instruction) {
+  const Vector<float, 4> before = {c[0], c[1], c[2], c[3]};
+  const Vector<Sum, 4> sums = instruction(__builtin_bit_cast(Operand, a), __builtin_bit_cast(Operand, b),
+                                          __builtin_bit_cast(Vector<Sum, 4>, before));
+  const auto after = __builtin_bit_cast(Vector<float, 4>, sums);
   TENON_UNROLL
-  for (int r = 0; r < 4; ++r) c[r] = sums[r];
+  for (int r = 0; r < 4; ++r) c[r] = after[r];
 }
 
-/// The same registers hold twice the elements, and `c` the bits of int32 sums.
-TENON_DEVICE void mfma_16x16x32_i8(float (&c)[4], Words<2> a, Words<2> b) {
-  using Sums = int __attribute__((ext_vector_type(4)));
-  const Sums sums = __builtin_amdgcn_mfma_i32_16x16x32_i8(
-      __builtin_bit_cast(int64_t, a), __builtin_bit_cast(int64_t, b), __builtin_bit_cast(Sums, c), 0, 0, 0);
-  __builtin_memcpy(c, &sums, sizeof(sums));
+#define TENON_MFMA(name, ...)                                                            \
+  [](auto x, auto y, auto sums) {                                                        \
+    return __builtin_amdgcn_mfma_##name(x, y, sums, 0, 0, 0 __VA_OPT__(, ) __VA_ARGS__); \
+  }
+
+#ifdef TENON_GFX950
+
+/// v_mfma_f32_16x16x32 for 16-bit T. For I8 it is v_mfma_i32_16x16x64_i8, and `c` holds the bits of int32
+/// sums.
+template <class T>
+TENON_DEVICE void mfma_16_bytes(float (&c)[4], Words<4> a, Words<4> b) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    accumulate<Vector<__bf16, 8>, float>(c, a, b, TENON_MFMA(f32_16x16x32_bf16));
+  } else if constexpr (std::is_same_v<T, F16>) {
+    accumulate<Vector<_Float16, 8>, float>(c, a, b, TENON_MFMA(f32_16x16x32_f16));
+  } else {
+    accumulate<Vector<int, 4>, int>(c, a, b, TENON_MFMA(i32_16x16x64_i8));
+  }
 }
+
+/// v_mfma_scale_f32_16x16x128_f8f6f4 on e4m3, with every scale 1 (the code 127).
+TENON_DEVICE void mfma_16x16x128_fp8(float (&c)[4], Words<8> a, Words<8> b) {
+  accumulate<Vector<int, 8>, float>(c, a, b, TENON_MFMA(scale_f32_16x16x128_f8f6f4, 127, 0, 127));
+}
+
+/// v_permlane16_swap and v_permlane32_swap. In runs of kLanes lanes, the odd runs of `first` change places
+/// with the even runs of `second`.
+template <int kLanes>
+TENON_DEVICE Words<2> permlane_swap(uint32_t first, uint32_t second) {
+  return __builtin_bit_cast(Words<2>, kLanes == 16
+                                          ? __builtin_amdgcn_permlane16_swap(first, second, false, false)
+                                          : __builtin_amdgcn_permlane32_swap(first, second, false, false));
+}
+
+/// v_cvt_scalef32_pk_f16_fp8 on a half of the word, with a scale of 1.
+TENON_DEVICE uint32_t cvt_pk_f16_fp8(uint32_t word, int half) {
+  return __builtin_bit_cast(uint32_t, half == 0 ? __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1, false)
+                                                : __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1, true));
+}
+
+/// v_cvt_scalef32_pk_bf16_fp4 on a byte of the word, the low nibble first. Only the scale's exponent counts.
+template <int kByte>
+TENON_DEVICE uint32_t cvt_pk_bf16_fp4(uint32_t word, float scale) {
+  return __builtin_bit_cast(uint32_t, __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, kByte));
+}
+
+#else
+
+/// v_mfma_f32_16x16x16 for 16-bit T, and v_mfma_f32_16x16x32_fp8_fp8. For I8 it is v_mfma_i32_16x16x32_i8,
+/// and `c` holds the bits of int32 sums.
+template <class T>
+TENON_DEVICE void mfma_8_bytes(float (&c)[4], Words<2> a, Words<2> b) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    accumulate<Vector<short, 4>, float>(c, a, b, TENON_MFMA(f32_16x16x16bf16_1k));
+  } else if constexpr (std::is_same_v<T, F16>) {
+    accumulate<Vector<_Float16, 4>, float>(c, a, b, TENON_MFMA(f32_16x16x16f16));
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    accumulate<int64_t, float>(c, a, b, TENON_MFMA(f32_16x16x32_fp8_fp8));
+  } else {
+    accumulate<int64_t, int>(c, a, b, TENON_MFMA(i32_16x16x32_i8));
+  }
+}
+
+/// Converts a half of the word.
+TENON_DEVICE FloatPair cvt_pk_f32_fp8(uint32_t word, int half) {
+  const auto bits = static_cast<int>(word);
+  return __builtin_bit_cast(FloatPair, half == 0 ? __builtin_amdgcn_cvt_pk_f32_fp8(bits, false)
+                                                 : __builtin_amdgcn_cvt_pk_f32_fp8(bits, true));
+}
+
+/// Rounds toward zero.
+TENON_DEVICE uint32_t cvt_pkrtz_f16_f32(float low, float high) {
+  return __builtin_bit_cast(uint32_t, __builtin_amdgcn_cvt_pkrtz(low, high));
+}
+
+#endif
+#undef TENON_MFMA
 
 }  // namespace cdna
 }  // namespace tenon::gpu

@@ -14,6 +14,14 @@ inline constexpr int kRowsPerLane = 1;
 inline constexpr int kLaneColumns = 4;
 inline constexpr int kQuadStride = 16;  ///< The distance between lanes of one row
 
+#ifdef TENON_GFX950
+inline constexpr float kFp8Max = 448;  // e4m3fn
+inline constexpr int kSharedBytes = 160 * 1024;
+#else
+inline constexpr float kFp8Max = 240;  // e4m3fnuz
+inline constexpr int kSharedBytes = 64 * 1024;
+#endif
+
 struct Tile {
   float v[kRowsPerLane][kLaneColumns];
 };
@@ -28,28 +36,78 @@ TENON_DEVICE uint32_t shuffle_word(uint32_t value, int source) {
 TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) {
   return shuffle_word(value, lane() ^ mask);
 }
+TENON_DEVICE uint32_t uniform_word(uint32_t value) { return cdna::readlane<0>(value); }
 
-TENON_DEVICE uint32_t wave_max(uint32_t value) {
-  for (int mask = 1; mask < kWave; mask *= 2) {
-    const uint32_t other = shuffle_word_xor(value, mask);
-    value = other > value ? other : value;
-  }
-  return value;
+namespace cdna {
+
+// DPP controls. An instruction can take an operand from the lane that one names, at no cost.
+inline constexpr int kSwapOnes = 0xb1, kSwapTwos = 0x4e, kMirrorEight = 0x141, kMirrorSixteen = 0x140;
+inline constexpr int kFromLane15 = 0x142, kFromLane31 = 0x143;  // Of the 16 or 32 lanes before
+
+template <int kControl, class V, class Combine>
+TENON_DEVICE V combine_dpp(V value, Combine combine) {
+  return combine(value, map_words(value, [](uint32_t word) { return dpp<kControl>(word); }));
 }
 
+/// With the lane whose number differs by kLanes, 16 or 32, which DPP does not reach.
+template <int kLanes, class V, class Combine>
+TENON_DEVICE V combine_across(V value, Combine combine) {
+#ifdef TENON_GFX950
+  const auto side = [&](int i) {
+    return map_words(value, [&](uint32_t word) { return permlane_swap<kLanes>(word, word).word[i]; });
+  };
+  return combine(side(0), side(1));
+#else
+  return combine(value, map_words(value, [](uint32_t word) { return shuffle_word_xor(word, kLanes); }));
+#endif
+}
+
+}  // namespace cdna
+
+template <class V, class Combine>
+TENON_DEVICE V reduce_group(V value, int lanes, Combine combine) {
+  if (lanes > 1) value = cdna::combine_dpp<cdna::kSwapOnes>(value, combine);
+  if (lanes > 2) value = cdna::combine_dpp<cdna::kSwapTwos>(value, combine);
+  if (lanes > 4) value = cdna::combine_dpp<cdna::kMirrorEight>(value, combine);
+  if (lanes > 8) value = cdna::combine_dpp<cdna::kMirrorSixteen>(value, combine);
+  if (lanes <= 16) return value;
+  if (lanes == 32) return cdna::combine_across<16>(value, combine);
+  value = cdna::combine_dpp<cdna::kFromLane15>(value, combine);
+  value = cdna::combine_dpp<cdna::kFromLane31>(value, combine);
+  return map_words(value, [](uint32_t word) { return cdna::readlane<63>(word); });
+}
+
+template <class V, class Combine>
+TENON_DEVICE V reduce_row(V value, Combine combine) {
+  return cdna::combine_across<32>(cdna::combine_across<16>(value, combine), combine);
+}
+
+TENON_DEVICE uint32_t wave_max(uint32_t value) {
+  return reduce_group(value, kWave, [](uint32_t a, uint32_t b) { return ops::larger(a, b); });
+}
+
+/// MFMA leaves a lane with results for its own row of the second operand, so X goes second.
 template <class T>
 TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
-  // MFMA leaves a lane with results for its own row of the second operand, so X goes second.
+#ifdef TENON_GFX950
+  cdna::mfma_16_bytes<T>(tile.v[0], y, x[0]);
+#else
   TENON_UNROLL
-  for (int w = 0; w < 4; w += 2) {
-    const Words<2> a = {y.word[w], y.word[w + 1]};
-    const Words<2> b = {x[0].word[w], x[0].word[w + 1]};
-    if constexpr (std::is_same_v<T, I8>) {
-      cdna::mfma_16x16x32_i8(tile.v[0], a, b);
-    } else {
-      cdna::mfma_16x16x16<T>(tile.v[0], a, b);
-    }
-  }
+  for (int w = 0; w < 4; w += 2)
+    cdna::mfma_8_bytes<T>(tile.v[0], {y.word[w], y.word[w + 1]}, {x[0].word[w], x[0].word[w + 1]});
+#endif
+}
+
+TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+#ifdef TENON_GFX950
+  const auto join = [](const Pack& a, const Pack& b) {
+    return Words<8>{a.word[0], a.word[1], a.word[2], a.word[3], b.word[0], b.word[1], b.word[2], b.word[3]};
+  };
+  cdna::mfma_16x16x128_fp8(tile.v[0], join(y[0], y[1]), join(x[0][0], x[1][0]));
+#else
+  mma<Fp8>(tile, x[0], y[0]);
+  mma<Fp8>(tile, x[1], y[1]);
+#endif
 }
 
 /// Half `half` of a, below the same half of b.
@@ -62,21 +120,26 @@ TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) {
   return cdna::perm(b, a, 0x05010400 + 0x02020202 * half);
 }
 
-/// The two fp8 bytes in half `half` of a word as fp16, which holds them exactly.
-TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
-  return pack_pair<F16>(cdna::cvt_f32_fp8(word >> (16 * half)), cdna::cvt_f32_fp8(word >> (16 * half + 8)));
+/// `pack_pair` for softmax weights, which may round a tie either way and leave a NaN to their sum.
+template <class T>
+TENON_DEVICE uint32_t pack_weight_pair(float low, float high) {
+#ifndef TENON_GFX950
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return join_halves(__builtin_bit_cast(uint32_t, low) + 0x8000,
+                       __builtin_bit_cast(uint32_t, high) + 0x8000, 1);
+  }
+#endif
+  return pack_pair<T>(low, high);
 }
 
-/// Nibbles i and i + 4 of a word of fp4 as bf16, times an e8m0 scale. With kSmall, that is at most 2.
-template <bool kSmall>
-TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, uint32_t scale) {
-  const auto value =
-      [&](uint32_t nibble) {  // At the foot of the exponent, a nibble makes 2^-126 of its value.
-        const auto tiny = __builtin_bit_cast(float, (nibble & 8) << 28 | (nibble & 7) << 22);
-        return __builtin_bit_cast(uint32_t, kSmall ? tiny* __builtin_bit_cast(float, (scale + 126) << 23)
-                                                   : tiny * 0x1p126F * ops::from_e8m0(scale));
-      };
-  return join_halves(value(word >> (4 * i)), value(word >> (4 * i + 16)), 1);
+/// The two fp8 bytes in half `half` of a word as fp16, which holds them exactly.
+TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
+#ifdef TENON_GFX950
+  return cdna::cvt_pk_f16_fp8(word, half);
+#else
+  const FloatPair pair = cdna::cvt_pk_f32_fp8(word, half);
+  return cdna::cvt_pkrtz_f16_f32(pair.low, pair.high);
+#endif
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.
@@ -87,5 +150,62 @@ TENON_DEVICE uint32_t narrow_fp8(float low, float high) {
   };
   return cdna::cvt_pk_fp8_f32(saturate(low), saturate(high)) & 0xffff;
 }
+
+/// Every product with such a scale is a normal bf16 number.
+TENON_DEVICE bool is_usual_scale(uint32_t e8m0) { return e8m0 - 2 <= 250; }
+
+#ifdef TENON_GFX950
+
+TENON_DEVICE Pack in_fp4_order(const Pack& elements) { return elements; }
+
+template <bool kUsual>
+TENON_DEVICE Pack widen_fp4(uint32_t word, uint32_t e8m0) {
+  const float scale = kUsual ? __builtin_bit_cast(float, e8m0 << 23) : 1;
+  Pack wide = {cdna::cvt_pk_bf16_fp4<0>(word, scale), cdna::cvt_pk_bf16_fp4<1>(word, scale),
+               cdna::cvt_pk_bf16_fp4<2>(word, scale), cdna::cvt_pk_bf16_fp4<3>(word, scale)};
+  if (kUsual) return wide;
+  return map_words(wide, [&](uint32_t pair) {
+    return pack_pair<Bf16>(__builtin_bit_cast(float, pair << 16) * ops::from_e8m0(e8m0),
+                           __builtin_bit_cast(float, pair & 0xffff0000U) * ops::from_e8m0(e8m0));
+  });
+}
+
+#else
+
+/// Elements 0, 2, 4, 6, 1, 3, 5, 7.
+TENON_DEVICE Pack in_fp4_order(const Pack& elements) {
+  const auto& w = elements.word;
+  return {join_halves(w[0], w[1], 0), join_halves(w[2], w[3], 0), join_halves(w[0], w[1], 1),
+          join_halves(w[2], w[3], 1)};
+}
+
+/// There is no fp4 conversion and no bf16 product, but `perm` looks four bytes up in a table of eight at
+/// once. One table holds the high bytes of the eight scaled magnitudes, and one their low bytes.
+template <bool kUsual>
+TENON_DEVICE Pack widen_fp4(uint32_t word, uint32_t e8m0) {
+  const uint32_t spread = kUsual ? cdna::perm(0, e8m0, 0) : 0x7f7f7f7f;
+  const uint32_t exponents[2] = {(spread & 0xffffff00) - 0x100, spread + 0x02020101};  // 0 .5 1 1.5, 2 3 4 6
+  const uint32_t high[2] = {exponents[0] >> 1 & 0x7f7f7f7f, exponents[1] >> 1 & 0x7f7f7f7f};
+  const uint32_t low[2] = {(exponents[0] << 7 & 0x80808080) | 0x40000000,
+                           (exponents[1] << 7 & 0x80808080) | 0x40004000};
+  Pack wide;
+  TENON_UNROLL
+  for (int odd = 0; odd < 2; ++odd) {
+    const uint32_t magnitudes = word >> (4 * odd) & 0x07070707;
+    const uint32_t highs = cdna::perm(high[1], high[0], magnitudes) | (word << (4 - 4 * odd) & 0x80808080);
+    const uint32_t lows = cdna::perm(low[1], low[0], magnitudes);
+    wide.word[2 * odd] = zip_bytes(lows, highs, 0);
+    wide.word[2 * odd + 1] = zip_bytes(lows, highs, 1);
+  }
+  if (kUsual) return wide;
+  return map_words(wide, [&](uint32_t pair) {
+    const auto times_scale = [&](uint32_t bits) {
+      return __builtin_bit_cast(uint32_t, __builtin_bit_cast(float, bits) * ops::from_e8m0(e8m0));
+    };
+    return join_halves(times_scale(pair << 16), times_scale(pair & 0xffff0000U), 1);
+  });
+}
+
+#endif
 
 }  // namespace tenon::gpu

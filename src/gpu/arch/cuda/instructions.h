@@ -26,6 +26,7 @@ TENON_DEVICE Layout& large_shared() {
 TENON_DEVICE void wave_sync() { __syncwarp(); }
 
 TENON_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
+TENON_DEVICE int count_lanes(bool condition) { return __popc(__ballot_sync(~0U, condition)); }
 
 TENON_DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900

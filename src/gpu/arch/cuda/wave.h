@@ -14,6 +14,7 @@ inline constexpr int kRowsPerLane = 2;
 inline constexpr int kLaneColumns = 2;
 inline constexpr int kQuadStride = 1;  ///< The distance between lanes of one row
 inline constexpr float kFp8Max = 448;
+inline constexpr int kSharedBytes = 99 * 1024;
 
 struct Tile {
   float v[kRowsPerLane][kLaneColumns];
@@ -25,6 +26,19 @@ TENON_DEVICE int lane_quad() { return lane() % 4; }
 
 TENON_DEVICE uint32_t shuffle_word(uint32_t value, int source) { return ptx::shfl_idx(value, source); }
 TENON_DEVICE uint32_t shuffle_word_xor(uint32_t value, int mask) { return ptx::shfl_bfly(value, mask); }
+TENON_DEVICE uint32_t uniform_word(uint32_t value) { return shuffle_word(value, 0); }
+
+template <class V, class Combine>
+TENON_DEVICE V reduce_group(V value, int lanes, Combine combine) {
+  for (int mask = lanes / 2; mask > 0; mask /= 2)
+    value = combine(value, map_words(value, [&](uint32_t word) { return shuffle_word_xor(word, mask); }));
+  return value;
+}
+
+template <class V, class Combine>
+TENON_DEVICE V reduce_row(V value, Combine combine) {
+  return reduce_group(value, 4, combine);
+}
 
 TENON_DEVICE uint32_t wave_max(uint32_t value) { return ptx::redux_max(value); }
 
@@ -64,15 +78,47 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 #endif
 }
 
-/// Nibbles i and i + 4 of a word of fp4 as bf16, times an e8m0 scale. With kSmall, that is at most 2.
-template <bool kSmall>
-TENON_DEVICE uint32_t widen_fp4(uint32_t word, int i, uint32_t scale) {
-  // One product copies a nibble to the sign and to the foot of the exponent, which makes 2^-126 of its value.
-  const uint32_t nibbles = word >> (i / 2 * 8) & 0x000f000fU << (i % 2 * 4);
-  const uint32_t tiny = nibbles * (0x1040U >> (i % 2 * 4)) & 0x81c081c0U;
-  if (kSmall) return ptx::mul_bf16x2(tiny, (scale + 126) * 0x00800080U);
-  const auto factor = __builtin_bit_cast(uint32_t, ops::from_e8m0(scale));
-  return ptx::mul_bf16x2(ptx::mul_bf16x2(tiny, 0x7e807e80U), join_halves(factor, factor, 1));
+/// Products are taken in fp16, which is what Hopper's mma.sync does with fp8 too.
+TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+  const auto wide = [](const Pack& chunk, int w) {
+    return Pack{widen_fp8(chunk.word[w], 0), widen_fp8(chunk.word[w], 1), widen_fp8(chunk.word[w + 1], 0),
+                widen_fp8(chunk.word[w + 1], 1)};
+  };
+  TENON_UNROLL
+  for (int w = 0; w < 8; w += 2)
+    mma<F16>(tile, {wide(x[w / 4][0], w % 4), wide(x[w / 4][1], w % 4)}, wide(y[w / 4], w % 4));
+}
+
+TENON_DEVICE bool is_usual_scale(uint32_t e8m0) { return e8m0 <= 128; }
+
+/// Elements 0, 4, 1, 5, 2, 6, 3, 7.
+TENON_DEVICE Pack in_fp4_order(const Pack& elements) {
+  const auto& w = elements.word;
+  return {join_halves(w[0], w[2], 0), join_halves(w[0], w[2], 1), join_halves(w[1], w[3], 0),
+          join_halves(w[1], w[3], 1)};
+}
+
+template <bool kUsual>
+TENON_DEVICE Pack widen_fp4(uint32_t word, uint32_t e8m0) {
+  const auto factor = __builtin_bit_cast(uint32_t, ops::from_e8m0(e8m0));
+  Pack wide;
+  TENON_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    // One product copies a nibble to the sign and to the foot of the exponent, which makes 2^-126 of its
+    // value.
+    const uint32_t nibbles = word >> (i / 2 * 8) & 0x000f000fU << (i % 2 * 4);
+    const uint32_t tiny = nibbles * (0x1040U >> (i % 2 * 4)) & 0x81c081c0U;
+    wide.word[i] = kUsual
+                       ? ptx::mul_bf16x2(tiny, (e8m0 + 126) * 0x00800080U)
+                       : ptx::mul_bf16x2(ptx::mul_bf16x2(tiny, 0x7e807e80U), join_halves(factor, factor, 1));
+  }
+  return wide;
+}
+
+/// For softmax weights.
+template <class T>
+TENON_DEVICE uint32_t pack_weight_pair(float low, float high) {
+  return pack_pair<T>(low, high);
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.
