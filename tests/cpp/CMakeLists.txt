@@ -5,11 +5,10 @@ include(GoogleTest)
 set(ops ${PROJECT_SOURCE_DIR}/src/ops)
 add_executable(tenon_tests api_test.cpp choose_test.cpp views_test.cpp wave_model_test.cpp
   ${ops}/argument.cpp ${ops}/choose.cpp ${ops}/overlap.cpp
-  ../wave_model/hardware.cpp ../wave_model/hopper_hardware.cpp ../wave_model/scheduler.cpp)
+  ../wave_model/hopper_hardware.cpp)
 target_include_directories(tenon_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:tenon_model_cuda>")
-find_package(Boost REQUIRED CONFIG COMPONENTS context)
-target_link_libraries(tenon_tests PRIVATE tenon GTest::gtest_main Boost::context)
+target_link_libraries(tenon_tests PRIVATE tenon tenon_wave_model GTest::gtest_main)
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
 
 # The example is built as a user builds it, against the installed package alone.

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ops/backend.h"
+#include "wave_model/cdna_hardware.h"
 #include "wave_model/hopper_hardware.h"
 #include "wave_model/scheduler.h"
 
@@ -62,10 +63,10 @@ Place product_of(Instruction instruction, int lanes, Place in_a, Place in_b) {
 
 TEST(Layouts, Mfma) {
   // A[5][9] is in lane 37, B[9][14] in lane 46, and D[5][14] in lane 30; each as element 1.
-  const Place result = product_of(mfma_16x16x16, 64, {37, 1}, {46, 1});
+  const Place result = product_of(mfma_8_bytes, 64, {37, 1}, {46, 1});
   EXPECT_EQ(result.lane, 30);
   EXPECT_EQ(result.element, 1);
-  EXPECT_EQ(product_of(mfma_16x16x16, 64, {37, 1}, {46, 2}).lane, -1);
+  EXPECT_EQ(product_of(mfma_8_bytes, 64, {37, 1}, {46, 2}).lane, -1);
 }
 
 TEST(Layouts, Mma) {

@@ -11,7 +11,7 @@ import tenon
 from tenon import _control, _library
 from tests.support.memory import Mirror
 
-WAVE_MODELS = ("model_cuda", "model_gfx942")
+WAVE_MODELS = ("model_cuda", "model_gfx942", "model_gfx950")
 
 _SIMPLE = (
     *("norm", "activation", "shuffle", "rope", "merge", "quantize", "recode", "batched_linear"),

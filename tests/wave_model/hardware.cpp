@@ -33,19 +33,6 @@ float value_of(const Fields& f, std::uint32_t bits) {
   return sign * std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - f.bias - f.mantissa_bits);
 }
 
-const std::vector<float>& values(Format format) {
-  static const auto kTables = [] {
-    std::array<std::vector<float>, kFields.size()> tables;
-    for (std::size_t i = 0; i < kFields.size(); ++i) {
-      for (std::uint32_t bits = 0; bits < 2 * kFields[i].sign(); ++bits) {
-        tables[i].push_back(value_of(kFields[i], bits));
-      }
-    }
-    return tables;
-  }();
-  return kTables[static_cast<int>(format)];
-}
-
 struct Cell {
   int row, column;
 };
@@ -85,7 +72,7 @@ void multiply(void* const* operands, Value value) {
 template <class Layout>
 void multiply(void* const* operands) {
   const Format format = static_cast<MatrixOperands*>(operands[0])->format;
-  const float* table = format == Format::I8 ? nullptr : values(format).data();
+  const float* table = format == Format::I8 ? nullptr : values(format);
   if (format == Format::Bf16 || format == Format::F16) {
     multiply<Layout>(operands, [&](std::uint32_t bits) { return table[bits]; });
     return;
@@ -109,28 +96,31 @@ struct NvidiaLayout {
   static Cell c(int l, int e) { return {(l >> 2) + (e >= 2 ? 8 : 0), (l & 3) * 2 + (e & 1)}; }
 };
 
-/// AMD Matrix Instruction Calculator, for CDNA3.
-struct AmdLayout {
-  static constexpr int kLanes = 64;
-  static constexpr int kColumns = 16;
-  static Cell a(int l, int e) { return {l % 16, 4 * (l / 16) + e}; }
-  static Cell b(int l, int e) { return {4 * (l / 16) + e, l % 16}; }
-  static Cell c(int l, int e) { return {4 * (l / 16) + e, l % 16}; }
-};
-
 }  // namespace
 
-float decode(Format format, std::uint32_t bits) { return values(format)[bits]; }
+const float* values(Format format) {
+  static const auto kTables = [] {
+    std::array<std::vector<float>, kFields.size()> tables;
+    for (std::size_t i = 0; i < kFields.size(); ++i) {
+      for (std::uint32_t bits = 0; bits < 2 * kFields[i].sign(); ++bits) {
+        tables[i].push_back(value_of(kFields[i], bits));
+      }
+    }
+    return tables;
+  }();
+  return kTables[static_cast<int>(format)].data();
+}
 
 std::uint32_t encode(Format format, float value) {
   const Fields& f = kFields[static_cast<int>(format)];
   if (std::isnan(value)) return f.nan;
   std::uint32_t code = f.largest + 1;
-  if (value == 0) {
-    code = 0;
-  } else if (std::isfinite(value)) {
-    const int exponent = std::max(std::ilogb(value), 1 - f.bias);
-    const double steps = std::nearbyint(std::ldexp(double{std::fabs(value)}, f.mantissa_bits - exponent));
+  if (std::isfinite(value)) {
+    const auto size = std::bit_cast<std::uint32_t>(std::fabs(value));
+    const int exponent = std::max(static_cast<int>(size >> 23) - 127, 1 - f.bias);
+    const auto per_step = std::bit_cast<double>(std::uint64_t{1023U + f.mantissa_bits - exponent} << 52);
+    // The sum has no bits for a fraction, so it rounds to nearest even.
+    const double steps = std::fabs(value) * per_step + 0x1p52 - 0x1p52;
     code = std::min(code, ((exponent + f.bias - 1U) << f.mantissa_bits) + static_cast<std::uint32_t>(steps));
   }
   if (code > f.largest && !f.has_infinity) return f.nan;
@@ -154,7 +144,5 @@ void count_votes(void* const* operands, int lanes) {
 void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}
 
 void mma_m16n8k16(void* const* operands, int /*lanes*/) { multiply<NvidiaLayout>(operands); }
-
-void mfma_16x16x16(void* const* operands, int /*lanes*/) { multiply<AmdLayout>(operands); }
 
 }  // namespace tenon::model

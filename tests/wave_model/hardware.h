@@ -9,7 +9,9 @@ namespace tenon::model {
 enum class Format : std::uint8_t { Bf16, F16, E4m3fn, E4m3fnuz, I8 };
 
 // Not for I8.
-float decode(Format format, std::uint32_t bits);
+/// The value of every code.
+const float* values(Format format);
+inline float decode(Format format, std::uint32_t bits) { return values(format)[bits]; }
 /// Rounds to nearest even. Overflow gives infinity, or NaN in a format that has none.
 std::uint32_t encode(Format format, float value);
 
@@ -23,17 +25,15 @@ void shuffle(void* const* operands, int lanes);
 void count_votes(void* const* operands, int lanes);
 void wave_barrier(void* const* operands, int lanes);
 
-/// A lane's registers: 16-bit elements two to a word, the low half first. The instructions for 8-bit
-/// elements have twice the K, with columns 2k and 2k + 1 where these have column k; I8 sums in int32.
+/// A lane's registers, with the first element in the low bits. I8 sums in int32.
 struct MatrixOperands {
   Format format;
   const std::uint32_t* a;
   const std::uint32_t* b;
   float* c;
 };
-/// mma.sync.aligned.m16n8k16.row.col
+/// mma.sync.aligned.m16n8k16.row.col. For 8-bit elements it is m16n8k32, with columns 2k and 2k + 1 in the
+/// place of column k.
 void mma_m16n8k16(void* const* operands, int lanes);
-/// v_mfma_f32_16x16x16
-void mfma_16x16x16(void* const* operands, int lanes);
 
 }  // namespace tenon::model

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "gpu/arch/types.h"
+#include "wave_model/cdna_hardware.h"
 #include "wave_model/hardware.h"
 #include "wave_model/scheduler.h"
 
@@ -33,8 +34,13 @@ namespace tenon::gpu {
 template <class T>
 inline constexpr model::Format kFormat = std::is_same_v<T, Bf16> ? model::Format::Bf16 : model::Format::F16;
 
+#if defined(TENON_MODEL_AMD) && !defined(TENON_GFX950)
+template <>
+inline constexpr model::Format kFormat<Fp8> = model::Format::E4m3fnuz;
+#else
 template <>
 inline constexpr model::Format kFormat<Fp8> = model::Format::E4m3fn;
+#endif
 template <>
 inline constexpr model::Format kFormat<I8> = model::Format::I8;
 
@@ -80,33 +86,87 @@ inline uint32_t byte_of(uint32_t low, uint32_t high, uint32_t index) {
   return (index < 4 ? low : high) >> (index % 4 * 8) & 0xff;
 }
 
-#ifdef TENON_MODEL_GFX942
-
-inline constexpr float kFp8Max = 240;
+#ifdef TENON_MODEL_AMD
 
 namespace cdna {
 
 inline uint32_t ds_bpermute(int byte_address, uint32_t value) { return read_lane(value, byte_address / 4); }
 
-inline uint32_t perm(uint32_t high, uint32_t low, uint32_t selector) {
-  uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= byte_of(low, high, selector >> (8 * i) & 0xff) << (8 * i);
-  return result;
+template <int kControl>
+uint32_t dpp(uint32_t value) {
+  model::DppOperands operands{kControl, value, 0};
+  model::execute(model::mov_dpp, &operands);
+  return operands.result;
 }
 
-inline float cvt_f32_fp8(uint32_t word) { return model::decode(model::Format::E4m3fnuz, word & 0xff); }
+template <int kLane>
+uint32_t readlane(uint32_t value) {
+  return read_lane(value, kLane);
+}
+
+inline uint32_t perm(uint32_t high, uint32_t low, uint32_t selector) {
+  return model::perm_b32(high, low, selector);
+}
 
 inline uint32_t cvt_pk_fp8_f32(float low, float high) {
-  return model::encode(model::Format::E4m3fnuz, low) | model::encode(model::Format::E4m3fnuz, high) << 8;
+  return model::encode(kFormat<Fp8>, low) | model::encode(kFormat<Fp8>, high) << 8;
 }
+
+inline FloatPair fp8_pair(uint32_t word, int half) {
+  const uint32_t bytes = half == 0 ? word : word >> 16;
+  return {model::decode(kFormat<Fp8>, bytes & 0xff), model::decode(kFormat<Fp8>, bytes >> 8 & 0xff)};
+}
+
+template <class T, int kWords>
+void mfma(model::Instruction instruction, float (&c)[4], const Words<kWords>& a, const Words<kWords>& b) {
+  model::MatrixOperands operands{kFormat<T>, a.word, b.word, c};
+  model::execute(instruction, &operands);
+}
+
+#ifdef TENON_GFX950
 
 template <class T>
-void mfma_16x16x16(float (&c)[4], Words<2> a, Words<2> b) {
-  model::MatrixOperands operands{kFormat<T>, a.word, b.word, c};
-  model::execute(model::mfma_16x16x16, &operands);
+void mfma_16_bytes(float (&c)[4], Words<4> a, Words<4> b) {
+  static_assert(!std::is_same_v<T, Fp8>, "no MFMA takes 16 bytes of fp8 from a lane");
+  mfma<T>(model::mfma_16_bytes, c, a, b);
 }
 
-inline void mfma_16x16x32_i8(float (&c)[4], Words<2> a, Words<2> b) { mfma_16x16x16<I8>(c, a, b); }
+inline void mfma_16x16x128_fp8(float (&c)[4], Words<8> a, Words<8> b) {
+  mfma<Fp8>(model::mfma_32_bytes, c, a, b);
+}
+
+template <int kLanes>
+Words<2> permlane_swap(uint32_t first, uint32_t second) {
+  model::SwapOperands operands = {first, second};
+  model::execute(kLanes == 16 ? model::permlane16_swap : model::permlane32_swap, &operands);
+  return {operands[0], operands[1]};
+}
+
+inline uint32_t cvt_pk_f16_fp8(uint32_t word, int half) {
+  const FloatPair pair = fp8_pair(word, half);
+  return pack_pair<F16>(pair.low, pair.high);
+}
+
+template <int kByte>
+uint32_t cvt_pk_bf16_fp4(uint32_t word, float scale) {
+  const uint32_t byte = word >> (8 * kByte) & 0xff;
+  return model::scaled_fp4_as_bf16(byte % 16, scale) | model::scaled_fp4_as_bf16(byte / 16, scale) << 16;
+}
+
+#else
+
+template <class T>
+void mfma_8_bytes(float (&c)[4], Words<2> a, Words<2> b) {
+  mfma<T>(model::mfma_8_bytes, c, a, b);
+}
+
+inline FloatPair cvt_pk_f32_fp8(uint32_t word, int half) { return fp8_pair(word, half); }
+
+inline uint32_t cvt_pkrtz_f16_f32(float low, float high) {
+  return model::f16_toward_zero(low) | model::f16_toward_zero(high) << 16;
+}
+
+#endif
 
 }  // namespace cdna
 

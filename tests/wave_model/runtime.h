@@ -12,16 +12,22 @@ namespace tenon::gpu {
 
 inline constexpr DeviceType kMemory = DeviceType::Cpu;
 
-#ifdef TENON_MODEL_GFX942
+#ifdef TENON_MODEL_AMD
 inline constexpr bool kModelsAmd = true;
 #else
 inline constexpr bool kModelsAmd = false;
 #endif
 
-/// Few units, so that small cases already split their work, and an odd number of them.
+/// Few units, so that small cases already split their work. Their number is odd, as is that of the dies,
+/// which then get unequal shares of most grids.
 inline std::vector<ops::DeviceInfo> query_devices() {
-  if (kModelsAmd) return {{"the host model of gfx942", ops::Vendor::Amd, 3, DType::E4M3FNUZ}};
+#if !defined(TENON_MODEL_AMD)
   return {{"the host model of CUDA", ops::Vendor::Nvidia, 5, DType::E4M3FN, true}};
+#elif defined(TENON_GFX950)
+  return {{"the host model of gfx950", ops::Vendor::Amd, 5, DType::E4M3FN, false, 5, 160 * 1024}};
+#else
+  return {{"the host model of gfx942", ops::Vendor::Amd, 3, DType::E4M3FNUZ, false, 3, 64 * 1024}};
+#endif
 }
 
 struct DeviceScope {
