@@ -8,6 +8,9 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 4
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in a few sentences why the sky is blue.
 ROCM_PATH ?= $(wildcard /opt/rocm)
+VALIDATE_FLAGS ?=
+# Libraries that the caller names, for `make validate`. The other targets always use their own.
+PREBUILT := $(TENON_LIBRARY_DIR)
 
 export PYTHON
 export PATH := $(PATH):$(or $(CUDA_HOME),/usr/local/cuda)/bin
@@ -21,7 +24,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
 
-.PHONY: build demo test test-vllm cuda amd lint format clean configure-tests
+.PHONY: build demo test test-vllm validate cuda amd lint format clean configure-tests
 .NOTPARALLEL:
 
 build:
@@ -40,6 +43,11 @@ test: $(VENV)/has-test configure-tests
 # vLLM starts many processes, and each takes three times as long without cached bytecode.
 test-vllm: $(VLLM_VENV)/complete build
 	env -u PYTHONDONTWRITEBYTECODE $(VLLM_VENV)/bin/pytest tests/vllm
+
+# It runs on the caller's own Python and PyTorch, not on $(VENV), whose PyTorch may not be for this card.
+validate:
+	@TENON_LIBRARY_DIR="$(PREBUILT)" CMAKE_FLAGS='$(subst ','\'',$(CMAKE_FLAGS))' \
+	  $(PYTHON) tools/validate.py --build $(BUILD)/validate $(VALIDATE_FLAGS)
 
 cuda:
 	@tools/require build
