@@ -21,6 +21,7 @@ class ShapeResult:
     """One shape of a target. What could not be measured is None, and `errors` says why.
 
     `rate` is in the `unit` of the ceiling that binds the shape, and `share` is its fraction of that ceiling.
+    `unavailable` says why an optional peer gave no figure, which is no failure.
     """
 
     shape: str
@@ -32,6 +33,8 @@ class ShapeResult:
     peer: Comparison | None = None
     extra: Comparison | None = None
     errors: list[str] = dataclasses.field(default_factory=list)
+    aiter: Comparison | None = None
+    unavailable: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass

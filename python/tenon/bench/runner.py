@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ class Machine:
     backend: str
     card: str
     has_floors: bool
+    with_aiter: bool = False
 
     def setup(self, target: Target[Any]) -> Setup[Any]:
         return target.cpu if self.device.type == "cpu" else target.gpu
@@ -89,9 +91,12 @@ def _run_shape(
         return
 
     for peer in (peer for peer in (setup.peer, setup.extra) if isinstance(peer, Peer)):
-        with _recording(result, peer.name):
+        # The peers were chosen for Hopper, and PyTorch lacks some of them on other GPUs.
+        optional = machine.backend in ("cuda", "hip") and not machine.has_floors
+        with _recording(result, peer.name, optional):
             if _is_installed(peer):
-                contenders[peer.name] = _checked_calls(peer.draw, peer.shape(shape), device)
+                calls = _checked_calls(peer.draw, peer.shape(shape), device)
+                contenders[peer.name] = _capturable(calls, device) if optional else calls
 
     us = {name: seconds * 1e6 for name, seconds in measure(contenders, device).items()}
     result.us = us["Tenon"]
@@ -114,6 +119,25 @@ def _run_shape(
 
     result.peer = compare(setup.peer)
     result.extra = compare(setup.extra) if setup.extra else None
+    if machine.with_aiter and target.aiter:
+        # The two are timed apart from the other peers, so that a failure of AITER's costs no other figure.
+        with _recording(result, "AITER", optional=True):
+            theirs = _capturable(_checked_calls(target.aiter, shape, device), device)
+            seconds = measure({"Tenon": contenders["Tenon"], "AITER": theirs}, device)
+            ratio = seconds["AITER"] / seconds["Tenon"]
+            result.aiter = Comparison("AITER", seconds["AITER"] * 1e6, ratio, recorded=False)
+
+
+def _capturable(calls: Calls, device: torch.device) -> Calls:
+    """Raise if the calls wait for the GPU, which would spoil the capture of a graph."""
+    if device.type == "cuda":
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns that it does not see every wait.
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            calls[0]()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return calls
 
 
 def _checked_calls(draw: Draw[Any], shape: Shape, device: torch.device) -> Calls:
@@ -146,9 +170,10 @@ def _recorded_us(peer: Peer[Any], shape: Shape, machine: Machine) -> float | Non
 
 
 @contextlib.contextmanager
-def _recording(result: ShapeResult, who: str) -> Iterator[None]:
+def _recording(result: ShapeResult, who: str, optional: bool = False) -> Iterator[None]:
     """Note any failure of the block in the result, so that the rest of the run goes on."""
     try:
         yield
     except Exception as error:
-        result.errors.append(f"{who}: {str(error).strip() or type(error).__name__}")
+        notes = result.unavailable if optional else result.errors
+        notes.append(f"{who}: {str(error).strip() or type(error).__name__}")

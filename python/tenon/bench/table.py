@@ -35,9 +35,24 @@ def print_target(console: Console, name: str, target: TargetResult) -> None:
     if extra:
         source = "recorded earlier on this model of card" if extra.recorded else "measured in this run"
         console.print(f"{extra.name}: its time in us and the ratio to it, {source}")
+    _print_aiter(console, target.shapes)
     for shape in target.shapes:
+        for note in shape.unavailable:
+            console.print(
+                f"No figure for {shape.shape}: {note.splitlines()[0]}", style="yellow", soft_wrap=True
+            )
         for error in shape.errors:
             console.print(f"FAILED {shape.shape}: {error.splitlines()[0]}", style="red", soft_wrap=True)
+
+
+def _print_aiter(console: Console, shapes: list[ShapeResult]) -> None:
+    if not any(shape.aiter for shape in shapes):
+        return
+    table = _table(["shape"], ["Tenon us", "AITER us", "ratio"])
+    for shape in shapes:
+        ours = _number(shape.aiter.us / shape.aiter.ratio) if shape.aiter else "-"
+        table.add_row(shape.shape, ours, *_peer_cells(shape.aiter))
+    console.print("", table)
 
 
 def print_layer(console: Console, name: str, layer: LayerResult) -> None:
@@ -111,6 +126,8 @@ def _ratio(ratio: float | None) -> str:
 def _verdict(target: TargetResult) -> Text:
     if target.failed():
         return Text("FAILED", "bold red")
+    if target.ratio is None and any(shape.unavailable and not shape.peer for shape in target.shapes):
+        return Text("peer cannot run", "yellow")
     if target.ratio is None:
         return Text("peer not installed", "yellow")
     if target.floor is None:

@@ -77,7 +77,8 @@ class Target(Generic[_Shape]):
     """Tenon's call, its peers, and the ratio to the peer that it must reach on Hopper, if any.
 
     A ratio is the peer's time over ours, and a target's is the geometric mean over its shapes. A `cliff`
-    target compares times per FLOP or byte instead, and takes the ratio of its worst shape.
+    target compares times per FLOP or byte instead, and takes the ratio of its worst shape. `aiter` draws
+    the same call on AITER.
     """
 
     name: str
@@ -88,6 +89,7 @@ class Target(Generic[_Shape]):
     floor: float | None
     goal: float | None = None
     cliff: bool = False
+    aiter: Draw[_Shape] | None = None
 
 
 def randn(device: torch.device, *sizes: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ status is 1 if a result is wrong or a call does not run; a missed floor is only 
 """
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import tenon
 from tenon._control import build_commit
-from tenon.bench import table
+from tenon.bench import _aiter, table
 from tenon.bench.ceilings import measure_ceilings
 from tenon.bench.layers import LAYERS
 from tenon.bench.layers.runner import run_layer
@@ -33,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
     parser.add_argument("--kernel", metavar="NAME", help="force this kernel, such as gpu.linear_tiled")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
+    parser.add_argument(
+        "--aiter",
+        action="store_true",
+        help="also time AMD's AITER, which must be installed, where it has the call",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,7 +48,9 @@ def run(args: argparse.Namespace) -> int:
     targets = [name for name in names if name in TARGETS]
     if args.plot and not targets:
         raise ValueError("--plot draws ratios to peers, and a layer has none; name another target too")
-    machine = find_machine(args.device)
+    if args.aiter:
+        _aiter.require_real()
+    machine = dataclasses.replace(find_machine(args.device), with_aiter=args.aiter)
     console = stdout_console()
     ceilings = measure_ceilings(machine.device)
     report = Report(build_commit(), machine.card, machine.backend, torch.__version__, args.kernel, ceilings)

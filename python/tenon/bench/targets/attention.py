@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows, sample
 from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
 
@@ -19,6 +20,7 @@ HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
 
 _FLASH_MODULE = "flash_attn_interface"
 _CHECKED_QUERIES = 96
+_AITER_PARTITION = 256
 
 
 class Prefill(NamedTuple):
@@ -111,7 +113,10 @@ def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) 
 
 
 def _draw_paged(
-    operator: Callable[[Tensor, tenon.KvCache, Tensor, Tensor], Tensor], shape: Decode, device: torch.device
+    operator: Callable[[Tensor, tenon.KvCache, Tensor, Tensor], Tensor],
+    shape: Decode,
+    device: torch.device,
+    packed: bool = True,
 ) -> Call:
     blocks = shape.batch * -(-shape.length // PAGE)
     q = randn(device, shape.batch, HEADS, HEAD_SIZE)
@@ -119,7 +124,8 @@ def _draw_paged(
     if shape.fp8:
         scale = torch.full((1,), 1 / 16, device=device)
         kv = kv.mul_(16).to(fp8_type(device))
-    cache = unpack(kv, scale)
+    k, v = kv.view(2, blocks, PAGE, KV_HEADS, HEAD_SIZE)
+    cache = unpack(kv, scale) if packed else tenon.KvCache(k, v, "nhd", scale, scale)
     table = torch.randperm(blocks, dtype=torch.int32, device=device).view(shape.batch, -1)
     lengths = torch.full((shape.batch,), shape.length, dtype=torch.int32, device=device)
 
@@ -139,9 +145,32 @@ def _flash_paged(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor
     return out[:, 0]
 
 
+def _aiter_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
+    out: Tensor = aiter().flash_attn_varlen_func(q, k, v, starts, starts, length, length, causal=True)
+    return out
+
+
+def _draw_aiter_paged(shape: Decode, device: torch.device) -> Call:
+    """The caller provides each partition of the keys with room for a result, a maximum and a sum."""
+    parts = shape.batch * HEADS * -(-shape.length // _AITER_PARTITION)
+    workspace = torch.empty(parts * (2 * HEAD_SIZE + 8), dtype=torch.uint8, device=device)
+    one = torch.ones(1, device=device)
+
+    def operator(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
+        out, scale = torch.empty_like(q), one if cache.k_scale is None else cache.k_scale
+        aiter().paged_attention_v1(
+            *(out, workspace, q, cache.k, cache.v, HEAD_SIZE**-0.5, table, None, lengths, shape.length, None),
+            *("fp8" if shape.fp8 else "auto", "NHD", 0.0, scale, scale, None, _AITER_PARTITION),
+        )
+        return out
+
+    return _draw_paged(operator, shape, device, packed=False)
+
+
 _TENON_PAGED = functools.partial(_draw_paged, tenon.paged_attention)
 _CUDNN = functools.partial(_draw_sdpa, SDPBackend.CUDNN_ATTENTION)
-_CPU_SDPA = functools.partial(_draw_sdpa, SDPBackend.FLASH_ATTENTION)
+_SDPA = functools.partial(_draw_sdpa, SDPBackend.FLASH_ATTENTION)
+_VENDOR_NAME, _VENDOR = ("PyTorch SDPA", _SDPA) if torch.version.hip else ("cuDNN", _CUDNN)
 _BF16_CACHE = Peer[Decode]("Tenon, bf16 cache", _TENON_PAGED, shape=lambda shape: shape._replace(fp8=False))
 
 # The GPU shapes, each with the microseconds of FlashAttention-3 (commit 0251105a) on an H200.
@@ -166,19 +195,21 @@ TARGETS = [
         "attn-prefill",
         "causal varlen, heads 32/8 x 128, batch x length",
         functools.partial(_draw_varlen, _tenon_varlen),
-        gpu=Setup(list(_PREFILL_US), Peer("cuDNN", _CUDNN), _FLASH_PREFILL),
-        cpu=Setup([Prefill(2, 128), Prefill(1, 256)], Peer("PyTorch SDPA", _CPU_SDPA)),
+        gpu=Setup(list(_PREFILL_US), Peer(_VENDOR_NAME, _VENDOR), _FLASH_PREFILL),
+        cpu=Setup([Prefill(2, 128), Prefill(1, 256)], Peer("PyTorch SDPA", _SDPA)),
         floor=0.9,
         goal=1.1,
+        aiter=functools.partial(_draw_varlen, _aiter_varlen),
     ),
     Target[Decode](
         "attn-decode",
         "shuffled pages of 16, heads 32/8 x 128, batch x length",
         _TENON_PAGED,
-        gpu=Setup(list(_DECODE_US), Peer("cuDNN, unpaged", _CUDNN), _FLASH_DECODE),
-        cpu=Setup([Decode(1, 4096), Decode(16, 512)], Peer("PyTorch SDPA, unpaged", _CPU_SDPA)),
+        gpu=Setup(list(_DECODE_US), Peer(f"{_VENDOR_NAME}, unpaged", _VENDOR), _FLASH_DECODE),
+        cpu=Setup([Decode(1, 4096), Decode(16, 512)], Peer("PyTorch SDPA, unpaged", _SDPA)),
         floor=1.0,
         goal=1.12,
+        aiter=_draw_aiter_paged,
     ),
     Target[Decode](
         "attn-decode-fp8",
@@ -187,5 +218,6 @@ TARGETS = [
         gpu=Setup([Decode(64, 4096, fp8=True)], _BF16_CACHE),
         cpu=Setup([Decode(16, 512, fp8=True)], _BF16_CACHE),
         floor=1.6,
+        aiter=_draw_aiter_paged,
     ),
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, randn
 
@@ -38,6 +39,11 @@ def _draw(operator: Callable[[Tensor, Tensor], Tensor], shape: Product, device: 
     return Call(lambda: operator(x, weight), lambda out: check_rows("out", out, reference.linear(x, weight)))
 
 
+def _aiter(x: Tensor, weight: Tensor) -> Tensor:
+    out: Tensor = aiter("tuned_gemm").tgemm.mm(x, weight)
+    return out
+
+
 def _products(rows: list[int], weights: list[tuple[int, int]]) -> list[Product]:
     return [Product(m, n, k) for n, k in weights for m in rows]
 
@@ -53,7 +59,7 @@ def unaligned(m: int, n: int, k: int) -> list[Product]:
 
 _TENON = functools.partial(_draw, tenon.linear)
 _PYTORCH = functools.partial(_draw, torch.nn.functional.linear)
-_CUBLAS = Peer("cuBLAS", _PYTORCH)
+_CUBLAS = Peer("hipBLAS" if torch.version.hip else "cuBLAS", _PYTORCH)
 EAGER = Peer("PyTorch eager", _PYTORCH)
 _ALIGNED = Peer("Tenon, aligned shape", _TENON, shape=Product.aligned)
 
@@ -70,6 +76,7 @@ TARGETS = [
         cpu=Setup(_products([1, 16], CPU_WEIGHTS), EAGER),
         floor=1.05,
         goal=1.2,
+        aiter=functools.partial(_draw, _aiter),
     ),
     Target(
         "linear-prefill",
@@ -79,6 +86,7 @@ TARGETS = [
         cpu=Setup(_products([256], [(1536, 576), (576, 1536)]), EAGER),
         floor=0.95,
         goal=1.05,
+        aiter=functools.partial(_draw, _aiter),
     ),
     Target(
         "linear-cliffs",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows, sample
 from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
 
@@ -107,6 +108,23 @@ def _flash(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     return lambda: flash.flash_mla_with_kvcache(*arguments, softmax_scale=SCALE, causal=True)[0]
 
 
+def _aiter(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
+    """AITER takes a list of every token's slot, as pages of 1."""
+    (batch, queries, heads, _), page, length = q.shape, cache.rows.shape[1], int(cache.lengths[0])
+    counting = functools.partial(torch.arange, dtype=torch.int32, device=q.device)
+    slots = (cache.table[..., None] * page + counting(page)).flatten(1)[:, :length].flatten()
+    starts = counting(batch + 1)
+    description = starts * queries, starts * length, slots, torch.ones_like(cache.lengths), queries
+    decode, rows = aiter("mla").mla_decode_fwd, cache.rows.view(-1, 1, 1, ROW)
+
+    def run() -> Tensor:
+        out = q.new_empty(batch, queries, heads, LATENT)
+        decode(q.flatten(0, 1), rows, out.flatten(0, 1), *description, sm_scale=SCALE, kv_scale=cache.scale)
+        return out
+
+    return run
+
+
 def _eager(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     """Two batched products on a cache with no pages. All heads share the keys, so they pose as queries."""
     queries, heads = q.shape[1:3]
@@ -158,6 +176,7 @@ TARGETS = [
         cpu=Setup(_CPU_SHAPES, _EAGER),
         floor=1.1,
         goal=1.5,
+        aiter=functools.partial(_draw, _aiter),
     ),
     Target(
         "mla-fp8",
@@ -167,6 +186,7 @@ TARGETS = [
         cpu=Setup([shape._replace(fp8=True) for shape in _CPU_SHAPES], _EAGER),
         floor=1.6,
         goal=2.3,
+        aiter=functools.partial(_draw, _aiter),
     ),
     Target(
         "mla-128-heads",
@@ -176,6 +196,7 @@ TARGETS = [
         cpu=Setup([LatentDecode(2, 512, 128), LatentDecode(2, 512, 128, 2)], _EAGER),
         floor=0.85,
         goal=1.05,
+        aiter=functools.partial(_draw, _aiter),
     ),
     Target(
         "mla-page-1",
@@ -185,5 +206,6 @@ TARGETS = [
         cpu=Setup([shape._replace(page=1) for shape in _CPU_SHAPES], _FULL_PAGES),
         floor=1 / 1.15,
         cliff=True,
+        aiter=functools.partial(_draw, _aiter),
     ),
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled, fp8_type, randn
 from tenon.bench.targets.mla import FP8_SCALE, LATENT, PAGE, ROPE, ROW
@@ -94,6 +95,18 @@ def _formula(inputs: _Inputs, q_scale: Tensor, kv_scale: Tensor) -> Tensor:
     return joined(q_latent, q_rope, cos.unsqueeze(1), sin.unsqueeze(1), q_scale)
 
 
+def _aiter(inputs: _Inputs, q_scale: Tensor, kv_scale: Tensor) -> Tensor:
+    q_latent, q_rope, kv_latent, k_rope, rotation, cache, slots = inputs
+    q_out = cache.new_empty((*q_latent.shape[:2], ROW))
+    aiter().fused_qk_rope_concat_and_cache_mla(
+        *(q_latent, q_rope, kv_latent, k_rope, cache, q_out, slots, kv_scale, q_scale),
+        *(rotation.positions, rotation.cos, rotation.sin),
+        is_neox=True,
+        is_nope_first=True,
+    )
+    return q_out
+
+
 _COMPILED = Peer("torch.compile", functools.partial(_draw, compiled(_formula)))
 _EAGER = Peer("PyTorch eager", functools.partial(_draw, _formula))
 _UNFUSED = Peer("Tenon, unfused", functools.partial(_draw, _unfused))
@@ -107,5 +120,6 @@ TARGETS = [
         cpu=Setup([Queries(8, 12)], _EAGER, _UNFUSED),
         floor=1.5,
         goal=2.5,
+        aiter=functools.partial(_draw, _aiter),
     ),
 ]

@@ -1,5 +1,6 @@
 """The whole expert layer after routing: sorting, quantising, both products and the weighted sum."""
 
+import functools
 import importlib
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows, sample
 from tenon.bench.experts import (
     DEEPSEEK,
@@ -19,6 +21,7 @@ from tenon.bench.experts import (
     check_experts,
     draw_inputs,
     draw_matrices,
+    shared_matrices,
 )
 from tenon.bench.target import Call, Peer, Reading, Setup, Target
 
@@ -88,6 +91,23 @@ def _masked_operands(inputs: Inputs, stage: int, capacity: int) -> tuple[Quantiz
     return Quantized(codes, row_scales), Quantized(weight, scales), inputs.x.new_empty(experts, capacity, n)
 
 
+def _aiter(shape: Routed, device: torch.device) -> Call:
+    x, weights, ids, w1, w2 = inputs = draw_inputs(shape, device)
+    layer, matrices = aiter("fused_moe").fused_moe, _shuffled_for_aiter(shape.model, shape.scheme, device)
+    quant_type = aiter().QuantType.per_1x128 if shape.scheme == "block" else aiter().QuantType.No
+    return Call(
+        lambda: layer(
+            x, *matrices, weights, ids, quant_type=quant_type, w1_scale=w1.scales, w2_scale=w2.scales
+        ),
+        lambda out: check_experts(out, shape.scheme, inputs),
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _shuffled_for_aiter(model: Model, scheme: Scheme, device: torch.device) -> list[Tensor]:
+    return [aiter("ops.shuffle").shuffle_weight(w.weight) for w in shared_matrices(model, scheme, device)]
+
+
 def _shapes(scheme: Scheme, models: list[Model], counts: list[int], skewed: bool = False) -> list[Routed]:
     return [Routed(model, tokens, scheme, skewed) for model in models for tokens in counts]
 
@@ -112,6 +132,7 @@ TARGETS = [
         cpu=Setup(_shapes("none", [_SMALL], [4, 64]), _GROUPED_MM),
         floor=1.35,
         goal=1.8,
+        aiter=_aiter,
     ),
     Target(
         "moe-block-decode",
@@ -121,6 +142,7 @@ TARGETS = [
         cpu=Setup(_shapes("block", [_SMALL], [4]), _GROUPED_MM),
         floor=1.0,
         goal=1.35,
+        aiter=_aiter,
     ),
     Target(
         "moe-block-prefill",
@@ -130,6 +152,7 @@ TARGETS = [
         cpu=Setup(_shapes("block", [_SMALL], [128]), _GROUPED_MM),
         floor=0.65,
         goal=1.0,
+        aiter=_aiter,
     ),
     Target(
         "moe-skewed",
@@ -138,6 +161,7 @@ TARGETS = [
         gpu=Setup(_shapes("block", [_QWEN, DEEPSEEK], [128, 4096], skewed=True), _UNIFORM),
         cpu=Setup(_shapes("block", [_SMALL], [64], skewed=True), _UNIFORM),
         floor=None,
+        aiter=_aiter,
     ),
     Target(
         "moe-mxfp4",

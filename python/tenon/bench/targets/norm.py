@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled, randn
 
@@ -51,6 +52,12 @@ def _eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Ten
     return torch.nn.functional.rms_norm(total, weight.shape, weight, eps), total
 
 
+def _aiter(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    out, total = torch.empty_like(x), torch.empty_like(x)
+    aiter().rmsnorm2d_fwd_with_add(out, x, residual, total, weight, eps)
+    return out, total
+
+
 _TENON = functools.partial(_draw, tenon.add_rms_norm)
 _COMPILED = Peer("torch.compile", functools.partial(_draw, compiled(_formula)))
 _EAGER = Peer("PyTorch eager", functools.partial(_draw, _eager))
@@ -64,6 +71,7 @@ TARGETS = [
         cpu=Setup([Rows(512, 7168)], _EAGER),
         floor=0.98,
         goal=1.05,
+        aiter=functools.partial(_draw, _aiter),
     ),
     Target(
         "norm-small",
@@ -73,5 +81,6 @@ TARGETS = [
         cpu=Setup([Rows(8, 7168)], _EAGER),
         floor=1.3,
         goal=1.8,
+        aiter=functools.partial(_draw, _aiter),
     ),
 ]

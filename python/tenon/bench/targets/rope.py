@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled, randn
 from tenon.bench.targets.attention import HEAD_SIZE, HEADS, KV_HEADS, PAGE, unpack
@@ -65,6 +66,18 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, rotation: tenon.Rotation, kv: Tens
     return torch.cat(rotated_halves(q), -1)
 
 
+def _aiter(q: Tensor, k: Tensor, v: Tensor, rotation: tenon.Rotation, kv: Tensor, slots: Tensor) -> Tensor:
+    key_cache, value_cache = kv.transpose(1, 2).chunk(2, -1)
+    q_out: Tensor = aiter("ops.triton.fused_kv_cache").fused_qk_rope_reshape_and_cache(
+        *(q, k, v, key_cache, value_cache, slots, rotation.positions, rotation.cos, rotation.sin, None, None),
+        is_neox=True,
+        flash_layout=True,
+        apply_scale=False,
+        output_zeros=False,
+    )[0]
+    return q_out
+
+
 TARGETS = [
     Target(
         "rope-cache",
@@ -74,5 +87,6 @@ TARGETS = [
         cpu=Setup([Tokens(8)], Peer("PyTorch eager", functools.partial(_draw, _formula))),
         floor=1.5,
         goal=2.5,
+        aiter=functools.partial(_draw, _aiter),
     ),
 ]

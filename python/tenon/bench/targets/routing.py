@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import WrongResultError, check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled
 
@@ -67,6 +68,12 @@ def _formula(logits: Tensor, bias: Tensor) -> Choice:
     return weights * (_SCALE / weights.sum(-1, keepdim=True)), ids.int()
 
 
+def _aiter(logits: Tensor, bias: Tensor) -> Choice:
+    weights, ids = (logits.new_empty((len(logits), _TOP_K), dtype=t) for t in (torch.float32, torch.int32))
+    aiter().biased_grouped_topk(logits, bias, weights, ids, _GROUPS, _KEPT_GROUPS, True, _SCALE)
+    return weights, ids
+
+
 TARGETS = [
     Target(
         "routing",
@@ -76,5 +83,6 @@ TARGETS = [
         cpu=Setup([Logits(8)], Peer("PyTorch eager", functools.partial(_draw, _formula))),
         floor=8,
         goal=14,
+        aiter=functools.partial(_draw, _aiter),
     ),
 ]

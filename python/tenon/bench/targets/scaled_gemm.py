@@ -8,6 +8,7 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
+from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
 from tenon.bench.targets import gemm
@@ -109,6 +110,19 @@ def _cublas_block(shape: ScaledProduct, device: torch.device) -> Call:
     )
 
 
+def _aiter(shape: ScaledProduct, device: torch.device) -> Call:
+    """fp8 with a scale for each channel is shuffled beforehand, as vLLM does it."""
+    x, weight = _operands(shape, device)
+    codes, product = (
+        weight.codes,
+        aiter().gemm_a8w8_blockscale if shape.format == "block" else aiter().gemm_a8w8,
+    )
+    if shape.format == "fp8":
+        codes, product = aiter("ops.shuffle").shuffle_weight(codes), aiter().gemm_a8w8_bpreshuffle
+    arguments = x.codes, codes, x.scales.contiguous(), weight.scales
+    return Call(lambda: product(*arguments, dtype=torch.bfloat16), lambda out: _check(out, x, weight))
+
+
 def _bf16(shape: ScaledProduct, device: torch.device) -> Call:
     return gemm.EAGER.draw(gemm.Product(shape.m, shape.n, shape.k), device)
 
@@ -152,6 +166,7 @@ def _decode(format: Format, peer: Peer[ScaledProduct], floor: float, goal: float
         cpu=Setup(_products(format, [1, 16], gemm.CPU_WEIGHTS[:1]), _BF16),
         floor=floor,
         goal=goal,
+        aiter=_aiter,
     )
 
 
@@ -164,6 +179,7 @@ def _prefill(format: Format, peer: Peer[ScaledProduct], floor: float, goal: floa
         cpu=Setup(_products(format, [128], [(1536, 640), (640, 1536)]), peer if format == "int8" else _BF16),
         floor=floor,
         goal=goal,
+        aiter=_aiter,
     )
 
 
