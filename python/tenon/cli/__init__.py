@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tenon
-from tenon.cli import bench, evaluate, generate, info
+from tenon.cli import _check, bench, evaluate, generate, info
 
 __all__ = ["main"]
 
 _COMMANDS = {
     "generate": (generate, "generate text with a transformers model on Tenon's operators"),
+    "check": (_check, "test the operators at a model's shapes against the reference"),
     "bench": (bench, "time the operators beside their peers"),
     "eval": (evaluate, "measure a model's accuracy with Tenon on and off"),
     "info": (info, "show the build, its back ends and their devices"),

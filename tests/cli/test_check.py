@@ -1,0 +1,317 @@
+"""`tenon check`: its table, its verdict, and what it makes of good and bad configs."""
+
+import functools
+import json
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+import tenon
+from tenon import _library
+from tenon._check import experts
+from tenon._check.cases import list_cases, steps
+from tenon._check.config import Fields, read_config
+from tenon._check.model import read_model
+from tenon._check.probe import Probe, Step
+from tenon.cli import _check, main
+from tenon.transformers import accelerate
+from tests.transformers import models
+
+CPU = torch.device("cpu")
+CONFIGS = Path(__file__).parent / "configs"
+STEPS = [Step("decode", (1, 1), (3, 70)), Step("prefill", (9, 3), (9, 20))]
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 101,
+}
+DEEPSEEK = LLAMA | {
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 128,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+}
+LLAMA4 = LLAMA | {
+    "model_type": "llama4_text",
+    "head_dim": 32,
+    "intermediate_size_mlp": 64,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 1,
+}
+BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+FP8_CACHE = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
+
+
+def compressed(kind, weights="channel", inputs="token", dynamic=True, **more):
+    group = {
+        "targets": ["Linear"],
+        "weights": {"type": kind, "num_bits": 8, "strategy": weights},
+        "input_activations": {"type": kind, "num_bits": 8, "strategy": inputs, "dynamic": dynamic},
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **more}
+
+
+def quantized(config, settings):
+    return config | {"quantization_config": settings}
+
+
+@pytest.fixture
+def check(tmp_path, capsys, monkeypatch):
+    """Run the command on a config, in short steps. Return its status, output and errors."""
+    monkeypatch.setattr(_check, "steps", lambda device: STEPS)
+
+    def check(config, *options):
+        data = config if isinstance(config, bytes) else json.dumps(config).encode()
+        (tmp_path / "config.json").write_bytes(data)
+        status = main(["check", "--model", str(tmp_path), "--device", "cpu", *options])
+        out, err = capsys.readouterr()
+        return status, re.sub(" +", " ", out), err
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("config", "row"),
+    [
+        (LLAMA | {"torch_dtype": "float16"}, "llama in fp16"),
+        (LLAMA | {"model_type": "mistral", "sliding_window": 8}, "4/2 x 32, window 8 cpu.attention"),
+        (quantized(LLAMA4, compressed("int")), "experts moe 4 x 128 x 256, int8 token/channel cpu.moe"),
+        (quantized(LLAMA4, compressed("float", "tensor", "tensor", False)), "fp8 static/tensor cpu.moe"),
+        (quantized(LLAMA4, compressed("float", **FP8_CACHE)), "paged_attention 4/2 x 32, fp8 cache"),
+        (quantized(DEEPSEEK, {"quant_method": "fp8"}), "moe 16 x 128 x 128, fp8 tensor/tensor"),
+        (quantized(DEEPSEEK, BLOCK | FP8_CACHE), "mla_attention 4 x (64 + 16), fp8 cache cpu.mla"),
+        (quantized(DEEPSEEK, {"quant_method": "mxfp4"}), "moe 16 x 128 x 128, mxfp4"),
+        (quantized(LLAMA, {"quant_method": "fbgemm_fp8"}), "qkv scaled_linear 256 x 128, fp8 token/channel"),
+    ],
+)
+def test_a_sound_build_passes(config, row, check):
+    status, out, err = check(config)
+    assert (status, err) == (0, "")
+    assert row in out and f"All {out.count(' ok')} calls match" in out
+
+
+@pytest.mark.parametrize(
+    "config", [quantized(DEEPSEEK, BLOCK | FP8_CACHE), quantized(LLAMA4, compressed("float"))]
+)
+def test_the_limits_hold_on_every_back_end(config, target):
+    model = read_model(Fields(config), 1)
+    with target.force():
+        for step in STEPS:
+            for case in list_cases(model, step, target.device):
+                errors = list(case.check(Probe(target.device, model.dtype)))
+                assert errors and all(error.size <= error.limit for error in errors), (case, errors)
+
+
+def spoil(tensor):
+    """Change the largest element alone."""
+    values = tensor.float()
+    place = torch.unravel_index(values.abs().argmax(), tensor.shape)
+    tensor[place] = (values[place] / 2).to(tensor.dtype)
+
+
+@pytest.mark.parametrize(
+    ("config", "operator", "output"),
+    [
+        *((LLAMA, name, lambda out, args: out) for name in ("rms_norm", "linear", "gated_activation")),
+        (LLAMA, "paged_attention", lambda out, args: out),
+        (LLAMA, "add_rms_norm", lambda out, args: out[1]),
+        (LLAMA, "rope_and_cache", lambda out, args: out),
+        (LLAMA, "rope_and_cache", lambda out, args: args[4].v),
+        (quantized(LLAMA4, compressed("float", **FP8_CACHE)), "write_cache", lambda out, args: args[2].k),
+        (quantized(LLAMA, BLOCK), "scaled_linear", lambda out, args: out),
+        (quantized(LLAMA, BLOCK), "quantize", lambda out, args: out.scales),
+        (quantized(LLAMA, BLOCK), "rms_norm_quantize", lambda out, args: out.codes),
+        (quantized(LLAMA, compressed("int")), "gated_activation_quantize", lambda out, args: out.codes),
+        *((DEEPSEEK, name, lambda out, args: out) for name in ("mla_attention", "varlen_attention", "moe")),
+        *((quantized(DEEPSEEK, BLOCK), name, lambda out, args: out) for name in ("batched_linear", "moe")),
+        (DEEPSEEK, "merge_attention", lambda out, args: out),
+        (DEEPSEEK, "mla_prepare", lambda out, args: args[5]),
+        (DEEPSEEK, "write_mla_cache", lambda out, args: args[2]),
+        (DEEPSEEK, "rope", lambda out, args: out[1]),
+        (DEEPSEEK, "route", lambda out, args: out[0]),
+        (DEEPSEEK, "route", lambda out, args: out[1]),
+    ],
+)
+def test_one_wrong_element_fails_that_operator_alone(config, operator, output, check, monkeypatch):
+    right = getattr(tenon, operator)
+
+    @functools.wraps(right)
+    def wrong(*args, **kwargs):
+        out = right(*args, **kwargs)
+        if not tenon._control.is_steered():  # `plan` writes nothing.
+            spoil(output(out, args))
+        return out
+
+    monkeypatch.setattr(tenon, operator, wrong)
+    status, out, err = check(config)
+    rows = [line for line in out.splitlines() if line.rstrip().endswith((" ok", " FAILED"))]
+    failed = [row for row in rows if "FAILED" in row]
+    assert failed and failed == [row for row in rows if f" {operator} " in row]
+    assert (status, err) == (1, f"tenon check: error: {len(failed)} of {len(rows)} calls failed\n")
+
+
+def test_nan_is_wrong(check, monkeypatch):
+    right = tenon.rms_norm
+    monkeypatch.setattr(tenon, "rms_norm", functools.wraps(right)(lambda *args: right(*args) * torch.nan))
+    status, out, _ = check(LLAMA)
+    assert status == 1 and "FAILED first norm: out is wrong" in out
+
+
+def test_a_refused_call_is_shown_and_the_rest_run(check):
+    status, out, _ = check(LLAMA | {"head_dim": 512})
+    assert status == 1 and re.search("FAILED attention: .*512", out) and re.search("lm_head .* ok", out)
+
+
+def test_fewer_experts_are_owned_up_to(check, monkeypatch):
+    monkeypatch.setattr(experts, "_CPU_WEIGHTS", 5 * 3 * 128 * 128)
+    status, out, _ = check(DEEPSEEK)
+    assert status == 0 and "ran with 5 of its 16 experts" in out and "top 3 of 16" in out
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-block"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", *models.SPARSE])
+def test_it_covers_the_calls_of_the_accelerated_model(kind, scheme, check, monkeypatch):
+    """Calls are compared by operator, options, types and the sizes that the model sets."""
+    calls = set()
+    compared = {"weight", "bias", "q", "q_latent", "w1", "w2", "logits", "ids", "q_norm_weight"}
+
+    def record(operator, *args):
+        facts = []
+        for argument, value in zip(operator._schema.arguments, args, strict=True):
+            if isinstance(value, str) or argument.name in (
+                "groups",
+                "renormalize",
+                "weight_first",
+                "window_left",
+            ):
+                facts.append(value)
+            elif torch.is_tensor(value) and argument.name in compared:
+                first = argument.name not in ("weight", "bias", "w1", "w2")
+                facts.append((argument.name, value.dtype, *value.shape[first:]))
+        calls.add((operator._schema.name, *facts))
+        _library.call(operator, *args)
+
+    whole_blocks = {"intermediate_size": 128, "moe_intermediate_size": 128} if scheme else {}
+    model = models.build(kind, sliding_window=5, **whole_blocks)
+    config = json.loads(model.config.to_json_string())
+    for name, module in sys.modules.copy().items():
+        if name.startswith("tenon.ops.") and hasattr(module, "call"):
+            monkeypatch.setattr(module, "call", record)
+    accelerate(model, quantize=scheme)
+    calls.clear()
+    model.generate(models.tokens(1, 6, CPU), max_new_tokens=2, do_sample=False)
+    made = calls.copy()
+    calls.clear()
+    assert check(quantized(config, BLOCK) if scheme else config)[0] == 0
+    assert made and made - calls == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "shapes"),
+    [
+        ("llama-3.1-405b-int8", 4, ["32/2 x 128", "26624 x 16384, int8 token/channel", "32064 x 16384"]),
+        ("llama-3.1-405b-int8", 16, ["8/1 x 128", "1280 x 16384, int8 token/channel"]),
+        ("mistral-7b", 1, ["32/8 x 128, window 4096"]),
+        ("qwen3-8b", 1, ["6144 x 4096", "24576 x 4096"]),
+        ("qwen3-30b-a3b", 2, ["16/2 x 128", "top 8 of 128", "128 x 2048 x 384"]),
+        ("mixtral-8x7b", 2, ["16/4 x 128", "8 x 4096 x 7168"]),
+        ("llama-4-scout-fp8", 8, ["5/1 x 128", "16 x 5120 x 1024, fp8 token/channel"]),
+        ("deepseek-v3", 8, ["2112 x 7168, fp8 block", "16 x (512 + 64)", "256 x 7168 x 256, fp8 block"]),
+        ("kimi-k2", 8, ["8 x (512 + 64)", "384 x 7168 x 256, fp8 block"]),
+        ("kimi-k3", 8, ["12 x (512 + 64)", "896 x 3584 x 384, mxfp4", "8448 x 7168", "7168 x 768"]),
+    ],
+)
+def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch):
+    monkeypatch.setattr(experts, "_CPU_WEIGHTS", 2**40)
+    model = read_model(read_config(str(CONFIGS / f"{name}.json")), tp)
+    assert set(shapes) <= {case.shape for case in list_cases(model, steps(CPU)[0], CPU)}
+
+
+def test_a_layer_left_in_16_bits_is_checked_so_too(check):
+    ignored = ["re:.*self_attn", "model.layers.0.mlp.down_proj"]
+    _, out, _ = check(quantized(LLAMA, compressed("int", ignore=ignored)))
+    assert "qkv linear" in out and "qkv scaled_linear" not in out
+    assert "down linear" in out and "down scaled_linear" in out
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(LLAMA, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        json.dumps(LLAMA).encode("utf-16"),
+        {"model_type": "mistral3", "text_config": LLAMA, "quantization_config": None},
+        LLAMA | dict.fromkeys(["head_dim", "text_config", "torch_dtype", "hidden_act", "attention_bias"]),
+        LLAMA | {"hidden_size": 128.0, "auto_map": {"AutoConfig": "never_imported.Config"}},
+    ],
+)
+def test_a_config_saved_another_way_gives_the_same_table(data, check):
+    assert check(data) == check(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "reason"),
+    [
+        (b"", 1, "its config is not JSON"),
+        (b'{"model_type": "llama",\n}', 1, "line 2"),
+        (b"\x80\x81\x82\x83\x84", 1, "its config is not JSON"),
+        ([], 1, "not a JSON object"),
+        ({}, 1, "model_type is missing"),
+        ({"model_type": "gpt2"}, 1, 'model_type is "gpt2", expected "llama" or'),
+        ({"model_type": "llama4"}, 1, "text_config is missing"),
+        (LLAMA | {"hidden_size": None}, 1, "hidden_size is null, expected a whole number"),
+        (LLAMA | {"vocab_size": "many"}, 1, 'vocab_size is "many"'),
+        (LLAMA | {"num_attention_heads": 0}, 1, "num_attention_heads is 0"),
+        (LLAMA | {"num_key_value_heads": 3}, 1, "num_key_value_heads is 3, expected a divisor"),
+        (LLAMA | {"hidden_act": "relu"}, 1, 'hidden_act is "relu"'),
+        (LLAMA, 3, "--tp 3 does not divide num_attention_heads, which is 4"),
+        (LLAMA | {"intermediate_size": 250}, 4, "--tp 4 does not divide intermediate_size"),
+        (quantized(LLAMA, BLOCK), 2, "64 columns of o_proj, expected a multiple of 128"),
+        (DEEPSEEK | {"n_group": 3}, 1, "n_group is 3"),
+        (DEEPSEEK | {"num_experts_per_tok": 9}, 1, "at most the 8 experts"),
+        (quantized(LLAMA, {"quant_method": "awq"}), 1, 'quantization_config.quant_method is "awq"'),
+        (quantized(LLAMA, compressed("int", ignore=["re:("])), 1, "expected regular expressions"),
+    ],
+)
+def test_a_bad_config_is_one_line(config, tp, reason, check):
+    status, out, err = check(config, "--tp", str(tp))
+    [line] = err.splitlines()
+    assert (status, out) == (1, "") and line.startswith("tenon check: error: --model ") and reason in line
+
+
+def test_of_a_model_on_the_hub_only_the_config_is_fetched(monkeypatch, tmp_path, capsys):
+    fetched = []
+
+    def hf_hub_download(name, file):
+        fetched.append(file)
+        if name != "some/model":
+            raise LookupError("404 Client Error\n\nRepository Not Found")
+        return tmp_path / "blob"
+
+    (tmp_path / "blob").write_text(json.dumps(LLAMA))
+    monkeypatch.setitem(
+        sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=hf_hub_download)
+    )
+    assert main(["check", "--device", "cpu", "--model", "some/model"]) == 0
+    assert fetched == ["config.json"]
+    for name, reason in (
+        ("no/model", "404"),
+        (tmp_path, "not a folder with"),
+        (tmp_path / "blob", "is a file"),
+    ):
+        assert main(["check", "--device", "cpu", "--model", str(name)]) == 1
+        [line] = capsys.readouterr().err.splitlines()
+        assert reason in line
