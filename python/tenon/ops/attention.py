@@ -101,7 +101,8 @@ def merge_attention(
 ) -> Tensor:
     """Join results a and b [T, H, D] over disjoint sets of keys, by their LSEs [H, T].
 
-    A side with an infinite LSE is empty, and so is side a from token `tokens_with_a` on.
+    A side with an infinite LSE is empty, and so is side a from token `tokens_with_a` on, unless
+    that is -1.
     """
     out = like(a, out)
     call(ops.merge_attention.default, out, lse, a, lse_a, b, lse_b, out_scale, tokens_with_a)

@@ -58,6 +58,8 @@ def _target(
             scales = scheme.static_scale
         elif group < 0:
             scales = x.new_ones(1, dtype=dtype) if x.numel() == 0 else x.new_empty(1, dtype=dtype)
+        elif width == 0:  # Nothing is launched, but a product still multiplies its empty sums by these.
+            scales = x.new_ones((rows, groups), dtype=dtype)
         elif scheme.column_major:
             scales = x.new_empty((groups, rows), dtype=dtype).T
         else:

@@ -8,6 +8,14 @@ from torch import Tensor
 from tenon._library import call, ops
 from tenon.ops._outputs import size
 
+_MAX_EXPERTS, _MAX_TOP_K, _MAX_BLOCK = 2048, 64, 1 << 16
+
+
+def _require_between(operator: str, name: str, value: int, low: int, high: int) -> None:
+    """For an option that sizes an output, which is allocated before the core can check the option."""
+    if not low <= value <= high:
+        raise ValueError(f"{operator}: {name} is {value}, expected {low} to {high}")
+
 
 def route(
     logits: Tensor,
@@ -34,12 +42,12 @@ def route(
     """
     if ids is not None and size(ids, -1) != top_k:
         raise ValueError(f"route: ids has shape {list(ids.shape)}, expected top_k = {top_k} columns")
-    if top_k < 1:
-        raise ValueError(f"route: top_k is {top_k}, expected at least 1")
     if ids is None:
+        _require_between("route", "top_k", top_k, 1, _MAX_TOP_K)
         ids = logits.new_empty((size(logits, 0), top_k), dtype=torch.int32)
     if weights is None:
-        weights = logits.new_empty((size(logits, 0), top_k + max(shared, 0)), dtype=torch.float32)
+        _require_between("route", "shared", shared, 0, _MAX_TOP_K)
+        weights = logits.new_empty((size(logits, 0), top_k + shared), dtype=torch.float32)
     call(
         ops.route.default,
         *(weights, ids, logits, bias, scoring, renormalize, scale, groups, kept_groups, shared, source_rows),
@@ -72,11 +80,13 @@ def sort_experts(
     `live_tokens` are as for `moe`.
     """
     if out is None:
-        length = ids.numel() + max(experts, 0) * max(block - 1, 0)
+        _require_between("sort_experts", "experts", experts, 1, _MAX_EXPERTS)
+        _require_between("sort_experts", "block", block, 1, _MAX_BLOCK)
+        length = ids.numel() + experts * (block - 1)
         out = Sorted(
             ids.new_empty(length, dtype=torch.int32),
             ids.new_empty(length, dtype=torch.float32),
-            ids.new_empty(length // max(block, 1), dtype=torch.int32),
+            ids.new_empty(length // block, dtype=torch.int32),
             ids.new_empty(2, dtype=torch.int32),
         )
     call(ops.sort_experts.default, *out, ids, weights, experts, block, expert_mask, live_tokens)

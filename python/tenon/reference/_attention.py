@@ -162,7 +162,7 @@ def merge_attention(
 ) -> Tensor:
     """Join results a and b over disjoint sets of keys, and fill `lse` [H, T] (of any float type)."""
     sides = torch.stack([lse_a, lse_b]).double()
-    if tokens_with_a is not None:
+    if tokens_with_a not in (None, -1):
         sides[0, :, tokens_with_a:] = -math.inf
     empty = sides.isinf()
     total = sides.masked_fill(empty, -math.inf).logsumexp(0)
