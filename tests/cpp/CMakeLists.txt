@@ -11,6 +11,13 @@ target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:t
 target_link_libraries(tenon_tests PRIVATE tenon tenon_wave_model GTest::gtest_main)
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
 
+# This needs only the library, so tools/sanitize can build it without a wave model.
+add_executable(tenon_size_tests sizes_test.cpp)
+target_include_directories(tenon_size_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(tenon_size_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:tenon_model_cuda>")
+target_link_libraries(tenon_size_tests PRIVATE tenon GTest::gtest_main)
+gtest_discover_tests(tenon_size_tests DISCOVERY_MODE PRE_TEST)
+
 # The example is built as a user builds it, against the installed package alone.
 set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
 set(example ${CMAKE_CURRENT_BINARY_DIR}/decode_step)

@@ -46,9 +46,9 @@ class Draw:
     def __post_init__(self):
         self.dice = Dice(f"{SEED} {self.operator} {self.number}", self.size == "large")
 
-    def call(self, target):
-        """Build a valid call, on the CPU."""
-        builder, settings = DRAWERS[self.operator](self.dice)
+    def call(self, target, operator=None):
+        """Build the next valid call, on the CPU."""
+        builder, settings = DRAWERS[operator or self.operator](self.dice)
         self.story.append(f"{builder.__name__}({', '.join(f'{k}={v!r}' for k, v in settings.items())})")
         torch.default_generator.manual_seed(self.dice.getrandbits(32))
         takes_fp8 = "fp8_type" in inspect.signature(builder).parameters

@@ -1,13 +1,24 @@
 """Tensors inside poisoned memory, and copies of whole calls that keep every stride, offset and alias."""
 
+import collections
 import math
 import mmap
+import os
+from pathlib import Path
 
 import torch
 
 from tenon.reference._numbers import bits
 
-GUARD_BYTES = 256
+# tools/sanitize asks for none, so that ASan's own guards, which also catch reads, touch each tensor.
+GUARD_BYTES = int(os.environ.get("TENON_GUARD_BYTES", "256"))
+
+ProcessBytes = collections.namedtuple("ProcessBytes", ["mapped", "resident"])
+
+
+def process_bytes():
+    pages = Path("/proc/self/statm").read_text().split()[:2]
+    return ProcessBytes(*(int(count) * mmap.PAGESIZE for count in pages))
 
 
 def poisoned(shape, dtype, *, pad=0, offset=0):

@@ -1,0 +1,65 @@
+"""Calls from several threads, each on its own stream on a GPU, give the very bits of serial calls."""
+
+import concurrent.futures
+import contextlib
+import threading
+
+import pytest
+import torch
+
+from tests.property.drawers import DRAWERS
+from tests.support.memory import Mirror
+
+ROUNDS = 3
+
+
+@contextlib.contextmanager
+def own_stream(target, start):
+    """Wait for the other threads. On a GPU, also hold the stream back so that launches queue and overlap."""
+    if not target.is_gpu:
+        start.wait()
+        yield
+        return
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        start.wait()
+        torch.cuda._sleep(4_000_000)
+        yield
+    stream.synchronize()
+
+
+def differences(call, mirror, serial):
+    return [k for k, t in call.tensors().items() if not torch.equal(mirror.memory(t), serial.memory(t))]
+
+
+@pytest.mark.parametrize("operator", DRAWERS)
+def test_concurrent_calls(target, operator, draws):
+    """Threads have different data, so scratch memory that two of them shared would mix their results."""
+
+    def check(draw):
+        calls = [draw.call(target, name) for name in (operator,) * 3 + (draw.dice.choice(list(DRAWERS)),)]
+        jobs = []
+        for call in calls:
+            if candidates := target.plan(call).candidates:
+                kernel = draw.dice.choice(candidates)
+                draw.story.append(f"thread {len(jobs)} runs {call.operator.__name__} on {kernel}")
+                mirrors = [Mirror(target.device) for _ in range(ROUNDS)]
+                jobs.append((call, kernel, mirrors, [mirror(call.arguments) for mirror in mirrors]))
+        serial = [target.run(call, kernel) for call, kernel, _, _ in jobs]
+        if target.is_gpu:
+            torch.cuda.synchronize()
+        start = threading.Barrier(len(jobs), timeout=60)
+
+        def work(job):
+            call, kernel, _, rounds = job
+            with target.force(kernel), own_stream(target, start):
+                for arguments in rounds:
+                    call.operator(**arguments)
+
+        with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+            list(pool.map(work, jobs))
+        for thread, ((call, _, mirrors, _), expected) in enumerate(zip(jobs, serial, strict=True)):
+            for mirror in mirrors:
+                assert not differences(call, mirror, expected), f"thread {thread} differs from a serial call"
+
+    draws.check(check, 195 if target.is_gpu else 39)
