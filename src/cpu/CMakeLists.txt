@@ -1,7 +1,12 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+set(loops parallel.cpp)
+if(TENON_SANITIZE STREQUAL thread)
+  set(loops ${PROJECT_SOURCE_DIR}/tests/cpp/plain_threads.cpp)
+endif()
+
 # These hold no vector code, so every module shares one build of them.
-add_library(tenon_cpu_common OBJECT parallel.cpp recode.cpp shuffle.cpp)
+add_library(tenon_cpu_common OBJECT ${loops} recode.cpp shuffle.cpp)
 set_target_properties(tenon_cpu_common PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tenon_cpu_common PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tenon_cpu_common PRIVATE OpenMP::OpenMP_CXX)
