@@ -8,9 +8,9 @@
 // A block takes up to kTokens pairs of one expert. Its waves each own a strip of 32 weight rows
 // (moe/strip.h), or if K is long, several take turns along one strip and add their sums through shared memory
 // in a fixed order. Blocks past the end of the sorted list end at once.
-#include "gpu/activate.h"
 #include "gpu/kernels.h"
 #include "gpu/linear_output.h"
+#include "gpu/moe/results.h"
 #include "gpu/moe/strip.h"
 
 namespace tenon::gpu {
@@ -63,16 +63,9 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
       }
       return sums;
     };
-    Floats values = results(8 * pack);
-    if (product.first)
-      values = activate(p.activation, values,
-                        product.gated ? results(16 + 8 * pack) : Floats{1, 1, 1, 1, 1, 1, 1, 1});
-    const Pack rounded =
-        from_floats(p.dtype, values);  // Columns past the last repeat it, in the row's padding.
-    store(product.out.row<F16>(shared.pairs[token]) + column, rounded, 8, true);
-    if (product.first && layer.raised_scales > 0) {
-      layer.raise_scale(p, shared.pairs[token], column, largest_magnitude(to_floats(p.dtype, rounded)));
-    }
+    // Columns past the last repeat it.
+    write_results(p, layer, product, shared.pairs[token], column, results(8 * pack),
+                  [&] { return results(16 + 8 * pack); });
   }
 }
 

@@ -1,0 +1,22 @@
+// The end of the expert layer's portable products: activate, round and store.
+#pragma once
+
+#include "gpu/activate.h"
+#include "gpu/moe/layer.h"
+
+namespace tenon::gpu {
+
+/// Writes eight columns of a pair's row of h or y; those past the last go to the row's padding. `values` have
+/// their scales and bias, and so do `ups()`, which only a gated product asks for.
+template <class Ups>
+TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const Product& product, int pair,
+                                int column, Floats values, Ups ups) {
+  if (product.first)
+    values = activate(p.activation, values, product.gated ? ups() : Floats{1, 1, 1, 1, 1, 1, 1, 1});
+  const Pack rounded = from_floats(p.dtype, values);
+  store(product.out.row<F16>(pair) + column, rounded, 8, true);
+  if (product.first && layer.raised_scales > 0)
+    layer.raise_scale(p, pair, column, largest_magnitude(to_floats(p.dtype, rounded)));
+}
+
+}  // namespace tenon::gpu
