@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from tenon.cli.census import census_table, take_census
 from tenon.transformers import accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._latent import census_note
 
 ATTENTION = {
@@ -91,7 +92,8 @@ def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
 
 
 def stepwise(model: Any, ids: Tensor, steps: list[int], cache: Any) -> Tensor:
-    return torch.cat([model(part, past_key_values=cache).logits for part in ids.split(steps, 1)], 1).float()
+    logits = [model(part, **{CACHE_FIELD: cache}).logits for part in ids.split(steps, 1)]
+    return torch.cat(logits, 1).float()
 
 
 def logits(model: Any, args: argparse.Namespace) -> bool:
@@ -145,10 +147,10 @@ def show_census(model: Any, prompt: Tensor) -> bool:
     """Show the kernels of some decode steps. Q-prep and the cache write must be one launch a layer."""
     cache = transformers.DynamicCache()
     for part in (*prompt.split(PREFILL_CHUNK, 1), prompt[:, :1]):
-        model(part, past_key_values=cache, logits_to_keep=1)
+        model(part, logits_to_keep=1, **{CACHE_FIELD: cache})
     with take_census(prompt.device) as census:
         for _ in range(CENSUS_STEPS):
-            model(prompt[:, :1], past_key_values=cache)
+            model(prompt[:, :1], **{CACHE_FIELD: cache})
     print(f"census of {CENSUS_STEPS} steps:")
     Console(width=110).print(census_table(census))
     print(census_note(model))

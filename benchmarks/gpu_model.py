@@ -23,6 +23,9 @@ import transformers
 from measure import SMOLLM2, forced_logits, kl_divergence, real_text_ids, time_generate, verdict
 from torch import Tensor
 
+from tenon.transformers import accelerate
+from tenon.transformers._forward import CACHE_FIELD
+
 QWEN3_8B = {
     "vocab_size": 151936,
     "hidden_size": 4096,
@@ -39,8 +42,6 @@ SKIPPED_STEPS = 4  # Untimed at the start of every run, in case either side capt
 
 
 def accelerated(model: Any) -> Any:
-    from tenon.transformers import accelerate  # Not needed for warming the peer up.
-
     return accelerate(model)
 
 
@@ -69,8 +70,8 @@ def step_seconds(model: Any, prompt: Tensor, args: argparse.Namespace, **options
     """Warm up, then return the median over the rounds of the mean time of a step."""
     rounds = []
     for _ in range(1 + args.rounds):
-        if "past_key_values" in options:
-            options["past_key_values"].reset()
+        if CACHE_FIELD in options:
+            options[CACHE_FIELD].reset()
         rounds.append(time_generate(model, prompt, args.steps, SKIPPED_STEPS, **options)[1])
     return statistics.median(rounds[1:] or rounds)
 
@@ -84,7 +85,7 @@ def peer_step_seconds(model: Any, prompt: Tensor, args: argparse.Namespace) -> f
     compiling = transformers.CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
     compiling._compile_all_devices = True  # For a dry run on the CPU.
     counters.clear()
-    seconds = step_seconds(model, prompt, args, past_key_values=cache, compile_config=compiling)
+    seconds = step_seconds(model, prompt, args, compile_config=compiling, **{CACHE_FIELD: cache})
     graphs, skips = counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]
     if graphs == 0 or (skips and prompt.is_cuda):
         raise RuntimeError(
@@ -102,11 +103,11 @@ def show_census(model: Any, prompt: Tensor, steps: int) -> None:
 
     from tenon.cli.census import census_table, take_census
 
-    cache = model(prompt, logits_to_keep=1).past_key_values
-    model(prompt[:, :1], past_key_values=cache)
+    cache = model(prompt, logits_to_keep=1)[CACHE_FIELD]
+    model(prompt[:, :1], **{CACHE_FIELD: cache})
     with take_census(prompt.device) as census:
         for _ in range(steps):
-            model(prompt[:, :1], past_key_values=cache)
+            model(prompt[:, :1], **{CACHE_FIELD: cache})
     print(f"census of {steps} steps:")
     Console(width=110).print(census_table(census))
 
