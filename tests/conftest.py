@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import gc
 import os
+import zlib
+from pathlib import Path
 
 # OpenMP reads this as PyTorch loads. Threads that spin make small cases many times slower on a busy machine.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -27,11 +30,30 @@ def pytest_addoption(parser):
         metavar="TEXT",
         help="force only the kernels with TEXT in their name",
     )
+    parser.addoption(
+        "--model",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="take this wave model from another file, such as a build with a sanitizer",
+    )
+    parser.addoption(
+        "--one-in",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run about one test in N, always the same ones",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large_on_gpu: runs on every back end, and is `large` on a GPU")
     config.addinivalue_line("markers", "once_per_device: needs only one back end for each type of device")
+    for replacement in config.getoption("model"):
+        name, _, path = replacement.partition("=")
+        if name not in targets.WAVE_MODELS:
+            raise pytest.UsageError(f"--model {name}: expected one of {', '.join(targets.WAVE_MODELS)}")
+        targets.replace_model(name, Path(path))
     for name in config.getoption("backend"):
         if problem := targets.problems().get(name, f"expected one of {', '.join(targets.problems())}"):
             raise pytest.UsageError(f"--backend {name}: {problem}")
@@ -49,6 +71,14 @@ def pytest_generate_tests(metafunc):
         if metafunc.definition.get_closest_marker("large_on_gpu"):
             names = [pytest.param(n, marks=[pytest.mark.large] if targets.is_gpu(n) else []) for n in names]
         metafunc.parametrize("target", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % config.getoption("one_in") == 0]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk through all of PyTorch and every test.
 
 
 @pytest.fixture

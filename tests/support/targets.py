@@ -11,7 +11,8 @@ import tenon
 from tenon import _control, _library
 from tests.support.memory import Mirror
 
-WAVE_MODELS = ("model_cuda", "model_gfx942", "model_gfx950")
+AMD_MODELS = ("model_gfx942", "model_gfx950")
+WAVE_MODELS = ("model_cuda", *AMD_MODELS)
 
 _SIMPLE = (
     *("norm", "activation", "shuffle", "rope", "merge", "quantize", "recode", "batched_linear"),
@@ -36,8 +37,16 @@ _HOPPER_KERNELS = {
 }
 
 
+_replacements = {}
+
+
 def _module(model):
-    return _library.DIRECTORY / f"libtenon_{model}.so"
+    return _replacements.get(model, _library.DIRECTORY / f"libtenon_{model}.so")
+
+
+def replace_model(name, path):
+    """Take a wave model from another file. This must come before any other call here."""
+    _replacements[name] = path
 
 
 @functools.cache
@@ -62,6 +71,13 @@ def _backend(name):
     if name in WAVE_MODELS and all(backend.name != name for backend in tenon.backends()):
         _control.load_backend(_module(name))
     return next(backend for backend in tenon.backends() if backend.name == name)
+
+
+@functools.cache
+def _scheduler(model):
+    library = ctypes.CDLL(_module(model))
+    library.tenon_model_mirror.restype = ctypes.c_bool
+    return library
 
 
 @contextlib.contextmanager
@@ -93,6 +109,7 @@ class Target:
         self.fp8 = backend.fp8
         self.ran = set()
         self._kernel_filter = kernel_filter
+        self._paired_launches = 0
 
     @property
     def kernels(self):
@@ -139,11 +156,43 @@ class Target:
         self.ran.add(kernel)
         return result
 
+    @contextlib.contextmanager
+    def opposite_order(self):
+        """Within the block, a wave model takes blocks, waves and lanes the other way round."""
+        mirror = _scheduler(self.name).tenon_model_mirror
+        before = mirror(False)
+        mirror(not before)
+        try:
+            yield
+        finally:
+            mirror(before)
+
+    def launches_in_one_order(self):
+        """A count that grows with each launch on a wave model, except those of `run` on an AMD one."""
+        return _scheduler(self.name).tenon_model_launches() - self._paired_launches
+
     def run(self, call, kernel=None, workspace_byte=0xFF):
-        """Run on a copy of the arguments, and return the `Mirror` that holds it."""
-        mirror = Mirror(self.device)
-        self.launch(call.operator, mirror(call.arguments), kernel or self.plan(call).kernel, workspace_byte)
-        return mirror
+        """Run on a copy of the arguments, and return the `Mirror` that holds it.
+
+        An AMD model runs twice, in opposite orders, and must give the same bits.
+        """
+        kernel = kernel or self.plan(call).kernel
+
+        def once():
+            mirror = Mirror(self.device)
+            self.launch(call.operator, mirror(call.arguments), kernel, workspace_byte)
+            return mirror
+
+        if self.name not in AMD_MODELS:
+            return once()
+        before = self.launches_in_one_order()
+        first = once()
+        with self.opposite_order():
+            second = once()
+        self._paired_launches += self.launches_in_one_order() - before
+        changed = [n for n, t in call.tensors().items() if not torch.equal(first.memory(t), second.memory(t))]
+        assert not changed, f"{kernel}: the order of blocks, waves or lanes changes {', '.join(changed)}"
+        return first
 
     def as_judged(self, call, kernel):
         """The call, with what it expects of this kernel."""

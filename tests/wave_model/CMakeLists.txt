@@ -20,7 +20,24 @@ foreach(model cuda gfx942 gfx950)
   tenon_add_backend(model_${model} ${TENON_GPU_SOURCES})
   target_link_libraries(tenon_model_${model} PRIVATE tenon_model_options tenon_wave_model)
 endforeach()
-target_compile_definitions(tenon_model_gfx942 PRIVATE TENON_MODEL_AMD)
-target_compile_definitions(tenon_model_gfx950 PRIVATE TENON_MODEL_AMD TENON_GFX950)
 target_compile_definitions(tenon_model_cuda PRIVATE TENON_HOPPER)
 target_sources(tenon_model_cuda PRIVATE ${TENON_HOPPER_SOURCES} hopper_hardware.cpp)
+target_compile_definitions(tenon_model_gfx950 PRIVATE TENON_GFX950)
+foreach(model gfx942 gfx950)
+  target_compile_definitions(tenon_model_${model} PRIVATE TENON_MODEL_AMD)
+  if(NOT TENON_SANITIZE)  # Its guards lie between the variables.
+    target_compile_options(tenon_model_${model} PRIVATE -fdata-sections)
+    target_link_options(tenon_model_${model} PRIVATE LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/shared_memory.ld)
+  endif()
+endforeach()
+
+# model_gfx942 again, with its kernels under AddressSanitizer. The scheduler is not instrumented, and a kernel's
+# frames all return, so no fiber's stack is left poisoned and the switches need no annotations.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT TENON_SANITIZE)
+  tenon_add_backend(model_asan ${TENON_GPU_SOURCES})
+  set_target_properties(tenon_model_asan PROPERTIES COMPILE_DEFINITIONS
+    "TENON_BACKEND_NAME=\"model_gfx942\";TENON_WAVE_MODEL;TENON_MODEL_AMD")
+  target_compile_options(tenon_model_asan PRIVATE -Og -g1 -fno-strict-aliasing -fsanitize=address)
+  target_link_options(tenon_model_asan PRIVATE -fsanitize=address)
+  target_link_libraries(tenon_model_asan PRIVATE tenon_wave_model)
+endif()

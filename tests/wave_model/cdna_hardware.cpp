@@ -8,10 +8,17 @@
 
 #include "wave_model/scheduler.h"
 
+#if defined(__x86_64__) && !defined(__clang__)
+#define TENON_WIDEST_VECTORS [[gnu::target_clones("avx512f", "avx2", "default")]]
+#else
+#define TENON_WIDEST_VECTORS
+#endif
+
 namespace tenon::model {
 namespace {
 
 constexpr int kRowLanes = 16;
+using Row [[gnu::vector_size(16 * sizeof(float))]] = float;
 
 void swap_rows(void* const* operands, int row_of_first, int row_of_second) {
   for (int i = 0; i < kRowLanes; ++i) {
@@ -29,7 +36,7 @@ template <class Element, int kBytes, class Value>
   constexpr int kRun = std::min(kBytes, 16) / sizeof(Element);
   const auto lane = [&](int l) { return static_cast<MatrixOperands*>(operands[l]); };
   float a[4 * kElements][16];
-  float b[4 * kElements][16];
+  Row b[4 * kElements];
   for (int l = 0; l < 64; ++l) {
     const auto* of_a = reinterpret_cast<const Element*>(lane(l)->a);
     const auto* of_b = reinterpret_cast<const Element*>(lane(l)->b);
@@ -40,11 +47,9 @@ template <class Element, int kBytes, class Value>
     }
   }
   for (int first_row = 0; first_row < 16; first_row += 4) {
-    float d[4][16] = {};
+    Row d[4] = {};
     for (int k = 0; k < 4 * kElements; ++k) {
-      for (int r = 0; r < 4; ++r) {
-        for (int j = 0; j < 16; ++j) d[r][j] += a[k][first_row + r] * b[k][j];
-      }
+      for (int r = 0; r < 4; ++r) d[r] += a[k][first_row + r] * b[k];
     }
     for (int j = 0; j < 16; ++j) {
       float* const c = lane(first_row / 4 * 16 + j)->c;
@@ -126,9 +131,9 @@ void permlane32_swap(void* const* operands, int /*lanes*/) {
   swap_rows(operands, 3, 1);
 }
 
-void mfma_8_bytes(void* const* operands, int /*lanes*/) { mfma<8>(operands); }
-void mfma_16_bytes(void* const* operands, int /*lanes*/) { mfma<16>(operands); }
-void mfma_32_bytes(void* const* operands, int /*lanes*/) { mfma<32>(operands); }
+TENON_WIDEST_VECTORS void mfma_8_bytes(void* const* operands, int /*lanes*/) { mfma<8>(operands); }
+TENON_WIDEST_VECTORS void mfma_16_bytes(void* const* operands, int /*lanes*/) { mfma<16>(operands); }
+TENON_WIDEST_VECTORS void mfma_32_bytes(void* const* operands, int /*lanes*/) { mfma<32>(operands); }
 
 std::uint32_t perm_b32(std::uint32_t s0, std::uint32_t s1, std::uint32_t selector) {
   const std::uint64_t both = std::uint64_t{s0} << 32 | s1;

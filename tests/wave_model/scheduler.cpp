@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
 #include <deque>
@@ -10,6 +11,9 @@
 #include <vector>
 
 #include "ops/backend.h"
+
+// The bounds of the kernels' `__shared__` variables, in a module that is linked with shared_memory.ld.
+extern "C" [[gnu::weak]] std::byte tenon_shared_begin[], tenon_shared_end[];
 
 namespace tenon::model {
 namespace {
@@ -63,12 +67,12 @@ class Cluster {
     }
   }
 
-  void run(bool backward) {
+  void run(bool backward, bool lanes_backward) {
     const int waves = live / shape.wave;
     while (live > 0) {
       bool moved = false;
       for (int turn = 0; turn < waves; ++turn) {
-        while (step((backward ? waves - 1 - turn : turn) * shape.wave)) moved = true;
+        while (step((backward ? waves - 1 - turn : turn) * shape.wave, lanes_backward)) moved = true;
       }
       if (moved) continue;
       if (deferred.empty()) fault(std::to_string(live) + " lanes hang, or diverge at a wave instruction");
@@ -89,12 +93,13 @@ class Cluster {
  private:
   /// Runs each lane of a wave that can move, then their instruction if all are at one. Returns whether any
   /// moved.
-  bool step(int first) {
+  bool step(int first, bool backward) {
     const std::span wave(&lanes_[first], shape.wave);
     rank = first / shape.threads;
     blockIdx.x = first_block_ + rank;
     bool moved = false;
-    for (int i = 0; i < shape.wave; ++i) {
+    for (int turn = 0; turn < shape.wave; ++turn) {
+      const int i = backward ? shape.wave - 1 - turn : turn;
       Lane& lane = wave[i];
       if (!lane.fiber || lane.instruction != nullptr || (lane.ready != nullptr && !(*lane.ready)())) continue;
       running = &lane;
@@ -124,6 +129,8 @@ class Cluster {
   std::optional<ops::Error> error_;
 };
 
+std::atomic<bool> mirror = false;
+std::atomic<int> launches = 0;
 Cluster* current = nullptr;
 alignas(1024) std::array<std::array<std::byte, kMaxShared>, kMaxCluster> shared_memory;
 
@@ -185,13 +192,23 @@ void run_grid(const Shape& shape, const std::function<void()>& kernel) {
   const std::scoped_lock lock(one_grid_at_a_time);
   gridDim.x = shape.blocks;
   blockDim.x = shape.threads;
-  for (std::int64_t index = 0; index < shape.blocks / shape.cluster; ++index) {
+  ++launches;
+  // Or a second run would find there just what a missing barrier keeps it from waiting for.
+  std::fill(+tenon_shared_begin, +tenon_shared_end, std::byte{0xff});
+  const bool mirrored = mirror;
+  const std::int64_t clusters = shape.blocks / shape.cluster;
+  for (std::int64_t turn = 0; turn < clusters; ++turn) {
+    const std::int64_t index = mirrored ? clusters - 1 - turn : turn;
     Cluster cluster(shape, index * shape.cluster, kernel);
     current = &cluster;
     for (int rank = 0; rank < shape.cluster; ++rank) std::ranges::fill(dynamic_shared(rank), std::byte{0xff});
-    cluster.run(index % 2 != 0);
+    cluster.run((index % 2 != 0) != mirrored, mirrored);
     current = nullptr;
   }
 }
 
 }  // namespace tenon::model
+
+bool tenon_model_mirror(bool mirrored) { return tenon::model::mirror.exchange(mirrored); }
+
+int tenon_model_launches() { return tenon::model::launches; }

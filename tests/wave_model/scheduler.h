@@ -56,6 +56,13 @@ struct Coordinate {
 
 }  // namespace tenon::model
 
+// For the Python suite.
+extern "C" {
+/// Reverses the order of clusters, of each one's waves, and of their lanes. Returns the setting before.
+[[gnu::visibility("default")]] bool tenon_model_mirror(bool mirrored);
+[[gnu::visibility("default")]] int tenon_model_launches();
+}
+
 // NOLINTBEGIN(readability-identifier-naming): the names that CUDA and HIP give them
 inline tenon::model::Coordinate threadIdx;
 inline tenon::model::Coordinate blockIdx;
