@@ -81,6 +81,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise walk through all of PyTorch and every test.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture
 def target(request):
     """A back end. Small cases are built and judged on the CPU, and `large` ones on the GPU."""
