@@ -3,12 +3,9 @@
 # TENON_ROCM is a ROCm installation, or a prefix with only ROCm's runtime and device libraries, which is then
 # used with the system's clang 22 and HIP headers. CMake's own HIP language rejects that mix, so both go
 # through custom commands.
-set(default_rocm /opt/rocm)
-if(DEFINED ENV{ROCM_PATH})
-  set(default_rocm $ENV{ROCM_PATH})
-endif()
-set(TENON_ROCM ${default_rocm} CACHE PATH "ROCm, or a prefix with its runtime and device libraries")
-set(TENON_HIP_ARCHITECTURES gfx942 gfx950 CACHE STRING "AMD targets; name gfx942 alone for a ROCm without gfx950")
+include(${CMAKE_CURRENT_LIST_DIR}/hip_find.cmake)
+set(TENON_HIP_ARCHITECTURES auto CACHE STRING
+  "AMD targets: auto (each that the compiler can build), or a list of gfx942 and gfx950")
 
 find_library(hip_runtime amdhip64 PATHS ${TENON_ROCM}/lib NO_DEFAULT_PATH NO_CACHE)
 find_program(hip_compiler clang++ PATHS ${TENON_ROCM}/llvm/bin ${TENON_ROCM}/lib/llvm/bin
@@ -25,13 +22,45 @@ if(NOT hip_runtime OR NOT hip_compiler)
     "Set it to a ROCm installation, or run `make amd`, which sets up a toolchain.")
 endif()
 
-list(TRANSFORM TENON_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE hip_targets)
-list(APPEND hip_flags ${hip_targets}
+list(APPEND hip_flags
   -mcode-object-version=5  # Runtimes before ROCm 6.3 cannot load clang's default, version 6.
   -std=c++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -Wall -Wextra
   -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src "-DTENON_BACKEND_NAME=\"hip\"")
+
+set(hip_targets ${TENON_HIP_ARCHITECTURES})
+if(hip_targets STREQUAL auto)
+  set(hip_targets gfx942 gfx950)
+endif()
+foreach(target IN LISTS hip_targets)
+  if(NOT target MATCHES "^gfx(942|950)$")
+    message(FATAL_ERROR "TENON_HIP_ARCHITECTURES names '${target}', expected auto, gfx942 or gfx950")
+  endif()
+  execute_process(
+    COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${target} --cuda-device-only -S -o /dev/null
+            -x hip ${CMAKE_CURRENT_LIST_DIR}/hip_probe.cu
+    RESULT_VARIABLE failed ERROR_VARIABLE errors)
+  if(failed AND target STREQUAL gfx950 AND TENON_HIP_ARCHITECTURES STREQUAL auto)
+    string(REGEX MATCH "error: [^\n]*" reason "${errors}")
+    message(WARNING "Building for gfx942 alone; gfx950 needs ROCm 7. ${hip_compiler} reports ${reason}")
+    list(REMOVE_ITEM hip_targets gfx950)
+  elseif(failed)
+    message(FATAL_ERROR "${hip_compiler} cannot compile for ${target}. "
+      "TENON_GPU=none builds without the AMD back end.\n${errors}")
+  endif()
+endforeach()
+list(JOIN hip_targets " and " hip_target_names)
+message(STATUS "AMD back end: ${hip_target_names}, with ${hip_compiler}")
+
+list(TRANSFORM hip_targets PREPEND --offload-arch=)
+list(APPEND hip_flags ${hip_targets} "-DTENON_HIP_TARGETS=\"${hip_target_names}\"")
 if(TENON_WERROR)
   list(APPEND hip_flags -Werror)
+endif()
+
+find_program(ccache ccache NO_CACHE)
+if(ccache)
+  # The compiler's list of headers then stands in for three runs of the preprocessor.
+  list(PREPEND hip_compiler ${CMAKE_COMMAND} -E env CCACHE_DEPEND=1 ${ccache})
 endif()
 
 set(hip_objects)

@@ -2,11 +2,21 @@
 #pragma once
 
 #include <hip/hip_runtime.h>
+#include <link.h>
 
+#include <algorithm>
+#include <string>
+#include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include "gpu/arch/types.h"
 #include "ops/backend.h"
+
+// The targets of the build, which the host's pass cannot see otherwise.
+#ifndef TENON_HIP_TARGETS
+#define TENON_HIP_TARGETS "gfx942 and gfx950"
+#endif
 
 namespace tenon::gpu {
 
@@ -18,16 +28,84 @@ inline void check(hipError_t status) {
   throw ops::Error{StatusCode::DeviceError, std::string("HIP reports: ") + hipGetErrorString(status)};
 }
 
+/// PyTorch brings a runtime of its own, which this library shares if their major versions agree. Otherwise
+/// both are loaded, and a stream of one is a stray pointer to the other.
+inline void require_one_runtime() {
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
+        if (std::string_view(library->dlpi_name).find("/libamdhip64") != std::string_view::npos)
+          static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+        return 0;
+      },
+      &paths);
+  if (paths.size() < 2) return;
+  throw ops::Error{StatusCode::Unsupported, "this process has two HIP runtimes, " + paths[0] + " and " +
+                                                paths[1] +
+                                                "; build Tenon with the ROCm release that PyTorch uses"};
+}
+
+struct Card {
+  ops::DeviceInfo info;
+  std::string problem;  ///< Why no kernel can run on it, or empty
+};
+
+inline Card describe_card(int index) {
+  hipDeviceProp_t properties{};
+  check(hipGetDeviceProperties(&properties, index));
+  const std::string full_target = properties.gcnArchName;  // Such as gfx942:sramecc+:xnack-
+  const std::string target = full_target.substr(0, full_target.find(':'));
+  const bool gfx950 = target == "gfx950";
+
+  Card card;
+  card.info.name = properties.name[0] != 0 ? properties.name : target;
+  card.info.vendor = ops::Vendor::Amd;
+  card.info.units = properties.multiProcessorCount;
+  card.info.fp8 = gfx950 ? DType::E4M3FN : DType::E4M3FNUZ;
+  card.info.shared_bytes = (gfx950 ? 160 : 64) * 1024;
+  // A partition of a card is a device with some of its dies. A part with smaller dies counts as one die,
+  // which changes only the order of the blocks.
+  const int die_units = gfx950 ? 32 : 38;
+  card.info.dies = card.info.units % die_units == 0 ? card.info.units / die_units : 1;
+
+  const std::string subject = "device " + std::to_string(index) + " (" + card.info.name + ") is " + target;
+  if (!gfx950 && target != "gfx942") {
+    card.problem = subject + ", expected gfx942 or gfx950 (AMD Instinct MI300 or MI350 series)";
+  } else if (std::string_view(TENON_HIP_TARGETS).find(target) == std::string_view::npos) {
+    card.problem = subject + ", but this build has code only for " + TENON_HIP_TARGETS + "; rebuild with " +
+                   target + " in TENON_HIP_ARCHITECTURES" + (gfx950 ? ", on ROCm 7 or later" : "");
+  }
+  return card;
+}
+
+inline const std::vector<Card>& cards() {
+  static const std::vector<Card> kCards = [] {
+    require_one_runtime();
+    int count = 0;
+    const hipError_t status = hipGetDeviceCount(&count);
+    if (status == hipErrorNoDevice || (status == hipSuccess && count == 0)) {
+      static_cast<void>(hipGetLastError());
+      throw ops::Error{StatusCode::Unsupported,
+                       "HIP finds no AMD GPU; it needs access to /dev/kfd and /dev/dri"};
+    }
+    check(status);
+    std::vector<Card> found(count);
+    for (int index = 0; index < count; ++index) found[index] = describe_card(index);
+    return found;
+  }();
+  return kCards;
+}
+
+/// A card that cannot run keeps its place, so that the others keep their indices. Its calls are planned as
+/// for one that can, and then refused.
 inline std::vector<ops::DeviceInfo> query_devices() {
-  int count = 0;
-  check(hipGetDeviceCount(&count));
+  const auto usable =
+      std::find_if(cards().begin(), cards().end(), [](const Card& card) { return card.problem.empty(); });
+  if (usable == cards().end()) throw ops::Error{StatusCode::Unsupported, cards().front().problem};
   std::vector<ops::DeviceInfo> devices;
-  for (int index = 0; index < count; ++index) {
-    hipDeviceProp_t properties{};
-    check(hipGetDeviceProperties(&properties, index));
-    const bool fnuz = std::string_view(properties.gcnArchName).starts_with("gfx942");
-    devices.push_back({properties.name, ops::Vendor::Amd, properties.multiProcessorCount,
-                       fnuz ? DType::E4M3FNUZ : DType::E4M3FN});
+  for (const Card& card : cards()) {
+    devices.push_back(card.problem.empty() ? card.info : usable->info);
+    devices.back().name = card.info.name;
   }
   return devices;
 }
@@ -36,6 +114,8 @@ inline std::vector<ops::DeviceInfo> query_devices() {
 class DeviceScope {
  public:
   explicit DeviceScope(int index) : index_(index) {
+    const std::string& problem = cards()[index].problem;
+    if (!problem.empty()) throw ops::Error{StatusCode::Unsupported, problem};
     check(hipGetDevice(&before_));
     if (before_ != index) check(hipSetDevice(index));
   }

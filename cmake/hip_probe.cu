@@ -1,0 +1,16 @@
+// Compiles if the compiler knows the target and its builtins. cmake/hip.cmake tries it for each target.
+#include "gpu/arch/arch.h"
+
+namespace tenon::gpu {
+
+__global__ void probe(Tile* tile, const Pack* in) {
+  const Pack x[2][1] = {{widen_fp4<true>(in[0].word[0], in[0].word[1])}, {in[1]}};
+  const Pack y[2] = {in[2], {widen_fp8(in[3].word[0], 0), pack_pair<Bf16>(tile->v[0][0], tile->v[0][1])}};
+  mma<Bf16>(*tile, x[0], y[0]);
+  mma<F16>(*tile, x[0], y[1]);
+  mma<I8>(*tile, x[1], y[0]);
+  mma_fp8(*tile, x, y);
+  tile->v[0][0] = reduce_row(tile->v[0][0], [](float a, float b) { return a + b; });
+}
+
+}  // namespace tenon::gpu
