@@ -60,6 +60,7 @@ amd: $(if $(ROCM_PATH),,$(AMD_PREFIX)/complete)
 	@tools/require build $(if $(ROCM_PATH),,amd)
 	$(CONFIGURE) -B $(BUILD)/amd -DTENON_GPU=hip -DTENON_ROCM=$(or $(ROCM_PATH),$(AMD_PREFIX)) $(CMAKE_FLAGS)
 	cmake --build $(BUILD)/amd --target tenon_hip
+	ROCM_PATH=$(ROCM_PATH) $(PYTHON) -m tools.amd_code --library $(BUILD)/amd/lib/libtenon_hip.so check
 
 lint: $(VENV)/has-lint configure-tests
 	$(VENV)/bin/ruff format --check
