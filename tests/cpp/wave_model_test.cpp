@@ -2,7 +2,12 @@
 // expose.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
 
 #include "ops/backend.h"
 #include "wave_model/cdna_hardware.h"
@@ -61,6 +66,66 @@ Place product_of(Instruction instruction, int lanes, Place in_a, Place in_b) {
   return {-1, 0};
 }
 
+/// A row of the table of AMD's Matrix Instruction Calculator, or of its like for CDNA4.
+struct Mfma {
+  Instruction instruction;
+  Format format;
+  int k;
+  Place (*holder)(int row, int k);  ///< Of A[row][k], and of B[k][row]
+};
+
+template <int kElements>
+Place in_one_run(int row, int k) {
+  return {row + 16 * (k / kElements), k % kElements};
+}
+Place in_two_runs(int row, int k) { return {row + 16 * (k % 64 / 16), k / 64 * 16 + k % 16}; }
+
+void expect_product(const Mfma& mfma) {
+  const bool integers = mfma.format == Format::I8;
+  const int bits = mfma.format == Format::Bf16 || mfma.format == Format::F16 ? 16 : 8;
+  std::minstd_rand random(mfma.k);
+  int values[2][16][128] = {};
+  std::uint32_t registers[2][64][8] = {};
+  for (int operand = 0; operand < 2; ++operand) {
+    for (int i = 0; i < 16 * mfma.k; ++i) {
+      const int value = values[operand][i % 16][i / 16] = static_cast<int>(random() % 31) - 15;
+      const std::uint32_t code = integers ? value & 0xff : encode(mfma.format, static_cast<float>(value));
+      const auto [lane, element] = mfma.holder(i % 16, i / 16);
+      registers[operand][lane][element * bits / 32] |= code << (element * bits % 32);
+    }
+  }
+  const auto as_sum = [&](int x) { return integers ? std::bit_cast<float>(x) : static_cast<float>(x); };
+  float c[64][4];
+  for (int i = 0; i < 256; ++i) c[i / 4][i % 4] = as_sum(i);
+  run_grid({1, 64, 64}, [&] {
+    MatrixOperands operands{mfma.format, registers[0][threadIdx.x], registers[1][threadIdx.x],
+                            c[threadIdx.x]};
+    execute(mfma.instruction, &operands);
+  });
+  for (int i = 0; i < 16; ++i) {
+    for (int j = 0; j < 16; ++j) {
+      const int lane = j + 16 * (i / 4);
+      const int sum = std::inner_product(values[0][i], values[0][i] + mfma.k, values[1][j], 4 * lane + i % 4);
+      ASSERT_EQ(std::bit_cast<int>(c[lane][i % 4]), std::bit_cast<int>(as_sum(sum)))
+          << "D[" << i << "][" << j << "] with K = " << mfma.k;
+    }
+  }
+}
+
+TEST(Layouts, MfmasOfGfx942) {
+  expect_product({mfma_8_bytes, Format::Bf16, 16, in_one_run<4>});
+  expect_product({mfma_8_bytes, Format::F16, 16, in_one_run<4>});
+  expect_product({mfma_8_bytes, Format::E4m3fnuz, 32, in_one_run<8>});
+  expect_product({mfma_8_bytes, Format::I8, 32, in_one_run<8>});
+}
+
+TEST(Layouts, MfmasOfGfx950) {
+  expect_product({mfma_16_bytes, Format::Bf16, 32, in_one_run<8>});
+  expect_product({mfma_16_bytes, Format::F16, 32, in_one_run<8>});
+  expect_product({mfma_16_bytes, Format::I8, 64, in_one_run<16>});
+  expect_product({mfma_32_bytes, Format::E4m3fn, 128, in_two_runs});
+}
+
 TEST(Layouts, Mfma) {
   // A[5][9] is in lane 37, B[9][14] in lane 46, and D[5][14] in lane 30; each as element 1.
   const Place result = product_of(mfma_8_bytes, 64, {37, 1}, {46, 1});
@@ -75,6 +140,80 @@ TEST(Layouts, Mma) {
   EXPECT_EQ(result.lane, 23);
   EXPECT_EQ(result.element, 2);
   EXPECT_EQ(product_of(mma_m16n8k16, 32, {21, 3}, {25, 3}).lane, -1);
+}
+
+TEST(Cdna, DppControls) {
+  const std::pair<int, std::array<int, 5>> sources_of_lanes_0_15_21_32_63[] = {
+      {0xb1, {1, 14, 20, 33, 62}},    // quad_perm:[1,0,3,2]
+      {0x4e, {2, 13, 23, 34, 61}},    // quad_perm:[2,3,0,1]
+      {0x103, {3, -1, 24, 35, -1}},   // row_shl:3
+      {0x113, {-1, 12, 18, -1, 60}},  // row_shr:3
+      {0x123, {13, 12, 18, 45, 60}},  // row_ror:3
+      {0x130, {1, 16, 22, 33, -1}},   // wave_shl:1
+      {0x134, {1, 16, 22, 33, 0}},    // wave_rol:1
+      {0x138, {-1, 14, 20, 31, 62}},  // wave_shr:1
+      {0x13c, {63, 14, 20, 31, 62}},  // wave_ror:1
+      {0x140, {15, 0, 26, 47, 48}},   // row_mirror
+      {0x141, {7, 8, 18, 39, 56}},    // row_half_mirror
+      {0x142, {-1, -1, 15, 31, 47}},  // row_bcast:15
+      {0x143, {-1, -1, -1, 31, 31}},  // row_bcast:31
+      {0x152, {2, 2, 18, 34, 50}}};   // row_newbcast:2
+  for (const auto& row : sources_of_lanes_0_15_21_32_63) {
+    std::array<int, 64> got{};
+    run_grid({1, 64, 64}, [&] {
+      DppOperands operands{row.first, threadIdx.x + 1, 99};
+      execute(mov_dpp, &operands);
+      got[threadIdx.x] = static_cast<int>(operands.result) - 1;
+    });
+    EXPECT_EQ((std::array{got[0], got[15], got[21], got[32], got[63]}), row.second) << row.first;
+  }
+  for (const int reserved : {0x100, 0x131, 0x144}) EXPECT_THROW(dpp_source(reserved, 0), ops::Error);
+}
+
+/// Lane l starts with l and 100 + l. Returns what lanes 3, 19, 35 and 51 end with.
+std::array<SwapOperands, 4> swapped(Instruction instruction) {
+  std::array<SwapOperands, 64> lanes{};
+  run_grid({1, 64, 64}, [&] {
+    lanes[threadIdx.x] = {threadIdx.x, 100 + threadIdx.x};
+    execute(instruction, &lanes[threadIdx.x]);
+  });
+  return {lanes[3], lanes[19], lanes[35], lanes[51]};
+}
+
+TEST(Cdna, PermlaneSwaps) {
+  using Lanes = std::array<SwapOperands, 4>;
+  EXPECT_EQ(swapped(permlane16_swap), (Lanes{{{3, 19}, {103, 119}, {35, 51}, {135, 151}}}));
+  EXPECT_EQ(swapped(permlane32_swap), (Lanes{{{3, 35}, {19, 51}, {103, 135}, {119, 151}}}));
+}
+
+TEST(Cdna, Perm) {
+  EXPECT_EQ(perm_b32(0x77665544, 0x33221100, 0x07000502), 0x77005522);
+  EXPECT_EQ(perm_b32(0x80000000, 0x00008000, 0x0b0a0908), 0xff0000ff);
+  EXPECT_EQ(perm_b32(0x11111111, 0x11111111, 0x0c0d0cff), 0x00ff00ff);
+}
+
+TEST(Cdna, Conversions) {
+  EXPECT_EQ(f16_toward_zero(1 + 0x1.fp-11F), 0x3c00);
+  EXPECT_EQ(f16_toward_zero(-1 - 0x1p-10F), 0xbc01);
+  EXPECT_EQ(f16_toward_zero(1e6), 0x7bff);
+  EXPECT_EQ(f16_toward_zero(INFINITY), 0x7c00);
+  EXPECT_EQ(scaled_fp4_as_bf16(0x1, 1), 0x3f00);
+  EXPECT_EQ(scaled_fp4_as_bf16(0x8, 1), 0x8000);
+  EXPECT_EQ(scaled_fp4_as_bf16(0xf, 7), 0xc1c0);  // -6 * 4
+  EXPECT_TRUE(std::isnan(decode(Format::Bf16, scaled_fp4_as_bf16(0x2, NAN))));
+}
+
+TEST(Scheduler, TheMirroredOrderIsTheReverse) {
+  const auto order = [](bool mirrored) {
+    std::vector<unsigned> threads;
+    tenon_model_mirror(mirrored);
+    run_grid({3, 128, 64}, [&] { threads.push_back(128 * blockIdx.x + threadIdx.x); });
+    tenon_model_mirror(false);
+    return threads;
+  };
+  std::vector<unsigned> reversed = order(true);
+  std::ranges::reverse(reversed);
+  EXPECT_EQ(reversed, order(false));
 }
 
 /// In each of two blocks, one wave reads what the other writes. Returns how many reads saw the write.
