@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(Tenon VERSION 0.1.0 LANGUAGES CXX)
 
-set(TENON_GPU auto CACHE STRING "GPU back ends: auto (for an NVIDIA driver or a ROCm that is present), none, or a list of cuda and hip")
+set(TENON_GPU auto CACHE STRING
+  "GPU back ends: auto (for an NVIDIA driver or a ROCm that is present), none, or a list of cuda and hip")
 option(TENON_TESTS "Build the C++ tests and the host wave models" OFF)
 option(TENON_WERROR "Treat warnings as errors" OFF)
 

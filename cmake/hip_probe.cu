@@ -3,6 +3,7 @@
 
 namespace tenon::gpu {
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): nothing calls it, and it must be compiled
 __global__ void probe(Tile* tile, const Pack* in) {
   const Pack x[2][1] = {{widen_fp4<true>(in[0].word[0], in[0].word[1])}, {in[1]}};
   const Pack y[2] = {in[2], {widen_fp8(in[3].word[0], 0), pack_pair<Bf16>(tile->v[0][0], tile->v[0][1])}};

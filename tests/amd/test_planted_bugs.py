@@ -88,7 +88,8 @@ def plant(bug, folder):
     flags = replaced(replaced(flags, "-o", planted), "-c", copy if bug.file == bug.kernel else entry["file"])
     subprocess.check_call([compiler, f"-I{folder}", *flags, "-Og", "-w"], cwd=BUILD)
 
-    line = subprocess.check_output(["ninja", "-t", "commands", "-s", f"lib/lib{target}.so"], cwd=BUILD, text=True)
+    query = ["ninja", "-t", "commands", "-s", f"lib/lib{target}.so"]
+    line = subprocess.check_output(query, cwd=BUILD, text=True)
     linker, *inputs = shlex.split(next(part for part in line.split("&&") if " -shared " in part))
     inputs = [word for word in replaced(inputs, "-o", module) if "--dependency-file" not in word]
     inputs.remove(original)
