@@ -79,5 +79,5 @@ endforeach()
 
 tenon_add_backend(hip ${hip_objects})
 set_target_properties(tenon_hip PROPERTIES LINKER_LANGUAGE CXX INSTALL_RPATH_USE_LINK_PATH ON)
-target_link_libraries(tenon_hip PRIVATE ${hip_runtime})
+target_link_libraries(tenon_hip PRIVATE ${hip_runtime} ${CMAKE_DL_LIBS})
 install(TARGETS tenon_hip LIBRARY DESTINATION lib)

@@ -76,7 +76,9 @@ def describe(tmp_path_factory):
     program = tmp_path_factory.mktemp("cards") / "fake_cards"
     includes = [f"-I{path}" for path in (ROOT / "include", ROOT / "src", ROCM / "include")]
     source = Path(__file__).with_name("fake_cards.cpp")
-    subprocess.check_call([os.environ.get("CXX", "c++"), "-std=c++20", *includes, source, "-o", program])
+    subprocess.check_call(
+        [os.environ.get("CXX", "c++"), "-std=c++20", *includes, source, "-ldl", "-o", program]
+    )
     return lambda *words: subprocess.check_output([program, *map(str, words)], text=True).splitlines()
 
 

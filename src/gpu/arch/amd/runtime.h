@@ -1,6 +1,7 @@
 // Devices, launches and copies through the HIP runtime.
 #pragma once
 
+#include <dlfcn.h>
 #include <hip/hip_runtime.h>
 #include <link.h>
 
@@ -29,8 +30,8 @@ inline void check(hipError_t status) {
 }
 
 /// PyTorch brings a runtime of its own, which this library shares if their major versions agree. Otherwise
-/// both are loaded, and a stream of one is a stray pointer to the other.
-inline void require_one_runtime() {
+/// its calls may go to a second one, to which a stream of the first is a stray pointer.
+inline void require_first_runtime() {
   std::vector<std::string> paths;
   dl_iterate_phdr(
       [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
@@ -39,9 +40,11 @@ inline void require_one_runtime() {
         return 0;
       },
       &paths);
-  if (paths.size() < 2) return;
+  Dl_info own{};
+  dladdr(reinterpret_cast<const void*>(&hipGetDeviceCount), &own);
+  if (paths.size() < 2 || paths[0] == own.dli_fname) return;
   throw ops::Error{StatusCode::Unsupported, "this process has two HIP runtimes, " + paths[0] + " and " +
-                                                paths[1] +
+                                                own.dli_fname +
                                                 "; build Tenon with the ROCm release that PyTorch uses"};
 }
 
@@ -80,7 +83,7 @@ inline Card describe_card(int index) {
 
 inline const std::vector<Card>& cards() {
   static const std::vector<Card> kCards = [] {
-    require_one_runtime();
+    require_first_runtime();
     int count = 0;
     const hipError_t status = hipGetDeviceCount(&count);
     if (status == hipErrorNoDevice || (status == hipSuccess && count == 0)) {
