@@ -9,10 +9,11 @@ from torch import Tensor
 import tenon
 from tenon import Quantized, reference
 from tenon._check.formats import BLOCK, PLAIN, Format
-from tenon._check.judge import FP32, ONE_ROUNDING, Error, code_error, element_error
+from tenon._check.judge import FP32, ONE_ROUNDING, SEVERAL_ROUNDINGS, Error, code_error, element_error
 from tenon._check.probe import Probe
+from tenon.reference._quant import dequantize
 
-_REFERENCE_WEIGHTS = 2**22  # So many of a matrix's elements are in float64 at a time.
+_REFERENCE_WEIGHTS = 2**21  # So many of a matrix's elements are in float64 at a time.
 
 
 def _quantized_errors(got: Quantized | None, values: Tensor, scheme: tenon.Scheme) -> Iterator[Error]:
@@ -84,8 +85,11 @@ def linear(
     x, weight = probe.values(m, k), probe.values(n, k, rms=k**-0.5)
     bias = probe.values(n) if biased else None
     out = probe.run(tenon.linear, x, weight, bias, out_dtype=out_dtype)
-    parts = [reference.linear(x, weight[rows], None if bias is None else bias[rows]) for rows in _runs(n, k)]
-    yield element_error("out", out, torch.cat(parts, 1), FP32 if out_dtype == torch.float32 else ONE_ROUNDING)
+    expected = torch.empty_like(out, dtype=torch.float64)
+    wide = x.double()
+    for rows in _runs(n, k):
+        expected[:, rows] = reference.linear(wide, weight[rows], None if bias is None else bias[rows])
+    yield element_error("out", out, expected, FP32 if out_dtype == torch.float32 else ONE_ROUNDING)
 
 
 def scaled_linear(probe: Probe, m: int, n: int, k: int, biased: bool, format: Format) -> Iterator[Error]:
@@ -96,13 +100,13 @@ def scaled_linear(probe: Probe, m: int, n: int, k: int, biased: bool, format: Fo
     # With a row of scales for each row of codes, the weight can be cut anywhere.
     rows_per_scale = {"block": BLOCK, "channel": 1}.get(format.weights or "", n)
     scales = weight.scales.repeat_interleave(rows_per_scale, 0)[:n]
-    parts = [
-        reference.scaled_linear(
-            x, Quantized(weight.codes[rows], scales[rows]), None if bias is None else bias[rows]
-        )
-        for rows in _runs(n, k)
-    ]
-    yield element_error("out", out, torch.cat(parts, 1), ONE_ROUNDING)
+    expected = torch.empty_like(out, dtype=torch.float64)
+    wide = dequantize(x)
+    for rows in _runs(n, k):
+        part = dequantize(Quantized(weight.codes[rows], scales[rows]))
+        expected[:, rows] = reference.linear(wide, part, None if bias is None else bias[rows])
+    # Hopper's fp8 instructions keep only about 14 bits of a partial sum.
+    yield element_error("out", out, expected, SEVERAL_ROUNDINGS if format.codes == "fp8" else ONE_ROUNDING)
 
 
 def _runs(n: int, k: int) -> list[slice]:
