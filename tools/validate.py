@@ -16,11 +16,14 @@ import os
 import platform
 import shlex
 import signal
+import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
+import venv
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -105,6 +108,7 @@ class Runner:
 
     def __init__(self, timeout: float) -> None:
         self.stop = threading.Event()
+        self.interpreter = sys.executable
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         paths = [ROOT / "python", ROOT / "tools", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = os.environ | {
@@ -155,7 +159,7 @@ class Runner:
         return Finished(output, f"ended with status {status}" if status else "", status)
 
     def python(self, *arguments: str | Path, **variables: str) -> Finished:
-        return self.run(sys.executable, *arguments, **variables)
+        return self.run(self.interpreter, *arguments, **variables)
 
 
 def describe_system(runner: Runner, backend: str) -> dict[str, str]:
@@ -181,8 +185,14 @@ def describe_system(runner: Runner, backend: str) -> dict[str, str]:
 
 
 def get_packages(runner: Runner, missing: list[str], folder: Path) -> Section:
-    runner.environment["PYTHONPATH"] += f"{os.pathsep}{folder}"
-    done = runner.python("-m", "pip", "install", "--quiet", "--upgrade", "--target", folder, *missing)
+    """Lay an environment over this one. PYTHONPATH would not do: some tests start Python with their own."""
+    venv.create(folder, clear=True, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    ours = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    lines = (f"import site; site.addsitedir({path!r})\n" for path in ours)
+    (packages / "underlying.pth").write_text("".join(lines))
+    done = runner.python("-m", "pip", "install", "--quiet", "--target", packages, *missing)
+    runner.interpreter = str(folder / "bin/python")
     if done.problem:
         return Section(False, f"installing {', '.join(missing)} {done.problem}", block(done.output, 40))
     return Section(True, f"put {', '.join(missing)} in {folder}")
