@@ -132,10 +132,12 @@ def test_flash_mla_gets_a_bf16_cache_and_plans_once(monkeypatch):
         return out.unflatten(0, q.shape[:2]), None
 
     plan = mock.Mock(return_value=("plan", None))
-    module = types.SimpleNamespace(get_mla_metadata=plan, flash_mla_with_kvcache=flash_mla_with_kvcache)
+    attend = mock.Mock(side_effect=flash_mla_with_kvcache)
+    module = types.SimpleNamespace(get_mla_metadata=plan, flash_mla_with_kvcache=attend)
     monkeypatch.setitem(sys.modules, "flash_mla", module)
     peer = TARGETS["mla-fp8"].gpu.peer
     call = peer.draw(peer.shape(LatentDecode(2, 100, 12, 4, fp8=True)), CPU)
+    attend.assert_called_once()  # The first call fills in the plan, and must not be among the timed ones.
     assert_check_tells_right_from_wrong(call)
     plan.assert_called_once_with(mock.ANY, 48, 1)
 
@@ -148,8 +150,10 @@ def test_deep_gemm_gets_each_experts_count_of_rows(monkeypatch):
             x, weight = (Quantized(codes[e], scales[e]) for codes, scales in (a, b))
             d[e, :rows] = reference.scaled_linear(x, weight)[:rows]
 
-    monkeypatch.setitem(sys.modules, "deep_gemm", types.SimpleNamespace(m_grouped_fp8_gemm_nt_masked=masked))
+    module = types.SimpleNamespace(m_grouped_fp8_gemm_nt_masked=masked, set_pdl=mock.Mock())
+    monkeypatch.setitem(sys.modules, "deep_gemm", module)
     call = TARGETS["moe-block-decode"].gpu.peer.draw(Routed(TINY, 10, "block"), CPU)
+    module.set_pdl.assert_called_once_with(True)
     call.check(outputs := call.run())
     outputs[1].neg_()
     with pytest.raises(WrongResultError, match="expert"):
@@ -159,7 +163,8 @@ def test_deep_gemm_gets_each_experts_count_of_rows(monkeypatch):
 def test_decode_reads_shuffled_pages_of_16_from_a_packed_cache(monkeypatch):
     """A stand-in for FlashAttention-3 sees the inputs, which Tenon's are drawn like."""
 
-    def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, page_table):
+    def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, page_table, scheduler_metadata):
+        assert scheduler_metadata == "plan"
         assert k_cache.shape == v_cache.shape == (40, 16, 8, 128)
         assert v_cache.data_ptr() - k_cache.data_ptr() == 2 * 128
         blocks = page_table.flatten().tolist()
@@ -167,9 +172,14 @@ def test_decode_reads_shuffled_pages_of_16_from_a_packed_cache(monkeypatch):
         out = reference.paged_attention(q[:, 0], KvCache(k_cache, v_cache), page_table, cache_seqlens)
         return out[:, None]
 
-    module = types.SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
+    plan = mock.Mock(return_value="plan")
+    module = types.SimpleNamespace(
+        get_scheduler_metadata=plan, flash_attn_with_kvcache=flash_attn_with_kvcache
+    )
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
-    assert_check_tells_right_from_wrong(TARGETS["attn-decode"].gpu.extra.draw(Decode(4, 160), CPU))
+    assert_check_tells_right_from_wrong(TARGETS["attn-decode"].gpu.extra.draw(Decode(4, 150), CPU))
+    plan.assert_called_once_with(4, 1, 160, 32, 8, 128, mock.ANY, page_size=16)
+    assert plan.call_args.args[-1].tolist() == [150] * 4
 
 
 def test_scaled_mm_gets_a_column_major_weight_and_its_scales_in_a_row(monkeypatch):
@@ -190,8 +200,10 @@ def test_deep_gemm_gets_scales_in_its_own_layout(monkeypatch):
         assert (a[1].shape, a[1].stride(), b[1].shape) == ((5, 3), (1, 8), (2, 3))
         d.copy_(reference.scaled_linear(Quantized(*a), Quantized(*b)))
 
-    monkeypatch.setitem(sys.modules, "deep_gemm", types.SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt))
+    module = types.SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt, set_pdl=mock.Mock())
+    monkeypatch.setitem(sys.modules, "deep_gemm", module)
     call = TARGETS["block-decode"].gpu.peer.draw(ScaledProduct(5, 144, 384, "block"), CPU)
+    module.set_pdl.assert_called_once_with(True)
     assert_check_tells_right_from_wrong(call)
 
 

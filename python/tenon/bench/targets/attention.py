@@ -138,11 +138,20 @@ def _draw_paged(
     return Call(lambda: operator(q, cache, table, lengths), check)
 
 
-def _flash_paged(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
+def _draw_flash_paged(shape: Decode, device: torch.device) -> Call:
+    """The plan is made once, and is not timed: an engine shares it between layers."""
     flash = importlib.import_module(_FLASH_MODULE)
-    k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
-    out: Tensor = flash.flash_attn_with_kvcache(q[:, None], k, v, cache_seqlens=lengths, page_table=table)
-    return out[:, 0]
+    sizes = shape.batch, 1, shape.length + -shape.length % PAGE, HEADS, KV_HEADS, HEAD_SIZE
+    plan = flash.get_scheduler_metadata(*sizes, _int32(device, *[shape.length] * shape.batch), page_size=PAGE)
+
+    def operator(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
+        k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
+        out: Tensor = flash.flash_attn_with_kvcache(
+            q[:, None], k, v, cache_seqlens=lengths, page_table=table, scheduler_metadata=plan
+        )
+        return out[:, 0]
+
+    return _draw_paged(operator, shape, device)
 
 
 def _aiter_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
@@ -185,7 +194,7 @@ _FLASH_PREFILL = Peer(
 )
 _FLASH_DECODE = Peer(
     "FlashAttention-3",
-    functools.partial(_draw_paged, _flash_paged),
+    _draw_flash_paged,
     module=_FLASH_MODULE,
     recorded_us={"NVIDIA H200": _DECODE_US},
 )

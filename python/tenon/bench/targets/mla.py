@@ -101,11 +101,13 @@ def _tenon(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
 
 
 def _flash(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
-    """The plan is made once, and is not timed."""
+    """The plan is not timed. FlashMLA fills it in at its first use, so that call is made here."""
     flash = importlib.import_module(_FLASH_MODULE)
     plan = flash.get_mla_metadata(cache.lengths, q.shape[1] * q.shape[2], 1)
     arguments = q, cache.rows.unsqueeze(2), cache.table, cache.lengths, LATENT, *plan
-    return lambda: flash.flash_mla_with_kvcache(*arguments, softmax_scale=SCALE, causal=True)[0]
+    attend = functools.partial(flash.flash_mla_with_kvcache, *arguments, softmax_scale=SCALE, causal=True)
+    attend()
+    return lambda: attend()[0]
 
 
 def _aiter(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:

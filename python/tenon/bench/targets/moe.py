@@ -1,7 +1,6 @@
 """The whole expert layer after routing: sorting, quantising, both products and the weighted sum."""
 
 import functools
-import importlib
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ from tenon.bench.experts import (
     shared_matrices,
 )
 from tenon.bench.target import Call, Peer, Reading, Setup, Target
+from tenon.bench.targets.scaled_gemm import import_deep_gemm
 
 _QWEN = Model("Qwen3-30B", 128, 8, 2048, 768)
 _MIXTRAL = Model("Mixtral TP2", 8, 2, 4096, 7168)
@@ -58,7 +58,7 @@ def _grouped_mm(shape: Routed, device: torch.device) -> Call:
 
 def _deep_gemm(shape: Routed, device: torch.device) -> Call:
     """Two masked products alone, each on rows that are already gathered and quantised."""
-    product = importlib.import_module("deep_gemm").m_grouped_fp8_gemm_nt_masked
+    product = import_deep_gemm().m_grouped_fp8_gemm_nt_masked
     inputs = draw_inputs(shape, device)
     counts = inputs.ids.flatten().bincount(minlength=shape.model.experts).int()
     typical = -(-inputs.ids.numel() // shape.model.experts)

@@ -1,6 +1,7 @@
 """Linear layers in int8 and fp8. Every contender starts from inputs that are already quantised."""
 
 import importlib
+from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
@@ -88,9 +89,16 @@ def _int_mm(shape: ScaledProduct, device: torch.device) -> Call:
     return Call(lambda: torch._int_mm(x.codes, weight.codes.T), lambda out: _check(out, x, weight))
 
 
+def import_deep_gemm() -> ModuleType:
+    """Import DeepGEMM, and let its launches overlap as Tenon's do. By default they do not."""
+    module = importlib.import_module("deep_gemm")
+    module.set_pdl(True)
+    return module
+
+
 def _deep_gemm(shape: ScaledProduct, device: torch.device) -> Call:
     x, weight = _operands(shape, device)
-    product = importlib.import_module("deep_gemm").fp8_gemm_nt
+    product = import_deep_gemm().fp8_gemm_nt
 
     def run() -> Tensor:
         out = torch.empty(shape.m, shape.n, dtype=torch.bfloat16, device=device)
