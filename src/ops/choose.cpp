@@ -73,7 +73,11 @@ Options options(const LinearProblem& problem, const DeviceInfo& device) {
   if (problem.m <= 16) return {stream, hopper_stream, hopper_tiled, tiled};
   // The streaming kernel splits K, so it also fills the GPU when the output has few tiles.
   const int64_t tiles = ceil_div(int64_t{problem.m}, 128) * ceil_div(int64_t{problem.n}, 128);
-  if (problem.m <= 128 || 2 * tiles <= device.units) return {hopper_stream, hopper_tiled, stream, tiled};
+  // Above 32 rows of fp8, a unit holds just one of its blocks, of 64 rows.
+  const bool crowded = is_fp8(problem.dtype) && problem.m > 32 && problem.m <= 128 &&
+                       4 * tiles * ceil_div(problem.m, 64) > 3 * int64_t{device.units};
+  if (!crowded && (problem.m <= 128 || 2 * tiles <= device.units))
+    return {hopper_stream, hopper_tiled, stream, tiled};
   return {hopper_tiled, hopper_stream, stream, tiled};
 }
 

@@ -48,6 +48,18 @@ TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");
 }
 
+TEST(Choice, Fp8LeavesTheStreamingKernelWhenItsBlocksWouldQueue) {
+  const auto for_fp8 = [](int m, int n) {
+    LinearProblem p = product(m, n, 2048);
+    p.dtype = DType::E4M3FN;
+    return chosen(p, h100());
+  };
+  EXPECT_EQ(for_fp8(64, 7168), "hopper.linear_stream");
+  EXPECT_EQ(for_fp8(128, 2112), "hopper.linear_stream");
+  EXPECT_EQ(for_fp8(128, 7168), "hopper.linear_tiled");
+  EXPECT_EQ(for_fp8(64, 24576), "hopper.linear_tiled");
+}
+
 TEST(Choice, Mla) {
   MlaProblem p;
   p.q_dtype = p.kv.dtype = DType::BF16;
