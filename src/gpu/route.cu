@@ -1,32 +1,54 @@
 // Picks each token's experts.
 //
-//   score = softmax or sigmoid(logit);   ids = the k best score + bias in the best groups;   weights = their
-//   scores
+//   score = softmax or sigmoid(logit)
+//   ids = the k best score + bias in the best groups;   weights = their scores
 //
-// The logits are [tokens, experts]. A wave owns a token, and keeps what it ranks by in shared memory, as
-// integers that order like the floats; 0 marks an expert that is out. Lane l looks after experts l, l + kWave
-// and so on. Each pick is a maximum over the lanes' best, after which only the winner looks for its next.
+// The logits are [tokens, experts]. What is ranked is held as keys: integers that order like the floats, with
+// 0 for an expert that is out.
+//
+// At decode the time is that of the longest chain of instructions, so nothing is picked in turn. A block owns
+// a token, and a thread kSlots experts. The threads form at least k classes, and the least of the classes'
+// best keys is a bar that k experts or more reach, but seldom many more. Those are listed, and each finds its
+// place by counting the ones that beat it.
 #include <bit>
 
 #include "gpu/elements.h"
 #include "gpu/kernels.h"
+#include "gpu/teams.h"
 
 namespace tenon::gpu {
 namespace {
 
+using ops::kMaxTopK;
 using ops::RouteProblem;
 using ops::tamed;
 
-constexpr int kBatch = 8;  ///< Loads that a lane has in flight
-
-struct Shared {
-  uint32_t keys[ops::kMaxExperts + kBatch * kWave];
-  uint32_t group_keys[ops::kMaxExperts];
-};
+constexpr int kMostThreads = 256;
 
 struct Schedule {
-  int group_size;
+  Teams block;
+  ops::Divisor group_size;
   ops::Divisor team;  ///< Lanes that score a group; a power of two
+  int classes;        ///< A power of two
+};
+
+struct alignas(8) Candidate {
+  uint32_t id_complement, key;
+
+  /// Larger is better, and a tie goes to the lower id.
+  TENON_DEVICE std::uint64_t merit() const { return __builtin_bit_cast(std::uint64_t, *this); }
+};
+
+template <int kExperts>
+struct Shared {
+  uint32_t keys[kExperts];
+  uint32_t group_keys[kExperts];
+  float scores[kExperts];
+  Candidate candidates[kExperts];
+  uint32_t class_keys[kMaxTopK];
+  int picks[kMaxTopK];
+  float partials[2][kWave];
+  int listed;
 };
 
 TENON_DEVICE uint32_t key_of(float value) {
@@ -39,164 +61,201 @@ TENON_DEVICE float value_of(uint32_t key) {
 
 TENON_DEVICE float logistic(float x) { return fast_reciprocal(1 + expf(-x)); }
 
-template <class T>
+struct BestTwo {
+  uint32_t best, second;
+
+  static TENON_DEVICE BestTwo of(BestTwo a, BestTwo b) {
+    return {larger(a.best, b.best), larger(smaller(a.best, b.best), larger(a.second, b.second))};
+  }
+};
+
+template <int kSlots>
 class Router {
  public:
-  TENON_DEVICE Router(const RouteProblem& p, Shared& shared)
-      : p_(p), shared_(shared), logits_(p.logits.row<T>(block_index())) {}
+  using Memory = Shared<kSlots * kMostThreads>;
 
-  TENON_DEVICE void rank_experts() {
-    if (p_.softmax) {
-      each_expert(
-          [&](int e, float logit, float /*bias*/) { top_ = e < p_.experts ? fmaxf(top_, logit) : top_; });
-      top_ = value_of(wave_max(key_of(top_)));
-      each_expert(
-          [&](int e, float logit, float /*bias*/) { sum_ += e < p_.experts ? expf(logit - top_) : 0; });
-      sum_ = group_sum(sum_);
-    }
-    each_expert([&](int e, float logit, float bias) {
-      shared_.keys[e] = e < p_.experts ? key_of(p_.bias != nullptr ? score(logit) + bias : logit) : 0;
-    });
-    wave_sync();
+  TENON_DEVICE Router(const RouteProblem& p, const Schedule& schedule, Memory& shared)
+      : p_(p), schedule_(schedule), shared_(shared), threads_(schedule.block.threads) {
+    if (thread_index() < kMaxTopK) shared.class_keys[thread_index()] = 0;
+    if (thread_index() == 0) shared.listed = 0;
+    __syncthreads();
   }
 
-  TENON_DEVICE void drop_groups(const Schedule& schedule) {
-    const int team = schedule.team.value;
-    const auto each_group = [&](auto visit) {
-      for (int first = 0; first < p_.groups; first += schedule.team.divide(kWave)) {
-        const int group = first + schedule.team.divide(lane());
-        const int begin = group * schedule.group_size;
-        visit(group, begin + (lane() & (team - 1)), group < p_.groups ? begin + schedule.group_size : 0);
-      }
-    };
-    each_group([&](int group, int begin, int end) {
-      uint32_t best = 0;
-      uint32_t second = 0;
-      const auto offer = [&](uint32_t key) {
-        second = larger(second, smaller(best, key));
-        best = larger(best, key);
-      };
-      for (int e = begin; e < end; e += team) offer(shared_.keys[e]);
-      for (int mask = team / 2; mask > 0; mask /= 2) {
-        const uint32_t other_second = shuffle_word_xor(second, mask);
-        offer(shuffle_word_xor(best, mask));
-        second = larger(second, other_second);
-      }
-      if (p_.bias != nullptr && second != 0) best = key_of(value_of(best) + value_of(second));
-      if (end > 0 && (lane() & (team - 1)) == 0) shared_.group_keys[group] = best;
-    });
-    wave_sync();
-    each_group([&](int group, int begin, int end) {
-      if (end == 0) return;
+  TENON_DEVICE void score_experts() {
+    uint32_t logit_bits[kSlots];
+    uint32_t bias_bits[kSlots] = {};
+    load_bits(logit_bits, p_.dtype, p_.logits.data, p_.logits.offset(block_index()));
+    if (p_.bias != nullptr) load_bits(bias_bits, p_.bias_dtype, p_.bias, 0);
+    float logits[kSlots];
+    float scores[kSlots];
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) logits[i] = tamed(from_bits(p_.dtype, logit_bits[i]));
+    if (p_.softmax) {
+      softmax(scores, logits);
+    } else {
+      TENON_UNROLL
+      for (int i = 0; i < kSlots; ++i) scores[i] = logistic(logits[i]);
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const float biased = scores[i] + tamed(from_bits(p_.bias_dtype, bias_bits[i]));
+      keys_[i] = expert(i) < p_.experts ? key_of(p_.bias != nullptr ? biased : logits[i]) : 0;
+      shared_.keys[expert(i)] = keys_[i];
+      shared_.scores[expert(i)] = scores[i];
+    }
+  }
+
+  TENON_DEVICE void drop_groups() {
+    const int team = schedule_.team.value;
+    const int size = schedule_.group_size.value;
+    const int member = thread_index() & (team - 1);
+    __syncthreads();
+    TENON_NO_UNROLL
+    for (int first = 0; first < p_.groups; first += schedule_.team.divide(threads_)) {
+      const int group = first + schedule_.team.divide(thread_index());
+      BestTwo two{};
+      TENON_NO_UNROLL
+      for (int e = member; e < size && group < p_.groups; e += team)
+        two = BestTwo::of(two, {shared_.keys[group * size + e], 0});
+      two = reduce_group(two, team, [](BestTwo a, BestTwo b) { return BestTwo::of(a, b); });
+      if (p_.bias != nullptr && two.second != 0) two.best = key_of(value_of(two.best) + value_of(two.second));
+      if (group < p_.groups && member == 0) shared_.group_keys[group] = two.best;
+    }
+    __syncthreads();
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const int group = schedule_.group_size.divide(smaller(expert(i), p_.experts - 1));
       const uint32_t own = shared_.group_keys[group];
       int better = 0;
-      for (int other = 0; other < p_.groups; ++other) {
-        const uint32_t key = shared_.group_keys[other];
-        better += (other < group ? key >= own : key > own) ? 1 : 0;
-      }
-      for (int e = begin; e < end && better >= p_.kept_groups; e += team) shared_.keys[e] = 0;
-    });
-    wave_sync();
+      for (int other = 0; other < p_.groups; ++other)
+        better += shared_.group_keys[other] > own - (other < group ? 1 : 0) ? 1 : 0;
+      if (better >= p_.kept_groups) keys_[i] = 0;
+    }
   }
 
-  TENON_DEVICE void pick_and_write() {
-    constexpr int kOwned = ops::kMaxTopK / kWave;  // Lane l keeps picks l, l + kWave and so on.
-    int ids[kOwned] = {};
-    for (int j = 0; j < p_.top_k; ++j) {
-      const int id = pick();
-      TENON_UNROLL
-      for (int i = 0; i < kOwned; ++i) ids[i] = j == i * kWave + lane() ? id : ids[i];
-    }
-    float scores[kOwned];
-    float total = 0;
+  TENON_DEVICE void list_candidates() {
+    uint32_t best = 0;
     TENON_UNROLL
-    for (int i = 0; i < kOwned; ++i) {
-      scores[i] = i * kWave + lane() < p_.top_k ? score(logit(ids[i])) : 0;
-      total += scores[i];
-    }
-    total = p_.renormalize ? group_sum(total) : 1;
-    const int64_t token = block_index();
+    for (int i = 0; i < kSlots; ++i) best = larger(best, keys_[i]);
+    atomicMax(&shared_.class_keys[thread_index() & (schedule_.classes - 1)], best);
+    __syncthreads();
+    uint32_t bar = ~0U;
     TENON_UNROLL
-    for (int i = 0; i < kOwned; ++i) {
-      const int j = i * kWave + lane();
-      if (j < p_.shared) p_.weights.row<float>(token)[p_.top_k + j] = logistic(logit(p_.experts + j));
-      if (j >= p_.top_k) continue;
-      p_.ids.row<int>(token)[j] = ids[i];
-      p_.weights.row<float>(token)[j] = total == 0 ? 0 : scores[i] / total * p_.scale;
-      if (p_.source_rows.data != nullptr)
-        p_.source_rows.row<int>(token)[j] = j * p_.tokens + static_cast<int>(token);
+    for (int c = 0; c < kMaxTopK; c += kWave)
+      bar = smaller(bar, shared_.class_keys[(c + lane()) & (schedule_.classes - 1)]);
+    bar = larger(~wave_max(~bar), 1U);
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      if (keys_[i] >= bar)
+        shared_.candidates[atomicAdd(&shared_.listed, 1)] = {~static_cast<uint32_t>(expert(i)), keys_[i]};
+    }
+    __syncthreads();
+  }
+
+  /// A wave places one candidate at a time, and its lanes share the counting.
+  TENON_DEVICE void place_candidates() const {
+    const int listed = uniform(shared_.listed);
+    const auto rival = [&](int first) {
+      return first + lane() < listed ? shared_.candidates[first + lane()].merit() : 0;
+    };
+    const std::uint64_t first_rival = rival(0);
+    TENON_NO_UNROLL
+    for (int c = uniform(wave_index()); c < listed; c += threads_ / kWave) {
+      const Candidate own = shared_.candidates[c];
+      int place = count_lanes(first_rival > own.merit());
+      TENON_NO_UNROLL
+      for (int first = kWave; first < listed && place < p_.top_k; first += kWave)
+        place += count_lanes(rival(first) > own.merit());
+      if (place < p_.top_k && lane() == 0) shared_.picks[place] = static_cast<int>(~own.id_complement);
+    }
+    __syncthreads();
+  }
+
+  /// For one wave.
+  TENON_DEVICE void write() const {
+    float own_total = 0;
+    TENON_UNROLL
+    for (int j = lane(); j < kMaxTopK; j += kWave)
+      own_total += j < p_.top_k ? shared_.scores[shared_.picks[j]] : 0;
+    const float total = p_.renormalize ? group_sum(own_total) : 1;
+    const auto token = static_cast<int>(block_index());
+    float* const weights = p_.weights.row<float>(token);
+    TENON_NO_UNROLL
+    for (int j = lane(); j < p_.top_k; j += kWave) {
+      p_.ids.row<int>(token)[j] = shared_.picks[j];
+      weights[j] = total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * p_.scale;
+      if (p_.source_rows.data != nullptr) p_.source_rows.row<int>(token)[j] = j * p_.tokens + token;
+    }
+    TENON_NO_UNROLL
+    for (int j = lane(); j < p_.shared; j += kWave) {
+      weights[p_.top_k + j] =
+          logistic(tamed(load_as(p_.dtype, p_.logits.data, p_.logits.offset(token) + p_.experts + j)));
     }
   }
 
  private:
-  TENON_DEVICE float logit(int e) const { return tamed(to_float(logits_[e])); }
-  TENON_DEVICE float score(float logit) const {
-    return p_.softmax ? expf(logit - top_) / sum_ : logistic(logit);
+  TENON_DEVICE int expert(int slot) const { return slot * threads_ + thread_index(); }
+
+  /// Nothing is converted yet, so that no load waits for another. An expert past the last repeats that one.
+  TENON_DEVICE void load_bits(uint32_t (&bits)[kSlots], DType type, const void* data, int64_t first) const {
+    const auto read = [&](const auto* values) {
+      TENON_UNROLL
+      for (int i = 0; i < kSlots; ++i) bits[i] = values[first + smaller(expert(i), p_.experts - 1)];
+    };
+    type == DType::F32 ? read(static_cast<const uint32_t*>(data))
+                       : read(static_cast<const std::uint16_t*>(data));
+  }
+  static TENON_DEVICE float from_bits(DType type, uint32_t bits) {
+    return type == DType::F16 ? unpack_pair<F16>(bits).low
+                              : __builtin_bit_cast(float, bits << (type == DType::BF16 ? 16 : 0));
   }
 
-  /// Calls visit(expert, logit, bias) for the lane's experts, and for a few past the last.
-  template <class Visit>
-  TENON_DEVICE void each_expert(Visit visit) const {
-    for (int first = 0; first < p_.experts; first += kBatch * kWave) {
-      const auto expert = [&](int i) { return first + i * kWave + lane(); };
-      T logits[kBatch];
-      float biases[kBatch] = {};
-      TENON_UNROLL
-      for (int i = 0; i < kBatch; ++i) logits[i] = logits_[smaller(expert(i), p_.experts - 1)];
-      if (p_.bias != nullptr) {
-        with_stored_type(p_.bias_dtype, [&]<class Bias>(Bias /*tag*/) {
-          TENON_UNROLL
-          for (int i = 0; i < kBatch; ++i)
-            biases[i] = to_float(static_cast<const Bias*>(p_.bias)[smaller(expert(i), p_.experts - 1)]);
-        });
-      }
-      TENON_UNROLL
-      for (int i = 0; i < kBatch; ++i) visit(expert(i), tamed(to_float(logits[i])), tamed(biases[i]));
-    }
-  }
-
-  TENON_DEVICE int pick() {
-    for (int first = lane(); first < p_.experts && stale_; first += kBatch * kWave) {
-      TENON_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t key = shared_.keys[first + i * kWave];
-        best_id_ = key > best_ ? first + i * kWave : best_id_;
-        best_ = larger(best_, key);
-      }
-    }
-    const bool tied = best_ == wave_max(best_);
-    const int id = ops::kMaxExperts - static_cast<int>(wave_max(tied ? ops::kMaxExperts - best_id_ : 0));
-    stale_ = id == best_id_;
-    if (stale_) shared_.keys[id] = best_ = 0;
-    return id;
+  TENON_DEVICE void softmax(float (&scores)[kSlots], const float (&logits)[kSlots]) const {
+    float top = logits[0];
+    TENON_UNROLL
+    for (int i = 1; i < kSlots; ++i) top = fmaxf(top, logits[i]);
+    top = schedule_.block.max(top, shared_.partials[0]);
+    float sum = 0;
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) sum += scores[i] = expert(i) < p_.experts ? expf(logits[i] - top) : 0;
+    sum = schedule_.block.sum(sum, shared_.partials[1]);
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) scores[i] /= sum;
   }
 
   const RouteProblem& p_;
-  Shared& shared_;
-  const T* logits_;
-  float top_ = -INFINITY, sum_ = 0;  ///< Of the softmax
-  uint32_t best_ = 0;                ///< The lane's best key, unless `stale_`
-  int best_id_ = -1;
-  bool stale_ = true;
+  const Schedule& schedule_;
+  Memory& shared_;
+  const int threads_;
+  uint32_t keys_[kSlots] = {};
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWave) route_kernel(const RouteProblem p, const Schedule schedule) {
-  __shared__ Shared shared;
-  Router<T> router(p, shared);
+template <int kSlots>
+__global__ void __launch_bounds__(kMostThreads) route_kernel(const RouteProblem p, const Schedule schedule) {
+  __shared__ typename Router<kSlots>::Memory shared;
+  Router<kSlots> router(p, schedule, shared);
   await_inputs();
-  router.rank_experts();
-  if (p.kept_groups < p.groups) router.drop_groups(schedule);
-  router.pick_and_write();
+  router.score_experts();
+  if (p.kept_groups < p.groups) router.drop_groups();
+  router.list_candidates();
+  router.place_candidates();
+  if (wave_index() == 0) router.write();
+}
+
+template <int kSlots>
+void launch_route(const RouteProblem& p, const ops::Launch& where) {
+  if constexpr (kSlots * kMostThreads < ops::kMaxExperts) {
+    if (p.experts > kSlots * kMostThreads) return launch_route<2 * kSlots>(p, where);
+  }
+  const int threads = ceil_div(p.experts, 128 * kSlots) * 128;
+  const auto team = static_cast<int>(std::bit_floor<unsigned>(clamped(threads / p.groups, 1, 8)));
+  launch(route_kernel<kSlots>, {p.tokens, threads}, where, p,
+         Schedule{Teams(threads), ops::Divisor(p.experts / p.groups), ops::Divisor(team),
+                  static_cast<int>(std::bit_ceil<unsigned>(p.top_k))});
 }
 
 }  // namespace
 
-void route(const RouteProblem& p, const ops::Launch& where) {
-  const auto team = static_cast<int>(std::bit_floor<unsigned>(larger(kWave / p.groups, 1)));
-  with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(route_kernel<T>, {p.tokens, kWave}, where, p, Schedule{p.experts / p.groups, ops::Divisor(team)});
-  });
-}
+void route(const RouteProblem& p, const ops::Launch& where) { launch_route<1>(p, where); }
 
 }  // namespace tenon::gpu

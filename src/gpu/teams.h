@@ -27,22 +27,19 @@ struct Teams {
 
   // Every thread of the block must call these. `partials` has kWave floats of shared memory that no earlier
   // call used.
-  TENON_DEVICE float sum(float value, float* partials) const {
-    return reduce(value, partials, [](float x, int lanes) { return group_sum(x, lanes); });
-  }
-  /// For values that are not negative.
+  TENON_DEVICE float sum(float value, float* partials) const { return reduce(value, partials, 0, Sum{}); }
   TENON_DEVICE float max(float value, float* partials) const {
-    return reduce(value, partials, [](float x, int lanes) { return group_max(x, lanes); });
+    return reduce(value, partials, -INFINITY, Largest{});
   }
 
  private:
-  template <class Reduce>
-  TENON_DEVICE float reduce(float value, float* partials, Reduce over_lanes) const {
-    if (size.value <= kWave) return over_lanes(value, size.value);
-    value = over_lanes(value, kWave);
+  template <class Combine>
+  TENON_DEVICE float reduce(float value, float* partials, float neutral, Combine combine) const {
+    if (size.value <= kWave) return reduce_group(value, size.value, combine);
+    value = reduce_group(value, kWave, combine);
     if (lane() == 0) partials[wave_index()] = value;
     __syncthreads();
-    return over_lanes(lane() < size.value / kWave ? partials[lane()] : 0.0F, kWave);
+    return reduce_group(lane() < size.value / kWave ? partials[lane()] : neutral, kWave, combine);
   }
 };
 
