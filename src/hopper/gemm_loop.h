@@ -20,7 +20,37 @@ inline int stages_in_k(const ops::LinearProblem& p) { return ceil_div(p.k, 8 * p
 inline TensorMap operand_map(const ops::LinearProblem& p, const ops::Rows& matrix, int rows, int box_rows) {
   return matrix_map({matrix.data, matrix.outer_stride / p.chunk * 8, 0}, rows, p.k / p.chunk * 8, box_rows);
 }
-TENON_DEVICE Corner operand_corner(int first_row, int step) { return {step * kBoxWidth, first_row}; }
+
+/// x in tiles of `tokens` rows. TMA is several times slower at filling rows past the end with zeros than at
+/// loading them, so the last tile has a box of just its own rows. The rest of its stage may hold anything: a
+/// row of x touches no sums but its own, and those are not stored.
+struct TokenMaps {
+  TensorMap last_and_whole[2];
+
+  TokenMaps(const ops::LinearProblem& p, int tokens)
+      : last_and_whole{operand_map(p, p.x, p.m, (p.m - 1) % tokens + 1), operand_map(p, p.x, p.m, tokens)} {}
+};
+
+/// Loads one tile of x.
+template <int kTokens>
+class TokenLoader {
+ public:
+  TENON_DEVICE TokenLoader(const TokenMaps& maps, int m, int first_m)
+      : first_m_(first_m),
+        rows_(clamped(m - first_m, 0, kTokens)),
+        map_(maps.last_and_whole[rows_ / kTokens]) {
+  }  // ptxas 13.0 gets `rows_ == kTokens` wrong after a clamp.
+
+  TENON_DEVICE void prefetch() const { prefetch_map(map_); }
+  TENON_DEVICE int bytes() const { return 128 * rows_; }
+  TENON_DEVICE void load(Box<kTokens>& box, int step, Barrier& full) const {
+    if (rows_ > 0) load_box(&box, map_, {step * kBoxWidth, first_m_}, full);
+  }
+
+ private:
+  const int first_m_, rows_;
+  const TensorMap& map_;
+};
 
 /// An operand's place in stage 0.
 struct Operand {

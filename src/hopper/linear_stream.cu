@@ -38,7 +38,8 @@ struct Shared {
 };
 
 struct Parameters {
-  TensorMap x, weight;
+  TokenMaps x;
+  TensorMap weight;
   LinearProblem p;
   int steps;
   ops::Divisor splits;  ///< Blocks in a cluster; no more than K has stages
@@ -65,6 +66,8 @@ template <class T, int kTokens>
 TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kTokens>& shared) {
   WeightWalk weight(a.p.shuffled, part.first_n, part.first_step);
   ScaleLoader<kTokens> scales(a.p, part.first_m, part.first_n, part.first_step);
+  const TokenLoader<kTokens> x(a.x, a.p.m, part.first_m);
+  if (lane() == 0) x.prefetch();
   Slot<Shared<T, kTokens>::kStages> slot;
   await_inputs();
   TENON_NO_UNROLL
@@ -72,9 +75,9 @@ TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kToke
     Barrier& full = shared.pipeline.acquire(slot);
     auto& stage = shared.stages[slot];
     if (elect()) {
-      full.arrive_expecting(sizeof(stage));
+      full.arrive_expecting(sizeof(stage.weight) + x.bytes());
       load_box(&stage.weight, a.weight, weight.corner, full);
-      load_box(&stage.x, a.x, operand_corner(part.first_m, part.first_step + step), full);
+      x.load(stage.x, part.first_step + step, full);
     }
     if (kTwoLevels<T> && a.p.block_scales) scales.load(shared.scales[slot], full);
   }
@@ -137,15 +140,18 @@ TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const 
   }
 }
 
+/// What the registers hold.
 template <class T, int kTokens>
-__global__ void __launch_bounds__(kThreads, kTwoLevels<T>&& kTokens > 32 ? 1 : 2)
+constexpr int kBlocksPerUnit = kTwoLevels<T> && kTokens > 32 ? 1 : 2;
+
+template <class T, int kTokens>
+__global__ void __launch_bounds__(kThreads, kBlocksPerUnit<T, kTokens>)
     linear_stream_kernel(const __grid_constant__ Parameters a) {
   auto& shared = shared_memory<Shared<T, kTokens>>();
   const Part part(a, kTokens);
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
     prefetch_map(a.weight);
-    prefetch_map(a.x);
     shared.pipeline.init(kConsumerWarps, a.p.block_scales ? 1 + kWave : 1);
     Barrier::publish_inits();
   }
@@ -166,11 +172,12 @@ template <class T, int kTokens>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
   const int units = where.device->units;
   const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
+  const int most_blocks = kBlocksPerUnit<T, kTokens> == 1 ? units : 7 * units / 4;
   int splits = 1;
-  while (splits < kMaxSplits && tiles * splits <= 7 * units / 8 && stages_in_k(p) >= 4 * splits) splits *= 2;
-  const Parameters a{
-      operand_map(p, p.x, p.m, kTokens),   weight_map(p, kRows, 1), p, stages_in_k(p), ops::Divisor(splits),
-      ops::Divisor(ceil_div(p.m, kTokens))};
+  while (splits < kMaxSplits && 2 * tiles * splits <= most_blocks && stages_in_k(p) >= 4 * splits)
+    splits *= 2;
+  const Parameters a{TokenMaps(p, kTokens), weight_map(p, kRows, 1), p,
+                     stages_in_k(p),        ops::Divisor(splits),    ops::Divisor(ceil_div(p.m, kTokens))};
   launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<T, kTokens>), splits},
          where, a);
 }

@@ -42,7 +42,8 @@ struct Shared {
 };
 
 struct Parameters {
-  TensorMap x, weight, out;
+  TokenMaps x;
+  TensorMap weight, out;
   LinearProblem p;
   TileOrder order;  ///< Of a cluster's tiles
   int steps;
@@ -69,14 +70,15 @@ TENON_DEVICE void produce(const Parameters& a, Shared<T, kWidth>& shared) {
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
     WeightWalk weight(a.p.shuffled, first_n + (a.p.shuffled ? 0 : half * kWidth / 2), 0);
     weight.corner.w += half * weight.w_step / 2;
+    const TokenLoader<kHeight> x(a.x, a.p.m, first_m);
     ScaleLoader<kHeight> scales(a.p, first_m, first_n, 0);
     TENON_NO_UNROLL
     for (int step = 0; step < a.steps; ++step, slot.advance(), weight.advance()) {
       Barrier& full = shared.pipeline.acquire(slot);
       auto& stage = shared.stages[slot];
       if (elect()) {
-        full.arrive_expecting(sizeof(stage));
-        load_box(&stage.x, a.x, operand_corner(first_m, step), full);
+        full.arrive_expecting(sizeof(stage.weight) + x.bytes());
+        x.load(stage.x, step, full);
         if (a.paired != 0) {
           load_box_to_pair(stage.weight.pieces[half * kWidth / 2], a.weight, weight.corner, full);
         } else {
@@ -143,7 +145,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   auto& shared = shared_memory<Shared<T, kWidth>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_map(a.x);
+    for (const TensorMap& map : a.x.last_and_whole) prefetch_map(map);
     prefetch_map(a.weight);
     shared.pipeline.init(kConsumerWarps << a.paired, a.p.block_scales ? 1 + kWave : 1);
     shared.scale_pipeline.init(kConsumerWarps);
@@ -177,7 +179,7 @@ struct Shape {
 template <class T, int kWidth>
 void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where) {
   const TileOrder order(ceil_div(p.m, kHeight * shape.pair), ceil_div(p.n, kWidth), kBand / shape.pair);
-  Parameters a{operand_map(p, p.x, p.m, kHeight),
+  Parameters a{TokenMaps(p, kHeight),
                weight_map(p, kWidth, shape.pair),
                {},
                p,
