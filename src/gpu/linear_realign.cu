@@ -6,43 +6,94 @@
 // kernel then runs on the copies. The weight goes through in slabs, each followed by its product, so that
 // the workspace grows with x and not with the weight.
 //
-// A thread copies a chunk.
+// A thread copies one chunk from each of four rows. One launch copies x and the first slab.
 #include "gpu/kernels.h"
-#include "gpu/linear_operands.h"
+#include "gpu/unaligned.h"
 
 namespace tenon::gpu {
 namespace {
 
 using ops::LinearProblem;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
+constexpr int kRowsAtOnce = 4;
 constexpr int kSlabStep = 256;            ///< Rows in whole tiles and whole blocks of scales
 constexpr int64_t kLeastSlab = 16 << 20;  ///< Bytes: enough to hide a launch, and still within L2
 
 /// Rows of a copy start on whole cache lines.
-TENON_INLINE int copy_chunks(const LinearProblem& p) { return ceil_div(ceil_div(p.k, p.chunk), 8) * 8; }
+int copy_chunks(const LinearProblem& p) { return ceil_div(ceil_div(p.k, p.chunk), 8) * 8; }
 
-/// Copies the weight of `p`.
-__global__ void __launch_bounds__(kThreads) realign_kernel(const LinearProblem p, Pack* copy) {
-  const int row_chunks = ceil_div(p.k, p.chunk);
-  const int row_blocks = ceil_div(row_chunks, kThreads);
-  const int row = static_cast<int>(blockIdx.x / row_blocks);
-  const int chunk = static_cast<int>(blockIdx.x % row_blocks) * kThreads + thread_index();
-  const int element_bytes = 16 / p.chunk;
-  const I8* source = static_cast<const I8*>(p.weight.data) +
-                     (p.weight_row(row) + int64_t{chunk} * p.weight_chunk_stride()) * element_bytes;
-  const int bytes_left = p.k * element_bytes - 16 * chunk;
+/// The copying of one operand. Sizes are in bytes.
+struct Copy {
+  const char* source = nullptr;
+  int64_t row_stride = 0;
+  int rows = 0;
+  bool shuffled = false, framed = false;
+  Pack* target = nullptr;
+
+  TENON_DEVICE const char* chunk(int row, int index) const {
+    return source + (shuffled ? (row & ~15) * row_stride + (row & 15) * 16 + int64_t{index} * 256
+                              : row * row_stride + int64_t{index} * 16);
+  }
+};
+
+struct Schedule {
+  int row_bytes, target_chunks;
+  ops::Divisor row_blocks;
+  int x_groups;  ///< Of kRowsAtOnce rows; those of the weight follow.
+};
+
+__global__ void __launch_bounds__(kThreads)
+    realign_kernel(const Copy x, const Copy weight, const Schedule schedule) {
+  const int group = schedule.row_blocks.divide(static_cast<int>(block_index()));
+  const int chunk =
+      (static_cast<int>(block_index()) - group * schedule.row_blocks.value) * kThreads + thread_index();
+  const Copy copy = group < schedule.x_groups ? x : weight;
+  const int first_row = (group < schedule.x_groups ? group : group - schedule.x_groups) * kRowsAtOnce;
+  const int bytes = schedule.row_bytes - 16 * chunk;
   await_inputs();
-  if (chunk >= row_chunks) return;
-  copy[int64_t{row} * copy_chunks(p) + chunk] =
-      chunk > 0 && bytes_left >= 32 ? cut_chunk(source, 16) : load_chunk<false>(source, bytes_left, false);
+  if (bytes <= 0) return;
+  Window<1> windows[kRowsAtOnce];
+  const auto source = [&](int i) { return copy.chunk(smaller(first_row + i, copy.rows - 1), chunk); };
+  if (copy.framed || (chunk > 0 && bytes >= 32)) {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsAtOnce; ++i) windows[i].load(source(i), bytes, 16);
+  } else {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsAtOnce; ++i) windows[i].gather(source(i), bytes, 16);
+  }
+  TENON_UNROLL
+  for (int i = 0; i < kRowsAtOnce; ++i) {
+    windows[i].cut();
+    if (bytes < 16) windows[i].trim(bytes);
+    if (first_row + i < copy.rows)
+      copy.target[int64_t{first_row + i} * schedule.target_chunks + chunk] = windows[i].chunk(0);
+  }
 }
 
-ops::Rows copy_weight(const LinearProblem& p, char* copy, const ops::Launch& where) {
-  const int row_chunks = ceil_div(p.k, p.chunk);
-  launch(realign_kernel, {int64_t{p.n} * ceil_div(row_chunks, kThreads), kThreads}, where, p,
-         reinterpret_cast<Pack*>(copy));
-  return {copy, int64_t{copy_chunks(p)} * p.chunk, 0};
+/// Copies the operands that have a target, and returns the problem on the copies.
+LinearProblem realigned(LinearProblem p, Pack* x_target, Pack* weight_target, const ops::Launch& where) {
+  const int element_bytes = 16 / p.chunk;
+  const auto redirect = [&](ops::Rows& operand, int rows, bool shuffled, Pack* target) {
+    if (target == nullptr) return Copy{};
+    const Copy copy{
+        static_cast<const char*>(operand.data),
+        (shuffled ? p.weight_k : operand.outer_stride) * element_bytes,
+        rows,
+        shuffled,
+        shuffled ? ops::is_aligned(operand.data, 16) : is_framed(operand, rows, p.k, element_bytes),
+        target};
+    operand = {target, int64_t{copy_chunks(p)} * p.chunk, 0};
+    return copy;
+  };
+  const Copy x = redirect(p.x, p.m, false, x_target);
+  const Copy weight = redirect(p.weight, p.n, p.shuffled, weight_target);
+  if (weight.rows > 0) p.shuffled = false;
+  const Schedule schedule{p.k * element_bytes, copy_chunks(p),
+                          ops::Divisor(ceil_div(copy_chunks(p), kThreads)), ceil_div(x.rows, kRowsAtOnce)};
+  const int64_t groups = schedule.x_groups + ceil_div(weight.rows, kRowsAtOnce);
+  launch(realign_kernel, {groups * schedule.row_blocks.value, kThreads}, where, x, weight, schedule);
+  return p;
 }
 
 /// Rows first ... first + rows - 1 of the weight, and their columns of the output.
@@ -80,19 +131,15 @@ std::size_t linear_realign_workspace(const LinearProblem& p) {
 
 void linear_realign(LinearLauncher* launcher, LinearProblem p, const ops::Launch& where) {
   const Copies copies(p);
-  auto* const workspace = static_cast<char*>(where.workspace);
-  if (copies.x_rows > 0) {
-    LinearProblem x_as_weight = p;
-    x_as_weight.weight = p.x;
-    x_as_weight.n = p.m;
-    x_as_weight.shuffled = false;
-    p.x = copy_weight(x_as_weight, workspace, where);
-  }
-  if (copies.weight_rows == 0) return launcher(p, where);
+  auto* const workspace = static_cast<Pack*>(where.workspace);
+  Pack* x_target = copies.x_rows > 0 ? workspace : nullptr;
+  if (copies.weight_rows == 0)
+    return launcher(x_target != nullptr ? realigned(p, x_target, nullptr, where) : p, where);
+  Pack* const weight_target = workspace + int64_t{copies.x_rows} * copy_chunks(p);
   for (int first = 0; first < p.n; first += copies.weight_rows) {
-    LinearProblem part = slab(p, first, copies.weight_rows);
-    part.weight = copy_weight(part, workspace + copies.x_rows * copies.row_bytes, where);
-    part.shuffled = false;
+    LinearProblem part = realigned(slab(p, first, copies.weight_rows), x_target, weight_target, where);
+    p.x = part.x;
+    x_target = nullptr;
     part.k = ceil_div(p.k, p.chunk) * p.chunk;
     launcher(part, where);
   }

@@ -6,6 +6,7 @@
 //
 // The weight is plain or shuffled. Either way a lane's 16-byte load is already its share of a matrix operand,
 // so weights go from memory to the matrix cores without passing through shared memory.
+// Rows that are not aligned are cut from aligned loads (unaligned.h).
 //
 // A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 4 KB of weights in
 // flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the
@@ -13,19 +14,19 @@
 #include "gpu/kernels.h"
 #include "gpu/linear_operands.h"
 #include "gpu/linear_output.h"
+#include "gpu/unaligned.h"
 
 namespace tenon::gpu {
 namespace {
 
 using ops::LinearProblem;
 
-constexpr int kThreads = 256;
-constexpr int kWaves = kThreads / kWave;
+constexpr int kWaves = 8;
+constexpr int kThreads = kWaves * kWave;
 
 struct Schedule {
-  int early_blocks;  ///< Those that may start before the kernel ahead has ended
-  /// For unaligned rows: whether the operand starts and ends on 16 bytes, so that all of it can be cut.
-  bool x_framed, weight_framed;
+  int early_blocks;              ///< Those that may start before the kernel ahead has ended
+  bool x_framed, weight_framed;  ///< See `is_framed`.
 };
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
@@ -38,7 +39,7 @@ class Stream {
         schedule_(schedule),
         first_row_(static_cast<int>(block_index()) * kRows),
         k_(uniform(wave_index()) * kTurn) {
-    const int k = k_ + kChunk<T> * lane_quad();
+    const int k = k_ + own_k();
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) weights_[i] = weight_at(i * kLaneRows + lane_row(), k);
     TENON_UNROLL
@@ -51,19 +52,19 @@ class Stream {
     const int row = thread_index() % kRows;
     const int k = thread_index() / kRows * 8 * kChunk<T>;
     if (k < p_.k) prefetch(p_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
-    if (!kAligned && k + kWaves * kTurn < p_.k) prefetch(weight_at(row, k + kWaves * kTurn));
   }
 
   TENON_DEVICE void run() {
     Tile sums[kRowTiles][kTokenTiles] = {};
     Turn turn;
-    load(turn);
+    if (kAligned) load(turn);
     const Column<T> column(p_, first_row_ + thread_index() % kRows);
     const float token_scale = row_scale<T>(p_, thread_index());
     while (k_ < p_.k) {
+      if (!kAligned) load(turn);  // This waits for its loads, to cut them.
       multiply(sums, turn);
       advance();
-      if (k_ < p_.k) load(turn);
+      if (kAligned && k_ < p_.k) load(turn);
     }
     add_up_and_write(sums, column, token_scale);
   }
@@ -78,11 +79,15 @@ class Stream {
   static constexpr int kSlab = smaller(kTokens, 16);  ///< Tokens added up at a time
 
   struct Turn {
-    Pack weights[kRowTiles][kBlocks][2][kRowsPerLane];
-    Pack tokens[kTokenTiles][kBlocks][2];
+    Pack weights[kSteps][kRowTiles][kRowsPerLane];
+    Pack tokens[kSteps][kTokenTiles];
     float weight_scales[kBlocks];
     float token_scales[kBlocks][kScaleLoads];  ///< Lane l has those of tokens l, l + kWave and so on.
   };
+
+  /// Where a lane starts in a turn. In unaligned rows its chunks are neighbours, so that three loads give
+  /// two.
+  static TENON_DEVICE int own_k() { return (kAligned ? 1 : kSteps) * kChunk<T> * lane_quad(); }
 
   TENON_DEVICE const T* weight_at(int row, int k) const {
     return static_cast<const T*>(p_.weight.data) + p_.weight_row(smaller(first_row_ + row, p_.n - 1)) +
@@ -97,36 +102,71 @@ class Stream {
     for (int t = 0; t < kTokenTiles; ++t) tokens_[t] += kWaves * kTurn;
   }
 
-  /// Calls body(read), where read(source, count) is the quickest way to load this turn's chunks.
-  template <bool kOnce, class Body>
-  TENON_DEVICE void with_reader(bool framed, Body body) const {
-    if (!kAligned && (framed || (k_ > 0 && k_ + kTurn + kChunk<T> <= p_.k))) {
-      body([](const T* source, int count) { return cut_chunk(source, count * static_cast<int>(sizeof(T))); });
+  /// What lies past the end of K is zeros, and is not read.
+  TENON_DEVICE void load(Turn& turn) const {
+    if constexpr (kAligned) {
+      k_ + kTurn <= p_.k ? load_chunks(turn, kTurn) : load_chunks(turn, p_.k - k_ - own_k());
+      load_scales(turn);
     } else {
-      body([](const T* source, int count) { return load_chunk<kOnce>(source, count, kAligned); });
+      load_scales(turn);
+      load_windows(turn);
     }
   }
 
-  /// What lies past the end of K is zeros, and is not read.
-  TENON_DEVICE void load(Turn& turn) const {
-    const int left = p_.k - k_ - kChunk<T> * lane_quad();
-    with_reader<true>(schedule_.weight_framed, [&](auto read) {
-      TENON_UNROLL
-      for (int i = 0; i < kSteps * kRowLoads; ++i) {
-        const int step = i % kSteps;
-        turn.weights[i / kSteps / kRowsPerLane][step / 2][step % 2][i / kSteps % kRowsPerLane] =
-            read(weights_[i / kSteps] + step * 4 * p_.weight_chunk_stride(), left - step * kStep<T>);
+  /// `left` is the elements from the lane's first. In a whole turn it is a constant, and no bound is tested.
+  TENON_DEVICE void load_chunks(Turn& turn, int left) const {
+    TENON_UNROLL
+    for (int i = 0; i < kSteps * kRowLoads; ++i) {
+      const int step = i % kSteps;
+      turn.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] = load_chunk<true>(
+          weights_[i / kSteps] + step * 4 * p_.weight_chunk_stride(), left - step * kStep<T>, true);
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kSteps * kTokenTiles; ++i) {
+      const int step = i % kSteps;
+      turn.tokens[step][i / kSteps] =
+          load_chunk<false>(tokens_[i / kSteps] + step * kStep<T>, left - step * kStep<T>, true);
+    }
+  }
+
+  TENON_DEVICE void load_windows(Turn& turn) const {
+    static_assert(kSteps == 2);
+    constexpr int kBytes = sizeof(T);
+    const int bytes = (p_.k - k_ - own_k()) * kBytes;
+    const bool not_last = k_ + kTurn + kChunk<T> <= p_.k;
+    Window<2> windows[kRowLoads + kTokenTiles];
+    const auto open = [&](Window<2>* own, const auto& rows, int apart, bool framed, bool once) {
+      const auto each_row = [&](auto read) {
+        TENON_UNROLL
+        for (int i = 0; i < static_cast<int>(sizeof(rows) / sizeof(T*)); ++i) read(own[i], rows[i]);
+      };
+      if (not_last && apart == 16 && (framed || k_ > 0)) {
+        each_row([&](Window<2>& window, const T* row) { window.load_whole(row, once); });
+      } else if (framed) {
+        each_row([&](Window<2>& window, const T* row) { window.load(row, bytes, apart); });
+      } else {
+        each_row([&](Window<2>& window, const T* row) { window.gather(row, bytes, apart); });
       }
-    });
-    with_reader<false>(schedule_.x_framed, [&](auto read) {
+    };
+    open(windows, weights_, p_.weight_chunk_stride() * kBytes, schedule_.weight_framed, true);
+    open(windows + kRowLoads, tokens_, 16, schedule_.x_framed, false);
+    TENON_UNROLL
+    for (Window<2>& window : windows) window.cut();
+    if (k_ + kTurn > p_.k) {
       TENON_UNROLL
-      for (int i = 0; i < kSteps * kTokenTiles; ++i) {
-        const int step = i % kSteps;
-        const bool live = i / kSteps * kLaneRows + lane_row() < p_.m;
-        turn.tokens[i / kSteps][step / 2][step % 2] =
-            read(tokens_[i / kSteps] + step * kStep<T>, live ? left - step * kStep<T> : 0);
-      }
-    });
+      for (Window<2>& window : windows) window.trim(bytes);
+    }
+    TENON_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      TENON_UNROLL
+      for (int i = 0; i < kRowLoads; ++i)
+        turn.weights[step][i / kRowsPerLane][i % kRowsPerLane] = windows[i].chunk(step);
+      TENON_UNROLL
+      for (int t = 0; t < kTokenTiles; ++t) turn.tokens[step][t] = windows[kRowLoads + t].chunk(step);
+    }
+  }
+
+  TENON_DEVICE void load_scales(Turn& turn) const {
     TENON_UNROLL
     for (int b = 0; b < (kTwoLevels<T> ? kBlocks : 0); ++b) {
       const int k = k_ + b * ops::kScaleBlock;
@@ -139,19 +179,20 @@ class Stream {
 
   TENON_DEVICE void multiply(Tile (&sums)[kRowTiles][kTokenTiles], const Turn& turn) const {
     TENON_UNROLL
-    for (int b = 0; b < kBlocks; ++b) {
+    for (int step = 0; step < kSteps; ++step) {
       TENON_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
         float scales[kLaneColumns] = {};
         TENON_UNROLL
         for (int j = 0; j < (kTwoLevels<T> ? kLaneColumns : 0); ++j) {
-          scales[j] = shuffle(turn.weight_scales[b] * turn.token_scales[b][t * kLaneRows / kWave],
-                              t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
+          scales[j] =
+              shuffle(turn.weight_scales[step / 2] * turn.token_scales[step / 2][t * kLaneRows / kWave],
+                      t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
         }
         TENON_UNROLL
         for (int r = 0; r < kRowTiles; ++r) {
-          multiply_block<T>(sums[r][t], turn.weights[r][b], turn.tokens[t][b],
-                            [&](int /*i*/, int j) { return scales[j]; });
+          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t],
+                           [&](int /*i*/, int j) { return scales[j]; });
         }
       }
     }
@@ -206,11 +247,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 16 * sizeof(T) ? 2 : 1)
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  const auto framed = [&](const ops::Rows& rows, int count) {
-    return ops::is_aligned(rows.data, 16) && ops::is_aligned(rows.row<T>(count - 1) + p.k, 16);
-  };
-  const Schedule schedule{2 * where.device->units, framed(p.x, p.m),
-                          p.shuffled ? ops::is_aligned(p.weight.data, 16) : framed(p.weight, p.n)};
+  const Schedule schedule{
+      2 * where.device->units, is_framed(p.x, p.m, p.k, sizeof(T)),
+      p.shuffled ? ops::is_aligned(p.weight.data, 16) : is_framed(p.weight, p.n, p.k, sizeof(T))};
   launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads},
          where, p, schedule);
 }

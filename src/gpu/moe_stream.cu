@@ -23,7 +23,6 @@ constexpr int kTurnBytes = 128;
 struct Schedule {
   ops::Divisor splits;  ///< Waves on a strip; a power of two
   ops::Divisor column_blocks;
-  int turns;
 };
 
 TENON_INLINE int strip_columns(const Product& product) { return product.gated ? 16 : 32; }
@@ -50,6 +49,7 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
   for (int token = thread_index() / 16; token < tokens; token += kThreads / 16) {
     const auto results = [&](int first_row) {
       Floats sums{};
+      TENON_NO_UNROLL
       for (int wave = strip * splits; wave < (strip + 1) * splits; ++wave) {
         const Floats terms =
             to_floats<float>(*reinterpret_cast<const Raw<float>*>(&shared.sums[wave][token][first_row]));
@@ -70,13 +70,17 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
 }
 
 /// The blocks that a multiprocessor's registers hold.
-template <class W, int kTokens>
-constexpr int kBlocksPerUnit = kTokens == kLaneRows     ? 4
-                               : std::is_same_v<W, Fp4> ? 2
-                                                        : 3;
+template <class W, class In, int kTokens>
+constexpr int blocks_per_unit() {
+  if (!std::is_same_v<W, Fp4>) return kTokens == kLaneRows ? 4 : 3;
+  if (kTokens > kLaneRows || std::is_same_v<In, F16>) return 2;
+  return kWave == 32 ? 4 : 3;
+}
+template <class W, class In, int kTokens>
+constexpr int kBlocksPerUnit = blocks_per_unit<W, In, kTokens>();
 
 template <class W, class In, int kTokens, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, kTokens>))
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, In, kTokens>))
     moe_stream_kernel(const MoeProblem p, const Layer layer, const Product product, const Schedule schedule) {
   using Work = Strip<W, In, kTokens, kAligned>;
   __shared__ Shared<kTokens> shared;
@@ -103,7 +107,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, kTokens>))
 
   const Work work(p, product, place, entries);
   typename Work::Sums sums = {};
-  if (place.first_column < product.columns) work.multiply(sums, wave & (splits - 1), splits, schedule.turns);
+  if (place.first_column < product.columns) work.multiply(sums, wave & (splits - 1), splits);
 
   TENON_UNROLL
   for (int r = 0; r < 2; ++r) {
@@ -137,17 +141,17 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
   const int turns = ceil_div(product.w.row_bytes, kTurnBytes);
   const int strips = ceil_div(product.columns, strip_columns(product));
   // Splitting K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds
-  // the time by itself, so there it is split only to fill the GPU.
+  // the time by itself, so there it is split in four only to fill the GPU.
   const bool full = std::is_same_v<W, Fp4> && int64_t{layer.most_blocks} * strips >= 16 * where.device->units;
   int splits = 1;
-  while (!full && splits < kWaves && turns >= 6 * splits) splits *= 2;
+  while (splits < (full ? 2 : kWaves) && turns >= 6 * splits) splits *= 2;
   const int column_blocks = ceil_div(strips, kWaves / splits);
   auto* kernel = moe_stream_kernel<W, In, 32, false>;
   if (is_aligned(p))
     kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
                                       : moe_stream_kernel<W, In, kLaneRows, true>;
   launch(kernel, {int64_t{layer.most_blocks} * column_blocks, kThreads}, where, p, layer, product,
-         Schedule{ops::Divisor(splits), ops::Divisor(column_blocks), turns});
+         Schedule{ops::Divisor(splits), ops::Divisor(column_blocks)});
 }
 
 }  // namespace

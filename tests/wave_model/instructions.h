@@ -64,6 +64,7 @@ template <int kWords>
 Words<kWords> load_once(const Words<kWords>* address) {
   return *address;
 }
+inline Words<4> load_briefly(const Words<4>* address) { return *address; }
 
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

@@ -13,8 +13,8 @@
 // So an operand is one 16-byte load from a row-major matrix, and a lane's results lie in the rows that it
 // supplies to X: one product feeds the next without crossing lanes.
 //
-// mma<I8> takes 16 elements from each Pack, so 64 of K, and its tile holds the bits of int32 sums. mma_fp8
-// takes two such steps, which make one block of scales.
+// mma<I8> and mma<Fp8> take 16 elements from each Pack, so 64 of K, and an int8 tile holds the bits of int32
+// sums. mma_fp8 takes two such steps, which make one block of scales, and on gfx950 is twice as fast.
 //
 // fp4. widen_fp4<kUsual>(word, e8m0) gives a word's eight elements times their scale as bf16, in the order
 // that in_fp4_order() puts the other operand in. kUsual promises is_usual_scale(e8m0), and is quicker.

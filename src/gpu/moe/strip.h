@@ -30,49 +30,74 @@ class Strip {
 
   TENON_DEVICE Strip(const MoeProblem& p, const Product& product, StripPlace place,
                      const int (&entries)[kTokenTiles])
-      : p_(p), product_(product), w_(product.w), tokens_(place.tokens) {
+      : p_(p),
+        product_(product),
+        w_(product.w),
+        tokens_(place.tokens),
+        whole_steps_(kAligned ? w_.row_bytes / 64 : 0) {
+    const int row = place.row(product, lane() % 32);  // Each row is found once, and then handed out.
+    const std::uint8_t* own_weights = w_.row(place.expert, row);
+    const void* own_scales = nullptr;
+    if (kFp4) own_scales = w_.e8m0_row(place.expert, row);
+    if (kTwoLevels<W>) own_scales = w_.scale(place.expert, row / ops::kScaleBlock);
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) {
-      const int row = place.row(product, i * kLaneRows + lane_row());
-      weights_[i] = w_.row(place.expert, row) + lane_quad() * w_.chunk_stride();
-      if (kFp4) scales_[i] = w_.e8m0_row(place.expert, row) + w_.e8m0_offset(lane_quad());
-      if (kTwoLevels<W>) scales_[i] = w_.scale(place.expert, row / ops::kScaleBlock);
+      const int source = i * kLaneRows + lane_row();
+      weights_[i] = shuffle_address(w_.data, own_weights, source) + lane_quad() * w_.chunk_stride();
+      if (kFp4 || kTwoLevels<W>)
+        scales_[i] =
+            shuffle_address(w_.scales.data, own_scales, source) + (kFp4 ? w_.e8m0_offset(lane_quad()) : 0);
     }
+    const int first_entry = uniform(entries[0]);
     TENON_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t) in_rows_[t] = live(t) ? product.in_row(p, entries[t]) : 0;
+    for (int t = 0; t < kTokenTiles; ++t) {  // A token past the last repeats the first.
+      in_rows_[t] = product.in_row(p, t * kLaneRows + lane_row() < tokens_ ? entries[t] : first_entry);
+      inputs_[t] = product.in.template row<In>(in_rows_[t]) + lane_quad() * kElements;
+    }
   }
 
   /// Takes every `stride`th turn from `first`.
-  TENON_DEVICE void multiply(Sums& sums, int first, int stride, int turns) const {
+  TENON_DEVICE void multiply(Sums& sums, int first, int stride) const {
+    const int steps = ceil_div(w_.row_bytes, 64);
     Weights weights[kSteps];
     Inputs inputs[kSteps];
     if constexpr (kFp4 && kTokenTiles == 1) {
-      // Widening takes as long as loading, so a step's registers are refilled as soon as they are free.
-      const auto refill = [&](int turn, int step) {
-        inputs[step] = load_inputs(0, kSteps * turn + step);
-        weights[step] = load_weights(kSteps * turn + step);
+      // Widening takes as long as loading, so one step loads while another is multiplied. A wait may cover
+      // every load in flight, so the next step starts only once this one has been looked at.
+      const auto refill = [&](int own, int step) {
+        if (step >= steps) return;
+        with_bounds(step, [&](bool whole) {
+          inputs[own] = load_inputs(0, step, whole);
+          weights[own] = load_weights(step, whole);
+        });
       };
-      refill(first, 0);
-      refill(first, 1);
+      refill(0, kSteps * first);
       TENON_NO_UNROLL
-      for (int turn = first; turn < turns; turn += stride) {
+      for (int step = kSteps * first; step < steps; step += kSteps * stride) {
         TENON_UNROLL
-        for (int step = 0; step < kSteps; ++step) {
-          multiply_fp4(sums, 0, weights[step], inputs[step]);
-          refill(turn + stride, step);
+        for (int own = 0; own < kSteps; ++own) {
+          if (step + own >= steps) break;
+          const bool usual = all_usual(weights[own]);
+          refill(1 - own, step + (own == 0 ? 1 : kSteps * stride));
+          multiply_fp4(sums, 0, weights[own], inputs[own], usual);
         }
       }
     } else {
       TENON_NO_UNROLL
-      for (int turn = first; turn < turns; turn += stride) {
-        TENON_UNROLL
-        for (int step = 0; step < kSteps; ++step) weights[step] = load_weights(kSteps * turn + step);
+      for (int turn = first; kSteps * turn < steps; turn += stride) {
+        with_bounds(kSteps * turn + 1, [&](bool whole) {
+          TENON_UNROLL
+          for (int own = 0; own < kSteps; ++own) weights[own] = load_weights(kSteps * turn + own, whole);
+        });
         TENON_UNROLL
         for (int t = 0; t < kTokenTiles; ++t) {
           if (t > 0 && t * kLaneRows >= tokens_) break;
           const float in_scale = kQuantises || block_scales() ? product_.in_scale.at(in_rows_[t], turn) : 1;
-          TENON_UNROLL
-          for (int step = 0; step < kSteps; ++step) inputs[step] = load_inputs(t, kSteps * turn + step);
+          with_bounds(kSteps * turn + 1, [&](bool whole) {
+            TENON_UNROLL
+            for (int own = 0; own < kSteps; ++own) inputs[own] = load_inputs(t, kSteps * turn + own, whole);
+          });
+          if constexpr (kQuantises) quantise(inputs, in_scale);
           multiply_turn(sums, t, weights, inputs, in_scale);
         }
       }
@@ -95,35 +120,48 @@ class Strip {
     Pack chunks[kInputs];
   };
 
-  TENON_DEVICE bool live(int t) const { return t * kLaneRows + lane_row() < tokens_; }
+  /// As an offset from its tensor's start, or the compiler forgets that it is in global memory.
+  static TENON_DEVICE const std::uint8_t* shuffle_address(const void* start, const void* address,
+                                                          int source) {
+    const auto* first = static_cast<const std::uint8_t*>(start);
+    return first + shuffle(static_cast<const std::uint8_t*>(address) - first, source);
+  }
+
   TENON_DEVICE bool block_scales() const { return kTwoLevels<W> && p_.scheme == MoeScheme::Block; }
 
+  /// Calls load(whole), where the constant `whole` says that no load up to this step needs to test its
+  /// bounds.
+  template <class Load>
+  TENON_DEVICE void with_bounds(int step, Load load) const {
+    step < whole_steps_ ? load(true) : load(false);
+  }
+
   /// What lies past the end of K is zeros, and is not read.
-  TENON_DEVICE Weights load_weights(int step) const {
-    const int left = w_.row_bytes - 16 * (4 * step + lane_quad());
+  TENON_DEVICE Weights load_weights(unsigned step, bool whole) const {
+    const int left = whole ? 16 : w_.row_bytes - 16 * static_cast<int>(4 * step + lane_quad());
     Weights weights;
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) {
       weights.rows[i / kRowsPerLane][i % kRowsPerLane] = load_chunk<true>(
-          reinterpret_cast<const I8*>(weights_[i]) + int64_t{step} * 4 * w_.chunk_stride(), left, kAligned);
+          reinterpret_cast<const I8*>(weights_[i]) + std::uint64_t{step} * (4U * w_.chunk_stride()), left,
+          kAligned);
       uint32_t& scale = weights.scales[i / kRowsPerLane][i % kRowsPerLane];
       scale = kFp4 ? 127 : __builtin_bit_cast(uint32_t, 1.0F);
-      if (kFp4 && left > 0) scale = static_cast<const std::uint8_t*>(scales_[i])[w_.e8m0_offset(4 * step)];
+      if (kFp4 && left > 0) scale = scales_[i][step / 2 * w_.e8m0_offset(8) + step % 2 * w_.e8m0_offset(4)];
       if (block_scales() && step % kSteps == 0)
-        scale = static_cast<const uint32_t*>(scales_[i])[step / kSteps * w_.scales.column_stride];
+        scale = reinterpret_cast<const uint32_t*>(scales_[i])[step / kSteps * w_.scales.column_stride];
     }
     return weights;
   }
 
-  TENON_DEVICE Inputs load_inputs(int t, int step) const {
-    const int k = (4 * step + lane_quad()) * kElements;
-    const In* source = product_.in.template row<In>(in_rows_[t]) + k;
-    const int left = live(t) ? w_.k - k : 0;
+  TENON_DEVICE Inputs load_inputs(int t, unsigned step, bool whole) const {
+    const int left = whole ? kElements : w_.k - static_cast<int>(4 * step + lane_quad()) * kElements;
     Inputs inputs;
     TENON_UNROLL
-    for (int i = 0; i < kInputs; ++i)
-      inputs.chunks[i] =
-          load_chunk<false>(source + i * kChunk<In>, kAligned ? left : left - i * kChunk<In>, kAligned);
+    for (int i = 0; i < kInputs; ++i) {
+      inputs.chunks[i] = load_chunk<false>(inputs_[t] + std::uint64_t{step} * 4 * kElements + i * kChunk<In>,
+                                           kAligned ? left : left - i * kChunk<In>, kAligned);
+    }
     return inputs;
   }
 
@@ -134,46 +172,51 @@ class Strip {
     for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
       token_scales[j] =
           shuffle(block_scales() ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
-    if constexpr (kFp4) {
-      TENON_UNROLL
-      for (int step = 0; step < kSteps; ++step) multiply_fp4(sums, t, weights[step], inputs[step]);
-    } else {
-      const Pack tokens[kSteps] = {codes(inputs[0].chunks, in_scale), codes(inputs[1].chunks, in_scale)};
-      TENON_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        Pack rows[kSteps][kRowsPerLane];
+    TENON_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (kFp4) {
+        multiply_fp4(sums, t, weights[step], inputs[step], all_usual(weights[step]));
+      } else {
         TENON_UNROLL
-        for (int i = 0; i < kSteps * kRowsPerLane; ++i)
-          rows[i % kSteps][i / kSteps] = weights[i % kSteps].rows[r][i / kSteps];
-        multiply_block<W>(sums[r][t], rows, tokens, [&](int i, int j) {
-          return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
-        });
+        for (int r = 0; r < 2; ++r) {
+          multiply_step<W>(sums[r][t], weights[step].rows[r], inputs[step].chunks[0], [&](int i, int j) {
+            return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
+          });
+        }
       }
     }
   }
 
   /// Scales are nearly always fit for the quicker way to widen.
-  static TENON_DEVICE void multiply_fp4(Sums& sums, int t, const Weights& weights, const Inputs& inputs) {
+  static TENON_DEVICE bool all_usual(const Weights& weights) {
     bool usual = true;
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i)
       usual &= is_usual_scale(weights.scales[i / kRowsPerLane][i % kRowsPerLane]);
+    return !any_lane(!usual);
+  }
+
+  static TENON_DEVICE void multiply_fp4(Sums& sums, int t, const Weights& weights, const Inputs& inputs,
+                                        bool usual) {
     const auto multiply = [&]<bool kUsual>(std::bool_constant<kUsual> /*tag*/) {
       TENON_UNROLL
       for (int r = 0; r < 2; ++r)
         multiply_fp4<kUsual>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
     };
-    any_lane(!usual) ? multiply(std::false_type{}) : multiply(std::true_type{});
+    usual ? multiply(std::true_type{}) : multiply(std::false_type{});
   }
 
-  TENON_DEVICE Pack codes(const Pack (&inputs)[kInputs], float scale) const {
-    if constexpr (kQuantises) {
-      const Raw<W> low = from_floats<W>(scaled(to_floats(p_.dtype, inputs[0]), 1 / scale));
-      const Raw<W> high = from_floats<W>(scaled(to_floats(p_.dtype, inputs[1]), 1 / scale));
-      return {low.word[0], low.word[1], high.word[0], high.word[1]};
-    } else {
-      return inputs[0];
-    }
+  /// Leaves each step's codes in its first chunk.
+  TENON_DEVICE void quantise(Inputs (&inputs)[kSteps], float scale) const {
+    const auto from = [&, inverse = 1 / scale]<class T>(T /*tag*/) {
+      TENON_UNROLL
+      for (Inputs& step : inputs) {
+        const Raw<W> low = from_floats<W>(scaled(to_floats<T>(step.chunks[0]), inverse));
+        const Raw<W> high = from_floats<W>(scaled(to_floats<T>(step.chunks[1]), inverse));
+        step.chunks[0] = {low.word[0], low.word[1], high.word[0], high.word[1]};
+      }
+    };
+    p_.dtype == DType::BF16 ? from(Bf16{}) : from(F16{});
   }
 
   /// fp16 has too few exponents for the weights, so an fp16 input is split into two bf16 terms.
@@ -201,9 +244,10 @@ class Strip {
   const MoeProblem& p_;
   const Product& product_;
   const ops::ExpertMatrices& w_;
-  const int tokens_;
+  const int tokens_, whole_steps_;
   const std::uint8_t* weights_[kRowLoads];
-  const void* scales_[kRowLoads];
+  const std::uint8_t* scales_[kRowLoads];
+  const In* inputs_[kTokenTiles];
   int in_rows_[kTokenTiles];
 };
 

@@ -54,17 +54,30 @@ TENON_DEVICE Words<kWords> load_once(const Words<kWords>* address) {
   return __builtin_bit_cast(Words<kWords>, __builtin_nontemporal_load(global));
 }
 
+TENON_DEVICE Words<4> load_briefly(const Words<4>* address) { return *address; }
+
 TENON_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 TENON_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
-template <class T>
-using Native = std::conditional_t<std::is_same_v<T, Bf16>, __bf16, _Float16>;
+/// A float's bits, with the nearest bf16 in their high half.
+constexpr uint32_t rounded_to_bf16(float x) {
+  const auto bits = __builtin_bit_cast(uint32_t, x);
+  return __builtin_isnan(x) != 0 ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+}
+static_assert(rounded_to_bf16(0x1.01p0F) >> 16 == 0x3f80 && rounded_to_bf16(0x1.03p0F) >> 16 == 0x3f82 &&
+              rounded_to_bf16(-0x1.0102p0F) >> 16 == 0xbf81 && rounded_to_bf16(0x1.ffp127F) >> 16 == 0x7f80);
 
-/// Rounds to nearest even. For bf16 that is one instruction on gfx950, and about ten on gfx942.
+/// Rounds to nearest even.
 template <class T>
 TENON_DEVICE uint32_t pack_pair(float low, float high) {
+#ifndef TENON_GFX950
+  // gfx942 has no instruction for bf16, and compilers before clang 19 truncate.
+  if (std::is_same_v<T, Bf16>)
+    return __builtin_amdgcn_perm(rounded_to_bf16(high), rounded_to_bf16(low), 0x07060302);
+#endif
+  using Native = std::conditional_t<std::is_same_v<T, Bf16>, __bf16, _Float16>;
   return __builtin_bit_cast(uint32_t,
-                            __builtin_convertvector(Vector<float, 2>{low, high}, Vector<Native<T>, 2>));
+                            __builtin_convertvector(Vector<float, 2>{low, high}, Vector<Native, 2>));
 }
 
 TENON_DEVICE float half_to_float(std::uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -110,6 +110,14 @@ TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pa
 #endif
 }
 
+#ifdef TENON_GFX950
+/// Half of the wide instruction takes no longer than two narrow ones.
+template <>
+TENON_DEVICE void mma<Fp8>(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
+  mma_fp8(tile, {{x[0]}, {}}, {y, {}});
+}
+#endif
+
 /// Half `half` of a, below the same half of b.
 TENON_DEVICE uint32_t join_halves(uint32_t a, uint32_t b, int half) {
   return cdna::perm(b, a, 0x05040100 + 0x02020202 * half);
@@ -144,9 +152,8 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 
 /// Two fp8 bytes, rounded to nearest even and saturated.
 TENON_DEVICE uint32_t narrow_fp8(float low, float high) {
-  const auto saturate = [](float x) {  // By comparisons, which let NaN through.
-    if (x > kFp8Max) return kFp8Max;
-    return x < -kFp8Max ? -kFp8Max : x;
+  const auto saturate = [](float x) {  // The comparison lets NaN through.
+    return __builtin_fabsf(x) > kFp8Max ? __builtin_copysignf(kFp8Max, x) : x;
   };
   return cdna::cvt_pk_fp8_f32(saturate(low), saturate(high)) & 0xffff;
 }

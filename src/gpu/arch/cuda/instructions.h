@@ -38,16 +38,27 @@ TENON_DEVICE void await_inputs() {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+#define TENON_LOAD_FIRST_OUT(l1)                                                            \
+  std::uint64_t policy = 0;                                                                 \
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));               \
+  asm volatile("ld.global" l1 ".L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;" \
+               : "=r"(r.word[0]), "=r"(r.word[1]), "=r"(r.word[2]), "=r"(r.word[3])         \
+               : "l"(address), "l"(policy))
+
 /// For data that is read once. It stays out of L1, and L2 fetches its whole line and drops it first.
 TENON_DEVICE Words<4> load_once(const Words<4>* address) {
-  std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   Words<4> r;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(r.word[0]), "=r"(r.word[1]), "=r"(r.word[2]), "=r"(r.word[3])
-               : "l"(address), "l"(policy));
+  TENON_LOAD_FIRST_OUT(".L1::no_allocate");
   return r;
 }
+/// The same through L1, for data that the next few loads also want.
+TENON_DEVICE Words<4> load_briefly(const Words<4>* address) {
+  Words<4> r;
+  TENON_LOAD_FIRST_OUT("");
+  return r;
+}
+#undef TENON_LOAD_FIRST_OUT
+
 TENON_DEVICE Words<2> load_once(const Words<2>* address) {
   Words<2> r;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"

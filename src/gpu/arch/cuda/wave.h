@@ -79,14 +79,19 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 }
 
 /// Products are taken in fp16, which is what Hopper's mma.sync does with fp8 too.
-TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+template <>
+TENON_DEVICE void mma<Fp8>(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
   const auto wide = [](const Pack& chunk, int w) {
     return Pack{widen_fp8(chunk.word[w], 0), widen_fp8(chunk.word[w], 1), widen_fp8(chunk.word[w + 1], 0),
                 widen_fp8(chunk.word[w + 1], 1)};
   };
   TENON_UNROLL
-  for (int w = 0; w < 8; w += 2)
-    mma<F16>(tile, {wide(x[w / 4][0], w % 4), wide(x[w / 4][1], w % 4)}, wide(y[w / 4], w % 4));
+  for (int w = 0; w < 4; w += 2) mma<F16>(tile, {wide(x[0], w), wide(x[1], w)}, wide(y, w));
+}
+
+TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+  mma<Fp8>(tile, x[0], y[0]);
+  mma<Fp8>(tile, x[1], y[1]);
 }
 
 TENON_DEVICE bool is_usual_scale(uint32_t e8m0) { return e8m0 <= 128; }
