@@ -206,7 +206,7 @@ class Attender {
   Scratch& scratch_;
   float value_scale_;
   QueryRows rows_{};
-  Softmax softmax_;
+  Softmax softmax_{kHeadroom<Stored>};
   Tile sums_[Slice::kOperands] = {};
 };
 

@@ -8,11 +8,13 @@
 //
 // A worker is one block for each 16 query rows (token, head). Workers take equal stretches of the batch's
 // keys (attention/split.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both
-// products, and a quarter of the rope part's scores. The waves add their scores through shared memory, at the
-// only barrier of a step, and then all run the same softmax. Meanwhile the next keys are on their way to the
-// registers. A block asks L2 for its first keys before it waits for the kernel ahead.
+// products, and a quarter of the rope part's scores. The waves add their scores and share out the softmax
+// (attention/block_softmax.h). Meanwhile the next keys are on their way to the registers. A block asks L2 for
+// its first keys before it waits for the kernel ahead.
+#include "gpu/attention/block_softmax.h"
 #include "gpu/attention/latent.h"
 #include "gpu/kernels.h"
+#include "gpu/tile_order.h"
 
 namespace tenon::gpu {
 namespace {
@@ -20,13 +22,13 @@ namespace {
 constexpr int kWaves = 4;
 constexpr int kThreads = kWaves * kWave;
 
-constexpr int kBlocksPerUnit = kWave == 32 ? 2 : 1;
 constexpr int kSlice = kMaxLatent / kWaves;
 constexpr int kRopeTiles = kKeyTiles / 2;  ///< A wave scores half of the keys, on half of the rope part.
 
 struct Schedule {
   Split split;
   ops::Divisor units;
+  DieOrder order;
 };
 
 template <class Stored>
@@ -37,7 +39,7 @@ struct Shared {
   static constexpr int kQueryPacks = kRowsPerLane > 1 ? 5 : 1;
   Pack rows[kWaves][kPanelKeys * kChunks + 8];
   Pack queries[kWaves][kQueryPacks * kRowsPerLane][kWave];  ///< A lane's rows, word by word in turn
-  Four scores[2][kWaves][kKeyTiles][kWave];
+  typename BlockSoftmax<Stored, kWaves>::Shared softmax;
 
   /// Two keys alternate every four chunks, and each eight start two chunks later, so neither order of access
   /// has a bank conflict.
@@ -55,12 +57,12 @@ class Attender {
         s_(piece.sequence),
         first_row_(first_row),
         wave_(uniform(wave_index())),
-        shared_(shared) {
+        shared_(shared),
+        softmax_(shared.softmax) {
     each_sum(sums_, [](float& sum, int, int, int) { sum = 0; });
   }
 
-  /// `steps` counts the block's steps over all its pieces.
-  TENON_DEVICE void attend(int& steps) {
+  TENON_DEVICE void attend() {
     const int begin = piece_.keys.begin;
     const int end = smaller(piece_.keys.end, s_.keys);
     if (begin >= end) return;
@@ -76,7 +78,7 @@ class Attender {
     }
     load_keys(first);
     keep_queries(queries);
-    const int unmasked = uniform(p_.limit(s_, row(0).query));
+    const int limit = p_.limit(s_, row(softmax_.own_row()).query);
 
     for (int key = begin; key < end; key += kPanelKeys) {
       Tile scores[kKeyTiles];
@@ -85,21 +87,21 @@ class Attender {
       const LatentKey later(p_, s_, key + 2 * kPanelKeys + own, end);
       load_keys({smaller(key + kPanelKeys + own, end - 1), entry});
       entry = later.entry;
-      add_across_waves(scores, steps++ % 2);
-      if (key + kPanelKeys > unmasked) mask(scores, key);
-      softmax_.step(scores);
-      weigh(scores);
+      softmax_.step(scores, limit - key);
+      weigh();
     }
   }
 
   /// Results pass through the wave's shared memory, eight rows at a time, so that they leave in whole lines.
   TENON_DEVICE void write(const Split& split) const {
     auto& staged = reinterpret_cast<Four(&)[8][kSlice / 4]>(shared_.rows[wave_]);
+    softmax_.finish();
     float factors[kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      factors[i] = common_scale(p_.kv.v) * split.close(p_, piece_, row(i * kLaneRows + lane_row()),
-                                                       softmax_.top[i], row_sum(softmax_.sum[i]), wave_ == 0);
+      const auto total = softmax_.total(i * kLaneRows + lane_row());
+      factors[i] = common_scale(p_.kv.v) *
+                   split.close(p_, piece_, row(i * kLaneRows + lane_row()), total.top, total.sum, wave_ == 0);
     }
     const int d = wave_ * kSlice + lane() % 32 * 4;
     const int live_rows = kRegular || d < p_.latent_size() ? s_.queries * p_.heads - first_row_ : 0;
@@ -205,13 +207,6 @@ class Attender {
     }
   }
 
-  TENON_DEVICE void mask(Tile (&scores)[kKeyTiles], int key) const {
-    int limits[kRowsPerLane];
-    TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) limits[i] = p_.limit(s_, row(i * kLaneRows + lane_row()).query);
-    mask_from(scores, limits, key + 8 * lane_quad(), PanelKeyOffset{});
-  }
-
   TENON_DEVICE void score(Tile (&scores)[kKeyTiles]) {
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
@@ -244,28 +239,9 @@ class Attender {
       first[distance(i / kLoads * kLaneColumns, i % kLoads * 4)] = keys_[i / kLoads][i % kLoads];
   }
 
-  TENON_DEVICE void add_across_waves(Tile (&scores)[kKeyTiles], int buffer) {
-    TENON_UNROLL
-    for (int t = 0; t < kKeyTiles; ++t)
-      shared_.scores[buffer][wave_][t][lane()] = __builtin_bit_cast(Four, scores[t]);
-    __syncthreads();
-    TENON_UNROLL
-    for (int t = 0; t < kKeyTiles; ++t) {
-      Four sum = shared_.scores[buffer][0][t][lane()];
-      TENON_UNROLL
-      for (int wave = 1; wave < kWaves; ++wave) {
-        const Four term = shared_.scores[buffer][wave][t][lane()];
-        TENON_UNROLL
-        for (int e = 0; e < 4; ++e) sum.v[e] += term.v[e];
-      }
-      scores[t] = __builtin_bit_cast(Tile, sum);
-    }
-  }
-
-  TENON_DEVICE void weigh(const Tile (&weights)[kKeyTiles]) {
+  TENON_DEVICE void weigh() {
     Pack operand[kRowsPerLane];
-    pack_weights<Operand<Stored>>(weights, operand);
-    if (softmax_.shrank()) softmax_.rescale(sums_);
+    softmax_.read(operand, sums_);
     const auto* first =
         reinterpret_cast<const Raw<Stored>*>(&shared_.chunk(wave_, 8 * lane_quad(), lane_row() / kPacks)) +
         lane_row() % kPacks;
@@ -285,40 +261,50 @@ class Attender {
   const Sequence& s_;
   const int first_row_, wave_;
   Shared<Stored>& shared_;
+  BlockSoftmax<Stored, kWaves> softmax_;
   float scales_[kRowsPerLane];
   Pack queries_[5][kRowsPerLane];  ///< Four of the latent part, and one of the rope part
   Pack keys_[kKeyTiles][kLoads];
   Raw<Stored> ropes_[kRopeTiles];
-  Softmax softmax_;
   Tile sums_[8 * kPanels];
 };
+
+/// The registers hold two blocks, and so does shared memory unless it is AMD's 64 KiB.
+template <class Stored>
+constexpr int blocks_per_unit(int shared_bytes) {
+  return kWave == 64 && 2 * static_cast<int>(sizeof(Shared<Stored>)) > shared_bytes ? 1 : 2;
+}
+template <class Stored>
+constexpr int kBlocksPerUnit = blocks_per_unit<Stored>(kSharedBytes);
 
 int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
 
 template <class Stored, bool kRegular>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit<Stored>)
     mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
   auto& shared = large_shared<Shared<Stored>>();
   const Split& split = schedule.split;
-  const int worker = schedule.units.divide(static_cast<int>(block_index()));
-  const int first_row = (static_cast<int>(block_index()) - worker * schedule.units.value) * 16;
+  const int block = schedule.order.block();
+  const int worker = schedule.units.divide(block);
+  const int first_row = (block - worker * schedule.units.value) * 16;
   const auto guess = [&](const Piece& piece) {
     if (!kRegular) return;
     LatentKey(p, piece.sequence, piece.keys.begin + lane(), piece.sequence.keys)
         .prefetch_row<Stored>(p, wave_index());
   };
-  int steps = 0;
   await_pieces<kPanelKeys>(p, worker, split, guess, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
     if (first_row >= piece.sequence.queries * p.heads) return;
     Attender<Stored, kRegular> attender(p, piece, first_row, shared);
-    attender.attend(steps);
+    attender.attend();
     attender.write(split);
   });
 }
 
 Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, kBlocksPerUnit * device.units / units(p), kPanelKeys);
+  const int blocks = ops::is_fp8(p.kv.dtype) ? blocks_per_unit<Fp8>(device.shared_bytes)
+                                             : blocks_per_unit<Bf16>(device.shared_bytes);
+  return plan_split(p, blocks * device.units / units(p), kPanelKeys);
 }
 
 }  // namespace
@@ -330,10 +316,11 @@ std::size_t mla_stream_workspace(const MlaProblem& p, const ops::DeviceInfo& dev
 void mla_stream(const MlaProblem& p, const ops::Launch& where) {
   Split split = plan(p, *where.device);
   split.place(p, where.workspace);
+  const int64_t blocks = int64_t{split.workers} * units(p);
   with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
     launch(p.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
-           {int64_t{split.workers} * units(p), kThreads, sizeof(Shared<Stored>)}, where, p,
-           Schedule{split, ops::Divisor(units(p))});
+           {blocks, kThreads, sizeof(Shared<Stored>)}, where, p,
+           Schedule{split, ops::Divisor(units(p)), DieOrder(blocks, *where.device)});
   });
   attention_combine(p, split, where);
 }

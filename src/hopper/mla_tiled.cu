@@ -87,7 +87,7 @@ class Scorer {
     Shared& shared = task.shared;
     const int begin = uniform(task.piece.keys.begin);
     const int end = uniform(task.end());
-    Softmax softmax;
+    Softmax softmax(kHeadroom<Stored>);
     if (begin < end) score(task, begin, end, softmax);
 
     TENON_UNROLL

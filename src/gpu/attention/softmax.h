@@ -95,12 +95,27 @@ TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, flo
   return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
 }
 
+/// Weights for an fp8 cache are rounded to fp16, whose range would lose those below 2^-24. So for such a
+/// cache the largest weight is 2^11 rather than 1, and it may grow to 2^15 before earlier sums have to
+/// shrink.
+template <class Stored>
+inline constexpr float kHeadroom = std::is_same_v<Stored, Fp8> ? 11 : 0;
+
+/// The logit whose weight is 1, once a row has seen `largest`.
+TENON_DEVICE float raised_top(float top, float largest, float headroom) {
+  if (headroom == 0) return fmaxf(top, largest);
+  if (!(largest - top > 15)) return top;
+  return fabsf(largest) < 0x1p20F ? largest - headroom : largest;  // Coarser floats could overshoot.
+}
+
 struct Softmax {
-  float top[kRowsPerLane];     ///< The largest logit so far
+  float headroom;              ///< A constant
+  float top[kRowsPerLane];     ///< See `raised_top`.
   float sum[kRowsPerLane];     ///< This lane's share of the sum of weights
   float shrink[kRowsPerLane];  ///< What the last step multiplied earlier weights by
 
-  TENON_DEVICE Softmax() {
+  TENON_DEVICE Softmax() : Softmax(0) {}
+  TENON_DEVICE explicit Softmax(float room) : headroom(room) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       top[i] = -INFINITY;
@@ -123,7 +138,7 @@ struct Softmax {
              [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const float new_top = fmaxf(top[i], row_max(largest[i]) * scale(i));
+      const float new_top = raised_top(top[i], row_max(largest[i]) * scale(i), headroom);
       base[i] = new_top == -INFINITY ? 0 : new_top;
       shrink[i] = fast_exp2(top[i] - base[i]);
       top[i] = new_top;
