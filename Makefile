@@ -24,7 +24,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
 
-.PHONY: build demo test test-vllm validate cuda amd lint format clean configure-tests
+.PHONY: build demo test test-vllm sanitize validate cuda amd lint format clean configure-tests
 .NOTPARALLEL:
 
 build:
@@ -43,6 +43,10 @@ test: $(VENV)/has-test configure-tests
 # vLLM starts many processes, and each takes three times as long without cached bytecode.
 test-vllm: $(VLLM_VENV)/complete build
 	env -u PYTHONDONTWRITEBYTECODE $(VLLM_VENV)/bin/pytest tests/vllm
+
+sanitize: $(VENV)/has-test
+	@tools/require build test
+	BUILD=$(BUILD) VENV=$(VENV) tools/sanitize
 
 # It runs on the caller's own Python and PyTorch, not on $(VENV), whose PyTorch may not be for this card.
 validate:
