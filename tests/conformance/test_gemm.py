@@ -24,6 +24,9 @@ LINEAR = [
     case(m=3, n=23249, k=8, bias=True, dtype=BF16),
     case(m=129, n=8456, k=8, bias=True, dtype=BF16),
     case(m=129, n=11632, k=8, shuffled=True, dtype=FP16),
+    # Whole and partial tiles of the portable kernel's medium and large shapes, on a wave model's few units
+    *(case(m=m, n=n, k=200, bias=True, dtype=BF16) for m, n in [(380, 630), (500, 1270)]),
+    *(case(m=m, n=n, k=256, shuffled=True, dtype=FP16) for m, n in [(380, 624), (500, 1264)]),
     # Long enough to be split, and to wrap a pipeline's stages
     case(m=1, n=48, k=7168),
     case(m=4, n=17, k=4104, bias=True),

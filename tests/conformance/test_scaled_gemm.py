@@ -27,6 +27,9 @@ SHAPES = [
     *(case(m=m, n=144, k=144, shuffled=True, by_column=m > 16) for m in (1, 16, 32, 100, 130)),
     # Either side of the tile widths, and of a step along K
     *(case(m=m, n=n, k=k) for m, n, k in [(3, 63, 112), (128, 128, 128), (127, 257, 16), (2, 385, 256)]),
+    # Whole and partial tiles of the portable kernel's medium and large shapes, on a wave model's few units
+    case(m=380, n=624, k=336, shuffled=True, by_column=True),
+    case(m=500, n=1270, k=400, bias=BF16),
     # Long enough to be split, and to wrap a pipeline's stages
     case(m=4, n=17, k=4112, bias=FP16, out=FP16),
     case(m=16, n=32, k=2064, shuffled=True, bias=FP32, out=FP32),

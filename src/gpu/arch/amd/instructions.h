@@ -115,8 +115,14 @@ TENON_DEVICE uint32_t cvt_pk_fp8_f32(float low, float high) {
 template <class Operand, class Sum, int kWords, class Instruction>
 TENON_DEVICE void accumulate(float (&c)[4], Words<kWords> a, Words<kWords> b, Instruction instruction) {
   const Vector<float, 4> before = {c[0], c[1], c[2], c[3]};
-  const Vector<Sum, 4> sums = instruction(__builtin_bit_cast(Operand, a), __builtin_bit_cast(Operand, b),
-                                          __builtin_bit_cast(Vector<Sum, 4>, before));
+  // By way of a vector: an int64_t made straight from two words makes the compiler load them a second time.
+  const auto operand = [](const Words<kWords>& words) {
+    Vector<uint32_t, kWords> vector = {};
+    TENON_UNROLL
+    for (int w = 0; w < kWords; ++w) vector[w] = words.word[w];
+    return __builtin_bit_cast(Operand, vector);
+  };
+  const Vector<Sum, 4> sums = instruction(operand(a), operand(b), __builtin_bit_cast(Vector<Sum, 4>, before));
   const auto after = __builtin_bit_cast(Vector<float, 4>, sums);
   TENON_UNROLL
   for (int r = 0; r < 4; ++r) c[r] = after[r];

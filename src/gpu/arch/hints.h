@@ -1,0 +1,23 @@
+// Hints to the compiler, which change no result. AMD's tends to delay a load, or a sum, until its use, which
+// undoes a software pipeline; the others need none.
+#pragma once
+
+#include "gpu/arch/arch.h"
+
+namespace tenon::gpu {
+
+/// No instruction moves across this point.
+TENON_DEVICE void keep_order() {
+#ifdef __HIP__
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+/// `value` is in a register at this point.
+TENON_DEVICE void compute_now([[maybe_unused]] float& value) {
+#ifdef __HIP__
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+}  // namespace tenon::gpu
