@@ -21,6 +21,12 @@ VARLEN = [
     case(q_lens=[17, 129, 64, 3], kv_lens=[127, 65, 128, 257], heads=(1, 1), size=128),
     case(q_lens=[300], heads=(2, 2), causal=True, lse=False),
     case(q_lens=[70], kv_lens=[650], heads=(2, 1), size=128, causal=True),
+    # Either side of a tile of 256 packed rows, for each width of head, with several bands of KV heads
+    *(
+        case(q_lens=[127, 129], heads=(2, 1), size=size, v_size=v_size, causal=True, dtype=BF16)
+        for size, v_size in [(64, 64), (128, 128), (192, 128), (256, 256)]
+    ),
+    case(q_lens=[300, 5, 40], heads=(11, 11), size=32, causal=True, dtype=BF16),
     # With more queries than keys, the first causal rows see nothing.
     case(q_lens=[150, 5], kv_lens=[10, 2], heads=(2, 1), size=128, causal=True),
     case(q_lens=[0, 20, 0, 7, 70, 0], kv_lens=[9, 40, 0, 0, 70, 0], size=128, causal=True, margin=3),
