@@ -63,11 +63,11 @@ class GpuBackend final : public ops::Backend {
     return mla_stream_workspace(p, *where.device);
   }
 
-  std::size_t workspace_bytes(const ops::MoeProblem& p, [[maybe_unused]] const Launch& where) const override {
+  std::size_t workspace_bytes(const ops::MoeProblem& p, const Launch& where) const override {
 #ifdef TENON_HOPPER
     if (where.kernel == Kernel::HopperTiled) return hopper::moe_tiled_workspace(p);
 #endif
-    return moe_stream_workspace(p);
+    return where.kernel == Kernel::GpuTiled ? moe_tiled_workspace(p) : moe_stream_workspace(p);
   }
 
   void run(const ops::MlaPrepareProblem& p, const Launch& where) const override {
@@ -126,7 +126,7 @@ class GpuBackend final : public ops::Backend {
 #ifdef TENON_HOPPER
     if (where.kernel == Kernel::HopperTiled) return on_device(hopper::moe_tiled, p, where);
 #endif
-    on_device(moe_stream, p, where);
+    on_device(where.kernel == Kernel::GpuTiled ? moe_tiled : moe_stream, p, where);
   }
 };
 

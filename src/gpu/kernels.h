@@ -31,5 +31,7 @@ void mla_stream(const ops::MlaProblem& p, const ops::Launch& where);
 void moe_stream(const ops::MoeProblem& p, const ops::Launch& where);
 std::size_t mla_stream_workspace(const ops::MlaProblem& p, const ops::DeviceInfo& device);
 std::size_t moe_stream_workspace(const ops::MoeProblem& p);
+void moe_tiled(const ops::MoeProblem& p, const ops::Launch& where);
+std::size_t moe_tiled_workspace(const ops::MoeProblem& p);
 
 }  // namespace tenon::gpu

@@ -133,14 +133,24 @@ Options options(const MoeProblem& problem, const DeviceInfo& device) {
     tma = "whole blocks of scales";
   if (!device.hopper) tma = "a Hopper GPU";
   const Option stream{Kernel::GpuStream, "gpu.moe_stream"};
-  const Option tiled{Kernel::HopperTiled, "hopper.moe_tiled", tma};
+  const Option hopper_tiled{Kernel::HopperTiled, "hopper.moe_tiled", tma};
+  const char* tiles =
+      unless(problem.w1.aligned() && problem.w2.aligned() && problem.x.aligned(x_bytes, 16 / x_bytes),
+             "rows that are aligned to 16 bytes");
+  if (problem.scheme == MoeScheme::Block && problem.gated() && problem.inner() % 32 != 0)
+    tiles = "an intermediate size that is a multiple of 32";
+  const Option tiled{Kernel::GpuTiled, "gpu.moe_tiled", tiles};
 
   // With a pair or two for each expert, the streaming kernel's small blocks keep memory busier. The tiled
   // kernel also needs a fifth launch for a scale that covers whole rows of h.
   const bool row_scales =
       problem.quantises() && problem.scheme != MoeScheme::Block && problem.h_scale == nullptr;
-  if (problem.choices.pairs() <= (row_scales ? 8 : 2) * problem.choices.experts) return {stream, tiled};
-  return {tiled, stream};
+  if (problem.choices.pairs() <= (row_scales ? 8 : 2) * problem.choices.experts)
+    return {stream, hopper_tiled, tiled};
+  // The streaming kernel reads an expert's weights once for every 32 pairs, and the portable tiled one for
+  // every 128 or more.
+  if (problem.choices.pairs() < 32 * problem.choices.experts) return {hopper_tiled, stream, tiled};
+  return {hopper_tiled, tiled, stream};
 }
 
 Option choose(const Options& options, std::string_view forced) {

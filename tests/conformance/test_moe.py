@@ -43,6 +43,21 @@ LAYER = [
     case(**BLOCK, tokens=135, experts=3, routing=[260, 1, 9], size=(128, 32), exact=True, dtype=BF16),
     case(**MXFP4, tokens=85, experts=3, routing=[130, 7, 33], size=(64, 32), dtype=BF16),
     case(**TOKEN_INT8, tokens=85, experts=3, routing=[130, 7, 33], size=(64, 32), dtype=BF16),
+    # Whole and partial tiles of 128 x 128 and, from 512 pairs an expert, of 256 x 256
+    *(
+        case(
+            **scheme, tokens=sum(rows) // 2, experts=2, routing=rows, size=(288, 160), exact=True, dtype=dtype
+        )
+        for rows in ([193, 65], [641, 385])
+        for scheme, dtype in [
+            (NONE, BF16),
+            (TOKEN, BF16),
+            (TOKEN_INT8, FP16),
+            (BLOCK, BF16),
+            (AITER_MXFP4, BF16),
+            (MXFP4, FP16),
+        ]
+    ),
     # Sums that are split over waves and go round the stages of a pipeline, in each product
     *(
         case(**scheme, tokens=2, experts=2, size=size, exact=True, dtype=BF16)

@@ -85,9 +85,15 @@ TEST(Choice, Moe) {
   EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
   p.choices.tokens = 4096;
   EXPECT_EQ(chosen(p, h100()), "hopper.moe_tiled");
-  EXPECT_EQ(chosen(p, a100()), "gpu.moe_stream");
+  EXPECT_EQ(chosen(p, a100()), "gpu.moe_tiled");
+  EXPECT_EQ(chosen(p, mi300x()), "gpu.moe_tiled");
   p.scheme = MoeScheme::Mxfp4;
-  EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
+  EXPECT_EQ(chosen(p, h100()), "gpu.moe_tiled");
+  p.choices.tokens = 512;
+  EXPECT_EQ(chosen(p, mi300x()), "gpu.moe_stream");
+  p.choices.tokens = 4096;
+  p.w1.row_stride = 8;
+  EXPECT_EQ(chosen(p, mi300x()), "gpu.moe_stream");
 }
 
 TEST(Choice, LinearElsewhere) {

@@ -29,6 +29,7 @@ _GPU_KERNELS = {
         "attention_tiled",
         "mla_stream",
         "moe_stream",
+        "moe_tiled",
     )
 }
 _HOPPER_KERNELS = {
