@@ -52,7 +52,7 @@ class Offsets {
   std::array<Term, 2 * Tensor::kMaxRank + 1> terms_{};
   int count_ = 0;
   int64_t reach_ = 0;
-  int budget_ = 4096;
+  int budget_ = 4096;  ///< Steps of the search; overlap.h says what a longer one can miss.
 };
 
 int64_t first_byte(const Tensor& tensor) { return reinterpret_cast<std::intptr_t>(tensor.data); }

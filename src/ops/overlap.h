@@ -9,7 +9,10 @@ namespace tenon::ops {
 bool same_view(const Tensor& a, const Tensor& b);
 /// True unless each dimension steps over all of the dimensions with smaller strides.
 bool overlaps_itself(const Tensor& tensor);
-/// Exact, except that a search too long for a call's budget counts as no overlap.
+/// Never true of views that share no byte. It is exact for slices of one tensor that keep its strides,
+/// however long. Views with different strides are searched row by row, and one that first meets the other
+/// after some thousands of rows is missed: the general question is subset sum, which no call can afford, and
+/// to refuse what is undecided would refuse valid calls, such as one on x[0::2] and x[1::4].
 bool overlap(const Tensor& a, const Tensor& b);
 
 }  // namespace tenon::ops

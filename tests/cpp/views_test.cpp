@@ -7,6 +7,7 @@
 #include <climits>
 #include <random>
 #include <set>
+#include <vector>
 
 #include "ops/overlap.h"
 
@@ -58,6 +59,25 @@ TEST(Overlap, AgreesWithListingEveryByte) {
   }
   EXPECT_GT(shared_cases, 500);
   EXPECT_LT(shared_cases, 4500);
+}
+
+TEST(Overlap, DecidesLongSlicesOfOneMatrix) {
+  constexpr int64_t kRows = 1 << 18;
+  constexpr int64_t kWidth = 8;
+  std::vector<char> matrix(kRows * kWidth);
+  const auto slice = [&](int64_t row, int64_t rows, int64_t step, int64_t column, int64_t columns) {
+    Tensor t = Tensor::contiguous(&matrix[row * kWidth + column], DType::U8, {rows, columns});
+    t.strides = {step * kWidth, 1};
+    return t;
+  };
+  const Tensor left = slice(0, kRows / 2, 1, 0, 4);
+  EXPECT_FALSE(overlap(left, slice(0, kRows, 1, 4, 4)));
+  const Tensor corner = slice(kRows / 2 - 1, kRows / 2, 1, 3, 4);  // Shares the last byte of `left` alone.
+  EXPECT_TRUE(overlap(left, corner));
+  EXPECT_TRUE(overlap(corner, left));
+  const Tensor even_rows = slice(0, kRows / 2, 2, 0, kWidth);
+  EXPECT_TRUE(overlap(even_rows, slice(1, kRows / 4, 3, 0, kWidth)));
+  EXPECT_FALSE(overlap(even_rows, slice(1, kRows / 4, 4, 0, kWidth)));
 }
 
 }  // namespace
