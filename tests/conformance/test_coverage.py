@@ -7,13 +7,7 @@ import pytest
 import tenon
 from tenon import reference
 from tests.support import targets
-from tests.support.samples import SAMPLES
-
-OPERATORS = [
-    name
-    for name in tenon.__all__
-    if getattr(tenon, name).__module__.startswith("tenon.ops") and name.islower()
-]
+from tests.support.samples import OPERATORS, SAMPLES
 
 
 @pytest.mark.parametrize("name", targets.problems())

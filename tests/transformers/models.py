@@ -9,6 +9,7 @@ import transformers
 import tenon
 from benchmarks.pinning import Pinned, near_tie, recorded_choices
 from tenon.transformers import accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._quantized import BLOCK, QuantizedLinear
 
 VOCAB = 101
@@ -115,7 +116,7 @@ def stepwise(model, ids, chunks, mask=None, cache=None):
         padding = {}
         if mask is not None:
             padding = {"attention_mask": mask[:, :end], "position_ids": positions_of(mask)[:, start:end]}
-        logits.append(model(ids[:, start:end], past_key_values=cache, **padding).logits)
+        logits.append(model(ids[:, start:end], **{CACHE_FIELD: cache}, **padding).logits)
         start = end
     assert cache.get_seq_length() == ids.shape[1]
     return torch.cat(logits, 1)
