@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tenon._library import control
+from tenon.ops.gemm import linear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +101,13 @@ def plan(operator: Callable[..., object], /, *args: object, **kwargs: object) ->
         operator(*args, **kwargs)
         [[backend, kernel, workspace_bytes, *candidates]] = _records(control.tenon_last_plan())
     return Plan(backend, kernel, int(workspace_bytes), tuple(candidates))
+
+
+def backend_of(device: torch.device) -> Backend:
+    """Return the back end that this thread's calls on `device` go to."""
+    x = torch.empty((1, 8), dtype=torch.bfloat16, device=device)
+    name = plan(linear, x, x).backend
+    return next(backend for backend in backends() if backend.name == name)
 
 
 def load_backend(path: Path) -> None:

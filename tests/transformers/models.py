@@ -8,9 +8,10 @@ import transformers
 
 import tenon
 from benchmarks.pinning import Pinned, near_tie, recorded_choices
+from tenon._limits import BLOCK
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
-from tenon.transformers._quantized import BLOCK, QuantizedLinear
+from tenon.transformers._quantized import QuantizedLinear
 
 VOCAB = 101
 LAYERS = 2

@@ -145,7 +145,7 @@ def test_a_back_end_with_the_other_flavour(monkeypatch, scheme):
     moved = accelerate(build("llama", **RAGGED), quantize=scheme)
     want = [dequantized(layer) for layer in quantized_layers(moved).values()]
     amd = tenon.Backend("hip", "cuda", torch.float8_e4m3fnuz, ("gfx942",), "")
-    monkeypatch.setattr(_quantized, "_backend", lambda _: amd)
+    monkeypatch.setattr(_quantized, "backend_of", lambda _: amd)
     moved = copy.deepcopy(moved)
     for model in (moved, accelerate(build("llama", **RAGGED), quantize=scheme)):
         assert logits_of(model).isfinite().all()

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tenon._check import attention, dense, experts, latent
-from tenon._check.formats import BLOCK, PLAIN, Format
+from tenon._check.formats import PLAIN, Format
 from tenon._check.judge import Error
 from tenon._check.model import Grouped, Latent, Mixture, Model
 from tenon._check.probe import Step
+from tenon._limits import BLOCK
 
 _LONGEST_WINDOW = 32768  # A sequence is made to outgrow a sliding window up to this size.
 _MLP_NAMES = {"mixtral": "block_sparse_moe", "kimi_linear": "block_sparse_moe", "llama4_text": "feed_forward"}

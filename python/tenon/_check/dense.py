@@ -8,9 +8,10 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
-from tenon._check.formats import BLOCK, PLAIN, Format
+from tenon._check.formats import PLAIN, Format
 from tenon._check.judge import FP32, ONE_ROUNDING, SEVERAL_ROUNDINGS, Error, code_error, element_error
 from tenon._check.probe import Probe
+from tenon._limits import BLOCK
 from tenon.reference._quant import dequantize
 
 _REFERENCE_WEIGHTS = 2**21  # So many of a matrix's elements are in float64 at a time.

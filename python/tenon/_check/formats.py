@@ -5,9 +5,7 @@ import re
 from typing import Literal, NamedTuple
 
 from tenon._check.config import Fields
-
-BLOCK = 128
-MXFP4_GROUP = 32
+from tenon._limits import BLOCK, MXFP4_GROUP
 
 
 class Format(NamedTuple):

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 import tenon
-from tenon._check.formats import BLOCK, MXFP4_GROUP, Format
+from tenon._check.formats import Format
 from tenon._check.model import Style
+from tenon._control import backend_of
+from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.reference._quant import LARGEST_CODE, encode
 
 PAGE = 64
@@ -52,9 +54,7 @@ class Probe:
         self.device, self.dtype = device, dtype
         self.operator = self.kernel = ""
         self._generator = torch.Generator().manual_seed(0)
-        x = torch.empty((1, 8), dtype=dtype, device=device)
-        backend = tenon.plan(tenon.linear, x, x).backend
-        self.fp8 = next(each.fp8 for each in tenon.backends() if each.name == backend)
+        self.fp8 = backend_of(device).fp8
 
     def run(
         self, operator: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs

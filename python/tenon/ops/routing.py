@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tenon._library import call, ops
+from tenon._limits import MAX_EXPERTS, MAX_TOP_K
 from tenon.ops._outputs import size
 
-_MAX_EXPERTS, _MAX_TOP_K, _MAX_BLOCK = 2048, 64, 1 << 16
+_MAX_BLOCK = 1 << 16
 
 
 def _require_between(operator: str, name: str, value: int, low: int, high: int) -> None:
@@ -43,10 +44,10 @@ def route(
     if ids is not None and size(ids, -1) != top_k:
         raise ValueError(f"route: ids has shape {list(ids.shape)}, expected top_k = {top_k} columns")
     if ids is None:
-        _require_between("route", "top_k", top_k, 1, _MAX_TOP_K)
+        _require_between("route", "top_k", top_k, 1, MAX_TOP_K)
         ids = logits.new_empty((size(logits, 0), top_k), dtype=torch.int32)
     if weights is None:
-        _require_between("route", "shared", shared, 0, _MAX_TOP_K)
+        _require_between("route", "shared", shared, 0, MAX_TOP_K)
         weights = logits.new_empty((size(logits, 0), top_k + shared), dtype=torch.float32)
     call(
         ops.route.default,
@@ -80,7 +81,7 @@ def sort_experts(
     `live_tokens` are as for `moe`.
     """
     if out is None:
-        _require_between("sort_experts", "experts", experts, 1, _MAX_EXPERTS)
+        _require_between("sort_experts", "experts", experts, 1, MAX_EXPERTS)
         _require_between("sort_experts", "block", block, 1, _MAX_BLOCK)
         length = ids.numel() + experts * (block - 1)
         out = Sorted(

@@ -18,9 +18,10 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from transformers.utils.hub import cached_file
 
 import tenon
+from tenon._limits import BLOCK
 from tenon.transformers._mixture import expert_matrices
 from tenon.transformers._quantize import LATENT_UP, weight_holders
-from tenon.transformers._quantized import BLOCK, Group, QuantizedExperts, QuantizedLinear
+from tenon.transformers._quantized import Group, QuantizedExperts, QuantizedLinear
 
 _CODE_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _FP32 = ".e_score_correction_bias"  # DeepSeek-V3's routing turns on its small differences.

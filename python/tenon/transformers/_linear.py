@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 import tenon
-from tenon.transformers._quantized import BLOCK, QuantizedLinear
+from tenon._limits import BLOCK
+from tenon.transformers._quantized import QuantizedLinear
 from tenon.transformers._step import Step
 from tenon.transformers._weights import fuse
 

@@ -9,10 +9,11 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkR
 from transformers.models.llama4.modeling_llama4 import Llama4Router, Llama4TextExperts, Llama4TextMoe
 
 import tenon
+from tenon._limits import BLOCK
 from tenon.ops.moe import MoeScheme
 from tenon.transformers._blocks import GatedMlp, activation_of
 from tenon.transformers._linear import Input
-from tenon.transformers._quantized import BLOCK, Group, QuantizedExperts
+from tenon.transformers._quantized import Group, QuantizedExperts
 from tenon.transformers._step import Step
 from tenon.transformers._weights import fuse, transpose
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 import tenon
+from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.transformers._architectures import EXPERTS
 from tenon.transformers._mixture import expert_matrices
-from tenon.transformers._quantized import BLOCK, Group, QuantizedExperts, QuantizedLinear, fp8_type
+from tenon.transformers._quantized import Group, QuantizedExperts, QuantizedLinear, fp8_type
 from tenon.transformers._weights import page_out
 
 SchemeName = Literal["int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4"]
@@ -22,8 +23,7 @@ GROUPS: dict[str, Group | None] = {
     "fp8-block": BLOCK,
     "mxfp4": None,
 }
-_MXFP4_GROUP = 32
-_MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, _MXFP4_GROUP, "even")
+_MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, MXFP4_GROUP, "even")
 
 # Latent attention applies this layer's weight along its rows and along its columns. So it is quantised only
 # as `batched_linear` takes it: to fp8, with one scale.
@@ -72,10 +72,10 @@ def _check_weights(name: str, module: Any, scheme: str) -> None:
             raise ValueError(f"accelerate: {key} holds NaN or infinity, expected finite values")
     if scheme == "mxfp4":
         hidden, inner = expert_matrices(module)[1].shape[1:]
-        if hidden % _MXFP4_GROUP != 0 or inner % _MXFP4_GROUP != 0:
+        if hidden % MXFP4_GROUP != 0 or inner % MXFP4_GROUP != 0:
             raise ValueError(
                 f"accelerate: {name} has hidden size {hidden} and intermediate size {inner}, "
-                f"expected multiples of {_MXFP4_GROUP} for 'mxfp4'"
+                f"expected multiples of {MXFP4_GROUP} for 'mxfp4'"
             )
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import tenon
+from tenon._control import backend_of
 
-BLOCK = 128
 Group = Literal["tensor", "token"] | int
 
 
@@ -56,7 +56,7 @@ class QuantizedLinear(nn.Module):
 
     def suit_device(self) -> None:
         """Take the fp8 flavour of the device's back end, without changing a value."""
-        backend = _backend(self.codes.device)
+        backend = backend_of(self.codes.device)
         if self.code_type in (torch.int8, torch.float4_e2m1fn_x2, backend.fp8) or backend.name.startswith(
             "cpu"
         ):
@@ -97,14 +97,7 @@ class QuantizedExperts(nn.Module):
 
 def fp8_type(device: torch.device) -> torch.dtype:
     """Return the fp8 flavour of the device's back end."""
-    return _backend(device).fp8
-
-
-def _backend(device: torch.device) -> tenon.Backend:
-    """Return the back end that this thread's calls on `device` go to."""
-    x = torch.empty((1, 8), dtype=torch.bfloat16, device=device)
-    name = tenon.plan(tenon.linear, x, x).backend
-    return next(backend for backend in tenon.backends() if backend.name == name)
+    return backend_of(device).fp8
 
 
 def is_quantized(stack: nn.Module) -> bool:

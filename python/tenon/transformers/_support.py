@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tenon
+from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
 from tenon.transformers import _architectures as served
 from tenon.transformers._blocks import ACTIVATIONS
 from tenon.transformers._latent import is_latent
@@ -33,14 +34,13 @@ _CLASSES: dict[str, Collection[type]] = {
     **dict.fromkeys(("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"), _LINEARS),
 }
 # The operators' limits, by the attribute that must keep to each.
-_MAX_HEAD_SIZE = 256
 _LATENT_LIMITS = {
-    "kv_lora_rank": 512,
-    "qk_rope_head_dim": 64,
-    "qk_head_dim": _MAX_HEAD_SIZE,
-    "v_head_dim": _MAX_HEAD_SIZE,
+    "kv_lora_rank": MAX_LATENT,
+    "qk_rope_head_dim": MAX_ROPE,
+    "qk_head_dim": MAX_HEAD_SIZE,
+    "v_head_dim": MAX_HEAD_SIZE,
 }
-_ROUTER_LIMITS = {"num_experts": 2048, "top_k": 64}
+_ROUTER_LIMITS = {"num_experts": MAX_EXPERTS, "top_k": MAX_TOP_K}
 _PROBLEMS_SHOWN = 4
 
 
@@ -164,8 +164,8 @@ def _attention_problems(name: str, module: Any, rotary: Any) -> Iterator[str]:
     if is_latent(module):
         yield from _excesses(name, module, _LATENT_LIMITS)
         return
-    if module.head_dim > _MAX_HEAD_SIZE:
-        yield f"{name} has head size {module.head_dim}, expected at most {_MAX_HEAD_SIZE}"
+    if module.head_dim > MAX_HEAD_SIZE:
+        yield f"{name} has head size {module.head_dim}, expected at most {MAX_HEAD_SIZE}"
     if hasattr(module, "qk_norm") and rotary.attention_scaling != 1:
         yield f"{name} has a q/k norm after RoPE scaled by {rotary.attention_scaling:.3g}, expected no scale"
     kinds = getattr(module.config, "layer_types", None)

@@ -17,8 +17,9 @@ from vllm.v1.attention.backend import (
 )
 
 import tenon
+from tenon._limits import MAX_HEAD_SIZE
 from tenon.vllm._rope import rotation
-from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, MAX_HEAD_SIZE
+from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES
 
 
 class TenonAttentionBackend(AttentionBackend):

@@ -10,11 +10,10 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import register_backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from tenon._limits import MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE
 from tenon.vllm._attention import TenonAttentionBackend
 from tenon.vllm._mla import TenonMlaBackend, TenonMlaPrefill
-from tenon.vllm._support import FP8_CACHE_TYPES, MAX_HEAD_SIZE, Declined, require, require_family
-
-_MAX_LATENT, _MAX_ROPE = 512, 64
+from tenon.vllm._support import FP8_CACHE_TYPES, Declined, require, require_family
 
 # Why Tenon was passed over, by a layer's head size and kind of attention.
 _reasons: dict[tuple[int, str], str] = {}
@@ -80,7 +79,7 @@ def _backend_for(selected: Any, needs: AttentionSelectorConfig) -> type:
 def _require_mla_sizes(model: Any) -> None:
     names = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
     latent, rope, plain, value = (getattr(model, name, 0) for name in names)
-    require(latent <= _MAX_LATENT and rope <= _MAX_ROPE, f"its rows are over {_MAX_LATENT} + {_MAX_ROPE}")
+    require(latent <= MAX_LATENT and rope <= MAX_ROPE, f"its rows are over {MAX_LATENT} + {MAX_ROPE}")
     require(max(plain + rope, value) <= MAX_HEAD_SIZE, f"its heads are over {MAX_HEAD_SIZE}")
 
 

@@ -6,8 +6,9 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
+from tenon._limits import BLOCK
 from tenon.ops.moe import MoeScheme
-from tenon.vllm._support import BLOCK, Declined, require
+from tenon.vllm._support import Declined, require
 
 FP8 = torch.float8_e4m3fn  # Checkpoints have this flavour, whichever the device has.
 

@@ -9,10 +9,11 @@ from torch import nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
+from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.vllm._activation import sigmoid_gate
 from tenon.vllm._expert_formats import format_of
-from tenon.vllm._expert_method import MXFP4_GROUP, TenonMoeMethod
-from tenon.vllm._support import BLOCK, Declined, require, require_expert_counts, require_family, require_half
+from tenon.vllm._expert_method import TenonMoeMethod
+from tenon.vllm._support import Declined, require, require_expert_counts, require_family, require_half
 
 
 def register() -> None:

@@ -8,7 +8,8 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding, RotaryEmbedding
 
 import tenon
-from tenon.vllm._support import MAX_HEAD_SIZE, require, require_stock_forward
+from tenon._limits import MAX_HEAD_SIZE
+from tenon.vllm._support import require, require_stock_forward
 
 
 def matches(layer: nn.Module) -> bool:

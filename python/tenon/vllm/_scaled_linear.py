@@ -17,8 +17,9 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 import tenon
+from tenon._limits import BLOCK
 from tenon.vllm import _linear
-from tenon.vllm._support import BLOCK, Declined, as_rows, require, require_family, to_device_fp8
+from tenon.vllm._support import Declined, as_rows, require, require_family, to_device_fp8
 
 _REQUANTISING = ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8")
 

@@ -1,4 +1,4 @@
-"""What the families share: Tenon's limits, the way to decline a layer, and two conversions."""
+"""What the families share: the types that Tenon takes, the way to decline a layer, and two conversions."""
 
 import torch
 from torch import Tensor, nn
@@ -7,11 +7,10 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 import tenon
+from tenon._limits import MAX_EXPERTS, MAX_TOP_K
 from tenon.vllm import _switches
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-MAX_HEAD_SIZE = 256
-BLOCK = 128  # The side of a block of fp8 weights that share a scale
 FP8_CACHE_TYPES = ("fp8", "fp8_e4m3")
 CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
 _FORWARDS = ("forward", "forward_native")
@@ -47,7 +46,10 @@ def require_stock_forward(layer: nn.Module, *known: type) -> type:
 
 
 def require_expert_counts(experts: int, top_k: int) -> None:
-    require(experts <= 2048 and top_k <= 64, "it has over 2,048 experts, or over 64 for a token")
+    require(
+        experts <= MAX_EXPERTS and top_k <= MAX_TOP_K,
+        f"it has over {MAX_EXPERTS:,} experts, or over {MAX_TOP_K} for a token",
+    )
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -1,0 +1,8 @@
+"""The sizes that the core fixes, for code that must know them before it calls. src/ops enforces them."""
+
+MAX_HEAD_SIZE = 256
+MAX_LATENT, MAX_ROPE = 512, 64  # The two parts of a row of MLA's cache
+MAX_EXPERTS, MAX_TOP_K = 2048, 64
+
+BLOCK = 128  # The side of a block of fp8 weights that share a scale
+MXFP4_GROUP = 32  # The run of a row that shares an e8m0 scale
