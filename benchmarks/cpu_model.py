@@ -18,8 +18,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import SMOLLM2, forced_logits, kl_divergence, real_text_ids, time_generate, verdict
-from torch import Tensor
+from measure import forced_logits, kl_divergence, run_cpu_parts, text_for, time_generate, verdict
 
 MOST_KL_RATIO = 1.5
 LEAST_SPEED_UP = 1.5
@@ -36,10 +35,6 @@ def load(name: str, *, on_tenon: bool = False, dtype: torch.dtype = torch.bfloat
     return model
 
 
-def text(name: str, tokens: int) -> Tensor:
-    return real_text_ids(transformers.AutoTokenizer.from_pretrained(name), tokens)
-
-
 def report(
     what: str, ours: float, theirs: float, *, at_least: float = 0, at_most: float = float("inf")
 ) -> bool:
@@ -51,7 +46,7 @@ def report(
 
 
 def accuracy(args: argparse.Namespace) -> bool:
-    ids = text(args.model, 2000)
+    ids = text_for(args.model, 2000)
     exact = forced_logits(load(args.model, dtype=torch.float32), ids)
     ours, theirs = (
         float(
@@ -66,7 +61,7 @@ def speed(args: argparse.Namespace) -> bool:
     models = load(args.model, on_tenon=True), load(args.model)
     passed = True
     for tokens in args.prompt:
-        prompt = text(args.model, tokens)
+        prompt = text_for(args.model, tokens)
         rounds = [
             [time_generate(model, prompt, args.steps) for model in models] for _ in range(1 + args.rounds)
         ]
@@ -82,7 +77,7 @@ def speed(args: argparse.Namespace) -> bool:
 
 def peak_mebibytes(name: str, on_tenon: bool, tokens: int, steps: int) -> float:
     """The peak counts the resident pages of the memory-mapped checkpoint too."""
-    time_generate(load(name, on_tenon=on_tenon), text(name, tokens), steps)
+    time_generate(load(name, on_tenon=on_tenon), text_for(name, tokens), steps)
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) / 1024
 
@@ -100,24 +95,12 @@ def memory(args: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    # Memory comes first: pages that this process also had mapped could not be released by the others.
-    parts = {part.__name__: part for part in (memory, accuracy, speed)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--model", default=SMOLLM2, metavar="NAME_OR_FOLDER")
     parser.add_argument("--prompt", type=int, nargs="+", default=[512, 2000], help="prompt lengths")
-    parser.add_argument("--steps", type=int, default=64, help="decode steps in each round")
-    parser.add_argument("--rounds", type=int, default=5, help="the median is reported")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"unknown part {unknown.pop()}, expected {' or '.join(parts)}")
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{args.model}, {torch.get_num_threads()} threads, {versions}")
-    results = [part(args) for name, part in parts.items() if name in args.parts or not args.parts]
-    return 0 if all(results) else 1
+    # Memory comes first: pages that this process also had mapped could not be released by the others.
+    return run_cpu_parts(parser, memory, accuracy, speed)
 
 
 if __name__ == "__main__":

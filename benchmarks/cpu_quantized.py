@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import SMOLLM2, real_text_ids, time_generate, verdict
+from measure import run_cpu_parts, text_for, time_generate, verdict
 from simulate import SCHEMES, simulate
 from torch import Tensor, nn
 
@@ -24,10 +24,6 @@ from tenon.transformers import load
 WINDOW = 512
 MOST_PERPLEXITY_GAP = 0.01
 MOST_LAYER_MEMORY_RATIO = 0.51
-
-
-def text(name: str, tokens: int) -> Tensor:
-    return real_text_ids(transformers.AutoTokenizer.from_pretrained(name), tokens)
 
 
 def mebibytes(module: nn.Module) -> float:
@@ -63,7 +59,7 @@ def perplexity_of(model: Any, ids: Tensor) -> float:
 
 
 def perplexity(args: argparse.Namespace) -> bool:
-    ids = text(args.model, args.tokens)
+    ids = text_for(args.model, args.tokens)
     unquantized = perplexity_of(load(args.model), ids)
     print(f"perplexity    {'bf16':10}  Tenon {unquantized:7.3f}  ({args.tokens} tokens)")
     results = []
@@ -82,7 +78,7 @@ def perplexity(args: argparse.Namespace) -> bool:
 
 def speed(args: argparse.Namespace) -> bool:
     models = load(args.model, quantize="int8"), load(args.model)
-    prompt = text(args.model, args.prompt)
+    prompt = text_for(args.model, args.prompt)
     rounds = [
         [time_generate(model, prompt, args.steps)[1] for model in models] for _ in range(1 + args.rounds)
     ]
@@ -95,26 +91,13 @@ def speed(args: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (memory, perplexity, speed)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--model", default=SMOLLM2, metavar="NAME_OR_FOLDER")
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--tokens", type=int, default=4096, help="the length of the text for perplexity")
     parser.add_argument("--prompt", type=int, default=128, help="the prompt's length for speed")
-    parser.add_argument("--steps", type=int, default=64, help="decode steps in each round")
-    parser.add_argument("--rounds", type=int, default=5, help="the median is reported")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"unknown part {unknown.pop()}, expected {' or '.join(parts)}")
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    transformers.logging.disable_progress_bar()
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{args.model}, {torch.get_num_threads()} threads, {versions}")
-    results = [part(args) for name, part in parts.items() if name in args.parts or not args.parts]
-    return 0 if all(results) else 1
+    return run_cpu_parts(parser, memory, perplexity, speed)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import kl_divergence, time_generate, verdict
+from measure import judge_logits, random_ids, time_generate, token_errors, verdict
 from pinning import Pinned, near_tie, recorded_choices
 from rich.console import Console
 from simulate import RoundedCache
@@ -57,7 +57,6 @@ YARN = {
     "mscale_all_dim": 1.0,
 }
 CACHES: dict[str, Any] = {"16-bit": None, "fp8": "fp8"}
-MOST_ERROR_RATIO = 1.5
 SKIPPED_STEPS = 2  # Untimed, for the capture of a graph
 PREFILL_CHUNK = 2048  # Bounds stock's memory, and takes Tenon through its chunks of context
 CENSUS_STEPS = 5
@@ -86,11 +85,6 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), False) for p in model.parameters()})
 
 
-def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
-    generator = torch.Generator().manual_seed(batch)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
-
-
 def stepwise(model: Any, ids: Tensor, steps: list[int], cache: Any) -> Tensor:
     logits = [model(part, **{CACHE_FIELD: cache}).logits for part in ids.split(steps, 1)]
     return torch.cat(logits, 1).float()
@@ -115,15 +109,7 @@ def logits(model: Any, args: argparse.Namespace) -> bool:
             stock = stepwise(model, ids, steps, RoundedCache() if kv_cache else transformers.DynamicCache())
         print(f"{name} cache{', beside stock with its cache rounded to fp8' if kv_cache else ''}")
         for phase, columns in phases.items():
-            want, *got = (x[:, columns] for x in (exact, ours, stock))
-            errors = [(x - want).norm(dim=-1) / want.norm(dim=-1) for x in got]
-            means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
-            kl = [float(kl_divergence(want, x).mean()) for x in got]
-            matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
-            passed &= matches
-            pairs = {"relative error": means, "worst token": worst, "KL": kl}
-            figures = ", ".join(f"{label} {a:.2e} / {b:.2e}" for label, (a, b) in pairs.items())
-            print(f"  {phase:9} Tenon / stock: {figures}: {verdict(matches)}")
+            passed &= judge_logits(f"  {phase:9}", *(x[:, columns] for x in (exact, ours, stock)))
         regrets, gap = torch.cat(pinned.regrets), near_tie(pinned, pinned_stock)
         tied = float(regrets.max()) <= gap
         print(
@@ -131,8 +117,8 @@ def logits(model: Any, args: argparse.Namespace) -> bool:
             f"{float(regrets.max()):.4f} in score; stock's rounding can close {gap:.4f}: {verdict(tied)}"
         )
         # A graph's wider table may split the keys another way. The median allows for an expert that flips.
-        drift = float(((again - ours).norm(dim=-1) / ours.norm(dim=-1))[:, -decoded:].median())
-        repeats = drift <= means[1]
+        drift = float(token_errors(again, ours)[:, -decoded:].median())
+        repeats = drift <= float(token_errors(stock[:, -decoded:], exact[:, -decoded:]).mean())
         how = "by CUDA graph" if ids.is_cuda else "a second time"
         print(f"  decode {how} differs by a median of {drift:.2e}, within stock's error: {verdict(repeats)}")
         passed &= tied and repeats

@@ -15,6 +15,7 @@ from rich.console import Console
 from torch import Tensor
 
 import tenon
+from tenon.bench.target import fp8_type
 from tenon.bench.timing import measure
 from tenon.cli.census import Census, census_table, take_census
 from tenon.fusion import FusionPass
@@ -192,7 +193,7 @@ def main() -> int:
     sizes = QWEN3_8B if on_gpu else SMALL
     print(f"{torch.cuda.get_device_name(device) if on_gpu else 'CPU'}, torch {torch.__version__}, {sizes}")
 
-    fp8 = next(b.fp8 for b in tenon.backends() if b.device_type == device.type and b.devices)
+    fp8 = fp8_type(device)
     torch.manual_seed(0)
     with device:
         layer, step = Qwen3Layer(sizes, fp8), random_step(sizes)

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import SMOLLM2, forced_logits, kl_divergence, real_text_ids, time_generate, verdict
+from measure import SMOLLM2, forced_logits, judge_logits, random_ids, real_text_ids, time_generate, verdict
 from torch import Tensor
 
 from tenon.transformers import accelerate
@@ -37,12 +37,7 @@ QWEN3_8B = {
 }
 TINY = dict(zip(QWEN3_8B, (512, 128, 256, 2, 4, 2, 32), strict=True))
 LEAST_SPEED_UP = 1.2
-MOST_ERROR_RATIO = 1.5
 SKIPPED_STEPS = 4  # Untimed at the start of every run, in case either side captures a graph there.
-
-
-def accelerated(model: Any) -> Any:
-    return accelerate(model)
 
 
 def random_model(args: argparse.Namespace) -> Any:
@@ -59,11 +54,6 @@ def random_model(args: argparse.Namespace) -> Any:
         if "norm" in name:
             parameter.uniform_(0.75, 1.25)
     return model
-
-
-def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
-    generator = torch.Generator().manual_seed(batch)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
 
 
 def step_seconds(model: Any, prompt: Tensor, args: argparse.Namespace, **options: Any) -> float:
@@ -120,7 +110,7 @@ def decode(args: argparse.Namespace) -> bool:
     if args.warm_up_only:
         args.rounds = 0
     else:
-        fast = accelerated(model if args.no_peer else copy.deepcopy(model))
+        fast = accelerate(model if args.no_peer else copy.deepcopy(model))
         for batch, prompt in prompts.items():
             ours[batch] = step_seconds(fast, prompt, args)
             show_speed("Tenon", batch, ours[batch])
@@ -148,20 +138,13 @@ def compare(model: Any, inputs: list[Tensor], decoded: int) -> bool:
     exact = [forced_logits(wide, ids) for ids in inputs]
     del wide
     stock = [forced_logits(model, ids, decoded) for ids in inputs]
-    accelerated(model)
+    accelerate(model)
     passed = True
     for ids, truth, theirs in zip(inputs, exact, stock, strict=True):
         ours = forced_logits(model, ids, decoded)
         for phase, columns in (("prefill", slice(-decoded)), ("decode", slice(-decoded, None))):
-            want, *got = (logits[:, columns].float() for logits in (truth, ours, theirs))
-            errors = [(logits - want).norm(dim=-1) / want.norm(dim=-1) for logits in got]
-            means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
-            kl = [float(kl_divergence(want, logits).mean()) for logits in got]
-            matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
-            passed &= matches
-            pairs = {"relative error": means, "worst token": worst, "KL": kl}
-            figures = ", ".join(f"{name} {a:.2e} / {b:.2e}" for name, (a, b) in pairs.items())
-            print(f"batch {len(ids):3} {phase:8} Tenon / stock: {figures}: {verdict(matches)}")
+            sides = (logits[:, columns].float() for logits in (truth, ours, theirs))
+            passed &= judge_logits(f"batch {len(ids):3} {phase:8}", *sides)
     return passed
 
 

@@ -1,10 +1,14 @@
-"""What the model benchmarks share: real text, teacher forcing, and the timing of `generate`."""
+"""What the model benchmarks share: inputs, teacher forcing, the timing of `generate`, and verdicts."""
 
+import argparse
+import sys
 import time
+from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import LogitsProcessor
 
@@ -12,6 +16,7 @@ from tenon._accuracy.divergence import kl_divergence as kl_divergence
 from tenon.transformers._forward import CACHE_FIELD
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_ERROR_RATIO = 1.5
 
 
 def real_text_ids(tokenizer: Any, tokens: int) -> Tensor:
@@ -21,6 +26,15 @@ def real_text_ids(tokenizer: Any, tokens: int) -> Tensor:
     if ids.shape[1] < tokens:
         raise ValueError(f"the text has {ids.shape[1]} tokens, expected {tokens}")
     return ids
+
+
+def text_for(model_name: str, tokens: int) -> Tensor:
+    return real_text_ids(transformers.AutoTokenizer.from_pretrained(model_name), tokens)
+
+
+def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
+    generator = torch.Generator().manual_seed(batch)
+    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
 
 
 @torch.no_grad()
@@ -75,3 +89,37 @@ def time_generate(
 
 def verdict(passed: bool) -> str:
     return "ok" if passed else "MISSED"
+
+
+def token_errors(logits: Tensor, exact: Tensor) -> Tensor:
+    return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+
+
+def judge_logits(title: str, exact: Tensor, ours: Tensor, stock: Tensor) -> bool:
+    """Print both errors from `exact`, and judge Tenon's by stock's: the mean, and the worst token."""
+    errors = [token_errors(logits, exact) for logits in (ours, stock)]
+    means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
+    kl = [float(kl_divergence(exact, logits).mean()) for logits in (ours, stock)]
+    matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
+    pairs = {"relative error": means, "worst token": worst, "KL": kl}
+    figures = ", ".join(f"{name} {a:.2e} / {b:.2e}" for name, (a, b) in pairs.items())
+    print(f"{title} Tenon / stock: {figures}: {verdict(matches)}")
+    return matches
+
+
+def run_cpu_parts(parser: argparse.ArgumentParser, *parts: Callable[[argparse.Namespace], bool]) -> int:
+    """Run the parts that the command line names, or all, in the order given here. Return the exit status."""
+    names = [part.__name__ for part in parts]
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--model", default=SMOLLM2, metavar="NAME_OR_FOLDER")
+    parser.add_argument("--steps", type=int, default=64, help="decode steps in each round")
+    parser.add_argument("--rounds", type=int, default=5, help="the median is reported")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(names):
+        parser.error(f"unknown part {unknown.pop()}, expected {' or '.join(names)}")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    transformers.logging.disable_progress_bar()
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{args.model}, {torch.get_num_threads()} threads, {versions}")
+    results = [part(args) for part in parts if part.__name__ in (args.parts or names)]
+    return 0 if all(results) else 1
