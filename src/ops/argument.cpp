@@ -65,6 +65,11 @@ void require_at_least(std::string_view name, double value, double low) {
   }
 }
 
+void require_between(std::string_view name, int value, int low, int high) {
+  if (value >= low && value <= high) return;
+  reject(name, "is " + std::to_string(value), std::to_string(low) + " to " + std::to_string(high));
+}
+
 void Argument::reject_shape(const std::string& expected) const {
   reject(name_, "has shape " + list(tensor_->shape.data(), tensor_->rank), expected);
 }
@@ -153,6 +158,11 @@ const Argument& Argument::contiguous() const {
 const Argument& Argument::one_float() const {
   if (*this && elements() != 1) reject_shape("one element");
   return type({DType::F32});
+}
+
+const Argument& Argument::one_int() const {
+  if (type({DType::I32}) && elements() != 1) reject_shape("one element");
+  return *this;
 }
 
 const Argument& Argument::given_with(const Argument& other) const {

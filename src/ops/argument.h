@@ -11,6 +11,9 @@ namespace tenon::ops {
 
 /// In an expected shape, a size that may be anything.
 inline constexpr int64_t kAny = -1;
+inline constexpr std::initializer_list<DType> kFloats = {DType::BF16, DType::F16, DType::F32};
+/// The longest row of int8 codes whose sum of products cannot overflow an int32.
+inline constexpr int kMaxInt8Row = (1 << 17) - 1;
 
 std::string describe(DType type);
 std::string describe(Device device);
@@ -20,11 +23,10 @@ std::string describe(double number);
 void require_finite(std::string_view name, double value);
 /// Requires a finite `value` of at least `low`.
 void require_at_least(std::string_view name, double value, double low);
+void require_between(std::string_view name, int value, int low, int high);
 template <class Enum>
 void require_enum(std::string_view name, Enum value, Enum last) {
-  if (value <= last) return;
-  reject(name, "is " + std::to_string(static_cast<int>(value)),
-         "0 to " + std::to_string(static_cast<int>(last)));
+  require_between(name, static_cast<int>(value), 0, static_cast<int>(last));
 }
 
 class Argument {
@@ -47,6 +49,7 @@ class Argument {
   const Argument& dense_rows() const;
   const Argument& contiguous() const;
   const Argument& one_float() const;
+  const Argument& one_int() const;
   /// This is given if and only if `other` is.
   const Argument& given_with(const Argument& other) const;
 

@@ -14,6 +14,16 @@ Lse lse_view(const Argument& lse, int heads, int tokens) {
   return {lse.data<float>(), lse.stride(0), lse.stride(1)};
 }
 
+Argument own_type_or_fp8(const Call& call, const Argument& tensor, DType own) {
+  call.require_native_fp8(tensor.type({own, DType::E4M3FN, DType::E4M3FNUZ}));
+  return tensor;
+}
+
+void require_queries(const Argument& q, int max_head_size) {
+  q.shape({kAny, kAny, kAny}).size_in(1, 1, kMaxLength).size_in(2, 1, max_head_size);
+  if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
+}
+
 Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int rank) {
   return call.input(name, tensor, kOptional).type({DType::I32}).rank(rank, rank).dense_rows();
 }
@@ -137,9 +147,8 @@ void check_indices(const Call& call, const Batch& batch, const AttentionProblem&
 Status attention(const AttentionArgs& args, const Context& context) {
   using namespace ops;
   return Call::guard("attention", context, [&](Call& call) {
-    const Argument q = call.input("q", args.q).type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
-    q.size_in(1, 1, kMaxLength).size_in(2, 1, kMaxHeadSize);
-    if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
+    const Argument q = call.input("q", args.q).type({DType::BF16, DType::F16});
+    require_queries(q, kMaxHeadSize);
     AttentionProblem p;
     p.dtype = q.dtype();
     p.tokens = q.size(0);
@@ -156,8 +165,7 @@ Status attention(const AttentionArgs& args, const Context& context) {
     const Batch batch = add_batch(call, args, q, p);
     add_scoring(call, args, p);
 
-    const Argument out = call.output("out", args.out).type({p.dtype, DType::E4M3FN, DType::E4M3FNUZ});
-    call.require_native_fp8(out);
+    const Argument out = own_type_or_fp8(call, call.output("out", args.out), p.dtype);
     p.out = out.shape_of(q, p.kv.v.head_size).rows();
     p.out_dtype = out.dtype();
     p.out_scale = out_scale(call, args.out_scale);
@@ -170,7 +178,7 @@ Status attention(const AttentionArgs& args, const Context& context) {
 Status merge_attention(const MergeAttentionArgs& args, const Context& context) {
   using namespace ops;
   return Call::guard("merge_attention", context, [&](Call& call) {
-    const Argument a = call.input("a", args.a).type({DType::BF16, DType::F16, DType::F32});
+    const Argument a = call.input("a", args.a).type(kFloats);
     MergeProblem p;
     p.a = a.shape({kAny, kAny, kAny}).size_in(2, 0, kMaxLength).rows();
     p.dtype = a.dtype();
@@ -185,8 +193,7 @@ Status merge_attention(const MergeAttentionArgs& args, const Context& context) {
         args.tokens_with_a < 0 ? p.tokens : static_cast<int>(smaller<int64_t>(args.tokens_with_a, p.tokens));
 
     const Argument out = call.output("out", args.out, kRequired, {&args.a, &args.b});
-    call.require_native_fp8(out.type({p.dtype, DType::E4M3FN, DType::E4M3FNUZ}));
-    p.out = out.shape_of(a).rows();
+    p.out = own_type_or_fp8(call, out, p.dtype).shape_of(a).rows();
     p.out_dtype = out.dtype();
     p.out_scale = out_scale(call, args.out_scale);
     p.lse = lse_view(call.output("lse", args.lse, kOptional, {&args.lse_a, &args.lse_b}), p.heads, p.tokens);

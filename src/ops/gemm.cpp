@@ -7,8 +7,6 @@ namespace tenon {
 namespace ops {
 namespace {
 
-constexpr std::initializer_list<DType> kResults = {DType::BF16, DType::F16, DType::F32};
-
 /// All but the scales. `pad` allows a shuffled weight more columns than x.
 template <class Args>
 LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bool pad) {
@@ -32,10 +30,10 @@ LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bo
     weight.reject_shape("multiples of [16, " + std::to_string(p.chunk) + "] when shuffled");
   }
 
-  const Argument bias = call.input("bias", args.bias, kOptional).type(kResults).shape({p.n}).dense_rows();
+  const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.n}).dense_rows();
   p.bias = bias.data();
   p.bias_dtype = bias.dtype();
-  const Argument out = call.output("out", args.out).type(kResults).shape_of(x, p.n);
+  const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
   p.out = out.flat_rows();
   p.out_dtype = out.dtype();
   return p;
@@ -94,7 +92,7 @@ Status scaled_linear(const ScaledLinearArgs& args, const Context& context) {
     const Argument x =
         call.input("x", args.x).type({DType::I8, DType::E4M3FN, DType::E4M3FNUZ}).shape({kAny, kAny});
     call.require_native_fp8(x);
-    if (x.dtype() == DType::I8) x.size_in(1, 0, (1 << 17) - 1);  // So that no sum overflows an int32
+    if (x.dtype() == DType::I8) x.size_in(1, 0, kMaxInt8Row);
     LinearProblem p = linear_problem(call, x, args, true);
     add_scales(call, args, p);
     call.run(p, p.m > 0 && p.n > 0);
@@ -128,11 +126,11 @@ Status batched_linear(const BatchedLinearArgs& args, const Context& context) {
     p.weight_scale =
         fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
             : Strided3{scale.one_float().data()};
-    const Argument bias = call.input("bias", args.bias, kOptional).type(kResults).shape({p.batch, p.n});
+    const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.batch, p.n});
     p.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
     p.bias_dtype = bias.dtype();
     p.out_scale = call.input("out_scale", args.out_scale, kOptional).one_float().data<float>();
-    const Argument out = call.output("out", args.out).type(kResults).shape_of(x, p.n);
+    const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
     p.out = out.rows();
     p.out_dtype = out.dtype();
     call.run(p, out.elements() > 0);

@@ -9,11 +9,6 @@ namespace tenon {
 namespace ops {
 namespace {
 
-Argument own_type_or_fp8(const Call& call, const Argument& tensor, DType own) {
-  call.require_native_fp8(tensor.type({own, DType::E4M3FN, DType::E4M3FNUZ}));
-  return tensor;
-}
-
 float* fp8_scale(Call& call, const char* name, const Tensor& scale, const Argument& scaled) {
   if (scale && !is_fp8(scaled.dtype()))
     reject(name, "is given", std::string("none for a 16-bit ") + scaled.name());
@@ -64,9 +59,7 @@ Batch add_batch(Call& call, const MlaAttentionArgs& args, const Argument& q, Mla
 void add_shard(Call& call, const Shard& shard, MlaProblem& p) {
   require_at_least("ranks", shard.ranks, 1);
   require_at_least("interleave", shard.interleave, 1);
-  if (shard.rank < 0 || shard.rank >= shard.ranks) {
-    reject("rank", "is " + std::to_string(shard.rank), "0 to " + std::to_string(shard.ranks - 1));
-  }
+  require_between("rank", shard.rank, 0, shard.ranks - 1);
   if (shard.interleave > kMaxLength / shard.ranks) {
     reject("interleave", "is " + std::to_string(shard.interleave), "at most 2^29 over all ranks");
   }
@@ -126,8 +119,7 @@ Status mla_attention(const MlaAttentionArgs& args, const Context& context) {
   return Call::guard("mla_attention", context, [&](Call& call) {
     const Argument q = call.input("q_latent", args.q_latent);
     q.type({DType::BF16, DType::F16, DType::E4M3FN, DType::E4M3FNUZ});
-    q.shape({kAny, kAny, kAny}).size_in(1, 1, kMaxLength).size_in(2, 1, kMaxLatent);
-    if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
+    require_queries(q, kMaxLatent);
     call.require_native_fp8(q);
     const Argument rope =
         call.input("q_rope", args.q_rope).type({q.dtype()}).shape({q.size(0), q.size(1), kAny});
@@ -198,7 +190,7 @@ Status mla_prepare(const MlaPrepareArgs& args, const Context& context) {
 Status merge_parts(const MergePartsArgs& args, const Context& context) {
   using namespace ops;
   return Call::guard("merge_parts", context, [&](Call& call) {
-    const Argument parts = call.input("parts", args.parts).type({DType::BF16, DType::F16, DType::F32});
+    const Argument parts = call.input("parts", args.parts).type(kFloats);
     parts.shape({kAny, kAny, kAny, kAny}).size_in(0, 0, kMaxLength).size_in(3, 0, kMaxLength).dense_rows();
     MergePartsProblem p;
     p.dtype = parts.dtype();

@@ -66,13 +66,13 @@ ExpertMatrices matrices(Call& call, const Argument& weight, int k, const Experts
   if (w.shuffled && (weight.contiguous().size(1) % 16 != 0 || w.row_bytes % 16 != 0)) {
     weight.reject_shape("N and K to be multiples of 16 and " + std::to_string(16 / bytes) + " when shuffled");
   }
-  if (weight.dtype() == DType::I8) weight.size_in(2, 1, (1 << 17) - 1);  // So that no sum overflows an int32
+  if (weight.dtype() == DType::I8) weight.size_in(2, 1, kMaxInt8Row);
   if (args.scheme == MoeScheme::Mxfp4 && k % 32 != 0)
     weight.reject_shape("rows of whole groups of 32 elements");
   add_scales(call.input(names.scales, given.scales, args.scheme == MoeScheme::None ? kOptional : kRequired),
              args, experts, w);
   const Argument bias = call.input(names.bias, given.bias, kOptional);
-  w.bias = bias.type({DType::BF16, DType::F16, DType::F32}).shape({experts, w.n}).flat_rows();
+  w.bias = bias.type(kFloats).shape({experts, w.n}).flat_rows();
   w.bias_dtype = bias.dtype();
   return w;
 }

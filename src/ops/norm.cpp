@@ -34,8 +34,7 @@ namespace {
 
 template <class Args>
 NormProblem problem_of(Call& call, const Args& args) {
-  const Argument x =
-      call.input("x", args.x).type({DType::BF16, DType::F16, DType::F32}).rank(1, Tensor::kMaxRank);
+  const Argument x = call.input("x", args.x).type(kFloats).rank(1, Tensor::kMaxRank);
   const Argument out = call.output("out", args.out, kRequired, {&args.x, &args.residual});
   return norm_problem(call, x, out, args.weight, args.residual, args.residual_out, args.eps);
 }

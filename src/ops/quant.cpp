@@ -18,10 +18,7 @@ QuantizeProblem problem_for(RowSource source, const Argument& x, int width) {
 }
 
 Argument matrix(Call& call, const char* name, const Tensor& tensor, Presence presence = kRequired) {
-  return call.input(name, tensor, presence)
-      .type({DType::BF16, DType::F16, DType::F32})
-      .shape({kAny, kAny})
-      .size_in(1, 0, kMaxLength);
+  return call.input(name, tensor, presence).type(kFloats).shape({kAny, kAny}).size_in(1, 0, kMaxLength);
 }
 
 void add_target(Call& call, const QuantOutput& out, QuantizeProblem& p) {
@@ -77,8 +74,7 @@ Status quantize(const QuantizeArgs& args, const Context& context) {
     QuantizeProblem p = problem_for(RowSource::Plain, x, x.size(1));
     p.x = x.flat_rows();
     add_target(call, args.out, p);
-    const Argument live_rows = call.input("live_rows", args.live_rows, kOptional).type({DType::I32});
-    if (live_rows && live_rows.elements() != 1) live_rows.reject_shape("one element");
+    const Argument live_rows = call.input("live_rows", args.live_rows, kOptional).one_int();
     require_at_least("live_rows_factor", args.live_rows_factor, 1);
     p.live_rows = live_rows.data<int>();
     p.live_rows_factor = args.live_rows_factor;

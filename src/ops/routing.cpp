@@ -7,23 +7,12 @@
 
 namespace tenon {
 namespace ops {
-namespace {
-
-constexpr std::initializer_list<DType> kFloats = {DType::BF16, DType::F16, DType::F32};
-
-void require_between(const char* name, int value, int low, int high) {
-  if (value >= low && value <= high) return;
-  reject(name, "is " + std::to_string(value), std::to_string(low) + " to " + std::to_string(high));
-}
-
-}  // namespace
 
 Choices read_choices(Call& call, const Argument& ids, const Tensor& weights, int local_experts,
                      const Argument& expert_mask, const Tensor& live_tokens) {
   ids.type({DType::I32}).shape({kAny, kAny}).size_in(0, 0, (1 << kTokenBits) - 1).size_in(1, 1, kMaxTopK);
   expert_mask.type({DType::I32}).shape({kAny}).size_in(0, 1, kMaxExperts).dense_rows();
-  const Argument live = call.input("live_tokens", live_tokens, kOptional).type({DType::I32});
-  if (live && live.elements() != 1) live.reject_shape("one element");
+  const Argument live = call.input("live_tokens", live_tokens, kOptional).one_int();
   const Choices choices{
       .tokens = ids.size(0),
       .top_k = ids.size(1),
