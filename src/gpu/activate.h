@@ -8,7 +8,7 @@ namespace tenon::gpu {
 
 using ops::ActivationProblem;
 
-TENON_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.44269504F * x)); }
+TENON_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
 
 /// Calls body(f), where f(gate, up) is the problem's function.
 template <class Body>

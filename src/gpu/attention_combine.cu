@@ -31,7 +31,7 @@ struct Blend {
       parts[i] = read(smaller(i, count - 1));  // With no branch, all go at once.
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) top = fmaxf(top, parts[i].top);
-    const float base = top == -INFINITY ? 0 : top;
+    const float base = base_of(top);
     values = {};
     sum = 0;
     TENON_UNROLL

@@ -234,7 +234,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const auto guess = [&](const Piece& piece) {
     const KeyRange live = p.visible(piece.sequence, 0, piece.sequence.queries - 1);
     if (kAccess != Access::Rows || live.begin == live.end) return;
-    prefetch_rows<Stored>(p.kv, unit.kv_head, locate(p, piece.sequence, piece.keys.begin, live));
+    const PendingPlace first(p, piece.sequence, piece.keys.begin, live);
+    prefetch_rows<Stored>(p.kv, unit.kv_head, first.place(p, piece.sequence));
   };
   await_pieces<kPanelKeys>(p, worker, split, guess, [&](const Piece& piece) {
     if (index == 0 && lane() == 0) split.record(piece);

@@ -60,6 +60,7 @@ class WaveRows {
     bool positive = true;
     TENON_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
+      softmax_[r] = Softmax(kHeadroom<Stored>);
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
         const PackedRow own = own_row(r, i);

@@ -7,6 +7,8 @@
 
 namespace tenon::gpu {
 
+inline constexpr float kLog2E = 1.44269504F;
+
 struct Floats {
   float v[8];
 };
@@ -22,6 +24,12 @@ TENON_DEVICE float largest_magnitude(const Floats& x) {
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) largest = fmaxf(largest, fabsf(x.v[e]));
   return largest;
+}
+
+/// What RMSNorm multiplies by, for `width` elements whose squares add up to `squares`.
+TENON_DEVICE float rms_scale(float squares, int width, float eps) {
+  const float variance = squares * (1.0F / static_cast<float>(width)) + eps;
+  return variance == 0 ? 0 : rsqrtf(variance);
 }
 
 template <class T>
@@ -75,6 +83,12 @@ TENON_DEVICE uint32_t narrow_int8(float value) {
   return static_cast<uint32_t>(static_cast<int>(code)) & 0xff;
 }
 
+/// Two codes of int8 or fp8, in the low half of a word.
+template <class T>
+TENON_DEVICE uint32_t narrow_pair(float low, float high) {
+  return std::is_same_v<T, I8> ? narrow_int8(low) | narrow_int8(high) << 8 : narrow_fp8(low, high);
+}
+
 template <class T>
 TENON_DEVICE Raw<T> from_floats(const Floats& floats) {
   Raw<T> raw{};
@@ -83,10 +97,8 @@ TENON_DEVICE Raw<T> from_floats(const Floats& floats) {
     if constexpr (std::is_same_v<T, float>) {
       raw.word[e] = __builtin_bit_cast(uint32_t, floats.v[e]);
       raw.word[e + 1] = __builtin_bit_cast(uint32_t, floats.v[e + 1]);
-    } else if constexpr (std::is_same_v<T, Fp8>) {
-      raw.word[e / 4] |= narrow_fp8(floats.v[e], floats.v[e + 1]) << (e % 4 * 8);
-    } else if constexpr (std::is_same_v<T, I8>) {
-      raw.word[e / 4] |= (narrow_int8(floats.v[e]) | narrow_int8(floats.v[e + 1]) << 8) << (e % 4 * 8);
+    } else if constexpr (sizeof(T) == 1) {
+      raw.word[e / 4] |= narrow_pair<T>(floats.v[e], floats.v[e + 1]) << (e % 4 * 8);
     } else {
       raw.word[e / 2] = pack_pair<T>(floats.v[e], floats.v[e + 1]);
     }

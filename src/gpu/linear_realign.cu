@@ -76,13 +76,12 @@ LinearProblem realigned(LinearProblem p, Pack* x_target, Pack* weight_target, co
   const int element_bytes = 16 / p.chunk;
   const auto redirect = [&](ops::Rows& operand, int rows, bool shuffled, Pack* target) {
     if (target == nullptr) return Copy{};
-    const Copy copy{
-        static_cast<const char*>(operand.data),
-        (shuffled ? p.weight_k : operand.outer_stride) * element_bytes,
-        rows,
-        shuffled,
-        shuffled ? ops::is_aligned(operand.data, 16) : is_framed(operand, rows, p.k, element_bytes),
-        target};
+    const Copy copy{static_cast<const char*>(operand.data),
+                    (shuffled ? p.weight_k : operand.outer_stride) * element_bytes,
+                    rows,
+                    shuffled,
+                    is_framed(operand, rows, p.k, element_bytes, shuffled),
+                    target};
     operand = {target, int64_t{copy_chunks(p)} * p.chunk, 0};
     return copy;
   };

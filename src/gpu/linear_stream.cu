@@ -247,9 +247,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 16 * sizeof(T) ? 2 : 1)
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  const Schedule schedule{
-      2 * where.device->units, is_framed(p.x, p.m, p.k, sizeof(T)),
-      p.shuffled ? ops::is_aligned(p.weight.data, 16) : is_framed(p.weight, p.n, p.k, sizeof(T))};
+  const Schedule schedule{2 * where.device->units, is_framed(p.x, p.m, p.k, sizeof(T)),
+                          is_framed(p.weight, p.n, p.k, sizeof(T), p.shuffled)};
   launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads},
          where, p, schedule);
 }

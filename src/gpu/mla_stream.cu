@@ -147,9 +147,6 @@ class Attender {
   static constexpr int kPanels = kSlice / kPanelDims;
 
   TENON_DEVICE PackedRow row(int index) const { return {p_, s_, 0, first_row_ + index}; }
-  static TENON_DEVICE int key_of(int tile) {
-    return lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
-  }
   TENON_DEVICE int latent_dim(int load) const {
     return wave_ * kSlice + 8 * kPacks * (4 * load + lane_quad());
   }
@@ -183,7 +180,7 @@ class Attender {
     const int latent = kRegular ? kMaxLatent : p_.latent_size();
     TENON_UNROLL
     for (int t = 0; t < kKeyTiles; ++t) {
-      const Stored* source = shuffle(own, key_of(t));
+      const Stored* source = shuffle(own, panel_key(t));
       TENON_UNROLL
       for (int i = 0; i < kLoads; ++i)
         keys_[t][i] =
@@ -191,7 +188,7 @@ class Attender {
     }
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
-      ropes_[t] = stream(shuffle(own, key_of(wave_ / 2 * kRopeTiles + t)) + latent + rope_dim(),
+      ropes_[t] = stream(shuffle(own, panel_key(wave_ / 2 * kRopeTiles + t)) + latent + rope_dim(),
                          kRegular ? 8 : p_.rope_size - rope_dim(), kRegular);
     }
   }
@@ -232,7 +229,7 @@ class Attender {
   }
 
   TENON_DEVICE void keep_keys() {
-    Pack* const first = &shared_.chunk(wave_, key_of(0), lane_quad());
+    Pack* const first = &shared_.chunk(wave_, panel_key(0), lane_quad());
     wave_sync();
     TENON_UNROLL
     for (int i = 0; i < kKeyTiles * kLoads; ++i)

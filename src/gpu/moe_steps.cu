@@ -77,6 +77,27 @@ __global__ void __launch_bounds__(kSumThreads)
   store(p.out.row<T>(token) + column, from_floats<T>(sum), p.hidden() - column, aligned);
 }
 
+QuantizeProblem quantiser(const MoeProblem& p, int rows, int width, const ops::Rows& source,
+                          const ops::Rows& codes, const ops::OperandScales& scales, bool scale_given) {
+  const int group = p.scheme == MoeScheme::Block   ? ops::kScaleBlock
+                    : p.scheme == MoeScheme::Token ? kPerToken
+                                                   : kPerTensor;
+  QuantizeProblem problem;
+  problem.dtype = p.dtype;
+  problem.rows = rows;
+  problem.width = width;
+  problem.x = source;
+  problem.target = {p.weight_dtype,
+                    codes,
+                    const_cast<float*>(scales.data),
+                    scales.row_stride,
+                    scales.block_stride,
+                    group,
+                    ScaleRule::Exact,
+                    scale_given};
+  return problem;
+}
+
 }  // namespace
 
 Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace)
@@ -126,22 +147,9 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
 void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
   QuantizeProblem x;
   if (layer.x_codes.outer_stride != 0) {
-    x.dtype = p.dtype;
-    x.rows = p.choices.tokens;
-    x.width = p.hidden();
-    x.x = p.x;
+    x = quantiser(p, p.choices.tokens, p.hidden(), p.x, layer.x_codes, layer.x_scale,
+                  p.x_scale.data != nullptr);
     x.live_rows = p.choices.live_tokens;
-    const int group = p.scheme == MoeScheme::Block   ? ops::kScaleBlock
-                      : p.scheme == MoeScheme::Token ? kPerToken
-                                                     : kPerTensor;
-    x.target = {p.weight_dtype,
-                layer.x_codes,
-                const_cast<float*>(layer.x_scale.data),
-                layer.x_scale.row_stride,
-                layer.x_scale.block_stride,
-                group,
-                ScaleRule::Exact,
-                p.x_scale.data != nullptr};
   }
   if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
     ops::Launch apart = where;
@@ -155,6 +163,12 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
            const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
            QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
   });
+}
+
+void moe_quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+  quantize(quantiser(p, p.choices.pairs(), p.inner(), layer.h, layer.h_codes, layer.h_scale,
+                     p.scheme == MoeScheme::Tensor),
+           where);
 }
 
 void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {

@@ -182,30 +182,11 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
                     [&]<class W>(W /*tag*/) { launch_in_shape<W, false>(p, layer, product, where); });
 }
 
-/// Only a scale for the whole of h is raised by the first product; quantize_h finds the others itself.
+/// Only a scale for the whole of h is raised by the first product; moe_quantize_h finds the others itself.
 Layer lay_out(const MoeProblem& p, void* workspace) {
   Layer layer(p, block_pairs(p), true, p.quantises(), workspace);
   if (p.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
   return layer;
-}
-
-void quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
-  const bool per_tensor = p.scheme == MoeScheme::Tensor;
-  const int group = p.scheme == MoeScheme::Block ? ops::kScaleBlock : kPerToken;
-  ops::QuantizeProblem h;
-  h.dtype = p.dtype;
-  h.rows = p.choices.pairs();
-  h.width = p.inner();
-  h.x = layer.h;
-  h.target = {p.weight_dtype,
-              layer.h_codes,
-              const_cast<float*>(layer.h_scale.data),
-              layer.h_scale.row_stride,
-              layer.h_scale.block_stride,
-              per_tensor ? kPerTensor : group,
-              ScaleRule::Exact,
-              per_tensor};
-  quantize(h, where);
 }
 
 }  // namespace
@@ -216,7 +197,7 @@ void moe_tiled(const MoeProblem& p, const ops::Launch& where) {
   const Layer layer = lay_out(p, where.workspace);
   moe_prepare(p, layer, where);
   launch_product(p, layer, layer.first(p, layer.h), where);
-  if (p.quantises()) quantize_h(p, layer, where);
+  if (p.quantises()) moe_quantize_h(p, layer, where);
   launch_product(p, layer, layer.second(p, p.quantises() ? layer.h_codes : layer.h), where);
   moe_sum(p, layer, where);
 }

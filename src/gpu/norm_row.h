@@ -37,10 +37,7 @@ struct NormRow {
   }
 
   /// What normalises a row whose squares add up to `squares`.
-  TENON_DEVICE float scale(float squares) const {
-    const float variance = squares * (1.0F / static_cast<float>(p.width)) + p.eps;
-    return variance == 0 ? 0 : rsqrtf(variance);
-  }
+  TENON_DEVICE float scale(float squares) const { return rms_scale(squares, p.width, p.eps); }
 
   TENON_DEVICE Floats normalised(Floats s, const Raw<T>& raw_weight, int column, float mean,
                                  float scale) const {

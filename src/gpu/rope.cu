@@ -25,8 +25,7 @@ TENON_DEVICE Pack normalise(const Pack& raw, const Pack& raw_weight, const RopeP
   float squares = 0;
   TENON_UNROLL
   for (const float value : x.v) squares += value * value;
-  const float variance = group_sum(squares, team) * (1.0F / static_cast<float>(p.head_size)) + p.norm_eps;
-  const float scale = variance == 0 ? 0 : rsqrtf(variance);
+  const float scale = rms_scale(group_sum(squares, team), p.head_size, p.norm_eps);
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) x.v[e] = x.v[e] * scale * weight.v[e];
   return from_floats<T>(x);

@@ -6,10 +6,11 @@
 namespace tenon::gpu {
 
 /// Whether a matrix starts and ends on 16 bytes, so that every aligned chunk that it touches lies within it.
-inline bool is_framed(const ops::Rows& matrix, int rows, int columns, int element_bytes) {
+inline bool is_framed(const ops::Rows& matrix, int rows, int columns, int element_bytes,
+                      bool shuffled = false) {
   const auto* first = static_cast<const char*>(matrix.data);
   return ops::is_aligned(first, 16) &&
-         ops::is_aligned(first + (matrix.offset(rows - 1) + columns) * element_bytes, 16);
+         (shuffled || ops::is_aligned(first + (matrix.offset(rows - 1) + columns) * element_bytes, 16));
 }
 
 /// kChunks chunks of a row. Loading and cutting are apart, so that many windows can be in flight. `bytes` is

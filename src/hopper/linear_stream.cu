@@ -4,8 +4,9 @@
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
-// They swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its narrow
-// one. Stages fill less than half of shared memory, so that two blocks fit, or one beside the next kernel's.
+// x and the weight swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its
+// narrow one. Stages fill less than half of shared memory, so that two blocks fit, or one beside the next
+// kernel's.
 //
 // One warp loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
 // cluster split K, then add their sums in a fixed order through each other's shared memory: no workspace, no

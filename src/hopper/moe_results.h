@@ -95,8 +95,7 @@ class RowScatter {
       for (int t = 0; t < 16; ++t) {
         const float low = h[t].v[i][0] * inverse;
         const float high = h[t].v[i][1] * inverse;
-        const uint32_t codes =
-            std::is_same_v<T, I8> ? narrow_int8(low) | narrow_int8(high) << 8 : narrow_fp8(low, high);
+        const uint32_t codes = narrow_pair<T>(low, high);
         reinterpret_cast<std::uint16_t*>(&box_.piece(row, t / 2))[t % 2 * 4 + lane_quad()] =
             static_cast<std::uint16_t>(codes);
       }

@@ -56,8 +56,7 @@ struct Parameters {
   Layer layer;
   Product product;
   int steps, column_tiles;
-  int band;  ///< Blocks of the list that are walked together, so that those of one expert share its weights
-             ///< in L2
+  int band;  ///< Blocks of the list that are walked together, to share an expert's weights in L2
   bool scales_sums;
 };
 
@@ -261,8 +260,8 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
                     const ops::Launch& where) {
   const int column_tiles = ceil_div(product.columns, product.first ? kWidth / 2 : kWidth);
   const int band = clamped(p.choices.pairs() / (kHeight * p.choices.local_experts), 1, 16);
-  const bool scales_sums = (p.quantises() && p.scheme != MoeScheme::Block) ||
-                           product.w.bias.data != nullptr || (product.first && p.weight_first);
+  const bool scales_sums =
+      p.has_late_scales() || product.w.bias.data != nullptr || (product.first && p.weight_first);
   const Parameters a{expert_map(product, p.choices.local_experts),
                      p,
                      layer,
@@ -277,31 +276,10 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
   });
 }
 
-bool quantises_apart(const MoeProblem& p) {
-  return p.quantises() && p.scheme != MoeScheme::Block && p.h_scale == nullptr;
-}
+bool quantises_apart(const MoeProblem& p) { return p.has_late_scales() && p.h_scale == nullptr; }
 
 Layer lay_out(const MoeProblem& p, void* workspace) {
   return {p, kHeight, !p.quantises() || quantises_apart(p), p.quantises(), workspace};
-}
-
-/// The first product has left a scale for the whole of h. One for each row is simply found again.
-void quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
-  const bool per_tensor = p.scheme == MoeScheme::Tensor;
-  ops::QuantizeProblem h;
-  h.dtype = p.dtype;
-  h.rows = p.choices.pairs();
-  h.width = p.inner();
-  h.x = layer.h;
-  h.target = {p.weight_dtype,
-              layer.h_codes,
-              const_cast<float*>(layer.h_scale.data),
-              layer.h_scale.row_stride,
-              0,
-              per_tensor ? kPerTensor : kPerToken,
-              ScaleRule::Exact,
-              per_tensor};
-  quantize(h, where);
 }
 
 }  // namespace
@@ -313,7 +291,7 @@ void moe_tiled(const MoeProblem& p, const ops::Launch& where) {
   const ops::Rows& ready = p.quantises() ? layer.h_codes : layer.h;
   moe_prepare(p, layer, where);
   launch_product(p, layer, layer.first(p, quantises_apart(p) ? layer.h : ready), where);
-  if (quantises_apart(p)) quantize_h(p, layer, where);
+  if (quantises_apart(p)) moe_quantize_h(p, layer, where);
   launch_product(p, layer, layer.second(p, ready), where);
   moe_sum(p, layer, where);
 }

@@ -143,8 +143,7 @@ Options options(const MoeProblem& problem, const DeviceInfo& device) {
 
   // With a pair or two for each expert, the streaming kernel's small blocks keep memory busier. The tiled
   // kernel also needs a fifth launch for a scale that covers whole rows of h.
-  const bool row_scales =
-      problem.quantises() && problem.scheme != MoeScheme::Block && problem.h_scale == nullptr;
+  const bool row_scales = problem.has_late_scales() && problem.h_scale == nullptr;
   if (problem.choices.pairs() <= (row_scales ? 8 : 2) * problem.choices.experts)
     return {stream, hopper_tiled, tiled};
   // The streaming kernel reads an expert's weights once for every 32 pairs, and the portable tiled one for

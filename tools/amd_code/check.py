@@ -14,6 +14,7 @@ MATRIX_FAMILIES = (
     "attention_stream",
     "attention_tiled",
     "mla_stream",
+    "moe_tiled",
     "moe_stream",
 )
 

@@ -94,7 +94,7 @@ class BlockSoftmax {
     TENON_UNROLL
     for (int e = 1; e < kOwnKeys; ++e) largest = fmaxf(largest, logits.v[e]);
     const float top = raised_top(top_, group_max(largest, kRowLanes), kHeadroom<Stored>);
-    const float base = top == -INFINITY ? 0 : top;
+    const float base = base_of(top);
     const float shrink = fast_exp2(top_ - base);
     top_ = top;
     sum_ *= shrink;

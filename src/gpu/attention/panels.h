@@ -27,14 +27,14 @@ struct PanelKeyOffset {
   }
 };
 
-/// Lane l gets the place of key first_key + l % 32. A key outside `live`, which is not empty, stands in for
-/// its nearest live one: it will be masked, and no unused slot or table entry is ever read.
-TENON_DEVICE ops::KeyPlace locate(const AttentionProblem& p, const Sequence& s, int first_key,
-                                  KeyRange live) {
-  return p.place(s, clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1));
+/// The key that a lane loads for a tile of scores, counted from the panel's first.
+TENON_DEVICE int panel_key(int tile) {
+  return lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
 }
 
-/// `locate` in two steps: this asks for the table's entry, and `place` waits for it.
+/// Lane l finds key first_key + l % 32, in two steps: this asks for the table's entry, and `place` waits for
+/// it. A key outside `live`, which is not empty, stands in for its nearest live one: it will be masked, and
+/// no unused slot or table entry is ever read.
 struct PendingPlace {
   int key, entry;
 
@@ -109,10 +109,7 @@ class Panels {
     const int64_t step_stride = kAccess == Access::Rows ? 32 : k.dim_offset(32);
     const Stored* rows[kKeyTiles];
     TENON_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      const int key = lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
-      rows[tile] = shuffle(own, key) + start;
-    }
+    for (int tile = 0; tile < kKeyTiles; ++tile) rows[tile] = shuffle(own, panel_key(tile)) + start;
     fill(k.head_size - first_dim, [&](int index, int dims) {
       const int step = index / kKeyTiles;
       return stream(rows[index % kKeyTiles] + step * step_stride, dims - 32 * step - 8 * lane_quad(),

@@ -11,7 +11,6 @@ using ops::AttentionProblem;
 using ops::KeyRange;
 using ops::Sequence;
 
-inline constexpr float kLog2E = 1.44269504F;
 inline constexpr float kLn2 = 0.69314718F;
 
 /// A scale that is one number for the whole cache, or 1.
@@ -71,6 +70,9 @@ TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& p, const Sequence& s
   return {s.position(last) - p.window_left, smaller(s.position(first) + p.window_right + 1, s.keys)};
 }
 
+/// What weights are counted from. For a row that has seen no key, 0 keeps them from being NaN.
+TENON_DEVICE float base_of(float top) { return top == -INFINITY ? 0 : top; }
+
 /// What turns a row's weighted sum of values into its result.
 struct RowTotal {
   float factor;
@@ -80,7 +82,7 @@ struct RowTotal {
 /// For a row whose weights are exp2(logit - top) and add up to `sum`; `sink` is one more logit, or -inf.
 TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
   const float new_top = fmaxf(top, sink);
-  const float base = new_top == -INFINITY ? 0 : new_top;
+  const float base = base_of(new_top);
   const float shrink = fast_exp2(top - base);
   const float total = sum * shrink + fast_exp2(sink - base);
   return {total == 0 ? 0 : shrink / total, base + log2f(total)};
@@ -139,7 +141,7 @@ struct Softmax {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const float new_top = raised_top(top[i], row_max(largest[i]) * scale(i), headroom);
-      base[i] = new_top == -INFINITY ? 0 : new_top;
+      base[i] = base_of(new_top);
       shrink[i] = fast_exp2(top[i] - base[i]);
       top[i] = new_top;
       sum[i] *= shrink[i];

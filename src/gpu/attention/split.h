@@ -88,12 +88,6 @@ inline Split plan_split(const AttentionProblem& p, int workers, int least_keys) 
 /// Joins the partial results. The launcher is in attention_combine.cu.
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where);
 
-template <int kKeys, class Problem>
-TENON_DEVICE int tile_cost(const Problem& p, const Sequence& s) {
-  const KeyRange keys = p.visible(s, 0, s.queries - 1);
-  return s.queries == 0 ? 0 : 1 + ceil_div(keys.end, kKeys) - keys.begin / kKeys;
-}
-
 /// Goes through a worker's pieces, in tiles of kKeys.
 template <int kKeys>
 class PieceWalk {

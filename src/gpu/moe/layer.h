@@ -35,18 +35,15 @@ struct Product {
 
   // What turns a sum into a result is row_factor * column_factor, and then the bias.
   TENON_DEVICE float row_factor(const MoeProblem& p, int entry) const {
-    const float scale = has_late_scales(p) ? in_scale.at(in_row(p, entry)) : 1;
+    const float scale = p.has_late_scales() ? in_scale.at(in_row(p, entry)) : 1;
     if (!first || !p.weight_first) return scale;
     return scale * p.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
   }
   TENON_DEVICE float column_factor(const MoeProblem& p, int expert, int row) const {
-    return has_late_scales(p) ? *w.scale(expert, row) : 1;
+    return p.has_late_scales() ? *w.scale(expert, row) : 1;
   }
   TENON_DEVICE float bias(int expert, int row) const {
     return w.bias.data != nullptr ? load_as(w.bias_dtype, w.bias.data, w.bias.offset(expert) + row) : 0;
-  }
-  static TENON_DEVICE bool has_late_scales(const MoeProblem& p) {
-    return p.scheme == MoeScheme::Tensor || p.scheme == MoeScheme::Token;
   }
 };
 
@@ -85,6 +82,8 @@ struct Layer {
 
 // In moe_steps.cu.
 void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
+/// Makes h_codes from h. A scale for the whole of h must be there already; any other is found here.
+void moe_quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
 void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
 
 }  // namespace tenon::gpu

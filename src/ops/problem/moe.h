@@ -75,6 +75,8 @@ struct MoeProblem {
   TENON_INLINE int inner() const { return w2.k; }
   TENON_INLINE bool gated() const { return w1.n != w2.k; }
   TENON_INLINE bool quantises() const { return scheme != MoeScheme::None && scheme != MoeScheme::Mxfp4; }
+  /// Whether scales apply to whole sums, after a product.
+  TENON_INLINE bool has_late_scales() const { return quantises() && scheme != MoeScheme::Block; }
 };
 
 }  // namespace tenon::ops
