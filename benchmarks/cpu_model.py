@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import forced_logits, kl_divergence, run_cpu_parts, text_for, time_generate, verdict
+from measure import forced_logits, mean_kl, run_cpu_parts, text_for, time_generate, verdict
 
 MOST_KL_RATIO = 1.5
 LEAST_SPEED_UP = 1.5
@@ -49,9 +49,7 @@ def accuracy(args: argparse.Namespace) -> bool:
     ids = text_for(args.model, 2000)
     exact = forced_logits(load(args.model, dtype=torch.float32), ids)
     ours, theirs = (
-        float(
-            kl_divergence(exact, forced_logits(load(args.model, on_tenon=on_tenon), ids, decoded=100)).mean()
-        )
+        mean_kl(exact, forced_logits(load(args.model, on_tenon=on_tenon), ids, decoded=100))
         for on_tenon in (True, False)
     )
     return report("KL from fp32, nats/token", ours, theirs, at_most=MOST_KL_RATIO)
@@ -78,6 +76,8 @@ def speed(args: argparse.Namespace) -> bool:
 def peak_mebibytes(name: str, on_tenon: bool, tokens: int, steps: int) -> float:
     """The peak counts the resident pages of the memory-mapped checkpoint too."""
     time_generate(load(name, on_tenon=on_tenon), text_for(name, tokens), steps)
+    if not on_tenon and "tenon" in sys.modules:
+        raise RuntimeError("the stock model's process has loaded Tenon, which would count as its memory")
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) / 1024
 

@@ -1,4 +1,7 @@
-"""What the model benchmarks share: inputs, teacher forcing, the timing of `generate`, and verdicts."""
+"""What the model benchmarks share: inputs, teacher forcing, the timing of `generate`, and verdicts.
+
+Importing this does not load Tenon, so that it adds nothing to the memory of a stock model's process.
+"""
 
 import argparse
 import sys
@@ -11,9 +14,6 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import LogitsProcessor
-
-from tenon._accuracy.divergence import kl_divergence as kl_divergence
-from tenon.transformers._forward import CACHE_FIELD
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_ERROR_RATIO = 1.5
@@ -40,6 +40,8 @@ def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
 @torch.no_grad()
 def forced_logits(model: Any, ids: Tensor, decoded: int = 0) -> Tensor:
     """Return the logits of every token of `ids`, with the last `decoded` fed one at a time."""
+    from tenon.transformers._forward import CACHE_FIELD
+
     prefilled = ids.shape[1] - decoded
     output = model(ids[:, :prefilled], use_cache=decoded > 0)
     logits = [output.logits]
@@ -95,11 +97,17 @@ def token_errors(logits: Tensor, exact: Tensor) -> Tensor:
     return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
+def mean_kl(exact: Tensor, logits: Tensor) -> float:
+    from tenon._accuracy.divergence import kl_divergence
+
+    return float(kl_divergence(exact, logits).mean())
+
+
 def judge_logits(title: str, exact: Tensor, ours: Tensor, stock: Tensor) -> bool:
     """Print both errors from `exact`, and judge Tenon's by stock's: the mean, and the worst token."""
     errors = [token_errors(logits, exact) for logits in (ours, stock)]
     means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
-    kl = [float(kl_divergence(exact, logits).mean()) for logits in (ours, stock)]
+    kl = [mean_kl(exact, logits) for logits in (ours, stock)]
     matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
     pairs = {"relative error": means, "worst token": worst, "KL": kl}
     figures = ", ".join(f"{name} {a:.2e} / {b:.2e}" for name, (a, b) in pairs.items())
