@@ -114,7 +114,7 @@ struct Copies {
   int x_rows = 0, weight_rows = 0;
 
   explicit Copies(const LinearProblem& p) : row_bytes(int64_t{16} * copy_chunks(p)) {
-    if (p.k == 0) return;
+    if (p.aligned()) return;
     if (!p.in_chunks(p.x)) x_rows = p.m;
     const int64_t rows = ceil_div(larger<int64_t>(p.m, kLeastSlab / row_bytes), kSlabStep) * kSlabStep;
     if (!p.in_chunks(p.weight)) weight_rows = static_cast<int>(smaller<int64_t>(rows, p.n));

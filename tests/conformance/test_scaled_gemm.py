@@ -52,6 +52,7 @@ SHAPES = [
     case(m=140, n=72, k=144, pad=48, out_pad=16, out=FP16, bias=FP32),
     case(m=140, n=67, k=144, out_pad=3, out=FP32, bias=BF16),
     case(m=3, n=20, k=0, bias=BF16),
+    *(case(m=m, n=16, k=0, weight_k=16, shuffled=True, bias=BF16, offset=1) for m in (9, 21, 50)),
     large(m=1, n=7168, k=2048),
     large(m=16, n=2112, k=7168, by_column=True),
     large(m=32, n=24576, k=1536, shuffled=True),

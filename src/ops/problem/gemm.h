@@ -43,7 +43,10 @@ struct LinearProblem {
   }
   TENON_INLINE int weight_chunk_stride() const { return shuffled ? 16 * chunk : chunk; }
   /// Whether an operand can be read 16 bytes at a time.
-  bool in_chunks(const Rows& operand) const { return k % chunk == 0 && operand.aligned(16 / chunk, chunk); }
+  /// Rows of no columns are never read, so they count as aligned.
+  bool in_chunks(const Rows& operand) const {
+    return k == 0 || (k % chunk == 0 && operand.aligned(16 / chunk, chunk));
+  }
   bool aligned() const { return in_chunks(x) && in_chunks(weight); }
 };
 
