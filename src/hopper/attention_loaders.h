@@ -38,7 +38,7 @@ struct AttentionShared {
     q_pipeline.init(kAttentionConsumerWarps);
     k_pipeline.init(kAttentionConsumerWarps);
     v_pipeline.init(kAttentionConsumerWarps);
-    job_pipeline.init(kAttentionConsumerWarps + 2);
+    job_pipeline.init((kAttentionConsumerWarps + 2) * kWave);
     edge_landed.init(1);
     Barrier::publish_inits();
   }
@@ -47,10 +47,6 @@ struct AttentionShared {
   TENON_DEVICE const Job& job(uint32_t count) {
     job_pipeline.wait(count);
     return jobs[count];
-  }
-  TENON_DEVICE void release_job(uint32_t count) {
-    wave_sync();
-    job_pipeline.release(count);
   }
 };
 
@@ -80,7 +76,7 @@ TENON_DEVICE void each_key_tile(Shared& shared, Visit visit) {
   for (uint32_t count = 0; !shared.job(count).ends_list(); ++count) {
     const Job& job = shared.jobs[count];
     for (int key = job.tiles.begin; key < job.tiles.end; key += Shared::kKeys) visit(job, key, tiles++);
-    shared.release_job(count);
+    shared.job_pipeline.release_lanes(count);
   }
 }
 

@@ -177,7 +177,7 @@ class Consumer {
         store(out + d, transpose_in_row(pack), count - d, true);
       }
     }
-    shared_.release_job(jobs_ - 1);
+    shared_.job_pipeline.release_lanes(jobs_ - 1);
   }
 
   const AttentionProblem& p_;

@@ -171,11 +171,21 @@ struct Stage {
   Box<kWeightRows> weight;
 };
 
+/// A stage is full after `fillers` arrivals, and is released by the consumers of `writers` blocks. Block
+/// scales add a warp's arrivals to the first, and those of this block's consumer lanes to the second.
+template <int kStages>
+TENON_DEVICE void init_stages(Pipeline<kStages>& pipeline, int consumer_warps, bool block_scales,
+                              int fillers = 1, int writers = 1) {
+  const int lanes = block_scales ? kWave : 0;
+  pipeline.init(consumer_warps * (writers + lanes), fillers + lanes);
+}
+
 /// A consumer warpgroup's side of the pipeline.
 template <class T, int kStageBytes, int kStages, bool kClustered = false>
 struct Multiplier {
   Operand a, b;
   Pipeline<kStages>& pipeline;
+  bool block_scales;
   int writers = 1;  ///< If kClustered, the blocks that write to each stage
   Slot<kStages> slot{};
 
@@ -201,14 +211,12 @@ struct Multiplier {
           const Slot<kStages> own = slot;
           start(part, next, false);
           if (first == 0) meanwhile(step);
+          if (first == 0 && block_scales) pipeline.release_lanes(own);
           if (last) slot.advance();
           next = at(slot, last ? 0 : 8 * kPart);
           if (last) ready = pipeline.is_full(slot);
           finish(part);
-          if (last) {
-            wave_sync();  // Every lane has read its scales.
-            release(own);
-          }
+          if (last) release(own);
           each_sum(part, [&](float& term, int i, int t, int j) {
             sums[first + t].v[i][j] += term * scale(i, first + t, j);
           });
@@ -235,6 +243,7 @@ struct Multiplier {
   TENON_DEVICE void skip(int steps) {
     for (int step = 0; step < steps; ++step, slot.advance()) {
       pipeline.wait(slot);
+      if (block_scales) pipeline.release_lanes(slot);
       wave_sync();
       release(slot);
     }

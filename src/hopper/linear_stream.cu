@@ -101,7 +101,7 @@ template <class T, int kTokens>
 TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kTokens>& shared, int warp) {
   Multiplier<T, sizeof(shared.stages[0]), Shared<T, kTokens>::kStages> multiplier{
       weight_operand(a.p.shuffled, shared.stages[0].weight, warp / 4 * 64),
-      activation_operand(shared.stages[0].x, 0), shared.pipeline};
+      activation_operand(shared.stages[0].x, 0), shared.pipeline, a.p.block_scales};
   Tile sums[kTokens / 8] = {};
   ColumnScales<kTokens> scale;
   multiplier.multiply(sums, part.steps, scale, [&](int /*step*/) {
@@ -118,14 +118,14 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kToke
   }
 }
 
-/// The cluster's warps take the tokens in turn, each lane four outputs.
+/// The cluster's consumer warps take the tokens in turn, each lane four outputs.
 template <class T, int kTokens>
 TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<T, kTokens>& shared,
                                    int warp) {
   const int n = part.first_n + 4 * lane();
   const int splits = a.splits.value;
   const int tokens = smaller(kTokens, a.p.m - part.first_m);
-  for (int token = warp * splits + part.rank; token < tokens; token += kThreads / kWave * splits) {
+  for (int token = warp * splits + part.rank; token < tokens; token += kConsumerWarps * splits) {
     Four parts[kMaxSplits] = {};
     TENON_UNROLL
     for (int rank = 0; rank < kMaxSplits; ++rank) {
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerUnit<T, kTokens>)
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
     prefetch_map(a.weight);
-    shared.pipeline.init(kConsumerWarps, a.p.block_scales ? 1 + kWave : 1);
+    init_stages(shared.pipeline, kConsumerWarps, a.p.block_scales);
     Barrier::publish_inits();
   }
   __syncthreads();
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerUnit<T, kTokens>)
     consume<T>(a, part, shared, warp);
   }
   cluster_sync();
-  add_up_and_write<T>(a, part, shared, warp);
+  if (warp < kConsumerWarps) add_up_and_write<T>(a, part, shared, warp);
   cluster_meet();  // The other blocks may still be reading this one's sums.
 }
 

@@ -98,8 +98,7 @@ TENON_DEVICE void load_scales(const Parameters& a, Shared<T, kWidth>& shared) {
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
     Barrier& full = shared.scale_pipeline.acquire(count++);
     shared.scales.load(a.p, first_m, first_n, lane(), kWave);
-    wave_sync();
-    if (lane() == 0) full.arrive();
+    full.arrive();
   });
 }
 
@@ -108,7 +107,8 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int wa
   using Layout = Shared<T, kWidth>;
   Multiplier<T, sizeof(shared.stages[0]), Layout::kStages, true> multiplier{
       activation_operand(shared.stages[0].x, warp / 4 * 64),
-      weight_operand(a.p.shuffled, shared.stages[0].weight, 0), shared.pipeline, 1 + a.paired};
+      weight_operand(a.p.shuffled, shared.stages[0].weight, 0), shared.pipeline, a.p.block_scales,
+      1 + a.paired};
   const bool bf16 = sizeof(T) == 2 ? std::is_same_v<T, Bf16> : a.p.out_dtype == DType::BF16;
   Tile sums[kWidth / 8] = {};
   Sender<kWidth / 8, Layout::kOutBoxes> sender(a.out, shared.out[warp]);
@@ -125,8 +125,7 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int wa
     if (shared.scales.needed(a.p)) {
       shared.scale_pipeline.wait(count);
       shared.scales.apply(sums, warp);
-      wave_sync();
-      shared.scale_pipeline.release(count++);
+      shared.scale_pipeline.release_lanes(count++);
     }
     sender.take(sums, bf16);  // On both paths, or the last tile's results would hold registers until here.
     if (a.out_by_tma) {
@@ -147,8 +146,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   if (thread_index() == 0) {
     for (const TensorMap& map : a.x.last_and_whole) prefetch_map(map);
     prefetch_map(a.weight);
-    shared.pipeline.init(kConsumerWarps << a.paired, a.p.block_scales ? 1 + kWave : 1);
-    shared.scale_pipeline.init(kConsumerWarps);
+    init_stages(shared.pipeline, kConsumerWarps, a.p.block_scales, 1, 1 + a.paired);
+    shared.scale_pipeline.init(kConsumerWarps * kWave, kWave);
     Barrier::publish_inits();
   }
   cluster_sync();

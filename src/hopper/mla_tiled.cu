@@ -74,6 +74,7 @@ TENON_DEVICE void post_piece(const Parameters& a, Shared& shared, PieceWalk<kKey
     piece = walk.next(a.p);
     if (first_row == 0 && piece.sequence.queries > 0) a.split.record(piece);
   } while (any_lane(piece.sequence.queries > 0 && first_row >= piece.sequence.queries * a.p.heads));
+  wave_sync();  // Every lane has read the walk.
   if (!elect()) return;
   shared.walk = walk;
   shared.pieces[number] = piece;
@@ -115,7 +116,7 @@ class Scorer {
       fence_async_reads();  // Here, because a weigher would wait in it for its copies in flight.
       start_scores(scores, k_along_rows(shared.stages[slot_]), shared);
       // Only now are the last weights handed over, so that their product runs under this softmax.
-      if (key > begin && elect()) shared.scored[last].arrive();
+      if (key > begin) shared.scored[last].arrive();
       await_products<0>();
       pin(scores);
       if (key + kKeys > unmasked)
@@ -132,10 +133,9 @@ class Scorer {
         shared.shrinks[slot_][task.row_index(lane_quad())] =
             lane_quad() == 0 ? softmax.shrink[0] : softmax.shrink[1];
       fence_async_reads();
-      wave_sync();
       last = slot_;
     }
-    if (elect()) shared.scored[last].arrive();
+    shared.scored[last].arrive();
   }
 
   TENON_DEVICE void take_queries(const Task& task) {
@@ -225,8 +225,7 @@ class Filler {
       for (int i = 0; i < 6; ++i)
         boxes[i / 2].piece(row(0), 2 * part() + i % 2) = widen_part<Fp8>(packed[i / 2], i % 2);
     }
-    wave_sync();
-    if (lane() == 0) task.shared.landed[published_].arrive();
+    task.shared.landed[published_].arrive();
     published_.advance();
   }
 
@@ -352,8 +351,8 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
   const int worker = static_cast<int>(blockIdx.x) / a.units;
   const int first_row = static_cast<int>(blockIdx.x) % a.units * kRows;
   if (thread_index() < kStages) {
-    shared.landed[thread_index()].init(kWeighers / kWave);
-    shared.scored[thread_index()].init(kWarpgroup / kWave);
+    shared.landed[thread_index()].init(kWeighers);
+    shared.scored[thread_index()].init(kWarpgroup);
     Barrier::publish_inits();
   }
   await_inputs();

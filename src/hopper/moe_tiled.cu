@@ -119,8 +119,7 @@ TENON_DEVICE void post_jobs(const Parameters& a, Shared<T>& shared) {
     const bool more = index < blocks * a.column_tiles;
     if (more) look_up(a, shared.jobs[slot], index, blocks);
     if (!more && lane() == 0) shared.jobs[slot].rows = 0;
-    wave_sync();
-    if (lane() == 0) posted.arrive();
+    posted.arrive();
     if (!more) return;
   }
 }
@@ -133,8 +132,7 @@ TENON_DEVICE void each_job(Shared<T>& shared, Visit visit) {
     const int rows = uniform(shared.jobs[slot].rows);
     if (rows == 0) return;
     visit(shared.jobs[slot], rows);
-    wave_sync();
-    shared.job_pipeline.release(slot);
+    shared.job_pipeline.release_lanes(slot);
   }
 }
 
@@ -193,9 +191,9 @@ TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared
 
 template <class T>
 TENON_DEVICE void consume(const Parameters& a, Shared<T>& shared, int warp) {
-  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
-      {}, weight_operand(a.product.w.shuffled, shared.stages[0].weight, 0), shared.pipeline};
   const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
+  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
+      {}, weight_operand(a.product.w.shuffled, shared.stages[0].weight, 0), shared.pipeline, block_scales};
   Tile sums[kWidth / 8] = {};
   int turn = 0;
   each_job(shared, [&](const Job<T>& job, int rows) {
@@ -222,8 +220,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
     prefetch_map(a.weight);
-    shared.pipeline.init(kConsumerWarps, 1 + kGatherers + (a.p.scheme == MoeScheme::Block ? kWave : 0));
-    shared.job_pipeline.init(kConsumerWarps + kLoaderWarps);
+    init_stages(shared.pipeline, kConsumerWarps, a.p.scheme == MoeScheme::Block, 1 + kGatherers);
+    shared.job_pipeline.init((kConsumerWarps + kLoaderWarps) * kWave, kWave);
     shared.nearly_loaded.init(1);
     Barrier::publish_inits();
   }

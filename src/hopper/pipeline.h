@@ -51,6 +51,9 @@ class Pipeline {
   TENON_DEVICE void release_to(int blocks, Slot<kStages> slot) {
     if (lane() < blocks) empty_[slot.stage].arrive_in_block(lane());
   }
+  /// One release for each lane, for what lanes read with ordinary loads. compute-sanitizer's racecheck can
+  /// follow that, and not a warp's barrier with one arrival after it.
+  TENON_DEVICE void release_lanes(Slot<kStages> slot) { empty_[slot.stage].arrive(); }
 
  private:
   Barrier full_[kStages];

@@ -11,10 +11,10 @@ namespace tenon::model {
 
 /// Eight bytes, like the real one.
 struct Mbarrier {
-  std::int32_t bytes;
-  std::uint16_t pending;
-  std::uint8_t arrivals;
-  std::uint8_t phase;
+  std::int64_t bytes : 22;
+  std::uint64_t pending : 20;
+  std::uint64_t arrivals : 20;
+  std::uint64_t phase : 1;
 
   void arrive(int announced_bytes = 0);
   void complete(int landed_bytes);

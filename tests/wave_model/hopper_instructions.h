@@ -58,7 +58,8 @@ inline Four load_from_block(const float* pointer, int rank) {
 class alignas(8) Barrier {
  public:
   void init(int arrivals) {
-    state_ = {0, static_cast<std::uint16_t>(arrivals), static_cast<std::uint8_t>(arrivals), 0};
+    if (arrivals < 1 || arrivals >= 1 << 20) model::fault("an mbarrier cannot count so many arrivals");
+    state_ = {0, static_cast<std::uint64_t>(arrivals), static_cast<std::uint64_t>(arrivals), 0};
   }
   static void publish_inits() {}
   void arrive() { state_.arrive(); }
