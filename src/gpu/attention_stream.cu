@@ -170,11 +170,11 @@ class Attender {
 
   TENON_DEVICE void weigh(const Tile (&weights)[kKeyTiles], const Slice& values, const Pack& live) {
     Pack operand[kRowsPerLane];
-    pack_weights<Operand<Stored>>(weights, operand);
+    pack_weights<T>(weights, operand);
     if (softmax_.shrank()) softmax_.rescale(sums_);
     TENON_UNROLL
     for (int c = 0; c < Slice::kOperands; ++c)
-      mma<Operand<Stored>>(sums_[c], operand, values.value_operand(c, live));
+      mma<T>(sums_[c], operand, values.template value_operand<T>(c, live));
   }
 
   TENON_DEVICE FloatPair load_token_scales(ops::KeyPlace place) const {

@@ -31,9 +31,11 @@ struct HeadShape {
   /// Of 16 rows, in a wave. With two, an operand read from shared memory serves four MFMAs on gfx942.
   static constexpr int kRowTiles = kValueDims <= 128 ? kWave / 32 : 1;
   static constexpr int kRows = 16 * kRowTiles * kWaves;
-  /// Of 32 keys, in a step: two if there is a wave for each panel, and room for both buffers.
+  /// Of 32 keys, in a step: two if there is a wave for each panel, room for both buffers, and registers for
+  /// the scores beside the queries.
   static constexpr int kRuns = StepLoader<F16, 2, kKeyDims, kValueDims>::kPanels <= kWaves &&
-                                       2 * sizeof(StepOperands<2, kKeyDims, kValueDims>) <= kSharedBytes
+                                       2 * sizeof(StepOperands<2, kKeyDims, kValueDims>) <= kSharedBytes &&
+                                       kRowTiles * kKeyDims <= 256
                                    ? 2
                                    : 1;
   using Operands = StepOperands<kRuns, kKeyDims, kValueDims>;
@@ -76,7 +78,7 @@ class WaveRows {
     plain_ = p.soft_cap <= 0 && p.alibi_slopes == nullptr && !any_lane(!positive);
   }
 
-  TENON_DEVICE void score(Scores& scores, const typename Shape::Operands& operands) {
+  TENON_DEVICE void score(Scores& scores, const Shape::Operands& operands) {
     constexpr int kTiles = Shape::kRuns * kKeyTiles;
     const auto read = [&](int n) {
       const int slot = Shape::Operands::key_slot(n / kTiles, lane_row(), lane_quad());
@@ -94,7 +96,7 @@ class WaveRows {
   }
 
   /// Adds the step that starts at `key` to the sums.
-  TENON_DEVICE void add(const typename Shape::Operands& operands, int key, bool masked) {
+  TENON_DEVICE void add(const Shape::Operands& operands, int key, bool masked) {
     Scores scores = {};
     score(scores, operands);
     Pack weights[Shape::kRuns][kRowTiles][kRowsPerLane];
@@ -111,7 +113,7 @@ class WaveRows {
       shrank |= softmax_[r].shrank();
       TENON_UNROLL
       for (int run = 0; run < Shape::kRuns; ++run)
-        pack_weights<Operand<Stored>>(&scores[r][run * kKeyTiles], weights[run][r]);
+        pack_weights<T>(&scores[r][run * kKeyTiles], weights[run][r]);
     }
     if (shrank) {
       TENON_UNROLL
@@ -125,8 +127,7 @@ class WaveRows {
     const auto read = [&](int n) { return operands.values[n / kSumTiles][n % kSumTiles][lane()]; };
     each_operand<Shape::kRuns * kSumTiles>(read, [&](int n, const Pack& values) {
       TENON_UNROLL
-      for (int r = 0; r < kRowTiles; ++r)
-        mma<Operand<Stored>>(sums_[r][n % kSumTiles], weights[n / kSumTiles][r], values);
+      for (int r = 0; r < kRowTiles; ++r) mma<T>(sums_[r][n % kSumTiles], weights[n / kSumTiles][r], values);
     });
   }
 
@@ -224,13 +225,13 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
   if (live.begin < live.end) {
     StepLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(p, s, place.row, live);
     loader.load();
-    loader.store(buffers[0]);
+    loader.template store<T>(buffers[0]);
     if (live.begin + kKeys < live.end) loader.load();
     int buffer = 0;
     TENON_NO_UNROLL
     for (int key = live.begin; key < live.end; key += kKeys, buffer ^= 1) {
       __syncthreads();
-      if (key + kKeys < live.end) loader.store(buffers[buffer ^ 1]);
+      if (key + kKeys < live.end) loader.template store<T>(buffers[buffer ^ 1]);
       if (key + 2 * kKeys < live.end) loader.load();
       if (key < seen.end && key + kKeys > seen.begin)
         wave.add(buffers[buffer], key, key < unmasked.begin || key + kKeys > unmasked.end);

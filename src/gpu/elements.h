@@ -185,12 +185,22 @@ TENON_DEVICE Pack load_chunk(const T* source, int count, bool aligned) {
   return kOnce ? stream(words, count, aligned) : load(words, count, aligned);
 }
 
-/// Eight fp8 elements as fp16.
-TENON_DEVICE Pack widen(const Raw<Fp8>& raw) {
-  return {widen_fp8(raw.word[0], 0), widen_fp8(raw.word[0], 1), widen_fp8(raw.word[1], 0),
-          widen_fp8(raw.word[1], 1)};
+/// The two fp8 bytes in half `half` of a word as T.
+template <class T>
+TENON_DEVICE uint32_t widen_pair(uint32_t word, int half) {
+  return std::is_same_v<T, Bf16> ? widen_fp8_to_bf16(word, half) : widen_fp8(word, half);
 }
-TENON_DEVICE Pack widen(const Pack& raw) { return raw; }
+
+/// Eight fp8 elements as T. 16-bit ones stay as they are.
+template <class T = F16>
+TENON_DEVICE Pack widen(const Raw<Fp8>& raw) {
+  return {widen_pair<T>(raw.word[0], 0), widen_pair<T>(raw.word[0], 1), widen_pair<T>(raw.word[1], 0),
+          widen_pair<T>(raw.word[1], 1)};
+}
+template <class T = F16>
+TENON_DEVICE Pack widen(const Pack& raw) {
+  return raw;
+}
 /// The same for the first or second eight elements of a chunk.
 template <class T>
 TENON_DEVICE Pack widen_part(const Pack& chunk, int part) {

@@ -39,7 +39,7 @@ struct Shared {
   static constexpr int kQueryPacks = kRowsPerLane > 1 ? 5 : 1;
   Pack rows[kWaves][kPanelKeys * kChunks + 8];
   Pack queries[kWaves][kQueryPacks * kRowsPerLane][kWave];  ///< A lane's rows, word by word in turn
-  typename BlockSoftmax<Stored, kWaves>::Shared softmax;
+  BlockSoftmax<Stored, kWaves>::Shared softmax;
 
   /// Two keys alternate every four chunks, and each eight start two chunks later, so neither order of access
   /// has a bank conflict.

@@ -60,22 +60,25 @@ def test_five_query_tokens_on_an_fp8_cache(target, heads):
 
 
 @pytest.mark.parametrize("queries", [1, 20])
-@pytest.mark.parametrize("operator", ["paged_attention", "mla_attention"])
-def test_a_faint_key_in_an_fp8_cache_still_counts(target, operator, queries):
-    """Its weight is 2^-26, which fp16 cannot hold, and its value is the whole result."""
+@pytest.mark.parametrize(
+    ("operator", "dtype", "power"),
+    [("paged_attention", BF16, -60), ("paged_attention", FP16, -26), ("mla_attention", BF16, -26)],
+)
+def test_a_faint_key_in_an_fp8_cache_still_counts(target, operator, dtype, power, queries):
+    """Its weight is 2^power, which fp16 cannot hold, and its value is the whole result."""
     k, v = torch.zeros(64, 1, 64), torch.zeros(64, 1, 512)
     k[:, 0, 0] = -128
-    k[3, 0, 0], k[9, 0, 0], v[9] = 0, -26, 64
-    q = filled((queries, 4, 64), 0)
+    k[3, 0, 0], k[9, 0, 0], v[9] = 0, power, 64
+    q = filled((queries, 4, 64), 0, dtype)
     q[..., 0] = 1
     if operator == "paged_attention":
         inputs = q, *page_out(k, v[..., :64], [queries], [64], -1, "nhd", target.fp8, 16)
     else:
         rows = torch.cat([v, k], -1)[:, 0].to(target.fp8)
         inputs = filled((queries, 4, 512), 0), q, *mla.page_out(rows, [64], 64)
-    out = poisoned(inputs[0].shape, BF16)
+    out = poisoned(inputs[0].shape, dtype)
     call = Call(getattr(tenon, operator), *inputs, int32([64]), scale=math.log(2), out=out)
-    target.check(call.expect(Near(out, 2.0**-20)))
+    target.check(call.expect(Near(out, 64 * 2.0**power)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -53,8 +53,7 @@ struct LatentQuery {
     if (ops::is_fp8(p.q_dtype)) {
       TENON_UNROLL
       for (int i = 0; i < kPacks; ++i) {
-        packs[i] = widen_part<Fp8>(packs[i], 0);
-        if (std::is_same_v<Stored, Bf16>) packs[i] = from_floats<Bf16>(to_floats<F16>(packs[i]));
+        packs[i] = widen<Operand<Stored>>(Raw<Fp8>{packs[i].word[0], packs[i].word[1]});
       }
     } else if (std::is_same_v<Stored, Fp8> && p.q_dtype == DType::BF16) {
       scale *= fit_to_fp16(packs);

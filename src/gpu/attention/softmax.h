@@ -97,7 +97,7 @@ TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, flo
   return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
 }
 
-/// Weights for an fp8 cache are rounded to fp16, whose range would lose those below 2^-24. So for such a
+/// Weights for an fp8 cache may be rounded to fp16, whose range would lose those below 2^-24. So for such a
 /// cache the largest weight is 2^11 rather than 1, and it may grow to 2^15 before earlier sums have to
 /// shrink.
 template <class Stored>

@@ -107,7 +107,7 @@ class Fp4Loader {
 template <int kRows, int kThreads>
 struct Fp4InputLoader {
   using Chunks = ChunkLoader<kRows, kThreads, false>;
-  using Staged = typename Chunks::Staged;
+  using Staged = Chunks::Staged;
 
   Chunks rows;
   bool splits;

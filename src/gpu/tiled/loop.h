@@ -59,9 +59,9 @@ class TileLoop {
 
   /// A turn on its way.
   struct Stage {
-    typename X::Staged x[2];
-    typename Weight::Staged weight[2];
-    typename Scales::Staged scales;
+    X::Staged x[2];
+    Weight::Staged weight[2];
+    Scales::Staged scales;
   };
 
   TENON_DEVICE void load_tail(Stage& stage) const {
@@ -128,7 +128,7 @@ class TileLoop {
   const Scales& scales_;
   const int turns_;
   Stage stages_[Shape::kAhead];
-  typename Scales::Staged next_scales_;  ///< Those of the buffer that was filled last
+  Scales::Staged next_scales_;  ///< Those of the buffer that was filled last
 };
 
 /// Adds `turns` turns of K to at least the first `columns` columns of a wave's sums; a wave that wants none

@@ -51,7 +51,7 @@ class Sweep {
   /// mma_fp8 takes two steps at once.
   static constexpr int kSteps = std::is_same_v<T, Fp8> ? Shape::kPassSteps : 1;
 
-  TENON_DEVICE Sweep(Sums& sums, const typename Scales::Staged& scales) : sums_(sums), scales_(scales) {}
+  TENON_DEVICE Sweep(Sums& sums, const Scales::Staged& scales) : sums_(sums), scales_(scales) {}
 
   TENON_DEVICE void begin(const Plane<Shape::kHeight>* x, const Plane<Shape::kWidth>* weight) {
     x_ = x;
@@ -140,7 +140,7 @@ class Sweep {
   }
 
   Sums& sums_;
-  const typename Scales::Staged scales_;
+  const Scales::Staged scales_;
   const int row_slot_ = 4 * Shape::wave_row() + plane_slot(lane_row(), lane_quad());
   const int column_slot_ = 4 * Shape::wave_column() + plane_slot(lane_row(), lane_quad());
   const Plane<Shape::kHeight>* x_ = nullptr;

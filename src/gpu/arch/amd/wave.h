@@ -150,6 +150,12 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 #endif
 }
 
+/// The same as bf16.
+TENON_DEVICE uint32_t widen_fp8_to_bf16(uint32_t word, int half) {
+  const FloatPair pair = cdna::cvt_pk_f32_fp8(word, half);
+  return join_halves(__builtin_bit_cast(uint32_t, pair.low), __builtin_bit_cast(uint32_t, pair.high), 1);
+}
+
 /// Two fp8 bytes, rounded to nearest even and saturated.
 TENON_DEVICE uint32_t narrow_fp8(float low, float high) {
   const auto saturate = [](float x) {  // The comparison lets NaN through.

@@ -78,6 +78,13 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 #endif
 }
 
+/// The same as bf16.
+TENON_DEVICE uint32_t widen_fp8_to_bf16(uint32_t word, int half) {
+  const uint32_t pair = widen_fp8(word, half);
+  return join_halves(__builtin_bit_cast(uint32_t, half_to_float(pair & 0xffff)),
+                     __builtin_bit_cast(uint32_t, half_to_float(pair >> 16)), 1);
+}
+
 /// Products are taken in fp16, which is what Hopper's mma.sync does with fp8 too.
 template <>
 TENON_DEVICE void mma<Fp8>(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
