@@ -23,6 +23,8 @@ endif
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
+# The assembled toolchain knows both targets, so there an error in gfx950's code must not just drop that target.
+AMD_FLAGS = $(if $(ROCM_PATH),-DTENON_ROCM=$(ROCM_PATH),-DTENON_ROCM=$(AMD_PREFIX) "-DTENON_HIP_ARCHITECTURES=gfx942;gfx950")
 
 .PHONY: build demo test test-vllm sanitize validate cuda amd lint format clean configure-tests
 .NOTPARALLEL:
@@ -62,7 +64,7 @@ cuda:
 
 amd: $(if $(ROCM_PATH),,$(AMD_PREFIX)/complete)
 	@tools/require build $(if $(ROCM_PATH),,amd)
-	$(CONFIGURE) -B $(BUILD)/amd -DTENON_GPU=hip -DTENON_ROCM=$(or $(ROCM_PATH),$(AMD_PREFIX)) $(CMAKE_FLAGS)
+	$(CONFIGURE) -B $(BUILD)/amd -DTENON_GPU=hip $(AMD_FLAGS) $(CMAKE_FLAGS)
 	cmake --build $(BUILD)/amd --target tenon_hip
 	ROCM_PATH=$(ROCM_PATH) $(PYTHON) -m tools.amd_code --library $(BUILD)/amd/lib/libtenon_hip.so check
 

@@ -148,6 +148,11 @@ inline uint32_t cvt_pk_f16_fp8(uint32_t word, int half) {
   return pack_pair<F16>(pair.low, pair.high);
 }
 
+inline uint32_t cvt_pk_bf16_fp8(uint32_t word, int half) {
+  const FloatPair pair = fp8_pair(word, half);
+  return pack_pair<Bf16>(pair.low, pair.high);
+}
+
 template <int kByte>
 uint32_t cvt_pk_bf16_fp4(uint32_t word, float scale) {
   const uint32_t byte = word >> (8 * kByte) & 0xff;

@@ -168,6 +168,12 @@ TENON_DEVICE uint32_t cvt_pk_f16_fp8(uint32_t word, int half) {
                                                 : __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1, true));
 }
 
+/// v_cvt_scalef32_pk_bf16_fp8, likewise.
+TENON_DEVICE uint32_t cvt_pk_bf16_fp8(uint32_t word, int half) {
+  return __builtin_bit_cast(uint32_t, half == 0 ? __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1, false)
+                                                : __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1, true));
+}
+
 /// v_cvt_scalef32_pk_bf16_fp4 on a byte of the word, the low nibble first. Only the scale's exponent counts.
 template <int kByte>
 TENON_DEVICE uint32_t cvt_pk_bf16_fp4(uint32_t word, float scale) {

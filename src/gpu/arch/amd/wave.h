@@ -152,8 +152,12 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 
 /// The same as bf16.
 TENON_DEVICE uint32_t widen_fp8_to_bf16(uint32_t word, int half) {
+#ifdef TENON_GFX950
+  return cdna::cvt_pk_bf16_fp8(word, half);
+#else
   const FloatPair pair = cdna::cvt_pk_f32_fp8(word, half);
   return join_halves(__builtin_bit_cast(uint32_t, pair.low), __builtin_bit_cast(uint32_t, pair.high), 1);
+#endif
 }
 
 /// Two fp8 bytes, rounded to nearest even and saturated.
