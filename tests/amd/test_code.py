@@ -1,4 +1,4 @@
-"""tools/amd_code, on small made-up listings."""
+"""tools/amd_code, on small made-up listings and on the real library."""
 
 import dataclasses
 import subprocess
@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from tools.amd_code import check, markdown
-from tools.amd_code.estimate import Pass, count_pass
+from tools.amd_code.estimate import Pass, count_pass, estimate_tables
 from tools.amd_code.flow import main_loop
+from tools.amd_code.library import read_kernels
 from tools.amd_code.listing import Kernel, parse_notes, short_name
 from tools.amd_code.resources import waves_per_unit
-from tools.amd_code.workloads import Workload
+from tools.amd_code.workloads import DECODE, Workload
 
 LOAD = "global_load_dwordx4 v[0:3], v[4:5], off nt"
 MFMA = "v_mfma_f32_16x16x16_bf16 a[0:3], v[0:1], v[2:3], a[0:3]"
@@ -175,6 +176,12 @@ def test_occupancy(card, registers, lds, waves):
 def test_a_renamed_kernel_is_reported():
     with pytest.raises(LookupError, match="expected one of: linear_stream<Bf16>"):
         Workload("", "linear_stream<Bf16, 1>").find([kernel()], "gfx942")
+
+
+def test_every_decode_kernel_is_bound_by_memory_on_paper(hip_library):
+    rows = [line.split(" | ") for line in estimate_tables(read_kernels(hip_library)).splitlines()]
+    bounds = {row[0].removeprefix("| "): row[rows[0].index("Bound")] for row in rows[2 : 2 + len(DECODE)]}
+    assert bounds == {workload.title: "memory" for workload in DECODE}
 
 
 def test_a_section_of_a_page():

@@ -32,13 +32,9 @@ print(tenon.linear(x, x).item())
 
 
 @pytest.fixture
-def real_library(tmp_path):
+def real_library(tmp_path, hip_library):
     """A folder with the build's libraries and libtenon_hip.so."""
-    places = (_library.DIRECTORY, _library.DIRECTORY.parent / "amd/lib")
-    hip = next((path for place in places if (path := place / "libtenon_hip.so").is_file()), None)
-    if hip is None:
-        pytest.skip("libtenon_hip.so is not built; `make amd` builds it")
-    for library in {*_library.DIRECTORY.glob("libtenon*.so"), hip}:
+    for library in {*_library.DIRECTORY.glob("libtenon*.so"), hip_library}:
         (tmp_path / library.name).symlink_to(library)
     return tmp_path
 

@@ -50,11 +50,12 @@ DECODE = (
     Workload("Attention, one KV head of 128, bf16", r"attention_stream<Bf16, Bf16, Access 0>", _KEYS * 512),
     Workload("Attention, one KV head of 128, fp8", r"attention_stream<Bf16, Fp8, Access 0>", _KEYS * 256),
 )
+_LARGE_TILE = r"TileShape<256, 256, .*>"
 PREFILL = (
-    Workload("bf16 linear", r"linear_tiled<Bf16>"),
-    Workload("Block-fp8 linear", r"linear_tiled<Fp8>"),
-    Workload("Attention, heads of 128", r"attention_tiled<Bf16, Bf16, 128>"),
-    Workload("Attention, heads up to 256", r"attention_tiled<Bf16, Bf16, 256>"),
-    Workload("MXFP4 experts", r"moe_stream<Fp4, Bf16, 32, true>"),
-    Workload("Block-fp8 experts", r"moe_stream<Fp8, Fp8, 32, true>"),
+    Workload("bf16 linear", rf"linear_tiled<Bf16, false, {_LARGE_TILE}>"),
+    Workload("Block-fp8 linear", rf"linear_tiled<Fp8, true, {_LARGE_TILE}>"),
+    Workload("Attention, heads of 128", r"attention_tiled<Bf16, Bf16, HeadShape<128, 128>>"),
+    Workload("Attention, MLA's heads of 192 and 128", r"attention_tiled<Bf16, Bf16, HeadShape<192, 128>>"),
+    Workload("MXFP4 experts", rf"moe_tiled<Fp4, false, {_LARGE_TILE}>"),
+    Workload("Block-fp8 experts", rf"moe_tiled<Fp8, true, {_LARGE_TILE}>"),
 )
