@@ -9,8 +9,8 @@
 // A worker is one block for each 64 query rows (token, head), and takes an equal stretch of the batch's keys
 // (gpu/attention/split.h). One warpgroup scores a stage and runs the softmax, while two others weigh the
 // stage before, 256 output columns each. Those two also refill the stage that they have finished, row by row
-// with cp.async, so pages of any size cost the same. An fp8 row lands packed, and is widened to fp16 where it
-// lies.
+// with cp.async, so pages of any size cost the same. 16-bit rows announce themselves as they land. An fp8 row
+// lands packed, and is first widened to fp16 where it lies.
 #include "gpu/attention/latent.h"
 #include "hopper/box.h"
 #include "hopper/kernels.h"
@@ -195,7 +195,7 @@ class Filler {
     return entries;
   }
 
-  /// Starts a group of copies, which is empty past the piece's end.
+  /// Starts to fill the next stage. For fp8 that is a group of copies, which is empty past the piece's end.
   TENON_DEVICE void copy(const Task& task, Entries entries, int first_key, int end) {
     if (first_key < end) {
       TENON_UNROLL
@@ -205,18 +205,25 @@ class Filler {
             &task.shared.stages[copied_][0].piece(row(i), part() * (8 / kLanes)),
             static_cast<const Stored*>(task.a.p.kv.k.data) + offset + part() * (kBoxWidth / kLanes));
       }
+      if (!kPacked) task.shared.landed[copied_].arrive_after_copies();
       copied_.advance();
     }
-    commit_copies();
+    if (kPacked) commit_copies();
   }
 
-  /// Hands over the oldest stage being copied, when kLater have been started since.
+  /// For fp8: widens and hands over the oldest stage being copied, when kLater have been started since.
   template <int kLater>
   TENON_DEVICE void publish(const Task& task, int first_key, int end) {
-    await_copies<kLater>();
-    if (first_key >= end) return;
+    if constexpr (kPacked) {
+      await_copies<kLater>();
+      if (first_key < end) widen_and_announce(task);
+    }
+  }
+
+ private:
+  TENON_DEVICE void widen_and_announce(const Task& task) {
     TENON_UNROLL
-    for (int first = 0; first < (kPacked ? kLatentBoxes : 0); first += 3) {
+    for (int first = 0; first < kLatentBoxes; first += 3) {
       Box<kKeys>* const boxes = &task.shared.stages[published_][first];
       Pack packed[3];
       TENON_UNROLL
@@ -229,7 +236,6 @@ class Filler {
     published_.advance();
   }
 
- private:
   static TENON_DEVICE int part() { return static_cast<int>(threadIdx.x % kLanes); }
   static TENON_DEVICE int row(int i) {
     return static_cast<int>(threadIdx.x / kLanes) + i * (kWeighers / kLanes);
@@ -273,7 +279,6 @@ class Weigher {
       filler_.copy(task, entries, key + kStages * kKeys, end);
       filler_.template publish<1>(task, key + (kStages - 1) * kKeys, end);
     }
-    await_copies<0>();
 
     named_wait(kAmongAll, kThreads);
     const float factors[2] = {shared.factors[task.row_index(0)], shared.factors[task.row_index(1)]};
