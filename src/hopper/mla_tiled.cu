@@ -27,6 +27,8 @@ constexpr int kPacks = kMaxLatent / 32;  ///< A lane's loads of a query's latent
 constexpr int kWeighers = 2 * kWarpgroup;
 constexpr int kThreads = kWarpgroup + kWeighers;
 
+using Walk = PieceWalk<kKeys, 4>;
+
 enum NamedBarrier : std::uint8_t { kAmongScorers = 1, kAmongWeighers, kAmongAll };
 
 struct Shared {
@@ -38,7 +40,7 @@ struct Shared {
   Pack q_first[2][kRows];  ///< The first 16 latent elements, for which the registers are too few
   Ring<float[kRows], kStages> shrinks;
   // Neither role has registers to spare for these.
-  PieceWalk<kKeys> walk;
+  Walk walk;
   Ring<Piece, 3> pieces;
   Ring<Barrier, kStages> landed, scored;
 };
@@ -67,8 +69,7 @@ struct Task {
 };
 
 /// For one warp: finds the next piece that has any of the block's rows.
-TENON_DEVICE void post_piece(const Parameters& a, Shared& shared, PieceWalk<kKeys> walk, int first_row,
-                             uint32_t number) {
+TENON_DEVICE void post_piece(const Parameters& a, Shared& shared, Walk walk, int first_row, uint32_t number) {
   Piece piece;
   do {
     piece = walk.next(a.p);
@@ -361,7 +362,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
     Barrier::publish_inits();
   }
   await_inputs();
-  if (warp == 0) post_piece(a, shared, {a.p, PieceWalk<kKeys>::Run(a.p), worker, a.split}, first_row, 0);
+  if (warp == 0) post_piece(a, shared, {a.p, Walk::Run(a.p), worker, a.split}, first_row, 0);
   __syncthreads();
   const auto each_task = [&](auto run) {
     for (uint32_t number = 0; uniform(shared.pieces[number].sequence.queries) > 0; ++number)

@@ -1,7 +1,7 @@
 // How the decode kernels divide a ragged batch, and where they leave partial results.
 //
-// The key tiles of all sequences are laid end to end, each sequence after one tile's worth of overhead, and
-// every worker takes an equal stretch. Each worker derives its stretch from the lengths on the device, so
+// The key tiles of all sequences are laid end to end, each sequence after a few tiles' worth of overhead,
+// and every worker takes an equal stretch. Each worker derives its stretch from the lengths on the device, so
 // there is no planning launch and a captured graph stays balanced when lengths change.
 //
 // If the sequences are so alike that dealing them out whole costs a worker little more, that is done instead.
@@ -88,8 +88,8 @@ inline Split plan_split(const AttentionProblem& p, int workers, int least_keys) 
 /// Joins the partial results. The launcher is in attention_combine.cu.
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where);
 
-/// Goes through a worker's pieces, in tiles of kKeys.
-template <int kKeys>
+/// Goes through a worker's pieces, in tiles of kKeys. To begin and end one takes as long as kOverhead tiles.
+template <int kKeys, int kOverhead = 2>
 class PieceWalk {
  public:
   PieceWalk() = default;
@@ -142,8 +142,8 @@ class PieceWalk {
       const int64_t start = start_;
       start_ += tiles;
       if (tiles == 0 || start_ <= 0) continue;
-      const int origin = p.visible(s, 0, s.queries - 1).begin / kKeys - 1;
-      const auto first = static_cast<int>(larger<int64_t>(-start, 1));
+      const int origin = p.visible(s, 0, s.queries - 1).begin / kKeys - kOverhead;
+      const auto first = static_cast<int>(larger<int64_t>(-start, kOverhead));
       const auto end = static_cast<int>(smaller<int64_t>(stretch_ - start, tiles));
       const auto span =
           static_cast<uint32_t>(smaller<int64_t>(stretch_, ops::kMaxLength));  // No cost is longer.
@@ -161,7 +161,7 @@ class PieceWalk {
   template <class Problem>
   static TENON_DEVICE int cost(const Problem& p, const Sequence& s) {
     const KeyRange keys = p.visible(s, 0, s.queries - 1);
-    return s.queries == 0 ? 0 : 1 + ceil_div(keys.end, kKeys) - keys.begin / kKeys;
+    return s.queries == 0 ? 0 : kOverhead + ceil_div(keys.end, kKeys) - keys.begin / kKeys;
   }
 
   int worker_, next_, end_;
