@@ -44,7 +44,7 @@ TENON_DEVICE void prefetch_rows(const ops::Cache& kv, int head, ops::KeyPlace pl
 }
 
 union Scratch {
-  Pack queries[ops::kMaxHeadSize / 32][kRowsPerLane][kWave];
+  StoredOperand<kWave> queries[ops::kMaxHeadSize / 32];
   float results[16][kSlice + 4];
 };
 
@@ -143,6 +143,7 @@ class Attender {
 
   /// Each lane reads back only what it stores here.
   TENON_DEVICE void load_queries() {
+    Pack rows[ops::kMaxHeadSize / 32][kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
@@ -151,17 +152,18 @@ class Attender {
       rows_.scale[i] *= load_query<T, Stored>(steps, p_.q.row<T>(own.token, own.head),
                                               own.live ? p_.kv.k.head_size : 0, kAccess != Access::Anything);
       TENON_UNROLL
-      for (int step = 0; step < ops::kMaxHeadSize / 32; ++step)
-        scratch_.queries[step][i][lane()] = steps[step];
+      for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) rows[step][i] = steps[step];
     }
+    TENON_UNROLL
+    for (int step = 0; step < ops::kMaxHeadSize / 32; ++step)
+      scratch_.queries[step].write(lane(), rows[step]);
   }
 
   TENON_DEVICE void score(Tile (&scores)[kKeyTiles], const Slice& keys, int first_step) const {
     TENON_UNROLL
     for (int step = 0; step < kSliceSteps; ++step) {
       Pack queries[kRowsPerLane];
-      TENON_UNROLL
-      for (int i = 0; i < kRowsPerLane; ++i) queries[i] = scratch_.queries[first_step + step][i][lane()];
+      scratch_.queries[first_step + step].read(lane(), queries);
       TENON_UNROLL
       for (int t = 0; t < kKeyTiles; ++t)
         mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
@@ -237,7 +239,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
     const PendingPlace first(p, piece.sequence, piece.keys.begin, live);
     prefetch_rows<Stored>(p.kv, unit.kv_head, first.place(p, piece.sequence));
   };
-  await_pieces<kPanelKeys>(p, worker, split, guess, [&](const Piece& piece) {
+  await_pieces<kPanelKeys, 2>(p, worker, split, guess, [&](const Piece& piece) {
     if (index == 0 && lane() == 0) split.record(piece);
     if (unit.first_row >= piece.sequence.queries * p.group) return;
     Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[own_wave]);

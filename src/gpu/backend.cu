@@ -60,6 +60,7 @@ class GpuBackend final : public ops::Backend {
 #ifdef TENON_HOPPER
     if (where.kernel == Kernel::HopperTiled) return hopper::mla_tiled_workspace(p, *where.device);
 #endif
+    if (where.kernel == Kernel::GpuTiled) return mla_tiled_workspace(p, *where.device);
     return mla_stream_workspace(p, *where.device);
   }
 
@@ -119,7 +120,7 @@ class GpuBackend final : public ops::Backend {
 #ifdef TENON_HOPPER
     if (where.kernel == Kernel::HopperTiled) return on_device(hopper::mla_tiled, p, where);
 #endif
-    on_device(mla_stream, p, where);
+    on_device(where.kernel == Kernel::GpuTiled ? mla_tiled : mla_stream, p, where);
   }
 
   void run(const ops::MoeProblem& p, const Launch& where) const override {

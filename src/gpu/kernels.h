@@ -28,6 +28,8 @@ void merge_parts(const ops::MergePartsProblem& p, const ops::Launch& where);
 void route(const ops::RouteProblem& p, const ops::Launch& where);
 void sort_experts(const ops::SortProblem& p, const ops::Launch& where);
 void mla_stream(const ops::MlaProblem& p, const ops::Launch& where);
+void mla_tiled(const ops::MlaProblem& p, const ops::Launch& where);
+std::size_t mla_tiled_workspace(const ops::MlaProblem& p, const ops::DeviceInfo& device);
 void moe_stream(const ops::MoeProblem& p, const ops::Launch& where);
 std::size_t mla_stream_workspace(const ops::MlaProblem& p, const ops::DeviceInfo& device);
 std::size_t moe_stream_workspace(const ops::MoeProblem& p);

@@ -12,7 +12,7 @@
 // (attention/block_softmax.h). Meanwhile the next keys are on their way to the registers. A block asks L2 for
 // its first keys before it waits for the kernel ahead.
 #include "gpu/attention/block_softmax.h"
-#include "gpu/attention/latent.h"
+#include "gpu/attention/latent_rows.h"
 #include "gpu/kernels.h"
 #include "gpu/tile_order.h"
 
@@ -32,20 +32,17 @@ struct Schedule {
 };
 
 template <class Stored>
+using RowSoftmax = BlockSoftmax<Stored, kWaves, 16, kWaves>;
+
+template <class Stored>
 struct Shared {
-  static constexpr int kChunks = kSlice * sizeof(Stored) / 16;
+  using Rows = KeyRows<kSlice * sizeof(Stored) / 16>;
   /// The packs of a query that pass through here. On NVIDIA that puts two rows in the order of their
   /// registers.
   static constexpr int kQueryPacks = kRowsPerLane > 1 ? 5 : 1;
-  Pack rows[kWaves][kPanelKeys * kChunks + 8];
-  Pack queries[kWaves][kQueryPacks * kRowsPerLane][kWave];  ///< A lane's rows, word by word in turn
-  BlockSoftmax<Stored, kWaves>::Shared softmax;
-
-  /// Two keys alternate every four chunks, and each eight start two chunks later, so neither order of access
-  /// has a bank conflict.
-  TENON_DEVICE Pack& chunk(int wave, unsigned key, unsigned index) {
-    return rows[wave][key / 2 * 2 * kChunks + key % 2 * 4 + key / 8 * 2 + index / 4 * 8 + index % 4];
-  }
+  Rows rows[kWaves];
+  StoredOperand<kWave> queries[kWaves][kQueryPacks];
+  RowSoftmax<Stored>::Shared softmax;
 };
 
 template <class Stored, bool kRegular>
@@ -87,59 +84,24 @@ class Attender {
       const LatentKey later(p_, s_, key + 2 * kPanelKeys + own, end);
       load_keys({smaller(key + kPanelKeys + own, end - 1), entry});
       entry = later.entry;
-      softmax_.step(scores, limit - key);
+      softmax_.post(scores, wave_, 0);
+      __syncthreads();
+      softmax_.step(limit - key);
+      __syncthreads();
       weigh();
     }
   }
 
-  /// Results pass through the wave's shared memory, eight rows at a time, so that they leave in whole lines.
   TENON_DEVICE void write(const Split& split) const {
-    auto& staged = reinterpret_cast<Four(&)[8][kSlice / 4]>(shared_.rows[wave_]);
     softmax_.finish();
     float factors[kRowsPerLane];
-    TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const auto total = softmax_.total(i * kLaneRows + lane_row());
-      factors[i] = common_scale(p_.kv.v) *
-                   split.close(p_, piece_, row(i * kLaneRows + lane_row()), total.top, total.sum, wave_ == 0);
-    }
-    const int d = wave_ * kSlice + lane() % 32 * 4;
-    const int live_rows = kRegular || d < p_.latent_size() ? s_.queries * p_.heads - first_row_ : 0;
-    float* const partial = split.values + split.partial_row(p_, piece_, row(0)) * split.partial_width + d;
-    TENON_UNROLL
-    for (int first = 0; first < 16; first += 8) {
-      const int i = first / kLaneRows;
-      wave_sync();
-      TENON_UNROLL
-      for (int c = 0; c < 2 * kPanels * kLaneColumns; ++c) {
-        const int tile = c / kLaneColumns * 4;
-        const int j = c % kLaneColumns;
-        const int four = tile / 8 * kPanelDims / 4 + 2 * (kLaneColumns * lane_quad() + j) + tile / 4 % 2;
-        if (lane_row() / 8 != first % kLaneRows / 8) continue;
-        staged[lane_row() % 8][four ^ lane_row() % 8] = {
-            sums_[tile].v[i][j] * factors[i], sums_[tile + 1].v[i][j] * factors[i],
-            sums_[tile + 2].v[i][j] * factors[i], sums_[tile + 3].v[i][j] * factors[i]};
-      }
-      wave_sync();
-      const auto each_row = [&](auto visit) {
-        TENON_UNROLL
-        for (int step = 0; step < 8; step += kWave / 32) {
-          const int r = step + lane() / 32;
-          const Four values = staged[r][lane() % 32 ^ r];
-          if (first + r < live_rows) visit(first + r, values);
-        }
-      };
-      if (piece_.whole()) {
-        each_row([&](int r, Four values) { write_four(p_, row(r).token, row(r).head, d, values, 1); });
-      } else {
-        each_row([&](int r, Four values) {
-          *reinterpret_cast<Four*>(partial + r * split.partial_width) = values;
-        });
-      }
-    }
+    softmax_.close(p_, split, piece_, first_row_, 0, wave_ == 0, factors);
+    write_latent_rows<kRegular>(p_, split, piece_, first_row_, wave_ * kSlice, sums_, factors,
+                                reinterpret_cast<StagedRows<8 * kPanels>&>(shared_.rows[wave_]));
   }
 
  private:
+  using Rows = Shared<Stored>::Rows;
   static constexpr int kPacks = 2 / sizeof(Stored);  ///< Of eight elements, in a chunk
   static constexpr int kLoads = 4 / kPacks;          ///< Of a chunk, for each key
   /// The last packs of a query stay in registers: beside 16-bit keys there is room for just its rope part.
@@ -160,15 +122,8 @@ class Attender {
       for (int pack = 0; pack < 5; ++pack) queries_[pack][i] = queries[i].packs[pack];
     }
     TENON_UNROLL
-    for (int stored = 0; stored < Shared<Stored>::kQueryPacks * kRowsPerLane; ++stored) {
-      Pack words;
-      TENON_UNROLL
-      for (int w = 0; w < 4; ++w) {
-        const int flat = stored % kRowsPerLane * 4 + w;
-        words.word[w] = queries[flat % kRowsPerLane].packs[stored / kRowsPerLane].word[flat / kRowsPerLane];
-      }
-      shared_.queries[wave_][stored][lane()] = words;
-    }
+    for (int pack = 0; pack < Shared<Stored>::kQueryPacks; ++pack)
+      shared_.queries[wave_][pack].write(lane(), queries_[pack]);
     wave_sync();
     TENON_UNROLL
     for (int pack = 0; pack < kHeldPacks; ++pack) read_queries(queries_[4 - pack], 4 - pack);
@@ -194,14 +149,7 @@ class Attender {
   }
 
   TENON_DEVICE void read_queries(Pack (&queries)[kRowsPerLane], int pack) const {
-    if (pack >= Shared<Stored>::kQueryPacks) return;
-    TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const Pack words = shared_.queries[wave_][pack * kRowsPerLane + i][lane()];
-      TENON_UNROLL
-      for (int w = 0; w < 4; ++w)
-        queries[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
-    }
+    if (pack < Shared<Stored>::kQueryPacks) shared_.queries[wave_][pack].read(lane(), queries);
   }
 
   TENON_DEVICE void score(Tile (&scores)[kKeyTiles]) {
@@ -223,30 +171,25 @@ class Attender {
     each_sum(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
   }
 
-  // A lane's chunks lie at fixed distances from its first.
-  TENON_DEVICE int64_t distance(int key, int index) const {
-    return &shared_.chunk(0, key, index) - &shared_.chunk(0, 0, 0);
-  }
-
   TENON_DEVICE void keep_keys() {
-    Pack* const first = &shared_.chunk(wave_, panel_key(0), lane_quad());
+    Pack* const first = shared_.rows[wave_].at(panel_key(0), lane_quad());
     wave_sync();
     TENON_UNROLL
     for (int i = 0; i < kKeyTiles * kLoads; ++i)
-      first[distance(i / kLoads * kLaneColumns, i % kLoads * 4)] = keys_[i / kLoads][i % kLoads];
+      first[Rows::place(i / kLoads * kLaneColumns, i % kLoads * 4)] = keys_[i / kLoads][i % kLoads];
   }
 
   TENON_DEVICE void weigh() {
     Pack operand[kRowsPerLane];
-    softmax_.read(operand, sums_);
+    softmax_.read(operand, sums_, 0);
     const auto* first =
-        reinterpret_cast<const Raw<Stored>*>(&shared_.chunk(wave_, 8 * lane_quad(), lane_row() / kPacks)) +
+        reinterpret_cast<const Raw<Stored>*>(shared_.rows[wave_].at(8 * lane_quad(), lane_row() / kPacks)) +
         lane_row() % kPacks;
     TENON_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       Raw<Stored> values[8];
       TENON_UNROLL
-      for (int e = 0; e < 8; ++e) values[e] = first[kPacks * distance(e, panel * kLaneRows / kPacks)];
+      for (int e = 0; e < 8; ++e) values[e] = first[kPacks * Rows::place(e, panel * kLaneRows / kPacks)];
       TENON_UNROLL
       for (int e = 0; e < 8; ++e)
         mma<Operand<Stored>>(sums_[8 * panel + e], operand, column_of<Stored>(values, e));
@@ -258,7 +201,7 @@ class Attender {
   const Sequence& s_;
   const int first_row_, wave_;
   Shared<Stored>& shared_;
-  BlockSoftmax<Stored, kWaves> softmax_;
+  RowSoftmax<Stored> softmax_;
   float scales_[kRowsPerLane];
   Pack queries_[5][kRowsPerLane];  ///< Four of the latent part, and one of the rope part
   Pack keys_[kKeyTiles][kLoads];
@@ -289,7 +232,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit<Stored>)
     LatentKey(p, piece.sequence, piece.keys.begin + lane(), piece.sequence.keys)
         .prefetch_row<Stored>(p, wave_index());
   };
-  await_pieces<kPanelKeys>(p, worker, split, guess, [&](const Piece& piece) {
+  await_pieces<kPanelKeys, 2>(p, worker, split, guess, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
     if (first_row >= piece.sequence.queries * p.heads) return;
     Attender<Stored, kRegular> attender(p, piece, first_row, shared);

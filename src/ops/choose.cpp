@@ -106,12 +106,17 @@ Options options(const AttentionProblem& problem, const DeviceInfo& device) {
 Options options(const MlaProblem& problem, const DeviceInfo& device) {
   if (device.vendor == Vendor::Cpu) return {Option{Kernel::Cpu, "cpu.mla"}};
   const Option stream{Kernel::GpuStream, "gpu.mla_stream"};
-  const Option tiled{Kernel::HopperTiled, "hopper.mla_tiled",
-                     device.hopper ? unless(problem.regular(), "aligned rows of 512 + 64") : "a Hopper GPU"};
-  // The streaming kernel reads the cache once for every 16 query rows, and the tiled one for every 64, but it
-  // widens fp8 in shared memory.
-  if (problem.max_queries * problem.heads <= (is_fp8(problem.kv.dtype) ? 48 : 16)) return {stream, tiled};
-  return {tiled, stream};
+  const char* const tiles = unless(problem.regular(), "aligned rows of 512 + 64");
+  const Option tiled{Kernel::GpuTiled, "gpu.mla_tiled", tiles};
+  const Option hopper_tiled{Kernel::HopperTiled, "hopper.mla_tiled", device.hopper ? tiles : "a Hopper GPU"};
+  // The streaming kernel reads the cache once for every 16 query rows, and the tiled ones for every 64, but
+  // they widen fp8 in shared memory.
+  const int rows = problem.max_queries * problem.heads;
+  const bool fp8 = is_fp8(problem.kv.dtype);
+  if (rows <= (fp8 ? 48 : 16)) return {stream, hopper_tiled, tiled};
+  // The portable one gains only on well-filled tiles, and on NVIDIA only where it saves reading 16-bit rows.
+  if (rows <= 48 || (fp8 && device.vendor == Vendor::Nvidia)) return {hopper_tiled, stream, tiled};
+  return {hopper_tiled, tiled, stream};
 }
 
 Options options(const MoeProblem& problem, const DeviceInfo& device) {

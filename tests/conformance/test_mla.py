@@ -28,6 +28,7 @@ ATTENTION = [
     case(kv_lens=[900], heads=3),
     case(kv_lens=[3, 450, 0, 1, 130], heads=2, page=64, dtype=BF16),
     case(kv_lens=[600, 20], heads=2, fp8=True),
+    *(case(kv_lens=[700, 100], heads=50, fp8=fp8, dtype=BF16) for fp8 in (False, True)),
     case(kv_lens=[1, 2, 0, 3] * 10, heads=1, dtype=BF16),
     case(kv_lens=[2, 0, 1] * 100, heads=1, size=(8, 8), dtype=BF16),
     case(kv_lens=[0, 0]),

@@ -70,7 +70,10 @@ TEST(Choice, Mla) {
   EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
   p.heads = 128;
   EXPECT_EQ(chosen(p, h100()), "hopper.mla_tiled");
+  EXPECT_EQ(chosen(p, mi300x()), "gpu.mla_tiled");
+  p.heads = 48;
   EXPECT_EQ(chosen(p, mi300x()), "gpu.mla_stream");
+  p.heads = 128;
   p.rope_size = 32;
   EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
 }

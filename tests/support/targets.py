@@ -28,6 +28,7 @@ _GPU_KERNELS = {
         "attention_stream",
         "attention_tiled",
         "mla_stream",
+        "mla_tiled",
         "moe_stream",
         "moe_tiled",
     )

@@ -14,6 +14,7 @@ MATRIX_FAMILIES = (
     "attention_stream",
     "attention_tiled",
     "mla_stream",
+    "mla_tiled",
     "moe_tiled",
     "moe_stream",
 )
@@ -38,7 +39,7 @@ NARROW_LOADS = (
 
 # Kernels, and an instruction of gfx950 that their main loop must have
 GFX950_CONVERSIONS = (
-    (r"(attention_(stream|tiled)<Bf16, Bf16|mla_stream<Bf16),.*", "v_cvt_pk_bf16_f32"),
+    (r"(attention_(stream|tiled)<Bf16, Bf16|mla_(stream|tiled)<Bf16)\b.*", "v_cvt_pk_bf16_f32"),
     (r"moe_(stream|tiled)<Fp4\b.*", "v_cvt_scalef32_pk_bf16_fp4"),
 )
 _WIDE_MFMA = re.compile(r"v_mfma_\w+_16x16x(32_(bf16|f16)|64_i8|128_f8f6f4)")

@@ -12,7 +12,7 @@ from . import markdown
 from .listing import WAVE, Instruction, Kernel
 from .path import usual_path
 from .resources import SIMDS
-from .workloads import DECODE, PREFILL, Workload
+from .workloads import COMPUTE_BOUND, DECODE, Workload
 
 TARGET = "gfx942"
 _BANDWIDTH = 5.3e12
@@ -99,7 +99,7 @@ def _decode_row(workload: Workload, work: Pass) -> list[object]:
     ]
 
 
-def _prefill_row(workload: Workload, work: Pass) -> list[object]:
+def _compute_row(workload: Workload, work: Pass) -> list[object]:
     cycles = work.cycles()
     del cycles["memory"]  # How much of it the caches serve depends on the shape.
     bound = max(cycles, key=cycles.__getitem__)
@@ -116,15 +116,15 @@ def _prefill_row(workload: Workload, work: Pass) -> list[object]:
 
 
 def estimate_tables(kernels: Sequence[Kernel]) -> str:
-    work = {each: count_pass(each.find(kernels, TARGET)) for each in (*DECODE, *PREFILL)}
+    work = {each: count_pass(each.find(kernels, TARGET)) for each in (*DECODE, *COMPUTE_BOUND)}
     counts = ["Vector instructions", "LDS bytes", "Full waits"]
     units = ["MFMA cycles", "Vector cycles", "LDS cycles", "L1 cycles", "Bound"]
     decode = ["Decode", "Bytes streamed + other", *counts, "Memory cycles", *units, "Of 5.3 TB/s", "Least µs"]
     parts = [
         markdown.table(decode, (_decode_row(each, work[each]) for each in DECODE)),
         markdown.table(
-            ["Prefill", "Bytes loaded", *counts, *units, "Most TFLOP/s"],
-            (_prefill_row(each, work[each]) for each in PREFILL),
+            ["Many rows", "Bytes loaded", *counts, *units, "Most TFLOP/s"],
+            (_compute_row(each, work[each]) for each in COMPUTE_BOUND),
         ),
     ]
     if flat := [each.title for each in work if work[each].flat_loads]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from . import markdown
 from .listing import LDS_BYTES, WAVE, Kernel
-from .workloads import DECODE, PREFILL
+from .workloads import COMPUTE_BOUND, DECODE
 
 SIMDS = 4
 _MOST_WAVES = 8
@@ -24,7 +24,7 @@ def resource_table(kernels: Sequence[Kernel], everything: bool = False) -> str:
     """Each cell gives the targets' values in turn."""
     targets = sorted({kernel.target for kernel in kernels})
     by_name = {(kernel.name, kernel.target): kernel for kernel in kernels}
-    chosen = kernels if everything else [each.find(kernels, targets[0]) for each in (*DECODE, *PREFILL)]
+    chosen = kernels if everything else [each.find(kernels, targets[0]) for each in (*DECODE, *COMPUTE_BOUND)]
 
     def row(name: str) -> list[str]:
         values = [

@@ -51,7 +51,9 @@ DECODE = (
     Workload("Attention, one KV head of 128, fp8", r"attention_stream<Bf16, Fp8, Access 0>", _KEYS * 256),
 )
 _LARGE_TILE = r"TileShape<256, 256, .*>"
-PREFILL = (
+COMPUTE_BOUND = (
+    Workload("Kimi: MLA under context parallelism, fp8 cache, 96 heads", r"mla_tiled<Fp8>"),
+    Workload("DeepSeek: bf16 MLA, 128 heads", r"mla_tiled<Bf16>"),
     Workload("bf16 linear", rf"linear_tiled<Bf16, false, {_LARGE_TILE}>"),
     Workload("Block-fp8 linear", rf"linear_tiled<Fp8, true, {_LARGE_TILE}>"),
     Workload("Attention, heads of 128", r"attention_tiled<Bf16, Bf16, HeadShape<128, 128>>"),

@@ -13,8 +13,9 @@ TENON_DEVICE void keep_order() {
 #endif
 }
 
-/// `value` is in a register at this point.
-TENON_DEVICE void compute_now([[maybe_unused]] float& value) {
+/// `value` is in a register at this point, and nothing is worked out from it any earlier.
+template <class Word>
+TENON_DEVICE void compute_now([[maybe_unused]] Word& value) {
 #ifdef __HIP__
   asm volatile("" : "+v"(value));
 #endif

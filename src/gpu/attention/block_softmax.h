@@ -1,25 +1,27 @@
-// The running softmax of 16 query rows whose scores are sums over the waves of a block.
+// The running softmax of a block's kRows query rows, whose scores are sums of kTerms terms from different
+// waves.
 //
 // The waves leave their terms in shared memory. Each thread then adds up a few scores of one row and turns
-// them into weights, so no work is done twice, and every wave reads all the weights back as an operand.
+// them into weights, so no work is done twice, and every wave reads all the weights back as an operand. The
+// caller puts a barrier between `post` and `step`, and another between `step` and `read`.
 #pragma once
 
-#include "gpu/attention/panels.h"
+#include "gpu/attention/split.h"
 
 namespace tenon::gpu {
 
-template <class Stored, int kWaves>
+template <class Stored, int kWaves, int kRows, int kTerms>
 class BlockSoftmax {
  public:
   struct Total {
     float top, sum;
   };
-  /// The padding keeps every access free of bank conflicts.
+  /// The padding keeps the wide accesses free of bank conflicts.
   struct Shared {
-    Four terms[kWaves][16][kPanelKeys / 4 + 1];
-    Pack weights[4][16 + 2];  ///< By quad and row
-    float shrinks[16];
-    Total totals[16];
+    Four terms[kTerms][kRows][kPanelKeys / 4 + 1];
+    StoredOperand<kWave == 32 ? 32 : 72> weights[kRows / 16];
+    float shrinks[kRows];
+    Total totals[kRows];
   };
 
   TENON_DEVICE explicit BlockSoftmax(Shared& shared) : shared_(shared) {}
@@ -27,62 +29,74 @@ class BlockSoftmax {
   /// The row that this thread works on.
   static TENON_DEVICE int own_row() { return thread_index() / kRowLanes; }
 
-  /// Takes a wave's terms of the logits of a panel's keys, of which own_row() sees the first `visible`.
-  TENON_DEVICE void step(const Tile (&terms)[kKeyTiles], int visible) {
+  /// Takes term number `term` of the logits of a panel's keys, for the 16 rows from `row`.
+  TENON_DEVICE void post(const Tile (&terms)[kKeyTiles], int term, int row) {
     TENON_UNROLL
     for (int i = 0; i < 2 * kRowsPerLane; ++i) {
       Four four;
       TENON_UNROLL
       for (int e = 0; e < 4; ++e)
         four.v[e] = terms[(i % 2 * 4 + e) / kLaneColumns].v[i / 2][e % kLaneColumns];
-      shared_.terms[wave_index()][i / 2 * kLaneRows + lane_row()][2 * lane_quad() + i % 2] = four;
+      shared_.terms[term][row + i / 2 * kLaneRows + lane_row()][2 * lane_quad() + i % 2] = four;
     }
-    __syncthreads();
-    weigh(logits(visible));
-    __syncthreads();
   }
 
-  /// Gives the last step's weights, and brings sums from before it into line with them.
+  /// Makes the weights. own_row() sees the panel's first `visible` keys.
+  TENON_DEVICE void step(int visible) { weigh(logits(visible)); }
+
+  /// Gives the last step's weights of 16 rows, and brings sums from before it into line with them.
   template <int kTiles>
-  TENON_DEVICE void read(Pack (&weights)[kRowsPerLane], Tile (&sums)[kTiles]) const {
+  TENON_DEVICE void read(Pack (&weights)[kRowsPerLane], Tile (&sums)[kTiles], int row) const {
     float shrinks[kRowsPerLane];
     bool shrank = false;
+    shared_.weights[row / 16].read(slot(lane_row(), lane_quad()), weights);
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      weights[i] = shared_.weights[lane_quad()][i * kLaneRows + lane_row()];
-      shrinks[i] = shared_.shrinks[i * kLaneRows + lane_row()];
+      shrinks[i] = shared_.shrinks[row + i * kLaneRows + lane_row()];
       shrank |= shrinks[i] != 1;
     }
     if (any_lane(shrank)) each_sum(sums, [&](float& sum, int i, int, int) { sum *= shrinks[i]; });
   }
 
-  /// After the last step, lets every thread read every row's `total`.
+  /// After the last step, lets every wave `close` any rows.
   TENON_DEVICE void finish() const {
     const Total own{top_, group_sum(sum_, kRowLanes)};
     __syncthreads();  // Earlier totals have been read.
     if (first_key() == 0) shared_.totals[own_row()] = own;
     __syncthreads();
   }
-  TENON_DEVICE Total total(int row) const { return shared_.totals[row]; }
+
+  /// `Split::close`, with the cache's scale, for 16 rows of a block whose first is the sequence's first_row.
+  TENON_DEVICE void close(const AttentionProblem& p, const Split& split, const Piece& piece, int first_row,
+                          int row, bool writes_sums, float (&factors)[kRowsPerLane]) const {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const int own = row + i * kLaneRows + lane_row();
+      const Total total = shared_.totals[own];
+      factors[i] = common_scale(p.kv.v) * split.close(p, piece, {p, piece.sequence, 0, first_row + own},
+                                                      total.top, total.sum, writes_sums);
+    }
+  }
 
  private:
-  static constexpr int kRowLanes = kWaves * kWave / 16;
+  static constexpr int kRowLanes = kWaves * kWave / kRows;
   static constexpr int kOwnKeys = kPanelKeys / kRowLanes;
 
-  struct alignas(4 * kOwnKeys) Logits {
+  struct alignas(smaller(4 * kOwnKeys, 16)) Logits {
     float v[kOwnKeys];
   };
 
+  static TENON_DEVICE int slot(int row, int quad) { return kWave == 32 ? 4 * row + quad : 18 * quad + row; }
   static TENON_DEVICE int first_key() { return thread_index() % kRowLanes * kOwnKeys; }
 
   TENON_DEVICE Logits logits(int visible) const {
     Logits sums;
     TENON_UNROLL
-    for (int wave = 0; wave < kWaves; ++wave) {
+    for (int term = 0; term < kTerms; ++term) {
       const Logits terms =
-          reinterpret_cast<const Logits*>(shared_.terms[wave][own_row()])[first_key() / kOwnKeys];
+          reinterpret_cast<const Logits*>(shared_.terms[term][own_row()])[first_key() / kOwnKeys];
       TENON_UNROLL
-      for (int e = 0; e < kOwnKeys; ++e) sums.v[e] = wave == 0 ? terms.v[e] : sums.v[e] + terms.v[e];
+      for (int e = 0; e < kOwnKeys; ++e) sums.v[e] = term == 0 ? terms.v[e] : sums.v[e] + terms.v[e];
     }
     TENON_UNROLL
     for (int e = 0; e < kOwnKeys; ++e) sums.v[e] = e < visible - first_key() ? sums.v[e] : -INFINITY;
@@ -98,15 +112,14 @@ class BlockSoftmax {
     const float shrink = fast_exp2(top_ - base);
     top_ = top;
     sum_ *= shrink;
-    Words<kOwnKeys / 2> weights;
     TENON_UNROLL
     for (int e = 0; e < kOwnKeys; e += 2) {
       const FloatPair pair{fast_exp2(logits.v[e] - base), fast_exp2(logits.v[e + 1] - base)};
       sum_ += pair.low + pair.high;
-      weights.word[e / 2] = pack_weight_pair<Operand<Stored>>(pair.low, pair.high);
+      shared_.weights[own_row() / 16].write(slot(own_row() % kLaneRows, first_key() / 8),
+                                            own_row() % 16 / kLaneRows, first_key() % 8 / 2 + e / 2,
+                                            pack_weight_pair<Operand<Stored>>(pair.low, pair.high));
     }
-    reinterpret_cast<decltype(weights)*>(
-        &shared_.weights[first_key() / 8][own_row()])[first_key() % 8 / kOwnKeys] = weights;
     if (first_key() == 0) shared_.shrinks[own_row()] = shrink;
   }
 

@@ -180,6 +180,37 @@ TENON_DEVICE Pack live_keys(int first_key, KeyRange live) {
   return bits;
 }
 
+/// Lanes' shares of an X operand, in shared memory. On NVIDIA the words of a lane's two rows alternate, as
+/// the matrix instruction's registers do, so that no moves come between a read and a product.
+template <int kSlots>
+struct StoredOperand {
+  Pack packs[kRowsPerLane][kSlots];
+
+  TENON_DEVICE void write(int slot, const Pack (&rows)[kRowsPerLane]) {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      Pack words;
+      TENON_UNROLL
+      for (int w = 0; w < 4; ++w)
+        words.word[w] = rows[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane];
+      packs[i][slot] = words;
+    }
+  }
+  /// Word w of a lane's row i.
+  TENON_DEVICE void write(int slot, int i, int w, uint32_t word) {
+    packs[w * kRowsPerLane / 4][slot].word[w * kRowsPerLane % 4 + i] = word;
+  }
+  TENON_DEVICE void read(int slot, Pack (&rows)[kRowsPerLane]) const {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const Pack words = packs[i][slot];
+      TENON_UNROLL
+      for (int w = 0; w < 4; ++w)
+        rows[(4 * i + w) % kRowsPerLane].word[(4 * i + w) / kRowsPerLane] = words.word[w];
+    }
+  }
+};
+
 /// Packs the weights of the 32 keys in kKeyTiles tiles into an operand.
 template <class T>
 TENON_DEVICE void pack_weights(const Tile* weights, Pack (&operand)[kRowsPerLane]) {

@@ -89,7 +89,7 @@ inline Split plan_split(const AttentionProblem& p, int workers, int least_keys) 
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where);
 
 /// Goes through a worker's pieces, in tiles of kKeys. To begin and end one takes as long as kOverhead tiles.
-template <int kKeys, int kOverhead = 2>
+template <int kKeys, int kOverhead>
 class PieceWalk {
  public:
   PieceWalk() = default;
@@ -173,9 +173,9 @@ class PieceWalk {
 ///
 /// The first piece is worked out beforehand, from lengths that may yet change, and given to guess(piece),
 /// which may prefetch. It stands if all that it was worked out from is still the same after the wait.
-template <int kKeys, class Problem, class Guess, class Visit>
+template <int kKeys, int kOverhead, class Problem, class Guess, class Visit>
 TENON_DEVICE void await_pieces(const Problem& p, int worker, const Split& split, Guess guess, Visit visit) {
-  using Walk = PieceWalk<kKeys>;
+  using Walk = PieceWalk<kKeys, kOverhead>;
   const typename Walk::Run early(p);
   Walk walk(p, early, worker, split);
   const int upcoming = walk.upcoming();
@@ -196,17 +196,18 @@ TENON_DEVICE void await_pieces(const Problem& p, int worker, const Split& split,
   for (; piece.sequence.queries > 0; piece = walk.next(p)) visit(piece);
 }
 
-/// Writes four neighbouring elements of a finished row.
+/// Writes four neighbouring elements of a finished row. kRegular promises four aligned ones of 16 bits.
+template <bool kRegular = false>
 TENON_DEVICE void write_four(const AttentionProblem& p, int token, int head, int d, Four sums, float factor) {
   Floats values{};
   TENON_UNROLL
   for (int e = 0; e < 4; ++e) values.v[e] = sums.v[e] * factor;
   const int count = smaller(p.kv.v.head_size - d, 4);
   F16* const target = p.out.row<F16>(token, head) + d;
-  if (ops::is_fp8(p.out_dtype))
+  if (!kRegular && ops::is_fp8(p.out_dtype))
     return scatter(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
   const Pack rounded = from_floats(p.out_dtype, values);
-  if (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0) {
+  if (kRegular || (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0)) {
     *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};
   } else {
     scatter(target, rounded, count);
