@@ -17,7 +17,6 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 # A page, text that only one of its examples holds, and why that example does not run here.
 LEFT_OUT = {
-    ("README.md", "accelerate(model)"): "it is a sketch, which does not define its tensors or its model",
     ("docs/fusion.md", "torch.compile("): "compiling is slow, and tests/fusion/test_pass.py runs it",
     ("docs/transformers.md", "from_pretrained("): "it downloads a model",
     ("docs/transformers.md", 'load("HuggingFaceTB/'): "it downloads a model",
