@@ -3,7 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.measure import forced_logits, kl_divergence, real_text_ids
+from benchmarks.measure import forced_logits, real_text_ids
+from tenon._accuracy.divergence import kl_divergence
 from tenon.cli import main
 from tenon.transformers import accelerate
 
