@@ -7,6 +7,10 @@
 // A team of threads owns a row: part of a wave for a short row, else the whole block. Each thread keeps
 // kPacks packs of s in registers, so memory is crossed once. With kPacks = 0, for rows that are unaligned or
 // too long, each pass reads the row again; outputs are written only in the last, so they may be the inputs.
+//
+// kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block asks L2
+// for its row before it waits for the kernel ahead, and stores s before the reduction. With kPlain, the
+// options that a plain RMSNorm lacks are compiled out.
 #include "gpu/kernels.h"
 #include "gpu/norm_row.h"
 
@@ -15,14 +19,30 @@ namespace {
 
 constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
 
-template <class T, int kPacks>
+bool is_plain(const NormProblem& p) {
+  return p.inner_rows == 1 && !p.centre && p.bias == nullptr && p.x_bias == nullptr;
+}
+
+/// Lets the compiler know that `is_plain`.
+TENON_DEVICE NormProblem as_plain(NormProblem p) {
+  p.inner_rows = 1;
+  p.centre = false;
+  p.bias = p.x_bias = nullptr;
+  return p;
+}
+
+template <class T, int kPacks, bool kPlain>
 __global__ void __launch_bounds__(max_threads(kPacks))
-    norm_kernel(const NormProblem p, const Teams teams, const bool aligned) {
+    norm_kernel(const NormProblem given, const Teams teams, const bool aligned) {
+  const NormProblem p = kPlain ? as_plain(given) : given;
   __shared__ float partials[2][kWave];
   const int64_t index = teams.row(block_index());
   const NormRow<T> row{p, index / p.inner_rows, index % p.inner_rows, index < p.rows ? p.width : 0,
                        kPacks > 0 || aligned};
   const auto column_of = [&](int pack) { return teams.column(pack); };
+  constexpr int kEarlyPacks = kPacks == 1 ? 1 : 0;
+  TENON_UNROLL
+  for (int i = 0; i < kEarlyPacks; ++i) row.prefetch_pack(column_of(i));
   await_inputs();
 
   constexpr int kSlots = kPacks > 0 ? kPacks : 1;
@@ -38,6 +58,8 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   }
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) kept[i] = row.sum(x[i], residual[i], column_of(i));
+  TENON_UNROLL
+  for (int i = 0; i < kEarlyPacks; ++i) row.write(p.residual_out, kept[i], column_of(i));
 
   // Calls visit(s, weight, column) for each of this thread's packs.
   const auto each_pack = [&](auto visit) {
@@ -68,14 +90,17 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   });
   const float scale = row.scale(teams.sum(squares, partials[1]));
   each_pack([&](const Floats& s, const Raw<T>& w, int column) {
-    row.write(s, row.normalised(s, w, column, mean, scale), column);
+    const Floats result = row.normalised(s, w, column, mean, scale);
+    if (kEarlyPacks == 0) row.write(p.residual_out, s, column);
+    row.write(p.out, result, column);
   });
 }
 
 template <class T, int kPacks>
 void launch_norm(const NormProblem& p, bool aligned, const ops::Launch& where) {
   const Teams teams(smaller(ceil_div(p.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
-  launch(norm_kernel<T, kPacks>, {teams.blocks(p.rows), teams.threads}, where, p, teams, aligned);
+  auto* kernel = is_plain(p) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
+  launch(kernel, {teams.blocks(p.rows), teams.threads}, where, p, teams, aligned);
 }
 
 }  // namespace

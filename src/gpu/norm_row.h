@@ -24,6 +24,16 @@ struct NormRow {
     return load(rows.row<T>(outer, inner) + column, rows.data != nullptr ? width - column : 0, aligned);
   }
 
+  /// Asks L2 for a pack of the inputs. That also works out their addresses before the wait.
+  TENON_DEVICE void prefetch_pack(int column) const {
+    const auto ask = [&](const void* data, const T* row) {
+      if (data != nullptr && column < width) prefetch(row + column);
+    };
+    ask(p.x.data, p.x.row<T>(outer, inner));
+    ask(p.residual.data, p.residual.row<T>(outer, inner));
+    ask(p.weight, static_cast<const T*>(p.weight));
+  }
+
   TENON_DEVICE Floats sum(const Raw<T>& x, const Raw<T>& residual, int column) const {
     Floats s = to_floats<T>(x);
     const auto add = [&](const Raw<T>& raw) {
@@ -56,13 +66,9 @@ struct NormRow {
     return s;
   }
 
-  TENON_DEVICE void write(const Floats& s, const Floats& result, int column) const {
-    const auto put = [&](const ops::Rows& rows, const Floats& values) {
-      if (rows.data != nullptr)
-        store(rows.row<T>(outer, inner) + column, from_floats<T>(values), width - column, aligned);
-    };
-    put(p.residual_out, s);
-    put(p.out, result);
+  TENON_DEVICE void write(const ops::Rows& rows, const Floats& values, int column) const {
+    if (rows.data != nullptr)
+      store(rows.row<T>(outer, inner) + column, from_floats<T>(values), width - column, aligned);
   }
 };
 

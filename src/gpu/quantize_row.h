@@ -131,7 +131,10 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
 
   each_pack([&](const Floats& s, int column) {
     const Floats y = source.result(s, column);
-    if constexpr (kSource == RowSource::Norm) source.row.write(s, y, column);
+    if constexpr (kSource == RowSource::Norm) {
+      source.row.write(norm.residual_out, s, column);
+      source.row.write(norm.out, y, column);
+    }
     if (!quantises) return;
     const int count = source.row.width - column;
     if (target.group > 0) {
