@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import tenon
 from tenon._control import count_calls
 from tenon.transformers import _forward, _graphs, accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._pages import PAGE
 from tests.transformers.models import Trio, build, padding_mask, positions_of, stepwise, tokens
 
@@ -68,13 +69,13 @@ class Conversation:
     def __init__(self, trio, ids, prefill):
         self.trio, self.ids = trio, ids
         output = trio.ours(ids[:, :prefill])
-        self.cache, self.logits = output.past_key_values, [output.logits]
+        self.cache, self.logits = output[CACHE_FIELD], [output.logits]
 
     def decode(self, steps=1):
         for _ in range(steps):
             column = self.cache.get_seq_length()
             self.logits.append(
-                self.trio.ours(self.ids[:, column : column + 1], past_key_values=self.cache).logits
+                self.trio.ours(self.ids[:, column : column + 1], **{CACHE_FIELD: self.cache}).logits
             )
 
     def check(self):
@@ -168,10 +169,10 @@ def test_a_longer_context_gets_a_wider_graph_and_old_graphs_go(device, captures,
 
 def test_a_replay_leaves_earlier_outputs_alone(device, captures):
     model, ids = accelerate(build("llama", device)), tokens(1, 6, device)
-    cache = model(ids[:, :4]).past_key_values
-    first = model.model(ids[:, 4:5], past_key_values=cache).last_hidden_state
+    cache = model(ids[:, :4])[CACHE_FIELD]
+    first = model.model(ids[:, 4:5], **{CACHE_FIELD: cache}).last_hidden_state
     kept = first.clone()
-    model(ids[:, 5:], past_key_values=cache)
+    model(ids[:, 5:], **{CACHE_FIELD: cache})
     assert torch.equal(first, kept)
 
 
@@ -194,7 +195,7 @@ def test_a_gpu_step_neither_synchronises_nor_calls_each_kernel(device):
     positions, cache = positions_of(mask), None
 
     def feed(start, end):
-        return model(ids[:, start:end], mask[:, :end], positions[:, start:end], cache).past_key_values
+        return model(ids[:, start:end], mask[:, :end], positions[:, start:end], cache)[CACHE_FIELD]
 
     cache = feed(0, 60)
     feed(60, 61)
@@ -212,7 +213,7 @@ def test_padding_takes_no_pages_and_dead_caches_return_theirs(device):
     model = accelerate(build("llama", device))
     pool, mask = pool_of(model), padding_mask([3 * PAGE, 1, PAGE + 1], device)
     ids = tokens(3, 3 * PAGE, device)
-    cache = model(ids, attention_mask=mask).past_key_values
+    cache = model(ids, attention_mask=mask)[CACHE_FIELD]
     assert pool.blocks - len(pool._free) == 3 + 1 + 2
     del cache
     model.generate(ids, attention_mask=mask, num_beams=3, max_new_tokens=5)
@@ -239,7 +240,7 @@ def test_cropping_padding_away_leaves_room_for_real_tokens(device, captures):
     mask = padding_mask([PAGE + 8, PAGE - 2], device, side="right")
     talk = Conversation(trio, ids, 1)
     talk.cache.reset()
-    trio.ours(ids, attention_mask=mask, past_key_values=talk.cache)
+    trio.ours(ids, attention_mask=mask, **{CACHE_FIELD: talk.cache})
     talk.cache.crop(-12)
     assert talk.cache.get_seq_length() == PAGE - 4
     talk.decode(12)
@@ -248,9 +249,9 @@ def test_cropping_padding_away_leaves_room_for_real_tokens(device, captures):
 
 def test_pages_cannot_be_read_as_a_stock_cache(device):
     stock, ids = build("llama", device), tokens(1, 4, device)
-    cache = accelerate(copy.deepcopy(stock))(ids).past_key_values
+    cache = accelerate(copy.deepcopy(stock))(ids)[CACHE_FIELD]
     with pytest.raises(ValueError, match="in Tenon's pages"):
-        stock(ids, past_key_values=cache)
+        stock(ids, **{CACHE_FIELD: cache})
     with pytest.raises(ValueError, match="in Tenon's pages"):
         cache.layers[0].keys  # noqa: B018
     with pytest.raises(TypeError, match="cannot be saved"):

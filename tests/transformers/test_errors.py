@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from tenon.transformers import accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import build, stepwise, tokens
 
 
@@ -127,21 +128,21 @@ CALLS = {
 @pytest.mark.parametrize("message", CALLS)
 def test_a_refused_call_leaves_the_cache_as_it_was(device, message):
     model, ids = accelerate(build("llama", device)), tokens(2, 7, device)
-    cache = model(ids[:, :4]).past_key_values
+    cache = model(ids[:, :4])[CACHE_FIELD]
     bad = {name: x.to(device) if torch.is_tensor(x) else x for name, x in CALLS[message].items()}
     with pytest.raises(ValueError, match=re.escape(message)):
-        model(**{"input_ids": ids[:, 4:], "past_key_values": cache, **bad})
-    assert torch.equal(model(ids[:, 4:], past_key_values=cache).logits, stepwise(model, ids, [4, 3])[:, 4:])
+        model(**{"input_ids": ids[:, 4:], CACHE_FIELD: cache, **bad})
+    assert torch.equal(model(ids[:, 4:], **{CACHE_FIELD: cache}).logits, stepwise(model, ids, [4, 3])[:, 4:])
 
 
 def test_foreign_caches(device):
     model, ids = accelerate(build("llama", device)), tokens(1, 4, device)
     with pytest.raises(ValueError, match="holds 4 tokens from a model without Tenon"):
-        model(ids, past_key_values=build("llama", device)(ids).past_key_values)
+        model(ids, **{CACHE_FIELD: build("llama", device)(ids)[CACHE_FIELD]})
     with pytest.raises(ValueError, match="filled by another model"):
-        model(ids, past_key_values=accelerate(build("llama", device))(ids).past_key_values)
+        model(ids, **{CACHE_FIELD: accelerate(build("llama", device))(ids)[CACHE_FIELD]})
     with pytest.raises(ValueError, match="the cache is a StaticCache"):
-        model(ids, past_key_values=transformers.StaticCache(config=model.config, max_cache_len=8))
+        model(ids, **{CACHE_FIELD: transformers.StaticCache(config=model.config, max_cache_len=8)})
     with pytest.raises(ValueError, match="no cache_implementation"):
         model.generate(ids, max_new_tokens=2, cache_implementation="static")
 

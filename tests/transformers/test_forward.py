@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tenon
 from tenon._control import count_calls
 from tenon.transformers import accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import LAYERS, Trio, build, padding_mask, positions_of, stepwise, tokens
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
@@ -90,7 +91,7 @@ def test_inputs_embeds_are_read_and_left_alone(device):
 
     def run(model):
         first = model(inputs_embeds=embeds[:, :11].to(model.dtype))
-        last = model(inputs_embeds=embeds[:, 11:].to(model.dtype), past_key_values=first.past_key_values)
+        last = model(inputs_embeds=embeds[:, 11:].to(model.dtype), **{CACHE_FIELD: first[CACHE_FIELD]})
         return torch.cat([first.logits, last.logits], 1)
 
     trio.check(run)
@@ -120,7 +121,7 @@ def test_hidden_states_in_prefill_and_decode(device):
     def run(model):
         options = {"output_hidden_states": True}
         first = model(ids[:, :11], mask[:, :11], positions_of(mask)[:, :11], **options)
-        last = model(ids[:, 11:], mask, positions_of(mask)[:, 11:], first.past_key_values, **options)
+        last = model(ids[:, 11:], mask, positions_of(mask)[:, 11:], first[CACHE_FIELD], **options)
         assert len(first.hidden_states) == LAYERS + 1
         return torch.cat([torch.stack(first.hidden_states), torch.stack(last.hidden_states)], 2)[
             :, mask.bool()
@@ -143,7 +144,7 @@ def test_the_forms_of_the_output(device):
     logits, cache = model(ids, return_dict=False)
     assert cache.get_seq_length() == 5
     uncached = model(ids, use_cache=False)
-    assert uncached.past_key_values is None
+    assert getattr(uncached, CACHE_FIELD) is None
     assert torch.equal(uncached.logits, logits)
     hidden, _ = model.model(ids, return_dict=False)
     assert torch.equal(model.lm_head(hidden), logits)
@@ -157,10 +158,10 @@ def test_grad_modes_can_alternate_on_one_cache(device):
         cache, logits = None, []
         for column, mode in enumerate([torch.inference_mode, torch.enable_grad, torch.no_grad] * 2):
             with mode():
-                output = model(ids[:, column : column + 1], past_key_values=cache)
+                output = model(ids[:, column : column + 1], **{CACHE_FIELD: cache})
             assert not output.logits.requires_grad
             assert output.logits.is_inference() == (mode is torch.inference_mode)
-            cache = output.past_key_values
+            cache = output[CACHE_FIELD]
             logits.append(output.logits)
         assert torch.equal(torch.cat(logits, 1), stepwise(model, ids[:, :6], [1] * 6))
 
@@ -179,9 +180,9 @@ class OperatorLog(TorchDispatchMode):
 @pytest.mark.parametrize("columns", [1, 9])
 def test_tenon_does_the_work_in_nine_calls_a_layer(device, kind, columns):
     model, ids = accelerate(build(kind, device)), tokens(2, 9, device)
-    cache = model(ids).past_key_values
+    cache = model(ids)[CACHE_FIELD]
     with tenon.check_indices(), count_calls() as counts, OperatorLog() as log:  # Checking rules out a graph.
-        model(ids[:, :columns], past_key_values=cache)
+        model(ids[:, :columns], **{CACHE_FIELD: cache})
     calls = dict.fromkeys(["norm", "linear", "rope", "attention", "activation"], 0)
     for kernel, (count, _) in counts.items():
         calls[kernel.split(".")[1].split("_")[0]] += count

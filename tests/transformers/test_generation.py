@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from tenon.transformers import accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import Trio, build, padding_mask, tokens
 
 NEW = 10
@@ -71,17 +72,17 @@ def test_continuing_from_a_returned_cache(device):
     first = trio.ours.generate(ids, attention_mask=mask, **RECORD)
     ids = torch.cat([first.sequences, tokens(2, 6, device)], 1)
     mask = torch.nn.functional.pad(mask, (0, NEW + 6), value=1)
-    second = trio.ours.generate(ids, attention_mask=mask, past_key_values=first.past_key_values, **RECORD)
+    second = trio.ours.generate(ids, attention_mask=mask, **{CACHE_FIELD: first[CACHE_FIELD]}, **RECORD)
     check_steps(trio, second, mask)
 
 
 def test_copies_of_the_callers_prompt_cache(device):
     trio, prefix, cache = Trio("llama", device), tokens(1, 70, device), DynamicCache()
-    trio.ours(prefix, past_key_values=cache)
+    trio.ours(prefix, **{CACHE_FIELD: cache})
     for _ in range(2):
         ids = torch.cat([prefix, tokens(1, 4, device)], 1)
         mask = torch.ones_like(ids)
-        output = trio.ours.generate(ids, attention_mask=mask, past_key_values=copy.deepcopy(cache), **RECORD)
+        output = trio.ours.generate(ids, attention_mask=mask, **{CACHE_FIELD: copy.deepcopy(cache)}, **RECORD)
         check_steps(trio, output)
     assert cache.get_seq_length() == 70
 
@@ -98,7 +99,7 @@ def test_rejected_drafts_are_cropped(device, drafts):
     fed = []
     trio.ours.model.embed_tokens.register_forward_hook(lambda _, args, __: fed.append(args[0].numel()))
     output = trio.ours.generate(ids, attention_mask=torch.ones_like(ids), **RECORD, **options)
-    assert sum(fed) > output.past_key_values.get_seq_length() == 101 + NEW - 1
+    assert sum(fed) > output[CACHE_FIELD].get_seq_length() == 101 + NEW - 1
     check_steps(trio, output)
 
 

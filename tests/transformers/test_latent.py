@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tenon
 from benchmarks.simulate import RoundedCache, simulate
 from tenon.transformers import _forward, _latent, accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import (
     LAYERS,
     Trio,
@@ -81,10 +82,10 @@ def test_an_fp8_cache_is_half_the_size_and_as_good_as_stock_on_rounded_latents(d
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])
 def test_beams_copy_their_pages(device, kv_cache):
     model, ids = accelerate(build("deepseek_v2", device, **DENSE), kv_cache=kv_cache), tokens(2, 9, device)
-    caches = [model(rows).past_key_values for rows in (ids, ids[[1, 1]])]
+    caches = [model(rows)[CACHE_FIELD] for rows in (ids, ids[[1, 1]])]
     caches[0].reorder_cache(torch.tensor([1, 1]))
     new = ids[1:, :1].expand(2, 1)
-    reordered, plain = (model(new, past_key_values=cache).logits for cache in caches)
+    reordered, plain = (model(new, **{CACHE_FIELD: cache}).logits for cache in caches)
     assert torch.equal(reordered, plain)
 
 
@@ -134,9 +135,9 @@ class Operators(TorchDispatchMode):
 )
 def test_the_calls_of_a_decode_step(device, scheme, each_layer):
     model, ids = accelerate(build("deepseek_v3", device, **DENSE), quantize=scheme), tokens(2, 4, device)
-    cache = model(ids).past_key_values
+    cache = model(ids)[CACHE_FIELD]
     with tenon.check_indices(), Operators() as operators:  # Checking rules out a graph.
-        model(ids[:, :1], past_key_values=cache)
+        model(ids[:, :1], **{CACHE_FIELD: cache})
     want = collections.Counter(rms_norm=1, linear=1)
     for _ in range(LAYERS):
         want.update(each_layer, mla_prepare=1, mla_attention=1)

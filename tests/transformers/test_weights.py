@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tenon._control import count_calls
 from tenon.transformers import _forward, accelerate
+from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import LAYERS, VOCAB, build, logits_of, tokens
 
 
@@ -68,14 +69,14 @@ def test_a_copy_is_accelerated_and_independent(device, duplicate):
 
 def test_moving_and_converting_afterwards(device):
     model = accelerate(build("llama"))
-    cache = model(tokens(1, 3, "cpu")).past_key_values
-    model.to("cpu")(tokens(1, 1, "cpu"), past_key_values=cache)
+    cache = model(tokens(1, 3, "cpu"))[CACHE_FIELD]
+    model.to("cpu")(tokens(1, 1, "cpu"), **{CACHE_FIELD: cache})
     decoder = weakref.ref(_forward.prepare(model.model))
     model.to(device, torch.float16)
     assert decoder() is None
     assert torch.equal(logits_of(model), logits_of(accelerate(build("llama").to(device, torch.float16))))
     with pytest.raises(ValueError, match="before this one was moved"):
-        model(tokens(1, 1, device), past_key_values=cache)
+        model(tokens(1, 1, device), **{CACHE_FIELD: cache})
 
 
 def test_resizing_the_vocabulary(device):
