@@ -41,8 +41,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
     schedule.amax_parts = amax_parts;
     __syncthreads();
   }
-  quantize_row<T, RowSource::Plain, false>(x, x.norm, x.target, x.width, schedule,
-                                           block_index() - sort.blocks);
+  quantize_row<T, RowSource::Plain, 0>(x, x.norm, x.target, x.width, schedule, block_index() - sort.blocks);
 }
 
 template <class T>

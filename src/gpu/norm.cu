@@ -19,18 +19,6 @@ namespace {
 
 constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
 
-bool is_plain(const NormProblem& p) {
-  return p.inner_rows == 1 && !p.centre && p.bias == nullptr && p.x_bias == nullptr;
-}
-
-/// Lets the compiler know that `is_plain`.
-TENON_DEVICE NormProblem as_plain(NormProblem p) {
-  p.inner_rows = 1;
-  p.centre = false;
-  p.bias = p.x_bias = nullptr;
-  return p;
-}
-
 template <class T, int kPacks, bool kPlain>
 __global__ void __launch_bounds__(max_threads(kPacks))
     norm_kernel(const NormProblem given, const Teams teams, const bool aligned) {
@@ -40,9 +28,7 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   const NormRow<T> row{p, index / p.inner_rows, index % p.inner_rows, index < p.rows ? p.width : 0,
                        kPacks > 0 || aligned};
   const auto column_of = [&](int pack) { return teams.column(pack); };
-  constexpr int kEarlyPacks = kPacks == 1 ? 1 : 0;
-  TENON_UNROLL
-  for (int i = 0; i < kEarlyPacks; ++i) row.prefetch_pack(column_of(i));
+  if constexpr (kPacks == 1) row.prefetch_pack(column_of(0));
   await_inputs();
 
   constexpr int kSlots = kPacks > 0 ? kPacks : 1;
@@ -58,8 +44,7 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   }
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) kept[i] = row.sum(x[i], residual[i], column_of(i));
-  TENON_UNROLL
-  for (int i = 0; i < kEarlyPacks; ++i) row.write(p.residual_out, kept[i], column_of(i));
+  if constexpr (kPacks == 1) row.write(p.residual_out, kept[0], column_of(0));
 
   // Calls visit(s, weight, column) for each of this thread's packs.
   const auto each_pack = [&](auto visit) {
@@ -91,7 +76,7 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   const float scale = row.scale(teams.sum(squares, partials[1]));
   each_pack([&](const Floats& s, const Raw<T>& w, int column) {
     const Floats result = row.normalised(s, w, column, mean, scale);
-    if (kEarlyPacks == 0) row.write(p.residual_out, s, column);
+    if constexpr (kPacks != 1) row.write(p.residual_out, s, column);
     row.write(p.out, result, column);
   });
 }

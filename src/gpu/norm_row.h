@@ -9,6 +9,18 @@ namespace tenon::gpu {
 
 using ops::NormProblem;
 
+inline bool is_plain(const NormProblem& p) {
+  return p.inner_rows == 1 && !p.centre && p.bias == nullptr && p.x_bias == nullptr;
+}
+
+/// Lets the compiler know that `is_plain`.
+TENON_DEVICE NormProblem as_plain(NormProblem p) {
+  p.inner_rows = 1;
+  p.centre = false;
+  p.bias = p.x_bias = nullptr;
+  return p;
+}
+
 /// One row, as seen by one thread. A row past the last has width 0.
 template <class T>
 struct NormRow {

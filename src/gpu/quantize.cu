@@ -4,10 +4,10 @@
 //
 // Rows are contiguous and lie at any stride. amax is over a group of a row, the row, or the whole tensor.
 //
-// A team owns a row (teams.h), and a group's amax is a shuffle among its lanes. With kKeep, each thread holds
-// two packs in registers and memory is crossed once; otherwise each pass computes y again, and only the last
-// writes. A second norm takes further blocks of the same launch. Only the whole tensor's amax needs a launch
-// before.
+// A team owns a row (teams.h), and a group's amax is a shuffle among its lanes. Each thread keeps kPacks
+// packs in registers, so memory is crossed once; with kPacks = 0, each pass computes y again, and only the
+// last writes. A second norm takes further blocks of the same launch. Only the whole tensor's amax needs a
+// launch before.
 #include "gpu/kernels.h"
 #include "gpu/quantize_row.h"
 
@@ -16,17 +16,21 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-template <class T, RowSource kSource, bool kKeep>
+template <class T, RowSource kSource, int kPacks>
 __global__ void __launch_bounds__(kMaxThreads)
     quantize_kernel(const QuantizeProblem p, const QuantizeSchedule schedule) {
   const int64_t blocks = schedule.teams.blocks(p.rows);
-  await_inputs();
+  const auto run = [&](const NormProblem& norm, const QuantTarget& target, int width, int64_t block) {
+    const int64_t index = schedule.teams.row(block);
+    if constexpr (kPacks == 1 && kSource == RowSource::Norm)
+      NormRow<T>{norm, index, 0, index < p.rows ? width : 0, true}.prefetch_pack(schedule.teams.column(0));
+    await_inputs();
+    quantize_row<T, kSource, kPacks>(p, norm, target, width, schedule, index);
+  };
   if (kSource != RowSource::Norm || block_index() < blocks) {
-    quantize_row<T, kSource, kKeep>(p, p.norm, p.target, p.width, schedule,
-                                    schedule.teams.row(block_index()));
-  } else if constexpr (kSource == RowSource::Norm) {
-    quantize_row<T, kSource, false>(p, p.second, {}, p.second.width, schedule,
-                                    schedule.teams.row(block_index() - blocks));
+    run(as_plain(p.norm), p.target, p.width, block_index());
+  } else {
+    run(as_plain(p.second), {}, p.second.width, block_index() - blocks);
   }
 }
 
@@ -45,13 +49,23 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <class T, RowSource kSource>
 void launch_quantize(const QuantizeProblem& p, const ops::Launch& where) {
-  const int wanted = larger(ceil_div(p.width, 8 * kKeptPacks), p.target.group / 8);
-  const QuantizeSchedule schedule{Teams(smaller(wanted, kMaxThreads)), is_aligned(p),
-                                  static_cast<float*>(where.workspace)};
-  const bool keep = schedule.aligned && wanted <= kMaxThreads;
-  launch(keep ? quantize_kernel<T, kSource, true> : quantize_kernel<T, kSource, false>,
-         {schedule.teams.blocks(p.rows) * (p.second.width > 0 ? 2 : 1), schedule.teams.threads}, where, p,
-         schedule);
+  const bool aligned = is_aligned(p);
+  const auto threads = [&](int packs) {
+    return larger(ceil_div(larger(p.width, p.second.width), 8 * packs), p.target.group / 8);
+  };
+  const auto start = [&](auto* kernel, int team) {
+    const QuantizeSchedule schedule{Teams(team), aligned, static_cast<float*>(where.workspace)};
+    launch(kernel, {schedule.teams.blocks(p.rows) * (p.second.width > 0 ? 2 : 1), schedule.teams.threads},
+           where, p, schedule);
+  };
+  if (!aligned || threads(2) > kMaxThreads)
+    return start(quantize_kernel<T, kSource, 0>, smaller(threads(2), kMaxThreads));
+  // With few rows, latency is all that counts, and the widest team is the quickest.
+  if constexpr (sizeof(T) == 2) {
+    if (threads(1) <= kMaxThreads && p.rows <= where.device->units)
+      return start(quantize_kernel<T, kSource, 1>, threads(1));
+  }
+  start(quantize_kernel<T, kSource, 2>, threads(2));
 }
 
 }  // namespace

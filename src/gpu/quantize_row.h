@@ -11,7 +11,6 @@ using ops::QuantizeProblem;
 using ops::QuantTarget;
 using ops::RowSource;
 
-inline constexpr int kKeptPacks = 2;
 inline constexpr int kAmaxParts = 256;
 
 struct QuantizeSchedule {
@@ -59,9 +58,13 @@ struct Source {
     }
   }
 
-  TENON_DEVICE Floats result(const Floats& input, int column) const {
+  TENON_DEVICE Raw<T> weight(int column) const {
+    return kSource == RowSource::Norm ? row.read(row.p.weight, column) : Raw<T>{};
+  }
+
+  TENON_DEVICE Floats result(const Floats& input, const Raw<T>& weight, int column) const {
     if constexpr (kSource != RowSource::Norm) return input;
-    return row.normalised(input, row.read(row.p.weight, column), column, 0, norm_scale);
+    return row.normalised(input, weight, column, 0, norm_scale);
   }
 };
 
@@ -86,30 +89,34 @@ TENON_DEVICE ops::Scale scale_of_row(const QuantTarget& target, const QuantizeSc
 }
 
 /// Every thread takes part in the reductions, so a row that is not live goes through with a width of 0.
-template <class T, RowSource kSource, bool kKeep>
+template <class T, RowSource kSource, int kPacks>
 TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm, const QuantTarget& target,
                                int width, const QuantizeSchedule& schedule, int64_t index) {
   __shared__ float partials[2][kWave];
   const Teams& teams = schedule.teams;
-  const bool live = index < p.live();
-  Source<T, kSource> source{p, {norm, index, 0, live ? width : 0, kKeep || schedule.aligned}};
-  Floats kept[kKeptPacks];
+  const bool live = index < (kSource == RowSource::Plain ? p.live() : p.rows);
+  Source<T, kSource> source{p, {norm, index, 0, live ? width : 0, kPacks > 0 || schedule.aligned}};
+  Floats kept[larger(kPacks, 1)];
+  Raw<T> weights[larger(kPacks, 1)];
   TENON_UNROLL
-  for (int i = 0; i < (kKeep ? kKeptPacks : 0); ++i) kept[i] = source.input(teams.column(i));
+  for (int i = 0; i < kPacks; ++i) weights[i] = source.weight(teams.column(i));
+  TENON_UNROLL
+  for (int i = 0; i < kPacks; ++i) kept[i] = source.input(teams.column(i));
+  // Calls visit(input, weight, column) for each of this thread's packs.
   const auto each_pack = [&](auto visit) {
-    if constexpr (kKeep) {
+    if constexpr (kPacks > 0) {
       TENON_UNROLL
-      for (int i = 0; i < kKeptPacks; ++i) visit(kept[i], teams.column(i));
+      for (int i = 0; i < kPacks; ++i) visit(kept[i], weights[i], teams.column(i));
     } else {
       TENON_NO_UNROLL
       for (int i = 0; 8 * i * teams.size.value < width; ++i)
-        visit(source.input(teams.column(i)), teams.column(i));
+        visit(source.input(teams.column(i)), source.weight(teams.column(i)), teams.column(i));
     }
   };
 
   if constexpr (kSource == RowSource::Norm) {
     float squares = 0;
-    each_pack([&](const Floats& s, int /*column*/) {
+    each_pack([&](const Floats& s, const Raw<T>& /*weight*/, int /*column*/) {
       TENON_UNROLL
       for (int e = 0; e < 8; ++e) squares += s.v[e] * s.v[e];
     });
@@ -120,8 +127,8 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
   if (quantises) {
     scale = scale_of_row(target, schedule, [&] {
       float amax = 0;
-      each_pack([&](const Floats& s, int column) {
-        amax = fmaxf(amax, largest_magnitude(source.result(s, column)));
+      each_pack([&](const Floats& s, const Raw<T>& weight, int column) {
+        amax = fmaxf(amax, largest_magnitude(source.result(s, weight, column)));
       });
       return teams.max(amax, partials[1]);
     });
@@ -129,8 +136,8 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
     if (owns_scale && teams.column(0) == 0) target.store_scale(index, 0, scale);
   }
 
-  each_pack([&](const Floats& s, int column) {
-    const Floats y = source.result(s, column);
+  each_pack([&](const Floats& s, const Raw<T>& weight, int column) {
+    const Floats y = source.result(s, weight, column);
     if constexpr (kSource == RowSource::Norm) {
       source.row.write(norm.residual_out, s, column);
       source.row.write(norm.out, y, column);

@@ -88,6 +88,8 @@ NORMS = [
     case(shape=(3, 1536), second=512, sliced=True, codes=None, normed=True),
     case(shape=(3, 100), second=36, sliced=True, norm={"add": True}),
     case(shape=(2, 64), second=16400, norm={"in_place": True}, normed=True),
+    *(case(shape=(rows, 64), second=1000, group=32, norm={"add": True}) for rows in (2, 140)),
+    case(shape=(3, 8200), second=512, group=128),
     large(shape=(4099, 1536), second=512, sliced=True, group=128, norm={"add": True}),
 ]
 
