@@ -2,9 +2,10 @@
 //
 //   out = sum_w exp2(s_w) o_w / (sum_w exp2(s_w) + exp(sink))      over the workers w that share the sequence
 //
-// The partials are laid out as attention/split.h says. An item is 4 * kWave elements of one output row. A
-// team of waves takes an item: enough of them to have all the partials of a usual sequence in flight at once.
-// A block keeps to one sequence, so it ends at once if that was not split. The order of the sum is fixed.
+// The partials are laid out as attention/split.h says. An item is 64 elements of one output row, which a
+// group of 16 threads reads from one partial at a time. A team of groups takes an item: enough of them to
+// have all the partials of a usual sequence in flight at once. A block keeps to one sequence, so it ends at
+// once if that was not split. The order of the sum is fixed.
 #include <bit>
 
 #include "gpu/attention/split.h"
@@ -12,8 +13,10 @@
 namespace tenon::gpu {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kWaves = kThreads / kWave;
+constexpr int kThreads = 256;
+constexpr int kGroup = 16;
+constexpr int kGroups = kThreads / kGroup;
+constexpr int kBlocksPerUnit = 4;
 constexpr int kInFlight = 9;
 
 /// A weighted sum with weights exp2(log2_weight - top).
@@ -48,12 +51,14 @@ struct Schedule {
   ops::Divisor team, sequence_blocks, row_items, heads;
 };
 
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
     attention_combine_kernel(const AttentionProblem p, const Split split, const Schedule schedule) {
-  __shared__ Blend blends[kWaves][kWave];
+  __shared__ Blend blends[kGroups][kGroup];
+  const int group = thread_index() / kGroup;
+  const int place = thread_index() % kGroup;
   const int team = schedule.team.value;
-  const int teams = schedule.team.divide(kWaves);
-  const int member = wave_index() & (team - 1);
+  const int teams = schedule.team.divide(kGroups);
+  const int member = group & (team - 1);
   const int b = schedule.sequence_blocks.divide(static_cast<int>(block_index()));
   const int block = static_cast<int>(block_index()) - b * schedule.sequence_blocks.value;
   const auto slot_rows =
@@ -65,9 +70,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
 
   const int items = s.queries * p.heads * schedule.row_items.value;
   for (int first = block * teams; first < items; first += schedule.sequence_blocks.value * teams) {
-    const int item = smaller(first + schedule.team.divide(wave_index()), items - 1);
+    const int item = smaller(first + schedule.team.divide(group), items - 1);
     const int row = schedule.row_items.divide(item);
-    const int d = 4 * ((item - row * schedule.row_items.value) * kWave + lane());
+    const int d = 4 * ((item - row * schedule.row_items.value) * kGroup + place);
     Blend blend{{}, -INFINITY, 0};
     for (int sharer = member; sharer < sharers.count && d < split.partial_width; sharer += team * kInFlight) {
       const uint32_t own = 2 * (sharers.first + sharer) * slot_rows + row;
@@ -79,12 +84,12 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
     }
     if (team > 1) {
       __syncthreads();
-      blends[wave_index()][lane()] = blend;
+      blends[group][place] = blend;
       __syncthreads();
       for (int other = 1; other < team && member == 0; other += kInFlight)
-        blend.add(team - other, [&](int i) { return blends[wave_index() + other + i][lane()]; });
+        blend.add(team - other, [&](int i) { return blends[group + other + i][place]; });
     }
-    if (member > 0 || first + schedule.team.divide(wave_index()) >= items) continue;
+    if (member > 0 || first + schedule.team.divide(group) >= items) continue;
     const int query = schedule.heads.divide(row);
     const int head = row - query * p.heads;
     const float factor = close_row(p, s.first_query + query, head, blend.top, blend.sum, d == 0);
@@ -97,11 +102,11 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where) {
   if (split.workers == 1) return;
   const auto wanted = static_cast<unsigned>(ceil_div(split.workers / p.batch + 1, kInFlight));
-  const int team = smaller(static_cast<int>(std::bit_ceil(wanted)), kWaves);
-  const int row_items = ceil_div(split.partial_width, 4 * kWave);
-  const int64_t waves = int64_t{p.max_queries} * p.heads * row_items * team;
+  const int team = smaller(static_cast<int>(std::bit_ceil(wanted)), kGroups);
+  const int row_items = ceil_div(split.partial_width, 4 * kGroup);
+  const int64_t groups = int64_t{p.max_queries} * p.heads * row_items * team;
   const auto blocks = static_cast<int>(
-      smaller<int64_t>(ceil_div(waves, kWaves), larger(2 * where.device->units / p.batch, 1)));
+      smaller<int64_t>(ceil_div(groups, kGroups), larger(kBlocksPerUnit * where.device->units / p.batch, 1)));
   launch(attention_combine_kernel, {int64_t{blocks} * p.batch, kThreads}, where, p, split,
          Schedule{ops::Divisor(team), ops::Divisor(blocks), ops::Divisor(row_items), ops::Divisor(p.heads)});
 }
