@@ -146,23 +146,38 @@ class ScaleLoader {
 };
 
 /// The block scales of a lane's sums, when x is operand A. Unless the width is a multiple of 128, a tile may
-/// start inside a block of the weight's rows.
+/// start inside a block of the weight's rows, at a multiple of 16. `read` does all the arithmetic, because it
+/// runs under the tensor cores' work.
 template <int kWidth>
-struct RowScales {
-  Four weights{1, 1, 1, 1};
-  float rows[2] = {1, 1};
-  int skipped = 0;  ///< Rows of the first block that lie before the tile
+class RowScales {
+ public:
+  TENON_DEVICE explicit RowScales(int first_n = 0) : skipped_(first_n % ops::kScaleBlock) {
+    TENON_UNROLL
+    for (auto& rows : factors_) rows[0] = rows[1] = 1;
+  }
 
   template <int kTokens>
   TENON_DEVICE void read(const StageScales<kTokens>& scales, int first_row) {
-    weights = *reinterpret_cast<const Four*>(scales.weights);
-    rows[0] = scales.tokens[first_row + lane_row()];
-    rows[1] = scales.tokens[first_row + lane_row() + 8];
+    const Four weights = *reinterpret_cast<const Four*>(scales.weights);
+    TENON_UNROLL
+    for (int run = 0; run < kWidth / kRun; ++run) {
+      const int block = run * kRun / ops::kScaleBlock;
+      const bool next =
+          kRun < ops::kScaleBlock && skipped_ + run * kRun % ops::kScaleBlock >= ops::kScaleBlock;
+      const float weight = next ? weights.v[block + 1] : weights.v[block];
+      TENON_UNROLL
+      for (int i = 0; i < 2; ++i) factors_[run][i] = weight * scales.tokens[first_row + lane_row() + 8 * i];
+    }
   }
   TENON_DEVICE float operator()(int i, int tile, int /*column*/) const {
-    const bool next = kWidth % ops::kScaleBlock != 0 && skipped >= 128 - tile % 16 / 2 * 16;
-    return (next ? weights.v[tile / 16 + 1] : weights.v[tile / 16]) * rows[i];
+    return factors_[8 * tile / kRun][i];
   }
+
+ private:
+  static constexpr int kRun =
+      kWidth % ops::kScaleBlock == 0 ? ops::kScaleBlock : 16;  ///< Columns that share a scale
+  const int skipped_;  ///< Rows of the first block that lie before the tile
+  float factors_[kWidth / kRun][2];
 };
 
 template <int kTokens, int kWeightRows>

@@ -5,15 +5,14 @@
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
 // x and the weight swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its
-// narrow one. Stages fill less than half of shared memory, so that two blocks fit, or one beside the next
-// kernel's.
+// narrow one. Six stages fill more than half of shared memory, so that no two blocks share a multiprocessor.
 //
-// One warp loads and two warpgroups multiply. When tiles are too few to fill the GPU, the blocks of a
-// cluster split K, then add their sums in a fixed order through each other's shared memory: no workspace, no
-// atomics.
+// One warp loads the operands, one the block scales, and two warpgroups multiply. When tiles are too few to
+// fill the GPU, the blocks of a cluster split K, then add their sums in a fixed order through each other's
+// shared memory: no workspace, no atomics.
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
-#include "hopper/linear_epilogue.h"
+#include "hopper/tile_scales.h"
 
 namespace tenon::hopper {
 namespace {
@@ -22,13 +21,13 @@ using ops::LinearProblem;
 
 constexpr int kRows = 128;
 constexpr int kConsumerWarps = 8;
-constexpr int kThreads = (kConsumerWarps + 1) * kWave;
+constexpr int kThreads = (kConsumerWarps + 2) * kWave;
 constexpr int kMaxSplits = 8;
+constexpr int kStages = 6;
 
 template <class T, int kTokens>
 struct Shared {
   using Buffer = Stage<kTokens, kRows>;
-  static constexpr int kStages = 110 * 1024 / (sizeof(Buffer) + sizeof(StageScales<kTokens>));
   union {
     Ring<Buffer, kStages> stages;
     float sums[kTokens][kRows + 4];
@@ -66,10 +65,9 @@ struct Part {
 template <class T, int kTokens>
 TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kTokens>& shared) {
   WeightWalk weight(a.p.shuffled, part.first_n, part.first_step);
-  ScaleLoader<kTokens> scales(a.p, part.first_m, part.first_n, part.first_step);
   const TokenLoader<kTokens> x(a.x, a.p.m, part.first_m);
   if (lane() == 0) x.prefetch();
-  Slot<Shared<T, kTokens>::kStages> slot;
+  Slot<kStages> slot;
   await_inputs();
   TENON_NO_UNROLL
   for (int step = 0; step < part.steps; ++step, slot.advance(), weight.advance()) {
@@ -77,11 +75,21 @@ TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kToke
     auto& stage = shared.stages[slot];
     if (elect()) {
       full.arrive_expecting(sizeof(stage.weight) + x.bytes());
-      load_box(&stage.weight, a.weight, weight.corner, full);
+      load_box(&stage.weight, a.weight, weight.corner, full, a.token_tiles.value == 1);
       x.load(stage.x, part.first_step + step, full);
     }
-    if (kTwoLevels<T> && a.p.block_scales) scales.load(shared.scales[slot], full);
   }
+}
+
+/// For one warp.
+template <class T, int kTokens>
+TENON_DEVICE void load_block_scales(const Parameters& a, const Part& part, Shared<T, kTokens>& shared) {
+  ScaleLoader<kTokens> scales(a.p, part.first_m, part.first_n, part.first_step);
+  Slot<kStages> slot;
+  await_inputs();
+  TENON_NO_UNROLL
+  for (int step = 0; step < part.steps; ++step, slot.advance())
+    scales.load(shared.scales[slot], shared.pipeline.acquire(slot));
 }
 
 /// The block scales of a lane's sums. A block's rows of the weight share one.
@@ -99,7 +107,7 @@ struct ColumnScales {
 
 template <class T, int kTokens>
 TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kTokens>& shared, int warp) {
-  Multiplier<T, sizeof(shared.stages[0]), Shared<T, kTokens>::kStages> multiplier{
+  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
       weight_operand(a.p.shuffled, shared.stages[0].weight, warp / 4 * 64),
       activation_operand(shared.stages[0].x, 0), shared.pipeline, a.p.block_scales};
   Tile sums[kTokens / 8] = {};
@@ -141,13 +149,8 @@ TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const 
   }
 }
 
-/// What the registers hold.
 template <class T, int kTokens>
-constexpr int kBlocksPerUnit = kTwoLevels<T> && kTokens > 32 ? 1 : 2;
-
-template <class T, int kTokens>
-__global__ void __launch_bounds__(kThreads, kBlocksPerUnit<T, kTokens>)
-    linear_stream_kernel(const __grid_constant__ Parameters a) {
+__global__ void __launch_bounds__(kThreads, 1) linear_stream_kernel(const __grid_constant__ Parameters a) {
   auto& shared = shared_memory<Shared<T, kTokens>>();
   const Part part(a, kTokens);
   const int warp = uniform(wave_index());
@@ -159,6 +162,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerUnit<T, kTokens>)
   __syncthreads();
   if (warp == kConsumerWarps) {
     produce<T>(a, part, shared);
+  } else if (warp > kConsumerWarps) {
+    if (kTwoLevels<T> && a.p.block_scales) load_block_scales<T>(a, part, shared);
   } else {
     await_inputs();
     shared.results.load(a.p, part.first_m, part.first_n, thread_index(), kConsumerWarps * kWave);
@@ -169,14 +174,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerUnit<T, kTokens>)
   cluster_meet();  // The other blocks may still be reading this one's sums.
 }
 
+/// The most splits at which all clusters run at once. A cluster lies within one group of multiprocessors, so
+/// clusters of more than two leave some unused. How many varies from card to card, but a result must not.
+int splits_for(int64_t tiles, int steps, int units) {
+  for (const int splits : {kMaxSplits, 6, 4, 3, 2}) {
+    if (tiles * splits <= (splits == 2 ? units : 6 * units / 7) && steps >= 2 * splits) return splits;
+  }
+  return 1;
+}
+
 template <class T, int kTokens>
 void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  const int units = where.device->units;
   const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
-  const int most_blocks = kBlocksPerUnit<T, kTokens> == 1 ? units : 7 * units / 4;
-  int splits = 1;
-  while (splits < kMaxSplits && 2 * tiles * splits <= most_blocks && stages_in_k(p) >= 4 * splits)
-    splits *= 2;
+  const int splits = splits_for(tiles, stages_in_k(p), where.device->units);
   const Parameters a{TokenMaps(p, kTokens), weight_map(p, kRows, 1), p,
                      stages_in_k(p),        ops::Divisor(splits),    ops::Divisor(ceil_div(p.m, kTokens))};
   launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<T, kTokens>), splits},
@@ -187,9 +197,10 @@ void launch_stream(const LinearProblem& p, const ops::Launch& where) {
 
 void linear_stream(const LinearProblem& p, const ops::Launch& where) {
   with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (p.m <= 16) return launch_stream<T, 16>(p, where);
     if (p.m <= 32) return launch_stream<T, 32>(p, where);
-    if (p.m <= 64) return launch_stream<T, 64>(p, where);
+    // Adding up the splits takes time in proportion to a tile's tokens, which counts when tiles are few.
+    const bool few_tiles = 10 * int64_t{ceil_div(p.m, 128)} * ceil_div(p.n, kRows) <= where.device->units;
+    if (p.m <= 64 || few_tiles) return launch_stream<T, 64>(p, where);
     return launch_stream<T, kTwoLevels<T> ? 64 : 128>(p, where);
   });
 }

@@ -5,16 +5,17 @@
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
 // x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds three to six
-// stages, and results on their way out (linear_epilogue.h).
+// stages, and results on their way out (linear_results.h).
 //
 // One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that
-// wastes least of the last wave. One warp loads, and two warpgroups multiply 64 rows each. Blocks may pair
-// up along M, each loading half of the weight tile for both. Every warp sends its own results off by TMA and
-// starts the next tile without waiting for them.
+// wastes least of the last wave. One warp loads the operands, two others the scales, and two warpgroups
+// multiply 64 rows each. Blocks may pair up along M, each loading half of the weight tile for both. Every
+// warp sends its own results off by TMA and starts the next tile without waiting for them.
 #include "gpu/tile_order.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
-#include "hopper/linear_epilogue.h"
+#include "hopper/linear_results.h"
+#include "hopper/tile_scales.h"
 
 namespace tenon::hopper {
 namespace {
@@ -31,8 +32,9 @@ struct Shared {
   /// For each consumer warp. Two levels of sums leave no registers in which to keep results.
   static constexpr int kOutBoxes = kTwoLevels<T> ? ceil_div(kWidth, kBoxWidth) : 2;
   using Scales = StageScales<kTwoLevels<T> ? kHeight : 1>;
-  static constexpr int kStages = (kSharedLimit - 3072 - kConsumerWarps * kOutBoxes * sizeof(Box<16>)) /
-                                 (sizeof(Buffer) + sizeof(Scales));
+  static constexpr int kStages = (kSharedLimit - kConsumerWarps * kOutBoxes * sizeof(Box<16>) -
+                                  sizeof(TileScales<T, kHeight, kWidth>) - sizeof(Pipeline<1>)) /
+                                 (sizeof(Buffer) + sizeof(Scales) + sizeof(Pipeline<1>));
   Ring<Buffer, kStages> stages;
   Box<16> out[kConsumerWarps][kOutBoxes];
   Ring<Scales, kStages> block_scales;
@@ -41,6 +43,9 @@ struct Shared {
   Pipeline<1> scale_pipeline;
 };
 
+// The fourth stage only just fits.
+static_assert(Shared<Bf16, 256>::kStages == 4);
+
 struct Parameters {
   TokenMaps x;
   TensorMap weight, out;
@@ -48,7 +53,7 @@ struct Parameters {
   TileOrder order;  ///< Of a cluster's tiles
   int steps;
   int paired;  ///< 1 if a cluster has two blocks, else 0
-  bool out_by_tma;
+  bool out_in_boxes;
 };
 
 /// Calls visit(first_m, first_n) for each of the block's tiles.
@@ -66,12 +71,12 @@ TENON_DEVICE void each_tile(const Parameters& a, Visit visit) {
 template <class T, int kWidth>
 TENON_DEVICE void produce(const Parameters& a, Shared<T, kWidth>& shared) {
   const int half = static_cast<int>(blockIdx.x) & a.paired;
+  const bool read_once = kWidth == 128 && a.p.m <= kHeight << a.paired;  // Wider tiles lose by the hint.
   Slot<Shared<T, kWidth>::kStages> slot;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
     WeightWalk weight(a.p.shuffled, first_n + (a.p.shuffled ? 0 : half * kWidth / 2), 0);
     weight.corner.w += half * weight.w_step / 2;
     const TokenLoader<kHeight> x(a.x, a.p.m, first_m);
-    ScaleLoader<kHeight> scales(a.p, first_m, first_n, 0);
     TENON_NO_UNROLL
     for (int step = 0; step < a.steps; ++step, slot.advance(), weight.advance()) {
       Barrier& full = shared.pipeline.acquire(slot);
@@ -80,15 +85,25 @@ TENON_DEVICE void produce(const Parameters& a, Shared<T, kWidth>& shared) {
         full.arrive_expecting(sizeof(stage.weight) + x.bytes());
         x.load(stage.x, step, full);
         if (a.paired != 0) {
-          load_box_to_pair(stage.weight.pieces[half * kWidth / 2], a.weight, weight.corner, full);
+          load_box_to_pair(stage.weight.pieces[half * kWidth / 2], a.weight, weight.corner, full, read_once);
         } else {
-          load_box(&stage.weight, a.weight, weight.corner, full);
+          load_box(&stage.weight, a.weight, weight.corner, full, read_once);
         }
       }
-      if constexpr (kTwoLevels<T>) {
-        if (a.p.block_scales) scales.load(shared.block_scales[slot], full);
-      }
     }
+  });
+}
+
+/// For a warp of its own: one warp would take nearly as long over both loops as the tensor cores over a
+/// stage.
+template <class T, int kWidth>
+TENON_DEVICE void load_block_scales(const Parameters& a, Shared<T, kWidth>& shared) {
+  Slot<Shared<T, kWidth>::kStages> slot;
+  each_tile<kWidth>(a, [&](int first_m, int first_n) {
+    ScaleLoader<kHeight> scales(a.p, first_m, first_n, 0);
+    TENON_NO_UNROLL
+    for (int step = 0; step < a.steps; ++step, slot.advance())
+      scales.load(shared.block_scales[slot], shared.pipeline.acquire(slot));
   });
 }
 
@@ -109,12 +124,11 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int wa
       activation_operand(shared.stages[0].x, warp / 4 * 64),
       weight_operand(a.p.shuffled, shared.stages[0].weight, 0), shared.pipeline, a.p.block_scales,
       1 + a.paired};
-  const bool bf16 = sizeof(T) == 2 ? std::is_same_v<T, Bf16> : a.p.out_dtype == DType::BF16;
   Tile sums[kWidth / 8] = {};
-  Sender<kWidth / 8, Layout::kOutBoxes> sender(a.out, shared.out[warp]);
+  Sender<kWidth / 8, Layout::kOutBoxes> sender(a.p, a.out_in_boxes ? &a.out : nullptr, shared.out[warp]);
   uint32_t count = 0;
   each_tile<kWidth>(a, [&](int first_m, int first_n) {
-    RowScales<kWidth> scale{.skipped = first_n % ops::kScaleBlock};
+    RowScales<kWidth> scale(first_n);
     multiplier.multiply(sums, a.steps, scale, [&](int step) {
       if constexpr (kTwoLevels<T>) {
         if (a.p.block_scales) scale.read(shared.block_scales[multiplier.slot], 16 * warp);
@@ -127,15 +141,15 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int wa
       shared.scales.apply(sums, warp);
       shared.scale_pipeline.release_lanes(count++);
     }
-    sender.take(sums, bf16);  // On both paths, or the last tile's results would hold registers until here.
-    if (a.out_by_tma) {
+    sender.take(sums);  // On both paths, or the last tile's results would hold registers until here.
+    if (a.p.out_dtype != DType::F32) {
       sender.send(first_m + 16 * warp, first_n);
     } else {
-      write_rows(a.p, sums, shared.out[warp][0], first_m + 16 * warp, first_n);
+      write_floats(a.p, sums, shared.out[warp][0], first_m + 16 * warp, first_n);
     }
   });
   sender.send_kept();
-  if (lane() == 0) await_stores();
+  await_stores();
 }
 
 template <class T, int kWidth>
@@ -156,6 +170,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
     release_registers<40>();
     if (warp == kConsumerWarps) produce(a, shared);
     if (warp == kConsumerWarps + 1 && shared.scales.needed(a.p)) load_scales(a, shared);
+    if constexpr (kTwoLevels<T>) {
+      if (warp == kConsumerWarps + 2 && a.p.block_scales) load_block_scales(a, shared);
+    }
   } else {
     claim_registers<232>();
     consume(a, shared, warp);
@@ -186,9 +203,8 @@ void launch_tiled(const LinearProblem& p, Shape shape, const ops::Launch& where)
                stages_in_k(p),
                shape.pair - 1,
                false};
-  a.out_by_tma = (sizeof(T) == 2 ? p.out_dtype == p.dtype : p.out_dtype != DType::F32) && p.n % 8 == 0 &&
-                 p.out.aligned(2);
-  if (a.out_by_tma) a.out = matrix_map(p.out, p.m, p.n, 16);
+  a.out_in_boxes = p.out_dtype != DType::F32 && p.n % 8 == 0 && p.out.aligned(2);
+  if (a.out_in_boxes) a.out = matrix_map(p.out, p.m, p.n, 16);
   const int64_t blocks = smaller<int64_t>(shape.tiles(p), where.device->units / shape.pair * shape.pair);
   launch(linear_tiled_kernel<T, kWidth>, {blocks, 3 * kWarpgroup, sizeof(Shared<T, kWidth>), shape.pair},
          where, a);

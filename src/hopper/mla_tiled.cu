@@ -176,7 +176,7 @@ class Scorer {
 
 /// The weighers' share in filling stages. A row's 64 elements in a box are copied by kLanes neighbouring
 /// lanes.
-template <class Stored>
+template <class Stored, bool kReadOnce>
 class Filler {
   static constexpr bool kPacked = sizeof(Stored) == 1;
   static constexpr int kLanes = kBoxWidth * sizeof(Stored) / 16;
@@ -202,7 +202,7 @@ class Filler {
       TENON_UNROLL
       for (int i = 0; i < kOwnRows; ++i) {
         const int64_t offset = task.a.p.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
-        copy_async_run<kLatentBoxes + 1, sizeof(Box<kKeys>), kBoxWidth * sizeof(Stored)>(
+        copy_async_run<kLatentBoxes + 1, sizeof(Box<kKeys>), kBoxWidth * sizeof(Stored), kReadOnce>(
             &task.shared.stages[copied_][0].piece(row(i), part() * (8 / kLanes)),
             static_cast<const Stored*>(task.a.p.kv.k.data) + offset + part() * (kBoxWidth / kLanes));
       }
@@ -245,7 +245,7 @@ class Filler {
   Slot<kStages> copied_, published_;
 };
 
-template <class Stored>
+template <class Stored, bool kReadOnce>
 class Weigher {
  public:
   TENON_DEVICE void run(const Task& task, int half) {
@@ -289,7 +289,7 @@ class Weigher {
   }
 
  private:
-  using Entries = Filler<Stored>::Entries;
+  using Entries = Filler<Stored, kReadOnce>::Entries;
   static constexpr int kTiles = kMaxLatent / 2 / 8;
 
   /// Fills the stages, and hands the queries to the scorers. Returns the entries of the next keys.
@@ -347,10 +347,11 @@ class Weigher {
   }
 
   Slot<kStages> slot_;
-  Filler<Stored> filler_;
+  Filler<Stored, kReadOnce> filler_;
 };
 
-template <class Stored>
+/// kReadOnce promises that a worker is a single block.
+template <class Stored, bool kReadOnce>
 __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_constant__ Parameters a) {
   auto& shared = shared_memory<Shared>();
   const int warp = uniform(wave_index());
@@ -370,7 +371,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
   };
   if (warp < kWeighers / kWave) {
     release_registers<160>();
-    Weigher<Stored> weigher;
+    Weigher<Stored, kReadOnce> weigher;
     each_task([&](const Task& task) { weigher.run(task, warp / 4); });
   } else {
     claim_registers<184>();
@@ -395,8 +396,8 @@ void mla_tiled(const MlaProblem& p, const ops::Launch& where) {
   Parameters a{p, plan(p, *where.device), units(p)};
   a.split.place(p, where.workspace);
   with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
-    launch(mla_tiled_kernel<Stored>, {int64_t{a.split.workers} * a.units, kThreads, sizeof(Shared)}, where,
-           a);
+    launch(a.units == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
+           {int64_t{a.split.workers} * a.units, kThreads, sizeof(Shared)}, where, a);
   });
   attention_combine(p, a.split, where);
 }

@@ -16,8 +16,8 @@
 #include "gpu/kernels.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
-#include "hopper/linear_epilogue.h"
 #include "hopper/moe_results.h"
+#include "hopper/tile_scales.h"
 
 namespace tenon::hopper {
 namespace {
@@ -58,6 +58,7 @@ struct Parameters {
   int steps, column_tiles;
   int band;  ///< Blocks of the list that are walked together, to share an expert's weights in L2
   bool scales_sums;
+  bool few_pairs;  ///< Most experts have a single tile of rows.
 };
 
 /// The weight's row that is row r of a tile; one past the last repeats that.
@@ -172,6 +173,7 @@ TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared
   Slot<kStages> slot;
   each_job(shared, [&](const Job<T>& job, int rows) {
     WeightWalk weight(product.w.shuffled, uniform(job.expert * product.w.n + job.first_column), 0);
+    const bool read_once = a.few_pairs && rows < kHeight;
     const int row = weight_row(product, job.first_column, lane() % 2 * 128);
     ScaleLoader<kHeight> scales(product.w.scale(job.expert, row / ops::kScaleBlock),
                                 product.w.scales.column_stride, product.in_scale, 0,
@@ -181,7 +183,7 @@ TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared
       Barrier& full = shared.pipeline.acquire(slot);
       if (elect()) {
         full.arrive_expecting(sizeof(Box<kWidth>));
-        load_box(&shared.stages[slot].weight, a.weight, weight.corner, full);
+        load_box(&shared.stages[slot].weight, a.weight, weight.corner, full, read_once);
         if (step + kNotice + 1 == a.steps) shared.nearly_loaded.arrive();
       }
       if (block_scales) scales.load(shared.block_scales[slot], full);
@@ -267,7 +269,8 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
                      ceil_div(product.w.row_bytes, 128),
                      column_tiles,
                      band,
-                     scales_sums};
+                     scales_sums,
+                     p.choices.pairs() <= kHeight / 2 * p.choices.local_experts};
   const int64_t blocks = smaller<int64_t>(int64_t{layer.most_blocks} * column_tiles, where.device->units);
   with_operand_type(p.weight_dtype, [&]<class T>(T /*tag*/) {
     launch(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Shared<T>)}, where, a);

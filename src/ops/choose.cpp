@@ -71,12 +71,11 @@ Options options(const LinearProblem& problem, const DeviceInfo& device) {
   const Option hopper_tiled{Kernel::HopperTiled, "hopper.linear_tiled", tma};
 
   if (problem.m <= 16) return {stream, hopper_stream, hopper_tiled, tiled};
-  // The streaming kernel splits K, so it also fills the GPU when the output has few tiles.
-  const int64_t tiles = ceil_div(int64_t{problem.m}, 128) * ceil_div(int64_t{problem.n}, 128);
-  // Above 32 rows of fp8, a unit holds just one of its blocks, of 64 rows.
-  const bool crowded = is_fp8(problem.dtype) && problem.m > 32 && problem.m <= 128 &&
-                       4 * tiles * ceil_div(problem.m, 64) > 3 * int64_t{device.units};
-  if (!crowded && (problem.m <= 128 || 2 * tiles <= device.units))
+  // Hopper's streaming kernel splits K, which takes multiprocessors to spare. With more than 64 rows in x,
+  // that pays only if the tiled kernel's blocks would be too few to keep memory busy.
+  const int64_t columns = ceil_div(int64_t{problem.n}, 128);
+  const int64_t tiles = ceil_div(int64_t{problem.m}, is_fp8(problem.dtype) ? 64 : 128) * columns;
+  if (2 * tiles <= device.units && (problem.m <= 64 || 3 * columns <= device.units))
     return {hopper_stream, hopper_tiled, stream, tiled};
   return {hopper_tiled, hopper_stream, stream, tiled};
 }

@@ -24,6 +24,8 @@ LINEAR = [
     case(m=3, n=23249, k=8, bias=True, dtype=BF16),
     case(m=129, n=8456, k=8, bias=True, dtype=BF16),
     case(m=129, n=11632, k=8, shuffled=True, dtype=FP16),
+    # An odd stride gives eight rows every alignment. They end at each distance from a tile's last columns.
+    *(case(m=19, n=n, k=8, out_pad=1 - n % 2, dtype=BF16) for n in (*range(119, 130), 351, 703, 17007, 23295)),
     # Whole and partial tiles of the portable kernel's medium and large shapes, on a wave model's few units
     *(case(m=m, n=n, k=200, bias=True, dtype=BF16) for m, n in [(380, 630), (500, 1270)]),
     *(case(m=m, n=n, k=256, shuffled=True, dtype=FP16) for m, n in [(380, 624), (500, 1264)]),
@@ -67,6 +69,8 @@ LINEAR = [
     large(m=4096, n=2112, k=7168, dtype=BF16),
     large(m=4096, n=7168, k=2048, shuffled=True, bias=True, dtype=FP16),
     large(m=4097, n=4099, k=1032, bias=FP32, out=FP32, dtype=BF16),
+    large(m=4096, n=7167, k=2048, bias=True, dtype=FP16),
+    large(m=4093, n=2111, k=64, dtype=BF16),
     large(m=2000, n=3000, k=1001, dtype=BF16),
     large(m=70, n=9000, k=2051, bias=True, dtype=BF16),  # The weight is realigned in several slabs.
 ]

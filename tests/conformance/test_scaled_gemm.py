@@ -62,6 +62,8 @@ SHAPES = [
     large(m=4096, n=2112, k=7168, by_column=True),
     large(m=4096, n=7168, k=2048, shuffled=True, bias=FP16, out=FP16),
     large(m=4097, n=4099, k=1040, bias=FP32, out=FP32),
+    large(m=4096, n=7167, k=2048),
+    large(m=4093, n=2111, k=128, out=FP16),
     large(m=2000, n=3000, k=1001),
     large(m=70, n=9000, k=4099, bias=BF16),  # The weight is realigned in several slabs.
 ]
@@ -71,7 +73,7 @@ SCALES = [
     case(m=3, n=17008, k=16, shuffled=True, codes=INT8),
     case(m=129, n=8456, k=16, bias=BF16, scales="block"),
     case(m=129, n=11632, k=144, shuffled=True, scales="block"),
-    case(m=3, n=23249, k=16, scales="block"),
+    *(case(m=19, n=n, k=16, scales="block") for n in (17007, 23249)),
     case(m=3, n=23296, k=16, bias=BF16),
     *(
         case(m=m, n=40, k=144, codes=codes, scales=scales)
@@ -126,8 +128,9 @@ def test_batched_linear(target, codes, settings):
 
 
 @pytest.mark.parametrize("group", [32, 96, 512])
-def test_batched_linear_in_other_groups(target, group):
-    target.check(batched_linear_call(target.fp8_type, (2, 3, 24, 601), codes="other", group=group))
+@pytest.mark.parametrize("k", [601, 616])
+def test_batched_linear_in_other_groups(target, k, group):
+    target.check(batched_linear_call(target.fp8_type, (2, 3, 24, k), codes="other", group=group))
 
 
 @pytest.mark.parametrize("m", [5, 70])

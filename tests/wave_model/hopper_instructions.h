@@ -37,7 +37,7 @@ inline bool elect() {
 inline void copy_async(Pack* target, const void* source, bool live = true) {
   model::start_copy(shared_address(target), live ? source : nullptr, sizeof(Pack));
 }
-template <int kCount, int kTargetStep, int kSourceStep>
+template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce>
 void copy_async_run(Pack* target, const void* source) {
   for (int i = 0; i < kCount; ++i)
     copy_async(target + i * kTargetStep / 16, static_cast<const char*>(source) + i * kSourceStep);
@@ -90,15 +90,22 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
 
 inline void prefetch_map(const TensorMap& /*map*/) {}
 
-inline void load_box(void* target, const TensorMap& map, Corner c, Barrier& barrier,
-                     int rank = model::cluster_rank()) {
+inline void load_box_to(int rank, void* target, const TensorMap& map, Corner c, Barrier& barrier) {
   model::tma_load(shared_address(target), map, {c.x, c.y, c.z, c.w}, shared_address(&barrier), rank);
 }
-inline void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
-  for (const int rank : {0, 1}) load_box(target, map, corner, barrier, rank);
+inline void load_box(void* target, const TensorMap& map, Corner corner, Barrier& barrier,
+                     bool /*read_once*/ = false) {
+  load_box_to(model::cluster_rank(), target, map, corner, barrier);
+}
+inline void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier,
+                             bool /*read_once*/) {
+  for (const int rank : {0, 1}) load_box_to(rank, target, map, corner, barrier);
 }
 inline void store_box(const void* source, const TensorMap& map, Corner c) {
   model::tma_store(shared_address(source), map, {c.x, c.y, c.z, c.w});
+}
+inline void store_bytes(void* target, const void* source, int bytes) {
+  model::bulk_store(target, shared_address(source), bytes);
 }
 using model::await_stores;
 

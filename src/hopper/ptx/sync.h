@@ -60,6 +60,14 @@ TENON_DEVICE bool elect() {
   return elected != 0;
 }
 
+/// The policy of a copy that is `read_once`: L2 drops its lines first, which makes a stream a few percent
+/// faster. Where blocks read the same lines, a copy with any policy is slower than one with none.
+TENON_DEVICE std::uint64_t evict_first() {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void copy_async(Pack* target, const void* source, bool live = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
@@ -67,12 +75,20 @@ TENON_DEVICE void copy_async(Pack* target, const void* source, bool live = true)
                : "memory");
 }
 /// kCount of them, so many bytes apart. The offsets go into the instructions.
-template <int kCount, int kTargetStep, int kSourceStep>
+template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce>
 TENON_DEVICE void copy_async_run(Pack* target, const void* source) {
-  if constexpr (kCount > 1) copy_async_run<kCount - 1, kTargetStep, kSourceStep>(target, source);
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16;" ::"r"(shared_address(target)),
-               "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep)
-               : "memory");
+  if constexpr (kCount > 1) copy_async_run<kCount - 1, kTargetStep, kSourceStep, kReadOnce>(target, source);
+#define TENON_PLACES \
+  "r"(shared_address(target)), "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep)
+  if constexpr (kReadOnce) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0 + %2], [%1 + %3], 16, %4;" ::TENON_PLACES,
+        "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16;" ::TENON_PLACES : "memory");
+  }
+#undef TENON_PLACES
 }
 TENON_DEVICE void copy_async(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)

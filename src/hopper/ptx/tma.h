@@ -27,12 +27,15 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
     strides[i] = axes[i].size > 1 ? 2 * axes[i].stride : 16;
     box[i] = axes[i].box;
   }
+  // Fetching 256 bytes at a time helps rows that start on a line, and slows others.
+  const auto promotion =
+      strides[1] % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   TensorMap map;
   const CUresult result =
       kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes.data(), &strides[1],
               box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-              swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw ops::Error{StatusCode::Unsupported,
                      "TMA cannot describe a tensor's strides (CUDA error " + std::to_string(result) + ")"};
@@ -44,28 +47,53 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
 
 TENON_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-TENON_DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(target)),
-      "l"(&map), TENON_CORNER(corner), "r"(barrier.address())
-      : "memory");
+#define TENON_LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TENON_BOX "r"(shared_address(target)), "l"(&map), TENON_CORNER(corner), "r"(barrier.address())
+
+TENON_DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Barrier& barrier,
+                           bool read_once = false) {
+  if (read_once) {
+    asm volatile(TENON_LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
+                 "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile(TENON_LOAD_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::TENON_BOX : "memory");
+  }
 }
 
 /// To the same place and barrier in both blocks of a cluster of two.
-TENON_DEVICE void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
-      "l"(&map), TENON_CORNER(corner), "r"(barrier.address()), "h"(std::uint16_t{3})
-      : "memory");
+TENON_DEVICE void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier,
+                                   bool read_once) {
+  constexpr std::uint16_t kBoth = 3;
+  if (read_once) {
+    asm volatile(TENON_LOAD_BOX
+                 ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::TENON_BOX,
+                 "h"(kBoth), "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile(TENON_LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
+                 "h"(kBoth)
+                 : "memory");
+  }
 }
+
+#undef TENON_BOX
+#undef TENON_LOAD_BOX
 
 TENON_DEVICE void store_box(const void* source, const TensorMap& map, Corner corner) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
       TENON_CORNER(corner), "r"(shared_address(source))
+      : "memory");
+}
+
+/// Both addresses and `bytes` are multiples of 16.
+TENON_DEVICE void store_bytes(void* target, const void* source, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(shared_address(source)), "r"(bytes)
       : "memory");
 }
 
