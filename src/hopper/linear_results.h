@@ -50,7 +50,7 @@ class Sender {
 
   template <int kFirst, int kEnd>
   TENON_DEVICE void send_tiles() {
-    await_stores();
+    if (lane() == 0) await_stores();
     wave_sync();
     map_ != nullptr ? send_boxes<kFirst, kEnd>() : send_rows<kFirst, kEnd>();
   }
@@ -71,45 +71,67 @@ class Sender {
     }
   }
 
-  /// For rows that start anywhere. A bulk copy moves only aligned chunks of 16 bytes, so each row is laid in
-  /// shared memory from its first aligned column, `head`. That makes one chunk fewer than there are tiles,
-  /// and the eight columns left over at the two ends are stored from registers. Rows eight apart have the
-  /// same head, and an odd number of chunks keeps the rows on different banks.
+  /// For rows that start anywhere. A row is laid in shared memory from its first aligned column, its head,
+  /// so that it leaves in chunks of 16 bytes. The columns before the head wrap round into the last chunk.
+  /// Narrow stores are slow in L2, so only that chunk, and one that the output ends in, take them.
   template <int kFirst, int kEnd>
   TENON_DEVICE void send_rows() {
-    constexpr int kChunks = kEnd - kFirst - 1;
-    auto& staged = reinterpret_cast<std::uint16_t (&)[16][kChunks][8]>(boxes_);
-    const int first_n = first_n_ + 8 * kFirst;
-    const int row = first_m_ + lane_row();
-    std::uint16_t* const targets[2] = {p_.out.row<std::uint16_t>(row) + first_n,
-                                       p_.out.row<std::uint16_t>(row + 8) + first_n};
-    const auto head = static_cast<int>((0 - reinterpret_cast<std::uintptr_t>(targets[0])) / 2 % 8);
-    const int chunks = clamped((p_.n - first_n - head) / 8, 0, kChunks);  // Those within the output
-    const auto store_one = [&](int i, int column, std::uint16_t value) {
-      if (row + 8 * i < p_.m && column < p_.n - first_n) targets[i][column] = value;
-    };
+    const auto chunk = [&](int row, int c) -> Pack& { return boxes_[(c - kFirst) / 8].piece(row, c % 8); };
+    const auto elements = [&](int row, int c) { return reinterpret_cast<std::uint16_t*>(&chunk(row, c)); };
+    const int own_head = head_of(target(lane_row()));
     TENON_UNROLL
     for (int e = 0; e < 4; ++e) {
-      const int i = e / 2;
       const int column = 2 * lane_quad() + e % 2;
-      const int place = (column - head) & 7;
-      const bool early = column < head;  // Such a column ends the chunk before its tile.
-      const auto result = [&](int if_early, int otherwise) {
-        const uint32_t near = pair(kFirst + otherwise, i);
-        const uint32_t far = pair(kFirst + if_early, i);
-        return static_cast<std::uint16_t>((early ? far : near) >> (e % 2 * 16));
-      };
-      auto& own = staged[lane_row() + 8 * i];
       TENON_UNROLL
-      for (int c = 0; c < kChunks; ++c) own[c][place] = result(c + 1, c);
-      store_one(i, early ? column : 8 * kChunks + column, result(0, kChunks));
-      if (chunks < kChunks) store_one(i, head + 8 * chunks + place, own[chunks][place]);
+      for (int c = kFirst; c < kEnd; ++c) {
+        const uint32_t near = pair(c, e / 2);
+        const uint32_t far = pair((c + 1) % kTiles, e / 2);
+        elements(lane_row() + e / 2 * 8, c)[(column - own_head) & 7] =
+            static_cast<std::uint16_t>((column < own_head ? far : near) >> (e % 2 * 16));
+      }
     }
-    fence_async_reads();
     wave_sync();
-    const int i = lane_quad();
-    if (i < 2 && row + 8 * i < p_.m && chunks > 0)
-      store_bytes((i == 0 ? targets[0] : targets[1]) + head, staged[lane_row() + 8 * i], 16 * chunks);
+
+    constexpr int kPlain = smaller(kEnd, kTiles - 1);  // The end of the chunks that do not wrap
+    const int columns = p_.n - first_n_;
+    each_row<kEnd - kFirst <= 16 ? 16 : 32>([&](int row, std::uint16_t* out, int head, int place) {
+      const int c = kFirst + place;
+      if (c < kPlain && head + 8 * c + 8 <= columns) reinterpret_cast<Pack*>(out + head)[c] = chunk(row, c);
+    });
+    if constexpr (kEnd == kTiles) {
+      each_row<8>([&](int row, std::uint16_t* out, int head, int e) {
+        const int column = head + e < 8 ? 8 * kPlain + head + e : head + e - 8;
+        if (column < columns) out[column] = elements(row, kPlain)[e];
+      });
+    }
+    if (columns >= 8 * kTiles) return;
+    each_row<8>([&](int row, std::uint16_t* out, int head, int e) {
+      const int c = (columns - head) / 8;
+      const int column = head + 8 * c + e;
+      if (c >= kFirst && c < kPlain && column < columns) out[column] = elements(row, c)[e];
+    });
+  }
+
+  TENON_DEVICE std::uint16_t* target(int row) const {
+    return p_.out.row<std::uint16_t>(first_m_ + row) + first_n_;
+  }
+  /// Rows eight apart have the same.
+  static TENON_DEVICE int head_of(const std::uint16_t* row) {
+    return static_cast<int>((0 - reinterpret_cast<std::uintptr_t>(row)) / 2 % 8);
+  }
+
+  /// kLanes lanes take a row of the output, and each calls visit(row, target, head, its place among them).
+  template <int kLanes, class Visit>
+  TENON_DEVICE void each_row(Visit visit) const {
+    TENON_UNROLL
+    for (int first = 0; first < 8; first += kWave / kLanes) {
+      const int row = first + lane() / kLanes;
+      const int head = head_of(target(row));
+      TENON_UNROLL
+      for (int i = 0; i < 16; i += 8) {
+        if (first_m_ + row + i < p_.m) visit(row + i, target(row + i), head, lane() % kLanes);
+      }
+    }
   }
 
   const ops::LinearProblem& p_;

@@ -149,7 +149,7 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int wa
     }
   });
   sender.send_kept();
-  await_stores();
+  if (lane() == 0) await_stores();
 }
 
 template <class T, int kWidth>

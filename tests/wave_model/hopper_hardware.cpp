@@ -192,13 +192,6 @@ void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner) {
   });
 }
 
-void bulk_store(void* target, std::uint32_t source, std::size_t bytes) {
-  if (bytes == 0 || (reinterpret_cast<std::uintptr_t>(target) | source | bytes) % 16 != 0)
-    fault("a bulk copy is empty or misaligned");
-  const void* const shared = shared_pointer(source, bytes, cluster_rank());
-  in_flight().stores.emplace_back([=] { std::memcpy(target, shared, bytes); });
-}
-
 void await_stores() {
   for (auto& stores = in_flight().stores; !stores.empty(); stores.pop_front()) stores.front()();
 }

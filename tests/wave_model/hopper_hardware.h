@@ -38,7 +38,6 @@ void* shared_pointer(std::uint32_t address, std::size_t bytes, int rank);
 void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, std::uint32_t barrier,
               int rank);
 void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner);
-void bulk_store(void* target, std::uint32_t source, std::size_t bytes);
 void await_stores();
 
 /// cp.async; a null source gives zeros.

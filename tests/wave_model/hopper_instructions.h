@@ -104,9 +104,6 @@ inline void load_box_to_pair(void* target, const TensorMap& map, Corner corner, 
 inline void store_box(const void* source, const TensorMap& map, Corner c) {
   model::tma_store(shared_address(source), map, {c.x, c.y, c.z, c.w});
 }
-inline void store_bytes(void* target, const void* source, int bytes) {
-  model::bulk_store(target, shared_address(source), bytes);
-}
 using model::await_stores;
 
 template <class T = float, int kTiles>

@@ -88,15 +88,6 @@ TENON_DEVICE void store_box(const void* source, const TensorMap& map, Corner cor
       : "memory");
 }
 
-/// Both addresses and `bytes` are multiples of 16.
-TENON_DEVICE void store_bytes(void* target, const void* source, int bytes) {
-  asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
-      "cp.async.bulk.commit_group;" ::"l"(target),
-      "r"(shared_address(source)), "r"(bytes)
-      : "memory");
-}
-
 /// Waits until this thread's stores have read their source.
 TENON_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
