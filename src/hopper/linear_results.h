@@ -94,21 +94,26 @@ class Sender {
 
     constexpr int kPlain = smaller(kEnd, kTiles - 1);  // The end of the chunks that do not wrap
     const int columns = p_.n - first_n_;
-    each_row<kEnd - kFirst <= 16 ? 16 : 32>([&](int row, std::uint16_t* out, int head, int place) {
-      const int c = kFirst + place;
-      if (c < kPlain && head + 8 * c + 8 <= columns) reinterpret_cast<Pack*>(out + head)[c] = chunk(row, c);
+    const auto has = [&](int row, int column) { return first_m_ + row < p_.m && column < columns; };
+    // Every lane reads, so that the reads need no branch and are all in flight together.
+    each_row<kEnd - kFirst <= 16 ? 16 : 32>([&](int row, int head, int place) {
+      const int c = smaller(kFirst + place, kPlain - 1);
+      const Pack results = chunk(row, c);
+      if (kFirst + place < kPlain && has(row, head + 8 * c + 7))
+        reinterpret_cast<Pack*>(target(row) + head)[c] = results;
     });
     if constexpr (kEnd == kTiles) {
-      each_row<8>([&](int row, std::uint16_t* out, int head, int e) {
+      each_row<8>([&](int row, int head, int e) {
         const int column = head + e < 8 ? 8 * kPlain + head + e : head + e - 8;
-        if (column < columns) out[column] = elements(row, kPlain)[e];
+        const std::uint16_t result = elements(row, kPlain)[e];
+        if (has(row, column)) target(row)[column] = result;
       });
     }
     if (columns >= 8 * kTiles) return;
-    each_row<8>([&](int row, std::uint16_t* out, int head, int e) {
+    each_row<8>([&](int row, int head, int e) {
       const int c = (columns - head) / 8;
       const int column = head + 8 * c + e;
-      if (c >= kFirst && c < kPlain && column < columns) out[column] = elements(row, c)[e];
+      if (c >= kFirst && c < kPlain && has(row, column)) target(row)[column] = elements(row, c)[e];
     });
   }
 
@@ -120,17 +125,15 @@ class Sender {
     return static_cast<int>((0 - reinterpret_cast<std::uintptr_t>(row)) / 2 % 8);
   }
 
-  /// kLanes lanes take a row of the output, and each calls visit(row, target, head, its place among them).
+  /// kLanes lanes take a row of the output, and each calls visit(row, head, its place among them).
   template <int kLanes, class Visit>
   TENON_DEVICE void each_row(Visit visit) const {
     TENON_UNROLL
     for (int first = 0; first < 8; first += kWave / kLanes) {
       const int row = first + lane() / kLanes;
       const int head = head_of(target(row));
-      TENON_UNROLL
-      for (int i = 0; i < 16; i += 8) {
-        if (first_m_ + row + i < p_.m) visit(row + i, target(row + i), head, lane() % kLanes);
-      }
+      visit(row, head, lane() % kLanes);
+      visit(row + 8, head, lane() % kLanes);
     }
   }
 
