@@ -25,7 +25,10 @@ LINEAR = [
     case(m=129, n=8456, k=8, bias=True, dtype=BF16),
     case(m=129, n=11632, k=8, shuffled=True, dtype=FP16),
     # An odd stride gives eight rows every alignment. They end at each distance from a tile's last columns.
-    *(case(m=19, n=n, k=8, out_pad=1 - n % 2, dtype=BF16) for n in (*range(119, 130), 351, 703, 17007, 23295)),
+    *(
+        case(m=19, n=n, k=8, out_pad=1 - n % 2, dtype=BF16)
+        for n in (*range(119, 130), 351, 703, 17007, 23295)
+    ),
     # Whole and partial tiles of the portable kernel's medium and large shapes, on a wave model's few units
     *(case(m=m, n=n, k=200, bias=True, dtype=BF16) for m, n in [(380, 630), (500, 1270)]),
     *(case(m=m, n=n, k=256, shuffled=True, dtype=FP16) for m, n in [(380, 624), (500, 1264)]),
