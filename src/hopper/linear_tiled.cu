@@ -10,7 +10,7 @@
 // One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that
 // wastes least of the last wave. One warp loads the operands, two others the scales, and two warpgroups
 // multiply 64 rows each. Blocks may pair up along M, each loading half of the weight tile for both. Every
-// warp sends its own results off by TMA and starts the next tile without waiting for them.
+// warp sends its own results off, by TMA if they are 16-bit and aligned, and starts the next tile.
 #include "gpu/tile_order.h"
 #include "hopper/gemm_loop.h"
 #include "hopper/kernels.h"
