@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import tenon
+from tenon._census import kernel_name, tally
 from tenon.cli import main
-from tenon.cli.census import kernel_name, tally
 from tenon.transformers import accelerate
 from tests.transformers.models import LAYERS, build, save_tokenizer
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tenon
-from tenon.cli import _check, bench, evaluate, generate, info
+from tenon.cli import _check, bench, bench_serve, evaluate, generate, info
 
 __all__ = ["main"]
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "generate": (generate, "generate text with a transformers model on Tenon's operators"),
     "check": (_check, "test the operators at a model's shapes against the reference"),
     "bench": (bench, "time the operators beside their peers"),
+    "bench serve": (bench_serve, "time a model in vLLM with Tenon off and on"),
     "eval": (evaluate, "measure a model's accuracy with Tenon on and off"),
     "info": (info, "show the build, its back ends and their devices"),
 }
@@ -40,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
-    args = _parser().parse_args(argv)
+    args = _parser().parse_args(_with_command_joined(sys.argv[1:] if argv is None else argv))
     module, _ = _COMMANDS[args.command]
     try:
         status: int = module.run(args)
@@ -55,6 +56,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tenon {args.command}: error: {_one_line(error)}", file=sys.stderr)
         return 1
     return status
+
+
+def _with_command_joined(argv: Sequence[str]) -> list[str]:
+    """To argparse, a command of two words is one argument."""
+    command = " ".join(argv[:2])
+    return [command, *argv[2:]] if command in _COMMANDS else list(argv)
 
 
 def _one_line(error: Exception) -> str:

@@ -1,60 +1,10 @@
-"""Counts the kernels that run in a block of code, and their time."""
+"""Shows a census of kernels as a table."""
 
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-
-import torch
 from rich.table import Table
 
-from tenon._control import count_calls
+from tenon._census import Census, take_census
 
-Census = dict[str, tuple[int, float]]  # Kernel name: (launches, seconds)
-
-_TENON_KERNEL = re.compile(r"(?:void )?tenon::(gpu|hopper)::(?:\w+::)*(\w+)_kernel\b")
-
-
-@contextmanager
-def take_census(device: torch.device) -> Iterator[Census]:
-    """Yield a dict that is filled when the block ends. On a GPU it has PyTorch's kernels too."""
-    if device.type == "cpu":
-        with count_calls() as counts:
-            yield counts
-        return
-    census: Census = {}
-    torch.cuda.synchronize(device)
-    activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
-        yield census
-        torch.cuda.synchronize(device)
-    events = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
-    if not events:
-        raise RuntimeError("the profiler saw no GPU activity, so there is no census; is CUPTI available?")
-    census.update(tally((event.name, event.time_range.start, event.time_range.end) for event in events))
-
-
-def tally(launches: Iterable[tuple[str, float, float]]) -> Census:
-    """Sum launches given as (device function, start, end), in microseconds.
-
-    A kernel may start early and wait for the one before it. That time is counted once, for the earlier.
-    """
-    census: Census = {}
-    busy_until = float("-inf")
-    for function, start, end in sorted(launches, key=lambda launch: launch[1]):
-        name = kernel_name(function)
-        count, seconds = census.get(name, (0, 0.0))
-        census[name] = (count + 1, seconds + max(0.0, end - max(start, busy_until)) / 1e6)
-        busy_until = max(busy_until, end)
-    return census
-
-
-def kernel_name(function: str) -> str:
-    """Return the name of a device function as `tenon.plan` gives it, or mark it as PyTorch's."""
-    function = function.replace("(anonymous namespace)::", "")
-    if match := _TENON_KERNEL.match(function):
-        return f"{match[1]}.{match[2]}"
-    qualified = re.split(r"[<(]", function.removeprefix("void "), maxsplit=1)[0].strip()
-    return qualified if qualified.startswith("tenon::") else f"PyTorch: {qualified.rpartition('::')[2]}"
+__all__ = ["Census", "census_table", "take_census"]
 
 
 def census_table(census: Census) -> Table:
