@@ -95,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"expected either a MODEL, such as {next(iter(BUILT_IN))}, or --from")
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():
         raise ValueError(f"--json and --plot both name {args.json}, expected two files")
+    if args.json and any(args.json.resolve() == Path(name).expanduser().resolve() for name in names):
+        raise ValueError(f"--json would replace the model's config, {args.json}")
     if args.plot:
         require("matplotlib", "bench")
 

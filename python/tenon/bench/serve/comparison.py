@@ -51,7 +51,7 @@ class Comparison:
         self, job: Job, settings: Settings, host: Host, folder: Path, changed: Callable[[str], None]
     ) -> None:
         self._job, self._settings, self._folder = job, settings, folder
-        self._changed = lambda text: changed(f"{job.model.name}: {text}")
+        self._changed: Callable[[str], None] = lambda text: changed(f"{job.model.name}: {text}")
         self._scores: dict[Side, logprobs.Scores] = {}
         self.engines: dict[Side, Process] = {}
         self.result = _empty_result(job, settings, host)

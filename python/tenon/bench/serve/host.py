@@ -38,7 +38,8 @@ def find_host(ranks: int) -> Host:
 def _require_vllm() -> None:
     if importlib.util.find_spec("vllm") is None:
         raise ImportError(f"this command needs vLLM, and {sys.executable} has none: pip install vllm")
-    if "tenon" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+    plugins = importlib.metadata.entry_points(group="vllm.general_plugins")
+    if not any(plugin.module == "tenon.vllm" for plugin in plugins):
         raise ImportError("vLLM cannot find Tenon's plugin: `pip install` Tenon in vLLM's environment")
 
 

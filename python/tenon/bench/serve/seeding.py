@@ -138,7 +138,7 @@ def _fill_scale(data: Tensor, scale: float) -> str:
         data.view(torch.uint8).fill_(127 + exponent)
         return str(math.ldexp(1, exponent))
     data.fill_(scale)
-    return str(torch.tensor(scale).to(data.dtype).item())
+    return str(torch.tensor(scale, dtype=data.dtype).item())
 
 
 def _fill_integers(layer: nn.Module, leaf: str, data: Tensor) -> str:

@@ -47,7 +47,7 @@ class Decode:
         return [self.answers(_LEAD_IN), self.answers(_LEAD_IN + self.steps)]
 
     def figure(self, rounds: Rounds) -> float:
-        short, long = map(min, zip(*rounds, strict=True))
+        short, long = (min(times[batch] for times in rounds) for batch in (0, 1))
         return (long - short) / self.steps * 1e3
 
 
