@@ -9,7 +9,7 @@ from tenon.bench.experts import DEEPSEEK, Model, Routed, apply, check_experts, d
 
 CPU = torch.device("cpu")
 MODEL = Model("top 16", 20, 16, 256, 128)
-SCHEMES = ["none", "block", "mxfp4"]
+SCHEMES = ["none", "block", "mxfp4", "mxfp4-plain"]
 
 
 @pytest.fixture(autouse=True)

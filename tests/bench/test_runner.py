@@ -1,6 +1,7 @@
 """Ratios, floors and failures. The operators run; their times are dictated."""
 
 import dataclasses
+import importlib
 import io
 
 import pytest
@@ -9,6 +10,7 @@ from rich.console import Console
 
 from tenon.bench import runner, table
 from tenon.bench.ceilings import Ceilings
+from tenon.bench.results import Comparison
 from tenon.bench.target import Peer, Reading, Setup
 from tenon.bench.targets import TARGETS
 from tenon.bench.targets.gemm import Product
@@ -18,7 +20,7 @@ MACHINE = runner.Machine(torch.device("cpu"), "cpu", "Card A", has_floors=True)
 SHAPES = [Product(1, 32, 64), Product(64, 64, 64)]
 LINEAR = TARGETS["linear-decode"]
 PEER = Peer("peer", LINEAR.cpu.peer.draw)
-ABSENT = Peer("absent", PEER.draw, module="no_such_module", recorded_us={"Card A": dict.fromkeys(SHAPES, 6)})
+ABSENT = Peer("absent", PEER.draw, library=lambda: importlib.import_module("no_such_module"))
 
 
 @pytest.fixture
@@ -72,11 +74,6 @@ def test_reading_takes_its_time_from_the_memory_ceiling(run):
     assert result.peer == "reading"
 
 
-def test_a_recorded_time_is_that_of_the_peers_shape(run):
-    peer = dataclasses.replace(ABSENT, shape=lambda _: "other", recorded_us={"Card A": {"other": 10}})
-    assert run(peer).ratio == pytest.approx(5)
-
-
 def test_a_shape_is_rated_against_the_ceiling_that_binds_it(run):
     thin, square = run().shapes
     assert (thin.kernel, thin.unit, square.unit) == ("cpu.linear", "TB/s", "TFLOP/s")
@@ -105,26 +102,18 @@ def test_a_wrong_peer_gives_no_ratio_but_our_time_stands(run):
     assert first.errors[0].startswith("peer: out is wrong")
 
 
-def test_a_recorded_time_is_labelled(run):
-    result = run(extra=ABSENT)
-    assert all(shape.extra.recorded and shape.extra.ratio == 3 for shape in result.shapes)
-    assert result.ratio == pytest.approx(2)
-    assert "absent: its time in us and the ratio to it, recorded earlier" in printed(result)
-    assert run(ABSENT).peer == "absent (recorded)"
-
-
-def test_a_time_recorded_on_another_card_is_not_used(run):
-    machine = dataclasses.replace(MACHINE, card="Card B")
-    result = run(extra=ABSENT, machine=machine)
-    assert [shape.extra for shape in result.shapes] == [None, None]
-    assert not result.failed()
-    alone = run(ABSENT, machine=machine)
+def test_a_missing_peer_is_noted_once_and_fails_nothing(run):
+    alone = run(ABSENT)
     assert (alone.shapes[0].us, alone.ratio, alone.floor_met, alone.failed()) == (2, None, None, False)
+    note = "No figure for 1 x 32 x 64 and 1 more: absent is missing: No module named 'no_such_module'"
+    assert printed(alone).splitlines()[-1] == note
+    assert run(extra=ABSENT).ratio == pytest.approx(2)
 
 
 def test_the_widest_row_fits_100_columns(run):
-    result = run(extra=dataclasses.replace(ABSENT, name="FlashAttention-3"))
+    result = run()
     [shape] = result.shapes = result.shapes[:1]
+    shape.extra = Comparison("FlashAttention-3", 6, 3)
     shape.shape, shape.kernel, shape.rate, shape.unit = (
         "256 x 1024",
         "hopper.attention_tiled",

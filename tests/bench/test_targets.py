@@ -21,6 +21,8 @@ from tenon.bench.targets.routing import Logits
 from tenon.bench.targets.scaled_gemm import ScaledProduct
 from tenon.ops.cache import KvCache
 
+pytestmark = pytest.mark.usefixtures("forget_peers")
+
 CPU = torch.device("cpu")
 TINY = Model("tiny", 6, 2, 256, 128)
 
@@ -150,7 +152,7 @@ def test_deep_gemm_gets_each_experts_count_of_rows(monkeypatch):
             x, weight = (Quantized(codes[e], scales[e]) for codes, scales in (a, b))
             d[e, :rows] = reference.scaled_linear(x, weight)[:rows]
 
-    module = types.SimpleNamespace(m_grouped_fp8_gemm_nt_masked=masked, set_pdl=mock.Mock())
+    module = types.SimpleNamespace(fp8_gemm_nt=None, m_grouped_fp8_gemm_nt_masked=masked, set_pdl=mock.Mock())
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
     call = TARGETS["moe-block-decode"].gpu.peer.draw(Routed(TINY, 10, "block"), CPU)
     module.set_pdl.assert_called_once_with(True)
@@ -178,7 +180,7 @@ def test_decode_reads_shuffled_pages_of_16_from_a_packed_cache(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
     assert_check_tells_right_from_wrong(TARGETS["attn-decode"].gpu.extra.draw(Decode(4, 150), CPU))
-    plan.assert_called_once_with(4, 1, 160, 32, 8, 128, mock.ANY, page_size=16)
+    plan.assert_called_once_with(4, 1, 160, 32, 8, 128, mock.ANY, cu_seqlens_q=None, page_size=16)
     assert plan.call_args.args[-1].tolist() == [150] * 4
 
 
@@ -200,20 +202,13 @@ def test_deep_gemm_gets_scales_in_its_own_layout(monkeypatch):
         assert (a[1].shape, a[1].stride(), b[1].shape) == ((5, 3), (1, 8), (2, 3))
         d.copy_(reference.scaled_linear(Quantized(*a), Quantized(*b)))
 
-    module = types.SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt, set_pdl=mock.Mock())
+    module = types.SimpleNamespace(
+        fp8_gemm_nt=fp8_gemm_nt, m_grouped_fp8_gemm_nt_masked=None, set_pdl=mock.Mock()
+    )
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
     call = TARGETS["block-decode"].gpu.peer.draw(ScaledProduct(5, 144, 384, "block"), CPU)
     module.set_pdl.assert_called_once_with(True)
     assert_check_tells_right_from_wrong(call)
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in TARGETS if getattr(TARGETS[name].gpu.peer, "module", None)]
-)
-def test_a_peer_outside_pytorch_has_a_recorded_time_for_each_shape(name):
-    setup = TARGETS[name].gpu
-    card = "NVIDIA H200" if name.startswith("moe") else "NVIDIA H100 80GB HBM3"
-    assert set(map(setup.peer.shape, setup.shapes)) <= set(setup.peer.recorded_us[card])
 
 
 @pytest.mark.parametrize(

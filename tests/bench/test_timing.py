@@ -44,6 +44,12 @@ def test_time_is_the_median_of_seven_replays_after_warming_up(clock):
     assert list(durations) == []
 
 
+def test_an_estimate_takes_the_place_of_the_trial(clock):
+    seconds = timing.measure({"a": [clock.call("a", 0.25)] * 2}, CPU, estimate=4e-3)
+    assert seconds == {"a": 0.25}
+    assert len(clock.log) == 2 * 3 * (1 + timing.REPLAYS)  # Three passes are expected to fill 20 ms.
+
+
 def test_contenders_take_turns_to_go_first(clock):
     timing.measure({name: [clock.call(name, 1)] for name in "ab"}, CPU)
     assert "".join(clock.log[-14:]) == "ab ba ab ba ab ba ab".replace(" ", "")
@@ -59,7 +65,7 @@ def test_outputs_live_until_their_next_turn(clock):
         return out
 
     timing.measure({"a": [call] * 5}, CPU)
-    assert set(alive[5:]) == {6}
+    assert set(alive[-5 * timing.REPLAYS :]) == {6}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")

@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from tenon._control import build_commit
-from tenon.bench import ceilings, timing
+from tenon.bench import ceilings, suite, timing
+from tenon.bench.grids import GRIDS
 from tenon.bench.target import Peer, Setup
 from tenon.bench.targets import TARGETS
-from tenon.cli import main
+from tenon.cli import bench, main
 
 QUICK = ["bench", "--device", "cpu", "norm-small", "rope-cache"]
 
@@ -38,6 +39,39 @@ def test_writes_the_table_the_json_and_the_plot(tmp_path, capsys):
     out = capsys.readouterr().out
     assert report["card"] in out and f"{target['ratio']:.3f}" in out and "do not apply" in out
     assert max(map(len, out.splitlines())) <= 100
+
+
+def test_a_grid_has_its_mean_and_its_worst_case_in_every_output(tmp_path, capsys):
+    arguments = ["--seed", "7", "--jobs", "2", "--json", "out.json", "--plot", "out.svg"]
+    assert main(["bench", "--device", "cpu", "row-grid", *arguments]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    grid = report["targets"]["row-grid"]
+    assert report["seed"] == 7
+    assert [case["shape"] for case in grid["shapes"]] == list(map(str, GRIDS["row-grid"].cpu.shapes(7)))
+    worst = min(grid["shapes"], key=lambda case: case["peer"]["ratio"])
+    assert (grid["worst"]["shape"], grid["worst"]["ratio"]) == (worst["shape"], worst["peer"]["ratio"])
+    assert worst["shape"] in (tmp_path / "out.svg").read_text()
+
+    lines = capsys.readouterr().out.splitlines()
+    [row] = [line for line in lines if line.startswith("row-grid  ")]
+    assert f"{grid['worst']['ratio']:.3f}" in row and f"{grid['ratio']:.3f}" in row
+    assert max(map(len, lines)) <= 100
+
+
+def test_the_grids_run_only_when_they_are_named():
+    assert bench._expand(["routing", "mla-grid", "grids"]) == list(
+        dict.fromkeys(["routing", "mla-grid", *GRIDS])
+    )
+    assert not set(bench._DEFAULT) & set(GRIDS)
+
+
+def test_an_interrupted_run_leaves_the_targets_that_were_done(monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(suite, "run_grid", interrupt)
+    assert main(["bench", "--device", "cpu", "norm-small", "row-grid", "--json", "out.json"]) == 130
+    assert list(json.loads((tmp_path / "out.json").read_text())["targets"]) == ["norm-small"]
 
 
 def test_a_layer_is_shown_by_operator_and_in_all(tmp_path, capsys):
@@ -98,6 +132,8 @@ def test_a_forced_kernel_runs_only_the_calls_that_it_can(tmp_path):
     [
         (["norm-small", "norm"], "unknown target 'norm', expected one of norm-large, "),
         (["--json", "missing/out.json"], "the folder missing does not exist"),
+        (["--seed", "-1"], "expected a whole number from 0 up"),
+        (["--jobs", "0"], "expected a positive whole number"),
         (["--json", "."], "is a folder"),
         (["--plot", "out.txt"], "out.txt has no known suffix"),
         (["--plot", "out"], "out has no known suffix"),

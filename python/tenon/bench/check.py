@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 # Rounding to bf16 costs up to 0.4%, and attention and the peers round more than once.
-_TOLERANCE = 0.02
+TOLERANCE = 0.02
 
 
 class WrongResultError(RuntimeError):
@@ -16,7 +16,13 @@ def sample(count: int) -> list[int]:
     return sorted({0, count // 3, 2 * count // 3, count - 1})
 
 
-def check_rows(name: str, got: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
+def check_finite(out: Tensor) -> None:
+    """Cover the rows that a sample leaves out."""
+    if not out.isfinite().all():
+        raise WrongResultError("out holds NaN or infinity")
+
+
+def check_rows(name: str, got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
     """Raise unless each element is within the tolerance of its own size plus its row's RMS.
 
     An fp8 element may also be the code next to the expected one.

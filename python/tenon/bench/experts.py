@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 
 from tenon import Experts, reference
-from tenon.bench.check import WrongResultError, check_noisy_rows, sample
+from tenon.bench.check import check_finite, check_noisy_rows, sample
 from tenon.bench.target import Work, fp8_type, randn
 
-Scheme = Literal["none", "block", "mxfp4"]
-"""With "mxfp4" come Kimi-K3's SiTU, and AITER's shuffled weights and scales."""
+Scheme = Literal["none", "block", "mxfp4", "mxfp4-plain"]
+"""With "mxfp4" come Kimi-K3's SiTU, and AITER's shuffled weights and scales; "mxfp4-plain" has neither."""
 
 SITU_BETA, SITU_LINEAR_BETA = 4.0, 25.0
 
-_BYTES_PER_WEIGHT = {"none": 2, "block": 1 + 4 / 128**2, "mxfp4": 1 / 2 + 1 / 32}
+_BYTES_PER_WEIGHT = {"none": 2, "block": 1 + 4 / 128**2, "mxfp4": 17 / 32, "mxfp4-plain": 17 / 32}
 # PyTorch's layer rounds to bf16 seven times, for 0.5% in all. If every fp8 code of h were rounded afresh, a
 # row would move by 3.7%. Losing one expert of 16 moves it by over 10%.
-_NOISE = {"none": 0.01, "block": 0.04, "mxfp4": 0.01}
+_NOISE = {"none": 0.01, "block": 0.04, "mxfp4": 0.01, "mxfp4-plain": 0.01}
 _SKEW = 1.5
 _FP4_RMS = 2.93
 
@@ -39,6 +39,7 @@ class Model(NamedTuple):
     inner: int
 
 
+QWEN = Model("Qwen3-30B", 128, 8, 2048, 768)
 DEEPSEEK = Model("DeepSeek-V3 TP8", 256, 8, 7168, 256)
 KIMI = Model("Kimi-K3 TP8", 896, 16, 3584, 384)
 
@@ -129,7 +130,8 @@ def draw_matrices(scheme: Scheme, device: torch.device, count: int, n: int, k: i
         return Experts(codes.view(fp8_type(device)), scales.uniform_(size / 2, 2 * size))
     # Random bytes are as random when they are read as shuffled.
     exponent = 127 + round(math.log2(size / _FP4_RMS))
-    scales = _bytes(device, exponent - 1, exponent + 2, count * n, -(-k // 256) * 8)
+    sizes = (count * n, -(-k // 256) * 8) if scheme == "mxfp4" else (count, n, k // 32)
+    scales = _bytes(device, exponent - 1, exponent + 2, *sizes)
     return Experts(_bytes(device, 0, 256, count, n, k // 2), scales)
 
 
@@ -140,7 +142,7 @@ def _bytes(device: torch.device, low: int, high: int, *sizes: int) -> Tensor:
 def apply(moe: Callable[..., Tensor], scheme: Scheme, inputs: Inputs) -> Tensor:
     """Call Tenon's `moe` or the reference's."""
     if scheme != "mxfp4":
-        return moe(*inputs, scheme=scheme)
+        return moe(*inputs, scheme=scheme.removesuffix("-plain"))
     return moe(
         *inputs,
         scheme=scheme,
@@ -153,15 +155,25 @@ def apply(moe: Callable[..., Tensor], scheme: Scheme, inputs: Inputs) -> Tensor:
 
 
 def check_experts(out: Tensor, scheme: Scheme, inputs: Inputs) -> None:
-    """Check that all of `out` is finite, and a few tokens against the reference on their experts alone."""
-    if not out.isfinite().all():
-        raise WrongResultError("out holds NaN or infinity")
+    """Raise unless `out` is the layer's result."""
+    judge_experts(scheme, inputs)(out, 1)
+
+
+def judge_experts(scheme: Scheme, inputs: Inputs) -> Callable[[Tensor, float], None]:
+    """Return a check that a result is finite, and that a few tokens are right to a multiple of the noise."""
     x, weights, ids, w1, w2 = inputs
     columns = torch.arange(ids.shape[1], dtype=ids.dtype, device=ids.device).unsqueeze(0)
+    expected = {}
     for t in sample(len(x)):
-        one = slice(t, t + 1)
-        alone = Inputs(x[one], weights[one], columns, _select(w1, ids[t]), _select(w2, ids[t]))
-        check_noisy_rows(f"token {t}", out[one], apply(reference.moe, scheme, alone), _NOISE[scheme])
+        alone = Inputs(x[t : t + 1], weights[t : t + 1], columns, _select(w1, ids[t]), _select(w2, ids[t]))
+        expected[t] = apply(reference.moe, scheme, alone)
+
+    def check(out: Tensor, slack: float) -> None:
+        check_finite(out)
+        for t, row in expected.items():
+            check_noisy_rows(f"token {t}", out[t : t + 1], row, slack * _NOISE[scheme])
+
+    return check
 
 
 def _select(experts: Experts, ids: Tensor) -> Experts:

@@ -6,16 +6,19 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from tenon.bench.results import Report, TargetResult
+from tenon.bench.results import Report, TargetResult, WorstCase
 
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 
-_BLUE, _ORANGE = "#7fb2dc", "#f0b36b"
+_BLUE, _ORANGE, _NAVY, _RED, _GREEN = "#7fb2dc", "#f0b36b", "#1d3f5e", "#c0392b", "#2e8b57"
 
 
 def draw(report: Report) -> Figure:
-    """Draw a bar for each target's ratio, with a dot for each shape and a mark at the floor."""
-    figure = Figure(figsize=(9, 1.7 + 0.5 * len(report.targets)), layout="constrained")
+    """Draw a bar for each target's ratio, with a dot for each shape and marks at the floor and goal.
+
+    A grid's worst case is named, and has its own floor and goal below the bar.
+    """
+    figure = Figure(figsize=(9, 1.9 + 0.6 * len(report.targets)), layout="constrained")
     axes = figure.subplots()
     for row, target in enumerate(report.targets.values()):
         _draw_target(axes, row, target)
@@ -29,7 +32,7 @@ def draw(report: Report) -> Figure:
     forced = f", forced to {report.forced_kernel}" if report.forced_kernel else ""
     figure.suptitle(f"Tenon on {report.card}{forced}")
     handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -41,6 +44,8 @@ def save(report: Report, path: Path) -> None:
 def _draw_target(axes: Axes, row: int, target: TargetResult) -> None:
     missing = "failed" if target.failed() else "no peer"
     value = missing if target.ratio is None else f"{target.ratio:.2f}x"
+    if target.ratio is not None and target.failed():
+        value += ", some failed"
     axes.text(1.01, row, value, transform=axes.get_yaxis_transform(), va="center", fontweight="bold")
     if target.ratio is not None:
         color, label = (
@@ -48,6 +53,20 @@ def _draw_target(axes: Axes, row: int, target: TargetResult) -> None:
         )
         axes.barh(row, target.ratio, height=0.6, color=color, label=label)
     ratios = [shape.peer.ratio for shape in target.shapes if shape.peer]
-    axes.plot(ratios, [row] * len(ratios), "o", color="#1d3f5e", markersize=4, label="one shape")
-    if target.floor is not None:
-        axes.plot([target.floor] * 2, [row - 0.4, row + 0.4], color="#c0392b", linewidth=2, label="floor")
+    size, alpha = (3, 0.4) if target.worst else (4, 1.0)
+    axes.plot(ratios, [row] * len(ratios), "o", color=_NAVY, markersize=size, alpha=alpha, label="one shape")
+    for x, color, label in ((target.floor, _RED, "floor"), (target.goal, _GREEN, "goal")):
+        if x is not None:
+            axes.plot([x, x], [row - 0.33, row + 0.33], color=color, linewidth=2, label=label)
+    if target.worst:
+        _draw_worst(axes, row, target.worst)
+
+
+def _draw_worst(axes: Axes, row: int, worst: WorstCase) -> None:
+    if worst.ratio is not None:
+        axes.plot(worst.ratio, row, "D", color="black", markersize=5, label="worst case")
+        text = f"worst {worst.ratio:.2f}x at\n{worst.shape}"
+        axes.text(1.01, row + 0.14, text, transform=axes.get_yaxis_transform(), va="top", fontsize=6.5)
+    for x, color, label in ((worst.floor, _RED, "floor"), (worst.goal, _GREEN, "goal")):
+        if x is not None:
+            axes.plot(x, row + 0.4, "^", color=color, markersize=5, label=f"worst case's {label}")

@@ -5,15 +5,17 @@ import json
 
 from tenon.bench.ceilings import Ceilings
 
+MISSING = " is missing: "
+"""Stands between a peer's name and the reason, in a note of `unavailable`."""
+
 
 @dataclasses.dataclass
 class Comparison:
-    """A peer's time on one shape, and its ratio to ours. A `recorded` time was not measured in this run."""
+    """A peer's time on one shape, and its ratio to ours."""
 
     name: str
     us: float
     ratio: float
-    recorded: bool
 
 
 @dataclasses.dataclass
@@ -21,7 +23,8 @@ class ShapeResult:
     """One shape of a target. What could not be measured is None, and `errors` says why.
 
     `rate` is in the `unit` of the ceiling that binds the shape, and `share` is its fraction of that ceiling.
-    `unavailable` says why an optional peer gave no figure, which is no failure.
+    `unavailable` says why an optional peer gave no figure, which is no failure. In a grid, `peer` is the
+    fastest of `peers`, and a `drawn` shape comes from the seed.
     """
 
     shape: str
@@ -35,11 +38,27 @@ class ShapeResult:
     errors: list[str] = dataclasses.field(default_factory=list)
     aiter: Comparison | None = None
     unavailable: list[str] = dataclasses.field(default_factory=list)
+    peers: list[Comparison] = dataclasses.field(default_factory=list)
+    drawn: bool = False
+
+
+@dataclasses.dataclass
+class WorstCase:
+    """The lowest ratio of a grid. `shape` and `ratio` are None if no case has one."""
+
+    shape: str | None
+    ratio: float | None
+    floor: float | None
+    goal: float | None
 
 
 @dataclasses.dataclass
 class TargetResult:
-    """A target. `ratio` needs every shape; `floor` and `goal` are None on a device that has none."""
+    """A named target, or a grid if it has a `worst`. `floor` and `goal` are None on a device that has none.
+
+    A named target's `ratio` needs every shape. A grid's is over the cases that have one, as `summary` says;
+    its `floor_met` needs them all, and covers both floors.
+    """
 
     description: str
     peer: str
@@ -49,6 +68,8 @@ class TargetResult:
     goal: float | None
     floor_met: bool | None
     shapes: list[ShapeResult]
+    worst: WorstCase | None = None
+    seconds: float = 0.0
 
     def failed(self) -> bool:
         """Say whether a result was wrong or a call did not run. Missing the floor is no failure."""
@@ -82,7 +103,7 @@ class LayerResult:
 
 @dataclasses.dataclass
 class Report:
-    """A whole run."""
+    """A whole run. `vllm` is the release that peers came from."""
 
     commit: str
     card: str
@@ -90,6 +111,8 @@ class Report:
     torch: str
     forced_kernel: str | None
     ceilings: Ceilings
+    seed: int = 0
+    vllm: str | None = None
     targets: dict[str, TargetResult] = dataclasses.field(default_factory=dict)
     layers: dict[str, LayerResult] = dataclasses.field(default_factory=dict)
 

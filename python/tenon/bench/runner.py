@@ -1,8 +1,7 @@
-"""Runs targets: draws inputs, checks every contender, times them side by side and works out the ratios."""
+"""Runs a named target: draws inputs, checks every contender, times them together and works out the ratios."""
 
 import contextlib
 import dataclasses
-import importlib
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,9 +11,10 @@ import torch
 
 import tenon
 from tenon.bench.ceilings import Ceilings
-from tenon.bench.results import Comparison, ShapeResult, TargetResult
+from tenon.bench.peers import why_missing
+from tenon.bench.results import MISSING, Comparison, ShapeResult, TargetResult
 from tenon.bench.target import Draw, Peer, Reading, Setup, Shape, Target, Work
-from tenon.bench.timing import Calls, measure, set_count
+from tenon.bench.timing import Calls, measure, release_memory, set_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Machine:
     card: str
     has_floors: bool
     with_aiter: bool = False
+
+    @property
+    def peers_are_optional(self) -> bool:
+        """The peers were chosen for Hopper, and other GPUs lack some of them."""
+        return self.backend in ("cuda", "hip") and not self.has_floors
 
     def setup(self, target: Target[Any]) -> Setup[Any]:
         return target.cpu if self.device.type == "cpu" else target.gpu
@@ -54,9 +59,9 @@ def run_target(
     shapes = []
     for shape in setup.shapes:
         result = ShapeResult(str(shape))
-        with _recording(result, "timing"):
+        with recording(result, "timing"):
             _run_shape(target, shape, machine, ceilings, result)
-            torch.cuda.empty_cache()
+            release_memory()
         shapes.append(result)
         on_shape()
 
@@ -65,10 +70,9 @@ def run_target(
     if len(ratios) == len(shapes):
         ratio = min(ratios) if target.cliff else statistics.geometric_mean(ratios)
     floor = target.floor if machine.has_floors else None
-    recorded = any(shape.peer and shape.peer.recorded for shape in shapes)
     return TargetResult(
         description=target.description,
-        peer=setup.peer.name + (" (recorded)" if recorded else ""),
+        peer=setup.peer.name,
         ratio=ratio,
         summary="worst shape" if target.cliff else "geometric mean",
         floor=floor,
@@ -84,51 +88,48 @@ def _run_shape(
     setup, device = machine.setup(target), machine.device
     torch.manual_seed(0)
     contenders: dict[str, Calls] = {}
-    with _recording(result, "Tenon"):
+    with recording(result, "Tenon"):
         result.kernel = tenon.plan(target.draw(shape, device).run).kernel
         contenders["Tenon"] = _checked_calls(target.draw, shape, device)
     if not contenders:
         return
 
     for peer in (peer for peer in (setup.peer, setup.extra) if isinstance(peer, Peer)):
-        # The peers were chosen for Hopper, and PyTorch lacks some of them on other GPUs.
-        optional = machine.backend in ("cuda", "hip") and not machine.has_floors
-        with _recording(result, peer.name, optional):
-            if _is_installed(peer):
-                calls = _checked_calls(peer.draw, peer.shape(shape), device)
-                contenders[peer.name] = _capturable(calls, device) if optional else calls
+        if reason := why_missing(peer.library):
+            result.unavailable.append(missing_note(peer.name, reason))
+            continue
+        optional = machine.peers_are_optional
+        with recording(result, peer.name, optional):
+            calls = _checked_calls(peer.draw, peer.shape(shape), device)
+            contenders[peer.name] = capturable(calls, device) if optional else calls
 
     us = {name: seconds * 1e6 for name, seconds in measure(contenders, device).items()}
-    result.us = us["Tenon"]
-    amount, ceiling, result.unit = _binding_limit(shape.work(), ceilings)
-    result.rate = amount / us["Tenon"] / 1e6
-    result.share = result.rate * 1e12 / ceiling
+    record_time(result, us["Tenon"], shape.work(), ceilings)
 
     def compare(peer: Peer[Any] | Reading[Any]) -> Comparison | None:
         if isinstance(peer, Reading):
             reading_us = peer.size(shape) / ceilings.bytes_per_second * 1e6
-            return Comparison(peer.name, reading_us, reading_us / us["Tenon"], recorded=False)
-        peer_us = us.get(peer.name) if _is_installed(peer) else _recorded_us(peer, shape, machine)
+            return Comparison(peer.name, reading_us, reading_us / us["Tenon"])
+        peer_us = us.get(peer.name)
         if peer_us is None:
             return None
         ratio = peer_us / us["Tenon"]
         if target.cliff:
-            peer_amount, peer_ceiling, _ = _binding_limit(peer.shape(shape).work(), ceilings)
-            ratio *= (amount / ceiling) / (peer_amount / peer_ceiling)
-        return Comparison(peer.name, peer_us, ratio, recorded=peer.name not in us)
+            ratio *= least_seconds(shape.work(), ceilings) / least_seconds(peer.shape(shape).work(), ceilings)
+        return Comparison(peer.name, peer_us, ratio)
 
     result.peer = compare(setup.peer)
     result.extra = compare(setup.extra) if setup.extra else None
     if machine.with_aiter and target.aiter:
         # The two are timed apart from the other peers, so that a failure of AITER's costs no other figure.
-        with _recording(result, "AITER", optional=True):
-            theirs = _capturable(_checked_calls(target.aiter, shape, device), device)
+        with recording(result, "AITER", optional=True):
+            theirs = capturable(_checked_calls(target.aiter, shape, device), device)
             seconds = measure({"Tenon": contenders["Tenon"], "AITER": theirs}, device)
             ratio = seconds["AITER"] / seconds["Tenon"]
-            result.aiter = Comparison("AITER", seconds["AITER"] * 1e6, ratio, recorded=False)
+            result.aiter = Comparison("AITER", seconds["AITER"] * 1e6, ratio)
 
 
-def _capturable(calls: Calls, device: torch.device) -> Calls:
+def capturable(calls: Calls, device: torch.device) -> Calls:
     """Raise if the calls wait for the GPU, which would spoil the capture of a graph."""
     if device.type == "cuda":
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns that it does not see every wait.
@@ -157,20 +158,25 @@ def _binding_limit(work: Work, ceilings: Ceilings) -> tuple[int, float, str]:
     return max(limits, key=lambda limit: limit[0] / limit[1])
 
 
-def _is_installed(peer: Peer[Any]) -> bool:
-    try:
-        importlib.import_module(peer.module or "torch")
-    except ImportError:
-        return False
-    return True
+def least_seconds(work: Work, ceilings: Ceilings) -> float:
+    """Return the time of the work at the ceiling that binds it."""
+    amount, ceiling, _ = _binding_limit(work, ceilings)
+    return amount / ceiling
 
 
-def _recorded_us(peer: Peer[Any], shape: Shape, machine: Machine) -> float | None:
-    return peer.recorded_us.get(machine.card, {}).get(peer.shape(shape))
+def record_time(result: ShapeResult, us: float, work: Work, ceilings: Ceilings) -> None:
+    """Note Tenon's time, and its rate against the ceiling that binds the work."""
+    amount, ceiling, result.unit = _binding_limit(work, ceilings)
+    result.us, result.rate = us, amount / us / 1e6
+    result.share = result.rate * 1e12 / ceiling
+
+
+def missing_note(peer: str, reason: str) -> str:
+    return f"{peer}{MISSING}{reason}"
 
 
 @contextlib.contextmanager
-def _recording(result: ShapeResult, who: str, optional: bool = False) -> Iterator[None]:
+def recording(result: ShapeResult, who: str, optional: bool = False) -> Iterator[None]:
     """Note any failure of the block in the result, so that the rest of the run goes on."""
     try:
         yield

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tenon.bench.results import Comparison, LayerResult, Report, ShapeResult, TargetResult
+from tenon.bench.results import MISSING, Comparison, LayerResult, Report, ShapeResult, TargetResult, WorstCase
 
 
 def print_heading(console: Console, report: Report) -> None:
@@ -22,27 +22,51 @@ def print_heading(console: Console, report: Report) -> None:
 def print_target(console: Console, name: str, target: TargetResult) -> None:
     """Print a row for each shape of a target, then its failures."""
     console.print(Text.assemble("\n", (name, "bold"), f": {target.description}; peer: {target.peer}"))
-    extra = next((shape.extra for shape in target.shapes if shape.extra), None)
+    if target.worst:
+        _print_cases(console, target)
+    else:
+        _print_shapes(console, target.shapes)
+        _print_aiter(console, target.shapes)
+    _print_notes(console, "No figure for", "yellow", [(s.shape, s.unavailable) for s in target.shapes])
+    _print_notes(console, "FAILED", "red", [(s.shape, s.errors) for s in target.shapes])
+
+
+def _print_shapes(console: Console, shapes: list[ShapeResult]) -> None:
+    extra = next((shape.extra for shape in shapes if shape.extra), None)
     table = _table(["shape", "kernel"], ["time us", "rate", "ceiling", "peer us", "ratio"])
     if extra:
         table.add_column(extra.name, justify="right", overflow="fold")
-    for shape in target.shapes:
+    for shape in shapes:
         cells = [shape.shape, shape.kernel or "-", *_our_cells(shape), *_peer_cells(shape.peer)]
         if extra:
             cells.append("{} {:>5}".format(*_peer_cells(shape.extra)))
         table.add_row(*cells)
     console.print(table)
     if extra:
-        source = "recorded earlier on this model of card" if extra.recorded else "measured in this run"
-        console.print(f"{extra.name}: its time in us and the ratio to it, {source}")
-    _print_aiter(console, target.shapes)
-    for shape in target.shapes:
-        for note in shape.unavailable:
-            console.print(
-                f"No figure for {shape.shape}: {note.splitlines()[0]}", style="yellow", soft_wrap=True
-            )
-        for error in shape.errors:
-            console.print(f"FAILED {shape.shape}: {error.splitlines()[0]}", style="red", soft_wrap=True)
+        console.print(f"{extra.name}: its time in us and the ratio to it")
+
+
+def _print_cases(console: Console, grid: TargetResult) -> None:
+    """Where a grid has several peers, a column names each case's fastest."""
+    several = any(case.peer and case.peer.name != grid.peer for case in grid.shapes)
+    table = _table(["case", "kernel"], ["time us", "ceiling", "peer us", "ratio", *["peer"] * several])
+    for case in grid.shapes:
+        us, _, share = _our_cells(case)
+        cells = [case.shape + " *" * case.drawn, case.kernel or "-", us, share, *_peer_cells(case.peer)]
+        table.add_row(*cells, *[case.peer.name if case.peer else "-"] * several)
+    console.print(table)
+    console.print(f"* Drawn from the seed. {len(grid.shapes)} cases took {grid.seconds:.1f} s.")
+
+
+def _print_notes(console: Console, title: str, style: str, notes: list[tuple[str, list[str]]]) -> None:
+    """Print each note's first line once, however many shapes have it."""
+    shapes: dict[str, list[str]] = {}
+    for shape, texts in notes:
+        for text in texts:
+            shapes.setdefault(text.splitlines()[0], []).append(shape)
+    for line, (first, *others) in shapes.items():
+        where = f"{first} and {len(others)} more" if others else first
+        console.print(f"{title} {where}: {line}", style=style, soft_wrap=True)
 
 
 def _print_aiter(console: Console, shapes: list[ShapeResult]) -> None:
@@ -77,14 +101,31 @@ def print_layer(console: Console, name: str, layer: LayerResult) -> None:
 
 
 def print_summary(console: Console, report: Report) -> None:
-    """Print a row for each target."""
-    table = _table(["target", "peer", "ratio over shapes"], ["ratio", "floor", "goal", "result"])
+    """Print a row for each named target, and one for each grid."""
+    named = _table(["target", "peer", "ratio over shapes"], ["ratio", "floor", "goal", "result"])
+    grids = _table(["grid", "worst case"], ["worst", "floor", "goal", "mean", "floor", "goal", "result"])
     for name, target in report.targets.items():
-        numbers = [_ratio(number) for number in (target.ratio, target.floor, target.goal)]
-        table.add_row(name, target.peer, target.summary, *numbers, _verdict(target))
-    console.print()
-    console.print(table)
+        if worst := target.worst:
+            cells = [*_grid_cells(worst), *_grid_cells(target)]
+            grids.add_row(name, worst.shape or "-", *cells, _verdict(target))
+        else:
+            numbers = [_ratio(number) for number in (target.ratio, target.floor, target.goal)]
+            named.add_row(name, target.peer, target.summary, *numbers, _verdict(target))
+    for table in (named, grids):
+        if table.rows:
+            console.print("", table)
+    for name, target in report.targets.items():
+        if target.worst and target.ratio is not None and not all(case.peer for case in target.shapes):
+            console.print(f"{name} has only the {target.summary}.", style="yellow")
+    if grids.rows:
+        console.print(f"The means are geometric, and the seed is {report.seed}.")
+    if report.vllm:
+        console.print(f"vLLM is release {report.vllm}.")
     console.print("A ratio is the peer's time over Tenon's: above 1, Tenon is faster.")
+
+
+def _grid_cells(figure: TargetResult | WorstCase) -> list[str]:
+    return [_ratio(figure.ratio), *("-" if x is None else f"{x:.2f}" for x in (figure.floor, figure.goal))]
 
 
 def _table(words: list[str], numbers: list[str]) -> Table:
@@ -126,10 +167,8 @@ def _ratio(ratio: float | None) -> str:
 def _verdict(target: TargetResult) -> Text:
     if target.failed():
         return Text("FAILED", "bold red")
-    if target.ratio is None and any(shape.unavailable and not shape.peer for shape in target.shapes):
-        return Text("peer cannot run", "yellow")
-    if target.ratio is None:
-        return Text("peer not installed", "yellow")
+    if notes := [note for shape in target.shapes if not shape.peer for note in shape.unavailable]:
+        return Text("peer missing" if all(MISSING in note for note in notes) else "peer cannot run", "yellow")
     if target.floor is None:
         return Text("no floor here")
     return Text("floor met", "green") if target.floor_met else Text("BELOW FLOOR", "yellow")

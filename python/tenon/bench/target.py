@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
 import tenon
+from tenon.bench.peers import Library
 
 
 class Work(NamedTuple):
@@ -44,15 +45,15 @@ Draw = Callable[[_Shape, torch.device], Call]
 class Peer(Generic[_Shape]):
     """What Tenon is compared with.
 
-    `shape` maps our shape to the peer's. A peer outside PyTorch names its `module`; where that cannot be
-    imported, `recorded_us[card][the peer's shape]` stands in for a measurement.
+    `shape` maps our shape to the peer's. A peer outside PyTorch names its `library`, which may be missing,
+    and says whether it `compiles` a kernel at the first call of a shape.
     """
 
     name: str
     draw: Draw[_Shape]
     shape: Callable[[_Shape], _Shape] = lambda shape: shape
-    module: str | None = None
-    recorded_us: Mapping[str, Mapping[_Shape, float]] = dataclasses.field(default_factory=dict)
+    library: Library | None = None
+    compiles: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ Example:
     seconds = measure({f.__name__: [partial(f, x) for x in xs] for f in (torch.exp, torch.sin)}, device)
 """
 
+import functools
 import math
 import statistics
 import time
@@ -38,21 +39,20 @@ def set_count(input_bytes: int, device: torch.device) -> int:
     return min(max(math.ceil(limits.rotated_bytes / input_bytes), 2), limits.max_sets)
 
 
-def measure(contenders: Mapping[_Key, Calls], device: torch.device) -> dict[_Key, float]:
+def measure(
+    contenders: Mapping[_Key, Calls], device: torch.device, estimate: float | None = None
+) -> dict[_Key, float]:
     """Return each contender's seconds per call. A contender is a list of calls, one for each input set.
 
-    A call should return its outputs: they are then kept until its next turn, so they rotate too.
+    A call should return its outputs: they are then kept until its next turn, so they rotate too. A low
+    `estimate` of a call's seconds sets the length of a replay, which otherwise takes a trial to find.
     """
     limits = _LIMITS[device.type]
     kind = _GraphReplay if device.type == "cuda" else _HostReplay
-    replays = {key: kind(calls, passes=1) for key, calls in contenders.items()}
-    # A replay's first run is slow: it uploads the graph, or touches the outputs' pages.
-    shortest = min(min(replay.start()() for _ in range(2)) for replay in replays.values())
     fewest = min(len(calls) for calls in contenders.values())
+    shortest = estimate * fewest if estimate else min(_trial(kind(calls, 1)) for calls in contenders.values())
     passes = math.ceil(max(limits.min_seconds / shortest, limits.min_calls / fewest))
-    if passes > 1:
-        replays.clear()
-        replays.update({key: kind(calls, passes) for key, calls in contenders.items()})
+    replays = {key: kind(calls, passes) for key, calls in contenders.items()}
     for replay in replays.values():
         replay.start()
 
@@ -68,6 +68,17 @@ def measure(contenders: Mapping[_Key, Calls], device: torch.device) -> dict[_Key
         key: statistics.median(read() for read in readings[key]) / (passes * len(calls))
         for key, calls in contenders.items()
     }
+
+
+def release_memory() -> None:
+    """Give back the GPU memory that graphs and inputs have used. This is too slow to do for every graph."""
+    _pool_owner.cache_clear()
+    torch.cuda.empty_cache()
+
+
+def _trial(replay: "_HostReplay") -> float:
+    """A replay's first run is slow: it uploads the graph, or touches the outputs' pages."""
+    return min(replay.start()() for _ in range(2))
 
 
 class _HostReplay:
@@ -96,13 +107,16 @@ class _GraphReplay(_HostReplay):
 
     def __init__(self, calls: Calls, passes: int) -> None:
         super().__init__(calls, passes)
-        self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        _capture_stream().wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(_capture_stream()):
             calls[0]()  # Compiles, tunes and makes handles, none of which can be captured.
-            with torch.cuda.graph(self._graph, stream=stream):
-                self._run(passes)
+        try:
+            self._graph = _capture(lambda: self._run(passes), _pool_owner())
+        except Exception:
+            # A broken capture leaves its pool and the random generator recording; start both afresh.
+            _pool_owner.cache_clear()
+            _pool_owner()
+            raise
 
     def start(self) -> Callable[[], float]:
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -115,3 +129,28 @@ class _GraphReplay(_HostReplay):
             return float(begin.elapsed_time(end)) / 1e3
 
         return read
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One stream serves all graphs, because the allocator and cuBLAS keep memory for each."""
+    return torch.cuda.Stream()
+
+
+@functools.cache
+def _pool_owner() -> torch.cuda.CUDAGraph:
+    """Graphs never run at once, so they share a pool of memory, which lives as long as this one."""
+    return _capture(lambda: torch.zeros(1, device="cuda"), None)
+
+
+def _capture(run: Callable[[], object], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, leave the allocator's cache alone."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin(pool=pool_owner.pool() if pool_owner else None)
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return graph

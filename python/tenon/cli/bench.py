@@ -1,9 +1,10 @@
 """Time Tenon's operators beside their peers, and whole decoder layers by operator, after checking each result
 against the reference. Without a GPU, smaller shapes run on the CPU beside PyTorch's operators. The exit
-status is 1 if a result is wrong or a call does not run; a missed floor is only shown.
+status is 1 if a result is wrong or a call does not run; a missed floor or a missing peer is only shown.
 """
 
 import argparse
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -15,23 +16,35 @@ import tenon
 from tenon._control import build_commit
 from tenon.bench import _aiter, table
 from tenon.bench.ceilings import measure_ceilings
+from tenon.bench.grids import GRIDS
 from tenon.bench.layers import LAYERS
 from tenon.bench.layers.runner import run_layer
+from tenon.bench.precompile import precompile
 from tenon.bench.results import Report
-from tenon.bench.runner import Machine, find_machine, run_target
+from tenon.bench.runner import find_machine
+from tenon.bench.suite import Suite, shapes_of
 from tenon.bench.targets import TARGETS
 from tenon.cli._console import stdout_console
-from tenon.cli._options import output_path
+from tenon.cli._options import output_path, positive
 
-_NAMES = [*TARGETS, *LAYERS]
+_DEFAULT = [*TARGETS, *LAYERS]
+_NAMES = [*_DEFAULT, *GRIDS, "grids"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "targets", nargs="*", type=_target, metavar="TARGET", help=f"{', '.join(_NAMES)} (default: all)"
+        "targets",
+        nargs="*",
+        type=_target,
+        metavar="TARGET",
+        help=f"{', '.join(_NAMES)}, which is all of those (default: all but the grids)",
     )
     parser.add_argument("--json", type=output_path, metavar="FILE", help="write the results as JSON")
     parser.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
+    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="for the grids' drawn cases")
+    parser.add_argument(
+        "--jobs", type=positive, metavar="N", help="first let the peers compile their kernels, in N processes"
+    )
     parser.add_argument("--kernel", metavar="NAME", help="force this kernel, such as gpu.linear_tiled")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
     parser.add_argument(
@@ -44,32 +57,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():
         raise ValueError(f"--json and --plot both name {args.json}, expected two files")
-    names = list(dict.fromkeys(args.targets or _NAMES))
-    targets = [name for name in names if name in TARGETS]
+    names = _expand(args.targets or _DEFAULT)
+    targets = [name for name in names if name not in LAYERS]
     if args.plot and not targets:
         raise ValueError("--plot draws ratios to peers, and a layer has none; name another target too")
     if args.aiter:
         _aiter.require_real()
     machine = dataclasses.replace(find_machine(args.device), with_aiter=args.aiter)
     console = stdout_console()
+    if args.jobs:
+        for problem in precompile(targets, machine, args.seed, args.jobs):
+            console.print(f"Not compiled ahead: {problem}", style="yellow", soft_wrap=True)
     ceilings = measure_ceilings(machine.device)
-    report = Report(build_commit(), machine.card, machine.backend, torch.__version__, args.kernel, ceilings)
+    report = Report(
+        build_commit(), machine.card, machine.backend, torch.__version__, args.kernel, ceilings, args.seed
+    )
     table.print_heading(console, report)
     if machine.device.type == "cpu":
         console.print("On the CPU the shapes are smaller, and the peers are PyTorch's CPU operators.")
     if not machine.has_floors:
         console.print("The floors are for Hopper GPUs, and do not apply here.")
 
+    with contextlib.closing(Suite(machine, report)) as suite:
+        _run_targets(targets, suite, console, args.json)
     with tenon.force(kernel=args.kernel):
-        _run_targets(targets, machine, report, console)
         for name in (name for name in names if name in LAYERS):
             report.layers[name] = run_layer(LAYERS[name], machine.device, ceilings)
+            _save(report, args.json)
             table.print_layer(console, name, report.layers[name])
     if targets:
         table.print_summary(console, report)
 
-    if args.json:
-        args.json.write_text(report.to_json())
     if args.plot:
         from tenon.bench import plot
 
@@ -79,8 +97,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run_targets(names: list[str], machine: Machine, report: Report, console: Console) -> None:
-    """Add each target to the report, and print it as soon as it is done."""
+def _expand(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(each for name in names for each in (GRIDS if name == "grids" else [name])))
+
+
+def _run_targets(names: list[str], suite: Suite, console: Console, json: Path | None) -> None:
+    """Save and print each target as soon as it is done, so that a run that is killed leaves its results."""
     stderr = Console(stderr=True)
     progress = Progress(
         *(TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), "shapes"),
@@ -89,17 +111,25 @@ def _run_targets(names: list[str], machine: Machine, report: Report, console: Co
         transient=True,
         disable=not stderr.is_interactive,
     )
-    task = progress.add_task("", total=sum(len(machine.setup(TARGETS[name]).shapes) for name in names))
+    total = sum(len(shapes_of(name, suite.machine, suite.report.seed)) for name in names)
+    task = progress.add_task("", total=total)
     for name in names:
         progress.update(task, description=name)
         with progress:
-            report.targets[name] = run_target(
-                TARGETS[name],
-                machine,
-                report.ceilings,
-                lambda: progress.update(task, advance=1, refresh=True),
-            )
-        table.print_target(console, name, report.targets[name])
+            result = suite.run(name, lambda: progress.update(task, advance=1, refresh=True))
+        _save(suite.report, json)
+        table.print_target(console, name, result)
+
+
+def _save(report: Report, path: Path | None) -> None:
+    if path:
+        path.write_text(report.to_json())
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"is {text!r}, expected a whole number from 0 up")
+    return int(text)
 
 
 def _target(name: str) -> str:

@@ -1,9 +1,8 @@
 """Causal prefill and paged decode, with the heads of Llama-3-8B and Qwen3-8B."""
 
 import functools
-import importlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,13 +11,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tenon
 from tenon import reference
+from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows, sample
 from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
 
 HEADS, KV_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
 
-_FLASH_MODULE = "flash_attn_interface"
 _CHECKED_QUERIES = 96
 _AITER_PARTITION = 256
 
@@ -107,9 +106,10 @@ def _tenon_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) 
 
 
 def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
-    flash = importlib.import_module(_FLASH_MODULE)
-    out: Tensor = flash.flash_attn_varlen_func(q, k, v, starts, starts, length, length, causal=True)
-    return out
+    attend = peers.flash_attention().flash_attn_varlen_func
+    if peers.stand_alone(peers.FLASH_ATTENTION):
+        return cast(Tensor, attend(q, k, v, starts, starts, length, length, causal=True))
+    return cast(Tensor, attend(q, k, v, length, starts, length, starts, causal=True, fa_version=3))
 
 
 def _draw_paged(
@@ -140,18 +140,29 @@ def _draw_paged(
 
 def _draw_flash_paged(shape: Decode, device: torch.device) -> Call:
     """The plan is made once, and is not timed: an engine shares it between layers."""
-    flash = importlib.import_module(_FLASH_MODULE)
-    sizes = shape.batch, 1, shape.length + -shape.length % PAGE, HEADS, KV_HEADS, HEAD_SIZE
-    plan = flash.get_scheduler_metadata(*sizes, _int32(device, *[shape.length] * shape.batch), page_size=PAGE)
+    flash, longest = peers.flash_attention(), shape.length + -shape.length % PAGE
+    sizes = shape.batch, 1, longest, HEADS, KV_HEADS, HEAD_SIZE, _int32(device, *[shape.length] * shape.batch)
+    starts = None if peers.stand_alone(peers.FLASH_ATTENTION) else _int32(device, *range(shape.batch + 1))
+    plan = flash.get_scheduler_metadata(*sizes, cu_seqlens_q=starts, page_size=PAGE)
 
-    def operator(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
+    def original(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
         k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
         out: Tensor = flash.flash_attn_with_kvcache(
             q[:, None], k, v, cache_seqlens=lengths, page_table=table, scheduler_metadata=plan
         )
         return out[:, 0]
 
-    return _draw_paged(operator, shape, device)
+    def vllms(q: Tensor, cache: tenon.KvCache, table: Tensor, lengths: Tensor) -> Tensor:
+        out: Tensor = flash.flash_attn_varlen_func(
+            *(q, cache.k.transpose(1, 2), cache.v.transpose(1, 2), 1, starts, longest),
+            seqused_k=lengths,
+            block_table=table,
+            scheduler_metadata=plan,
+            fa_version=3,
+        )
+        return out
+
+    return _draw_paged(original if starts is None else vllms, shape, device)
 
 
 def _aiter_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
@@ -182,29 +193,20 @@ _SDPA = functools.partial(_draw_sdpa, SDPBackend.FLASH_ATTENTION)
 _VENDOR_NAME, _VENDOR = ("PyTorch SDPA", _SDPA) if torch.version.hip else ("cuDNN", _CUDNN)
 _BF16_CACHE = Peer[Decode]("Tenon, bf16 cache", _TENON_PAGED, shape=lambda shape: shape._replace(fp8=False))
 
-# The GPU shapes, each with the microseconds of FlashAttention-3 (commit 0251105a) on an H200.
-_PREFILL_US = {Prefill(16, 1024): 312.0, Prefill(4, 4096): 824.0, Prefill(1, 16384): 3389.0}
-_DECODE_US = {Decode(1, 8192): 22.6, Decode(8, 8192): 78.8, Decode(64, 4096): 276.0, Decode(256, 1024): 302.0}
-
 _FLASH_PREFILL = Peer(
-    "FlashAttention-3",
-    functools.partial(_draw_varlen, _flash_varlen),
-    module=_FLASH_MODULE,
-    recorded_us={"NVIDIA H200": _PREFILL_US},
+    "FlashAttention-3", functools.partial(_draw_varlen, _flash_varlen), library=peers.flash_attention
 )
-_FLASH_DECODE = Peer(
-    "FlashAttention-3",
-    _draw_flash_paged,
-    module=_FLASH_MODULE,
-    recorded_us={"NVIDIA H200": _DECODE_US},
-)
+_FLASH_DECODE = Peer("FlashAttention-3", _draw_flash_paged, library=peers.flash_attention)
+
+_PREFILLS = [Prefill(16, 1024), Prefill(4, 4096), Prefill(1, 16384)]
+_DECODES = [Decode(1, 8192), Decode(8, 8192), Decode(64, 4096), Decode(256, 1024)]
 
 TARGETS = [
     Target[Prefill](
         "attn-prefill",
         "causal varlen, heads 32/8 x 128, batch x length",
         functools.partial(_draw_varlen, _tenon_varlen),
-        gpu=Setup(list(_PREFILL_US), Peer(_VENDOR_NAME, _VENDOR), _FLASH_PREFILL),
+        gpu=Setup(_PREFILLS, Peer(_VENDOR_NAME, _VENDOR), _FLASH_PREFILL),
         cpu=Setup([Prefill(2, 128), Prefill(1, 256)], Peer("PyTorch SDPA", _SDPA)),
         floor=0.9,
         goal=1.1,
@@ -214,7 +216,7 @@ TARGETS = [
         "attn-decode",
         "shuffled pages of 16, heads 32/8 x 128, batch x length",
         _TENON_PAGED,
-        gpu=Setup(list(_DECODE_US), Peer(f"{_VENDOR_NAME}, unpaged", _VENDOR), _FLASH_DECODE),
+        gpu=Setup(_DECODES, Peer(f"{_VENDOR_NAME}, unpaged", _VENDOR), _FLASH_DECODE),
         cpu=Setup([Decode(1, 4096), Decode(16, 512)], Peer("PyTorch SDPA, unpaged", _SDPA)),
         floor=1.0,
         goal=1.12,

@@ -59,7 +59,8 @@ def unaligned(m: int, n: int, k: int) -> list[Product]:
 
 _TENON = functools.partial(_draw, tenon.linear)
 _PYTORCH = functools.partial(_draw, torch.nn.functional.linear)
-_CUBLAS = Peer("hipBLAS" if torch.version.hip else "cuBLAS", _PYTORCH)
+VENDOR_BLAS = "hipBLAS" if torch.version.hip else "cuBLAS"
+_CUBLAS = Peer(VENDOR_BLAS, _PYTORCH)
 EAGER = Peer("PyTorch eager", _PYTORCH)
 _ALIGNED = Peer("Tenon, aligned shape", _TENON, shape=Product.aligned)
 

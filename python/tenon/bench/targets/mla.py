@@ -1,7 +1,6 @@
 """Latent attention at decode, on the cache of DeepSeek-V3 and Kimi-K3."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows, sample
 from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
@@ -18,8 +18,6 @@ LATENT, ROPE, PAGE = 512, 64, 64
 ROW = LATENT + ROPE
 SCALE = 192**-0.5
 FP8_SCALE = 1 / 16
-
-_FLASH_MODULE = "flash_mla"
 
 
 class LatentDecode(NamedTuple):
@@ -82,7 +80,7 @@ def _draw(bind: _Bind, shape: LatentDecode, device: torch.device) -> Call:
     return Call(bind(q, cache), lambda out: check_attention(out, q, cache))
 
 
-def _tenon(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
+def bind_tenon(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     """Pages of 1 come as one list, as vLLM gives them."""
     batch, queries = q.shape[:2]
     sequences = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
@@ -100,9 +98,9 @@ def _tenon(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     ).unflatten(0, (batch, queries))
 
 
-def _flash(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
+def bind_flash_mla(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     """The plan is not timed. FlashMLA fills it in at its first use, so that call is made here."""
-    flash = importlib.import_module(_FLASH_MODULE)
+    flash = peers.flash_mla()
     plan = flash.get_mla_metadata(cache.lengths, q.shape[1] * q.shape[2], 1)
     arguments = q, cache.rows.unsqueeze(2), cache.table, cache.lengths, LATENT, *plan
     attend = functools.partial(flash.flash_mla_with_kvcache, *arguments, softmax_scale=SCALE, causal=True)
@@ -146,25 +144,18 @@ def _bf16(shape: LatentDecode) -> LatentDecode:
     return shape._replace(fp8=False)
 
 
-# The GPU shapes, each with the microseconds of FlashMLA (commit 9241ae3) on an H100.
-_FEW_HEADS_US = {
-    LatentDecode(1, 8192, 16): 25.5,
-    LatentDecode(8, 8192, 12): 38.8,
-    LatentDecode(8, 8192, 12, 4): 42.6,
-    LatentDecode(64, 4096, 16): 111.8,
-    LatentDecode(1, 131072, 16): 85.0,
-}
-_ALL_HEADS_US = {LatentDecode(64, 4096, 128): 126.8, LatentDecode(64, 4096, 128, 2): 211.0}
+_FEW_HEADS = [
+    LatentDecode(1, 8192, 16),
+    LatentDecode(8, 8192, 12),
+    LatentDecode(8, 8192, 12, 4),
+    LatentDecode(64, 4096, 16),
+    LatentDecode(1, 131072, 16),
+]
+_ALL_HEADS = [LatentDecode(64, 4096, 128), LatentDecode(64, 4096, 128, 2)]
 _CPU_SHAPES = [LatentDecode(1, 4096, 16), LatentDecode(4, 1024, 12, 4)]
 
-_TENON = functools.partial(_draw, _tenon)
-_FLASH = Peer(
-    "FlashMLA, bf16",
-    functools.partial(_draw, _flash),
-    shape=_bf16,
-    module=_FLASH_MODULE,
-    recorded_us={"NVIDIA H100 80GB HBM3": _FEW_HEADS_US | _ALL_HEADS_US},
-)
+_TENON = functools.partial(_draw, bind_tenon)
+_FLASH = Peer("FlashMLA, bf16", functools.partial(_draw, bind_flash_mla), _bf16, peers.flash_mla)
 _EAGER = Peer("PyTorch eager, unpaged", functools.partial(_draw, _eager), shape=_bf16)
 _FULL_PAGES = Peer[LatentDecode]("Tenon, pages of 64", _TENON, shape=lambda shape: shape._replace(page=PAGE))
 _LABEL = "batch x length, heads, query tokens"
@@ -174,7 +165,7 @@ TARGETS = [
         "mla-few-heads",
         f"bf16 cache, {_LABEL}",
         _TENON,
-        gpu=Setup(list(_FEW_HEADS_US), _FLASH),
+        gpu=Setup(_FEW_HEADS, _FLASH),
         cpu=Setup(_CPU_SHAPES, _EAGER),
         floor=1.1,
         goal=1.5,
@@ -184,7 +175,7 @@ TARGETS = [
         "mla-fp8",
         f"fp8 cache, {_LABEL}",
         _TENON,
-        gpu=Setup([shape._replace(fp8=True) for shape in _FEW_HEADS_US], _FLASH),
+        gpu=Setup([shape._replace(fp8=True) for shape in _FEW_HEADS], _FLASH),
         cpu=Setup([shape._replace(fp8=True) for shape in _CPU_SHAPES], _EAGER),
         floor=1.6,
         goal=2.3,
@@ -194,7 +185,7 @@ TARGETS = [
         "mla-128-heads",
         f"bf16 cache, {_LABEL}",
         _TENON,
-        gpu=Setup(list(_ALL_HEADS_US), _FLASH),
+        gpu=Setup(_ALL_HEADS, _FLASH),
         cpu=Setup([LatentDecode(2, 512, 128), LatentDecode(2, 512, 128, 2)], _EAGER),
         floor=0.85,
         goal=1.05,
@@ -204,7 +195,7 @@ TARGETS = [
         "mla-page-1",
         f"shuffled pages of 1, {_LABEL}",
         _TENON,
-        gpu=Setup([s._replace(page=1) for s in (*_FEW_HEADS_US, LatentDecode(64, 4096, 128))], _FULL_PAGES),
+        gpu=Setup([s._replace(page=1) for s in (*_FEW_HEADS, LatentDecode(64, 4096, 128))], _FULL_PAGES),
         cpu=Setup([shape._replace(page=1) for shape in _CPU_SHAPES], _FULL_PAGES),
         floor=1 / 1.15,
         cliff=True,

@@ -1,17 +1,20 @@
 """The whole expert layer after routing: sorting, quantising, both products and the weighted sum."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
+from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows, sample
 from tenon.bench.experts import (
     DEEPSEEK,
     KIMI,
+    QWEN,
     Inputs,
     Model,
     Routed,
@@ -23,9 +26,7 @@ from tenon.bench.experts import (
     shared_matrices,
 )
 from tenon.bench.target import Call, Peer, Reading, Setup, Target
-from tenon.bench.targets.scaled_gemm import import_deep_gemm
 
-_QWEN = Model("Qwen3-30B", 128, 8, 2048, 768)
 _MIXTRAL = Model("Mixtral TP2", 8, 2, 4096, 7168)
 _SMALL = Model("top 4 of 32, 1024 x 256", 32, 4, 1024, 256)
 
@@ -37,28 +38,33 @@ def _tenon(shape: Routed, device: torch.device) -> Call:
     )
 
 
-def _grouped_mm(shape: Routed, device: torch.device) -> Call:
+def bind_grouped_mm(inputs: Inputs) -> Callable[[], Tensor]:
     """On Hopper the grouped product takes bf16 and int32 ends of groups, and never waits for the host."""
-    x, weights, ids, w1, w2 = inputs = draw_inputs(shape, device)
-    experts = torch.arange(shape.model.experts, dtype=ids.dtype, device=device)
-    pairs = torch.arange(ids.numel(), device=device)
+    x, weights, ids, w1, w2 = inputs
+    experts = torch.arange(len(w1.weight), dtype=ids.dtype, device=x.device)
+    pairs = torch.arange(ids.numel(), device=x.device)
 
     def run() -> Tensor:
         sorted_ids, order = ids.flatten().sort()
         ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
-        rows = x.index_select(0, order // shape.model.top_k)
+        rows = x.index_select(0, order // ids.shape[1])
         gate, up = torch._grouped_mm(rows, w1.weight.mT, ends).chunk(2, -1)
         y = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w2.weight.mT, ends)
         places = torch.empty_like(order).scatter_(0, order, pairs)
         by_token = y.index_select(0, places).unflatten(0, ids.shape)
         return torch.bmm(weights.to(y.dtype).unsqueeze(1), by_token).squeeze(1)
 
-    return Call(run, lambda out: check_experts(out, "none", inputs))
+    return run
+
+
+def _grouped_mm(shape: Routed, device: torch.device) -> Call:
+    inputs = draw_inputs(shape, device)
+    return Call(bind_grouped_mm(inputs), lambda out: check_experts(out, "none", inputs))
 
 
 def _deep_gemm(shape: Routed, device: torch.device) -> Call:
     """Two masked products alone, each on rows that are already gathered and quantised."""
-    product = import_deep_gemm().m_grouped_fp8_gemm_nt_masked
+    product = peers.deep_gemm().masked_product
     inputs = draw_inputs(shape, device)
     counts = inputs.ids.flatten().bincount(minlength=shape.model.experts).int()
     typical = -(-inputs.ids.numel() // shape.model.experts)
@@ -112,13 +118,7 @@ def _shapes(scheme: Scheme, models: list[Model], counts: list[int], skewed: bool
     return [Routed(model, tokens, scheme, skewed) for model in models for tokens in counts]
 
 
-# DeepGEMM at commit 54e2261 on an H200, in microseconds.
-_DEEP_GEMM_US = dict(
-    zip(_shapes("block", [_QWEN, DEEPSEEK], [8, 128, 4096]), (81, 178, 377, 128, 472, 793), strict=True)
-)
-_DEEP_GEMM = Peer(
-    "DeepGEMM, 2 GEMMs", _deep_gemm, module="deep_gemm", recorded_us={"NVIDIA H200": _DEEP_GEMM_US}
-)
+_DEEP_GEMM = Peer("DeepGEMM, 2 GEMMs", _deep_gemm, library=peers.deep_gemm, compiles=True)
 _GROUPED_MM = Peer("torch._grouped_mm", _grouped_mm, shape=lambda shape: shape._replace(scheme="none"))
 _ACTIVE_WEIGHTS = Reading("reading the weights", Routed.weight_bytes)
 _UNIFORM = Peer("Tenon, uniform routing", _tenon, shape=lambda shape: shape._replace(skewed=False))
@@ -128,7 +128,7 @@ TARGETS = [
         "moe-bf16",
         "the whole layer in bf16, by model and tokens",
         _tenon,
-        gpu=Setup(_shapes("none", [_QWEN, DEEPSEEK, _MIXTRAL], [8, 128, 4096]), _GROUPED_MM),
+        gpu=Setup(_shapes("none", [QWEN, DEEPSEEK, _MIXTRAL], [8, 128, 4096]), _GROUPED_MM),
         cpu=Setup(_shapes("none", [_SMALL], [4, 64]), _GROUPED_MM),
         floor=1.35,
         goal=1.8,
@@ -138,7 +138,7 @@ TARGETS = [
         "moe-block-decode",
         "the whole layer in block fp8, by model and tokens",
         _tenon,
-        gpu=Setup(_shapes("block", [_QWEN, DEEPSEEK], [8, 128]), _DEEP_GEMM),
+        gpu=Setup(_shapes("block", [QWEN, DEEPSEEK], [8, 128]), _DEEP_GEMM),
         cpu=Setup(_shapes("block", [_SMALL], [4]), _GROUPED_MM),
         floor=1.0,
         goal=1.35,
@@ -148,7 +148,7 @@ TARGETS = [
         "moe-block-prefill",
         "block fp8, by model and tokens, bf16's ceiling",
         _tenon,
-        gpu=Setup(_shapes("block", [_QWEN, DEEPSEEK], [4096]), _DEEP_GEMM),
+        gpu=Setup(_shapes("block", [QWEN, DEEPSEEK], [4096]), _DEEP_GEMM),
         cpu=Setup(_shapes("block", [_SMALL], [128]), _GROUPED_MM),
         floor=0.65,
         goal=1.0,
@@ -158,7 +158,7 @@ TARGETS = [
         "moe-skewed",
         "block fp8, the nth expert as popular as n ** -1.5",
         _tenon,
-        gpu=Setup(_shapes("block", [_QWEN, DEEPSEEK], [128, 4096], skewed=True), _UNIFORM),
+        gpu=Setup(_shapes("block", [QWEN, DEEPSEEK], [128, 4096], skewed=True), _UNIFORM),
         cpu=Setup(_shapes("block", [_SMALL], [64], skewed=True), _UNIFORM),
         floor=None,
         aiter=_aiter,

@@ -13,7 +13,7 @@ from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled, randn
 
-_EPS = 1e-6
+EPS = 1e-6
 
 _Operator = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 
 def _draw(operator: _Operator, shape: Rows, device: torch.device) -> Call:
-    inputs = randn(device, *shape), randn(device, *shape), randn(device, shape.width), _EPS
+    inputs = randn(device, *shape), randn(device, *shape), randn(device, shape.width), EPS
 
     def check(outputs: tuple[Tensor, Tensor]) -> None:
         out, residual_out = reference.add_rms_norm(*inputs)
@@ -47,7 +47,7 @@ def _formula(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[T
     return out.to(x.dtype), total.to(x.dtype)
 
 
-def _eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = x + residual
     return torch.nn.functional.rms_norm(total, weight.shape, weight, eps), total
 
@@ -60,7 +60,7 @@ def _aiter(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Ten
 
 _TENON = functools.partial(_draw, tenon.add_rms_norm)
 _COMPILED = Peer("torch.compile", functools.partial(_draw, compiled(_formula)))
-_EAGER = Peer("PyTorch eager", functools.partial(_draw, _eager))
+_EAGER = Peer("PyTorch eager", functools.partial(_draw, eager))
 
 TARGETS = [
     Target(

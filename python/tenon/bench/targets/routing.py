@@ -13,7 +13,7 @@ from tenon.bench._aiter import aiter
 from tenon.bench.check import WrongResultError, check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled
 
-_EXPERTS, _TOP_K, _GROUPS, _KEPT_GROUPS, _SCALE = 256, 8, 8, 4, 2.5
+EXPERTS, TOP_K, GROUPS, KEPT_GROUPS, SCALE = 256, 8, 8, 4, 2.5
 
 Choice = tuple[Tensor, Tensor]
 """Weights and ids, [tokens, k]."""
@@ -26,7 +26,7 @@ class Logits(NamedTuple):
         return f"{self.tokens} tokens"
 
     def work(self) -> Work:
-        return Work(4 * (self.tokens + 1) * _EXPERTS, 8 * self.tokens * _TOP_K)
+        return Work(4 * (self.tokens + 1) * EXPERTS, 8 * self.tokens * TOP_K)
 
 
 def check_choice(got: Choice, expected: Choice) -> None:
@@ -37,40 +37,41 @@ def check_choice(got: Choice, expected: Choice) -> None:
     check_rows("weights", got[0].gather(-1, order), expected[0].to(ids.device).gather(-1, expected_order))
 
 
-def _route(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
+def route_deepseek(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
     return route(
-        *(logits, _TOP_K),
+        *(logits, TOP_K),
         scoring="sigmoid",
         bias=bias,
         renormalize=True,
-        scale=_SCALE,
-        groups=_GROUPS,
-        kept_groups=_KEPT_GROUPS,
+        scale=SCALE,
+        groups=GROUPS,
+        kept_groups=KEPT_GROUPS,
     )
 
 
 def _draw(operator: Callable[[Tensor, Tensor], Choice], shape: Logits, device: torch.device) -> Call:
-    logits = torch.randn(shape.tokens, _EXPERTS, device=device)
-    bias = 0.1 * torch.randn(_EXPERTS, device=device)
+    logits = torch.randn(shape.tokens, EXPERTS, device=device)
+    bias = 0.1 * torch.randn(EXPERTS, device=device)
     return Call(
-        lambda: operator(logits, bias), lambda got: check_choice(got, _route(reference.route, logits, bias))
+        lambda: operator(logits, bias),
+        lambda got: check_choice(got, route_deepseek(reference.route, logits, bias)),
     )
 
 
-def _formula(logits: Tensor, bias: Tensor) -> Choice:
+def deepseek_formula(logits: Tensor, bias: Tensor) -> Choice:
     scores = logits.sigmoid()
-    biased = (scores + bias).unflatten(-1, (_GROUPS, -1))
+    biased = (scores + bias).unflatten(-1, (GROUPS, -1))
     merits = biased.topk(2, sorted=False).values.sum(-1)
-    kept = merits.topk(_KEPT_GROUPS, sorted=False).indices
+    kept = merits.topk(KEPT_GROUPS, sorted=False).indices
     penalties = torch.full_like(merits, -torch.inf).scatter(-1, kept, 0.0)
-    ids = (biased + penalties.unsqueeze(-1)).flatten(1).topk(_TOP_K, sorted=False).indices
+    ids = (biased + penalties.unsqueeze(-1)).flatten(1).topk(TOP_K, sorted=False).indices
     weights = scores.gather(-1, ids)
-    return weights * (_SCALE / weights.sum(-1, keepdim=True)), ids.int()
+    return weights * (SCALE / weights.sum(-1, keepdim=True)), ids.int()
 
 
 def _aiter(logits: Tensor, bias: Tensor) -> Choice:
-    weights, ids = (logits.new_empty((len(logits), _TOP_K), dtype=t) for t in (torch.float32, torch.int32))
-    aiter().biased_grouped_topk(logits, bias, weights, ids, _GROUPS, _KEPT_GROUPS, True, _SCALE)
+    weights, ids = (logits.new_empty((len(logits), TOP_K), dtype=t) for t in (torch.float32, torch.int32))
+    aiter().biased_grouped_topk(logits, bias, weights, ids, GROUPS, KEPT_GROUPS, True, SCALE)
     return weights, ids
 
 
@@ -78,9 +79,9 @@ TARGETS = [
     Target(
         "routing",
         "biased top 8 of 256, from the best 4 of 8 groups",
-        functools.partial(_draw, functools.partial(_route, tenon.route)),
-        gpu=Setup([Logits(8)], Peer("torch.compile", functools.partial(_draw, compiled(_formula)))),
-        cpu=Setup([Logits(8)], Peer("PyTorch eager", functools.partial(_draw, _formula))),
+        functools.partial(_draw, functools.partial(route_deepseek, tenon.route)),
+        gpu=Setup([Logits(8)], Peer("torch.compile", functools.partial(_draw, compiled(deepseek_formula)))),
+        cpu=Setup([Logits(8)], Peer("PyTorch eager", functools.partial(_draw, deepseek_formula))),
         floor=8,
         goal=14,
         aiter=functools.partial(_draw, _aiter),

@@ -1,7 +1,6 @@
 """Linear layers in int8 and fp8. Every contender starts from inputs that are already quantised."""
 
-import importlib
-from types import ModuleType
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
+from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import check_rows
 from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
@@ -44,11 +44,11 @@ class ScaledProduct(NamedTuple):
         return ScaledProduct(*gemm.Product(self.m, self.n, self.k).aligned(), self.format)
 
 
-def _codes(shape: ScaledProduct, device: torch.device, rows: int) -> Tensor:
+def draw_codes(format: Format, device: torch.device, *sizes: int) -> Tensor:
     """Draw normal values that span the format, as a quantiser's do."""
     fp8 = fp8_type(device)
-    dtype, largest = (torch.int8, 127.0) if shape.format == "int8" else (fp8, torch.finfo(fp8).max)
-    return randn(device, rows, shape.k).mul_(largest / 4).clamp_(-largest, largest).to(dtype)
+    dtype, largest = (torch.int8, 127.0) if format == "int8" else (fp8, torch.finfo(fp8).max)
+    return randn(device, *sizes).mul_(largest / 4).clamp_(-largest, largest).to(dtype)
 
 
 def _operands(shape: ScaledProduct, device: torch.device) -> tuple[Quantized, Quantized]:
@@ -61,8 +61,8 @@ def _operands(shape: ScaledProduct, device: torch.device) -> tuple[Quantized, Qu
     )
     weight_scales = torch.empty(weight_shape, device=device)
     return (
-        Quantized(_codes(shape, device, shape.m), x_scales.uniform_(0.005, 0.02)),
-        Quantized(_codes(shape, device, shape.n), weight_scales.uniform_(0.005, 0.02)),
+        Quantized(draw_codes(shape.format, device, shape.m, shape.k), x_scales.uniform_(0.005, 0.02)),
+        Quantized(draw_codes(shape.format, device, shape.n, shape.k), weight_scales.uniform_(0.005, 0.02)),
     )
 
 
@@ -85,27 +85,26 @@ def _scaled_mm(shape: ScaledProduct, device: torch.device) -> Call:
 
 def _int_mm(shape: ScaledProduct, device: torch.device) -> Call:
     one = torch.ones(1, device=device)
-    x, weight = (Quantized(_codes(shape, device, rows), one) for rows in (shape.m, shape.n))
+    x, weight = (
+        Quantized(draw_codes(shape.format, device, rows, shape.k), one) for rows in (shape.m, shape.n)
+    )
     return Call(lambda: torch._int_mm(x.codes, weight.codes.T), lambda out: _check(out, x, weight))
 
 
-def import_deep_gemm() -> ModuleType:
-    """Import DeepGEMM, and let its launches overlap as Tenon's do. By default they do not."""
-    module = importlib.import_module("deep_gemm")
-    module.set_pdl(True)
-    return module
+def bind_deep_gemm(x: Quantized, weight: Quantized) -> Callable[[], Tensor]:
+    product = peers.deep_gemm().product
+
+    def run() -> Tensor:
+        out = x.codes.new_empty((len(x.codes), len(weight.codes)), dtype=torch.bfloat16)
+        product(tuple(x), tuple(weight), out)
+        return out
+
+    return run
 
 
 def _deep_gemm(shape: ScaledProduct, device: torch.device) -> Call:
     x, weight = _operands(shape, device)
-    product = import_deep_gemm().fp8_gemm_nt
-
-    def run() -> Tensor:
-        out = torch.empty(shape.m, shape.n, dtype=torch.bfloat16, device=device)
-        product(tuple(x), tuple(weight), out)
-        return out
-
-    return Call(run, lambda out: _check(out, x, weight))
+    return Call(bind_deep_gemm(x, weight), lambda out: _check(out, x, weight))
 
 
 def _cublas_block(shape: ScaledProduct, device: torch.device) -> Call:
@@ -139,20 +138,7 @@ def _products(format: Format, rows: list[int], weights: list[tuple[int, int]]) -
     return [ScaledProduct(m, n, k, format) for n, k in weights for m in rows]
 
 
-# DeepGEMM at commit 54e2261, in microseconds at M = 1, 16 and 4096.
-_DEEP_GEMM_US = {
-    ScaledProduct(m, n, k, "block"): us
-    for (n, k), times in {
-        (7168, 2048): (8.6, 8.9, 92.5),
-        (2112, 7168): (13.5, 11.2, 94.4),
-        (24576, 1536): (18.3, 18.9, 238.1),
-        (7168, 16384): (44.7, 45.3, 644.4),
-    }.items()
-    for m, us in zip((1, 16, 4096), times, strict=True)
-}
-_DEEP_GEMM = Peer(
-    "DeepGEMM", _deep_gemm, module="deep_gemm", recorded_us={"NVIDIA H100 80GB HBM3": _DEEP_GEMM_US}
-)
+_DEEP_GEMM = Peer("DeepGEMM", _deep_gemm, library=peers.deep_gemm, compiles=True)
 _SCALED_MM = Peer("torch._scaled_mm", _scaled_mm)
 _EXTRAS = {"block": Peer("cuBLASLt, padded", _cublas_block)}
 _INT_MM = Peer("torch._int_mm, unscaled", _int_mm)

@@ -1,0 +1,130 @@
+"""The grids' cases, their checks, and the calls of their peers."""
+
+import sys
+
+import pytest
+import torch
+
+from tenon.bench import peers
+from tenon.bench.check import WrongResultError
+from tenon.bench.grids import GRIDS
+from tenon.bench.grids.attention import Attention, Heads
+from tenon.bench.grids.batch import Sequences, draw_batch, visible_pairs
+from tenon.bench.grids.grid import sampled_rows, sliced
+from tenon.bench.targets import TARGETS
+from tenon.bench.targets.attention import Decode, Prefill
+from tests.bench import vllm_stand_in
+from tests.bench.test_targets import CPU, SMALL_SHAPES, assert_check_tells_right_from_wrong
+
+pytestmark = pytest.mark.usefixtures("forget_peers")
+
+STAND_ALONE = ["deep_gemm", "flash_mla", "flash_attn_interface"]
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    for name, module in (vllm_stand_in.MODULES | dict.fromkeys(STAND_ALONE)).items():
+        monkeypatch.setitem(sys.modules, name, module)
+
+
+def assert_judged(inputs, bind, slack):
+    """The result passes, and does not once its last row is off."""
+    check = inputs.judge()
+    outputs = bind(inputs)()
+    check(outputs, slack)
+    first = outputs[0] if isinstance(outputs, tuple) else outputs
+    first[-1] = first[-1].roll(1, -1)
+    with pytest.raises(WrongResultError):
+        check(outputs, slack)
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_tenon_and_the_peers_of_both_devices_are_checked(name, vllm):
+    grid = GRIDS[name]
+    torch.manual_seed(0)
+    for shape in grid.cpu.shapes(0):
+        inputs = grid.draw(shape, 2, CPU)[1]
+        assert_judged(inputs, lambda inputs: inputs.bind(), 1)
+        for peer in (*grid.cpu.peers, *grid.gpu.peers):
+            assert peers.why_missing(peer.library) is None
+            assert_judged(inputs, peer.bind, peer.slack)
+
+
+@pytest.mark.parametrize("name", ["attn-prefill", "attn-decode", "mla-few-heads", "block-prefill"])
+def test_a_named_target_takes_its_peer_from_vllm(name, vllm):
+    setup = TARGETS[name].gpu
+    [peer] = [peer for peer in (setup.peer, setup.extra) if peer and peer.library]
+    assert_check_tells_right_from_wrong(peer.draw(SMALL_SHAPES[name], CPU))
+
+
+def test_a_name_that_vllm_has_moved_costs_only_its_peer(vllm, monkeypatch):
+    monkeypatch.delattr(sys.modules["vllm.model_executor.layers.fused_moe.fused_moe"], "fused_experts_impl")
+    assert "fused_experts_impl" in peers.why_missing(peers.triton_experts)
+    assert peers.why_missing(peers.marlin) is None
+
+
+def test_a_vllm_for_another_device_has_no_peers(vllm, monkeypatch):
+    monkeypatch.setattr(sys.modules["vllm.platforms"].current_platform, "is_cuda", lambda: False)
+    assert peers.why_missing(peers.marlin) == "the installed vLLM is not for CUDA"
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_the_seed_adds_a_quarter_as_many_cases(name):
+    cases = GRIDS[name].gpu
+    first, second = cases.shapes(1), cases.shapes(2)
+    assert first == cases.shapes(1) != second
+    assert first[: len(cases.fixed)] == second[: len(cases.fixed)] == cases.fixed
+    assert len(set(map(str, first))) == len(first) == len(cases.fixed) + -(-len(cases.fixed) // 4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_drawn_cases_are_valid_and_of_a_size_that_fits(seed):
+    for m, n, k in GRIDS["bf16-grid"].gpu.shapes(seed)[140:]:
+        assert 1 <= m <= 4096 and all(size % 128 == 0 and 1024 <= size <= 16384 for size in (n, k))
+    for shape in GRIDS["attn-grid"].gpu.shapes(seed):
+        assert all(1 <= queries <= keys for queries, keys in shape.lengths())
+        assert shape.work().read_bytes < 2**31
+    assert all(shape.work().read_bytes < 2**29 for shape in GRIDS["mla-grid"].gpu.shapes(seed))
+
+
+def test_a_batch_owns_just_the_pages_in_its_windows_and_shuffles_them():
+    torch.manual_seed(0)
+    batch = draw_batch([(1, 200), (20, 70), (3, 3)], 16, CPU, window=32)
+    owned = [*batch.table[0, 10:13].tolist(), *batch.table[1, 1:5].tolist(), int(batch.table[2, 0])]
+    assert owned != sorted(owned) == list(range(batch.blocks))
+    assert set(batch.table.flatten().tolist()) == set(owned)
+    assert (batch.starts.tolist(), batch.keys.tolist()) == ([0, 1, 21, 24], [200, 70, 3])
+
+
+def test_uneven_lengths_fall_off_as_one_over_their_rank():
+    keys = [keys for _, keys in Sequences(6, 12, 60, uneven=True).lengths()]
+    assert keys != sorted(keys, reverse=True) == [60, 30, 20, 15, 12, 12]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "window"), [(1, 9, 0), (9, 9, 0), (4, 9, 3), (9, 9, 4), (2, 3, 8)]
+)
+def test_visible_pairs(queries, keys, window):
+    assert visible_pairs(queries, keys, window) == sum(
+        min(p + 1, window or keys) for p in range(keys - queries, keys)
+    )
+
+
+def test_attention_counts_the_work_that_the_named_targets_do():
+    assert Attention((Sequences(4, 4096, 4096),), Heads(32, 8)).work() == Prefill(4, 4096).work()
+    assert (
+        Attention((Sequences(64, 1, 4096),), Heads(32, 8), fp8=True).work() == Decode(64, 4096, True).work()
+    )
+
+
+def test_sets_are_contiguous_aligned_and_distinct():
+    sets = sliced(torch.randn, 3, 1, 5)
+    assert [(x.shape, x.stride(), x.storage_offset()) for x in sets] == [
+        ((1, 5), (5, 1), 256 * i) for i in range(3)
+    ]
+
+
+@pytest.mark.parametrize("count", [1, 47, 48, 129, 8192])
+def test_a_sample_of_rows_is_small_and_has_the_last(count):
+    rows = range(count)[sampled_rows(count)]
+    assert min(count, 16) <= len(rows) < 48 and rows[-1] == count - 1

@@ -1,0 +1,158 @@
+"""vLLM's kernels on the CPU. Each takes vLLM's arguments, holds them to its rules and runs the reference."""
+
+from types import SimpleNamespace
+
+import torch
+
+from tenon import Experts, KvCache, Quantized, reference
+
+FP4_ID, PLAN = 4, "plan"
+
+
+def flash_attn_varlen_func(
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, q_v=None, *,
+    softmax_scale=None, causal=False, window_size=(-1, -1), block_table=None, scheduler_metadata=None,
+    q_descale=None, k_descale=None, v_descale=None, fa_version=2,
+):  # fmt: skip
+    assert fa_version == 3 and q.dtype == k.dtype == v.dtype and scheduler_metadata in (None, PLAN)
+    assert (cu_seqlens_k is None) != (seqused_k is None) and (block_table is None) == (seqused_k is None)
+    keys = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+    assert max_seqlen_q == cu_seqlens_q.diff().max() and max_seqlen_k >= keys.max()
+    assert all(x is None or x.dtype == torch.int32 for x in (cu_seqlens_q, keys, block_table))
+    if q.itemsize == 1:
+        scales = q_descale, k_descale, v_descale
+        assert all(scale.shape == (len(keys), k.shape[-2]) for scale in scales)
+        q, k, v = (x.float() * scale[0, 0] for x, scale in zip((q, k, v), scales, strict=True))
+    if q_v is not None:
+        q, k = torch.cat([q, q_v], -1), torch.cat([k, v], -1)
+    options = {"scale": softmax_scale, "causal": causal, "window": tuple(window_size)}
+    if block_table is None:
+        return reference.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    return reference.paged_attention(
+        q, KvCache(k, v), block_table, keys, cu_seqlens_q=cu_seqlens_q, **options
+    )
+
+
+def get_scheduler_metadata(
+    batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, cache_seqlens, *,
+    cu_seqlens_q=None, page_size=None,
+):  # fmt: skip
+    assert len(cache_seqlens) == batch_size == len(cu_seqlens_q) - 1
+    return PLAN
+
+
+def flash_mla_with_kvcache(
+    q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
+    softmax_scale=None, causal=False,
+):  # fmt: skip
+    assert (k_cache.shape[1:], tile_scheduler_metadata, num_splits) == ((64, 1, 576), PLAN, None)
+    parts = q.flatten(0, 1).split([head_dim_v, 64], -1)
+    out = reference.mla_attention(
+        *parts, k_cache[:, :, 0], block_table, cache_seqlens, scale=softmax_scale, causal=causal
+    )
+    return out.unflatten(0, q.shape[:2]), None
+
+
+def cutlass_scaled_mm(a, b, scale_a, scale_b, out_dtype):
+    assert a.stride(1) == b.stride(0) == 1 and scale_a.is_contiguous() and scale_b.is_contiguous()
+    return (a.float() @ b.float() * scale_a * scale_b.T).to(out_dtype)
+
+
+def fp8_gemm_nt(a, b, d, *, is_deep_gemm_e8m0_used):
+    assert not is_deep_gemm_e8m0_used and b[1].is_contiguous()
+    assert a[1].stride() == (1, len(d) + -len(d) % 4)
+    d.copy_(reference.scaled_linear(Quantized(*a), Quantized(*b)))
+
+
+def fused_experts_impl(
+    hidden_states, w1, w2, topk_weights, topk_ids, *, use_fp8_w8a8=False, w1_scale=None, w2_scale=None,
+    block_shape=None,
+):  # fmt: skip
+    assert block_shape == ([128, 128] if use_fp8_w8a8 else None)
+    matrices = Experts(w1, w1_scale), Experts(w2, w2_scale)
+    return reference.moe(
+        hidden_states, topk_weights, topk_ids, *matrices, scheme="block" if use_fp8_w8a8 else "none"
+    )
+
+
+def prepare_moe_mxfp4_layer_for_marlin(layer, w13, w2, w13_scale, w2_scale, w13_bias, w2_bias):
+    """A transposition stands for Marlin's layout."""
+    assert layer.params_dtype == torch.bfloat16
+    for weight, scales in ((w13, w13_scale), (w2, w2_scale)):
+        assert weight.dtype == torch.uint8 and scales.shape == (*weight.shape[:2], weight.shape[2] // 16)
+    return w13.mT, w2.mT, w13_scale.mT, w2_scale.mT, w13_bias, w2_bias
+
+
+def fused_marlin_moe(
+    hidden_states, w1, w2, bias1, bias2, w1_scale, w2_scale, topk_weights, topk_ids, quant_type_id, *,
+    moe_sum, workspace,
+):  # fmt: skip
+    assert (quant_type_id, topk_weights.dtype, workspace.dtype) == (FP4_ID, torch.float32, torch.int32)
+    matrices = Experts(w1.mT, w1_scale.mT, bias1), Experts(w2.mT, w2_scale.mT, bias2)
+    columns = zip(topk_weights.split(1, 1), topk_ids.split(1, 1), strict=True)
+    parts = torch.stack(
+        [reference.moe(hidden_states, *column, *matrices, scheme="mxfp4") for column in columns], 1
+    )
+    return moe_sum(parts, torch.empty_like(hidden_states), topk_ids, None)
+
+
+def marlin_make_workspace_new(device, max_blocks_per_sm=1):
+    return torch.zeros(max_blocks_per_sm, dtype=torch.int32, device=device)
+
+
+def moe_sum(input, output):
+    output.copy_(input.sum(1))
+
+
+def fused_add_rms_norm(input, residual, weight, epsilon):
+    for target, value in zip(
+        (input, residual), reference.add_rms_norm(input, residual, weight, epsilon), strict=True
+    ):
+        target.copy_(value)
+
+
+def grouped_topk(
+    scores, num_expert_group, topk_group, topk, renormalize, routed_scaling_factor, bias, scoring_func=0
+):
+    return reference.route(
+        *(scores, topk),
+        scoring="sigmoid" if scoring_func == 1 else "softmax",
+        bias=bias,
+        renormalize=renormalize,
+        scale=routed_scaling_factor,
+        groups=num_expert_group,
+        kept_groups=topk_group,
+    )
+
+
+def topk_softmax(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize=False):
+    assert topk_ids.dtype == token_expert_indices.dtype == torch.int32
+    topk_weights[:], topk_ids[:] = reference.route(gating_output, topk_ids.shape[1], renormalize=renormalize)
+
+
+def _module(*functions, **others):
+    return SimpleNamespace(**{function.__name__: function for function in functions}, **others)
+
+
+_MOE, _UTILS = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization.utils"
+MODULES = {
+    "vllm": _module(__version__="0.0.1"),
+    "vllm.platforms": _module(current_platform=_module(is_cuda=lambda: True)),
+    "vllm.scalar_type": _module(scalar_types=_module(float4_e2m1f=_module(id=FP4_ID))),
+    "vllm._custom_ops": _module(cutlass_scaled_mm, moe_sum, fused_add_rms_norm, grouped_topk, topk_softmax),
+    "vllm.vllm_flash_attn": _module(
+        flash_attn_varlen_func, get_scheduler_metadata, is_fa_version_supported=lambda version: version == 3
+    ),
+    "vllm.v1.attention.ops.flashmla": _module(
+        flash_mla_with_kvcache,
+        get_mla_metadata=lambda *_: (PLAN, None),
+        is_flashmla_dense_supported=lambda: (True, None),
+    ),
+    "vllm.utils.deep_gemm": _module(
+        fp8_gemm_nt, fp8_m_grouped_gemm_nt_masked=None, is_deep_gemm_supported=lambda: True
+    ),
+    f"{_MOE}.fused_moe": _module(fused_experts_impl),
+    f"{_MOE}.experts.marlin_moe": _module(fused_marlin_moe),
+    f"{_UTILS}.marlin_utils_fp4": _module(prepare_moe_mxfp4_layer_for_marlin),
+    f"{_UTILS}.marlin_utils": _module(marlin_make_workspace_new),
+}
