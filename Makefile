@@ -26,7 +26,7 @@ AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
 # The assembled toolchain knows both targets, so there an error in gfx950's code must not just drop that target.
 AMD_FLAGS = $(if $(ROCM_PATH),-DTENON_ROCM=$(ROCM_PATH),-DTENON_ROCM=$(AMD_PREFIX) "-DTENON_HIP_ARCHITECTURES=gfx942;gfx950")
 
-.PHONY: build demo test test-vllm sanitize validate cuda amd lint format clean configure-tests
+.PHONY: build demo test test-vllm test-vllm-releases sanitize validate cuda amd lint format clean configure-tests
 .NOTPARALLEL:
 
 build:
@@ -43,8 +43,13 @@ test: $(VENV)/has-test configure-tests
 	$(VENV)/bin/pytest $(PYTEST_FLAGS)
 
 # vLLM starts many processes, and each takes three times as long without cached bytecode.
-test-vllm: $(VLLM_VENV)/complete build
+test-vllm: test-vllm-releases $(VLLM_VENV)/complete build
 	env -u PYTHONDONTWRITEBYTECODE $(VLLM_VENV)/bin/pytest tests/vllm
+
+# These tests only read source, so they do without tests/conftest.py and the libraries that it loads.
+test-vllm-releases: $(VENV)/has-test
+	$(VENV)/bin/python -m tests.vllm_releases.sources $(BUILD)/vllm-sources
+	TENON_VLLM_SOURCES=$(BUILD)/vllm-sources $(VENV)/bin/pytest --confcutdir tests/vllm_releases tests/vllm_releases
 
 sanitize: $(VENV)/has-test
 	@tools/require build test
