@@ -22,6 +22,37 @@ bool takes_any_rows(const ops::LinearProblem& p, const Launch& where) {
   return where.kernel == Kernel::GpuStream && p.m <= 16;
 }
 
+/// Calls visit(part, launch) for each launch of an attention call. A mixed kernel has one each for the
+/// decodes, the drafts and the prompts of a batch: the streaming kernel deals out its waves by its longest
+/// sequence.
+template <class Visit>
+void each_part(const ops::AttentionProblem& p, Launch where, Visit visit) {
+  if (where.kernel != Kernel::GpuMixed && where.kernel != Kernel::HopperMixed) return visit(p, where);
+  const Kernel tiled = where.kernel == Kernel::GpuMixed ? Kernel::GpuTiled : Kernel::HopperTiled;
+  ops::AttentionProblem part = p;
+  for (const int most : {p.decode_queries(), ops::kStreamQueries, p.max_queries}) {
+    part.max_queries = ops::smaller(most, p.max_queries);
+    if (part.min_queries > part.max_queries) continue;
+    where.kernel = part.max_queries <= ops::kStreamQueries ? Kernel::GpuStream : tiled;
+    visit(part, where);
+    part.min_queries = part.max_queries + 1;
+  }
+}
+
+std::size_t attention_workspace(const ops::AttentionProblem& p, const Launch& where) {
+#ifdef TENON_HOPPER
+  if (where.kernel == Kernel::HopperTiled) return hopper::attention_tiled_workspace(p);
+#endif
+  return where.kernel == Kernel::GpuStream ? attention_stream_workspace(p, *where.device) : 0;
+}
+
+void attention(const ops::AttentionProblem& p, const Launch& where) {
+#ifdef TENON_HOPPER
+  if (where.kernel == Kernel::HopperTiled) return hopper::attention_tiled(p, where);
+#endif
+  where.kernel == Kernel::GpuStream ? attention_stream(p, where) : attention_tiled(p, where);
+}
+
 class GpuBackend final : public ops::Backend {
  public:
   const char* name() const override { return TENON_BACKEND_NAME; }
@@ -46,10 +77,11 @@ class GpuBackend final : public ops::Backend {
   }
 
   std::size_t workspace_bytes(const ops::AttentionProblem& p, const Launch& where) const override {
-#ifdef TENON_HOPPER
-    if (where.kernel == Kernel::HopperTiled) return hopper::attention_tiled_workspace(p);
-#endif
-    return where.kernel == Kernel::GpuStream ? attention_stream_workspace(p, *where.device) : 0;
+    std::size_t bytes = 0;  // The parts run one after another.
+    each_part(p, where, [&](const ops::AttentionProblem& part, const Launch& launch) {
+      bytes = ops::larger(bytes, attention_workspace(part, launch));
+    });
+    return bytes;
   }
 
   std::size_t workspace_bytes(const ops::QuantizeProblem& p, const Launch& /*where*/) const override {
@@ -109,11 +141,8 @@ class GpuBackend final : public ops::Backend {
   }
 
   void run(const ops::AttentionProblem& p, const Launch& where) const override {
-    auto* launcher = where.kernel == Kernel::GpuStream ? attention_stream : attention_tiled;
-#ifdef TENON_HOPPER
-    if (where.kernel == Kernel::HopperTiled) launcher = hopper::attention_tiled;
-#endif
-    on_device(launcher, p, where);
+    const DeviceScope scope(where.device_index);
+    each_part(p, where, attention);
   }
 
   void run(const ops::MlaProblem& p, const Launch& where) const override {

@@ -39,7 +39,17 @@ struct DeviceInfo {
 };
 
 /// Which of an operator's kernels runs. Most operators have one on a GPU, and all have one on the CPU.
-enum class Kernel : std::uint8_t { Cpu, Gpu, GpuStream, GpuTiled, HopperStream, HopperTiled };
+/// A mixed kernel shares a ragged batch between the streaming kernel and a tiled one.
+enum class Kernel : std::uint8_t {
+  Cpu,
+  Gpu,
+  GpuStream,
+  GpuTiled,
+  HopperStream,
+  HopperTiled,
+  GpuMixed,
+  HopperMixed,
+};
 
 struct Launch {
   Kernel kernel = Kernel::Cpu;

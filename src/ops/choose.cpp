@@ -11,6 +11,12 @@ Options only(const DeviceInfo& device, std::string_view cpu_name, std::string_vi
 
 const char* unless(bool met, const char* need) { return met ? nullptr : need; }
 
+/// Whether some sequences may have at most `few` queries and others more. Only the device has their lengths.
+bool may_mix(const AttentionProblem& p, int few) {
+  const int64_t shortest = larger<int64_t>(p.tokens - int64_t{p.batch - 1} * p.max_queries, p.min_queries);
+  return p.cu_seqlens_q != nullptr && shortest <= few && few < p.max_queries;
+}
+
 }  // namespace
 
 Options options(const NormProblem& /*problem*/, const DeviceInfo& device) {
@@ -97,9 +103,15 @@ Options options(const AttentionProblem& problem, const DeviceInfo& device) {
   const Option hopper_tiled{Kernel::HopperTiled, "hopper.attention_tiled", tma};
 
   // The streaming kernel reads the keys once for every 16 query rows of a KV head; the tiled ones once for
-  // every 128 queries of a query head, and they never split a sequence.
-  if (problem.max_queries <= 16) return {stream, hopper_tiled, tiled};
-  return {hopper_tiled, tiled, stream};
+  // every 128 queries of a query head, and they never split a sequence. So one long sequence must not decide
+  // for the short ones beside it.
+  const bool streams = problem.max_queries <= kStreamQueries;
+  const char* const mix = unless(may_mix(problem, streams ? problem.decode_queries() : kStreamQueries),
+                                 "a batch that may hold both short and long queries");
+  if (streams) return {Option{Kernel::GpuMixed, "gpu.attention_mixed", mix}, stream, hopper_tiled, tiled};
+  const Option mixed{Kernel::GpuMixed, "gpu.attention_mixed", mix != nullptr ? mix : tiles};
+  const Option hopper_mixed{Kernel::HopperMixed, "hopper.attention_mixed", mix != nullptr ? mix : tma};
+  return {hopper_mixed, mixed, hopper_tiled, tiled, stream};
 }
 
 Options options(const MlaProblem& problem, const DeviceInfo& device) {

@@ -87,7 +87,15 @@ VARLEN = [
     ),
 ]
 
+MIXED = {"q_lens": [1, 4, 70, 0, 5, 16, 17, 1], "kv_lens": [150, 90, 70, 0, 5, 200, 60, 1], "heads": (4, 1)}
+
 PAGED = [
+    # Either side of each bound between a mixed kernel's parts
+    case(**MIXED, sinks=True),
+    case(**MIXED, fp8=True, scales="scalar", window=(40, 0)),
+    case(**MIXED, min_query_len=4, max_query_len=17),
+    case(**MIXED, max_query_len=16),
+    large(q_lens=[1] * 50 + [4] * 12 + [1024, 17], kv_lens=[4096] * 64, heads=(32, 4), size=128, dtype=BF16),
     *(case(layout=layout, kv_lens=[1, 31, 32, 33, 150], size=128) for layout in LAYOUTS),
     *(
         case(layout=layout, kv_lens=[63, 0, 65, 129], size=128, fp8=True, scales="scalar")

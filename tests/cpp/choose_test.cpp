@@ -116,6 +116,27 @@ TEST(Choice, Attention) {
   EXPECT_EQ(chosen(attention(1024, DType::BF16, 100), h100()), "gpu.attention_stream");
 }
 
+TEST(Choice, OneLongSequenceDoesNotDecideForTheDecodesBesideIt) {
+  static constexpr int kStarts = 0;  // The choice never reads them.
+  const auto ragged = [](int tokens, int longest, DType cache = DType::BF16) {
+    AttentionProblem p = attention(longest, cache);
+    p.tokens = tokens;
+    p.cu_seqlens_q = &kStarts;
+    return p;
+  };
+  EXPECT_EQ(chosen(ragged(7 + 17, 17), h100()), "hopper.attention_mixed");
+  EXPECT_EQ(chosen(ragged(7 + 1024, 1024), mi300x()), "gpu.attention_mixed");
+  EXPECT_EQ(chosen(ragged(7 + 1024, 1024, DType::E4M3FN), h100()), "gpu.attention_mixed");
+  EXPECT_EQ(chosen(ragged(7 + 12, 12), h100()), "gpu.attention_mixed");
+  EXPECT_EQ(chosen(ragged(7 + 4, 4), h100()), "gpu.attention_stream");
+  EXPECT_EQ(chosen(ragged(8 * 12, 12), h100()), "gpu.attention_stream");
+  EXPECT_EQ(chosen(ragged(7 * 1024 + 17, 1024), h100()), "hopper.attention_tiled");
+
+  AttentionProblem prompts_only = ragged(7 + 1024, 1024);
+  prompts_only.min_queries = 17;
+  EXPECT_EQ(chosen(prompts_only, h100()), "hopper.attention_tiled");
+}
+
 TEST(Choice, AForcedKernelRunsOrSaysWhyNot) {
   EXPECT_EQ(chosen(attention(1), h100(), "hopper.attention_tiled"), "hopper.attention_tiled");
   try {

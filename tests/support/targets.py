@@ -27,6 +27,7 @@ _GPU_KERNELS = {
         "linear_tiled",
         "attention_stream",
         "attention_tiled",
+        "attention_mixed",
         "mla_stream",
         "mla_tiled",
         "moe_stream",
@@ -35,7 +36,7 @@ _GPU_KERNELS = {
 }
 _HOPPER_KERNELS = {
     f"hopper.{name}"
-    for name in ("linear_stream", "linear_tiled", "attention_tiled", "mla_tiled", "moe_tiled")
+    for name in ("linear_stream", "linear_tiled", "attention_tiled", "attention_mixed", "mla_tiled", "moe_tiled")
 }
 
 

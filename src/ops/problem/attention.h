@@ -30,6 +30,9 @@ struct KeyPlace {
   int block = 0, token = 0;
 };
 
+/// The most queries of a sequence for which the streaming kernel beats the tiled ones.
+inline constexpr int kStreamQueries = 16;
+
 struct AttentionProblem {
   DType dtype = DType::Other;
   DType out_dtype = DType::Other;
@@ -56,6 +59,9 @@ struct AttentionProblem {
   int64_t alibi_batch_stride = 0;
   const float* sinks = nullptr;
   const float* out_scale = nullptr;
+
+  /// The most queries whose heads fit one tile of the streaming kernel, 16 rows.
+  int decode_queries() const { return larger(16 / group, 1); }
 
   /// A sequence without its keys.
   TENON_INLINE Sequence queries_of(int b) const {
