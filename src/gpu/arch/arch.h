@@ -27,7 +27,7 @@
 //
 // Launch order. A kernel may start before its predecessor in the stream has finished. It must call
 // await_inputs() before it touches global memory. Only prefetch() is allowed earlier, and reads of indices
-// that only steer it, or are checked after the wait.
+// that only steer it, or are checked after the wait. Its successor starts only after that wait.
 #pragma once
 
 // IWYU pragma: begin_exports

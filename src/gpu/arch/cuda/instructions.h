@@ -28,10 +28,12 @@ TENON_DEVICE void wave_sync() { __syncwarp(); }
 TENON_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
 TENON_DEVICE int count_lanes(bool condition) { return __popc(__ballot_sync(~0U, condition)); }
 
+/// The next kernel is released only after the wait, so that when it starts, all but this one have finished.
+/// Other libraries rely on that: FlashInfer's all-reduce loads its residual before its own wait.
 TENON_DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
