@@ -22,7 +22,7 @@ tenon_add_backend(cuda)
 set_target_properties(tenon_cuda PROPERTIES LINKER_LANGUAGE CUDA)
 install(TARGETS tenon_cuda LIBRARY DESTINATION lib)
 
-function(tenon_add_cuda_kernels name architectures)
+function(tenon_add_cuda_kernels name)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON
     EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy cannot read nvcc's.
@@ -31,17 +31,25 @@ function(tenon_add_cuda_kernels name architectures)
   # A spill is a warning but never an error: the variants for very wide or unaligned heads spill a few words.
   target_compile_options(${name} PRIVATE
     -std=c++20 $<IF:$<BOOL:${TENON_WERROR}>,-Werror=all-warnings,-Xptxas=-warn-spills>)
-  foreach(architecture IN LISTS architectures)
-    if(architecture LESS 80)
-      message(FATAL_ERROR "Tenon needs sm_80 or later, not sm_${architecture}; set TENON_GPU=none")
-    endif()
-    target_compile_options(${name} PRIVATE -gencode=arch=compute_${architecture},code=sm_${architecture})
-  endforeach()
   target_link_libraries(tenon_cuda PRIVATE ${name})
 endfunction()
 
-tenon_add_cuda_kernels(tenon_cuda_gpu "${TENON_CUDA_ARCHITECTURES}" ${TENON_GPU_SOURCES})
+# The portable kernels use no feature of a single architecture, so the last target's PTX serves all later cards.
+tenon_add_cuda_kernels(tenon_cuda_gpu ${TENON_GPU_SOURCES})
+list(TRANSFORM TENON_CUDA_ARCHITECTURES REPLACE "[af]$" "" OUTPUT_VARIABLE targets)
+list(REMOVE_DUPLICATES targets)
+list(SORT targets COMPARE NATURAL)
+foreach(target IN LISTS targets)
+  if(target LESS 80)
+    message(FATAL_ERROR "Tenon needs sm_80 or later, not sm_${target}; set TENON_GPU=none")
+  endif()
+  target_compile_options(tenon_cuda_gpu PRIVATE -gencode=arch=compute_${target},code=sm_${target})
+endforeach()
+list(GET targets -1 last)
+target_compile_options(tenon_cuda_gpu PRIVATE -gencode=arch=compute_${last},code=compute_${last})
+
 if(90a IN_LIST TENON_CUDA_ARCHITECTURES)
-  tenon_add_cuda_kernels(tenon_cuda_hopper 90a ${TENON_HOPPER_SOURCES})
+  tenon_add_cuda_kernels(tenon_cuda_hopper ${TENON_HOPPER_SOURCES})
+  target_compile_options(tenon_cuda_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
   target_compile_definitions(tenon_cuda_gpu PRIVATE TENON_HOPPER)
 endif()

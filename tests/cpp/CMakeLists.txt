@@ -3,7 +3,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 set(ops ${PROJECT_SOURCE_DIR}/src/ops)
-add_executable(tenon_tests api_test.cpp choose_test.cpp views_test.cpp wave_model_test.cpp
+add_executable(tenon_tests api_test.cpp choose_test.cpp targets_test.cpp views_test.cpp wave_model_test.cpp
   ${ops}/argument.cpp ${ops}/choose.cpp ${ops}/overlap.cpp
   ../wave_model/hopper_hardware.cpp)
 target_include_directories(tenon_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)

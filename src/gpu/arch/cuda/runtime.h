@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "gpu/arch/cuda/targets.h"
 #include "gpu/arch/types.h"
 #include "ops/backend.h"
 
@@ -18,16 +19,40 @@ inline void check(cudaError_t status) {
   throw ops::Error{StatusCode::DeviceError, std::string("CUDA reports: ") + cudaGetErrorString(status)};
 }
 
+struct Card {
+  ops::DeviceInfo info;
+  std::string problem;  ///< Why no kernel can run on it, or empty
+};
+
+inline Card describe_card(int index) {
+  std::array targets{__CUDA_ARCH_LIST__};  // In rising order, and sm_90 is 900.
+  for (int& target : targets) target /= 10;
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index));
+  const std::string missing = missing_code(10 * properties.major + properties.minor, targets);
+  return {{properties.name, ops::Vendor::Nvidia, properties.multiProcessorCount, DType::E4M3FN,
+           properties.major == 9},
+          missing.empty() ? "" : "device " + std::to_string(index) + " (" + properties.name + ") " + missing};
+}
+
+inline const std::vector<Card>& cards() {
+  static const std::vector<Card> kCards = [] {
+    int count = 0;
+    check(cudaGetDeviceCount(&count));
+    std::vector<Card> found(count);
+    for (int index = 0; index < count; ++index) found[index] = describe_card(index);
+    return found;
+  }();
+  return kCards;
+}
+
+/// A card that cannot run keeps its place, so that the others keep their indices. Its calls are refused.
 inline std::vector<ops::DeviceInfo> query_devices() {
-  int count = 0;
-  check(cudaGetDeviceCount(&count));
+  const auto refused = [](const Card& card) { return !card.problem.empty(); };
+  if (!cards().empty() && std::ranges::all_of(cards(), refused))
+    throw ops::Error{StatusCode::Unsupported, cards().front().problem};
   std::vector<ops::DeviceInfo> devices;
-  for (int index = 0; index < count; ++index) {
-    cudaDeviceProp properties{};
-    check(cudaGetDeviceProperties(&properties, index));
-    devices.push_back({properties.name, ops::Vendor::Nvidia, properties.multiProcessorCount, DType::E4M3FN,
-                       properties.major == 9});
-  }
+  for (const Card& card : cards()) devices.push_back(card.info);
   return devices;
 }
 
@@ -35,6 +60,8 @@ inline std::vector<ops::DeviceInfo> query_devices() {
 class DeviceScope {
  public:
   explicit DeviceScope(int index) : index_(index) {
+    const std::string& problem = cards()[index].problem;
+    if (!problem.empty()) throw ops::Error{StatusCode::Unsupported, problem};
     check(cudaGetDevice(&before_));
     check(cudaSetDevice(index));  // Also gives a new thread the context that driver calls need.
   }
