@@ -25,6 +25,7 @@ struct RouteArgs {
   int kept_groups = 1;
   int shared = 0;      ///< Last columns of the logits, whose sigmoids are the last columns of the weights
   Tensor source_rows;  ///< [T, k]; int32; gets j * T + t; optional
+  Tensor padding;      ///< [T]; uint8; a token whose byte is not 0 gets ids of -1 and weights of 0; optional
 };
 TENON_API Status route(const RouteArgs& args, const Context& context = {});
 

@@ -172,7 +172,7 @@ class Router {
   }
 
   /// For one wave.
-  TENON_DEVICE void write() const {
+  TENON_DEVICE void write(bool padding) const {
     float own_total = 0;
     TENON_UNROLL
     for (int j = lane(); j < kMaxTopK; j += kWave)
@@ -182,14 +182,14 @@ class Router {
     float* const weights = p_.weights.row<float>(token);
     TENON_NO_UNROLL
     for (int j = lane(); j < p_.top_k; j += kWave) {
-      p_.ids.row<int>(token)[j] = shared_.picks[j];
-      weights[j] = total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * p_.scale;
+      p_.ids.row<int>(token)[j] = padding ? -1 : shared_.picks[j];
+      weights[j] = padding || total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * p_.scale;
       if (p_.source_rows.data != nullptr) p_.source_rows.row<int>(token)[j] = j * p_.tokens + token;
     }
     TENON_NO_UNROLL
     for (int j = lane(); j < p_.shared; j += kWave) {
-      weights[p_.top_k + j] =
-          logistic(tamed(load_as(p_.dtype, p_.logits.data, p_.logits.offset(token) + p_.experts + j)));
+      const float logit = load_as(p_.dtype, p_.logits.data, p_.logits.offset(token) + p_.experts + j);
+      weights[p_.top_k + j] = padding ? 0 : logistic(tamed(logit));
     }
   }
 
@@ -235,11 +235,12 @@ __global__ void __launch_bounds__(kMostThreads) route_kernel(const RouteProblem 
   __shared__ typename Router<kSlots>::Memory shared;
   Router<kSlots> router(p, schedule, shared);
   await_inputs();
+  const bool padding = p.is_padding(static_cast<int>(block_index()));
   router.score_experts();
   if (p.kept_groups < p.groups) router.drop_groups();
   router.list_candidates();
   router.place_candidates();
-  if (wave_index() == 0) router.write();
+  if (wave_index() == 0) router.write(padding);
 }
 
 template <int kSlots>

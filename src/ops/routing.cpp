@@ -68,6 +68,8 @@ Status route(const RouteArgs& args, const Context& context) {
         call.input("bias", args.bias, kOptional).type(kFloats).shape({p.experts}).dense_rows();
     p.bias = bias.data();
     p.bias_dtype = bias.dtype();
+    const Argument padding = call.input("padding", args.padding, kOptional).type({DType::U8});
+    p.padding = padding.shape({p.tokens}).dense_rows().data<std::uint8_t>();
 
     const Argument ids = call.output("ids", args.ids).type({DType::I32}).shape({p.tokens, kAny});
     p.ids = ids.size_in(1, 1, smaller(kMaxTopK, p.experts / p.groups * p.kept_groups)).flat_rows();

@@ -43,6 +43,8 @@ ROUTE = [
         for shared in (1, 3, 64)
     ),
     case(experts=60, groups=4, kept_groups=2, shared=2, **DEEPSEEK, dtype=FP16),
+    case(padding=torch.bool, renormalize=True, shared=2, source_rows=True),
+    case(padding=torch.uint8, experts=256, top_k=8, groups=8, kept_groups=4, **DEEPSEEK),
     case(pad=3, offset=1, source_rows=True, shared=1, bias=BF16),
     *(
         case(tokens=12, experts=96, top_k=7, values=values, dtype=BF16, **form)

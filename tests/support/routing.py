@@ -57,11 +57,12 @@ def route_call(
     values="normal",
     std=2.0,
     source_rows=False,
+    padding=None,
     pad=0,
     offset=0,
     **options,
 ):
-    """`bias` is a type. Rows whose ids would depend on rounding are drawn again, so ids must be exact."""
+    """`bias` and `padding` are types. Rows whose ids would depend on rounding are drawn again."""
     placement, shared = {"pad": pad, "offset": offset}, options.get("shared", 0)
     logits = _logits((tokens, experts + shared), dtype, std, values)
     if bias:
@@ -73,6 +74,8 @@ def route_call(
                 break
             logits[unclear] = _logits(logits.shape, dtype, std, values)[unclear]
         assert not unclear.any()
+    if padding:
+        options["padding"] = (torch.arange(tokens) % 3 == 1).to(padding)
 
     weights, ids = reference.route(logits, top_k, **options)
     call = Call(

@@ -32,6 +32,7 @@ def route(
     weights: Tensor | None = None,
     ids: Tensor | None = None,
     source_rows: Tensor | None = None,
+    padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the fp32 weights and int32 ids, [T, top_k], of each row's best experts by score + bias.
 
@@ -39,7 +40,8 @@ def route(
     of the k if `renormalize`, times `scale`. Only the best `kept_groups` of `groups` equal runs of experts
     take part; a run's score is its largest, or with a bias the sum of its two largest score + bias. The last
     `shared` logits take no part, and their sigmoids are further columns of the weights. If given,
-    `source_rows` gets j * T + t.
+    `source_rows` gets j * T + t. A token that `padding` (bool or uint8 [T]) marks gets ids of -1 and weights
+    of 0.
     """
     if ids is not None and size(ids, -1) != top_k:
         raise ValueError(f"route: ids has shape {list(ids.shape)}, expected top_k = {top_k} columns")
@@ -49,9 +51,12 @@ def route(
     if weights is None:
         _require_between("route", "shared", shared, 0, MAX_TOP_K)
         weights = logits.new_empty((size(logits, 0), top_k + shared), dtype=torch.float32)
+    if padding is not None and padding.dtype == torch.bool:
+        padding = padding.view(torch.uint8)
     call(
         ops.route.default,
         *(weights, ids, logits, bias, scoring, renormalize, scale, groups, kept_groups, shared, source_rows),
+        padding,
     )
     return weights, ids
 

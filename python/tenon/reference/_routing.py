@@ -32,6 +32,7 @@ def route(
     groups: int = 1,
     kept_groups: int = 1,
     shared: int = 0,
+    padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the weights [T, top_k + shared] and the int32 ids [T, top_k]."""
     routed, always = _finite(logits).split([logits.shape[1] - shared, shared], 1)
@@ -44,7 +45,10 @@ def route(
     weights = scores.gather(1, ids)
     if renormalize:
         weights = (weights / weights.sum(1, keepdim=True)).nan_to_num(0.0)
-    return torch.cat([weights * scale, always.sigmoid()], 1), ids.int()
+    weights = torch.cat([weights * scale, always.sigmoid()], 1)
+    if padding is not None:
+        weights[padding.bool()], ids[padding.bool()] = 0, -1
+    return weights, ids.int()
 
 
 def local_ids(ids: Tensor, experts: int, expert_mask: Tensor | None, live_tokens: Tensor | None) -> Tensor:

@@ -3,6 +3,8 @@
 //   ids = the k largest keys in the kept groups;  weights = scale * score[ids] (/ their sum)
 // An item is a token, whose scores and keys lie on the stack. Every key is finite, so -inf marks one that is
 // taken or in a dropped group, and k passes for the largest give k distinct ids.
+#include <algorithm>
+
 #include "cpu/convert.h"
 #include "cpu/functions.h"
 #include "cpu/kernels.h"
@@ -109,6 +111,10 @@ void route_token(const RouteProblem& p, const float* bias, int token) {
   read_tamed(keys, element(logits, p.dtype, p.experts), p.dtype, p.shared);
   for (int i = 0; i < p.shared; i += kLanes)
     store(weights + p.top_k + i, sigmoid(load(keys + i)), p.shared - i);
+  if (p.is_padding(token)) {
+    std::fill_n(p.ids.row<int>(token), p.top_k, -1);
+    std::fill_n(weights, p.top_k + p.shared, 0.0F);
+  }
 }
 
 }  // namespace

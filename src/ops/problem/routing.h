@@ -25,6 +25,9 @@ struct RouteProblem {
   float scale = 1;
   Rows logits, weights, ids, source_rows;
   const void* bias = nullptr;
+  const std::uint8_t* padding = nullptr;
+
+  TENON_INLINE bool is_padding(int token) const { return padding != nullptr && padding[token] != 0; }
 };
 
 /// What each token has chosen.

@@ -11,7 +11,8 @@ struct Route {
   static constexpr const char* kName = "route";
   static constexpr const char* kArguments =
       "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, Tensor? bias, str scoring, bool renormalize, "
-      "float scale, int groups, int kept_groups, int shared, Tensor(c!)? source_rows";
+      "float scale, int groups, int kept_groups, int shared, Tensor(c!)? source_rows, "
+      "Tensor? padding=None";
   static RouteArgs read(Stack& in) {
     return {.weights = in.tensor("weights"),
             .ids = in.tensor("ids"),
@@ -23,7 +24,8 @@ struct Route {
             .groups = in.integer("groups"),
             .kept_groups = in.integer("kept_groups"),
             .shared = in.integer("shared"),
-            .source_rows = in.optional_tensor("source_rows")};
+            .source_rows = in.optional_tensor("source_rows"),
+            .padding = in.optional_tensor("padding")};
   }
 };
 

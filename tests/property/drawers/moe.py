@@ -32,6 +32,7 @@ def route(dice):
         "scale": dice.pick(1.0, 2.5, -1.5),
         "shared": dice.sometimes(1, dice.size(64), otherwise=0),
         "source_rows": dice.chance(0.3),
+        "padding": dice.sometimes(torch.uint8, otherwise=None),
         **dice.placement(),
     }
 
