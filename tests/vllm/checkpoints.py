@@ -49,10 +49,10 @@ MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even")
 
 
 @torch.no_grad()
-def write(folder, kind, scheme=None):
+def write(folder, kind, scheme=None, **settings):
     """Save the checkpoint, and return the model that it stands for."""
     folder.mkdir()
-    model = build(kind, **_SIZES, **_SETTINGS[kind])
+    model = build(kind, **_SIZES | _SETTINGS[kind] | settings)
     model.config.architectures = [type(model).__name__]
     model.set_attn_implementation("eager")
     _settle_routing(model)

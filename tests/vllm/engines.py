@@ -17,15 +17,18 @@ import torch
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.config import CompilationMode
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.platforms import current_platform
 from vllm.v1.attention.selector import _cached_get_attn_backend
 
+from tenon._control import count_calls
+from tenon.bench.serve.seeding import seed
 from tests.vllm.prompts import FORCED, NEW_TOKENS, PROMPTS, VOCAB
-from tests.vllm.serving import BLOCK, CHUNK
+from tests.vllm.serving import BLOCK, CHUNK, ON_GPU
+from tests.vllm.updates import UPDATES, addresses
 
 OPTIONS = {
     "skip_tokenizer_init": True,
-    "enforce_eager": True,
     "kv_cache_memory_bytes": 32 << 20,
     "max_model_len": 256,
     "max_num_seqs": len(PROMPTS),
@@ -33,32 +36,50 @@ OPTIONS = {
     "block_size": BLOCK,
     "enable_prefix_caching": True,
     "max_logprobs": VOCAB,
-    "worker_extension_cls": "tests.vllm.census.Census",
+    "disable_log_stats": False,
+    **({"gpu_memory_utilization": 0.02} if ON_GPU else {"enforce_eager": True}),
 }
 
 
-def generate(model, options):
+def generate(model, options, updates=()):
+    """Answer the requests at the start, and again after each of the named updates."""
     # vLLM would start a process to look at a class that it has not imported.
     [architecture] = json.loads((Path(model) / "config.json").read_text())["architectures"]
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
 
     engine = LLM(model, **OPTIONS | options)
     try:
-        sampling = [
-            SamplingParams(max_tokens=NEW_TOKENS, logprobs=VOCAB, allowed_token_ids=[token], detokenize=False)
-            for token in FORCED
-        ]
-        engine.collective_rpc("start_census")
-        answers = engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False)
-        [calls] = engine.collective_rpc("end_census")
+        with count_calls() as calls:
+            result = ask(engine)
+        result["calls"] = {kernel.partition(".")[2]: count for kernel, (count, _) in calls.items()}
+        accepted = [m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_accepted_tokens"]
+        result["accepted_drafts"] = sum(accepted)
+        result["after"] = {name: ask_after(name, engine) for name in updates}
     finally:
         engine.llm_engine.engine_core.shutdown()
+    return result
+
+
+def ask(engine):
+    sampling = [
+        SamplingParams(max_tokens=NEW_TOKENS, logprobs=VOCAB, allowed_token_ids=[token], detokenize=False)
+        for token in FORCED
+    ]
+    answers = engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False)
     steps = [step for answer in answers for step in answer.outputs[0].logprobs]
     return {
         "rows": [[step[token].logprob for token in range(VOCAB)] for step in steps],
-        "calls": calls,
         "cached_tokens": sum(answer.num_cached_tokens for answer in answers),
     }
+
+
+def ask_after(update, engine):
+    """Also name the tensors that have moved, which a captured graph would go on reading where they were."""
+    [before] = engine.apply_model(addresses)
+    UPDATES[update](engine)
+    [after] = engine.apply_model(addresses)
+    engine.reset_prefix_cache()
+    return ask(engine) | {"moved": sorted(name for name in before if after.get(name) != before[name])}
 
 
 @contextlib.contextmanager
@@ -90,7 +111,15 @@ def gpu_compiler():
         yield
 
 
-AS_ON_A_GPU = {"fnuz": fnuz_platform, "compiler": gpu_compiler}
+def portable_card():
+    return mock.patch("tenon.vllm._card.Card.is_portable", True)
+
+
+AS_ON_A_GPU = {"fnuz": fnuz_platform, "compiler": gpu_compiler, "portable": portable_card}
+
+
+def load_seeded(loader, model, model_config):
+    seed(model, model_config.hf_text_config)
 
 
 def run(job):
@@ -102,9 +131,10 @@ def run(job):
         )
         if job["as_on_a_gpu"]:
             stack.enter_context(AS_ON_A_GPU[job["as_on_a_gpu"]]())
+        stack.enter_context(mock.patch.object(DummyModelLoader, "load_weights", load_seeded))
         stack.callback(_cached_get_attn_backend.cache_clear)
         stack.callback(cleanup_dist_env_and_memory)
-        return generate(job["model"], job["options"]) | {"log": log.getvalue()}
+        return generate(job["model"], job["options"], job["updates"]) | {"log": log.getvalue()}
 
 
 if __name__ == "__main__":

@@ -4,14 +4,20 @@ import dataclasses
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.vllm_server import Server
+import torch
 
+from tests.vllm.server import Server
+
+# vLLM's CPU build says so in its version.
+ON_GPU = torch.cuda.is_available() and "cpu" not in version("vllm")
 CHUNK = 64  # Tokens in a step: every prompt of the tests is longer.
 BLOCK = 32
 _OPTIONS = [
-    *("--enforce-eager", "--kv-cache-memory-bytes=128000000", "--max-model-len=256", "--max-num-seqs=8"),
+    "--gpu-memory-utilization=0.02" if ON_GPU else "--enforce-eager",
+    *("--kv-cache-memory-bytes=128000000", "--max-model-len=256", "--max-num-seqs=8"),
     *("--enable-chunked-prefill", f"--max-num-batched-tokens={CHUNK}"),
     *("--enable-prefix-caching", f"--block-size={BLOCK}"),
     "--worker-extension-cls=tests.vllm.census.Census",
@@ -54,5 +60,7 @@ def ask_together(server, path, bodies):
 
 def table_rows(log):
     """Return the start-up table as {(family, who runs it): (count, detail)}."""
-    rows = re.findall(r"(\w+) {2,}(Tenon|vLLM) {2,}(\d+) {2,}(.+?) {2,}\S", log)
-    return {(family, owner): (int(count), detail) for family, owner, count, detail in rows}
+    rows = re.findall(r"(\w+) {2,}(Tenon|vLLM|either) {2,}(\d+|-) {2,}(.+?) {2,}\S", log)
+    return {
+        (family, owner): (0 if count == "-" else int(count), detail) for family, owner, count, detail in rows
+    }

@@ -15,15 +15,7 @@ BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 HEADS, KV_HEADS, SIZE, PAGE, TOKENS = 4, 2, 64, 16, 7
 
 
-@pytest.fixture(autouse=True)
-def config():
-    from vllm.config import VllmConfig, set_current_vllm_config
-
-    torch.manual_seed(0)
-    config = VllmConfig()
-    config.model_config = SimpleNamespace(dtype=BF16, head_dtype=BF16, get_head_size=lambda: SIZE)
-    with set_current_vllm_config(config):
-        yield config
+pytestmark = pytest.mark.usefixtures("config")
 
 
 def normal(*shape):
@@ -94,6 +86,48 @@ def test_the_fused_write_normalises_each_head():
     s.assert_cached(k, s.v)
 
 
+def test_the_fused_write_can_leave_its_inputs_alone():
+    s = Step("auto")
+    before, q_out, k_out = s.qkv.clone(), normal(*s.q.shape), normal(*s.k.shape)
+    s.impl.do_rope_and_kv_cache_update(
+        s.layer, s.q, s.k, s.v, s.positions, s.table, True, s.cache, s.slots, query_out=q_out, key_out=k_out
+    )
+    assert torch.equal(s.qkv, before)
+    expected = reference.rope(s.q, s.k, Rotation(s.positions, *s.table.chunk(2, -1)))
+    assert_near(torch.cat([q_out, k_out], 1), torch.cat(expected, 1))
+
+
+def test_the_fused_write_normalises_values_and_quantises_queries():
+    s, gains = Step("auto"), normal(2, SIZE)
+    q_out, k_out, codes = normal(*s.q.shape), normal(*s.k.shape), torch.zeros(s.q.shape, dtype=FP8)
+    s.impl.do_qk_norm_rope_kvcache_update(
+        *(s.layer, s.qkv.mul_(3), q_out, k_out, s.positions, *gains, 1e-5, s.table, True, s.cache, s.slots),
+        q_out_fp8=codes,
+        q_scale=torch.tensor(0.25),
+        v_norm=True,
+    )
+    s.assert_cached(k_out, reference.rms_norm(s.v, None, 1e-5))
+    assert torch.equal(codes.float(), (q_out.float() * 4).to(FP8).float())
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.Parameter, torch.clone])
+@torch.no_grad()
+def test_a_non_causal_draft_sees_all_its_keys_and_the_sinks_as_they_now_are(wrap):
+    from tenon.vllm._attention import TenonAttentionBackend, TenonMetadata
+
+    sinks = wrap(normal(HEADS))
+    s = Step("auto", sinks=sinks)
+    s.impl.do_kv_cache_update(s.layer, s.k, s.v, s.cache, s.slots)
+    sinks.copy_(normal(HEADS) + 4)
+    batch = TenonMetadata(TOKENS, TOKENS, int32(0, TOKENS), int32(TOKENS), int32(2)[None], causal=False)
+    out = s.impl.forward(s.layer, s.q, s.k, s.v, s.cache, batch, torch.ones_like(s.q))
+    starts = batch.query_start_loc
+    assert TenonAttentionBackend.supports_non_causal()
+    assert_near(
+        out, reference.varlen_attention(s.q, s.k, s.v, starts, starts, scale=0.2, sinks=sinks.float())
+    )
+
+
 def test_attention_applies_the_caches_scales_and_alibi_and_leaves_padding_alone():
     from tenon.vllm._attention import TenonMetadata
 
@@ -139,14 +173,14 @@ def mla_layer(cache_type):
     )
 
 
-def decode(impl, q, rows, layer):
-    """Cache one sequence's rows [keys, 576], and attend its last token's query to them."""
+def decode(impl, q, rows, layer, causal=True):
+    """Cache one sequence's rows [keys, 576], and attend its last tokens' queries to them."""
     cache = torch.zeros(2, PAGE, 576, dtype=BF16 if impl.kv_cache_dtype == "auto" else FP8)
     latent, rope = rows.split([512, 64], -1)
     slots = PAGE + torch.arange(len(rows))
-    impl.do_kv_cache_update(latent, rope[:, None], cache, slots, impl.kv_cache_dtype, layer._k_scale)
-    batch = SimpleNamespace(decode=SimpleNamespace(block_table=int32(1)[None], seq_lens=int32(len(rows))))
-    return impl.forward_mqa(q, cache, batch, layer)
+    impl.do_kv_cache_update(latent, rope[:, None], cache, slots, impl.kv_cache_dtype, layer._k_scale, False)
+    batch = SimpleNamespace(block_table=int32(1)[None], seq_lens=int32(len(rows)))
+    return impl.forward_mqa(q, cache, SimpleNamespace(decode=batch, causal=causal), layer)
 
 
 def attended(q, rows):
@@ -163,6 +197,16 @@ def test_an_fp8_query_gives_a_result_of_the_models_type(config, dtype):
     assert_near(out, attended(q.float() * 0.5, rows))
 
 
+def test_mla_serves_non_causal_drafts_of_equal_lengths():
+    from tenon.vllm._mla import TenonMlaBackend
+
+    q, rows = normal(3, HEADS, 576), normal(5, 576)
+    out, _ = decode(mla_layer("auto"), q, rows, SimpleNamespace(_k_scale=None), causal=False)
+    assert_near(out, attended(q, rows))
+    assert TenonMlaBackend.supports_non_causal()
+    assert not TenonMlaBackend.supports_device_cpu_query_lens_mismatch()
+
+
 @pytest.mark.parametrize("keys", [1, 9])
 def test_context_parallel_ranks_return_what_vllm_joins(keys):
     """Each rank has every other key, or none. vLLM weighs results [T, H, L] by natural LSEs [T, H]."""
@@ -175,10 +219,10 @@ def test_context_parallel_ranks_return_what_vllm_joins(keys):
 
 
 def test_int8_with_static_inputs_and_a_scale_for_each_matrix():
-    from vllm.model_executor.kernels.linear import Int8ScaledMMLinearLayerConfig as Settings
+    from tenon.vllm._releases import find
+    from tenon.vllm._scaled_kernels import TenonInt8Kernel
 
-    from tenon.vllm._scaled_linear import TenonInt8Kernel
-
+    Settings = find("Int8LinearLayerConfig")
     codes, x = torch.randint(-127, 128, (24, 64), dtype=torch.int8), normal(2, 3, 64)
     layer = torch.nn.Module()
     layer.weight, layer.logical_widths = codes, [16, 8]
@@ -207,57 +251,83 @@ def test_int8_with_static_inputs_and_a_scale_for_each_matrix():
         ("SituAndMul", [2.0]),
     ],
 )
-def test_an_activation_matches_vllms_even_on_a_permuted_view(config, name, arguments):
+def test_an_activation_matches_vllms_even_on_a_permuted_view(site, name, arguments):
     from vllm.model_executor.layers import activation
 
     from tenon.vllm import _activation
 
     layer, x = getattr(activation, name)(*arguments), 2 * normal(2, 64, 3, 5).permute(0, 2, 3, 1)
-    _activation.take(layer, config)
+    _activation.take(layer, site())
     assert_near(layer(x), layer.forward_native(x.float()))
 
 
-def test_a_layer_with_other_maths_is_left_to_vllm_with_the_reason(config):
-    from vllm.model_executor.layers import activation, layernorm, rotary_embedding
+@pytest.mark.parametrize("enabled", [True, False])
+def test_compiled_rope_is_in_place_where_vllm_promises_that(site, monkeypatch, enabled):
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-    from tenon.vllm import _activation, _norm, _rope
-    from tenon.vllm._support import Declined
+    from tenon.vllm import _rope
 
-    cases = [
-        (_activation, activation.MulAndSilu(), "no operator for MulAndSilu"),
-        (_activation, activation.SiluAndMulWithClamp(7.0, 2.0), "no SwiGLU with alpha 2.0"),
-        (_norm, layernorm.RMSNorm(8, dtype=torch.float32), "its weight is torch.float32"),
-        (_norm, layernorm.RMSNorm(8, var_hidden_size=4, dtype=BF16), "only part of a row"),
-        (_rope, rotary_embedding.RotaryEmbedding(512, 512, 8, 1e4, True, BF16), "over 256"),
-        (_rope, rotary_embedding.MRotaryEmbedding(8, 8, 8, 1e4, True, BF16), "no operator for MRotary"),
-    ]
-    for family, layer, reason in cases:
-        forward = layer._forward_method
-        assert family.matches(layer)
-        with pytest.raises(Declined, match=reason):
-            family.take(layer, config)
-        assert layer._forward_method is forward
+    layer, positions = RotaryEmbedding(SIZE, SIZE, 16, 1e4, True, BF16), torch.arange(TOKENS)
+    layer.rope_is_inplace = True
+    monkeypatch.setattr(layer, "enabled", lambda: enabled)
+    _rope.take(layer, site())
+    q, k = normal(2, TOKENS, 2 * SIZE)
+    before, expected = q.clone(), layer.forward_native(positions, q.clone(), k.clone())[0]
+    out, _ = torch.compile(layer, backend="aot_eager", fullgraph=True)(positions, q, k)
+    assert_near(out, expected)
+    assert torch.equal(q, out if enabled else before)
 
 
-@pytest.mark.parametrize(
-    ("selected", "needs", "reason"),
-    [
-        (None, {"head_size": 512}, "head_size not supported"),
-        (None, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
-        (None, {"kv_cache_dtype": "float16"}, "its cache is float16"),
-        (None, {"attn_type": "encoder_only"}, "encoder_only not supported"),
-        (None, {"use_dcp": True}, "DCP not supported"),
-        (None, {"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse not supported"),
-        (SimpleNamespace(name="FLASH_ATTN"), {}, "FLASH_ATTN was asked for"),
-    ],
-)
-def test_attention_that_tenon_cannot_serve_is_left_to_vllm(selected, needs, reason):
-    from vllm.v1.attention.selector import AttentionSelectorConfig
+def test_padding_tokens_go_to_no_expert(site, experts, monkeypatch):
+    from tenon.vllm import _routing
 
-    from tenon.vllm._backends import _backend_for
-    from tenon.vllm._support import Declined
+    layer, padding, logits = experts(), torch.tensor([False, True, False]), normal(3, 8)
+    monkeypatch.setattr(_routing, "_padding_mask", lambda tokens: padding[:tokens])
+    _routing.take(layer, site())
+    weights, ids = layer.router._compute_routing(None, logits, None)
+    assert torch.equal(ids, reference.route(logits, 2)[1].masked_fill(padding[:, None], -1))
+    assert weights.sum(1).bool().tolist() == [True, False, True]
+    _, gathered = layer.router._compute_routing(None, normal(6, 8), None)
+    assert (gathered >= 0).all()
 
-    plain = AttentionSelectorConfig(SIZE, BF16, "auto", None)
-    assert _backend_for(None, plain).get_name() == "TENON"
-    with pytest.raises(Declined, match=reason):
-        _backend_for(selected, plain._replace(**needs))
+
+@pytest.mark.parametrize("key", ["kFp8StaticTensorSym", "kFp8DynamicTokenSym", "kFp8Dynamic128Sym"])
+def test_a_model_may_quantise_a_layers_input_itself(quantised, monkeypatch, key):
+    from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+    from vllm.platforms import current_platform
+
+    from tenon.vllm._quant import _silu_and_quantise
+
+    layer, x = quantised(key), normal(2, 3, 512)
+    kernel = layer.quant_method.fp8_linear
+    monkeypatch.setattr(current_platform, "is_cuda_alike", lambda: True)
+    layer._input_quant_key, layer.tenon_kernel, layer.tenon_activates = kernel.input_quant_key(), kernel, True
+    assert layer._input_quant_key == kernel.config.activation_quant_key
+
+    given = _silu_and_quantise(None, x, layer)
+    assert isinstance(given, QuantizedActivation)
+    weight, _ = kernel._get_layer_params(layer)
+    expected = reference.scaled_linear(Quantized(given.data, given.scale), weight).view(2, 3, -1)
+    assert_near(kernel.apply_weights(layer, given), expected)
+    assert_near(kernel.apply_weights(layer, reference.gated_activation(x).to(BF16)), expected, 0.1)
+    layer.tenon_activates = False
+    assert _silu_and_quantise(lambda *arguments: "stock", x, layer) == "stock"
+
+
+def test_paired_rows_keep_the_checkpoints_order_for_loaders_and_savers():
+    from tenon.vllm import _paired_rows
+
+    class Model(torch.nn.Module):
+        def load_weights(self, row):
+            self.experts.w13_bias.data[0, row] = -1
+            yield "w13_bias"
+
+    model = Model()
+    model.experts = torch.nn.Module()
+    model.experts.w13_bias = torch.nn.Parameter(torch.arange(6.0)[None])
+    _paired_rows.hide_from_loaders(model.experts, model)
+    for _ in range(2):
+        _paired_rows.put_gates_first(model.experts)
+    assert model.load_weights(1) == ["w13_bias"]
+    assert model.experts.w13_bias.tolist() == [[0, 2, 4, -1, 3, 5]]
+    assert model.state_dict()["experts.w13_bias"].tolist() == [[0, -1, 2, 3, 4, 5]]

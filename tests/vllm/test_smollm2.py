@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from tests.vllm.serving import BLOCK, CHUNK, ask_together, start, table_rows
+from tests.vllm.serving import BLOCK, CHUNK, ON_GPU, ask_together, start, table_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 30
@@ -76,6 +76,7 @@ def test_requests_were_chunked_batched_and_shared_a_prefix(runs):
         assert run.metric("iteration_tokens_total_count") < len(QUESTIONS) * NEW_TOKENS / 2
 
 
+@pytest.mark.skipif(ON_GPU, reason="the replays of a CUDA graph make no calls to count")
 def test_tenon_ran_every_layer_of_every_step(runs):
     [calls] = runs[0].calls
     steps = calls["attention"] // LAYERS
@@ -96,10 +97,10 @@ def test_the_table_lists_every_layer(runs):
         ("linear", "Tenon"): 4 * LAYERS + 1,
         ("rope", "Tenon"): 1,
         ("attention", "Tenon"): LAYERS,
-        ("fusion", "vLLM"): 1,
+        ("fusion", "Tenon" if ON_GPU else "vLLM"): 1,
     }
 
 
 def test_the_plugin_is_inert_when_it_is_off(runs):
-    assert runs[1].calls == [{}]
+    assert runs[0].calls != [{}] == runs[1].calls
     assert "Tenon" not in runs[1].log

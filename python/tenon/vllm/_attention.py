@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -18,8 +19,46 @@ from vllm.v1.attention.backend import (
 
 import tenon
 from tenon._limits import MAX_HEAD_SIZE
-from tenon.vllm._rope import rotation
-from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES
+from tenon.vllm import _selector
+from tenon.vllm._passes import require_off
+from tenon.vllm._releases import check_overrides
+from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, layers_where, require, rotation
+
+# The options of vLLM's layer that Tenon computes, or that do not concern a back end.
+_OPTIONS = {
+    *("num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "alibi_slopes", "logits_soft_cap"),
+    *("per_layer_sliding_window", "sinks", "attn_type", "kv_sharing_target_layer_name"),
+    *(
+        "cache_config",
+        "quant_config",
+        "prefix",
+        "attn_backend",
+        "use_mm_prefix",
+        "mm_prefix_clamp_sliding_window",
+    ),
+}
+
+
+def register() -> None:
+    check_overrides(TenonAttentionBackend, TenonMetadataBuilder, TenonAttentionImpl)
+    _selector.register(TenonAttentionBackend, _check_model, Attention, _OPTIONS)
+
+
+def _check_model(config: VllmConfig) -> None:
+    require(not config.model_config.is_diffusion, "its batches mix causal and non-causal requests")
+    require_off(config, "fuse_attn_quant")
+
+
+def layers(model: nn.Module) -> dict[str, nn.Module]:
+    return layers_where(model, lambda layer: isinstance(layer, Attention))
+
+
+def take(layer: Attention, site: Site) -> str:
+    """The layer chose its back end as it was built."""
+    _selector.require_chosen(layer, TenonAttentionBackend)
+    if layer.impl.slopes is not None:  # Sleep keeps a layer's buffers, and may discard its other tensors.
+        layer.register_buffer("tenon_slopes", layer.impl.slopes, persistent=False)
+    return "paged_attention, write_cache"
 
 
 class TenonAttentionBackend(AttentionBackend):
@@ -50,6 +89,10 @@ class TenonAttentionBackend(AttentionBackend):
     def supports_sliding_window(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
 
 @dataclasses.dataclass
 class TenonMetadata:
@@ -65,6 +108,7 @@ class TenonMetadata:
 
 class TenonMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH  # A graph fixes max_query_len.
+    supports_draft_decode_metadata_update = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -85,6 +129,9 @@ class TenonMetadataBuilder(AttentionMetadataBuilder):
             batch.block_table_tensor,
             batch.causal,
         )
+
+    def update_draft_decode_metadata(self, metadata: TenonMetadata) -> None:
+        """Nothing is derived from vLLM's buffers: the kernels plan on the device."""
 
 
 class TenonAttentionImpl(AttentionImpl):
@@ -107,15 +154,13 @@ class TenonAttentionImpl(AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
+        if isinstance(sinks, nn.Parameter):  # Loaders now widen it, so there is no copy to keep up to date.
+            sinks.data = sinks.data.float()
         self.sinks = sinks
-        self._fp32_sinks: Tensor | None = None
-        self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self._reach = -1 if sliding_window is None else sliding_window - 1
         self._soft_cap = logits_soft_cap or 0.0
         self._fp8 = current_platform.fp8_dtype() if kv_cache_dtype in FP8_CACHE_TYPES else None
-
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        self._fp32_sinks = None if self.sinks is None else self.sinks.detach().float()
 
     def _cache(self, layer: Attention, kv_cache: Tensor) -> tenon.KvCache:
         """View [blocks, heads, page, K | V]. vLLM keeps fp8 as bytes."""
@@ -152,8 +197,8 @@ class TenonAttentionImpl(AttentionImpl):
             causal=attn_metadata.causal,
             window=(self._reach, 0 if attn_metadata.causal else self._reach),
             soft_cap=self._soft_cap,
-            alibi_slopes=self._slopes,
-            sinks=self._fp32_sinks,
+            alibi_slopes=self.slopes,
+            sinks=None if self.sinks is None else self.sinks.float(),
             out=output[:tokens],
         )
         return output
@@ -177,10 +222,16 @@ class TenonAttentionImpl(AttentionImpl):
         is_neox: bool,
         kv_cache: Tensor,
         layer_slot_mapping: Tensor,
+        query_out: Tensor | None = None,
+        key_out: Tensor | None = None,
     ) -> None:
-        """Rotate the query and key in place and write the cache, in one launch."""
-        turn, cache = rotation(positions, cos_sin_cache, is_neox), self._cache(layer, kv_cache)
-        tenon.rope_and_cache(query, key, value, turn, cache, layer_slot_mapping, q_out=query, k_out=key)
+        """Rotate the query and key, by default in place, and write the cache, in one launch."""
+        tenon.rope_and_cache(
+            *(query, key, value, rotation(positions, cos_sin_cache, is_neox)),
+            *(self._cache(layer, kv_cache), layer_slot_mapping),
+            q_out=query if query_out is None else query_out,
+            k_out=key if key_out is None else key_out,
+        )
 
     def fused_qk_norm_rope_kvcache_supported(self) -> bool:
         return True
@@ -199,16 +250,27 @@ class TenonAttentionImpl(AttentionImpl):
         is_neox: bool,
         kv_cache: Tensor,
         layer_slot_mapping: Tensor,
+        q_out_fp8: Tensor | None = None,
+        q_scale: Tensor | None = None,
+        v_norm: bool = False,
     ) -> None:
-        """The same from a packed QKV matrix, with each query and key head normalised first."""
-        heads = [self.num_heads, self.num_kv_heads, self.num_kv_heads]
-        q, k, v = qkv.unflatten(-1, (sum(heads), self.head_size)).split(heads, 1)
+        """The same from a packed QKV matrix, with each query and key head normalised first.
+
+        `v_norm`, which has no weight, and `q_out_fp8` take a launch each.
+        """
+        qk_heads = self.num_heads + self.num_kv_heads
+        qk, v = qkv.tensor_split([qk_heads * self.head_size], -1)
+        q, k = qk.unflatten(-1, (qk_heads, -1)).tensor_split([self.num_heads], 1)
+        v = v.unflatten(-1, (self.num_kv_heads, -1))
         tenon.rope_and_cache(
-            *(q, k, v, rotation(positions, cos_sin_cache, is_neox)),
-            *(self._cache(layer, kv_cache), layer_slot_mapping),
+            *(q, k, tenon.rms_norm(v, None, rms_norm_eps) if v_norm else v),
+            *(rotation(positions, cos_sin_cache, is_neox), self._cache(layer, kv_cache), layer_slot_mapping),
             q_norm_weight=q_weight,
             k_norm_weight=k_weight,
             norm_eps=rms_norm_eps,
             q_out=q_out.view(q.shape),
             k_out=k_out.view(k.shape),
         )
+        if q_out_fp8 is not None and q_scale is not None:
+            scheme = tenon.Scheme(q_out_fp8.dtype, "tensor", static_scale=q_scale)
+            tenon.quantize(q_out.flatten(1), scheme, out=tenon.Quantized(q_out_fp8.flatten(1), q_scale))

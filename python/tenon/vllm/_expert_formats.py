@@ -8,7 +8,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 
 from tenon._limits import BLOCK
 from tenon.ops.moe import MoeScheme
-from tenon.vllm._support import Declined, require
+from tenon.vllm._releases import Declined
+from tenon.vllm._support import require
 
 FP8 = torch.float8_e4m3fn  # Checkpoints have this flavour, whichever the device has.
 

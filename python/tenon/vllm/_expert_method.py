@@ -10,6 +10,7 @@ from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 import tenon
 from tenon._limits import BLOCK, MXFP4_GROUP
+from tenon.vllm import _paired_rows
 from tenon.vllm._expert_formats import FP8, Format
 from tenon.vllm._support import as_rows, to_device_fp8
 
@@ -23,9 +24,8 @@ class TenonMoeMethod(FusedMoEMethodBase):
         self, moe: FusedMoEConfig, stored: Format, activation: dict[str, Any], paired_rows: bool
     ) -> None:
         super().__init__(moe)
-        self.stored, self._activation, self._paired_rows = stored, activation, paired_rows
+        self.stored, self._activation, self.paired_rows = stored, activation, paired_rows
         self.weight_dtype = stored.scheme  # gpt-oss's loader looks here for "mxfp4".
-        self._mask: Tensor | None = None
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
@@ -69,22 +69,24 @@ class TenonMoeMethod(FusedMoEMethodBase):
                 add(f"{matrix}_bias", (n,), params_dtype)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        for matrix, parts in _MATRICES.items():
-            weight, scales, bias = self._experts(layer, matrix)
-            if scales is not None and self.stored.scales == "tensor":
-                scales = scales.view(-1, parts, 1).repeat_interleave(weight.shape[1] // parts, 1)
-            if matrix == "w13" and self._paired_rows:
-                weight = _gates_first(weight)
-                scales, bias = (None if x is None else _gates_first(x) for x in (scales, bias))
-            input_scale = getattr(layer, f"{matrix}_input_scale", None)
-            if scales is not None and self.stored.dtype == FP8:
-                weight, scales, input_scale = to_device_fp8(weight, scales, input_scale)
-            for name, tensor in zip(self._names(matrix), (weight, scales, bias), strict=True):
-                replace_parameter(layer, name, tensor)
-            if input_scale is not None:  # All experts share one quantised input.
-                replace_parameter(layer, f"{matrix}_input_scale", input_scale.max())
-        if layer.expert_map is not None:
-            self._mask = (layer.expert_map >= 0).to(weight.device, torch.int32)
+        if self.paired_rows:
+            _paired_rows.put_gates_first(layer)
+        if self.stored.scheme not in ("none", "mxfp4"):
+            for matrix, parts in _MATRICES.items():
+                self._process_scales(layer, matrix, parts)
+
+    def _process_scales(self, layer: RoutedExperts, matrix: str, parts: int) -> None:
+        weight_name, scale_name, _ = self._names(matrix)
+        weight, scales = getattr(layer, weight_name), getattr(layer, scale_name)
+        input_scale = getattr(layer, f"{matrix}_input_scale", None)
+        if self.stored.scales == "tensor":
+            scales = scales.view(-1, parts, 1).repeat_interleave(weight.shape[1] // parts, 1)
+        if self.stored.dtype == FP8:
+            weight, scales, input_scale = to_device_fp8(weight, scales, input_scale)
+        replace_parameter(layer, weight_name, weight)
+        replace_parameter(layer, scale_name, scales)
+        if input_scale is not None:  # All experts share one quantised input.
+            replace_parameter(layer, f"{matrix}_input_scale", input_scale.max())
 
     def _names(self, matrix: str) -> tuple[str, str, str]:
         return f"{matrix}_{self.stored.weight_name}", f"{matrix}_{self.stored.scale_name}", f"{matrix}_bias"
@@ -110,10 +112,6 @@ class TenonMoeMethod(FusedMoEMethodBase):
             weight_first=layer.apply_router_weight_on_input,
             x_scale=getattr(layer, "w13_input_scale", None),
             h_scale=getattr(layer, "w2_input_scale", None),
-            expert_mask=self._mask,
+            expert_mask=layer.tenon_expert_mask,
             **self._activation,
         )
-
-
-def _gates_first(x: Tensor) -> Tensor:
-    return torch.cat([x[:, 0::2], x[:, 1::2]], 1)

@@ -6,46 +6,68 @@ It must be then: vLLM's methods choose a kernel in their constructors, and fail 
 from typing import Any
 
 from torch import nn
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
 from tenon._limits import BLOCK, MXFP4_GROUP
-from tenon.vllm._activation import sigmoid_gate
+from tenon.vllm import _paired_rows
 from tenon.vllm._expert_formats import format_of
 from tenon.vllm._expert_method import TenonMoeMethod
-from tenon.vllm._support import Declined, require, require_expert_counts, require_family, require_half
+from tenon.vllm._releases import Declined, check_overrides, check_replacement, declining_drift
+from tenon.vllm._support import (
+    Site,
+    layers_where,
+    require,
+    require_expert_counts,
+    require_family,
+    require_half,
+    sigmoid_gate,
+)
 
 
 def register() -> None:
     """Wrap the base class's choice. Replacing the class would miss the models that subclass it."""
+    check_overrides(TenonMoeMethod)
     choose = RoutedExperts._get_quant_method
 
-    def choose_tenon_first(layer: RoutedExperts, prefix: str, quant_config: Any, moe: FusedMoEConfig) -> Any:
+    def choose_tenon_first(
+        layer: RoutedExperts, prefix: str, quant_config: Any, moe_config: FusedMoEConfig
+    ) -> Any:
         try:
-            return _method_for(layer, quant_config, moe)
+            with declining_drift():
+                return _method_for(layer, quant_config, moe_config)
         except Declined as reason:
             layer.tenon_declined = str(reason)
         try:
-            return choose(layer, prefix, quant_config, moe)
+            return choose(layer, prefix, quant_config, moe_config)
         except Exception as error:
             error.add_note(f"Tenon left {prefix} to vLLM: {layer.tenon_declined}")
             raise
 
+    check_replacement(choose_tenon_first, choose)
     RoutedExperts._get_quant_method = choose_tenon_first
 
 
-def matches(layer: nn.Module) -> bool:
-    return isinstance(layer, RoutedExperts)
+def layers(model: nn.Module) -> dict[str, nn.Module]:
+    return layers_where(model, lambda layer: isinstance(layer, RoutedExperts))
 
 
-def take(layer: RoutedExperts, config: VllmConfig) -> str:
+def take(layer: RoutedExperts, site: Site) -> str:
     if not isinstance(layer.quant_method, TenonMoeMethod):
         raise Declined(getattr(layer, "tenon_declined", f"the model has its own {type(layer).__name__}"))
+    # As a buffer, the mask keeps its address through a reload and its values through sleep.
+    mask = None if layer.expert_map is None else (layer.expert_map >= 0).int()
+    layer.register_buffer("tenon_expert_mask", mask, persistent=False)
+    if layer.quant_method.paired_rows:
+        _paired_rows.hide_from_loaders(layer, site.model)
     return f"moe ({layer.quant_method.stored})"
 
 
 def _method_for(layer: RoutedExperts, quant_config: Any, moe: FusedMoEConfig) -> TenonMoeMethod:
     require_family("moe", get_current_vllm_config())
+    for name in ("_get_quant_method", "forward_modular"):
+        stock = getattr(type(layer), name) is getattr(RoutedExperts, name)
+        require(stock, f"{type(layer).__name__} has its own kernels")
     require_half(layer.params_dtype, "the layer")
     require(moe.moe_backend == "auto", f"{moe.moe_backend} was asked for")
     require(not moe.is_lora_enabled, "LoRA is on")

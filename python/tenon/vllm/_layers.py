@@ -1,83 +1,96 @@
-"""Offers each layer of a new model to its family, before the weights load, and logs the outcome."""
+"""Offers each layer of a new model to its family, before the weights load, and logs the outcome.
+
+A family is a module with `layers(model)`, which finds its layers, and `take(layer, site)`, which puts one on
+Tenon and names the operators, or raises Declined and changes nothing. If vLLM's constructors make the choice,
+it also has `register()`. Families do not import each other, so a name that vLLM moves costs only one.
+"""
 
 import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.parallel_state import is_local_first_rank
-from vllm.platforms import current_platform
 
 import tenon
-from tenon.vllm import (
-    _activation,
-    _backends,
-    _experts,
-    _fusion,
-    _linear,
-    _norm,
-    _rope,
-    _routing,
-    _scaled_linear,
-)
-from tenon.vllm._support import Declined, require_family
-from tenon.vllm._switches import USE, Family
-from tenon.vllm._table import Placement, logger, render
+from tenon.vllm._bypass import bypassed_layers
+from tenon.vllm._card import card
+from tenon.vllm._releases import Declined, declining_drift
+from tenon.vllm._support import Site, require_family
+from tenon.vllm._switches import Family
+from tenon.vllm._table import ALL, Placement, logger, render
 
-# It puts a layer on Tenon and names the operators, or raises Declined and changes nothing.
-Take = Callable[[nn.Module, VllmConfig], str]
-
-_FAMILIES: list[tuple[Family, Callable[[nn.Module], bool], Take]] = [
-    ("norm", _norm.matches, _norm.take),
-    ("activation", _activation.matches, _activation.take),
-    ("linear", _linear.matches, _linear.take),
-    ("quant", _scaled_linear.matches, _scaled_linear.take),
-    ("rope", _rope.matches, _rope.take),
-    ("attention", _backends.is_attention, _backends.take_attention),
-    ("mla", _backends.is_mla, _backends.take_mla),
-    ("routing", _routing.matches, _routing.take),
-    ("moe", _experts.matches, _experts.take),
-]
+# Norms and activations come after the quantised layers, because they go wherever their quantisers do.
+_MODULES: dict[Family, str] = {
+    "linear": "_linear",
+    "quant": "_quant",
+    "norm": "_norm",
+    "activation": "_activation",
+    "rope": "_rope",
+    "attention": "_attention",
+    "mla": "_mla",
+    "routing": "_routing",
+    "moe": "_experts",
+}
 
 
 def build(create_model: Callable[[], nn.Module], config: VllmConfig) -> nn.Module:
-    backend = _backend()
-    _register()
+    device = card()
+    families = {family: _load(name) for family, name in _MODULES.items()}
     # A model's constructor hands the compiler its options, so the pass must be among them already.
-    placements = [_offer("fusion", "graph", config, _fusion.take)]
+    placements = [_offer("fusion", "graph", config, lambda: _import("_fusion").take(config))]
     model = create_model()
-    for name, layer in model.named_modules():
-        for family, matches, take in _FAMILIES:
-            if matches(layer):
-                placements.append(_offer(family, name, config, functools.partial(take, layer)))
-    for name, layer in _linear.embeddings_used_as_heads(model).items():
-        placements.append(_offer("linear", name, config, functools.partial(_linear.take, layer)))
+    bypassed = bypassed_layers(model)
+    with set_current_vllm_config(config):
+        for family, module in families.items():
+            placements += _place(family, module, Site(config, model, bypassed))
     if is_local_first_rank():
-        logger.info("Tenon %s, on its %s back end:\n%s", tenon.__version__, backend, render(placements))
+        table = render(placements)
+        if not device.is_measured():
+            table += f"\nTenon has not been measured on {device.name}: compare with `tenon bench serve`."
+        logger.info("Tenon %s, on its %s back end:\n%s", tenon.__version__, device.backend, table)
     return model
 
 
+def _import(name: str) -> ModuleType:
+    return importlib.import_module(f"tenon.vllm.{name}")
+
+
 @functools.cache
-def _register() -> None:
-    """Enter Tenon in the choices that vLLM's layers make in their constructors."""
-    _backends.register()
-    _scaled_linear.register()
-    _experts.register()
-
-
-def _offer(family: Family, name: str, config: VllmConfig, take: Callable[[VllmConfig], str]) -> Placement:
+def _load(name: str) -> ModuleType | Declined:
     try:
-        require_family(family, config)
-        return Placement(family, name, True, take(config))
+        with declining_drift():
+            module = _import(name)
+            if hasattr(module, "register"):
+                module.register()
     except Declined as reason:
-        return Placement(family, name, False, str(reason))
+        return reason
+    return module
 
 
-def _backend() -> str:
-    """Return the name of the back end that will run, or fail if there is none."""
-    candidates = [b for b in tenon.backends() if b.device_type == current_platform.device_type]
-    for backend in candidates:
-        if backend.devices:
-            return backend.name
-    problems = "; ".join(f"{b.name}: {b.problem}" for b in candidates) or "this build has no back end for it"
-    raise RuntimeError(f"{USE} is set, but Tenon cannot run on {current_platform.device_name} ({problems})")
+def _place(family: Family, module: ModuleType | Declined, site: Site) -> list[Placement]:
+    try:
+        if isinstance(module, Declined):
+            raise module
+        with declining_drift():
+            layers = module.layers(site.model)
+    except Declined as reason:
+        return [Placement(family, ALL, "vLLM", str(reason))]
+    placements = []
+    for name, layer in layers.items():
+        placement = _offer(family, name, site.config, functools.partial(module.take, layer, site))
+        if placement.owner == "Tenon" and layer in site.bypassed:
+            placement = placement._replace(owner="either", detail="the model also has its own kernel for it")
+        placements.append(placement)
+    return placements
+
+
+def _offer(family: Family, name: str, config: VllmConfig, take: Callable[[], str]) -> Placement:
+    try:
+        with declining_drift():
+            require_family(family, config)
+            return Placement(family, name, "Tenon", take())
+    except Declined as reason:
+        return Placement(family, name, "vLLM", str(reason))

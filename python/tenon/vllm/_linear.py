@@ -1,8 +1,14 @@
 """16-bit linear layers and the language-model head. Their weights stay as the checkpoint has them."""
 
+import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    ReplicatedLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -11,15 +17,38 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 import tenon
-from tenon.vllm._support import as_rows, require, require_half
+from tenon.vllm._card import card
+from tenon.vllm._releases import check_overrides
+from tenon.vllm._support import Site, as_rows, layers_where, require, require_half
+
+_STREAMED_ROWS = (
+    16  # On an H100 the portable kernel beats cuBLAS up to here; at prefill it has 0.3 of its speed.
+)
+_FORWARDS = (ReplicatedLinear.forward, ColumnParallelLinear.forward, RowParallelLinear.forward)
+
+
+def _linear_or_blas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.numel() > _STREAMED_ROWS * x.shape[-1]:
+        return nn.functional.linear(x, weight, bias)
+    return tenon.linear(x, weight, bias)
+
+
+# vLLM compiles one graph for all batch sizes, so a choice by rows must hide inside an operator.
+_library = torch.library.Library("tenon_vllm", "DEF")
+_library.define("linear_or_blas(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear_or_blas", _linear_or_blas, "CompositeExplicitAutograd")
+_library.impl("linear_or_blas", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
 
 
 class _Product:
+    uses_blas = False
+
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """Keep the weight, which vLLM's method would repack on a CPU."""
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return tenon.linear(as_rows(x), layer.weight, bias)
+        product = torch.ops.tenon_vllm.linear_or_blas if self.uses_blas else tenon.linear
+        return product(as_rows(x), layer.weight, bias)
 
 
 # vLLM asks `isinstance` whether a layer is quantised, so these keep its classes as bases.
@@ -34,30 +63,40 @@ class TenonHeadMethod(_Product, UnquantizedEmbeddingMethod):
 _METHODS = {UnquantizedLinearMethod: TenonLinearMethod, UnquantizedEmbeddingMethod: TenonHeadMethod}
 
 
-def is_product(layer: nn.Module) -> bool:
-    return isinstance(layer, LinearBase | ParallelLMHead)
+def register() -> None:
+    check_overrides(*_METHODS.values())
 
 
-def matches(layer: nn.Module) -> bool:
-    return is_product(layer) and isinstance(layer.quant_method, tuple(_METHODS))
-
-
-def embeddings_used_as_heads(model: nn.Module) -> dict[str, nn.Module]:
+def layers(model: nn.Module) -> dict[str, nn.Module]:
     """Some models with tied weights, such as Gemma, have no head and multiply by their embedding layer."""
     kinds = {type(layer) for layer in model.modules()}
-    if ParallelLMHead in kinds or LogitsProcessor not in kinds:
-        return {}
-    return {name: layer for name, layer in model.named_modules() if type(layer) is VocabParallelEmbedding}
+    embedding_is_head = LogitsProcessor in kinds and ParallelLMHead not in kinds
+
+    def matches(layer: nn.Module) -> bool:
+        is_head = embedding_is_head and type(layer) is VocabParallelEmbedding
+        is_product = is_head or isinstance(layer, LinearBase | ParallelLMHead)
+        return is_product and isinstance(layer.quant_method, tuple(_METHODS))
+
+    return layers_where(model, matches)
 
 
-def take(layer: LinearBase, config: VllmConfig) -> str:
-    method = type(layer.quant_method)
+def take(layer: LinearBase, site: Site) -> str:
+    method, model = type(layer.quant_method), site.config.model_config
+    asked = site.config.kernel_config.linear_backend
+    require(asked == "auto", f"{asked} was asked for")
     require(method in _METHODS, f"it has its own {method.__name__}")
     require(layer.weight.dim() == 2, "its weight is not a matrix")
     require_half(layer.weight.dtype, "its weight")
-    require(
-        isinstance(layer, LinearBase) or config.model_config.head_dtype == config.model_config.dtype,
-        "head_dtype is not the model's type",
-    )
+    if isinstance(layer, LinearBase):
+        require(_calls_its_method(layer), f"{type(layer).__name__} multiplies by itself")
+    else:
+        require(model.head_dtype == model.dtype, "head_dtype is not the model's type")
     layer.quant_method = _METHODS[method]()
-    return "linear"
+    layer.quant_method.uses_blas = card().is_portable
+    return f"linear; the vendor's BLAS above {_STREAMED_ROWS} rows" if card().is_portable else "linear"
+
+
+def _calls_its_method(layer: LinearBase) -> bool:
+    if type(layer).__name__ == "GateLinear":  # A router's own kernels are for fp32 logits on a GPU.
+        return not layer.allow_cublas_router_gemm
+    return type(layer).forward in _FORWARDS

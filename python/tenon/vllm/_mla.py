@@ -8,8 +8,8 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
-from vllm.config import get_current_vllm_config
+from torch import Tensor, nn
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLAAttention,
     MLACommonBackend,
@@ -23,7 +23,56 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import tenon
-from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES
+from tenon._limits import MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE
+from tenon.vllm import _selector
+from tenon.vllm._passes import is_on
+from tenon.vllm._releases import check_overrides
+from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, layers_where, require
+
+_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+# The options of vLLM's layer that Tenon computes, or that the selector or vLLM's common code deal with.
+_OPTIONS = {
+    *(*_SIZES, "num_heads", "scale", "q_lora_rank", "kv_b_proj", "non_causal_multi_token_decode"),
+    *("cache_config", "quant_config", "prefix", "attn_backend", "prefill_backend_cls", "dcp_q_replicate"),
+    *("use_sparse", "indexer", "topk_indices_buffer", "index_group_builder", "shardq_eligible"),
+}
+
+
+def register() -> None:
+    check_overrides(TenonMlaBackend, TenonMlaMetadataBuilder, TenonMlaImpl, TenonMlaPrefill)
+    _selector.register(TenonMlaBackend, _check_model, MLAAttention, _OPTIONS)
+
+
+def _check_model(config: VllmConfig) -> None:
+    latent, plain, rope, value = (getattr(config.model_config.hf_text_config, name, 0) for name in _SIZES)
+    require(latent <= MAX_LATENT and rope <= MAX_ROPE, f"its rows are over {MAX_LATENT} + {MAX_ROPE}")
+    require(max(plain + rope, value) <= MAX_HEAD_SIZE, f"its heads are over {MAX_HEAD_SIZE}")
+
+
+def layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Some models have an MLA layer of their own, which still lets the selector choose its back end."""
+    return layers_where(
+        model,
+        lambda layer: (
+            isinstance(layer, MLAAttention) or getattr(layer, "attn_backend", None) is TenonMlaBackend
+        ),
+    )
+
+
+def take(layer: MLAAttention, site: Site) -> str:
+    """The layer chose its back end for decode as it was built."""
+    if not isinstance(layer, MLAAttention):
+        return "mla_attention; the model has its own prefill"
+    _selector.require_chosen(layer, TenonMlaBackend)
+    config, settings = site.config, site.config.attention_config
+    decode = (
+        "mla_attention" if is_on("fuse_rope_kvcache_cat_mla", config) else "mla_attention, write_mla_cache"
+    )
+    if settings.mla_prefill_backend is not None or settings.use_prefill_query_quantization:
+        return f"{decode}; vLLM's prefill was asked for"
+    sizes = {name: getattr(layer, name) for name in _SIZES}
+    layer.prefill_backend = TenonMlaPrefill(layer.num_heads, layer.scale, **sizes, vllm_config=config)
+    return f"{decode}, varlen_attention"
 
 
 class TenonMlaBackend(MLACommonBackend):
@@ -41,12 +90,29 @@ class TenonMlaBackend(MLACommonBackend):
     def get_builder_cls() -> type:
         return TenonMlaMetadataBuilder
 
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        """Decode divides its tokens evenly between its sequences."""
+        return False
+
 
 class TenonMlaMetadataBuilder(MLACommonMetadataBuilder):
     """Decodes all have the same number of queries, and under context parallelism vLLM makes it one."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.UNIFORM
+    supports_non_causal_multi_token_decode = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
+
+    def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
+        """Without context parallelism, decode reads only vLLM's own buffers."""
 
 
 @dataclasses.dataclass
@@ -66,7 +132,7 @@ class TenonMlaImpl(MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, *, kv_b_proj: Any, **settings: Any) -> None:
-        if settings["sliding_window"] is not None:
+        if settings["sliding_window"] is not None:  # Only a model's own layer can hide it from the selector.
             raise NotImplementedError("Tenon's MLA has no sliding window; set VLLM_TENON_DISABLE=mla")
         self._dtype = get_current_vllm_config().model_config.dtype
         super().__init__(kv_b_proj=_Projection(kv_b_proj, self._dtype), **settings)
@@ -80,7 +146,9 @@ class TenonMlaImpl(MLACommonImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,
     ) -> None:
+        """`skip_scale` says that the scale is 1, so to apply it changes nothing."""
         if kv_cache.numel() == 0:  # vLLM is measuring memory, and has no cache yet.
             return
         cache, scale = (kv_cache, None) if self._fp8 is None else (kv_cache.view(self._fp8), k_scale)
@@ -103,6 +171,7 @@ class TenonMlaImpl(MLACommonImpl):
             *(q_latent, q_rope, kv_c_and_k_pe_cache),
             *(attn_metadata.decode.block_table, attn_metadata.decode.seq_lens),
             scale=self.scale,
+            causal=attn_metadata.causal,
             q_scale=layer._q_scale if q_latent.dtype == self._fp8 else None,
             kv_scale=None if self._fp8 is None else layer._k_scale,
             out=q_latent.new_empty(q_latent.shape, dtype=self._dtype),

@@ -3,28 +3,47 @@
 import functools
 
 from torch import Tensor, nn
-from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 import tenon
-from tenon.vllm._support import as_rows, require, require_half, require_stock_forward
+from tenon.vllm._passes import require_no_stock_quantiser, require_off
+from tenon.vllm._support import (
+    Site,
+    as_rows,
+    layers_where,
+    replace_forward,
+    require,
+    require_half,
+    require_stock_forward,
+)
 
 
-def matches(layer: nn.Module) -> bool:
-    return "RMSNorm" in type(layer).__name__ or isinstance(layer, RMSNorm | GemmaRMSNorm)
+def layers(model: nn.Module) -> dict[str, nn.Module]:
+    return layers_where(
+        model, lambda layer: "RMSNorm" in type(layer).__name__ or isinstance(layer, RMSNorm | GemmaRMSNorm)
+    )
 
 
-def take(layer: RMSNorm, config: VllmConfig) -> str:
+def take(layer: RMSNorm, site: Site) -> str:
     gemma = require_stock_forward(layer, RMSNorm, GemmaRMSNorm) is GemmaRMSNorm
     require_half(layer.weight.dtype, "its weight")
     require(gemma or layer.variance_size_override is None, "its variance covers only part of a row")
-    require(
-        not config.compilation_config.pass_config.fuse_qk_norm_rope_kvcache
-        or len(layer.weight) != config.model_config.get_head_size(),
-        "kept for vLLM's fuse_qk_norm_rope_kvcache pass",
-    )
-    layer._forward_method = functools.partial(_forward, layer, gemma or layer.has_weight, float(gemma))
+    _require_unfused(len(layer.weight), site)
+    replace_forward(layer, functools.partial(_forward, layer, gemma or layer.has_weight, float(gemma)))
     return "rms_norm, add_rms_norm"
+
+
+def _require_unfused(width: int, site: Site) -> None:
+    """A norm's width says where it stands: on the residual stream, on a head, or on one of MLA's latents."""
+    config, model = site.config, site.config.model_config
+    if width == model.get_head_size():
+        require_off(config, "fuse_qk_norm_rope_kvcache", "enable_qk_norm_rope_fusion")
+        return
+    if width == model.get_hidden_size():
+        require_off(config, "fuse_allreduce_rms", "fuse_act_padding")
+    elif model.use_mla:
+        require_off(config, "fuse_mla_dual_rms_norm")
+    require_no_stock_quantiser(site)
 
 
 def _forward(

@@ -1,4 +1,9 @@
-"""What the families share: the types that Tenon takes, the way to decline a layer, and two conversions."""
+"""What the families share: the types that Tenon takes, the ways to decline a layer, and conversions."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,16 +13,30 @@ from vllm.platforms import current_platform
 
 import tenon
 from tenon._limits import MAX_EXPERTS, MAX_TOP_K
-from tenon.vllm import _switches
+from tenon.vllm._card import card
+from tenon.vllm._releases import Declined, check_replacement
+from tenon.vllm._switches import DISABLE, ENABLE, Family, families
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 FP8_CACHE_TYPES = ("fp8", "fp8_e4m3")
 CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
 _FORWARDS = ("forward", "forward_native")
+_BOUND_BY_ARITHMETIC = ("quant", "attention", "mla", "moe")
+# The (alpha, beta) of g * sigmoid(alpha * g) * (u + beta) that Tenon has a function for.
+_SIGMOID_GATES = {(1.0, 0.0): "silu", (1.702, 1.0): "swiglu"}
 
 
-class Declined(Exception):
-    """Tenon leaves a layer to vLLM. The message is the reason that the start-up table gives."""
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A model whose layers are on offer. Its own kernels read the weights of the `bypassed` ones."""
+
+    config: VllmConfig
+    model: nn.Module
+    bypassed: set[nn.Module]
+
+    @functools.cached_property
+    def quantised_layers(self) -> list[nn.Module]:
+        return [layer for layer in self.model.modules() if kernel_of(layer) is not None]
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -25,12 +44,38 @@ def require(condition: object, otherwise: str) -> None:
         raise Declined(otherwise)
 
 
-def require_family(family: _switches.Family, config: VllmConfig) -> None:
-    require(family not in _switches.disabled_families(), f"turned off by {_switches.DISABLE}")
+def require_family(family: Family, config: VllmConfig) -> None:
+    require(family not in families(DISABLE), f"turned off by {DISABLE}")
     require(
         not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set, and Tenon's bits depend on the batch"
     )
     require_half(config.model_config.dtype, "the model")
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    require(
+        extra.get("decode_backend") != "latency_specialized",
+        "the model's specialised decode reads weights and caches as vLLM's kernels leave them",
+    )
+    if family in _BOUND_BY_ARITHMETIC and card().backend == "cuda" and card().is_portable:
+        require(family in families(ENABLE), f"Tenon's prefill is tuned only for Hopper; {ENABLE} takes it")
+
+
+def layers_where(model: nn.Module, matches: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
+    return {name: layer for name, layer in model.named_modules() if matches(layer)}
+
+
+def method_of(layer: nn.Module) -> Any:
+    return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+
+
+def kernel_of(layer: nn.Module) -> Any:
+    """Return the kernel that a quantised linear layer has chosen, or None."""
+    method = method_of(layer)
+    return getattr(method, "fp8_linear", None) or getattr(method, "kernel", None)
+
+
+def replace_forward(layer: Any, forward: Callable[..., Any]) -> None:
+    check_replacement(forward, layer.forward_native)
+    layer._forward_method = forward
 
 
 def require_half(dtype: torch.dtype, what: str) -> None:
@@ -49,6 +94,22 @@ def require_expert_counts(experts: int, top_k: int) -> None:
     require(
         experts <= MAX_EXPERTS and top_k <= MAX_TOP_K,
         f"it has over {MAX_EXPERTS:,} experts, or over {MAX_TOP_K} for a token",
+    )
+
+
+def sigmoid_gate(alpha: float, beta: float) -> str:
+    require((alpha, beta) in _SIGMOID_GATES, f"Tenon has no SwiGLU with alpha {alpha} and beta {beta}")
+    return _SIGMOID_GATES[alpha, beta]
+
+
+def rotation(
+    positions: Tensor, cos_sin: Tensor, is_neox: bool, offsets: Tensor | None = None
+) -> tenon.Rotation:
+    """Describe a rotation by vLLM's table, whose rows are [cos | sin]."""
+    cos, sin = cos_sin.chunk(2, -1)
+    offsets = None if offsets is None else offsets.flatten().long()
+    return tenon.Rotation(
+        positions.flatten().long(), cos, sin, "neox" if is_neox else "gptj", offsets=offsets
     )
 
 

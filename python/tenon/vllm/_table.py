@@ -1,15 +1,15 @@
 """The start-up table: which layers went to Tenon, which stayed with vLLM, and why."""
 
+import logging
 import re
 from collections import defaultdict
-from typing import NamedTuple
-
-from vllm.logger import init_logger
+from typing import Literal, NamedTuple
 
 from tenon.vllm._switches import FAMILIES, Family
 
-logger = init_logger("vllm.tenon")  # vLLM shows only the loggers under its own name.
+logger = logging.getLogger("vllm.tenon")  # vLLM shows only the loggers under its own name.
 
+ALL = "all"  # Stands for the layers of a family that could not even look for them.
 _MOST_NAMES = 6
 
 
@@ -18,18 +18,18 @@ class Placement(NamedTuple):
 
     family: Family
     layer: str
-    on_tenon: bool
+    owner: Literal["Tenon", "vLLM", "either"]
     detail: str
 
 
 def render(placements: list[Placement]) -> str:
     """Return a table with a row for each family and outcome."""
     groups = defaultdict(list)
-    for family, layer, on_tenon, detail in sorted(placements, key=lambda p: FAMILIES.index(p.family)):
-        groups[family, "Tenon" if on_tenon else "vLLM", detail].append(layer)
+    for family, layer, owner, detail in sorted(placements, key=lambda p: FAMILIES.index(p.family)):
+        groups[family, owner, detail].append(layer)
     rows = [("Family", "Runs on", "Count", "How, or why not", "Layers")]
     rows += [
-        (family, owner, str(len(layers)), detail, _summarise(layers))
+        (family, owner, "-" if layers == [ALL] else str(len(layers)), detail, _summarise(layers))
         for (family, owner, detail), layers in groups.items()
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -4,31 +4,48 @@ Those methods load the checkpoint and convert fp8 to the device's flavour, which
 """
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from vllm.config import VllmConfig, get_current_vllm_config
-from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import ScaledMMLinearKernel
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.utils.fp8_utils import process_fp8_weight_block_strategy
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    QuantKey,
+    kFp8Dynamic128Sym,
+    kFp8DynamicTokenSym,
+    kFp8StaticTensorSym,
+    kInt8DynamicTokenSym,
+)
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 import tenon
 from tenon._limits import BLOCK
-from tenon.vllm import _linear
-from tenon.vllm._support import Declined, as_rows, require, require_family, to_device_fp8
+from tenon.vllm._passes import require_off
+from tenon.vllm._releases import Declined, declining_drift, find
+from tenon.vllm._support import as_rows, require, require_family, to_device_fp8
 
-_REQUANTISING = ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8")
+LinearKernel: Any = find("LinearKernel")
+
+passed_over: ContextVar[bool] = ContextVar("passed_over", default=False)
+"""While it is set, vLLM chooses among its own kernels."""
+
+_QUANTISED_INPUTS = (kFp8StaticTensorSym, kFp8DynamicTokenSym, kFp8Dynamic128Sym, kInt8DynamicTokenSym)
 
 
-class _Kernel(ScaledMMLinearKernel):
-    """Quantises the input and multiplies. A subclass says which layers it takes, and how they are stored."""
+class TenonKernel(LinearKernel):
+    """Quantises the input and multiplies. A subclass says which layers it takes, and how they are stored.
+
+    With a `stock_quantiser`, vLLM's own operator quantises, for one of its passes to find.
+    """
 
     def __init__(self, config: Any, layer_param_names: Sequence[str] = ()) -> None:
-        super().__init__(config, layer_param_names)
+        self.config, self.layer_param_names = config, layer_param_names
+        self.stock_quantiser: Any = None
 
     @classmethod
     def check(cls, config: Any) -> str:
@@ -42,32 +59,67 @@ class _Kernel(ScaledMMLinearKernel):
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         try:
-            require_family("quant", get_current_vllm_config())
-            cls.check(config)
+            with declining_drift():
+                require(not passed_over.get(), "the model needs vLLM's own kernel")
+                require_family("quant", get_current_vllm_config())
+                require_off(get_current_vllm_config(), "fuse_attn_quant")
+                cls.check(config)
         except Declined as reason:
             return False, f"declines: {reason}"
         return True, None
+
+    def _input_key(self) -> QuantKey | None:
+        return self.config.activation_quant_key
+
+    def input_quant_key(self) -> QuantKey | None:
+        """Let a model quantise the input in the kernel that makes it. vLLM has such kernels only for GPUs."""
+        key = self._input_key()
+        return key if key in _QUANTISED_INPUTS and current_platform.is_cuda_alike() else None
 
     def _get_layer_params(self, layer: LinearBase) -> tuple[tenon.Quantized, tenon.Scheme]:
         """Return the weight [N, K], and how to quantise the input."""
         raise NotImplementedError
 
-    def apply_weights(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def input_scheme(self, layer: LinearBase) -> tenon.Scheme:
+        return self._get_layer_params(layer)[1]
+
+    def apply_weights(
+        self, layer: LinearBase, x: Tensor | QuantizedActivation, bias: Tensor | None = None
+    ) -> Tensor:
         weight, scheme = self._get_layer_params(layer)
-        rows = tenon.quantize(as_rows(x.reshape(-1, x.shape[-1])), scheme)
-        out = tenon.scaled_linear(rows, weight, bias, out_dtype=x.dtype)
-        return out.view(*x.shape[:-1], out.shape[1])
+        if isinstance(x, Tensor):
+            shape, dtype, rows = x.shape, x.dtype, self._quantise(x.reshape(-1, x.shape[-1]), scheme)
+        else:
+            shape, dtype, rows = x.orig_shape, x.orig_dtype, _quantised_rows(x, scheme)
+        out = tenon.scaled_linear(rows, weight, bias, out_dtype=dtype)
+        return out.view(*shape[:-1], out.shape[1])
+
+    def _quantise(self, rows: Tensor, scheme: tenon.Scheme) -> tenon.Quantized:
+        if self.stock_quantiser is None:
+            return tenon.quantize(as_rows(rows), scheme)
+        return tenon.Quantized(*self.stock_quantiser(rows, scheme.static_scale))
 
 
-class TenonInt8Kernel(_Kernel):
+def _quantised_rows(x: QuantizedActivation, scheme: tenon.Scheme) -> tenon.Quantized:
+    codes = x.data.reshape(-1, x.data.shape[-1])
+    if scheme.group == "tensor":
+        return tenon.Quantized(codes, x.scale)
+    groups = 1 if scheme.group == "token" else x.scale.shape[-1]
+    return tenon.Quantized(codes, x.scale.reshape(-1, groups))
+
+
+class TenonInt8Kernel(TenonKernel):
     @classmethod
     def check(cls, config: Any) -> str:
         require(config.input_symmetric, "its inputs have a zero point")
         return "int8"
 
+    def _input_key(self) -> QuantKey | None:
+        return None if self.config.is_static_input_scheme else kInt8DynamicTokenSym
+
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         scales = layer.weight_scale.data if self.config.is_channelwise else _scales_by_row(layer)
-        replace_parameter(layer, "weight", layer.weight.data)
+        replace_parameter(layer, "weight", layer.weight.data)  # The compiler cannot trace vLLM's subclass.
         replace_parameter(layer, "weight_scale", scales.float().reshape(-1, 1))
         if self.config.is_static_input_scheme:
             replace_parameter(layer, "input_scale", layer.input_scale.data.float().max())
@@ -79,7 +131,7 @@ class TenonInt8Kernel(_Kernel):
         return weight, tenon.Scheme(torch.int8)
 
 
-class TenonFp8Kernel(_Kernel):
+class TenonFp8Kernel(TenonKernel):
     """vLLM hands over the weight as a [K, N] view, and other code of its own expects to find it so."""
 
     @classmethod
@@ -104,6 +156,7 @@ class TenonFp8Kernel(_Kernel):
         codes, scales, input_scale = to_device_fp8(layer.weight.data, scales, input_scale)
         for name, tensor in (("weight", codes.t()), ("weight_scale", scales), ("input_scale", input_scale)):
             replace_parameter(layer, name, tensor)
+        layer.processed_weight_dims = (0, 1)  # As vLLM's methods say that the weight is transposed.
         self.process_weights_after_loading(layer)
 
     def _get_layer_params(self, layer: LinearBase) -> tuple[tenon.Quantized, tenon.Scheme]:
@@ -114,7 +167,7 @@ class TenonFp8Kernel(_Kernel):
         return weight, tenon.Scheme(layer.weight.dtype, "tensor", static_scale=static_scale)
 
 
-class TenonBlockFp8Kernel(_Kernel):
+class TenonBlockFp8Kernel(TenonKernel):
     @classmethod
     def check(cls, config: Any) -> str:
         inputs, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
@@ -140,47 +193,7 @@ class TenonBlockFp8Kernel(_Kernel):
         return weight, tenon.Scheme(layer.weight.dtype, BLOCK)
 
 
-def register() -> None:
-    """Go first in vLLM's lists of kernels. Its public hook only appends, and has no list for blocks."""
-    for candidates, kernel in (
-        (kernels._POSSIBLE_INT8_KERNELS, TenonInt8Kernel),
-        (kernels._POSSIBLE_FP8_KERNELS, TenonFp8Kernel),
-        (kernels._POSSIBLE_FP8_BLOCK_KERNELS, TenonBlockFp8Kernel),
-    ):
-        candidates.setdefault(current_platform._enum, []).insert(0, kernel)
-
-
-def matches(layer: nn.Module) -> bool:
-    return _linear.is_product(layer) and not _linear.matches(layer)
-
-
-def take(layer: LinearBase, config: VllmConfig) -> str:
-    """The layer chose its kernel as it was built."""
-    method = getattr(layer, "scheme", None) or layer.quant_method
-    kernel = getattr(method, "fp8_linear", None) or getattr(method, "kernel", None)
-    ours = _kernel_for(getattr(kernel, "config", None))
-    if kernel is None or ours is None:
-        raise Declined(f"Tenon has no kernel for {type(method).__name__}")
-    name = ours.check(kernel.config)
-    require(isinstance(kernel, ours), f"vLLM chose {type(kernel).__name__}")
-    if (
-        type(method).__name__ in _REQUANTISING
-        and kernel.config.weight_quant_key.scale.group_shape.is_per_tensor()
-    ):
-        method.process_weights_after_loading = kernel.process_tensor_scales
-    return f"quantize, scaled_linear ({name})"
-
-
 def _scales_by_row(layer: LinearBase) -> Tensor:
     """Spread the scale of each matrix in a layer over its rows."""
     scales: Tensor = layer.weight_scale.data.flatten()
     return scales.repeat_interleave(torch.tensor(layer.logical_widths, device=scales.device))
-
-
-def _kernel_for(config: Any) -> type[_Kernel] | None:
-    if isinstance(config, kernels.Int8ScaledMMLinearLayerConfig):
-        return TenonInt8Kernel
-    if isinstance(config, kernels.FP8ScaledMMLinearLayerConfig):
-        in_blocks = config.activation_quant_key.scale.group_shape.is_per_group()
-        return TenonBlockFp8Kernel if in_blocks else TenonFp8Kernel
-    return None

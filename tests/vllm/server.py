@@ -1,4 +1,4 @@
-"""Runs `vllm serve` on loopback, with Tenon's plugin on or off, for the benchmark and the tests."""
+"""Runs `vllm serve` on loopback, with Tenon's plugin on or off."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-VLLM = str(Path(sys.executable).with_name("vllm"))
+VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 HOST = "127.0.0.1"
 START_SECONDS = 900
 
@@ -30,7 +30,7 @@ class Server:
         self.log = log
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [VLLM, "serve", model, "--host", HOST, "--port", str(self.port), *options],
+                [*VLLM, "serve", model, "--host", HOST, "--port", str(self.port), *options],
                 env={**os.environ, **PRIVATE, "VLLM_USE_TENON": str(int(tenon)), **variables},
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -1,0 +1,75 @@
+"""vLLM's CUDA build, with its default compilation and graphs: chunked requests that share a prefix."""
+
+import pytest
+
+from tenon.bench.serve.builtin import BUILT_IN
+from tests.vllm.runs import Case, Runs
+from tests.vllm.serving import ON_GPU, table_rows
+
+DENSE = {"norm", "linear", "rope", "attention"}
+EXPERTS = DENSE | {"route", "moe"}
+LATENT = EXPERTS | {"mla"}
+QUANT = {"quantize"}
+TWO_LAYERS = {"num_hidden_layers": 2}
+DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
+SLEEPS = {"enable_sleep_mode": True}
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+
+CASES = {
+    "qwen3-8b": Case("qwen3-8b", None, DENSE, stock=0.04, settings=TWO_LAYERS),
+    "qwen3-30b-fp8": Case("qwen3-30b-fp8", None, EXPERTS | QUANT, stock=0.06, settings=TWO_LAYERS),
+    "deepseek-tp8": Case("deepseek-tp8", None, LATENT | QUANT, stock=0.2, settings=TWO_LAYERS),
+    "fp8-cache": Case("qwen3", None, DENSE, stock=0.2, slack=0.1, options=FP8_CACHE),
+    "n-gram": Case("qwen3", None, DENSE, stock=0.04, options={"speculative_config": DRAFTS}),
+    "gpt-oss-mxfp4": Case(
+        *("gpt_oss", "mxfp4", EXPERTS),
+        stock=0.06,
+        options=SLEEPS,
+        updates=("load_weights", "reload", "sleep", "deep_sleep"),
+    ),
+    "deepseek-v3-block-fp8": Case(
+        *("deepseek_v3", "fp8-block", LATENT | QUANT),
+        settings=DEEPSEEK_HEADS,
+        options=SLEEPS,
+        updates=("reload", "deep_sleep"),
+    ),
+    "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", EXPERTS | QUANT, updates=("reload",)),
+}
+
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU and vLLM's CUDA build")
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    with Runs(CASES, tmp_path_factory.mktemp("gpu"), process_each=True) as runs:
+        yield runs
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.stock])
+def test_log_probabilities_match_the_run_without_the_plugin(engines, name):
+    engines.assert_near_stock(name)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.kind not in BUILT_IN])
+def test_it_is_about_as_near_to_fp32_as_transformers_is(engines, name):
+    engines.assert_near_transformers(name)
+
+
+@pytest.mark.parametrize(("name", "update"), [(n, u) for n, case in CASES.items() for u in case.updates])
+def test_new_weights_and_sleep_give_the_results_of_a_fresh_start(engines, name, update):
+    engines.assert_fresh_after(name, update)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tenon_did_the_work(engines, name):
+    """Steps of up to 16 tokens are replayed from graphs and make no calls. The others mix in decodes."""
+    result = engines.result(name)
+    assert {kernel.partition("_")[0] for kernel in result["calls"]} >= CASES[name].kernels
+    assert "attention_mixed" in result["calls"]
+    left = {detail for (_, owner), (_, detail) in table_rows(result["log"]).items() if owner != "Tenon"}
+    assert left <= {"GateLinear multiplies by itself"}
+
+
+def test_drafts_were_verified(engines):
+    assert engines.result("n-gram")["accepted_drafts"] > 0
