@@ -1,7 +1,8 @@
 """A ragged batch for attention: its lengths, its shuffled pages, and PyTorch's way through it."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -81,17 +82,18 @@ def draw_batch(
 
 def bind_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float | None, window: int = 0) -> Run:
     """Attend q [T, H, D] a sequence at a time, to copies without pages of k and v [blocks, page, Hk, D]."""
-    calls = []
+    sdpa: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
+    attend, calls = functools.partial(sdpa, scale=scale, enable_gqa=True), []
     rows = q.split([queries for queries, _ in batch.lengths])
     for ours, pages, (queries, keys) in zip(rows, batch.table, batch.lengths, strict=True):
         seen = torch.arange(oldest_key(queries, keys, window), keys, device=q.device)
         distance = torch.arange(keys - queries, keys, device=q.device)[:, None] - seen
         operands = ours, *(x[pages].flatten(0, 1)[seen] for x in (k, v))
         mask = (distance >= 0) & (distance < (window or keys))
-        calls.append((*(x.transpose(0, 1)[None] for x in operands), mask))
+        by_head = (x.transpose(0, 1)[None] for x in operands)
+        calls.append(functools.partial(attend, *by_head, attn_mask=mask))
 
     def run() -> Tensor:
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return torch.cat([attend(*call, scale=scale, enable_gqa=True)[0].transpose(0, 1) for call in calls])
+        return torch.cat([call()[0].transpose(0, 1) for call in calls])
 
     return run

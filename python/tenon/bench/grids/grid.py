@@ -96,7 +96,7 @@ def log_uniform(random: Random, low: int, high: int) -> int:
 def sliced(fill: Callable[[int, int], Tensor], count: int, *sizes: int) -> tuple[Tensor, ...]:
     """Return `count` tensors of these sizes, cut from the one matrix that `fill(rows, columns)` draws."""
     length = math.prod(sizes)
-    return fill(count, length + -length % _ALIGNMENT)[:, :length].unflatten(1, sizes).unbind()
+    return fill(count, length + -length % _ALIGNMENT)[:, :length].view(count, *sizes).unbind()
 
 
 def sampled_rows(count: int) -> slice:

@@ -56,6 +56,7 @@ def _checked_contenders(
     sets = grid.draw(shape, set_count(shape.work().read_bytes, machine.device), machine.device)
     judge = sets[0].judge if grid.in_place else functools.cache(sets[0].judge)
     contenders: dict[str, Calls] = {}
+    outputs = []  # Were one freed, the next contender would find the right answer in its empty output.
     for who in (_TENON, *peers):
         optional = who is not _TENON and machine.peers_are_optional
         with recording(result, who.name, optional):
@@ -63,7 +64,8 @@ def _checked_contenders(
             calls = [who.bind(inputs) for inputs in sets]
             if who is _TENON:
                 result.kernel = tenon.plan(calls[0]).kernel
-            check(calls[0](), who.slack)
+            outputs.append(calls[0]())
+            check(outputs[-1], who.slack)
             contenders[who.name] = capturable(calls, machine.device) if optional else calls
         if not contenders:
             break
