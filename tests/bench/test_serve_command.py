@@ -152,7 +152,7 @@ def test_saved_runs_make_one_chart_in_which_losses_show(serve):
 
     assert serve("--from", "first.json", "second.json", "--plot", "out.png") == 0
     first, second = plot.draw(results.Report(saved())).axes
-    assert first.get_title("left") == "a.json\nfp8 cache\nCard $x$, vLLM 0.0"
+    assert first.get_title("left") == "a.json\nfp8 cache, seeded weights\nCard $x$, vLLM 0.0"
     gain, *_, loss = second.patches
     assert (gain.get_width(), loss.get_width()) == pytest.approx((1, -0.2))
     assert gain.get_facecolor() != loss.get_facecolor() and second.get_xlim()[0] < 0.8

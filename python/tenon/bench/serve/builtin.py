@@ -95,7 +95,7 @@ BUILT_IN = {
         goals=(2.5, 1.5, 1.3, 1.3, 1.5, 1.4),
     ),
     "deepseek-tp8": BuiltIn(
-        "DeepSeek-V3, block fp8, one rank of 8, 16 of 61 layers",
+        "DeepSeek-V3, block fp8, a TP8 rank, 16 of 61 layers",
         _DEEPSEEK,
         cache_gib=3,
         floors=(1.8, 1.35, 1.2, 1.07, 1.25, 1.12),

@@ -186,7 +186,8 @@ class Comparison:
 
     def _fail(self, side: Side, cause: str) -> None:
         hint = "; `--alone` gives each engine the whole device" if self._ran_out_of_memory(cause) else ""
-        self.result.error = f"the {side} engine failed: {cause}{hint}. Its log is {self.engines[side].log}"
+        log = self.engines[side].log
+        self.result.error = f"the {side} engine failed: {cause.rstrip('.')}{hint}. Its log is {log}"
         for engine in self.engines.values():
             engine.stop()
         self.engines = {}
@@ -226,8 +227,6 @@ def _empty_result(job: Job, settings: Settings, host: Host) -> ModelResult:
     notes = []
     if job.workload != settings.workload:
         notes.append(f"The workloads are cut to the context of {job.options['max_model_len']:,} tokens.")
-    if job.pair_bytes is None:
-        notes.append("The engines ran one after the other, so their rounds did not alternate.")
     return ModelResult(
         name=model.name,
         description=model.built_in.description if model.built_in else "",

@@ -21,16 +21,16 @@ def draw(report: Report) -> Figure:
     columns = min(len(models), _COLUMNS)
     rows = -(-len(models) // columns)
     height = 1.0 + 0.32 * max(len(model.cells) for model in models)
-    figure = Figure(figsize=(max(6.5, 3.7 * columns), 1.1 + rows * height), layout="constrained")
+    figure = Figure(figsize=(max(6.5, 3.9 * columns), 1.1 + rows * height), layout="constrained")
 
     ratios = [1.0, *(cell.ratio for model in models for cell in model.cells if cell.ratio)]
-    margin = 0.22 * max(max(ratios) - min(ratios), 0.2)
+    margin = 0.25 * max(max(ratios) - min(ratios), 0.2)
     settings = {_setting(model) for model in models}
     for index, model in enumerate(models, 1):
         axes = figure.add_subplot(rows, columns, index)
         _draw_model(axes, model)
         axes.set_xlim(min(ratios) - margin, max(ratios) + margin)
-        axes.set_title(_title(model, len(settings) > 1), fontsize=10, loc="left", parse_math=False)
+        axes.set_title(_title(model, len(settings) > 1), fontsize=9.5, loc="left", parse_math=False)
 
     where = f"\n{settings.pop()}" if len(settings) == 1 else ""
     figure.suptitle(f"vLLM's speed with Tenon, over its speed without{where}", parse_math=False)
@@ -62,7 +62,8 @@ def _setting(model: ModelResult) -> str:
 
 
 def _title(model: ModelResult, with_setting: bool) -> str:
-    lines = [model.description or model.name, ", ".join(model.variant())]
+    heading, *details = model.description.rsplit(", ", 1) if model.description else [model.name]
+    lines = [heading, ", ".join([*details, *model.variant(), *(["seeded weights"] if model.seeded else [])])]
     if with_setting:
         lines.append(_setting(model))
-    return "\n".join(textwrap.fill(line, 30) for line in lines if line)
+    return "\n".join(textwrap.fill(line, 34) for line in lines if line)

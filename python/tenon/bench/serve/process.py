@@ -15,10 +15,11 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-# This leads the process group, and ends it when its input closes: also, therefore, if the parent is killed.
-_GUARD = "trap '' TERM; read _; kill 0; sleep 1; kill -9 0"
-_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): \S.*")
+_SECONDS_TO_CLEAN_UP = 10  # Workers that are killed at once leave their shared memory behind.
 _SECONDS_TO_EXIT = 30
+# This leads the process group, and ends it when its input closes: also, therefore, if the parent is killed.
+_GUARD = f"trap '' TERM; read _; kill 0; sleep {_SECONDS_TO_CLEAN_UP}; kill -9 0"
+_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): \S.*")
 
 
 class Process:
@@ -87,12 +88,15 @@ class Process:
     def join(self) -> None:
         """End them all, and wait until they have given back their memory."""
         self.stop()
-        self._guard.wait()
-        self._child.kill()
-        self._child.wait()
+        if self._guard.returncode is not None:
+            return
         deadline = time.monotonic() + _SECONDS_TO_EXIT
-        while _group_is_alive(self._guard.pid) and time.monotonic() < deadline:
+        while _has_followers(self._guard.pid) and time.monotonic() < deadline:
             time.sleep(0.1)
+        with suppress(ProcessLookupError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._guard.wait()
+        self._child.wait()
 
     def _receive(self) -> tuple[bool, Any] | None:
         has_ended = self._child.poll() is not None  # Its own children may hold the connection open.
@@ -152,10 +156,11 @@ def answer_calls(target: object) -> None:
             connection.send(reply)
 
 
-def _group_is_alive(group: int) -> bool:
+def _has_followers(leader: int) -> bool:
+    """Say whether the leader's group has a live process, besides the leader and its own children."""
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, ValueError):
-            state, _, its_group, *_ = path.read_text().rpartition(")")[2].split()
-            if int(its_group) == group and state != "Z":
+            state, parent, group, *_ = path.read_text().rpartition(")")[2].split()
+            if int(group) == leader and state != "Z" and leader not in (int(path.parent.name), int(parent)):
                 return True
     return False

@@ -114,6 +114,8 @@ def _notes(model: ModelResult) -> list[str]:
     among = max((engine.started_among for engine in model.engines.values()), default=1)
     if among > 1:
         notes.append(f"{among} engines started at once, with caches of a set size; see `--alone`.")
+    elif len(model.engines) == len(SIDES):
+        notes.append("The engines ran one after the other, so their rounds did not alternate.")
     for cell in model.cells:
         if any(cell.seconds.get(side) and getattr(cell, side) is None for side in SIDES):
             notes.append(f"No {cell.name}: it was lost in the noise; try more `--steps` or `--rounds`.")
