@@ -9,7 +9,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in a few sentences why the sky is blue.
 ROCM_PATH ?= $(wildcard /opt/rocm)
 VALIDATE_FLAGS ?=
-# Libraries that the caller names, for `make validate`. The other targets always use their own.
+VLLM_GPU_FLAGS ?=
+# Libraries that the caller names, for `make validate` and `make test-vllm-gpu`. The other targets always use their own.
 PREBUILT := $(TENON_LIBRARY_DIR)
 
 export PYTHON
@@ -22,11 +23,12 @@ endif
 
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
+PLUGIN_INFO = $(abspath $(BUILD))/plugin/tenon_checkout-0.dist-info
 AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
 # The assembled toolchain knows both targets, so there an error in gfx950's code must not just drop that target.
 AMD_FLAGS = $(if $(ROCM_PATH),-DTENON_ROCM=$(ROCM_PATH),-DTENON_ROCM=$(AMD_PREFIX) "-DTENON_HIP_ARCHITECTURES=gfx942;gfx950")
 
-.PHONY: build demo test test-vllm test-vllm-releases sanitize validate cuda amd lint format clean configure-tests
+.PHONY: build demo test test-vllm test-vllm-cpu test-vllm-gpu test-vllm-releases sanitize validate cuda amd lint format clean configure-tests
 .NOTPARALLEL:
 
 build:
@@ -42,9 +44,22 @@ test: $(VENV)/has-test configure-tests
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(VENV)/bin/pytest $(PYTEST_FLAGS)
 
+test-vllm: test-vllm-releases test-vllm-cpu
+	@if $(PYTHON) -c 'import sys; from tests.vllm.serving import ON_GPU; sys.exit(not ON_GPU)' 2>/dev/null; \
+	then $(MAKE) test-vllm-gpu; else echo "Skipped the GPU's cases: $(PYTHON) has no CUDA vLLM, or finds no GPU."; fi
+
 # vLLM starts many processes, and each takes three times as long without cached bytecode.
-test-vllm: test-vllm-releases $(VLLM_VENV)/complete build
+test-vllm-cpu: $(VLLM_VENV)/complete build
 	env -u PYTHONDONTWRITEBYTECODE $(VLLM_VENV)/bin/pytest tests/vllm
+
+# It runs this checkout in the caller's own Python, which has vLLM and pytest, and installs nothing there.
+test-vllm-gpu: $(if $(PREBUILT),,build)
+	mkdir -p $(PLUGIN_INFO)
+	printf 'Metadata-Version: 2.1\nName: tenon-checkout\nVersion: 0\n' > $(PLUGIN_INFO)/METADATA
+	printf '[vllm.general_plugins]\ntenon = tenon.vllm:register\n' > $(PLUGIN_INFO)/entry_points.txt
+	env -u PYTHONDONTWRITEBYTECODE TENON_LIBRARY_DIR="$(or $(PREBUILT),$(TENON_LIBRARY_DIR))" \
+	  PYTHONPATH="$(CURDIR)/python:$(dir $(PLUGIN_INFO))$${PYTHONPATH:+:$$PYTHONPATH}" \
+	  $(PYTHON) -m pytest tests/vllm/test_gpu.py tests/vllm/test_smollm2.py $(VLLM_GPU_FLAGS)
 
 # These tests only read source, so they do without tests/conftest.py and the libraries that it loads.
 test-vllm-releases: $(VENV)/has-test

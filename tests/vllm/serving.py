@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -28,7 +29,7 @@ def start(model, *options, tenon, log):
     variables = {
         "VLLM_SERVER_DEV_MODE": "1",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", ".")]),
     }
     return Server(model, *_OPTIONS, *options, tenon=tenon, log=log, **variables)
 

@@ -96,7 +96,7 @@ def test_tenon_did_the_work(engines, name):
     case, result = CASES[name], engines.result(name)
     assert set(result["calls"]) == case.kernels
     assert (result["cached_tokens"] >= (len(PROMPTS) - 1) * BLOCK) == case.caches_prefixes
-    left = {family for family, owner in table_rows(result["log"]) if owner == "vLLM"}
+    left = {family for family, owner in table_rows(result["log"]) if owner != "Tenon"}
     assert left - {"fusion"} == set(case.disable.replace(",", " ").split())
 
 

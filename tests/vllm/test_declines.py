@@ -266,3 +266,18 @@ def test_a_layer_whose_weight_the_model_fuses_by_hand_is_found(fuses):
 
     model = HandFused(fuses)
     assert bypassed_layers(model) == {model.read, model.given, *[model.optional] * fuses}
+
+
+@pytest.mark.parametrize("has_own_kernel", [True, False])
+def test_a_linear_layer_that_multiplies_by_itself_is_found(has_own_kernel):
+    from tenon.vllm._bypass import bypassed_layers
+
+    class LinearBase(nn.Linear):
+        def forward(self, x):
+            if self.has_own_kernel:
+                return x @ self.weight.T
+            return self.quant_method.apply(self, x.to(self.weight.dtype))
+
+    layer = LinearBase(4, 4)
+    layer.has_own_kernel = has_own_kernel
+    assert bypassed_layers(layer) == ({layer} if has_own_kernel else set())

@@ -68,7 +68,7 @@ def test_tenon_did_the_work(engines, name):
     assert {kernel.partition("_")[0] for kernel in result["calls"]} >= CASES[name].kernels
     assert "attention_mixed" in result["calls"]
     left = {detail for (_, owner), (_, detail) in table_rows(result["log"]).items() if owner != "Tenon"}
-    assert left <= {"GateLinear multiplies by itself"}
+    assert left <= {"vLLM's router makes fp32 logits by itself"}
 
 
 def test_drafts_were_verified(engines):

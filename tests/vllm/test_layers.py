@@ -261,6 +261,19 @@ def test_an_activation_matches_vllms_even_on_a_permuted_view(site, name, argumen
     assert_near(layer(x), layer.forward_native(x.float()))
 
 
+def test_the_norms_of_the_transformers_back_end_are_taken(site):
+    from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
+
+    from tenon._control import count_calls
+    from tenon.vllm import _norm
+
+    layer, x = TPAwareRMSNorm(SIZE, dtype=BF16).requires_grad_(False), normal(1, TOKENS, HEADS, SIZE)
+    _norm.take(layer, site())
+    with count_calls() as calls:
+        assert_near(layer(x), reference.rms_norm(x, None))
+    assert set(calls) == {"cpu.norm"}
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 def test_compiled_rope_is_in_place_where_vllm_promises_that(site, monkeypatch, enabled):
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding

@@ -1,6 +1,7 @@
 """`vllm serve` with SmolLM2's real weights, with the plugin on and off."""
 
 import statistics
+from importlib.metadata import version
 
 import pytest
 
@@ -91,11 +92,13 @@ def test_tenon_ran_every_layer_of_every_step(runs):
 
 
 def test_the_table_lists_every_layer(runs):
+    """From 0.35, vLLM runs Llama on transformers' code, which has its own RoPE and shares one activation."""
+    native = version("vllm").startswith("0.32.")
     assert {key: count for key, (count, _) in table_rows(runs[0].log).items()} == {
         ("norm", "Tenon"): 2 * LAYERS + 1,
-        ("activation", "Tenon"): LAYERS,
+        ("activation", "Tenon"): LAYERS if native else 1,
         ("linear", "Tenon"): 4 * LAYERS + 1,
-        ("rope", "Tenon"): 1,
+        ("rope", "Tenon" if native else "vLLM"): 1,
         ("attention", "Tenon"): LAYERS,
         ("fusion", "Tenon" if ON_GPU else "vLLM"): 1,
     }

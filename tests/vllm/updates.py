@@ -1,8 +1,13 @@
 """The ways in which a running engine gets new weights. Each first loses the old ones."""
 
+from unittest import mock
+
 import torch
+import vllm
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
+
+_CACHE_SCALES = "q_scale", "k_scale", "v_scale", "prob_scale"  # No checkpoint here has them.
 
 
 def addresses(model):
@@ -15,14 +20,15 @@ def addresses(model):
     return found
 
 
-def _forget(model):
+def _forget(model, but=()):
     for name, parameter in model.named_parameters():
-        if not name.endswith(("q_scale", "k_scale", "v_scale", "prob_scale")):  # No checkpoint here has them.
+        if not name.endswith((*_CACHE_SCALES, *but)):
             parameter.data.zero_()
 
 
 def reload(engine):
-    engine.apply_model(_forget)
+    never_reloaded = ("sinks",) if vllm.__version__.startswith("0.32.") else ()
+    engine.apply_model(lambda model: _forget(model, never_reloaded))
     engine.collective_rpc("reload_weights")
 
 
@@ -40,14 +46,15 @@ def load_weights(engine):
     engine.apply_model(load)
 
 
-def sleep(engine):
-    engine.sleep(level=1)
+def sleep(engine, level=1):
+    # vLLM asserts that the card's free memory does not fall meanwhile, and other engines share the card.
+    with mock.patch("torch.accelerator.get_memory_info", return_value=torch.accelerator.get_memory_info()):
+        engine.sleep(level=level)
     engine.wake_up()
 
 
 def deep_sleep(engine):
-    engine.sleep(level=2)
-    engine.wake_up()
+    sleep(engine, level=2)
     engine.collective_rpc("reload_weights")
 
 

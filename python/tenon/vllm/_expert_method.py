@@ -1,5 +1,7 @@
 """Holds an expert layer's weights under the names that vLLM's loaders fill, and runs them on `tenon.moe`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,7 +66,8 @@ class TenonMoeMethod(FusedMoEMethodBase):
                 }
                 add(name, shapes[stored.scales], torch.float32, quant_method=stored.scales)
             if stored.static_inputs:
-                add(f"{matrix}_input_scale", (), torch.float32)
+                loader = _loading_by_part(attributes["weight_loader"])
+                add(f"{matrix}_input_scale", (_MATRICES[matrix],), torch.float32, weight_loader=loader)
             if self.moe.has_bias:
                 add(f"{matrix}_bias", (n,), params_dtype)
 
@@ -115,3 +118,16 @@ class TenonMoeMethod(FusedMoEMethodBase):
             expert_mask=layer.tenon_expert_mask,
             **self._activation,
         )
+
+
+def _loading_by_part(load: Callable[..., Any]) -> Callable[..., Any]:
+    """Give gate and up an input scale each: a reload ends early if it counts an element twice."""
+
+    @functools.wraps(load)
+    def load_part(
+        param: nn.Parameter, loaded_weight: Tensor, weight_name: str, shard_id: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        part = nn.Parameter(param.data[:, int(shard_id == "w3")], requires_grad=False)
+        return load(part, loaded_weight, weight_name, shard_id, *args, **kwargs)
+
+    return load_part

@@ -2,13 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import (
-    ColumnParallelLinear,
-    LinearBase,
-    ReplicatedLinear,
-    RowParallelLinear,
-    UnquantizedLinearMethod,
-)
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -21,10 +15,8 @@ from tenon.vllm._card import card
 from tenon.vllm._releases import check_overrides
 from tenon.vllm._support import Site, as_rows, layers_where, require, require_half
 
-_STREAMED_ROWS = (
-    16  # On an H100 the portable kernel beats cuBLAS up to here; at prefill it has 0.3 of its speed.
-)
-_FORWARDS = (ReplicatedLinear.forward, ColumnParallelLinear.forward, RowParallelLinear.forward)
+# On an H100 the portable kernel beats cuBLAS up to this many rows. At prefill it has 0.3 of its speed.
+_STREAMED_ROWS = 16
 
 
 def _linear_or_blas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -87,16 +79,11 @@ def take(layer: LinearBase, site: Site) -> str:
     require(method in _METHODS, f"it has its own {method.__name__}")
     require(layer.weight.dim() == 2, "its weight is not a matrix")
     require_half(layer.weight.dtype, "its weight")
-    if isinstance(layer, LinearBase):
-        require(_calls_its_method(layer), f"{type(layer).__name__} multiplies by itself")
-    else:
-        require(model.head_dtype == model.dtype, "head_dtype is not the model's type")
+    is_head = not isinstance(layer, LinearBase)
+    require(not is_head or model.head_dtype == model.dtype, "head_dtype is not the model's type")
+    require(
+        not getattr(layer, "allow_cublas_router_gemm", False), "vLLM's router makes fp32 logits by itself"
+    )
     layer.quant_method = _METHODS[method]()
     layer.quant_method.uses_blas = card().is_portable
     return f"linear; the vendor's BLAS above {_STREAMED_ROWS} rows" if card().is_portable else "linear"
-
-
-def _calls_its_method(layer: LinearBase) -> bool:
-    if type(layer).__name__ == "GateLinear":  # A router's own kernels are for fp32 logits on a GPU.
-        return not layer.allow_cublas_router_gemm
-    return type(layer).forward in _FORWARDS

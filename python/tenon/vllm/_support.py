@@ -20,7 +20,8 @@ from tenon.vllm._switches import DISABLE, ENABLE, Family, families
 HALF_TYPES = (torch.bfloat16, torch.float16)
 FP8_CACHE_TYPES = ("fp8", "fp8_e4m3")
 CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
-_FORWARDS = ("forward", "forward_native")
+# The transformers back end's norms gather a sharded row, and then call the stock layer's forward.
+_FORWARDING = ("CustomOp.forward", "TPAwareNormMixin.forward")
 _BOUND_BY_ARITHMETIC = ("quant", "attention", "mla", "moe")
 # The (alpha, beta) of g * sigmoid(alpha * g) * (u + beta) that Tenon has a function for.
 _SIGMOID_GATES = {(1.0, 0.0): "silu", (1.702, 1.0): "swiglu"}
@@ -82,10 +83,11 @@ def require_half(dtype: torch.dtype, what: str) -> None:
     require(dtype in HALF_TYPES, f"{what} is {dtype}, not bf16 or fp16")
 
 
-def require_stock_forward(layer: nn.Module, *known: type) -> type:
+def require_stock_forward(layer: nn.Module, *known: Any) -> Any:
     """Return the class of `known` whose maths the layer has. A subclass may have changed it."""
     for kind in known:
-        if all(getattr(type(layer), name, None) is getattr(kind, name) for name in _FORWARDS):
+        same_maths = getattr(type(layer), "forward_native", None) is kind.forward_native
+        if same_maths and type(layer).forward.__qualname__ in _FORWARDING:
             return kind
     raise Declined(f"Tenon has no operator for {type(layer).__name__}")
 
