@@ -3,6 +3,7 @@
 vLLM's layers are imported only as a test runs: the tests of its AITER wrappers must import those first.
 """
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -306,6 +307,8 @@ def test_padding_tokens_go_to_no_expert(site, experts, monkeypatch):
 
 @pytest.mark.parametrize("key", ["kFp8StaticTensorSym", "kFp8DynamicTokenSym", "kFp8Dynamic128Sym"])
 def test_a_model_may_quantise_a_layers_input_itself(quantised, monkeypatch, key):
+    from vllm.model_executor.layers.activation import SiluAndMul
+    from vllm.model_executor.layers.fusion import fused_act_quant
     from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
     from vllm.platforms import current_platform
 
@@ -317,11 +320,17 @@ def test_a_model_may_quantise_a_layers_input_itself(quantised, monkeypatch, key)
     layer._input_quant_key, layer.tenon_kernel, layer.tenon_activates = kernel.input_quant_key(), kernel, True
     assert layer._input_quant_key == kernel.config.activation_quant_key
 
-    given = _silu_and_quantise(None, x, layer)
+    producer = functools.partial(_silu_and_quantise, None)
+    monkeypatch.setitem(fused_act_quant._FUSED_ACT_QUANT, (SiluAndMul, layer._input_quant_key), producer)
+    activate = functools.partial(fused_act_quant.maybe_fused_act_quant, SiluAndMul(), linear=layer)
+    given = activate(x)
     assert isinstance(given, QuantizedActivation)
     weight, _ = kernel._get_layer_params(layer)
     expected = reference.scaled_linear(Quantized(given.data, given.scale), weight).view(2, 3, -1)
-    assert_near(kernel.apply_weights(layer, given), expected)
+    compiled = torch.compile(
+        lambda x: kernel.apply_weights(layer, activate(x)), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    assert_near(compiled(x), expected)
     assert_near(kernel.apply_weights(layer, reference.gated_activation(x).to(BF16)), expected, 0.1)
     layer.tenon_activates = False
     assert _silu_and_quantise(lambda *arguments: "stock", x, layer) == "stock"
