@@ -209,6 +209,8 @@ def test_mxfp4_refuses():
         run(w1=shuffle_weight_a16w4(w1.weight, 16, True))
     with pytest.raises(ValueError, match=r"w1 is shuffled in another order.* with gate_up"):
         run(w1=shuffle_weight(w1.weight), gate_mode="interleave")
+    with pytest.raises(ValueError, match="w2 is shuffled, and has lost is_shuffled"):
+        run(w2=shuffle_weight(w2.weight).data)
     with pytest.raises(ValueError, match=r"w2\.scales"):
         run(w2_scale=w2.scales)
     with pytest.raises(NotImplementedError, match="expected fp4"):

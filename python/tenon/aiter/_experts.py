@@ -19,7 +19,8 @@ def weight_layout(
     marked = getattr(w1, "is_shuffled", False) or getattr(w2, "is_shuffled", False)
     if scheme == "mxfp4" and not marked and not interleaved:
         if activation in ("silu", "gelu"):
-            return "plain"
+            layout("fused_moe", "w1", w1, False)
+            return layout("fused_moe", "w2", w2, False)
         raise ValueError(
             f"fused_moe: w1 and w2 lack is_shuffled, expected it set for per_1x32 with {activation}"
         )

@@ -5,21 +5,18 @@ from torch import Tensor
 
 from tenon import Quantized, scaled_linear
 from tenon.aiter._fp8 import typed
+from tenon.ops._layout import check_layout
 from tenon.ops._outputs import size
 from tenon.ops.gemm import WeightLayout
 
 
 def layout(operator: str, name: str, weight: Tensor, shuffled: bool, gate_up: bool = False) -> WeightLayout:
-    """Return the layout that the operator reads, unless `shuffle_weight` marked the weight with another."""
-    if not shuffled and getattr(weight, "is_shuffled", False):
-        raise ValueError(f"{operator}: {name} is shuffled, expected plain rows")
-    order = (16, 16, gate_up)
-    if shuffled and getattr(weight, "_shuffle_order", order) != order:
-        raise ValueError(
-            f"{operator}: {name} is shuffled in another order, "
-            f"expected layout (16, 16) {'with' if gate_up else 'without'} gate_up"
-        )
-    return "shuffled" if shuffled else "plain"
+    """Return the layout that the operator reads, unless the weight is marked with another."""
+    if shuffled and getattr(weight, "is_shuffled", None) is False:
+        raise ValueError(f"{operator}: {name}.is_shuffled is False, expected a weight from shuffle_weight")
+    reads: WeightLayout = "shuffled" if shuffled else "plain"
+    check_layout(operator, name, weight, reads, gate_up)
+    return reads
 
 
 def row_scaled(operator: str, name: str, codes: Tensor, scales: Tensor) -> Quantized:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tenon._library import call, ops
+from tenon.ops._layout import Order, check_layout, mark
 from tenon.ops._outputs import e8m0_as_bytes, like, size
 from tenon.ops.quant import Quantized
 
@@ -31,6 +32,7 @@ def linear(
         if x.dim() > 2:
             x = x.flatten(0, -2).view(x.shape)  # Copies only if no single stride walks the rows.
     _check_out_dtype("linear", out, out_dtype)
+    check_layout("linear", "weight", weight, layout)
     call(ops.linear.default, out, x, weight, bias, layout)
     return out
 
@@ -54,6 +56,7 @@ def scaled_linear(
         shape = size(x.codes, 0), size(weight.codes, 0)
         out = x.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
     _check_out_dtype("scaled_linear", out, out_dtype)
+    check_layout("scaled_linear", "weight", weight.codes, layout)
     call(ops.scaled_linear.default, out, x.codes, weight.codes, x.scales, weight.scales, bias, layout)
     return out
 
@@ -77,6 +80,7 @@ def batched_linear(
     if out is None:
         out = x.new_empty((*x.shape[:-1], size(weight.codes, 1)), dtype=out_dtype)
     _check_out_dtype("batched_linear", out, out_dtype)
+    check_layout("batched_linear", "weight", weight.codes, "plain")
     call(
         ops.batched_linear.default, out, x, weight.codes, e8m0_as_bytes(weight.scales), bias, out_scale, group
     )
@@ -98,8 +102,10 @@ def shuffle_weight(
 ) -> Tensor:
     """Return weight [N, K] or [E, N, K], reordered into pieces of `block_rows` rows by `chunk_bytes`.
 
-    `interleave_halves` first alternates blocks of rows from the two halves of N (gate and up).
+    `interleave_halves` first alternates blocks of rows from the two halves of N (gate and up). The result is
+    marked, so that a product refuses to read it in another order.
     """
     out = like(weight, out)
     call(ops.shuffle_weight.default, out, weight, block_rows, chunk_bytes, interleave_halves)
+    mark(out, Order(block_rows, chunk_bytes, interleave_halves))
     return out

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import tenon
+from tenon.ops._layout import Order, mark
 
 _Scale = TypeVar("_Scale", Tensor, None)
 
@@ -45,8 +46,7 @@ def shuffle_weight(
         interleave_halves=interleave,
     )
     result = result.view(x.shape).view(dtype)
-    result.is_shuffled = True  # type: ignore[attr-defined]
-    result._shuffle_order = (rows, chunk_bytes, interleave)  # type: ignore[attr-defined]
+    mark(result, Order(rows, chunk_bytes, interleave))
     return result
 
 

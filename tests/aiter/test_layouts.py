@@ -1,0 +1,96 @@
+"""A shuffled weight gives its product or an error, whichever function shuffled it and whichever reads it."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+import tenon
+from tenon import aiter
+from tenon.aiter.ops.shuffle import shuffle_weight
+from tenon.aiter.tuned_gemm import tgemm
+from tests.aiter.inputs import assert_near, normal
+
+pytestmark = pytest.mark.usefixtures("device")
+either_shuffle = pytest.mark.parametrize(
+    "shuffle", [tenon.shuffle_weight, shuffle_weight], ids=["tenon", "aiter"]
+)
+
+
+def reloaded(weight):
+    file = io.BytesIO()
+    torch.save(weight, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@either_shuffle
+@pytest.mark.parametrize("carry", [lambda w: w, copy.deepcopy, reloaded], ids=["itself", "copy", "file"])
+def test_a_marked_weight(shuffle, carry):
+    x, plain = normal(3, 64), normal(32, 64)
+    weight, product = carry(shuffle(plain)), x.double() @ plain.double().T
+    assert_near(tgemm.mm(x, weight), product)
+    assert_near(tenon.linear(x, weight, layout="shuffled"), product)
+    with pytest.raises(ValueError, match="linear: weight is shuffled, expected plain rows"):
+        tenon.linear(x, weight)
+
+
+@either_shuffle
+@pytest.mark.parametrize(
+    "alias", [Parameter, lambda w: w.data, lambda w: w[:16]], ids=["parameter", "data", "view"]
+)
+def test_an_alias_of_it(shuffle, alias):
+    x, plain = normal(3, 64), normal(32, 64)
+    weight = alias(shuffle(plain))
+    with torch.no_grad():
+        assert_near(tenon.linear(x, weight, layout="shuffled"), x.double() @ plain[: len(weight)].double().T)
+    for product in (tgemm.mm, tenon.linear):
+        with pytest.raises(ValueError, match="is shuffled, and has lost is_shuffled"):
+            product(x, weight)
+
+
+@either_shuffle
+def test_the_8_bit_products(shuffle):
+    fp8, one = aiter.dtypes.fp8, torch.ones(1)
+    x, weight = tenon.Quantized(normal(3, 64, dtype=fp8), one), shuffle(normal(32, 64, dtype=fp8))
+    for product in (
+        lambda: tenon.scaled_linear(x, tenon.Quantized(weight, one)),
+        lambda: tenon.batched_linear(normal(1, 3, 64), tenon.Quantized(weight[None], one)),
+        lambda: aiter.gemm_a8w8(x.codes, weight.view(torch.uint8), one, one),
+    ):
+        with pytest.raises(ValueError, match=r"is shuffled.*expected plain rows"):
+            product()
+
+
+@pytest.mark.parametrize(
+    "order", [{"block_rows": 32}, {"chunk_bytes": 32}, {"interleave_halves": True}], ids=str
+)
+def test_another_order_is_refused_before_anything_is_written(order):
+    weight, out = tenon.shuffle_weight(normal(64, 64), **order), normal(3, 64).zero_()
+    with pytest.raises(ValueError, match="weight is shuffled in another order"):
+        tenon.linear(normal(3, 64), weight.data, layout="shuffled", out=out)
+    assert not out.any()
+
+
+def test_a_weight_that_is_declared_plain():
+    x, plain = normal(3, 64), normal(32, 64)
+    weight = tenon.shuffle_weight(plain).copy_(plain)
+    weight.is_shuffled = False
+    assert_near(tgemm.mm(x, weight), x.double() @ plain.double().T)
+    with pytest.raises(ValueError, match="is_shuffled is False"):
+        aiter.gemm_a8w8_bpreshuffle(x, weight, torch.ones(1), torch.ones(1))
+
+
+def test_what_a_shuffle_leaves_plain_is_not_refused():
+    x, both = normal(3, 64), normal(2, 32, 64)
+    product = x.double() @ both[0].double().T
+    tenon.shuffle_weight(normal(32, 64), out=both[1])
+    assert_near(tenon.linear(x, both[0]), product)
+    assert_near(tenon.linear(x, tenon.shuffle_weight(both[0], chunk_bytes=128)), product)
+
+
+def test_the_mark_holds_in_compiled_code():
+    x, plain = normal(3, 64), normal(32, 64)
+    layer = torch.compile(lambda: tgemm.mm(x, tenon.shuffle_weight(plain)), backend="eager", fullgraph=True)
+    assert_near(layer(), x.double() @ plain.double().T)
