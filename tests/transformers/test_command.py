@@ -16,10 +16,11 @@ BACKEND = max((b for b in tenon.backends() if b.devices), key=lambda b: b.device
 
 
 def save_model(folder, chat_template=None):
-    """The checkpoint is fp32 and asks for sampling; the command overrides both."""
+    """The checkpoint is fp32 and asks for sampling and bans; the command overrides both."""
     save_tokenizer(folder, chat_template)
     model = build("llama", dtype=torch.float32)
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=9.0)
+    model.generation_config.update(no_repeat_ngram_size=1, suppress_tokens=list(range(50)))
     model.save_pretrained(folder)
     return str(folder)
 

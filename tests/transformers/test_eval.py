@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from tenon._accuracy.divergence import divergence, predictions, with_window
-from tenon._accuracy.gsm8k import Gsm8k, read_problems
+from tenon._accuracy.gsm8k import Gsm8k
+from tenon._accuracy.problems import read_problems
 from tenon.cli import main
 from tenon.transformers import accelerate
 from tests.transformers.models import VOCAB, build, save_tokenizer
@@ -76,6 +77,34 @@ def test_scores_and_prompts(monkeypatch):
         assert prompt.count("#### ") == 5 and f"#### {n}" not in prompt
 
 
+def test_a_number_scores_however_it_is_written(monkeypatch, data):
+    huggingface = pytest.importorskip("lm_eval.models.huggingface", reason="needs the eval extra")
+    from lm_eval.models.dummy import DummyLM
+
+    replies = dict.fromkeys(["#### 18\n", "#### 18 ", "####  18", "#### 18.0", "####18", "#### $18."], "18")
+    replies |= {"#### 1,800": "1800", "#### 1800": "1,800.", "#### 2.50": "2.50", "#### \u2212.5": "-0.5"}
+    lines = [json.dumps({"question": f"{n}?", "answer": f"So\n{end}"}) for n, end in enumerate(replies)]
+    data.write_text("\n".join(lines))
+    problems = read_problems(data)
+    assert {problem["answer"] for problem in problems[:6]} == {"So\n#### 18"}
+
+    class Scripted(DummyLM):
+        def generate_until(self, _requests):
+            return [f"#### {reply}" for reply in replies.values()]
+
+    monkeypatch.setattr(huggingface, "HFLM", lambda *_, **__: Scripted())
+    assert Gsm8k(problems, None).scores(build(), None, 1) == ((1, 0), (1, 0))
+
+
+def test_a_checkpoint_that_only_load_knows_to_be_quantised(tmp_path, data, capsys, monkeypatch):
+    pytest.importorskip("lm_eval", reason="needs the eval extra")
+    save_tokenizer(tmp_path)
+    build().config.save_pretrained(tmp_path)
+    monkeypatch.setattr("tenon.transformers.load", lambda _: accelerate(build(), quantize="fp8"))
+    assert main(["eval", "--model", str(tmp_path), "--data", str(data)]) == 1
+    assert "is already quantised" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_the_long_check_would_notice_a_wrong_window(kind, device, tmp_path):
     build(kind, max_position_embeddings=1024).save_pretrained(tmp_path)
@@ -108,6 +137,13 @@ def test_files_as_editors_save_them(data, content):
         (b'{"question": 1, "answer": "#### 1"}', "line 1"),
         (b'{"question": "a", "answer": ["#### "]}', "line 1"),
         (b'{"question": "a", "answer": "1"}', "line 1"),
+        *(
+            (
+                f'\n{{"question": "a", "answer": "#### {text}"}}'.encode(),
+                f"line 2: the answer after #### is '{text}'",
+            )
+            for text in ("", "eighteen", "18 eggs", "1/2", "1,5", "0,500", "1.2.3", "1 000", "nan", "18%")
+        ),
     ],
 )
 def test_a_bad_file_gets_one_line(data, capsys, content, message):

@@ -1,13 +1,13 @@
 """GSM8K as lm-eval defines it: 5-shot, greedy, and scored by strict and by flexible match."""
 
-import json
 import logging
 import random
 from importlib.resources import files
-from pathlib import Path
 from typing import Any, NamedTuple
 
-SHOTS = 5
+from tenon._accuracy.greedy import make_greedy
+from tenon._accuracy.problems import final_number, parse_number
+
 _SEED = 1234  # lm-eval's own, for the choice of examples
 
 
@@ -18,30 +18,9 @@ class Score(NamedTuple):
     error: float | None
 
 
-def read_problems(path: Path) -> list[dict[str, str]]:
-    """Read a file with a JSON object on each line, as GSM8K is published."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text") from error
-    problems = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            fields = json.loads(line)
-            problem = {"question": fields["question"], "answer": fields["answer"]}
-            valid = bool(problem["question"].strip()) and problem["answer"].find("#### ") >= 0
-        except (ValueError, KeyError, TypeError, AttributeError):
-            valid = False
-        if not valid:
-            raise ValueError(
-                f'{path}, line {number}: expected {{"question": "...", "answer": "... #### NUMBER"}}'
-            )
-        problems.append(problem)
-    if len(problems) <= SHOTS:
-        raise ValueError(f"{path} has {len(problems)} problems, expected more than {SHOTS}")
-    return problems
+def _judge(problem: dict[str, str], extracted: list[str]) -> dict[str, float]:
+    """lm-eval compares text, by which 18.50 is not 18.5."""
+    return {"exact_match": float(parse_number(extracted[0]) == final_number(problem["answer"]))}
 
 
 class Gsm8k:
@@ -61,6 +40,7 @@ class Gsm8k:
                 "custom_dataset": lambda **_: splits,
                 "training_split": None,
                 "fewshot_split": "test",
+                "process_results": _judge,
             }
         self._tasks = TaskManager(include_defaults=False).load([settings])
         self._task = self._tasks["tasks"]["gsm8k"]
@@ -78,7 +58,7 @@ class Gsm8k:
 
         random.seed(_SEED)
         self._task.set_fewshot_seed(_SEED)
-        model.generation_config.repetition_penalty = 1.0  # A checkpoint's own would apply to greedy search.
+        make_greedy(model)
         subject = HFLM(model, tokenizer=tokenizer, batch_size=batch, backend="causal")
         results = evaluate(subject, self._tasks, limit=self.count, log_samples=False)["results"]["gsm8k"]
 

@@ -17,7 +17,8 @@ from rich.table import Table
 from torch import Tensor
 
 from tenon._accuracy.divergence import CHUNK, Divergence, divergence, predictions, with_window
-from tenon._accuracy.gsm8k import Gsm8k, Score, read_problems
+from tenon._accuracy.gsm8k import Gsm8k, Score
+from tenon._accuracy.problems import read_problems
 from tenon.cli._console import stdout_console
 from tenon.cli._options import (
     SCHEMES,
@@ -71,8 +72,7 @@ def run(args: argparse.Namespace) -> int:
     from tenon.transformers import accelerate
 
     config, tokenizer = config_and_tokenizer(args.model)
-    if getattr(config, "quantization_config", None) is not None:
-        raise ValueError(f"--model {args.model} is already quantised, expected 16-bit weights")
+    _check_checkpoint(args.model, config)
     backend = best_backend()
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     stock_dtype = torch.float32 if args.fp32 else dtype
@@ -116,6 +116,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         args.json.write_text(json.dumps(report, indent=2))
     return 0
+
+
+def _check_checkpoint(name: str, config: Any) -> None:
+    """Hold the checkpoint to `load`'s standard: transformers would make up a weight that it lacks."""
+    from tenon.transformers import load
+    from tenon.transformers._quantized import is_quantized
+
+    if getattr(config, "quantization_config", None) is not None or is_quantized(load(name)):
+        raise ValueError(f"--model {name} is already quantised, expected 16-bit weights")
 
 
 def _compare(

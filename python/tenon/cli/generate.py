@@ -12,20 +12,9 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from tenon._accuracy.greedy import make_greedy
 from tenon.cli._options import SCHEMES, add_model, best_backend, config_and_tokenizer, positive, require, text
 from tenon.cli.census import census_table, take_census
-
-# A model's generation_config.json may ask for sampling or penalties.
-_GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "temperature": None,
-    "top_k": None,
-    "top_p": None,
-    "use_cache": True,
-    "cache_implementation": None,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,13 +45,13 @@ def run(args: argparse.Namespace) -> int:
     _, tokenizer = config_and_tokenizer(args.model)
     model = load(args.model, device=device, quantize=args.quantize, kv_cache=args.kv_cache)
     prompt = _encode(tokenizer, args.prompt).to(device)
-    options = {**prompt, **_GREEDY}
+    make_greedy(model)
     if device.type != "cpu":
-        model.generate(**options, max_new_tokens=2)  # Loads the kernels and captures the graph, untimed.
+        model.generate(**prompt, max_new_tokens=2)  # Loads the kernels and captures the graph, untimed.
 
     with take_census(device) if args.census else nullcontext() as census:
         stream = _TimedStream(tokenizer)
-        model.generate(**options, max_new_tokens=args.max_new_tokens, streamer=stream)
+        model.generate(**prompt, max_new_tokens=args.max_new_tokens, streamer=stream)
 
     speed = _speed(prompt["input_ids"].shape[1], stream.times)
     print(f"\n{speed}\nback end: {backend.name} ({backend.devices[0]})", file=sys.stderr)

@@ -1,0 +1,61 @@
+"""Reads a file of problems in GSM8K's form."""
+
+import json
+import re
+import unicodedata
+from decimal import Decimal
+from pathlib import Path
+
+_SHOTS = 5  # Each problem needs this many others as worked examples.
+_MARK = "####"
+# Commas may only group digits: 1,5 could be a decimal or a list.
+_NUMBER = re.compile(r"[-+]?(([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+)(\.\d+)?|\.\d+)")
+
+
+def parse_number(text: str) -> Decimal | None:
+    """Return the value of a number as people write it, perhaps with a dollar sign or a full stop."""
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("$", "")
+    text = text.strip().rstrip(".,")
+    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+
+
+def final_number(answer: str) -> Decimal:
+    """Return the number after the last ####."""
+    text = answer.rpartition(_MARK)[2]
+    if (number := parse_number(text)) is None:
+        raise ValueError(
+            f"the answer after {_MARK} is {text.strip()!r}, expected a number such as 18 or -2.5"
+        )
+    return number
+
+
+def read_problems(path: Path) -> list[dict[str, str]]:
+    """Read a file with a JSON object on each line, as GSM8K is published."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text") from error
+    problems = []
+    for number, line in enumerate(lines, 1):
+        try:
+            problems += [_problem(line)] if line.strip() else []
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if len(problems) <= _SHOTS:
+        raise ValueError(f"{path} has {len(problems)} problems, expected more than {_SHOTS}")
+    return problems
+
+
+def _problem(line: str) -> dict[str, str]:
+    """An answer is also a worked example, so it must end just as the strict match wants a reply to."""
+    try:
+        fields = json.loads(line)
+        question, answer = fields["question"].strip(), fields["answer"].strip()
+    except (ValueError, KeyError, TypeError, AttributeError):
+        question = answer = ""
+    if not question or _MARK not in answer:
+        raise ValueError(f'expected {{"question": "...", "answer": "... {_MARK} NUMBER"}}')
+    number = f"{final_number(answer):f}"
+    if "." in number:
+        number = number.rstrip("0").removesuffix(".")
+    return {"question": question, "answer": f"{answer.rpartition(_MARK)[0]}{_MARK} {number}"}
