@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tenon
+from tests.transformers.recording import Recording
 
 
 def pytest_generate_tests(metafunc):
@@ -18,6 +19,29 @@ def device(request):
     torch.manual_seed(0)
     with torch.no_grad():
         yield torch.device(request.param)
+
+
+@pytest.fixture
+def captures(device, monkeypatch):
+    """Decode by graph on any device. The list gets the batch size of each capture."""
+    from tenon.transformers import _graphs
+
+    batches, real_capture = [], _graphs.capture
+
+    def capture(work, device):
+        if device.type == "cuda":
+            replay, outputs = real_capture(work, device)
+        else:
+            with Recording() as recording:
+                outputs = work()
+            replay = recording.replay
+        batches.append(len(outputs[0]))
+        return replay, outputs
+
+    monkeypatch.setattr(_graphs, "capture", capture)
+    if device.type == "cpu":
+        monkeypatch.setattr(_graphs, "usable", lambda _: not tenon._control.is_steered())
+    return batches
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Small seeded models, and the judgement of an accelerated one against stock transformers."""
 
 import copy
+import itertools
 
 import tokenizers
 import torch
@@ -9,7 +10,7 @@ import transformers
 import tenon
 from benchmarks.pinning import Pinned, near_tie, recorded_choices
 from tenon._limits import BLOCK
-from tenon.transformers import accelerate
+from tenon.transformers import _forward, accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._quantized import QuantizedLinear
 
@@ -125,6 +126,23 @@ def stepwise(model, ids, chunks, mask=None, cache=None):
 
 def logits_of(model):
     return stepwise(model, torch.arange(8, device=model.device)[None], [6, 1, 1])
+
+
+def pool_of(model):
+    return _forward.prepare(model.model).pool
+
+
+def interrupt(monkeypatch, owner, name, after):
+    """Press Ctrl-C just as a function returns, once it has been called `after` times before."""
+    function, calls = getattr(owner, name), itertools.count()
+
+    def interrupted(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(owner, name, interrupted)
 
 
 def fp8_of(device):

@@ -2,65 +2,18 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from transformers import DynamicCache
 
 import tenon
 from tenon._control import count_calls
-from tenon.transformers import _forward, _graphs, accelerate
+from tenon.transformers import _graphs, _padding, _pages, accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._pages import PAGE
-from tests.transformers.models import Trio, build, padding_mask, positions_of, stepwise, tokens
-
-
-class Recording(TorchDispatchMode):
-    """Like a CUDA graph, repeats calls on the very tensors and numbers that they first had."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        assert all(isinstance(x, torch.Tensor | None) for x in tree_leaves(result)), (
-            "a graph cannot read back"
-        )
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        for operator, args, kwargs, recorded in self.calls:
-            for old, new in zip(tree_leaves(recorded), tree_leaves(operator(*args, **kwargs)), strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-@pytest.fixture
-def captures(device, monkeypatch):
-    """Decode by graph on any device. The list gets the batch size of each capture."""
-    batches, real_capture = [], _graphs.capture
-
-    def capture(work, device):
-        if device.type == "cuda":
-            replay, outputs = real_capture(work, device)
-        else:
-            with Recording() as recording:
-                outputs = work()
-            replay = recording.replay
-        batches.append(len(outputs[0]))
-        return replay, outputs
-
-    monkeypatch.setattr(_graphs, "capture", capture)
-    if device.type == "cpu":
-        monkeypatch.setattr(_graphs, "usable", lambda _: not tenon._control.is_steered())
-    return batches
-
-
-def pool_of(model):
-    return _forward.prepare(model.model).pool
+from tests.transformers.models import Trio, build, padding_mask, pool_of, positions_of, stepwise, tokens
 
 
 class Conversation:
@@ -256,3 +209,57 @@ def test_pages_cannot_be_read_as_a_stock_cache(device):
         cache.layers[0].keys  # noqa: B018
     with pytest.raises(TypeError, match="cannot be saved"):
         pickle.dumps(cache)
+
+
+@pytest.mark.parametrize("change", ["hide", "reveal", "omit"])
+def test_a_step_that_cannot_wait_gives_nan_for_a_changed_mask_and_then_refuses(
+    device, captures, monkeypatch, change
+):
+    monkeypatch.setattr(_padding, "reading_waits", lambda _: True)
+    model, ids = accelerate(build("llama", device)), tokens(2, 8, device)
+    mask, cache = padding_mask([8, 6], device), DynamicCache()
+    assert stepwise(model, ids[:, :6], [4, 1, 1], mask, cache).isfinite().all()
+    changed = mask[:, :7].clone()
+    changed[1, 3 if change == "hide" else 1] ^= 1
+    logits = model(ids[:, 6:7], None if change == "omit" else changed, **{CACHE_FIELD: cache}).logits
+    assert logits.isnan().all()
+    with pytest.raises(ValueError, match="attention_mask changed in columns already cached"):
+        model(ids[:, 7:], mask, **{CACHE_FIELD: cache})
+    cache.reset()
+    assert stepwise(model, ids, [7, 1], mask, cache).isfinite().all()
+
+
+def test_generate_refuses_a_changed_mask_before_its_first_step(device, monkeypatch):
+    monkeypatch.setattr(_padding, "reading_waits", lambda _: True)
+    model, ids = accelerate(build("llama", device)), tokens(2, 5, device)
+    cache = model(ids[:, :4], padding_mask([4, 2], device))[CACHE_FIELD]
+    for mask in (padding_mask([5, 4], device), torch.ones_like(ids)):
+        with pytest.raises(ValueError, match="in the 4 columns already cached"):
+            model.generate(ids, attention_mask=mask, max_new_tokens=2, **{CACHE_FIELD: cache})
+    assert cache.get_seq_length() == 4
+
+
+def test_a_turn_on_another_stream_waits_for_the_last(monkeypatch):
+    pool, first, second = pool_of(accelerate(build("llama"))), mock.Mock(), mock.Mock()
+    for stream in (first, first, second, second):
+        monkeypatch.setattr(_pages, "_current_stream", lambda _, stream=stream: stream)
+        with pool.turn():
+            pass
+    first.wait_stream.assert_not_called()
+    second.wait_stream.assert_called_once_with(first)
+
+
+def test_two_streams_share_a_model(device):
+    if device.type != "cuda":
+        pytest.skip("only a GPU has streams")
+    trio = Trio("llama", device)
+    talks = [Conversation(trio, tokens(8, 80, device), PAGE - 4) for _ in range(2)]
+    streams = [torch.cuda.Stream() for _ in talks]
+    torch.cuda.synchronize()
+    for _ in range(12):
+        for talk, stream in zip(talks, streams, strict=True):
+            with torch.cuda.stream(stream):
+                talk.decode()
+    torch.cuda.synchronize()
+    for talk in talks:
+        talk.check()

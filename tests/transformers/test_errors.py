@@ -7,9 +7,10 @@ import torch
 import transformers
 from torch import nn
 
+import tenon
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
-from tests.transformers.models import build, stepwise, tokens
+from tests.transformers.models import build, interrupt, logits_of, stepwise, tokens
 
 
 class Adapter(nn.Module):
@@ -63,6 +64,11 @@ CHANGES = {
     "model has type torch.float32, expected torch.bfloat16": lambda m: m.float(),
     "training mode": lambda m: m.train(),
     "config.is_causal is False": lambda m: setattr(m.config, "is_causal", False),
+    "model.layers.1.self_attn.is_causal is False": lambda m: setattr(last(m).self_attn, "is_causal", False),
+    "k_norm that differ in epsilon": lambda m: setattr(last(m).self_attn.k_norm, "variance_epsilon", 1.0),
+    "in training mode with attention_dropout": lambda m: setattr(
+        last(m).self_attn.train(), "attention_dropout", 0.5
+    ),
 }
 
 
@@ -87,6 +93,53 @@ def test_the_same_change_made_afterwards_is_refused_too(message):
     CHANGES[message](model)
     with pytest.raises(ValueError, match=re.escape(message)):
         model(tokens(1, 3, "cpu"))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [each for each in CHANGES if not each.startswith(("model.embed_tokens", "model is on", "model has"))],
+)
+def test_and_so_it_is_on_a_filled_cache(message):
+    model = accelerate(build("qwen3"))
+    cache = model(tokens(1, 3, "cpu"))[CACHE_FIELD]
+    CHANGES[message](model)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        model(tokens(1, 1, "cpu"), **{CACHE_FIELD: cache})
+    assert cache.get_seq_length() == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "attribute", "value", "message"),
+    [
+        ("deepseek_v3", "1.self_attn.kv_b_proj", "bias", 160, "kv_b_proj has a bias"),
+        ("llama4_text", "1.feed_forward.router", "bias", 8, "has a router with a bias"),
+        ("llama4_text", "0.self_attn", "use_rope", False, "has a q/k norm without RoPE"),
+    ],
+)
+def test_what_no_config_makes_is_refused(kind, name, attribute, value, message):
+    model = accelerate(build(kind))
+    value = value and nn.Parameter(torch.ones(value, dtype=model.dtype))
+    setattr(model.model.layers.get_submodule(name), attribute, value)
+    with pytest.raises(ValueError, match=message):
+        model(tokens(1, 3, "cpu"))
+
+
+def test_an_interrupted_quantisation_cannot_be_saved_and_can_be_finished(monkeypatch):
+    model, want = build("llama"), logits_of(accelerate(build("llama"), quantize="int8"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, tenon, "quantize", after=2)
+        accelerate(model, quantize="int8")
+    with pytest.raises(ValueError, match="the model is quantised"):
+        model.state_dict()
+    assert torch.equal(logits_of(accelerate(model, quantize="int8")), want)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_no_mask_on_a_padded_cache(columns):
+    model = accelerate(build("llama"))
+    cache = model(tokens(2, 4, "cpu"), ones(2, 4).triu())[CACHE_FIELD]
+    with pytest.raises(ValueError, match="attention_mask is missing"):
+        model(tokens(2, columns, "cpu"), **{CACHE_FIELD: cache})
 
 
 def test_other_architectures_and_sizes():

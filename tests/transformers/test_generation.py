@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import tenon
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
-from tests.transformers.models import Trio, build, padding_mask, tokens
+from tests.transformers.models import LAYERS, Trio, build, interrupt, logits_of, padding_mask, tokens
 
 NEW = 10
 RECORD = {"max_new_tokens": NEW, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
@@ -101,6 +102,33 @@ def test_rejected_drafts_are_cropped(device, drafts):
     output = trio.ours.generate(ids, attention_mask=torch.ones_like(ids), **RECORD, **options)
     assert sum(fed) > output[CACHE_FIELD].get_seq_length() == 101 + NEW - 1
     check_steps(trio, output)
+
+
+def test_an_early_exit_drafts_with_the_first_layers(device, captures):
+    trio, ids, depths = Trio("llama", device), tokens(1, 9, device), set()
+    trio.ours.model.register_forward_hook(lambda *call: depths.add(len(call[2][CACHE_FIELD].layers)))
+    check_steps(trio, trio.ours.generate(ids, assistant_early_exit=1, **RECORD))
+    assert depths == {1, LAYERS}
+    assert 1 <= len(captures) <= 2  # At most one for each depth
+    assert trio.ours.config.num_hidden_layers == LAYERS
+
+
+def test_a_refused_or_interrupted_draft_leaves_every_layer(device, monkeypatch):
+    model, ids = accelerate(build("llama", device)), tokens(1, 9, device)
+    want = logits_of(model)
+    with pytest.raises(ValueError, match="output_attentions is set"):
+        model.generate(ids, assistant_early_exit=1, output_attentions=True, **RECORD)
+    assert torch.equal(logits_of(model), want)
+    interrupt(monkeypatch, tenon, "paged_attention", after=0)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(ids, assistant_early_exit=1, **RECORD)
+    assert torch.equal(logits_of(model), want)
+
+
+def test_a_right_padded_batch_is_refused(device):
+    model, mask = accelerate(build("llama", device)), padding_mask([5, 3], device, side="right")
+    with pytest.raises(ValueError, match=r"row 1 of attention_mask ends in padding.*padding_side='left'"):
+        model.generate(tokens(2, 5, device), attention_mask=mask, **RECORD)
 
 
 def test_threads_share_a_model(device):

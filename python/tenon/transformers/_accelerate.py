@@ -2,8 +2,8 @@
 
 The model keeps its modules, parameters and outer `forward`, so the loss, `logits_to_keep`, `generate` and
 saving remain transformers' own. Two methods are replaced: the `forward` of the decoder stack and that of
-the output layer. Quantising also replaces the decoder layers' linear modules and experts,
-and so ends saving.
+the output layer. Two steps of `generate` get checks. Quantising also replaces the decoder layers' linear
+modules and experts, and so ends saving.
 """
 
 import weakref
@@ -11,10 +11,12 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
+from transformers.generation.candidate_generator import EarlyExitCandidateGenerator
 
 import tenon
-from tenon.transformers import _forward, _quantize, _quantized, _support
+from tenon.transformers import _forward, _generation, _quantize, _quantized, _support
 from tenon.transformers._architectures import MODELS
+from tenon.transformers._autograd import without_gradient
 from tenon.transformers._latent import is_latent
 from tenon.transformers._quantize import SchemeName
 from tenon.transformers._weights import fuse
@@ -49,23 +51,37 @@ def accelerate(
     stack = model.get_submodule("model")
     if kv_cache is not None:
         _check_fp8_cache(stack)
-    if quantize is not None and (names := _quantize.modules_to_quantize(stack, quantize)):
+    names = [] if quantize is None else _quantize.modules_to_quantize(stack, quantize)
+    if kv_cache is not None and not hasattr(stack, _forward.FP8_CACHE):
         _forward.forget(stack)
-        _quantize.quantize_modules(stack, names, quantize)
-    if kv_cache is not None:
         setattr(stack, _forward.FP8_CACHE, True)
+    try:
+        if quantize is not None and names:
+            _forward.forget(stack)
+            _quantize.quantize_modules(stack, names, quantize)
+    finally:
+        _guard_checkpoints(model, stack)  # Even half-quantised, a model must not be saved.
     _forward.prepare(stack)
     if not attached:
-        _attach(stack, "forward", _forward.forward)
-        _attach(stack, "_apply", _convert)
-        _attach_output_layer(model.get_submodule("lm_head"))
-        model.register_forward_pre_hook(_follow_output_layer)
+        _take_over(model, stack)
+    return model
+
+
+def _take_over(model: nn.Module, stack: nn.Module) -> None:
+    _attach(stack, "_apply", _convert)
+    _attach(stack, "forward", _forward.forward)
+    _attach(model, "_prepare_cache_for_generation", _generation.prepare_cache)
+    _attach(model, "_get_candidate_generator", _drafter)
+    _attach_output_layer(model.get_submodule("lm_head"))
+    model.register_forward_pre_hook(_follow_output_layer)
+
+
+def _guard_checkpoints(model: nn.Module, stack: nn.Module) -> None:
     if _quantized.is_quantized(stack):
         # Each is reached before anything has been written or loaded.
         _attach(model, "save_pretrained", _refuse_checkpoints)
         _attach(stack, "_save_to_state_dict", _refuse_checkpoints)
         _attach(stack, "_load_from_state_dict", _refuse_checkpoints)
-    return model
 
 
 def check_options(function: str, quantize: object, kv_cache: object) -> None:
@@ -95,19 +111,21 @@ def _refuse_checkpoints(*_args: object, **_kwargs: object) -> None:
 class _Method:
     """A function bound to a module weakly, so that `del model` frees the weights at once."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+    def __init__(self, module: object, function: Callable[..., Any]) -> None:
         self._module = weakref.ref(module)
         self._function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._module(), *args, **kwargs)
+        if (module := self._module()) is None:
+            raise ReferenceError("the accelerated model is deleted, expected it to outlive any shallow copy")
+        return self._function(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets methods bound to the copy."""
         return _Method, (self._module(), self._function)
 
 
-def _attach(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+def _attach(module: object, name: str, function: Callable[..., Any]) -> None:
     setattr(module, name, _Method(module, function))
 
 
@@ -122,7 +140,7 @@ def _attach_output_layer(layer: Any) -> None:
 
 def _project(layer: nn.Linear, x: Tensor) -> Tensor:
     bias = None if layer.bias is None else layer.bias.detach()
-    return tenon.linear(x.detach(), layer.weight.detach(), bias)
+    return without_gradient(tenon.linear(x.detach(), layer.weight.detach(), bias), x)
 
 
 def _follow_output_layer(model: Any, _args: object) -> None:
@@ -132,8 +150,18 @@ def _follow_output_layer(model: Any, _args: object) -> None:
         _attach_output_layer(model.lm_head)
 
 
+def _drafter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    drafter = type(model)._get_candidate_generator(model, *args, **kwargs)
+    if isinstance(drafter, EarlyExitCandidateGenerator):
+        _attach(drafter, "get_candidates", _generation.draft)
+    return drafter
+
+
 def _convert(stack: Any, *args: Any, **kwargs: Any) -> Any:
     """`to`, `cuda` and `half` come through here, and must free the memory that the model leaves."""
-    type(stack)._apply(stack, *args, **kwargs)
-    _forward.forget_if_changed(stack)
-    return stack
+    before = [parameter.data_ptr() for parameter in stack.parameters()]
+    try:
+        return type(stack)._apply(stack, *args, **kwargs)
+    finally:
+        if before != [parameter.data_ptr() for parameter in stack.parameters()]:
+            _forward.forget(stack)

@@ -48,8 +48,9 @@ EXPERTS = _classes("Experts")
 ROUTERS = (*_classes("TopKRouter"), *_classes("TopkRouter"), llama4.Llama4Router)
 GATED_MLPS = _classes("MLP")
 
-# A block is made from its module, and a tensor with the model's type and device.
-ATTENTIONS: dict[type, Callable[[Any, Tensor], Attention]] = {
+# A block is made from its module, (for attention) its layer's place in the stack, and a tensor with the
+# model's type and device.
+ATTENTIONS: dict[type, Callable[[Any, int, Tensor], Attention]] = {
     **dict.fromkeys(_classes("Attention", _DENSE), GroupedAttention),
     mixtral.MixtralAttention: GroupedAttention,
     qwen3_moe.Qwen3MoeAttention: GroupedAttention,

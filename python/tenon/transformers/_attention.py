@@ -6,19 +6,43 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.mistral.modeling_mistral import MistralAttention
-from transformers.models.mixtral.modeling_mixtral import MixtralAttention
+from transformers.models.llama.modeling_llama import LlamaAttention
+from transformers.models.llama4.modeling_llama4 import Llama4TextAttention
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 import tenon
+from tenon.transformers._blocks import epsilon_of
 from tenon.transformers._linear import Input, make_linear
 from tenon.transformers._pages import PAGE
 from tenon.transformers._step import Batch, Step
 
 
+def layer_type(config: Any, index: int) -> str | None:
+    """Return the kind of mask that transformers gives the layer at this place in the stack."""
+    kinds = getattr(config, "layer_types", None) or ()
+    return kinds[index] if index < len(kinds) else None
+
+
+def _window_of(module: Any, index: int) -> int | None:
+    """Read the window where transformers does: its masks go by the config, FlashAttention by the module."""
+    config = module.config
+    if isinstance(module, LlamaAttention | Llama4TextAttention):
+        return None
+    if (
+        isinstance(module, Qwen2Attention | Qwen3Attention)
+        and layer_type(config, index) != "sliding_attention"
+    ):
+        return None
+    flash = "flash" in (config._attn_implementation or "") and hasattr(module, "sliding_window")
+    window: int | None = getattr(module if flash else config, "sliding_window", None)
+    return window
+
+
 class GroupedAttention:
     """Grouped-query attention with RoPE, and optionally a sliding window and a norm of each q and k head."""
 
-    def __init__(self, module: Any, _like: Tensor) -> None:
+    def __init__(self, module: Any, index: int, _like: Tensor) -> None:
         self._qkv = make_linear([module.q_proj, module.k_proj, module.v_proj])
         self._output = make_linear([module.o_proj])
         self.scheme = self._qkv.scheme
@@ -33,9 +57,7 @@ class GroupedAttention:
             self._q_norm, self._k_norm = module.q_norm.weight.detach(), module.k_norm.weight.detach()
             self._norm_eps = module.q_norm.variance_epsilon
 
-        # transformers counts the query's own token in the window. Llama ignores the config's entry.
-        owner = module.config if isinstance(module, MistralAttention | MixtralAttention) else module
-        window = getattr(owner, "sliding_window", None)
+        window = _window_of(module, index)  # It counts the query's own token.
         self._window = (-1 if window is None else window - 1, -1)
 
     def __call__(self, x: Input, step: Step, cache: Sequence[Tensor]) -> Tensor:
@@ -83,17 +105,17 @@ class GroupedAttention:
 class Llama4Attention(GroupedAttention):
     """Adds Llama-4's layers without RoPE and their temperature, its weightless q/k norm, and its chunks."""
 
-    def __init__(self, module: Any, like: Tensor) -> None:
-        super().__init__(module, like)
+    def __init__(self, module: Any, index: int, like: Tensor) -> None:
+        super().__init__(module, index, like)
         config = module.config
         self._rotates = module.use_rope
         self._tempers = module.attn_temperature_tuning
         self._floor_scale, self._attn_scale = module.floor_scale, module.attn_scale
-        chunked = config.layer_types[module.layer_idx] == "chunked_attention"
+        chunked = layer_type(config, index) == "chunked_attention"
         self._chunk = config.attention_chunk_size if chunked else None
         if hasattr(module, "qk_norm"):  # It follows RoPE, but a rotation keeps a head's length.
             self._q_norm = self._k_norm = like.new_ones(self._head_size)
-            self._norm_eps = config.rms_norm_eps
+            self._norm_eps = epsilon_of(module.qk_norm)
 
     def _prepare(
         self, q: Tensor, k: Tensor, v: Tensor, rotation: tenon.Rotation, pages: tenon.KvCache, step: Step

@@ -34,13 +34,17 @@ class Mlp(Protocol):
     def __call__(self, x: Input, step: Step) -> Tensor: ...
 
 
+def epsilon_of(norm: Any) -> float:
+    """Return a norm's epsilon. Llama-4's is `eps` in older versions of transformers."""
+    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
+
+
 class Norm:
     """RMSNorm of the residual stream."""
 
     def __init__(self, module: Any) -> None:
         self._weight = module.weight.detach()
-        # Llama-4's is `eps` in older versions of transformers.
-        self._eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+        self._eps = epsilon_of(module)
         self._width = len(self._weight)
 
     def __call__(self, update: Tensor | None, step: Step) -> Tensor:

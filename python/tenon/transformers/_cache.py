@@ -92,5 +92,5 @@ def sequences_in(cache: Any) -> Sequences | None:
 
 def adopt(cache: Any, sequences: Sequences) -> None:
     """Make an empty cache hold `sequences`."""
-    cache.layers = [PagedLayer(sequences, leads=index == 0) for index in range(len(sequences.pool.layers))]
+    cache.layers = [PagedLayer(sequences, leads=index == 0) for index in range(sequences.depth)]
     cache.layer_class_to_replicate = None

@@ -1,12 +1,14 @@
 """Runs a stack of decoder layers over a padded batch, on its real tokens alone."""
 
+import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import tenon
-from tenon.transformers import _graphs
+from tenon.transformers import _graphs, _padding
 from tenon.transformers._architectures import ATTENTIONS, MLPS, mlp_name
 from tenon.transformers._blocks import Attention, Mlp, Norm
 from tenon.transformers._graphs import Graphs, Tokens
@@ -21,30 +23,52 @@ class _Layer(NamedTuple):
     mlp: Mlp
 
 
-def _layer_for(layer: Any, like: Tensor) -> _Layer:
+def _layer_for(layer: Any, index: int, like: Tensor) -> _Layer:
     mlp = getattr(layer, mlp_name(layer))
     return _Layer(
         Norm(layer.input_layernorm),
-        ATTENTIONS[type(layer.self_attn)](layer.self_attn, like),
+        ATTENTIONS[type(layer.self_attn)](layer.self_attn, index, like),
         Norm(layer.post_attention_layernorm),
         MLPS[type(mlp)](mlp, like),
     )
 
 
-class Decoder:
-    """The layers and final norm of one model, with its cache pages and graphs."""
+def _no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """The layers run in the model's own type."""
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
-    def __init__(self, stack: Any, fp8_cache: bool) -> None:
+
+class Decoder:
+    """The layers and final norm of one model, with its cache pages and graphs.
+
+    It takes over the `pool` of the model's last decoder if that still fits, so that filled caches go on.
+    """
+
+    def __init__(self, stack: Any, fp8_cache: bool, pool: Pool | None) -> None:
         weight = stack.norm.weight.detach()
-        self._layers = [_layer_for(layer, weight) for layer in stack.layers[: stack.config.num_hidden_layers]]
+        self._layers = [_layer_for(layer, index, weight) for index, layer in enumerate(stack.layers)]
         self._final_norm = Norm(stack.norm)
         self._rotary = stack.rotary_emb
         self._rotary_adapts = "dynamic" in self._rotary.rope_type or self._rotary.rope_type == "longrope"
         self.width, self.dtype, self.device = weight.shape[0], weight.dtype, weight.device
         # An fp8 cache is kept as bytes, which PyTorch can index on any device.
-        element = weight.new_empty(0, dtype=torch.uint8 if fp8_cache else self.dtype)
-        self.pool = Pool([layer.attention.cache_shapes for layer in self._layers], like=element)
-        self._graphs = Graphs(self.pool)
+        self._element = weight.new_empty(0, dtype=torch.uint8 if fp8_cache else self.dtype)
+        shapes = [layer.attention.cache_shapes for layer in self._layers]
+        if pool is None or (pool.shapes, pool.dtype, pool.device) != (
+            shapes,
+            self._element.dtype,
+            self.device,
+        ):
+            pool = Pool(shapes, self._element)
+        self.pool = pool
+        self._graphs: dict[int, Graphs] = {}  # By depth
+
+    @torch.inference_mode()
+    def start(self, batch: int, depth: int, cached: bool) -> Sequences:
+        """Return empty sequences for the first `depth` layers. Unless `cached`, they serve only one run."""
+        pool = self.pool if cached else Pool(self.pool.shapes, self._element, transient=True)
+        return Sequences(pool, batch, depth)
 
     def run(
         self, hidden: Tensor, mask: Tensor | None, positions: Tensor, sequences: Sequences, every_layer: bool
@@ -54,8 +78,11 @@ class Decoder:
         `mask` [B, columns + C] is zero at padding, and `positions` is [B or 1, C]. With `every_layer`, the
         list begins with the input of each layer.
         """
-        with self.pool.lock:
-            with torch.inference_mode():
+        if sequences.alarm is not None:
+            sequences.alarm.check()
+        sequences.masked |= mask is not None
+        with self.pool.turn():
+            with torch.inference_mode(), _no_autocast(self.device):
                 if hidden.shape[1] == 1 and sequences.columns and not every_layer:
                     states = [self._append_one(hidden, mask, positions, sequences)]
                 else:
@@ -66,26 +93,30 @@ class Decoder:
         self, hidden: Tensor, mask: Tensor | None, positions: Tensor, sequences: Sequences
     ) -> Tensor:
         """A decode step. The host reads nothing from a GPU."""
-        batch = sequences.batch
-        if mask is None:
-            real = hidden.new_ones((batch, 1), dtype=torch.bool)
-        else:
-            real = mask[:, -1:]
-            if mask.is_cpu:
-                _check_past(mask, sequences)
+        batch, waits = sequences.batch, _padding.reading_waits(self.device)
+        if sequences.masked and not waits:
+            _padding.check_past(mask, sequences.past_counts)
+        real = hidden.new_ones((batch, 1), dtype=torch.bool) if mask is None else mask[:, -1:]
         sequences.reserve(1)
         angles = self._angles(positions.expand(batch, 1))
         tokens = Tokens(hidden[:, 0], angles, real, sequences.counts[sequences.columns])
-        if _graphs.usable(self.device):
-            output, counts = self._graphs.run(self._decode, tokens, sequences.block_table)
-        else:
-            output, counts = self._decode(
-                tokens._replace(hidden=tokens.hidden.clone()), sequences.block_table
-            )
+        output, counts = self._decode_by_graph(sequences, tokens)
+        if sequences.masked and waits:
+            sequences.alarm = sequences.alarm or _padding.Alarm(self.device)
+            sequences.alarm.guard(output, mask, sequences.past_counts)
         sequences.commit(counts)
         return output
 
-    def _decode(self, tokens: Tokens, block_table: Tensor) -> tuple[Tensor, Tensor]:
+    def _decode_by_graph(self, sequences: Sequences, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """Run `_decode`, as a graph where that can be done."""
+        decode = functools.partial(self._decode, sequences)
+        if not _graphs.usable(self.device):
+            return decode(tokens._replace(hidden=tokens.hidden.clone()), sequences.block_table)
+        if sequences.depth not in self._graphs:
+            self._graphs[sequences.depth] = Graphs(self.pool)
+        return self._graphs[sequences.depth].run(decode, tokens, sequences.block_table)
+
+    def _decode(self, sequences: Sequences, tokens: Tokens, block_table: Tensor) -> tuple[Tensor, Tensor]:
         """The part of a decode step that a graph holds. Return the output [B, 1, width] and counts [1, B]."""
         real, offsets = tokens.real.bool(), tokens.counts[:, None]
         slots = slots_of(block_table.gather(1, offsets // PAGE), offsets)
@@ -93,7 +124,7 @@ class Decoder:
         counts = (offsets + real).view(-1)
         batch = Batch(block_table, counts.int())
         step = Step(tokens.hidden, self._rotation(tokens.angles), tokens.counts, slots, batch)
-        return self._run_layers(step, every_layer=False)[0][:, None], counts[None]
+        return self._run_layers(step, sequences, every_layer=False)[0][:, None], counts[None]
 
     def _append_many(
         self, hidden: Tensor, mask: Tensor | None, positions: Tensor, sequences: Sequences, every_layer: bool
@@ -104,8 +135,9 @@ class Decoder:
             real = torch.ones((batch, columns), dtype=torch.bool, device="cpu")
         else:
             mask = mask.cpu()
-            _check_past(mask, sequences)
             real = mask[:, -columns:].bool()
+        if sequences.masked:
+            _padding.check_past(mask, sequences.past_counts)
         counts = sequences.counts[sequences.columns, :, None].cpu() + real.cumsum(1)
         lengths = counts[:, -1].tolist()
         sequences.reserve(columns, lengths)
@@ -125,17 +157,17 @@ class Decoder:
             Batch(sequences.block_table, kv_lens, cu_seqlens_q, int(query_lens.max())),
             [range(length - new, length) for length, new in zip(lengths, query_lens.tolist(), strict=True)],
         )
-        states = self._run_layers(step, every_layer)
+        states = self._run_layers(step, sequences, every_layer)
         sequences.commit(counts.T, lengths)
         if len(packed) < batch * columns:
             states = [x.new_zeros((batch * columns, width)).index_copy_(0, packed, x) for x in states]
         return [state.view(batch, columns, width) for state in states]
 
-    def _run_layers(self, step: Step, every_layer: bool) -> list[Tensor]:
+    def _run_layers(self, step: Step, sequences: Sequences, every_layer: bool) -> list[Tensor]:
         update = None
         states = []
         for (attention_norm, attention, mlp_norm, mlp), cache in zip(
-            self._layers, self.pool.layers, strict=True
+            self._layers[: sequences.depth], sequences.pool.layers, strict=False
         ):
             x = attention_norm.for_linear(update, step, attention.scheme)
             if every_layer:
@@ -157,13 +189,3 @@ class Decoder:
         if (scale := self._rotary.attention_scaling) != 1:
             cos, sin = cos * scale, sin * scale
         return tenon.Rotation(torch.arange(angles.shape[0], device=self.device), cos, sin)
-
-
-def _check_past(mask: Tensor, sequences: Sequences) -> None:
-    """Padding was never stored and stored tokens cannot be hidden, so the mask must repeat its past."""
-    columns = sequences.columns
-    if not torch.equal(mask[:, :columns].bool().cumsum(1), sequences.counts[1 : columns + 1].T.cpu()):
-        raise ValueError(
-            f"forward: attention_mask changes in the {columns} columns already cached, "
-            "expected the values that they were cached with"
-        )

@@ -1,5 +1,6 @@
 """The `forward` of an accelerated decoder stack: transformers' arguments in, transformers' output out."""
 
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 
 from tenon.transformers import _cache, _support
 from tenon.transformers._architectures import SPARSE_STACKS
+from tenon.transformers._autograd import without_gradient
 from tenon.transformers._decoder import Decoder
 from tenon.transformers._pages import Sequences
+from tenon.transformers._watch import Watch
+from tenon.transformers._weights import save_apart
 
 # Newer versions of transformers call `past_key_values` `cache`.
 CACHE_FIELD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -21,47 +25,32 @@ FP8_CACHE = "_tenon_fp8_cache"  # An attribute of the stack, so that copies of t
 
 class _Prepared(NamedTuple):
     decoder: Decoder
-    fingerprint: list[object]
+    watch: Watch
 
 
 # Kept outside the model, so that copying or pickling it takes no pages or graphs along.
 _prepared: weakref.WeakKeyDictionary[nn.Module, _Prepared] = weakref.WeakKeyDictionary()
-
-
-def _fingerprint(stack: Any) -> list[object]:
-    """Return something that changes when a module or weight that the decoder has read is replaced."""
-    parts = (stack.layers, stack.norm, stack.rotary_emb)
-    return [
-        stack.config.num_hidden_layers,
-        getattr(stack.config, "sliding_window", None),
-        getattr(stack.config, "attention_chunk_size", None),
-        hasattr(stack, FP8_CACHE),
-        *(buffer.data_ptr() for buffer in stack.layers.buffers()),
-        *(module for part in parts for module in part.modules()),
-        *(parameter.data_ptr() for part in parts for parameter in part.parameters()),
-    ]
+_building = threading.Lock()  # Building a decoder moves the weights.
 
 
 def forget(stack: nn.Module) -> None:
-    """Drop the stack's decoder, and with it the decoder's hold on the weights."""
+    """Drop the stack's decoder, and with it the decoder's hold on the weights. Filled caches end here."""
     _prepared.pop(stack, None)
-
-
-def forget_if_changed(stack: nn.Module) -> None:
-    """Drop the stack's decoder if it no longer has the stack's weights."""
-    if stack in _prepared and _prepared[stack].fingerprint != _fingerprint(stack):
-        forget(stack)
 
 
 def prepare(stack: nn.Module) -> Decoder:
     """Return the decoder of a stack that has passed `check_stack`, building it if need be."""
-    forget_if_changed(stack)
-    if stack not in _prepared:
-        decoder = Decoder(stack, hasattr(stack, FP8_CACHE))
-        _prepared[stack] = _Prepared(decoder, _fingerprint(stack))
+    if stack not in _prepared or _prepared[stack].watch.changed():
+        pool = _prepared.pop(stack).decoder.pool if stack in _prepared else None
+        decoder = Decoder(stack, hasattr(stack, FP8_CACHE), pool)
+        save_apart(stack)
+        _prepared[stack] = _Prepared(decoder, Watch(stack))
     return _prepared[stack].decoder
 
 
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="Tenon's layers page their cache and capture CUDA graphs themselves, so they cannot be in a graph"
+)
 def forward(
     stack: Any,
     input_ids: Tensor | None = None,
@@ -81,14 +70,13 @@ def forward(
     wanted_states = _option(options, config, "output_hidden_states")
     _check_options(stack, options)
     sequences = _cache.sequences_in(cache)
-    decoder = _decoder_for(stack, sequences)
+    decoder = _current_decoder(stack) if sequences is None else _decoder_of(stack, sequences)
 
     hidden = _embed(stack, decoder, input_ids, inputs_embeds)
     batch = hidden.shape[0]
     starting = sequences is None
     if sequences is None:
-        with torch.inference_mode():
-            sequences = Sequences(decoder.pool, batch)
+        sequences = decoder.start(batch, _depth(stack), cached=use_cache or cache is not None)
     elif batch != sequences.batch:
         raise ValueError(f"forward: the input has {batch} rows, expected {sequences.batch} like the cache")
     mask = _mask(attention_mask, hidden, sequences.columns)
@@ -96,7 +84,14 @@ def forward(
     if mask is None and cache is None and not use_cache and bool((positions.diff() != 1).any()):
         raise ValueError("forward: position_ids mark packed sequences, expected one sequence in each row")
 
-    states = decoder.run(hidden, mask, positions, sequences, every_layer=bool(wanted_states))
+    inputs = hidden, mask, positions, sequences, bool(wanted_states)
+    states = decoder.run(*inputs)
+    # Looking for changes comes second, so that a GPU works meanwhile. A stale step is taken back.
+    if not starting and _is_stale(stack, decoder):
+        sequences.crop(sequences.columns - hidden.shape[1])
+        _current_decoder(stack)
+        states = _decoder_of(stack, sequences).run(*inputs)
+    states = [without_gradient(state, inputs_embeds) for state in states]
 
     if cache is None and use_cache:
         cache = DynamicCache()
@@ -116,6 +111,11 @@ def _option(options: dict[str, Any], config: Any, name: str) -> Any:
 
 
 def _check_options(stack: Any, options: dict[str, Any]) -> None:
+    if torch._C._is_tracing() or torch.compiler.is_exporting():
+        raise ValueError(
+            "forward: the model is being traced or exported, expected a plain call: "
+            "Tenon's paging runs in Python, which a trace would freeze"
+        )
     if stack.training:
         raise ValueError(
             "forward: model is in training mode, expected model.eval(): Tenon computes no gradients"
@@ -132,18 +132,35 @@ def _check_options(stack: Any, options: dict[str, Any]) -> None:
         raise ValueError("forward: cu_seq_lens_q marks packed sequences, expected one sequence in each row")
 
 
-def _decoder_for(stack: nn.Module, sequences: Sequences | None) -> Decoder:
-    """The model may have changed since `accelerate`. Looking takes a while, so only a new batch looks."""
-    if sequences is None:
+def _depth(stack: Any) -> int:
+    """Return how many layers run. An early exit lowers the config's number for a while."""
+    return len(range(len(stack.layers))[: stack.config.num_hidden_layers])
+
+
+def _current_decoder(stack: nn.Module) -> Decoder:
+    """Return the decoder of the stack as it is now, or refuse the stack."""
+    with _building:
         _support.check_stack(stack)
         return prepare(stack)
-    prepared = _prepared.get(stack)
+
+
+def _decoder_of(stack: nn.Module, sequences: Sequences) -> Decoder:
+    """Return the stack's latest decoder, if it can continue these sequences."""
+    with _building:
+        prepared = _prepared.get(stack)
     if prepared is None or prepared.decoder.pool is not sequences.pool:
         raise ValueError(
             "forward: the cache was filled by another model, or before this one was moved or changed, "
             "expected an empty cache or one that this model filled"
         )
+    if (depth := _depth(stack)) != sequences.depth:
+        raise ValueError(f"forward: the model runs {depth} layers, expected the cache's {sequences.depth}")
     return prepared.decoder
+
+
+def _is_stale(stack: nn.Module, decoder: Decoder) -> bool:
+    prepared = _prepared.get(stack)
+    return prepared is None or prepared.decoder is not decoder or prepared.watch.changed()
 
 
 def _embed(stack: Any, decoder: Decoder, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:

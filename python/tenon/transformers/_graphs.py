@@ -99,4 +99,5 @@ class Graphs:
                 del self._graphs[next(iter(self._graphs))]  # The least recently used.
             graph = _Graph(decode, tokens, block_table, width)
         self._graphs[batch, width] = graph
+        self._pool.captured = True
         return graph(tokens, block_table)

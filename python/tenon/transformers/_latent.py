@@ -116,7 +116,7 @@ def _apply_by_head(x: Tensor, weight: Tensor | tenon.Quantized, out: Tensor) -> 
 class LatentAttention:
     """The attention of DeepSeek-V2 and V3, with or without a low-rank query."""
 
-    def __init__(self, module: Any, like: Tensor) -> None:
+    def __init__(self, module: Any, _index: int, like: Tensor) -> None:
         low_rank = module.q_lora_rank is not None
         self._down = make_linear([module.q_a_proj if low_rank else module.q_proj, module.kv_a_proj_with_mqa])
         self._q_up = make_linear([module.q_b_proj]) if low_rank else None

@@ -54,15 +54,17 @@ def expert_matrices(experts: Any) -> tuple[Tensor, Tensor]:
 class _Router:
     """Maps x [T, hidden] to the weights and ids [T, k] of each token's experts, by fp32 logits."""
 
-    def __init__(self, module: Any, like: Tensor) -> None:
-        self._source = fuse([module.weight])
-        self._weight = self._source.to(like.dtype)  # Newer versions of transformers widen DeepSeek's to fp32.
+    def __init__(self, module: Any) -> None:
+        self._weight = fuse([module.weight])
         self._top_k, self._rule = module.top_k, routing_rule(module)
 
-    def __call__(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        if step.spans is not None and self._weight is not self._source:
-            self._weight.copy_(self._source)  # A prefill picks up what `load_state_dict` may have changed.
-        return tenon.route(tenon.linear(x, self._weight, out_dtype=torch.float32), self._top_k, **self._rule)
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        logits = x.new_empty((len(x), len(self._weight)), dtype=torch.float32)
+        if self._weight.dtype == torch.float32:  # As newer versions of transformers keep DeepSeek's
+            torch.mm(x.float(), self._weight.T, out=logits)
+        else:
+            tenon.linear(x, self._weight, out=logits)
+        return tenon.route(logits, self._top_k, **self._rule)
 
 
 class Mixture:
@@ -70,7 +72,7 @@ class Mixture:
 
     def __init__(self, module: Any, like: Tensor) -> None:
         self.scheme: tenon.Scheme | None = None  # The router reads x in 16 bits.
-        self._router = _Router(router_of(module), like)
+        self._router = _Router(router_of(module))
         shared = getattr(module, "shared_experts", getattr(module, "shared_expert", None))
         self._shared = GatedMlp(shared, like) if shared and shared.down_proj.in_features else None
 
@@ -92,5 +94,5 @@ class Mixture:
     def __call__(self, x: Input, step: Step) -> Tensor:
         assert isinstance(x, Tensor)
         out = step.scratch("routed", x.shape[1])
-        tenon.moe(x, *self._router(x, step), *self._matrices, out=out, **self._options)
+        tenon.moe(x, *self._router(x), *self._matrices, out=out, **self._options)
         return out if self._shared is None else out.add_(self._shared(x, step))

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tenon
 from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
 from tenon.transformers import _architectures as served
-from tenon.transformers._blocks import ACTIVATIONS
+from tenon.transformers._attention import layer_type
+from tenon.transformers._blocks import ACTIVATIONS, epsilon_of
 from tenon.transformers._latent import is_latent
 from tenon.transformers._mixture import router_of, routing_rule
 from tenon.transformers._pages import PAGE
@@ -41,6 +45,7 @@ _LATENT_LIMITS = {
     "v_head_dim": MAX_HEAD_SIZE,
 }
 _ROUTER_LIMITS = {"num_experts": MAX_EXPERTS, "top_k": MAX_TOP_K}
+_OWN_PACKAGES = "torch", "transformers", "kernels", "tenon"  # transformers wraps layers through `kernels`.
 _PROBLEMS_SHOWN = 4
 
 
@@ -91,9 +96,16 @@ def _wrong_class(name: str, module: object, classes: Collection[type]) -> list[s
 
 
 def _replaced_forward(name: str, module: nn.Module) -> list[str]:
-    if "forward" not in vars(module):
-        return []
-    return [f"{name} has a replaced forward (as offloading installs), expected the original"]
+    if "forward" in vars(module):
+        return [f"{name} has a replaced forward (as offloading installs), expected the original"]
+    if _package_of(type(module).forward) not in _OWN_PACKAGES:
+        return [f"{name} is a {type(module).__name__} with a replaced forward, expected the original"]
+    return []
+
+
+def _package_of(function: object) -> str:
+    """Name the package whose code this is. `functools.wraps` copies `__module__`, but not the globals."""
+    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
 
 
 def _module_problems(name: str, module: nn.Module, classes: Collection[type]) -> list[str]:
@@ -105,6 +117,9 @@ def _module_problems(name: str, module: nn.Module, classes: Collection[type]) ->
         # transformers leaves hooks behind for output_hidden_states, which Tenon serves without them.
         if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
             problems.append(f"{name} has a forward hook that would never run, expected none")
+    for noise in ("attention_dropout", "jitter_noise"):
+        if module.training and vars(module).get(noise):
+            problems.append(f"{name} is in training mode with {noise}, expected model.eval()")
     return problems + _children_problems(name, module)
 
 
@@ -143,15 +158,33 @@ def _setting_problems(stack: Any) -> Iterator[str]:
         yield "model is in training mode, expected model.eval(): Tenon computes no gradients"
     if not getattr(stack.config, "is_causal", True):
         yield "config.is_causal is False, expected a causal model"
+    yield from _plugged_in_code(stack.config)
     device = stack.norm.weight.device
     usable = sorted({backend.device_type for backend in tenon.backends() if backend.devices})
     if device.type not in usable:
         yield f"model is on {device}, expected a device with a back end in this build: {' or '.join(usable)}"
     for index, layer in enumerate(stack.layers):
         name, mlp = f"model.layers.{index}", served.mlp_name(layer)
-        yield from _attention_problems(f"{name}.self_attn", layer.self_attn, stack.rotary_emb)
+        yield from _attention_problems(f"{name}.self_attn", layer.self_attn, index, stack.rotary_emb)
         if hasattr(getattr(layer, mlp), "experts"):
             yield from _router_problems(f"{name}.{mlp}", router_of(getattr(layer, mlp)))
+
+
+def _plugged_in_code(config: Any) -> Iterator[str]:
+    """Name a program's own code that stock transformers would run inside the layers."""
+    for setting, functions in (
+        ("attn_implementation", ALL_ATTENTION_FUNCTIONS),
+        ("experts_implementation", ALL_EXPERTS_FUNCTIONS),
+    ):
+        name = getattr(config, f"_{setting}", None) or ""
+        function = dict(functions).get(name)
+        # transformers registers the Hub's kernels, whose names have a slash, as partial functions.
+        if function and "/" not in name and _package_of(function) != "transformers":
+            yield f"{setting} {name!r} would never run, expected one of transformers' own"
+    # PyTorch's own, such as those of its FLOP counter, only watch.
+    hooks = (*_global_forward_pre_hooks.values(), *_global_forward_hooks.values())
+    if any(_package_of(hook) != "torch" for hook in hooks):
+        yield "a global forward hook would never run on the decoder layers, expected none"
 
 
 def _excesses(name: str, module: Any, limits: dict[str, int]) -> Iterator[str]:
@@ -160,16 +193,23 @@ def _excesses(name: str, module: Any, limits: dict[str, int]) -> Iterator[str]:
             yield f"{name} has {attribute} {size}, expected 1 to {most}"
 
 
-def _attention_problems(name: str, module: Any, rotary: Any) -> Iterator[str]:
+def _attention_problems(name: str, module: Any, index: int, rotary: Any) -> Iterator[str]:
+    if not module.is_causal:
+        yield f"{name}.is_causal is False, expected causal attention"
     if is_latent(module):
         yield from _excesses(name, module, _LATENT_LIMITS)
+        if module.kv_b_proj.bias is not None:
+            yield f"{name}.kv_b_proj has a bias, expected none"
         return
+    if hasattr(module, "q_norm") and epsilon_of(module.q_norm) != epsilon_of(module.k_norm):
+        yield f"{name} has a q_norm and a k_norm that differ in epsilon, expected one"
+    if hasattr(module, "qk_norm") and not module.use_rope:
+        yield f"{name} has a q/k norm without RoPE, expected both or no norm"
     if module.head_dim > MAX_HEAD_SIZE:
         yield f"{name} has head size {module.head_dim}, expected at most {MAX_HEAD_SIZE}"
     if hasattr(module, "qk_norm") and rotary.attention_scaling != 1:
         yield f"{name} has a q/k norm after RoPE scaled by {rotary.attention_scaling:.3g}, expected no scale"
-    kinds = getattr(module.config, "layer_types", None)
-    if kinds and kinds[module.layer_idx] == "chunked_attention":
+    if layer_type(module.config, index) == "chunked_attention":
         size = getattr(module.config, "attention_chunk_size", None)
         if not size or size % PAGE != 0:
             yield f"{name} has attention_chunk_size {size}, expected a multiple of {PAGE}"
@@ -177,6 +217,8 @@ def _attention_problems(name: str, module: Any, rotary: Any) -> Iterator[str]:
 
 def _router_problems(name: str, router: Any) -> Iterator[str]:
     yield from _excesses(name, router, _ROUTER_LIMITS)
+    if getattr(router, "bias", None) is not None:
+        yield f"{name} has a router with a bias, expected none"
     method = getattr(router, "topk_method", "greedy")
     if method not in ("greedy", "group_limited_greedy"):
         yield f"{name} has topk_method {method!r}, expected 'greedy' or 'group_limited_greedy'"
