@@ -132,11 +132,11 @@ def test_files_as_editors_save_them(data, content):
     [
         (b"", "has 0 problems"),
         (b"\xff\xfe{\x00", "not UTF-8"),
-        (LINES[0].encode() + b"\n{", "line 2"),
+        (LINES[0].encode() + b"\n{", "line 2: not JSON"),
         (b"[1]", "line 1"),
-        (b'{"question": 1, "answer": "#### 1"}', "line 1"),
+        (b'{"question": 1, "answer": "#### 1"}', 'line 1: no text under "question"'),
         (b'{"question": "a", "answer": ["#### "]}', "line 1"),
-        (b'{"question": "a", "answer": "1"}', "line 1"),
+        (b'{"question": "a", "answer": "1"}', "line 1: the answer has no ####"),
         *(
             (
                 f'\n{{"question": "a", "answer": "#### {text}"}}'.encode(),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 _SHOTS = 5  # Each problem needs this many others as worked examples.
 _MARK = "####"
+_FORM = 'one {"question": "...", "answer": "... #### NUMBER"} on each line'
 # Commas may only group digits: 1,5 could be a decimal or a list.
 _NUMBER = re.compile(r"[-+]?(([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+)(\.\d+)?|\.\d+)")
 
@@ -50,12 +51,20 @@ def _problem(line: str) -> dict[str, str]:
     """An answer is also a worked example, so it must end just as the strict match wants a reply to."""
     try:
         fields = json.loads(line)
-        question, answer = fields["question"].strip(), fields["answer"].strip()
-    except (ValueError, KeyError, TypeError, AttributeError):
-        question = answer = ""
-    if not question or _MARK not in answer:
-        raise ValueError(f'expected {{"question": "...", "answer": "... {_MARK} NUMBER"}}')
-    number = f"{final_number(answer):f}"
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON ({error.msg}, at column {error.colno}), expected {_FORM}") from None
+    question, answer = _text(fields, "question"), _text(fields, "answer")
+    solution, mark, typed = answer.rpartition(_MARK)
+    if not mark:
+        raise ValueError(f"the answer has no {_MARK}, expected {_FORM}")
+    number = format(final_number(answer), ",f" if "," in typed else "f")
     if "." in number:
         number = number.rstrip("0").removesuffix(".")
-    return {"question": question, "answer": f"{answer.rpartition(_MARK)[0]}{_MARK} {number}"}
+    return {"question": question, "answer": f"{solution}{_MARK} {number}"}
+
+
+def _text(fields: object, name: str) -> str:
+    text = fields.get(name) if isinstance(fields, dict) else None
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f'no text under "{name}", expected {_FORM}')
+    return text.strip()
