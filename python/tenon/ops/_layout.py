@@ -37,7 +37,10 @@ def check_layout(operator: str, name: str, weight: Tensor, layout: str, interlea
         return
     order = getattr(weight, "_shuffle_order", None)
     if order is None and not is_compiling():
-        order = getattr(weight.untyped_storage(), "_shuffle_order", None)
+        try:
+            order = getattr(weight.untyped_storage(), "_shuffle_order", None)
+        except (AttributeError, NotImplementedError):  # No dense tensor, which the operator will report
+            return
     if order is None and not shuffled:
         return
     standard = (_STANDARD, _STANDARD, interleaved)
