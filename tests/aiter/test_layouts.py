@@ -94,3 +94,20 @@ def test_the_mark_holds_in_compiled_code():
     x, plain = normal(3, 64), normal(32, 64)
     layer = torch.compile(lambda: tgemm.mm(x, tenon.shuffle_weight(plain)), backend="eager", fullgraph=True)
     assert_near(layer(), x.double() @ plain.double().T)
+
+
+def test_the_native_experts():
+    x, routed = normal(3, 64), tenon.route(torch.randn(3, 4), 2)
+    w1, w2 = normal(4, 64, 64), normal(4, 64, 32)
+
+    def run(w1, w2, **options):
+        return tenon.moe(x, *routed, tenon.Experts(w1), tenon.Experts(w2), **options)
+
+    interleaved = tenon.shuffle_weight(w1, chunk_bytes=128, interleave_halves=True)
+    torch.testing.assert_close(run(interleaved, w2, interleaved=True), run(w1, w2), rtol=0.02, atol=0.5)
+    with pytest.raises(ValueError, match=r"moe: w1\.weight is shuffled"):
+        run(interleaved, w2)
+    with pytest.raises(ValueError, match=r"moe: w2\.weight is shuffled"):
+        run(w1, shuffle_weight(w2))
+    with pytest.raises(ValueError, match=r"moe: w1\.weight is shuffled in another order"):
+        run(shuffle_weight(w1), shuffle_weight(w2), layout="shuffled", interleaved=True)

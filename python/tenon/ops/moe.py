@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tenon._library import call, ops
+from tenon.ops._layout import check_layout
 from tenon.ops._outputs import e8m0_as_bytes
 from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
@@ -63,6 +64,8 @@ def moe(
     experts with a 1 are the local ones, in order. An id that is masked or -1 adds nothing. Rows from
     `live_tokens` (one int32) on are left as they are.
     """
+    check_layout("moe", "w1.weight", w1.weight, layout, interleaved)
+    check_layout("moe", "w2.weight", w2.weight, layout)
     if out is None:
         out = x.new_empty(x.shape, dtype=x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
     call(
