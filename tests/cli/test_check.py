@@ -4,9 +4,9 @@ import functools
 import json
 import re
 import sys
-import types
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 
@@ -14,8 +14,7 @@ import tenon
 from tenon import _library
 from tenon._check import experts
 from tenon._check.cases import list_cases, steps
-from tenon._check.config import Fields, read_config
-from tenon._check.model import read_model
+from tenon._check.learn.model import read_model
 from tenon._check.probe import Probe, Step
 from tenon.cli import _check, main
 from tenon.transformers import accelerate
@@ -29,13 +28,14 @@ LLAMA = {
     "model_type": "llama",
     "hidden_size": 128,
     "intermediate_size": 256,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 101,
 }
 DEEPSEEK = LLAMA | {
     "model_type": "deepseek_v3",
+    "first_k_dense_replace": 1,
     "q_lora_rank": 128,
     "kv_lora_rank": 64,
     "qk_nope_head_dim": 32,
@@ -49,9 +49,18 @@ LLAMA4 = LLAMA | {
     "model_type": "llama4_text",
     "head_dim": 32,
     "intermediate_size_mlp": 64,
+    "no_rope_layer_interval": 2,
     "num_local_experts": 4,
     "num_experts_per_tok": 1,
 }
+GPT_OSS = LLAMA | {
+    "model_type": "gpt_oss",
+    "head_dim": 32,
+    "num_local_experts": 4,
+    "sliding_window": 9,
+    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+}
+PHI = LLAMA | {"model_type": "phi"}
 BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 FP8_CACHE = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
 
@@ -74,7 +83,9 @@ def check(tmp_path, capsys, monkeypatch):
     """Run the command on a config, in short steps. Return its status, output and errors."""
     monkeypatch.setattr(_check, "steps", lambda device: STEPS)
 
-    def check(config, *options):
+    def check(config, *options, modelopt=None):
+        if modelopt is not None:
+            (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": modelopt}))
         data = config if isinstance(config, bytes) else json.dumps(config).encode()
         (tmp_path / "config.json").write_bytes(data)
         status = main(["check", "--model", str(tmp_path), "--device", "cpu", *options])
@@ -101,14 +112,15 @@ def check(tmp_path, capsys, monkeypatch):
 def test_a_sound_build_passes(config, row, check):
     status, out, err = check(config)
     assert (status, err) == (0, "")
-    assert row in out and f"All {out.count(' ok')} calls match" in out
+    assert row in out and f"The {out.count(' ok')} calls match" in out
 
 
 @pytest.mark.parametrize(
-    "config", [quantized(DEEPSEEK, BLOCK | FP8_CACHE), quantized(LLAMA4, compressed("float"))]
+    "config", [quantized(DEEPSEEK, BLOCK | FP8_CACHE), quantized(LLAMA4, compressed("float")), GPT_OSS, PHI]
 )
-def test_the_limits_hold_on_every_back_end(config, target):
-    model = read_model(Fields(config), 1)
+def test_the_limits_hold_on_every_back_end(config, target, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = read_model(str(tmp_path), 1)
     with target.force():
         for step in STEPS:
             for case in list_cases(model, step, target.device):
@@ -127,6 +139,8 @@ def spoil(tensor):
     ("config", "operator", "output"),
     [
         *((LLAMA, name, lambda out, args: out) for name in ("rms_norm", "linear", "gated_activation")),
+        (PHI, "layer_norm", lambda out, args: out),
+        (PHI, "add_layer_norm", lambda out, args: out[0]),
         (LLAMA, "paged_attention", lambda out, args: out),
         (LLAMA, "add_rms_norm", lambda out, args: out[1]),
         (LLAMA, "rope_and_cache", lambda out, args: out),
@@ -158,22 +172,28 @@ def test_one_wrong_element_fails_that_operator_alone(config, operator, output, c
 
     monkeypatch.setattr(tenon, operator, wrong)
     status, out, err = check(config)
-    rows = [line for line in out.splitlines() if line.rstrip().endswith((" ok", " FAILED"))]
+    calls, layers = out.split("\nlayers\n")
+    rows = [line for line in calls.splitlines() if line.rstrip().endswith((" ok", " FAILED"))]
     failed = [row for row in rows if "FAILED" in row]
     assert failed and failed == [row for row in rows if f" {operator} " in row]
+    assert " FAILED" in layers and "calls match" not in out
     assert (status, err) == (1, f"tenon check: error: {len(failed)} of {len(rows)} calls failed\n")
 
 
 def test_nan_is_wrong(check, monkeypatch):
     right = tenon.rms_norm
-    monkeypatch.setattr(tenon, "rms_norm", functools.wraps(right)(lambda *args: right(*args) * torch.nan))
+    monkeypatch.setattr(tenon, "rms_norm", functools.wraps(right)(lambda *a, **k: right(*a, **k) * torch.nan))
     status, out, _ = check(LLAMA)
-    assert status == 1 and "FAILED first norm: out is wrong" in out
+    assert status == 1 and "FAILED norm: out is wrong" in out
 
 
-def test_a_refused_call_is_shown_and_the_rest_run(check):
-    status, out, _ = check(LLAMA | {"head_dim": 512})
-    assert status == 1 and re.search("FAILED attention: .*512", out) and re.search("lm_head .* ok", out)
+def test_a_refused_call_is_shown_and_the_rest_run(check, monkeypatch):
+    right = tenon.paged_attention
+    monkeypatch.setattr(
+        tenon, "paged_attention", functools.wraps(right)(lambda q, *a, **k: right(q[0], *a, **k))
+    )
+    status, out, _ = check(LLAMA)
+    assert status == 1 and "FAILED attention: " in out and re.search("lm_head .* ok", out)
 
 
 def test_fewer_experts_are_owned_up_to(check, monkeypatch):
@@ -235,13 +255,18 @@ def test_it_covers_the_calls_of_the_accelerated_model(kind, scheme, check, monke
         ("kimi-k3", 8, ["12 x (512 + 64)", "896 x 3584 x 384, mxfp4", "8448 x 7168", "7168 x 768"]),
     ],
 )
-def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch):
+def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch, tmp_path):
+    pytest.importorskip("compressed_tensors")
     monkeypatch.setattr(experts, "_CPU_WEIGHTS", 2**40)
-    model = read_model(read_config(str(CONFIGS / f"{name}.json")), tp)
+    config = json.loads((CONFIGS / f"{name}.json").read_text())
+    config.get("text_config", config)["num_hidden_layers"] = 5
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = read_model(str(tmp_path), tp)
     assert set(shapes) <= {case.shape for case in list_cases(model, steps(CPU)[0], CPU)}
 
 
 def test_a_layer_left_in_16_bits_is_checked_so_too(check):
+    pytest.importorskip("compressed_tensors")
     ignored = ["re:.*self_attn", "model.layers.0.mlp.down_proj"]
     _, out, _ = check(quantized(LLAMA, compressed("int", ignore=ignored)))
     assert "qkv linear" in out and "qkv scaled_linear" not in out
@@ -253,7 +278,9 @@ def test_a_layer_left_in_16_bits_is_checked_so_too(check):
     [
         json.dumps(LLAMA, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps(LLAMA).encode("utf-16"),
-        {"model_type": "mistral3", "text_config": LLAMA, "quantization_config": None},
+        LLAMA
+        | {"quantization_config": None, "rms_norm_eps": 1e-6, "initializer_range": 1, "model_type": "Llama"},
+        LLAMA | {"attn_implementation": "someone/kernel", "rope_theta": 500000, "use_cache": True},
         LLAMA | dict.fromkeys(["head_dim", "text_config", "torch_dtype", "hidden_act", "attention_bias"]),
         LLAMA | {"hidden_size": 128.0, "auto_map": {"AutoConfig": "never_imported.Config"}},
     ],
@@ -263,26 +290,132 @@ def test_a_config_saved_another_way_gives_the_same_table(data, check):
 
 
 @pytest.mark.parametrize(
+    ("config", "row"),
+    [
+        ({key: x for key, x in LLAMA.items() if key != "num_key_value_heads"}, "paged_attention 4/4 x 32"),
+        (DEEPSEEK | {"routed_scaling_factor": 1, "model_type": "kimi_k2"}, "built as DeepseekV3ForCausalLM"),
+        (LLAMA | {"model_type": "mine", "architectures": ["LlamaForCausalLM"]}, "built as LlamaForCausalLM"),
+        ({"model_type": "mistral3", "text_config": LLAMA}, "paged_attention 4/2 x 32"),
+        ({"model_type": "mine", "llm_config": LLAMA}, "paged_attention 4/2 x 32"),
+        (
+            LLAMA | {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]},
+            "window 4096",
+        ),
+        (LLAMA | {"model_type": "phi3"}, "gate, up linear 512 x 128"),  # Its padding token is not in range.
+    ],
+)
+def test_an_ordinary_config_is_checked(config, row, check):
+    status, out, err = check(config)
+    assert (status, err) == (0, "") and row in out
+
+
+def test_the_report_has_each_kind_of_layer_and_its_share(check):
+    status, out, _ = check(LLAMA)
+    total = 2 * (2 * 128 + 128 * (128 + 64 + 64 + 128) + 3 * 128 * 256) + 128 + 2 * 101 * 128
+    assert f"layers.*.mlp.down_proj linear, 16-bit 2 {2 * 128 * 256 / total:.1%} checked" in out
+    assert f"embed_tokens Embedding 1 {101 * 128 / total:.1%} not covered" in out
+    assert status == 0 and f"cover {1 - 101 * 128 / total:.1%} of the weights" in out
+    assert not re.search(r"\ball\b", out, re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    ("config", "gaps", "absent"),
+    [
+        (
+            DEEPSEEK | {"index_topk": 2048, "scoring_func": "sqrtsoftplus"},
+            ["self_attn: index_topk adds an indexer", "mlp: scoring_func is sqrtsoftplus"],
+            ["mla_attention", "varlen_attention", " route "],
+        ),
+        (
+            LLAMA | {"[bold]novel": 3, "use_qk_norm": True},
+            ["[bold]novel, use_qk_norm: LlamaForCausalLM does"],
+            [],
+        ),
+        (LLAMA | {"architectures": ["MineForCausalLM"]}, ["MineForCausalLM: only what it shares"], []),
+        (LLAMA | {"hidden_act": "relu"}, ["mlp.act_fn: its own code computes relu"], ["gated_activation"]),
+        (LLAMA | {"head_dim": 512}, ["self_attn: the head size is 512"], ["paged_attention"]),
+        (LLAMA | {"model_type": "phimoe"}, ["mlp: Tenon has no such rule"], [" route "]),
+        (
+            {"model_type": "llama4", "text_config": LLAMA4, "vision_config": {}},
+            ["vision_config: it is not"],
+            [],
+        ),
+    ],
+)
+def test_what_is_not_checked_is_named(config, gaps, absent, check):
+    status, out, _ = check(config)
+    assert status == 0 and [gap for gap in gaps if gap not in out] == []
+    assert [operator for operator in absent if operator in out] == []
+
+
+def test_fields_that_agree_with_the_model_are_no_gap(check):
+    published = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "ep_size": 1}
+    assert check(DEEPSEEK | published) == check(DEEPSEEK)
+
+
+@pytest.mark.parametrize(
+    ("settings", "modelopt", "name"),
+    [
+        (None, {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}, "NVFP4"),
+        ({"quant_method": "awq", "bits": 4}, None, "awq"),
+        (
+            {"quant_method": "fp8", "weight_block_size": [1, 32]},
+            None,
+            "fp8 with a scale for each block of [1, 32]",
+        ),
+    ],
+)
+def test_a_format_that_tenon_lacks_is_named_and_the_rest_checked(settings, modelopt, name, check):
+    status, out, err = check(quantized(LLAMA, settings), modelopt=modelopt)
+    assert status == 1 and err.startswith(f"tenon check: error: Tenon has no kernel for {name}")
+    assert re.search("q_proj linear 2 .* not covered", out) and "qkv" not in out and "paged_attention" in out
+
+
+@pytest.mark.parametrize(
+    ("config", "ignored", "rows"),
+    [
+        (
+            LLAMA | {"model_type": "mixtral"},
+            ["re:model.layers.0.block_sparse_moe.experts.*"],
+            ["experts, 16-bit 1", "experts, fp8 token/channel 1"],
+        ),
+        (
+            {"model_type": "mistral3", "text_config": LLAMA},
+            ["language_model.model.layers.0.mlp.down_proj", "model.language_model.layers.1.self_attn.o_proj"],
+            ["down_proj linear, 16-bit 1", "o_proj linear, 16-bit 1"],
+        ),
+    ],
+)
+def test_layers_are_ignored_under_the_checkpoints_names(config, ignored, rows, check):
+    pytest.importorskip("compressed_tensors")
+    _, out, _ = check(quantized(config, compressed("float", ignore=ignored)))
+    assert [row for row in rows if row not in out] == []
+
+
+@pytest.mark.parametrize(
     ("config", "tp", "reason"),
     [
-        (b"", 1, "its config is not JSON"),
+        (b"", 1, "config.json is not JSON"),
         (b'{"model_type": "llama",\n}', 1, "line 2"),
-        (b"\x80\x81\x82\x83\x84", 1, "its config is not JSON"),
+        (b"\x80\x81\x82\x83\x84", 1, "config.json is not JSON"),
         ([], 1, "not a JSON object"),
         ({}, 1, "model_type is missing"),
-        ({"model_type": "gpt2"}, 1, 'model_type is "gpt2", expected "llama" or'),
-        ({"model_type": "llama4"}, 1, "text_config is missing"),
-        (LLAMA | {"hidden_size": None}, 1, "hidden_size is null, expected a whole number"),
+        ({"model_type": "novel"}, 1, "has no model of type novel"),
+        ({"model_type": "t5"}, 1, "t5 has an encoder too"),
+        ({"model_type": "vit"}, 1, "no causal language model of type vit"),
         (LLAMA | {"vocab_size": "many"}, 1, 'vocab_size is "many"'),
         (LLAMA | {"num_attention_heads": 0}, 1, "num_attention_heads is 0"),
-        (LLAMA | {"num_key_value_heads": 3}, 1, "num_key_value_heads is 3, expected a divisor"),
-        (LLAMA | {"hidden_act": "relu"}, 1, 'hidden_act is "relu"'),
-        (LLAMA, 3, "--tp 3 does not divide num_attention_heads, which is 4"),
-        (LLAMA | {"intermediate_size": 250}, 4, "--tp 4 does not divide intermediate_size"),
-        (quantized(LLAMA, BLOCK), 2, "64 columns of o_proj, expected a multiple of 128"),
-        (DEEPSEEK | {"n_group": 3}, 1, "n_group is 3"),
-        (DEEPSEEK | {"num_experts_per_tok": 9}, 1, "at most the 8 experts"),
-        (quantized(LLAMA, {"quant_method": "awq"}), 1, 'quantization_config.quant_method is "awq"'),
+        (LLAMA | {"num_key_value_heads": 3}, 1, "3 KV heads, expected a divisor"),
+        (LLAMA | {"hidden_act": "novel"}, 1, "'novel'"),
+        (LLAMA, 3, "--tp 3 does not divide the 4 attention heads"),
+        (LLAMA | {"intermediate_size": 250}, 4, "--tp 4 does not divide the 250 columns"),
+        (
+            quantized(LLAMA, BLOCK),
+            2,
+            "64 columns of model.layers.0.self_attn.o_proj, expected a multiple of 128",
+        ),
+        (DEEPSEEK | {"n_group": 3}, 1, "does not run: in model.layers.1.mlp"),
+        (quantized(LLAMA, {"quant_method": 8}), 1, "quantization_config.quant_method is 8"),
         (quantized(LLAMA, compressed("int", ignore=["re:("])), 1, "expected regular expressions"),
     ],
 )
@@ -292,21 +425,28 @@ def test_a_bad_config_is_one_line(config, tp, reason, check):
     assert (status, out) == (1, "") and line.startswith("tenon check: error: --model ") and reason in line
 
 
-def test_of_a_model_on_the_hub_only_the_config_is_fetched(monkeypatch, tmp_path, capsys):
+def test_without_transformers_it_says_what_to_install(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    status, _, err = check(LLAMA)
+    assert status == 1 and "pip install 'tenon-kernels[transformers]'" in err
+
+
+def test_of_a_model_on_the_hub_only_the_settings_are_fetched(monkeypatch, tmp_path, capsys):
     fetched = []
 
     def hf_hub_download(name, file):
         fetched.append(file)
         if name != "some/model":
             raise LookupError("404 Client Error\n\nRepository Not Found")
+        if file != "config.json":
+            raise huggingface_hub.errors.EntryNotFoundError(file)
         return tmp_path / "blob"
 
     (tmp_path / "blob").write_text(json.dumps(LLAMA))
-    monkeypatch.setitem(
-        sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=hf_hub_download)
-    )
+    monkeypatch.setattr(_check, "steps", lambda device: STEPS)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     assert main(["check", "--device", "cpu", "--model", "some/model"]) == 0
-    assert fetched == ["config.json"]
+    assert fetched == ["config.json", "hf_quant_config.json"]
     for name, reason in (
         ("no/model", "404"),
         (tmp_path, "not a folder with"),

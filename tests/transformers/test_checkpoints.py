@@ -122,19 +122,17 @@ def inputs_of(config):
 
 
 FAULTS = {
-    "quant_method is 'awq'": lambda c, _: c.update(quant_method="awq"),
-    r"weight_block_size is \[64, 64\]": lambda c, _: c.update(quant_method="fp8", weight_block_size=[64, 64]),
-    "format is 'pack-quantized'": lambda c, _: c.update(format="pack-quantized"),
-    "kv_cache_scheme is": lambda c, _: c.update(kv_cache_scheme={"num_bits": 8}),
-    "leaves input_activations unquantised": lambda c, _: inputs_of(c).clear(),
-    "input_activations.symmetric is False": lambda c, _: inputs_of(c).update(symmetric=False),
-    "up_proj.weight has type torch.float8_e4m3fn": lambda _, t: t.pop(f"{UP}.weight_scale"),
+    "no kernel for awq": lambda c, _: c.update(quant_method="awq"),
+    r"no kernel for .* \[64, 64\]": lambda c, _: c.update(quant_method="fp8", weight_block_size=[64, 64]),
+    "no kernel for an int8 KV cache": lambda c, _: c.update(kv_cache_scheme={"num_bits": 8}),
+    "no kernel for fp8 weights with 16-bit inputs": lambda c, _: inputs_of(c).clear(),
+    "no kernel for fp8 with zero points": lambda c, _: inputs_of(c).update(symmetric=False),
+    "up_proj.weight_scale is missing": lambda _, t: t.pop(f"{UP}.weight_scale"),
     "up_proj.input_scale is missing": lambda _, t: t.pop(f"{UP}.input_scale"),
     "model.norm.weight is missing": lambda _, t: t.pop("model.norm.weight"),
     r"weight_scale has shape \[3\]": lambda _, t: t.update({f"{UP}.weight_scale": torch.ones(3)}),
     "weight_zero_point is not zero": lambda _, t: t.update({f"{UP}.weight_zero_point": torch.ones(1)}),
     "weight_g_idx is in the checkpoint": lambda _, t: t.update({f"{UP}.weight_g_idx": torch.ones(1)}),
-    "layers that share an input": lambda _, t: t.update({f"{UP}.input_scale": torch.ones(1)}),
 }
 
 

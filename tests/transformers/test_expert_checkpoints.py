@@ -163,7 +163,9 @@ UP = "model.layers.1.mlp.experts.5.up_proj"
 FAULTS = {
     f"{UP}.weight is missing": lambda t: t.pop(f"{UP}.weight"),
     f"{UP}.weight_scale has shape [3]": lambda t: t.update({f"{UP}.weight_scale": torch.ones(3)}),
-    "experts has codes of types": lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"].view(torch.int8)}),
+    f"{UP}.weight has type torch.int8": lambda t: t.update(
+        {f"{UP}.weight": t[f"{UP}.weight"].view(torch.int8)}
+    ),
 }
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
-from tenon._check.formats import PLAIN, Format
 from tenon._check.judge import FP32, ONE_ROUNDING, SEVERAL_ROUNDINGS, Error, code_error, element_error
+from tenon._check.layers import Norm
 from tenon._check.probe import Probe
+from tenon._checkpoint.formats import PLAIN, Format
 from tenon._limits import BLOCK
 from tenon.reference._quant import dequantize
 
@@ -24,23 +25,39 @@ def _quantized_errors(got: Quantized | None, values: Tensor, scheme: tenon.Schem
     yield code_error("codes", got, values, FP32)
 
 
-def norm(probe: Probe, tokens: int, width: int, eps: float) -> Iterator[Error]:
-    inputs = probe.values(tokens, width, rms=3), probe.gain(width), eps
-    yield element_error("out", probe.run(tenon.rms_norm, *inputs), reference.rms_norm(*inputs), ONE_ROUNDING)
-
-
-def add_norm(probe: Probe, tokens: int, width: int, eps: float, format: Format) -> Iterator[Error]:
-    """The norm of the residual stream, before a layer of this format."""
-    x, residual, gain = probe.values(tokens, width), probe.values(tokens, width, rms=3), probe.gain(width)
-    expected, expected_sum = reference.add_rms_norm(x, residual, gain, eps)
-    if format == PLAIN:
-        out, total = probe.run(tenon.add_rms_norm, x, residual, gain, eps)
+def norm(probe: Probe, tokens: int, layer: Norm) -> Iterator[Error]:
+    x, residual = (probe.values(tokens * layer.rows, layer.width, rms=rms) for rms in (1, 3))
+    gain, eps = probe.gain(layer.width) - layer.weight_offset, layer.eps
+    options: dict[str, Any] = {"weight_offset": layer.weight_offset}
+    total = torch.zeros_like(x)
+    if layer.adds_residual:
+        expected, expected_total = reference.add_rms_norm(x, residual, gain, eps, **options)
+    else:
+        expected = reference.rms_norm(x, gain, eps, **options)
+    if layer.reader != PLAIN:
+        options |= {"residual": residual, "residual_out": total} if layer.adds_residual else {}
+        scheme = probe.scheme(layer.reader)
+        got = probe.run(tenon.rms_norm_quantize, x, gain, scheme, eps, **options)
+        yield from _quantized_errors(got, expected, scheme)
+    elif layer.adds_residual:
+        out, total = probe.run(tenon.add_rms_norm, x, residual, gain, eps, **options)
         yield element_error("out", out, expected, ONE_ROUNDING)
     else:
-        scheme, total = probe.scheme(format), torch.zeros_like(x)
-        got = probe.run(tenon.rms_norm_quantize, x, gain, scheme, eps, residual=residual, residual_out=total)
-        yield from _quantized_errors(got, expected, scheme)
-    yield element_error("residual_out", total, expected_sum, ONE_ROUNDING)
+        yield element_error("out", probe.run(tenon.rms_norm, x, gain, eps, **options), expected, ONE_ROUNDING)
+    if layer.adds_residual:
+        yield element_error("residual_out", total, expected_total, ONE_ROUNDING)
+
+
+def layer_norm(probe: Probe, tokens: int, layer: Norm) -> Iterator[Error]:
+    x, residual = (probe.values(tokens * layer.rows, layer.width, rms=rms) + 1 for rms in (1, 3))
+    weights = probe.gain(layer.width), probe.values(layer.width), layer.eps
+    if layer.adds_residual:
+        out, total = probe.run(tenon.add_layer_norm, x, residual, *weights)
+        expected, expected_total = reference.add_layer_norm(x, residual, *weights)
+        yield element_error("residual_out", total, expected_total, ONE_ROUNDING)
+    else:
+        out, expected = probe.run(tenon.layer_norm, x, *weights), reference.layer_norm(x, *weights)
+    yield element_error("out", out, expected, ONE_ROUNDING)
 
 
 def two_norms(probe: Probe, tokens: int, widths: list[int], eps: float, format: Format) -> Iterator[Error]:
@@ -65,7 +82,7 @@ def two_norms(probe: Probe, tokens: int, widths: list[int], eps: float, format: 
 def activation(
     probe: Probe, tokens: int, inner: int, options: dict[str, Any], format: Format
 ) -> Iterator[Error]:
-    x = probe.values(tokens, 2 * inner, rms=2)
+    x = probe.values(tokens, 2 * inner, rms=max(2, options.get("limit", 0)))
     expected = reference.gated_activation(x, **options)
     if format == PLAIN:
         yield element_error("out", probe.run(tenon.gated_activation, x, **options), expected, ONE_ROUNDING)
@@ -81,7 +98,7 @@ def quantize(probe: Probe, tokens: int, width: int, format: Format) -> Iterator[
 
 
 def linear(
-    probe: Probe, m: int, n: int, k: int, biased: bool = False, out_dtype: torch.dtype | None = None
+    probe: Probe, m: int, n: int, k: int, biased: bool, out_dtype: torch.dtype | None
 ) -> Iterator[Error]:
     x, weight = probe.values(m, k), probe.values(n, k, rms=k**-0.5)
     bias = probe.values(n) if biased else None

@@ -9,7 +9,7 @@ import tenon
 from tenon import reference
 from tenon._check.attention import cache_error
 from tenon._check.judge import ONE_ROUNDING, SEVERAL_ROUNDINGS, Error, element_error
-from tenon._check.model import Latent, Style
+from tenon._check.layers import Latent, Rope, Style
 from tenon._check.probe import PAGE, Probe, Step
 
 
@@ -27,7 +27,7 @@ def prepare(probe: Probe, tokens: int, layer: Latent, fp8: bool) -> Iterator[Err
         probe.values(tokens, layer.heads, layer.nope + layer.rope)[..., layer.nope :],
         probe.values(tokens, layer.rank),
         probe.values(tokens, layer.rope),
-        probe.rotation(tokens, layer.rope, layer.style) if layer.style else None,
+        probe.rotation(tokens, Rope(layer.style, layer.rope)) if layer.style else None,
     )
     pages, slots = probe.slots(tokens)
     shape = pages, PAGE, layer.rank + layer.rope
@@ -50,7 +50,7 @@ def absorbed(probe: Probe, step: Step, layer: Latent, fp8: bool) -> Iterator[Err
 
 def rope(probe: Probe, tokens: int, layer: Latent, style: Style) -> Iterator[Error]:
     q = probe.values(tokens, layer.heads, layer.nope + layer.rope)[..., layer.nope :]
-    inputs = q, probe.values(tokens, 1, layer.rope), probe.rotation(tokens, layer.rope, style)
+    inputs = q, probe.values(tokens, 1, layer.rope), probe.rotation(tokens, Rope(style, layer.rope))
     for name, got, expected in zip(
         "qk", probe.run(tenon.rope, *inputs), reference.rope(*inputs), strict=True
     ):

@@ -4,14 +4,14 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 import tenon
-from tenon._check.formats import Format
-from tenon._check.model import Style
+from tenon._check.layers import Rope, StepName
+from tenon._checkpoint.formats import Format
 from tenon._control import backend_of
 from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.reference._quant import LARGEST_CODE, encode
@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 class Step(NamedTuple):
     """A batch: each sequence's new tokens, and its length with them."""
 
-    name: Literal["decode", "prefill"]
+    name: StepName
     queries: tuple[int, ...]
     lengths: tuple[int, ...]
 
@@ -125,10 +125,10 @@ class Probe:
             return tenon.Scheme(dtype, "tensor", static_scale=self.scale(bound / LARGEST_CODE[dtype]))
         return tenon.Scheme(dtype, BLOCK if format.inputs == "block" else format.inputs or "token")
 
-    def rotation(self, tokens: int, width: int, style: Style) -> tenon.Rotation:
-        angles = self.between(0, 2 * math.pi, _POSITIONS, width // 2)
+    def rotation(self, tokens: int, rope: Rope) -> tenon.Rotation:
+        angles = self.between(0, 2 * math.pi, _POSITIONS, rope.width // 2)
         positions = self.between(0, _POSITIONS - 1, tokens, dtype=torch.int64)
-        return tenon.Rotation(positions, angles.cos(), angles.sin(), style)
+        return tenon.Rotation(positions, angles.cos(), angles.sin(), rope.style, tail=rope.tail)
 
     def slots(self, tokens: int) -> tuple[int, Tensor]:
         """Return a number of pages, and a slot in them for each token."""

@@ -1,6 +1,6 @@
 """Run each operator that a model would use, at the model's shapes and on random inputs, against the float64
-reference. Only the model's config.json is read. The exit status is 1 if a result is wrong or a call does not
-run.
+reference, and list each kind of layer as checked or not covered. No weights are read. The exit status is 1 if
+a result is wrong, a call does not run, or Tenon lacks the model's quantisation format.
 """
 
 import argparse
@@ -14,13 +14,13 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from tenon._check.cases import Case, list_cases, steps
-from tenon._check.config import read_config
+from tenon._check.coverage import Kind, kinds_of, share_text
 from tenon._check.judge import Error
-from tenon._check.model import Model, read_model
+from tenon._check.layers import Model
 from tenon._check.probe import Probe, Step
 from tenon.bench.runner import find_machine
 from tenon.cli._console import stdout_console
-from tenon.cli._options import add_model, positive
+from tenon.cli._options import add_model, positive, require
 
 _WIDTH = 130
 
@@ -44,10 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require("transformers", "transformers")
+    from tenon._check.learn.model import read_model
+
     machine = find_machine(args.device)
     try:
-        model = read_model(read_config(args.model), args.tp)
-        work = {step: list_cases(model, step, machine.device) for step in steps(machine.device)}
+        model = read_model(args.model, args.tp)
     except ValueError as error:
         raise ValueError(f"--model {args.model}: {error}") from error
 
@@ -55,23 +57,37 @@ def run(args: argparse.Namespace) -> int:
     if not console.is_terminal:
         console.width = _WIDTH
     dtype = "fp16" if model.dtype == torch.float16 else "bf16"
-    share = f", one rank of {model.tp}" if model.tp > 1 else ""
-    console.print(f"{args.model}: {model.kind} in {dtype}{share}", soft_wrap=True)
+    share = f", one rank of {args.tp}" if args.tp > 1 else ""
+    console.print(f"{args.model}: {model.kind} in {dtype}{share}, built as {model.source}", soft_wrap=True)
     console.print(f"{machine.card}, back end {machine.backend}")
     rows: list[_Row] = []
-    for step, cases in work.items():
+    for step in steps(machine.device):
+        cases = list_cases(model, step, machine.device)
         shown = track(cases, step.name, console=stderr, transient=True, disable=not stderr.is_interactive)
         done = [_run_case(case, Probe(machine.device, model.dtype)) for case in shown]
         _print_step(console, step, done)
         rows += done
+    _conclude(console, model, rows)
+    return 0
 
+
+def _conclude(console: Console, model: Model, rows: list[_Row]) -> None:
+    """Print the layers and the verdict. Raise RuntimeError if the model does not pass."""
+    kinds = kinds_of(model, {index for row in rows if row.failure for index in row.case.layers})
+    _print_layers(console, kinds)
     console.print()
-    for note in _notes(model, rows):
+    for note in dict.fromkeys(row.case.note for row in rows if row.case.note):
         console.print(note, soft_wrap=True)
     if failed := sum(bool(row.failure) for row in rows):
         raise RuntimeError(f"{failed} of {len(rows)} calls failed")
-    console.print(f"All {len(rows)} calls match the reference.")
-    return 0
+    gaps = [kind for kind in kinds if kind.gap]
+    covered = share_text(1 - sum(kind.share for kind in gaps))
+    console.print(f"The {len(rows)} calls match the reference, and cover {covered} of the weights.")
+    console.print(f"Of {len(kinds)} kinds of layer, Tenon does not cover {len(gaps)}.")
+    if lacking := dict.fromkeys(str(layer.lacking) for layer in model.layers if layer.lacking):
+        raise RuntimeError(f"Tenon has no kernel for {' or '.join(lacking)}, which this model uses")
+    if not rows:
+        raise RuntimeError("Tenon covers none of this model's layers")
 
 
 def _run_case(case: Case, probe: Probe) -> _Row:
@@ -89,15 +105,7 @@ def _run_case(case: Case, probe: Probe) -> _Row:
 
 def _print_step(console: Console, step: Step, rows: list[_Row]) -> None:
     console.print(f"\n{step.name}: {step.tokens} tokens of {len(step.queries)} sequences", style="bold")
-    table = Table(
-        *(Column(header, overflow="fold") for header in ("part", "operator", "shape", "kernel")),
-        *(Column(header, justify="right", no_wrap=True) for header in ("error", "limit")),
-        Column("result", no_wrap=True),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
+    table = _table(("part", "operator", "shape", "kernel"), ("error", "limit"))
     for case, operator, kernel, error, failure in rows:
         numbers = (f"{error.size:.3%}", f"{error.limit:.1%}") if error else ("-", "-")
         cells = case.part, operator or "-", case.shape, kernel or "-", *numbers, "FAILED" if failure else "ok"
@@ -108,8 +116,29 @@ def _print_step(console: Console, step: Step, rows: list[_Row]) -> None:
             console.print(f"FAILED {row.case.part}: {row.failure}", style="red", soft_wrap=True)
 
 
-def _notes(model: Model, rows: list[_Row]) -> list[str]:
-    notes = list(dict.fromkeys(row.case.note for row in rows if row.case.note))
-    if model.kind == "kimi_linear":
-        notes.append("Tenon has no linear attention, so the layers that use it are not checked.")
-    return notes
+def _print_layers(console: Console, kinds: list[Kind]) -> None:
+    console.print("\nlayers", style="bold")
+    table = _table(("layer", "kind"), ("count", "weights"))
+    for kind in kinds:
+        result = "not covered" if kind.gap else "FAILED" if kind.failed else "checked"
+        cells = kind.name, kind.kind, str(kind.layers), share_text(kind.share) if kind.share else "-", result
+        table.add_row(*cells, style="yellow" if kind.gap else "red" if kind.failed else None)
+    console.print(table)
+    reasons: dict[str, list[str]] = {}
+    for kind in kinds:
+        if kind.gap:
+            reasons.setdefault(kind.gap, []).append(kind.name)
+    for reason, names in reasons.items():
+        console.print(f"Not covered: {', '.join(dict.fromkeys(names))}: {reason}.", soft_wrap=True)
+
+
+def _table(texts: tuple[str, ...], numbers: tuple[str, ...]) -> Table:
+    return Table(
+        *(Column(header, overflow="fold") for header in texts),
+        *(Column(header, justify="right", no_wrap=True) for header in numbers),
+        Column("result", no_wrap=True),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )

@@ -130,6 +130,10 @@ class LatentAttention:
         self._scale = module.scaling
         self._interleaved = isinstance(module, DeepseekV2Attention) or module.config.rope_interleave
         self._fp8 = fp8_type(like.device)
+        self._stored_scale = None  # A checkpoint's scale for an fp8 cache is for codes up to 448.
+        if scale := getattr(module, "kv_scale", None):
+            scale *= 2 if self._fp8 == torch.float8_e4m3fnuz else 1
+            self._stored_scale = like.new_full((1,), scale, dtype=torch.float32)
         self.cache_shapes: Sequence[tuple[int, ...]] = [(self._latent + self._rope,)]
 
     def __call__(self, x: Input, step: Step, cache: Sequence[Tensor]) -> Tensor:
@@ -141,6 +145,9 @@ class LatentAttention:
         absorbs = continues and step.batch.max_query_len <= _MOST_ABSORBED
         (self._absorbed if absorbs else self._expanded)(q, latent, k_rope, rotation, pages, step, out)
         return self._output(attended, step, step.scratch("update", self._output.width))
+
+    def _kv_scale(self, pages: Tensor) -> Tensor | None:
+        return self._stored_scale if pages.dtype == self._fp8 else None
 
     def _project(self, x: Input, step: Step) -> tuple[Tensor, Tensor, Tensor]:
         """Return q [T, H, nope + R], the normed latent [T, L] and k_rope [T, R], before RoPE."""
@@ -191,6 +198,7 @@ class LatentAttention:
             rotation,
             pages,
             step.slots,
+            kv_scale=self._kv_scale(pages),
             all_queries=True,
             q_out=joined,
         )
@@ -201,6 +209,7 @@ class LatentAttention:
             batch.block_table,
             batch.kv_lens,
             scale=self._scale,
+            kv_scale=self._kv_scale(pages),
             cu_seqlens_q=batch.cu_seqlens_q,
             max_query_len=batch.max_query_len,
             out=wide,
@@ -222,7 +231,8 @@ class LatentAttention:
         assert cu_seqlens_q is not None
         q_rope, k_head = q[..., self._nope :], k_rope[:, None]
         tenon.rope(q_rope, k_head, rotation, q_out=q_rope, k_out=k_head)
-        tenon.write_mla_cache(latent, k_rope, pages, step.slots)
+        kv_scale = self._kv_scale(pages)
+        tenon.write_mla_cache(latent, k_rope, pages, step.slots, kv_scale=kv_scale)
 
         chunks = step.shared("context", _context_chunks)
         lse, part_lse = q.new_empty((2, self._heads, len(q)), dtype=torch.float32)
@@ -232,6 +242,7 @@ class LatentAttention:
         for slots, cu_seqlens_k in chunks:
             del k, v  # So that two chunks never coexist
             rows = pages.view(torch.uint8).flatten(0, 1)[slots].view(pages.dtype).to(q.dtype)
+            rows = rows if kv_scale is None else rows.mul_(kv_scale)
             k, v = self._keys_and_values(rows[:, : self._latent], rows[:, self._latent :])
             _, part = step.scratch_heads("attended_part", self._value, (self._heads,))
             attend(k, v, cu_seqlens_q, cu_seqlens_k, out=part, lse=part_lse)

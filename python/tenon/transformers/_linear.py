@@ -28,9 +28,10 @@ class Linear(Protocol):
 
 def make_linear(layers: Sequence[Any]) -> Linear:
     """Return the product that stands for these modules, and shares their weights."""
-    if any(isinstance(layer, QuantizedLinear) for layer in layers):
-        return ScaledLinear(layers)
-    return DenseLinear(layers)
+    formats = {_input_format(layer) for layer in layers}
+    if len(formats) > 1:
+        return MixedLinear(layers)
+    return DenseLinear(layers) if formats == {None} else ScaledLinear(layers)
 
 
 class DenseLinear:
@@ -57,10 +58,12 @@ class ScaledLinear:
     """8-bit linear layers as one product. A layer that ends inside a block ends its product too."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        self._input = _input_scheme(layers)
+        first = layers[0]
+        self._input = tenon.Scheme(first.code_type, first.input_group, static_scale=first.static_scale())
+        self._cap = first.input_cap
         # The scale of a whole tensor is known only after the operator that makes the tensor.
         needs_whole_input = self._input.group == "tensor" and self._input.static_scale is None
-        self.scheme = None if needs_whole_input else self._input
+        self.scheme = None if needs_whole_input or self._cap else self._input
 
         runs: list[list[QuantizedLinear]] = [[]]
         for layer in layers:
@@ -78,29 +81,33 @@ class ScaledLinear:
 
     def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
         if isinstance(x, Tensor):
+            x = x.clamp(-self._cap, self._cap) if self._cap else x
             x = tenon.quantize(x, self._input, out=step.scratch_quantized(x.shape[1], self._input))
         for weight, bias, columns in self._products:
             tenon.scaled_linear(x, weight, bias, out=out if len(self._products) == 1 else out[:, columns])
         return out
 
 
-def _input_scheme(layers: Sequence[Any]) -> tenon.Scheme:
-    for layer in layers:
-        if isinstance(layer, QuantizedLinear):
-            layer.suit_device()
-    formats = [
-        (layer.code_type, layer.input_group, layer.input_scale)
-        if isinstance(layer, QuantizedLinear)
-        else "16-bit"
-        for layer in layers
-    ]
-    if len(set(formats)) > 1:
-        raise ValueError(
-            f"accelerate: layers that share an input (such as q, k and v, or gate and up) are {formats}, "
-            "expected one type, group and static input scale"
-        )
-    first = layers[0]
-    return tenon.Scheme(first.code_type, first.input_group, static_scale=first.static_scale())
+class MixedLinear:
+    """Linear layers whose formats differ, as a product for each."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._parts = [make_linear([layer]) for layer in layers]
+        self._widths = [part.width for part in self._parts]
+        self.width = sum(self._widths)
+        self.scheme: tenon.Scheme | None = None
+
+    def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
+        for part, columns in zip(self._parts, out.split_with_sizes(self._widths, 1), strict=True):
+            part(x, step, columns)
+        return out
+
+
+def _input_format(layer: Any) -> object:
+    if not isinstance(layer, QuantizedLinear):
+        return None
+    layer.suit_device()
+    return layer.code_type, layer.input_group, layer.input_scale, layer.input_cap
 
 
 def _fuse_biases(layers: Sequence[Any]) -> Tensor | None:

@@ -6,10 +6,21 @@ from typing import Any, Literal
 import torch
 import transformers
 
+from tenon._checkpoint.config import make_config, model_dtype, reason_of
+from tenon._checkpoint.fields import Fields
+from tenon._checkpoint.files import BadFile, Files
+from tenon._checkpoint.formats import Quantization
+from tenon._checkpoint.methods import read_quantization
 from tenon.transformers._accelerate import accelerate, check_options
 from tenon.transformers._architectures import MODEL_TYPES
-from tenon.transformers._checkpoint import load_quantized
+from tenon.transformers._checkpoint import fill_model
 from tenon.transformers._quantize import SchemeName
+
+# Fields that DeepSeek's own code follows, with the only values that transformers' classes compute.
+_FIXED: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"scoring_func": "softmax", "index_topk": None},
+    "deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "index_topk": None},
+}
 
 
 def load(
@@ -21,20 +32,61 @@ def load(
 ) -> Any:
     """Return the accelerated model of a folder, or of a name on the Hugging Face Hub.
 
-    An fp16 checkpoint runs in fp16, any other in bf16. One that is already quantised (compressed-tensors
-    W8A8, or block fp8 as DeepSeek's) keeps its codes and scales. The options are as for `accelerate`.
+    An fp16 checkpoint runs in fp16, any other in bf16. One that is already quantised keeps its codes and
+    scales. A ValueError names any file or tensor that is missing, extra or damaged, and any format that Tenon
+    lacks. The options are as for `accelerate`.
     """
     name = os.fspath(name)
     check_options("load", quantize, kv_cache)
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in MODEL_TYPES:
-        raise ValueError(f"load: {name} is of type {config.model_type}, expected {' or '.join(MODEL_TYPES)}")
-    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    model: Any
-    if getattr(config, "quantization_config", None) is None:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    elif quantize is None:
-        model = load_quantized(name, config, dtype)
-    else:
-        raise ValueError(f"load: quantize is {quantize!r}, expected none, as {name} is already quantised")
+    try:
+        model = _read_model(name, quantize)
+    except ValueError as error:
+        kind = BadFile if isinstance(error, BadFile) else ValueError
+        raise kind(f"load: {name}: {error}") from error
     return accelerate(model.to(device), quantize=quantize, kv_cache=kv_cache)
+
+
+def _read_model(name: str, quantize: SchemeName | None) -> Any:
+    files = Files(name)
+    fields = files.config()
+    config, quantization = _served_config(fields), read_quantization(files, fields)
+    _check_formats(quantization, quantize)
+    if files.find("adapter_config.json"):
+        raise ValueError("it has an adapter_config.json, expected the adapter to be merged into the weights")
+    generation = _generation_config(files, fields)
+    config.name_or_path = config.get_text_config().name_or_path = name
+    stored = files.tensors(fields.get("transformers_weights"))
+    model = fill_model(config, model_dtype(fields), stored, quantization)
+    model.generation_config = generation
+    return model
+
+
+def _served_config(fields: Fields) -> Any:
+    kind = fields.name("model_type")
+    config = make_config(fields) if kind in MODEL_TYPES else None
+    if config is None or (kind := config.model_type) not in MODEL_TYPES:  # transformers may choose another.
+        raise ValueError(f"it is of type {kind}, expected {' or '.join(MODEL_TYPES)}")
+    for key, value in _FIXED.get(kind, {}).items():
+        if fields.get(key, value) != value:
+            fields.refuse(key, f"{value or 'none'}, which is all that transformers' {kind} computes")
+    return config
+
+
+def _check_formats(quantization: Quantization, quantize: SchemeName | None) -> None:
+    for format in (*quantization.formats(), quantization.cache):
+        if format.is_lacking:
+            raise ValueError(f"Tenon has no kernel for {format}")
+    if quantize is not None and quantization.formats():
+        raise ValueError(f"quantize is {quantize!r}, expected none, as it is already quantised")
+
+
+def _generation_config(files: Files, config: Fields) -> Any:
+    """Older checkpoints have these settings in their config."""
+    own = files.json("generation_config.json")
+    try:
+        if own is not None:
+            return transformers.GenerationConfig.from_dict(own.values)
+        return transformers.GenerationConfig.from_model_config(dict(config.values))
+    except (TypeError, ValueError) as error:
+        file = "config.json" if own is None else "generation_config.json"
+        raise ValueError(f"transformers refuses {file}: {reason_of(error)}") from error

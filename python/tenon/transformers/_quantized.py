@@ -17,7 +17,7 @@ class QuantizedLinear(nn.Module):
 
     `weight.scales` has one element, one for each row, or (if `input_group` is BLOCK) one for each block.
     An `input_scale` is the static scale of the inputs, whose group is then "tensor". With no
-    `input_group` the inputs stay in 16 bits, and the weight is MXFP4.
+    `input_group` the inputs stay in 16 bits, and the weight is MXFP4. Inputs are clipped to an `input_cap`.
     """
 
     def __init__(
@@ -26,11 +26,12 @@ class QuantizedLinear(nn.Module):
         bias: Tensor | None,
         input_group: Group | None,
         input_scale: float | None = None,
+        input_cap: float | None = None,
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.codes.shape[-2:]
         self.in_features *= 2 if input_group is None else 1
-        self.input_group, self.input_scale = input_group, input_scale
+        self.input_group, self.input_scale, self.input_cap = input_group, input_scale, input_cap
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
         self._hold(weight)
 

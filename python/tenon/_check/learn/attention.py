@@ -1,0 +1,148 @@
+"""Reads the layers of an attention module: RoPE, the cache, attention, and how its products are divided."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from tenon._check.layers import (
+    CacheWrite,
+    Latent,
+    LatentNorms,
+    LatentUp,
+    LatentWrite,
+    Layer,
+    Norm,
+    Products,
+    Rope,
+    Style,
+)
+from tenon._check.learn import identify, limits
+from tenon._check.learn.hollow import Flow
+from tenon._check.learn.ledger import Ledger, leaf, origins_of, parent
+from tenon._check.learn.trace import (
+    AttentionEvent,
+    NormEvent,
+    ProductEvent,
+)
+
+_LATENT_SIZES = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+
+
+def attention_layers(ledger: Ledger, event: AttentionEvent) -> Iterator[Layer]:
+    module: Any = ledger.modules[event.path]
+    own = {leaf(x.path): x for x in ledger.linears if parent(x.path) == event.path}
+    is_latent = "kv_b_proj" in own and all(hasattr(module, name) for name in _LATENT_SIZES)
+    yield from _latent(ledger, event, module, own) if is_latent else _grouped(ledger, event, module)
+    for output in (x for x in ledger.linears if event in x.flow.sources):
+        linear = ledger.linears[output]
+        if linear.k == event.layer.heads.queries * event.layer.heads.value_size:
+            linear.k, linear.part = ledger.ranks.columns(linear.k, output.path, linear.format), "o"
+            gates = origins_of(output.flow).difference(*map(origins_of, event.flows))
+            for gate in (ledger.linears[x] for x in gates if parent(x.path) == event.path):
+                gate.n //= 1 if gate.n % ledger.ranks.count else ledger.ranks.count
+
+
+def _grouped(ledger: Ledger, event: AttentionEvent, module: Any) -> Iterator[Layer]:
+    whole, heads = event.layer.heads, ledger.ranks.heads(event.layer.heads)
+    origins = [origins_of(flow) for flow in event.flows]
+    for product in (x for x in set().union(*origins) if parent(x.path) == event.path):
+        share, total = (
+            sum(n for n, each in zip((x.queries, x.keys, x.keys), origins, strict=True) if product in each)
+            for x in (heads, whole)
+        )
+        linear = ledger.linears[product]
+        linear.n, linear.part = linear.n * share // total, "qkv"
+    if gap := limits.of_heads(heads):
+        yield Layer(event.path, "attention", gap=gap)
+        return
+    yield from _cache_write(ledger, event, CacheWrite(heads, None))
+    layer = event.layer._replace(heads=heads)
+    sinks = ledger.count([getattr(module, "sinks", None)] if layer.sinks and not event.gap else [])
+    kind = "attention" + (f", window {layer.window}" if layer.window else "")
+    yield Layer(event.path, kind, sinks, () if event.gap else (layer,), event.gap)
+
+
+def _cache_write(ledger: Ledger, event: AttentionEvent, write: CacheWrite) -> Iterator[Layer]:
+    q_norm, k_norm = (_only_norm(flow) for flow in event.flows[:2])
+    q, turned_first = event.q, False
+    if q_norm and q_norm.heads is not None and identify.varies(event.q):
+        turned_first = _rope(ledger, q_norm.heads) is not None
+        q = q_norm.heads if turned_first else q
+    write = write._replace(rope=_rope(ledger, q))
+    if identify.varies(q) and write.rope is None:
+        yield Layer(event.path, "position encoding", gap="it is not RoPE as Tenon has it")
+    if write.rope and q_norm and k_norm and _is_plain(q_norm, write.heads.size) and k_norm.norm:
+        # A rotation keeps a head's length, so a norm without weights may come before it or after.
+        in_order = not turned_first or not any(True for _ in ledger.modules[q_norm.path].parameters())
+        if in_order and _is_plain(k_norm, write.heads.size):
+            write = write._replace(norm_eps=k_norm.norm.eps)
+            ledger.fused_norms |= {q_norm: write, k_norm: write}
+    yield Layer(event.path, "RoPE, cache" if write.rope else "cache", 0, (write,))
+
+
+def _rope(ledger: Ledger, x: Tensor) -> Rope | None:
+    return identify.rope(x, ledger.rope_widths) if identify.varies(x) else None
+
+
+def _latent(
+    ledger: Ledger, event: AttentionEvent, module: Any, own: dict[str, ProductEvent]
+) -> Iterator[Layer]:
+    heads = ledger.ranks.share(event.layer.heads.queries, "attention heads")
+    query = max(origins_of(event.flows[0]), key=lambda x: x.out.shape[1])
+    rank, nope, rope, value = (getattr(module, name) for name in _LATENT_SIZES)
+    turned = event.q[..., nope:]
+    style = _latent_style(ledger, turned, query.out[0].view(len(turned), -1)[:, nope : nope + rope])
+    sizes = Latent(heads, rank, nope, rope, value, style)
+    _latent_products(ledger, own, query, sizes)
+    _latent_norms(ledger, query, own["kv_b_proj"], sizes)
+    if gap := limits.of_latent(sizes):
+        yield Layer(event.path, "latent attention", gap=gap)
+        return
+    if identify.varies(turned) and style is None:
+        yield Layer(event.path, "position encoding", gap="it is not RoPE as Tenon has it")
+    yield Layer(event.path, "RoPE, cache" if style else "cache", 0, (LatentWrite(sizes),))
+    gap, layer = event.gap, event.layer
+    if not gap and (layer.window or layer.soft_cap or layer.sinks or not layer.causal):
+        gap = "Tenon's is causal, with no window, cap or sinks"
+    yield Layer(event.path, "latent attention", 0, () if gap else (sizes,), gap)
+
+
+def _latent_style(ledger: Ledger, turned: Tensor, before: Tensor) -> Style | None:
+    """DeepSeek's code moves interleaved pairs into halves as it turns them."""
+    if (rope := _rope(ledger, turned)) is None or rope.width != turned.shape[2]:
+        return None
+    return rope.style if identify.is_multiple(turned[:, 0], before) else "gptj"
+
+
+def _latent_products(
+    ledger: Ledger, own: dict[str, ProductEvent], query: ProductEvent, sizes: Latent
+) -> None:
+    for name in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa"):
+        if name in own:
+            ledger.linears[own[name]].part = "q_a, kv_a" if "q_a_proj" in own else "q, kv_a"
+    q, up = ledger.linears[query], ledger.linears[own["kv_b_proj"]]
+    q.n, q.part = q.n // ledger.ranks.count, q.part if leaf(query.path) == "q_proj" else "q_b"
+    up.n, up.part = up.n // ledger.ranks.count, "kv_b"
+    up.options = {"only_in": "prefill", "comes_quantized": False}
+    # vLLM keeps this layer's codes, and `tenon.transformers.load` widens them.
+    up.others = (Products(up.part, (up.n,), up.k, only_in="prefill"),)
+    up.others += (LatentUp(sizes),) if up.format.codes == "fp8" else ()
+
+
+def _latent_norms(ledger: Ledger, query: ProductEvent, up: ProductEvent, sizes: Latent) -> None:
+    q_norm, kv_norm = _only_norm(query.flow), _only_norm(up.flow)
+    if q_norm is None or q_norm.norm is None or kv_norm is None or leaf(query.path) != "q_b_proj":
+        return
+    if _is_plain(q_norm, len(query.x)) and _is_plain(kv_norm, sizes.rank):
+        both = LatentNorms((len(query.x), sizes.rank, sizes.rope), q_norm.norm.eps, ledger.reader_of(q_norm))
+        ledger.fused_norms |= {q_norm: both, kv_norm: both}
+
+
+def _only_norm(flow: Flow) -> NormEvent | None:
+    source = next(iter(flow.sources), None)
+    return source if len(flow.sources) == 1 and isinstance(source, NormEvent) else None
+
+
+def _is_plain(event: NormEvent, width: int) -> bool:
+    return event.norm is not None and event.norm == Norm(width, event.norm.eps, rows=event.norm.rows)

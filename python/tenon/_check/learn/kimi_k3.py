@@ -1,0 +1,87 @@
+"""Kimi-K3, which transformers lacks, as its differences from transformers' Kimi Linear.
+
+They are SiTU, a gate on latent attention's output, and routed experts that work at a smaller width.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+
+from tenon import reference
+from tenon._checkpoint.config import make_config
+from tenon._checkpoint.fields import Fields
+
+
+class SparedLinear(nn.Linear):
+    """Checkpoints leave it in 16 bits without saying so."""
+
+
+def build(fields: Fields, instantiate: Callable[[Any], Any]) -> Any:
+    is_situ = fields.name("hidden_act", "silu") == "situ"
+    config = make_config(
+        Fields(fields.values | {"model_type": "kimi_linear"} | ({"hidden_act": "silu"} if is_situ else {}))
+    )
+    model = instantiate(config)
+    with torch.device("meta"):
+        for layer in model.model.layers:
+            if isinstance(layer.self_attn, kimi.KimiLinearAttention) and fields.flag("mla_use_output_gate"):
+                _gate_output(layer.self_attn)
+            if isinstance(layer.mlp, kimi.KimiLinearMoE) and "routed_expert_hidden_size" in fields:
+                layer.mlp = _LatentMoE(layer.mlp, config, fields)
+    if is_situ:
+        _use_situ(model, fields)
+    return model
+
+
+def _use_situ(model: Any, fields: Fields) -> None:
+    beta = fields.number("activation_situ_beta")
+    linear = fields.get("activation_situ_linear_beta") and fields.number("activation_situ_linear_beta")
+
+    def situ(x: Tensor) -> Tensor:
+        return reference.gated_activation(x, "situ", beta=beta, linear_beta=linear or 0.0).float()
+
+    def mlp(module: Any, x: Tensor) -> Any:
+        return module.down_proj(situ(torch.cat([module.gate_proj(x), module.up_proj(x)], -1)))
+
+    for module in model.modules():
+        if isinstance(module, kimi.KimiLinearMLP):
+            vars(module)["forward"] = functools.partial(mlp, module)
+        elif isinstance(module, kimi.KimiLinearExperts):
+            vars(module)["_apply_gate"] = situ
+
+
+def _gate_output(attention: Any) -> None:
+    attention.g_proj = nn.Linear(attention.hidden_size, attention.o_proj.in_features, bias=False)
+    attention.output_gate = nn.Sigmoid()
+    gates: list[Tensor] = []
+
+    def open_gate(_module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        gates.append(attention.output_gate(attention.g_proj(args[0] if args else kwargs["hidden_states"])))
+
+    attention.register_forward_pre_hook(open_gate, with_kwargs=True)
+    attention.o_proj.register_forward_pre_hook(lambda _module, args: (args[0] * gates.pop(),))
+
+
+class _LatentMoE(nn.Module):
+    def __init__(self, plain: Any, config: Any, fields: Fields) -> None:
+        super().__init__()
+        narrow = copy.copy(config)
+        narrow.hidden_size = width = int(fields.number("routed_expert_hidden_size"))
+        self.gate, self.shared_experts = plain.gate, plain.shared_experts
+        self.routed_expert_down_proj = SparedLinear(config.hidden_size, width, bias=False)
+        self.experts = kimi.KimiLinearExperts(narrow)
+        normed = fields.flag("latent_moe_use_norm")
+        self.routed_expert_norm = (
+            kimi.KimiLinearRMSNorm(width, config.rms_norm_eps) if normed else nn.Identity()
+        )
+        self.routed_expert_up_proj = SparedLinear(width, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Any:
+        _, weights, ids = self.gate(x)
+        routed = self.experts(self.routed_expert_down_proj(x).flatten(0, -2), ids, weights)
+        return self.routed_expert_up_proj(self.routed_expert_norm(routed)).view_as(x) + self.shared_experts(x)

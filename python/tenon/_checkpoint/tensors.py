@@ -1,0 +1,149 @@
+"""Hands out a checkpoint's tensors, each once and only as its format has it, and names any left over."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+import tenon
+from tenon._checkpoint.formats import MXFP4, Format
+from tenon._limits import BLOCK, MXFP4_GROUP
+
+_FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
+_CODES = {
+    "int8": (torch.int8,),
+    "fp8": (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+    "mxfp4": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2),
+}
+# Each tool's name for the part. Whatever their names, scales multiply the codes.
+_WEIGHT = "weight", "weight_packed"
+_WEIGHT_SCALE = "weight_scale", "weight_scale_inv", "scale"
+_INPUT_SCALE = "input_scale", "activation_scale", "act_scale"
+_NAMES_SHOWN = 3
+
+Shape = tuple[int, ...]
+
+
+class Matrix(NamedTuple):
+    """A quantised layer. `input_scale` is there if the format's inputs are static."""
+
+    format: Format
+    weight: tenon.Quantized
+    input_scale: float | None
+
+
+class Tensors:
+    """Tensors are asked for under the model's names, which `rename` gives; errors have the checkpoint's."""
+
+    def __init__(self, stored: dict[str, Tensor], rename: Callable[[str], str]) -> None:
+        self._left: dict[str, Tensor] = {}
+        self._stored_names: dict[str, str] = {}
+        for name, tensor in stored.items():
+            if (key := rename(name)) in self._left:
+                self.refuse(key, f"is also there as {name}", "it once")
+            self._left[key], self._stored_names[key] = tensor, name
+        self._modules = {
+            key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in self._stored_names.items()
+        }
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._left
+
+    def stored_name(self, key: str) -> str:
+        """Return the checkpoint's name for a tensor or a module, as far as it shows."""
+        module, _, part = key.rpartition(".")
+        if key in self._stored_names or key in self._modules:
+            return self._stored_names.get(key) or self._modules[key]
+        return f"{self._modules[module]}.{part}" if module in self._modules else key
+
+    def refuse(self, key: str, came: str, expected: str) -> NoReturn:
+        raise ValueError(f"{self.stored_name(key)} {came}, expected {expected}")
+
+    def drop(self, is_harmless: Callable[[str], object]) -> None:
+        self._left = {key: x for key, x in self._left.items() if not is_harmless(key)}
+
+    def expect_none_left(self) -> None:
+        if names := sorted(map(self.stored_name, self._left)):
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            raise ValueError(
+                f"{', '.join(names[:_NAMES_SHOWN])}{more} {'are' if names[1:] else 'is'} in the checkpoint, "
+                "expected only tensors that the model and its format use"
+            )
+
+    def holds_codes(self, module: str) -> bool:
+        weight = self._left.get(self._spelling(module, _WEIGHT))
+        return weight is not None and weight.dtype not in _FLOATS
+
+    def floats(self, key: str, *shapes: Shape) -> Tensor:
+        return self._take(key, _FLOATS, shapes)
+
+    def positive_number(self, key: str) -> float:
+        value = float(self.floats(key, (1,), (), (1, 1)))
+        if not 0 < value < torch.inf:
+            self.refuse(key, f"is {value}", "a positive, finite scale")
+        return value
+
+    def matrix(self, module: str, shape: Shape, format: Format) -> Matrix:
+        key, (rows, columns) = self._spelling(module, _WEIGHT), shape
+        if format.is_lacking:
+            raise ValueError(f"{self.stored_name(key)}: Tenon has no kernel for {format}")
+        if format.codes not in _CODES:
+            came = f"has type {self._left[key].dtype}"
+            self.refuse(key, came, "16-bit floats, as no quantisation settings cover it")
+        if format == MXFP4 and columns % MXFP4_GROUP:
+            self.refuse(key, f"stands for {columns} columns", f"a multiple of {MXFP4_GROUP} in MXFP4")
+        codes = self._take(key, _CODES[format.codes], [(rows, columns // 2 if format == MXFP4 else columns)])
+        codes = codes.view(torch.float4_e2m1fn_x2) if format == MXFP4 else codes
+        scales = self._weight_scales(self._spelling(module, _WEIGHT_SCALE), shape, format)
+        input_scale = None
+        if format.inputs == "static":
+            input_scale = self.positive_number(self._spelling(module, _INPUT_SCALE))
+        self._drop_defaults(module, shape, format)
+        return Matrix(format, tenon.Quantized(codes, scales), input_scale)
+
+    def _spelling(self, module: str, parts: Iterable[str]) -> str:
+        keys = [f"{module}.{part}" for part in parts]
+        return next((key for key in keys if key in self._left), keys[0])
+
+    def _take(self, key: str, dtypes: Iterable[torch.dtype], shapes: Iterable[Shape]) -> Tensor:
+        if key not in self._left:
+            self.refuse(key, "is missing", "it in the checkpoint")
+        tensor = self._left.pop(key)
+        if tensor.dtype not in dtypes:
+            self.refuse(key, f"has type {tensor.dtype}", " or ".join(map(str, dtypes)))
+        if tensor.shape not in shapes:
+            self.refuse(key, f"has shape {list(tensor.shape)}", " or ".join(str(list(x)) for x in shapes))
+        return tensor
+
+    def _weight_scales(self, key: str, shape: Shape, format: Format) -> Tensor:
+        """Return a matrix of scales: e8m0 for MXFP4, and otherwise fp32."""
+        rows, columns = shape
+        down, across = -(-rows // BLOCK), -(-columns // BLOCK)
+        by_format: dict[str | None, list[Shape]] = {
+            "block": [(down, across), (down, 1, across, 1)],
+            "channel": [(rows, 1), (rows,)],
+            "tensor": [(1,), (), (1, 1), (rows, 1), (rows,)],
+            None: [(rows, columns // MXFP4_GROUP)],
+        }
+        powers = (torch.uint8, torch.float8_e8m0fnu) if format.weights in ("block", None) else ()
+        if format.weights == "block" and key not in self._left:
+            self.refuse(f"{key}_inv", f"(or {key.rpartition('.')[2]}) is missing", "it in the checkpoint")
+        scales = self._take(
+            key, powers if format == MXFP4 else (*_FLOATS, *powers), by_format[format.weights]
+        )
+        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in powers else scales
+        scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
+        wide = scales.float()
+        if not (wide.isfinite() & (wide >= 0)).all():
+            self.refuse(key, "holds NaN, infinity or a negative number", "scales")
+        return scales if format == MXFP4 else wide
+
+    def _drop_defaults(self, module: str, shape: Shape, format: Format) -> None:
+        """Some tools store parts that say nothing new."""
+        for part in ("weight_zero_point", "input_zero_point"):
+            if (key := f"{module}.{part}") in self._left and self._left.pop(key).float().any():
+                self.refuse(key, "is not zero", "symmetric quantisation")
+        for part, values in (("weight_shape", list(shape)), ("input_scale_ub", [format.cap])):
+            if (key := f"{module}.{part}") in self._left and self._left[key].flatten().tolist() == values:
+                del self._left[key]
