@@ -36,7 +36,14 @@ _GPU_KERNELS = {
 }
 _HOPPER_KERNELS = {
     f"hopper.{name}"
-    for name in ("linear_stream", "linear_tiled", "attention_tiled", "attention_mixed", "mla_tiled", "moe_tiled")
+    for name in (
+        "linear_stream",
+        "linear_tiled",
+        "attention_tiled",
+        "attention_mixed",
+        "mla_tiled",
+        "moe_tiled",
+    )
 }
 
 

@@ -6,9 +6,11 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from tenon.cli import main
 from tenon.transformers import load
-from tests.transformers.models import LAYERS, build
+from tests.transformers.models import LAYERS, build, save_tokenizer
 from tests.transformers.test_expert_checkpoints import FORMATS, Writer
 from tests.transformers.test_formats import save
 
@@ -102,6 +104,18 @@ def test_a_tensor_that_its_format_cannot_have(tmp_path, scheme, key, value, mess
 def sharded(tmp_path):
     build("mixtral").save_pretrained(tmp_path, max_shard_size="300KB")
     return tmp_path
+
+
+def test_a_missing_tensor_has_the_checkpoints_name(sharded, capsys):
+    key = "model.layers.1.block_sparse_moe.experts.3.w3.weight"
+    file = sharded / json.loads((sharded / INDEX).read_text())["weight_map"][key]
+    save_file({name: x.clone() for name, x in load_file(file).items() if name != key}, file)
+    with pytest.raises(ValueError, match=f"{key} is missing"):
+        load(sharded)
+    pytest.importorskip("lm_eval")
+    save_tokenizer(sharded)
+    assert main(["eval", "--model", str(sharded)]) == 1  # It compares with what transformers loads.
+    assert f"{key} is missing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("pattern", ["model-00002*", INDEX, "config.json", "generation_config.json"])

@@ -87,6 +87,12 @@ SPELLINGS = {
     "KV scales": ("fp8-tensor", FORMATS["fp8-tensor"] | FP8_CACHE, None, [with_scales("k_scale", "v_scale")]),
     "older ModelOpt": ("fp8-tensor", None, MODELOPT, [with_scales("k_proj.k_scale", "v_proj.v_scale")]),
     "ModelOpt": ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8", **FP8_CACHE}, None, []),
+    "ModelOpt's list of layers": (
+        "fp8-tensor",
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"},
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.layers.*": {"quant_algo": "FP8"}}},
+        [],
+    ),
     "ModelOpt by channel": (
         "fp8",
         None,

@@ -47,9 +47,9 @@ def reason_of(error: Exception) -> str:
 def tidied(fields: Fields) -> dict[str, Any]:
     """Return the fields as transformers wants them, without those that name code, a type or a format."""
     for key in _SIZES:
-        if key in fields and not isinstance(fields.get(key), list) and fields.number(key) % 1:
-            fields.refuse(key, "a whole number")
-    if "num_hidden_layers" in fields and fields.number("num_hidden_layers") > _MOST_LAYERS:
+        if key in fields and not isinstance(fields.get(key), list):
+            fields.count(key)
+    if fields.count("num_hidden_layers", 1) > _MOST_LAYERS:
         fields.refuse("num_hidden_layers", f"at most {_MOST_LAYERS}")
     types, values = _field_types(fields.get("model_type")), {}
     for key, value in fields.values.items():

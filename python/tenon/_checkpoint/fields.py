@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
+_LARGEST = 2**31 - 1
+
 
 class Fields:
     """A field that is null counts as absent, and one without a default must be present."""
@@ -18,6 +20,10 @@ class Fields:
     def __iter__(self) -> Iterator[str]:
         return (key for key in self.values if key in self)
 
+    def first_of(self, *keys: str) -> str:
+        """Return the first of a field's spellings that is present, or else the first."""
+        return next((key for key in keys if key in self), keys[0])
+
     def refuse(self, key: str, expected: str) -> NoReturn:
         came = json.dumps(self.values[key], ensure_ascii=False) if key in self.values else "missing"
         came = came if len(came) <= 60 else f"{came[:57]}..."
@@ -25,6 +31,12 @@ class Fields:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not least <= value <= _LARGEST or value != int(value):
+            self.refuse(key, f"a whole number from {least} to {_LARGEST}")
+        return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

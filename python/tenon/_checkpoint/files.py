@@ -1,5 +1,6 @@
 """Finds and opens the files of a checkpoint, in a folder or on the Hugging Face Hub."""
 
+import functools
 import json
 import pickle
 from pathlib import Path, PurePosixPath
@@ -44,18 +45,19 @@ class Files:
         elif path.exists() or name.startswith(("/", ".", "~")):
             raise BadFile("it is not a folder with a config.json")
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, *, needed: bool = False) -> Path | None:
         if self._folder is not None:
             path = self._folder / file
             return path if path.exists() or path.is_symlink() else None
         try:
             return Path(huggingface_hub.hf_hub_download(self._name, file))
         except Exception as error:  # The types depend on the version of its HTTP client.
-            if isinstance(error, EntryNotFoundError) and file != CONFIG:
+            if isinstance(error, EntryNotFoundError) and not needed:
                 return None
             reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
             raise BadFile(f"it is not a folder, and the Hub gave no {file}: {reason}") from error
 
+    @functools.cached_property
     def config(self) -> Fields:
         return Fields(_read_json(self._require(self._config), self._config))
 
@@ -84,7 +86,7 @@ class Files:
     def _require(self, file: str) -> Path:
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise BadFile(f"it names the file {file}, expected one within the checkpoint")
-        if (path := self.find(file)) is None:
+        if (path := self.find(file, needed=True)) is None:
             raise BadFile(f"{file} is missing")
         return path
 

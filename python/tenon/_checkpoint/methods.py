@@ -19,6 +19,7 @@ from tenon._checkpoint.formats import BLOCK_FP8, FP8_CACHE, MXFP4, PLAIN, Format
 from tenon._limits import BLOCK, MXFP4_GROUP
 
 SETTINGS_KEYS = "quantization_config", "compression_config", "quantization"  # The last is MLX's.
+_MODELOPT_FILE = "hf_quant_config.json"
 _MODELOPT_FORMATS = {
     "none": PLAIN,
     "fp8": Format("fp8", "tensor", "static"),
@@ -29,21 +30,22 @@ _MODELOPT_FORMATS = {
 _UNPACKED = "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"
 
 
-def read_quantization(files: Files, config: Fields) -> Quantization:
+def read_quantization(files: Files) -> Quantization:
     """Read the settings from the config or its text model's, or else from older ModelOpt's own file."""
-    owners = config, config.section("text_config", {})
+    owners = files.config, files.config.section("text_config", {})
     found = (owner.section(key) for key in SETTINGS_KEYS for owner in owners if owner.get(key))
     settings = next(found, None)
     if settings is None:
-        settings = files.json("hf_quant_config.json")
+        settings = files.json(_MODELOPT_FILE)
         return Quantization() if settings is None else _modelopt(settings)
     if "quant_algo" in settings or "quantization" in settings:
-        return _modelopt(settings)
+        is_partial = settings.get("quant_algo") == "MIXED_PRECISION" and "quantized_layers" not in settings
+        return _modelopt((is_partial and files.json(_MODELOPT_FILE)) or settings)
     if "quant_method" not in settings and (bits := settings.get("bits")):
         return _everywhere(Format(f"{bits}-bit integer weights"))
     method = settings.name("quant_method").replace("_", "-")
     if method.startswith("modelopt"):
-        return _modelopt(files.json("hf_quant_config.json") or settings)
+        return _modelopt(files.json(_MODELOPT_FILE) or settings)
     if method in _METHODS:
         return _METHODS[method](settings)
     return _everywhere(Format(settings.get("quant_method")))._replace(**_unconverted(settings))
@@ -207,7 +209,8 @@ def _compressed_tensors(settings: Fields) -> Quantization:
         return _everywhere(Format("compressed-tensors' transforms"))
     if (sparsity := settings.section("sparsity_config", {}).name("format", "dense")) != "dense":
         return _everywhere(Format(sparsity))
-    groups, targets = settings.section("config_groups", {}), {}
+    groups = settings.section("config_groups", {})
+    targets: dict[str, Format] = {}
     for name in groups:
         group = _group(groups, name)
         format = _group_format(group, group.name("format", settings.name("format", "dense")))
@@ -230,7 +233,7 @@ def _group(groups: Fields, name: str) -> Fields:
 
 def _number_type(side: Fields) -> str:
     kind = side.name("type", "int")
-    return f"{'fp' if kind == 'float' else kind}{side.number('num_bits', 8):g}"
+    return f"{'fp' if kind == 'float' else kind}{side.count('num_bits', 8)}"
 
 
 def _sharing(side: Fields) -> str:

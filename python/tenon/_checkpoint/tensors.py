@@ -1,5 +1,6 @@
 """Hands out a checkpoint's tensors, each once and only as its format has it, and names any left over."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
 
@@ -21,6 +22,7 @@ _WEIGHT = "weight", "weight_packed"
 _WEIGHT_SCALE = "weight_scale", "weight_scale_inv", "scale"
 _INPUT_SCALE = "input_scale", "activation_scale", "act_scale"
 _NAMES_SHOWN = 3
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 Shape = tuple[int, ...]
 
@@ -43,19 +45,23 @@ class Tensors:
             if (key := rename(name)) in self._left:
                 self.refuse(key, f"is also there as {name}", "it once")
             self._left[key], self._stored_names[key] = tensor, name
-        self._modules = {
-            key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in self._stored_names.items()
+        # How the checkpoint spells each kind of module, whatever its numbers
+        self._spellings = {
+            _NUMBER.sub("{}", key.rpartition(".")[0]): name.rpartition(".")[0]
+            for key, name in self._stored_names.items()
         }
 
     def __contains__(self, key: str) -> bool:
         return key in self._left
 
     def stored_name(self, key: str) -> str:
-        """Return the checkpoint's name for a tensor or a module, as far as it shows."""
+        """Return the checkpoint's name for a tensor. One that it lacks is named like its fellows."""
+        if key in self._stored_names:
+            return self._stored_names[key]
         module, _, part = key.rpartition(".")
-        if key in self._stored_names or key in self._modules:
-            return self._stored_names.get(key) or self._modules[key]
-        return f"{self._modules[module]}.{part}" if module in self._modules else key
+        numbers = iter(_NUMBER.findall(module))
+        spelling = self._spellings.get(_NUMBER.sub("{}", module), module)
+        return f"{_NUMBER.sub(lambda _: next(numbers), spelling)}.{part}"
 
     def refuse(self, key: str, came: str, expected: str) -> NoReturn:
         raise ValueError(f"{self.stored_name(key)} {came}, expected {expected}")

@@ -69,10 +69,10 @@ def run(args: argparse.Namespace) -> int:
     import transformers
 
     from tenon.transformers import accelerate
+    from tenon.transformers._load import check_16_bit
 
     config, tokenizer = config_and_tokenizer(args.model)
-    if getattr(config, "quantization_config", None) is not None:
-        raise ValueError(f"--model {args.model} is already quantised, expected 16-bit weights")
+    check_16_bit(args.model)
     backend = best_backend()
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     stock_dtype = torch.float32 if args.fp32 else dtype

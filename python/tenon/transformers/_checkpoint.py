@@ -125,7 +125,7 @@ class _Filler:
 
     def _matrix(self, path: str, shape: Shape, kind: Kind) -> Matrix:
         """The tensors show that it is quantised, so no list of ignored layers is asked."""
-        names = [self._tensors.stored_name(path), path]
+        names = [self._tensors.stored_name(f"{path}.weight").removesuffix(".weight"), path]
         return self._tensors.matrix(path, shape, self._quantization.format_of_codes(names, kind))
 
     def _quantized_module(self, path: str) -> nn.Module | None:

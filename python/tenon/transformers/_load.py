@@ -1,6 +1,8 @@
 """Loads a checkpoint, quantised or not, straight onto Tenon."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -38,19 +40,39 @@ def load(
     """
     name = os.fspath(name)
     check_options("load", quantize, kv_cache)
-    try:
-        model = _read_model(name, quantize)
-    except ValueError as error:
-        kind = BadFile if isinstance(error, BadFile) else ValueError
-        raise kind(f"load: {name}: {error}") from error
+    with _naming("load:", name):
+        files = Files(name)
+        quantization = read_quantization(files)
+        if quantize is not None and quantization.formats():
+            raise ValueError(f"quantize is {quantize!r}, expected none, as it is already quantised")
+        model = _read_model(name, files, quantization)
     return accelerate(model.to(device), quantize=quantize, kv_cache=kv_cache)
 
 
-def _read_model(name: str, quantize: SchemeName | None) -> Any:
-    files = Files(name)
-    fields = files.config()
-    config, quantization = _served_config(fields), read_quantization(files, fields)
-    _check_formats(quantization, quantize)
+def check_16_bit(name: str) -> None:
+    """Raise ValueError unless the checkpoint is whole and unquantised, as transformers needs it."""
+    with _naming("--model", name):
+        files = Files(name)
+        if (quantization := read_quantization(files)).formats():
+            raise ValueError("it is already quantised, expected 16-bit weights")
+        _read_model(name, files, quantization)
+
+
+@contextmanager
+def _naming(prefix: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        kind = BadFile if isinstance(error, BadFile) else ValueError
+        raise kind(f"{prefix} {name}: {error}") from error
+
+
+def _read_model(name: str, files: Files, quantization: Quantization) -> Any:
+    fields = files.config
+    config = _served_config(fields)
+    for format in (*quantization.formats(), quantization.cache):
+        if format.is_lacking:
+            raise ValueError(f"Tenon has no kernel for {format}")
     if files.find("adapter_config.json"):
         raise ValueError("it has an adapter_config.json, expected the adapter to be merged into the weights")
     generation = _generation_config(files, fields)
@@ -70,14 +92,6 @@ def _served_config(fields: Fields) -> Any:
         if fields.get(key, value) != value:
             fields.refuse(key, f"{value or 'none'}, which is all that transformers' {kind} computes")
     return config
-
-
-def _check_formats(quantization: Quantization, quantize: SchemeName | None) -> None:
-    for format in (*quantization.formats(), quantization.cache):
-        if format.is_lacking:
-            raise ValueError(f"Tenon has no kernel for {format}")
-    if quantize is not None and quantization.formats():
-        raise ValueError(f"quantize is {quantize!r}, expected none, as it is already quantised")
 
 
 def _generation_config(files: Files, config: Fields) -> Any:

@@ -171,8 +171,8 @@ class Walk:
         elif kind == "RowParallelLinear" and not module.disable_tp:
             k = self._ranks.columns(k, path, format)
         products = Products(leaf, widths, k, format, getattr(module, "bias", None) is not None)
-        only_in = "decode" if kind == "ParallelLMHead" else None
-        return Layer(path, f"linear, {format}", weights, (products._replace(only_in=only_in),))
+        products = products._replace(only_in="decode") if kind == "ParallelLMHead" else products
+        return Layer(path, f"linear, {format}", weights, (products,))
 
     def _grouped(self, path: str, module: Any, parent: Any, weights: int) -> Iterator[Layer]:
         heads = self._ranks.heads(

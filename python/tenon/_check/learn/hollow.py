@@ -123,8 +123,8 @@ class Hollow(TorchFunctionMode):
 
     def _linear(self, function: str, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if function == "linear":
-            x, weight, bias = (*args, *kwargs.values(), None)[:3]
-            return self._product(x, weight, False, bias is not None)
+            x, weight, *bias = tensors_in((*args, *kwargs.values()))
+            return self._product(x, weight, False, bool(bias))
         if function == "addmm":
             return self._product(args[1], args[2], True, True)
         return self._product(args[0], args[1], True, False) if function.strip("_") == "matmul" else None

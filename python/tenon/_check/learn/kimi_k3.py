@@ -71,7 +71,7 @@ class _LatentMoE(nn.Module):
     def __init__(self, plain: Any, config: Any, fields: Fields) -> None:
         super().__init__()
         narrow = copy.copy(config)
-        narrow.hidden_size = width = int(fields.number("routed_expert_hidden_size"))
+        narrow.hidden_size = width = fields.count("routed_expert_hidden_size")
         self.gate, self.shared_experts = plain.gate, plain.shared_experts
         self.routed_expert_down_proj = SparedLinear(config.hidden_size, width, bias=False)
         self.experts = kimi.KimiLinearExperts(narrow)

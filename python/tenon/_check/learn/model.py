@@ -26,8 +26,8 @@ def read_model(name: str, tp: int) -> Model:
     """Raise ValueError if the config is broken, no library has the model, or `tp` does not divide it."""
     with _quietly():
         files = Files(name)
-        config = files.config()
-        dtype, quantization = model_dtype(config), read_quantization(files, config)
+        config = files.config
+        dtype, quantization = model_dtype(config), read_quantization(files)
         try:
             source, layers = _from_transformers(config, quantization, Ranks(tp))
         except UnknownModel as unknown:

@@ -1,12 +1,13 @@
 """One tensor-parallel rank's share of a size. Each method raises ValueError if there is no equal share."""
 
-from typing import NamedTuple
+import dataclasses
 
 from tenon._check.layers import Heads
 from tenon._checkpoint.formats import Format
 
 
-class Ranks(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Ranks:
     count: int
 
     def share(self, size: int, what: str) -> int:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -54,7 +55,7 @@ def _product(ledger: Ledger, event: ProductEvent) -> Layer:
         return in_lacking_format(event.path, "linear", weights, linear.format)
     siblings = (ledger.linears[x] for x in ledger.readers[event.flow] if parent(x.path) == parent(event.path))
     widths = tuple(x.n for x in siblings if (x.part, x.format, x.k) == (linear.part, linear.format, linear.k))
-    options = {"comes_quantized": _norm_quantizes(ledger, event.flow)} | linear.options
+    options: dict[str, Any] = {"comes_quantized": _norm_quantizes(ledger, event.flow)} | linear.options
     products = Products(linear.part, widths, linear.k, linear.format, bias is not None, **options)
     return Layer(event.path, f"linear, {linear.format}", weights, (products, *linear.others))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tenon._check.config import Fields
+from tenon._checkpoint.fields import Fields
 
 _RECURRENT = "linear_", "mamba", "ssm_"  # Fields of models whose state is not all keys and values.
 
