@@ -327,8 +327,8 @@ def test_the_report_has_each_kind_of_layer_and_its_share(check):
             ["mla_attention", "varlen_attention", " route "],
         ),
         (
-            LLAMA | {"[bold]novel": 3, "use_qk_norm": True},
-            ["[bold]novel, use_qk_norm: LlamaForCausalLM does"],
+            LLAMA | {"[bold]novel": 3, "use_rope": False},
+            ["[bold]novel, use_rope: LlamaForCausalLM does"],
             [],
         ),
         (LLAMA | {"architectures": ["MineForCausalLM"]}, ["MineForCausalLM: only what it shares"], []),

@@ -146,6 +146,13 @@ def test_a_file_that_is_wrong(sharded, file, text, message):
         load(sharded)
 
 
+def test_a_config_that_transformers_cannot_build(sharded):
+    file = sharded / "config.json"
+    file.write_text(file.read_text().replace('"silu"', '"SILU"'))
+    with pytest.raises(ValueError, match="cannot build mixtral: KeyError 'SILU'"):
+        load(sharded)
+
+
 def test_a_truncated_file_of_pytorchs(sharded):
     (sharded / INDEX).unlink()
     torch.save({"a": torch.ones(1000)}, file := sharded / "pytorch_model.bin")

@@ -284,6 +284,7 @@ def weights(**settings):
         (None, {"quant_algo": None, "kv_cache_quant_algo": "INT8"}, "a KV cache in INT8"),
         ({"quant_method": "gptq", "bits": 4}, None, "gptq"),
         ({"bits": 4, "group_size": 64}, None, "4-bit integer weights"),
+        ({"load_in_8bit": True}, None, "bitsandbytes"),
         (STATIC | {"fmt": "e5m2"}, None, "fp8 in e5m2"),
         (weights(num_bits=4, group_size=128, actorder="group"), None, "int4 weights with 16-bit inputs"),
         (weights(num_bits=4, type="float", group_size=16), None, "NVFP4"),

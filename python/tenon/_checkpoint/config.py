@@ -1,4 +1,4 @@
-"""Makes transformers' config from a checkpoint's config.json."""
+"""Makes transformers' config from a checkpoint's config.json, and a model without weights from that."""
 
 import dataclasses
 import json
@@ -11,6 +11,7 @@ import transformers
 from transformers import CONFIG_MAPPING
 
 from tenon._checkpoint.fields import Fields
+from tenon._checkpoint.files import text_fields
 from tenon._checkpoint.methods import SETTINGS_KEYS
 
 # These name code: the repository's own, or kernels on the Hub.
@@ -22,7 +23,7 @@ _SIZES = "hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads"
 
 def model_dtype(config: Fields) -> torch.dtype:
     """An fp16 checkpoint runs in fp16, and any other in bf16."""
-    owners = config, config.section("text_config", {})
+    owners = config, text_fields(config)
     names = (c.choice(key, _DTYPES) for c in owners for key in ("dtype", "torch_dtype") if key in c)
     return torch.float16 if next(names, None) in ("float16", "half") else torch.bfloat16
 
@@ -35,6 +36,15 @@ def make_config(fields: Fields) -> Any:
             return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Each config's own code may raise anything.
             raise ValueError(f"transformers refuses its config: {reason_of(error)}") from error
+
+
+def empty_model(config: Any, auto: Any = transformers.AutoModelForCausalLM, **options: Any) -> Any:
+    """Return the model on the meta device."""
+    try:
+        with torch.device("meta"):
+            return auto.from_config(config, trust_remote_code=False, **options).eval()
+    except Exception as error:  # Each model's own code may raise anything.
+        raise ValueError(f"transformers cannot build {config.model_type}: {reason_of(error)}") from error
 
 
 def reason_of(error: Exception) -> str:

@@ -91,6 +91,12 @@ class Files:
         return path
 
 
+def text_fields(config: Fields) -> Fields:
+    """Return the part of a config that describes the text model, which may be all of it."""
+    key = config.first_of("text_config", "llm_config", "language_config")
+    return config.section(key) if key in config else config
+
+
 def _read_json(path: Path, file: str) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())

@@ -14,7 +14,7 @@ from typing import Any
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tenon._checkpoint.fields import Fields
-from tenon._checkpoint.files import Files
+from tenon._checkpoint.files import Files, text_fields
 from tenon._checkpoint.formats import BLOCK_FP8, FP8_CACHE, MXFP4, PLAIN, Format, Quantization
 from tenon._limits import BLOCK, MXFP4_GROUP
 
@@ -32,7 +32,7 @@ _UNPACKED = "int-quantized", "float-quantized", "naive-quantized", "mixed-precis
 
 def read_quantization(files: Files) -> Quantization:
     """Read the settings from the config or its text model's, or else from older ModelOpt's own file."""
-    owners = files.config, files.config.section("text_config", {})
+    owners = files.config, text_fields(files.config)
     found = (owner.section(key) for key in SETTINGS_KEYS for owner in owners if owner.get(key))
     settings = next(found, None)
     if settings is None:
@@ -43,6 +43,10 @@ def read_quantization(files: Files) -> Quantization:
         return _modelopt((is_partial and files.json(_MODELOPT_FILE)) or settings)
     if "quant_method" not in settings and (bits := settings.get("bits")):
         return _everywhere(Format(f"{bits}-bit integer weights"))
+    if "quant_method" not in settings and (settings.get("load_in_8bit") or settings.get("load_in_4bit")):
+        return _everywhere(Format("bitsandbytes"))
+    if "expert_dtype" in files.config:  # DeepSeek-V4 has it beside the settings.
+        settings.values.setdefault("expert_dtype", files.config.get("expert_dtype"))
     method = settings.name("quant_method").replace("_", "-")
     if method.startswith("modelopt"):
         return _modelopt(files.json(_MODELOPT_FILE) or settings)

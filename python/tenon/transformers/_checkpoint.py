@@ -8,11 +8,11 @@ import re
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 import tenon
+from tenon._checkpoint.config import empty_model
 from tenon._checkpoint.formats import MXFP4, Kind, Quantization
 from tenon._checkpoint.tensors import Matrix, Shape, Tensors
 from tenon._limits import BLOCK
@@ -51,8 +51,7 @@ _GROUPS: dict[str | None, Group | None] = {
 def fill_model(config: Any, dtype: torch.dtype, stored: dict[str, Tensor], quantization: Quantization) -> Any:
     """Return the text model on the CPU, with quantised modules for the layers that are stored as codes."""
     text_config = config.get_text_config()
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(text_config, dtype=dtype)
+    model = empty_model(text_config, dtype=dtype)
     model.model.rotary_emb = type(model.model.rotary_emb)(text_config)  # Its buffers are computed.
     tensors = Tensors(stored, _model_name)
     _Filler(model, dtype, tensors, quantization).fill()

@@ -8,10 +8,10 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 from tenon._check.learn import kimi_k3
-from tenon._checkpoint.config import make_config, reason_of
+from tenon._checkpoint.config import empty_model, make_config
 from tenon._checkpoint.fields import Fields
+from tenon._checkpoint.files import text_fields
 
-_TEXT_KEYS = "text_config", "llm_config", "language_config"
 _CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
@@ -31,9 +31,7 @@ class Built(NamedTuple):
 
 def build(root: Fields) -> Built:
     """Build the text model alone if transformers can, and else with the towers that go with it."""
-    outer = root.name("model_type")
-    key = next((key for key in _TEXT_KEYS if key in root), None)
-    text = root if key is None else root.section(key)
+    outer, text = root.name("model_type"), text_fields(root)
     if outer in CONFIG_MAPPING:
         config = make_config(Fields(root.values | {"model_type": outer}))
     elif outer == "kimi_k3":
@@ -73,11 +71,4 @@ def _instantiate(config: Any, auto: Any = transformers.AutoModelForCausalLM) -> 
     ):  # Some classes cannot build their own defaults.
         usual = {"num_key_value_heads": heads, "head_dim": getattr(text, "hidden_size", 0) // heads}
         vars(text).update({key: value for key, value in usual.items() if vars(text).get(key, 0) is None})
-    try:
-        with torch.device("meta"):
-            options = {"attn_implementation": "eager", "trust_remote_code": False}
-            return auto.from_config(config, dtype=torch.float32, **options).eval()
-    except Exception as error:  # Each model's own code may raise anything.
-        raise ValueError(
-            f"transformers cannot build {config.model_type} from it: {reason_of(error)}"
-        ) from error
+    return empty_model(config, auto, dtype=torch.float32, attn_implementation="eager")

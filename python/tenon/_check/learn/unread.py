@@ -27,6 +27,9 @@ _HARMLESS = re.compile(
 )
 # Fields that transformers does not read, with the value that says what it does anyway
 _USUAL = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "use_grouped_topk": True, "mla_use_nope": True}
+_USUAL |= dict.fromkeys(
+    ("attention_bias", "mlp_bias", "rope_interleaved", "use_mrope", "use_sliding_window"), False
+)
 _SCORING = "scoring_func", "score_func", "score_function", "moe_router_activation_func"
 _DRAFT_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 _TOWER = re.compile(r"(vision|visual|audio|video|speech|talker|vq)\w*_config$")
@@ -35,10 +38,10 @@ _TOWER = re.compile(r"(vision|visual|audio|video|speech|talker|vq)\w*_config$")
 def with_unread(layers: list[Layer], root: Fields, built: Built) -> list[Layer]:
     """Return the layers as the whole config has them."""
     fields, source = built.fields, type(built.model).__name__
-    unread = {key: fields.get(key) for key in fields if fields.get(key) and not _is_read(key, built)}
+    unread = {key: fields.get(key) for key in fields if not _is_read(key, built)}
     if key := next((key for key in _SCORING if key in unread), None):
         layers = [_scored_by(layer, key, fields.name(key)) for layer in layers]
-    if "index_topk" in unread:
+    if unread.get("index_topk"):
         layers = [_made_sparse(layer) for layer in layers]
     named = [x for x in unread if x not in (*_SCORING, *_DRAFT_LAYERS) and unread[x] != _USUAL.get(x)]
     if named := [key for key in named if not _TOWER.search(key)]:
@@ -48,7 +51,12 @@ def with_unread(layers: list[Layer], root: Fields, built: Built) -> list[Layer]:
 
 def _is_read(key: str, built: Built) -> bool:
     config = built.model.config.get_text_config(decoder=True)
-    if _HARMLESS.search(key) or key in (*SETTINGS_KEYS, *_general_fields(), *config.attribute_map):
+    if _HARMLESS.search(key) or key in (
+        *SETTINGS_KEYS,
+        "expert_dtype",
+        *_general_fields(),
+        *config.attribute_map,
+    ):
         return True
     classes = {type(config), type(built.model.config), *map(type, built.model.modules())}
     files = {x.__module__ for x in classes if x.__module__.startswith(("transformers.models.", "tenon."))}
@@ -62,9 +70,10 @@ def _general_fields() -> set[str]:
 
 @functools.cache
 def _names_in(module: str) -> set[str]:
-    """Return the attributes, keys and declared fields that a file's code names."""
+    """Return the fields that a config's file declares or sets, or that a model's file reads."""
+    own = r"self\.|^    (?=\w+: )|" if ".configuration_" in module else ""
     source = inspect.getsource(sys.modules[module])
-    return set(re.findall(r"(?:(?:config|self)\.|[\"']|^    (?=\w+: ))(\w+)", source, re.MULTILINE))
+    return set(re.findall(rf"(?:{own}config\.|[\"'])(\w+)", source, re.MULTILINE))
 
 
 def _scored_by(layer: Layer, key: str, scoring: str) -> Layer:
