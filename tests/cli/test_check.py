@@ -348,6 +348,12 @@ def test_what_is_not_checked_is_named(config, gaps, absent, check):
     assert [operator for operator in absent if operator in out] == []
 
 
+@pytest.mark.parametrize("count", [0, None])
+def test_a_model_may_have_no_shared_experts(count, check):
+    status, out, _ = check(DEEPSEEK | {"n_shared_experts": count})
+    assert status == 0 and "shared" not in out and "Tenon does not cover 1." in out
+
+
 def test_fields_that_agree_with_the_model_are_no_gap(check):
     published = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "ep_size": 1}
     assert check(DEEPSEEK | published) == check(DEEPSEEK)

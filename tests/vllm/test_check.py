@@ -23,9 +23,7 @@ SIZES = {
     "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
 }
 INTERNLM = SIZES | {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"], "bias": False}
-DEEPSEEK = SIZES | {
-    "model_type": "deepseek",
-    "architectures": ["DeepseekForCausalLM"],
+PANGU = SIZES | {
     "n_routed_experts": 8,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
@@ -33,6 +31,15 @@ DEEPSEEK = SIZES | {
     "first_k_dense_replace": 1,
     "norm_topk_prob": False,
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "model_type": "pangu_ultra_moe",
+    "architectures": ["PanguUltraMoEForCausalLM"],
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "routed_scaling_factor": 2.5,
 }
 
 
@@ -54,13 +61,14 @@ def check(tmp_path, capsys, monkeypatch):
     ("config", "rows"),
     [
         (INTERNLM, ["wqkv linear 256 x 256", "paged_attention 2/1 x 64", "gated_activation 256"]),
-        (DEEPSEEK, ["moe 8 x 256 x 128, fp8 block", "route top 2 of 8", "gate linear 8 x 256"]),
+        (PANGU, ["moe 8 x 256 x 128, fp8 block", "route top 2 of 8", "mla_attention 2 x (512 + 64)"]),
     ],
 )
 def test_its_layers_are_checked(config, rows, check):
     status, out, err = check(config)
     assert status == 0, err
     assert f"built as vLLM's {config['architectures'][0]}" in out and "is not traced" in out
+    assert "Tenon does not cover 2." in out
     assert [row for row in rows if row not in out] == []
 
 

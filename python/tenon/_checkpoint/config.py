@@ -17,6 +17,7 @@ from tenon._checkpoint.methods import SETTINGS_KEYS
 # These name code: the repository's own, or kernels on the Hub.
 _CODE = "auto_map", "configuration_files", "custom_pipelines"
 _DTYPES = "bfloat16", "float16", "float32", "float64", "auto", "half", "float", "float8_e4m3fn"
+_SHARED_EXPERTS = "n_shared_experts", "num_shared_experts"  # Here null is not the default, but none.
 _MOST_LAYERS = 10_000
 _SIZES = "hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 
@@ -62,7 +63,8 @@ def tidied(fields: Fields) -> dict[str, Any]:
     if fields.count("num_hidden_layers", 1) > _MOST_LAYERS:
         fields.refuse("num_hidden_layers", f"at most {_MOST_LAYERS}")
     types, values = _field_types(fields.get("model_type")), {}
-    for key, value in fields.values.items():
+    none_at_all = {key: 0 for key in _SHARED_EXPERTS if key in fields.values and key not in fields}
+    for key, value in (fields.values | none_at_all).items():
         declared = types.get(key, "")
         if key in (*SETTINGS_KEYS, *_CODE, "dtype", "torch_dtype") or "_implementation" in key:
             continue

@@ -43,7 +43,6 @@ from tenon._checkpoint.formats import Kind, Quantization
 _COLUMNS = "ColumnParallelLinear", "MergedColumnParallelLinear"
 _LINEARS = *_COLUMNS, "QKVParallelLinear", "RowParallelLinear", "ReplicatedLinear"
 _PLAIN_ROUTERS = "CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
-# These only hold tables, pass tensors on, or belong to a layer that is listed.
 _PASSIVE = "Identity", "Dropout", "LogitsProcessor", "ApplyRotaryEmb", "QuantFP8", "ModuleList"
 
 
@@ -148,7 +147,7 @@ class Walk:
             yield from (self._routing(path, module, parent.router), self._experts(path, module, weights))
         elif kind == "VocabParallelEmbedding":
             yield Layer(path, kind, weights, gap="the lookup stays in PyTorch")
-        elif weights or not (any(module.children()) or kind in _PASSIVE or _is_rope(module)):
+        elif weights or not _is_passive(path, module):
             yield Layer(path, kind, weights, gap="it is not one of vLLM's layers that Tenon knows")
 
     def _linear(self, path: str, module: Any, parent: Any, weights: int) -> Layer:
@@ -239,6 +238,13 @@ class Walk:
 
 def _child(module: nn.Module, kind: str) -> Any:
     return next((child for child in module.children() if type(child).__name__ == kind), None)
+
+
+def _is_passive(path: str, module: nn.Module) -> bool:
+    """Say whether it only holds layers or tables, passes tensors on, or is a part of a listed layer."""
+    leaf = path.rpartition(".")[2]
+    is_part = leaf.startswith("_") or leaf == "quant_method"
+    return bool(is_part or any(module.children()) or type(module).__name__ in _PASSIVE or _is_rope(module))
 
 
 def _is_rope(module: Any) -> Any:

@@ -54,6 +54,10 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def _has_floats(inputs: list[Tensor]) -> bool:
+    return any(x.is_floating_point() for x in inputs) and all(x.numel() for x in inputs)
+
+
 def fill_vectors(module: Any, owner: Any, generator: torch.Generator) -> None:
     """Give values to all but the matrices: computed ones to tables such as RoPE's, and else random ones.
 
@@ -163,7 +167,7 @@ class Hollow(TorchFunctionMode):
         flow = Flow(
             frozenset().union(*(x.sources for x in flows)), frozenset().union(*(x.steps for x in flows))
         )
-        if flow.sources and name.strip("_") in _NOTABLE and any(x.is_floating_point() for x in inputs):
+        if flow.sources and name.strip("_") in _NOTABLE and _has_floats(inputs):
             self.steps.append(Step(self.stack[-1], name.strip("_")))
             flow.steps |= {self.steps[-1]}
         for x in outputs:

@@ -50,6 +50,8 @@ def origins_of(flow: Flow) -> set[ProductEvent]:
 
 
 class Ledger:
+    """`readers` has each tensor's linear layers, and `explained` the steps that some layer stands for."""
+
     def __init__(self, trace: Trace, quantization: Quantization, names: StoredNames, ranks: Ranks) -> None:
         self.trace, self.modules = trace, trace.modules
         self.quantization, self.names, self.ranks = quantization, names, ranks

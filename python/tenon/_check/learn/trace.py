@@ -149,7 +149,7 @@ class Trace:
 
     def _product(self, x: Tensor, weight: Tensor, transposed: bool, biased: bool) -> Tensor | None:
         whole = self._matrices.get(id(weight.untyped_storage()))
-        if x.is_meta or whole is None or weight.dim() != 2 or weight.numel() != whole.numel():
+        if x.is_meta or whole is None or weight.dim() != 2 or not 0 < weight.numel() == whole.numel():
             return None
         (n, k), rows = reversed(weight.shape) if transposed else weight.shape, x.numel() // x.shape[-1]
         if k != x.shape[-1]:
