@@ -70,9 +70,10 @@ def run(args: argparse.Namespace) -> int:
     import transformers
 
     from tenon.transformers import accelerate
+    from tenon.transformers._load import check_16_bit
 
     config, tokenizer = config_and_tokenizer(args.model)
-    _check_checkpoint(args.model, config)
+    check_16_bit(args.model)
     backend = best_backend()
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     stock_dtype = torch.float32 if args.fp32 else dtype
@@ -116,15 +117,6 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         args.json.write_text(json.dumps(report, indent=2))
     return 0
-
-
-def _check_checkpoint(name: str, config: Any) -> None:
-    """Hold the checkpoint to `load`'s standard: transformers would make up a weight that it lacks."""
-    from tenon.transformers import load
-    from tenon.transformers._quantized import is_quantized
-
-    if getattr(config, "quantization_config", None) is not None or is_quantized(load(name)):
-        raise ValueError(f"--model {name} is already quantised, expected 16-bit weights")
 
 
 def _compare(
