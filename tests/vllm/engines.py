@@ -47,17 +47,22 @@ def generate(model, options, updates=()):
     [architecture] = json.loads((Path(model) / "config.json").read_text())["architectures"]
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
 
-    engine = LLM(model, **OPTIONS | options)
+    with count_calls() as at_start:
+        engine = LLM(model, **OPTIONS | options)
     try:
         with count_calls() as calls:
             result = ask(engine)
-        result["calls"] = {kernel.partition(".")[2]: count for kernel, (count, _) in calls.items()}
+        result["calls"], result["at_start"] = by_kernel(calls), by_kernel(at_start)
         accepted = [m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_accepted_tokens"]
         result["accepted_drafts"] = sum(accepted)
         result["after"] = {name: ask_after(name, engine) for name in updates}
     finally:
         engine.llm_engine.engine_core.shutdown()
     return result
+
+
+def by_kernel(calls):
+    return {kernel.partition(".")[2]: count for kernel, (count, _) in calls.items()}
 
 
 def ask(engine):

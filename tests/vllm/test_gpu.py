@@ -63,9 +63,10 @@ def test_new_weights_and_sleep_give_the_results_of_a_fresh_start(engines, name, 
 
 @pytest.mark.parametrize("name", CASES)
 def test_tenon_did_the_work(engines, name):
-    """Steps of up to 16 tokens are replayed from graphs and make no calls. The others mix in decodes."""
+    """A graph's calls are made once, as it is captured. Attention in a mixed step is outside the graphs."""
     result = engines.result(name)
-    assert {kernel.partition("_")[0] for kernel in result["calls"]} >= CASES[name].kernels
+    called = result["calls"] | result["at_start"]
+    assert {kernel.partition("_")[0] for kernel in called} >= CASES[name].kernels
     assert "attention_mixed" in result["calls"]
     left = {detail for (_, owner), (_, detail) in table_rows(result["log"]).items() if owner != "Tenon"}
     assert left <= {"vLLM's router makes fp32 logits by itself"}
