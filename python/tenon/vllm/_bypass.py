@@ -30,9 +30,10 @@ class _Use(NamedTuple):
 def bypassed_layers(model: nn.Module) -> set[nn.Module]:
     found = set()
     for parent in model.modules():
-        is_linear = any(kind.__name__ == "LinearBase" for kind in type(parent).__mro__)
+        kind: type = type(parent)
+        is_linear = any(base.__name__ == "LinearBase" for base in kind.__mro__)
         children = parent._modules | ({"": parent} if is_linear else {})
-        for use in _uses(type(parent)) if children else ():
+        for use in _uses(kind) if children else ():
             child = children.get(use.child)
             if child is None or any(getattr(parent, flag, True) is False for flag in use.flags):
                 continue

@@ -23,10 +23,14 @@ def hide_from_loaders(layer: nn.Module, model: nn.Module) -> None:
     layer.register_state_dict_post_hook(_save_paired)
     for module in model.modules():
         if hasattr(module, "load_weights") and any(inner is layer for inner in module.modules()):
-            if "tenon_paired_layers" not in vars(module):
-                vars(module)["tenon_paired_layers"] = layers = []
-                vars(module)["load_weights"] = _loading_paired(module.load_weights, layers)
-            vars(module)["tenon_paired_layers"].append(layer)
+            _load_paired(module, layer)
+
+
+def _load_paired(module: Any, layer: nn.Module) -> None:
+    layers = vars(module).setdefault("tenon_paired_layers", [])
+    if not layers:
+        module.load_weights = _loading_paired(module.load_weights, layers)
+    layers.append(layer)
 
 
 def _loading_paired(load: Callable[..., Any], layers: list[nn.Module]) -> Callable[..., Any]:

@@ -32,7 +32,7 @@ def register(backend: Any, check: Callable[[VllmConfig], None], layer: type, opt
     _backends[backend.is_mla()] = backend, check
 
 
-def require_chosen(layer: nn.Module, backend: type) -> None:
+def require_chosen(layer: Any, backend: type) -> None:
     reasons = getattr(layer, "tenon_declined", None) or ["the model chooses its own back end"]
     require(issubclass(layer.get_attn_backend(), backend), reasons[0])
 
