@@ -1,6 +1,7 @@
 #include "ops/overlap.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ops/problem/views.h"
 
@@ -43,16 +44,27 @@ class Offsets {
     const auto [stride, steps] = terms_[index];
     const int64_t rest = reach - stride * steps;
     const int64_t first = ceil_div(std::max<int64_t>(offset - rest, 0), stride);
-    for (int64_t i = first; i <= std::min(steps, offset / stride) && --budget_ > 0; ++i) {
-      if (search(index + 1, offset - i * stride, rest)) return true;
+    const int64_t last = std::min({steps, offset / stride, first + window(index, rest)});
+    for (int64_t i = first; i <= last; ++i) {
+      if (--budget_ < 0 || search(index + 1, offset - i * stride, rest)) return true;
     }
     return false;
+  }
+
+  /// How far past its least count a term need be tried. Every `period` of its steps can be traded for steps
+  /// of the next term until that one runs out, and then only the terms after it can make up a difference.
+  int64_t window(int index, int64_t rest) const {
+    if (index + 1 == count_) return 0;
+    const int64_t stride = terms_[index].stride;
+    const Term next = terms_[index + 1];
+    const int64_t period = next.stride / std::gcd(stride, next.stride);
+    return period + (rest - next.stride * next.steps) / stride;
   }
 
   std::array<Term, 2 * Tensor::kMaxRank + 1> terms_{};
   int count_ = 0;
   int64_t reach_ = 0;
-  int budget_ = 4096;  ///< Steps of the search; overlap.h says what a longer one can miss.
+  int budget_ = 1 << 22;  ///< Steps of the search
 };
 
 int64_t first_byte(const Tensor& tensor) { return reinterpret_cast<std::intptr_t>(tensor.data); }

@@ -9,10 +9,9 @@ namespace tenon::ops {
 bool same_view(const Tensor& a, const Tensor& b);
 /// True unless each dimension steps over all of the dimensions with smaller strides.
 bool overlaps_itself(const Tensor& tensor);
-/// Never true of views that share no byte. It is exact for slices of one tensor that keep its strides,
-/// however long. Views with different strides are searched row by row, and one that first meets the other
-/// after some thousands of rows is missed: the general question is subset sum, which no call can afford, and
-/// to refuse what is undecided would refuse valid calls, such as one on x[0::2] and x[1::4].
+/// Never false of views that share a byte. Slices of one tensor, such as x[0::2] and x[1::4], are decided at
+/// once however long. The general question is subset sum, so views that interleave with unrelated strides for
+/// millions of rows count as overlapping.
 bool overlap(const Tensor& a, const Tensor& b);
 
 }  // namespace tenon::ops

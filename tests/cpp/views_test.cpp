@@ -36,12 +36,12 @@ std::multiset<const char*> bytes_of(const Tensor& t) {
 }
 
 TEST(Overlap, AgreesWithListingEveryByte) {
-  std::array<char, 1024> memory{};
+  std::array<char, 4096> memory{};
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the same cases on every run
   const auto below = [&](int limit) { return static_cast<int64_t>(random() % limit); };
   const auto draw = [&] {
     Tensor t = Tensor::contiguous(&memory[below(60)], below(2) == 0 ? DType::U8 : DType::BF16,
-                                  {1 + below(3), 1 + below(3), 1 + below(3)});
+                                  {1 + below(below(2) == 0 ? 3 : 40), 1 + below(3), 1 + below(3)});
     t.strides = {below(40), below(12), below(3)};
     return t;
   };
@@ -78,6 +78,19 @@ TEST(Overlap, DecidesLongSlicesOfOneMatrix) {
   const Tensor even_rows = slice(0, kRows / 2, 2, 0, kWidth);
   EXPECT_TRUE(overlap(even_rows, slice(1, kRows / 4, 3, 0, kWidth)));
   EXPECT_FALSE(overlap(even_rows, slice(1, kRows / 4, 4, 0, kWidth)));
+}
+
+TEST(Overlap, FindsViewsThatFirstMeetAfterManyRows) {
+  constexpr int64_t kStride = 20000;  // The second view starts half a row in, and gains a byte in each.
+  const auto rows = [](int64_t address, int64_t count, int64_t stride) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): never read
+    Tensor t = Tensor::contiguous(reinterpret_cast<void*>(address), DType::U8, {count, 1});
+    t.strides = {stride, 1};
+    return t;
+  };
+  const Tensor a = rows(kStride, kStride, kStride);
+  EXPECT_FALSE(overlap(a, rows(kStride * 3 / 2, kStride / 2, kStride + 1)));
+  EXPECT_TRUE(overlap(a, rows(kStride * 3 / 2, kStride / 2 + 1, kStride + 1)));
 }
 
 }  // namespace
