@@ -53,8 +53,8 @@ struct WriteMlaCacheArgs {
 TENON_API Status write_mla_cache(const WriteMlaCacheArgs& args, const Context& context = {});
 
 /// In one launch: rotates q_rope and k_rope, writes the cache, and sets q_out = [q_latent | q_rope] /
-/// q_scale. Rotated values are rounded to the inputs' type first, as the separate operators do. In a batch of
-/// decodes followed by prefills, the queries may cover the decodes alone.
+/// q_scale. Rotated values are rounded to the inputs' precision first, as the separate operators do, but keep
+/// fp32's range. In a batch of decodes followed by prefills, the queries may cover the decodes alone.
 struct MlaPrepareArgs {
   Tensor q_out;     ///< [Tq, H, L + R]; the inputs' type, or fp8
   Tensor q_latent;  ///< [Tq, H, L], with Tq <= T

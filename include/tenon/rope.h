@@ -33,7 +33,8 @@ struct RopeArgs {
 TENON_API Status rope(const RopeArgs& args, const Context& context = {});
 
 /// In one launch: RMSNorm of each q and k head (if weights are given), RoPE, and the cache write. Each step
-/// rounds to q's type, as the separate operators do. A token whose slot is skipped gets q_out and zeros only.
+/// rounds to q's precision, as the separate operators do, but keeps fp32's range. A token whose slot is
+/// skipped gets q_out and zeros only.
 struct RopeAndCacheArgs {
   Tensor q_out;  ///< Like q
   Tensor k_out;  ///< Like k, never scaled; optional

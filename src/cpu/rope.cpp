@@ -17,7 +17,7 @@ void normalise(float* x, const T* weight, int size, float eps) {
   for (int i = 0; i < size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
   const float factor = 1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(size) + eps);
   for (int i = 0; i < size; i += kLanes) {
-    store(x + i, rounded<T>(load(x + i) * factor * load(weight + i, size - i)));
+    store(x + i, held<T>(load(x + i) * factor * load(weight + i, size - i)));
   }
 }
 
@@ -72,7 +72,7 @@ void process_token(const RopeProblem& p, int token) {
     prepare(p.k.row<T>(token, head), p.k_norm_weight);
     if (p.k_out.data) write_row(p.k_out.row<T>(token, head), p.dtype, x, p.head_size);
     if (!p.caches) continue;
-    for (int i = 0; i < p.head_size; i += kLanes) store(x + i, rounded<T>(load(x + i)));
+    for (int i = 0; i < p.head_size; i += kLanes) store(x + i, held<T>(load(x + i)));
     write_cache(p.cache, p.cache.k, slot, head, x);
   }
   for (int head = 0; head < p.v_heads; ++head) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/convert.h"
+#include "ops/problem/half_range.h"
 #include "ops/problem/rope.h"
 
 namespace tenon::cpu {
@@ -13,6 +14,14 @@ using ops::RopeProblem;
 struct Head {
   alignas(kCacheLine) float values[ops::kMaxHeadSize + kLanes] = {};
 };
+
+/// The end of a step: rounds to T's precision, in fp32's range.
+template <class T>
+TENON_INLINE Floats held(Floats x) {
+  if (std::is_same_v<T, Bf16> || max_lanes(abs(x)) <= 65504) return rounded<T>(x);
+  for (int i = 0; i < kLanes; ++i) x[i] = ops::to_half_precision(x[i]);
+  return x;
+}
 
 class Rotation {
  public:

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
   const float* given_scale = is_query ? p.q_scale : cache.scale;
   await_inputs();
 
-  Pack x = load((is_query ? query : key) + d, count, kAligned);
+  auto x = converted<Held<T>, T>(load((is_query ? query : key) + d, count, kAligned));
   const float scale = given_scale != nullptr ? *given_scale : 1;
   const auto [slot, table_row] = TokenIndices(rope, token);
   if (rotates && rope.rotary_width > 0)
@@ -58,10 +58,10 @@ __global__ void __launch_bounds__(kThreads)
       (rotates ? p.rope_begin : p.latent_begin) + d;
   void* const target = is_query ? p.q_out.data : cache.data;
   if (ops::is_fp8(is_query ? p.q_out_dtype : rope.cache.dtype)) {
-    store(static_cast<Fp8*>(target) + offset, from_floats<Fp8>(scaled(to_floats<T>(x), 1 / scale)), count,
-          kAligned);
+    store(static_cast<Fp8*>(target) + offset, from_floats<Fp8>(scaled(to_floats<Held<T>>(x), 1 / scale)),
+          count, kAligned);
   } else {
-    store(static_cast<T*>(target) + offset, x, count, kAligned);
+    store(static_cast<T*>(target) + offset, converted<T, Held<T>>(x), count, kAligned);
   }
 }
 

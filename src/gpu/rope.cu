@@ -19,8 +19,9 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class T>
-TENON_DEVICE Pack normalise(const Pack& raw, const Pack& raw_weight, const RopeProblem& p, int team) {
-  Floats x = to_floats<T>(raw);
+TENON_DEVICE Raw<Held<T>> normalise(const Raw<Held<T>>& raw, const Pack& raw_weight, const RopeProblem& p,
+                                    int team) {
+  Floats x = to_floats<Held<T>>(raw);
   const Floats weight = to_floats<T>(raw_weight);
   float squares = 0;
   TENON_UNROLL
@@ -28,18 +29,18 @@ TENON_DEVICE Pack normalise(const Pack& raw, const Pack& raw_weight, const RopeP
   const float scale = rms_scale(group_sum(squares, team), p.head_size, p.norm_eps);
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) x.v[e] = x.v[e] * scale * weight.v[e];
-  return from_floats<T>(x);
+  return held<T>(x);
 }
 
 /// Stores elements d..d+7 of a head. `amax` is the whole head's, if the side has a scale for each token.
 template <class T>
 TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& side, bool packs, int slot,
-                              int head, int d, const Pack& raw, float amax) {
+                              int head, int d, const Raw<Held<T>>& raw, float amax) {
   const int block = cache.page.divide(slot);
   const int token = slot - block * cache.page.value;
   if (side.scale == nullptr && packs && !ops::is_fp8(cache.dtype)) {
     T* target = static_cast<T*>(side.data) + side.offset(block, head, token) + side.dim_offset(d);
-    return store(target, raw, side.head_size - d, true);
+    return store(target, converted<T, Held<T>>(raw), side.head_size - d, true);
   }
   float scale = 1;
   if (side.token_scales) {
@@ -48,7 +49,7 @@ TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& sid
   } else if (side.scale != nullptr) {
     scale = *side.scale;
   }
-  const Floats x = scaled(to_floats<T>(raw), 1 / scale);
+  const Floats x = scaled(to_floats<Held<T>>(raw), 1 / scale);
 
   const auto put = [&]<class Stored>(Stored* data, const Raw<Stored>& stored) {
     Stored* target = data + side.offset(block, head, token) + side.dim_offset(d);
@@ -61,7 +62,7 @@ TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& sid
   if (ops::is_fp8(cache.dtype)) {
     put(static_cast<Fp8*>(side.data), from_floats<Fp8>(x));
   } else {
-    put(static_cast<T*>(side.data), side.scale != nullptr ? from_floats<T>(x) : raw);
+    put(static_cast<T*>(side.data), side.scale != nullptr ? from_floats<T>(x) : converted<T, Held<T>>(raw));
   }
 }
 
@@ -87,31 +88,32 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, con
   const auto* norm_weight = static_cast<const T*>(is_v ? nullptr : is_q ? p.q_norm_weight : p.k_norm_weight);
   await_inputs();
 
-  Pack x = load(source + d, count, kAligned);
+  auto x = converted<Held<T>, T>(load(source + d, count, kAligned));
   const Pack weight = load(norm_weight + d, norm_weight != nullptr ? count : 0, kAligned);
   const auto [slot, row] = TokenIndices(p, token);
   if (p.rotary_width > 0) {
     const Angles angles = load_angles<T, kAligned>(p, row, d);
     if (p.q_norm_weight != nullptr || p.k_norm_weight != nullptr) {
-      const Pack normalised = normalise<T>(x, weight, p, schedule.team);
+      const auto normalised = normalise<T>(x, weight, p, schedule.team);
       if (norm_weight != nullptr) x = normalised;
     }
-    const Pack rotated = rotate<T, kAligned>(x, angles, p, d);
+    const auto rotated = rotate<T, kAligned>(x, angles, p, d);
     if (!is_v) x = rotated;
   }
   float amax = 0;
   if (p.cache.k.token_scales || p.cache.v.token_scales) {
-    amax = group_max(largest_magnitude(to_floats<T>(x)), schedule.team);
+    amax = group_max(largest_magnitude(to_floats<Held<T>>(x)), schedule.team);
   }
 
   if (!live) return;
+  const Pack result = converted<T, Held<T>>(x);
   if (is_q) {
-    store(p.q_out.row<T>(token, head) + d, x, count, kAligned);
+    store(p.q_out.row<T>(token, head) + d, result, count, kAligned);
     if (p.zeros.data != nullptr) store(p.zeros.row<T>(token, head) + d, Pack{}, count, kAligned);
   } else if (is_v) {
     if (slot >= 0) write_cache<T>(p.cache, p.cache.v, schedule.v_packs, slot, head, d, x, amax);
   } else if (slot >= 0 || !p.caches) {
-    if (p.k_out.data != nullptr) store(p.k_out.row<T>(token, head) + d, x, count, kAligned);
+    if (p.k_out.data != nullptr) store(p.k_out.row<T>(token, head) + d, result, count, kAligned);
     if (p.caches) write_cache<T>(p.cache, p.cache.k, schedule.k_packs, slot, head, d, x, amax);
   }
 }

@@ -3,11 +3,35 @@
 #pragma once
 
 #include "gpu/elements.h"
+#include "ops/problem/half_range.h"
 #include "ops/problem/rope.h"
 
 namespace tenon::gpu {
 
 using ops::RopeProblem;
+
+/// What a head of T is held in between steps. fp16 is too short of range for that.
+template <class T>
+using Held = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+
+/// The end of a step: rounds to T's precision.
+template <class T>
+TENON_DEVICE Raw<Held<T>> held(Floats x) {
+  if constexpr (std::is_same_v<T, F16>) {
+    TENON_UNROLL
+    for (float& value : x.v) value = ops::to_half_precision(value);
+  }
+  return from_floats<Held<T>>(x);
+}
+
+template <class To, class From>
+TENON_DEVICE Raw<To> converted(const Raw<From>& raw) {
+  if constexpr (std::is_same_v<To, From>) {
+    return raw;
+  } else {
+    return from_floats<To>(to_floats<From>(raw));
+  }
+}
 
 /// Where an element stands in the rotation; `index` counts from the first rotated element.
 struct Turn {
@@ -74,19 +98,19 @@ struct TokenIndices {
 };
 
 template <class T, bool kAligned>
-TENON_DEVICE Pack rotate(const Pack& raw, const Angles& angles, const RopeProblem& p, int d) {
+TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, const RopeProblem& p, int d) {
   const int leader = lane() - d / 8;
-  Floats x = to_floats<T>(raw);
+  Floats x = to_floats<Held<T>>(raw);
   Floats partners;
   if constexpr (kAligned) {
-    const Floats other = to_floats<T>(shuffle(raw, leader + Turn(p, d - p.rotary_begin).partner / 8));
+    const Floats other = to_floats<Held<T>>(shuffle(raw, leader + Turn(p, d - p.rotary_begin).partner / 8));
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) partners.v[e] = p.neox ? other.v[e] : other.v[e ^ 1];
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
       const int partner = Turn(p, d + e - p.rotary_begin).partner;
-      const Floats other = to_floats<T>(shuffle(raw, leader + partner / 8));
+      const Floats other = to_floats<Held<T>>(shuffle(raw, leader + partner / 8));
       partners.v[e] = other.v[0];
       TENON_UNROLL
       for (int i = 1; i < 8; ++i) partners.v[e] = i == partner % 8 ? other.v[i] : partners.v[e];
@@ -99,7 +123,7 @@ TENON_DEVICE Pack rotate(const Pack& raw, const Angles& angles, const RopeProble
     const float sin = (kAligned && !p.neox ? e % 2 != 0 : turn.second) ? angles.sin.v[e] : -angles.sin.v[e];
     if (turn.rotated) x.v[e] = fmaf(x.v[e], angles.cos.v[e], sin * partners.v[e]);
   }
-  return from_floats<T>(x);
+  return held<T>(x);
 }
 
 inline bool has_aligned_rotation(const RopeProblem& p) {

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from tenon.reference._numbers import bits, narrow
+from tenon.reference._numbers import bits, rounded
 from tenon.reference._quant import decode
 
 ROUNDOFF = 2.0**-24  # The relative error of one fp32 operation
@@ -24,7 +24,7 @@ def half_ulp(magnitude, dtype):
 
 def rounding_doubt(value, slack, dtype):
     """How far apart two correct roundings of value +- slack can be: zero, except beside a tie."""
-    return narrow(value + slack, dtype).double() - narrow(value - slack, dtype).double()
+    return rounded(value + slack, dtype) - rounded(value - slack, dtype)
 
 
 def _describe(wrong, got, expected, allowed=None):

@@ -45,6 +45,12 @@ def normal(shape, dtype, *, mean=0.0, std=1.0, **placement):
     return placed(torch.randn(shape) * std + mean, dtype, **placement)
 
 
+def amplify(tensor, gain):
+    """Multiply in place, up to the type's largest number."""
+    largest = torch.finfo(tensor.dtype).max
+    tensor.copy_((tensor.double() * gain).clamp(-largest, largest))
+
+
 def filled(shape, value, dtype=torch.bfloat16, **placement):
     return placed(torch.full(shape, float(value)), dtype, **placement)
 

@@ -15,7 +15,7 @@ from tests.support.attention import Q_STD, largest_by_head, make_lse, starts
 from tests.support.calls import Call
 from tests.support.cases import BF16, FP16, FP32
 from tests.support.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
-from tests.support.memory import int32, normal, placed, poisoned, scalar
+from tests.support.memory import amplify, int32, normal, placed, poisoned, scalar
 from tests.support.rope import make_rotation, make_slots, rotated
 
 FULL = (512, 64)
@@ -230,12 +230,16 @@ def prepare_call(
     spare_tokens=0,
     joined=False,
     turn=(),
+    gain=1.0,
     pad=0,
     offset=0,
     cache_pad=0,
     **options,
 ):
-    """`turn` holds settings of `make_rotation`, or is None. The first `queries` tokens have queries."""
+    """`turn` holds settings of `make_rotation`, or is None. The first `queries` tokens have queries.
+
+    `gain` multiplies the rows and the scales.
+    """
     placement, total = {"pad": pad, "offset": offset}, tokens + spare_tokens
     form = (page, fp8, scales, skips, spare_tokens, joined, cache_pad, placement)
     inputs = _new_rows(fp8_type, tokens, size, dtype, *form) | options
@@ -248,6 +252,9 @@ def prepare_call(
     rotation = None if turn is None else make_rotation(total, size[1], **{"table": dtype} | dict(turn))
     inputs |= {"q_latent": q_latent, "q_rope": q_rope, "rotation": rotation}
     inputs["q_scale"] = scalar(0.0083) if fp8_q and scales else None
+    for name in ("q_latent", "q_rope", "kv_latent", "k_rope", "q_scale", "kv_scale"):
+        if inputs[name] is not None:
+            amplify(inputs[name], gain)
 
     rows, row_doubt = _blank(inputs["cache"]), _blank(inputs["cache"])
     q = reference.mla_prepare(**inputs | {"cache": rows})

@@ -6,11 +6,12 @@ import torch
 
 import tenon
 from tenon import Rotation, reference
+from tenon.reference._numbers import rounded
 from tests.support.caches import empty_cache, expect_written
 from tests.support.calls import Call
 from tests.support.cases import BF16
 from tests.support.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
-from tests.support.memory import normal, placed, poisoned
+from tests.support.memory import amplify, normal, placed, poisoned
 
 TABLE_ROWS = 50
 
@@ -51,7 +52,7 @@ def rotated(x, rotation, weight=None, eps=0.0):
     if weight is not None:
         exact = reference.rms_norm(x, weight, eps)
         slack = _reach(rounding_doubt(exact, sum_roundoff(x.shape[-1]) * exact.abs(), x.dtype), rotation)
-        x = exact.to(x.dtype)
+        x = rounded(exact, x.dtype)
     return reference.rope(x, None, rotation)[0], slack + 2 * ROUNDOFF * _reach(x, rotation)
 
 
@@ -135,6 +136,7 @@ def rope_and_cache_call(
     spare_tokens=0,
     norm="",
     norm_eps=1e-6,
+    k_gain=1.0,
     k_out=True,
     zeros=False,
     in_place=False,
@@ -143,7 +145,10 @@ def rope_and_cache_call(
     offset=0,
     **turn,
 ):
-    """`norm` is "q", "k" or "qk". `spare_tokens` come after the end of the slots."""
+    """`norm` is "q", "k" or "qk". `spare_tokens` come after the end of the slots.
+
+    `k_gain` multiplies k, its norm's weight and a scalar scale of its cache.
+    """
     total, placement = tokens + spare_tokens, {"pad": pad, "offset": offset}
     q, k, v = _heads(total, [*heads, heads[1]], [size, size, v_size or size], dtype, qkv, placement)
     rotation = make_rotation(total, size, table or dtype, **turn)
@@ -151,6 +156,9 @@ def rope_and_cache_call(
     shape = {"heads": heads[1], "size": size, "v_size": v_size, "offset": offset}
     cache, slots = _cache_and_slots(tokens, skips, layout, stored, page, scales=scales, **shape)
     q_weight, k_weight = (normal((size,), dtype, offset=offset) if side in norm else None for side in "qk")
+    for tensor in (k, k_weight, cache.k_scale):
+        if tensor is not None:
+            amplify(tensor, k_gain)
     call = Call(
         tenon.rope_and_cache,
         *(q, k, v, rotation, cache, slots),
@@ -164,7 +172,7 @@ def rope_and_cache_call(
 
     call.expect(Near(call["q_out"], *rotated(q, rotation, q_weight, norm_eps)))
     key, slack = rotated(k, rotation, k_weight, norm_eps)
-    call.expect(*expect_written(cache, slots, key.to(dtype), v, rounding_doubt(key, slack, dtype)))
+    call.expect(*expect_written(cache, slots, rounded(key, dtype), v, rounding_doubt(key, slack, dtype)))
     if k_out:
         key[tokens:] = math.nan
         if skips:

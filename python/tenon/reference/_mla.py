@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tenon.ops.mla import PageList, Shard
 from tenon.ops.rope import Rotation
-from tenon.reference._numbers import bits, narrow, wide
+from tenon.reference._numbers import bits, narrow, rounded, wide
 from tenon.reference._rope import rope
 
 _CHUNK_LOGITS = 1 << 25  # Queries are taken in chunks whose logits fit 256 MiB.
@@ -107,10 +107,10 @@ def mla_prepare(
     """Rotate and round q_rope and k_rope, write the cache, and return the joined query over `q_scale`."""
     queries = len(q_latent)
     if rotation is not None:
-        k_rope = rope(k_rope[:, None], None, rotation)[0][:, 0].to(k_rope.dtype)
+        k_rope = rounded(rope(k_rope[:, None], None, rotation)[0][:, 0], k_rope.dtype)
         offsets = None if rotation.offsets is None else rotation.offsets[:queries]
         rotation = rotation._replace(positions=rotation.positions[:queries], offsets=offsets)
-        q_rope = rope(q_rope, None, rotation)[0].to(q_rope.dtype)
+        q_rope = rounded(rope(q_rope, None, rotation)[0], q_rope.dtype)
     left, right = (k_rope, kv_latent) if rope_first else (kv_latent, k_rope)
     write_mla_cache(left, right, cache, slots, kv_scale=kv_scale)
     q = torch.cat([q_rope, q_latent] if rope_first else [q_latent, q_rope], -1).double() / wide(q_scale, 1.0)

@@ -18,6 +18,15 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round an intermediate to the type's precision, and keep it in float64. fp16 does not overflow."""
+    x = x.double()
+    if dtype != torch.float16:
+        return narrow(x, dtype).double()
+    power = torch.ldexp(torch.ones_like(x), (x.frexp().exponent - 15).clamp(min=0))
+    return (x / power).to(dtype).double() * power
+
+
 def bits(x: Tensor) -> Tensor:
     """View as integers of the same size, which every device can index and compare."""
     return x.view(_INTEGERS[x.itemsize])

@@ -7,6 +7,7 @@ from tenon.ops.cache import KvCache
 from tenon.ops.rope import Rotation
 from tenon.reference._cache import write_cache
 from tenon.reference._norm import rms_norm
+from tenon.reference._numbers import rounded
 
 
 def _rotate(x: Tensor, r: Rotation) -> Tensor:
@@ -44,9 +45,10 @@ def rope_and_cache(
     norm_eps: float = 1e-6,
 ) -> Tensor:
     """Normalise and rotate q and k, write k and v to the cache, and return q. Each step rounds its input."""
+    dtype = q.dtype
     if q_norm_weight is not None:
-        q = rms_norm(q, q_norm_weight, norm_eps).to(q.dtype)
+        q = rounded(rms_norm(q, q_norm_weight, norm_eps), dtype)
     if k_norm_weight is not None:
-        k = rms_norm(k, k_norm_weight, norm_eps).to(k.dtype)
-    write_cache(_rotate(k, rotation).to(k.dtype), v, cache, slots)
+        k = rounded(rms_norm(k, k_norm_weight, norm_eps), dtype)
+    write_cache(rounded(_rotate(k, rotation), dtype), v, cache, slots)
     return _rotate(q, rotation)

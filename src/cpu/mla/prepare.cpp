@@ -1,4 +1,4 @@
-// The rows of MLA's cache and queries, where R rounds to the inputs' type:
+// The rows of MLA's cache and queries, where R rounds to the inputs' precision:
 //   row = [latent | R(rotated rope)] * (1 / scale)
 // with the parts at latent_begin and rope_begin. An item is a token, whose key and query heads share one
 // rotation. Each step is that of rope.cpp or quantize.cpp, so the bytes are those of the separate operators.
@@ -41,7 +41,7 @@ void prepare_token(const ops::MlaPrepareProblem& p, int token) {
     float* x = buffer.values;
     read_row(x, rope_part, rope.dtype, rope.head_size);
     rotation.apply(x + rope.rotary_begin);
-    for (int i = 0; i < rope.head_size; i += kLanes) store(x + i, rounded<T>(load(x + i)));
+    for (int i = 0; i < rope.head_size; i += kLanes) store(x + i, held<T>(load(x + i)));
     write_row(element(row, type, p.rope_begin), type, x, rope.head_size, factor);
   };
 
