@@ -4,9 +4,10 @@
 //
 // x and the weight, whichever needs it, are copied to plain aligned rows in the workspace, and any linear
 // kernel then runs on the copies. The weight goes through in slabs, each followed by its product, so that
-// the workspace grows with x and not with the weight.
+// the workspace grows with x and not with the weight. An x too large for it goes through in slices.
 //
 // A thread copies one chunk from each of four rows. One launch copies x and the first slab.
+#include "gpu/arch/ceiling.h"
 #include "gpu/kernels.h"
 #include "gpu/unaligned.h"
 
@@ -95,11 +96,21 @@ LinearProblem realigned(LinearProblem p, Pack* x_target, Pack* weight_target, co
   return p;
 }
 
+char* skip(const void* data, int64_t elements, DType type) {
+  return const_cast<char*>(static_cast<const char*>(data)) + elements * size_of(type);
+}
+
+/// Rows first ... first + rows - 1 of x and of the output.
+LinearProblem slice(LinearProblem p, int first, int rows) {
+  p.m = smaller(rows, p.m - first);
+  p.x.data = skip(p.x.data, p.x.offset(first), p.dtype);
+  p.out.data = skip(p.out.data, p.out.offset(first), p.out_dtype);
+  p.x_scale.data = p.x_scale.address(first);
+  return p;
+}
+
 /// Rows first ... first + rows - 1 of the weight, and their columns of the output.
 LinearProblem slab(LinearProblem p, int first, int rows) {
-  const auto skip = [](const void* data, int64_t elements, DType type) {
-    return const_cast<char*>(static_cast<const char*>(data)) + elements * size_of(type);
-  };
   p.n = smaller(rows, p.n - first);
   p.weight.data = skip(p.weight.data, p.weight_row(first), p.dtype);
   p.out.data = skip(p.out.data, first, p.out_dtype);
@@ -115,21 +126,16 @@ struct Copies {
 
   explicit Copies(const LinearProblem& p) : row_bytes(int64_t{16} * copy_chunks(p)) {
     if (p.aligned()) return;
-    if (!p.in_chunks(p.x)) x_rows = p.m;
-    const int64_t rows = ceil_div(larger<int64_t>(p.m, kLeastSlab / row_bytes), kSlabStep) * kSlabStep;
+    const auto room = static_cast<int64_t>(workspace_ceiling()) / 2 / row_bytes;  // For each operand
+    if (!p.in_chunks(p.x)) x_rows = static_cast<int>(ceil_div(p.m, ceil_div(p.m, larger<int64_t>(room, 1))));
+    const int64_t wanted = ceil_div(larger<int64_t>(p.m, kLeastSlab / row_bytes), kSlabStep);
+    const int64_t rows = clamped<int64_t>(room / kSlabStep, 1, wanted) * kSlabStep;
     if (!p.in_chunks(p.weight)) weight_rows = static_cast<int>(smaller<int64_t>(rows, p.n));
   }
 };
 
-}  // namespace
-
-std::size_t linear_realign_workspace(const LinearProblem& p) {
-  const Copies copies(p);
-  return (copies.x_rows + copies.weight_rows) * copies.row_bytes;
-}
-
-void linear_realign(LinearLauncher* launcher, LinearProblem p, const ops::Launch& where) {
-  const Copies copies(p);
+void multiply_slice(LinearLauncher* launcher, LinearProblem p, const Copies& copies,
+                    const ops::Launch& where) {
   auto* const workspace = static_cast<Pack*>(where.workspace);
   Pack* x_target = copies.x_rows > 0 ? workspace : nullptr;
   if (copies.weight_rows == 0)
@@ -142,6 +148,20 @@ void linear_realign(LinearLauncher* launcher, LinearProblem p, const ops::Launch
     part.k = ceil_div(p.k, p.chunk) * p.chunk;
     launcher(part, where);
   }
+}
+
+}  // namespace
+
+std::size_t linear_realign_workspace(const LinearProblem& p) {
+  const Copies copies(p);
+  return (copies.x_rows + copies.weight_rows) * copies.row_bytes;
+}
+
+void linear_realign(LinearLauncher* launcher, LinearProblem p, const ops::Launch& where) {
+  const Copies copies(p);
+  const int rows = copies.x_rows > 0 ? copies.x_rows : p.m;
+  for (int first = 0; first < p.m; first += rows)
+    multiply_slice(launcher, slice(p, first, rows), copies, where);
 }
 
 }  // namespace tenon::gpu

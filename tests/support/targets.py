@@ -177,6 +177,16 @@ class Target:
         finally:
             mirror(before)
 
+    @contextlib.contextmanager
+    def workspace_ceiling(self, size):
+        """Within the block, a wave model slices the calls that need more workspace than this."""
+        ceiling = ctypes.c_size_t.in_dll(_scheduler(self.name), "tenon_model_workspace_ceiling")
+        before, ceiling.value = ceiling.value, size
+        try:
+            yield
+        finally:
+            ceiling.value = before
+
     def launches_in_one_order(self):
         """A count that grows with each launch on a wave model, except those of `run` on an AMD one."""
         return _scheduler(self.name).tenon_model_launches() - self._paired_launches

@@ -9,7 +9,7 @@ target_compile_definitions(tenon_model_options INTERFACE TENON_WAVE_MODEL)
 target_compile_options(tenon_model_options INTERFACE
   -O2 -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 
-add_library(tenon_wave_model OBJECT scheduler.cpp hardware.cpp cdna_hardware.cpp)
+add_library(tenon_wave_model OBJECT scheduler.cpp hardware.cpp cdna_hardware.cpp ceiling.cpp)
 set_target_properties(tenon_wave_model PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tenon_wave_model PUBLIC
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
