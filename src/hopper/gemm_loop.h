@@ -195,14 +195,22 @@ TENON_DEVICE void init_stages(Pipeline<kStages>& pipeline, int consumer_warps, b
   pipeline.init(consumer_warps * (writers + lanes), fillers + lanes);
 }
 
+/// What writes a stage's operands: this block's TMA, that of a cluster's blocks, or in part cp.async.
+enum class Filling : std::uint8_t { Own, Clustered, Gathered };
+
 /// A consumer warpgroup's side of the pipeline.
-template <class T, int kStageBytes, int kStages, bool kClustered = false>
+template <class T, int kStageBytes, int kStages, Filling kFilling = Filling::Own>
 struct Multiplier {
+  static constexpr bool kGathered = kFilling == Filling::Gathered;
+
   Operand a, b;
   Pipeline<kStages>& pipeline;
   bool block_scales;
-  int writers = 1;  ///< If kClustered, the blocks that write to each stage
+  int writers = 1;  ///< In a cluster, the blocks that write to each stage
   Slot<kStages> slot{};
+  /// A gathered tile's first stage was full before the last fence. One more would wait for the stores of the
+  /// last tile's results.
+  bool fenced = false;
 
   /// Sets `sums` to the product over the next `steps` (at least 1) stages. meanwhile(step) runs under the
   /// tensor cores' work; for fp8 it must set up scale(row, tile, column) for the stage in `slot`.
@@ -216,10 +224,10 @@ struct Multiplier {
       each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
       // Only the additions stand between one product and the next; the next stage is looked at beforehand.
       Start next = at(slot, 0);
-      bool ready = false;
+      bool ready = kGathered && fenced;
       TENON_NO_UNROLL
       for (int step = 0; step < steps; ++step) {
-        if (!ready) pipeline.wait(slot);
+        if (!ready) await_stage();
         TENON_UNROLL
         for (int first = 0; first < kTiles; first += kPart) {
           const bool last = first + kPart == kTiles;
@@ -230,6 +238,7 @@ struct Multiplier {
           if (last) slot.advance();
           next = at(slot, last ? 0 : 8 * kPart);
           if (last) ready = pipeline.is_full(slot);
+          if (last) fence_gathered();
           finish(part);
           if (last) release(own);
           each_sum(part, [&](float& term, int i, int t, int j) {
@@ -237,18 +246,21 @@ struct Multiplier {
           });
         }
       }
+      if (kGathered) fenced = ready;
     } else {
       // A stage is released one step late, so the tensor cores always have work queued.
       Slot<kStages> last = slot;
       TENON_NO_UNROLL
       for (int step = 0; step == 0 || step < steps; ++step, slot.advance()) {
-        pipeline.wait(slot);
+        if (step > 0 || !kGathered || !fenced) await_stage();
         start(sums, at(slot, 0), step > 0);
         await_products<1>();
         if (step > 0) release(last);
         last = slot;
         meanwhile(step);
       }
+      if (kGathered) fenced = pipeline.is_full(slot);
+      fence_gathered();
       finish(sums);
       release(last);
     }
@@ -256,12 +268,22 @@ struct Multiplier {
 
   /// Passes over stages that hold nothing for this warpgroup.
   TENON_DEVICE void skip(int steps) {
+    fenced = false;
     for (int step = 0; step < steps; ++step, slot.advance()) {
       pipeline.wait(slot);
       if (block_scales) pipeline.release_lanes(slot);
       wave_sync();
       release(slot);
     }
+  }
+
+  /// wgmma sees what cp.async has written only after a fence.
+  static TENON_DEVICE void fence_gathered() {
+    if constexpr (kGathered) fence_async_reads();
+  }
+  TENON_DEVICE void await_stage() {
+    pipeline.wait(slot);
+    fence_gathered();
   }
 
   struct Start {
@@ -294,7 +316,7 @@ struct Multiplier {
   }
 
   TENON_DEVICE void release(Slot<kStages> done) {
-    kClustered ? pipeline.release_to(writers, done) : pipeline.release(done);
+    kFilling == Filling::Clustered ? pipeline.release_to(writers, done) : pipeline.release(done);
   }
 };
 

@@ -120,7 +120,7 @@ TENON_DEVICE void load_scales(const Parameters& a, Shared<T, kWidth>& shared) {
 template <class T, int kWidth>
 TENON_DEVICE void consume(const Parameters& a, Shared<T, kWidth>& shared, int warp) {
   using Layout = Shared<T, kWidth>;
-  Multiplier<T, sizeof(shared.stages[0]), Layout::kStages, true> multiplier{
+  Multiplier<T, sizeof(shared.stages[0]), Layout::kStages, Filling::Clustered> multiplier{
       activation_operand(shared.stages[0].x, warp / 4 * 64),
       weight_operand(a.p.shuffled, shared.stages[0].weight, 0), shared.pipeline, a.p.block_scales,
       1 + a.paired};
