@@ -22,10 +22,10 @@ struct Experts {
   Tensor bias;    ///< [E, N]; bf16, fp16 or fp32; optional
 };
 
-/// For each token and each of its experts e with weight w, where R rounds to out's type and Q quantises:
+/// For each token and each of its experts e with weight w, where R rounds to out's precision and Q quantises:
 ///   [g | u] = Q(x) w1[e]^T + bias1[e];  h = R(f(g, u));  y = R(Q(h) w2[e]^T + bias2[e]);  out = R(sum w y)
 /// The sum is in fp32, in the order of the columns of `ids`. An id that is out of range or masked adds
-/// nothing.
+/// nothing. h and y have fp32's range, so in fp16 only out can overflow.
 struct MoeArgs {
   Tensor out;      ///< [T, D]; bf16 or fp16; may be the same view as x
   Tensor x;        ///< [T, D]; out's type, or already quantised to the weights' int8 or fp8; T < 2^24

@@ -1,9 +1,12 @@
-// The steps before and after the expert layer's products, and the layout of its scratch (moe/layer.h).
+// The steps before, between and after the expert layer's products, and the layout of its scratch
+// (moe/layer.h).
 //
 // Before: the first blocks sort the pairs (moe/sort.h). If x must be quantised, a further one takes each row.
 //
+// Between: h becomes codes. For fp16 codes a team owns a row, and reads it twice.
+//
 // After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
-// columns, and has eight rows in flight.
+// columns, and has 128 bytes of rows in flight.
 #include "gpu/kernels.h"
 #include "gpu/moe/layer.h"
 #include "gpu/moe/sort.h"
@@ -13,7 +16,7 @@ namespace tenon::gpu {
 namespace {
 
 constexpr int kSumThreads = 128;
-constexpr int kInFlight = 8;
+constexpr int kNarrowThreads = 512;
 /// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two
 /// launches.
 constexpr int64_t kSmallTensor = 1 << 19;
@@ -44,9 +47,32 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
   quantize_row<T, RowSource::Plain, 0>(x, x.norm, x.target, x.width, schedule, block_index() - sort.blocks);
 }
 
+__global__ void __launch_bounds__(kNarrowThreads)
+    moe_narrow_kernel(const Layer layer, const int width, const Teams teams) {
+  __shared__ float partials[kWave];
+  const int64_t pair = teams.row(block_index());
+  const ops::Choices& choices = layer.sorted.choices;
+  await_inputs();
+  const int end = pair < choices.live() * choices.top_k && layer.kept[pair] != 0 ? width : 0;
+  const auto each_pack = [&](auto visit) {
+    for (int column = teams.column(0); column < end; column += 8 * teams.size.value)
+      visit(to_floats<float>(load(layer.h.row<float>(pair) + column, end - column, width % 8 == 0)), column);
+  };
+  float amax = 0;
+  each_pack([&](const Floats& h, int /*column*/) { amax = fmaxf(amax, largest_magnitude(h)); });
+  const float scale = ops::half_range_scale(teams.max(amax, partials));
+  const float inverse = 1 / scale;
+  each_pack([&](const Floats& h, int column) {
+    if (column == 0) *const_cast<float*>(layer.h_scale.address(static_cast<int>(pair))) = scale;
+    store(layer.h_codes.row<F16>(pair) + column, from_floats<F16>(scaled(h, inverse)), 8, true);
+  });
+}
+
 template <class T>
 __global__ void __launch_bounds__(kSumThreads)
     moe_sum_kernel(const MoeProblem p, const Layer layer, const ops::Divisor row_blocks, const bool aligned) {
+  using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+  constexpr int kInFlight = 128 / sizeof(Raw<Y>);
   const int token = row_blocks.divide(static_cast<int>(block_index()));
   const int column =
       8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
@@ -55,20 +81,25 @@ __global__ void __launch_bounds__(kSumThreads)
   if (column >= p.hidden() || token >= p.choices.live()) return;
   Floats sum{};
   for (int first = 0; first < top_k; first += kInFlight) {
-    Pack rows[kInFlight];
+    Raw<Y> rows[kInFlight];
     float weights[kInFlight];
     int kept[kInFlight];
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) {  // A row that was not kept holds anything.
       const int j = smaller(first + i, top_k - 1);
-      rows[i] = stream(layer.y.row<T>(token * top_k + j) + column, top_k - first - i, true);
+      const Y* const row = layer.y.row<Y>(token * top_k + j) + column;
+      if constexpr (std::is_same_v<Y, float>) {
+        rows[i] = load(row, top_k - first - i, true);  // Its two loads share sectors, so they go through L1.
+      } else {
+        rows[i] = stream(row, top_k - first - i, true);
+      }
       weights[i] = p.weight_first ? 1 : p.choices.weights.row<float>(token)[j];
       kept[i] = layer.kept[token * top_k + j];
     }
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i >= top_k || kept[i] == 0) continue;
-      const Floats y = to_floats<T>(rows[i]);
+      const Floats y = to_floats<Y>(rows[i]);
       TENON_UNROLL
       for (int e = 0; e < 8; ++e) sum.v[e] += weights[i] * y.v[e];
     }
@@ -130,11 +161,15 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
   take(kept, pairs);
   take(tile_counters, 2);
   take(amax_parts, kAmaxParts);
-  y = matrix(pairs, p.hidden(), 2);
-  if (wants_h) h = matrix(pairs, p.inner(), 2);
-  if (wants_h_codes) h_codes = matrix(pairs, p.inner(), 1);
-  if (!p.quantises()) return;
+  const int result_bytes = p.dtype == DType::F16 ? 4 : 2;
+  y = matrix(pairs, p.hidden(), result_bytes);
+  if (wants_h) h = matrix(pairs, p.inner(), result_bytes);
+  if (wants_h_codes) h_codes = matrix(pairs, p.inner(), p.quantises() ? 1 : 2);
   int64_t count = 0;
+  if (!p.quantises()) {
+    if (wants_h_codes) h_scale = scales(pairs, p.inner(), count);
+    return;
+  }
   if (p.x_dtype == p.dtype) x_codes = matrix(p.choices.tokens, p.hidden(), 1);
   if (p.x_dtype == p.dtype && p.x_scale.data == nullptr)
     x_scale = scales(p.choices.tokens, p.hidden(), count);
@@ -165,9 +200,15 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
 }
 
 void moe_quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
-  quantize(quantiser(p, p.choices.pairs(), p.inner(), layer.h, layer.h_codes, layer.h_scale,
-                     p.scheme == MoeScheme::Tensor),
-           where);
+  if (!p.quantises()) {
+    const Teams teams(smaller(ceil_div(p.inner(), 8), kNarrowThreads));
+    return launch(moe_narrow_kernel, {teams.blocks(p.choices.pairs()), teams.threads}, where, layer,
+                  p.inner(), teams);
+  }
+  QuantizeProblem h = quantiser(p, p.choices.pairs(), p.inner(), layer.h, layer.h_codes, layer.h_scale,
+                                p.scheme == MoeScheme::Tensor);
+  if (p.dtype == DType::F16) h.dtype = DType::F32;
+  quantize(h, where);
 }
 
 void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {

@@ -1,9 +1,9 @@
 // The expert layer at decode, where the time is that of reading the active experts once. It takes any call.
 //
-//   h = f(x w1[e]^T);   y = h w2[e]^T      in the four launches of moe/layer.h
+//   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of moe/layer.h
 //
-// Weights are plain or shuffled. h stays 16-bit: the first product raises the scales that h needs, and the
-// second quantises it as it loads.
+// Weights are plain or shuffled. A bf16 h needs no launch of its own: the first product raises its scales,
+// and the second quantises it as it loads.
 //
 // A block takes up to kTokens pairs of one expert. Its waves each own a strip of 32 weight rows
 // (moe/strip.h), or if K is long, several take turns along one strip and add their sums through shared memory
@@ -136,8 +136,8 @@ int block_tokens(const MoeProblem& p) {
 }
 
 template <class W, class In>
-void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
-                    const ops::Launch& where) {
+void launch_strips(const MoeProblem& p, const Layer& layer, const Product& product,
+                   const ops::Launch& where) {
   const int turns = ceil_div(product.w.row_bytes, kTurnBytes);
   const int strips = ceil_div(product.columns, strip_columns(product));
   // Splitting K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds
@@ -154,27 +154,34 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
          Schedule{ops::Divisor(splits), ops::Divisor(column_blocks)});
 }
 
+void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
+                    const ops::Launch& where) {
+  const auto multiply = [&]<class W, class In>(W /*weights*/, In /*input*/) {
+    launch_strips<W, In>(p, layer, product, where);
+  };
+  if (p.quantises()) {
+    const auto by = [&](auto codes) {
+      product.first || layer.has_h_codes() ? multiply(codes, codes) : multiply(codes, Bf16{});
+    };
+    p.weight_dtype == DType::I8 ? by(I8{}) : by(Fp8{});
+  } else {
+    with_16_bit_type(
+        p.dtype, [&](auto tag) { p.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag) : multiply(tag, tag); });
+  }
+}
+
+Layer lay_out(const MoeProblem& p, void* workspace) {
+  Layer layer(p, block_tokens(p), true, p.dtype == DType::F16, workspace);
+  if (layer.has_h_codes() && p.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
+  return layer;
+}
+
+constexpr MoeKernel kKernel{lay_out, launch_product};
+
 }  // namespace
 
-std::size_t moe_stream_workspace(const MoeProblem& p) {
-  return Layer(p, block_tokens(p), true, false, nullptr).bytes;
-}
+std::size_t moe_stream_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
 
-void moe_stream(const MoeProblem& p, const ops::Launch& where) {
-  const Layer layer(p, block_tokens(p), true, false, where.workspace);
-  const auto multiply = [&]<class W, class X, class H>(W /*weights*/, X /*x*/, H /*h*/) {
-    launch_product<W, X>(p, layer, layer.first(p, layer.h), where);
-    launch_product<W, H>(p, layer, layer.second(p, layer.h), where);
-  };
-  moe_prepare(p, layer, where);
-  if (p.quantises()) {
-    p.weight_dtype == DType::I8 ? multiply(I8{}, I8{}, F16{}) : multiply(Fp8{}, Fp8{}, F16{});
-  } else {
-    with_16_bit_type(p.dtype, [&](auto tag) {
-      p.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag, tag) : multiply(tag, tag, tag);
-    });
-  }
-  moe_sum(p, layer, where);
-}
+void moe_stream(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
 
 }  // namespace tenon::gpu

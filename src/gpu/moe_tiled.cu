@@ -184,22 +184,17 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
 
 /// Only a scale for the whole of h is raised by the first product; moe_quantize_h finds the others itself.
 Layer lay_out(const MoeProblem& p, void* workspace) {
-  Layer layer(p, block_pairs(p), true, p.quantises(), workspace);
+  Layer layer(p, block_pairs(p), true, p.quantises() || p.dtype == DType::F16, workspace);
   if (p.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
   return layer;
 }
 
+constexpr MoeKernel kKernel{lay_out, launch_product};
+
 }  // namespace
 
-std::size_t moe_tiled_workspace(const MoeProblem& p) { return lay_out(p, nullptr).bytes; }
+std::size_t moe_tiled_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
 
-void moe_tiled(const MoeProblem& p, const ops::Launch& where) {
-  const Layer layer = lay_out(p, where.workspace);
-  moe_prepare(p, layer, where);
-  launch_product(p, layer, layer.first(p, layer.h), where);
-  if (p.quantises()) moe_quantize_h(p, layer, where);
-  launch_product(p, layer, layer.second(p, p.quantises() ? layer.h_codes : layer.h), where);
-  moe_sum(p, layer, where);
-}
+void moe_tiled(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
 
 }  // namespace tenon::gpu

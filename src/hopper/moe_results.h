@@ -7,7 +7,7 @@
 
 namespace tenon::hopper {
 
-/// Rows leave through a box of shared memory, 128 bytes of each at a time.
+/// Rows of bf16 or codes leave through a box of shared memory, 128 bytes of each at a time.
 class RowScatter {
  public:
   /// `pairs` has the warp's `rows` live rows.
@@ -21,25 +21,13 @@ class RowScatter {
         rows_(rows),
         first_column_(first_column) {}
 
-  template <int kTiles>
-  TENON_DEVICE void write_16_bit(const Tile* results) {
-    aim(2);
-    TENON_UNROLL
-    for (int first = 0; first < kTiles; first += 8) {
-      Pack packs[4];
-      const auto pack = [&]<class Out>(Out /*tag*/) {
-        TENON_UNROLL
-        for (int i = 0; i < 4; ++i)
-          packs[i] = pack_tiles<Out>(results[first + 2 * i], results[first + 2 * i + 1]);
-      };
-      p_.dtype == DType::BF16 ? pack(Bf16{}) : pack(F16{});
-      TENON_UNROLL
-      for (int i = 0; i < 4; ++i) store_tiles(box_, i, packs[i]);
-      send(16 * first);
-    }
+  /// T is the weights' type.
+  template <class T, int kTiles>
+  TENON_DEVICE void write(const Tile* results) {
+    is_bf16<T>() ? write_bf16<kTiles>(results) : write_floats<kTiles>(results);
   }
 
-  /// The first half of `sums` is gates and the second is ups. T is the weights' type.
+  /// The first half of `sums` is gates and the second is ups.
   template <class T>
   TENON_DEVICE void write_h(Tile (&sums)[32]) {
     auto& h = reinterpret_cast<Tile(&)[16]>(sums);
@@ -48,18 +36,59 @@ class RowScatter {
     });
     if constexpr (sizeof(T) == 1) {
       float amax[2] = {};
-      p_.dtype == DType::BF16 ? round<Bf16>(h, amax) : round<F16>(h, amax);
-      if (layer_.h.outer_stride == 0) return write_codes<T>(h, amax);
+      is_bf16<T>() ? round<Bf16>(h, amax) : round<F16>(h, amax);
+      if (!layer_.has_h()) return write_codes<T>(h, amax);
       TENON_UNROLL
       for (int i = 0; i < 2; ++i) {
         if (owns_row(i)) layer_.raise_scale(p_, pairs_[8 * i + lane_row()], first_column_, amax[i]);
       }
     }
-    write_16_bit<16>(h);
+    write<T, 16>(h);
   }
 
  private:
   TENON_DEVICE bool owns_row(int i) const { return lane_quad() == 0 && 8 * i + lane_row() < rows_; }
+
+  template <class T>
+  TENON_DEVICE bool is_bf16() const {
+    return sizeof(T) == 2 ? std::is_same_v<T, Bf16> : p_.dtype == DType::BF16;
+  }
+
+  template <int kTiles>
+  TENON_DEVICE void write_bf16(const Tile* results) {
+    aim(2);
+    TENON_UNROLL
+    for (int first = 0; first < kTiles; first += 8) {
+      TENON_UNROLL
+      for (int i = 0; i < 4; ++i)
+        store_tiles(box_, i, pack_tiles<Bf16>(results[first + 2 * i], results[first + 2 * i + 1]));
+      send(16 * first);
+    }
+  }
+
+  /// The four lanes of a row fill a sector, so these go straight from the registers.
+  template <int kTiles>
+  TENON_DEVICE void write_floats(const Tile* results) const {
+    TENON_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int row = 8 * i + lane_row();
+      if (row >= rows_) continue;
+      float* const target = product_.out.row<float>(pairs_[row]) + first_column_ + 2 * lane_quad();
+      TENON_UNROLL
+      for (int t = 0; t < kTiles; ++t) {
+        if (first_column_ + 8 * t < product_.columns)
+          *reinterpret_cast<Words<2>*>(target + 8 * t) =
+              __builtin_bit_cast(Words<2>, rounded<F16>(results[t].v[i]));
+      }
+    }
+  }
+
+  /// To the precision of Out, in fp32's range.
+  template <class Out>
+  static TENON_DEVICE FloatPair rounded(const float (&pair)[2]) {
+    if constexpr (std::is_same_v<Out, Bf16>) return unpack_pair<Out>(pack_pair<Out>(pair[0], pair[1]));
+    return {ops::to_half_precision(pair[0]), ops::to_half_precision(pair[1])};
+  }
 
   template <class Out>
   TENON_DEVICE void round(Tile (&h)[16], float (&amax)[2]) const {
@@ -67,7 +96,7 @@ class RowScatter {
     for (int i = 0; i < 2; ++i) {
       TENON_UNROLL
       for (int t = 0; t < 16; ++t) {
-        const FloatPair pair = unpack_pair<Out>(pack_pair<Out>(h[t].v[i][0], h[t].v[i][1]));
+        const FloatPair pair = rounded<Out>(h[t].v[i]);
         h[t].v[i][0] = pair.low;
         h[t].v[i][1] = pair.high;
         if (first_column_ + 8 * t < product_.columns)

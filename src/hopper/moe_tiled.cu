@@ -194,7 +194,7 @@ TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared
 template <class T>
 TENON_DEVICE void consume(const Parameters& a, Shared<T>& shared, int warp) {
   const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
-  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
+  Multiplier<T, sizeof(shared.stages[0]), kStages, Filling::Gathered> multiplier{
       {}, weight_operand(a.product.w.shuffled, shared.stages[0].weight, 0), shared.pipeline, block_scales};
   Tile sums[kWidth / 8] = {};
   int turn = 0;
@@ -212,7 +212,7 @@ TENON_DEVICE void consume(const Parameters& a, Shared<T>& shared, int warp) {
     if (a.scales_sums) job.scales.apply(sums, strip);
     RowScatter scatter(a.p, a.layer, a.product, shared.out[warp], &job.pairs[16 * strip], rows - 16 * strip,
                        job.first_column);
-    a.product.first ? scatter.write_h<T>(sums) : scatter.write_16_bit<kWidth / 8>(sums);
+    a.product.first ? scatter.write_h<T>(sums) : scatter.write<T, kWidth / 8>(sums);
   });
 }
 
@@ -261,7 +261,7 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
   const int column_tiles = ceil_div(product.columns, product.first ? kWidth / 2 : kWidth);
   const int band = clamped(p.choices.pairs() / (kHeight * p.choices.local_experts), 1, 16);
   const bool scales_sums =
-      p.has_late_scales() || product.w.bias.data != nullptr || (product.first && p.weight_first);
+      product.scales_rows || product.w.bias.data != nullptr || (product.first && p.weight_first);
   const Parameters a{expert_map(product, p.choices.local_experts),
                      p,
                      layer,
@@ -277,24 +277,17 @@ void launch_product(const MoeProblem& p, const Layer& layer, const Product& prod
   });
 }
 
-bool quantises_apart(const MoeProblem& p) { return p.has_late_scales() && p.h_scale == nullptr; }
-
 Layer lay_out(const MoeProblem& p, void* workspace) {
-  return {p, kHeight, !p.quantises() || quantises_apart(p), p.quantises(), workspace};
+  const bool writes_codes = p.scheme == MoeScheme::Block || p.h_scale != nullptr;
+  return {p, kHeight, !writes_codes, p.quantises() || p.dtype == DType::F16, workspace};
 }
+
+constexpr MoeKernel kKernel{lay_out, launch_product};
 
 }  // namespace
 
-std::size_t moe_tiled_workspace(const MoeProblem& p) { return lay_out(p, nullptr).bytes; }
+std::size_t moe_tiled_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
 
-void moe_tiled(const MoeProblem& p, const ops::Launch& where) {
-  const Layer layer = lay_out(p, where.workspace);
-  const ops::Rows& ready = p.quantises() ? layer.h_codes : layer.h;
-  moe_prepare(p, layer, where);
-  launch_product(p, layer, layer.first(p, quantises_apart(p) ? layer.h : ready), where);
-  if (quantises_apart(p)) moe_quantize_h(p, layer, where);
-  launch_product(p, layer, layer.second(p, ready), where);
-  moe_sum(p, layer, where);
-}
+void moe_tiled(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
 
 }  // namespace tenon::hopper

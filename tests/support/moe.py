@@ -13,11 +13,11 @@ from torch.nn.functional import pad as padded
 
 import tenon
 from tenon import Experts, Quantized, Scheme, reference
-from tenon.reference._numbers import bits, narrow
+from tenon.reference._numbers import bits, rounded
 from tenon.reference._quant import E8M0, FP4, LARGEST_CODE, spread
 from tenon.reference._routing import local_ids, pairs_by_expert
 from tests.support.calls import Call
-from tests.support.cases import BF16, FP32
+from tests.support.cases import BF16, FP16, FP32
 from tests.support.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
 from tests.support.memory import placed, poisoned, scalar
 from tests.support.quant import code_range, code_type
@@ -140,7 +140,7 @@ def _hidden(call, w1, lists, live, exact, short_sums):
         corner = z + slack * torch.tensor(signs).repeat_interleave(h.shape[1])
         moved = moved.maximum((reference.gated_activation(corner, **options) - h).abs())
     moved += activation_slack(z, h, **options)
-    return [narrow(value, dtype).double() for value in (h, h - moved, h + moved)]
+    return [rounded(value, dtype) for value in (h, h - moved, h + moved)]
 
 
 def _out_slack(call, w1, w2, exact, short_sums):
@@ -157,6 +157,9 @@ def _out_slack(call, w1, w2, exact, short_sums):
         ends = [code * spread(scale, h.shape) for code in codes for scale in scales]
         h = reference.dequantize(reference.quantize(h, quantiser))
     doubts = (torch.stack(ends) - h).abs().amax(0)
+    if out.dtype == FP16 and not quantiser:  # A row that is scaled into range has coarser subnormal numbers.
+        top = (h.abs() + doubts).amax(1, keepdim=True)
+        doubts += 2.0**-40 * top * (top > torch.finfo(FP16).max)
 
     factors = torch.ones(local.shape) if call.arguments.get("weight_first") else call["weights"].abs()
     counts = [len(t) for _, t, _ in lists]
@@ -192,6 +195,7 @@ def moe_call(
     static="",
     quantised_x=False,
     x_gain=1.0,
+    loud=False,
     in_place=False,
     routing="even",
     among=None,
@@ -205,6 +209,7 @@ def moe_call(
     """`size` is (D, I), `bias` is a type, and `static` is "x", "h" or "xh". For `codes`, see quant.py.
 
     `x_gain`, a power of two, multiplies x and divides w1. For the choice of experts, see `make_choices`.
+    `loud` takes h and y far past fp16's range, and leaves the result within it.
     fp8 calls are `exact` by default: otherwise Hopper's short sums make the slack as large as the result.
     """
     (hidden, inner), placement = size, {"pad": pad, "offset": offset}
@@ -215,10 +220,13 @@ def moe_call(
     local = local_ids(inputs["ids"], experts, inputs["expert_mask"], inputs["live_tokens"])
     active = [e for e in local.unique().tolist() if e >= 0]
     form = (row_scales, by_column, bias, {"pad": weight_pad, "offset": weight_pad % 2})
+    gain, quiet = (2.0**9 if gated else 2.0**14, 2.0**-13) if loud else (1.0, 1.0)
+    w2_gain, weight_gain = (quiet, 1.0) if options.get("weight_first") else (1.0, quiet)
+    inputs["weights"].mul_(weight_gain)
     w1 = _experts(
-        (experts, inner * (1 + gated), hidden), active, scheme, weight_type, exact, 1 / x_gain, *form
+        (experts, inner * (1 + gated), hidden), active, scheme, weight_type, exact, gain / x_gain, *form
     )
-    w2 = _experts((experts, hidden, inner), active, scheme, weight_type, False, 1.0, *form)
+    w2 = _experts((experts, hidden, inner), active, scheme, weight_type, False, w2_gain, *form)
     for name, w in {"w1": w1, "w2": w2}.items():
         interleaved = name == "w1" and options.get("interleaved", False)
         inputs[name] = _stored(w, shuffled, options.get("shuffled_scales"), interleaved, as_bytes)
@@ -226,7 +234,7 @@ def moe_call(
     x = placed(_tokens((tokens, hidden), scheme, weight_type, exact) * x_gain, dtype, **placement)
     # Static scales make the largest elements saturate.
     x_scale = scalar(2**-5 if exact else 3 / LARGEST_CODE[weight_type]) if "x" in static else None
-    h_scale = scalar(3 / LARGEST_CODE[weight_type]) if "h" in static else None
+    h_scale = scalar(3 * gain ** (1 + gated) / LARGEST_CODE[weight_type]) if "h" in static else None
     if quantised_x:
         x, x_scale = reference.quantize(x, Scheme(weight_type, _GROUPS[scheme], static_scale=x_scale))
         x = placed(x, **placement)

@@ -44,7 +44,7 @@ DECODE = (
     Workload(
         "DeepSeek: block-fp8 experts, gate and up", r"moe_stream<Fp8, Fp8, 16, true>", 2 * _DEEPSEEK_MATRIX
     ),
-    Workload("DeepSeek: block-fp8 experts, down", r"moe_stream<Fp8, F16, 16, true>", _DEEPSEEK_MATRIX),
+    Workload("DeepSeek: block-fp8 experts, down", r"moe_stream<Fp8, Bf16, 16, true>", _DEEPSEEK_MATRIX),
     Workload("DeepSeek: bf16 MLA, 16 heads", r"mla_stream<Bf16, true>", _KEYS * 576 * 2),
     Workload("DeepSeek: block-fp8 linear, 2112 x 7168", r"linear_stream<Fp8, 1, 16, true>", 2112 * 7168),
     Workload("Attention, one KV head of 128, bf16", r"attention_stream<Bf16, Bf16, Access 0>", _KEYS * 512),

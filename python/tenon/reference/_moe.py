@@ -12,7 +12,7 @@ from tenon.ops.moe import Experts, MoeScheme
 from tenon.ops.quant import Quantized, Scheme
 from tenon.reference._activation import gated_activation
 from tenon.reference._gemm import plain_weight
-from tenon.reference._numbers import bits
+from tenon.reference._numbers import bits, rounded
 from tenon.reference._quant import E8M0, FP4, dequantize, quantize
 from tenon.reference._routing import local_ids, pairs_by_expert
 
@@ -85,7 +85,7 @@ def moe(
 ) -> Tensor:
     """Return the weighted sum of each token's experts, and NaN for a token that is not live.
 
-    h and y are rounded to `out_dtype`, which is by default x's type, or bf16 if x is quantised.
+    h and y are rounded to the precision of `out_dtype`: by default x's type, or bf16 if x is quantised.
     """
     dtype = out_dtype or (x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
     local = local_ids(ids, len(w1.weight), expert_mask, live_tokens)
@@ -107,10 +107,10 @@ def moe(
         z += 0.0 if w1.bias is None else w1.bias[e].double()
         z = z if gated else torch.cat([z, torch.ones_like(z)], 1)
         h = gated_activation(z, activation, limit=limit, beta=beta, linear_beta=linear_beta)
-        rows.append(h.to(dtype))
+        rows.append(rounded(h, dtype))
 
     hidden = _operand(torch.cat(rows), scheme, w2.weight.dtype, h_scale)
     for (e, t, j), h in zip(lists, hidden.split([len(row) for row in rows]), strict=True):
-        y = (h @ second(e).T + (0.0 if w2.bias is None else w2.bias[e].double())).to(dtype).double()
+        y = rounded(h @ second(e).T + (0.0 if w2.bias is None else w2.bias[e].double()), dtype)
         out.index_add_(0, t, y if weight_first else y * weights[t, j, None].double())
     return out

@@ -7,10 +7,15 @@
 //
 // The products gather their rows and scatter their results, so h and y have just one row for each pair. A
 // row's result does not depend on its place in a block.
+//
+// h and y are bf16 in a bf16 layer. In an fp16 layer they may pass fp16's range, so they are fp32, and
+// moe_quantize_h always comes between the products: for weights that are not 8-bit, h's codes are fp16 with a
+// power of two for each row.
 #pragma once
 
 #include "gpu/elements.h"
 #include "ops/backend.h"
+#include "ops/problem/half_range.h"
 
 namespace tenon::gpu {
 
@@ -20,9 +25,10 @@ using ops::MoeProblem;
 struct Product {
   ops::ExpertMatrices w;
   bool first = false, gated = false;
-  int columns = 0;  ///< Of the result
+  bool scales_rows = false;  ///< in_scale applies to whole sums.
+  int columns = 0;           ///< Of the result
   ops::Rows in, out;
-  ops::OperandScales in_scale;  ///< If the weights are int8 or fp8
+  ops::OperandScales in_scale;  ///< If `in` is codes
 
   /// Of an entry of the sorted list.
   static TENON_DEVICE int token(int entry) { return entry & ((1 << ops::kTokenBits) - 1); }
@@ -35,7 +41,7 @@ struct Product {
 
   // What turns a sum into a result is row_factor * column_factor, and then the bias.
   TENON_DEVICE float row_factor(const MoeProblem& p, int entry) const {
-    const float scale = p.has_late_scales() ? in_scale.at(in_row(p, entry)) : 1;
+    const float scale = scales_rows ? in_scale.at(in_row(p, entry)) : 1;
     if (!first || !p.weight_first) return scale;
     return scale * p.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
   }
@@ -64,11 +70,16 @@ struct Layer {
   /// For blocks of `block` pairs. `workspace` may be null, to learn `bytes`.
   Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace);
 
-  Product first(const MoeProblem& p, const ops::Rows& out) const {
-    return {p.w1, true, p.gated(), p.inner(), x_codes.outer_stride != 0 ? x_codes : p.x, out, x_scale};
+  TENON_INLINE bool has_h() const { return h.outer_stride != 0; }
+  TENON_INLINE bool has_h_codes() const { return h_codes.outer_stride != 0; }
+
+  Product first(const MoeProblem& p) const {
+    const ops::Rows& in = x_codes.outer_stride != 0 ? x_codes : p.x;
+    return {p.w1, true, p.gated(), p.has_late_scales(), p.inner(), in, has_h() ? h : h_codes, x_scale};
   }
-  Product second(const MoeProblem& p, const ops::Rows& in) const {
-    return {p.w2, false, false, p.hidden(), in, y, h_scale};
+  Product second(const MoeProblem& p) const {
+    const bool scales_rows = p.quantises() ? p.has_late_scales() : has_h_codes();
+    return {p.w2, false, false, scales_rows, p.hidden(), has_h_codes() ? h_codes : h, y, h_scale};
   }
 
   /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.
@@ -78,6 +89,15 @@ struct Layer {
     if (h_scale.row_stride != 0 || wanted > *scale)
       atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
   }
+};
+
+/// What sets one kernel of the layer apart from the others. The rest is in moe_layer.cu.
+struct MoeKernel {
+  Layer (*lay_out)(const MoeProblem& p, void* workspace);
+  void (*multiply)(const MoeProblem& p, const Layer& layer, const Product& product, const ops::Launch& where);
+
+  std::size_t workspace(const MoeProblem& p) const;
+  void run(const MoeProblem& p, const ops::Launch& where) const;
 };
 
 // In moe_steps.cu.

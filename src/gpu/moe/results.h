@@ -13,10 +13,16 @@ TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const P
                                 int column, Floats values, Ups ups) {
   if (product.first)
     values = activate(p.activation, values, product.gated ? ups() : Floats{1, 1, 1, 1, 1, 1, 1, 1});
-  const Pack rounded = from_floats(p.dtype, values);
-  store(product.out.row<F16>(pair) + column, rounded, 8, true);
-  if (product.first && layer.raised_scales > 0)
-    layer.raise_scale(p, pair, column, largest_magnitude(to_floats(p.dtype, rounded)));
+  if (p.dtype == DType::BF16) {
+    const Pack rounded = from_floats<Bf16>(values);
+    store(product.out.row<Bf16>(pair) + column, rounded, 8, true);
+    values = to_floats<Bf16>(rounded);
+  } else {
+    TENON_UNROLL
+    for (float& value : values.v) value = ops::to_half_precision(value);
+    store(product.out.row<float>(pair) + column, from_floats<float>(values), 8, true);
+  }
+  if (product.first && layer.raised_scales > 0) layer.raise_scale(p, pair, column, largest_magnitude(values));
 }
 
 }  // namespace tenon::gpu

@@ -2,7 +2,7 @@
 //
 // A lane's 16-byte load of a weight is its share of a matrix operand, so weights go from memory to the matrix
 // cores through registers alone. A turn is 128 bytes of each row. fp4 is widened to bf16 and scaled there,
-// and a 16-bit input that meets 8-bit weights is quantised as it is loaded.
+// and a bf16 input that meets 8-bit weights is quantised as it is loaded.
 #pragma once
 
 #include "gpu/linear_operands.h"
@@ -21,7 +21,7 @@ struct StripPlace {
   }
 };
 
-/// W is the weights' type and In the input's. With 8-bit weights, F16 stands for either 16-bit type.
+/// W is the weights' type and In the input's.
 template <class W, class In, int kTokens, bool kAligned>
 class Strip {
  public:
@@ -208,15 +208,13 @@ class Strip {
 
   /// Leaves each step's codes in its first chunk.
   TENON_DEVICE void quantise(Inputs (&inputs)[kSteps], float scale) const {
-    const auto from = [&, inverse = 1 / scale]<class T>(T /*tag*/) {
-      TENON_UNROLL
-      for (Inputs& step : inputs) {
-        const Raw<W> low = from_floats<W>(scaled(to_floats<T>(step.chunks[0]), inverse));
-        const Raw<W> high = from_floats<W>(scaled(to_floats<T>(step.chunks[1]), inverse));
-        step.chunks[0] = {low.word[0], low.word[1], high.word[0], high.word[1]};
-      }
-    };
-    p_.dtype == DType::BF16 ? from(Bf16{}) : from(F16{});
+    const float inverse = 1 / scale;
+    TENON_UNROLL
+    for (Inputs& step : inputs) {
+      const Raw<W> low = from_floats<W>(scaled(to_floats<In>(step.chunks[0]), inverse));
+      const Raw<W> high = from_floats<W>(scaled(to_floats<In>(step.chunks[1]), inverse));
+      step.chunks[0] = {low.word[0], low.word[1], high.word[0], high.word[1]};
+    }
   }
 
   /// fp16 has too few exponents for the weights, so an fp16 input is split into two bf16 terms.
