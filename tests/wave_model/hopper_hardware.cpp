@@ -11,25 +11,45 @@
 namespace tenon::model {
 namespace {
 
+/// A block's time, which counts its fences, and for each 16 bytes the first time at which wgmma may read
+/// them.
+struct Fences {
+  std::int64_t now = 0;
+  std::vector<std::int64_t> readable = std::vector<std::int64_t>(std::size_t{1} << 14);
+};
+
+Fences& fences(int rank) {
+  static std::map<int, Fences> blocks;
+  return blocks[rank];
+}
+
 struct Copy {
-  void* target;
+  int rank;
+  std::uint32_t target;
   const void* source;
   std::size_t bytes;
 };
 
 void land(const std::vector<Copy>& copies) {
-  for (const auto [target, source, bytes] : copies) {
+  for (const auto [rank, address, source, bytes] : copies) {
+    void* const target = shared_pointer(address, bytes, rank);
     source != nullptr ? std::memcpy(target, source, bytes) : std::memset(target, 0, bytes);
+    fences(rank).readable[address / 16] = fences(rank).now + 1;
   }
 }
+
+struct Started {
+  Product product;
+  std::int64_t time;
+};
 
 /// What a thread has started and not yet waited for.
 struct InFlight {
   std::deque<std::function<void()>> stores;
   std::vector<Copy> open_copies;
   std::deque<std::vector<Copy>> copy_groups;
-  std::vector<Product> open_group;
-  std::deque<std::vector<Product>> groups;
+  std::vector<Started> open_group;
+  std::deque<std::vector<Started>> groups;
 };
 
 InFlight& in_flight() {
@@ -65,8 +85,9 @@ void each_element(std::uint32_t address, const TensorMap& map, Coordinates corne
 /// An operand in shared memory: "Shared Memory Matrix Layout" and "Matrix Descriptor Format" in the PTX ISA.
 class Matrix {
  public:
-  Matrix(std::uint64_t descriptor, bool transposed)
-      : start_((descriptor & 0x3fff) << 4),
+  Matrix(std::uint64_t descriptor, bool transposed, std::int64_t time)
+      : time_(time),
+        start_((descriptor & 0x3fff) << 4),
         leading_((descriptor >> 16 & 0x3fff) << 4),
         stride_((descriptor >> 32 & 0x3fff) << 4),
         swizzled_(descriptor >> 62 == 1),
@@ -84,6 +105,7 @@ class Matrix {
     }
     if (swizzled_) address = swizzle(address);
     if (address >= memory_.size()) fault("wgmma reads outside shared memory");
+    if (fences_.readable[address / 16] > time_) fault("wgmma reads a cp.async with no fence between them");
     std::uint16_t bits = 0;
     std::memcpy(&bits, &memory_[address], 2);
     return bits;
@@ -91,12 +113,15 @@ class Matrix {
 
  private:
   std::span<std::byte> memory_ = dynamic_shared(cluster_rank());
+  const Fences& fences_ = fences(cluster_rank());
+  std::int64_t time_;
   std::uint32_t start_, leading_, stride_;
   bool swizzled_, transposed_;
 };
 
 struct Retiring {
   const Product* product;
+  std::int64_t time;
   int first_row;
 };
 
@@ -107,8 +132,9 @@ void multiply(void* const* operands, int lanes) {
   };
   const Product& first = own(0);
   const int first_row = static_cast<Retiring*>(operands[0])->first_row;
-  const Matrix a(first.a, false);
-  const Matrix b(first.b, first.b_transposed);
+  const std::int64_t time = static_cast<Retiring*>(operands[0])->time;
+  const Matrix a(first.a, false, time);
+  const Matrix b(first.b, first.b_transposed, time);
   const auto pair = [](const Matrix& matrix, int index, int k) {
     return matrix.at(index, k) | std::uint32_t{matrix.at(index, k + 1)} << 16;
   };
@@ -198,8 +224,8 @@ void await_stores() {
 
 void start_copy(std::uint32_t target, const void* source, std::size_t bytes) {
   if ((target | reinterpret_cast<std::uintptr_t>(source)) % bytes != 0) fault("a cp.async is misaligned");
-  void* const shared = std::memset(shared_pointer(target, bytes, cluster_rank()), 0xff, bytes);
-  in_flight().open_copies.push_back({shared, source, bytes});
+  std::memset(shared_pointer(target, bytes, cluster_rank()), 0xff, bytes);
+  in_flight().open_copies.push_back({cluster_rank(), target, source, bytes});
 }
 
 void commit_copies() {
@@ -219,7 +245,11 @@ void arrive_after_copies(Mbarrier& barrier) {
   });
 }
 
-void start_product(const Product& product) { in_flight().open_group.push_back(product); }
+void fence_async_reads() { ++fences(cluster_rank()).now; }
+
+void start_product(const Product& product) {
+  in_flight().open_group.push_back({product, fences(cluster_rank()).now});
+}
 
 void commit_products() {
   InFlight& own = in_flight();
@@ -228,8 +258,8 @@ void commit_products() {
 
 void await_products(int pending) {
   for (auto& groups = in_flight().groups; std::ssize(groups) > pending; groups.pop_front()) {
-    for (const Product& product : groups.front()) {
-      Retiring retiring{&product, static_cast<int>(threadIdx.x / 32 % 4 * 16)};
+    for (const auto& [product, time] : groups.front()) {
+      Retiring retiring{&product, time, static_cast<int>(threadIdx.x / 32 % 4 * 16)};
       execute(multiply, &retiring);
     }
   }

@@ -45,6 +45,8 @@ void start_copy(std::uint32_t target, const void* source, std::size_t bytes);
 void commit_copies();
 void await_copies(int pending);
 void arrive_after_copies(Mbarrier& barrier);
+/// fence.proxy.async. A product faults if it reads a copy that landed after its block's last fence.
+void fence_async_reads();
 
 /// A lane's part in wgmma.mma_async.m64nNk16.
 struct Product {

@@ -1,4 +1,5 @@
-// Stands in for src/hopper/ptx/{sync,tma,wgmma}.h. Fences and register counts are not modelled.
+// Stands in for src/hopper/ptx/{sync,tma,wgmma}.h. Register counts are not modelled, and of fences only the
+// one between cp.async and wgmma.
 #pragma once
 
 #include "hopper/ptx/types.h"
@@ -22,7 +23,7 @@ template <int kRegisters>
 void release_registers() {}
 template <int kRegisters>
 void claim_registers() {}
-inline void fence_async_reads() {}
+using model::fence_async_reads;
 
 inline void named_wait(int id, int threads) { model::arrive_at_barrier(id, threads, true); }
 inline void named_arrive(int id, int threads) { model::arrive_at_barrier(id, threads, false); }
@@ -61,7 +62,7 @@ class alignas(8) Barrier {
     if (arrivals < 1 || arrivals >= 1 << 20) model::fault("an mbarrier cannot count so many arrivals");
     state_ = {0, static_cast<std::uint64_t>(arrivals), static_cast<std::uint64_t>(arrivals), 0};
   }
-  static void publish_inits() {}
+  static void publish_inits() { fence_async_reads(); }
   void arrive() { state_.arrive(); }
   void arrive_after_copies() { model::arrive_after_copies(state_); }
   void arrive_in_block(int rank) { in_block(*this, rank).arrive(); }
