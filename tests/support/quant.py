@@ -53,7 +53,7 @@ def code_range(scheme, low, high):
     return [decode(encode(end.float(), scheme.dtype)) for end in corners.aminmax(dim=0)], scales
 
 
-def _quantized(out, scheme, value, slack):
+def expect_quantized(out, scheme, value, slack):
     """Expect the quantisation of numbers within `slack` of `value`. Only a tie leaves any choice."""
     codes, scales = code_range(scheme, value - slack, value + slack)
     computed = [Between(out.scales, *map(decode, scales))] if scheme.static_scale is None else []
@@ -88,7 +88,7 @@ def norm_quantize_call(fp8_type, shape=(3, 64), norm=None, normed=False, second=
     if target.get("codes", "fp8") is not None:
         placement = {key: norm.get(key, 0) for key in ("pad", "offset")}
         arguments["scheme"], arguments["out"] = _target(fp8_type, shape, **target, **placement)
-        expectations += _quantized(arguments["out"], arguments["scheme"], result.value, result.slack)
+        expectations += expect_quantized(arguments["out"], arguments["scheme"], result.value, result.slack)
     if second:
         other = rms_norm_call((shape[0], second), **norm | {"add": False, "eps": 0.25})
         x = other["x"]
@@ -107,7 +107,7 @@ def activation_quantize_call(fp8_type, shape=(3, 64), dtype=BF16, options=None, 
     scheme, out = _target(fp8_type, shape, **target, pad=pad, offset=offset)
     value = reference.gated_activation(x, **options)
     call = Call(tenon.gated_activation_quantize, x, scheme, out=out, **options)
-    return call.expect(*_quantized(out, scheme, value, activation_slack(x, value, **options)))
+    return call.expect(*expect_quantized(out, scheme, value, activation_slack(x, value, **options)))
 
 
 def convert_fp8(codes, out=None):

@@ -1,0 +1,129 @@
+"""No call takes more than 1 GiB of workspace, and one that runs in slices gives the same result."""
+
+import pytest
+import torch
+
+import tenon
+from tenon import Experts, KvCache
+from tests.support.cases import BF16, FP16, FP32, case
+from tests.support.gemm import linear_call
+from tests.support.memory import vast
+from tests.support.moe import moe_call
+from tests.support.scaled_gemm import scaled_linear_call
+from tests.support.targets import WAVE_MODELS
+
+CEILING = 1 << 30
+INT32 = torch.int32
+
+
+def _workspaces(target, operator, *args, **kwargs):
+    """The bytes that each kernel which takes the call asks for."""
+
+    def plan(kernel):
+        with target.force(kernel):
+            return tenon.plan(operator, *args, **kwargs)
+
+    return [plan(kernel).workspace_bytes for kernel in plan(None).candidates]
+
+
+def _deepseek(target, tokens, experts=256, inner=256, dtype=BF16, scheme="block"):
+    def matrices(n, k):
+        if scheme == "none":
+            return Experts(vast((experts, n, k), dtype))
+        scales = (n // 128, k // 128) if scheme == "block" else (1, 1)
+        return Experts(vast((experts, n, k), target.fp8), vast((experts, *scales), FP32))
+
+    with target.device:
+        x = vast((tokens, 7168), dtype)
+        choices = vast((tokens, 8), FP32), vast((tokens, 8), INT32)
+        layer = matrices(2 * inner, 7168), matrices(7168, inner)
+        mask = vast((256,), INT32) if experts < 256 else None
+    return _workspaces(target, tenon.moe, x, *choices, *layer, scheme=scheme, expert_mask=mask, out=x)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [case(), case(experts=32, inner=2048), case(scheme="tensor"), case(scheme="none", dtype=FP16)],
+)
+def test_the_expert_layer_has_a_ceiling(target, settings):
+    assert all(0.7 * CEILING < size <= CEILING for size in _deepseek(target, 65_536, **settings))
+
+
+def test_a_usual_prefill_is_one_slice(target):
+    if not target.runs_gpu_code:
+        pytest.skip("a slice costs a CPU nothing")
+    assert min(_deepseek(target, 8192)) > 8192 * 8 * 7168 * BF16.itemsize
+
+
+@pytest.mark.parametrize("k", [7168, 7169])
+def test_linear_has_a_ceiling(target, k):
+    with target.device:
+        x, weight, out = vast((100_000, k), BF16), vast((100_000, k), BF16), vast((100_000, 8), BF16)
+        wide = vast((64, 100_000), BF16)
+    assert max(_workspaces(target, tenon.linear, x, weight[:8], out=out)) <= CEILING
+    assert max(_workspaces(target, tenon.linear, x[:64], weight, out=wide)) <= CEILING
+
+
+@pytest.mark.parametrize(("batch", "queries"), [(1, 1), (1, 16), (1, 8192), (8192, 1), (512, 16)])
+def test_attention_has_a_ceiling(target, batch, queries):
+    """Each sequence may have a million keys."""
+    with target.device:
+        pages = vast((batch, 4096), INT32), vast((batch,), INT32)
+        q = vast((batch * queries, 128, 576), BF16)
+        out = vast((batch * queries, 128, 512), BF16)
+        cache = KvCache(*(vast((4, 256, 8, 256), BF16) for _ in range(2)), "nhd")
+        latents = vast((4, 256, 576), BF16)
+    paged = _workspaces(target, tenon.paged_attention, q[..., :256], cache, *pages, out=out[..., :256])
+    mla = _workspaces(
+        target, tenon.mla_attention, *q.split([512, 64], -1), latents, *pages, scale=1.0, out=out
+    )
+    assert max(paged + mla) <= CEILING
+
+
+SLICED_LAYERS = [
+    case(in_place=True, pad=8),
+    case(dtype=FP16, live=4, weight_first=True),
+    case(scheme="tensor", in_place=True, exact=False),
+    case(scheme="tensor", dtype=FP16, codes=torch.int8, live=7, skips=True),
+    case(scheme="tensor", quantised_x=True),
+    case(scheme="block", quantised_x=True, by_column=True, size=(128, 128)),
+]
+
+
+def _check_in_slices(target, call, share):
+    """Each kernel, with that share of the workspace that it wants, is right and gives the same bits."""
+    if target.name not in WAVE_MODELS:
+        pytest.skip("only a wave model's ceiling can be lowered")
+    for kernel in target.candidates(call):
+        with target.force(kernel):
+            ceiling = int(share * tenon.plan(call.operator, **call.arguments).workspace_bytes)
+            with target.workspace_ceiling(ceiling):
+                assert tenon.plan(call.operator, **call.arguments).workspace_bytes <= ceiling
+                sliced = target.run(call, kernel)
+        assert call.faults(sliced) == [], kernel
+        assert torch.equal(sliced.memory(call["out"]), target.run(call, kernel).memory(call["out"])), kernel
+
+
+@pytest.mark.parametrize("settings", SLICED_LAYERS)
+def test_the_expert_layer_in_slices(target, settings):
+    call = moe_call(
+        target.fp8_type, **{"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"} | settings
+    )
+    _check_in_slices(target, call, 0.7)
+
+
+def test_unaligned_products_in_slices(target):
+    _check_in_slices(target, linear_call(m=41, n=8, k=33, bias=True), 0.7)
+    _check_in_slices(target, scaled_linear_call(target.fp8_type, m=41, n=8, k=130, scales="block"), 0.7)
+
+
+@pytest.mark.once_per_device
+@pytest.mark.parametrize("settings", [case(live=1000), case(scheme="tensor", in_place=True)])
+def test_a_layer_past_the_ceiling(target, settings):
+    """h alone would take 1,100 MiB, but few of the experts are local."""
+    if target.name in WAVE_MODELS:
+        pytest.skip("too slow on a wave model")
+    layer = {"tokens": 1100, "top_k": 64, "experts": 2, "among": 2048, "size": (16, 4096), "dtype": FP16}
+    call = moe_call(target.fp8_type, **layer | settings)
+    assert target.plan(call).workspace_bytes <= CEILING
+    target.check(call)
