@@ -93,11 +93,13 @@ class StreamAttention {
       sums_[row] *= shrink;
       peaks_[row] = peak;
     }
+    Floats sum{};  // Added one by one to a heavy key's, faint weights would be rounded away.
     for (int key = 0; key < blocks_.keys.count; key += kLanes) {
       const Floats weight = exp2_negative((load(scores + key) - peak) * to_log2);
-      sums_[row] += weight;
+      sum += weight;
       store(scores + key, p_.kv.v.token_scales ? weight * load(blocks_.values.scales + key) : weight);
     }
+    sums_[row] += sum;
   }
 
   template <int kRows>

@@ -130,7 +130,8 @@ struct PanelProduct {
   bool add = false;
   const float* next_b = b;  ///< The b of the next product, which this one prefetches
 
-  /// With kTransposed, the stage holds a[d][r].
+  /// With kTransposed, the stage holds a[d][r]. That is attention's product with V, whose terms are summed
+  /// before they meet c: one by one, those of faint keys would be rounded away.
   template <class Words, bool kTransposed = false>
   void run(WantedRows& wanted) const {
     // What the registers hold
@@ -165,7 +166,7 @@ struct PanelProduct {
     for (int64_t r = 0; r < kRows; ++r) {
       TENON_UNROLL
       for (int64_t v = 0; v < kVectors; ++v)
-        sums[r][v] = add ? load(out + r * kPanel + v * kLanes) : Floats{};
+        sums[r][v] = add && !kTransposed ? load(out + r * kPanel + v * kLanes) : Floats{};
     }
     for (int left = depth; left > 0; left -= kPrefetchPeriod) {
       wanted.prefetch_next();
@@ -186,7 +187,10 @@ struct PanelProduct {
     TENON_UNROLL
     for (int64_t r = 0; r < kRows; ++r) {
       TENON_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) store(out + r * kPanel + v * kLanes, sums[r][v]);
+      for (int64_t v = 0; v < kVectors; ++v) {
+        float* const at = out + r * kPanel + v * kLanes;
+        store(at, add && kTransposed ? load(at) + sums[r][v] : sums[r][v]);
+      }
     }
   }
 };

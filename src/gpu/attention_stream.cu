@@ -63,7 +63,7 @@ class Attender {
     const int end = smaller(piece.end, live.end);
     if (begin >= end || live.begin == live.end) return;
     const bool token_scales = std::is_same_v<Stored, Fp8> && (p_.kv.k.token_scales || p_.kv.v.token_scales);
-    if (p_.kv.v.token_scales) value_scale_ = 1e-30F;
+    if (p_.kv.v.token_scales) value_scale_ = kTinyScale;
 
     Slice keys;
     Slice values;
@@ -108,8 +108,8 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor = value_scale_ * split.close(p_, piece, own, softmax_.top[i],
-                                                      row_sum(softmax_.sum[i]), unit_.first_dim == 0);
+      const float factor = value_scale_ * split.close<T>(p_, piece, own, softmax_.top[i],
+                                                         row_sum(softmax_.sum[i]), unit_.first_dim == 0);
       if (!own.live) continue;
       TENON_UNROLL
       for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
@@ -138,6 +138,7 @@ class Attender {
 
  private:
   using Slice = Panels<Stored, kAccess, kSlice / kPanelDims>;
+  static constexpr float kTinyScale = 1e-30F;
 
   TENON_DEVICE PackedRow row(int index) const { return {p_, s_, unit_.kv_head, unit_.first_row + index}; }
 
@@ -193,9 +194,12 @@ class Attender {
     });
   }
 
-  /// The sums count in units of the largest scale so far, which keeps the weights within fp16's range.
+  /// The sums count in units of the largest scale so far. To keep fp16 weights in range it is the step's own
+  /// largest, as far down as the sums have room for.
   TENON_DEVICE void apply_value_scales(Tile (&weights)[kKeyTiles], float scale) {
-    const float largest = fmaxf(value_scale_, group_max(fabsf(scale)));
+    float largest = group_max(fabsf(scale));
+    if constexpr (kNarrow<T>) least_unit_ = fmaxf(least_unit_, largest * 0x1p-14F);
+    largest = fmaxf(kNarrow<T> ? least_unit_ : value_scale_, largest);
     scale_columns(weights, scale / largest);
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) softmax_.shrink[i] *= value_scale_ / largest;
@@ -207,8 +211,9 @@ class Attender {
   const Unit unit_;
   Scratch& scratch_;
   float value_scale_;
+  float least_unit_ = kTinyScale;
   QueryRows rows_{};
-  Softmax softmax_{kHeadroom<Stored>};
+  Softmax<T, Stored> softmax_;
   Tile sums_[Slice::kOperands] = {};
 };
 

@@ -62,7 +62,6 @@ class WaveRows {
     bool positive = true;
     TENON_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
-      softmax_[r] = Softmax(kHeadroom<Stored>);
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
         const PackedRow own = own_row(r, i);
@@ -139,8 +138,8 @@ class WaveRows {
       const int i = n % kRowsPerLane;
       const PackedRow own = own_row(r, i);
       const float sum = row_sum(softmax_[r].sum[i]);
-      const float factor = common_scale(p_.kv.v) * close_row(p_, own.token, own.head, softmax_[r].top[i], sum,
-                                                             own.live && lane_quad() == 0);
+      const float factor = common_scale(p_.kv.v) * close_row<T>(p_, own.token, own.head, softmax_[r].top[i],
+                                                                sum, own.live && lane_quad() == 0);
       TENON_UNROLL
       for (int c = 0; c < kSumTiles / 8 * kLaneColumns; ++c) {
         const int panel = c / kLaneColumns;
@@ -192,7 +191,7 @@ class WaveRows {
   bool plain_;  ///< A logit is just a positive multiple of its score, so the scale can go into the exponent.
   Pack queries_[kRowTiles][kSteps][kRowsPerLane];
   QueryRows rows_[kRowTiles];
-  Softmax softmax_[kRowTiles];
+  Softmax<T, Stored> softmax_[kRowTiles];
   Tile sums_[kRowTiles][kSumTiles] = {};
 };
 

@@ -58,8 +58,8 @@ class Consumer {
       start_values(continued);
       pass_turn();
 
-      const Softmax finished = softmax_;
-      if (job_ends) softmax_ = Softmax();
+      const RowSoftmax finished = softmax_;
+      if (job_ends) softmax_ = RowSoftmax();
       await_products<1>();
       finish_scores();
       finish_values();
@@ -78,6 +78,7 @@ class Consumer {
   }
 
  private:
+  using RowSoftmax = Softmax<T, T>;
   static constexpr int kKeys = Shared::kKeys;
 
   TENON_DEVICE int warpgroup() const { return warp_ / 4; }
@@ -155,15 +156,15 @@ class Consumer {
   }
 
   /// Finishes the job before `jobs_`.
-  TENON_DEVICE void write(const Softmax& softmax) {
+  TENON_DEVICE void write(const RowSoftmax& softmax) {
     const Job& job = shared_.jobs[jobs_ - 1];
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const bool live = query(job, i) < job.sequence.queries;
       const int token = job.sequence.first_query + query(job, i);
       const float factor =
-          common_scale(p_.kv.v) *
-          close_row(p_, token, job.head, softmax.top[i], row_sum(softmax.sum[i]), live && lane_quad() == 0);
+          common_scale(p_.kv.v) * close_row<T>(p_, token, job.head, softmax.top[i], row_sum(softmax.sum[i]),
+                                               live && lane_quad() == 0);
       T* out = p_.out.row<T>(token, job.head) + 8 * lane_quad();
       const int count = live ? p_.kv.v.head_size - 8 * lane_quad() : 0;
       TENON_UNROLL
@@ -187,7 +188,7 @@ class Consumer {
   uint32_t tiles_ = 0;  ///< Likewise its tiles of keys
   int key_ = 0, end_ = 0;
   KeyRange unmasked_;
-  Softmax softmax_;
+  RowSoftmax softmax_;
   // Each is set before it is used. With initialisers, nvcc copies them in a loop and leaves them in local
   // memory.
   Tile scores_[kKeys / 8];

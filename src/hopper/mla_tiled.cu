@@ -89,13 +89,13 @@ class Scorer {
     Shared& shared = task.shared;
     const int begin = uniform(task.piece.keys.begin);
     const int end = uniform(task.end());
-    Softmax softmax(kHeadroom<Stored>);
+    Softmax<T, Stored> softmax;
     if (begin < end) score(task, begin, end, softmax);
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const float factor =
-          task.a.split.close(p, task.piece, task.row(i), softmax.top[i], row_sum(softmax.sum[i]), true);
+          task.a.split.close<T>(p, task.piece, task.row(i), softmax.top[i], row_sum(softmax.sum[i]), true);
       if (lane_quad() == 0) shared.factors[task.row_index(i)] = factor * common_scale(p.kv.v);
     }
     named_wait(kAmongAll, kThreads);
@@ -105,7 +105,7 @@ class Scorer {
  private:
   using T = Operand<Stored>;
 
-  TENON_DEVICE void score(const Task& task, int begin, int end, Softmax& softmax) {
+  TENON_DEVICE void score(const Task& task, int begin, int end, Softmax<T, Stored>& softmax) {
     const MlaProblem& p = task.a.p;
     Shared& shared = task.shared;
     take_queries(task);

@@ -15,6 +15,7 @@ from tests.support.memory import int32, normal, placed, poisoned, scalar
 
 # Logits with a deviation of 2 give a few keys most of the weight, so that outputs stay well above the slack.
 Q_STD = 2.0
+HEADROOM = 2**11  # The least that a row's heaviest key weighs in fp16
 
 
 def starts(lengths, first=0):
@@ -81,7 +82,7 @@ def expect_attention(call, longest, key_norm):
     info = torch.finfo(q.dtype)
     slack = (info.eps / 2 + 2 * logit_slack.T[..., None]) * magnitude
     # Below fp16's normal range a weight is rounded absolutely. Such errors add up as a random walk.
-    slack += 4 * longest**0.5 * info.tiny * info.eps * largest_by_head(magnitude)
+    slack += 4 * longest**0.5 * info.tiny * info.eps / HEADROOM * largest_by_head(magnitude)
     call.expect(Near(call["out"], value, slack))
     return call if call["lse"] is None else call.expect(Near(call["lse"], lse, logit_slack))
 

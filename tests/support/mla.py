@@ -11,7 +11,7 @@ import torch
 import tenon
 from tenon import PageList, Shard, reference
 from tenon.reference._numbers import bits, narrow, wide
-from tests.support.attention import Q_STD, largest_by_head, make_lse, starts
+from tests.support.attention import HEADROOM, Q_STD, largest_by_head, make_lse, starts
 from tests.support.calls import Call
 from tests.support.cases import BF16, FP16, FP32
 from tests.support.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
@@ -85,7 +85,7 @@ def expect_mla(call, longest, key_norm):
     logit_slack += sum_roundoff(longest)
     slack = (torch.finfo(out.dtype).eps / 2 + 2 * logit_slack.T[..., None]) * magnitude
     info = torch.finfo(FP16 if cache.itemsize == 1 else out.dtype)
-    slack += 4 * longest**0.5 * info.tiny * info.eps * largest_by_head(magnitude)
+    slack += 4 * longest**0.5 * info.tiny * info.eps / HEADROOM * largest_by_head(magnitude)
     call.expect(Near(out, value, slack))
     return call if call["lse"] is None else call.expect(Near(call["lse"], lse, logit_slack))
 

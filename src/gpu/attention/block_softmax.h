@@ -73,12 +73,14 @@ class BlockSoftmax {
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int own = row + i * kLaneRows + lane_row();
       const Total total = shared_.totals[own];
-      factors[i] = common_scale(p.kv.v) * split.close(p, piece, {p, piece.sequence, 0, first_row + own},
-                                                      total.top, total.sum, writes_sums);
+      factors[i] =
+          common_scale(p.kv.v) * split.close<Weight>(p, piece, {p, piece.sequence, 0, first_row + own},
+                                                     total.top, total.sum, writes_sums);
     }
   }
 
  private:
+  using Weight = Operand<Stored>;
   static constexpr int kRowLanes = kWaves * kWave / kRows;
   static constexpr int kOwnKeys = kPanelKeys / kRowLanes;
 
@@ -107,7 +109,8 @@ class BlockSoftmax {
     float largest = logits.v[0];
     TENON_UNROLL
     for (int e = 1; e < kOwnKeys; ++e) largest = fmaxf(largest, logits.v[e]);
-    const float top = raised_top(top_, group_max(largest, kRowLanes), kHeadroom<Stored>);
+    const float top = moved_top<Weight, Stored>(top_, group_max(largest, kRowLanes),
+                                                [&] { return group_max(sum_, kRowLanes); });
     const float base = base_of(top);
     const float shrink = fast_exp2(top_ - base);
     top_ = top;
@@ -118,13 +121,13 @@ class BlockSoftmax {
       sum_ += pair.low + pair.high;
       shared_.weights[own_row() / 16].write(slot(own_row() % kLaneRows, first_key() / 8),
                                             own_row() % 16 / kLaneRows, first_key() % 8 / 2 + e / 2,
-                                            pack_weight_pair<Operand<Stored>>(pair.low, pair.high));
+                                            pack_weight_pair<Weight>(pair.low, pair.high));
     }
     if (first_key() == 0) shared_.shrinks[own_row()] = shrink;
   }
 
   Shared& shared_;
-  float top_ = -INFINITY;  ///< See `raised_top`.
+  float top_ = -INFINITY;  ///< See `moved_top`.
   float sum_ = 0;          ///< Of this thread's weights
 };
 

@@ -73,6 +73,13 @@ TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& p, const Sequence& s
 /// What weights are counted from. For a row that has seen no key, 0 keeps them from being NaN.
 TENON_DEVICE float base_of(float top) { return top == -INFINITY ? 0 : top; }
 
+/// Whether weights that are rounded to this type have less range than fp32.
+template <class Weight>
+inline constexpr bool kNarrow = std::is_same_v<Weight, F16>;
+
+/// The floor of log2, for a positive number; -127 for 0.
+TENON_DEVICE int exponent_of(float value) { return (__builtin_bit_cast(int, value) >> 23 & 0xff) - 127; }
+
 /// What turns a row's weighted sum of values into its result.
 struct RowTotal {
   float factor;
@@ -80,7 +87,15 @@ struct RowTotal {
 };
 
 /// For a row whose weights are exp2(logit - top) and add up to `sum`; `sink` is one more logit, or -inf.
+template <class Weight = float>
 TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
+  if constexpr (kNarrow<Weight>) {
+    // The top may have sunk far below the LSE, so the sum's exponent goes back to it.
+    const int exponent = larger(exponent_of(sum), 0);
+    const float unit = fast_exp2(static_cast<float>(-exponent));
+    const RowTotal total = row_total(top + static_cast<float>(exponent), sum * unit, sink);
+    return {total.factor * unit, total.log2_sum};
+  }
   const float new_top = fmaxf(top, sink);
   const float base = base_of(new_top);
   const float shrink = fast_exp2(top - base);
@@ -90,34 +105,43 @@ TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
 
 /// `row_total` for a row that has seen all its keys: adds the head's sink and the output scale, and writes
 /// the LSE if `writes_lse`. Returns the factor.
+template <class Weight = float>
 TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, float top, float sum,
                              bool writes_lse) {
-  const RowTotal total = row_total(top, sum, p.sinks != nullptr ? p.sinks[head] * kLog2E : -INFINITY);
+  const RowTotal total = row_total<Weight>(top, sum, p.sinks != nullptr ? p.sinks[head] * kLog2E : -INFINITY);
   if (writes_lse && p.lse.data != nullptr) p.lse.at(token, head) = total.log2_sum * kLn2;
   return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
 }
 
-/// Weights for an fp8 cache may be rounded to fp16, whose range would lose those below 2^-24. So for such a
-/// cache the largest weight is 2^11 rather than 1, and it may grow to 2^15 before earlier sums have to
-/// shrink.
-template <class Stored>
-inline constexpr float kHeadroom = std::is_same_v<Stored, Fp8> ? 11 : 0;
+/// The top is the logit whose weight is 1. Returns it for a step whose largest logit is `largest`. The
+/// weights are rounded to Weight, and largest_sum() gives the largest of the lanes' sums of the row's earlier
+/// ones.
+///
+/// bf16 has the range of fp32, so the largest logit so far will do. fp16 would lose a faint key, and many
+/// faint keys may outweigh a heavy one. So there the top follows the logits down as well as up, and gives the
+/// heaviest key of each step a weight from 1 to 2^15. It moves only when it must, because the sums move with
+/// it; for that reason it also lags for an fp8 cache, whose widening leaves no time to spare.
+template <class Weight, class Stored, class Sum>
+TENON_DEVICE float moved_top(float top, float largest, Sum largest_sum) {
+  if constexpr (!kNarrow<Weight> && !std::is_same_v<Stored, Fp8>) return fmaxf(top, largest);
+  const auto is_fine = [](float logit) { return fabsf(logit) < 0x1p20F; };  // Coarser floats could overshoot.
+  const auto wanted = [&] { return is_fine(largest) ? largest - 11 : largest; };
+  const bool rises = largest - top > 15;
+  if constexpr (!kNarrow<Weight>) return rises ? wanted() : top;
 
-/// The logit whose weight is 1, once a row has seen `largest`.
-TENON_DEVICE float raised_top(float top, float largest, float headroom) {
-  if (headroom == 0) return fmaxf(top, largest);
-  if (!(largest - top > 15)) return top;
-  return fabsf(largest) < 0x1p20F ? largest - headroom : largest;  // Coarser floats could overshoot.
+  const bool moves = rises || (largest < top && largest != -INFINITY && is_fine(top));
+  if (!any_lane(moves)) return top;
+  const float lowest = top + static_cast<float>(exponent_of(largest_sum()) - 80);  // The sums must fit fp32.
+  return moves ? fmaxf(wanted(), lowest) : top;
 }
 
+template <class Weight, class Stored>
 struct Softmax {
-  float headroom;              ///< A constant
-  float top[kRowsPerLane];     ///< See `raised_top`.
+  float top[kRowsPerLane];     ///< See `moved_top`.
   float sum[kRowsPerLane];     ///< This lane's share of the sum of weights
   float shrink[kRowsPerLane];  ///< What the last step multiplied earlier weights by
 
-  TENON_DEVICE Softmax() : Softmax(0) {}
-  TENON_DEVICE explicit Softmax(float room) : headroom(room) {
+  TENON_DEVICE Softmax() {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       top[i] = -INFINITY;
@@ -139,8 +163,10 @@ struct Softmax {
     each_sum(scores,
              [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
     TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) largest[i] = row_max(largest[i]) * scale(i);
+    TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const float new_top = raised_top(top[i], row_max(largest[i]) * scale(i), headroom);
+      const float new_top = moved_top<Weight, Stored>(top[i], largest[i], [&] { return row_max(sum[i]); });
       base[i] = base_of(new_top);
       shrink[i] = fast_exp2(top[i] - base[i]);
       top[i] = new_top;
@@ -148,8 +174,19 @@ struct Softmax {
     }
     each_sum(scores, [&](float& z, int i, int, int) {
       z = fast_exp2(z * scale(i) - base[i]);
-      sum[i] += z;
+      if constexpr (!kNarrow<Weight>) sum[i] += z;
     });
+    if constexpr (kNarrow<Weight>) {
+      // Added one by one to a heavy key's, faint weights would be rounded away, and an fp16 result shows
+      // that.
+      static_assert(kTiles * kLaneColumns % 8 == 0);
+      float run[kRowsPerLane] = {};
+      each_sum(scores, [&](float& z, int i, int t, int j) {
+        const int place = (t * kLaneColumns + j) % 8;
+        run[i] = place == 0 ? z : run[i] + z;
+        if (place == 7) sum[i] += run[i];
+      });
+    }
   }
 
   /// False once the largest logits have been seen, which is most of the time in a long sequence.

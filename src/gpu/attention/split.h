@@ -68,11 +68,12 @@ struct Split {
   }
 
   /// `close_row`, for a row that has seen all the keys of a piece.
+  template <class Weight>
   TENON_DEVICE float close(const AttentionProblem& p, const Piece& piece, const PackedRow& row, float top,
                            float sum, bool writes_sum) const {
     writes_sum = writes_sum && row.live && lane_quad() == 0;
-    if (piece.whole()) return close_row(p, row.token, row.head, top, sum, writes_sum);
-    const RowTotal total = row_total(top, sum, -INFINITY);
+    if (piece.whole()) return close_row<Weight>(p, row.token, row.head, top, sum, writes_sum);
+    const RowTotal total = row_total<Weight>(top, sum, -INFINITY);
     if (writes_sum) log2_sums[partial_row(p, piece, row)] = total.log2_sum;
     return total.factor;
   }
