@@ -6,8 +6,8 @@
 // parts meet in the workspace and are joined in order.
 #include "cpu/attention.h"
 
+#include "cpu/attention_queue.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
 
 namespace tenon::cpu {
 namespace {
@@ -37,23 +37,23 @@ void finish_row(const AttentionProblem& p, int token, int head, const float* val
   write_row(out, p.out_dtype, values, v.head_size, factor);
 }
 
-/// The workspace holds the number of panels before each sequence, and then any partial results.
+/// The workspace holds the queue's scratch, the number of panels before each sequence, and then any partial
+/// results.
 class Schedule {
  public:
-  explicit Schedule(const AttentionProblem& p) : p_(p), most_rows_(int64_t{p.max_queries} * p.group) {
-    if (most_rows_ <= kPanel) {
-      splits_ = static_cast<int>(
-          ops::clamped<int64_t>(kWantedJobs / (int64_t{p.batch} * p.kv.heads), 1, kMostSplits));
-    }
-  }
+  explicit Schedule(const AttentionProblem& p)
+      : p_(p),
+        most_rows_(int64_t{p.max_queries} * p.group),
+        splits_(most_splits()),
+        queue_((int64_t{p.tokens} * p.group / kPanel + p.batch) * p.kv.heads * splits_, most_rows_, false) {}
 
   std::size_t workspace_bytes() const {
-    return sizeof(int64_t) * table_size() +
+    return queue_.scratch_bytes() + sizeof(int64_t) * table_size() +
            (splits_ > 1 ? sizeof(float) * p_.batch * p_.kv.heads * splits_ * job_size() : 0);
   }
 
   void run(void* workspace) {
-    panels_before_ = static_cast<int64_t*>(workspace);
+    panels_before_ = reinterpret_cast<int64_t*>(static_cast<char*>(workspace) + queue_.scratch_bytes());
     partials_ = reinterpret_cast<float*>(panels_before_ + table_size());
     panels_before_[0] = 0;
     int used_splits = 1;
@@ -64,12 +64,18 @@ class Schedule {
     }
     splits_ = used_splits;
     const int64_t whole_jobs = panels_before_[p_.batch] * p_.kv.heads;
-    parallel_queue(whole_jobs * splits_,
-                   [&](int64_t item) { attend_part(item / splits_, static_cast<int>(item % splits_)); });
+    queue_.run(whole_jobs * splits_, workspace, [&](int64_t item, void* scratch) {
+      attend_part(item / splits_, static_cast<int>(item % splits_), scratch);
+    });
     if (splits_ > 1) parallel_for(whole_jobs, splits_ * job_size(), [&](int64_t index) { join(index); });
   }
 
  private:
+  int most_splits() const {
+    if (most_rows_ > kPanel) return 1;
+    return static_cast<int>(
+        ops::clamped<int64_t>(kWantedJobs / (int64_t{p_.batch} * p_.kv.heads), 1, kMostSplits));
+  }
   int64_t table_size() const { return round_up(int64_t{p_.batch} + 1, kCacheLine / sizeof(int64_t)); }
   int64_t job_size() const { return most_rows_ * partial_size(p_); }
   int parts(ops::KeyRange keys) const {
@@ -97,7 +103,7 @@ class Schedule {
     return job;
   }
 
-  void attend_part(int64_t index, int part) const {
+  void attend_part(int64_t index, int part, void* scratch) const {
     AttentionJob job = whole_job(index);
     const int count = parts(job.keys);
     if (part >= count) return;
@@ -105,7 +111,7 @@ class Schedule {
       job.keep_part(part, count);
       job.partials = partials_ + (index * splits_ + part) * job_size();
     }
-    attend(p_, job);
+    attend(p_, job, scratch);
   }
 
   void join(int64_t index) const {
@@ -119,7 +125,8 @@ class Schedule {
 
   const AttentionProblem& p_;
   int64_t most_rows_;
-  int splits_ = 1;
+  int splits_;
+  JobQueue queue_;
   int64_t* panels_before_ = nullptr;
   float* partials_ = nullptr;
 };

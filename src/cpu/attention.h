@@ -62,9 +62,10 @@ void join_row(const AttentionProblem& p, const AttentionJob& job, int row, const
 
 inline constexpr int kMostStreamRows = kLanes == 16 ? 8 : 4;
 void attend_stream(const AttentionProblem& p, const AttentionJob& job);
-void attend_tiled(const AttentionProblem& p, const AttentionJob& job);
-inline void attend(const AttentionProblem& p, const AttentionJob& job) {
-  job.rows <= kMostStreamRows ? attend_stream(p, job) : attend_tiled(p, job);
+std::size_t tiled_scratch_bytes(bool latent);
+void attend_tiled(const AttentionProblem& p, const AttentionJob& job, void* scratch);
+inline void attend(const AttentionProblem& p, const AttentionJob& job, void* scratch) {
+  job.rows <= kMostStreamRows ? attend_stream(p, job) : attend_tiled(p, job, scratch);
 }
 
 /// Turns products q.k into scores, which are z / unit(). Usually the product itself will do, and the scale

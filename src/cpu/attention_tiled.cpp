@@ -5,8 +5,10 @@
 //   scores[key][row] = K[key][d] * queries[d][row]
 //   outputs[d][row] += V[key][d] * weights[key][row]
 // So the softmax never sums across lanes, and keys and values are staged as they lie. With bf16 words the
-// weights are rounded to bf16, as on a GPU. The stack holds about 250 KiB, or for MLA 700; small heads touch
+// weights are rounded to bf16, as on a GPU. The scratch is about 230 KiB, or for MLA 670; small heads touch
 // little of it.
+#include <new>
+
 #include "cpu/attention.h"
 
 namespace tenon::cpu {
@@ -191,17 +193,18 @@ class TiledAttention {
   const Scoring scoring_;
 };
 
-/// Not inlined, so that only MLA takes the larger stack.
-template <class T, bool kLatent>
-__attribute__((noinline)) void attend_panels(const AttentionProblem& p, const AttentionJob& job) {
-  TiledAttention<T, kLatent>(p, job).run();
-}
+template <bool kLatent>
+constexpr std::size_t kScratchBytes =
+    larger(sizeof(TiledAttention<F16, kLatent>), sizeof(TiledAttention<Bf16, kLatent>));
 
 }  // namespace
 
-void attend_tiled(const AttentionProblem& p, const AttentionJob& job) {
+std::size_t tiled_scratch_bytes(bool latent) { return latent ? kScratchBytes<true> : kScratchBytes<false>; }
+
+void attend_tiled(const AttentionProblem& p, const AttentionJob& job, void* scratch) {
   with_16_bit_type(p.dtype, [&]<class T>(T) {
-    job.latent ? attend_panels<T, true>(p, job) : attend_panels<T, false>(p, job);
+    job.latent ? (new (scratch) TiledAttention<T, true>(p, job))->run()
+               : (new (scratch) TiledAttention<T, false>(p, job))->run();
   });
 }
 

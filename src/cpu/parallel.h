@@ -33,7 +33,8 @@ void parallel_for(int64_t items, int64_t item_elements, LoopBody body);
 /// For long or uneven items: each thread takes the next one when it is free.
 void parallel_queue(int64_t items, LoopBody body);
 
-/// How many threads a loop would get. For guesses about what to prefetch, never for cutting up work.
+/// How many threads a loop would get. For scratch and guesses about what to prefetch, never for cutting up
+/// work.
 int thread_count();
 
 }  // namespace tenon::cpu

@@ -11,36 +11,37 @@
 
 #include <algorithm>
 
+#include "cpu/attention_queue.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
 
 namespace tenon::cpu {
 namespace {
 
 constexpr int kJobRows = kLatentPanels * kPanel;
 
-/// The workspace holds a Start for each sequence and one for the end, and then the partial results.
+/// The workspace holds the queue's scratch, a Start for each sequence and one for the end, and then the
+/// partial results.
 class Schedule {
  public:
-  explicit Schedule(const ops::MlaProblem& p) : p_(p), plain_(p) {
+  explicit Schedule(const ops::MlaProblem& p)
+      : p_(p), plain_(p), queue_(jobs(p.tokens) + p.batch + most_partials(), rows(p.max_queries), true) {
     plain_.kv.k.head_size += p.rope_size;
     plain_.window_right = 0;
   }
 
   std::size_t workspace_bytes() const {
-    const int64_t most_parts = p_.max_keys / kLeastSplitKeys;
-    const int64_t most_jobs = smaller<int64_t>(p_.batch * jobs(p_.max_queries), kWantedJobs);
-    const int64_t partials = most_parts < 2 ? 0 : smaller<int64_t>(most_jobs * most_parts, kWantedJobs);
-    return sizeof(Start) * table_size() + sizeof(float) * partials * job_size();
+    return queue_.scratch_bytes() + sizeof(Start) * table_size() +
+           sizeof(float) * most_partials() * job_size();
   }
 
   void run(void* workspace) {
     if (p_.q_scale) plain_.scale *= *p_.q_scale;
-    starts_ = static_cast<Start*>(workspace);
+    starts_ = reinterpret_cast<Start*>(static_cast<char*>(workspace) + queue_.scratch_bytes());
     partials_ = reinterpret_cast<float*>(starts_ + table_size());
+    if (p_.clears_lse) clear_lse();
     plan();
     const Start end = starts_[p_.batch];
-    parallel_queue(end.item, [&](int64_t item) { attend_part(find(item)); });
+    queue_.run(end.item, workspace, [&](int64_t item, void* scratch) { attend_part(find(item), scratch); });
     if (end.partial > 0) parallel_queue(end.item, [&](int64_t item) { join(find(item)); });
   }
 
@@ -60,7 +61,18 @@ class Schedule {
   int64_t rows(int queries) const { return int64_t{queries} * p_.heads; }
   int64_t jobs(int queries) const { return ceil_div(rows(queries), kJobRows); }
   int64_t job_size() const { return smaller<int64_t>(rows(p_.max_queries), kJobRows) * partial_size(p_); }
+  int64_t most_partials() const {
+    const int64_t most_parts = p_.max_keys / kLeastSplitKeys;
+    const int64_t most_jobs = smaller<int64_t>(p_.batch * jobs(p_.max_queries), kWantedJobs);
+    return most_parts < 2 ? 0 : smaller<int64_t>(most_jobs * most_parts, kWantedJobs);
+  }
   int parts(const ops::Sequence& s) const { return static_cast<int>(larger<int64_t>(s.keys / share_, 1)); }
+
+  void clear_lse() const {
+    for (int token = 0; token < p_.tokens; ++token) {
+      for (int head = 0; head < p_.heads; ++head) p_.lse.at(token, head) = -kInfinity;
+    }
+  }
 
   void plan() {
     double work = 0;  // Sequences that overlap could overflow an integer.
@@ -93,12 +105,12 @@ class Schedule {
     return item;
   }
 
-  void attend_part(Item item) const {
+  void attend_part(Item item, void* scratch) const {
     if (item.parts > 1) {
       item.job.keep_part(item.part, item.parts);
       item.job.partials = item.partials + item.part * job_size();
     }
-    attend(plain_, item.job);
+    attend(plain_, item.job, scratch);
   }
 
   /// The parts of a job share out its rows.
@@ -112,6 +124,7 @@ class Schedule {
   const ops::MlaProblem& p_;
   AttentionProblem
       plain_;  ///< As the kernels see it: a key is a whole row, and a query sees none past its position.
+  JobQueue queue_;
   int64_t share_ = 0;
   Start* starts_ = nullptr;
   float* partials_ = nullptr;

@@ -12,19 +12,20 @@ namespace tenon::cpu {
 ExpertSort::ExpertSort(const ops::Choices& choices, int block)
     : choices_(choices),
       live_(choices.live()),
-      shares_(ops::clamped(live_ * choices.top_k / kLeastSharePairs, 1, kMostShares)) {
+      shares_(ops::clamped(live_ * choices.top_k / kLeastSharePairs, 1,
+                           ops::smaller(kMostShares, kCounters / ops::larger(choices.local_experts, 1)))) {
   for (int id = 0, kept = 0; id < choices.experts; ++id) {
     const bool local = kept < choices.local_experts && (!choices.expert_mask || choices.expert_mask[id] != 0);
     local_[id] = local ? kept++ : -1;
   }
-  for (int share = 0; share < shares_; ++share) std::fill_n(next_[share], choices.local_experts, 0);
+  std::fill(counters(0), counters(shares_), 0);
   each_pair([](int* count, int, int) {
     if (count) ++*count;
   });
   starts_[0] = 0;
   for (int expert = 0; expert < choices.local_experts; ++expert) {
     int end = starts_[expert];
-    for (int share = 0; share < shares_; ++share) end += std::exchange(next_[share][expert], end);
+    for (int share = 0; share < shares_; ++share) end += std::exchange(counters(share)[expert], end);
     counts_[expert] = end - starts_[expert];
     starts_[expert + 1] = starts_[expert] + ops::ceil_div(counts_[expert], block) * block;
   }

@@ -1,5 +1,5 @@
 // A stable counting sort of the pairs (token, column) by local expert. The tokens are cut into a few shares,
-// which count their pairs and later place them in parallel. The counts take up to 128 KiB of stack.
+// which count their pairs and later place them in parallel. The counts take 32 KiB of stack.
 #pragma once
 
 #include "cpu/parallel.h"
@@ -25,18 +25,23 @@ class ExpertSort {
 
  private:
   static constexpr int kMostShares = 16, kLeastSharePairs = 8192;
+  static constexpr int kCounters =
+      4 * ops::kMaxExperts;  ///< So with very many experts there are fewer shares.
+
+  int* counters(int64_t share) { return next_ + share * choices_.local_experts; }
 
   /// Gives each pair its share's counter for its expert, or null.
   template <class F>
   void each_pair(const F& body) {
     parallel_queue(shares_, [&](int64_t share) {
       const ops::Choices c = choices_;  // A copy, which the stores cannot alias
+      int* const next = counters(share);
       const auto boundary = [&](int64_t i) { return static_cast<int>(live_ * i / shares_); };
       for (int token = boundary(share), end = boundary(share + 1); token < end; ++token) {
         for (int column = 0; column < c.top_k; ++column) {
           const int id = c.ids.row<int>(token)[column];
           const int expert = id >= 0 && id < c.experts ? local_[id] : -1;
-          body(expert >= 0 ? &next_[share][expert] : nullptr, token, column);
+          body(expert >= 0 ? next + expert : nullptr, token, column);
         }
       }
     });
@@ -46,7 +51,7 @@ class ExpertSort {
   const int live_, shares_;
   int local_[ops::kMaxExperts];  ///< By id; -1 for one that is skipped
   int starts_[ops::kMaxExperts + 1], counts_[ops::kMaxExperts];
-  int next_[kMostShares][ops::kMaxExperts];
+  int next_[kCounters];
 };
 
 }  // namespace tenon::cpu

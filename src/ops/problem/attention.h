@@ -49,6 +49,7 @@ struct AttentionProblem {
   const int* cu_seqlens_k = nullptr;
   const int* kv_lens = nullptr;
   bool paged = false;
+  bool clears_lse = false;  ///< For MLA: a row that is not attended gets an LSE of -inf.
   int min_queries = 0, max_queries = 0;
   int max_keys = 0;  ///< What the block table, or the packed keys, can hold
 
