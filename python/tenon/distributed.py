@@ -96,6 +96,7 @@ def mla_attention(
             "expected [T, H, L] and [T, H, R] of one type and device"
         )
     _, heads, latent = q_latent.shape
+    attends_all = out is None and cu_seqlens_q is not None
     if out is None:
         dtype = next((x.dtype for x in (q_latent, cache) if x.dtype.itemsize > 1), torch.bfloat16)
         out = q_latent.new_empty(q_latent.shape, dtype=dtype)
@@ -110,7 +111,7 @@ def mla_attention(
     part, sent_lse = _unpack(sent, latent)
     # When one call writes two views of a buffer that differ in type, the compiler loses one of the writes.
     part_lse = sent_lse.new_empty(sent_lse.shape) if torch.compiler.is_compiling() else sent_lse
-    tenon.mla_attention(
+    result = tenon.mla_attention(
         *(queries[..., :latent], queries[..., latent:], cache, block_table, kv_lens),
         scale=scale,
         cu_seqlens_q=cu_seqlens_q,
@@ -119,9 +120,12 @@ def mla_attention(
         q_scale=q_scale,
         kv_scale=kv_scale,
         shard=shard,
-        out=part,
+        out=None if attends_all else part,
         lse=part_lse,
+        clear_lse=True,  # A row that is skipped becomes an empty part.
     )
+    if attends_all:
+        part.copy_(result)
     if part_lse is not sent_lse:
         sent_lse.copy_(part_lse)
     received = torch.empty_like(sent)

@@ -6,6 +6,8 @@
 // group of 16 threads reads from one partial at a time. A team of groups takes an item: enough of them to
 // have all the partials of a usual sequence in flight at once. A block keeps to one sequence, so it ends at
 // once if that was not split. The order of the sum is fixed.
+//
+// With kClears, it also gives an LSE of -inf to the rows that were not attended, which saves a launch.
 #include <bit>
 
 #include "gpu/attention/split.h"
@@ -51,6 +53,21 @@ struct Schedule {
   ops::Divisor team, sequence_blocks, row_items, heads;
 };
 
+/// For one block of sequence b. The first sequence takes the tokens before the batch, and the last those
+/// after.
+TENON_DEVICE void clear_lse(const AttentionProblem& p, int b) {
+  const auto clear = [&](int begin, int end) {
+    for (int row = begin * p.heads + thread_index(); row < end * p.heads; row += kThreads)
+      p.lse.at(row / p.heads, row % p.heads) = -INFINITY;
+  };
+  const Sequence s = p.queries_of(b);
+  const int end = clamped(p.cu_seqlens_q[b + 1], 0, p.tokens);
+  if (b == 0) clear(0, s.first_query);
+  if (s.queries == 0) clear(s.first_query, end);
+  if (b == p.batch - 1) clear(end, p.tokens);
+}
+
+template <bool kClears>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
     attention_combine_kernel(const AttentionProblem p, const Split split, const Schedule schedule) {
   __shared__ Blend blends[kGroups][kGroup];
@@ -64,6 +81,10 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
   const auto slot_rows =
       static_cast<uint32_t>(p.max_queries * p.heads);  // With several workers, these are few.
   await_inputs();
+  if constexpr (kClears) {
+    if (block == 0) clear_lse(p, b);
+    if (split.workers == 1) return;
+  }
   const Sharers sharers = split.sharers[b];  // Holds nothing if the sequence has no queries.
   const Sequence s = p.queries_of(b);
   if (sharers.count == 1) return;
@@ -100,14 +121,15 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
 }  // namespace
 
 void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where) {
-  if (split.workers == 1) return;
+  if (split.workers == 1 && !p.clears_lse) return;
   const auto wanted = static_cast<unsigned>(ceil_div(split.workers / p.batch + 1, kInFlight));
   const int team = smaller(static_cast<int>(std::bit_ceil(wanted)), kGroups);
   const int row_items = ceil_div(split.partial_width, 4 * kGroup);
   const int64_t groups = int64_t{p.max_queries} * p.heads * row_items * team;
   const auto blocks = static_cast<int>(
       smaller<int64_t>(ceil_div(groups, kGroups), larger(kBlocksPerUnit * where.device->units / p.batch, 1)));
-  launch(attention_combine_kernel, {int64_t{blocks} * p.batch, kThreads}, where, p, split,
+  launch(p.clears_lse ? attention_combine_kernel<true> : attention_combine_kernel<false>,
+         {int64_t{blocks} * p.batch, kThreads}, where, p, split,
          Schedule{ops::Divisor(team), ops::Divisor(blocks), ops::Divisor(row_items), ops::Divisor(p.heads)});
 }
 

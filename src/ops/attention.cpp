@@ -170,8 +170,10 @@ Status attention(const AttentionArgs& args, const Context& context) {
     p.out_dtype = out.dtype();
     p.out_scale = out_scale(call, args.out_scale);
     p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
+    const std::optional<AttentionProblem> longer = longer_sequences(p, args.skip_longer);
     if (call.checks_indices()) check_indices(call, batch, p);
-    call.run(p, p.tokens > 0 && p.batch > 0);
+    if (call.checks_indices() && longer) check_indices(call, batch, *longer);
+    call.run(p, p.tokens > 0 && p.batch > 0, longer);
   });
 }
 

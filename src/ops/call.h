@@ -7,6 +7,7 @@
 #pragma once
 
 #include <exception>
+#include <optional>
 #include <vector>
 
 #include "ops/argument.h"
@@ -46,8 +47,10 @@ class Call {
   /// The values of an int32 or int64 tensor of rank 1 or 2 with dense rows. Waits for the stream.
   std::vector<int64_t> read_indices(const Argument& argument) const;
 
+  /// A `second` problem runs afterwards, on the kernel that was chosen for the first and in the same
+  /// workspace.
   template <class Problem>
-  void run(const Problem& problem, bool has_work) {
+  void run(const Problem& problem, bool has_work, const std::optional<Problem>& second = {}) {
     reject_overlaps();
     Plan own_plan;
     Plan& plan = context_.plan != nullptr ? *context_.plan : own_plan;
@@ -56,9 +59,13 @@ class Call {
     select(options(problem, *launch_.device), plan);
     if constexpr (requires { backend_->backend->workspace_bytes(problem, launch_); }) {
       plan.workspace_bytes = backend_->backend->workspace_bytes(problem, launch_);
+      if (second)
+        plan.workspace_bytes =
+            larger(plan.workspace_bytes, backend_->backend->workspace_bytes(*second, launch_));
     }
-    if (context_.plan_only) return;
-    if (has_workspace(plan.workspace_bytes)) backend_->backend->run(problem, launch_);
+    if (context_.plan_only || !has_workspace(plan.workspace_bytes)) return;
+    backend_->backend->run(problem, launch_);
+    if (second) backend_->backend->run(*second, launch_);
   }
 
  private:

@@ -58,7 +58,10 @@ def assert_as_single_rank(results, name, device):
 def assert_world(world, device):
     for name in CASES:
         assert_as_single_rank([results[name] for results in world], name, device)
+    assert_as_single_rank([results["too long"] for results in world], "interleaved_ragged", device)
     for results in world:
+        out, lse = results["skipped"]
+        assert out.flatten(1).any(1).tolist() == lse[0].isfinite().tolist() == [False] * 4 + [True] * 4
         for argument, (message, unchanged) in results["refusals"].items():
             assert argument in message and unchanged, (argument, message)
 

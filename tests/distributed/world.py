@@ -70,6 +70,10 @@ def run(folder, rank, ranks, device):
     )
     results = {"refusals": refusals(device)}  # First, to show that the group still works after them
     results |= {name: attend(*rank_call(case, device)) for name, case in CASES.items()}
+    arguments, options = rank_call(CASES["interleaved_ragged"], device)
+    options["max_query_len"] = 3
+    results["too long"] = attend(arguments, options)
+    results["skipped"] = attend(arguments, options | {"out": torch.ones_like(arguments[0])})
     if ranks == 2:  # Tracing is slow, so one rank does it, and the other receives its part.
         compiled = torch.compile(attend, fullgraph=True, backend="aot_eager") if rank else attend
         results["compiled"] = compiled(*rank_call(CASES["verify"], device))

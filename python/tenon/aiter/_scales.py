@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tenon import Quantized, Scheme, shuffle_scales
 from tenon.aiter._fp8 import typed
-from tenon.ops._outputs import size
+from tenon.ops._outputs import new_scales, size
 
 
 def matrix(operator: str, name: str, x: Tensor) -> Tensor:
@@ -43,10 +43,12 @@ def fill(
     scales: Tensor,
     group: int = 0,
     shuffle: bool = False,
+    gaps: bool = False,
 ) -> None:
     """Have `run` quantise into the caller's tensors, whose types set the scheme. Group 0 is a whole row.
 
     `shuffle` means `shuffle_scale`'s order for e8m0 in groups of 32, and otherwise `transpose_scale`'s.
+    `gaps` says that `run` may skip rows.
     """
     codes, scales = typed(matrix(operator, "the output", codes)), e8m0(scales)
     scheme = Scheme(codes.dtype, group or "token", "round_up" if scales.element_size() == 1 else "exact")
@@ -64,7 +66,7 @@ def fill(
                 f"{operator}: the shuffled scales have shape {list(scales.shape)}, "
                 f"expected a contiguous [{rows} or more in a multiple of 32, {columns}]"
             )
-        plain = scales.new_empty((rows, groups))
+        plain = new_scales(codes, (rows, groups), scales.dtype, gaps=gaps)
         run(scheme, Quantized(codes, plain))
         shuffle_scales(plain, out=scales)
         return

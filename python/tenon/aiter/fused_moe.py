@@ -9,10 +9,10 @@ from tenon.aiter._experts import experts, weight_layout
 from tenon.aiter._fp8 import typed
 from tenon.aiter.ops.enum import ActivationType, QuantType
 from tenon.aiter.ops.flydsl.moe_common import GateMode
-from tenon.ops._outputs import size
+from tenon.ops._outputs import new_result, size
 from tenon.ops.activation import Activation
 from tenon.ops.moe import MoeScheme
-from tenon.ops.routing import Sorted
+from tenon.ops.routing import empty_lists
 
 _SCHEMES: dict[int, MoeScheme] = {
     QuantType.No: "none",
@@ -93,6 +93,7 @@ def fused_moe(
         )
     if scheme == "token" and a1_scale is not None and a1_scale.dim() == 1:
         a1_scale = a1_scale[:, None]
+    gaps = num_local_tokens is not None
     return moe(
         typed(hidden_states),
         topk_weight,
@@ -112,7 +113,7 @@ def fused_moe(
         h_scale=a2_scale,
         expert_mask=expert_mask,
         live_tokens=num_local_tokens,
-        out=None if dtype is None else hidden_states.new_empty(hidden_states.shape, dtype=dtype),
+        out=None if dtype is None else new_result(hidden_states, hidden_states.shape, dtype, gaps=gaps),
     )
 
 
@@ -166,12 +167,7 @@ def moe_sorting(
             f"{model_dim}, expected at least 1, 1 and 0"
         )
     length = topk_ids.numel() + num_experts * block_size - min(size(topk_ids, 1), num_experts)
-    lists = Sorted(
-        topk_ids.new_empty(length, dtype=torch.int32),
-        topk_ids.new_empty(length, dtype=torch.float32),
-        topk_ids.new_empty((length + block_size - 1) // block_size, dtype=torch.int32),
-        topk_ids.new_empty(2, dtype=torch.int32),
-    )
+    lists = empty_lists(topk_ids, length, (length + block_size - 1) // block_size)
     sort_experts(
         topk_weights,
         topk_ids,

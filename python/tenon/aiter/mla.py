@@ -90,5 +90,6 @@ def mla_decode_fwd(
         shard=Shard(cp_rank, cp_world_size, global_starts),
         out=o,
         lse=None if lse is None else lse.T,
+        clear_lse=True,
     )
     return o, lse

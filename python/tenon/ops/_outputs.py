@@ -1,12 +1,32 @@
-"""Allocation of the outputs that a caller leaves out."""
+"""Allocation of the outputs that a caller leaves out. No element of one is ever returned unwritten."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+_E8M0_ONE = 127
 
 
 def like(x: Tensor, given: Tensor | None) -> Tensor:
     """Return `given`, or a new contiguous tensor of x's shape and type."""
     return torch.empty_like(x, memory_format=torch.contiguous_format) if given is None else given
+
+
+def new_result(x: Tensor, shape: Sequence[int], dtype: torch.dtype, *, gaps: bool) -> Tensor:
+    """Return a new tensor on x's device. If the operator may leave `gaps` in it, it starts as zeros."""
+    if gaps and dtype == torch.float4_e2m1fn_x2:  # PyTorch cannot fill this type.
+        return x.new_zeros(shape, dtype=torch.uint8).view(dtype)
+    return x.new_zeros(shape, dtype=dtype) if gaps else x.new_empty(shape, dtype=dtype)
+
+
+def new_scales(x: Tensor, shape: Sequence[int], dtype: torch.dtype, *, gaps: bool) -> Tensor:
+    """`new_result` for the scales of x, whose gaps hold ones. An empty x leaves them all unwritten."""
+    if not gaps and x.numel() > 0:
+        return x.new_empty(shape, dtype=dtype)
+    if dtype.itemsize == 1:
+        return x.new_full(shape, _E8M0_ONE, dtype=torch.uint8).view(dtype)
+    return x.new_ones(shape, dtype=dtype)
 
 
 def size(x: Tensor, dim: int) -> int:

@@ -8,14 +8,15 @@ Query i of a sequence with Lq queries and Lk keys stands at p = i + Lk - Lq. For
 
 `scale` defaults to 1 / sqrt(D). `alibi_slopes` is fp32 [H] or [B, H] and `sinks` fp32 [H]. A tensor given
 as `lse` (fp32 [H, T]) is filled. A row that sees no key gets zeros and an lse of -inf, or its sink.
-Lengths and tables are int32. A sequence whose Lq is outside [min_query_len, max_query_len] is left
-untouched; a `max_query_len` of 0 sets no bound, but the true bound lets a better kernel be chosen.
+Lengths and tables are int32. A `max_query_len` of 0 sets no bound, but the true bound lets a better kernel
+be chosen. In a caller's `out`, a sequence whose Lq is outside [min_query_len, max_query_len] is left
+untouched, as is a token of no sequence. Without `out`, every sequence is attended and such a token is zero.
 """
 
 from torch import Tensor
 
 from tenon._library import call, ops
-from tenon.ops._outputs import like, size
+from tenon.ops._outputs import like, new_result, size
 from tenon.ops.cache import KvCache
 
 
@@ -42,12 +43,15 @@ def varlen_attention(
 
     With `block_table` [B, pages], k and v are [blocks, page, Hk, D] and are read in place.
     """
+    skips = out is not None
     if out is None:
-        out = q.new_empty((*q.shape[:-1], size(v, -1)))
+        out = new_result(q, (*q.shape[:-1], size(v, -1)), q.dtype, gaps=True)
+        min_query_len = min(min_query_len, 0)
     call(
         ops.attention.default,
         *(out, lse, q, k, v, "nhd", None, None, block_table, cu_seqlens_q, cu_seqlens_k, None),
         *(min_query_len, max_query_len, scale, causal, *window, soft_cap, alibi_slopes, sinks, None),
+        skips,
     )
     return out
 
@@ -76,14 +80,16 @@ def paged_attention(
     The lengths include the new tokens. Without `cu_seqlens_q`, each sequence has T / B queries.
     `out_scale` (one fp32 element) divides the result, for an fp8 `out`.
     """
+    skips = out is not None
     if out is None:
         dim = -1 if cache.layout in ("nhd", "hnd") else -2
-        out = q.new_empty((*q.shape[:-1], size(cache.v, dim)))
+        out = new_result(q, (*q.shape[:-1], size(cache.v, dim)), q.dtype, gaps=cu_seqlens_q is not None)
+        min_query_len = min(min_query_len, 0)
     call(
         ops.attention.default,
         *(out, lse, q, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale),
         *(block_table, cu_seqlens_q, None, kv_lens, min_query_len, max_query_len),
-        *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale),
+        *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale, skips),
     )
     return out
 

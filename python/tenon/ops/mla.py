@@ -5,13 +5,14 @@ heads share it: the key is the whole row and the value its latent part. A scale 
 given only for an fp8 tensor.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tenon._library import call, ops
-from tenon.ops._outputs import size
+from tenon.ops._outputs import new_result, size
 from tenon.ops.rope import Rotation, flat_rotation
 
 _NO_ROTATION = (None, None, None, "neox", 0, False, None)
@@ -56,21 +57,26 @@ def mla_attention(
     shard: Shard | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    clear_lse: bool = False,
 ) -> Tensor:
     """Attend q_latent [T, H, L] and q_rope [T, H, R] to the cache, and return [T, H, L].
 
     The batch is described as for `paged_attention`; with a `shard`, the table and `kv_lens` are local. A
-    tensor given as `lse` (fp32 [H, T]) is filled. For fp8 queries and cache the result is bf16 by default.
+    tensor given as `lse` (fp32 [H, T]) is filled; with `clear_lse`, rows that are not attended get -inf in
+    it. For fp8 queries and cache the result is bf16 by default.
     """
+    skips = out is not None
     if out is None:
         dtype = next((x.dtype for x in (q_latent, cache) if x.dtype.itemsize > 1), torch.bfloat16)
-        out = q_latent.new_empty(q_latent.shape, dtype=dtype)
+        out = new_result(q_latent, q_latent.shape, dtype, gaps=cu_seqlens_q is not None)
     pages, starts, last = block_table if isinstance(block_table, PageList) else (block_table, None, None)
     call(
         ops.mla_attention.default,
         *(out, lse, q_latent, q_rope, cache, pages, starts, kv_lens, last, cu_seqlens_q, max_query_len),
-        *(scale, causal, q_scale, kv_scale, *(Shard(0, 1) if shard is None else shard)),
+        *(scale, causal, q_scale, kv_scale, *(Shard(0, 1) if shard is None else shard), skips, clear_lse),
     )
+    if clear_lse and lse is not None and cu_seqlens_q is not None and size(cu_seqlens_q, 0) == 1:
+        lse.fill_(-math.inf)  # Nothing is launched for an empty batch.
     return out
 
 
@@ -98,13 +104,14 @@ def mla_prepare(
 ) -> Tensor:
     """In one launch, rotate q_rope and k_rope, write the cache, and return the joined query [Tq, H, L + R].
 
-    With no `rotation` nothing is rotated. The queries may cover only the first Tq tokens. A token whose slot
-    is skipped gets its query only with `all_queries`. Given `q_scale`, the query has the cache's type by
-    default. `rope_first` writes both kinds of row as [rope | latent].
+    With no `rotation` nothing is rotated. The queries may cover only the first Tq tokens. In a caller's
+    `q_out`, a token whose slot is skipped gets its query only with `all_queries`. Given `q_scale`, the query
+    has the cache's type by default. `rope_first` writes both kinds of row as [rope | latent].
     """
     if q_out is None:
         shape = (*q_latent.shape[:-1], size(q_latent, -1) + size(q_rope, -1))
         q_out = q_latent.new_empty(shape, dtype=q_latent.dtype if q_scale is None else cache.dtype)
+        all_queries = True
     call(
         ops.mla_prepare.default,
         *(q_out, q_latent, q_rope, kv_latent, k_rope, cache, slots, kv_scale),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tenon._library import call, ops
 from tenon.ops._layout import check_layout
-from tenon.ops._outputs import e8m0_as_bytes
+from tenon.ops._outputs import e8m0_as_bytes, new_result
 from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
 
@@ -62,12 +62,13 @@ def moe(
     x may come quantised, with its scales in `x_scale`; the result is then bf16 by default. `weight_first`
     applies the weights to w1's product instead. With `expert_mask` (int32, 0 or 1), ids are global and the
     experts with a 1 are the local ones, in order. An id that is masked or -1 adds nothing. Rows from
-    `live_tokens` (one int32) on are left as they are.
+    `live_tokens` (one int32) on are zeros, or in a caller's `out` left as they are.
     """
     check_layout("moe", "w1.weight", w1.weight, layout, interleaved)
     check_layout("moe", "w2.weight", w2.weight, layout)
     if out is None:
-        out = x.new_empty(x.shape, dtype=x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
+        dtype = x.dtype if x.dtype.itemsize > 1 else torch.bfloat16
+        out = new_result(x, x.shape, dtype, gaps=live_tokens is not None)
     call(
         ops.moe.default,
         *(out, x, weights, ids, *_flat(w1), *_flat(w2), scheme, layout, shuffled_scales, interleaved),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tenon._library import call, ops
-from tenon.ops._outputs import e8m0_as_bytes, size
+from tenon.ops._outputs import e8m0_as_bytes, new_result, new_scales, size
 from tenon.ops.activation import Activation
 
 ScaleRule = Literal["exact", "round_up", "round_down", "ceil", "even", "nearest"]
@@ -40,7 +40,7 @@ _Target = tuple[Tensor | None, Tensor | None, Tensor | None, int, str]
 
 
 def _target(
-    operator: str, x: Tensor, width: int, scheme: Scheme, out: Quantized | None
+    operator: str, x: Tensor, width: int, scheme: Scheme, out: Quantized | None, gaps: bool = False
 ) -> tuple[Quantized, _Target]:
     """Return the result, and the operator's arguments for it."""
     group = {"tensor": -1, "token": 0}.get(scheme.group) if isinstance(scheme.group, str) else scheme.group
@@ -51,19 +51,17 @@ def _target(
     if out is None:
         rows = size(x, 0)
         packed = scheme.dtype == torch.float4_e2m1fn_x2
-        codes = x.new_empty((rows, width // 2 if packed else width), dtype=scheme.dtype)
+        codes = new_result(x, (rows, width // 2 if packed else width), scheme.dtype, gaps=gaps)
         dtype = torch.float32 if scheme.rule == "exact" else torch.float8_e8m0fnu
         groups = (width + group - 1) // group if group > 0 else 1
         if scheme.static_scale is not None:
             scales = scheme.static_scale
         elif group < 0:
-            scales = x.new_ones(1, dtype=dtype) if x.numel() == 0 else x.new_empty(1, dtype=dtype)
-        elif width == 0:  # Nothing is launched, but a product still multiplies its empty sums by these.
-            scales = x.new_ones((rows, groups), dtype=dtype)
+            scales = new_scales(x, (1,), dtype, gaps=False)
         elif scheme.column_major:
-            scales = x.new_empty((groups, rows), dtype=dtype).T
+            scales = new_scales(x, (groups, rows), dtype, gaps=gaps).T
         else:
-            scales = x.new_empty((rows, groups), dtype=dtype)
+            scales = new_scales(x, (rows, groups), dtype, gaps=gaps)
         out = Quantized(codes, scales)
     elif out.codes.dtype != scheme.dtype:
         raise ValueError(
@@ -88,8 +86,11 @@ def quantize(
     live_rows_factor: int = 1,
     out: Quantized | None = None,
 ) -> Quantized:
-    """Quantise x. Rows from `live_rows` (one int32) times `live_rows_factor` on are left alone."""
-    out, target = _target("quantize", x, size(x, -1), scheme, out)
+    """Quantise x. Rows from `live_rows` (one int32) times `live_rows_factor` on are not read.
+
+    They get codes of 0 and scales of 1, or in a caller's `out` are left as they are.
+    """
+    out, target = _target("quantize", x, size(x, -1), scheme, out, gaps=live_rows is not None)
     call(ops.quantize.default, *target, x, live_rows, live_rows_factor)
     return out
 

@@ -10,6 +10,7 @@ from tenon._limits import MAX_EXPERTS, MAX_TOP_K
 from tenon.ops._outputs import size
 
 _MAX_BLOCK = 1 << 16
+_TOKENS = 1 << 24
 
 
 def _require_between(operator: str, name: str, value: int, low: int, high: int) -> None:
@@ -70,6 +71,18 @@ class Sorted(NamedTuple):
     totals: Tensor
 
 
+def empty_lists(ids: Tensor, length: int, blocks: int) -> Sorted:
+    """Return outputs for sorting ids [T, k] that hold only padding, in blocks of expert -1."""
+    # The core refuses sizes that these bits cannot hold.
+    padding = min(size(ids, 1), MAX_TOP_K) * _TOKENS + size(ids, 0) % _TOKENS
+    return Sorted(
+        ids.new_full((length,), padding, dtype=torch.int32),
+        ids.new_zeros(length, dtype=torch.float32),
+        ids.new_full((blocks,), -1, dtype=torch.int32),
+        ids.new_empty(2, dtype=torch.int32),
+    )
+
+
 def sort_experts(
     weights: Tensor,
     ids: Tensor,
@@ -82,18 +95,14 @@ def sort_experts(
 ) -> Sorted:
     """List the pairs (token t, column j) of ids [T, k] by expert and then by token, each as j << 24 | t.
 
-    An expert's list is padded to a multiple of `block` with k << 24 | T and a weight of 0. `expert_mask` and
+    An expert's list is padded to a multiple of `block` with k << 24 | T and a weight of 0. More padding
+    follows the last list, in blocks of expert -1; a caller's `out` is left as it is there. `expert_mask` and
     `live_tokens` are as for `moe`.
     """
     if out is None:
         _require_between("sort_experts", "experts", experts, 1, MAX_EXPERTS)
         _require_between("sort_experts", "block", block, 1, _MAX_BLOCK)
         length = ids.numel() + experts * (block - 1)
-        out = Sorted(
-            ids.new_empty(length, dtype=torch.int32),
-            ids.new_empty(length, dtype=torch.float32),
-            ids.new_empty(length // block, dtype=torch.int32),
-            ids.new_empty(2, dtype=torch.int32),
-        )
+        out = empty_lists(ids, length, length // block)
     call(ops.sort_experts.default, *out, ids, weights, experts, block, expert_mask, live_tokens)
     return out

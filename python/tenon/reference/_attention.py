@@ -1,4 +1,4 @@
-"""Softmax attention. The rows of a sequence that is left untouched come back as NaN."""
+"""Softmax attention. Rows that an operator leaves untouched in a caller's `out` come back as NaN."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Multi-head latent attention. Rows that an operator leaves untouched come back as NaN."""
+"""Multi-head latent attention. Rows that are left untouched in a caller's output come back as NaN."""
 
 import itertools
 import math
@@ -41,6 +41,7 @@ def mla_attention(
     kv_scale: Tensor | None = None,
     shard: Shard | None = None,
     lse: Tensor | None = None,
+    clear_lse: bool = False,
 ) -> Tensor:
     """Return attention [T, H, L] over a latent cache, and fill `lse` [H, T] (of any float type)."""
     (tokens, heads, latent), page = q_latent.shape, cache.shape[1]
@@ -55,6 +56,8 @@ def mla_attention(
 
     q = torch.cat([q_latent.double(), q_rope.double()], -1) * wide(q_scale, 1.0)
     out = q.new_full(q_latent.shape, math.nan)
+    if clear_lse and lse is not None:
+        lse.fill_(-math.inf)
     for b, (pages, keys) in enumerate(sequences):
         if starts[b + 1] - starts[b] > longest:
             continue

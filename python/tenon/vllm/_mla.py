@@ -221,7 +221,7 @@ class TenonMlaPrefill(MLAPrefillBackend):
             max_query_len=batch.max_query_len,
             scale=self.scale,
             causal=causal,
-            out=out,
+            out=q.new_empty((*q.shape[:2], v.shape[2])) if out is None else out,
             lse=lse,
         )
         return out, lse

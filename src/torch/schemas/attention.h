@@ -14,7 +14,8 @@ struct Attention {
       "Tensor(a!) out, Tensor(b!)? lse, Tensor q, Tensor k, Tensor v, str layout, Tensor? k_scale, "
       "Tensor? v_scale, Tensor? block_table, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? kv_lens, "
       "SymInt min_query_len, SymInt max_query_len, float? scale, bool causal, int window_left, "
-      "int window_right, float soft_cap, Tensor? alibi_slopes, Tensor? sinks, Tensor? out_scale";
+      "int window_right, float soft_cap, Tensor? alibi_slopes, Tensor? sinks, Tensor? out_scale, "
+      "bool skip_longer=True";
   static AttentionArgs read(Stack& in) {
     return {.out = in.tensor("out"),
             .lse = in.optional_tensor("lse"),
@@ -33,7 +34,8 @@ struct Attention {
             .soft_cap = in.real(),
             .alibi_slopes = in.optional_tensor("alibi_slopes"),
             .sinks = in.optional_tensor("sinks"),
-            .out_scale = in.optional_tensor("out_scale")};
+            .out_scale = in.optional_tensor("out_scale"),
+            .skip_longer = in.flag()};
   }
 };
 

@@ -14,7 +14,7 @@ struct MlaAttention {
       "Tensor(a!) out, Tensor(b!)? lse, Tensor q_latent, Tensor q_rope, Tensor cache, Tensor block_table, "
       "Tensor? cu_pages, Tensor? kv_lens, Tensor? last_page_lens, Tensor? cu_seqlens_q, "
       "SymInt max_query_len, float scale, bool causal, Tensor? q_scale, Tensor? kv_scale, int rank, "
-      "int ranks, Tensor? global_lens, int interleave";
+      "int ranks, Tensor? global_lens, int interleave, bool skip_longer=True, bool clear_lse=False";
   static MlaAttentionArgs read(Stack& in) {
     return {.out = in.tensor("out"),
             .lse = in.optional_tensor("lse"),
@@ -32,7 +32,9 @@ struct MlaAttention {
             .q_scale = in.optional_tensor("q_scale"),
             .kv_scale = in.optional_tensor("kv_scale"),
             .shard = {in.integer("rank"), in.integer("ranks"), in.optional_tensor("global_lens"),
-                      in.integer("interleave")}};
+                      in.integer("interleave")},
+            .skip_longer = in.flag(),
+            .clear_lse = in.flag()};
   }
 };
 

@@ -13,7 +13,7 @@ from tenon.aiter._fp8 import scale_if_fp8, typed
 from tenon.aiter._kv_cache import kv_cache, named_kv_cache, split_layout
 from tenon.aiter._mla_plan import get_mla_metadata_info_v1 as get_mla_metadata_info_v1
 from tenon.aiter._mla_plan import get_mla_metadata_v1 as get_mla_metadata_v1
-from tenon.ops._outputs import like, size
+from tenon.ops._outputs import new_result, size
 from tenon.ops.cache import CacheLayout
 
 _LAYOUTS: dict[str, CacheLayout] = {"NHD": "nhd", "HND": "hnd"}
@@ -192,12 +192,14 @@ def _decode(
             f"{operator}: block_tables_stride0 is {table_stride}, "
             f"expected the stride of block_tables, which is {table.stride(0)}"
         )
-    live_out = out = like(q, out)
-    if starts is None:
-        q, live_out = _live_rows(operator, q, out, table, queries)
-    paged_attention(
-        q, cache, table, lengths, cu_seqlens_q=starts, max_query_len=queries, scale=scale, out=live_out
-    )
+    if starts is not None:
+        return paged_attention(
+            q, cache, table, lengths, cu_seqlens_q=starts, max_query_len=queries, scale=scale, out=out
+        )
+    if out is None:
+        out = new_result(q, q.shape, q.dtype, gaps=size(q, 0) > size(table, 0) * queries)
+    q, live_out = _live_rows(operator, q, out, table, queries)
+    paged_attention(q, cache, table, lengths, scale=scale, out=live_out)
     return out
 
 

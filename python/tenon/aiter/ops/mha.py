@@ -1,5 +1,6 @@
 """Attention over a ragged batch."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -38,7 +39,7 @@ def flash_attn_varlen_func(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Return the attention [T, H, Dv], and with `return_lse` its natural-log LSE [H, T].
 
-    A sequence with no more than `min_seqlen_q` queries is skipped, and its rows are not written.
+    Given `out`, a sequence with no more than `min_seqlen_q` queries keeps its rows, and has an LSE of -inf.
     """
     operator = "flash_attn_varlen_func"
     only(operator, "dropout_p", dropout_p, 0.0)
@@ -58,7 +59,7 @@ def flash_attn_varlen_func(
     if isinstance(how_v3_bf16_cvt, Tensor):
         block_table = how_v3_bf16_cvt
 
-    lse = q.new_empty((size(q, 1), size(q, 0)), dtype=torch.float32) if return_lse else None
+    lse = q.new_full((size(q, 1), size(q, 0)), -math.inf, dtype=torch.float32) if return_lse else None
     out = varlen_attention(
         q,
         k,

@@ -11,7 +11,7 @@ from tenon.aiter._fp8 import typed
 from tenon.aiter._scales import fill, is_tiled, matrix, unpacked_width
 from tenon.aiter.ops.enum import QuantType
 from tenon.aiter.utility.fp4_utils import e8m0_shuffle
-from tenon.ops._outputs import size
+from tenon.ops._outputs import new_result, new_scales, size
 from tenon.ops.quant import ScaleRule
 
 _FP4 = torch.float4_e2m1fn_x2
@@ -67,11 +67,16 @@ def _dynamic(
     def run(scheme: Scheme, target: Quantized) -> None:
         quantize(matrix(operator, "x", x), scheme, live_rows=num_rows, live_rows_factor=factor, out=target)
 
-    fill(operator, run, out, scales, group, shuffle)
+    fill(operator, run, out, scales, group, shuffle, gaps=num_rows is not None)
 
 
-def _codes_for(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:-1], size(x, -1) // (2 if dtype == _FP4 else 1)), dtype=dtype)
+def _codes_for(x: Tensor, dtype: torch.dtype, num_rows: Tensor | None) -> Tensor:
+    width = size(x, -1) // (2 if dtype == _FP4 else 1)
+    return new_result(x, (*x.shape[:-1], width), dtype, gaps=num_rows is not None)
+
+
+def _scales_for(x: Tensor, groups: int, dtype: torch.dtype, num_rows: Tensor | None) -> Tensor:
+    return new_scales(x, (*x.shape[:-1], groups), dtype, gaps=num_rows is not None)
 
 
 def per_tensor_quant_hip(
@@ -83,9 +88,9 @@ def per_tensor_quant_hip(
 ) -> tuple[Tensor, Tensor]:
     """Quantise with one scale [1], which is computed unless it is given."""
     only("per_tensor_quant_hip", "num_rows", num_rows, None)
-    codes, static = _codes_for(x, quant_dtype), scale is not None
+    codes, static = _codes_for(x, quant_dtype, None), scale is not None
     if scale is None:
-        scale = (x.new_empty if x.numel() > 0 else x.new_ones)(1, dtype=torch.float32)
+        scale = new_scales(x, (1,), torch.float32, gaps=False)
     _per_tensor("per_tensor_quant_hip", codes, x, scale, static)
     return codes, scale.view(1)
 
@@ -99,7 +104,7 @@ def per_token_quant_hip(
 ) -> tuple[Tensor, Tensor]:
     """Quantise x [..., K] with scales [..., 1]."""
     only("per_token_quant_hip", "scale", scale, None)
-    codes, scales = _codes_for(x, quant_dtype), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    codes, scales = _codes_for(x, quant_dtype, num_rows), _scales_for(x, 1, torch.float32, num_rows)
     _dynamic("per_token_quant_hip", codes, x, scales, 0, False, num_rows, num_rows_factor)
     return codes, scales
 
@@ -122,8 +127,8 @@ def per_group_quant_hip(
     only(operator, "scale", scale, None)
     if group_size < 1:
         raise ValueError(f"{operator}: group_size is {group_size}, expected a power of two from 8 to 256")
-    codes = _codes_for(x, quant_dtype)
-    scales = x.new_empty((*x.shape[:-1], (size(x, -1) + group_size - 1) // group_size), dtype=scale_type)
+    codes = _codes_for(x, quant_dtype, num_rows)
+    scales = _scales_for(x, (size(x, -1) + group_size - 1) // group_size, scale_type, num_rows)
     flat = matrix(operator, "the scale", scales)
     _dynamic(operator, codes, x, flat, group_size, transpose_scale, num_rows, num_rows_factor)
     return codes, scales

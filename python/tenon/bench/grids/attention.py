@@ -83,6 +83,7 @@ class Inputs(NamedTuple):
     def bind(self) -> Run:
         q, cache, batch = self.q, self.cache, self.batch
         options: dict[str, Any] = {"max_query_len": batch.max_queries, "causal": True, "window": self.window}
+        options["out"] = q.new_empty((*q.shape[:2], cache.v.shape[-1]))
         if not self.shape.paged:
             k, v = cache.k.flatten(0, 1), cache.v.flatten(0, 1)
             return functools.partial(tenon.varlen_attention, q, k, v, batch.starts, batch.starts, **options)

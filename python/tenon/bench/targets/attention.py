@@ -102,7 +102,9 @@ def _draw_varlen(
 
 
 def _tenon_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:
-    return tenon.varlen_attention(q, k, v, starts, starts, max_query_len=length, causal=True)
+    return tenon.varlen_attention(
+        q, k, v, starts, starts, max_query_len=length, causal=True, out=torch.empty_like(q)
+    )
 
 
 def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int) -> Tensor:

@@ -95,6 +95,7 @@ def bind_tenon(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
         cu_seqlens_q=starts,
         max_query_len=queries,
         kv_scale=cache.scale,
+        out=q_latent.new_empty(q_latent.shape),
     ).unflatten(0, (batch, queries))
 
 

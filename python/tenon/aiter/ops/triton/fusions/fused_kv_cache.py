@@ -5,7 +5,7 @@ from torch import Tensor
 from tenon import rope_and_cache
 from tenon.aiter._kv_cache import expect_scales, kv_cache, split_layout
 from tenon.aiter._rotation import rotation
-from tenon.ops._outputs import like, size
+from tenon.ops._outputs import like, new_result, size
 
 
 def fused_qk_rope_reshape_and_cache(
@@ -43,7 +43,8 @@ def fused_qk_rope_reshape_and_cache(
         k_scale = v_scale = None
     expect_scales("fused_qk_rope_reshape_and_cache", False, k_scale=k_scale, v_scale=v_scale)
     layout = "nhd" if flash_layout else split_layout(value_cache)
-    k_out = like(k, k_out)
+    if k_out is None:
+        k_out = new_result(k, k.shape, k.dtype, gaps=True)
     if output_zeros:
         zeros_out = like(q, zeros_out)
     if size(slot_mapping, 0) > size(q, 0):
