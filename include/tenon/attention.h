@@ -35,8 +35,8 @@ struct AttentionArgs {
   Tensor alibi_slopes;         ///< [H] or [B, H]; fp32; optional
   Tensor sinks;                ///< [H]; fp32; optional
   Tensor out_scale;            ///< One fp32 element; optional
-  /// If false, max_query_len is only a hint, and a second pass attends any sequence that is longer.
-  bool skip_longer = true;
+  /// If false, every sequence is attended; those longer than max_query_len take a second pass.
+  bool may_skip = true;
 };
 TENON_API Status attention(const AttentionArgs& args, const Context& context = {});
 

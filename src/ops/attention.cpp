@@ -82,7 +82,7 @@ Batch add_batch(Call& call, const AttentionArgs& args, const Argument& q, Attent
   batch.block_table.shape({p.batch, kAny});
   add_queries(q, batch.cu_seqlens_q, args.max_query_len, p);
   require_at_least("min_query_len", args.min_query_len, 0);
-  if (batch.cu_seqlens_q) p.min_queries = args.min_query_len;
+  if (batch.cu_seqlens_q && args.may_skip) p.min_queries = args.min_query_len;
 
   p.block_table = batch.block_table.data<int>();
   p.block_table_stride = batch.block_table.stride(0);
@@ -170,7 +170,7 @@ Status attention(const AttentionArgs& args, const Context& context) {
     p.out_dtype = out.dtype();
     p.out_scale = out_scale(call, args.out_scale);
     p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
-    const std::optional<AttentionProblem> longer = longer_sequences(p, args.skip_longer);
+    const std::optional<AttentionProblem> longer = longer_sequences(p, args.may_skip);
     if (call.checks_indices()) check_indices(call, batch, p);
     if (call.checks_indices() && longer) check_indices(call, batch, *longer);
     call.run(p, p.tokens > 0 && p.batch > 0, longer);

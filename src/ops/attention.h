@@ -19,7 +19,7 @@ void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_
 template <class Problem>
 std::optional<Problem> longer_sequences(Problem p, bool skipped) {
   if (skipped || p.cu_seqlens_q == nullptr || p.max_queries == p.tokens) return {};
-  p.min_queries = larger(p.min_queries, p.max_queries + 1);
+  p.min_queries = p.max_queries + 1;
   p.max_queries = p.tokens;
   p.clears_lse = false;
   return p;

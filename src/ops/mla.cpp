@@ -147,7 +147,7 @@ Status mla_attention(const MlaAttentionArgs& args, const Context& context) {
     add_shard(call, args.shard, p);
     p.clears_lse = args.clear_lse && args.lse && args.cu_seqlens_q;
     if (call.checks_indices()) check_indices(call, batch, p);
-    call.run(p, p.tokens > 0 && p.batch > 0, longer_sequences(p, args.skip_longer));
+    call.run(p, p.tokens > 0 && p.batch > 0, longer_sequences(p, args.may_skip));
   });
 }
 

@@ -43,15 +43,14 @@ def varlen_attention(
 
     With `block_table` [B, pages], k and v are [blocks, page, Hk, D] and are read in place.
     """
-    skips = out is not None
+    may_skip = out is not None
     if out is None:
         out = new_result(q, (*q.shape[:-1], size(v, -1)), q.dtype, gaps=True)
-        min_query_len = min(min_query_len, 0)
     call(
         ops.attention.default,
         *(out, lse, q, k, v, "nhd", None, None, block_table, cu_seqlens_q, cu_seqlens_k, None),
         *(min_query_len, max_query_len, scale, causal, *window, soft_cap, alibi_slopes, sinks, None),
-        skips,
+        may_skip,
     )
     return out
 
@@ -80,16 +79,15 @@ def paged_attention(
     The lengths include the new tokens. Without `cu_seqlens_q`, each sequence has T / B queries.
     `out_scale` (one fp32 element) divides the result, for an fp8 `out`.
     """
-    skips = out is not None
+    may_skip = out is not None
     if out is None:
         dim = -1 if cache.layout in ("nhd", "hnd") else -2
         out = new_result(q, (*q.shape[:-1], size(cache.v, dim)), q.dtype, gaps=cu_seqlens_q is not None)
-        min_query_len = min(min_query_len, 0)
     call(
         ops.attention.default,
         *(out, lse, q, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale),
         *(block_table, cu_seqlens_q, None, kv_lens, min_query_len, max_query_len),
-        *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale, skips),
+        *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale, may_skip),
     )
     return out
 

@@ -65,7 +65,7 @@ def mla_attention(
     tensor given as `lse` (fp32 [H, T]) is filled; with `clear_lse`, rows that are not attended get -inf in
     it. For fp8 queries and cache the result is bf16 by default.
     """
-    skips = out is not None
+    may_skip = out is not None
     if out is None:
         dtype = next((x.dtype for x in (q_latent, cache) if x.dtype.itemsize > 1), torch.bfloat16)
         out = new_result(q_latent, q_latent.shape, dtype, gaps=cu_seqlens_q is not None)
@@ -73,7 +73,7 @@ def mla_attention(
     call(
         ops.mla_attention.default,
         *(out, lse, q_latent, q_rope, cache, pages, starts, kv_lens, last, cu_seqlens_q, max_query_len),
-        *(scale, causal, q_scale, kv_scale, *(Shard(0, 1) if shard is None else shard), skips, clear_lse),
+        *(scale, causal, q_scale, kv_scale, *(Shard(0, 1) if shard is None else shard), may_skip, clear_lse),
     )
     if clear_lse and lse is not None and cu_seqlens_q is not None and size(cu_seqlens_q, 0) == 1:
         lse.fill_(-math.inf)  # Nothing is launched for an empty batch.

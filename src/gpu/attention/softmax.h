@@ -113,9 +113,8 @@ TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, flo
   return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
 }
 
-/// The top is the logit whose weight is 1. Returns it for a step whose largest logit is `largest`. The
-/// weights are rounded to Weight, and largest_sum() gives the largest of the lanes' sums of the row's earlier
-/// ones.
+/// The logit whose weight is 1, for a step whose largest is `largest`. Weights are rounded to Weight, and
+/// largest_sum() gives the largest of the lanes' sums of the row's earlier ones. For a whole wave.
 ///
 /// bf16 has the range of fp32, so the largest logit so far will do. fp16 would lose a faint key, and many
 /// faint keys may outweigh a heavy one. So there the top follows the logits down as well as up, and gives the
@@ -177,8 +176,7 @@ struct Softmax {
       if constexpr (!kNarrow<Weight>) sum[i] += z;
     });
     if constexpr (kNarrow<Weight>) {
-      // Added one by one to a heavy key's, faint weights would be rounded away, and an fp16 result shows
-      // that.
+      // Added one by one to a heavy key's, faint weights would be rounded away, as fp16 results show.
       static_assert(kTiles * kLaneColumns % 8 == 0);
       float run[kRowsPerLane] = {};
       each_sum(scores, [&](float& z, int i, int t, int j) {

@@ -15,7 +15,7 @@ struct Attention {
       "Tensor? v_scale, Tensor? block_table, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? kv_lens, "
       "SymInt min_query_len, SymInt max_query_len, float? scale, bool causal, int window_left, "
       "int window_right, float soft_cap, Tensor? alibi_slopes, Tensor? sinks, Tensor? out_scale, "
-      "bool skip_longer=True";
+      "bool may_skip=True";
   static AttentionArgs read(Stack& in) {
     return {.out = in.tensor("out"),
             .lse = in.optional_tensor("lse"),
@@ -35,7 +35,7 @@ struct Attention {
             .alibi_slopes = in.optional_tensor("alibi_slopes"),
             .sinks = in.optional_tensor("sinks"),
             .out_scale = in.optional_tensor("out_scale"),
-            .skip_longer = in.flag()};
+            .may_skip = in.flag()};
   }
 };
 

@@ -14,7 +14,7 @@ struct MlaAttention {
       "Tensor(a!) out, Tensor(b!)? lse, Tensor q_latent, Tensor q_rope, Tensor cache, Tensor block_table, "
       "Tensor? cu_pages, Tensor? kv_lens, Tensor? last_page_lens, Tensor? cu_seqlens_q, "
       "SymInt max_query_len, float scale, bool causal, Tensor? q_scale, Tensor? kv_scale, int rank, "
-      "int ranks, Tensor? global_lens, int interleave, bool skip_longer=True, bool clear_lse=False";
+      "int ranks, Tensor? global_lens, int interleave, bool may_skip=True, bool clear_lse=False";
   static MlaAttentionArgs read(Stack& in) {
     return {.out = in.tensor("out"),
             .lse = in.optional_tensor("lse"),
@@ -33,7 +33,7 @@ struct MlaAttention {
             .kv_scale = in.optional_tensor("kv_scale"),
             .shard = {in.integer("rank"), in.integer("ranks"), in.optional_tensor("global_lens"),
                       in.integer("interleave")},
-            .skip_longer = in.flag(),
+            .may_skip = in.flag(),
             .clear_lse = in.flag()};
   }
 };
