@@ -29,7 +29,7 @@ void permlane32_swap(void* const* operands, int lanes);
 void mfma_8_bytes(void* const* operands, int lanes);
 /// 16x16x32 for 16-bit elements, 16x16x64 for I8
 void mfma_16_bytes(void* const* operands, int lanes);
-/// v_mfma_scale_f32_16x16x128_f8f6f4 on fp8, with all scales 1
+/// v_mfma_f32_16x16x128_f8f6f4 on fp8
 void mfma_32_bytes(void* const* operands, int lanes);
 
 /// v_perm_b32

@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the library, or one object file (default: %(default)s)",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="fail on spills, scratch, too much LDS, or a poor main loop")
+    commands.add_parser("check", help="fail on unsafe code, spills, too much LDS, or a poor main loop")
     table = commands.add_parser("table", help="print registers, LDS and occupancy")
     table.add_argument("--all", action="store_true", help="list every kernel, not just the hot ones")
     commands.add_parser("estimate", help="print what bounds each hot kernel on an MI300X, on paper")

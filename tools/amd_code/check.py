@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .flow import main_loop
+from .flow import early_barriers, main_loop
 from .listing import LDS_BYTES, Instruction, Kernel
 
 MATRIX_FAMILIES = (
@@ -60,6 +60,15 @@ def _resource_faults(kernel: Kernel) -> Iterator[str]:
         yield f"needs {kernel.lds_bytes} bytes of LDS, and there are {LDS_BYTES[kernel.target]}"
 
 
+def _wrong_code_faults(kernel: Kernel) -> Iterator[str]:
+    """What some compiler makes of correct source, and can give wrong results."""
+    if scaled := re.search(r"v_mfma_(ld_)?scale\w*", kernel.disassembly):
+        yield f"uses {scaled[0]}, whose constant scales some compilers misplace"
+    if "s_barrier" in kernel.disassembly:
+        for address in early_barriers(kernel):
+            yield f"can reach the barrier at {address:x} with a write to LDS unfinished"
+
+
 def _gfx950_faults(kernel: Kernel, loop: list[Instruction]) -> Iterator[str]:
     for opcode in sorted({i.opcode for i in loop if i.is_mfma and not _WIDE_MFMA.fullmatch(i.opcode)}):
         yield f"uses {opcode}, which has a wider form"
@@ -70,6 +79,7 @@ def _gfx950_faults(kernel: Kernel, loop: list[Instruction]) -> Iterator[str]:
 
 def kernel_faults(kernel: Kernel) -> Iterator[str]:
     yield from _resource_faults(kernel)
+    yield from _wrong_code_faults(kernel)
     if not is_matrix_kernel(kernel):
         return
     if (loop := main_loop(kernel)) is None:

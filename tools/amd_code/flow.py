@@ -87,6 +87,23 @@ def postorder(roots: Iterable[Block], within: frozenset[Block]) -> list[Block]:
     return order
 
 
+def early_barriers(kernel: Kernel) -> list[int]:
+    """The addresses of the barriers that some path reaches with no wait since a write to LDS."""
+    first = split_blocks(parse_instructions(kernel.disassembly))[0]
+    states, early = [(first, False)], set()
+    seen = set(states)
+    while states:
+        block, writing = states.pop()
+        for instruction in block.instructions:
+            writing = instruction.writes_lds or (writing and not instruction.awaits_lds)
+            if writing and instruction.opcode == "s_barrier":
+                early.add(instruction.address)
+        fresh = {(successor, writing) for successor in block.successors} - seen
+        seen |= fresh
+        states += fresh
+    return sorted(early)
+
+
 def _loops(roots: list[Block], within: frozenset[Block]) -> Iterator[Loop]:
     """A loop is a strongly connected set of blocks. Inner loops are those that remain without its header."""
     order = postorder(roots, within)

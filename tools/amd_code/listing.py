@@ -23,6 +23,15 @@ class Instruction(NamedTuple):
         return re.match(r"(global|flat|buffer)_(store|atomic)", self.opcode) is not None
 
     @property
+    def writes_lds(self) -> bool:
+        """Atomics count. The exchanges between lanes pass through LDS's crossbar, but touch no memory."""
+        return re.match(r"ds_(?!read|b?permute|swizzle|nop)", self.opcode) is not None
+
+    @property
+    def awaits_lds(self) -> bool:
+        return self.opcode == "s_waitcnt" and "lgkmcnt(0)" in self.operands
+
+    @property
     def is_read_once(self) -> bool:
         """Whether it is marked as not worth caching, like the loads of streamed weights and keys."""
         return "nt" in self.operands.split()

@@ -36,6 +36,14 @@ TENON_DEVICE void wave_sync() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+/// Hides HIP's own, which leaves the wait for LDS to the compiler: clang 22 omits it on some paths of a loop.
+TENON_DEVICE void __syncthreads() {  // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_waitcnt(0xc07f);  // lgkmcnt(0)
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
 TENON_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
 TENON_DEVICE int count_lanes(bool condition) {
   return __builtin_popcountll(__builtin_amdgcn_ballot_w64(condition));
@@ -58,6 +66,12 @@ TENON_DEVICE Words<4> load_briefly(const Words<4>* address) { return *address; }
 
 TENON_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 TENON_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+/// For numbers without a sign, which order like their bits. NaN if either is.
+TENON_DEVICE float larger_magnitude(float a, float b) {
+  return __builtin_bit_cast(
+      float, __builtin_elementwise_max(__builtin_bit_cast(uint32_t, a), __builtin_bit_cast(uint32_t, b)));
+}
 
 /// A float's bits, with the nearest bf16 in their high half.
 constexpr uint32_t rounded_to_bf16(float x) {
@@ -148,9 +162,10 @@ TENON_DEVICE void mfma_16_bytes(float (&c)[4], Words<4> a, Words<4> b) {
   }
 }
 
-/// v_mfma_scale_f32_16x16x128_f8f6f4 on e4m3, with every scale 1 (the code 127).
+/// v_mfma_f32_16x16x128_f8f6f4 on e4m3, which scales of 0 select. Any other constant gives v_mfma_scale, and
+/// clang 20 and 21 then put it where the hardware reads 0.
 TENON_DEVICE void mfma_16x16x128_fp8(float (&c)[4], Words<8> a, Words<8> b) {
-  accumulate<Vector<int, 8>, float>(c, a, b, TENON_MFMA(scale_f32_16x16x128_f8f6f4, 127, 0, 127));
+  accumulate<Vector<int, 8>, float>(c, a, b, TENON_MFMA(scale_f32_16x16x128_f8f6f4, 0, 0, 0));
 }
 
 /// v_permlane16_swap and v_permlane32_swap. In runs of kLanes lanes, the odd runs of `first` change places
