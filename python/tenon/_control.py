@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tenon import _autograd
 from tenon._library import control
 from tenon.ops.gemm import linear
 
@@ -51,6 +52,7 @@ def _records(text: bytes) -> list[list[str]]:
 
 def _apply(settings: _Settings) -> None:
     _thread.settings = settings
+    _autograd.thread.writes = not settings.plan_only
     control.tenon_configure(
         settings.backend.encode(), settings.kernel.encode(), settings.check_indices, settings.plan_only
     )

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from tenon._autograd import track
+
 DIRECTORY = Path(os.environ.get("TENON_LIBRARY_DIR") or Path(__file__).parent / "lib").resolve()
 _PATH = DIRECTORY / "libtenon_torch.so"
 if not _PATH.is_file():
@@ -62,3 +64,4 @@ if _registered.startswith("!"):
     raise ImportError(_registered[1:])
 for _operator in _registered.split():
     torch.library.register_fake(f"tenon::{_operator}", functools.partial(_trace, _operator))
+    track(_operator)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tenon
 from tenon import PageList, Shard
+from tenon._autograd import record
 
 __all__ = ["local_lens", "local_slots", "mla_attention", "own_shard"]
 
@@ -126,7 +127,14 @@ def mla_attention(
         sent_lse.copy_(part_lse)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), group=group)
-    return tenon.merge_parts(*_unpack(received.unflatten(0, (ranks, heads)), latent), out=out, lse=lse)
+    tenon.merge_parts(*_unpack(received.unflatten(0, (ranks, heads)), latent), out=out, lse=lse)
+    if not torch.compiler.is_compiling():  # Autograd does not follow the exchanges.
+        record(
+            "mla_attention",
+            [out] if lse is None else [out, lse],
+            (q_latent, q_rope, cache, q_scale, kv_scale),
+        )
+    return out
 
 
 def _gather_heads(q_latent: Tensor, q_rope: Tensor, ranks: int, group: dist.ProcessGroup | None) -> Tensor:

@@ -30,7 +30,7 @@ def shuffle_weight(
         raise ValueError(f"shuffle_weight: x has shape {list(x.shape)}, expected [..., N, K]")
     dtype = x.dtype
     # As bytes, fp4 and e8m0 need no support from PyTorch's operators or Tenon's.
-    x = (x.view(torch.uint8) if x.element_size() == 1 else x).detach().contiguous()
+    x = (x.view(torch.uint8) if x.element_size() == 1 else x).contiguous()
     if pad_k_to:
         x = torch.nn.functional.pad(x, (0, -x.shape[-1] % pad_k_to))
 
@@ -45,7 +45,9 @@ def shuffle_weight(
         chunk_bytes=chunk_bytes,
         interleave_halves=interleave,
     )
-    result = result.view(x.shape).view(dtype)
+    result = result.view(x.shape)
+    if result.dtype != dtype:  # Even a view as the same type would drop autograd's history.
+        result = result.view(dtype)
     mark(result, Order(rows, chunk_bytes, interleave))
     return result
 
