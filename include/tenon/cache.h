@@ -20,7 +20,8 @@ struct KvCache {
   Tensor v;  ///< Of k's type
   CacheLayout layout = CacheLayout::Nhd;
   /// fp32; 1 if absent. One element scales the whole cache. [blocks, heads, page], with any strides, holds a
-  /// scale for each token and head of an fp8 cache; writers then compute it, as max(amax, 1e-10) / fp8 max.
+  /// scale for each token and head of an fp8 cache; writers then compute it, as max(amax, 1e-10) / fp8 max,
+  /// or NaN if the head is not finite.
   Tensor k_scale;
   Tensor v_scale;  ///< Likewise
 };

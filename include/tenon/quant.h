@@ -5,9 +5,8 @@
 
 namespace tenon {
 
-/// How a scale follows from amax, the largest magnitude that it covers (NaN is ignored, and infinity counts
-/// as the largest float). All but Exact give a power of two 2^e, stored as e8m0 (or its bytes, in uint8),
-/// with e clamped to [-127, 127]. The last four are for fp4.
+/// How a scale follows from amax, the largest magnitude that it covers. All but Exact give a power of two
+/// 2^e, stored as e8m0 (or its bytes, in uint8), with e clamped to [-127, 127]. The last four are for fp4.
 enum class ScaleRule : std::uint8_t {
   Exact,      ///< max(amax, 1e-10) / the largest code, in fp32
   RoundUp,    ///< e = ceil(log2(amax / the largest code))
@@ -22,6 +21,9 @@ inline constexpr int kPerToken = 0;
 
 /// codes = x * (1 / scale), rounded to nearest even and saturated; int8 to +-127. NaN stays NaN in fp8, and
 /// is 0 in int8 and fp4.
+///
+/// A token or group that holds NaN or infinity gets a scale of NaN. The scale of a whole tensor is computed
+/// from its finite values, and fp8 then has NaN for infinity too. Under a static scale infinity saturates.
 struct QuantOutput {
   Tensor codes;  ///< [M, N] in int8 or fp8; [M, N/2] in fp4, the even element in the low nibble
   /// One element for kPerTensor, [M, 1] for kPerToken, else [M, ceil(N / group)]; any strides.

@@ -3,6 +3,7 @@
 //
 // An item is a few tokens times a block of weight rows, of one batch. It walks along K in pieces, widening
 // both operands to fp32 on the stack: the tokens once, and then a vector's worth of rows at a time.
+#include "cpu/amax.h"
 #include "cpu/fp4.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
@@ -71,13 +72,13 @@ class BatchProduct {
   ops::Scale group_scale(int t, int first_column) const {
     const int end = smaller(first_column + p_.group, p_.k);
     alignas(kCacheLine) float values[kPiece];
-    Floats amax{};
+    Amax amax;
     for (int column = first_column; column < end; column += kPiece) {
       const int count = smaller(kPiece, end - column);
       read_strided(values, p_.x, p_.dtype, batch_, first_token_ + t, column, count);
-      for (int i = 0; i < count; i += kLanes) amax = max(abs(load(values + i)), amax);
+      amax.add(values, count);
     }
-    return ops::scale_for(max_lanes(amax), p_.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
+    return ops::scale_for(amax.value(), p_.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
   }
 
   void widen_token(int t, int column, int count) {

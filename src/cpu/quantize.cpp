@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "cpu/activation.h"
+#include "cpu/amax.h"
 #include "cpu/kernels.h"
 #include "cpu/norm.h"
 #include "cpu/parallel.h"
@@ -16,14 +17,6 @@ using ops::QuantizeProblem;
 using ops::QuantTarget;
 
 constexpr int kPiece = 8192;
-
-/// Ignores NaN.
-template <class T>
-TENON_INLINE float amax_of(const T* values, int count) {
-  Floats amax{};
-  for (int i = 0; i < count; i += kLanes) amax = max(abs(load(values + i, count - i)), amax);
-  return max_lanes(amax);
-}
 
 /// Stores `count` codes, at most a vector of them, from `column` on.
 template <class Code>
@@ -48,7 +41,7 @@ void quantise_piece(const QuantTarget& target, int64_t row, int first, const flo
     const int end = smaller(begin + group, count);
     if (target.group > 0) {
       const ops::Scale scale =
-          ops::scale_for(amax_of(values + begin, end - begin), target.dtype, target.rule);
+          ops::scale_for(Amax().add(values + begin, end - begin).value(), target.dtype, target.rule);
       target.store_scale(row, (first + begin) / group, scale);
       inverse = scale.inverse;
     }
@@ -63,17 +56,22 @@ template <class F>
 void quantise_row(const QuantizeProblem& p, int64_t row, float inverse, const F& form) {
   const QuantTarget& target = p.target;
   alignas(kCacheLine) float values[kPiece + kLanes];  // A group of 8 may start in the middle of a vector.
-  const bool kept = target.group == kPerToken && p.width <= kPiece;
-  if (target.group == kPerToken) {
-    float amax = 0;
+  const bool measures = target.group == kPerToken || target.row_scales;
+  const bool kept = measures && p.width <= kPiece;
+  if (measures) {
+    Amax amax;
     for (int begin = 0; begin < p.width; begin += kPiece) {
       const int count = smaller(kPiece, p.width - begin);
       form(values, begin, begin + count, kept);
-      amax = larger(amax, amax_of(values, count));
+      amax.add(values, count);
     }
-    const ops::Scale scale = ops::scale_for(amax, target.dtype, target.rule);
-    target.store_scale(row, 0, scale);
-    inverse = scale.inverse;
+    if (target.row_scales) {
+      target.row_scales[row] = target.row_scale(*static_cast<const float*>(target.scales), amax.value());
+    } else {
+      const ops::Scale scale = ops::scale_for(amax.value(), target.dtype, target.rule);
+      target.store_scale(row, 0, scale);
+      inverse = scale.inverse;
+    }
   }
   for (int begin = 0; begin < p.width; begin += kPiece) {
     const int count = smaller(kPiece, p.width - begin);
@@ -88,6 +86,8 @@ void quantise_row(const QuantizeProblem& p, int64_t row, float inverse, const F&
 void quantise_plain(const QuantizeProblem& p, int64_t row, float inverse) {
   quantise_row(p, row, inverse, [&](float* values, int begin, int end, bool) {
     read_row(values, element(p.x.data, p.dtype, p.x.offset(row) + begin), p.dtype, end - begin);
+    if (!p.target.needs_tensor_amax() || !ops::is_fp8(p.target.dtype)) return;
+    for (int i = 0; i < end - begin; i += kLanes) store(values + i, infinity_to_nan(load(values + i)));
   });
 }
 
@@ -113,7 +113,7 @@ float tensor_inverse(const QuantizeProblem& p, int64_t rows) {
   std::atomic<float> amax = 0;
   with_float_type(p.dtype, [&]<class T>(T) {
     parallel_for(rows, p.width, [&](int64_t row) {
-      const float own = amax_of(p.x.row<T>(row), p.width);
+      const float own = finite_amax(p.x.row<T>(row), p.width);
       float seen = amax;
       while (own > seen && !amax.compare_exchange_weak(seen, own)) continue;
     });

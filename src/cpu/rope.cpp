@@ -4,6 +4,7 @@
 // its input.
 #include "cpu/rope.h"
 
+#include "cpu/amax.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -31,11 +32,8 @@ void scatter(Element* target, const ops::CacheSide& side, const void* row) {
 void write_cache(const ops::Cache& cache, const ops::CacheSide& side, int slot, int head, const float* x) {
   const int block = cache.page.divide(slot), token = slot - block * cache.page.value;
   if (side.token_scales) {
-    Floats amax = splat(ops::kMinAmax);
-    for (int i = 0; i < side.head_size; i += kLanes) {
-      amax = max(keep_first(abs(load(x + i)), side.head_size - i), amax);
-    }
-    *side.scale_at(block, head, token) = max_lanes(amax) / ops::fp8_max(cache.dtype);
+    const float amax = Amax().add(x, side.head_size).value();
+    *side.scale_at(block, head, token) = ops::scale_for(amax, cache.dtype, ScaleRule::Exact).value;
   }
   const float factor = side.scale ? 1 / *side.scale_at(block, head, token) : 1;
   void* target = element(side.data, cache.dtype, side.offset(block, head, token));

@@ -117,12 +117,11 @@ __global__ void __launch_bounds__(kThreads)
         if (k > first) continue;
         float amax = 0;
         TENON_UNROLL
-        for (int step = 0; step < kSteps; ++step)
-          amax = fmaxf(amax, largest_magnitude(to_floats<T>(x[step][i])));
+        for (int step = 0; step < kSteps; ++step) amax = amax_of(to_floats<T>(x[step][i]), amax);
         TENON_NO_UNROLL
         for (int later = k + 32 * kSteps; later < end && !kFp4; later += 32)
-          amax = fmaxf(amax, largest_magnitude(to_floats<T>(load_x(i, later))));
-        scales[i] = ops::scale_for(row_max(amax), p.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
+          amax = amax_of(to_floats<T>(load_x(i, later)), amax);
+        scales[i] = ops::scale_for(row_amax(amax), p.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
       }
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) {

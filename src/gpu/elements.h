@@ -19,11 +19,25 @@ TENON_DEVICE Floats scaled(Floats x, float factor) {
   return x;
 }
 
+/// Ignores NaN.
 TENON_DEVICE float largest_magnitude(const Floats& x) {
   float largest = 0;
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) largest = fmaxf(largest, fabsf(x.v[e]));
   return largest;
+}
+
+/// The largest of `amax` and x's magnitudes, or NaN if any is.
+TENON_DEVICE float amax_of(const Floats& x, float amax = 0) {
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) amax = larger_magnitude(amax, fabsf(x.v[e]));
+  return amax;
+}
+
+TENON_DEVICE Floats infinity_to_nan(Floats x) {
+  TENON_UNROLL
+  for (float& value : x.v) value += 0 * value;
+  return x;
 }
 
 /// What RMSNorm multiplies by, for `width` elements whose squares add up to `squares`.

@@ -34,16 +34,22 @@ struct Sum {
 struct Largest {
   TENON_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
+/// For numbers without a sign. Unlike Largest, it keeps NaN.
+struct Amax {
+  TENON_DEVICE float operator()(float a, float b) const { return larger_magnitude(a, b); }
+};
 
 // Over each aligned group of `lanes` lanes, a power of two. All of the group get the same bits.
 TENON_DEVICE float group_sum(float value, int lanes = kWave) { return reduce_group(value, lanes, Sum{}); }
 TENON_DEVICE float group_max(float value, int lanes = kWave) { return reduce_group(value, lanes, Largest{}); }
+TENON_DEVICE float group_amax(float value, int lanes = kWave) { return reduce_group(value, lanes, Amax{}); }
 
 TENON_DEVICE int first_lane_of_row(int row) { return kQuadStride == 1 ? 4 * row : row; }
 
 // Over the four lanes that share a row of a Tile.
 TENON_DEVICE float row_sum(float value) { return reduce_row(value, Sum{}); }
 TENON_DEVICE float row_max(float value) { return reduce_row(value, Largest{}); }
+TENON_DEVICE float row_amax(float value) { return reduce_row(value, Amax{}); }
 
 /// Calls visit(sum, row, tile, column) for each of a lane's sums.
 template <int kTiles, class Visit>

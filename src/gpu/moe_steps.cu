@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kSumThreads)
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i >= top_k || kept[i] == 0) continue;
+      if (kept[i] == Layer::kSpoiled) weights[i] = ops::kNan;
       const Floats y = to_floats<T>(rows[i]);
       TENON_UNROLL
       for (int e = 0; e < 8; ++e) sum.v[e] += weights[i] * y.v[e];
@@ -138,6 +139,8 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
   if (p.x_dtype == p.dtype) x_codes = matrix(p.choices.tokens, p.hidden(), 1);
   if (p.x_dtype == p.dtype && p.x_scale.data == nullptr)
     x_scale = scales(p.choices.tokens, p.hidden(), count);
+  if (p.x_dtype == p.dtype && p.scheme == MoeScheme::Tensor && p.weight_dtype == DType::I8)
+    take(x_row_scales, p.choices.tokens);
   if (p.h_scale != nullptr) return;
   h_scale = scales(pairs, p.inner(), count);
   if (wants_h) raised_scales = count;
@@ -149,6 +152,7 @@ void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& whe
     x = quantiser(p, p.choices.tokens, p.hidden(), p.x, layer.x_codes, layer.x_scale,
                   p.x_scale.data != nullptr);
     x.live_rows = p.choices.live_tokens;
+    x.target.row_scales = layer.x_row_scales;
   }
   if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
     ops::Launch apart = where;

@@ -64,8 +64,8 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
       return sums;
     };
     // Columns past the last repeat it.
-    write_results(p, layer, product, shared.pairs[token], column, results(8 * pack),
-                  [&] { return results(16 + 8 * pack); });
+    write_results<W>(p, layer, product, shared.pairs[token], column, results(8 * pack),
+                     [&] { return results(16 + 8 * pack); });
   }
 }
 

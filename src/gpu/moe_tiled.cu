@@ -137,7 +137,7 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
     const int end = smaller(own_column + (product.gated ? 32 : 64), product.columns);
     TENON_NO_UNROLL
     for (int column = own_column; column < end; column += 32, values = second)
-      write_results(p, layer, product, shared.end.pairs[row], column, values, [&] { return second; });
+      write_results<W>(p, layer, product, shared.end.pairs[row], column, values, [&] { return second; });
   });
 }
 

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   __shared__ float partials[kWave];
   await_inputs();
   const int64_t threads = schedule.teams.threads;
-  const float amax = schedule.teams.max(
+  const float amax = schedule.teams.amax(
       packs_amax<T>(p, block_index() * threads + thread_index(), kAmaxParts * threads, schedule.aligned),
       partials);
   if (thread_index() == 0) schedule.amax_parts[block_index()] = amax;

@@ -68,22 +68,19 @@ struct Source {
   }
 };
 
-/// The scale that a whole row has, or any value if its groups have their own.
-template <class RowAmax>
+/// The scale that a whole row has, or any value if its groups have their own. `amax` is the row's, or 0.
 TENON_DEVICE ops::Scale scale_of_row(const QuantTarget& target, const QuantizeSchedule& schedule,
-                                     RowAmax row_amax) {
+                                     float amax) {
   if (target.static_scale) {
     const float given = *static_cast<const float*>(target.scales);
     return {given, 1 / given, 0};
   }
-  float amax = 0;
   if (target.group == kPerTensor) {
+    amax = 0;
     TENON_UNROLL
     for (int part = 0; part < kAmaxParts; part += kWave)
       amax = fmaxf(amax, schedule.amax_parts[part + lane()]);
     amax = group_max(amax);
-  } else if (target.group == kPerToken) {
-    amax = row_amax();
   }
   return ops::scale_for(amax, target.dtype, target.rule);
 }
@@ -125,19 +122,23 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
   const bool quantises = target.dtype != DType::Other;
   ops::Scale scale{};
   if (quantises) {
-    scale = scale_of_row(target, schedule, [&] {
-      float amax = 0;
+    const bool has_row_scales = kSource == RowSource::Plain && target.row_scales != nullptr;
+    float amax = 0;
+    if (target.group == kPerToken || has_row_scales) {
       each_pack([&](const Floats& s, const Raw<T>& weight, int column) {
-        amax = fmaxf(amax, largest_magnitude(source.result(s, weight, column)));
+        amax = amax_of(source.result(s, weight, column), amax);
       });
-      return teams.max(amax, partials[1]);
-    });
+      amax = teams.amax(amax, partials[1]);
+    }
+    scale = scale_of_row(target, schedule, amax);
+    if (has_row_scales && live && teams.column(0) == 0)
+      target.row_scales[index] = target.row_scale(scale.value, amax);
     const bool owns_scale = target.group == kPerToken ? live : target.needs_tensor_amax() && index == 0;
     if (owns_scale && teams.column(0) == 0) target.store_scale(index, 0, scale);
   }
 
   each_pack([&](const Floats& s, const Raw<T>& weight, int column) {
-    const Floats y = source.result(s, weight, column);
+    Floats y = source.result(s, weight, column);
     if constexpr (kSource == RowSource::Norm) {
       source.row.write(norm.residual_out, s, column);
       source.row.write(norm.out, y, column);
@@ -145,15 +146,17 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
     if (!quantises) return;
     const int count = source.row.width - column;
     if (target.group > 0) {
-      scale = ops::scale_for(group_max(largest_magnitude(y), target.group / 8), target.dtype, target.rule);
+      scale = ops::scale_for(group_amax(amax_of(y), target.group / 8), target.dtype, target.rule);
       if (count > 0 && (column & (target.group - 1)) == 0)
         target.store_scale(index, column / target.group, scale);
+    } else if (kSource == RowSource::Plain && target.needs_tensor_amax() && ops::is_fp8(target.dtype)) {
+      y = infinity_to_nan(y);
     }
     store_codes(target, index, column, scaled(y, scale.inverse), count, source.row.aligned);
   });
 }
 
-/// The largest magnitude in every `step`th pack of the live rows of a plain source, from pack `first`.
+/// The largest finite magnitude in every `step`th pack of the live rows of a plain source, from pack `first`.
 template <class T>
 TENON_DEVICE float packs_amax(const QuantizeProblem& p, int64_t first, int64_t step, bool aligned) {
   const int packs = ceil_div(p.width, 8);
@@ -161,8 +164,8 @@ TENON_DEVICE float packs_amax(const QuantizeProblem& p, int64_t first, int64_t s
   float amax = 0;
   for (int64_t i = first; i < end; i += step) {
     const int column = 8 * static_cast<int>(i % packs);
-    amax = fmaxf(amax, largest_magnitude(
-                           to_floats<T>(load(p.x.row<T>(i / packs) + column, p.width - column, aligned))));
+    const Floats x = to_floats<T>(load(p.x.row<T>(i / packs) + column, p.width - column, aligned));
+    amax = fmaxf(amax, largest_magnitude(infinity_to_nan(x)));
   }
   return amax;
 }

@@ -43,7 +43,7 @@ TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& sid
   }
   float scale = 1;
   if (side.token_scales) {
-    scale = fmaxf(amax, ops::kMinAmax) / kFp8Max;
+    scale = amax < INFINITY ? fmaxf(amax, ops::kMinAmax) / kFp8Max : ops::kNan;
     if (d == 0) *side.scale_at(block, head, token) = scale;
   } else if (side.scale != nullptr) {
     scale = *side.scale;
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, con
   }
   float amax = 0;
   if (p.cache.k.token_scales || p.cache.v.token_scales) {
-    amax = group_max(largest_magnitude(to_floats<T>(x)), schedule.team);
+    amax = group_amax(amax_of(to_floats<T>(x)), schedule.team);
   }
 
   if (!live) return;

@@ -31,6 +31,7 @@ struct Teams {
   TENON_DEVICE float max(float value, float* partials) const {
     return reduce(value, partials, -INFINITY, Largest{});
   }
+  TENON_DEVICE float amax(float value, float* partials) const { return reduce(value, partials, 0, Amax{}); }
 
  private:
   template <class Combine>

@@ -71,9 +71,9 @@ class RowScatter {
         h[t].v[i][0] = pair.low;
         h[t].v[i][1] = pair.high;
         if (first_column_ + 8 * t < product_.columns)
-          amax[i] = fmaxf(amax[i], fmaxf(fabsf(pair.low), fabsf(pair.high)));
+          amax[i] = larger_magnitude(amax[i], larger_magnitude(fabsf(pair.low), fabsf(pair.high)));
       }
-      amax[i] = row_max(amax[i]);
+      amax[i] = row_amax(amax[i]);
     }
   }
 
@@ -90,6 +90,7 @@ class RowScatter {
       if (p_.h_scale == nullptr && owns_row(i)) {
         *const_cast<float*>(layer_.h_scale.address(pairs_[row], first_column_ / ops::kScaleBlock)) = scale;
       }
+      if (std::is_same_v<T, I8> && owns_row(i)) layer_.spoil_if_nan(pairs_[row], amax[i]);
       const float inverse = 1 / scale;
       TENON_UNROLL
       for (int t = 0; t < 16; ++t) {

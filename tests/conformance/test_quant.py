@@ -155,20 +155,23 @@ def test_a_scale_rule_at_its_thresholds(target, codes, rule):
 
 @pytest.mark.parametrize("group", ["tensor", "token", 32])
 @pytest.mark.parametrize("codes", CODES, ids=str)
-def test_nan_reaches_no_scale_and_no_other_code(target, codes, group):
-    x = uneven((4, 72))
+def test_nan_and_infinity_reach_no_other_row_or_group(target, codes, group):
+    x = uneven((6, 72))
     x[0, ::5] = x[1] = x[2, 32:] = math.nan
+    x[3, 3], x[4, 70] = math.inf, -math.inf
     call = quantize_call(target.fp8_type, values=x, codes=codes, group=group)
     bits(call["out"].codes).fill_(0x11)  # Poison would pass for NaN.
+    bits(call["out"].scales).fill_(0x11)
     target.check(call)
 
 
 @pytest.mark.parametrize(("codes", "rule"), [("fp8", "exact"), (INT8, "exact"), (FP4, "even")], ids=str)
-def test_zeros_and_infinity_have_finite_scales(target, codes, rule):
+def test_zeros_have_a_finite_scale_and_infinity_has_nan(target, codes, rule):
     x = uneven((3, 64))
     x[0], x[1, 3], x[2, 40] = 0, math.inf, -math.inf
     call = quantize_call(target.fp8_type, values=x, codes=codes, group=32, rule=rule)
-    assert decode(call.expectations[1].value).log().isfinite().all()
+    assert call.expectations[1].low.log().isfinite().tolist() == [[True, True], [False, True], [True, False]]
+    bits(call["out"].scales).fill_(0x11)
     target.check(call)
 
 

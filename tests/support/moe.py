@@ -234,7 +234,7 @@ def moe_call(
         if scheme != "tensor":
             x_scale[len(local) :] = math.nan
     else:
-        x[len(local) :], x[len(local) :, ::2] = math.nan, 6e4  # A computed scale would ignore NaN alone.
+        x[len(local) :], x[len(local) :, ::2] = math.nan, 6e4  # A tensor's scale would ignore NaN alone.
     inputs |= {"x": x, "x_scale": x_scale, "h_scale": h_scale, "scheme": scheme}
     inputs["layout"] = "shuffled" if shuffled else "plain"
 

@@ -71,7 +71,7 @@ def quantize_call(fp8_type, shape=(3, 64), dtype=BF16, values=None, live=None, p
     call.expect(Between(out.codes[: len(codes)], decode(codes), decode(codes)))
     if scheme.static_scale is not None or not x.numel():  # An empty call writes not even a tensor's scale.
         return call
-    return call.expect(Same(out.scales[: len(scales)], scales))
+    return call.expect(Between(out.scales[: len(scales)], decode(scales), decode(scales)))
 
 
 def norm_quantize_call(fp8_type, shape=(3, 64), norm=None, normed=False, second=0, sliced=False, **target):

@@ -68,6 +68,9 @@ inline Words<4> load_briefly(const Words<4>* address) { return *address; }
 
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float larger_magnitude(float a, float b) {
+  return __builtin_bit_cast(uint32_t, a) > __builtin_bit_cast(uint32_t, b) ? a : b;
+}
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 template <class T>
@@ -207,9 +210,18 @@ inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   return pack_pair<Bf16>(half(a, 0) * half(b, 0), half(a, 16) * half(b, 16));
 }
 
-inline uint32_t mul_f16x2(uint32_t a, uint32_t b) {
-  const auto product = [&](int shift) { return half_to_float(a >> shift) * half_to_float(b >> shift); };
-  return pack_pair<F16>(product(0), product(16));
+inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    return half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift);
+  };
+  return pack_pair<F16>(half(0), half(16));
+}
+
+inline uint32_t set_abs_gt_f16x2(uint32_t a, uint32_t b) {
+  const auto half = [&](int shift) {
+    return fabsf(half_to_float(a >> shift)) > half_to_float(b >> shift) ? 0xffffU << shift : 0;
+  };
+  return half(0) | half(16);
 }
 
 inline uint32_t cvt_satfinite_e4m3x2(float low, float high) {

@@ -26,7 +26,8 @@ class Scheme(NamedTuple):
     "token" ([M, 1]) or a power of two from 8 to 256 ([M, ceil(N / group)]). The "exact" rule gives the fp32
     scale max(amax, 1e-10) / the largest code; the others give powers of two in `float8_e8m0fnu`.
     `column_major` sets the strides of scales that are allocated.
-    A `static_scale`, for "tensor", is used as it is.
+    A `static_scale`, for "tensor", is used as it is. A token or group with NaN or infinity gets a scale
+    of NaN; a tensor's scale is computed from its finite values.
     """
 
     dtype: torch.dtype

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from tenon.ops.cache import KvCache
 from tenon.reference._numbers import bits, narrow, wide
-
-_MIN_AMAX = 1e-10
+from tenon.reference._quant import scales_for
 
 
 def by_token(cache: KvCache) -> tuple[Tensor, Tensor]:
@@ -40,7 +39,7 @@ def _load(side: Tensor, scale: Tensor | None, where: tuple[Tensor, ...], token: 
 def _store(x: Tensor, side: Tensor, scale: Tensor | None, where: tuple[Tensor, ...], token: Tensor) -> None:
     x = x.double()
     if scale is not None and _has_token_scales(side, scale):
-        computed = (x.abs().amax(-1).clamp(min=_MIN_AMAX) / torch.finfo(side.dtype).max).float()
+        computed = scales_for(x.abs().amax(-1), side.dtype, "exact")
         scale[where[0], :, token] = computed
         scale = computed[..., None]
     codes = narrow(x / wide(scale, 1.0), side.dtype)

@@ -54,8 +54,12 @@ def _operand(x: Tensor, scheme: MoeScheme, dtype: torch.dtype, scale: Tensor | N
     if scale is not None and x.dtype.itemsize == 1:
         return dequantize(Quantized(x, scale))
     match scheme:
-        case "tensor" | "token":
-            return dequantize(quantize(x, Scheme(dtype, scheme, static_scale=scale)))
+        case "tensor":  # Its rows show what one scale and int8 codes cannot.
+            lost = ~x.isfinite() if scale is None else x.isnan()
+            values = dequantize(quantize(x, Scheme(dtype, scheme, static_scale=scale)))
+            return values.masked_fill(lost.any(-1, keepdim=True), math.nan)
+        case "token":
+            return dequantize(quantize(x, Scheme(dtype, scheme)))
         case "block":
             return dequantize(quantize(x, Scheme(dtype, 128)))
     return x.double()

@@ -44,15 +44,18 @@ def encode(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def group_amax(x: Tensor, group: str | int) -> Tensor:
-    """Return the largest magnitude under each scale, ignoring NaN."""
-    size = x.double().abs().nan_to_num(0.0).clamp(max=torch.finfo(torch.float32).max)
+    """Return the largest magnitude under each scale. That of a whole tensor is of its finite values."""
+    size = x.double().abs()
+    if group == "tensor":
+        size = size.nan_to_num(0.0, posinf=0.0)
     if isinstance(group, int):
         return torch.amax(pad(size, (0, -size.shape[-1] % group)).unflatten(-1, (-1, group)), -1)
     return pad(size.flatten() if group == "tensor" else size, (0, 1)).amax(-1, keepdim=True)
 
 
 def scales_for(amax: Tensor, dtype: torch.dtype, rule: ScaleRule) -> Tensor:
-    """Return the scales, in fp32 or e8m0, that a rule gives."""
+    """Return the scales, in fp32 or e8m0, that a rule gives. They are NaN where `amax` is not finite."""
+    amax = amax.where(amax.float().isfinite(), math.nan)
     if rule == "exact":
         return (amax.clamp(min=1e-10).float().double() / LARGEST_CODE[dtype]).float()
     fraction, exponent = torch.frexp(amax / LARGEST_CODE[dtype] if rule == "round_up" else amax / 4)
@@ -65,7 +68,7 @@ def scales_for(amax: Tensor, dtype: torch.dtype, rule: ScaleRule) -> Tensor:
         "nearest": significand >= 1.5,
     }[rule]
     e = (exponent - 1 + up.int()).masked_fill(amax == 0, -127).clamp(-127, 127)
-    return (e + 127).to(torch.uint8).view(E8M0)
+    return (e + 127).masked_fill(amax.isnan(), 255).to(torch.uint8).view(E8M0)
 
 
 def spread(scales: Tensor, shape: torch.Size) -> Tensor:
@@ -95,6 +98,8 @@ def quantize(
     scales = scheme.static_scale
     if scales is None:
         scales = scales_for(group_amax(x, scheme.group), scheme.dtype, scheme.rule)
+        if scheme.dtype not in (torch.int8, FP4):
+            x = x.where(x.isfinite(), math.nan)
     # The definition rounds the reciprocal and the product to fp32, which decides the ties.
     inverse = spread(scales, x.shape).reciprocal().float()
     return Quantized(encode((x.double() * inverse).float(), scheme.dtype), scales)

@@ -87,18 +87,19 @@ class ExpertLayer {
     q.rows = count;
     q.width = width;
     const bool per_tensor = p_.scheme == MoeScheme::Tensor;
-    float* scales = static_scale ? const_cast<float*>(static_scale) : buffers_.code_scales;
+    float tensor_scale = static_scale ? *static_scale : 0;
     q.target = {.dtype = p_.weight_dtype,
                 .codes = {buffers_.codes, width},
-                .scales = scales,
+                .scales = per_tensor ? &tensor_scale : buffers_.code_scales,
                 .scale_row_stride = per_tensor ? 0 : scale_columns(p_, width),
                 .scale_group_stride = 1,
                 .group = per_tensor                      ? kPerTensor
                          : p_.scheme == MoeScheme::Token ? kPerToken
                                                          : ops::kScaleBlock,
-                .static_scale = static_scale != nullptr};
+                .static_scale = static_scale != nullptr,
+                .row_scales = per_tensor ? buffers_.code_scales : nullptr};
     run_quantize(q);
-    return {p_.weight_dtype, q.target.codes, {scales, q.target.scale_row_stride, 1}};
+    return {p_.weight_dtype, q.target.codes, {buffers_.code_scales, scale_columns(p_, width), 1}};
   }
 
   /// Copies each token's row, and its scales, to the places of its pairs.

@@ -49,6 +49,9 @@ struct Product {
 
 /// Rows in scratch are padded to whole chunks.
 struct Layer {
+  /// In `kept`: the pair's h is not finite, and its scale, which is the whole tensor's, cannot say so.
+  static constexpr int kSpoiled = -1;
+
   ops::SortProblem sorted;
   int* block_rows = nullptr;
   int* kept = nullptr;
@@ -57,7 +60,8 @@ struct Layer {
   ops::Rows x_codes, h, h_codes, y;
   /// Where x_codes is made, or those that x came with; likewise for h.
   ops::OperandScales x_scale, h_scale;
-  int64_t raised_scales = 0;  ///< Those of h that start at 0, for `raise_scale`
+  float* x_row_scales = nullptr;  ///< Of int8 codes under one scale: see QuantTarget
+  int64_t raised_scales = 0;      ///< Those of h that start at 0, for `raise_scale`
   float* amax_parts = nullptr;
   std::size_t bytes = 0;
 
@@ -65,7 +69,8 @@ struct Layer {
   Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace);
 
   Product first(const MoeProblem& p, const ops::Rows& out) const {
-    return {p.w1, true, p.gated(), p.inner(), x_codes.outer_stride != 0 ? x_codes : p.x, out, x_scale};
+    const ops::OperandScales scales = x_row_scales != nullptr ? ops::OperandScales{x_row_scales, 1} : x_scale;
+    return {p.w1, true, p.gated(), p.inner(), x_codes.outer_stride != 0 ? x_codes : p.x, out, scales};
   }
   Product second(const MoeProblem& p, const ops::Rows& in) const {
     return {p.w2, false, false, p.hidden(), in, y, h_scale};
@@ -75,8 +80,14 @@ struct Layer {
   TENON_DEVICE void raise_scale(const MoeProblem& p, int pair, int column, float amax) const {
     auto* const scale = const_cast<float*>(h_scale.address(pair, column / ops::kScaleBlock));
     const float wanted = ops::scale_for(amax, p.weight_dtype, ScaleRule::Exact).value;
-    if (h_scale.row_stride != 0 || wanted > *scale)
+    if (h_scale.row_stride != 0 || wanted > *scale) {
       atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
+    } else {
+      spoil_if_nan(pair, wanted);
+    }
+  }
+  TENON_DEVICE void spoil_if_nan(int pair, float value) const {
+    if (__builtin_isnan(value) != 0) kept[pair] = kSpoiled;
   }
 };
 

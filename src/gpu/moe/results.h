@@ -7,16 +7,18 @@
 namespace tenon::gpu {
 
 /// Writes eight columns of a pair's row of h or y; those past the last go to the row's padding. `values` have
-/// their scales and bias, and so do `ups()`, which only a gated product asks for.
-template <class Ups>
+/// their scales and bias, and so do `ups()`, which only a gated product asks for. W is the weights' type.
+template <class W, class Ups>
 TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const Product& product, int pair,
                                 int column, Floats values, Ups ups) {
   if (product.first)
     values = activate(p.activation, values, product.gated ? ups() : Floats{1, 1, 1, 1, 1, 1, 1, 1});
   const Pack rounded = from_floats(p.dtype, values);
   store(product.out.row<F16>(pair) + column, rounded, 8, true);
-  if (product.first && layer.raised_scales > 0)
-    layer.raise_scale(p, pair, column, largest_magnitude(to_floats(p.dtype, rounded)));
+  const bool raises = layer.raised_scales > 0;
+  if (!product.first || !(std::is_same_v<W, I8> || (std::is_same_v<W, Fp8> && raises))) return;
+  const float amax = amax_of(to_floats(p.dtype, rounded));
+  raises ? layer.raise_scale(p, pair, column, amax) : layer.spoil_if_nan(pair, amax);
 }
 
 }  // namespace tenon::gpu

@@ -6,6 +6,8 @@
 
 namespace tenon::ops {
 
+inline constexpr float kNan = __builtin_nanf("");
+
 TENON_INLINE constexpr float largest_code(DType type) {
   if (type == DType::E2M1X2) return 6;
   return type == DType::I8 ? 127.0F : fp8_max(type);
@@ -34,9 +36,8 @@ struct Scale {
   std::uint8_t e8m0;  ///< Unless the rule is Exact
 };
 
-/// `amax` is not NaN.
 TENON_INLINE Scale scale_for(float amax, DType codes, ScaleRule rule) {
-  amax = smaller(amax, 0x1.fffffep127F);
+  if (!(amax < __builtin_inff())) return {kNan, kNan, 255};
   if (rule == ScaleRule::Exact) {
     const float value = larger(amax, kMinAmax) / largest_code(codes);
     return {value, 1 / value, 0};
@@ -63,8 +64,16 @@ struct QuantTarget {
   int group = kPerToken;
   ScaleRule rule = ScaleRule::Exact;
   bool static_scale = false;
+  /// Optional, for a Plain source and kPerTensor: gets each row's `row_scale`, since int8 has no code for
+  /// NaN.
+  float* row_scales = nullptr;
 
   TENON_INLINE bool needs_tensor_amax() const { return group == kPerTensor && !static_scale; }
+  /// The tensor's scale, or NaN for a row that it cannot stand for. Under a static scale infinity saturates.
+  TENON_INLINE float row_scale(float tensor_scale, float row_amax) const {
+    const bool fits = static_scale ? row_amax <= __builtin_inff() : row_amax < __builtin_inff();
+    return fits ? tensor_scale : kNan;
+  }
   TENON_INLINE void store_scale(int64_t row, int index, Scale scale) const {
     const int64_t offset = row * scale_row_stride + index * scale_group_stride;
     if (rule == ScaleRule::Exact) {

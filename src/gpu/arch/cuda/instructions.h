@@ -79,6 +79,12 @@ TENON_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+/// For numbers without a sign. NaN if either is.
+TENON_DEVICE float larger_magnitude(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 /// Rounds to nearest even.
 template <class T>
 TENON_DEVICE uint32_t pack_pair(float low, float high) {
@@ -112,8 +118,14 @@ TENON_DEVICE uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   return a;
 }
 
-TENON_DEVICE uint32_t mul_f16x2(uint32_t a, uint32_t b) {
-  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+TENON_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+/// All ones in each half where |a| > b, else zeros.
+TENON_DEVICE uint32_t set_abs_gt_f16x2(uint32_t a, uint32_t b) {
+  asm("abs.f16x2 %0, %0; set.gt.u32.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

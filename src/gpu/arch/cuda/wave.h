@@ -72,9 +72,10 @@ TENON_DEVICE uint32_t widen_fp8(uint32_t word, int half) {
 #ifdef TENON_HAS_FP8_CVT
   return ptx::cvt_f16x2_e4m3x2(word, half);
 #else
-  // Move the sign, exponent and mantissa to their places, then mend the bias. The NaN code reads as 480.
-  const uint32_t sign_extended = ptx::prmt(word, 0, 0x9180 + 0x2222 * half);
-  return ptx::mul_f16x2((sign_extended << 7) & 0xbf80bf80U, 0x5c005c00U);  // 2^8
+  // Move the sign, exponent and mantissa to their places, then mend the bias. Only the NaN code lands above
+  // 1.75, and the comparison's ones are a NaN to add to it.
+  const uint32_t moved = ptx::prmt(word, 0, 0x9180 + 0x2222 * half) << 7 & 0xbf80bf80U;
+  return ptx::fma_f16x2(moved, 0x5c005c00U, ptx::set_abs_gt_f16x2(moved, 0x3f003f00U));  // 2^8, 1.75
 #endif
 }
 
