@@ -68,10 +68,10 @@ __global__ void __launch_bounds__(kSumThreads)
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i >= top_k || kept[i] == 0) continue;
-      if (kept[i] == Layer::kSpoiled) weights[i] = ops::kNan;
+      const float weight = kept[i] == Layer::kSpoiled ? ops::kNan : weights[i];
       const Floats y = to_floats<T>(rows[i]);
       TENON_UNROLL
-      for (int e = 0; e < 8; ++e) sum.v[e] += weights[i] * y.v[e];
+      for (int e = 0; e < 8; ++e) sum.v[e] += weight * y.v[e];
     }
   }
   store(p.out.row<T>(token) + column, from_floats<T>(sum), p.hidden() - column, aligned);

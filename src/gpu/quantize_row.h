@@ -149,10 +149,11 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
       scale = ops::scale_for(group_amax(amax_of(y), target.group / 8), target.dtype, target.rule);
       if (count > 0 && (column & (target.group - 1)) == 0)
         target.store_scale(index, column / target.group, scale);
-    } else if (kSource == RowSource::Plain && target.needs_tensor_amax() && ops::is_fp8(target.dtype)) {
-      y = infinity_to_nan(y);
     }
-    store_codes(target, index, column, scaled(y, scale.inverse), count, source.row.aligned);
+    y = scaled(y, scale.inverse);
+    if (kSource == RowSource::Plain && target.needs_tensor_amax() && ops::is_fp8(target.dtype))
+      y = infinity_to_nan(y);
+    store_codes(target, index, column, y, count, source.row.aligned);
   });
 }
 
