@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tenon._autograd import track
 
@@ -34,10 +35,10 @@ for _function in (
 ops = torch.ops.tenon
 
 
-def call(operator: Callable[..., None], *args: object) -> None:
+def call(operator: Any, *args: object) -> None:
     """Run an operator. A bad argument raises ValueError, also where PyTorch would make it RuntimeError."""
     try:
-        operator(*args)
+        (operator if is_dynamo_compiling() else operator._op)(*args)  # Saves a Python call.
     except RuntimeError as error:
         refusal = control.tenon_last_refusal().decode()
         if refusal and str(error).startswith(refusal):
