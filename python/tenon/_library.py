@@ -3,10 +3,13 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+
+from tenon._autograd import track
 
 DIRECTORY = Path(os.environ.get("TENON_LIBRARY_DIR") or Path(__file__).parent / "lib").resolve()
 _PATH = DIRECTORY / "libtenon_torch.so"
@@ -32,10 +35,10 @@ for _function in (
 ops = torch.ops.tenon
 
 
-def call(operator: Callable[..., None], *args: object) -> None:
+def call(operator: Any, *args: object) -> None:
     """Run an operator. A bad argument raises ValueError, also where PyTorch would make it RuntimeError."""
     try:
-        operator(*args)
+        (operator if is_dynamo_compiling() else operator._op)(*args)  # Saves a Python call.
     except RuntimeError as error:
         refusal = control.tenon_last_refusal().decode()
         if refusal and str(error).startswith(refusal):
@@ -62,3 +65,4 @@ if _registered.startswith("!"):
     raise ImportError(_registered[1:])
 for _operator in _registered.split():
     torch.library.register_fake(f"tenon::{_operator}", functools.partial(_trace, _operator))
+    track(_operator)

@@ -1,5 +1,8 @@
 """No call takes more than 1 GiB of workspace, and one that runs in slices gives the same result."""
 
+import math
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -14,6 +17,7 @@ from tests.support.targets import WAVE_MODELS
 
 CEILING = 1 << 30
 INT32 = torch.int32
+VAST_LAYER = {"tokens": 1100, "top_k": 64, "experts": 2, "among": 2048, "size": (16, 4096), "dtype": FP16}
 
 
 def _workspaces(target, operator, *args, **kwargs):
@@ -123,7 +127,23 @@ def test_a_layer_past_the_ceiling(target, settings):
     """h alone would take 1,100 MiB, but few of the experts are local."""
     if target.name in WAVE_MODELS:
         pytest.skip("too slow on a wave model")
-    layer = {"tokens": 1100, "top_k": 64, "experts": 2, "among": 2048, "size": (16, 4096), "dtype": FP16}
-    call = moe_call(target.fp8_type, **layer | settings)
+    call = moe_call(target.fp8_type, **VAST_LAYER | settings)
     assert target.plan(call).workspace_bytes <= CEILING
     target.check(call)
+
+
+@pytest.mark.once_per_device
+@pytest.mark.parametrize("codes", [{}, {"codes": torch.int8}], ids=["fp8", "int8"])
+def test_an_infinite_token_shows_in_its_row_alone_under_a_scale_over_slices(target, codes):
+    on_model = target.name in WAVE_MODELS
+    layer = {"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"} if on_model else VAST_LAYER
+    call = moe_call(target.fp8_type, scheme="tensor", **layer, **codes)
+    call["x"][0, 0] = math.inf
+    call["ids"][0, 0] = 0
+    call["out"].fill_(7)  # Poison would pass for NaN.
+    with (
+        target.workspace_ceiling(int(0.7 * target.plan(call).workspace_bytes)) if on_model else nullcontext()
+    ):
+        out = target.run(call, target.plan(call).kernel).fetch(call["out"])
+    assert out[0].isnan().all()
+    assert out[1:].isfinite().all()

@@ -39,6 +39,7 @@ struct Buffers {
   uint8_t* h = nullptr;      ///< [pairs, I]
   uint8_t* codes = nullptr;  ///< What quantising gives: first for x, by token, and then for h
   float* code_scales = nullptr;
+  float* tensor_scale = nullptr;              ///< The last one that was used
   float *scratch = nullptr, *sums = nullptr;  ///< See GroupedProduct
   std::size_t bytes = 0;
 
@@ -60,6 +61,7 @@ struct Buffers {
       take(code_scales, pairs);
       return;
     }
+    take(tensor_scale, 1);
     take(scales, pairs * scale_columns(p, p.hidden()));
     take(codes, larger(tokens * p.hidden(), pairs * p.inner()));
     take(code_scales, larger(tokens * scale_columns(p, p.hidden()), pairs * scale_columns(p, p.inner())));
@@ -80,14 +82,14 @@ class ExpertLayer {
     });
     const Operand x = p_.x_dtype == p_.dtype ? quantised(p_.dtype, p_.x, live_, p_.hidden(), p_.x_scale.data)
                                              : Operand{p_.x_dtype, p_.x, p_.x_scale};
-    if (goal == MoeGoal::XScale) return x.scales.data;
+    if (goal == MoeGoal::XScale) return buffers_.tensor_scale;
     GroupedProduct{p_, sort_, p_.w1, gather(x), buffers_.scratch}.run(
         buffers_.sums, [&](int expert, int place, const float* sums) { activate_row(expert, place, sums); });
     const int kept = sort_.start(c.local_experts);
     const Operand h = p_.dtype == DType::F16 && !p_.quantises()
                           ? narrowed(kept)
                           : quantised(kept_type(p_), {buffers_.h, p_.inner()}, kept, p_.inner(), p_.h_scale);
-    if (goal == MoeGoal::HScale) return h.scales.data;
+    if (goal == MoeGoal::HScale) return buffers_.tensor_scale;
     const GroupedProduct second{p_, sort_, p_.w2, h, buffers_.scratch};
     if (p_.dtype == DType::F16) {
       second.run(buffers_.sums,
@@ -115,18 +117,20 @@ class ExpertLayer {
     q.rows = count;
     q.width = width;
     const bool per_tensor = p_.scheme == MoeScheme::Tensor;
-    float* scales = static_scale ? const_cast<float*>(static_scale) : buffers_.code_scales;
+    *buffers_.tensor_scale = static_scale ? *static_scale : 0;
     q.target = {.dtype = p_.weight_dtype,
                 .codes = {buffers_.codes, width},
-                .scales = scales,
+                .scales = per_tensor ? buffers_.tensor_scale : buffers_.code_scales,
                 .scale_row_stride = per_tensor ? 0 : scale_columns(p_, width),
                 .scale_group_stride = 1,
                 .group = per_tensor                      ? kPerTensor
                          : p_.scheme == MoeScheme::Token ? kPerToken
                                                          : ops::kScaleBlock,
-                .static_scale = static_scale != nullptr};
+                .static_scale = static_scale != nullptr,
+                .row_scales = per_tensor ? buffers_.code_scales : nullptr,
+                .found_earlier = p_.found_x_scale && static_scale == p_.x_scale.data};
     run_quantize(q);
-    return {p_.weight_dtype, q.target.codes, {scales, q.target.scale_row_stride, 1}};
+    return {p_.weight_dtype, q.target.codes, {buffers_.code_scales, scale_columns(p_, width), 1}};
   }
 
   /// The fp16 codes of the first `count` rows of an fp32 h.

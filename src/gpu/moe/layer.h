@@ -55,6 +55,9 @@ struct Product {
 
 /// Rows in scratch are padded to whole chunks.
 struct Layer {
+  /// In `kept`: the pair's h is not finite, and its scale, which is the whole tensor's, cannot say so.
+  static constexpr int kSpoiled = -1;
+
   ops::SortProblem sorted;
   int* block_rows = nullptr;
   int* kept = nullptr;
@@ -63,7 +66,8 @@ struct Layer {
   ops::Rows x_codes, h, h_codes, y;
   /// Where x_codes is made, or those that x came with; likewise for h.
   ops::OperandScales x_scale, h_scale;
-  int64_t raised_scales = 0;  ///< Those of h that start at 0, for `raise_scale`
+  float* x_row_scales = nullptr;  ///< Of int8 codes under one scale: see QuantTarget
+  int64_t raised_scales = 0;      ///< Those of h that start at 0, for `raise_scale`
   float* amax_parts = nullptr;
   std::size_t bytes = 0;
 
@@ -75,7 +79,8 @@ struct Layer {
 
   Product first(const MoeProblem& p) const {
     const ops::Rows& in = x_codes.outer_stride != 0 ? x_codes : p.x;
-    return {p.w1, true, p.gated(), p.has_late_scales(), p.inner(), in, has_h() ? h : h_codes, x_scale};
+    const ops::OperandScales scales = x_row_scales != nullptr ? ops::OperandScales{x_row_scales, 1} : x_scale;
+    return {p.w1, true, p.gated(), p.has_late_scales(), p.inner(), in, has_h() ? h : h_codes, scales};
   }
   Product second(const MoeProblem& p) const {
     const bool scales_rows = p.quantises() ? p.has_late_scales() : has_h_codes();
@@ -86,8 +91,14 @@ struct Layer {
   TENON_DEVICE void raise_scale(const MoeProblem& p, int pair, int column, float amax) const {
     auto* const scale = const_cast<float*>(h_scale.address(pair, column / ops::kScaleBlock));
     const float wanted = ops::scale_for(amax, p.weight_dtype, ScaleRule::Exact).value;
-    if (h_scale.row_stride != 0 || wanted > *scale)
+    if (h_scale.row_stride != 0 || wanted > *scale) {
       atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
+    } else {
+      spoil_if_nan(pair, wanted);
+    }
+  }
+  TENON_DEVICE void spoil_if_nan(int pair, float value) const {
+    if (__builtin_isnan(value) != 0) kept[pair] = kSpoiled;
   }
 };
 

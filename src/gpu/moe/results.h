@@ -7,8 +7,8 @@
 namespace tenon::gpu {
 
 /// Writes eight columns of a pair's row of h or y; those past the last go to the row's padding. `values` have
-/// their scales and bias, and so do `ups()`, which only a gated product asks for.
-template <class Ups>
+/// their scales and bias, and so do `ups()`, which only a gated product asks for. W is the weights' type.
+template <class W, class Ups>
 TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const Product& product, int pair,
                                 int column, Floats values, Ups ups) {
   if (product.first)
@@ -22,7 +22,10 @@ TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const P
     for (float& value : values.v) value = ops::to_half_precision(value);
     store(product.out.row<float>(pair) + column, from_floats<float>(values), 8, true);
   }
-  if (product.first && layer.raised_scales > 0) layer.raise_scale(p, pair, column, largest_magnitude(values));
+  const bool raises = layer.raised_scales > 0;
+  if (!product.first || !(std::is_same_v<W, I8> || (std::is_same_v<W, Fp8> && raises))) return;
+  const float amax = amax_of(values);
+  raises ? layer.raise_scale(p, pair, column, amax) : layer.spoil_if_nan(pair, amax);
 }
 
 }  // namespace tenon::gpu

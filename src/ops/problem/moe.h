@@ -68,7 +68,8 @@ struct MoeProblem {
   ExpertMatrices w1, w2;
   ActivationProblem activation;  ///< Only the function and its constants
   bool weight_first = false;
-  OperandScales x_scale;  ///< Those of a quantised x, or a static scale, or null
+  bool found_x_scale = false;  ///< A pass over all slices computed it.
+  OperandScales x_scale;       ///< Those of a quantised x, or a static scale, or null
   const float* h_scale = nullptr;
 
   TENON_INLINE int hidden() const { return w1.k; }

@@ -59,7 +59,10 @@ class MoeSlices {
       return scale;
     };
     if (p.scheme == MoeScheme::Tensor) {
-      if (p.x_scale.data == nullptr) p.x_scale.data = pass(MoeGoal::XScale, &carried->x_scale);
+      if (p.x_scale.data == nullptr) {
+        p.x_scale.data = pass(MoeGoal::XScale, &carried->x_scale);
+        p.found_x_scale = true;
+      }
       if (p.h_scale == nullptr) p.h_scale = pass(MoeGoal::HScale, &carried->h_scale);
     }
     pass(MoeGoal::Out, nullptr);
