@@ -121,7 +121,7 @@ def _check_rows(target, call, dice, value):
             if not (shares_scale and vanishes):  # If h stays finite, it rightly has a part in that scale.
                 assert _same(got[~own], clean[~own]), f"{about} changes other tokens of {name}"
             if not vanishes and not _same(drawn[own], clean[own]):
-                assert (drawn[own].isfinite() & ~got[own].isfinite()).any(), f"{about} is lost in {name}"
+                assert (clean[own].isfinite() & ~got[own].isfinite()).any(), f"{about} is lost in {name}"
 
 
 def _check_moves(target, call, dice, value):
