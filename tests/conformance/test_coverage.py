@@ -7,6 +7,7 @@ import pytest
 import tenon
 from tenon import reference
 from tests.support import targets
+from tests.support.attention import paged_call
 from tests.support.samples import OPERATORS, SAMPLES
 
 
@@ -38,8 +39,8 @@ def test_the_reference_takes_the_same_inputs(name):
 
 
 def test_every_kernel_is_reached(target):
-    for build in SAMPLES.values():
-        call = build(target.fp8_type)
+    prompt_among_decodes = paged_call(target.fp8_type, q_lens=[1, 17])
+    for call in (prompt_among_decodes, *(build(target.fp8_type) for build in SAMPLES.values())):
         for kernel in target.plan(call).candidates:
             assert call.faults(target.run(call, kernel)) == [], kernel
     assert target.ran == target.kernels

@@ -139,7 +139,8 @@ def test_an_infinite_token_shows_in_its_row_alone_under_a_scale_over_slices(targ
     layer = {"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"} if on_model else VAST_LAYER
     call = moe_call(target.fp8_type, scheme="tensor", **layer, **codes)
     call["x"][0, 0] = math.inf
-    call["ids"][0, 0] = 0
+    call["ids"][0, 0] = 0 if on_model else call["expert_mask"].argmax()  # A local expert
+    call["weights"][0, 0] = 1
     call["out"].fill_(7)  # Poison would pass for NaN.
     with (
         target.workspace_ceiling(int(0.7 * target.plan(call).workspace_bytes)) if on_model else nullcontext()

@@ -73,6 +73,8 @@ def wrong_type(dice, call):
     name, tensor = _one_of(dice, _tensors(call))
     other_kind = torch.int64 if tensor.is_floating_point() else torch.float32
     dtype = dice.pick(other_kind, other_kind, torch.float64, torch.int16, torch.bool, torch.float8_e5m2)
+    if (name, dtype) == ("padding", torch.bool):  # That is valid.
+        return None
     return call.with_field(name, _blank(tensor, dtype=dtype)), f"{name} becomes {dtype}", "has .*type"
 
 
