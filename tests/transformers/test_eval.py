@@ -96,11 +96,11 @@ def test_a_number_scores_however_it_is_written(monkeypatch, data):
     assert Gsm8k(problems, None).scores(build(), None, 1) == ((1, 0), (1, 0))
 
 
-def test_a_checkpoint_that_only_load_knows_to_be_quantised(tmp_path, data, capsys, monkeypatch):
+def test_a_checkpoint_whose_config_does_not_say_that_it_is_quantised(tmp_path, data, capsys):
     pytest.importorskip("lm_eval", reason="needs the eval extra")
     save_tokenizer(tmp_path)
-    build().config.save_pretrained(tmp_path)
-    monkeypatch.setattr("tenon.transformers.load", lambda _: accelerate(build(), quantize="fp8"))
+    build().save_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     assert main(["eval", "--model", str(tmp_path), "--data", str(data)]) == 1
     assert "is already quantised" in capsys.readouterr().err
 
