@@ -41,7 +41,7 @@ add_custom_target(tenon_commit
           -P ${PROJECT_SOURCE_DIR}/cmake/commit.cmake
   BYPRODUCTS ${PROJECT_BINARY_DIR}/generated/commit.h)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/ops/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*/*.cpp)
 add_library(tenon SHARED ${core_sources})
 add_dependencies(tenon tenon_commit)
 target_include_directories(tenon
@@ -74,8 +74,8 @@ if(TENON_GPU STREQUAL auto)
     message(WARNING "Found an AMD driver but no ROCm, so the AMD back end is left out. ROCM_PATH names a ROCm.")
   endif()
 endif()
-file(GLOB TENON_GPU_SOURCES CONFIGURE_DEPENDS src/gpu/*.cu)
-file(GLOB TENON_HOPPER_SOURCES CONFIGURE_DEPENDS src/hopper/*.cu)
+file(GLOB_RECURSE TENON_GPU_SOURCES CONFIGURE_DEPENDS src/gpu/*.cu)
+file(GLOB_RECURSE TENON_HOPPER_SOURCES CONFIGURE_DEPENDS src/hopper/*.cu)
 foreach(vendor IN LISTS TENON_GPU)
   if(vendor MATCHES "^(cuda|hip)$")
     include(cmake/${vendor}.cmake)

@@ -1,24 +1,22 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-set(loops parallel.cpp)
+set(loops common/parallel.cpp)
 if(TENON_SANITIZE STREQUAL thread)
   set(loops ${PROJECT_SOURCE_DIR}/tests/cpp/plain_threads.cpp)
 endif()
 
 # These hold no vector code, so every module shares one build of them.
-add_library(tenon_cpu_common OBJECT ${loops} recode.cpp shuffle.cpp)
+add_library(tenon_cpu_common OBJECT ${loops} quant/recode.cpp gemm/shuffle.cpp)
 set_target_properties(tenon_cpu_common PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tenon_cpu_common PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tenon_cpu_common PRIVATE OpenMP::OpenMP_CXX)
 
-file(GLOB family_sources CONFIGURE_DEPENDS mla/*.cpp moe/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX "/(parallel|recode|shuffle)\\.cpp$")
 
 # One build of the kernels. The compiler flags that follow the name choose what simd.h is made of.
 function(tenon_add_cpu_backend name)
-  tenon_add_backend(${name} activation.cpp attention.cpp attention_cache.cpp attention_stream.cpp
-                    attention_tiled.cpp backend.cpp batched_linear.cpp convert.cpp linear.cpp linear_fp4.cpp
-                    linear_scaled.cpp linear_tiled.cpp merge.cpp norm.cpp quantize.cpp rope.cpp
-                    ${family_sources})
+  tenon_add_backend(${name} ${kernel_sources})
   # Without contraction, a formula gives the same bits wherever it is inlined. Loops that matter are
   # vectorised and unrolled in the source, so -O3 would only add compile time.
   target_compile_options(tenon_${name} PRIVATE -ffp-contract=off -fno-math-errno

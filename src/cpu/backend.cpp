@@ -1,5 +1,5 @@
 // The module's entry point. The core loads it only on a processor that has its instruction set.
-#include "ops/backend.h"
+#include "core/backend.h"
 
 #include <cstring>
 #include <fstream>

@@ -3,14 +3,14 @@
 
 #include <cstddef>
 
-#include "ops/problem/activation.h"
-#include "ops/problem/attention.h"
-#include "ops/problem/gemm.h"
-#include "ops/problem/mla.h"
-#include "ops/problem/moe.h"
-#include "ops/problem/norm.h"
-#include "ops/problem/quant.h"
-#include "ops/problem/rope.h"
+#include "ops/activation/problem.h"
+#include "ops/attention/problem.h"
+#include "ops/gemm/problem.h"
+#include "ops/mla/problem.h"
+#include "ops/moe/problem.h"
+#include "ops/norm/problem.h"
+#include "ops/quant/problem.h"
+#include "ops/rope/problem.h"
 
 namespace tenon::cpu {
 

@@ -1,7 +1,7 @@
 // The launchers of src/hopper/, one for each kernel file.
 #pragma once
 
-#include "ops/backend.h"
+#include "core/backend.h"
 
 namespace tenon::hopper {
 

@@ -2,9 +2,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-set(ops ${PROJECT_SOURCE_DIR}/src/ops)
+set(core ${PROJECT_SOURCE_DIR}/src/core)
 add_executable(tenon_tests api_test.cpp choose_test.cpp targets_test.cpp views_test.cpp wave_model_test.cpp
-  ${ops}/argument.cpp ${ops}/choose.cpp ${ops}/overlap.cpp
+  ${core}/argument.cpp ${core}/choose.cpp ${core}/overlap.cpp
   ../wave_model/hopper_hardware.cpp)
 target_include_directories(tenon_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:tenon_model_cuda>")

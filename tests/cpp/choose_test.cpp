@@ -1,5 +1,5 @@
 // The choice of kernel, for cards that need not be present.
-#include "ops/choose.h"
+#include "core/choose.h"
 
 #include <gtest/gtest.h>
 

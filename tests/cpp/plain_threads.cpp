@@ -1,4 +1,4 @@
-// cpu/parallel.h on std::thread, which takes the place of OpenMP under ThreadSanitizer.
+// cpu/common/parallel.h on std::thread, which takes the place of OpenMP under ThreadSanitizer.
 //
 // TSan cannot see the barriers inside an uninstrumented OpenMP runtime, but it sees threads start and join,
 // so nothing needs suppressing. Even the smallest loop is shared out, and neighbouring items go to different
@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/parallel.h"
+#include "cpu/common/parallel.h"
 
 namespace tenon::cpu {
 

@@ -1,5 +1,5 @@
 // The arithmetic that validation and paging rest on, against brute force.
-#include "ops/problem/views.h"
+#include "core/views.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <set>
 #include <vector>
 
-#include "ops/overlap.h"
+#include "core/overlap.h"
 
 namespace tenon::ops {
 namespace {

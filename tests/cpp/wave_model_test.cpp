@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "ops/backend.h"
+#include "core/backend.h"
 #include "wave_model/cdna_hardware.h"
 #include "wave_model/hopper_hardware.h"
 #include "wave_model/scheduler.h"

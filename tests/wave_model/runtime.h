@@ -4,8 +4,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/backend.h"
 #include "gpu/arch/types.h"
-#include "ops/backend.h"
 #include "wave_model/scheduler.h"
 
 namespace tenon::gpu {

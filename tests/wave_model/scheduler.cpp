@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/backend.h"
+#include "core/backend.h"
 
 // The bounds of the kernels' `__shared__` variables, in a module that is linked with shared_memory.ld.
 extern "C" [[gnu::weak]] std::byte tenon_shared_begin[], tenon_shared_end[];

@@ -1,8 +1,8 @@
 // The merge of any number of attention results (merge.h has the formula). The parts are [P, T, H, D] and
 // their LSEs [P, H, T]. An item is one head of one token.
+#include "cpu/attention/merge.h"
+#include "cpu/common/parallel.h"
 #include "cpu/kernels.h"
-#include "cpu/merge.h"
-#include "cpu/parallel.h"
 
 namespace tenon::cpu {
 

@@ -2,10 +2,10 @@
 //   row = [latent | R(rotated rope)] * (1 / scale)
 // with the parts at latent_begin and rope_begin. An item is a token, whose key and query heads share one
 // rotation. Each step is that of rope.cpp or quantize.cpp, so the bytes are those of the separate operators.
+#include "cpu/common/parallel.h"
+#include "cpu/common/prefetch.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
-#include "cpu/prefetch.h"
-#include "cpu/rope.h"
+#include "cpu/rope/rope.h"
 
 namespace tenon::cpu {
 namespace {

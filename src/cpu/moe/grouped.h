@@ -6,8 +6,8 @@
 // first want contiguous shares of the weights and the second a queue. An expert with no rows is never read.
 #pragma once
 
-#include "cpu/linear.h"
-#include "cpu/moe/sort.h"
+#include "cpu/gemm/linear.h"
+#include "cpu/routing/sort.h"
 
 namespace tenon::cpu {
 

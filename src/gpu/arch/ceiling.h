@@ -1,7 +1,7 @@
 // The most workspace that a call may take. Tests lower the wave model's, so that small calls run in slices.
 #pragma once
 
-#include "ops/problem/workspace.h"
+#include "core/workspace.h"
 
 #ifdef TENON_WAVE_MODEL
 #include "wave_model/ceiling.h"

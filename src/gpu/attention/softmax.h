@@ -2,8 +2,8 @@
 // queries and whose columns are keys, and logarithms are base 2 until a result is written.
 #pragma once
 
-#include "gpu/elements.h"
-#include "ops/problem/attention.h"
+#include "gpu/common/elements.h"
+#include "ops/attention/problem.h"
 
 namespace tenon::gpu {
 

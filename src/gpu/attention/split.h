@@ -10,9 +10,9 @@
 // that it touches. A worker holds at most two: one that it continues, and one that it starts.
 #pragma once
 
+#include "core/backend.h"
 #include "gpu/attention/panels.h"
 #include "gpu/attention/rows.h"
-#include "ops/backend.h"
 
 namespace tenon::gpu {
 

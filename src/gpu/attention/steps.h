@@ -6,7 +6,7 @@
 #pragma once
 
 #include "gpu/attention/panels.h"
-#include "gpu/tiled/shape.h"
+#include "gpu/gemm/tile_shape.h"
 
 namespace tenon::gpu {
 

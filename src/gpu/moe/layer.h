@@ -13,9 +13,9 @@
 // power of two for each row.
 #pragma once
 
-#include "gpu/elements.h"
-#include "ops/backend.h"
-#include "ops/problem/half_range.h"
+#include "core/backend.h"
+#include "core/half_range.h"
+#include "gpu/common/elements.h"
 
 namespace tenon::gpu {
 

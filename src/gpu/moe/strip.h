@@ -5,7 +5,7 @@
 // and a bf16 input that meets 8-bit weights is quantised as it is loaded.
 #pragma once
 
-#include "gpu/linear_operands.h"
+#include "gpu/gemm/operands.h"
 #include "gpu/moe/layer.h"
 
 namespace tenon::gpu {

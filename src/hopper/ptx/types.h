@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gpu/elements.h"
+#include "gpu/common/elements.h"
 
 namespace tenon::hopper {
 

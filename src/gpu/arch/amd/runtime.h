@@ -11,8 +11,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "core/backend.h"
 #include "gpu/arch/types.h"
-#include "ops/backend.h"
 
 // The targets of the build, which the host's pass cannot see otherwise.
 #ifndef TENON_HIP_TARGETS

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "gpu/arch/types.h"
-#include "ops/problem/quant.h"
+#include "ops/quant/problem.h"
 
 namespace tenon::gpu {
 

@@ -5,9 +5,9 @@
 
 #include <climits>
 
+#include "core/backend.h"
 #include "gpu/arch/cuda/targets.h"
 #include "gpu/arch/types.h"
-#include "ops/backend.h"
 
 namespace tenon::gpu {
 

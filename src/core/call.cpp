@@ -1,0 +1,123 @@
+#include "core/call.h"
+
+#include <algorithm>
+#include <span>
+
+#include "core/overlap.h"
+
+namespace tenon::ops {
+
+Call::Call(const char* name, const Context& context) : name_(name), context_(context) {
+  if (context.plan != nullptr) *context.plan = {};
+}
+
+void Call::bind(const Argument& first) {
+  const Device device = first.tensor().device;
+  backend_ = &find_backend(device.type, context_.backend);
+  const int index = device.type == DeviceType::Cpu ? 0 : device.index;
+  if (backend_->info.memory != device.type || index < 0 || index >= std::ssize(backend_->devices)) {
+    reject(first.name(), "is on " + describe(device), "a device of the back end " + backend_->info.name);
+  }
+  launch_ = {Kernel::Cpu, &backend_->devices[index], index, context_.stream, context_.workspace};
+}
+
+Argument Call::input(const char* name, const Tensor& tensor, Presence presence) {
+  const Argument argument(name, tensor);
+  if (!tensor) {
+    if (presence == kRequired) reject(name, "is missing", "a tensor");
+    return argument;
+  }
+  argument.well_formed();
+  if (count_ == 0) {
+    bind(argument);
+  } else if (const Argument& first = entries_[0].argument; tensor.device != first.tensor().device) {
+    reject(name, "is on " + describe(tensor.device),
+           describe(first.tensor().device) + ", like " + first.name());
+  }
+  entries_.at(count_++).argument = argument;
+  return argument;
+}
+
+Argument Call::output(const char* name, const Tensor& tensor, Presence presence,
+                      std::initializer_list<const Tensor*> in_place) {
+  const Argument argument = input(name, tensor, presence);
+  if (argument) {
+    Entry& entry = entries_[count_ - 1];
+    entry.written = true;
+    std::copy_n(in_place.begin(), std::min(in_place.size(), entry.in_place.size()), entry.in_place.begin());
+  }
+  return argument;
+}
+
+void Call::require_native_fp8(const Argument& argument) const {
+  const DeviceInfo& device = *launch_.device;
+  if (device.vendor == Vendor::Cpu || !is_fp8(argument.dtype()) || argument.dtype() == device.fp8) return;
+  throw Error{StatusCode::Unsupported, argument.name() + (" has type " + describe(argument.dtype())) +
+                                           ", expected " + describe(device.fp8) + ", the fp8 of " +
+                                           device.name};
+}
+
+void Call::reject_overlaps() const {
+  const std::span entries(entries_.data(), count_);
+  for (const Entry& output : entries) {
+    if (!output.written || output.argument.elements() == 0) continue;
+    const Tensor& written = output.argument.tensor();
+    if (overlaps_itself(written)) output.argument.reject_strides("an output whose elements do not overlap");
+    for (const Entry& entry : entries) {
+      const Tensor& other = entry.argument.tensor();
+      if (&entry == &output || entry.argument.elements() == 0) continue;
+      const bool may_alias = std::ranges::find(output.in_place, &other) != output.in_place.end();
+      if ((may_alias && same_view(written, other)) || !overlap(written, other)) continue;
+      reject(output.argument.name(), std::string("overlaps ") + entry.argument.name(),
+             may_alias ? "separate memory or the very same view" : "separate memory");
+    }
+  }
+}
+
+void Call::select(const Options& options, Plan& plan) {
+  const Option chosen = choose(options, context_.kernel);
+  launch_.kernel = chosen.kernel;
+  plan.kernel = chosen.name;
+  int count = 0;
+  for (const Option& option : options) {
+    if (option.needs == nullptr) plan.candidates[count++] = option.name;
+  }
+}
+
+bool Call::has_workspace(std::size_t bytes) {
+  const std::size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
+  if (given < bytes) {
+    shortage_ = {StatusCode::WorkspaceTooSmall, name_ + (": workspace has " + std::to_string(given)) +
+                                                    " bytes, expected " + std::to_string(bytes)};
+    return false;
+  }
+  if (bytes > 0 && !is_aligned(context_.workspace, 64))
+    reject("workspace", "is misaligned", "64-byte alignment");
+  return true;
+}
+
+std::vector<int64_t> Call::read_indices(const Argument& argument) const {
+  std::vector<int64_t> values(argument.elements());
+  if (values.empty()) return values;
+  const int64_t width = argument.size(-1);
+  const int64_t stride = argument.flat_rows().outer_stride;
+  const auto gather = [&]<class Index>(Index /*tag*/) {
+    std::vector<Index> span((argument.row_count() - 1) * stride + width);
+    backend_->backend->read(span.data(), argument.data(), span.size() * sizeof(Index), launch_);
+    for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = span[i / width * stride + i % width];
+  };
+  argument.dtype() == DType::I32 ? gather(std::int32_t{}) : gather(int64_t{});
+  return values;
+}
+
+void require_index(const Argument& argument, int64_t index, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return;
+  const int64_t width = argument.size(-1);
+  const std::string place = argument.tensor().rank == 1
+                                ? std::to_string(index)
+                                : std::to_string(index / width) + ", " + std::to_string(index % width);
+  reject(argument.name(), "holds " + std::to_string(value) + " at [" + place + "]",
+         std::to_string(low) + " to " + std::to_string(high));
+}
+
+}  // namespace tenon::ops

@@ -1,0 +1,96 @@
+// One call of an operator, from its arguments to its launch. Every operator has the same shape:
+//
+//   return Call::guard("name", context, [&](Call& call) {
+//     const Argument x = call.input("x", args.x).type(...).shape(...);   // validate
+//     call.run(Problem{...}, has_work);                                  // choose a kernel and launch it
+//   });
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "core/argument.h"
+#include "core/choose.h"
+#include "core/registry.h"
+
+namespace tenon::ops {
+
+enum Presence : std::uint8_t { kRequired, kOptional };
+
+class Call {
+ public:
+  /// Runs `body`, and turns whatever it throws into a Status that names the operator.
+  template <class Body>
+  static Status guard(const char* name, const Context& context, Body body) {
+    try {
+      Call call(name, context);
+      body(call);
+      return std::move(call.shortage_);
+    } catch (const Error& error) {
+      return {error.code, name + (": " + error.message)};
+    } catch (const std::exception& error) {
+      return {StatusCode::DeviceError, name + (": " + std::string(error.what()))};
+    }
+  }
+
+  /// The first tensor named decides the device; all others must be there too.
+  Argument input(const char* name, const Tensor& tensor, Presence presence = kRequired);
+  /// An output may share memory with no other argument, except by being the same view as one of `in_place`.
+  Argument output(const char* name, const Tensor& tensor, Presence presence = kRequired,
+                  std::initializer_list<const Tensor*> in_place = {});
+
+  /// Rejects an fp8 tensor whose flavour is not the device's.
+  void require_native_fp8(const Argument& argument) const;
+
+  bool checks_indices() const { return context_.check_indices && !context_.plan_only; }
+  /// The values of an int32 or int64 tensor of rank 1 or 2 with dense rows. Waits for the stream.
+  std::vector<int64_t> read_indices(const Argument& argument) const;
+
+  /// A `second` problem runs afterwards, on the kernel that was chosen for the first and in the same
+  /// workspace.
+  template <class Problem>
+  void run(const Problem& problem, bool has_work, const std::optional<Problem>& second = {}) {
+    reject_overlaps();
+    Plan own_plan;
+    Plan& plan = context_.plan != nullptr ? *context_.plan : own_plan;
+    plan.backend = backend_->info.name;
+    if (!has_work) return;
+    select(options(problem, *launch_.device), plan);
+    if constexpr (requires { backend_->backend->workspace_bytes(problem, launch_); }) {
+      plan.workspace_bytes = backend_->backend->workspace_bytes(problem, launch_);
+      if (second)
+        plan.workspace_bytes =
+            larger(plan.workspace_bytes, backend_->backend->workspace_bytes(*second, launch_));
+    }
+    if (context_.plan_only || !has_workspace(plan.workspace_bytes)) return;
+    backend_->backend->run(problem, launch_);
+    if (second) backend_->backend->run(*second, launch_);
+  }
+
+ private:
+  struct Entry {
+    Argument argument;
+    bool written = false;
+    std::array<const Tensor*, 2> in_place{};
+  };
+
+  Call(const char* name, const Context& context);
+  void bind(const Argument& first);
+  void reject_overlaps() const;
+  void select(const Options& options, Plan& plan);
+  bool has_workspace(std::size_t bytes);
+
+  const char* name_;
+  const Context& context_;
+  Status shortage_;  ///< Not thrown, because callers ask for the size of a workspace by calling without one
+  const LoadedBackend* backend_ = nullptr;
+  Launch launch_;
+  std::array<Entry, 24> entries_;
+  int count_ = 0;
+};
+
+/// Reports element `index` of an index tensor in debug mode, unless low <= value <= high.
+void require_index(const Argument& argument, int64_t index, int64_t value, int64_t low, int64_t high);
+
+}  // namespace tenon::ops

@@ -1,0 +1,16 @@
+// The norms of norm.h. An item is a row.
+#include "cpu/norm/norm.h"
+
+#include "cpu/common/parallel.h"
+#include "cpu/kernels.h"
+
+namespace tenon::cpu {
+
+void run_norm(const ops::NormProblem& p) {
+  with_float_type(p.dtype, [&]<class T>(T) {
+    parallel_for(p.rows, p.width,
+                 [&](int64_t row) { RowNorm<T>(p, row).pass(0, p.width, true, [](int64_t, Floats) {}); });
+  });
+}
+
+}  // namespace tenon::cpu

@@ -1,0 +1,47 @@
+// How rows are dealt to threads. A team owns a row: part of a wave for a short row, else the whole block.
+#pragma once
+
+#include <bit>
+
+#include "gpu/common/lanes.h"
+
+namespace tenon::gpu {
+
+struct Teams {
+  ops::Divisor size;
+  int threads;  ///< In a block
+
+  explicit Teams(int wanted)
+      : size(wanted <= kWave ? static_cast<int>(std::bit_ceil<unsigned>(wanted))
+                             : ceil_div(wanted, kWave) * kWave),
+        threads(size.value <= kWave ? 256 : size.value) {}
+
+  TENON_INLINE int64_t blocks(int64_t rows) const { return ceil_div(rows, size.divide(threads)); }
+  TENON_DEVICE int64_t row(int64_t block) const {
+    return block * size.divide(threads) + size.divide(thread_index());
+  }
+  /// Where this thread's pack of eight elements number `pack` starts.
+  TENON_DEVICE int column(int pack) const {
+    return 8 * ((pack - size.divide(thread_index())) * size.value + thread_index());
+  }
+
+  // Every thread of the block must call these. `partials` has kWave floats of shared memory that no earlier
+  // call used.
+  TENON_DEVICE float sum(float value, float* partials) const { return reduce(value, partials, 0, Sum{}); }
+  TENON_DEVICE float max(float value, float* partials) const {
+    return reduce(value, partials, -INFINITY, Largest{});
+  }
+  TENON_DEVICE float amax(float value, float* partials) const { return reduce(value, partials, 0, Amax{}); }
+
+ private:
+  template <class Combine>
+  TENON_DEVICE float reduce(float value, float* partials, float neutral, Combine combine) const {
+    if (size.value <= kWave) return reduce_group(value, size.value, combine);
+    value = reduce_group(value, kWave, combine);
+    if (lane() == 0) partials[wave_index()] = value;
+    __syncthreads();
+    return reduce_group(lane() < size.value / kWave ? partials[lane()] : neutral, kWave, combine);
+  }
+};
+
+}  // namespace tenon::gpu

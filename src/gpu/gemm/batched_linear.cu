@@ -1,0 +1,188 @@
+// MLA's small batched products, on fp8 or MXFP4 weights.
+//
+//   out[b, m, n] = (sum over groups g of s[b, m, g] * ws[b, n, g] * sum_{k in g} Q(x)[b, m, k] * w[b, n, k] +
+//   bias) / out_scale
+//
+// x, the weight and its scales have any strides. The codes of both formats are exact in fp16, so that is what
+// the matrix cores multiply.
+//
+// A wave computes 16 rows by 32 columns of one batch. If that leaves the GPU idle, the waves of a block
+// instead take the groups of one such tile in turn, and add their sums in a fixed order. With aligned fp8
+// operands a wave loads 128 columns at once, so a usual group costs one trip to memory. The rest of a longer
+// group is read once for its amax and again, from cache, to be quantised. The scales are applied in fp32.
+#include "gpu/common/elements.h"
+#include "gpu/kernels.h"
+
+namespace tenon::gpu {
+namespace {
+
+using ops::BatchedLinearProblem;
+
+constexpr int kThreads = 128;
+constexpr int kWaves = kThreads / kWave;
+constexpr int kColumns = 32;
+constexpr int kTiles = kColumns / kLaneRows;
+
+struct Alignment {
+  bool x, weight;
+};
+
+template <class T>
+TENON_DEVICE Raw<T> load_strided(const ops::Strided3& tensor, int batch, int row, int column, int count,
+                                 bool aligned) {
+  const T* source = static_cast<const T*>(tensor.data) + tensor.offset(batch, row, column);
+  return aligned ? load(source, count, true) : gather(source, count, tensor.column_stride);
+}
+
+/// Rounds values that are already divided by their scale to codes.
+template <bool kFp4>
+TENON_DEVICE Pack to_codes(Floats x) {
+  if constexpr (kFp4) {
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) x.v[e] = ops::from_e2m1(ops::to_e2m1(x.v[e]));
+    return from_floats<F16>(x);
+  } else {
+    return widen(from_floats<Fp8>(x));
+  }
+}
+
+/// The bytes of eight weights from column k. They are zero from column `end`.
+template <bool kFp4>
+TENON_DEVICE Raw<Fp8> load_weights(const BatchedLinearProblem& p, int batch, int n, int k, int end,
+                                   bool aligned) {
+  if constexpr (!kFp4) return load_strided<Fp8>(p.weight, batch, n, k, end - k, aligned);
+  return load_strided<Fp8>(p.weight, batch, n, k / 2, smaller((end - k) / 2, 4), false);
+}
+
+template <bool kFp4>
+TENON_DEVICE Pack widen_weights(const Raw<Fp8>& bytes) {
+  if constexpr (kFp4) {
+    Floats values;
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) values.v[e] = ops::from_e2m1(static_cast<int>(bytes.word[0] >> (4 * e) & 15));
+    return from_floats<F16>(values);
+  } else {
+    return widen(bytes);
+  }
+}
+
+/// kSteps of 32 columns are loaded at once. More than one takes aligned operands.
+template <class T, bool kFp4, int kSteps>
+__global__ void __launch_bounds__(kThreads)
+    batched_linear_kernel(const BatchedLinearProblem p, const Alignment aligned, const bool splits) {
+  const int64_t wave = splits ? block_index() : block_index() * kWaves + wave_index();
+  const int first_n = static_cast<int>(wave % ceil_div(p.n, kColumns)) * kColumns;
+  const int64_t strip = wave / ceil_div(p.n, kColumns);
+  const int first_m = static_cast<int>(strip % ceil_div(p.m, 16)) * 16;
+  if (strip / ceil_div(p.m, 16) >= p.batch) return;
+  const auto batch = static_cast<int>(strip / ceil_div(p.m, 16));
+  const int first_k = splits ? wave_index() * p.group : 0;
+  const auto row_of = [&](int i) { return first_m + i * kLaneRows + lane_row(); };
+  const auto column_of = [&](int t, int j) {
+    return first_n + t * kLaneRows + kLaneColumns * lane_quad() + j;
+  };
+  if (kSteps > 1 && lane() < kColumns && first_n + lane() < p.n && first_k < p.k)
+    prefetch(static_cast<const Fp8*>(p.weight.data) + p.weight.offset(batch, first_n + lane(), first_k));
+  await_inputs();
+  const float tensor_scale = kFp4 ? 1 : *static_cast<const float*>(p.weight_scale.data);
+  const float out_scale = p.out_scale != nullptr ? *p.out_scale : 1;
+
+  Tile sums[kTiles] = {};
+  for (int first = first_k; first < p.k; first += splits ? kWaves * p.group : p.group) {
+    const int end = smaller(first + p.group, p.k);
+    const auto load_x = [&](int i, int column) {
+      const int k = column + 8 * lane_quad();
+      return load_strided<T>(p.x, batch, row_of(i), k, row_of(i) < p.m ? end - k : 0,
+                             kSteps > 1 || aligned.x);
+    };
+    ops::Scale scales[kRowsPerLane] = {};
+    Tile parts[kTiles] = {};
+    TENON_NO_UNROLL
+    for (int k = first; k < end; k += 32 * kSteps) {
+      Raw<T> x[kSteps][kRowsPerLane];
+      Raw<Fp8> weights[kSteps][kTiles];
+      TENON_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        TENON_UNROLL
+        for (int i = 0; i < kRowsPerLane; ++i) x[step][i] = load_x(i, k + 32 * step);
+        TENON_UNROLL
+        for (int t = 0; t < kTiles; ++t) {
+          weights[step][t] =
+              load_weights<kFp4>(p, batch, smaller(first_n + t * kLaneRows + lane_row(), p.n - 1),
+                                 k + 32 * step + 8 * lane_quad(), end, kSteps > 1 || aligned.weight);
+        }
+      }
+      TENON_UNROLL
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        if (k > first) continue;
+        float amax = 0;
+        TENON_UNROLL
+        for (int step = 0; step < kSteps; ++step) amax = amax_of(to_floats<T>(x[step][i]), amax);
+        TENON_NO_UNROLL
+        for (int later = k + 32 * kSteps; later < end && !kFp4; later += 32)
+          amax = amax_of(to_floats<T>(load_x(i, later)), amax);
+        scales[i] = ops::scale_for(row_amax(amax), p.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
+      }
+      TENON_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        Pack codes[kRowsPerLane];
+        TENON_UNROLL
+        for (int i = 0; i < kRowsPerLane; ++i)
+          codes[i] = to_codes<kFp4>(scaled(to_floats<T>(x[step][i]), scales[i].inverse));
+        TENON_UNROLL
+        for (int t = 0; t < kTiles; ++t) mma<F16>(parts[t], codes, widen_weights<kFp4>(weights[step][t]));
+      }
+    }
+    each_sum(sums, [&](float& sum, int i, int t, int j) {
+      const int64_t offset = p.weight_scale.offset(batch, smaller(column_of(t, j), p.n - 1), first / 32);
+      const float weight_scale =
+          kFp4 ? ops::from_e8m0(static_cast<const std::uint8_t*>(p.weight_scale.data)[offset]) : tensor_scale;
+      sum += parts[t].v[i][j] * scales[i].value * weight_scale;
+    });
+  }
+
+  if (splits) {
+    __shared__ Tile partials[kWaves][kTiles][kWave];
+    TENON_UNROLL
+    for (int t = 0; t < kTiles; ++t) partials[wave_index()][t][lane()] = sums[t];
+    __syncthreads();
+    if (wave_index() > 0) return;
+    each_sum(sums, [&](float& sum, int i, int t, int j) {
+      TENON_UNROLL
+      for (int other = 1; other < kWaves; ++other) sum += partials[other][t][lane()].v[i][j];
+    });
+  }
+
+  if (p.bias.data != nullptr) {
+    each_sum(sums, [&](float& sum, int /*i*/, int t, int j) {
+      sum += load_as(p.bias_dtype, p.bias.data, p.bias.offset(batch, 0, smaller(column_of(t, j), p.n - 1)));
+    });
+  }
+  const float factor = 1 / out_scale;
+  with_stored_type(p.out_dtype, [&]<class Out>(Out /*tag*/) {
+    each_sum(sums, [&](float& sum, int i, int t, int j) {
+      if (row_of(i) < p.m && column_of(t, j) < p.n)
+        p.out.row<Out>(batch, row_of(i))[column_of(t, j)] = from_float<Out>(sum * factor);
+    });
+  });
+}
+
+}  // namespace
+
+void batched_linear(const BatchedLinearProblem& p, const ops::Launch& where) {
+  const auto packs = [&](const ops::Strided3& tensor, int bytes) {
+    return p.k % 8 == 0 && tensor.column_stride == 1 && ops::is_aligned(tensor.data, 8 * bytes) &&
+           tensor.batch_stride % 8 == 0 && tensor.row_stride % 8 == 0;
+  };
+  const int64_t waves = int64_t{p.batch} * ceil_div(p.m, 16) * ceil_div(p.n, kColumns);
+  const bool splits = waves < 4 * where.device->units && p.k > p.group && p.k < ops::kMaxLength / kWaves;
+  const Alignment aligned{packs(p.x, 2), packs(p.weight, 1)};
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    auto* kernel =
+        aligned.x && aligned.weight ? batched_linear_kernel<T, false, 4> : batched_linear_kernel<T, false, 1>;
+    if (!ops::is_fp8(p.weight_dtype)) kernel = batched_linear_kernel<T, true, 1>;
+    launch(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, where, p, aligned, splits);
+  });
+}
+
+}  // namespace tenon::gpu

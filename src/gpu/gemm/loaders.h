@@ -1,0 +1,137 @@
+// A thread's share of bringing an operand of tiled/loop.h from global memory, through registers, to a plane.
+//
+// Every loader has the same three calls. load(step) tests no bounds, so the step must be whole, or be step 0.
+// load_tail(step) gives zeros past the end of K. store(plane, staged) writes what either gave.
+#pragma once
+
+#include "gpu/common/elements.h"
+#include "gpu/gemm/tile_shape.h"
+#include "ops/moe/problem.h"
+
+namespace tenon::gpu {
+
+/// For rows of aligned 16-byte chunks. kDealt is for the weight, whose rows are `dealt`.
+template <int kRows, int kThreads, bool kDealt>
+class ChunkLoader {
+ public:
+  static constexpr int kSweep = kThreads / 4;  ///< The rows that one load of the block covers
+  struct Staged {
+    Pack chunks[kRows / kSweep];
+  };
+
+  /// start(r) is the address of the tile's row r, which has `chunks` chunks. Neighbouring lanes read
+  /// neighbouring bytes: in a shuffled weight, those are one chunk of several rows.
+  template <class Start>
+  TENON_DEVICE ChunkLoader(int chunks, bool shuffled, Start start) : chunk_stride_(shuffled ? 16 : 1) {
+    const int thread = thread_index();
+    const int turn = thread / kLaneColumns % 4;
+    const int row = shuffled ? thread / kLaneRows * kLaneColumns + thread % kLaneColumns : thread / 4;
+    const int chunk = shuffled ? turn % 2 * 2 + turn / 2 : thread % 4;
+    chunks_left_ = chunks - chunk;
+    slot_ = plane_slot(kDealt ? dealt(row) : row, chunk);
+    TENON_UNROLL
+    for (int i = 0; i < kRows / kSweep; ++i) {
+      const void* const first = start(row + i * kSweep);
+      sources_[i] = static_cast<const Pack*>(first) + clamped(chunks - 1, 0, chunk) * chunk_stride_;
+    }
+  }
+
+  TENON_DEVICE Staged load(int step) const {
+    Staged staged;
+    TENON_UNROLL
+    for (int i = 0; i < kRows / kSweep; ++i)
+      staged.chunks[i] = sources_[i][int64_t{4 * step} * chunk_stride_];
+    return staged;
+  }
+  TENON_DEVICE Staged load_tail(int step) const {
+    Staged staged{};
+    if (4 * step < chunks_left_) staged = load(step);
+    return staged;
+  }
+  TENON_DEVICE void store(Pack* plane, const Staged& staged) const {
+    TENON_UNROLL
+    for (int i = 0; i < kRows / kSweep; ++i) plane[slot_ + 4 * i * kSweep] = staged.chunks[i];
+  }
+
+ private:
+  const Pack* sources_[kRows / kSweep];
+  int chunk_stride_, chunks_left_, slot_;
+};
+
+/// For an expert's MXFP4 weight, which is scaled and widened to bf16 on its way. A step is 32 elements with
+/// one scale, and two threads share a row.
+class Fp4Loader {
+ public:
+  struct Staged {
+    Words<2> codes;
+    uint32_t scale;
+  };
+
+  /// weight_row(r) is the expert's row that is the tile's row r.
+  template <class Row>
+  TENON_DEVICE Fp4Loader(const ops::ExpertMatrices& w, int expert, Row weight_row) : w_(w) {
+    const int row = weight_row(dealt_to(thread_index() / 2));
+    codes_ = w.row(expert, row) + thread_index() % 2 * sizeof(Words<2>);
+    scales_ = w.e8m0_row(expert, row);
+  }
+
+  TENON_DEVICE Staged load(int step) const {
+    return {*reinterpret_cast<const Words<2>*>(codes_ + int64_t{step} * w_.chunk_stride()),
+            scales_[w_.e8m0_offset(step)]};
+  }
+  TENON_DEVICE Staged load_tail(int step) const {
+    return 16 * step < w_.row_bytes ? load(step) : Staged{{}, 127};
+  }
+  static TENON_DEVICE void store(Pack* plane, const Staged& staged) {
+    const bool usual = !any_lane(!is_usual_scale(staged.scale));
+    usual ? widen_to<true>(plane, staged) : widen_to<false>(plane, staged);
+  }
+
+ private:
+  template <bool kUsual>
+  static TENON_DEVICE void widen_to(Pack* plane, const Staged& staged) {
+    TENON_UNROLL
+    for (int w = 0; w < 2; ++w) {
+      plane[plane_slot(thread_index() / 2, thread_index() % 2 * 2 + w)] =
+          widen_fp4<kUsual>(staged.codes.word[w], staged.scale);
+    }
+  }
+
+  const ops::ExpertMatrices& w_;
+  const std::uint8_t* codes_;
+  const std::uint8_t* scales_;
+};
+
+/// For the 16-bit rows that meet such a weight. fp16 has too few exponents for the weights, so an fp16 input
+/// is the sum of two bf16 terms, and the product is taken once for each.
+template <int kRows, int kThreads>
+struct Fp4InputLoader {
+  using Chunks = ChunkLoader<kRows, kThreads, false>;
+  using Staged = Chunks::Staged;
+
+  Chunks rows;
+  bool splits;
+  int term = 0;
+
+  TENON_DEVICE Staged load(int step) const { return rows.load(step); }
+  TENON_DEVICE Staged load_tail(int step) const { return rows.load_tail(step); }
+  TENON_DEVICE void store(Pack* plane, Staged staged) const {
+    TENON_UNROLL
+    for (Pack& chunk : staged.chunks) chunk = in_fp4_order(splits ? bf16_term(chunk) : chunk);
+    rows.store(plane, staged);
+  }
+
+  /// The first term is an element's top 8 significant bits, and the second the other 3; neither is rounded.
+  TENON_DEVICE Pack bf16_term(const Pack& chunk) const {
+    return map_words(chunk, [&](uint32_t word) {
+      const auto part = [&](float value) {
+        const auto top = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, value) & 0xffff0000U);
+        return __builtin_bit_cast(uint32_t, term == 0 ? top : value - top);
+      };
+      const FloatPair pair = unpack_pair<F16>(word);
+      return join_halves(part(pair.low), part(pair.high), 1);
+    });
+  }
+};
+
+}  // namespace tenon::gpu

@@ -1,0 +1,187 @@
+// The expert layer at decode, where the time is that of reading the active experts once. It takes any call.
+//
+//   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of moe/layer.h
+//
+// Weights are plain or shuffled. A bf16 h needs no launch of its own: the first product raises its scales,
+// and the second quantises it as it loads.
+//
+// A block takes up to kTokens pairs of one expert. Its waves each own a strip of 32 weight rows
+// (moe/strip.h), or if K is long, several take turns along one strip and add their sums through shared memory
+// in a fixed order. Blocks past the end of the sorted list end at once.
+#include "gpu/gemm/epilogue.h"
+#include "gpu/kernels.h"
+#include "gpu/moe/epilogue.h"
+#include "gpu/moe/strip.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kWaves = 4;
+constexpr int kThreads = kWaves * kWave;
+constexpr int kTurnBytes = 128;
+
+struct Schedule {
+  ops::Divisor splits;  ///< Waves on a strip; a power of two
+  ops::Divisor column_blocks;
+};
+
+TENON_INLINE int strip_columns(const Product& product) { return product.gated ? 16 : 32; }
+
+template <int kTokens>
+struct Shared {
+  alignas(16) float sums[kWaves][kTokens][32 + 4];
+  alignas(16) FloatPair columns[kWaves][32];  ///< Each row's factor and bias
+  float rows[kTokens];
+  int pairs[kTokens];
+};
+
+/// A thread finishes eight columns of one token at a time.
+template <class W, int kTokens>
+TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product& product,
+                         const Schedule& schedule, const Shared<kTokens>& shared, int tokens,
+                         int first_column) {
+  const int splits = schedule.splits.value;
+  const int packs = strip_columns(product) / 8;
+  const int strip = thread_index() % 16 / 4;
+  const int pack = thread_index() % 4;
+  const int column = first_column + strip * strip_columns(product) + 8 * pack;
+  if (strip * splits >= kWaves || pack >= packs || column >= product.columns) return;
+  for (int token = thread_index() / 16; token < tokens; token += kThreads / 16) {
+    const auto results = [&](int first_row) {
+      Floats sums{};
+      TENON_NO_UNROLL
+      for (int wave = strip * splits; wave < (strip + 1) * splits; ++wave) {
+        const Floats terms =
+            to_floats<float>(*reinterpret_cast<const Raw<float>*>(&shared.sums[wave][token][first_row]));
+        TENON_UNROLL
+        for (int e = 0; e < 8; ++e) sums.v[e] = add_sums<W>(sums.v[e], terms.v[e]);
+      }
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        const FloatPair own = shared.columns[strip * splits][first_row + e];
+        sums.v[e] = Column<W>(own.low, own.high).result(sums.v[e], shared.rows[token]);
+      }
+      return sums;
+    };
+    // Columns past the last repeat it.
+    write_results<W>(p, layer, product, shared.pairs[token], column, results(8 * pack),
+                     [&] { return results(16 + 8 * pack); });
+  }
+}
+
+/// The blocks that a multiprocessor's registers hold.
+template <class W, class In, int kTokens>
+constexpr int blocks_per_unit() {
+  if (!std::is_same_v<W, Fp4>) return kTokens == kLaneRows ? 4 : 3;
+  if (kTokens > kLaneRows || std::is_same_v<In, F16>) return 2;
+  return kWave == 32 ? 4 : 3;
+}
+template <class W, class In, int kTokens>
+constexpr int kBlocksPerUnit = blocks_per_unit<W, In, kTokens>();
+
+template <class W, class In, int kTokens, bool kAligned>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, In, kTokens>))
+    moe_stream_kernel(const MoeProblem p, const Layer layer, const Product product, const Schedule schedule) {
+  using Work = Strip<W, In, kTokens, kAligned>;
+  __shared__ Shared<kTokens> shared;
+  const int wave = uniform(wave_index());
+  const int splits = schedule.splits.value;
+  const int block = schedule.column_blocks.divide(static_cast<int>(block_index()));
+  const int first_column = (static_cast<int>(block_index()) - block * schedule.column_blocks.value) *
+                           schedule.splits.divide(kWaves) * strip_columns(product);
+  const int* const list = layer.sorted.pairs + int64_t{block} * kTokens;
+  await_inputs();
+  const int listed = layer.sorted.totals[0];
+  const StripPlace place{layer.sorted.block_experts[block], layer.block_rows[block],
+                         first_column + schedule.splits.divide(wave) * strip_columns(product)};
+  int entries[Work::kTokenTiles];
+  TENON_UNROLL
+  for (int t = 0; t < Work::kTokenTiles; ++t) entries[t] = list[t * kLaneRows + lane_row()];
+  const int own_entry = list[thread_index() % kTokens];
+  if (block * kTokens >= listed) return;
+
+  const int line = lane() % 32;
+  const FloatPair column{product.column_factor(p, place.expert, place.row(product, line)),
+                         product.bias(place.expert, place.row(product, line))};
+  const float row_factor = thread_index() < place.tokens ? product.row_factor(p, own_entry) : 0;
+
+  const Work work(p, product, place, entries);
+  typename Work::Sums sums = {};
+  if (place.first_column < product.columns) work.multiply(sums, wave & (splits - 1), splits);
+
+  TENON_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    each_sum(sums[r], [&](float& sum, int i, int t, int j) {
+      shared.sums[wave][t * kLaneRows + kLaneColumns * lane_quad() + j][16 * r + i * kLaneRows + lane_row()] =
+          sum;
+    });
+  }
+  if (lane() < 32) shared.columns[wave][line] = column;
+  if (thread_index() < place.tokens) {
+    shared.rows[thread_index()] = row_factor;
+    shared.pairs[thread_index()] = Product::pair(p, own_entry);
+  }
+  __syncthreads();
+  finish<W>(p, layer, product, schedule, shared, place.tokens, first_column);
+}
+
+bool is_aligned(const MoeProblem& p) {
+  const int bytes = size_of(p.x_dtype);
+  return p.w1.aligned() && p.w2.aligned() && p.x.aligned(bytes, 16 / bytes);
+}
+
+/// The pairs in a block: twice what an expert has on average, as far as registers allow.
+int block_tokens(const MoeProblem& p) {
+  return is_aligned(p) && 2 * p.choices.pairs() <= kLaneRows * p.choices.experts ? kLaneRows : 32;
+}
+
+template <class W, class In>
+void launch_strips(const MoeProblem& p, const Layer& layer, const Product& product,
+                   const ops::Launch& where) {
+  const int turns = ceil_div(product.w.row_bytes, kTurnBytes);
+  const int strips = ceil_div(product.columns, strip_columns(product));
+  // Splitting K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds
+  // the time by itself, so there it is split in four only to fill the GPU.
+  const bool full = std::is_same_v<W, Fp4> && int64_t{layer.most_blocks} * strips >= 16 * where.device->units;
+  int splits = 1;
+  while (splits < (full ? 2 : kWaves) && turns >= 6 * splits) splits *= 2;
+  const int column_blocks = ceil_div(strips, kWaves / splits);
+  auto* kernel = moe_stream_kernel<W, In, 32, false>;
+  if (is_aligned(p))
+    kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
+                                      : moe_stream_kernel<W, In, kLaneRows, true>;
+  launch(kernel, {int64_t{layer.most_blocks} * column_blocks, kThreads}, where, p, layer, product,
+         Schedule{ops::Divisor(splits), ops::Divisor(column_blocks)});
+}
+
+void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
+                    const ops::Launch& where) {
+  const auto multiply = [&]<class W, class In>(W /*weights*/, In /*input*/) {
+    launch_strips<W, In>(p, layer, product, where);
+  };
+  if (p.quantises()) {
+    const auto by = [&](auto codes) {
+      product.first || layer.has_h_codes() ? multiply(codes, codes) : multiply(codes, Bf16{});
+    };
+    p.weight_dtype == DType::I8 ? by(I8{}) : by(Fp8{});
+  } else {
+    with_16_bit_type(
+        p.dtype, [&](auto tag) { p.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag) : multiply(tag, tag); });
+  }
+}
+
+Layer lay_out(const MoeProblem& p, void* workspace) {
+  Layer layer(p, block_tokens(p), true, p.dtype == DType::F16, workspace);
+  if (layer.has_h_codes() && p.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
+  return layer;
+}
+
+constexpr MoeKernel kKernel{lay_out, launch_product};
+
+}  // namespace
+
+std::size_t moe_stream_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
+
+void moe_stream(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
+
+}  // namespace tenon::gpu

@@ -1,0 +1,227 @@
+// The steps before, between and after the expert layer's products, and the layout of its scratch
+// (moe/layer.h).
+//
+// Before: the first blocks sort the pairs (moe/sort.h). If x must be quantised, a further one takes each row.
+//
+// Between: h becomes codes. For fp16 codes a team owns a row, and reads it twice.
+//
+// After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
+// columns, and has 128 bytes of rows in flight.
+#include "gpu/kernels.h"
+#include "gpu/moe/layer.h"
+#include "gpu/quant/row.h"
+#include "gpu/routing/sort.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kSumThreads = 128;
+constexpr int kNarrowThreads = 512;
+/// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two
+/// launches.
+constexpr int64_t kSmallTensor = 1 << 19;
+
+template <class T>
+__global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
+    moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count,
+                       const QuantizeProblem x, QuantizeSchedule schedule) {
+  if (block_index() < sort.blocks) {
+    __shared__ Sorter::Shared shared;
+    Sorter sorter(sort, shared);
+    await_inputs();
+    for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
+         i += int64_t{sort.blocks} * kSortThreads)
+      raised[i] = 0;
+    if (block_index() == 0 && thread_index() < 2) tile_counters[thread_index()] = 0;
+    return sorter.run();
+  }
+  await_inputs();
+  __shared__ float amax_parts[kAmaxParts];
+  if (x.target.needs_tensor_amax()) {
+    const float amax = packs_amax<T>(x, thread_index(), kSortThreads, schedule.aligned);
+    const float both = group_max(amax, kSortThreads / kAmaxParts);
+    if (thread_index() % 2 == 0) amax_parts[thread_index() / 2] = both;
+    schedule.amax_parts = amax_parts;
+    __syncthreads();
+  }
+  quantize_row<T, RowSource::Plain, 0>(x, x.norm, x.target, x.width, schedule, block_index() - sort.blocks);
+}
+
+__global__ void __launch_bounds__(kNarrowThreads)
+    moe_narrow_kernel(const Layer layer, const int width, const Teams teams) {
+  __shared__ float partials[kWave];
+  const int64_t pair = teams.row(block_index());
+  const ops::Choices& choices = layer.sorted.choices;
+  await_inputs();
+  const int end = pair < choices.live() * choices.top_k && layer.kept[pair] != 0 ? width : 0;
+  const auto each_pack = [&](auto visit) {
+    for (int column = teams.column(0); column < end; column += 8 * teams.size.value)
+      visit(to_floats<float>(load(layer.h.row<float>(pair) + column, end - column, width % 8 == 0)), column);
+  };
+  float amax = 0;
+  each_pack([&](const Floats& h, int /*column*/) { amax = fmaxf(amax, largest_magnitude(h)); });
+  const float scale = ops::half_range_scale(teams.max(amax, partials));
+  const float inverse = 1 / scale;
+  each_pack([&](const Floats& h, int column) {
+    if (column == 0) *const_cast<float*>(layer.h_scale.address(static_cast<int>(pair))) = scale;
+    store(layer.h_codes.row<F16>(pair) + column, from_floats<F16>(scaled(h, inverse)), 8, true);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSumThreads)
+    moe_sum_kernel(const MoeProblem p, const Layer layer, const ops::Divisor row_blocks, const bool aligned) {
+  using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+  constexpr int kInFlight = 128 / sizeof(Raw<Y>);
+  const int token = row_blocks.divide(static_cast<int>(block_index()));
+  const int column =
+      8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
+  const int top_k = p.choices.top_k;
+  await_inputs();
+  if (column >= p.hidden() || token >= p.choices.live()) return;
+  Floats sum{};
+  for (int first = 0; first < top_k; first += kInFlight) {
+    Raw<Y> rows[kInFlight];
+    float weights[kInFlight];
+    int kept[kInFlight];
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {  // A row that was not kept holds anything.
+      const int j = smaller(first + i, top_k - 1);
+      const Y* const row = layer.y.row<Y>(token * top_k + j) + column;
+      if constexpr (std::is_same_v<Y, float>) {
+        rows[i] = load(row, top_k - first - i, true);  // Its two loads share sectors, so they go through L1.
+      } else {
+        rows[i] = stream(row, top_k - first - i, true);
+      }
+      weights[i] = p.weight_first ? 1 : p.choices.weights.row<float>(token)[j];
+      kept[i] = layer.kept[token * top_k + j];
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i >= top_k || kept[i] == 0) continue;
+      const float weight = kept[i] == Layer::kSpoiled ? ops::kNan : weights[i];
+      const Floats y = to_floats<Y>(rows[i]);
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) sum.v[e] += weight * y.v[e];
+    }
+  }
+  store(p.out.row<T>(token) + column, from_floats<T>(sum), p.hidden() - column, aligned);
+}
+
+QuantizeProblem quantiser(const MoeProblem& p, int rows, int width, const ops::Rows& source,
+                          const ops::Rows& codes, const ops::OperandScales& scales, bool scale_given) {
+  const int group = p.scheme == MoeScheme::Block   ? ops::kScaleBlock
+                    : p.scheme == MoeScheme::Token ? kPerToken
+                                                   : kPerTensor;
+  QuantizeProblem problem;
+  problem.dtype = p.dtype;
+  problem.rows = rows;
+  problem.width = width;
+  problem.x = source;
+  problem.target = {p.weight_dtype,
+                    codes,
+                    const_cast<float*>(scales.data),
+                    scales.row_stride,
+                    scales.block_stride,
+                    group,
+                    ScaleRule::Exact,
+                    scale_given};
+  return problem;
+}
+
+}  // namespace
+
+Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace)
+    : sorted{p.choices, block},
+      most_blocks(static_cast<int>(p.choices.padded_pairs(block) / block)),
+      x_scale(p.x_scale),
+      h_scale{p.h_scale} {
+  const auto take = [&]<class V>(V*& array, int64_t count) {
+    if (workspace != nullptr) array = reinterpret_cast<V*>(static_cast<char*>(workspace) + bytes);
+    bytes += ceil_div(count * sizeof(V), 256) * 256;
+  };
+  const auto matrix = [&](int64_t rows, int columns, int element_bytes) {
+    char* data = nullptr;
+    const int64_t stride = int64_t{ceil_div(columns, 32)} * 32;
+    take(data, rows * stride * element_bytes);
+    return ops::Rows{data, stride, 0};
+  };
+  const auto scales = [&](int64_t rows, int columns, int64_t& count) {
+    const int blocks = p.scheme == MoeScheme::Block ? ceil_div(columns, ops::kScaleBlock) : 1;
+    float* data = nullptr;
+    count = p.scheme == MoeScheme::Tensor ? 1 : rows * blocks;
+    take(data, count);
+    return ops::OperandScales{data, p.scheme == MoeScheme::Tensor ? 0 : blocks,
+                              p.scheme == MoeScheme::Block ? 1 : 0};
+  };
+  const int pairs = p.choices.pairs();
+  take(sorted.pairs, p.choices.padded_pairs(block));
+  take(sorted.block_experts, most_blocks);
+  take(sorted.totals, 2);
+  take(block_rows, most_blocks);
+  take(kept, pairs);
+  take(tile_counters, 2);
+  take(amax_parts, kAmaxParts);
+  const int result_bytes = p.dtype == DType::F16 ? 4 : 2;
+  y = matrix(pairs, p.hidden(), result_bytes);
+  if (wants_h) h = matrix(pairs, p.inner(), result_bytes);
+  if (wants_h_codes) h_codes = matrix(pairs, p.inner(), p.quantises() ? 1 : 2);
+  int64_t count = 0;
+  if (!p.quantises()) {
+    if (wants_h_codes) h_scale = scales(pairs, p.inner(), count);
+    return;
+  }
+  if (p.x_dtype == p.dtype) x_codes = matrix(p.choices.tokens, p.hidden(), 1);
+  if (p.x_dtype == p.dtype && p.x_scale.data == nullptr)
+    x_scale = scales(p.choices.tokens, p.hidden(), count);
+  if (p.x_dtype == p.dtype && p.scheme == MoeScheme::Tensor && p.weight_dtype == DType::I8)
+    take(x_row_scales, p.choices.tokens);
+  if (p.h_scale != nullptr) return;
+  h_scale = scales(pairs, p.inner(), count);
+  if (wants_h) raised_scales = count;
+}
+
+void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+  QuantizeProblem x;
+  if (layer.x_codes.outer_stride != 0) {
+    x = quantiser(p, p.choices.tokens, p.hidden(), p.x, layer.x_codes, layer.x_scale,
+                  p.x_scale.data != nullptr);
+    x.live_rows = p.choices.live_tokens;
+    x.target.row_scales = layer.x_row_scales;
+    x.target.found_earlier = p.found_x_scale;
+  }
+  if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
+    ops::Launch apart = where;
+    apart.workspace = layer.amax_parts;
+    quantize(x, apart);
+    x.rows = 0;
+  }
+  const Sort sort(layer.sorted, layer.block_rows, layer.kept, where.device->units);
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, layer.tile_counters,
+           const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
+           QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
+  });
+}
+
+void moe_quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+  if (!p.quantises()) {
+    const Teams teams(smaller(ceil_div(p.inner(), 8), kNarrowThreads));
+    return launch(moe_narrow_kernel, {teams.blocks(p.choices.pairs()), teams.threads}, where, layer,
+                  p.inner(), teams);
+  }
+  QuantizeProblem h = quantiser(p, p.choices.pairs(), p.inner(), layer.h, layer.h_codes, layer.h_scale,
+                                p.scheme == MoeScheme::Tensor);
+  if (p.dtype == DType::F16) h.dtype = DType::F32;
+  quantize(h, where);
+}
+
+void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+  const int row_blocks = ceil_div(p.hidden(), 8 * kSumThreads);
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    launch(moe_sum_kernel<T>, {int64_t{p.choices.tokens} * row_blocks, kSumThreads}, where, p, layer,
+           ops::Divisor(row_blocks), p.hidden() % 8 == 0 && p.out.aligned(2));
+  });
+}
+
+}  // namespace tenon::gpu

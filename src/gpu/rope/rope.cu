@@ -1,0 +1,143 @@
+// Per-head RMSNorm, RoPE and the KV cache write, in one launch; any of the steps may be left out.
+//
+//   (a, b) -> (a cos - b sin, b cos + a sin);   cache[slot] = value / scale
+//
+// q, k and v are [tokens, heads, D]; the cache has any layout of ops::CacheSide.
+//
+// A team of up to 32 lanes owns one head of one token, eight elements a lane, and finds the other element of
+// each pair by a shuffle. A head is wholly in registers before any of it is written, so outputs may be
+// inputs. kAligned says that every row, table and half of the rotated range starts on a multiple of eight
+// elements.
+#include <bit>
+
+#include "gpu/kernels.h"
+#include "gpu/rope/rotate.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <class T>
+TENON_DEVICE Raw<Held<T>> normalise(const Raw<Held<T>>& raw, const Pack& raw_weight, const RopeProblem& p,
+                                    int team) {
+  Floats x = to_floats<Held<T>>(raw);
+  const Floats weight = to_floats<T>(raw_weight);
+  float squares = 0;
+  TENON_UNROLL
+  for (const float value : x.v) squares += value * value;
+  const float scale = rms_scale(group_sum(squares, team), p.head_size, p.norm_eps);
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) x.v[e] = x.v[e] * scale * weight.v[e];
+  return held<T>(x);
+}
+
+/// Stores elements d..d+7 of a head. `amax` is the whole head's, if the side has a scale for each token.
+template <class T>
+TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& side, bool packs, int slot,
+                              int head, int d, const Raw<Held<T>>& raw, float amax) {
+  const int block = cache.page.divide(slot);
+  const int token = slot - block * cache.page.value;
+  if (side.scale == nullptr && packs && !ops::is_fp8(cache.dtype)) {
+    T* target = static_cast<T*>(side.data) + side.offset(block, head, token) + side.dim_offset(d);
+    return store(target, converted<T, Held<T>>(raw), side.head_size - d, true);
+  }
+  float scale = 1;
+  if (side.token_scales) {
+    scale = amax < INFINITY ? fmaxf(amax, ops::kMinAmax) / kFp8Max : ops::kNan;
+    if (d == 0) *side.scale_at(block, head, token) = scale;
+  } else if (side.scale != nullptr) {
+    scale = *side.scale;
+  }
+  const Floats x = scaled(to_floats<Held<T>>(raw), 1 / scale);
+
+  const auto put = [&]<class Stored>(Stored* data, const Raw<Stored>& stored) {
+    Stored* target = data + side.offset(block, head, token) + side.dim_offset(d);
+    if (packs) {
+      store(target, stored, side.head_size - d, true);
+    } else {
+      scatter(target, stored, side.head_size - d, side.dim_shift > 0 ? 1 : side.dim_stride);
+    }
+  };
+  if (ops::is_fp8(cache.dtype)) {
+    put(static_cast<Fp8*>(side.data), from_floats<Fp8>(x));
+  } else {
+    put(static_cast<T*>(side.data), side.scale != nullptr ? from_floats<T>(x) : converted<T, Held<T>>(raw));
+  }
+}
+
+struct Schedule {
+  int team;  ///< Lanes for a head; a power of two
+  bool k_packs, v_packs;
+};
+
+template <class T, bool kAligned>
+__global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, const Schedule schedule) {
+  const int all_heads = p.q_heads + p.k_heads + p.v_heads;
+  const int64_t item = block_index() * (kThreads / schedule.team) + thread_index() / schedule.team;
+  // Every lane takes part in the shuffles, so those past the last token repeat it and write nothing.
+  const bool live = item / all_heads < p.tokens;
+  const int token = live ? static_cast<int>(item / all_heads) : p.tokens - 1;
+  int head = static_cast<int>(item % all_heads);
+  const bool is_q = head < p.q_heads;
+  const bool is_v = head >= p.q_heads + p.k_heads;
+  head -= is_q ? 0 : is_v ? p.q_heads + p.k_heads : p.q_heads;
+  const int d = 8 * (thread_index() % schedule.team);
+  const int count = (is_v ? p.cache.v.head_size : p.head_size) - d;
+  const T* source = is_q ? p.q.row<T>(token, head) : is_v ? p.v.row<T>(token, head) : p.k.row<T>(token, head);
+  const auto* norm_weight = static_cast<const T*>(is_v ? nullptr : is_q ? p.q_norm_weight : p.k_norm_weight);
+  await_inputs();
+
+  auto x = converted<Held<T>, T>(load(source + d, count, kAligned));
+  const Pack weight = load(norm_weight + d, norm_weight != nullptr ? count : 0, kAligned);
+  const auto [slot, row] = TokenIndices(p, token);
+  if (p.rotary_width > 0) {
+    const Angles angles = load_angles<T, kAligned>(p, row, d);
+    if (p.q_norm_weight != nullptr || p.k_norm_weight != nullptr) {
+      const auto normalised = normalise<T>(x, weight, p, schedule.team);
+      if (norm_weight != nullptr) x = normalised;
+    }
+    const auto rotated = rotate<T, kAligned>(x, angles, p, d);
+    if (!is_v) x = rotated;
+  }
+  float amax = 0;
+  if (p.cache.k.token_scales || p.cache.v.token_scales) {
+    amax = group_amax(amax_of(to_floats<Held<T>>(x)), schedule.team);
+  }
+
+  if (!live) return;
+  const Pack result = converted<T, Held<T>>(x);
+  if (is_q) {
+    store(p.q_out.row<T>(token, head) + d, result, count, kAligned);
+    if (p.zeros.data != nullptr) store(p.zeros.row<T>(token, head) + d, Pack{}, count, kAligned);
+  } else if (is_v) {
+    if (slot >= 0) write_cache<T>(p.cache, p.cache.v, schedule.v_packs, slot, head, d, x, amax);
+  } else if (slot >= 0 || !p.caches) {
+    if (p.k_out.data != nullptr) store(p.k_out.row<T>(token, head) + d, result, count, kAligned);
+    if (p.caches) write_cache<T>(p.cache, p.cache.k, schedule.k_packs, slot, head, d, x, amax);
+  }
+}
+
+bool is_aligned(const RopeProblem& p) {
+  bool aligned = p.head_size % 8 == 0 && p.cache.v.head_size % 8 == 0;
+  for (const ops::Rows& rows : {p.q, p.k, p.v, p.q_out, p.k_out, p.zeros}) aligned &= rows.aligned(2);
+  for (const void* weight : {p.q_norm_weight, p.k_norm_weight}) aligned &= ops::is_aligned(weight, 16);
+  return aligned && has_aligned_rotation(p);
+}
+
+}  // namespace
+
+void rope(const RopeProblem& p, const ops::Launch& where) {
+  const int cache_bytes = size_of(p.cache.dtype);
+  const int widest = larger(p.head_size, p.cache.v.head_size);
+  const Schedule schedule{static_cast<int>(std::bit_ceil<unsigned>(ceil_div(widest, 8))),
+                          p.caches && p.cache.k.packs_dims(cache_bytes),
+                          p.caches && p.cache.v.packs_dims(cache_bytes)};
+  const int64_t items = int64_t{p.tokens} * (p.q_heads + p.k_heads + p.v_heads);
+  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+    launch(is_aligned(p) ? rope_kernel<T, true> : rope_kernel<T, false>,
+           {ceil_div(items, kThreads / schedule.team), kThreads}, where, p, schedule);
+  });
+}
+
+}  // namespace tenon::gpu

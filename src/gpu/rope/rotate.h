@@ -1,0 +1,135 @@
+// The rotation of a head that is spread over neighbouring lanes, eight elements each. kAligned says that the
+// tables' rows, and both halves of the rotated range, start on multiples of eight elements.
+#pragma once
+
+#include "core/half_range.h"
+#include "gpu/common/elements.h"
+#include "ops/rope/problem.h"
+
+namespace tenon::gpu {
+
+using ops::RopeProblem;
+
+/// What a head of T is held in between steps. fp16 is too short of range for that.
+template <class T>
+using Held = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+
+/// The end of a step: rounds to T's precision.
+template <class T>
+TENON_DEVICE Raw<Held<T>> held(Floats x) {
+  if constexpr (std::is_same_v<T, F16>) {
+    TENON_UNROLL
+    for (float& value : x.v) value = ops::to_half_precision(value);
+  }
+  return from_floats<Held<T>>(x);
+}
+
+template <class To, class From>
+TENON_DEVICE Raw<To> converted(const Raw<From>& raw) {
+  if constexpr (std::is_same_v<To, From>) {
+    return raw;
+  } else {
+    return from_floats<To>(to_floats<From>(raw));
+  }
+}
+
+/// Where an element stands in the rotation; `index` counts from the first rotated element.
+struct Turn {
+  bool rotated, second;
+  int partner, column;
+
+  TENON_DEVICE Turn(const RopeProblem& p, int index) : rotated(index >= 0 && index < p.rotary_width) {
+    const int half = p.rotary_width / 2;
+    second = p.neox ? index >= half : index % 2 != 0;
+    const int distance = p.neox ? half : 1;
+    const int first = second ? index - distance : index;
+    partner = p.rotary_begin + (!rotated ? index : second ? first : index + distance);
+    column = p.entry_per_element ? index : p.neox ? first : index / 2;
+  }
+};
+
+struct Angles {
+  Floats cos, sin;
+};
+
+/// The table entries of elements d..d+7.
+template <class T, bool kAligned>
+TENON_DEVICE Angles load_angles(const RopeProblem& p, int64_t row, int d) {
+  Angles angles{};
+  if constexpr (kAligned) {
+    const Turn turn(p, d - p.rotary_begin);
+    const int start = turn.column & ~7;
+    const auto read = [&]<class Entry>(Entry /*tag*/) {
+      const Raw<Entry> cos = load(p.cos.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
+      const Raw<Entry> sin = load(p.sin.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
+      return Angles{to_floats<Entry>(cos), to_floats<Entry>(sin)};
+    };
+    const Angles loaded = p.table_dtype == DType::F32 ? read(float{}) : read(T{});
+    if (p.neox || p.entry_per_element) return loaded;
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) {
+      angles.cos.v[e] = turn.column == start ? loaded.cos.v[e / 2] : loaded.cos.v[4 + e / 2];
+      angles.sin.v[e] = turn.column == start ? loaded.sin.v[e / 2] : loaded.sin.v[4 + e / 2];
+    }
+  } else {
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) {
+      const Turn turn(p, d + e - p.rotary_begin);
+      if (!turn.rotated) continue;
+      angles.cos.v[e] = load_as(p.table_dtype, p.cos.data, p.cos.offset(row) + turn.column);
+      angles.sin.v[e] = load_as(p.table_dtype, p.sin.data, p.sin.offset(row) + turn.column);
+    }
+  }
+  return angles;
+}
+
+/// A token's indices, all asked for before any is waited for.
+struct TokenIndices {
+  int slot;
+  int64_t table_row;
+
+  TENON_DEVICE TokenIndices(const RopeProblem& p, int token) {
+    const int64_t given = token < p.slot_count ? p.slots[token] : -1;
+    const int64_t position = p.positions != nullptr ? p.positions[token] : 0;
+    const int64_t offset = p.offsets != nullptr ? p.offsets[token] : 0;
+    slot = p.checked_slot(given);
+    table_row = p.clamped_row(position, offset);
+  }
+};
+
+template <class T, bool kAligned>
+TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, const RopeProblem& p, int d) {
+  const int leader = lane() - d / 8;
+  Floats x = to_floats<Held<T>>(raw);
+  Floats partners;
+  if constexpr (kAligned) {
+    const Floats other = to_floats<Held<T>>(shuffle(raw, leader + Turn(p, d - p.rotary_begin).partner / 8));
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) partners.v[e] = p.neox ? other.v[e] : other.v[e ^ 1];
+  } else {
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) {
+      const int partner = Turn(p, d + e - p.rotary_begin).partner;
+      const Floats other = to_floats<Held<T>>(shuffle(raw, leader + partner / 8));
+      partners.v[e] = other.v[0];
+      TENON_UNROLL
+      for (int i = 1; i < 8; ++i) partners.v[e] = i == partner % 8 ? other.v[i] : partners.v[e];
+    }
+  }
+  const Turn first(p, d - p.rotary_begin);
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) {
+    const Turn turn = kAligned ? first : Turn(p, d + e - p.rotary_begin);
+    const float sin = (kAligned && !p.neox ? e % 2 != 0 : turn.second) ? angles.sin.v[e] : -angles.sin.v[e];
+    if (turn.rotated) x.v[e] = fmaf(x.v[e], angles.cos.v[e], sin * partners.v[e]);
+  }
+  return held<T>(x);
+}
+
+inline bool has_aligned_rotation(const RopeProblem& p) {
+  const int entry_bytes = size_of(p.table_dtype);
+  return p.rotary_width == 0 ||
+         (p.rotary_width % 16 == 0 && p.cos.aligned(entry_bytes) && p.sin.aligned(entry_bytes));
+}
+
+}  // namespace tenon::gpu

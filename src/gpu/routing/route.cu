@@ -1,0 +1,262 @@
+// Picks each token's experts.
+//
+//   score = softmax or sigmoid(logit)
+//   ids = the k best score + bias in the best groups;   weights = their scores
+//
+// The logits are [tokens, experts]. What is ranked is held as keys: integers that order like the floats, with
+// 0 for an expert that is out.
+//
+// At decode the time is that of the longest chain of instructions, so nothing is picked in turn. A block owns
+// a token, and a thread kSlots experts. The threads form at least k classes, and the least of the classes'
+// best keys is a bar that k experts or more reach, but seldom many more. Those are listed, and each finds its
+// place by counting the ones that beat it.
+#include <bit>
+
+#include "gpu/common/elements.h"
+#include "gpu/common/teams.h"
+#include "gpu/kernels.h"
+
+namespace tenon::gpu {
+namespace {
+
+using ops::kMaxTopK;
+using ops::RouteProblem;
+using ops::tamed;
+
+constexpr int kMostThreads = 256;
+
+struct Schedule {
+  Teams block;
+  ops::Divisor group_size;
+  ops::Divisor team;  ///< Lanes that score a group; a power of two
+  int classes;        ///< A power of two
+};
+
+struct alignas(8) Candidate {
+  uint32_t id_complement, key;
+
+  /// Larger is better, and a tie goes to the lower id.
+  TENON_DEVICE std::uint64_t merit() const { return __builtin_bit_cast(std::uint64_t, *this); }
+};
+
+template <int kExperts>
+struct Shared {
+  uint32_t keys[kExperts];
+  uint32_t group_keys[kExperts];
+  float scores[kExperts];
+  Candidate candidates[kExperts];
+  uint32_t class_keys[kMaxTopK];
+  int picks[kMaxTopK];
+  float partials[2][kWave];
+  int listed;
+};
+
+TENON_DEVICE uint32_t key_of(float value) {
+  const auto bits = __builtin_bit_cast(uint32_t, value + 0.0F);  // -0 ties with 0.
+  return bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+}
+TENON_DEVICE float value_of(uint32_t key) {
+  return __builtin_bit_cast(float, key >> 31 != 0 ? key << 1 >> 1 : ~key);
+}
+
+TENON_DEVICE float logistic(float x) { return fast_reciprocal(1 + expf(-x)); }
+
+struct BestTwo {
+  uint32_t best, second;
+
+  static TENON_DEVICE BestTwo of(BestTwo a, BestTwo b) {
+    return {larger(a.best, b.best), larger(smaller(a.best, b.best), larger(a.second, b.second))};
+  }
+};
+
+template <int kSlots>
+class Router {
+ public:
+  using Memory = Shared<kSlots * kMostThreads>;
+
+  TENON_DEVICE Router(const RouteProblem& p, const Schedule& schedule, Memory& shared)
+      : p_(p), schedule_(schedule), shared_(shared), threads_(schedule.block.threads) {
+    if (thread_index() < kMaxTopK) shared.class_keys[thread_index()] = 0;
+    if (thread_index() == 0) shared.listed = 0;
+    __syncthreads();
+  }
+
+  TENON_DEVICE void score_experts() {
+    uint32_t logit_bits[kSlots];
+    uint32_t bias_bits[kSlots] = {};
+    load_bits(logit_bits, p_.dtype, p_.logits.data, p_.logits.offset(block_index()));
+    if (p_.bias != nullptr) load_bits(bias_bits, p_.bias_dtype, p_.bias, 0);
+    float logits[kSlots];
+    float scores[kSlots];
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) logits[i] = tamed(from_bits(p_.dtype, logit_bits[i]));
+    if (p_.softmax) {
+      softmax(scores, logits);
+    } else {
+      TENON_UNROLL
+      for (int i = 0; i < kSlots; ++i) scores[i] = logistic(logits[i]);
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const float biased = scores[i] + tamed(from_bits(p_.bias_dtype, bias_bits[i]));
+      keys_[i] = expert(i) < p_.experts ? key_of(p_.bias != nullptr ? biased : logits[i]) : 0;
+      shared_.keys[expert(i)] = keys_[i];
+      shared_.scores[expert(i)] = scores[i];
+    }
+  }
+
+  TENON_DEVICE void drop_groups() {
+    const int team = schedule_.team.value;
+    const int size = schedule_.group_size.value;
+    const int member = thread_index() & (team - 1);
+    __syncthreads();
+    TENON_NO_UNROLL
+    for (int first = 0; first < p_.groups; first += schedule_.team.divide(threads_)) {
+      const int group = first + schedule_.team.divide(thread_index());
+      BestTwo two{};
+      TENON_NO_UNROLL
+      for (int e = member; e < size && group < p_.groups; e += team)
+        two = BestTwo::of(two, {shared_.keys[group * size + e], 0});
+      two = reduce_group(two, team, [](BestTwo a, BestTwo b) { return BestTwo::of(a, b); });
+      if (p_.bias != nullptr && two.second != 0) two.best = key_of(value_of(two.best) + value_of(two.second));
+      if (group < p_.groups && member == 0) shared_.group_keys[group] = two.best;
+    }
+    __syncthreads();
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const int group = schedule_.group_size.divide(smaller(expert(i), p_.experts - 1));
+      const uint32_t own = shared_.group_keys[group];
+      int better = 0;
+      for (int other = 0; other < p_.groups; ++other)
+        better += shared_.group_keys[other] > own - (other < group ? 1 : 0) ? 1 : 0;
+      if (better >= p_.kept_groups) keys_[i] = 0;
+    }
+  }
+
+  TENON_DEVICE void list_candidates() {
+    uint32_t best = 0;
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) best = larger(best, keys_[i]);
+    atomicMax(&shared_.class_keys[thread_index() & (schedule_.classes - 1)], best);
+    __syncthreads();
+    uint32_t bar = ~0U;
+    TENON_UNROLL
+    for (int c = 0; c < kMaxTopK; c += kWave)
+      bar = smaller(bar, shared_.class_keys[(c + lane()) & (schedule_.classes - 1)]);
+    bar = larger(~wave_max(~bar), 1U);
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      if (keys_[i] >= bar)
+        shared_.candidates[atomicAdd(&shared_.listed, 1)] = {~static_cast<uint32_t>(expert(i)), keys_[i]};
+    }
+    __syncthreads();
+  }
+
+  /// A wave places one candidate at a time, and its lanes share the counting.
+  TENON_DEVICE void place_candidates() const {
+    const int listed = uniform(shared_.listed);
+    const auto rival = [&](int first) {
+      return first + lane() < listed ? shared_.candidates[first + lane()].merit() : 0;
+    };
+    const std::uint64_t first_rival = rival(0);
+    TENON_NO_UNROLL
+    for (int c = uniform(wave_index()); c < listed; c += threads_ / kWave) {
+      const Candidate own = shared_.candidates[c];
+      int place = count_lanes(first_rival > own.merit());
+      TENON_NO_UNROLL
+      for (int first = kWave; first < listed && place < p_.top_k; first += kWave)
+        place += count_lanes(rival(first) > own.merit());
+      if (place < p_.top_k && lane() == 0) shared_.picks[place] = static_cast<int>(~own.id_complement);
+    }
+    __syncthreads();
+  }
+
+  /// For one wave.
+  TENON_DEVICE void write(bool padding) const {
+    float own_total = 0;
+    TENON_UNROLL
+    for (int j = lane(); j < kMaxTopK; j += kWave)
+      own_total += j < p_.top_k ? shared_.scores[shared_.picks[j]] : 0;
+    const float total = p_.renormalize ? group_sum(own_total) : 1;
+    const auto token = static_cast<int>(block_index());
+    float* const weights = p_.weights.row<float>(token);
+    TENON_NO_UNROLL
+    for (int j = lane(); j < p_.top_k; j += kWave) {
+      p_.ids.row<int>(token)[j] = padding ? -1 : shared_.picks[j];
+      weights[j] = padding || total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * p_.scale;
+      if (p_.source_rows.data != nullptr) p_.source_rows.row<int>(token)[j] = j * p_.tokens + token;
+    }
+    TENON_NO_UNROLL
+    for (int j = lane(); j < p_.shared; j += kWave) {
+      const float logit = load_as(p_.dtype, p_.logits.data, p_.logits.offset(token) + p_.experts + j);
+      weights[p_.top_k + j] = padding ? 0 : logistic(tamed(logit));
+    }
+  }
+
+ private:
+  TENON_DEVICE int expert(int slot) const { return slot * threads_ + thread_index(); }
+
+  /// Nothing is converted yet, so that no load waits for another. An expert past the last repeats that one.
+  TENON_DEVICE void load_bits(uint32_t (&bits)[kSlots], DType type, const void* data, int64_t first) const {
+    const auto read = [&](const auto* values) {
+      TENON_UNROLL
+      for (int i = 0; i < kSlots; ++i) bits[i] = values[first + smaller(expert(i), p_.experts - 1)];
+    };
+    type == DType::F32 ? read(static_cast<const uint32_t*>(data))
+                       : read(static_cast<const std::uint16_t*>(data));
+  }
+  static TENON_DEVICE float from_bits(DType type, uint32_t bits) {
+    return type == DType::F16 ? unpack_pair<F16>(bits).low
+                              : __builtin_bit_cast(float, bits << (type == DType::BF16 ? 16 : 0));
+  }
+
+  TENON_DEVICE void softmax(float (&scores)[kSlots], const float (&logits)[kSlots]) const {
+    float top = logits[0];
+    TENON_UNROLL
+    for (int i = 1; i < kSlots; ++i) top = fmaxf(top, logits[i]);
+    top = schedule_.block.max(top, shared_.partials[0]);
+    float sum = 0;
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) sum += scores[i] = expert(i) < p_.experts ? expf(logits[i] - top) : 0;
+    sum = schedule_.block.sum(sum, shared_.partials[1]);
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) scores[i] /= sum;
+  }
+
+  const RouteProblem& p_;
+  const Schedule& schedule_;
+  Memory& shared_;
+  const int threads_;
+  uint32_t keys_[kSlots] = {};
+};
+
+template <int kSlots>
+__global__ void __launch_bounds__(kMostThreads) route_kernel(const RouteProblem p, const Schedule schedule) {
+  __shared__ typename Router<kSlots>::Memory shared;
+  Router<kSlots> router(p, schedule, shared);
+  await_inputs();
+  const bool padding = p.is_padding(static_cast<int>(block_index()));
+  router.score_experts();
+  if (p.kept_groups < p.groups) router.drop_groups();
+  router.list_candidates();
+  router.place_candidates();
+  if (wave_index() == 0) router.write(padding);
+}
+
+template <int kSlots>
+void launch_route(const RouteProblem& p, const ops::Launch& where) {
+  if constexpr (kSlots * kMostThreads < ops::kMaxExperts) {
+    if (p.experts > kSlots * kMostThreads) return launch_route<2 * kSlots>(p, where);
+  }
+  const int threads = ceil_div(p.experts, 128 * kSlots) * 128;
+  const auto team = static_cast<int>(std::bit_floor<unsigned>(clamped(threads / p.groups, 1, 8)));
+  launch(route_kernel<kSlots>, {p.tokens, threads}, where, p,
+         Schedule{Teams(threads), ops::Divisor(p.experts / p.groups), ops::Divisor(team),
+                  static_cast<int>(std::bit_ceil<unsigned>(p.top_k))});
+}
+
+}  // namespace
+
+void route(const RouteProblem& p, const ops::Launch& where) { launch_route<1>(p, where); }
+
+}  // namespace tenon::gpu

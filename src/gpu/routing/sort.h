@@ -1,0 +1,173 @@
+// The counting sort of (token, expert) pairs, for sort_experts and for the expert layer.
+//
+// Every block counts all the pairs, and those that come before its own stretch, so no block waits for
+// another. It then puts its stretch in place, a chunk of kSortThreads pairs at a time.
+#pragma once
+
+#include "gpu/common/lanes.h"
+#include "ops/routing/problem.h"
+
+namespace tenon::gpu {
+
+inline constexpr int kSortThreads = 512;
+
+/// With `pair_weights`, the list is as sort_experts promises. The expert layer needs neither an order within
+/// an expert nor padding, and gets `block_rows` and `kept` instead.
+struct Sort {
+  ops::SortProblem p;
+  int* block_rows;  ///< The pairs in each block of the list
+  int* kept;        ///< For each pair of a live token, whether it is in the list
+  ops::Divisor top_k, block;
+  int blocks, stretch;
+
+  Sort(const ops::SortProblem& problem, int* rows, int* kept_pairs, int units)
+      : p(problem), block_rows(rows), kept(kept_pairs), top_k(p.choices.top_k), block(p.block) {
+    const int chunks = larger(ceil_div(p.choices.pairs(), kSortThreads), 1);
+    stretch = ceil_div(chunks, units) * kSortThreads;
+    blocks = ceil_div(chunks, stretch / kSortThreads);
+  }
+
+  /// -1 if it is out of range.
+  TENON_DEVICE int expert_of(int pair) const {
+    const int token = top_k.divide(pair);
+    const int id = p.choices.ids.row<int>(token)[pair - token * top_k.value];
+    return id < p.choices.experts ? larger(id, -1) : -1;
+  }
+};
+
+class Sorter {
+ public:
+  struct Shared {
+    int next[ops::kMaxExperts];  ///< The pairs before the stretch, and then where the next goes, or -1
+    int later[ops::kMaxExperts];
+    int chunk[kSortThreads];
+    int wave_sums[2][kSortThreads / kWave];
+  };
+
+  TENON_DEVICE Sorter(const Sort& sort, Shared& shared)
+      : sort_(sort), p_(sort.p), shared_(shared), begin_(static_cast<int>(block_index()) * sort.stretch) {
+    for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads)
+      shared.next[e] = shared.later[e] = 0;
+    __syncthreads();
+  }
+
+  TENON_DEVICE void run() {
+    const int pairs = p_.choices.live() * p_.choices.top_k;
+    count(pairs);
+    lay_out();
+    for (int first = begin_; first < smaller(begin_ + sort_.stretch, pairs); first += kSortThreads) {
+      place(first + thread_index(), pairs);
+    }
+  }
+
+ private:
+  static constexpr int kInFlight = 8;
+  static constexpr int kOwned = ops::kMaxExperts / kSortThreads;
+
+  TENON_DEVICE void count(int pairs) {
+    for (int first = thread_index(); first < pairs; first += kInFlight * kSortThreads) {
+      int experts[kInFlight];
+      TENON_UNROLL
+      for (int i = 0; i < kInFlight; ++i)
+        experts[i] = sort_.expert_of(smaller(first + i * kSortThreads, pairs - 1));
+      TENON_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int pair = first + i * kSortThreads;
+        if (pair < pairs && experts[i] >= 0)
+          atomicAdd((pair < begin_ ? shared_.next : shared_.later) + experts[i], 1);
+      }
+    }
+    __syncthreads();
+  }
+
+  /// Replaces the values of a thread's experts by the sums of those before them, and returns the whole sum.
+  TENON_DEVICE int sum_before(int (&values)[kOwned], int* wave_sums) const {
+    int own = 0;
+    TENON_UNROLL
+    for (int i = 0; i < kOwned; ++i) own += values[i];
+    int running = static_cast<int>(running_sum(own));
+    if (lane() == kWave - 1) wave_sums[wave_index()] = running;
+    __syncthreads();
+    int total = 0;
+    TENON_UNROLL
+    for (int wave = 0; wave < kSortThreads / kWave; ++wave) {
+      running += wave < wave_index() ? wave_sums[wave] : 0;
+      total += wave_sums[wave];
+    }
+    TENON_UNROLL
+    for (int i = kOwned - 1; i >= 0; --i) values[i] = running -= values[i];
+    return total;
+  }
+
+  TENON_DEVICE void lay_out() {
+    const ops::Choices& choices = p_.choices;
+    const int first = kOwned * thread_index();
+    int locals[kOwned];
+    int counts[kOwned];
+    TENON_UNROLL
+    for (int i = 0; i < kOwned; ++i) {
+      const bool kept = first + i < choices.experts &&
+                        (choices.expert_mask == nullptr || choices.expert_mask[first + i] != 0);
+      counts[i] = kept ? shared_.next[first + i] + shared_.later[first + i] : 0;
+      locals[i] = choices.expert_mask == nullptr ? first + i : static_cast<int>(kept);
+    }
+    if (choices.expert_mask != nullptr) sum_before(locals, shared_.wave_sums[0]);
+    int first_blocks[kOwned];
+    TENON_UNROLL
+    for (int i = 0; i < kOwned; ++i) {
+      if (locals[i] >= choices.local_experts) counts[i] = 0;
+      first_blocks[i] = sort_.block.divide(counts[i] + p_.block - 1);
+    }
+    const int blocks = sum_before(first_blocks, shared_.wave_sums[1]);
+    if (block_index() == 0 && thread_index() == 0) {
+      p_.totals[0] = blocks * p_.block;
+      p_.totals[1] = choices.live();
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kOwned; ++i) {
+      shared_.next[first + i] = counts[i] > 0 ? first_blocks[i] * p_.block + shared_.next[first + i] : -1;
+      if (block_index() == 0) describe(locals[i], first_blocks[i], counts[i]);
+    }
+    __syncthreads();
+  }
+
+  TENON_DEVICE void describe(int expert, int block, int count) const {
+    TENON_NO_UNROLL
+    for (; count > 0; ++block, count -= p_.block) {
+      p_.block_experts[block] = expert;
+      if (sort_.block_rows != nullptr) sort_.block_rows[block] = smaller(count, p_.block);
+    }
+    TENON_NO_UNROLL
+    for (; count < 0 && p_.pair_weights != nullptr; ++count) {
+      p_.pairs[block * p_.block + count] = p_.choices.top_k << ops::kTokenBits | p_.choices.tokens;
+      p_.pair_weights[block * p_.block + count] = 0;
+    }
+  }
+
+  TENON_DEVICE void place(int pair, int pairs) {
+    const int expert = pair < pairs ? sort_.expert_of(pair) : -1;
+    int slot = expert >= 0 ? shared_.next[expert] : -1;
+    const bool kept = slot >= 0;
+    const bool ordered = p_.pair_weights != nullptr;
+    if (ordered) {
+      shared_.chunk[thread_index()] = expert;
+      __syncthreads();
+      for (int other = 0; other < thread_index(); ++other) slot += shared_.chunk[other] == expert ? 1 : 0;
+    }
+    const int drawn = kept ? atomicAdd(&shared_.next[expert], 1) : 0;
+    if (ordered) __syncthreads();
+    if (!ordered && pair < pairs) sort_.kept[pair] = static_cast<int>(kept);
+    if (!kept) return;
+    const int token = sort_.top_k.divide(pair);
+    const int column = pair - token * sort_.top_k.value;
+    p_.pairs[ordered ? slot : drawn] = column << ops::kTokenBits | token;
+    if (ordered) p_.pair_weights[slot] = p_.choices.weights.row<float>(token)[column];
+  }
+
+  const Sort& sort_;
+  const ops::SortProblem& p_;
+  Shared& shared_;
+  const int begin_;
+};
+
+}  // namespace tenon::gpu

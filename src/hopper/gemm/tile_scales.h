@@ -1,0 +1,32 @@
+// The scales and bias of a tile of Hopper's linear layers.
+#pragma once
+
+#include "gpu/gemm/epilogue.h"
+#include "hopper/common/box.h"
+
+namespace tenon::hopper {
+
+/// What turns a tile's sums into results. It is loaded while the tile is being multiplied.
+template <class T, int kHeight, int kWidth>
+struct TileScales {
+  alignas(16) Column<T> columns[kWidth];
+  float rows[kHeight];
+
+  static TENON_DEVICE bool needed(const ops::LinearProblem& p) {
+    return p.bias != nullptr || (sizeof(T) == 1 && !p.block_scales);
+  }
+
+  TENON_DEVICE void load(const ops::LinearProblem& p, int first_m, int first_n, int thread, int threads) {
+    for (int c = thread; c < kWidth; c += threads) columns[c] = Column<T>(p, first_n + c);
+    for (int r = thread; r < kHeight; r += threads) rows[r] = row_scale<T>(p, first_m + r);
+  }
+
+  TENON_DEVICE void apply(Tile (&sums)[kWidth / 8], int warp) const {
+    const float own[2] = {rows[16 * warp + lane_row()], rows[16 * warp + 8 + lane_row()]};
+    each_sum(sums, [&](float& sum, int i, int t, int j) {
+      sum = columns[8 * t + 2 * lane_quad() + j].result(sum, own[i]);
+    });
+  }
+};
+
+}  // namespace tenon::hopper

@@ -1,0 +1,118 @@
+#pragma once
+
+#include "ops/cache/problem.h"
+
+namespace tenon::ops {
+
+/// fp32 [heads, tokens].
+struct Lse {
+  float* data = nullptr;
+  int64_t head_stride = 0, token_stride = 0;
+  TENON_INLINE float& at(int64_t token, int head) const {
+    return data[head * head_stride + token * token_stride];
+  }
+};
+
+/// A half-open range of keys.
+struct KeyRange {
+  int begin = 0, end = 0;
+};
+
+/// One sequence of the batch, clamped to the tensors. One that is skipped has no queries.
+struct Sequence {
+  int index = 0;
+  int first_query = 0, queries = 0;
+  int first_key = 0, keys = 0;  ///< first_key is where packed keys, or pages in their list, start.
+  TENON_INLINE int position(int query) const { return query + keys - queries; }
+};
+
+struct KeyPlace {
+  int block = 0, token = 0;
+};
+
+/// The most queries of a sequence for which the streaming kernel beats the tiled ones.
+inline constexpr int kStreamQueries = 16;
+
+struct AttentionProblem {
+  DType dtype = DType::Other;
+  DType out_dtype = DType::Other;
+  int batch = 0, tokens = 0, heads = 0;
+  int group = 0;  ///< Query heads for each KV head
+  Divisor by_group;
+  Rows q, out;
+  Lse lse;
+  Cache kv;
+
+  const int* block_table = nullptr;
+  int64_t block_table_stride = 0;
+  const int* cu_seqlens_q = nullptr;  ///< If null, every sequence has max_queries queries.
+  const int* cu_seqlens_k = nullptr;
+  const int* kv_lens = nullptr;
+  bool paged = false;
+  bool clears_lse = false;  ///< For MLA: a row that is not attended gets an LSE of -inf.
+  int min_queries = 0, max_queries = 0;
+  int max_keys = 0;  ///< What the block table, or the packed keys, can hold
+
+  float scale = 0;
+  float soft_cap = 0;
+  int window_left = kMaxLength, window_right = kMaxLength;
+  const float* alibi_slopes = nullptr;
+  int64_t alibi_batch_stride = 0;
+  const float* sinks = nullptr;
+  const float* out_scale = nullptr;
+
+  /// The most queries whose heads fit one tile of the streaming kernel, 16 rows.
+  int decode_queries() const { return larger(16 / group, 1); }
+
+  /// A sequence without its keys.
+  TENON_INLINE Sequence queries_of(int b) const {
+    Sequence s{b, b * (cu_seqlens_q != nullptr ? 0 : max_queries), max_queries, 0, 0};
+    if (cu_seqlens_q != nullptr) {
+      s.first_query = clamped(cu_seqlens_q[b], 0, tokens);
+      s.queries = clamped(cu_seqlens_q[b + 1], s.first_query, tokens) - s.first_query;
+      if (s.queries < min_queries || s.queries > max_queries) s.queries = 0;
+    }
+    return s;
+  }
+  TENON_INLINE Sequence sequence(int b) const {
+    Sequence s = queries_of(b);
+    if (kv_lens != nullptr) {
+      s.keys = clamped(kv_lens[b], 0, max_keys);
+    } else {
+      s.first_key = paged ? 0 : clamped(cu_seqlens_k[b], 0, max_keys);
+      const int64_t length = int64_t{cu_seqlens_k[b + 1]} - cu_seqlens_k[b];
+      s.keys = static_cast<int>(clamped<int64_t>(length, 0, max_keys - s.first_key));
+    }
+    return s;
+  }
+  /// The keys that at least one of the queries first..last sees. When there are none, begin == end.
+  TENON_INLINE KeyRange visible(const Sequence& s, int first, int last) const {
+    const int end = clamped(s.position(last) + window_right + 1, 0, s.keys);
+    return {clamped(s.position(first) - window_left, 0, end), end};
+  }
+  // Finding a key takes two steps, so that a kernel can work while the table is being read.
+  TENON_INLINE int table_entry(const Sequence& s, int key) const {
+    return paged ? block_table[s.index * block_table_stride + s.first_key + kv.page.divide(key)] : 0;
+  }
+  /// Where a key is stored. A block id outside the cache is clamped to it.
+  TENON_INLINE KeyPlace place(const Sequence& s, int key, int entry) const {
+    if (!paged) return {0, s.first_key + key};
+    return {clamped(entry, 0, kv.blocks - 1), key - kv.page.divide(key) * kv.page.value};
+  }
+  TENON_INLINE KeyPlace place(const Sequence& s, int key) const { return place(s, key, table_entry(s, key)); }
+  TENON_INLINE float slope(int b, int head) const {
+    return alibi_slopes != nullptr ? alibi_slopes[b * alibi_batch_stride + head] : 0.0F;
+  }
+};
+
+struct MergeProblem {
+  DType dtype = DType::Other;
+  DType out_dtype = DType::Other;
+  int tokens = 0, heads = 0, head_size = 0;
+  int tokens_with_a = 0;
+  Rows out, a, b;
+  Lse lse, lse_a, lse_b;
+  const float* out_scale = nullptr;
+};
+
+}  // namespace tenon::ops

@@ -1,0 +1,172 @@
+#include "tenon/gemm.h"
+
+#include "core/call.h"
+
+namespace tenon {
+
+namespace ops {
+namespace {
+
+/// All but the scales. `pad` allows a shuffled weight more columns than x.
+template <class Args>
+LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bool pad) {
+  x.size_in(-1, 0, kMaxLength);
+  if (x.row_count() > kMaxLength) x.reject_shape("at most 2^29 rows");
+  require_enum("layout", args.layout, WeightLayout::Shuffled);
+  LinearProblem p;
+  p.dtype = x.dtype();
+  p.chunk = 16 / size_of(p.dtype);
+  p.shuffled = args.layout == WeightLayout::Shuffled;
+  p.m = static_cast<int>(x.row_count());
+  p.k = x.size(-1);
+  p.x = x.flat_rows();
+
+  const Argument weight = call.input("weight", args.weight).type({p.dtype});
+  weight.shape({kAny, pad && p.shuffled ? kAny : p.k}).size_in(1, p.k, kMaxLength);
+  p.n = weight.size_in(0, 0, kMaxLength).size(0);
+  p.weight_k = weight.size(1);
+  p.weight = weight.flat_rows();
+  if (p.shuffled && (weight.contiguous().size(0) % 16 != 0 || p.weight_k % p.chunk != 0)) {
+    weight.reject_shape("multiples of [16, " + std::to_string(p.chunk) + "] when shuffled");
+  }
+
+  const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.n}).dense_rows();
+  p.bias = bias.data();
+  p.bias_dtype = bias.dtype();
+  const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
+  p.out = out.flat_rows();
+  p.out_dtype = out.dtype();
+  return p;
+}
+
+void add_scales(Call& call, const ScaledLinearArgs& args, LinearProblem& p) {
+  const Argument x = call.input("x_scale", args.x_scale).type({DType::F32});
+  const Argument weight = call.input("weight_scale", args.weight_scale).type({DType::F32});
+  const auto is = [](const Argument& scale, int rows, int columns) {
+    return scale.tensor().rank == 2 && scale.size(0) == rows && scale.size(1) == columns;
+  };
+  const auto text = [](int rows, int columns) {
+    return "[" + std::to_string(rows) + ", " + std::to_string(columns) + "]";
+  };
+  const int blocks = ceil_div(p.k, kScaleBlock);
+  const int row_blocks = ceil_div(p.n, kScaleBlock);
+  const bool x_blocks = is_fp8(p.dtype) && is(x, p.m, blocks);
+  const bool x_plain = x.elements() == 1 || is(x, p.m, 1);
+  const bool weight_plain = weight.elements() == 1 || is(weight, p.n, 1);
+  p.block_scales = !(x_plain && weight_plain);
+  if (!x_plain && !x_blocks) {
+    x.reject_shape("one element or " + text(p.m, 1) +
+                   (is_fp8(p.dtype) ? ", or " + text(p.m, blocks) + " for blocks" : ""));
+  }
+  if (p.block_scales && !(x_blocks && is(weight, row_blocks, blocks))) {
+    weight.reject_shape((x_plain ? "one element or " + text(p.n, 1) : text(row_blocks, blocks)) +
+                        " to go with x_scale");
+  }
+  const auto view = [](const Argument& scale) -> OperandScales {
+    if (scale.elements() == 1) return {scale.data<float>(), 0, 0};
+    return {scale.data<float>(), scale.stride(0), scale.stride(1)};
+  };
+  p.x_scale = view(x);
+  p.weight_scale = view(weight);
+}
+
+Strided3 strided(const Argument& tensor) {
+  return {tensor.data(), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
+}
+
+}  // namespace
+}  // namespace ops
+
+Status linear(const LinearArgs& args, const Context& context) {
+  using namespace ops;
+  return Call::guard("linear", context, [&](Call& call) {
+    const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
+    const LinearProblem p = linear_problem(call, x, args, false);
+    call.run(p, p.m > 0 && p.n > 0);
+  });
+}
+
+Status scaled_linear(const ScaledLinearArgs& args, const Context& context) {
+  using namespace ops;
+  return Call::guard("scaled_linear", context, [&](Call& call) {
+    const Argument x =
+        call.input("x", args.x).type({DType::I8, DType::E4M3FN, DType::E4M3FNUZ}).shape({kAny, kAny});
+    call.require_native_fp8(x);
+    if (x.dtype() == DType::I8) x.size_in(1, 0, kMaxInt8Row);
+    LinearProblem p = linear_problem(call, x, args, true);
+    add_scales(call, args, p);
+    call.run(p, p.m > 0 && p.n > 0);
+  });
+}
+
+Status batched_linear(const BatchedLinearArgs& args, const Context& context) {
+  using namespace ops;
+  return Call::guard("batched_linear", context, [&](Call& call) {
+    const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
+    const Argument weight =
+        call.input("weight", args.weight).type({DType::E4M3FN, DType::E4M3FNUZ, DType::E2M1X2});
+    call.require_native_fp8(weight);
+    const bool fp4 = weight.dtype() == DType::E2M1X2;
+    BatchedLinearProblem p;
+    p.dtype = x.dtype();
+    p.weight_dtype = weight.dtype();
+    p.batch = x.size(0);
+    p.m = x.size_in(1, 0, kMaxLength).size(1);
+    p.k = x.size_in(2, 0, kMaxLength).size(2);
+    if (fp4 && p.k % 2 != 0) x.reject_shape("an even last size for an fp4 weight");
+    p.n = weight.shape({p.batch, kAny, fp4 ? p.k / 2 : p.k}).size_in(1, 0, kMaxLength).size(1);
+    p.x = strided(x);
+    p.weight = strided(weight);
+    p.group = args.group != 0 ? args.group : fp4 ? 32 : 128;
+    if (p.group < 0 || p.group > kMaxLength || p.group % 32 != 0 || (fp4 && p.group != 32)) {
+      reject("group", "is " + std::to_string(p.group), fp4 ? "32 for fp4" : "a multiple of 32");
+    }
+
+    const Argument scale = call.input("weight_scale", args.weight_scale);
+    p.weight_scale =
+        fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
+            : Strided3{scale.one_float().data()};
+    const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.batch, p.n});
+    p.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
+    p.bias_dtype = bias.dtype();
+    p.out_scale = call.input("out_scale", args.out_scale, kOptional).one_float().data<float>();
+    const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
+    p.out = out.rows();
+    p.out_dtype = out.dtype();
+    call.run(p, out.elements() > 0);
+  });
+}
+
+Status shuffle_weight(const ShuffleWeightArgs& args, const Context& context) {
+  using namespace ops;
+  return Call::guard("shuffle_weight", context, [&](Call& call) {
+    const Argument weight = call.input("weight", args.weight).rank(2, 3);
+    weight.type({DType::BF16, DType::F16, DType::F32, DType::E4M3FN, DType::E4M3FNUZ, DType::I8, DType::U8,
+                 DType::I32, DType::I64, DType::E2M1X2});
+    const Argument out = call.output("out", args.out).type({weight.dtype()}).shape_of(weight).contiguous();
+    require_at_least("block_rows", args.block_rows, 1);
+    if (args.chunk_bytes <= 0 || args.chunk_bytes % 16 != 0) {
+      reject("chunk_bytes", "is " + std::to_string(args.chunk_bytes), "a positive multiple of 16");
+    }
+    const int bytes = size_of(weight.dtype());
+    const int64_t row_multiple = int64_t{args.block_rows} * (args.interleave_halves ? 2 : 1);
+    const int chunk = args.chunk_bytes / bytes;
+    if (weight.size(-2) % row_multiple != 0 || weight.size(-1) % chunk != 0) {
+      weight.reject_shape("N and K to be multiples of " + std::to_string(row_multiple) + " and " +
+                          std::to_string(chunk));
+    }
+
+    const Rows rows = weight.rows();
+    const ShuffleProblem p{.out = out.data(),
+                           .weight = {rows.data, rows.outer_stride * bytes, rows.inner_stride * bytes},
+                           .matrices = args.weight.rank == 3 ? weight.size(0) : 1,
+                           .rows = weight.size(-2),
+                           .row_chunks = weight.size(-1) / chunk,
+                           .block_rows = args.block_rows,
+                           .chunk_bytes = args.chunk_bytes,
+                           .interleave_halves = args.interleave_halves};
+    call.run(p, out.elements() > 0);
+  });
+}
+
+}  // namespace tenon

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "core/views.h"
+
+namespace tenon::ops {
+
+inline constexpr int kMaxExperts = 2048;
+inline constexpr int kMaxTopK = 64;
+inline constexpr int kTokenBits = 24;  ///< Of a sorted pair; its column is above them.
+
+/// A logit or bias as routing takes it: finite.
+TENON_INLINE float tamed(float x) {
+  return x >= -0x1.fffffep127F ? smaller(x, 0x1.fffffep127F) : -0x1.fffffep127F;
+}
+
+/// See RouteArgs. Without a bias, experts and groups are ranked by their logits, which order them as their
+/// scores do but never round to a tie. A group of one expert has no second largest to add. If the k scores
+/// add up to 0, renormalised weights are 0.
+struct RouteProblem {
+  DType dtype = DType::Other;
+  DType bias_dtype = DType::Other;
+  int tokens = 0, experts = 0, top_k = 0, shared = 0;
+  int groups = 1, kept_groups = 1;
+  bool softmax = true, renormalize = false;
+  float scale = 1;
+  Rows logits, weights, ids, source_rows;
+  const void* bias = nullptr;
+  const std::uint8_t* padding = nullptr;
+
+  TENON_INLINE bool is_padding(int token) const { return padding != nullptr && padding[token] != 0; }
+};
+
+/// What each token has chosen.
+struct Choices {
+  int tokens = 0, top_k = 0;
+  int experts = 0;        ///< That ids count over
+  int local_experts = 0;  ///< One whose local number is not below this is skipped.
+  Rows ids, weights;
+  const int* expert_mask = nullptr;
+  const int* live_tokens = nullptr;
+
+  TENON_INLINE int live() const { return live_tokens != nullptr ? clamped(*live_tokens, 0, tokens) : tokens; }
+  TENON_INLINE int pairs() const { return tokens * top_k; }
+  /// The longest that the sorted list can be.
+  TENON_INLINE int64_t padded_pairs(int block) const {
+    return pairs() + int64_t{smaller(local_experts, pairs())} * (block - 1);
+  }
+};
+
+/// See SortExpertsArgs. `totals` is written even if there are no tokens.
+struct SortProblem {
+  Choices choices;
+  int block = 1;
+  int* pairs = nullptr;
+  float* pair_weights = nullptr;
+  int* block_experts = nullptr;
+  int* totals = nullptr;
+};
+
+}  // namespace tenon::ops
