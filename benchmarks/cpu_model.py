@@ -18,7 +18,9 @@ from typing import Any
 
 import torch
 import transformers
-from measure import forced_logits, mean_kl, run_cpu_parts, text_for, time_generate, verdict
+from measure import mean_kl, run_cpu_parts, time_generate, verdict
+
+# Tenon is imported inside functions: the process that measures stock's memory must not load it.
 
 MOST_KL_RATIO = 1.5
 LEAST_SPEED_UP = 1.5
@@ -29,7 +31,7 @@ def load(name: str, *, on_tenon: bool = False, dtype: torch.dtype = torch.bfloat
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     if on_tenon:
-        from tenon.transformers import accelerate  # Stock's process must not pay for loading Tenon.
+        from tenon.transformers import accelerate
 
         accelerate(model)
     return model
@@ -46,6 +48,8 @@ def report(
 
 
 def accuracy(args: argparse.Namespace) -> bool:
+    from tenon._testing.text import forced_logits, text_for
+
     ids = text_for(args.model, 2000)
     exact = forced_logits(load(args.model, dtype=torch.float32), ids)
     ours, theirs = (
@@ -56,6 +60,8 @@ def accuracy(args: argparse.Namespace) -> bool:
 
 
 def speed(args: argparse.Namespace) -> bool:
+    from tenon._testing.text import text_for
+
     models = load(args.model, on_tenon=True), load(args.model)
     passed = True
     for tokens in args.prompt:
@@ -73,9 +79,13 @@ def speed(args: argparse.Namespace) -> bool:
     return passed
 
 
-def peak_mebibytes(name: str, on_tenon: bool, tokens: int, steps: int) -> float:
+def peak_mebibytes(name: str, on_tenon: bool, text: str, tokens: int, steps: int) -> float:
     """The peak counts the resident pages of the memory-mapped checkpoint too."""
-    time_generate(load(name, on_tenon=on_tenon), text_for(name, tokens), steps)
+    model, tokenizer = load(name, on_tenon=on_tenon), transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer(text, return_tensors="pt", truncation=True, max_length=tokens).input_ids
+    if prompt.shape[1] < tokens:
+        raise ValueError(f"the text has {prompt.shape[1]} tokens, expected {tokens}")
+    time_generate(model, prompt, steps)
     if not on_tenon and "tenon" in sys.modules:
         raise RuntimeError("the stock model's process has loaded Tenon, which would count as its memory")
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -83,11 +93,13 @@ def peak_mebibytes(name: str, on_tenon: bool, tokens: int, steps: int) -> float:
 
 
 def memory(args: argparse.Namespace) -> bool:
+    from tenon._testing.text import PROSE
+
     passed = True
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         for tokens in args.prompt:
             ours, theirs = (
-                fresh.submit(peak_mebibytes, args.model, on_tenon, tokens, args.steps).result()
+                fresh.submit(peak_mebibytes, args.model, on_tenon, PROSE, tokens, args.steps).result()
                 for on_tenon in (True, False)
             )
             passed &= report(f"peak memory, prompt of {tokens}, MiB", ours, theirs, at_most=MOST_MEMORY_RATIO)

@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 import transformers
-from measure import run_cpu_parts, text_for, time_generate, verdict
-from simulate import SCHEMES, simulate
+from measure import run_cpu_parts, time_generate, verdict
 from torch import Tensor, nn
 
+from tenon._testing.simulate import SCHEMES, simulate
+from tenon._testing.text import text_for
 from tenon.transformers import load
 
 WINDOW = 512

@@ -15,38 +15,30 @@ from typing import Any
 
 import torch
 import transformers
-from measure import judge_logits, random_ids, time_generate, token_errors, verdict
-from pinning import Pinned, near_tie, recorded_choices
-from rich.console import Console
-from simulate import RoundedCache
+from measure import begin, card, judge_logits, random_ids, show_census, time_generate, token_errors, verdict
 from torch import Tensor, nn
 
-from tenon.cli.census import census_table, take_census
+from tenon._testing.models import DEEPSEEK_V3
+from tenon._testing.pinning import Pinned, near_tie, recorded_choices
+from tenon._testing.simulate import RoundedCache
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._latent import census_note
 
-ATTENTION = {
-    "hidden_size": 7168,
-    "num_attention_heads": 128,
-    "num_key_value_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
-TINY = dict(zip(ATTENTION, (256, 4, 4, 96, 64, 32, 16, 32), strict=True))
-REST = {
-    "vocab_size": 1024,
-    "intermediate_size": 256,
-    "moe_intermediate_size": 128,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 16,
-    "num_experts_per_tok": 4,
-    "n_group": 4,
-    "topk_group": 2,
-    "max_position_embeddings": 163840,
+FULL = DEEPSEEK_V3._replace(
+    inner=256,
+    moe=DEEPSEEK_V3.moe._replace(experts=16, top_k=4, inner=128, groups=4, kept_groups=2),
+    vocabulary=1024,
+).config()
+TINY = FULL | {
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
 }
 YARN = {
     "rope_type": "yarn",
@@ -64,8 +56,10 @@ CENSUS_STEPS = 5
 
 def random_model(args: argparse.Namespace) -> Any:
     """Build the model on the device, with weights that keep each layer's output near unit size."""
-    sizes: dict[str, Any] = {**(TINY if args.tiny else ATTENTION), **REST, "num_hidden_layers": args.layers}
-    config = transformers.DeepseekV3Config(**sizes, rope_parameters=dict(YARN))
+    sizes = (TINY if args.tiny else FULL) | {"num_hidden_layers": args.layers, "first_k_dense_replace": 1}
+    config = transformers.DeepseekV3Config(
+        **sizes, max_position_embeddings=163840, rope_parameters=dict(YARN)
+    )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, experts_implementation="eager"
@@ -129,16 +123,12 @@ def step_seconds(model: Any, prompt: Tensor, steps: int) -> float:
     return time_generate(model, prompt, steps, SKIPPED_STEPS, prefill_chunk_size=PREFILL_CHUNK)[1]
 
 
-def show_census(model: Any, prompt: Tensor) -> bool:
+def judge_census(model: Any, prompt: Tensor) -> bool:
     """Show the kernels of some decode steps. Q-prep and the cache write must be one launch a layer."""
     cache = transformers.DynamicCache()
-    for part in (*prompt.split(PREFILL_CHUNK, 1), prompt[:, :1]):
+    for part in prompt.split(PREFILL_CHUNK, 1):
         model(part, logits_to_keep=1, **{CACHE_FIELD: cache})
-    with take_census(prompt.device) as census:
-        for _ in range(CENSUS_STEPS):
-            model(prompt[:, :1], **{CACHE_FIELD: cache})
-    print(f"census of {CENSUS_STEPS} steps:")
-    Console(width=110).print(census_table(census))
+    census = show_census(lambda: model(prompt[:, :1], **{CACHE_FIELD: cache}), CENSUS_STEPS, prompt.device)
     print(census_note(model))
     tenon_calls = {name: calls for name, (calls, _) in census.items() if not name.startswith("PyTorch")}
     launches = {name: n for name, n in tenon_calls.items() if "mla_prepare" in name or "rope" in name}
@@ -163,7 +153,7 @@ def decode(model: Any, args: argparse.Namespace) -> bool:
     passed = True
     for name, each in fast.items():
         print(f"batch {len(prompt)}, {name} cache, ", end="")
-        passed &= show_census(each, prompt)
+        passed &= judge_census(each, prompt)
     return passed
 
 
@@ -188,10 +178,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args, start = parse_arguments(), time.perf_counter()
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan stock's attention anew for each length.
-    card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
-    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, {args.layers} layers")
+    begin(f"{card(args.device)}, {args.layers} layers")
     with torch.no_grad():
         model = random_model(args)
         passed = [part(model, args) for part in (logits, decode) if args.part in (None, part.__name__)]

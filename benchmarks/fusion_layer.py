@@ -15,6 +15,7 @@ from rich.console import Console
 from torch import Tensor
 
 import tenon
+from tenon._testing.models import QWEN3_8B, Heads, Model
 from tenon.bench.target import fp8_type
 from tenon.bench.timing import measure
 from tenon.cli.census import Census, census_table, take_census
@@ -30,17 +31,7 @@ EXPECTED = {"rope_cache": 1, "head_norm_rope": 2, "norm_quantize": 2, "add_norm"
 MOST_ERROR_RATIO = 1.25
 
 
-class Sizes(NamedTuple):
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    context: int
-
-
-QWEN3_8B = Sizes(4096, 12288, 32, 8, 128, 1024)
-SMALL = Sizes(512, 1024, 8, 2, 64, 64)
+SMALL = Model("small", 512, Heads(8, 2, 64, 64), 1024)
 
 
 class Step(NamedTuple):
@@ -61,10 +52,10 @@ Layer = Callable[[Step], tuple[Tensor, Tensor]]
 class Fp8Linear(torch.nn.Module):
     """Quantises each token of its input. With `quantises` off it leaves the input in bf16, as a yardstick."""
 
-    def __init__(self, inputs: int, outputs: int, fp8: torch.dtype) -> None:
+    def __init__(self, n: int, k: int, fp8: torch.dtype) -> None:
         super().__init__()
         self.quantises = True
-        weight = torch.randn(outputs, inputs, dtype=torch.bfloat16) * inputs**-0.5
+        weight = torch.randn(n, k, dtype=torch.bfloat16) * k**-0.5
         self.codes, self.scales = tenon.quantize(weight, tenon.Scheme(fp8))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,20 +68,19 @@ class Fp8Linear(torch.nn.Module):
 
 
 class Qwen3Layer(torch.nn.Module):
-    def __init__(self, sizes: Sizes, fp8: torch.dtype) -> None:
+    def __init__(self, sizes: Model, context: int, fp8: torch.dtype) -> None:
         super().__init__()
-        self.head_size = sizes.head_size
-        self.widths = [heads * sizes.head_size for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
-        self.qkv = Fp8Linear(sizes.hidden, sum(self.widths), fp8)
-        self.o = Fp8Linear(self.widths[0], sizes.hidden, fp8)
-        self.gate_up = Fp8Linear(sizes.hidden, 2 * sizes.intermediate, fp8)
-        self.down = Fp8Linear(sizes.intermediate, sizes.hidden, fp8)
+        self.head_size = size = sizes.heads.key_size
+        self.widths = [heads * size for heads in (sizes.heads.query, sizes.heads.kv, sizes.heads.kv)]
+        self.qkv, self.o, self.gate_up, self.down = (
+            Fp8Linear(n, k, fp8) for n, k in sizes.weights().values()
+        )
         self.input_norm, self.mlp_norm, self.q_norm, self.k_norm = (
             torch.empty(width, dtype=torch.bfloat16).uniform_(0.75, 1.25)
-            for width in (sizes.hidden, sizes.hidden, sizes.head_size, sizes.head_size)
+            for width in (sizes.hidden, sizes.hidden, size, size)
         )
-        frequencies = 1e6 ** -(torch.arange(0, sizes.head_size, 2) / sizes.head_size)
-        angles = torch.outer(torch.arange(sizes.context), frequencies)
+        frequencies = 1e6 ** -(torch.arange(0, size, 2) / size)
+        angles = torch.outer(torch.arange(context), frequencies)
         self.cos, self.sin = angles.cos(), angles.sin()
 
     def forward(self, step: Step) -> tuple[Tensor, Tensor]:
@@ -125,12 +115,12 @@ def fused_by_hand(layer: Qwen3Layer, step: Step) -> tuple[Tensor, Tensor]:
     return layer.down.product(tenon.gated_activation_quantize(gate_up, scheme)), residual
 
 
-def random_step(sizes: Sizes) -> Step:
-    pages = sizes.context // PAGE
+def random_step(sizes: Model, context: int) -> Step:
+    pages = context // PAGE
     x, residual = (torch.randn(TOKENS, sizes.hidden, dtype=torch.bfloat16) for _ in range(2))
-    kv = torch.randn(TOKENS * pages, sizes.kv_heads, PAGE, 2 * sizes.head_size, dtype=torch.bfloat16)
+    kv = torch.randn(TOKENS * pages, sizes.heads.kv, PAGE, 2 * sizes.heads.key_size, dtype=torch.bfloat16)
     block_table = torch.randperm(TOKENS * pages).view(TOKENS, pages)
-    positions = sizes.context - 1 - torch.arange(TOKENS)
+    positions = context - 1 - torch.arange(TOKENS)
     slots = block_table[:, -1] * PAGE + positions % PAGE
     return Step(x, residual, kv, positions, slots, block_table.int(), positions.int() + 1)
 
@@ -190,13 +180,15 @@ def main() -> int:
     device = torch.device(parser.parse_args().device)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     on_gpu = device.type != "cpu"
-    sizes = QWEN3_8B if on_gpu else SMALL
-    print(f"{torch.cuda.get_device_name(device) if on_gpu else 'CPU'}, torch {torch.__version__}, {sizes}")
+    sizes, context = (QWEN3_8B, 1024) if on_gpu else (SMALL, 64)
+    print(
+        f"{torch.cuda.get_device_name(device) if on_gpu else 'CPU'}, torch {torch.__version__}, {sizes.name}"
+    )
 
     fp8 = fp8_type(device)
     torch.manual_seed(0)
     with device:
-        layer, step = Qwen3Layer(sizes, fp8), random_step(sizes)
+        layer, step = Qwen3Layer(sizes, context, fp8), random_step(sizes, context)
     fusion = FusionPass()
     options = {"fx_graph_cache": False, "compile_threads": 1}  # The pass counts only graphs that it sees.
     compiled = {

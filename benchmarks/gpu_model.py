@@ -15,34 +15,28 @@ import json
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from measure import SMOLLM2, forced_logits, judge_logits, random_ids, real_text_ids, time_generate, verdict
+from measure import begin, card, judge_logits, random_ids, show_census, time_generate, verdict
 from torch import Tensor
 
+from tenon._testing.models import QWEN3_8B, Heads, Model
+from tenon._testing.text import SMOLLM2, forced_logits, text_for
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
 
-QWEN3_8B = {
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
-TINY = dict(zip(QWEN3_8B, (512, 128, 256, 2, 4, 2, 32), strict=True))
+TINY = Model("tiny", 128, Heads(4, 2, 32, 32), 256, layers=2, vocabulary=512)
 LEAST_SPEED_UP = 1.2
 SKIPPED_STEPS = 4  # Untimed at the start of every run, in case either side captures a graph there.
 
 
 def random_model(args: argparse.Namespace) -> Any:
     """Build the model on the device, with the same weights every time."""
-    sizes = dict(TINY if args.tiny else QWEN3_8B)
+    sizes = (TINY if args.tiny else QWEN3_8B).config()
     sizes["num_hidden_layers"] = args.layers or sizes["num_hidden_layers"]
     rope = {"rope_type": "default", "rope_theta": 1e6}
     config = transformers.Qwen3Config(**sizes, max_position_embeddings=40960, rope_parameters=rope)
@@ -88,20 +82,6 @@ def show_speed(name: str, batch: int, seconds: float, note: str = "") -> None:
     print(f"batch {batch:3}  {name:14} {seconds * 1e3:7.3f} ms/step {batch / seconds:8.1f} tokens/s  {note}")
 
 
-def show_census(model: Any, prompt: Tensor, steps: int) -> None:
-    from rich.console import Console
-
-    from tenon.cli.census import census_table, take_census
-
-    cache = model(prompt, logits_to_keep=1)[CACHE_FIELD]
-    model(prompt[:, :1], **{CACHE_FIELD: cache})
-    with take_census(prompt.device) as census:
-        for _ in range(steps):
-            model(prompt[:, :1], **{CACHE_FIELD: cache})
-    print(f"census of {steps} steps:")
-    Console(width=110).print(census_table(census))
-
-
 def decode(args: argparse.Namespace) -> bool:
     print(f"prompts of {args.prompt} tokens, {args.steps} timed steps, median of {args.rounds} rounds")
     model = random_model(args)
@@ -115,7 +95,8 @@ def decode(args: argparse.Namespace) -> bool:
             ours[batch] = step_seconds(fast, prompt, args)
             show_speed("Tenon", batch, ours[batch])
             if args.census:
-                show_census(fast, prompt, steps=10)
+                cache = {CACHE_FIELD: fast(prompt, logits_to_keep=1)[CACHE_FIELD]}
+                show_census(partial(fast, prompt[:, :1], **cache), 10, prompt.device)
     if args.no_peer:
         return True
 
@@ -162,7 +143,7 @@ def real(args: argparse.Namespace) -> bool:
 
 def make_slice(args: argparse.Namespace) -> bool:
     """Keep three layers, and the embedding rows of just the tokens in the text."""
-    ids = real_text_ids(transformers.AutoTokenizer.from_pretrained(SMOLLM2), 2000)[0]
+    ids = text_for(SMOLLM2, 2000)[0]
     used, renumbered = ids.unique(return_inverse=True)
     whole = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
     config = copy.deepcopy(whole.config)
@@ -209,10 +190,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    transformers.logging.disable_progress_bar()
-    card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
-    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}")
+    begin(card(args.device))
     with torch.no_grad():
         return 0 if args.part(args) else 1
 

@@ -5,42 +5,36 @@ plot FILE.json FILE.svg      needs matplotlib
 """
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
-import torch
-
+from tenon.bench.ceilings import measure_ceilings
+from tenon.bench.results import ShapeResult
+from tenon.bench.runner import find_machine, run_target
 from tenon.bench.targets import TARGETS
-from tenon.bench.timing import measure, set_count
 
 N, K = 7168, 5120
 ROWS = [1, 2, 4, 8, 16, 17, 32, 48, 64, 96, 128, 129, 192, 256, 383, 512, 600, 768, 1024, 1536, 2048, 4096]
 KINDS = {"bf16": "linear-prefill", "int8": "int8-prefill", "fp8": "fp8-prefill", "block fp8": "block-prefill"}
 
 
-def times_at(target: Any, m: int, device: torch.device) -> dict[str, float]:
+def times_of(result: ShapeResult) -> dict[str, float]:
     """Return each contender's microseconds. A peer that is missing, or refuses the shape, is left out."""
-    shape = target.gpu.shapes[0]._replace(m=m, n=N, k=K)
-    contenders = {}
-    for peer in filter(None, (target, target.gpu.peer, target.gpu.extra)):
-        calls = []
-        try:
-            calls = [peer.draw(shape, device) for _ in range(set_count(shape.work().read_bytes, device))]
-            result = calls[0].run()
-        except (ImportError, RuntimeError):
-            if peer is target:
-                raise
-            continue
-        calls[0].check(result)
-        contenders["Tenon" if peer is target else peer.name] = [call.run for call in calls]
-    return {name: seconds * 1e6 for name, seconds in measure(contenders, device).items()}
+    if result.us is None:
+        raise RuntimeError(f"{result.shape}: {result.errors[0]}")
+    return {"Tenon": result.us} | {peer.name: peer.us for peer in (result.peer, result.extra) if peer}
 
 
 def run(args: argparse.Namespace) -> None:
-    device = torch.device("cuda")
-    times = {kind: [times_at(TARGETS[name], m, device) for m in ROWS] for kind, name in KINDS.items()}
-    args.json.write_text(json.dumps({"card": torch.cuda.get_device_name(), "rows": ROWS, "us": times}))
+    machine, times = find_machine("cuda"), {}
+    ceilings = measure_ceilings(machine.device)
+    for kind, name in KINDS.items():
+        setup = TARGETS[name].gpu
+        setup = dataclasses.replace(setup, shapes=[setup.shapes[0]._replace(m=m, n=N, k=K) for m in ROWS])
+        result = run_target(dataclasses.replace(TARGETS[name], gpu=setup), machine, ceilings)
+        times[kind] = [times_of(shape) for shape in result.shapes]
+    args.json.write_text(json.dumps({"card": machine.card, "rows": ROWS, "us": times}))
 
 
 def plot(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""What the model benchmarks share: inputs, teacher forcing, the timing of `generate`, and verdicts.
+"""What the model benchmarks share: the timing of `generate`, its census, and verdicts.
 
 Importing this does not load Tenon, so that it adds nothing to the memory of a stock model's process.
 """
@@ -7,48 +7,20 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
+from rich.console import Console
 from torch import Tensor
 from transformers import LogitsProcessor
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_ERROR_RATIO = 1.5
-
-
-def real_text_ids(tokenizer: Any, tokens: int) -> Tensor:
-    """Return [1, tokens] ids of English prose: chapters of the language reference that ships with Python."""
-    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types")).split())
-    ids: Tensor = tokenizer(text, return_tensors="pt", truncation=True, max_length=tokens).input_ids
-    if ids.shape[1] < tokens:
-        raise ValueError(f"the text has {ids.shape[1]} tokens, expected {tokens}")
-    return ids
-
-
-def text_for(model_name: str, tokens: int) -> Tensor:
-    return real_text_ids(transformers.AutoTokenizer.from_pretrained(model_name), tokens)
 
 
 def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
     generator = torch.Generator().manual_seed(batch)
     return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
-
-
-@torch.no_grad()
-def forced_logits(model: Any, ids: Tensor, decoded: int = 0) -> Tensor:
-    """Return the logits of every token of `ids`, with the last `decoded` fed one at a time."""
-    from tenon.transformers._forward import CACHE_FIELD
-
-    prefilled = ids.shape[1] - decoded
-    output = model(ids[:, :prefilled], use_cache=decoded > 0)
-    logits = [output.logits]
-    for column in range(prefilled, ids.shape[1]):
-        output = model(ids[:, column : column + 1], use_cache=True, **{CACHE_FIELD: output[CACHE_FIELD]})
-        logits.append(output.logits)
-    return torch.cat(logits, 1)
 
 
 class _Clock(LogitsProcessor):
@@ -89,6 +61,30 @@ def time_generate(
     return clock.times[0] - start, (clock.times[-1] - clock.times[-2]) / steps
 
 
+def show_census(step: Callable[[], object], steps: int, device: torch.device) -> dict[str, tuple[int, float]]:
+    """Take one step to warm up. Then print and return the kernels of some more."""
+    from tenon.cli.census import census_table, take_census
+
+    step()
+    with take_census(device) as census:
+        for _ in range(steps):
+            step()
+    print(f"census of {steps} steps:")
+    Console(width=110).print(census_table(census))
+    return census
+
+
+def begin(subject: str) -> None:
+    """Say what runs, and show each later line as it comes."""
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    transformers.logging.disable_progress_bar()
+    print(f"{subject}, torch {torch.__version__}, transformers {transformers.__version__}")
+
+
+def card(device: str) -> str:
+    return "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+
+
 def verdict(passed: bool) -> str:
     return "ok" if passed else "MISSED"
 
@@ -117,6 +113,8 @@ def judge_logits(title: str, exact: Tensor, ours: Tensor, stock: Tensor) -> bool
 
 def run_cpu_parts(parser: argparse.ArgumentParser, *parts: Callable[[argparse.Namespace], bool]) -> int:
     """Run the parts that the command line names, or all, in the order given here. Return the exit status."""
+    from tenon._testing.text import SMOLLM2
+
     names = [part.__name__ for part in parts]
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--model", default=SMOLLM2, metavar="NAME_OR_FOLDER")
@@ -125,9 +123,6 @@ def run_cpu_parts(parser: argparse.ArgumentParser, *parts: Callable[[argparse.Na
     args = parser.parse_args()
     if unknown := set(args.parts) - set(names):
         parser.error(f"unknown part {unknown.pop()}, expected {' or '.join(names)}")
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    transformers.logging.disable_progress_bar()
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{args.model}, {torch.get_num_threads()} threads, {versions}")
+    begin(f"{args.model}, {torch.get_num_threads()} threads")
     results = [part(args) for part in parts if part.__name__ in (args.parts or names)]
     return 0 if all(results) else 1

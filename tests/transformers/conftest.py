@@ -49,7 +49,7 @@ def smollm2():
     """The folder of SmolLM2's real weights, downloaded if need be."""
     from huggingface_hub import snapshot_download
 
-    from benchmarks.measure import SMOLLM2
+    from tenon._testing.text import SMOLLM2
 
     try:
         return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import tenon
-from benchmarks.pinning import Pinned, near_tie, recorded_choices
 from tenon._limits import BLOCK
+from tenon._testing.pinning import Pinned, near_tie, recorded_choices
 from tenon.transformers import _forward, accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tenon.transformers._quantized import QuantizedLinear

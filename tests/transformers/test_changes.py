@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from transformers import AttentionInterface, DynamicCache
 
-from benchmarks.pinning import recorded_choices
+from tenon._testing.pinning import recorded_choices
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import Trio, build, logits_of, stepwise, tokens

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-from benchmarks.simulate import SimulatedLinear
+from tenon._testing.simulate import SimulatedLinear
 from tenon.cli import main
 from tenon.transformers import accelerate, load
 from tests.transformers.models import (

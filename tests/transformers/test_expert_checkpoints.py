@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.simulate import SCHEMES, SimulatedExperts, SimulatedLinear, set_experts
+from tenon._testing.simulate import SCHEMES, SimulatedExperts, SimulatedLinear, set_experts
 from tenon.transformers import load
 from tests.transformers.models import (
     EXPERTS,

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import tenon
-from benchmarks.simulate import SCHEMES, simulate
+from tenon._testing.simulate import SCHEMES, simulate
 from tenon.transformers import accelerate, load
 from tests.transformers.models import (
     SPARSE,

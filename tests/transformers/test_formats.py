@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import tenon
-from benchmarks.simulate import SimulatedLinear, rounded_to_mxfp4
 from tenon._check.learn.model import read_model
+from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
 from tenon.transformers import accelerate, load
 from tests.transformers.models import (
     LAYERS,

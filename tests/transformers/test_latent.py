@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tenon
-from benchmarks.simulate import RoundedCache, simulate
+from tenon._testing.simulate import RoundedCache, simulate
 from tenon.transformers import _forward, _latent, accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import (

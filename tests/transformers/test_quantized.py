@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import tenon
-from benchmarks.simulate import SCHEMES, simulate
 from tenon._control import count_calls
+from tenon._testing.simulate import SCHEMES, simulate
 from tenon.transformers import _quantized, accelerate
 from tests.transformers.models import (
     LAYERS,

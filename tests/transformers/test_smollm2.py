@@ -3,8 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.measure import forced_logits, real_text_ids
 from tenon._accuracy.divergence import kl_divergence
+from tenon._testing.text import forced_logits, real_text_ids
 from tenon.cli import main
 from tenon.transformers import accelerate
 

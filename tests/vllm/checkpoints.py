@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 import tenon
-from benchmarks.simulate import SimulatedLinear, rounded_to_mxfp4
 from tenon import reference
+from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
 from tests.transformers.models import EXPERTS, VOCAB, build
 from tests.transformers.test_expert_checkpoints import FORMATS, PARTS, Writer
 

@@ -46,6 +46,22 @@ def output_path(text: str) -> Path:
     return path
 
 
+def plot_path(text: str) -> Path:
+    path = output_path(text)
+    try:
+        from tenon.bench.plot import FORMATS
+    except ImportError as error:
+        raise argparse.ArgumentTypeError(f"{error}; install it with `pip install matplotlib`") from error
+    if path.suffix.lower().removeprefix(".") not in FORMATS:
+        raise argparse.ArgumentTypeError(f"{path} has no known suffix, expected one of {', '.join(FORMATS)}")
+    return path
+
+
+def require_two_files(args: argparse.Namespace) -> None:
+    if args.json and args.plot and args.json.resolve() == args.plot.resolve():
+        raise ValueError(f"--json and --plot both name {args.json}, expected two files")
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",

@@ -25,7 +25,7 @@ from tenon.bench.runner import find_machine
 from tenon.bench.suite import Suite, shapes_of
 from tenon.bench.targets import TARGETS
 from tenon.cli._console import stdout_console
-from tenon.cli._options import output_path, positive
+from tenon.cli._options import output_path, plot_path, positive, require_two_files
 
 _DEFAULT = [*TARGETS, *LAYERS]
 _NAMES = [*_DEFAULT, *GRIDS, "grids"]
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(_NAMES)}, which is all of those (default: all but the grids)",
     )
     parser.add_argument("--json", type=output_path, metavar="FILE", help="write the results as JSON")
-    parser.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
+    parser.add_argument("--plot", type=plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="for the grids' drawn cases")
     parser.add_argument(
         "--jobs", type=positive, metavar="N", help="first let the peers compile their kernels, in N processes"
@@ -55,8 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.json and args.plot and args.json.resolve() == args.plot.resolve():
-        raise ValueError(f"--json and --plot both name {args.json}, expected two files")
+    require_two_files(args)
     names = _expand(args.targets or _DEFAULT)
     targets = [name for name in names if name not in LAYERS]
     if args.plot and not targets:
@@ -136,14 +135,3 @@ def _target(name: str) -> str:
     if name not in _NAMES:
         raise argparse.ArgumentTypeError(f"unknown target {name!r}, expected one of {', '.join(_NAMES)}")
     return name
-
-
-def _plot_path(text: str) -> Path:
-    path = output_path(text)
-    try:
-        from tenon.bench.plot import FORMATS
-    except ImportError as error:
-        raise argparse.ArgumentTypeError(f"{error}; install it with `pip install matplotlib`") from error
-    if path.suffix.lower().removeprefix(".") not in FORMATS:
-        raise argparse.ArgumentTypeError(f"{path} has no known suffix, expected one of {', '.join(FORMATS)}")
-    return path

@@ -23,9 +23,8 @@ from tenon.bench.serve.plan import Job, Settings, make_job
 from tenon.bench.serve.results import Report
 from tenon.bench.serve.workloads import ON_A_CPU, ON_A_GPU, PARTS, Workload
 from tenon.cli._console import stdout_console
-from tenon.cli._options import output_path, positive, require, text
+from tenon.cli._options import output_path, plot_path, positive, require_two_files, text
 
-_PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 _COUNTS = "tensor_parallel_size", "pipeline_parallel_size", "max_model_len", "kv_cache_memory_bytes"
 _NOT_OPTIONS = {
     "model": "name it as MODEL",
@@ -84,7 +83,7 @@ def _add_workload_arguments(add: Callable[..., object]) -> None:
 def _add_output_arguments(add: Callable[..., object]) -> None:
     add("--census", action="store_true", help="list each side's kernels in a decode step and in the prefill")
     add("--json", type=output_path, metavar="FILE", help="write the results as JSON, as they come")
-    add("--plot", type=_plot_path, metavar="FILE", help=f"draw the ratios ({', '.join(_PLOT_SUFFIXES)})")
+    add("--plot", type=plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
     add("--logs", type=Path, metavar="FOLDER", help="keep the engines' logs here (default: only on failure)")
     add("--from", dest="saved", nargs="+", type=Path, metavar="FILE", help="show saved results; run nothing")
 
@@ -93,12 +92,9 @@ def run(args: argparse.Namespace) -> int:
     names = list(dict.fromkeys([*args.models, *(args.model or ())]))
     if bool(names) == bool(args.saved):
         raise ValueError(f"expected either a MODEL, such as {next(iter(BUILT_IN))}, or --from")
-    if args.json and args.plot and args.json.resolve() == args.plot.resolve():
-        raise ValueError(f"--json and --plot both name {args.json}, expected two files")
+    require_two_files(args)
     if args.json and any(args.json.resolve() == Path(name).expanduser().resolve() for name in names):
         raise ValueError(f"--json would replace the model's config, {args.json}")
-    if args.plot:
-        require("matplotlib", "bench")
 
     if args.saved:
         report = Report([model for path in args.saved for model in results.load(path).models])
@@ -238,10 +234,3 @@ def _json_or_text(written: str) -> Any:
         if written.startswith(("{", "[")):
             raise argparse.ArgumentTypeError(f"{written!r} is not JSON: {error}") from error
         return written
-
-
-def _plot_path(value: str) -> Path:
-    path = output_path(value)
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise argparse.ArgumentTypeError(f"{path} has no known suffix, expected {', '.join(_PLOT_SUFFIXES)}")
-    return path

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B
+
 CELLS = "decode 1", "decode 8", "decode 32", "decode 128", "prefill", "mixed"
 GENERAL_FLOOR = 0.98  # Of any other model, cache or size.
 
@@ -28,49 +30,25 @@ _BLOCK_FP8 = {
     "fmt": "e4m3",
     "weight_block_size": [128, 128],
 }
-_QWEN3 = _COMMON | {
+_QWEN3 = {
+    **_COMMON,
+    **QWEN3_8B._replace(layers=24).config(),
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
-    "num_hidden_layers": 24,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
 }
-_QWEN3_MOE = _QWEN3 | {
+_QWEN3_MOE = {
+    **_COMMON,
+    **QWEN3_30B._replace(layers=24).config(),
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "num_key_value_heads": 4,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
     "norm_topk_prob": True,
     "quantization_config": _BLOCK_FP8,
 }
-_DEEPSEEK = _COMMON | {
+_DEEPSEEK = {
+    **_COMMON,
+    **DEEPSEEK_V3.rank(8)._replace(layers=16).config(),
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
-    "num_hidden_layers": 16,
-    "hidden_size": 7168,
-    "intermediate_size": 2304,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "vocab_size": 16160,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "moe_intermediate_size": 256,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "n_group": 8,
-    "topk_group": 4,
-    "routed_scaling_factor": 2.5,
     "first_k_dense_replace": 1,
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
