@@ -41,3 +41,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT TENON_SANITIZE)
   target_link_options(tenon_model_asan PRIVATE -fsanitize=address)
   target_link_libraries(tenon_model_asan PRIVATE tenon_wave_model)
 endif()
+
+# -DTENON_SKIP_MODELS=LIST leaves those models unbuilt. It is not kept in the cache, or they would go stale unseen.
+foreach(model IN ITEMS ${TENON_SKIP_MODELS})
+  set_target_properties(tenon_model_${model} PROPERTIES EXCLUDE_FROM_ALL ON)
+endforeach()
+unset(TENON_SKIP_MODELS CACHE)
