@@ -5,11 +5,11 @@ import torch
 
 import tenon
 from tenon import reference
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import Near
-from tests.support.memory import placed, poisoned
-from tests.support.rowwise import activation_call, activation_slack
+from tenon._testing.activation import activation_call, activation_slack
+from tenon._testing.call import Call
+from tenon._testing.judge import Near
+from tenon._testing.memory import BF16, FP16, FP32, placed, poisoned
+from tests.support.cases import case, in_types, large
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu", "situ")
 

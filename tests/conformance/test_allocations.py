@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import tenon
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.memory import Mirror, int32
+from tenon._testing.mla import mla_call, mla_expectations, prepare_call
+from tenon._testing.moe import moe_call
+from tenon._testing.quant import quantize_call
+from tenon._testing.routing import sort_call
 from tenon.reference._quant import FP4, decode
 from tests.support.allocations import Litter, written
-from tests.support.attention import paged_call, varlen_call
-from tests.support.memory import Mirror, int32
-from tests.support.mla import expect_mla, mla_call, prepare_call
-from tests.support.moe import moe_call
-from tests.support.quant import quantize_call
-from tests.support.routing import sort_call
 
 RAGGED = {"q_lens": [1, 20, 0, 3], "kv_lens": [70, 33, 5, 3]}
 # A call with no bounds, and the bounds that would skip some of its sequences
@@ -67,7 +67,8 @@ def test_mla_clears_the_lse_of_rows_that_it_skips(target, starts, keys):
     }
     call = call.but(**batched, max_query_len=2, clear_lse=True)
     if batch:
-        target.check(expect_mla(call, keys, call["cache"].double().nan_to_num().norm(dim=-1).max().item()))
+        key_norm = call["cache"].double().nan_to_num().norm(dim=-1).max().item()
+        target.check(call.expect(*mla_expectations(call, keys, key_norm)))
     else:
         mirror = Mirror(target.device)
         with target.force():

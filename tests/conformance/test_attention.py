@@ -4,10 +4,11 @@ import math
 
 import pytest
 
-from tests.support.attention import merge_call, paged_call, varlen_call
-from tests.support.caches import LAYOUTS
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import Anything, Near
+from tenon._testing.attention import merge_call, paged_call, varlen_call
+from tenon._testing.cache import LAYOUTS
+from tenon._testing.judge import Anything, Near
+from tenon._testing.memory import BF16, FP16, FP32
+from tests.support.cases import case, in_types, large
 
 HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 256)
 PAGES = (1, 3, 8, 16, 48, 128, 256)

@@ -7,9 +7,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tenon
 from tenon import aiter
+from tenon._testing.memory import BF16, Mirror
 from tests.conformance.test_tracing import decoder_layer, layer_inputs
-from tests.support.cases import BF16
-from tests.support.memory import Mirror
 from tests.support.samples import SAMPLES, core_name
 
 pytestmark = pytest.mark.once_per_device

@@ -7,11 +7,10 @@ import torch
 
 import tenon
 from tenon import _control, _library
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP32
-from tests.support.gemm import linear_call
-from tests.support.judge import Near
-from tests.support.memory import Mirror
+from tenon._testing.call import Call
+from tenon._testing.gemm import linear_call
+from tenon._testing.judge import Near
+from tenon._testing.memory import BF16, FP32, Mirror
 from tests.support.samples import SAMPLES
 
 

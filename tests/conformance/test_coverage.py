@@ -6,8 +6,8 @@ import pytest
 
 import tenon
 from tenon import reference
+from tenon._testing.attention import paged_call
 from tests.support import targets
-from tests.support.attention import paged_call
 from tests.support.samples import OPERATORS, SAMPLES
 
 

@@ -6,17 +6,16 @@ import functools
 import pytest
 import torch
 
-from tests.support.attention import paged_call, varlen_call
-from tests.support.gemm import linear_call
-from tests.support.judge import Same
-from tests.support.memory import Mirror
-from tests.support.mla import mla_call
-from tests.support.moe import moe_call
-from tests.support.quant import quantize_call
-from tests.support.routing import sort_call
-from tests.support.rowwise import layer_norm_call, rms_norm_call
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.judge import Same
+from tenon._testing.memory import Mirror
+from tenon._testing.mla import mla_call
+from tenon._testing.moe import moe_call
+from tenon._testing.norm import layer_norm_call, rms_norm_call
+from tenon._testing.quant import quantize_call
+from tenon._testing.routing import sort_call
 from tests.support.samples import SAMPLES
-from tests.support.scaled_gemm import scaled_linear_call
 
 # Calls that split a sum, where the order of the parts could vary
 SMALL = {

@@ -11,15 +11,14 @@ import torch
 
 import tenon
 from tenon import KvCache, Rotation, _control
-from tests.support import mla
-from tests.support.attention import page_out, paged_call, varlen_call
-from tests.support.caches import LAYOUTS
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32
-from tests.support.gemm import linear_call
-from tests.support.judge import ROUNDOFF, Near, Same
-from tests.support.memory import Mirror, filled, int32, int64, placed, poisoned, scalar
-from tests.support.rope import rope_and_cache_call
+from tenon._testing import mla
+from tenon._testing.attention import page_out, paged_call, varlen_call
+from tenon._testing.cache import LAYOUTS
+from tenon._testing.call import Call
+from tenon._testing.gemm import linear_call
+from tenon._testing.judge import ROUNDOFF, Near, Same
+from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, int64, placed, poisoned, scalar
+from tenon._testing.rope import rope_and_cache_call
 from tests.support.samples import SAMPLES
 
 SLACK = 1e-5  # For a few fp32 operations on numbers below 40

@@ -7,19 +7,17 @@ import pytest
 import torch
 
 import tenon
-from tests.support.attention import paged_call, varlen_call
-from tests.support.caches import empty_cache
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32
-from tests.support.gemm import linear_call
-from tests.support.memory import Mirror, filled, int32, poisoned
-from tests.support.mla import mla_call, prepare_call, write_mla_call
-from tests.support.moe import moe_call
-from tests.support.quant import quantize_call
-from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
-from tests.support.routing import route_call
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.cache import empty_cache, write_cache_call
+from tenon._testing.call import Call
+from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, poisoned
+from tenon._testing.mla import mla_call, prepare_call, write_mla_call
+from tenon._testing.moe import moe_call
+from tenon._testing.quant import quantize_call
+from tenon._testing.rope import rope_and_cache_call, rope_call
+from tenon._testing.routing import route_call
 from tests.support.samples import SAMPLES, core_name
-from tests.support.scaled_gemm import scaled_linear_call
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 

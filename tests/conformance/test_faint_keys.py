@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tenon
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, case
-from tests.support.judge import ROUNDOFF, Near
-from tests.support.memory import int32, poisoned, scalar
+from tenon._testing.call import Call
+from tenon._testing.judge import ROUNDOFF, Near
+from tenon._testing.memory import BF16, FP16, int32, poisoned, scalar
+from tests.support.cases import case
 from tests.support.targets import WAVE_MODELS
 
 PAGE = 64

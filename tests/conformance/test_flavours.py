@@ -4,14 +4,15 @@ import functools
 
 import pytest
 
-from tests.support.attention import merge_call, paged_call
-from tests.support.memory import Mirror
-from tests.support.mla import mla_call, prepare_call, write_mla_call
-from tests.support.moe import moe_call
-from tests.support.quant import activation_quantize_call, norm_quantize_call, quantize_call
-from tests.support.rope import rope_and_cache_call, write_cache_call
+from tenon._testing.attention import merge_call, paged_call
+from tenon._testing.cache import write_cache_call
+from tenon._testing.gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.memory import Mirror
+from tenon._testing.mla import mla_call, prepare_call, write_mla_call
+from tenon._testing.moe import moe_call
+from tenon._testing.quant import activation_quantize_call, norm_quantize_call, quantize_call
+from tenon._testing.rope import rope_and_cache_call
 from tests.support.samples import core_name
-from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
 
 @pytest.mark.parametrize(

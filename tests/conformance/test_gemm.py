@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.gemm import linear_call, shuffle_call
-from tests.support.judge import Anything, Near
+from tenon._testing.gemm import linear_call, shuffle_call
+from tenon._testing.judge import Anything, Near
+from tenon._testing.memory import BF16, FP16, FP32
+from tests.support.cases import case, in_types, large
 
 ROW_COUNTS = (1, 7, 8, 9, 16, 17, 32, 33, 64, 100, 128, 129, 300)
 

@@ -6,15 +6,14 @@ import pytest
 import torch
 
 import tenon
+from tenon._testing.attention import paged_call
+from tenon._testing.call import Call
+from tenon._testing.gemm import linear_call
+from tenon._testing.judge import Near
+from tenon._testing.memory import BF16, Mirror, int32
+from tenon._testing.mla import mla_call
+from tenon._testing.moe import moe_call
 from tenon.reference._numbers import bits
-from tests.support.attention import paged_call
-from tests.support.calls import Call
-from tests.support.cases import BF16
-from tests.support.gemm import linear_call
-from tests.support.judge import Near
-from tests.support.memory import Mirror, int32
-from tests.support.mla import mla_call
-from tests.support.moe import moe_call
 from tests.support.samples import SAMPLES
 
 pytestmark = pytest.mark.large

@@ -7,11 +7,11 @@ import torch
 
 import tenon
 from tenon import Experts, KvCache, Rotation
-from tests.support.calls import Call
-from tests.support.cases import FP16, FP32, case
-from tests.support.judge import Near
-from tests.support.memory import filled, int32, int64, placed, poisoned, scalar
-from tests.support.moe import moe_call
+from tenon._testing.call import Call
+from tenon._testing.judge import Near
+from tenon._testing.memory import FP16, FP32, filled, int32, int64, placed, poisoned, scalar
+from tenon._testing.moe import moe_call
+from tests.support.cases import case
 
 
 def _two_experts(tokens, gates, ups, downs, weights, expected):

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import tenon
-from tests.support.attention import paged_call, varlen_call
-from tests.support.judge import Anything, Near
-from tests.support.memory import Mirror, filled
-from tests.support.mla import mla_call, prepare_call
-from tests.support.moe import moe_call
-from tests.support.rope import rope_and_cache_call, write_cache_call
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.cache import write_cache_call
+from tenon._testing.judge import Anything, Near
+from tenon._testing.memory import Mirror, filled
+from tenon._testing.mla import mla_call, prepare_call
+from tenon._testing.moe import moe_call
+from tenon._testing.rope import rope_and_cache_call
 from tests.support.samples import SAMPLES, core_name
 
 INT_MAX = 2**31 - 1
@@ -55,7 +56,7 @@ WILD = [
 
 
 def spoiled(target, operator, name, index, value):
-    call = SAMPLES[operator](target.fp8_type)
+    call = SAMPLES[operator](target.fp8_type).settled()
     call.tensors()[name][index] = value
     return call
 
@@ -113,7 +114,7 @@ def test_a_wild_list_of_pages_or_global_length(target, name, reported, value):
 
 def test_a_mask_that_keeps_too_many_experts(target):
     """Those past the last local expert add nothing."""
-    call = moe_call(target.fp8_type, experts=4, among=4)
+    call = moe_call(target.fp8_type, experts=4, among=4).settled()
     call.arguments["expert_mask"] = filled((9,), 1, torch.int32)
     ids = torch.cat([call["ids"], filled((5, 1), 4, torch.int32), filled((5, 1), 8, torch.int32)], 1)
     call.arguments |= {"ids": ids, "weights": call["weights"].repeat(1, 2)}
@@ -133,7 +134,7 @@ def test_debug_mode_accepts_padding(target):
         varlen_call(margin=2),
         prepare_call(target.fp8_type, tokens=2, skips=True, spare_tokens=2),
         *(mla_call(target.fp8_type, kv_lens=[20, 0, 7], table=form) for form in ("list", "last_page")),
-        moe_call(target.fp8_type, tokens=2, live=1),
+        moe_call(target.fp8_type, tokens=2, live=1).settled(),
     ]
     padded[-1]["ids"][1] = 99
     with tenon.check_indices():

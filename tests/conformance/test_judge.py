@@ -6,11 +6,11 @@ import os
 import pytest
 import torch
 
-from tests.support.attention import paged_call
-from tests.support.gemm import linear_call
-from tests.support.judge import Near, half_ulp
-from tests.support.memory import Mirror, filled, int32
-from tests.support.rowwise import rms_norm_call
+from tenon._testing.attention import paged_call
+from tenon._testing.gemm import linear_call
+from tenon._testing.judge import Near, half_ulp
+from tenon._testing.memory import Mirror, filled, int32
+from tenon._testing.norm import rms_norm_call
 from tests.support.targets import dirty_workspace
 
 

@@ -7,13 +7,13 @@ import torch
 
 import tenon
 from tenon import PageList, Rotation, Scheme, Shard
+from tenon._testing.attention import starts, varlen_call
+from tenon._testing.call import Call
+from tenon._testing.judge import Anything, Near, Same
+from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, int64, placed, poisoned, scalar
+from tenon._testing.mla import merge_parts_call, mla_call, owners, page_out, prepare_call, write_mla_call
 from tenon.reference._numbers import bits
-from tests.support.attention import starts, varlen_call
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import Anything, Near, Same
-from tests.support.memory import Mirror, filled, int32, int64, placed, poisoned, scalar
-from tests.support.mla import merge_parts_call, mla_call, owners, page_out, prepare_call, write_mla_call
+from tests.support.cases import case, in_types, large
 
 SLACK = 1e-5  # For a few fp32 operations on numbers below 40
 SMALL = (48, 16)
@@ -189,7 +189,7 @@ def test_prepare_writes_the_bytes_of_the_separate_operators(target, dtype, style
 @pytest.mark.parametrize("heads", [1, 12, 96])
 def test_an_identity_table_of_one_row_rotates_nothing(target, heads):
     """Kimi-K3 has no RoPE, and passes its true positions with such a table."""
-    call = prepare_call(target.fp8_type, tokens=3, heads=heads, turn=None)
+    call = prepare_call(target.fp8_type, tokens=3, heads=heads, turn=None).settled()
     call.arguments["rotation"] = Rotation(
         int64([0, 7, 10**6]), filled((1, 32), 1), filled((1, 32), 0), "gptj"
     )

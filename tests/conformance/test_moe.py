@@ -7,11 +7,11 @@ import torch
 
 import tenon
 from tenon import Experts
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import ROUNDOFF, Anything, Near, Same
-from tests.support.memory import filled, int32, placed, poisoned
-from tests.support.moe import moe_call
+from tenon._testing.call import Call
+from tenon._testing.judge import ROUNDOFF, Anything, Near, Same
+from tenon._testing.memory import BF16, FP16, FP32, filled, int32, placed, poisoned
+from tenon._testing.moe import moe_call
+from tests.support.cases import case, in_types, large
 
 INT8 = torch.int8
 SCHEMES = [

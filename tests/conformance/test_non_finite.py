@@ -7,13 +7,12 @@ import torch
 
 import tenon
 from tenon import Experts, Quantized, Scheme, reference
+from tenon._testing.attention import paged_call
+from tenon._testing.call import Call
+from tenon._testing.judge import Between
+from tenon._testing.memory import BF16, FP16, FP32, filled, int32, scalar
+from tenon._testing.quant import code_type
 from tenon.reference._quant import FP4
-from tests.support.attention import paged_call
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32
-from tests.support.judge import Between
-from tests.support.memory import filled, int32, scalar
-from tests.support.quant import code_type
 
 INT8 = torch.int8
 BAD = (math.nan, math.inf, -math.inf)

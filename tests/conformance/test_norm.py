@@ -4,9 +4,10 @@ import math
 
 import pytest
 
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import Anything, Near
-from tests.support.rowwise import layer_norm_call, rms_norm_call
+from tenon._testing.judge import Anything, Near
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.norm import layer_norm_call, rms_norm_call
+from tests.support.cases import case, in_types, large
 
 SHAPES = [
     case(shape=(1, 1)),

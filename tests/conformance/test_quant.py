@@ -7,13 +7,10 @@ import torch
 
 import tenon
 from tenon import Quantized, Scheme, reference
-from tenon.reference._numbers import bits
-from tenon.reference._quant import FP4, LARGEST_CODE, decode
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, large
-from tests.support.judge import Between, Near
-from tests.support.memory import Mirror, filled, placed, poisoned, scalar
-from tests.support.quant import (
+from tenon._testing.call import Call
+from tenon._testing.judge import Between, Near
+from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, placed, poisoned, scalar
+from tenon._testing.quant import (
     activation_quantize_call,
     code_type,
     convert_call,
@@ -22,6 +19,9 @@ from tests.support.quant import (
     shuffle_scales_call,
     uneven,
 )
+from tenon.reference._numbers import bits
+from tenon.reference._quant import FP4, LARGEST_CODE, decode
+from tests.support.cases import case, large
 
 INT8, FN, FNUZ = torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CODES = ("fp8", "other", INT8, FP4)
@@ -159,7 +159,7 @@ def test_nan_and_infinity_reach_no_other_row_or_group(target, codes, group):
     x = uneven((6, 72))
     x[0, ::5] = x[1] = x[2, 32:] = math.nan
     x[3, 3], x[4, 70] = math.inf, -math.inf
-    call = quantize_call(target.fp8_type, values=x, codes=codes, group=group)
+    call = quantize_call(target.fp8_type, values=x, codes=codes, group=group).settled()
     bits(call["out"].codes).fill_(0x11)  # Poison would pass for NaN.
     bits(call["out"].scales).fill_(0x11)
     target.check(call)

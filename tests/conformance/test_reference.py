@@ -9,11 +9,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tenon import Experts, PageList, Quantized, Rotation, Scheme, Shard, reference
+from tenon._testing.cache import empty_cache
+from tenon._testing.memory import BF16, int32, scalar
 from tenon.reference import _attention
 from tenon.reference._quant import FP4, decode
-from tests.support.caches import empty_cache
-from tests.support.cases import BF16
-from tests.support.memory import int32, scalar
 
 
 def random(*shape):

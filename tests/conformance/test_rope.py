@@ -3,11 +3,12 @@
 import pytest
 
 import tenon
-from tests.support.caches import LAYOUTS
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import Same
-from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
+from tenon._testing.cache import LAYOUTS, write_cache_call
+from tenon._testing.call import Call
+from tenon._testing.judge import Same
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.rope import rope_and_cache_call, rope_call
+from tests.support.cases import case, in_types, large
 
 ROPE = [
     *(case(size=size, style=style) for size in (2, 32, 80, 128, 256) for style in ("neox", "gptj")),

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tenon
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, in_types, large
-from tests.support.judge import Near, Same
-from tests.support.memory import int32, placed, poisoned
-from tests.support.routing import route_call, sort_call
+from tenon._testing.call import Call
+from tenon._testing.judge import Near, Same
+from tenon._testing.memory import BF16, FP16, FP32, int32, placed, poisoned
+from tenon._testing.routing import route_call, sort_call
+from tests.support.cases import case, in_types, large
 
 DEEPSEEK = {"scoring": "sigmoid", "bias": FP32, "renormalize": True, "scale": 2.5}
 SCORINGS = ("softmax", "sigmoid")

@@ -7,13 +7,13 @@ import torch
 
 import tenon
 from tenon import Quantized
+from tenon._testing.call import Call
+from tenon._testing.gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.judge import Anything, Near
+from tenon._testing.memory import BF16, FP16, FP32, filled, placed, poisoned, scalar
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32, case, large
-from tests.support.judge import Anything, Near
-from tests.support.memory import filled, placed, poisoned, scalar
-from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
+from tests.support.cases import case, large
 from tests.support.targets import WAVE_MODELS
 
 INT8 = torch.int8

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.support.attention import paged_call, varlen_call
-from tests.support.cases import BF16, FP16
-from tests.support.mla import mla_call
-from tests.support.moe import moe_call
-from tests.support.routing import route_call, sort_call
-from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.memory import BF16, FP16
+from tenon._testing.mla import mla_call
+from tenon._testing.moe import moe_call
+from tenon._testing.routing import route_call, sort_call
 from tests.support.stacks import DOCUMENTED_STACK, stack_bytes
 
 CALLS = {

@@ -8,9 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 import tenon
 from tenon import _control
+from tenon._testing.memory import BF16, Mirror
 from tenon.reference._numbers import bits
-from tests.support.cases import BF16
-from tests.support.memory import Mirror
 from tests.support.samples import ENTANGLED, SAMPLES
 
 pytestmark = pytest.mark.once_per_device

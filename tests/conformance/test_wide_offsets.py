@@ -9,16 +9,17 @@ import torch
 
 import tenon
 from tenon import Experts, KvCache, Quantized, Scheme, reference
+from tenon._testing.activation import activation_call
+from tenon._testing.attention import merge_call, varlen_call
+from tenon._testing.gemm import linear_call, shuffle_call
+from tenon._testing.memory import BF16, Mirror, int32, int64, placed
+from tenon._testing.mla import mla_call, prepare_call, write_mla_call
+from tenon._testing.moe import moe_call
+from tenon._testing.norm import rms_norm_call
+from tenon._testing.rope import rope_call
+from tenon._testing.routing import route_call
 from tenon.reference._numbers import bits
-from tests.support.attention import merge_call, varlen_call
-from tests.support.cases import BF16
-from tests.support.gemm import linear_call, shuffle_call
-from tests.support.memory import Mirror, int32, int64, placed, vast
-from tests.support.mla import mla_call, prepare_call, write_mla_call
-from tests.support.moe import moe_call
-from tests.support.rope import rope_call
-from tests.support.routing import route_call
-from tests.support.rowwise import activation_call, rms_norm_call
+from tests.support.process import vast
 
 pytestmark = pytest.mark.large_on_gpu
 
@@ -142,7 +143,7 @@ def spread_out(near, step):
 def test_rows_far_apart(target):
     columns = vast((ROWS, 96 << 20), BF16)[:, :2048].split(512, -1)
     for build, names in FAR_APART:
-        run_far_apart(target, build(target.fp8_type), names, columns)
+        run_far_apart(target, build(target.fp8_type).settled(), names, columns)
 
 
 def test_quantised_rows_far_apart(target):

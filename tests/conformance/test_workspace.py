@@ -8,11 +8,11 @@ import torch
 
 import tenon
 from tenon import Experts, KvCache
-from tests.support.cases import BF16, FP16, FP32, case
-from tests.support.gemm import linear_call
-from tests.support.memory import vast
-from tests.support.moe import moe_call
-from tests.support.scaled_gemm import scaled_linear_call
+from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.moe import moe_call
+from tests.support.cases import case
+from tests.support.process import vast
 from tests.support.targets import WAVE_MODELS
 
 CEILING = 1 << 30

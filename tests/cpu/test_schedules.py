@@ -6,15 +6,14 @@ import pytest
 import torch
 
 import tenon
-from tests.support.attention import paged_call, varlen_call
-from tests.support.gemm import linear_call
-from tests.support.judge import Same
-from tests.support.mla import merge_parts_call, mla_call, prepare_call
-from tests.support.moe import moe_call
-from tests.support.quant import quantize_call
-from tests.support.routing import route_call, sort_call
-from tests.support.rowwise import layer_norm_call
-from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call
+from tenon._testing.judge import Same
+from tenon._testing.mla import merge_parts_call, mla_call, prepare_call
+from tenon._testing.moe import moe_call
+from tenon._testing.norm import layer_norm_call
+from tenon._testing.quant import quantize_call
+from tenon._testing.routing import route_call, sort_call
 
 CALLS = {
     "linear, streamed": lambda _: linear_call(m=1, n=300, k=530, out=torch.float32),

@@ -16,9 +16,9 @@ from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 from tenon import _control
+from tenon._testing.memory import Mirror
 from tenon.fusion import FusionPass
 from tenon.reference._numbers import bits
-from tests.support.memory import Mirror
 
 
 class Outcome(NamedTuple):

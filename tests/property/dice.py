@@ -3,7 +3,7 @@
 import math
 import random
 
-from tests.support.cases import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32
 
 
 class Dice(random.Random):

@@ -5,9 +5,9 @@ import dataclasses
 
 import torch
 
+from tenon._testing.call import Call
+from tenon._testing.memory import Mirror, poisoned
 from tenon.reference._numbers import bits
-from tests.support.calls import Call
-from tests.support.memory import Mirror, poisoned
 
 _ANY_STRIDES = {
     *("lse", "lse_a", "lse_b", "part_lse", "x_scale", "cache.k_scale", "cache.v_scale"),

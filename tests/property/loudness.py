@@ -9,11 +9,10 @@ import math
 import torch
 
 from tenon import reference
-from tests.support.cases import FP16
-from tests.support.judge import Near
-from tests.support.memory import amplify
-from tests.support.quant import expect_quantized, uneven
-from tests.support.rowwise import activation_slack
+from tenon._testing.activation import activation_slack
+from tenon._testing.judge import Near
+from tenon._testing.memory import FP16, amplify
+from tenon._testing.quant import expect_quantized, uneven
 
 LARGEST = torch.finfo(FP16).max
 
@@ -29,22 +28,16 @@ def _about(expectations, outputs):
 
 def _raise(call, inputs, outputs=""):
     """Multiply these tensors, and what is expected of those, by the most that fp16 allows, and return it."""
-    inputs, outputs = _named(call, inputs), _named(call, outputs)
+    inputs, outputs = _named(call.settled(), inputs), _named(call, outputs)
     sizes = [x.double() for x in inputs if x.dtype == FP16]
     sizes += [e.value.abs() + e.slack for e in _about(call.expectations, outputs) if e.tensor.dtype == FP16]
     top = max((size.nan_to_num().abs().max().item() for size in sizes), default=0.0)
     gain = max(min(2.0 ** math.floor(math.log2(LARGEST / max(top, 1e-9))), 2.0**20), 1.0)
 
-    def raised(expectations):
-        for e in _about(expectations, outputs):
-            e.value, e.slack = e.value * gain, e.slack * gain
-        return expectations
-
+    for e in _about(call.expectations, outputs):
+        e.value, e.slack = e.value * gain, e.slack * gain
     for x in inputs:
         amplify(x, gain)
-    raised(call.expectations)
-    if on_hopper := call.on_hopper:
-        call.on_hopper = lambda: raised(on_hopper())
     return gain
 
 

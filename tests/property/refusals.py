@@ -11,9 +11,10 @@ import resource
 import pytest
 import torch
 
+from tenon._testing.memory import Mirror, storage_bytes
 from tests.property.drawers import DRAWERS
 from tests.property.spoilers import SPOILERS
-from tests.support.memory import Mirror, process_bytes, storage_bytes
+from tests.support.process import process_bytes
 from tests.support.samples import core_name
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from tests.support.memory import poisoned
+from tenon._testing.memory import poisoned
 
 _OUTPUTS = ("out", "residual_out", "normed", "second.out", "q_out", "k_out", "zeros", "lse")
 _MORE_OUTPUTS = {

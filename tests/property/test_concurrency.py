@@ -7,8 +7,8 @@ import threading
 import pytest
 import torch
 
+from tenon._testing.memory import Mirror
 from tests.property.drawers import DRAWERS
-from tests.support.memory import Mirror
 
 ROUNDS = 3
 

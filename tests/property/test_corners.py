@@ -5,7 +5,7 @@ import torch
 
 import tenon
 from tenon import reference
-from tests.support.cases import BF16
+from tenon._testing.memory import BF16
 from tests.support.targets import dirty_workspace
 
 pytestmark = pytest.mark.once_per_device

@@ -5,10 +5,10 @@ import inspect
 import pytest
 import torch
 
+from tenon._testing.memory import FP16
 from tests.property.dice import Dice
 from tests.property.drawers import DRAWERS
 from tests.property.loudness import MOVERS, RECIPES
-from tests.support.cases import FP16
 
 
 class HalfDice(Dice):

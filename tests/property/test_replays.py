@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import tenon
+from tenon._testing.memory import BF16, FP32
 from tests.property.dice import Dice
 from tests.property.draws import SEED
-from tests.support.cases import BF16, FP32
-from tests.support.memory import process_bytes
+from tests.support.process import process_bytes
 
 REPLAYS, WARM_UP, STATES = 10_000, 500, 50
 BATCH, HIDDEN, EXPERTS, INNER, PAGE, MOST_KEYS = 8, 4096, 16, 128, 16, 2048

@@ -2,11 +2,11 @@
 
 import pytest
 
+from tenon._testing.memory import Mirror, storage_bytes
 from tests.property.dice import Dice
 from tests.property.drawers import DRAWERS
 from tests.property.draws import Draw
 from tests.property.layouts import scattered
-from tests.support.memory import Mirror, storage_bytes
 from tests.support.samples import OPERATORS, SAMPLES
 
 

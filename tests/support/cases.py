@@ -1,9 +1,8 @@
 """Hand-picked cases for `pytest.mark.parametrize`: keyword arguments of a builder, named after them."""
 
 import pytest
-import torch
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+from tenon._testing.memory import BF16, FP16, FP32
 
 _SHORT_NAMES = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}
 

@@ -3,23 +3,24 @@
 import torch
 
 import tenon
-from tenon.reference._quant import FP4
-from tests.support.attention import merge_call, paged_call, varlen_call
-from tests.support.cases import BF16, FP32
-from tests.support.gemm import linear_call, shuffle_call
-from tests.support.mla import merge_parts_call, mla_call, prepare_call, write_mla_call
-from tests.support.moe import moe_call
-from tests.support.quant import (
+from tenon._testing.activation import activation_call
+from tenon._testing.attention import merge_call, paged_call, varlen_call
+from tenon._testing.cache import write_cache_call
+from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call, shuffle_call
+from tenon._testing.memory import BF16, FP32
+from tenon._testing.mla import merge_parts_call, mla_call, prepare_call, write_mla_call
+from tenon._testing.moe import moe_call
+from tenon._testing.norm import layer_norm_call, rms_norm_call
+from tenon._testing.quant import (
     activation_quantize_call,
     convert_call,
     norm_quantize_call,
     quantize_call,
     shuffle_scales_call,
 )
-from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
-from tests.support.routing import route_call, sort_call
-from tests.support.rowwise import activation_call, layer_norm_call, rms_norm_call
-from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.rope import rope_and_cache_call, rope_call
+from tenon._testing.routing import route_call, sort_call
+from tenon.reference._quant import FP4
 
 OPERATORS = [
     name

@@ -9,7 +9,7 @@ import torch
 
 import tenon
 from tenon import _control, _library
-from tests.support.memory import Mirror
+from tenon._testing.memory import Mirror
 
 AMD_MODELS = ("model_gfx942", "model_gfx950")
 WAVE_MODELS = ("model_cuda", *AMD_MODELS)

@@ -1,7 +1,7 @@
 """Draws attention and its merge."""
 
+from tenon._testing.attention import merge_call, paged_call, varlen_call
 from tests.property.drawers.rope import cache_form, head_size, page_size
-from tests.support.attention import merge_call, paged_call, varlen_call
 
 
 def lse_form(dice):

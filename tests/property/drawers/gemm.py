@@ -2,11 +2,10 @@
 
 import torch
 
+from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call, shuffle_call
+from tenon._testing.memory import BF16, FP16, FP32
 from tenon.reference._quant import FP4
 from tests.property.dice import round_up
-from tests.support.cases import BF16, FP16, FP32
-from tests.support.gemm import linear_call, shuffle_call
-from tests.support.scaled_gemm import batched_linear_call, scaled_linear_call
 
 
 def _product(dice):

@@ -1,8 +1,8 @@
 """Draws the MLA operators."""
 
+from tenon._testing.mla import FULL, merge_parts_call, mla_call, prepare_call, write_mla_call
 from tests.property.drawers.attention import lse_form, query_bounds
 from tests.property.drawers.rope import page_size, slot_settings, turn
-from tests.support.mla import FULL, merge_parts_call, mla_call, prepare_call, write_mla_call
 
 
 def _cache_form(dice):

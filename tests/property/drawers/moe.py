@@ -2,11 +2,11 @@
 
 import torch
 
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.moe import moe_call
+from tenon._testing.routing import route_call, sort_call
 from tests.property.dice import round_up
 from tests.property.drawers.rowwise import activation_options
-from tests.support.cases import BF16, FP16, FP32
-from tests.support.moe import moe_call
-from tests.support.routing import route_call, sort_call
 
 
 def route(dice):

@@ -2,16 +2,16 @@
 
 import torch
 
-from tenon.reference._quant import E8M0, FP4
-from tests.property.dice import round_up
-from tests.property.drawers.rowwise import activation_options, matrix_shape, rms_settings
-from tests.support.quant import (
+from tenon._testing.quant import (
     activation_quantize_call,
     convert_call,
     norm_quantize_call,
     quantize_call,
     shuffle_scales_call,
 )
+from tenon.reference._quant import E8M0, FP4
+from tests.property.dice import round_up
+from tests.property.drawers.rowwise import activation_options, matrix_shape, rms_settings
 
 
 def _scheme(dice, *more_groups):

@@ -1,9 +1,9 @@
 """Draws RoPE and the writers of the KV cache."""
 
+from tenon._testing.cache import LAYOUTS, write_cache_call
+from tenon._testing.memory import FP32
+from tenon._testing.rope import rope_and_cache_call, rope_call
 from tests.property.dice import round_up
-from tests.support.caches import LAYOUTS
-from tests.support.cases import FP32
-from tests.support.rope import rope_and_cache_call, rope_call, write_cache_call
 
 
 def head_size(dice):

@@ -1,6 +1,7 @@
 """Draws the norms and gated activations."""
 
-from tests.support.rowwise import activation_call, layer_norm_call, rms_norm_call
+from tenon._testing.activation import activation_call
+from tenon._testing.norm import layer_norm_call, rms_norm_call
 
 
 def matrix_shape(dice):

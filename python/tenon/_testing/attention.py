@@ -2,34 +2,47 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import tenon
-from tenon import reference
-from tests.support.caches import empty_cache
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP32
-from tests.support.judge import ROUNDOFF, Near, sum_roundoff
-from tests.support.memory import int32, normal, placed, poisoned, scalar
+from tenon import KvCache, reference
+from tenon._testing.cache import Scales, empty_cache
+from tenon._testing.call import Call
+from tenon._testing.judge import ROUNDOFF, Near, sum_roundoff
+from tenon._testing.memory import BF16, FP32, Fp8Type, int32, normal, placed, poisoned, scalar, stored_type
 
 # Logits with a deviation of 2 give a few keys most of the weight, so that outputs stay well above the slack.
 Q_STD = 2.0
 HEADROOM = 2**11  # The least that a row's heaviest key weighs in fp16
 
 
-def starts(lengths, first=0):
+def starts(lengths: Sequence[int], first: int = 0) -> Tensor:
     return int32(list(itertools.accumulate(lengths, initial=first)))
 
 
-def make_lse(form, heads, tokens):
+def make_lse(form: bool | str, heads: int, tokens: int) -> Tensor | None:
     """`form` is False, True or "transposed"."""
     if form == "transposed":
         return poisoned((tokens, heads), FP32, pad=1).T
     return poisoned((heads, tokens), FP32) if form else None
 
 
-def page_out(k, v, q_lens, kv_lens, window_left, layout, dtype, page, spare_pages=2, **cache_options):
+def page_out(
+    k: Tensor,
+    v: Tensor,
+    q_lens: Sequence[int],
+    kv_lens: Sequence[int],
+    window_left: int,
+    layout: str,
+    dtype: torch.dtype,
+    page: int,
+    spare_pages: int = 2,
+    **cache_options: Any,
+) -> tuple[KvCache, Tensor]:
     """Scatter packed keys over a new cache, and return it with its block table.
 
     Pages wholly before a window are left out, as an engine frees them. Their entries, and those past a
@@ -47,47 +60,54 @@ def page_out(k, v, q_lens, kv_lens, window_left, layout, dtype, page, spare_page
     sequence = torch.repeat_interleave(torch.tensor(kv_lens))
     j = torch.arange(len(sequence)) - starts(kv_lens)[sequence]
     slots = table[sequence, j // page] * page + j % page
-    shape = {"heads": k.shape[1], "size": k.shape[2], "v_size": v.shape[2]}
+    shape: dict[str, Any] = {"heads": k.shape[1], "size": k.shape[2], "v_size": v.shape[2]}
     cache = empty_cache(layout, dtype, blocks=used + 3, page=page, **shape, **cache_options)
     reference.write_cache(k, v, cache, slots)
     return cache, placed(table, torch.int32, pad=3)
 
 
-def largest_by_head(magnitude):
-    return magnitude.nan_to_num().amax((0, 2), keepdim=True) if magnitude.numel() else 0.0
-
-
-def expect_attention(call, longest, key_norm):
-    """Add the oracle's result, given the most keys in a sequence and the largest norm of one.
+def softmax_expectations(
+    call: Call,
+    value: Tensor,
+    lse: Tensor,
+    magnitude: Tensor,
+    logit_slack: Tensor,
+    longest: int,
+    dtype: torch.dtype,
+    p_dtype: torch.dtype,
+) -> Iterator[Near]:
+    """Judge attention in `dtype`, given sum(p |v|), the slack of a row's logits and the most keys in a row.
 
     P is rounded to 16 bits before it meets V, which moves an output by up to that roundoff times
     sum(p |v|). An error in the logits does the same, twice over. The LSE is all fp32.
     """
-    inputs = {name: value for name, value in call.arguments.items() if name not in ("out", "lse")}
-    oracle, q = getattr(reference, call.operator.__name__), call["q"]
+    logit_slack = logit_slack + 8 * ROUNDOFF * (lse.abs().nan_to_num(posinf=0) + 1) + sum_roundoff(longest)
+    slack = (torch.finfo(dtype).eps / 2 + 2 * logit_slack.T[..., None]) * magnitude
+    if magnitude.numel():
+        # Below fp16's normal range P is rounded absolutely. Such errors add up as a random walk.
+        step = torch.finfo(p_dtype).tiny * torch.finfo(p_dtype).eps / HEADROOM
+        slack += 4 * longest**0.5 * step * magnitude.nan_to_num().amax((0, 2), keepdim=True)
+    yield Near(call["out"], value, slack)
+    if call["lse"] is not None:
+        yield Near(call["lse"], lse, logit_slack)
+
+
+def _attention_expectations(call: Call, longest: int, key_norm: float) -> Iterator[Near]:
+    inputs, q = call.without("out", "lse"), call["q"]
+    oracle = getattr(reference, call.operator.__name__)
     lse = torch.full((q.shape[1], len(q)), math.nan, dtype=torch.float64)
     value = oracle(**inputs, lse=lse)
-    if "cache" in inputs:
-        magnitude = oracle(
-            **inputs
-            | {"cache": call["cache"]._replace(v=call["cache"].v.float().abs().to(call["cache"].v.dtype))}
-        )
+    if cache := inputs.get("cache"):
+        magnitude = oracle(**inputs | {"cache": cache._replace(v=cache.v.float().abs().to(cache.v.dtype))})
     else:
         magnitude = oracle(**inputs | {"v": call["v"].abs()})
-
     scale = q.shape[-1] ** -0.5 if inputs.get("scale") is None else abs(inputs["scale"])
     dot = scale * q.double().norm(dim=-1).T * key_norm
-    logit_slack = sum_roundoff(q.shape[-1]) * dot + 8 * ROUNDOFF * (lse.abs().nan_to_num(posinf=0) + 1)
-    logit_slack += 8 * ROUNDOFF * inputs.get("soft_cap", 0.0) + sum_roundoff(longest)
-    info = torch.finfo(q.dtype)
-    slack = (info.eps / 2 + 2 * logit_slack.T[..., None]) * magnitude
-    # Below fp16's normal range a weight is rounded absolutely. Such errors add up as a random walk.
-    slack += 4 * longest**0.5 * info.tiny * info.eps / HEADROOM * largest_by_head(magnitude)
-    call.expect(Near(call["out"], value, slack))
-    return call if call["lse"] is None else call.expect(Near(call["lse"], lse, logit_slack))
+    logit_slack = sum_roundoff(q.shape[-1]) * dot + 8 * ROUNDOFF * inputs.get("soft_cap", 0.0)
+    return softmax_expectations(call, value, lse, magnitude, logit_slack, longest, q.dtype, q.dtype)
 
 
-def _softmax_options(batch, heads, alibi, sinks):
+def _softmax_options(batch: int, heads: int, alibi: bool | str, sinks: bool) -> dict[str, Tensor]:
     """`alibi` is True, or "batch" for slopes that differ between sequences."""
     options = {}
     if alibi:
@@ -98,28 +118,28 @@ def _softmax_options(batch, heads, alibi, sinks):
     return options
 
 
-def _key_norm(k):
-    return k.double().norm(dim=-1).max().item() if k.numel() else 0.0
+def largest_norm(rows: Tensor) -> float:
+    return float(rows.float().norm(dim=-1).max()) if rows.numel() else 0.0
 
 
 def varlen_call(
-    q_lens=(5, 9),
-    kv_lens=None,
-    heads=(4, 2),
-    size=64,
-    v_size=None,
-    dtype=BF16,
-    page=None,
-    alibi=False,
-    sinks=False,
-    lse=True,
-    margin=0,
-    qkv=False,
-    q_std=Q_STD,
-    pad=0,
-    offset=0,
-    **options,
-):
+    q_lens: Sequence[int] = (5, 9),
+    kv_lens: Sequence[int] | None = None,
+    heads: Sequence[int] = (4, 2),
+    size: int = 64,
+    v_size: int | None = None,
+    dtype: torch.dtype = BF16,
+    page: int | None = None,
+    alibi: bool | str = False,
+    sinks: bool = False,
+    lse: bool | str = True,
+    margin: int = 0,
+    qkv: bool = False,
+    q_std: float = Q_STD,
+    pad: int = 0,
+    offset: int = 0,
+    **options: Any,
+) -> Call:
     """`margin` tokens before and after the batch belong to no sequence. `qkv` slices one matrix."""
     kv_lens, v_size, placement = kv_lens or q_lens, v_size or size, {"pad": pad, "offset": offset}
     tokens, keys = sum(q_lens) + 2 * margin, sum(kv_lens) + 2 * margin
@@ -136,7 +156,7 @@ def varlen_call(
     if page:
         left = options.get("window", (-1, -1))[0]
         cache, options["block_table"] = page_out(
-            *live[1:], q_lens, kv_lens, left, "nhd", dtype, page, **placement
+            live[1], live[2], q_lens, kv_lens, left, "nhd", dtype, page, **placement
         )
         k, v = cache.k, cache.v
 
@@ -148,35 +168,36 @@ def varlen_call(
         **_softmax_options(len(q_lens), heads[0], alibi, sinks),
         **options,
     )
-    return expect_attention(call, max(kv_lens), _key_norm(live[1]))
+    key_norm = largest_norm(live[1])
+    return call.expect_later(lambda call: _attention_expectations(call, max(kv_lens), key_norm))
 
 
 def paged_call(
-    fp8_type,
-    kv_lens=(5, 40),
-    q_lens=1,
-    heads=(4, 2),
-    size=64,
-    v_size=None,
-    dtype=BF16,
-    layout="nhd",
-    page=16,
-    spare_pages=2,
-    fp8=False,
-    scales=None,
-    fp8_out=False,
-    out_scale=None,
-    alibi=False,
-    sinks=False,
-    lse=True,
-    spare_tokens=0,
-    q_std=Q_STD,
-    v_std=1.0,
-    pad=0,
-    offset=0,
-    **options,
-):
-    """An integer `q_lens` leaves out cu_seqlens_q. For `fp8_type` and `fp8`, see `write_cache_call`."""
+    fp8_type: Fp8Type,
+    kv_lens: Sequence[int] = (5, 40),
+    q_lens: int | Sequence[int] = 1,
+    heads: Sequence[int] = (4, 2),
+    size: int = 64,
+    v_size: int | None = None,
+    dtype: torch.dtype = BF16,
+    layout: str = "nhd",
+    page: int = 16,
+    spare_pages: int = 2,
+    fp8: bool | str = False,
+    scales: Scales = None,
+    fp8_out: bool | str = False,
+    out_scale: float | None = None,
+    alibi: bool | str = False,
+    sinks: bool = False,
+    lse: bool | str = True,
+    spare_tokens: int = 0,
+    q_std: float = Q_STD,
+    v_std: float = 1.0,
+    pad: int = 0,
+    offset: int = 0,
+    **options: Any,
+) -> Call:
+    """An integer `q_lens` leaves out cu_seqlens_q."""
     v_size, placement = v_size or size, {"pad": pad, "offset": offset}
     if isinstance(q_lens, int):
         q_lens = [q_lens] * len(kv_lens)
@@ -186,44 +207,57 @@ def paged_call(
     q = normal((tokens, heads[0], size), dtype, std=q_std, **placement)
     q[sum(q_lens) :] = math.nan
     k, v = torch.randn(sum(kv_lens), heads[1], size), torch.randn(sum(kv_lens), heads[1], v_size) * v_std
-    stored = fp8_type(fp8 == "other") if fp8 else dtype
+    stored = stored_type(fp8_type, fp8, dtype)
     left = options.get("window", (-1, -1))[0]
     cache_placement = placement if layout in ("nhd", "hnd", "packed") else {"offset": offset}
     cache, table = page_out(
         k, v, q_lens, kv_lens, left, layout, stored, page, spare_pages, scales=scales, **cache_placement
     )
 
-    out_type = fp8_type(fp8_out == "other") if fp8_out else dtype
     call = Call(
         tenon.paged_attention,
         *(q, cache, table, int32(kv_lens)),
         out_scale=scalar(out_scale) if out_scale else None,
-        out=poisoned((tokens, heads[0], v_size), out_type, **placement),
+        out=poisoned((tokens, heads[0], v_size), stored_type(fp8_type, fp8_out, dtype), **placement),
         lse=make_lse(lse, heads[0], tokens),
         **_softmax_options(len(kv_lens), heads[0], alibi, sinks),
         **options,
     )
-    return expect_attention(call, max(kv_lens), _key_norm(k))
+    key_norm = largest_norm(k)
+    return call.expect_later(lambda call: _attention_expectations(call, max(kv_lens), key_norm))
+
+
+def _merge_expectations(call: Call) -> Iterator[Near]:
+    inputs = call.without("out", "lse")
+    total = torch.empty(call["lse_a"].shape, dtype=torch.float64)
+    value = reference.merge_attention(**inputs, lse=total)
+    magnitude = reference.merge_attention(**inputs | {side: call[side].abs() for side in "ab"})
+    size_a, size_b = (call[side].double().abs().nan_to_num(posinf=0) for side in ("lse_a", "lse_b"))
+    exponent_slack = ROUNDOFF * (16 + 4 * (size_a + size_b))
+    yield Near(call["out"], value, exponent_slack.T[..., None] * magnitude)
+    if call["lse"] is not None:
+        yield Near(call["lse"], total, exponent_slack)
 
 
 def merge_call(
-    fp8_type,
-    shape=(9, 3, 64),
-    dtype=BF16,
-    empties=False,
-    tokens_with_a=None,
-    fp8_out=False,
-    out_scale=None,
-    lse=True,
-    in_place=None,
-    lse_std=3.0,
-    pad=0,
-    offset=0,
-):
+    fp8_type: Fp8Type,
+    shape: Sequence[int] = (9, 3, 64),
+    dtype: torch.dtype = BF16,
+    empties: bool = False,
+    tokens_with_a: int | None = None,
+    fp8_out: bool | str = False,
+    out_scale: float | None = None,
+    lse: bool | str = True,
+    in_place: str | None = None,
+    lse_std: float = 3.0,
+    pad: int = 0,
+    offset: int = 0,
+) -> Call:
     """`empties` gives the first 9 tokens each pairing of finite and infinite LSEs. `in_place` is a side."""
     tokens, heads, _ = shape
     a, b = normal(shape, dtype, pad=pad, offset=offset), normal(shape, dtype, pad=2 * pad)
-    lse_a, lse_b = (make_lse(form, heads, tokens) for form in (lse or True, True))
+    lse_a, lse_b = make_lse(lse or True, heads, tokens), poisoned((heads, tokens), FP32)
+    assert lse_a is not None
     for side in (lse_a, lse_b):
         side.copy_(torch.randn(heads, tokens) * lse_std)
     if empties:
@@ -233,18 +267,13 @@ def merge_call(
                     values[t], side[:, t] = math.nan, infinity
     if tokens_with_a is not None:
         a[tokens_with_a:], lse_a[:, tokens_with_a:] = math.nan, math.nan
+    lse_out: Tensor | None
     if in_place:
         out, lse_out = {"a": (a, lse_a), "b": (b, lse_b)}[in_place]
     else:
-        out = poisoned(shape, fp8_type(fp8_out == "other") if fp8_out else dtype, pad=pad, offset=offset)
+        out = poisoned(shape, stored_type(fp8_type, fp8_out, dtype), pad=pad, offset=offset)
         lse_out = make_lse(lse, heads, tokens)
 
     options = {"tokens_with_a": tokens_with_a, "out_scale": scalar(out_scale) if out_scale else None}
-    total = torch.empty(heads, tokens, dtype=torch.float64)
-    value = reference.merge_attention(a, lse_a, b, lse_b, **options, lse=total)
-    magnitude = reference.merge_attention(a.abs(), lse_a, b.abs(), lse_b, **options)
-    sizes = sum(side.double().abs().nan_to_num(posinf=0) for side in (lse_a, lse_b))
-    exponent_slack = ROUNDOFF * (16 + 4 * sizes)
     call = Call(tenon.merge_attention, a, lse_a, b, lse_b, out=out, lse=lse_out, **options)
-    call.expect(Near(out, value, exponent_slack.T[..., None] * magnitude))
-    return call if lse_out is None else call.expect(Near(lse_out, total, exponent_slack))
+    return call.expect_later(_merge_expectations)

@@ -1,27 +1,30 @@
 """Tensors inside poisoned memory, and copies of whole calls that keep every stride, offset and alias."""
 
-import collections
 import math
-import mmap
 import os
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tenon.reference._numbers import bits
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 # tools/sanitize asks for none, so that ASan's own guards, which also catch reads, touch each tensor.
 GUARD_BYTES = int(os.environ.get("TENON_GUARD_BYTES", "256"))
 
-ProcessBytes = collections.namedtuple("ProcessBytes", ["mapped", "resident"])
+Fp8Type = Callable[[bool], torch.dtype]
+"""Gives the back end's own flavour of fp8 for False. For True it may give the other, if it takes both."""
 
 
-def process_bytes():
-    pages = Path("/proc/self/statm").read_text().split()[:2]
-    return ProcessBytes(*(int(count) * mmap.PAGESIZE for count in pages))
+def stored_type(fp8_type: Fp8Type, fp8: bool | str, dtype: torch.dtype) -> torch.dtype:
+    """Read a builder's fp8 setting: False for `dtype`, True for fp8, or "other" for its other flavour."""
+    return fp8_type(fp8 == "other") if fp8 else dtype
 
 
-def poisoned(shape, dtype, *, pad=0, offset=0):
+def poisoned(shape: Sequence[int], dtype: torch.dtype, *, pad: int = 0, offset: int = 0) -> Tensor:
     """Return a tensor of NaN (-1 for integers) with guard bytes of the same on both sides.
 
     Each row is followed by `pad` unused elements, and the first is `offset` elements past an aligned address.
@@ -33,7 +36,7 @@ def poisoned(shape, dtype, *, pad=0, offset=0):
     return memory.view(dtype)[start : start + count].view(padded)[..., : shape[-1]]
 
 
-def placed(values, dtype=None, **placement):
+def placed(values: Tensor, dtype: torch.dtype | None = None, **placement: int) -> Tensor:
     """Return the values, rounded to `dtype`, inside poisoned memory."""
     values = values.to(dtype or values.dtype)
     result = poisoned(values.shape, values.dtype, **placement)
@@ -41,47 +44,45 @@ def placed(values, dtype=None, **placement):
     return result
 
 
-def normal(shape, dtype, *, mean=0.0, std=1.0, **placement):
-    return placed(torch.randn(shape) * std + mean, dtype, **placement)
+def normal(
+    shape: Sequence[int], dtype: torch.dtype = BF16, *, mean: float = 0.0, std: float = 1.0, **placement: int
+) -> Tensor:
+    return placed(torch.randn(shape).mul_(std).add_(mean), dtype, **placement)
 
 
-def amplify(tensor, gain):
+def amplify(tensor: Tensor, gain: float) -> None:
     """Multiply in place, up to the type's largest number."""
     largest = torch.finfo(tensor.dtype).max
     tensor.copy_((tensor.double() * gain).clamp(-largest, largest))
 
 
-def filled(shape, value, dtype=torch.bfloat16, **placement):
+def filled(shape: Sequence[int], value: float, dtype: torch.dtype = BF16, **placement: int) -> Tensor:
     return placed(torch.full(shape, float(value)), dtype, **placement)
 
 
-def scalar(value):
-    return filled((1,), value, torch.float32)
+def scalar(value: float) -> Tensor:
+    return filled((1,), value, FP32)
 
 
-def int32(values):
+def int32(values: Sequence[Any]) -> Tensor:
     return placed(torch.tensor(values, dtype=torch.int32))
 
 
-def int64(values):
+def int64(values: Sequence[Any]) -> Tensor:
     return placed(torch.tensor(values, dtype=torch.int64))
 
 
-def vast(shape, dtype):
-    """Return many gigabytes on the default device. On the CPU, only the pages that are touched exist."""
-    if torch.get_default_device().type != "cpu":
-        return torch.empty(shape, dtype=dtype)
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python has the name from 3.13.
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | no_reserve)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+def address(tensor: Tensor) -> int:
+    """Return where the tensor's allocation starts."""
+    return tensor.untyped_storage().data_ptr()
 
 
-def storage_bytes(tensor):
+def storage_bytes(tensor: Tensor) -> Tensor:
     """View the whole allocation that the tensor is part of."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def same_view(tensor, memory):
+def same_view(tensor: Tensor, memory: Tensor) -> Tensor:
     """View `memory`, a copy of the tensor's allocation, as the tensor views its own."""
     empty = torch.empty(0, dtype=tensor.dtype, device=memory.device)
     return empty.set_(memory.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -90,12 +91,12 @@ def same_view(tensor, memory):
 class Mirror:
     """Copies of allocations on one device. Calling it on a tensor, or a nest of them, gives the twins."""
 
-    def __init__(self, device):
+    def __init__(self, device: torch.device | str) -> None:
         self._device = device
-        self._copies = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, value):
-        if isinstance(value, torch.Tensor):
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
             return same_view(value, self.memory(value))
         if isinstance(value, dict):
             return {key: self(item) for key, item in value.items()}
@@ -105,13 +106,13 @@ class Mirror:
             return type(value)(map(self, value))
         return value
 
-    def memory(self, tensor):
-        key = tensor.untyped_storage().data_ptr()
+    def memory(self, tensor: Tensor) -> Tensor:
+        key = address(tensor)
         if key not in self._copies:
             original = storage_bytes(tensor)  # Kept, so that its address is not used again.
             self._copies[key] = original, original.to(self._device, copy=True)
         return self._copies[key][1]
 
-    def fetch(self, tensor):
+    def fetch(self, tensor: Tensor) -> Tensor:
         """Return what the tensor's twin holds now, on the tensor's device."""
         return same_view(tensor, self.memory(tensor).to(tensor.device))

@@ -1,8 +1,11 @@
 """What an output must hold. Every element is judged, and a tolerance is only ever an account of rounding."""
 
 import dataclasses
+import math
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from tenon.reference._numbers import bits, rounded
 from tenon.reference._quant import decode
@@ -10,24 +13,35 @@ from tenon.reference._quant import decode
 ROUNDOFF = 2.0**-24  # The relative error of one fp32 operation
 
 
-def sum_roundoff(terms):
+class Expectation(Protocol):
+    """What `tensor`, an output as it was before the call, must hold after it."""
+
+    tensor: Tensor
+
+    def fault(self, result: Tensor) -> str:
+        """Describe what is wrong with the result, or return ""."""
+
+
+def sum_roundoff(terms: int) -> float:
     """The relative error of an fp32 sum of so many terms, and of a few operations round it."""
-    return (16 + terms**0.5) * ROUNDOFF
+    return (16 + math.sqrt(terms)) * ROUNDOFF
 
 
-def half_ulp(magnitude, dtype):
+def half_ulp(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
     """The most that rounding to nearest moves a number of this magnitude."""
     info = torch.finfo(dtype)
     exponent = (bits(magnitude.clamp(min=info.tiny)) >> 52) << 52
     return exponent.view(torch.float64) * (info.eps / 2)
 
 
-def rounding_doubt(value, slack, dtype):
+def rounding_doubt(value: Tensor, slack: Tensor | float, dtype: torch.dtype) -> Tensor:
     """How far apart two correct roundings of value +- slack can be: zero, except beside a tie."""
     return rounded(value + slack, dtype) - rounded(value - slack, dtype)
 
 
-def _describe(wrong, got, expected, allowed=None):
+def _describe(wrong: Tensor, got: Tensor, expected: Tensor, allowed: Tensor | None = None) -> str:
+    if not wrong.any():
+        return ""
     places = wrong.nonzero()
     spans = ", ".join(f"{low}..{high}" for low, high in zip(places.amin(0), places.amax(0), strict=True))
     lines = [f"{len(places)} of {wrong.numel()} elements of {list(wrong.shape)} are wrong, within [{spans}]"]
@@ -45,11 +59,11 @@ class Near:
     keep the bits that it had. An fp8 tensor saturates.
     """
 
-    tensor: torch.Tensor
-    value: torch.Tensor | float
-    slack: torch.Tensor | float = 0.0
+    tensor: Tensor
+    value: Tensor | float
+    slack: Tensor | float = 0.0
 
-    def fault(self, result):
+    def fault(self, result: Tensor) -> str:
         value = torch.as_tensor(self.value, dtype=torch.float64, device=result.device).expand(result.shape)
         if result.itemsize == 1:
             value = value.clamp(torch.finfo(result.dtype).min, torch.finfo(result.dtype).max)
@@ -57,18 +71,18 @@ class Near:
         allowed = self.slack + half_ulp(value.abs() + self.slack, result.dtype)
         right = torch.where(value.isinf(), got == value, (got - value).abs() <= allowed)
         right = torch.where(value.isnan(), bits(result) == bits(self.tensor), right)
-        return "" if right.all() else _describe(~right, got, value, allowed)
+        return _describe(~right, got, value, allowed)
 
 
 @dataclasses.dataclass
 class Between:
     """`tensor` must hold codes or scales from `low` to `high`, and NaN where they are NaN."""
 
-    tensor: torch.Tensor
-    low: torch.Tensor | float
-    high: torch.Tensor | float
+    tensor: Tensor
+    low: Tensor | float
+    high: Tensor | float
 
-    def fault(self, result):
+    def fault(self, result: Tensor) -> str:
         got = decode(result)
         low, high = (
             torch.as_tensor(end, device=got.device).expand(got.shape) for end in (self.low, self.high)
@@ -81,10 +95,10 @@ class Between:
 class Same:
     """`tensor` must hold the very bits of `value`."""
 
-    tensor: torch.Tensor
-    value: torch.Tensor
+    tensor: Tensor
+    value: Tensor
 
-    def fault(self, result):
+    def fault(self, result: Tensor) -> str:
         assert (result.dtype, result.shape) == (self.value.dtype, self.value.shape)
         wrong = bits(result) != bits(self.value)
         shown = bits if result.dtype == torch.float4_e2m1fn_x2 else decode
@@ -95,7 +109,7 @@ class Same:
 class Anything:
     """`tensor` may be written, with any values."""
 
-    tensor: torch.Tensor
+    tensor: Tensor
 
-    def fault(self, result):
+    def fault(self, result: Tensor) -> str:
         return ""

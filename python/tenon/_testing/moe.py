@@ -5,38 +5,42 @@ doubt through w2. In an `exact` call the first product is a sum of small whole n
 gets exactly, so that hardly any of h is in doubt and the judgement is as tight as that of one product.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad as padded
 
 import tenon
 from tenon import Experts, Quantized, Scheme, reference
+from tenon._limits import BLOCK
+from tenon._testing.activation import activated
+from tenon._testing.call import Call
+from tenon._testing.gemm import short_sum_slack
+from tenon._testing.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
+from tenon._testing.memory import BF16, FP16, FP32, Fp8Type, placed, poisoned, scalar
+from tenon._testing.quant import code_range, code_type
+from tenon._testing.routing import make_choices
 from tenon.reference._numbers import bits, rounded
 from tenon.reference._quant import E8M0, FP4, LARGEST_CODE, spread
 from tenon.reference._routing import local_ids, pairs_by_expert
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP16, FP32
-from tests.support.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
-from tests.support.memory import placed, poisoned, scalar
-from tests.support.quant import code_range, code_type
-from tests.support.routing import make_choices
-from tests.support.rowwise import activation_slack
-from tests.support.scaled_gemm import BLOCK, short_sum_slack
 
-_GROUPS = {"tensor": "tensor", "token": "token", "block": BLOCK}
+_GROUPS: dict[str, Any] = {"tensor": "tensor", "token": "token", "block": BLOCK}
 
 
-def _powers(shape, exact):
+def _powers(shape: Sequence[int], exact: bool) -> Tensor:
     """Factors from 1/2 to 2, so that a neighbour's scale is far off."""
     return (1 << torch.randint(3, shape)) / 2 if exact else 2.0 ** (2 * torch.rand(shape) - 1)
 
 
-def _tokens(shape, scheme, weight_type, exact):
+def _tokens(shape: Sequence[int], scheme: str, weight_type: torch.dtype, exact: bool) -> Tensor:
     """If `exact`, each run under a scale is a power of two times codes, and has the largest code."""
     runs = (1 if scheme == "tensor" else shape[0], -(-shape[1] // BLOCK) if scheme == "block" else 1)
-    powers = spread(_powers(runs, exact), shape)
+    powers = spread(_powers(runs, exact), torch.Size(shape))
     if not exact:
         return torch.randn(shape) * powers
     codes = 16.0 * torch.randint(-4, 5, shape)
@@ -45,7 +49,18 @@ def _tokens(shape, scheme, weight_type, exact):
     return codes * powers / 64
 
 
-def _experts(shape, active, scheme, dtype, exact, gain, row_scales, by_column, bias, placement):
+def _experts(
+    shape: Sequence[int],
+    active: list[int],
+    scheme: str,
+    dtype: torch.dtype,
+    exact: bool,
+    gain: float,
+    row_scales: bool,
+    by_column: bool,
+    bias: torch.dtype | None,
+    placement: dict[str, int],
+) -> Experts:
     """Return plain matrices [E, N, K], whose products with x have a deviation of about `gain`."""
     experts, n, k = shape
     deviation = 3 if dtype == FP4 else 1.5 if exact else 60
@@ -69,21 +84,24 @@ def _experts(shape, active, scheme, dtype, exact, gain, row_scales, by_column, b
         if by_column:
             scales = poisoned((*each[::-1], experts), FP32, pad=1).permute(2, 1, 0)
         scales[active] = size * _powers((len(active), *each), exact)
-    biases = poisoned((experts, n), bias, **placement) if bias else None
+    biases = None
     if bias:
+        biases = poisoned((experts, n), bias, **placement)
         biases[active] = torch.randn(len(active), n).to(bias)
     return Experts(weight, scales, biases)
 
 
-def _stored(w, shuffled, shuffled_scales, interleaved, as_bytes):
+def _stored(w: Experts, shuffled: bool, shuffled_scales: bool, interleaved: bool, as_bytes: bool) -> Experts:
     """Return plain experts in the form that a call takes. The padding of shuffled scales is NaN."""
 
-    def reordered(x, chunk_bytes):
+    def reordered(x: Tensor, chunk_bytes: int) -> Tensor:
         return placed(reference.shuffle_weight(x, chunk_bytes=chunk_bytes, interleave_halves=interleaved))
 
     weight, scales, _ = w
     if shuffled or interleaved:
         weight = reordered(weight, 16 if shuffled else weight.shape[2] * weight.itemsize)
+    if scales is None:
+        return Experts(weight, None, w.bias)
     if interleaved and weight.dtype == FP4:
         scales = reordered(scales, scales.shape[2])
     if shuffled_scales:
@@ -93,7 +111,7 @@ def _stored(w, shuffled, shuffled_scales, interleaved, as_bytes):
     return Experts(bits(weight), bits(scales), w.bias) if as_bytes else Experts(weight, scales, w.bias)
 
 
-def _matrix(w, e):
+def _matrix(w: Experts, e: int) -> Tensor:
     return (
         w.weight[e].double()
         if w.scales is None
@@ -101,17 +119,19 @@ def _matrix(w, e):
     )
 
 
-def _quantiser(call, static):
+def _quantiser(call: Call, static: str) -> Scheme | None:
     group = _GROUPS.get(call["scheme"])
-    return group and Scheme(call["w1"].weight.dtype, group, static_scale=call[static])
+    return Scheme(call["w1"].weight.dtype, group, static_scale=call[static]) if group else None
 
 
-def _sum_slack(a, matrix, short_sums):
+def _sum_slack(a: Tensor, matrix: Tensor, short_sums: bool) -> Tensor:
     slack = sum_roundoff(a.shape[1]) * (a.abs() @ matrix.abs().T)
     return slack + short_sum_slack(a, matrix) if short_sums else slack
 
 
-def _hidden(call, w1, lists, live, exact, short_sums):
+def _hidden(
+    call: Call, w1: Experts, lists: list[tuple[int, Tensor, Tensor]], live: int, exact: bool, short_sums: bool
+) -> list[Tensor]:
     """Return h for the pairs of `lists`: as the reference has it, at its least and at its most."""
     x, quantiser, dtype = call["x"][:live], _quantiser(call, "x_scale"), call["out"].dtype
     if x.itemsize == 1:
@@ -134,16 +154,16 @@ def _hidden(call, w1, lists, live, exact, short_sums):
     if z.shape[1] == call["w2"].weight.shape[2] * (2 if call["scheme"] == "mxfp4" else 1):
         z, slack = padded(z, (0, z.shape[1]), value=1.0), padded(slack, (0, z.shape[1]))
     options = {k: v for k, v in call.arguments.items() if k in ("activation", "limit", "beta", "linear_beta")}
-    h = reference.gated_activation(z, **options)
+    h, h_slack = activated(z, **options)
     moved = torch.zeros_like(h)
     for signs in itertools.product((-1, 1), repeat=2):
         corner = z + slack * torch.tensor(signs).repeat_interleave(h.shape[1])
         moved = moved.maximum((reference.gated_activation(corner, **options) - h).abs())
-    moved += activation_slack(z, h, **options)
+    moved += h_slack
     return [rounded(value, dtype) for value in (h, h - moved, h + moved)]
 
 
-def _out_slack(call, w1, w2, exact, short_sums):
+def _out_slack(call: Call, w1: Experts, w2: Experts, exact: bool, short_sums: bool) -> Tensor:
     """w1 and w2 are plain. `short_sums` is for Hopper's fp8 instruction."""
     out = call["out"]
     total = torch.zeros(out.shape, dtype=torch.float64)
@@ -177,35 +197,35 @@ def _out_slack(call, w1, w2, exact, short_sums):
 
 
 def moe_call(
-    fp8_type,
-    tokens=5,
-    experts=4,
-    top_k=2,
-    size=(128, 64),
-    dtype=BF16,
-    scheme="none",
-    codes="fp8",
-    exact=None,
-    gated=True,
-    shuffled=False,
-    row_scales=False,
-    by_column=False,
-    as_bytes=False,
-    bias=None,
-    static="",
-    quantised_x=False,
-    x_gain=1.0,
-    loud=False,
-    in_place=False,
-    routing="even",
-    among=None,
-    skips=False,
-    live=None,
-    pad=0,
-    offset=0,
-    weight_pad=0,
-    **options,
-):
+    fp8_type: Fp8Type,
+    tokens: int = 5,
+    experts: int = 4,
+    top_k: int = 2,
+    size: Sequence[int] = (128, 64),
+    dtype: torch.dtype = BF16,
+    scheme: str = "none",
+    codes: torch.dtype | str = "fp8",
+    exact: bool | None = None,
+    gated: bool = True,
+    shuffled: bool = False,
+    row_scales: bool = False,
+    by_column: bool = False,
+    as_bytes: bool = False,
+    bias: torch.dtype | None = None,
+    static: str = "",
+    quantised_x: bool = False,
+    x_gain: float = 1.0,
+    loud: bool = False,
+    in_place: bool = False,
+    routing: str | list[int] = "even",
+    among: int | None = None,
+    skips: bool = False,
+    live: int | None = None,
+    pad: int = 0,
+    offset: int = 0,
+    weight_pad: int = 0,
+    **options: Any,
+) -> Call:
     """`size` is (D, I), `bias` is a type, and `static` is "x", "h" or "xh". For `codes`, see quant.py.
 
     `x_gain`, a power of two, multiplies x and divides w1. For the choice of experts, see `make_choices`.
@@ -229,7 +249,7 @@ def moe_call(
     w2 = _experts((experts, hidden, inner), active, scheme, weight_type, False, w2_gain, *form)
     for name, w in {"w1": w1, "w2": w2}.items():
         interleaved = name == "w1" and options.get("interleaved", False)
-        inputs[name] = _stored(w, shuffled, options.get("shuffled_scales"), interleaved, as_bytes)
+        inputs[name] = _stored(w, shuffled, options.get("shuffled_scales", False), interleaved, as_bytes)
 
     x = placed(_tokens((tokens, hidden), scheme, weight_type, exact) * x_gain, dtype, **placement)
     # Static scales make the largest elements saturate.
@@ -237,7 +257,7 @@ def moe_call(
     h_scale = scalar(3 * gain ** (1 + gated) / LARGEST_CODE[weight_type]) if "h" in static else None
     if quantised_x:
         x, x_scale = reference.quantize(x, Scheme(weight_type, _GROUPS[scheme], static_scale=x_scale))
-        x = placed(x, **placement)
+        x = placed(x, weight_type, **placement)
         x_scale = placed(x_scale.T, pad=1).T if by_column and x_scale.dim() == 2 else placed(x_scale)
         if scheme != "tensor":
             x_scale[len(local) :] = math.nan
@@ -247,8 +267,9 @@ def moe_call(
     inputs["layout"] = "shuffled" if shuffled else "plain"
 
     out = x if in_place else poisoned(x.shape, dtype, pad=2 * pad, offset=offset)
-    call, value = Call(tenon.moe, **inputs, out=out), reference.moe(**inputs, out_dtype=dtype)
+    call = Call(tenon.moe, **inputs, out=out)
+    plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
+    value = functools.cache(lambda: reference.moe(**inputs, out_dtype=dtype))
     if in_fp8:
-        plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
-        call.on_hopper = lambda: [Near(out, value, _out_slack(plain, w1, w2, exact, True))]
-    return call.expect(Near(out, value, _out_slack(call, w1, w2, exact, False)))
+        call.on_hopper = lambda: [Near(out, value(), _out_slack(plain, w1, w2, exact, True))]
+    return call.expect_later(lambda _: [Near(out, value(), _out_slack(plain, w1, w2, exact, False))])

@@ -1,26 +1,37 @@
 """Builds calls of the router and the sort, and the choices of experts that the sort and the layer take."""
 
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon._testing.call import Call
+from tenon._testing.judge import ROUNDOFF, Expectation, Near, Same, sum_roundoff
+from tenon._testing.memory import BF16, FP32, int32, normal, placed, poisoned
 from tenon.ops.routing import Sorted
 from tenon.reference._routing import local_ids
-from tests.support.calls import Call
-from tests.support.cases import BF16, FP32
-from tests.support.judge import ROUNDOFF, Near, Same, sum_roundoff
-from tests.support.memory import int32, normal, placed, poisoned
 
 
-def _too_close(keys):
+def _too_close(keys: Tensor) -> Tensor:
     """Which rows have two keys that differ, but by so little that fp32 may put them in either order."""
     gaps = keys.sort().values.diff()
     return ((gaps > 0) & (gaps < 128 * ROUNDOFF * keys.abs().amax(1, keepdim=True).clamp(min=1))).any(1)
 
 
-def _unclear(logits, top_k, bias, scoring="softmax", groups=1, kept_groups=1, shared=0, **_):
+def _unclear(
+    logits: Tensor,
+    top_k: int,
+    bias: Tensor,
+    scoring: Any = "softmax",
+    groups: int = 1,
+    kept_groups: int = 1,
+    shared: int = 0,
+    **_options: Any,
+) -> Tensor:
     """Which rows have more than one right choice of experts."""
     experts = logits.shape[1] - shared
     routed = logits[:, :experts]
@@ -35,7 +46,7 @@ def _unclear(logits, top_k, bias, scoring="softmax", groups=1, kept_groups=1, sh
     return _too_close(keys.gather(1, ids.long())) | _too_close(last_runs)
 
 
-def _logits(shape, dtype, std, values):
+def _logits(shape: Sequence[int], dtype: torch.dtype, std: float, values: str) -> Tensor:
     """`values` is "normal", "ties" (a few whole numbers) or "wild" (ever more NaN and infinity by row)."""
     logits = torch.randn(shape) * std
     if values == "ties":
@@ -48,20 +59,32 @@ def _logits(shape, dtype, std, values):
     return logits.to(dtype)
 
 
+def _route_expectations(call: Call) -> Iterator[Expectation]:
+    logits = call["logits"]
+    weights, ids = reference.route(**call.without("weights", "ids", "source_rows"))
+    # exp has a relative error that grows with its argument. A weight is a ratio of such terms and their sums.
+    size = logits.double().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    roundoff = sum_roundoff(logits.shape[1] - call.arguments.get("shared", 0)) + 4 * ROUNDOFF * size
+    yield Near(call["weights"], weights, 2 * roundoff * weights.abs() + torch.finfo(FP32).tiny)
+    yield Same(call["ids"], ids)
+    if call["source_rows"] is not None:
+        yield Same(call["source_rows"], torch.arange(ids.numel()).int().view(ids.T.shape).T)
+
+
 def route_call(
-    tokens=5,
-    experts=16,
-    top_k=4,
-    dtype=BF16,
-    bias=None,
-    values="normal",
-    std=2.0,
-    source_rows=False,
-    padding=None,
-    pad=0,
-    offset=0,
-    **options,
-):
+    tokens: int = 5,
+    experts: int = 16,
+    top_k: int = 4,
+    dtype: torch.dtype = BF16,
+    bias: torch.dtype | None = None,
+    values: str = "normal",
+    std: float = 2.0,
+    source_rows: bool = False,
+    padding: torch.dtype | None = None,
+    pad: int = 0,
+    offset: int = 0,
+    **options: Any,
+) -> Call:
     """`bias` and `padding` are types. Rows whose ids would depend on rounding are drawn again."""
     placement, shared = {"pad": pad, "offset": offset}, options.get("shared", 0)
     logits = _logits((tokens, experts + shared), dtype, std, values)
@@ -77,25 +100,17 @@ def route_call(
     if padding:
         options["padding"] = (torch.arange(tokens) % 3 == 1).to(padding)
 
-    weights, ids = reference.route(logits, top_k, **options)
-    call = Call(
+    return Call(
         tenon.route,
-        *(placed(logits, **placement), top_k),
-        weights=poisoned(weights.shape, FP32, **placement),
-        ids=poisoned(ids.shape, torch.int32, pad=2 * pad),
-        source_rows=poisoned(ids.shape, torch.int32, **placement) if source_rows else None,
+        *(placed(logits, dtype, **placement), top_k),
+        weights=poisoned((tokens, top_k + shared), FP32, **placement),
+        ids=poisoned((tokens, top_k), torch.int32, pad=2 * pad),
+        source_rows=poisoned((tokens, top_k), torch.int32, **placement) if source_rows else None,
         **options,
-    )
-    # exp has a relative error that grows with its argument. A weight is a ratio of such terms and their sums.
-    size = logits.double().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
-    slack = 2 * (sum_roundoff(experts) + 4 * ROUNDOFF * size) * weights.abs() + torch.finfo(FP32).tiny
-    call.expect(Near(call["weights"], weights, slack), Same(call["ids"], ids))
-    if source_rows:
-        call.expect(Same(call["source_rows"], torch.arange(top_k * tokens).int().view(top_k, tokens).T))
-    return call
+    ).expect_later(_route_expectations)
 
 
-def _ids(tokens, top_k, experts, routing):
+def _ids(tokens: int, top_k: int, experts: int, routing: str | list[int]) -> Tensor:
     if routing == "repeated":
         return torch.randint(min(experts, 3), (tokens, top_k))
     if isinstance(routing, list):
@@ -105,7 +120,16 @@ def _ids(tokens, top_k, experts, routing):
     return (torch.rand(tokens, experts) + favour).topk(top_k).indices
 
 
-def make_choices(tokens, top_k, experts, routing="even", among=None, skips=False, live=None, pad=0):
+def make_choices(
+    tokens: int,
+    top_k: int,
+    experts: int,
+    routing: str | list[int] = "even",
+    among: int | None = None,
+    skips: bool = False,
+    live: int | None = None,
+    pad: int = 0,
+) -> dict[str, Any]:
     """Return `weights`, `ids`, `expert_mask` and `live_tokens` by name. A skipped pair's weight is NaN.
 
     `routing` is "even", "skewed" (all tokens share all but one expert), "repeated" (a token names an expert
@@ -128,15 +152,18 @@ def make_choices(tokens, top_k, experts, routing="even", among=None, skips=False
     return {"weights": weights, "ids": ids, "expert_mask": mask, "live_tokens": live_tokens}
 
 
-def sort_call(tokens=9, top_k=2, experts=6, block=4, **choices):
+def sort_call(tokens: int = 9, top_k: int = 2, experts: int = 6, block: int = 4, **choices: Any) -> Call:
     """The outputs are as short as they may be. See `make_choices` for the other settings."""
     inputs = make_choices(tokens, top_k, experts, **choices)
     inputs |= {"experts": choices.get("among") or experts, "block": block}
     length = tokens * top_k + min(inputs["experts"], tokens * top_k) * (block - 1)
-    expected = reference.sort_experts(**inputs)
-    sizes = (length, length, length // block, 2)
-    out = Sorted(*(poisoned((size,), value.dtype) for size, value in zip(sizes, expected, strict=True)))
-    call = Call(tenon.sort_experts, **inputs, out=out)
-    return call.expect(
-        *(Same(whole[: len(value)], value) for whole, value in zip(out, expected, strict=True))
+    out = Sorted(
+        *(poisoned((length,), torch.int32), poisoned((length,), FP32)),
+        *(poisoned((length // block,), torch.int32), poisoned((2,), torch.int32)),
     )
+
+    def expectations(_: Call) -> Iterator[Same]:
+        for whole, value in zip(out, reference.sort_experts(**inputs), strict=True):
+            yield Same(whole[: len(value)], value)
+
+    return Call(tenon.sort_experts, **inputs, out=out).expect_later(expectations)
