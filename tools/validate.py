@@ -338,7 +338,7 @@ def parse_arguments() -> argparse.Namespace:
         "--tests",
         type=existing,
         nargs="+",
-        default=[ROOT / "tests/conformance"],
+        default=[ROOT / "tests/ops", ROOT / "tests/conformance"],
         metavar="PATH",
         help="files or folders",
     )

@@ -40,12 +40,12 @@ def _under_asan():
 
 
 def run_cases(model, arguments, asan=False):
-    """Return the exit status and the output. Paths in `arguments` are relative to tests/conformance."""
+    """Return the exit status and the output. Paths in `arguments` are relative to tests/."""
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider"]
     command += ["--backend=model_gfx942", f"--model=model_gfx942={model}", *shlex.split(arguments)]
     result = subprocess.run(
         [*(_under_asan() if asan else []), *command],
-        cwd=ROOT / "tests/conformance",
+        cwd=ROOT / "tests",
         env=os.environ | {"TENON_LIBRARY_DIR": str(_library.DIRECTORY), "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

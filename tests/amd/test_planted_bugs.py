@@ -1,5 +1,5 @@
 """The suite fails on a kernel with a known bug. Each is planted in a copy of a source file, and one object of
-the gfx942 model is rebuilt. The same cases pass on the model as it is, in tests/conformance.
+the gfx942 model is rebuilt. The same cases pass on the model as it is, in tests/ops.
 """
 
 import json
@@ -29,7 +29,7 @@ BUGS = {
         "{y.word[w], y.word[w + 1]}, {x[0].word[w], x[0].word[w + 1]}",
         "{x[0].word[w], x[0].word[w + 1]}, {y.word[w], y.word[w + 1]}",
         "gemm/batched_linear.cu",
-        "test_scaled_gemm.py -k batched",
+        "ops/gemm/test_scaled_gemm.py -k batched",
         r"gpu\.batched_linear: out: ",
     ),
     "missing barrier": Bug(
@@ -37,7 +37,7 @@ BUGS = {
         "__syncthreads();",
         "",
         "gemm/linear_tiled.cu",
-        "test_gemm.py --kernel linear_tiled",
+        "ops/gemm/test_gemm.py --kernel linear_tiled",
         r"gpu\.linear_tiled: the order of blocks, waves or lanes changes out",
     ),
     "wrong DPP control": Bug(
@@ -45,7 +45,7 @@ BUGS = {
         "kMirrorEight = 0x141",
         "kMirrorEight = 0x114",
         "norm/norm.cu",
-        "test_norm.py",
+        "ops/norm",
         r"gpu\.norm: out: ",
     ),
     "store past the end": Bug(
@@ -53,7 +53,7 @@ BUGS = {
         "p.out[i] = p.byte(i);",
         "p.out[i + 1] = p.out[i] = p.byte(i);",
         "quant/recode.cu",
-        "test_quant.py -k converts",
+        "ops/quant -k converts",
         r"AddressSanitizer: heap-buffer-overflow.*\nWRITE of size 1 .*\n(.*\n)?.*recode_kernel",
         model="asan",
     ),

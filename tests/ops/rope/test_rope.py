@@ -1,9 +1,9 @@
-"""RoPE, the cache write and the two fused, against the reference and against each other."""
+"""RoPE, alone and fused with the cache write, against the reference and against each other."""
 
 import pytest
 
 import tenon
-from tenon._testing.cache import LAYOUTS, write_cache_call
+from tenon._testing.cache import LAYOUTS
 from tenon._testing.call import Call
 from tenon._testing.judge import Same
 from tenon._testing.memory import BF16, FP16, FP32
@@ -34,29 +34,6 @@ ROPE = [
     large(tokens=8192, heads=(32, 8), size=128, qkv=True, in_place=True, dtype=BF16),
 ]
 
-WRITE_CACHE = [
-    *(case(layout=layout, tokens=21, size=128, skips=True) for layout in LAYOUTS),
-    *(case(layout=layout, tokens=21, fp8=True, scales="scalar") for layout in LAYOUTS),
-    *(case(layout=layout, size=80, page=48, fp8="other", scales="token", skips=True) for layout in LAYOUTS),
-    *(case(layout=layout, size=192, v_size=128, offset=1) for layout in LAYOUTS),
-    case(page=1, size=32),
-    case(page=3, size=256, layout="classic"),
-    case(page=3, size=37, v_size=5, layout="hnd"),
-    case(page=8, size=96, layout="shuffled"),
-    case(page=128, size=256, fp8=True, scales="token_by_head", layout="classic"),
-    case(page=256, size=21, fp8=True, scales="token"),
-    case(size=32, v_size=256, fp8=True, scales="token", layout="packed"),
-    case(fp8="other"),
-    case(fp8=True, scales=("token", None)),
-    case(fp8=True, scales=("scalar", "token")),
-    case(scales="scalar"),
-    case(qkv=True, spare_tokens=3),
-    case(pad=3, cache_pad=8),
-    case(cache_pad=1, layout="classic"),
-    case(cache_pad=4, fp8=True, scales="scalar"),
-    large(tokens=8192, heads=8, size=128, layout="shuffled", fp8=True, scales="token", dtype=BF16),
-]
-
 FUSED = [
     *(case(layout=layout, size=128, zeros=True, skips=True, tokens=9) for layout in LAYOUTS),
     *(case(layout=layout, fp8=True, scales="scalar", style="gptj") for layout in LAYOUTS),
@@ -85,11 +62,6 @@ FUSED_WITH_NORM = [
 @pytest.mark.parametrize("settings", in_types(ROPE))
 def test_rope(target, settings):
     target.check(rope_call(**settings))
-
-
-@pytest.mark.parametrize("settings", in_types(WRITE_CACHE))
-def test_write_cache(target, settings):
-    target.check(write_cache_call(target.fp8_type, **settings))
 
 
 @pytest.mark.parametrize("settings", in_types(FUSED + FUSED_WITH_NORM))

@@ -1,0 +1,1 @@
+from tests.conformance.conftest import pytest_runtest_call  # noqa: F401
