@@ -23,7 +23,7 @@ from tenon._testing.pinning import Pinned, near_tie, recorded_choices
 from tenon._testing.simulate import RoundedCache
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
-from tenon.transformers._latent import census_note
+from tenon.transformers._mla import census_note
 
 FULL = DEEPSEEK_V3._replace(
     inner=256,

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tenon._check.cases import list_cases
-from tenon._check.layers import CacheWrite, Experts, Gate, Grouped, Latent, Norm, Rope, Routing
+from tenon._check.layers import Activation, Attention, CacheWrite, Mla, Moe, Norm, Rope, Routing
 from tenon._check.learn.model import read_model
 from tenon._check.probe import Probe, Step
 
@@ -84,19 +84,19 @@ def test_a_default_config_is_checked(kind, learn):
 @pytest.mark.parametrize(
     ("kind", "settings", "operation", "facts"),
     [
-        ("gpt_oss", {}, Grouped, {"window": 16, "sinks": True}),
-        ("gpt_oss", {}, Experts, {"biased": True, "activation": {"activation": "swiglu", "limit": 7.0}}),
-        ("gemma2", {}, Grouped, {"soft_cap": 50.0, "scale": 1 / 16, "window": 0}),
+        ("gpt_oss", {}, Attention, {"window": 16, "sinks": True}),
+        ("gpt_oss", {}, Moe, {"biased": True, "activation": {"activation": "swiglu", "limit": 7.0}}),
+        ("gemma2", {}, Attention, {"soft_cap": 50.0, "scale": 1 / 16, "window": 0}),
         ("gemma2", {}, Norm, {"weight_offset": 1.0, "adds_residual": True}),
-        ("gemma2", {}, Gate, {"options": {"activation": "gelu_tanh"}}),
+        ("gemma2", {}, Activation, {"options": {"activation": "gelu_tanh"}}),
         ("glm4", {}, CacheWrite, {"rope": Rope("gptj", 64)}),
         ("phi", {}, CacheWrite, {"rope": Rope("neox", 32)}),
         ("smollm3", {}, CacheWrite, {"rope": None}),
         ("qwen3", {}, CacheWrite, {"rope": Rope("neox", 128), "norm_eps": 1e-6}),
         ("cohere", {}, Norm, {"centred": True}),
-        ("llama4_text", {}, Experts, {"weight_first": True}),
-        ("deepseek_v3", {"rope_interleave": True}, Latent, {"style": "gptj"}),
-        ("deepseek_v3", {"rope_interleave": False}, Latent, {"style": "neox"}),
+        ("llama4_text", {}, Moe, {"weight_first": True}),
+        ("deepseek_v3", {"rope_interleave": True}, Mla, {"style": "gptj"}),
+        ("deepseek_v3", {"rope_interleave": False}, Mla, {"style": "neox"}),
         (
             "deepseek_v3",
             {},

@@ -10,9 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tenon.cli import main
 from tenon.transformers import load
+from tests.transformers.checkpoints import FORMATS, Writer, save
 from tests.transformers.models import LAYERS, build, save_tokenizer
-from tests.transformers.test_expert_checkpoints import FORMATS, Writer
-from tests.transformers.test_formats import save
 
 DOWN, EXPERT = "model.layers.0.mlp.down_proj", "model.layers.1.mlp.experts.5.up_proj"
 INDEX = "model.safetensors.index.json"

@@ -5,12 +5,12 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import tenon
 from tenon._check.learn.model import read_model
 from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
 from tenon.transformers import accelerate, load
+from tests.transformers.checkpoints import FORMATS, PARTS, Writer, compressed_tensors, save
 from tests.transformers.models import (
     LAYERS,
     SameExperts,
@@ -22,23 +22,9 @@ from tests.transformers.models import (
     stepwise,
     tokens,
 )
-from tests.transformers.test_expert_checkpoints import FORMATS, PARTS, Writer, compressed_tensors
 
 FP8 = torch.float8_e4m3fn
 ATTENTION = "model.layers.1.self_attn"
-
-
-def save(folder, model, tensors, settings=None, modelopt=None):
-    folder.mkdir(exist_ok=True)
-    tensors = {key: x.cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(
-        json.dumps(model.config.to_dict() | {"quantization_config": settings})
-    )
-    if modelopt is not None:
-        whole = {"producer": {"name": "modelopt"}, "quantization": modelopt}
-        (folder / "hf_quant_config.json").write_text(json.dumps(whole))
-    return folder
 
 
 def each(part, change, renamed=None):

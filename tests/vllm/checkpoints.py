@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 import tenon
 from tenon import reference
 from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
+from tests.transformers.checkpoints import FORMATS, PARTS, Writer
 from tests.transformers.models import EXPERTS, VOCAB, build
-from tests.transformers.test_expert_checkpoints import FORMATS, PARTS, Writer
 
 # vLLM's own CPU kernels take only some head sizes, and in MLA only DeepSeek's 512 + 64.
 _SIZES = {"hidden_size": 256, "intermediate_size": 256}

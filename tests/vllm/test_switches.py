@@ -111,7 +111,7 @@ def table(config, monkeypatch, log):
 
     monkeypatch.setattr(_layers, "is_local_first_rank", lambda: True)
     monkeypatch.setattr(_layers, "_load", _layers._load.__wrapped__)
-    monkeypatch.setattr(_layers, "_MODULES", {name: f"_{name}" for name in ("linear", "norm", "activation")})
+    monkeypatch.setattr(_layers, "_ORDER", ("linear", "norm", "activation"))
     monkeypatch.delitem(sys.modules, "tenon.vllm._activation", raising=False)
 
     def build():

@@ -17,7 +17,7 @@ LAYERS, SELECTOR = "vllm.model_executor.layers", "vllm.v1.attention.selector"
 MOE, LOADER = f"{LAYERS}.fused_moe", "vllm.model_executor.model_loader"
 FLASH = "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl"
 REPLACEMENTS = [
-    Replacement("_experts:choose_tenon_first", 1, f"{MOE}:RoutedExperts._get_quant_method", MOE),
+    Replacement("_moe:choose_tenon_first", 1, f"{MOE}:RoutedExperts._get_quant_method", MOE),
     Replacement("_routing:_route", 3, f"{MOE}.router.base_router:BaseRouter._compute_routing", "vllm"),
     Replacement(
         "_hooks:create_model_on_tenon", 1, f"{LOADER}.base_loader:BaseModelLoader.create_model", "vllm"

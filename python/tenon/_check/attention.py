@@ -8,7 +8,7 @@ from torch import Tensor
 import tenon
 from tenon import KvCache, Quantized, reference
 from tenon._check.judge import SEVERAL_ROUNDINGS, Error, code_error, element_error
-from tenon._check.layers import CacheWrite, Grouped, Heads
+from tenon._check.layers import Attention, CacheWrite, Heads
 from tenon._check.probe import PAGE, Probe, Step
 
 
@@ -62,7 +62,7 @@ def write_cache(probe: Probe, tokens: int, layer: CacheWrite, fp8: bool) -> Iter
     yield from _cache_errors(cache, expected_cache)
 
 
-def paged_attention(probe: Probe, step: Step, layer: Grouped, fp8: bool) -> Iterator[Error]:
+def paged_attention(probe: Probe, step: Step, layer: Attention, fp8: bool) -> Iterator[Error]:
     heads = layer.heads
     rms = 2 / (layer.scale * heads.size**0.5)  # Logits of about 2 make single keys matter.
     q = _qkv(probe, step.tokens, heads, rms)[0]

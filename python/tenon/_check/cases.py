@@ -9,19 +9,19 @@ import torch
 from tenon._check import attention, dense, experts, latent
 from tenon._check.judge import Error
 from tenon._check.layers import (
+    Activation,
+    Attention,
     CacheWrite,
-    Experts,
-    Gate,
-    Grouped,
+    Gemm,
     Heads,
-    Latent,
-    LatentNorms,
-    LatentUp,
-    LatentWrite,
+    Mla,
+    MlaNorms,
+    MlaUp,
+    MlaWrite,
     Model,
+    Moe,
     Norm,
     Operation,
-    Products,
     Routing,
 )
 from tenon._check.probe import Step
@@ -85,16 +85,16 @@ class _Calls:
     def of(self, operation: Operation) -> Iterator[Case]:
         makers: dict[type, Any] = {
             Norm: self._norm,
-            LatentNorms: self._latent_norms,
-            Products: self._products,
-            Gate: self._gate,
+            MlaNorms: self._mla_norms,
+            Gemm: self._products,
+            Activation: self._gate,
             CacheWrite: self._cache_write,
-            Grouped: self._grouped,
-            LatentWrite: self._latent_write,
-            Latent: self._latent,
-            LatentUp: self._latent_up,
+            Attention: self._grouped,
+            MlaWrite: self._mla_write,
+            Mla: self._mla,
+            MlaUp: self._mla_up,
             Routing: self._routing,
-            Experts: self._experts,
+            Moe: self._experts,
         }
         yield from makers[type(operation)](operation)
 
@@ -104,12 +104,12 @@ class _Calls:
         sizes = (layer.width,) if layer.rows == 1 else (layer.rows, layer.width)
         yield Case("add, norm" if layer.adds_residual else "norm", _label(layer.reader, *sizes), check)
 
-    def _latent_norms(self, layer: LatentNorms) -> Iterator[Case]:
+    def _mla_norms(self, layer: MlaNorms) -> Iterator[Case]:
         widths, format = list(layer.widths), _fused(layer.reader)
         check = partial(dense.two_norms, tokens=self._tokens, widths=widths, eps=layer.eps, format=format)
         yield Case("latent norms", f"{widths[0]} + {_label(format, widths[1])}", check)
 
-    def _products(self, layer: Products) -> Iterator[Case]:
+    def _products(self, layer: Gemm) -> Iterator[Case]:
         if layer.only_in not in (None, self._step.name):
             return
         part, k, format = layer.part, layer.k, layer.format
@@ -132,7 +132,7 @@ class _Calls:
                     )
                 n = 0
 
-    def _gate(self, layer: Gate) -> Iterator[Case]:
+    def _gate(self, layer: Activation) -> Iterator[Case]:
         format, options = _fused(layer.reader), layer.options
         check = partial(
             dense.activation, tokens=self._tokens, inner=layer.inner, options=options, format=format
@@ -152,7 +152,7 @@ class _Calls:
         check = partial(write, tokens=self._tokens, layer=layer, fp8=self._fp8)
         yield Case("RoPE, cache" if layer.rope else "cache", shape, check)
 
-    def _grouped(self, layer: Grouped) -> Iterator[Case]:
+    def _grouped(self, layer: Attention) -> Iterator[Case]:
         *others, last = self._step.lengths
         longer = last + (layer.window if layer.window <= _LONGEST_WINDOW else 0)
         step = self._step._replace(lengths=(*others, longer))
@@ -167,10 +167,10 @@ class _Calls:
             "attention", shape, partial(attention.paged_attention, step=step, layer=layer, fp8=self._fp8)
         )
 
-    def _absorbed_shape(self, layer: Latent) -> str:
+    def _absorbed_shape(self, layer: Mla) -> str:
         return f"{layer.heads} x ({layer.rank} + {layer.rope}){self._cache}"
 
-    def _latent_write(self, write: LatentWrite) -> Iterator[Case]:
+    def _mla_write(self, write: MlaWrite) -> Iterator[Case]:
         layer = write.sizes
         rows: dict[str, Any] = {"tokens": self._tokens, "layer": layer}
         if self._step.name == "decode":
@@ -184,7 +184,7 @@ class _Calls:
         shape = f"{layer.rank} + {layer.rope}{self._cache}"
         yield Case("cache", shape, partial(latent.write_cache, **rows, fp8=self._fp8))
 
-    def _latent(self, layer: Latent) -> Iterator[Case]:
+    def _mla(self, layer: Mla) -> Iterator[Case]:
         if self._step.name == "decode":
             check = partial(latent.absorbed, step=self._step, layer=layer, fp8=self._fp8)
             yield Case("attention", self._absorbed_shape(layer), check)
@@ -195,7 +195,7 @@ class _Calls:
             "merge", f"{layer.heads} x {layer.value}", partial(latent.merge, tokens=self._tokens, layer=layer)
         )
 
-    def _latent_up(self, up: LatentUp) -> Iterator[Case]:
+    def _mla_up(self, up: MlaUp) -> Iterator[Case]:
         layer = up.sizes
         if self._step.name == "decode":
             for part, n, k in (("W_UK", layer.rank, layer.nope), ("W_UV", layer.value, layer.rank)):
@@ -206,7 +206,7 @@ class _Calls:
         check = partial(experts.route, tokens=self._tokens, layer=layer)
         yield Case("routing", f"top {layer.top_k} of {layer.experts}", check)
 
-    def _experts(self, layer: Experts) -> Iterator[Case]:
+    def _experts(self, layer: Moe) -> Iterator[Case]:
         drawn = layer._replace(experts=experts.affordable_experts(layer, self._device))
         note = f"The {layer.format} expert layer ran with {drawn.experts} of its {layer.experts} experts."
         shape = _label(layer.format, drawn.experts, layer.width, layer.inner)

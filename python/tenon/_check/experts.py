@@ -9,7 +9,7 @@ import torch
 import tenon
 from tenon import reference
 from tenon._check.judge import FP32, SEVERAL_ROUNDINGS, Error, element_error, row_error
-from tenon._check.layers import Experts, Routing
+from tenon._check.layers import Moe, Routing
 from tenon._check.probe import Probe, free_memory
 from tenon._checkpoint.formats import PLAIN
 
@@ -19,7 +19,7 @@ _CPU_WEIGHTS = 2**28  # The reference takes a few seconds over so many.
 _ROW_NOISE = 0.06
 
 
-def affordable_experts(layer: Experts, device: torch.device) -> int:
+def affordable_experts(layer: Moe, device: torch.device) -> int:
     """Return how many experts to draw: what fits half of a GPU's free memory, or the CPU reference's time."""
     weights, format = 3 * layer.width * layer.inner, layer.format
     if device.type == "cpu":
@@ -48,7 +48,7 @@ def route(probe: Probe, tokens: int, layer: Routing) -> Iterator[Error]:
     yield element_error("weights", weights, expected_weights, FP32)
 
 
-def moe(probe: Probe, tokens: int, layer: Experts) -> Iterator[Error]:
+def moe(probe: Probe, tokens: int, layer: Moe) -> Iterator[Error]:
     format = layer.format
 
     def matrices(n: int, k: int) -> tenon.Experts:

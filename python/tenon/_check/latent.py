@@ -9,7 +9,7 @@ import tenon
 from tenon import reference
 from tenon._check.attention import cache_error
 from tenon._check.judge import ONE_ROUNDING, SEVERAL_ROUNDINGS, Error, element_error
-from tenon._check.layers import Latent, Rope, Style
+from tenon._check.layers import Mla, Rope, Style
 from tenon._check.probe import PAGE, Probe, Step
 
 
@@ -21,7 +21,7 @@ def by_head(probe: Probe, tokens: int, heads: int, n: int, k: int) -> Iterator[E
     yield element_error("out", out, reference.batched_linear(x, weight), SEVERAL_ROUNDINGS)
 
 
-def prepare(probe: Probe, tokens: int, layer: Latent, fp8: bool) -> Iterator[Error]:
+def prepare(probe: Probe, tokens: int, layer: Mla, fp8: bool) -> Iterator[Error]:
     inputs = (
         probe.values(tokens, layer.heads, layer.rank),
         probe.values(tokens, layer.heads, layer.nope + layer.rope)[..., layer.nope :],
@@ -37,7 +37,7 @@ def prepare(probe: Probe, tokens: int, layer: Latent, fp8: bool) -> Iterator[Err
     yield cache_error("the cache", cache, scale, expected_cache)
 
 
-def absorbed(probe: Probe, step: Step, layer: Latent, fp8: bool) -> Iterator[Error]:
+def absorbed(probe: Probe, step: Step, layer: Mla, fp8: bool) -> Iterator[Error]:
     q = probe.values(step.tokens, layer.heads, layer.rank + layer.rope)
     pages, table = probe.block_table(step.lengths)
     cache, kv_scale = probe.cache(fp8, pages, PAGE, layer.rank + layer.rope)
@@ -48,7 +48,7 @@ def absorbed(probe: Probe, step: Step, layer: Latent, fp8: bool) -> Iterator[Err
     yield element_error("out", out, expected, SEVERAL_ROUNDINGS)
 
 
-def rope(probe: Probe, tokens: int, layer: Latent, style: Style) -> Iterator[Error]:
+def rope(probe: Probe, tokens: int, layer: Mla, style: Style) -> Iterator[Error]:
     q = probe.values(tokens, layer.heads, layer.nope + layer.rope)[..., layer.nope :]
     inputs = q, probe.values(tokens, 1, layer.rope), probe.rotation(tokens, Rope(style, layer.rope))
     for name, got, expected in zip(
@@ -58,7 +58,7 @@ def rope(probe: Probe, tokens: int, layer: Latent, style: Style) -> Iterator[Err
         yield element_error(name, got, expected, ONE_ROUNDING)
 
 
-def write_cache(probe: Probe, tokens: int, layer: Latent, fp8: bool) -> Iterator[Error]:
+def write_cache(probe: Probe, tokens: int, layer: Mla, fp8: bool) -> Iterator[Error]:
     rows = probe.values(tokens, layer.rank), probe.values(tokens, layer.rope)
     pages, slots = probe.slots(tokens)
     shape = pages, PAGE, layer.rank + layer.rope
@@ -68,7 +68,7 @@ def write_cache(probe: Probe, tokens: int, layer: Latent, fp8: bool) -> Iterator
     yield cache_error("the cache", cache, scale, expected_cache)
 
 
-def expanded(probe: Probe, step: Step, layer: Latent) -> Iterator[Error]:
+def expanded(probe: Probe, step: Step, layer: Mla) -> Iterator[Error]:
     keys, size = sum(step.lengths), layer.nope + layer.rope
     inputs = (
         probe.values(step.tokens, layer.heads, size, rms=2),
@@ -85,7 +85,7 @@ def expanded(probe: Probe, step: Step, layer: Latent) -> Iterator[Error]:
     yield element_error("lse", lse, expected_lse, ONE_ROUNDING)
 
 
-def merge(probe: Probe, tokens: int, layer: Latent) -> Iterator[Error]:
+def merge(probe: Probe, tokens: int, layer: Mla) -> Iterator[Error]:
     a, b = (probe.values(tokens, layer.heads, layer.value) for _ in range(2))
     lse_a, lse_b = (probe.between(2, 6, layer.heads, tokens) for _ in range(2))
     lse, expected_lse = torch.zeros(2, layer.heads, tokens, device=probe.device)

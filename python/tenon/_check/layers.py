@@ -22,7 +22,7 @@ class Norm(NamedTuple):
     reader: Format = PLAIN
 
 
-class LatentNorms(NamedTuple):
+class MlaNorms(NamedTuple):
     """The norms of latent attention's query and latent, in one launch."""
 
     widths: tuple[int, int, int]
@@ -30,7 +30,7 @@ class LatentNorms(NamedTuple):
     reader: Format
 
 
-class Products(NamedTuple):
+class Gemm(NamedTuple):
     """Linear layers with one input, which `comes_quantized` if the operator before them can do that."""
 
     part: str
@@ -43,7 +43,7 @@ class Products(NamedTuple):
     only_in: StepName | None = None
 
 
-class Gate(NamedTuple):
+class Activation(NamedTuple):
     """A gated activation. `options` are the operator's."""
 
     inner: int
@@ -74,7 +74,7 @@ class CacheWrite(NamedTuple):
     norm_eps: float | None = None
 
 
-class Grouped(NamedTuple):
+class Attention(NamedTuple):
     """Grouped-query attention. A `window` counts the query's own token, and 0 is none."""
 
     heads: Heads
@@ -85,7 +85,7 @@ class Grouped(NamedTuple):
     sinks: bool = False
 
 
-class Latent(NamedTuple):
+class Mla(NamedTuple):
     """The sizes of multi-head latent attention. `style` is None without RoPE."""
 
     heads: int
@@ -96,14 +96,14 @@ class Latent(NamedTuple):
     style: Style | None
 
 
-class LatentWrite(NamedTuple):
-    sizes: Latent
+class MlaWrite(NamedTuple):
+    sizes: Mla
 
 
-class LatentUp(NamedTuple):
+class MlaUp(NamedTuple):
     """W_UK and W_UV in fp8, as decode applies them."""
 
-    sizes: Latent
+    sizes: Mla
 
 
 class Routing(NamedTuple):
@@ -115,7 +115,7 @@ class Routing(NamedTuple):
     biased: bool
 
 
-class Experts(NamedTuple):
+class Moe(NamedTuple):
     experts: int
     top_k: int
     width: int
@@ -127,9 +127,9 @@ class Experts(NamedTuple):
     weight_first: bool = False
 
 
-Operation = (
-    Norm | LatentNorms | Products | Gate | CacheWrite | Grouped | Latent | LatentWrite | LatentUp
-) | (Routing | Experts)
+Operation = (Norm | MlaNorms | Gemm | Activation | CacheWrite | Attention | Mla | MlaWrite | MlaUp) | (
+    Routing | Moe
+)
 
 
 class Layer(NamedTuple):

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _note_pytorch_products(model: Any) -> None:
-    from tenon.transformers._latent import census_note
+    from tenon.transformers._mla import census_note
 
     if note := census_note(model):
         print(note, file=sys.stderr)

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from transformers.generation.candidate_generator import EarlyExitCandidateGenerator
 
 import tenon
-from tenon.transformers import _forward, _generation, _quantize, _quantized, _support
+from tenon.transformers import _forward, _generation, _quant, _quantized, _support
 from tenon.transformers._architectures import MODELS
 from tenon.transformers._autograd import without_gradient
-from tenon.transformers._latent import is_latent
-from tenon.transformers._quantize import SchemeName
+from tenon.transformers._mla import is_mla
+from tenon.transformers._quant import SchemeName
 from tenon.transformers._weights import fuse
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -51,14 +51,14 @@ def accelerate(
     stack = model.get_submodule("model")
     if kv_cache is not None:
         _check_fp8_cache(stack)
-    names = [] if quantize is None else _quantize.modules_to_quantize(stack, quantize)
+    names = [] if quantize is None else _quant.modules_to_quantize(stack, quantize)
     if kv_cache is not None and not hasattr(stack, _forward.FP8_CACHE):
         _forward.forget(stack)
         setattr(stack, _forward.FP8_CACHE, True)
     try:
         if quantize is not None and names:
             _forward.forget(stack)
-            _quantize.quantize_modules(stack, names, quantize)
+            _quant.quantize_modules(stack, names, quantize)
     finally:
         _guard_checkpoints(model, stack)  # Even half-quantised, a model must not be saved.
     _forward.prepare(stack)
@@ -86,7 +86,7 @@ def _guard_checkpoints(model: nn.Module, stack: nn.Module) -> None:
 
 def check_options(function: str, quantize: object, kv_cache: object) -> None:
     """Raise ValueError unless each is None or one of its names."""
-    for option, value, names in (("quantize", quantize, _quantize.GROUPS), ("kv_cache", kv_cache, ["fp8"])):
+    for option, value, names in (("quantize", quantize, _quant.GROUPS), ("kv_cache", kv_cache, ["fp8"])):
         if value not in (None, *names):
             raise ValueError(
                 f"{function}: {option} is {value!r}, expected {', '.join(map(repr, names))} or None"
@@ -94,7 +94,7 @@ def check_options(function: str, quantize: object, kv_cache: object) -> None:
 
 
 def _check_fp8_cache(stack: Any) -> None:
-    if not all(is_latent(layer.self_attn) for layer in stack.layers):
+    if not all(is_mla(layer.self_attn) for layer in stack.layers):
         raise ValueError(
             f"accelerate: kv_cache is 'fp8' for a {stack.config.model_type} model, "
             "expected it only for DeepSeek's latent cache"

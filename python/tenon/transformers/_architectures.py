@@ -16,8 +16,8 @@ from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
 from tenon.transformers._attention import GroupedAttention, Llama4Attention
 from tenon.transformers._blocks import Attention, GatedMlp, Mlp
-from tenon.transformers._latent import LatentAttention
-from tenon.transformers._mixture import Mixture
+from tenon.transformers._mla import MlaAttention
+from tenon.transformers._moe import Moe
 
 # Each family names its classes alike: a prefix, and then the part.
 _DENSE = {"Llama": llama, "Mistral": mistral, "Qwen2": qwen2, "Qwen3": qwen3}
@@ -54,18 +54,18 @@ ATTENTIONS: dict[type, Callable[[Any, int, Tensor], Attention]] = {
     **dict.fromkeys(_classes("Attention", _DENSE), GroupedAttention),
     mixtral.MixtralAttention: GroupedAttention,
     qwen3_moe.Qwen3MoeAttention: GroupedAttention,
-    deepseek_v2.DeepseekV2Attention: LatentAttention,
-    deepseek_v3.DeepseekV3Attention: LatentAttention,
+    deepseek_v2.DeepseekV2Attention: MlaAttention,
+    deepseek_v3.DeepseekV3Attention: MlaAttention,
     llama4.Llama4TextAttention: Llama4Attention,
 }
 
 MLPS: dict[type, Callable[[Any, Tensor], Mlp]] = {
     **dict.fromkeys(GATED_MLPS, GatedMlp),
-    mixtral.MixtralSparseMoeBlock: Mixture,
-    qwen3_moe.Qwen3MoeSparseMoeBlock: Mixture,
-    deepseek_v2.DeepseekV2Moe: Mixture,
-    deepseek_v3.DeepseekV3MoE: Mixture,
-    llama4.Llama4TextMoe: Mixture,
+    mixtral.MixtralSparseMoeBlock: Moe,
+    qwen3_moe.Qwen3MoeSparseMoeBlock: Moe,
+    deepseek_v2.DeepseekV2Moe: Moe,
+    deepseek_v3.DeepseekV3MoE: Moe,
+    llama4.Llama4TextMoe: Moe,
 }
 
 

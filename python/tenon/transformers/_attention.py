@@ -13,7 +13,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 import tenon
 from tenon.transformers._blocks import epsilon_of
-from tenon.transformers._linear import Input, make_linear
+from tenon.transformers._gemm import Input, make_linear
 from tenon.transformers._pages import PAGE
 from tenon.transformers._step import Batch, Step
 

@@ -13,7 +13,7 @@ from transformers import activations
 
 import tenon
 from tenon.ops.activation import Activation
-from tenon.transformers._linear import Input, make_linear
+from tenon.transformers._gemm import Input, make_linear
 from tenon.transformers._step import Step
 
 

@@ -16,9 +16,9 @@ from tenon._checkpoint.config import empty_model
 from tenon._checkpoint.formats import MXFP4, Kind, Quantization
 from tenon._checkpoint.tensors import Matrix, Shape, Tensors
 from tenon._limits import BLOCK
-from tenon.transformers._latent import is_latent
-from tenon.transformers._mixture import expert_matrices
-from tenon.transformers._quantize import LATENT_UP, weight_holders
+from tenon.transformers._mla import is_mla
+from tenon.transformers._moe import expert_matrices
+from tenon.transformers._quant import MLA_UP, weight_holders
 from tenon.transformers._quantized import Group, QuantizedExperts, QuantizedLinear
 
 _FP32 = ".e_score_correction_bias"  # DeepSeek-V3's routing turns on its small differences.
@@ -101,7 +101,7 @@ class _Filler:
             model.set_submodule(path, module)
         for path, module in model.named_modules():
             _share_static_scales(module)
-            if is_latent(module):
+            if is_mla(module):
                 self._take_cache_scale(path, module)
 
     def _type_of(self, key: str, wanted: Tensor) -> torch.dtype:
@@ -131,7 +131,7 @@ class _Filler:
         module = self._model.get_submodule(path)
         if path.endswith(".experts"):
             return self._experts(path, module)
-        if path.endswith(LATENT_UP) or not self._tensors.holds_codes(path):
+        if path.endswith(MLA_UP) or not self._tensors.holds_codes(path):
             return None
         format, weight, input_scale = self._matrix(path, module.weight.shape, "linear")
         bias = None if module.bias is None else self._weight(f"{path}.bias", module.bias.shape, self._dtype)

@@ -16,7 +16,7 @@ from tenon._checkpoint.methods import read_quantization
 from tenon.transformers._accelerate import accelerate, check_options
 from tenon.transformers._architectures import MODEL_TYPES
 from tenon.transformers._checkpoint import fill_model
-from tenon.transformers._quantize import SchemeName
+from tenon.transformers._quant import SchemeName
 
 # Fields that DeepSeek's own code follows, with the only values that transformers' classes compute.
 _FIXED: dict[str, dict[str, Any]] = {

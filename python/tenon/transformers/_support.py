@@ -14,8 +14,8 @@ from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_
 from tenon.transformers import _architectures as served
 from tenon.transformers._attention import layer_type
 from tenon.transformers._blocks import ACTIVATIONS, epsilon_of
-from tenon.transformers._latent import is_latent
-from tenon.transformers._mixture import router_of, routing_rule
+from tenon.transformers._mla import is_mla
+from tenon.transformers._moe import router_of, routing_rule
 from tenon.transformers._pages import PAGE
 from tenon.transformers._quantized import QuantizedExperts, QuantizedLinear
 
@@ -38,7 +38,7 @@ _CLASSES: dict[str, Collection[type]] = {
     **dict.fromkeys(("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"), _LINEARS),
 }
 # The operators' limits, by the attribute that must keep to each.
-_LATENT_LIMITS = {
+_MLA_LIMITS = {
     "kv_lora_rank": MAX_LATENT,
     "qk_rope_head_dim": MAX_ROPE,
     "qk_head_dim": MAX_HEAD_SIZE,
@@ -196,8 +196,8 @@ def _excesses(name: str, module: Any, limits: dict[str, int]) -> Iterator[str]:
 def _attention_problems(name: str, module: Any, index: int, rotary: Any) -> Iterator[str]:
     if not module.is_causal:
         yield f"{name}.is_causal is False, expected causal attention"
-    if is_latent(module):
-        yield from _excesses(name, module, _LATENT_LIMITS)
+    if is_mla(module):
+        yield from _excesses(name, module, _MLA_LIMITS)
         if module.kv_b_proj.bias is not None:
             yield f"{name}.kv_b_proj has a bias, expected none"
         return

@@ -23,24 +23,17 @@ from tenon.vllm._switches import Family
 from tenon.vllm._table import ALL, Placement, logger, render
 
 # Norms and activations come after the quantised layers, because they go wherever their quantisers do.
-_MODULES: dict[Family, str] = {
-    "linear": "_linear",
-    "quant": "_quant",
-    "norm": "_norm",
-    "activation": "_activation",
-    "rope": "_rope",
-    "attention": "_attention",
-    "mla": "_mla",
-    "routing": "_routing",
-    "moe": "_experts",
-}
+_ORDER: tuple[Family, ...] = (
+    *("linear", "quant", "norm", "activation"),
+    *("rope", "attention", "mla", "routing", "moe"),
+)
 
 
 def build(create_model: Callable[[], nn.Module], config: VllmConfig) -> nn.Module:
     device = card()
-    families = {family: _load(name) for family, name in _MODULES.items()}
+    families = {family: _load(family) for family in _ORDER}
     # A model's constructor hands the compiler its options, so the pass must be among them already.
-    placements = [_offer("fusion", "graph", config, lambda: _import("_fusion").take(config))]
+    placements = [_offer("fusion", "graph", config, lambda: _import("fusion").take(config))]
     model = create_model()
     bypassed = bypassed_layers(model)
     with set_current_vllm_config(config):
@@ -54,15 +47,15 @@ def build(create_model: Callable[[], nn.Module], config: VllmConfig) -> nn.Modul
     return model
 
 
-def _import(name: str) -> ModuleType:
-    return importlib.import_module(f"tenon.vllm.{name}")
+def _import(family: Family) -> ModuleType:
+    return importlib.import_module(f"tenon.vllm._{family}")
 
 
 @functools.cache
-def _load(name: str) -> ModuleType | Declined:
+def _load(family: Family) -> ModuleType | Declined:
     try:
         with declining_drift():
-            module = _import(name)
+            module = _import(family)
             if hasattr(module, "register"):
                 module.register()
     except Declined as reason:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from tenon._check.layers import (
     CacheWrite,
-    Latent,
-    LatentNorms,
-    LatentUp,
-    LatentWrite,
+    Gemm,
     Layer,
+    Mla,
+    MlaNorms,
+    MlaUp,
+    MlaWrite,
     Norm,
-    Products,
     Rope,
     Style,
 )
@@ -22,18 +22,18 @@ from tenon._check.learn.hollow import Flow
 from tenon._check.learn.ledger import Ledger, leaf, origins_of, parent
 from tenon._check.learn.trace import (
     AttentionEvent,
+    GemmEvent,
     NormEvent,
-    ProductEvent,
 )
 
-_LATENT_SIZES = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+_MLA_SIZES = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
 
 
 def attention_layers(ledger: Ledger, event: AttentionEvent) -> Iterator[Layer]:
     module: Any = ledger.modules[event.path]
     own = {leaf(x.path): x for x in ledger.linears if parent(x.path) == event.path}
-    is_latent = "kv_b_proj" in own and all(hasattr(module, name) for name in _LATENT_SIZES)
-    yield from _latent(ledger, event, module, own) if is_latent else _grouped(ledger, event, module)
+    is_mla = "kv_b_proj" in own and all(hasattr(module, name) for name in _MLA_SIZES)
+    yield from _mla(ledger, event, module, own) if is_mla else _grouped(ledger, event, module)
     for output in (x for x in ledger.linears if event in x.flow.sources):
         linear = ledger.linears[output]
         if linear.k == event.layer.heads.queries * event.layer.heads.value_size:
@@ -85,39 +85,35 @@ def _rope(ledger: Ledger, x: Tensor) -> Rope | None:
     return identify.rope(x, ledger.rope_widths) if identify.varies(x) else None
 
 
-def _latent(
-    ledger: Ledger, event: AttentionEvent, module: Any, own: dict[str, ProductEvent]
-) -> Iterator[Layer]:
+def _mla(ledger: Ledger, event: AttentionEvent, module: Any, own: dict[str, GemmEvent]) -> Iterator[Layer]:
     heads = ledger.ranks.share(event.layer.heads.queries, "attention heads")
     query = max(origins_of(event.flows[0]), key=lambda x: x.out.shape[1])
-    rank, nope, rope, value = (getattr(module, name) for name in _LATENT_SIZES)
+    rank, nope, rope, value = (getattr(module, name) for name in _MLA_SIZES)
     turned = event.q[..., nope:]
-    style = _latent_style(ledger, turned, query.out[0].view(len(turned), -1)[:, nope : nope + rope])
-    sizes = Latent(heads, rank, nope, rope, value, style)
-    _latent_products(ledger, own, query, sizes)
-    _latent_norms(ledger, query, own["kv_b_proj"], sizes)
-    if gap := limits.of_latent(sizes):
+    style = _mla_style(ledger, turned, query.out[0].view(len(turned), -1)[:, nope : nope + rope])
+    sizes = Mla(heads, rank, nope, rope, value, style)
+    _mla_products(ledger, own, query, sizes)
+    _mla_norms(ledger, query, own["kv_b_proj"], sizes)
+    if gap := limits.of_mla(sizes):
         yield Layer(event.path, "latent attention", gap=gap)
         return
     if identify.varies(turned) and style is None:
         yield Layer(event.path, "position encoding", gap="it is not RoPE as Tenon has it")
-    yield Layer(event.path, "RoPE, cache" if style else "cache", 0, (LatentWrite(sizes),))
+    yield Layer(event.path, "RoPE, cache" if style else "cache", 0, (MlaWrite(sizes),))
     gap, layer = event.gap, event.layer
     if not gap and (layer.window or layer.soft_cap or layer.sinks or not layer.causal):
         gap = "Tenon's is causal, with no window, cap or sinks"
     yield Layer(event.path, "latent attention", 0, () if gap else (sizes,), gap)
 
 
-def _latent_style(ledger: Ledger, turned: Tensor, before: Tensor) -> Style | None:
+def _mla_style(ledger: Ledger, turned: Tensor, before: Tensor) -> Style | None:
     """DeepSeek's code moves interleaved pairs into halves as it turns them."""
     if (rope := _rope(ledger, turned)) is None or rope.width != turned.shape[2]:
         return None
     return rope.style if identify.is_multiple(turned[:, 0], before) else "gptj"
 
 
-def _latent_products(
-    ledger: Ledger, own: dict[str, ProductEvent], query: ProductEvent, sizes: Latent
-) -> None:
+def _mla_products(ledger: Ledger, own: dict[str, GemmEvent], query: GemmEvent, sizes: Mla) -> None:
     for name in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa"):
         if name in own:
             ledger.linears[own[name]].part = "q_a, kv_a" if "q_a_proj" in own else "q, kv_a"
@@ -126,16 +122,16 @@ def _latent_products(
     up.n, up.part = up.n // ledger.ranks.count, "kv_b"
     up.options = {"only_in": "prefill", "comes_quantized": False}
     # vLLM keeps this layer's codes, and `tenon.transformers.load` widens them.
-    up.others = (Products(up.part, (up.n,), up.k, only_in="prefill"),)
-    up.others += (LatentUp(sizes),) if up.format.codes == "fp8" else ()
+    up.others = (Gemm(up.part, (up.n,), up.k, only_in="prefill"),)
+    up.others += (MlaUp(sizes),) if up.format.codes == "fp8" else ()
 
 
-def _latent_norms(ledger: Ledger, query: ProductEvent, up: ProductEvent, sizes: Latent) -> None:
+def _mla_norms(ledger: Ledger, query: GemmEvent, up: GemmEvent, sizes: Mla) -> None:
     q_norm, kv_norm = _only_norm(query.flow), _only_norm(up.flow)
     if q_norm is None or q_norm.norm is None or kv_norm is None or leaf(query.path) != "q_b_proj":
         return
     if _is_plain(q_norm, len(query.x)) and _is_plain(kv_norm, sizes.rank):
-        both = LatentNorms((len(query.x), sizes.rank, sizes.rope), q_norm.norm.eps, ledger.reader_of(q_norm))
+        both = MlaNorms((len(query.x), sizes.rank, sizes.rope), q_norm.norm.eps, ledger.reader_of(q_norm))
         ledger.fused_norms |= {q_norm: both, kv_norm: both}
 
 

@@ -19,16 +19,16 @@ import transformers
 from torch import nn
 
 from tenon._check.layers import (
+    Activation,
+    Attention,
     CacheWrite,
-    Experts,
-    Gate,
-    Grouped,
+    Gemm,
     Heads,
-    Latent,
-    LatentWrite,
     Layer,
+    Mla,
+    MlaWrite,
+    Moe,
     Norm,
-    Products,
     Rope,
     Routing,
     in_lacking_format,
@@ -93,15 +93,15 @@ def _one_rank(folder: str) -> Iterator[None]:
 @contextmanager
 def _keeping_attention_options() -> Iterator[None]:
     """Each back end keeps them under its own names."""
-    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers import attention
 
-    original = Attention.__init__
+    original = attention.Attention.__init__
 
     def initialize(layer: Any, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
         layer.options = inspect.signature(original).bind(layer, *args, **kwargs).arguments
 
-    with mock.patch.object(Attention, "__init__", initialize):
+    with mock.patch.object(attention.Attention, "__init__", initialize):
         yield
 
 
@@ -137,12 +137,12 @@ class Walk:
         elif kind in ("SiluAndMul", "GeluAndMul") and (down := _child(parent, "RowParallelLinear")):
             gelu = "gelu_tanh" if getattr(module, "approximate", None) == "tanh" else "gelu"
             options = {"activation": "silu" if kind == "SiluAndMul" else gelu}
-            gate = Gate(self._ranks.share(down.input_size, f"columns of {path}"), options)
+            gate = Activation(self._ranks.share(down.input_size, f"columns of {path}"), options)
             yield Layer(path, f"gated {options['activation']}", weights, (gate,))
         elif kind == "Attention":
             yield from self._grouped(path, module, parent, weights)
         elif kind == "MLAAttention":
-            yield from self._latent(path, module, parent, weights)
+            yield from self._mla(path, module, parent, weights)
         elif kind == "RoutedExperts":
             yield from (self._routing(path, module, parent.router), self._experts(path, module, weights))
         elif kind == "VocabParallelEmbedding":
@@ -169,7 +169,7 @@ class Walk:
             widths = tuple(self._ranks.share(x, f"rows of {path}") for x in module.output_partition_sizes)
         elif kind == "RowParallelLinear" and not module.disable_tp:
             k = self._ranks.columns(k, path, format)
-        products = Products(leaf, widths, k, format, getattr(module, "bias", None) is not None)
+        products = Gemm(leaf, widths, k, format, getattr(module, "bias", None) is not None)
         products = products._replace(only_in="decode") if kind == "ParallelLMHead" else products
         return Layer(path, f"linear, {format}", weights, (products,))
 
@@ -192,20 +192,20 @@ class Walk:
             path,
             "attention",
             weights,
-            (Grouped(heads, options["scale"], True, window, cap, module.has_sink),),
+            (Attention(heads, options["scale"], True, window, cap, module.has_sink),),
         )
 
-    def _latent(self, path: str, module: Any, parent: Any, weights: int) -> Iterator[Layer]:
+    def _mla(self, path: str, module: Any, parent: Any, weights: int) -> Iterator[Layer]:
         table = next(filter(_is_rope, parent.children()), None)
-        sizes = Latent(
+        sizes = Mla(
             self._ranks.share(module.num_heads, "attention heads"),
             *(module.kv_lora_rank, module.qk_nope_head_dim, module.qk_rope_head_dim, module.v_head_dim),
             table and ("neox" if table.is_neox_style else "gptj"),
         )
-        gap = "Tenon has no sparse attention" if module.indexer is not None else limits.of_latent(sizes)
+        gap = "Tenon has no sparse attention" if module.indexer is not None else limits.of_mla(sizes)
         if not gap and getattr(module, "sliding_window", None):
             gap = "Tenon's has no window"
-        yield Layer(path, "latent attention", weights, () if gap else (LatentWrite(sizes), sizes), gap)
+        yield Layer(path, "latent attention", weights, () if gap else (MlaWrite(sizes), sizes), gap)
 
     def _routing(self, path: str, experts: Any, router: Any) -> Layer:
         extras = (getattr(router, name, None) for name in ("custom_routing_function", "_hash_indices_table"))
@@ -218,7 +218,7 @@ class Walk:
             rule |= {"groups": router.num_expert_group, "kept_groups": router.topk_group}
         biased = getattr(router, "e_score_correction_bias", None) is not None
         routing = Routing(router.global_num_experts, router.top_k, rule, biased)
-        gap = limits.of_experts(routing.experts, routing.top_k)
+        gap = limits.of_moe(routing.experts, routing.top_k)
         return Layer(path, f"routing, {router.scoring_func}", 0, () if gap else (routing,), gap)
 
     def _experts(self, path: str, module: Any, weights: int) -> Layer:
@@ -226,12 +226,12 @@ class Walk:
         format = experts_format(self._quantization, lambda name: [name], stored, moe.num_experts)
         if format.is_lacking:
             return in_lacking_format(path, "experts", weights, format)
-        gap = limits.of_experts(moe.num_experts, moe.experts_per_token)
+        gap = limits.of_moe(moe.num_experts, moe.experts_per_token)
         if moe.activation.value not in ("silu", "gelu", "gelu_tanh"):
             gap = f"their activation is {moe.activation.value}"
         inner = self._ranks.columns(moe.intermediate_size_per_partition, "an expert", format)
         activation = {"activation": moe.activation.value, "limit": moe.swiglu_limit or 0.0}
-        layer = Experts(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner, activation, format)
+        layer = Moe(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner, activation, format)
         layer = layer._replace(biased=moe.has_bias, weight_first=module.apply_router_weight_on_input)
         return Layer(path, f"experts, {format}", weights, () if gap else (layer,), gap)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tenon import reference
-from tenon._check.layers import Grouped, Norm, Rope, Routing, Style
+from tenon._check.layers import Attention, Norm, Rope, Routing, Style
 
 _STYLES: tuple[Style, ...] = "neox", "gptj"
 _SAMPLE = 512  # So many elements tell activations apart.
@@ -147,7 +147,7 @@ def extent(mask_function: Callable[..., Tensor], local_size: int | None) -> tupl
     return None
 
 
-def attends_as(layer: Grouped, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: Tensor) -> bool:
+def attends_as(layer: Attention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: Tensor) -> bool:
     """Say whether `out` [T, H, Dv] is this layer's attention of q, k and v [H, T, D]."""
     bounds = torch.tensor([0, q.shape[1]], dtype=torch.int32)
     options: dict[str, Any] = {"causal": layer.causal, "window": (layer.window - 1, -1), "sinks": sinks}

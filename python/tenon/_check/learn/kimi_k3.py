@@ -32,7 +32,7 @@ def build(fields: Fields, instantiate: Callable[[Any], Any]) -> Any:
             if isinstance(layer.self_attn, kimi.KimiLinearAttention) and fields.flag("mla_use_output_gate"):
                 _gate_output(layer.self_attn)
             if isinstance(layer.mlp, kimi.KimiLinearMoE) and "routed_expert_hidden_size" in fields:
-                layer.mlp = _LatentMoE(layer.mlp, config, fields)
+                layer.mlp = _NarrowMoe(layer.mlp, config, fields)
     if is_situ:
         _use_situ(model, fields)
     return model
@@ -67,7 +67,7 @@ def _gate_output(attention: Any) -> None:
     attention.o_proj.register_forward_pre_hook(lambda _module, args: (args[0] * gates.pop(),))
 
 
-class _LatentMoE(nn.Module):
+class _NarrowMoe(nn.Module):
     def __init__(self, plain: Any, config: Any, fields: Fields) -> None:
         super().__init__()
         narrow = copy.copy(config)

@@ -16,8 +16,8 @@ from tenon._check.learn.names import StoredNames
 from tenon._check.learn.ranks import Ranks
 from tenon._check.learn.trace import (
     Event,
+    GemmEvent,
     NormEvent,
-    ProductEvent,
     Trace,
 )
 from tenon._checkpoint.formats import PLAIN, Format, Kind, Quantization
@@ -43,10 +43,10 @@ def leaf(path: str) -> str:
     return path.rpartition(".")[2]
 
 
-def origins_of(flow: Flow) -> set[ProductEvent]:
+def origins_of(flow: Flow) -> set[GemmEvent]:
     """Return the linear layers before a tensor, looking through norms."""
     norms = (origins_of(each.flow) for each in flow.sources if isinstance(each, NormEvent))
-    return {each for each in flow.sources if isinstance(each, ProductEvent)}.union(*norms)
+    return {each for each in flow.sources if isinstance(each, GemmEvent)}.union(*norms)
 
 
 class Ledger:
@@ -55,8 +55,8 @@ class Ledger:
     def __init__(self, trace: Trace, quantization: Quantization, names: StoredNames, ranks: Ranks) -> None:
         self.trace, self.modules = trace, trace.modules
         self.quantization, self.names, self.ranks = quantization, names, ranks
-        self.linears = {x: self._whole(x) for x in trace.events if isinstance(x, ProductEvent)}
-        self.readers: dict[Flow, list[ProductEvent]] = defaultdict(list)
+        self.linears = {x: self._whole(x) for x in trace.events if isinstance(x, GemmEvent)}
+        self.readers: dict[Flow, list[GemmEvent]] = defaultdict(list)
         for event in self.linears:
             self.readers[event.flow].append(event)
         tables = (x for name, x in trace.model.named_buffers() if name.endswith("inv_freq"))
@@ -73,7 +73,7 @@ class Ledger:
         self._counted |= new.keys()
         return sum(new.values())
 
-    def _whole(self, event: ProductEvent) -> Linear:
+    def _whole(self, event: GemmEvent) -> Linear:
         module, n, k = self.modules[event.path], event.out.shape[1], len(event.x)
         is_head = module is self.trace.model.get_output_embeddings()
         kind: Kind = "spared" if is_head or isinstance(module, SparedLinear) else "linear"

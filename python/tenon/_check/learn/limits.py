@@ -1,6 +1,6 @@
 """Says which of the operators' limits a layer passes. An empty answer means none."""
 
-from tenon._check.layers import Heads, Latent
+from tenon._check.layers import Heads, Mla
 from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
 
 
@@ -15,7 +15,7 @@ def of_heads(heads: Heads) -> str:
     return _first_excess(("the head size", max(heads.size, heads.value_size), MAX_HEAD_SIZE))
 
 
-def of_latent(sizes: Latent) -> str:
+def of_mla(sizes: Mla) -> str:
     return _first_excess(
         ("the latent size", sizes.rank, MAX_LATENT),
         ("RoPE's width", sizes.rope, MAX_ROPE),
@@ -23,5 +23,5 @@ def of_latent(sizes: Latent) -> str:
     )
 
 
-def of_experts(experts: int, top_k: int) -> str:
+def of_moe(experts: int, top_k: int) -> str:
     return _first_excess(("the number of experts", experts, MAX_EXPERTS), ("top k", top_k, MAX_TOP_K))

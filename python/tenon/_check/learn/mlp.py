@@ -6,26 +6,26 @@ from typing import Any
 import torch
 
 from tenon._check.layers import (
-    Experts,
-    Gate,
+    Activation,
     Layer,
+    Moe,
     in_lacking_format,
 )
 from tenon._check.learn import identify, limits
 from tenon._check.learn.ledger import Ledger, leaf, parent
 from tenon._check.learn.names import experts_format
 from tenon._check.learn.trace import (
-    ExpertsEvent,
-    ProductEvent,
+    GemmEvent,
+    MoeEvent,
     expert_sizes,
 )
 from tenon._checkpoint.formats import PLAIN
 
 
-def mlp_layers(ledger: Ledger, down: ProductEvent) -> Iterator[Layer]:
+def mlp_layers(ledger: Ledger, down: GemmEvent) -> Iterator[Layer]:
     """If this is an MLP's last layer, divide the MLP among the ranks and yield its activation."""
     path, inner = parent(down.path), len(down.x)
-    ups = [x for x in down.flow.sources if isinstance(x, ProductEvent) and parent(x.path) == path]
+    ups = [x for x in down.flow.sources if isinstance(x, GemmEvent) and parent(x.path) == path]
     sizes = [len(up.out[0]) for up in ups]
     if len(ups) != len(down.flow.sources) or sizes not in ([inner], [inner] * 2, [2 * inner]):
         return
@@ -40,14 +40,14 @@ def mlp_layers(ledger: Ledger, down: ProductEvent) -> Iterator[Layer]:
     if options := identify.activation([ledger.modules[path], ledger.trace.model], pairs, down.x):
         ledger.explained |= down.flow.steps
         last.options["comes_quantized"] = True
-        gate = Gate(last.k, options, PLAIN if last.format.is_lacking else last.format)
+        gate = Activation(last.k, options, PLAIN if last.format.is_lacking else last.format)
         yield Layer(path, f"gated {options['activation']}", 0, (gate,))
 
 
-def routing_layer(ledger: Ledger, event: ExpertsEvent) -> Layer:
+def routing_layer(ledger: Ledger, event: MoeEvent) -> Layer:
     path, experts = parent(event.path), expert_sizes(ledger.modules[event.path])[0]
     ledger.explained |= event.flow.steps
-    routers = [x for x in event.flow.sources if isinstance(x, ProductEvent)]
+    routers = [x for x in event.flow.sources if isinstance(x, GemmEvent)]
     for router in (ledger.linears[each] for each in routers):
         router.format, router.part, router.options = PLAIN, "router", {"out_dtype": torch.float32}
     found = None
@@ -58,13 +58,13 @@ def routing_layer(ledger: Ledger, event: ExpertsEvent) -> Layer:
     if found is None:
         return Layer(path, "routing", gap="Tenon has no such rule for choosing or weighing experts")
     routing, bias = found
-    gap = limits.of_experts(routing.experts, routing.top_k)
+    gap = limits.of_moe(routing.experts, routing.top_k)
     return Layer(
         path, f"routing, {routing.rule['scoring']}", ledger.count([bias]), () if gap else (routing,), gap
     )
 
 
-def experts_layer(ledger: Ledger, event: ExpertsEvent) -> Layer:
+def moe_layer(ledger: Ledger, event: MoeEvent) -> Layer:
     module: Any = ledger.modules[event.path]
     count, width, inner = expert_sizes(module)
     gated, weights = getattr(module, "has_gate", True), ledger.count(module.parameters())
@@ -72,7 +72,7 @@ def experts_layer(ledger: Ledger, event: ExpertsEvent) -> Layer:
     if format.is_lacking:
         return in_lacking_format(event.path, "experts", weights, format)
     activation = _experts_activation(module, gated)
-    gap = limits.of_experts(count, event.ids.shape[1])
+    gap = limits.of_moe(count, event.ids.shape[1])
     if activation is None:
         gap = "Tenon has no such activation"
     elif getattr(module, "has_post_expert_norm", False) or getattr(module, "zero_expert_num", 0):
@@ -81,7 +81,7 @@ def experts_layer(ledger: Ledger, event: ExpertsEvent) -> Layer:
         return Layer(event.path, "experts", weights, gap=gap)
     inner = ledger.ranks.columns(inner, "an expert", format)
     biased, weight_first = getattr(module, "has_bias", False), not hasattr(module, "has_gate")
-    layer = Experts(count, event.ids.shape[1], width, inner, activation, format, gated, biased, weight_first)
+    layer = Moe(count, event.ids.shape[1], width, inner, activation, format, gated, biased, weight_first)
     return Layer(event.path, f"experts, {format}", weights, (layer,))
 
 

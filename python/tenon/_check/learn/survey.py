@@ -7,20 +7,20 @@ from typing import Any
 from torch import nn
 
 from tenon._check.layers import (
+    Gemm,
     Layer,
-    Products,
     in_lacking_format,
 )
 from tenon._check.learn.attention import attention_layers
 from tenon._check.learn.hollow import Flow
 from tenon._check.learn.ledger import Ledger, parent
-from tenon._check.learn.mlp import experts_layer, mlp_layers, routing_layer
+from tenon._check.learn.mlp import mlp_layers, moe_layer, routing_layer
 from tenon._check.learn.trace import (
     AttentionEvent,
     Event,
-    ExpertsEvent,
+    GemmEvent,
+    MoeEvent,
     NormEvent,
-    ProductEvent,
 )
 from tenon._checkpoint.formats import PLAIN
 
@@ -32,7 +32,7 @@ def survey(ledger: Ledger) -> list[Layer]:
     layers = []
     for event in events:
         layers += blocks[event]
-        if isinstance(event, ProductEvent):
+        if isinstance(event, GemmEvent):
             layers.append(_product(ledger, event))
         elif isinstance(event, NormEvent):
             layers.append(_norm(ledger, event))
@@ -42,12 +42,12 @@ def survey(ledger: Ledger) -> list[Layer]:
 def _block(ledger: Ledger, event: Event) -> Iterable[Layer]:
     if isinstance(event, AttentionEvent):
         return attention_layers(ledger, event)
-    if isinstance(event, ExpertsEvent):
-        return routing_layer(ledger, event), experts_layer(ledger, event)
-    return mlp_layers(ledger, event) if isinstance(event, ProductEvent) else ()
+    if isinstance(event, MoeEvent):
+        return routing_layer(ledger, event), moe_layer(ledger, event)
+    return mlp_layers(ledger, event) if isinstance(event, GemmEvent) else ()
 
 
-def _product(ledger: Ledger, event: ProductEvent) -> Layer:
+def _product(ledger: Ledger, event: GemmEvent) -> Layer:
     module, linear = ledger.modules[event.path], ledger.linears[event]
     bias = getattr(module, "bias", None) if event.biased or isinstance(module, nn.Linear) else None
     weights = ledger.count([event.weight, bias])
@@ -56,7 +56,7 @@ def _product(ledger: Ledger, event: ProductEvent) -> Layer:
     siblings = (ledger.linears[x] for x in ledger.readers[event.flow] if parent(x.path) == parent(event.path))
     widths = tuple(x.n for x in siblings if (x.part, x.format, x.k) == (linear.part, linear.format, linear.k))
     options: dict[str, Any] = {"comes_quantized": _norm_quantizes(ledger, event.flow)} | linear.options
-    products = Products(linear.part, widths, linear.k, linear.format, bias is not None, **options)
+    products = Gemm(linear.part, widths, linear.k, linear.format, bias is not None, **options)
     return Layer(event.path, f"linear, {linear.format}", weights, (products, *linear.others))
 
 

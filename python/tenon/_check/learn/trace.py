@@ -20,7 +20,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from tenon._check.layers import Grouped, Heads, Norm
+from tenon._check.layers import Attention, Heads, Norm
 from tenon._check.learn import identify
 from tenon._check.learn.hollow import Flow, Hollow, fill_vectors, flow_of, set_flow, tensors_in
 from tenon._checkpoint.config import reason_of
@@ -41,7 +41,7 @@ class Event:
 
 
 @dataclasses.dataclass(eq=False)
-class ProductEvent(Event):
+class GemmEvent(Event):
     """`x` is the first row of its input. `out` has the first row of its output, or all of a router's."""
 
     weight: Tensor
@@ -64,12 +64,12 @@ class AttentionEvent(Event):
 
     flows: list[Flow]
     q: Tensor
-    layer: Grouped
+    layer: Attention
     gap: str
 
 
 @dataclasses.dataclass(eq=False)
-class ExpertsEvent(Event):
+class MoeEvent(Event):
     """`flow` is that of the choice of experts: `weights` and `ids` [T, k]."""
 
     weights: Tensor
@@ -160,7 +160,7 @@ class Trace:
             kept = self._hollow.random(1, n) * (1.5 * self._hollow.random(1, n)).exp()
             out = kept.expand(rows, n)
         first = x.reshape(rows, k)[0].clone()
-        event = ProductEvent(self._hollow.stack[-1], flow_of(x), whole, biased, first, kept)
+        event = GemmEvent(self._hollow.stack[-1], flow_of(x), whole, biased, first, kept)
         return self._record(event, out.reshape(*x.shape[:-1], n).clone(memory_format=torch.contiguous_format))
 
     def _norm(self, path: str, module: Any, args: Any, kwargs: Any, out: Any) -> Any:
@@ -188,10 +188,10 @@ class Trace:
                 flows = flow_of(ids), flow_of(weights)
                 flow = Flow(flows[0].sources | flows[1].sources, flows[0].steps | flows[1].steps)
             else:  # Llama-4 gives every expert every token, times its weight or 0.
-                router = next(each for each in reversed(self.events) if isinstance(each, ProductEvent))
+                router = next(each for each in reversed(self.events) if isinstance(each, GemmEvent))
                 weights, ids = router.out.sigmoid().topk(self.modules[router.path].top_k)
                 flow = Flow(router.result.sources, flow_of(x).steps)
-            return self._record(ExpertsEvent(path, flow, weights, ids), torch.ones_like(x))
+            return self._record(MoeEvent(path, flow, weights, ids), torch.ones_like(x))
 
     def _mask(self, mask_function: Any = causal_mask_function, **kwargs: Any) -> Any:
         with self._hollow.paused():
@@ -213,7 +213,7 @@ class Trace:
                     f"there are {heads.keys} KV heads, expected a divisor of {heads.queries} heads"
                 )
             scale, cap = kwargs.get("scaling") or heads.size**-0.5, kwargs.get("softcap") or 0.0
-            layer = Grouped(heads, scale, *(extent or (True, 0)), cap, kwargs.get("s_aux") is not None)
+            layer = Attention(heads, scale, *(extent or (True, 0)), cap, kwargs.get("s_aux") is not None)
             gap = ""
             if any(kwargs.get(name) is not None for name in ("indices", "block_indices")):
                 gap = "Tenon has no sparse attention"
@@ -229,7 +229,7 @@ class Trace:
             return self._record(event, out), None
 
     def _is_ordinary(
-        self, module: Any, layer: Grouped, like: tuple[Tensor, ...], mask: Any, options: dict[str, Any]
+        self, module: Any, layer: Attention, like: tuple[Tensor, ...], mask: Any, options: dict[str, Any]
     ) -> bool:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         if eager is None or any(isinstance(x, Tensor) and x.is_meta for x in options.values()):

@@ -13,7 +13,7 @@ from typing import Any
 
 import transformers
 
-from tenon._check.layers import Grouped, Latent, Layer, Routing
+from tenon._check.layers import Attention, Layer, Mla, Routing
 from tenon._check.learn.build import Built
 from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.methods import SETTINGS_KEYS
@@ -86,7 +86,7 @@ def _scored_by(layer: Layer, key: str, scoring: str) -> Layer:
 
 
 def _made_sparse(layer: Layer) -> Layer:
-    if not any(isinstance(operation, Grouped | Latent) for operation in layer.operations):
+    if not any(isinstance(operation, Attention | Mla) for operation in layer.operations):
         return layer
     return layer._replace(operations=(), gap="index_topk adds an indexer, and Tenon has no sparse attention")
 

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
 from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.vllm import _paired_rows
-from tenon.vllm._expert_formats import format_of
-from tenon.vllm._expert_method import TenonMoeMethod
+from tenon.vllm._moe_formats import format_of
+from tenon.vllm._moe_method import TenonMoeMethod
 from tenon.vllm._releases import Declined, check_overrides, check_replacement, declining_drift
 from tenon.vllm._support import (
     Site,

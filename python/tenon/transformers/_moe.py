@@ -12,7 +12,7 @@ import tenon
 from tenon._limits import BLOCK
 from tenon.ops.moe import MoeScheme
 from tenon.transformers._blocks import GatedMlp, activation_of
-from tenon.transformers._linear import Input
+from tenon.transformers._gemm import Input
 from tenon.transformers._quantized import Group, QuantizedExperts
 from tenon.transformers._step import Step
 from tenon.transformers._weights import fuse, transpose
@@ -67,7 +67,7 @@ class _Router:
         return tenon.route(logits, self._top_k, **self._rule)
 
 
-class Mixture:
+class Moe:
     """The weighted sum of each token's experts, plus the shared experts."""
 
     def __init__(self, module: Any, like: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import tenon
 from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.transformers._architectures import EXPERTS
-from tenon.transformers._mixture import expert_matrices
+from tenon.transformers._moe import expert_matrices
 from tenon.transformers._quantized import Group, QuantizedExperts, QuantizedLinear, fp8_type
 from tenon.transformers._weights import page_out
 
@@ -27,7 +27,7 @@ _MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, MXFP4_GROUP, "even")
 
 # Latent attention applies this layer's weight along its rows and along its columns. So it is quantised only
 # as `batched_linear` takes it: to fp8, with one scale.
-LATENT_UP = ".kv_b_proj"
+MLA_UP = ".kv_b_proj"
 
 
 def weight_holders(stack: Any) -> list[str]:
@@ -45,7 +45,7 @@ def modules_to_quantize(stack: Any, scheme: str) -> list[str]:
         )
     names = weight_holders(stack)
     if scheme == "int8":
-        names = [name for name in names if not name.endswith(LATENT_UP)]
+        names = [name for name in names if not name.endswith(MLA_UP)]
     elif scheme == "mxfp4":
         if not any(type(module) in (*EXPERTS, QuantizedExperts) for module in stack.modules()):
             raise ValueError("accelerate: quantize is 'mxfp4', expected it only for a model with experts")
@@ -61,7 +61,7 @@ def _has_scheme(stack: nn.Module, scheme: str) -> bool:
     return all(
         (layer.code_type == torch.int8, layer.input_group, layer.input_scale) == wanted
         for name, layer in stack.named_modules()
-        if isinstance(layer, QuantizedLinear) and not name.endswith(LATENT_UP)
+        if isinstance(layer, QuantizedLinear) and not name.endswith(MLA_UP)
     )
 
 
@@ -98,7 +98,7 @@ def quantize_modules(stack: Any, names: list[str], scheme: str) -> None:
                 QuantizedLinear(_quantize_each(x, quantize), None, group) for x in expert_matrices(module)
             )
             quantized = QuantizedExperts(gate_up, down, module.act_fn)
-        elif name.endswith(LATENT_UP):
+        elif name.endswith(MLA_UP):
             quantized = QuantizedLinear(quantize(module.weight, "tensor"), None, "token")
         else:
             quantized = QuantizedLinear(quantize(module.weight), module.bias, group)

@@ -16,7 +16,7 @@ from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Atten
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 import tenon
-from tenon.transformers._linear import Input, make_linear
+from tenon.transformers._gemm import Input, make_linear
 from tenon.transformers._pages import PAGE, slots_of
 from tenon.transformers._quantized import QuantizedLinear, fp8_type
 from tenon.transformers._step import Step
@@ -26,14 +26,14 @@ _MOST_ABSORBED = 8  # So few new tokens a sequence, as in checking a draft, do n
 _CONTEXT_CHUNK = 4096  # Cached tokens expanded at a time: 448 MiB of keys and values at 128 heads
 
 
-def is_latent(module: object) -> bool:
+def is_mla(module: object) -> bool:
     """Say whether this is a module of latent attention."""
     return isinstance(module, DeepseekV2Attention | DeepseekV3Attention)
 
 
 def census_note(model: nn.Module) -> str | None:
     """Return a line that owns up to the products which PyTorch does for this model, if there are any."""
-    layers = sum(type(module.kv_b_proj) is nn.Linear for module in model.modules() if is_latent(module))
+    layers = sum(type(module.kv_b_proj) is nn.Linear for module in model.modules() if is_mla(module))
     if layers == 0:
         return None
     return (
@@ -113,7 +113,7 @@ def _apply_by_head(x: Tensor, weight: Tensor | tenon.Quantized, out: Tensor) -> 
         tenon.batched_linear(x.transpose(0, 1), weight, out=out.transpose(0, 1))
 
 
-class LatentAttention:
+class MlaAttention:
     """The attention of DeepSeek-V2 and V3, with or without a low-rank query."""
 
     def __init__(self, module: Any, _index: int, like: Tensor) -> None:

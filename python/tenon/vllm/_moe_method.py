@@ -13,7 +13,7 @@ from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 import tenon
 from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.vllm import _paired_rows
-from tenon.vllm._expert_formats import FP8, Format
+from tenon.vllm._moe_formats import FP8, Format
 from tenon.vllm._support import as_rows, to_device_fp8
 
 _MATRICES = {"w13": 2, "w2": 1}  # Each is this many of the checkpoint's: gate and up, or down.

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tenon
 from tenon._testing.simulate import RoundedCache, simulate
-from tenon.transformers import _forward, _latent, accelerate
+from tenon.transformers import _forward, _mla, accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import (
     LAYERS,
@@ -58,7 +58,7 @@ def test_logits_match_stock(device, kind, settings):
 @pytest.mark.parametrize("chunk", [4096, 24])
 def test_a_padded_batch_continues_over_chunks_of_context(device, monkeypatch, chunk):
     """One row has no context yet, and one no new tokens. Chunks of 24 end inside rows and pages."""
-    monkeypatch.setattr(_latent, "_CONTEXT_CHUNK", chunk)
+    monkeypatch.setattr(_mla, "_CONTEXT_CHUNK", chunk)
     ids, mask = tokens(4, 96, device), padding_mask([96, 20, 90, 61], device)
     mask[2, 70:90] = 0
     trio = Trio("deepseek_v3", device, **DENSE)
