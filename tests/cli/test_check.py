@@ -331,6 +331,11 @@ def test_the_report_has_each_kind_of_layer_and_its_share(check):
             ["[bold]novel, use_rope: LlamaForCausalLM does"],
             [],
         ),
+        (
+            LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}},
+            ["partial_rotary_factor: LlamaForCausalLM does"],
+            [],
+        ),
         (LLAMA | {"architectures": ["MineForCausalLM"]}, ["MineForCausalLM: only what it shares"], []),
         (LLAMA | {"hidden_act": "relu"}, ["mlp.act_fn: its own code computes relu"], ["gated_activation"]),
         (LLAMA | {"head_dim": 512}, ["self_attn: the head size is 512"], ["paged_attention"]),
@@ -383,6 +388,11 @@ def test_a_format_that_tenon_lacks_is_named_and_the_rest_checked(settings, model
         (
             LLAMA | {"model_type": "mixtral"},
             ["re:model.layers.0.block_sparse_moe.experts.*"],
+            ["experts, 16-bit 1", "experts, fp8 token/channel 1"],
+        ),
+        (
+            LLAMA | {"model_type": "mixtral"},
+            [f"model.layers.0.mlp.experts.{name}_proj" for name in ("gate_up", "down")],
             ["experts, 16-bit 1", "experts, fp8 token/channel 1"],
         ),
         (

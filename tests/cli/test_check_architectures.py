@@ -95,6 +95,10 @@ def test_a_default_config_is_checked(kind, learn):
         ("qwen3", {}, CacheWrite, {"rope": Rope("neox", 128), "norm_eps": 1e-6}),
         ("cohere", {}, Norm, {"centred": True}),
         ("llama4_text", {}, Moe, {"weight_first": True}),
+        (
+            *("deepseek_v2", {"norm_topk_prob": True, "num_experts_per_tok": 2}, Routing),
+            {"rule": {"scoring": "softmax", "renormalize": True, "scale": 1.0}},
+        ),
         ("deepseek_v3", {"rope_interleave": True}, Mla, {"style": "gptj"}),
         ("deepseek_v3", {"rope_interleave": False}, Mla, {"style": "neox"}),
         (

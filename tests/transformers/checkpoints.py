@@ -98,6 +98,7 @@ class Writer:
         config, tensors = self.simulated.config.to_dict(), self.tensors
         if config["model_type"] == "mixtral":
             names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+            tensors = {key.replace("gate_up_proj", "w13"): tensor for key, tensor in tensors.items()}
             tensors = {".".join(names.get(x, x) for x in key.split(".")): t for key, t in tensors.items()}
         elif config["model_type"] == "deepseek_v3":
             tensors = {**tensors, f"model.layers.{LAYERS}.eh_proj.weight": torch.ones(2, 2)}
@@ -125,3 +126,18 @@ def save(folder, model, tensors, settings=None, modelopt=None):
         whole = {"producer": {"name": "modelopt"}, "quantization": modelopt}
         (folder / "hf_quant_config.json").write_text(json.dumps(whole))
     return folder
+
+
+def restack(tensors, names, stacked=True):
+    """Join gate and up, and perhaps the experts. `names` has each part's new ending, and any change to it."""
+    for layer in {key.partition(".experts.")[0] + ".experts" for key in tensors if ".experts." in key}:
+        for part, (ending, *change) in names.items():
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{layer}.{e}.{matrix}.{part}") for e in range(EXPERTS)])
+                for matrix in PARTS
+            )
+            for matrix, x in (("gate_up_proj", torch.cat([gate, up], 1)), ("down_proj", down)):
+                if stacked:
+                    tensors[f"{layer}.{matrix}{ending}"] = change[0](x) if change else x
+                else:
+                    tensors |= {f"{layer}.{e}.{matrix}{ending}": each for e, each in enumerate(x)}

@@ -17,6 +17,7 @@ from tenon.transformers._forward import CACHE_FIELD
 from tests.transformers.models import Trio, build, logits_of, stepwise, tokens
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+LLAMA = "transformers.models.llama.modeling_llama"
 
 
 def setting(path, value):
@@ -123,6 +124,10 @@ def own_class_forward(model):
     return mock.patch.object(kind, "forward", functools.wraps(kind.forward)(lambda _, x: x))
 
 
+def decorated_forward(model):
+    return mock.patch.object(type(model.model), "forward", torch.no_grad()(lambda *_, **__: None))
+
+
 def adapter(model):
     attention = model.model.layers[1].self_attn
     return mock.patch.dict(attention._modules, q_proj=nn.Sequential(attention.q_proj))
@@ -133,7 +138,13 @@ PASSING = {
     "model.norm has a forward hook": lambda model: model.model.norm.register_forward_hook(print),
     "a global forward hook": lambda _: register_module_forward_hook(lambda *_: None),
     "LlamaMLP with a replaced forward": own_class_forward,
+    "LlamaModel with a replaced forward": decorated_forward,
+    "modeling_llama.rotate_half is replaced": lambda _: mock.patch(f"{LLAMA}.rotate_half", torch.neg),
+    "modeling_llama.create_causal_mask is replaced": lambda _: mock.patch(f"{LLAMA}.create_causal_mask"),
     "attn_implementation 'own' would never run": own_attention,
+    "attn_implementation 'sdpa' would never run": lambda _: mock.patch.dict(
+        AttentionInterface._global_mapping, sdpa=lambda *_, **__: None
+    ),
 }
 
 
@@ -145,6 +156,27 @@ def test_a_cache_outlives_a_refused_change(device, message):
     with PASSING[message](model), pytest.raises(ValueError, match=message):
         model(ids[:, :1], **{CACHE_FIELD: cache})
     assert torch.equal(model(ids[:, 5:], **{CACHE_FIELD: cache}).logits, stepwise(model, ids, [5, 1])[:, 5:])
+
+
+def test_a_replaced_gate_of_the_experts_is_refused(device):
+    model = accelerate(build("mixtral", device))
+    cache = model(tokens(1, 3, device))[CACHE_FIELD]
+    model.model.layers[1].mlp.experts._apply_gate = lambda x: x.chunk(2, -1)[1]
+    with pytest.raises(ValueError, match="experts has a replaced _apply_gate"):
+        model(tokens(1, 1, device), **{CACHE_FIELD: cache})
+
+
+def test_a_weight_that_two_layers_share_changes_in_both(device):
+    trio, ids = Trio("llama", device), tokens(2, 12, device)
+
+    def run(model):
+        first, second = (layer.mlp.up_proj for layer in model.model.layers)
+        second.weight = first.weight
+        model(ids)
+        first.weight.data.neg_()
+        return model(ids).logits
+
+    trio.check(run)
 
 
 def test_following_a_setting_copies_no_weight(device):

@@ -160,8 +160,18 @@ def test_a_truncated_file_of_pytorchs(sharded):
         load(sharded)
 
 
-@pytest.mark.parametrize("fields", [{"scoring_func": "sqrtsoftplus"}, {"index_topk": 2048}])
-def test_a_config_that_transformers_would_misread(tmp_path, fields):
-    (tmp_path / "config.json").write_text(json.dumps(checkpoint(None)[0].config.to_dict() | fields))
-    with pytest.raises(ValueError, match=f"{next(iter(fields))} is "):
+@pytest.mark.parametrize(
+    ("kind", "fields", "name"),
+    [
+        ("deepseek_v3", {"scoring_func": "sqrtsoftplus"}, "scoring_func"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+    ],
+)
+def test_a_config_that_transformers_would_misread(tmp_path, kind, fields, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **fields}))
+    with pytest.raises(ValueError, match=f"{name} is .* all that transformers' {kind} computes"):
         load(tmp_path)

@@ -142,7 +142,19 @@ def test_files_as_editors_save_them(data, content):
                 f'\n{{"question": "a", "answer": "#### {text}"}}'.encode(),
                 f"line 2: the answer after #### is '{text}'",
             )
-            for text in ("", "eighteen", "18 eggs", "1/2", "1,5", "0,500", "1.2.3", "1 000", "nan", "18%")
+            for text in (
+                "",
+                "eighteen",
+                "18 eggs",
+                "1/2",
+                "1,5",
+                "0,500",
+                "1.2.3",
+                "1 000",
+                "nan",
+                "18%",
+                "10²",
+            )
         ),
     ],
 )

@@ -10,7 +10,7 @@ import tenon
 from tenon._check.learn.model import read_model
 from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
 from tenon.transformers import accelerate, load
-from tests.transformers.checkpoints import FORMATS, PARTS, Writer, compressed_tensors, save
+from tests.transformers.checkpoints import FORMATS, PARTS, Writer, compressed_tensors, restack, save
 from tests.transformers.models import (
     LAYERS,
     SameExperts,
@@ -44,7 +44,7 @@ def with_scales(*parts):
 
 def quark(dtype, weights, inputs, dynamic):
     sides = {
-        "weight": {"dtype": dtype, "qscheme": weights},
+        "weight": {"dtype": dtype, "qscheme": weights, "block_size": [128, 128]},
         "input_tensors": {"dtype": dtype, "qscheme": inputs, "is_dynamic": dynamic},
     }
     return {"quant_method": "quark", "global_quant_config": sides, "exclude": ["lm_head"]}
@@ -93,6 +93,7 @@ SPELLINGS = {
     ),
     "Quark": ("fp8-tensor", quark("fp8_e4m3", "per_tensor", "per_tensor", False), None, []),
     "Quark's int8": ("int8", quark("int8", "per_channel", "per_channel", True), None, []),
+    "blocks by token": ("fp8-block", quark("fp8_e4m3", "per_block", "per_channel", True), None, []),
     "a preset": (
         "int8",
         {"quant_method": "compressed-tensors", "config_groups": {"W8A8": ["Linear"]}},
@@ -210,6 +211,9 @@ def test_mxfp4_experts(device, tmp_path, settings, part):
     ours = load(save(tmp_path, stock, tensors, settings), device=device)
     run = SameExperts(ours, tokens(2, 12, device), [11, 1])
     assert_as_close(run(ours), run(stock.to(device)), run(copy.deepcopy(stock).float()))
+    restack(tensors, {part: [part.removeprefix("weight")], "weight_scale": ["_scale"]})
+    stacked = load(save(tmp_path / "stacked", stock, tensors, settings), device=device)
+    assert torch.equal(logits_of(stacked), logits_of(ours))
 
 
 def test_an_fp8_latent_cache_has_the_stored_scale(device, tmp_path):
@@ -255,6 +259,14 @@ def test_pytorchs_own_file_and_an_older_config(tmp_path):
     ours = load(tmp_path)
     assert ours.generation_config.top_k == 3 and ours.name_or_path == str(tmp_path)
     assert torch.equal(logits_of(ours), logits_of(accelerate(stock)))
+
+
+@pytest.mark.parametrize("name", ["kimi_k2", "DeepSeek_V3"])
+def test_a_model_type_by_another_name(tmp_path, name):
+    stock = build("deepseek_v3")
+    file = save(tmp_path, stock, stock.state_dict()) / "config.json"
+    file.write_text(file.read_text().replace('"deepseek_v3"', f'"{name}"'))
+    assert torch.equal(logits_of(load(tmp_path)), logits_of(accelerate(stock)))
 
 
 def weights(**settings):

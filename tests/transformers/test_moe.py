@@ -1,4 +1,4 @@
-"""Moe-of-experts models. The stock model is given Tenon's experts, and that choice is judged apart."""
+"""Mixture-of-experts models. The stock model is given Tenon's experts, and that choice is judged apart."""
 
 import copy
 import gc

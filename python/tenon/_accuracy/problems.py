@@ -15,6 +15,8 @@ _NUMBER = re.compile(r"[-+]?(([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d+)(\.\d+)?|\.\d+)"
 
 def parse_number(text: str) -> Decimal | None:
     """Return the value of a number as people write it, perhaps with a dollar sign or a full stop."""
+    if any(x.isdigit() and not x.isdecimal() for x in text):  # Normalising would make 10² read as 102.
+        return None
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("$", "")
     text = text.strip().rstrip(".,")
     return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None

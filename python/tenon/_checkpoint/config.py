@@ -19,6 +19,8 @@ _CODE = "auto_map", "configuration_files", "custom_pipelines"
 _DTYPES = "bfloat16", "float16", "float32", "float64", "auto", "half", "float", "float8_e4m3fn"
 _SHARED_EXPERTS = "n_shared_experts", "num_shared_experts"  # Here null is not the default, but none.
 _MOST_LAYERS = 10_000
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
+_BEYOND_ANGLES = "partial_rotary_factor", "llama_4_scaling_beta"
 _SIZES = "hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 
 
@@ -29,8 +31,22 @@ def model_dtype(config: Fields) -> torch.dtype:
     return torch.float16 if next(names, None) in ("float16", "half") else torch.bfloat16
 
 
-def make_config(fields: Fields) -> Any:
-    """Return the config, without its quantisation settings. Its `model_type` must be one of transformers'."""
+def model_type(fields: Fields, default: str | None = None) -> str:
+    """Return the model's type, or transformers' name for the same architecture."""
+    kind = fields.name("model_type", default)
+    return kind if kind in CONFIG_MAPPING else _SAME_AS.get(kind, kind)
+
+
+def with_rope_fields(fields: Fields) -> Fields:
+    """Lift out of RoPE's section the fields that change more than its table of angles."""
+    rope = fields.get(fields.first_of("rope_parameters", "rope_scaling"))
+    nested = rope.items() if isinstance(rope, dict) else ()
+    return Fields(fields.values | {key: value for key, value in nested if key in _BEYOND_ANGLES})
+
+
+def make_config(fields: Fields, kind: str) -> Any:
+    """Return the config of transformers' type `kind`, without its quantisation settings."""
+    fields = Fields(fields.values | {"model_type": kind})
     with tempfile.TemporaryDirectory() as folder:  # Only from a file does transformers apply all its rules.
         Path(folder, "config.json").write_text(json.dumps(tidied(fields)), encoding="utf-8")
         try:

@@ -8,6 +8,19 @@ from tenon._limits import BLOCK, MXFP4_GROUP
 # A "spared" matrix, such as a router or `lm_head`, is quantised only where the settings name it.
 Kind = Literal["linear", "experts", "spared"]
 
+# Each of an expert's matrices, in the spellings of checkpoints. Gate and up may be stored as one.
+EXPERT_MATRICES = {
+    "gate_proj": ("gate_proj", "w1", "gate_up_proj", "w13"),
+    "up_proj": ("up_proj", "w3", "gate_up_proj", "w13"),
+    "down_proj": ("down_proj", "w2"),
+}
+
+
+def expert_names(layer: str, expert: int, matrix: str) -> list[str]:
+    """Return what settings may call an expert's matrix: by itself, in the stack of all, or by its layer."""
+    owners = f"{layer}.{expert}", layer
+    return [*(f"{owner}.{name}" for owner in owners for name in EXPERT_MATRICES[matrix]), layer]
+
 
 class Format(NamedTuple):
     """A weight's codes, and what shares a scale in the weight and in its input.

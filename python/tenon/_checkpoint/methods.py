@@ -109,7 +109,8 @@ def _named_cache_format(name: str) -> Format:
 
 def _eight_bit(codes: str, weights: str, inputs: str) -> Format:
     """`weights` and `inputs` say what shares a scale, in Tenon's words if it has the like."""
-    if (codes, weights, inputs) == ("fp8", f"block of {[BLOCK, BLOCK]}", f"group of {BLOCK}"):
+    # As in vLLM, blocks take a dynamic scale for each group even if the settings say for each token.
+    if (codes, weights) == ("fp8", f"block of {[BLOCK, BLOCK]}") and inputs in (f"group of {BLOCK}", "token"):
         return BLOCK_FP8
     if weights in ("tensor", "channel") and inputs in ("static", "tensor", "token"):
         return Format(codes, weights, inputs)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Hands out a checkpoint's tensors, each once and only as its format has it, and names any left over."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -21,6 +21,7 @@ _CODES = {
 _WEIGHT = "weight", "weight_packed"
 _WEIGHT_SCALE = "weight_scale", "weight_scale_inv", "scale"
 _INPUT_SCALE = "input_scale", "activation_scale", "act_scale"
+_STACK = re.compile(r"\.experts\.[a-z_]+$")  # One matrix of every expert, as one tensor
 _NAMES_SHOWN = 3
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -28,7 +29,7 @@ Shape = tuple[int, ...]
 
 
 class Matrix(NamedTuple):
-    """A quantised layer. `input_scale` is there if the format's inputs are static."""
+    """A quantised layer, or a stack of them. `input_scale` is there if the format's inputs are static."""
 
     format: Format
     weight: tenon.Quantized
@@ -63,6 +64,11 @@ class Tensors:
         spelling = self._spellings.get(_NUMBER.sub("{}", module), module)
         return f"{_NUMBER.sub(lambda _: next(numbers), spelling)}.{part}"
 
+    def stored_module(self, module: str) -> str:
+        return (
+            self.stored_name(self._spelling(module, _WEIGHT)).removesuffix("_packed").removesuffix(".weight")
+        )
+
     def refuse(self, key: str, came: str, expected: str) -> NoReturn:
         raise ValueError(f"{self.stored_name(key)} {came}, expected {expected}")
 
@@ -77,21 +83,29 @@ class Tensors:
                 "expected only tensors that the model and its format use"
             )
 
+    def holds(self, module: str) -> bool:
+        return self._spelling(module, _WEIGHT) in self._left
+
     def holds_codes(self, module: str) -> bool:
-        weight = self._left.get(self._spelling(module, _WEIGHT))
-        return weight is not None and weight.dtype not in _FLOATS
+        return self.holds(module) and self._left[self._spelling(module, _WEIGHT)].dtype not in _FLOATS
 
     def floats(self, key: str, *shapes: Shape) -> Tensor:
         return self._take(key, _FLOATS, shapes)
 
-    def positive_number(self, key: str) -> float:
-        value = float(self.floats(key, (1,), (), (1, 1)))
-        if not 0 < value < torch.inf:
-            self.refuse(key, f"is {value}", "a positive, finite scale")
-        return value
+    def weight(self, module: str, shape: Shape) -> Tensor:
+        return self.floats(self._spelling(module, _WEIGHT), shape)
 
-    def matrix(self, module: str, shape: Shape, format: Format) -> Matrix:
-        key, (rows, columns) = self._spelling(module, _WEIGHT), shape
+    def scale(self, key: str, *shapes: Shape) -> float:
+        """Return a static scale, or the largest of several if they have one of these shapes."""
+        values = self.floats(key, (1,), (), (1, 1), *shapes).flatten().tolist()
+        for value in values:
+            if not 0 < value < torch.inf:
+                self.refuse(key, f"is {value}", "a positive, finite scale")
+        return float(max(values))
+
+    def matrix(self, module: str, shape: Shape, format: Format, transposed: bool = False) -> Matrix:
+        """`shape` is [N, K], or [experts, N, K]. The checkpoint may hold each matrix `transposed`."""
+        key, (*stack, rows, columns) = self._spelling(module, _WEIGHT), shape
         if format.is_lacking:
             raise ValueError(f"{self.stored_name(key)}: Tenon has no kernel for {format}")
         if format.codes not in _CODES:
@@ -99,17 +113,25 @@ class Tensors:
             self.refuse(key, came, "16-bit floats, as no quantisation settings cover it")
         if format == MXFP4 and columns % MXFP4_GROUP:
             self.refuse(key, f"stands for {columns} columns", f"a multiple of {MXFP4_GROUP} in MXFP4")
-        codes = self._take(key, _CODES[format.codes], [(rows, columns // 2 if format == MXFP4 else columns)])
+        parts = 2 if module.endswith(".gate_up_proj") else 1
+        if format.weights == "block" and parts == 2 and rows // 2 % BLOCK:
+            self.refuse(key, f"has {rows // 2} gate rows", f"a multiple of {BLOCK}, or gate and up apart")
+        packed = rows, columns // 2 if format == MXFP4 else columns
+        codes = self._take(key, _CODES[format.codes], [(*stack, *packed[:: -1 if transposed else 1])])
         codes = codes.view(torch.float4_e2m1fn_x2) if format == MXFP4 else codes
-        scales = self._weight_scales(self._spelling(module, _WEIGHT_SCALE), shape, format)
+        scales = self._weight_scales(self._spelling(module, _WEIGHT_SCALE), shape, format, parts, transposed)
         input_scale = None
         if format.inputs == "static":
-            input_scale = self.positive_number(self._spelling(module, _INPUT_SCALE))
+            shapes = (*stack,), (*stack, 1), (*stack, parts)
+            input_scale = self.scale(self._spelling(module, _INPUT_SCALE), *shapes)
         self._drop_defaults(module, shape, format)
-        return Matrix(format, tenon.Quantized(codes, scales), input_scale)
+        return Matrix(format, tenon.Quantized(codes.mT if transposed else codes, scales), input_scale)
 
-    def _spelling(self, module: str, parts: Iterable[str]) -> str:
+    def _spelling(self, module: str, parts: Sequence[str]) -> str:
         keys = [f"{module}.{part}" for part in parts]
+        if _STACK.search(module):  # `down_proj` may have `down_proj_scale` or `down_proj_weight_scale`.
+            suffixes = [f"_{part}".removeprefix("_weight") for part in parts] + [f"_{x}" for x in parts]
+            keys = [module + suffix for suffix in suffixes] + keys
         return next((key for key in keys if key in self._left), keys[0])
 
     def _take(self, key: str, dtypes: Iterable[torch.dtype], shapes: Iterable[Shape]) -> Tensor:
@@ -119,27 +141,40 @@ class Tensors:
         if tensor.dtype not in dtypes:
             self.refuse(key, f"has type {tensor.dtype}", " or ".join(map(str, dtypes)))
         if tensor.shape not in shapes:
-            self.refuse(key, f"has shape {list(tensor.shape)}", " or ".join(str(list(x)) for x in shapes))
+            self.refuse(
+                key,
+                f"has shape {list(tensor.shape)}",
+                " or ".join(str(list(x)) for x in dict.fromkeys(shapes)),
+            )
         return tensor
 
-    def _weight_scales(self, key: str, shape: Shape, format: Format) -> Tensor:
-        """Return a matrix of scales: e8m0 for MXFP4, and otherwise fp32."""
-        rows, columns = shape
-        down, across = -(-rows // BLOCK), -(-columns // BLOCK)
-        by_format: dict[str | None, list[Shape]] = {
-            "block": [(down, across), (down, 1, across, 1)],
-            "channel": [(rows, 1), (rows,)],
-            "tensor": [(1,), (), (1, 1), (rows, 1), (rows,)],
-            None: [(rows, columns // MXFP4_GROUP)],
-        }
-        powers = (torch.uint8, torch.float8_e8m0fnu) if format.weights in ("block", None) else ()
+    def _weight_scales(self, key: str, shape: Shape, format: Format, parts: int, transposed: bool) -> Tensor:
+        """Return e8m0 scales for MXFP4, and otherwise fp32 ones for each block or row.
+
+        A matrix of several `parts`, as gate and up, may have a scale for each.
+        """
+        *stack, rows, columns = shape
+        shapes: list[Shape]
         if format.weights == "block" and key not in self._left:
             self.refuse(f"{key}_inv", f"(or {key.rpartition('.')[2]}) is missing", "it in the checkpoint")
-        scales = self._take(
-            key, powers if format == MXFP4 else (*_FLOATS, *powers), by_format[format.weights]
-        )
-        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in powers else scales
-        scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
+        if format.granule > 1:
+            grid = rows if format == MXFP4 else -(-rows // BLOCK), -(-columns // format.granule)
+            down, across = grid[:: -1 if transposed else 1]
+            shapes = [(*stack, down, across), (*stack, down, 1, across, 1)]
+            powers = torch.uint8, torch.float8_e8m0fnu
+            scales = self._take(key, powers if format == MXFP4 else (*_FLOATS, *powers), shapes)
+            scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in powers else scales
+            scales = scales.reshape(*stack, down, across)
+            scales = scales.mT if transposed else scales
+        else:
+            counts = (1, parts, rows) if format.weights == "tensor" else (rows,)
+            shapes = [(*stack, *x) for count in counts for x in ((count,), (count, 1))]
+            shapes += [(*stack, 1, count) for count in counts if transposed]
+            shapes += [(*stack,), (1,), ()] if format.weights == "tensor" else []
+            scales = self.floats(key, *shapes)
+            scales = scales.expand(shape[:-2]) if stack and scales.dim() < 2 else scales
+            scales = scales.reshape(*stack, -1, 1)
+            scales = scales.repeat_interleave(rows // scales.shape[-2], -2)
         wide = scales.float()
         if not (wide.isfinite() & (wide >= 0)).all():
             self.refuse(key, "holds NaN, infinity or a negative number", "scales")
@@ -148,7 +183,7 @@ class Tensors:
     def _drop_defaults(self, module: str, shape: Shape, format: Format) -> None:
         """Some tools store parts that say nothing new."""
         for part in ("weight_zero_point", "input_zero_point"):
-            if (key := f"{module}.{part}") in self._left and self._left.pop(key).float().any():
+            if (key := self._spelling(module, [part])) in self._left and self._left.pop(key).float().any():
                 self.refuse(key, "is not zero", "symmetric quantisation")
         for part, values in (("weight_shape", list(shape)), ("input_scale_ub", [format.cap])):
             if (key := f"{module}.{part}") in self._left and self._left[key].flatten().tolist() == values:

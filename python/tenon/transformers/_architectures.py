@@ -1,9 +1,13 @@
 """The classes of transformers that Tenon serves, and the block that stands for each attention and MLP."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.deepseek_v2 import modeling_deepseek_v2 as deepseek_v2
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek_v3
 from transformers.models.llama import modeling_llama as llama
@@ -48,6 +52,20 @@ EXPERTS = _classes("Experts")
 ROUTERS = (*_classes("TopKRouter"), *_classes("TopkRouter"), llama4.Llama4Router)
 GATED_MLPS = _classes("MLP")
 
+# The code that the blocks stand for: methods of these classes, and functions in their files
+METHODS = "forward", "_apply_gate", "expand_kv", "_norm"
+FUNCTIONS = (
+    *("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "apply_rotary_emb", "rotate_half"),
+    *("eager_attention_forward", "repeat_kv"),
+    *("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"),
+)
+# The registries of code, by the config's setting that selects from each
+REGISTRIES = (
+    ("attn_implementation", ALL_ATTENTION_FUNCTIONS),
+    ("attn_implementation", ALL_MASK_ATTENTION_FUNCTIONS),
+    ("experts_implementation", ALL_EXPERTS_FUNCTIONS),
+)
+
 # A block is made from its module, (for attention) its layer's place in the stack, and a tensor with the
 # model's type and device.
 ATTENTIONS: dict[type, Callable[[Any, int, Tensor], Attention]] = {
@@ -67,6 +85,11 @@ MLPS: dict[type, Callable[[Any, Tensor], Mlp]] = {
     deepseek_v3.DeepseekV3MoE: Moe,
     llama4.Llama4TextMoe: Moe,
 }
+
+
+def globals_of(stack: Any) -> dict[str, Any]:
+    """Return the names of the file that defines a model's layers."""
+    return vars(sys.modules[type(stack).__module__])
 
 
 def mlp_name(layer: Any) -> str:

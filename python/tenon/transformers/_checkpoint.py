@@ -5,7 +5,7 @@ quantised layers, so it only builds the empty model.
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 import tenon
 from tenon._checkpoint.config import empty_model
-from tenon._checkpoint.formats import MXFP4, Kind, Quantization
+from tenon._checkpoint.formats import EXPERT_MATRICES, Quantization, expert_names
 from tenon._checkpoint.tensors import Matrix, Shape, Tensors
 from tenon._limits import BLOCK
 from tenon.transformers._mla import is_mla
@@ -29,9 +29,10 @@ _RENAMED = {
     "block_sparse_moe": "mlp",
     "w1": "gate_proj",
     "w3": "up_proj",
+    "w13": "gate_up_proj",
     "w2": "down_proj",
-    "language_model": "",
 }
+_PART = re.compile(rf"(?<=\.)({'|'.join(_RENAMED)})(?![^._])")
 _ROPE_TABLE = re.compile(r"\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$")
 # Scales for an 8-bit cache or 8-bit attention, under each tool's names. In 16 bits nothing needs them.
 _CACHE_SCALE = re.compile(
@@ -48,6 +49,14 @@ _GROUPS: dict[str | None, Group | None] = {
 }
 
 
+class _Part(NamedTuple):
+    """A stored matrix of one expert, or with a third dimension that of every expert."""
+
+    module: str
+    shape: Shape
+    expert: int
+
+
 def fill_model(config: Any, dtype: torch.dtype, stored: dict[str, Tensor], quantization: Quantization) -> Any:
     """Return the text model on the CPU, with quantised modules for the layers that are stored as codes."""
     text_config = config.get_text_config()
@@ -61,7 +70,7 @@ def fill_model(config: Any, dtype: torch.dtype, stored: dict[str, Tensor], quant
 
 
 def _model_name(stored: str) -> str:
-    name = ".".join(filter(None, (_RENAMED.get(part, part) for part in stored.split("."))))
+    name = _PART.sub(lambda part: _RENAMED[part[0]], stored).replace("language_model.", "")
     return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.", "rotary_emb.")) else name
 
 
@@ -119,13 +128,13 @@ class _Filler:
         """A matrix that Tenon applies in 16 bits is widened, if it is stored in 8."""
         module, _, part = key.rpartition(".")
         if part == "weight" and len(shape) == 2 and self._tensors.holds_codes(module):
-            return _widened(self._matrix(module, shape, "linear")).to(dtype)
+            return _widened(self._matrix(module, shape)).to(dtype)
         return self._tensors.floats(key, shape).to(dtype)
 
-    def _matrix(self, path: str, shape: Shape, kind: Kind) -> Matrix:
+    def _matrix(self, path: str, shape: Shape) -> Matrix:
         """The tensors show that it is quantised, so no list of ignored layers is asked."""
-        names = [self._tensors.stored_name(f"{path}.weight").removesuffix(".weight"), path]
-        return self._tensors.matrix(path, shape, self._quantization.format_of_codes(names, kind))
+        format = self._quantization.format_of_codes([self._tensors.stored_module(path), path], "linear")
+        return self._tensors.matrix(path, shape, format)
 
     def _quantized_module(self, path: str) -> nn.Module | None:
         module = self._model.get_submodule(path)
@@ -133,44 +142,66 @@ class _Filler:
             return self._experts(path, module)
         if path.endswith(MLA_UP) or not self._tensors.holds_codes(path):
             return None
-        format, weight, input_scale = self._matrix(path, module.weight.shape, "linear")
+        format, weight, input_scale = self._matrix(path, module.weight.shape)
         bias = None if module.bias is None else self._weight(f"{path}.bias", module.bias.shape, self._dtype)
         return QuantizedLinear(weight, bias, _GROUPS[format.inputs], input_scale, format.cap)
 
     def _experts(self, path: str, module: Any) -> QuantizedExperts | None:
-        """Experts are stored one by one, or in 16 bits as the two tensors that transformers keeps."""
-        if f"{path}.gate_up_proj" in self._tensors or f"{path}.down_proj" in self._tensors:
-            return None
         count, hidden, inner = expert_matrices(module)[1].shape
-        shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
-        parts = [(f"{path}.{e}.{part}", shape) for e in range(count) for part, shape in shapes.items()]
-        if not any(self._tensors.holds_codes(name) for name, _ in parts):
-            self._stack(path, module, [self._weight(f"{x}.weight", shape, self._dtype) for x, shape in parts])
+        gate_up, down = self._expert_parts(path, count, hidden, inner)
+        parts, transposed = [*gate_up, *down], isinstance(module, Llama4TextExperts)
+        if not any(self._tensors.holds_codes(part.module) for part in parts):
+            self._state[f"{path}.gate_up_proj"] = self._stack(gate_up, count, transposed)
+            self._state[f"{path}.down_proj"] = self._stack(down, count, transposed)
             return None
-        matrices = [self._matrix(name, shape, "experts") for name, shape in parts]
-        for (name, _), (format, weight, _) in zip(parts, matrices, strict=True):
+        matrices = [self._expert_matrix(path, part, transposed) for part in parts]
+        for part, (format, weight, _) in zip(parts, matrices, strict=True):
             if (format, weight.codes.dtype) != (matrices[0].format, matrices[0].weight.codes.dtype):
-                self._tensors.refuse(name, f"is {format} in {weight.codes.dtype}", "one format for a layer")
+                came = f"is {format} in {weight.codes.dtype}"
+                self._tensors.refuse(part.module, came, "one format for a layer")
         # Gate and up each have their own blocks, so up must start on a boundary. Zeros change no result.
         padding = -inner % matrices[0].format.granule
         return QuantizedExperts(
-            _joined([x for index, x in enumerate(matrices) if index % 3 != 2], count, (0, 0, 0, padding)),
-            _joined(matrices[2::3], count, (0, padding)),
+            _joined(matrices[: len(gate_up)], count, (0, 0, 0, padding)),
+            _joined(matrices[len(gate_up) :], count, (0, padding)),
             module.act_fn,
         )
 
-    def _stack(self, path: str, module: Any, matrices: list[Tensor]) -> None:
-        """`matrices` has gate, up and down for each expert in turn."""
-        gate_up = torch.cat([x for index, x in enumerate(matrices) if index % 3 != 2])
-        down = torch.stack(matrices[2::3])
-        for key, weight in (("gate_up_proj", gate_up.unflatten(0, (len(down), -1))), ("down_proj", down)):
-            self._state[f"{path}.{key}"] = weight.mT if isinstance(module, Llama4TextExperts) else weight
+    def _expert_parts(self, path: str, count: int, hidden: int, inner: int) -> list[list[_Part]]:
+        """Return the parts of gate_up and of down. Experts are stacked or apart, and so are gate and up."""
+        shapes = {"gate_up_proj": (2 * inner, hidden)}, {"down_proj": (hidden, inner)}
+        if any(self._tensors.holds(f"{path}.{name}") for each in shapes for name in each):
+            return [[_Part(f"{path}.{name}", (count, *x), 0) for name, x in each.items()] for each in shapes]
+        if not any(self._tensors.holds(f"{path}.{e}.gate_up_proj") for e in range(count)):
+            shapes = dict.fromkeys(("gate_proj", "up_proj"), (inner, hidden)), shapes[1]
+        return [
+            [_Part(f"{path}.{e}.{name}", shape, e) for e in range(count) for name, shape in each.items()]
+            for each in shapes
+        ]
+
+    def _expert_matrix(self, path: str, part: _Part, transposed: bool) -> Matrix:
+        """Only a stack has the model's own orientation."""
+        stored, leaf = self._tensors.stored_module(part.module), part.module.rpartition(".")[2]
+        layers = stored.rpartition(".experts.")[0] + ".experts", path
+        matrix = leaf if leaf in EXPERT_MATRICES else "gate_proj"
+        names = [name for layer in layers for name in expert_names(layer, part.expert, matrix)]
+        format = self._quantization.format_of_codes(names, "experts")
+        return self._tensors.matrix(part.module, part.shape, format, transposed and len(part.shape) == 3)
+
+    def _stack(self, parts: list[_Part], count: int, transposed: bool) -> Tensor:
+        """Return 16-bit experts as the model holds them."""
+        if len(parts[0].shape) == 3:
+            [(name, (_, n, k), _)] = parts
+            return self._tensors.weight(name, (count, k, n) if transposed else (count, n, k)).to(self._dtype)
+        rows = [self._tensors.weight(part.module, part.shape).to(self._dtype) for part in parts]
+        stack = torch.cat(rows).unflatten(0, (count, -1))
+        return stack.mT if transposed else stack
 
     def _take_cache_scale(self, path: str, module: Any) -> None:
         """A latent cache may be kept in fp8, and then has the keys' scale."""
         keys = (f"{path}.{part}" for part in ("k_scale", "kv_scale", "attn.k_scale", "k_proj.k_scale"))
         if key := next((key for key in keys if key in self._tensors), None):
-            module.kv_scale = self._tensors.positive_number(key)
+            module.kv_scale = self._tensors.scale(key)
 
 
 def _share_static_scales(module: nn.Module) -> None:
@@ -197,12 +228,9 @@ def _joined(matrices: list[Matrix], experts: int, padding: tuple[int, ...]) -> Q
     format, first, _ = matrices[0]
     codes, scales = [], []
     for _, weight, _ in matrices:
-        rows = weight.codes.view(torch.int8)
+        rows = weight.codes.view(torch.int8).flatten(0, -2)
         codes.append(nn.functional.pad(rows, padding) if any(padding) else rows)
-        if format == MXFP4:
-            scales.append(weight.scales.view(torch.uint8))
-        else:
-            scales.append(weight.scales if format.weights == "block" else weight.scales.expand(len(rows), 1))
+        scales.append((weight.scales if format.inputs else weight.scales.view(torch.uint8)).flatten(0, -2))
     parts = torch.cat(codes).view(first.codes.dtype), torch.cat(scales)
     static = max((x.input_scale for x in matrices if x.input_scale is not None), default=None)
     weight = tenon.Quantized(*(x.unflatten(0, (experts, -1)) for x in parts))

@@ -14,6 +14,7 @@ from tenon.transformers._blocks import Attention, Mlp, Norm
 from tenon.transformers._graphs import Graphs, Tokens
 from tenon.transformers._pages import PAGE, Pool, Sequences, slots_of
 from tenon.transformers._step import Batch, Step
+from tenon.transformers._weights import mark_shared
 
 
 class _Layer(NamedTuple):
@@ -47,6 +48,7 @@ class Decoder:
 
     def __init__(self, stack: Any, fp8_cache: bool, pool: Pool | None) -> None:
         weight = stack.norm.weight.detach()
+        mark_shared(stack.layers)
         self._layers = [_layer_for(layer, index, weight) for index, layer in enumerate(stack.layers)]
         self._final_norm = Norm(stack.norm)
         self._rotary = stack.rotary_emb

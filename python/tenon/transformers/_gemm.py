@@ -9,7 +9,7 @@ import tenon
 from tenon._limits import BLOCK
 from tenon.transformers._quantized import QuantizedLinear
 from tenon.transformers._step import Step
-from tenon.transformers._weights import fuse
+from tenon.transformers._weights import fuse, is_shared
 
 Input = Tensor | tenon.Quantized
 
@@ -29,7 +29,7 @@ class Linear(Protocol):
 def make_linear(layers: Sequence[Any]) -> Linear:
     """Return the product that stands for these modules, and shares their weights."""
     formats = {_input_format(layer) for layer in layers}
-    if len(formats) > 1:
+    if len(formats) > 1 or (len(layers) > 1 and any(map(is_shared, layers))):
         return MixedLinear(layers)
     return DenseLinear(layers) if formats == {None} else ScaledLinear(layers)
 
@@ -89,7 +89,7 @@ class ScaledLinear:
 
 
 class MixedLinear:
-    """Linear layers whose formats differ, as a product for each."""
+    """Linear layers whose formats differ, or whose weights others share, as a product for each."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._parts = [make_linear([layer]) for layer in layers]

@@ -1,5 +1,6 @@
 """Loads a checkpoint, quantised or not, straight onto Tenon."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,9 @@ from typing import Any, Literal
 import torch
 import transformers
 
-from tenon._checkpoint.config import make_config, model_dtype, reason_of
+from tenon._checkpoint.config import make_config, model_dtype, model_type, reason_of, with_rope_fields
 from tenon._checkpoint.fields import Fields
-from tenon._checkpoint.files import BadFile, Files
+from tenon._checkpoint.files import BadFile, Files, text_fields
 from tenon._checkpoint.formats import Quantization
 from tenon._checkpoint.methods import read_quantization
 from tenon.transformers._accelerate import accelerate, check_options
@@ -18,10 +19,17 @@ from tenon.transformers._architectures import MODEL_TYPES
 from tenon.transformers._checkpoint import fill_model
 from tenon.transformers._quant import SchemeName
 
-# Fields that DeepSeek's own code follows, with the only values that transformers' classes compute.
+# Fields that vLLM or a model's own code follows, with the only values that transformers' classes compute
+_ALWAYS_FIXED = {
+    **dict.fromkeys(("index_topk", "llama_4_scaling", "llama_4_scaling_beta")),
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+}
 _FIXED: dict[str, dict[str, Any]] = {
-    "deepseek_v2": {"scoring_func": "softmax", "index_topk": None},
-    "deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "index_topk": None},
+    "deepseek_v2": {"scoring_func": "softmax", "norm_topk_prob": False},
+    "deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    "mixtral": {"scoring_func": "softmax", "norm_topk_prob": True},
+    "qwen3_moe": {"scoring_func": "softmax"},
 }
 
 
@@ -84,13 +92,16 @@ def _read_model(name: str, files: Files, quantization: Quantization) -> Any:
 
 
 def _served_config(fields: Fields) -> Any:
-    kind = fields.name("model_type")
-    config = make_config(fields) if kind in MODEL_TYPES else None
+    kind = model_type(fields)
+    config = make_config(fields, kind) if kind in MODEL_TYPES else None
     if config is None or (kind := config.model_type) not in MODEL_TYPES:  # transformers may choose another.
         raise ValueError(f"it is of type {kind}, expected {' or '.join(MODEL_TYPES)}")
-    for key, value in _FIXED.get(kind, {}).items():
-        if fields.get(key, value) != value:
-            fields.refuse(key, f"{value or 'none'}, which is all that transformers' {kind} computes")
+    fixed, text = _ALWAYS_FIXED | _FIXED.get(kind, {}), with_rope_fields(text_fields(fields))
+    if config.get_text_config().rope_parameters.get("rope_type", "default") != "default":
+        del fixed["partial_rotary_factor"]  # transformers' other types of RoPE read it.
+    for key, value in fixed.items():
+        if text.get(key, value) != value:
+            text.refuse(key, f"{json.dumps(value)}, which is all that transformers' {kind} computes")
     return config
 
 

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tenon
 from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
@@ -56,7 +54,7 @@ def check_model(model: Any) -> None:
         _refuse(["model was loaded quantised by transformers, expected tenon.transformers.load to load it"])
     _refuse(
         _wrong_class("model.model", model.model, served.STACKS)
-        or _replaced_forward("model.model", model.model)
+        or _replaced_methods("model.model", model.model)
     )
     check_stack(model.model)
     check_output_layer(model)
@@ -76,7 +74,7 @@ def check_stack(stack: Any) -> None:
 def check_output_layer(model: Any) -> None:
     """Raise ValueError unless Tenon can run `lm_head`. Its hooks still run, so it may have some."""
     head = model.lm_head
-    _refuse(_wrong_class("lm_head", head, (nn.Linear,)) or _replaced_forward("lm_head", head))
+    _refuse(_wrong_class("lm_head", head, (nn.Linear,)) or _replaced_methods("lm_head", head))
     _refuse(_parameter_problems("lm_head", head, like=model.model.norm.weight))
 
 
@@ -95,24 +93,37 @@ def _wrong_class(name: str, module: object, classes: Collection[type]) -> list[s
     return [f"{name} is a {kind.__module__}.{kind.__name__}, expected {expected}"]
 
 
-def _replaced_forward(name: str, module: nn.Module) -> list[str]:
-    if "forward" in vars(module):
-        return [f"{name} has a replaced forward (as offloading installs), expected the original"]
-    if _package_of(type(module).forward) not in _OWN_PACKAGES:
-        return [f"{name} is a {type(module).__name__} with a replaced forward, expected the original"]
-    return []
+def _replaced_methods(name: str, module: nn.Module) -> list[str]:
+    for method in served.METHODS:
+        if method in vars(module):
+            cause = " (as offloading installs)" if method == "forward" else ""
+            return [f"{name} has a replaced {method}{cause}, expected the original"]
+    return _replaced_in_class(name, type(module))
 
 
-def _package_of(function: object) -> str:
-    """Name the package whose code this is. `functools.wraps` copies `__module__`, but not the globals."""
-    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
+def _replaced_in_class(name: str, kind: type) -> list[str]:
+    return [
+        f"{name} is a {kind.__name__} with a replaced {method}, expected the original"
+        for method in served.METHODS
+        if hasattr(kind, method) and not _is_from(getattr(kind, method), *_OWN_PACKAGES)
+    ]
+
+
+def _is_from(function: Any, *packages: str) -> bool:
+    """Say whether it and all that it wraps are these packages' code.
+
+    `functools.wraps` copies `__module__`, but not the globals.
+    """
+    file = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    inner = getattr(function, "__wrapped__", None)
+    return file.partition(".")[0] in packages and (inner is None or _is_from(inner, *packages))
 
 
 def _module_problems(name: str, module: nn.Module, classes: Collection[type]) -> list[str]:
     """Tenon reads these modules' weights and never calls them, so they must do only what their class does."""
     if problems := _wrong_class(name, module, classes):
         return problems
-    problems = _replaced_forward(name, module)
+    problems = _replaced_methods(name, module)
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         # transformers leaves hooks behind for output_hidden_states, which Tenon serves without them.
         if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
@@ -158,7 +169,7 @@ def _setting_problems(stack: Any) -> Iterator[str]:
         yield "model is in training mode, expected model.eval(): Tenon computes no gradients"
     if not getattr(stack.config, "is_causal", True):
         yield "config.is_causal is False, expected a causal model"
-    yield from _plugged_in_code(stack.config)
+    yield from _plugged_in_code(stack)
     device = stack.norm.weight.device
     usable = sorted({backend.device_type for backend in tenon.backends() if backend.devices})
     if device.type not in usable:
@@ -170,20 +181,21 @@ def _setting_problems(stack: Any) -> Iterator[str]:
             yield from _router_problems(f"{name}.{mlp}", router_of(getattr(layer, mlp)))
 
 
-def _plugged_in_code(config: Any) -> Iterator[str]:
-    """Name a program's own code that stock transformers would run inside the layers."""
-    for setting, functions in (
-        ("attn_implementation", ALL_ATTENTION_FUNCTIONS),
-        ("experts_implementation", ALL_EXPERTS_FUNCTIONS),
-    ):
-        name = getattr(config, f"_{setting}", None) or ""
+def _plugged_in_code(stack: Any) -> Iterator[str]:
+    """Name a program's own code that stock transformers would run inside the stack."""
+    for setting, functions in served.REGISTRIES:
+        name = getattr(stack.config, f"_{setting}", None) or ""
         function = dict(functions).get(name)
         # transformers registers the Hub's kernels, whose names have a slash, as partial functions.
-        if function and "/" not in name and _package_of(function) != "transformers":
+        if function and "/" not in name and not _is_from(function, "transformers"):
             yield f"{setting} {name!r} would never run, expected one of transformers' own"
+    yield from _replaced_in_class("model.model", type(stack))
+    for name in served.FUNCTIONS:
+        if (function := served.globals_of(stack).get(name)) and not _is_from(function, *_OWN_PACKAGES):
+            yield f"{type(stack).__module__}.{name} is replaced and would never run, expected the original"
     # PyTorch's own, such as those of its FLOP counter, only watch.
     hooks = (*_global_forward_pre_hooks.values(), *_global_forward_hooks.values())
-    if any(_package_of(hook) != "torch" for hook in hooks):
+    if not all(_is_from(hook, "torch") for hook in hooks):
         yield "a global forward hook would never run on the decoder layers, expected none"
 
 

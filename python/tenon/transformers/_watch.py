@@ -3,11 +3,14 @@
 Every step asks, so the modules are walked once, and a question only runs built-in functions over flat lists.
 """
 
+import itertools
 import operator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from tenon.transformers._architectures import FUNCTIONS, METHODS, REGISTRIES, globals_of
 
 _CONFIG = (
     *("sliding_window", "attention_chunk_size", "rope_interleave", "is_causal"),
@@ -25,7 +28,13 @@ class Watch:
         parts = [*stack.layers.modules(), *stack.norm.modules()]
         self._rotary = stack.rotary_emb
         self._modules = [*parts, self._rotary]
-        self._classes: list[Any] = list(set(map(type, self._modules)))
+        classes = {type(stack), *map(type, self._modules)}
+        self._methods = [(kind, name) for kind in classes for name in METHODS if hasattr(kind, name)]
+        self._registered = [
+            (functions, name)
+            for setting, functions in REGISTRIES
+            if (name := getattr(stack.config, f"_{setting}", None)) in functions
+        ]
         configs = (getattr(module, "config", stack.config) for module in self._modules)
         self._configs = list({id(config): config for config in configs}.values())
         self._hooks = [_global_forward_hooks, _global_forward_pre_hooks]
@@ -35,6 +44,7 @@ class Watch:
         entries = [(stack._modules, name) for name in ("layers", "norm", "rotary_emb")]
         entries += [(vars(stack.layers), "_modules")]  # Deleting a layer replaces this.
         entries += [(vars(self._rotary), "forward"), *(entry for part in parts for entry in _entries(part))]
+        entries += [(globals_of(stack), name) for name in FUNCTIONS]
         self._tables, self._keys = zip(*entries, strict=True)
         self._layers = stack.layers
         self._objects = list(map(dict.get, self._tables, self._keys))
@@ -51,7 +61,8 @@ class Watch:
             list(map(type, self._modules)),
             list(map(len, self._hooks)),
             list(map(Tensor.data_ptr, self._tensors)),
-            [kind.forward for kind in self._classes],
+            list(itertools.starmap(getattr, self._methods)),
+            [functions.get(name) for functions, name in self._registered],
             [getattr(config, name, None) for config in self._configs for name in _CONFIG],
             [list(getattr(config, "layer_types", None) or ()) for config in self._configs],
             (self._rotary.rope_type, self._rotary.attention_scaling),
@@ -61,6 +72,7 @@ class Watch:
 def _entries(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Return the dictionary and the key of each thing that the module holds."""
     idle = ("in_features", "out_features", "training") if type(module) is nn.Linear else ()  # For speed
-    settings = ["forward", *(name for name in vars(module) if not name.startswith("_") and name not in idle)]
+    settings = [name for name in vars(module) if not name.startswith("_") and name not in idle]
+    settings += [name for name in METHODS if hasattr(type(module), name)]
     tables: tuple[dict[str, Any], ...] = module._modules, module._parameters, module._buffers
     return [(vars(module), name) for name in settings] + [(table, name) for table in tables for name in table]

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import mmap
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 _CACHE_LINE = 64
 _MADV_PAGEOUT = 21
+_SHARED = "_tenon_shared"
 
 
 def fuse(parameters: Sequence[Tensor]) -> Tensor:
@@ -34,6 +36,20 @@ def fuse(parameters: Sequence[Tensor]) -> Tensor:
             parameter.data = part.copy_(old)
             page_out(old)
     return fused
+
+
+def mark_shared(layers: nn.Module) -> None:
+    """Mark the parameters that several linear layers use: each can be a view of only one fused matrix."""
+    children = (
+        child for parent in layers.modules() for child in parent._modules.values() if child is not None
+    )
+    for parameter, uses in Counter(x for child in children for x in child.parameters(False)).items():
+        if uses > 1:
+            setattr(parameter, _SHARED, True)
+
+
+def is_shared(layer: nn.Module) -> bool:
+    return any(hasattr(parameter, _SHARED) for parameter in layer.parameters())
 
 
 def _are_stacked(parts: Sequence[Tensor]) -> bool:

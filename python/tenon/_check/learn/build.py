@@ -8,13 +8,12 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 from tenon._check.learn import kimi_k3
-from tenon._checkpoint.config import empty_model, make_config
+from tenon._checkpoint.config import empty_model, make_config, model_type
 from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.files import text_fields
 
 _CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-_SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 
 class UnknownModel(ValueError):
@@ -33,11 +32,11 @@ def build(root: Fields) -> Built:
     """Build the text model alone if transformers can, and else with the towers that go with it."""
     outer, text = root.name("model_type"), text_fields(root)
     if outer in CONFIG_MAPPING:
-        config = make_config(Fields(root.values | {"model_type": outer}))
+        config = make_config(root, outer)
     elif outer == "kimi_k3":
         return Built(kimi_k3.build(text, _instantiate), text, text is not root)
     else:
-        config = make_config(Fields(text.values | {"model_type": _known_type(text, outer)}))
+        config = make_config(text, _known_type(text, outer))
     if getattr(config, "is_encoder_decoder", False):
         raise ValueError(f"{outer} has an encoder too, expected a decoder-only language model")
     if getattr(config, "hidden_act", None) == "situ" and config.model_type == "kimi_linear":
@@ -54,9 +53,8 @@ def build(root: Fields) -> Built:
 
 def _known_type(text: Fields, outer: str) -> str:
     """A model that brings its own type may still name one of transformers' classes, as vLLM goes by."""
-    kind = text.name("model_type", outer)
-    kinds = [kind, _SAME_AS.get(kind)]
-    kinds += [each for each, name in _CAUSAL.items() if name in text.names("architectures")]
+    named = (each for each, name in _CAUSAL.items() if name in text.names("architectures"))
+    kinds = model_type(text, outer), *named
     if known := next((each for each in kinds if each in _CAUSAL), None):
         return known
     raise UnknownModel(f"transformers {transformers.__version__} has no model of type {outer}")
@@ -66,9 +64,8 @@ def _instantiate(config: Any, auto: Any = transformers.AutoModelForCausalLM) -> 
     text = config.get_text_config(decoder=True)
     if (getattr(text, "pad_token_id", None) or 0) >= getattr(text, "vocab_size", torch.inf):
         text.pad_token_id = 0  # The default may lie outside a smaller vocabulary.
-    if isinstance(
-        heads := vars(text).get("num_attention_heads"), int
-    ):  # Some classes cannot build their own defaults.
+    heads = vars(text).get("num_attention_heads")
+    if isinstance(heads, int):  # Some classes cannot build their own defaults.
         usual = {"num_key_value_heads": heads, "head_dim": getattr(text, "hidden_size", 0) // heads}
         vars(text).update({key: value for key, value in usual.items() if vars(text).get(key, 0) is None})
     return empty_model(config, auto, dtype=torch.float32, attn_implementation="eager")

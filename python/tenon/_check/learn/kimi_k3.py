@@ -23,9 +23,7 @@ class SparedLinear(nn.Linear):
 
 def build(fields: Fields, instantiate: Callable[[Any], Any]) -> Any:
     is_situ = fields.name("hidden_act", "silu") == "situ"
-    config = make_config(
-        Fields(fields.values | {"model_type": "kimi_linear"} | ({"hidden_act": "silu"} if is_situ else {}))
-    )
+    config = make_config(Fields(fields.values | ({"hidden_act": "silu"} if is_situ else {})), "kimi_linear")
     model = instantiate(config)
     with torch.device("meta"):
         for layer in model.model.layers:

@@ -6,10 +6,7 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from tenon._checkpoint.formats import Format, Quantization
-
-# The matrices of one expert, in the two usual spellings
-_MATRICES = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
+from tenon._checkpoint.formats import EXPERT_MATRICES, Format, Quantization, expert_names
 
 
 def experts_format(
@@ -18,9 +15,9 @@ def experts_format(
     """Return the format of a layer's experts, which settings may name together or one by one."""
     formats = set()
     for expert in (0, count - 1):
-        for spellings in _MATRICES[0 if gated else 1 :]:
-            own = [name for each in spellings for name in names(f"{path}.{expert}.{each}")]
-            formats.add(quantization.format_of([*own, *names(path)], "experts"))
+        for matrix in list(EXPERT_MATRICES)[0 if gated else 1 :]:
+            own = [name for each in expert_names(path, expert, matrix) for name in names(each)]
+            formats.add(quantization.format_of(own, "experts"))
     return formats.pop() if len(formats) == 1 else Format("experts of several formats in one layer")
 
 

@@ -15,6 +15,7 @@ import transformers
 
 from tenon._check.layers import Attention, Layer, Mla, Routing
 from tenon._check.learn.build import Built
+from tenon._checkpoint.config import with_rope_fields
 from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.methods import SETTINGS_KEYS
 
@@ -27,7 +28,7 @@ _HARMLESS = re.compile(
 )
 # Fields that transformers does not read, with the value that says what it does anyway
 _USUAL = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "use_grouped_topk": True, "mla_use_nope": True}
-_USUAL |= dict.fromkeys(
+_USUAL |= {"partial_rotary_factor": 1} | dict.fromkeys(
     ("attention_bias", "mlp_bias", "rope_interleaved", "use_mrope", "use_sliding_window"), False
 )
 _SCORING = "scoring_func", "score_func", "score_function", "moe_router_activation_func"
@@ -37,10 +38,12 @@ _TOWER = re.compile(r"(vision|visual|audio|video|speech|talker|vq)\w*_config$")
 
 def with_unread(layers: list[Layer], root: Fields, built: Built) -> list[Layer]:
     """Return the layers as the whole config has them."""
-    fields, source = built.fields, type(built.model).__name__
+    fields, source = with_rope_fields(built.fields), type(built.model).__name__
     unread = {key: fields.get(key) for key in fields if not _is_read(key, built)}
     if key := next((key for key in _SCORING if key in unread), None):
         layers = [_scored_by(layer, key, fields.name(key)) for layer in layers]
+    if fields.get("norm_topk_prob") is True:  # DeepSeek-V2's config has it, and its model ignores it.
+        layers = [_with_rule(layer, renormalize=True) for layer in layers]
     if unread.get("index_topk"):
         layers = [_made_sparse(layer) for layer in layers]
     named = [x for x in unread if x not in (*_SCORING, *_DRAFT_LAYERS) and unread[x] != _USUAL.get(x)]
@@ -76,13 +79,22 @@ def _names_in(module: str) -> set[str]:
     return set(re.findall(rf"(?:{own}config\.|[\"'])(\w+)", source, re.MULTILINE))
 
 
+def _routes(layer: Layer) -> bool:
+    return any(isinstance(operation, Routing) for operation in layer.operations)
+
+
+def _with_rule(layer: Layer, **rule: Any) -> Layer:
+    changed = (x._replace(rule=x.rule | rule) if isinstance(x, Routing) else x for x in layer.operations)
+    return layer._replace(operations=tuple(changed))
+
+
 def _scored_by(layer: Layer, key: str, scoring: str) -> Layer:
-    if not layer.operations or not isinstance(routing := layer.operations[0], Routing):
+    if not _routes(layer):
         return layer
     layer = layer._replace(kind=f"routing, {scoring}")
     if scoring not in ("softmax", "sigmoid"):
         return layer._replace(operations=(), gap=f"{key} is {scoring}, and Tenon has softmax and sigmoid")
-    return layer._replace(operations=(routing._replace(rule=routing.rule | {"scoring": scoring}),))
+    return _with_rule(layer, scoring=scoring)
 
 
 def _made_sparse(layer: Layer) -> Layer:
