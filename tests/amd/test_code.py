@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from tools.amd_code import check, markdown
-from tools.amd_code.estimate import Pass, count_pass, estimate_tables
+from tools.amd_code.estimate import Pass, count_pass, estimate_tables, rival_of_memory
 from tools.amd_code.flow import main_loop
 from tools.amd_code.library import read_kernels
 from tools.amd_code.listing import Kernel, parse_notes, short_name
 from tools.amd_code.resources import waves_per_unit
-from tools.amd_code.workloads import DECODE, Workload
+from tools.amd_code.workloads import COMPUTE_BOUND, DECODE, Workload
 
 LOAD = "global_load_dwordx4 v[0:3], v[4:5], off nt"
 MFMA = "v_mfma_f32_16x16x16_bf16 a[0:3], v[0:1], v[2:3], a[0:3]"
@@ -179,9 +179,12 @@ def test_a_renamed_kernel_is_reported():
 
 
 def test_every_decode_kernel_is_bound_by_memory_on_paper(hip_library):
-    rows = [line.split(" | ") for line in estimate_tables(read_kernels(hip_library)).splitlines()]
-    bounds = {row[0].removeprefix("| "): row[rows[0].index("Bound")] for row in rows[2 : 2 + len(DECODE)]}
-    assert bounds == {workload.title: "memory" for workload in DECODE}
+    kernels = read_kernels(hip_library)
+    for workload in DECODE:
+        share, resource = rival_of_memory(workload, count_pass(workload.find(kernels, "gfx942")))
+        assert share <= 1, f"{workload.title} is bound by {resource}"
+    page = estimate_tables(kernels)
+    assert all(f"| {workload.title} |" in page for workload in COMPUTE_BOUND)
 
 
 def test_a_section_of_a_page():

@@ -78,25 +78,12 @@ def count_pass(kernel: Kernel) -> Pass:
     )
 
 
-def _decode_row(workload: Workload, work: Pass) -> list[object]:
-    if work.streamed == 0:
-        raise LookupError(
-            f"{workload.kernel} has no load marked nt, so its stream cannot be told from the rest"
-        )
+def rival_of_memory(workload: Workload, work: Pass) -> tuple[float, str]:
+    """The busiest resource but memory, after its cycles as a share of memory's."""
     cycles = work.cycles()
-    bound = max(cycles, key=cycles.__getitem__)
-    share = cycles["memory"] / cycles[bound]
-    return [
-        workload.title,
-        f"{work.streamed} + {work.loaded - work.streamed}",
-        work.vector_instructions,
-        work.lds_bytes,
-        work.full_waits,
-        *(round(cycles[unit]) for unit in ("memory", "MFMA", "vector", "LDS", "L1")),
-        bound,
-        f"{share:.0%}",
-        f"{workload.stream_bytes / _BANDWIDTH / share * 1e6:.1f}",
-    ]
+    if not (memory := cycles.pop("memory")):
+        raise LookupError(f"{workload.kernel} has no load marked nt to tell its stream from the rest")
+    return max((count / memory, resource) for resource, count in cycles.items())
 
 
 def _compute_row(workload: Workload, work: Pass) -> list[object]:
@@ -117,15 +104,12 @@ def _compute_row(workload: Workload, work: Pass) -> list[object]:
 
 def estimate_tables(kernels: Sequence[Kernel]) -> str:
     work = {each: count_pass(each.find(kernels, TARGET)) for each in (*DECODE, *COMPUTE_BOUND)}
-    counts = ["Vector instructions", "LDS bytes", "Full waits"]
-    units = ["MFMA cycles", "Vector cycles", "LDS cycles", "L1 cycles", "Bound"]
-    decode = ["Decode", "Bytes streamed + other", *counts, "Memory cycles", *units, "Of 5.3 TB/s", "Least µs"]
+    (share, resource), title = max((rival_of_memory(each, work[each]), each.title) for each in DECODE)
+    header = ["Many rows", "Bytes loaded", "Vector instructions", "LDS bytes", "Full waits"]
+    header += ["MFMA cycles", "Vector cycles", "LDS cycles", "L1 cycles", "Bound", "Most TFLOP/s"]
     parts = [
-        markdown.table(decode, (_decode_row(each, work[each]) for each in DECODE)),
-        markdown.table(
-            ["Many rows", "Bytes loaded", *counts, *units, "Most TFLOP/s"],
-            (_compute_row(each, work[each]) for each in COMPUTE_BOUND),
-        ),
+        f"At decode, no other resource takes over {share:.0%} of memory's cycles ({resource}, in {title}).",
+        markdown.table(header, (_compute_row(each, work[each]) for each in COMPUTE_BOUND)),
     ]
     if flat := [each.title for each in work if work[each].flat_loads]:
         parts.append(f"These have flat loads, which every wait for LDS also waits for: {'; '.join(flat)}.")
