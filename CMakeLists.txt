@@ -50,7 +50,7 @@ target_include_directories(tenon
 target_compile_features(tenon PUBLIC cxx_std_20)
 target_link_libraries(tenon PRIVATE ${CMAKE_DL_LIBS})
 
-file(GLOB binding_sources CONFIGURE_DEPENDS src/torch/*.cpp)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS src/torch/*.cpp)
 add_library(tenon_torch MODULE ${binding_sources})
 target_include_directories(tenon_torch PRIVATE src)
 target_link_libraries(tenon_torch PRIVATE tenon ${CMAKE_DL_LIBS})

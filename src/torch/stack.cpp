@@ -32,41 +32,28 @@ DType dtype_of(std::int32_t code) {
 
 }  // namespace
 
-std::optional<Value> Stack::optional() {
-  const std::unique_ptr<Value> boxed(std::bit_cast<Value*>(*next_++));
+std::optional<Value> Stack::unbox(Value value) {
+  const std::unique_ptr<Value> boxed(std::bit_cast<Value*>(value));
   return boxed ? std::optional(*boxed) : std::nullopt;
 }
 
-Tensor Stack::optional_tensor(const char* name) {
-  const std::optional<Value> value = optional();
-  return value ? view(name, *value) : Tensor{};
+void Stack::read(float& real, Value value, const char* /*name*/) {
+  real = static_cast<float>(std::bit_cast<double>(value));
 }
 
-std::optional<int> Stack::optional_integer(const char* name) {
-  const std::optional<Value> value = optional();
-  return value ? std::optional(narrow(name, *value)) : std::nullopt;
-}
+void Stack::read(bool& flag, Value value, const char* /*name*/) { flag = (value & 0xff) != 0; }
 
-float Stack::real() { return static_cast<float>(std::bit_cast<double>(*next_++)); }
-
-std::optional<float> Stack::optional_real() {
-  const std::optional<Value> value = optional();
-  return value ? std::optional(static_cast<float>(std::bit_cast<double>(*value))) : std::nullopt;
-}
-
-bool Stack::flag() { return (*next_++ & 0xff) != 0; }
-
-int Stack::narrow(const char* name, Value value) {
+void Stack::read(int& integer, Value value, const char* name) {
   const auto wide = static_cast<std::int64_t>(value);
   if (!std::in_range<int>(wide)) note(name, "is " + std::to_string(wide) + ", expected a 32-bit integer");
-  return static_cast<int>(wide);
+  integer = static_cast<int>(wide);
 }
 
-int Stack::index_of(const char* name, std::initializer_list<std::string_view> names) {
-  auto* handle = std::bit_cast<StringOpaque*>(*next_++);
+int Stack::index_of(std::span<const std::string_view> names, Value value, const char* name) {
+  auto* handle = std::bit_cast<StringOpaque*>(value);
   const char* text = "";
   abi().torch_string_c_str(handle, &text);
-  const auto* found = std::ranges::find(names, text);
+  const auto found = std::ranges::find(names, std::string_view(text));
   if (found == names.end()) {
     std::string expected;
     for (const std::string_view option : names)
@@ -77,12 +64,11 @@ int Stack::index_of(const char* name, std::initializer_list<std::string_view> na
   return static_cast<int>(found - names.begin());
 }
 
-Tensor Stack::view(const char* name, Value value) {
+void Stack::read(Tensor& tensor, Value value, const char* name) {
   const Abi& torch = abi();
   auto* handle = std::bit_cast<AtenTensorOpaque*>(value);
   tensors_.at(tensor_count_++).reset(handle);
 
-  Tensor tensor;
   std::int32_t layout = 0;
   std::int32_t device_type = 0;
   std::int32_t dtype = 0;
@@ -96,7 +82,7 @@ Tensor Stack::view(const char* name, Value value) {
       torch.aoti_torch_get_sizes(handle, &shape) != 0 ||
       torch.aoti_torch_get_strides(handle, &strides) != 0) {
     note(name, "is not plain strided memory, expected a dense tensor");
-    return {};
+    return;
   }
   if (device_type == torch.aoti_torch_device_type_cuda()) {
     tensor.device.type = DeviceType::Gpu;
@@ -110,7 +96,6 @@ Tensor Stack::view(const char* name, Value value) {
   const int kept = std::min(tensor.rank, Tensor::kMaxRank);  // The core reports a rank that is too high.
   std::copy_n(shape, kept, tensor.shape.begin());
   std::copy_n(strides, kept, tensor.strides.begin());
-  return tensor;
 }
 
 void Stack::note(const char* name, const std::string& problem) {

@@ -1,14 +1,14 @@
 // Reads an operator's arguments off PyTorch's stack, in the order of its schema.
 #pragma once
 
-#include <exception>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
-#include <string_view>
 
 #include "tenon/tensor.h"
 #include "torch/abi.h"
+#include "torch/field.h"
 
 namespace tenon::torch {
 
@@ -23,17 +23,15 @@ class Stack {
  public:
   Stack(const char* operator_name, const Value* values) : operator_name_(operator_name), next_(values) {}
 
-  Tensor tensor(const char* name) { return view(name, *next_++); }
-  Tensor optional_tensor(const char* name);
-  int integer(const char* name) { return narrow(name, *next_++); }
-  std::optional<int> optional_integer(const char* name);
-  float real();
-  std::optional<float> optional_real();
-  bool flag();
-  /// A string that must be one of `names`, which are listed in the order of Enum's values.
-  template <class Enum>
-  Enum choice(const char* name, std::initializer_list<std::string_view> names) {
-    return static_cast<Enum>(index_of(name, names));
+  template <class T>
+  void add(T& member, const Field& field) {
+    const Value value = *next_++;
+    if (!field.optional) return read(member, value, field.label);
+    if (const auto present = unbox(value)) read(member, *present, field.label);
+  }
+  template <class T>
+  void add(std::optional<T>& member, const Field& field) {
+    if (const auto present = unbox(*next_++)) read(member.emplace(), *present, field.label);
   }
 
   void require_valid() const;
@@ -41,10 +39,16 @@ class Stack {
   Device device() const { return device_; }
 
  private:
-  std::optional<Value> optional();
-  Tensor view(const char* name, Value value);
-  int narrow(const char* name, Value value);
-  int index_of(const char* name, std::initializer_list<std::string_view> names);
+  static std::optional<Value> unbox(Value value);
+  void read(Tensor& tensor, Value value, const char* name);
+  void read(int& integer, Value value, const char* name);
+  static void read(float& real, Value value, const char* name);
+  static void read(bool& flag, Value value, const char* name);
+  template <Choice Enum>
+  void read(Enum& choice, Value value, const char* name) {
+    choice = static_cast<Enum>(index_of(kChoices<Enum>, value, name));
+  }
+  int index_of(std::span<const std::string_view> names, Value value, const char* name);
   void note(const char* name, const std::string& problem);
 
   const char* operator_name_;

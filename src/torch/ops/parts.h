@@ -1,0 +1,45 @@
+// The fields that several families share.
+#pragma once
+
+#include "tenon/activation.h"
+#include "tenon/gemm.h"
+#include "tenon/rope.h"
+#include "torch/operator.h"
+
+namespace tenon::torch {
+
+template <>
+inline constexpr auto kChoices<Activation> = choices("silu", "gelu", "gelu_tanh", "swiglu", "situ");
+template <>
+inline constexpr auto kChoices<CacheLayout> = choices("nhd", "hnd", "classic", "shuffled");
+template <>
+inline constexpr auto kChoices<RopeStyle> = choices("neox", "gptj");
+template <>
+inline constexpr auto kChoices<WeightLayout> = choices("plain", "shuffled");
+
+void activation_fields(auto& fields, auto& args) {
+  TENON_FIELD(activation);
+  TENON_FIELD(limit);
+  TENON_FIELD(beta);
+  TENON_FIELD(linear_beta);
+}
+
+void written_cache_fields(auto& fields, KvCache& args) {
+  TENON_FIELD(k, .name = "k_cache", .label = "cache.k", .written = 'w');
+  TENON_FIELD(v, .name = "v_cache", .label = "cache.v", .written = 'x');
+  TENON_FIELD(layout, .label = "cache.layout");
+  TENON_FIELD(k_scale, .written = 'y', .optional = true);
+  TENON_FIELD(v_scale, .written = 'z', .optional = true);
+}
+
+void rotation_fields(auto& fields, Rotation& args, bool optional) {
+  TENON_FIELD(positions, .optional = optional);
+  TENON_FIELD(cos, .optional = optional);
+  TENON_FIELD(sin, .optional = optional);
+  TENON_FIELD(style);
+  TENON_FIELD(width);
+  TENON_FIELD(tail);
+  TENON_FIELD(offsets, .optional = true);
+}
+
+}  // namespace tenon::torch
