@@ -5,52 +5,32 @@ float64 results that are not yet rounded to an output type; the quantisers retur
 `dequantize` multiplies out. Tests and checks compare against them; no operator ever falls back to them.
 """
 
-from tenon.reference._activation import gated_activation
-from tenon.reference._attention import merge_attention, paged_attention, varlen_attention
-from tenon.reference._cache import read_cache, write_cache
-from tenon.reference._gemm import batched_linear, linear, scaled_linear, shuffle_weight
-from tenon.reference._mla import merge_parts, mla_attention, mla_prepare, write_mla_cache
-from tenon.reference._moe import moe
-from tenon.reference._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from tenon.reference._quant import (
-    convert_fp8,
-    dequantize,
-    gated_activation_quantize,
-    quantize,
-    rms_norm_quantize,
-    shuffle_scales,
-)
-from tenon.reference._rope import rope, rope_and_cache
-from tenon.reference._routing import route, sort_experts
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "add_layer_norm",
-    "add_rms_norm",
-    "batched_linear",
-    "convert_fp8",
-    "dequantize",
-    "gated_activation",
-    "gated_activation_quantize",
-    "layer_norm",
-    "linear",
-    "merge_attention",
-    "merge_parts",
-    "mla_attention",
-    "mla_prepare",
-    "moe",
-    "paged_attention",
-    "quantize",
-    "read_cache",
-    "rms_norm",
-    "rms_norm_quantize",
-    "rope",
-    "rope_and_cache",
-    "route",
-    "scaled_linear",
-    "shuffle_scales",
-    "shuffle_weight",
-    "sort_experts",
-    "varlen_attention",
-    "write_cache",
-    "write_mla_cache",
-]
+import tenon
+
+# Each family's module gives the functions that are named like an operator, and these.
+_PUBLIC = {*tenon.__all__, "dequantize", "read_cache"}
+_functions = {
+    name: value
+    for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for name, value in vars(importlib.import_module(module.name)).items()
+    if name in _PUBLIC and value.__module__ == module.name
+}
+globals().update(_functions)
+
+if TYPE_CHECKING:  # Typed code can import a family that is not here from its own module.
+    from tenon.reference._activation import *  # noqa: F403
+    from tenon.reference._attention import *  # noqa: F403
+    from tenon.reference._cache import *  # noqa: F403
+    from tenon.reference._gemm import *  # noqa: F403
+    from tenon.reference._mla import *  # noqa: F403
+    from tenon.reference._moe import *  # noqa: F403
+    from tenon.reference._norm import *  # noqa: F403
+    from tenon.reference._quant import *  # noqa: F403
+    from tenon.reference._rope import *  # noqa: F403
+    from tenon.reference._routing import *  # noqa: F403
+else:
+    __all__ = list(_functions)
