@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from tenon._autograd import track
 
@@ -35,14 +34,19 @@ for _function in (
 ops = torch.ops.tenon
 
 
+def raise_refusal(error: RuntimeError) -> None:
+    """Raise ValueError if the error is for a bad argument. Some releases of PyTorch lose that type."""
+    refusal = control.tenon_last_refusal().decode()
+    if refusal and str(error).startswith(refusal):
+        raise ValueError(refusal) from None
+
+
 def call(operator: Any, *args: object) -> None:
-    """Run an operator. A bad argument raises ValueError, also where PyTorch would make it RuntimeError."""
+    """Run an operator. A bad argument raises ValueError."""
     try:
-        (operator if is_dynamo_compiling() else operator._op)(*args)  # Saves a Python call.
+        operator(*args)
     except RuntimeError as error:
-        refusal = control.tenon_last_refusal().decode()
-        if refusal and str(error).startswith(refusal):
-            raise ValueError(refusal) from None
+        raise_refusal(error)
         raise
 
 
@@ -63,6 +67,7 @@ def _trace(operator: str, *args: object) -> None:
 _registered = control.tenon_register().decode()
 if _registered.startswith("!"):
     raise ImportError(_registered[1:])
-for _operator in _registered.split():
+OPERATORS = _registered.split()
+for _operator in OPERATORS:
     torch.library.register_fake(f"tenon::{_operator}", functools.partial(_trace, _operator))
     track(_operator)

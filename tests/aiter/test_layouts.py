@@ -2,15 +2,19 @@
 
 import copy
 import io
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import Parameter
 
 import tenon
-from tenon import aiter
+from tenon import aiter, reference
+from tenon.aiter.fused_moe import fused_moe
 from tenon.aiter.ops.shuffle import shuffle_weight
 from tenon.aiter.tuned_gemm import tgemm
+from tenon.ops import _copies
 from tests.aiter.inputs import assert_near, normal
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -36,11 +40,22 @@ def test_a_marked_weight(shuffle, carry):
         tenon.linear(x, weight)
 
 
+UNMARKED = {
+    "parameter": Parameter,
+    "data": lambda w: w.data,
+    "view": lambda w: w[:16],
+    "clone": torch.clone,
+    "moved": lambda w: w.to("cpu", copy=True).to(w.device),
+    "buffer": lambda w: torch.empty_like(w).copy_(w),
+    "stacked": lambda w: torch.stack([torch.zeros_like(w), w])[1],
+    "copied_parameter": lambda w: copy.deepcopy(Parameter(w)),
+    "saved_data": lambda w: reloaded(w.data),
+}
+
+
 @either_shuffle
-@pytest.mark.parametrize(
-    "alias", [Parameter, lambda w: w.data, lambda w: w[:16]], ids=["parameter", "data", "view"]
-)
-def test_an_alias_of_it(shuffle, alias):
+@pytest.mark.parametrize("alias", UNMARKED.values(), ids=UNMARKED)
+def test_an_alias_or_a_copy_of_it(shuffle, alias):
     x, plain = normal(3, 64), normal(32, 64)
     weight = alias(shuffle(plain))
     with torch.no_grad():
@@ -68,8 +83,9 @@ def test_the_8_bit_products(shuffle):
 )
 def test_another_order_is_refused_before_anything_is_written(order):
     weight, out = tenon.shuffle_weight(normal(64, 64), **order), normal(3, 64).zero_()
-    with pytest.raises(ValueError, match="weight is shuffled in another order"):
-        tenon.linear(normal(3, 64), weight.data, layout="shuffled", out=out)
+    for unmarked in (weight.data, weight.clone()):
+        with pytest.raises(ValueError, match="weight is shuffled in another order"):
+            tenon.linear(normal(3, 64), unmarked, layout="shuffled", out=out)
     assert not out.any()
 
 
@@ -88,6 +104,68 @@ def test_what_a_shuffle_leaves_plain_is_not_refused():
     tenon.shuffle_weight(normal(32, 64), out=both[1])
     assert_near(tenon.linear(x, both[0]), product)
     assert_near(tenon.linear(x, tenon.shuffle_weight(both[0], chunk_bytes=128)), product)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_buffer_that_is_refilled(mode):
+    with mode():
+        x, plain = normal(3, 64), normal(32, 64)
+        buffer, product = plain.clone(), x.double() @ plain.double().T
+        for _ in range(2):
+            assert_near(tenon.linear(x, buffer.copy_(plain)), product)
+            with pytest.raises(ValueError, match="weight is shuffled"):
+                tenon.linear(x, buffer.copy_(tenon.shuffle_weight(plain)))
+            assert_near(tenon.linear(x, buffer, layout="shuffled"), product)
+
+
+def test_a_plain_weight_is_not_taken_for_a_copy():
+    """The shuffle of a simple matrix is another simple one, and a plan writes nothing."""
+    x, one_hot, plain = normal(3, 64), normal(32, 64).zero_(), normal(32, 64)
+    one_hot[0, 9] = 1
+    tenon.plan(tenon.shuffle_weight, normal(32, 64), out=plain.clone())
+    for weight in (tenon.shuffle_weight(one_hot).clone(), plain):
+        assert_near(tenon.linear(x, weight), x.double() @ weight.double().T)
+
+
+def test_two_orders_that_give_the_same_bytes():
+    x, plain = normal(3, 64), normal(32, 64)
+    weight = tenon.shuffle_weight(plain).clone()
+    tenon.shuffle_weight(plain, interleave_halves=True)
+    assert_near(tenon.linear(x, weight, layout="shuffled"), x.double() @ plain.double().T)
+
+
+def test_a_weight_is_examined_once(monkeypatch):
+    x, plain, never_shuffled = normal(3, 64), normal(32, 64), normal(37, 64)
+    tenon.shuffle_weight(plain)
+    grids = mock.Mock(wraps=_copies._grids)
+    monkeypatch.setattr(_copies, "_grids", grids)
+    for weight in (plain, plain, plain.detach(), never_shuffled):
+        tenon.linear(x, weight)
+    assert grids.call_count == 1
+
+
+@pytest.mark.parametrize("alias", [Parameter, torch.clone])
+def test_compiled_code_refuses_it_too(alias):
+    x, plain = normal(3, 64), normal(32, 64)
+    layer = torch.compile(lambda weight: tenon.linear(x, weight), backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        assert_near(layer(alias(plain)), x.double() @ plain.double().T)
+        with pytest.raises(ValueError, match="weight is shuffled"):
+            layer(alias(tenon.shuffle_weight(plain)))
+
+
+def test_the_facade_warns_of_a_weight_that_may_be_plain():
+    x, routed = normal(3, 64), tenon.route(torch.randn(3, 4), 2)
+    plain = normal(4, 224, 64), normal(4, 64, 112)  # No other test shuffles these.
+    loaded = [reference.shuffle_weight(w) for w in plain]
+    with pytest.warns(UserWarning, match="fused_moe: w. is read as shuffled, but is not known"):
+        expected = fused_moe(x, *loaded, *routed)
+    for weight in loaded:
+        weight.is_shuffled = True
+    with warnings.catch_warnings(action="error"):
+        assert torch.equal(fused_moe(x, *loaded, *routed), expected)
+        shards = [shuffle_weight(w)[2:].clone() for w in plain]
+        fused_moe(x, *shards, *routed, expert_mask=torch.tensor([0, 0, 1, 1], dtype=torch.int32))
 
 
 def test_the_mark_holds_in_compiled_code():

@@ -148,6 +148,7 @@ def test_the_ck_entries():
     assert_same(out, native(arguments, expert_mask=mask, activation="gelu", weight_first=True))
     assert_same(aiter.ck_moe(*arguments, expert_mask=mask), native(arguments, expert_mask=mask))
     ungated = arguments[0], arguments[1][:, :INNER].contiguous(), *arguments[2:]
+    ungated[1].is_shuffled = True
     assert_same(aiter.ck_moe(*ungated), native(ungated, activation="gelu"))
     arguments, given = layer(torch.int8), scales(1)
     assert_same(aiter.ck_moe(*arguments, *given), native(arguments, given, scheme="token"))

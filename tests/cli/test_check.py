@@ -228,9 +228,8 @@ def test_it_covers_the_calls_of_the_accelerated_model(kind, scheme, check, monke
     whole_blocks = {"intermediate_size": 128, "moe_intermediate_size": 128} if scheme else {}
     model = models.build(kind, sliding_window=5, **whole_blocks)
     config = json.loads(model.config.to_json_string())
-    for name, module in sys.modules.copy().items():
-        if name.startswith("tenon.ops.") and hasattr(module, "call"):
-            monkeypatch.setattr(module, "call", record)
+    monkeypatch.setattr("tenon.ops._core.is_dynamo_compiling", lambda: True)  # So that each goes by `call`
+    monkeypatch.setattr("tenon.ops._core.call", record)
     accelerate(model, quantize=scheme)
     calls.clear()
     model.generate(models.tokens(1, 6, CPU), max_new_tokens=2, do_sample=False)

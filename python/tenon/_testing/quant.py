@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 import tenon
-from tenon import Quantized, Scheme, SecondNorm, _library, reference
+from tenon import Quantized, Scheme, SecondNorm, reference
 from tenon._testing.activation import activated
 from tenon._testing.call import Call
 from tenon._testing.judge import Between, Expectation, Same
 from tenon._testing.memory import BF16, FP32, Fp8Type, int32, normal, placed, poisoned, scalar
 from tenon._testing.norm import rms_norm_call, rms_norm_expectations
+from tenon.ops import _core
 from tenon.reference._quant import E8M0, FP4, decode, encode, group_amax, scales_for, spread
 
 
@@ -161,7 +162,7 @@ def convert_fp8(codes: Tensor, out: Tensor | None = None) -> Tensor:
     """The operator behind `tenon.convert_fp8`, which has no `out` of its own."""
     if out is None:
         out = codes.new_empty(codes.shape, dtype=_other_flavour(codes.dtype))
-    _library.call(_library.ops.convert_fp8.default, out, codes)
+    _core.convert_fp8(out=out, codes=codes)
     return out
 
 

@@ -1,10 +1,13 @@
 """The scaled products, with checks on what AITER trusts: the weight's order and the kind of scales."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 from tenon import Quantized, scaled_linear
 from tenon.aiter._fp8 import typed
+from tenon.ops._copies import can_read
 from tenon.ops._layout import check_layout
 from tenon.ops._outputs import size
 from tenon.ops.gemm import WeightLayout
@@ -15,7 +18,12 @@ def layout(operator: str, name: str, weight: Tensor, shuffled: bool, gate_up: bo
     if shuffled and getattr(weight, "is_shuffled", None) is False:
         raise ValueError(f"{operator}: {name}.is_shuffled is False, expected a weight from shuffle_weight")
     reads: WeightLayout = "shuffled" if shuffled else "plain"
-    check_layout(operator, name, weight, reads, gate_up)
+    if not check_layout(operator, name, weight, reads, gate_up) and shuffled and can_read(weight):
+        warnings.warn(
+            f"{operator}: {name} is read as shuffled, but is not known to come from shuffle_weight. "
+            "Shuffle it, or set its is_shuffled if it already is.",
+            stacklevel=1,
+        )
     return reads
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tenon import moe, route, sort_experts
 from tenon.aiter._arguments import formerly_at, leading, only
-from tenon.aiter._experts import experts, weight_layout
 from tenon.aiter._fp8 import typed
+from tenon.aiter._moe import experts, weight_layout
 from tenon.aiter.ops.enum import ActivationType, QuantType
 from tenon.aiter.ops.flydsl.moe_common import GateMode
 from tenon.ops._outputs import new_result, size

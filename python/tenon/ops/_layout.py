@@ -1,25 +1,21 @@
 """Remembers which weights are shuffled, since their shape and type do not tell.
 
-The mark is on the tensor, where copying and pickling keep it, and on the memory, where a view, `.data` and a
-`Parameter` find it. `is_shuffled` is AITER's name, which programs also set by hand.
+The mark is on the tensor, where `deepcopy` and pickling keep it, and on the memory, where a view, `.data` and
+a `Parameter` find it. `_copies.py` knows new memory. `is_shuffled` is AITER's name, which programs also set.
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from tenon._library import ops
+from tenon.ops._copies import Order, order_of_copy, shuffles
 from tenon.ops._outputs import size
 
 _STANDARD = 16  # The rows and the bytes of a piece that the products read
-
-
-class Order(NamedTuple):
-    """The arguments of `shuffle_weight`."""
-
-    block_rows: int
-    chunk_bytes: int
-    interleave_halves: bool
 
 
 def mark(weight: Any, order: Order) -> None:
@@ -30,19 +26,20 @@ def mark(weight: Any, order: Order) -> None:
         memory._shuffle_order = tuple(order)
 
 
-def check_layout(operator: str, name: str, weight: Tensor, layout: str, interleaved: bool = False) -> None:
-    """Raise ValueError if `weight` is known to be in another order than the operator is about to read."""
+def check_layout(operator: str, name: str, weight: Tensor, layout: str, interleaved: bool = False) -> bool:
+    """Say whether `weight` is known to be shuffled. Raise if it is not in the order about to be read."""
     shuffled = getattr(weight, "is_shuffled", None)
     if shuffled is False:
-        return
+        return False
     order = getattr(weight, "_shuffle_order", None)
-    if order is None and not is_compiling():
+    if order is None and not is_dynamo_compiling() and shuffles:
         try:
             order = getattr(weight.untyped_storage(), "_shuffle_order", None)
         except (AttributeError, NotImplementedError):  # No dense tensor, which the operator will report
-            return
+            return False
+        order = order or order_of_copy(weight, layout, interleaved)
     if order is None and not shuffled:
-        return
+        return False
     standard = (_STANDARD, _STANDARD, interleaved)
     if layout == "shuffled":
         if order not in (None, standard):
@@ -53,6 +50,24 @@ def check_layout(operator: str, name: str, weight: Tensor, layout: str, interlea
     elif layout == "plain" and not _keeps_rows(weight, Order(*(order or standard)), interleaved):
         lost = "" if shuffled else ", and has lost is_shuffled"
         raise ValueError(f"{operator}: {name} is shuffled{lost}, expected plain rows for the plain layout")
+    return True
+
+
+def check_when_run(operator: str, check: Callable[[Callable[[str], Any]], object]) -> None:
+    """Make compiled code check layouts too: it was traced with no memory, and calls `torch.ops` itself.
+
+    `check` gets a function that gives an argument by its name.
+    """
+    overload = getattr(ops, operator).default
+    names, dispatch = [argument.name for argument in overload._schema.arguments], overload._op
+
+    @functools.wraps(dispatch)
+    def run(*args: object, **kwargs: object) -> object:
+        if shuffles:
+            check(dict(zip(names, args, strict=False), **kwargs).get)
+        return dispatch(*args, **kwargs)
+
+    overload._op = run
 
 
 def _keeps_rows(weight: Tensor, order: Order, interleaved: bool) -> bool:

@@ -1,4 +1,7 @@
-"""Allocation of the outputs that a caller leaves out. No element of one is ever returned unwritten."""
+"""Allocation of the outputs that a caller leaves out. No element of one is ever returned unwritten.
+
+Give a shape as `size=`: PyTorch first tries a positional one as an integer, which takes a microsecond.
+"""
 
 from collections.abc import Sequence
 
@@ -16,22 +19,30 @@ def like(x: Tensor, given: Tensor | None) -> Tensor:
 def new_result(x: Tensor, shape: Sequence[int], dtype: torch.dtype, *, gaps: bool) -> Tensor:
     """Return a new tensor on x's device. If the operator may leave `gaps` in it, it starts as zeros."""
     if gaps and dtype == torch.float4_e2m1fn_x2:  # PyTorch cannot fill this type.
-        return x.new_zeros(shape, dtype=torch.uint8).view(dtype)
-    return x.new_zeros(shape, dtype=dtype) if gaps else x.new_empty(shape, dtype=dtype)
+        return x.new_zeros(size=shape, dtype=torch.uint8).view(dtype)
+    return x.new_zeros(size=shape, dtype=dtype) if gaps else x.new_empty(size=shape, dtype=dtype)
 
 
 def new_scales(x: Tensor, shape: Sequence[int], dtype: torch.dtype, *, gaps: bool) -> Tensor:
     """`new_result` for the scales of x, whose gaps hold ones. An empty x leaves them all unwritten."""
     if not gaps and x.numel() > 0:
-        return x.new_empty(shape, dtype=dtype)
+        return x.new_empty(size=shape, dtype=dtype)
     if dtype.itemsize == 1:
         return x.new_full(shape, _E8M0_ONE, dtype=torch.uint8).view(dtype)
-    return x.new_ones(shape, dtype=dtype)
+    return x.new_ones(size=shape, dtype=dtype)
 
 
 def size(x: Tensor, dim: int) -> int:
     """Return a size of x, or 0 if its rank is too low: the core then reports the rank."""
-    return x.shape[dim] if -x.dim() <= dim < x.dim() else 0
+    shape = x.shape
+    return shape[dim] if -len(shape) <= dim < len(shape) else 0
+
+
+def with_width(x: Tensor, width: int) -> list[int]:
+    """Return x's shape with another last size."""
+    shape = list(x.shape)
+    shape[-1:] = [width]
+    return shape
 
 
 def e8m0_as_bytes(x: Tensor) -> Tensor:

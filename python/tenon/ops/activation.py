@@ -4,8 +4,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from tenon._library import call, ops
-from tenon.ops._outputs import size
+from tenon.ops import _core
+from tenon.ops._outputs import size, with_width
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "swiglu", "situ"]
 
@@ -26,6 +26,8 @@ def gated_activation(
     leaves u as it is.
     """
     if out is None:
-        out = x.new_empty((*x.shape[:-1], size(x, -1) // 2))
-    call(ops.gated_activation.default, out, x, activation, limit, beta, linear_beta)
+        out = x.new_empty(size=with_width(x, size(x, -1) // 2))
+    _core.gated_activation(
+        out=out, x=x, activation=activation, limit=limit, beta=beta, linear_beta=linear_beta
+    )
     return out

@@ -15,8 +15,8 @@ untouched, as is a token of no sequence. Without `out`, every sequence is attend
 
 from torch import Tensor
 
-from tenon._library import call, ops
-from tenon.ops._outputs import like, new_result, size
+from tenon.ops import _core
+from tenon.ops._outputs import like, new_result, size, with_width
 from tenon.ops.cache import KvCache
 
 
@@ -45,13 +45,14 @@ def varlen_attention(
     """
     may_skip = out is not None
     if out is None:
-        out = new_result(q, (*q.shape[:-1], size(v, -1)), q.dtype, gaps=True)
-    call(
-        ops.attention.default,
-        *(out, lse, q, k, v, "nhd", None, None, block_table, cu_seqlens_q, cu_seqlens_k, None),
-        *(min_query_len, max_query_len, scale, causal, *window, soft_cap, alibi_slopes, sinks, None),
-        may_skip,
-    )
+        out = new_result(q, with_width(q, size(v, -1)), q.dtype, gaps=True)
+    window_left, window_right = window
+    _core.attention(
+        out=out, lse=lse, q=q, k=k, v=v, layout="nhd", block_table=block_table, cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k, min_query_len=min_query_len, max_query_len=max_query_len, scale=scale,
+        causal=causal, window_left=window_left, window_right=window_right, soft_cap=soft_cap,
+        alibi_slopes=alibi_slopes, sinks=sinks, may_skip=may_skip,
+    )  # fmt: skip
     return out
 
 
@@ -82,13 +83,15 @@ def paged_attention(
     may_skip = out is not None
     if out is None:
         dim = -1 if cache.layout in ("nhd", "hnd") else -2
-        out = new_result(q, (*q.shape[:-1], size(cache.v, dim)), q.dtype, gaps=cu_seqlens_q is not None)
-    call(
-        ops.attention.default,
-        *(out, lse, q, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale),
-        *(block_table, cu_seqlens_q, None, kv_lens, min_query_len, max_query_len),
-        *(scale, causal, *window, soft_cap, alibi_slopes, sinks, out_scale, may_skip),
-    )
+        out = new_result(q, with_width(q, size(cache.v, dim)), q.dtype, gaps=cu_seqlens_q is not None)
+    window_left, window_right = window
+    _core.attention(
+        out=out, lse=lse, q=q, k=cache.k, v=cache.v, layout=cache.layout, k_scale=cache.k_scale,
+        v_scale=cache.v_scale, block_table=block_table, cu_seqlens_q=cu_seqlens_q, kv_lens=kv_lens,
+        min_query_len=min_query_len, max_query_len=max_query_len, scale=scale, causal=causal,
+        window_left=window_left, window_right=window_right, soft_cap=soft_cap, alibi_slopes=alibi_slopes,
+        sinks=sinks, out_scale=out_scale, may_skip=may_skip,
+    )  # fmt: skip
     return out
 
 
@@ -109,5 +112,7 @@ def merge_attention(
     that is -1.
     """
     out = like(a, out)
-    call(ops.merge_attention.default, out, lse, a, lse_a, b, lse_b, out_scale, tokens_with_a)
+    _core.merge_attention(
+        out=out, lse=lse, a=a, lse_a=lse_a, b=b, lse_b=lse_b, out_scale=out_scale, tokens_with_a=tokens_with_a
+    )
     return out

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from tenon._library import call, ops
+from tenon.ops import _core
 
 CacheLayout = Literal["nhd", "hnd", "classic", "shuffled"]
 
@@ -32,4 +32,7 @@ class KvCache(NamedTuple):
 
 def write_cache(k: Tensor, v: Tensor, cache: KvCache, slots: Tensor) -> None:
     """Store token t of k and v [T, heads, D] at slots[t] (int64). A slot outside the cache is skipped."""
-    call(ops.write_cache.default, k, v, cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots)
+    _core.write_cache(
+        k=k, v=v, k_cache=cache.k, v_cache=cache.v, layout=cache.layout, k_scale=cache.k_scale,
+        v_scale=cache.v_scale, slots=slots,
+    )  # fmt: skip

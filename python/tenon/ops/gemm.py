@@ -5,12 +5,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tenon._library import call, ops
-from tenon.ops._layout import Order, check_layout, mark
-from tenon.ops._outputs import e8m0_as_bytes, like, size
+from tenon.ops import _core
+from tenon.ops._copies import Order, note
+from tenon.ops._layout import check_layout, check_when_run, mark
+from tenon.ops._outputs import e8m0_as_bytes, like, size, with_width
 from tenon.ops.quant import Quantized
 
 WeightLayout = Literal["plain", "shuffled"]
+
+check_when_run("linear", lambda at: check_layout("linear", "weight", at("weight"), at("layout")))
+check_when_run(
+    "scaled_linear", lambda at: check_layout("scaled_linear", "weight", at("weight"), at("layout"))
+)
+check_when_run("batched_linear", lambda at: check_layout("batched_linear", "weight", at("weight"), "plain"))
 
 
 def linear(
@@ -28,12 +35,13 @@ def linear(
     `layout="shuffled"` the weight is the result of `shuffle_weight` with its defaults.
     """
     if out is None:
-        out = x.new_empty((*x.shape[:-1], size(weight, 0)), dtype=out_dtype)
-        if x.dim() > 2:
+        out = x.new_empty(size=with_width(x, size(weight, 0)), dtype=out_dtype)
+        if x.dim() > 2 and not x.is_contiguous():
             x = x.flatten(0, -2).view(x.shape)  # Copies only if no single stride walks the rows.
-    _check_out_dtype("linear", out, out_dtype)
+    else:
+        _check_out_dtype("linear", out, out_dtype)
     check_layout("linear", "weight", weight, layout)
-    call(ops.linear.default, out, x, weight, bias, layout)
+    _core.linear(out=out, x=x, weight=weight, bias=bias, layout=layout)
     return out
 
 
@@ -54,10 +62,14 @@ def scaled_linear(
     """
     if out is None:
         shape = size(x.codes, 0), size(weight.codes, 0)
-        out = x.codes.new_empty(shape, dtype=out_dtype or torch.bfloat16)
-    _check_out_dtype("scaled_linear", out, out_dtype)
+        out = x.codes.new_empty(size=shape, dtype=out_dtype or torch.bfloat16)
+    else:
+        _check_out_dtype("scaled_linear", out, out_dtype)
     check_layout("scaled_linear", "weight", weight.codes, layout)
-    call(ops.scaled_linear.default, out, x.codes, weight.codes, x.scales, weight.scales, bias, layout)
+    _core.scaled_linear(
+        out=out, x=x.codes, weight=weight.codes, x_scale=x.scales, weight_scale=weight.scales, bias=bias,
+        layout=layout,
+    )  # fmt: skip
     return out
 
 
@@ -78,12 +90,14 @@ def batched_linear(
     and the "even" rule for fp4. The inputs may have any strides.
     """
     if out is None:
-        out = x.new_empty((*x.shape[:-1], size(weight.codes, 1)), dtype=out_dtype)
-    _check_out_dtype("batched_linear", out, out_dtype)
+        out = x.new_empty(size=with_width(x, size(weight.codes, 1)), dtype=out_dtype)
+    else:
+        _check_out_dtype("batched_linear", out, out_dtype)
     check_layout("batched_linear", "weight", weight.codes, "plain")
-    call(
-        ops.batched_linear.default, out, x, weight.codes, e8m0_as_bytes(weight.scales), bias, out_scale, group
-    )
+    _core.batched_linear(
+        out=out, x=x, weight=weight.codes, weight_scale=e8m0_as_bytes(weight.scales), bias=bias,
+        out_scale=out_scale, group=group,
+    )  # fmt: skip
     return out
 
 
@@ -102,10 +116,15 @@ def shuffle_weight(
 ) -> Tensor:
     """Return weight [N, K] or [E, N, K], reordered into pieces of `block_rows` rows by `chunk_bytes`.
 
-    `interleave_halves` first alternates blocks of rows from the two halves of N (gate and up). The result is
-    marked, so that a product refuses to read it in another order.
+    `interleave_halves` first alternates blocks of rows from the two halves of N (gate and up). A product
+    refuses to read the result, or a copy of it, in another order. Meant for load time: it synchronises.
     """
     out = like(weight, out)
-    call(ops.shuffle_weight.default, out, weight, block_rows, chunk_bytes, interleave_halves)
-    mark(out, Order(block_rows, chunk_bytes, interleave_halves))
+    _core.shuffle_weight(
+        out=out, weight=weight, block_rows=block_rows, chunk_bytes=chunk_bytes,
+        interleave_halves=interleave_halves,
+    )  # fmt: skip
+    order = Order(block_rows, chunk_bytes, interleave_halves)
+    mark(out, order)
+    note(weight, out, order)
     return out

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tenon._library import call, ops
-from tenon.ops._outputs import new_result, size
-from tenon.ops.rope import Rotation, flat_rotation
+from tenon.ops import _core
+from tenon.ops._outputs import new_result, size, with_width
+from tenon.ops.rope import Rotation, rotation_fields
 
-_NO_ROTATION = (None, None, None, "neox", 0, False, None)
+_NO_ROTATION = {"style": "neox", "width": 0, "tail": False}
 
 
 class PageList(NamedTuple):
@@ -70,11 +70,13 @@ def mla_attention(
         dtype = next((x.dtype for x in (q_latent, cache) if x.dtype.itemsize > 1), torch.bfloat16)
         out = new_result(q_latent, q_latent.shape, dtype, gaps=cu_seqlens_q is not None)
     pages, starts, last = block_table if isinstance(block_table, PageList) else (block_table, None, None)
-    call(
-        ops.mla_attention.default,
-        *(out, lse, q_latent, q_rope, cache, pages, starts, kv_lens, last, cu_seqlens_q, max_query_len),
-        *(scale, causal, q_scale, kv_scale, *(Shard(0, 1) if shard is None else shard), may_skip, clear_lse),
-    )
+    shard = Shard(0, 1) if shard is None else shard
+    _core.mla_attention(
+        out=out, lse=lse, q_latent=q_latent, q_rope=q_rope, cache=cache, block_table=pages, cu_pages=starts,
+        kv_lens=kv_lens, last_page_lens=last, cu_seqlens_q=cu_seqlens_q, max_query_len=max_query_len,
+        scale=scale, causal=causal, q_scale=q_scale, kv_scale=kv_scale, rank=shard.rank, ranks=shard.ranks,
+        global_lens=shard.global_lens, interleave=shard.interleave, may_skip=may_skip, clear_lse=clear_lse,
+    )  # fmt: skip
     if clear_lse and lse is not None and cu_seqlens_q is not None and size(cu_seqlens_q, 0) == 1:
         lse.fill_(-math.inf)  # Nothing is launched for an empty batch.
     return out
@@ -84,7 +86,7 @@ def write_mla_cache(
     kv_latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, *, kv_scale: Tensor | None = None
 ) -> None:
     """Store kv_latent [T, L] and k_rope [T, R] at `slots` (int64, T or fewer). Slot -1 is skipped."""
-    call(ops.write_mla_cache.default, kv_latent, k_rope, cache, slots, kv_scale)
+    _core.write_mla_cache(kv_latent=kv_latent, k_rope=k_rope, cache=cache, slots=slots, kv_scale=kv_scale)
 
 
 def mla_prepare(
@@ -109,15 +111,14 @@ def mla_prepare(
     has the cache's type by default. `rope_first` writes both kinds of row as [rope | latent].
     """
     if q_out is None:
-        shape = (*q_latent.shape[:-1], size(q_latent, -1) + size(q_rope, -1))
-        q_out = q_latent.new_empty(shape, dtype=q_latent.dtype if q_scale is None else cache.dtype)
+        shape = with_width(q_latent, size(q_latent, -1) + size(q_rope, -1))
+        q_out = q_latent.new_empty(size=shape, dtype=q_latent.dtype if q_scale is None else cache.dtype)
         all_queries = True
-    call(
-        ops.mla_prepare.default,
-        *(q_out, q_latent, q_rope, kv_latent, k_rope, cache, slots, kv_scale),
-        *(_NO_ROTATION if rotation is None else flat_rotation(rotation)),
-        *(q_scale, rope_first, all_queries),
-    )
+    _core.mla_prepare(
+        q_out=q_out, q_latent=q_latent, q_rope=q_rope, kv_latent=kv_latent, k_rope=k_rope, cache=cache,
+        slots=slots, kv_scale=kv_scale, q_scale=q_scale, rope_first=rope_first, all_queries=all_queries,
+        **(_NO_ROTATION if rotation is None else rotation_fields(rotation)),
+    )  # fmt: skip
     return q_out
 
 
@@ -129,6 +130,6 @@ def merge_parts(
     A part with an infinite LSE is empty. If all are, the result is zeros and -inf.
     """
     if out is None:
-        out = parts.new_empty(parts.shape[1:])
-    call(ops.merge_parts.default, out, lse, parts, part_lse)
+        out = parts.new_empty(size=parts.shape[1:])
+    _core.merge_parts(out=out, lse=lse, parts=parts, part_lse=part_lse)
     return out

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tenon._library import call, ops
-from tenon.ops._layout import check_layout
+from tenon.ops import _core
+from tenon.ops._layout import check_layout, check_when_run
 from tenon.ops._outputs import e8m0_as_bytes, new_result
 from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
@@ -22,8 +22,16 @@ class Experts(NamedTuple):
     bias: Tensor | None = None
 
 
-def _flat(experts: Experts) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return experts.weight, None if experts.scales is None else e8m0_as_bytes(experts.scales), experts.bias
+def _scales(experts: Experts) -> Tensor | None:
+    return None if experts.scales is None else e8m0_as_bytes(experts.scales)
+
+
+def _check_layouts(w1: Tensor, w2: Tensor, layout: WeightLayout, interleaved: bool) -> None:
+    check_layout("moe", "w1.weight", w1, layout, interleaved)
+    check_layout("moe", "w2.weight", w2, layout)
+
+
+check_when_run("moe", lambda at: _check_layouts(at("w1"), at("w2"), at("layout"), at("interleaved")))
 
 
 def moe(
@@ -64,14 +72,15 @@ def moe(
     experts with a 1 are the local ones, in order. An id that is masked or -1 adds nothing. Rows from
     `live_tokens` (one int32) on are zeros, or in a caller's `out` left as they are.
     """
-    check_layout("moe", "w1.weight", w1.weight, layout, interleaved)
-    check_layout("moe", "w2.weight", w2.weight, layout)
+    _check_layouts(w1.weight, w2.weight, layout, interleaved)
     if out is None:
         dtype = x.dtype if x.dtype.itemsize > 1 else torch.bfloat16
         out = new_result(x, x.shape, dtype, gaps=live_tokens is not None)
-    call(
-        ops.moe.default,
-        *(out, x, weights, ids, *_flat(w1), *_flat(w2), scheme, layout, shuffled_scales, interleaved),
-        *(activation, limit, beta, linear_beta, weight_first, x_scale, h_scale, expert_mask, live_tokens),
-    )
+    _core.moe(
+        out=out, x=x, weights=weights, ids=ids, w1=w1.weight, w1_scales=_scales(w1), w1_bias=w1.bias,
+        w2=w2.weight, w2_scales=_scales(w2), w2_bias=w2.bias, scheme=scheme, layout=layout,
+        shuffled_scales=shuffled_scales, interleaved=interleaved, activation=activation, limit=limit,
+        beta=beta, linear_beta=linear_beta, weight_first=weight_first, x_scale=x_scale, h_scale=h_scale,
+        expert_mask=expert_mask, live_tokens=live_tokens,
+    )  # fmt: skip
     return out

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tenon._library import call, ops
+from tenon.ops import _core
 from tenon.ops._outputs import like
 
 
@@ -20,7 +20,7 @@ def rms_norm(
     `round_steps` rounds the normalised value to x's type before the weight, as transformers does.
     """
     out = like(x, out)
-    call(ops.rms_norm.default, out, None, x, None, weight, eps, weight_offset, round_steps)
+    _core.rms_norm(out=out, x=x, weight=weight, eps=eps, weight_offset=weight_offset, round_steps=round_steps)
     return out
 
 
@@ -37,7 +37,10 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return (rms_norm(s), s) for s = x + residual. The norm sees s unrounded, unless `round_steps`."""
     out, residual_out = like(x, out), like(x, residual_out)
-    call(ops.rms_norm.default, out, residual_out, x, residual, weight, eps, weight_offset, round_steps)
+    _core.rms_norm(
+        out=out, residual_out=residual_out, x=x, residual=residual, weight=weight, eps=eps,
+        weight_offset=weight_offset, round_steps=round_steps,
+    )  # fmt: skip
     return out, residual_out
 
 
@@ -52,7 +55,7 @@ def layer_norm(
 ) -> Tensor:
     """Return (s - mean(s)) * rsqrt(var(s) + eps) * weight + bias for s = x + x_bias."""
     out = like(x, out)
-    call(ops.layer_norm.default, out, None, x, None, weight, bias, x_bias, eps)
+    _core.layer_norm(out=out, x=x, weight=weight, bias=bias, x_bias=x_bias, eps=eps)
     return out
 
 
@@ -69,5 +72,8 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return (layer_norm(s), s) for s = x + x_bias + residual. The norm sees s unrounded."""
     out, residual_out = like(x, out), like(x, residual_out)
-    call(ops.layer_norm.default, out, residual_out, x, residual, weight, bias, x_bias, eps)
+    _core.layer_norm(
+        out=out, residual_out=residual_out, x=x, residual=residual, weight=weight, bias=bias, x_bias=x_bias,
+        eps=eps,
+    )  # fmt: skip
     return out, residual_out

@@ -1,11 +1,11 @@
 """Quantisers, alone or fused with the norm or activation before them. Inputs are matrices [M, N]."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tenon._library import call, ops
+from tenon.ops import _core
 from tenon.ops._outputs import e8m0_as_bytes, new_result, new_scales, size
 from tenon.ops.activation import Activation
 
@@ -37,12 +37,9 @@ class Scheme(NamedTuple):
     static_scale: Tensor | None = None
 
 
-_Target = tuple[Tensor | None, Tensor | None, Tensor | None, int, str]
-
-
 def _target(
     operator: str, x: Tensor, width: int, scheme: Scheme, out: Quantized | None, gaps: bool = False
-) -> tuple[Quantized, _Target]:
+) -> tuple[Quantized, dict[str, Any]]:
     """Return the result, and the operator's arguments for it."""
     group = {"tensor": -1, "token": 0}.get(scheme.group) if isinstance(scheme.group, str) else scheme.group
     if group is None or (isinstance(scheme.group, int) and group < 1):
@@ -68,15 +65,11 @@ def _target(
         raise ValueError(
             f"{operator}: codes has type {out.codes.dtype}, expected the scheme's {scheme.dtype}"
         )
+    target = {"codes": out.codes, "static_scale": scheme.static_scale, "group": group, "rule": scheme.rule}
     if scheme.static_scale is not None:
-        return Quantized(out.codes, scheme.static_scale), (
-            out.codes,
-            None,
-            scheme.static_scale,
-            group,
-            scheme.rule,
-        )
-    return out, (out.codes, e8m0_as_bytes(out.scales), None, group, scheme.rule)
+        return Quantized(out.codes, scheme.static_scale), target
+    target["scales"] = e8m0_as_bytes(out.scales)
+    return out, target
 
 
 def quantize(
@@ -92,7 +85,7 @@ def quantize(
     They get codes of 0 and scales of 1, or in a caller's `out` are left as they are.
     """
     out, target = _target("quantize", x, size(x, -1), scheme, out, gaps=live_rows is not None)
-    call(ops.quantize.default, *target, x, live_rows, live_rows_factor)
+    _core.quantize(x=x, live_rows=live_rows, live_rows_factor=live_rows_factor, **target)
     return out
 
 
@@ -124,18 +117,17 @@ def rms_norm_quantize(
     With a `residual`, `residual_out` gets the sum. If given, `normed` gets the unquantised result; with no
     `scheme` that is the only one, and None is returned.
     """
-    target: _Target = (None, None, None, 0, "exact")
+    target: dict[str, Any] = {"group": 0, "rule": "exact"}
     if scheme is not None:
         out, target = _target("rms_norm_quantize", x, size(x, -1), scheme, out)
     elif out is not None:
         raise ValueError("rms_norm_quantize: out is given, expected none without a scheme")
-    other = (None, None, None, 0.0) if second is None else (second.x, second.weight, second.out, second.eps)
-    call(
-        ops.rms_norm_quantize.default,
-        *target,
-        *(normed, x, weight, residual, residual_out, eps, weight_offset, round_steps),
-        *other,
-    )
+    second_x, second_weight, second_out, second_eps = (None, None, None, 0.0) if second is None else second
+    _core.rms_norm_quantize(
+        normed=normed, x=x, weight=weight, residual=residual, residual_out=residual_out, eps=eps,
+        weight_offset=weight_offset, round_steps=round_steps, second_x=second_x, second_weight=second_weight,
+        second_out=second_out, second_eps=second_eps, **target,
+    )  # fmt: skip
     return out
 
 
@@ -151,7 +143,9 @@ def gated_activation_quantize(
 ) -> Quantized:
     """Quantise `gated_activation` of x [M, 2N] straight from fp32, in one launch."""
     out, target = _target("gated_activation_quantize", x, size(x, -1) // 2, scheme, out)
-    call(ops.gated_activation_quantize.default, *target, x, activation, limit, beta, linear_beta)
+    _core.gated_activation_quantize(
+        x=x, activation=activation, limit=limit, beta=beta, linear_beta=linear_beta, **target
+    )
     return out
 
 
@@ -169,7 +163,7 @@ def convert_fp8(weight: Quantized, dtype: torch.dtype) -> Quantized:
     if codes.dtype == torch.float8_e4m3fnuz and bool(((codes.view(torch.uint8) & 0x7F) == 0x7F).any()):
         raise ValueError("convert_fp8: codes holds 240 or -240, expected values that float8_e4m3fn can match")
     out = codes.new_empty(codes.shape, dtype=dtype)
-    call(ops.convert_fp8.default, out, codes)
+    _core.convert_fp8(out=out, codes=codes)
     return Quantized(out, scales.float() * (2.0 if dtype == torch.float8_e4m3fnuz else 0.5))
 
 
@@ -181,5 +175,7 @@ def shuffle_scales(scales: Tensor, *, interleaved_rows: int = 0, out: Tensor | N
     """
     if out is None:
         out = scales.new_empty(((size(scales, 0) + 31) // 32 * 32, (size(scales, -1) + 7) // 8 * 8))
-    call(ops.shuffle_scales.default, e8m0_as_bytes(out), e8m0_as_bytes(scales), interleaved_rows)
+    _core.shuffle_scales(
+        out=e8m0_as_bytes(out), scales=e8m0_as_bytes(scales), interleaved_rows=interleaved_rows
+    )
     return out

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from tenon._library import call, ops
+from tenon.ops import _core
 from tenon.ops._outputs import like
 from tenon.ops.cache import KvCache
 
@@ -26,8 +26,12 @@ class Rotation(NamedTuple):
     offsets: Tensor | None = None
 
 
-def flat_rotation(r: Rotation) -> tuple[Tensor, Tensor, Tensor, str, int, bool, Tensor | None]:
-    return r.positions, r.cos, r.sin, r.style, r.width, r.tail, r.offsets
+def rotation_fields(r: Rotation) -> dict[str, object]:
+    """Return the operators' arguments for a rotation."""
+    return {
+        "positions": r.positions, "cos": r.cos, "sin": r.sin, "style": r.style, "width": r.width,
+        "tail": r.tail, "offsets": r.offsets,
+    }  # fmt: skip
 
 
 def rope(
@@ -42,7 +46,7 @@ def rope(
     q_out = like(q, q_out)
     if k is not None:
         k_out = like(k, k_out)
-    call(ops.rope.default, q_out, k_out, q, k, *flat_rotation(rotation))
+    _core.rope(q_out=q_out, k_out=k_out, q=q, k=k, **rotation_fields(rotation))
     return q_out, k_out
 
 
@@ -67,11 +71,10 @@ def rope_and_cache(
     whose slot is skipped gets only its q and zeros.
     """
     q_out = like(q, q_out)
-    call(
-        ops.rope_and_cache.default,
-        *(q_out, k_out, zeros, q, k, v),
-        *flat_rotation(rotation),
-        *(cache.k, cache.v, cache.layout, cache.k_scale, cache.v_scale, slots),
-        *(q_norm_weight, k_norm_weight, norm_eps),
-    )
+    _core.rope_and_cache(
+        q_out=q_out, k_out=k_out, zeros=zeros, q=q, k=k, v=v, k_cache=cache.k, v_cache=cache.v,
+        layout=cache.layout, k_scale=cache.k_scale, v_scale=cache.v_scale, slots=slots,
+        q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, norm_eps=norm_eps,
+        **rotation_fields(rotation),
+    )  # fmt: skip
     return q_out

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tenon._library import call, ops
 from tenon._limits import MAX_EXPERTS, MAX_TOP_K
+from tenon.ops import _core
 from tenon.ops._outputs import size
 
 _MAX_BLOCK = 1 << 16
@@ -48,17 +48,17 @@ def route(
         raise ValueError(f"route: ids has shape {list(ids.shape)}, expected top_k = {top_k} columns")
     if ids is None:
         _require_between("route", "top_k", top_k, 1, MAX_TOP_K)
-        ids = logits.new_empty((size(logits, 0), top_k), dtype=torch.int32)
+        ids = logits.new_empty(size=(size(logits, 0), top_k), dtype=torch.int32)
     if weights is None:
         _require_between("route", "shared", shared, 0, MAX_TOP_K)
-        weights = logits.new_empty((size(logits, 0), top_k + shared), dtype=torch.float32)
+        weights = logits.new_empty(size=(size(logits, 0), top_k + shared), dtype=torch.float32)
     if padding is not None and padding.dtype == torch.bool:
         padding = padding.view(torch.uint8)
-    call(
-        ops.route.default,
-        *(weights, ids, logits, bias, scoring, renormalize, scale, groups, kept_groups, shared, source_rows),
-        padding,
-    )
+    _core.route(
+        weights=weights, ids=ids, logits=logits, bias=bias, scoring=scoring, renormalize=renormalize,
+        scale=scale, groups=groups, kept_groups=kept_groups, shared=shared, source_rows=source_rows,
+        padding=padding,
+    )  # fmt: skip
     return weights, ids
 
 
@@ -104,5 +104,9 @@ def sort_experts(
         _require_between("sort_experts", "block", block, 1, _MAX_BLOCK)
         length = ids.numel() + experts * (block - 1)
         out = empty_lists(ids, length, length // block)
-    call(ops.sort_experts.default, *out, ids, weights, experts, block, expert_mask, live_tokens)
+    _core.sort_experts(
+        pairs=out.pairs, pair_weights=out.weights, block_experts=out.block_experts, totals=out.totals,
+        ids=ids, weights=weights, experts=experts, block=block, expert_mask=expert_mask,
+        live_tokens=live_tokens,
+    )  # fmt: skip
     return out

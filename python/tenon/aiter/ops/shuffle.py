@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import tenon
-from tenon.ops._layout import Order, mark
+from tenon.ops._copies import Order
+from tenon.ops._layout import mark
 
 _Scale = TypeVar("_Scale", Tensor, None)
 
