@@ -16,7 +16,7 @@ from torch import Tensor
 
 import tenon
 from tenon._testing.models import QWEN3_8B, Heads, Model
-from tenon.bench.target import fp8_type
+from tenon.bench.draw import fp8_type
 from tenon.bench.timing import measure
 from tenon.cli.census import Census, census_table, take_census
 from tenon.fusion import FusionPass

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     ceilings = measure_ceilings(machine.device)
     for kind, name in KINDS.items():
         setup = TARGETS[name].gpu
-        setup = dataclasses.replace(setup, shapes=[setup.shapes[0]._replace(m=m, n=N, k=K) for m in ROWS])
+        setup = dataclasses.replace(setup, fixed=[setup.fixed[0]._replace(m=m, n=N, k=K) for m in ROWS])
         result = run_target(dataclasses.replace(TARGETS[name], gpu=setup), machine, ceilings)
         times[kind] = [times_of(shape) for shape in result.shapes]
     args.json.write_text(json.dumps({"card": machine.card, "rows": ROWS, "us": times}))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tenon.bench import peers
+from tenon.bench import ceilings, peers, timing
 
 
 @pytest.fixture
@@ -12,3 +12,10 @@ def forget_peers():
     for loader in vars(peers).values():
         if hasattr(loader, "cache_clear"):
             loader.cache_clear()
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    monkeypatch.setitem(ceilings._BUFFER_BYTES, "cpu", 2**20)
+    monkeypatch.setitem(ceilings._MATRIX_SIZE, "cpu", 64)
+    monkeypatch.setitem(timing._LIMITS, "cpu", timing._Limits(2**20, 4, 1, 1e-3))

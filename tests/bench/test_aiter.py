@@ -12,12 +12,12 @@ import torch
 from rich.console import Console
 
 import tenon.aiter
-from tenon.bench import _aiter, ceilings, runner, table, timing
+from tenon.bench import _aiter, runner, table
 from tenon.bench.target import Setup
 from tenon.bench.targets import TARGETS
 from tenon.cli import main
-from tests.bench.test_runner import CEILINGS, LINEAR, MACHINE, PEER, SHAPES, wrong_on_first_shape
-from tests.bench.test_targets import CPU, SMALL_SHAPES, assert_check_tells_right_from_wrong
+from tests.bench.test_runner import CEILINGS, LINEAR, MACHINE, PEER, SHAPES, WRONG
+from tests.bench.test_targets import SMALL_SHAPES, assert_check_tells_right_from_wrong
 
 
 @pytest.fixture
@@ -29,7 +29,9 @@ def facade(monkeypatch):
 @pytest.fixture
 def dictated(monkeypatch):
     times = {"Tenon": 2e-6, "peer": 3e-6, "AITER": 5e-6}
-    monkeypatch.setattr(runner, "measure", lambda contenders, _: {name: times[name] for name in contenders})
+    monkeypatch.setattr(
+        runner, "measure", lambda contenders, _, **how: {name: times[name] for name in contenders}
+    )
 
 
 def printed(result):
@@ -40,11 +42,11 @@ def printed(result):
 
 @pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.aiter])
 def test_the_call_fits_the_signature_and_is_checked(name, facade):
-    assert_check_tells_right_from_wrong(TARGETS[name].aiter(SMALL_SHAPES[name], CPU))
+    assert_check_tells_right_from_wrong(TARGETS[name].aiter, SMALL_SHAPES[name])
 
 
 def test_a_shape_that_aiter_gets_wrong_is_shown_and_fails_nothing(dictated):
-    target = dataclasses.replace(LINEAR, cpu=Setup(SHAPES, PEER), aiter=wrong_on_first_shape)
+    target = dataclasses.replace(LINEAR, cpu=Setup(SHAPES, PEER), aiter=WRONG)
     result = runner.run_target(target, dataclasses.replace(MACHINE, with_aiter=True), CEILINGS)
     assert (result.failed(), result.ratio, result.shapes[0].aiter) == (False, pytest.approx(1.5), None)
     lines = printed(result)
@@ -55,10 +57,10 @@ def test_a_shape_that_aiter_gets_wrong_is_shown_and_fails_nothing(dictated):
 
 @pytest.mark.parametrize(("backend", "hopper", "fails"), [("hip", False, False), ("cuda", True, True)])
 def test_a_peer_that_cannot_run_fails_only_where_it_is_known_to(backend, hopper, fails, dictated):
-    def refuse(shape, device):
+    def refuse(inputs):
         raise RuntimeError("no such kernel")
 
-    target = dataclasses.replace(LINEAR, cpu=Setup(SHAPES, dataclasses.replace(PEER, draw=refuse)))
+    target = dataclasses.replace(LINEAR, cpu=Setup(SHAPES, dataclasses.replace(PEER, bind=refuse)))
     machine = dataclasses.replace(MACHINE, backend=backend, has_floors=hopper)
     result = runner.run_target(target, machine, CEILINGS)
     assert (result.failed(), result.shapes[0].us) == (fails, 2)
@@ -76,16 +78,13 @@ def test_only_the_real_aiter_will_do(module, reason, monkeypatch, capsys):
     assert not out and reason in err and len(err.splitlines()) == 1
 
 
-def test_the_command_times_an_installed_aiter(monkeypatch, tmp_path):
+def test_the_command_times_an_installed_aiter(monkeypatch, tmp_path, short_runs):
     def rmsnorm2d_fwd_with_add(out, x, residual, total, weight, eps):
         torch.add(x, residual, out=total)
         out.copy_(torch.nn.functional.rms_norm(total.float(), weight.shape, weight.float(), eps))
 
     package = types.SimpleNamespace(rms_norm=torch.rms_norm, rmsnorm2d_fwd_with_add=rmsnorm2d_fwd_with_add)
     monkeypatch.setitem(sys.modules, "aiter", package)
-    monkeypatch.setitem(ceilings._BUFFER_BYTES, "cpu", 2**20)
-    monkeypatch.setitem(ceilings._MATRIX_SIZE, "cpu", 64)
-    monkeypatch.setitem(timing._LIMITS, "cpu", timing._Limits(2**20, 4, 1, 1e-3))
     path = tmp_path / "out.json"
     assert main(["bench", "--device", "cpu", "--aiter", "norm-small", "--json", str(path)]) == 0
     [shape] = json.loads(path.read_text())["targets"]["norm-small"]["shapes"]

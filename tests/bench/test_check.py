@@ -19,14 +19,14 @@ def test_rounding_to_bf16_passes_and_one_wrong_element_does_not(expected):
     got = expected.bfloat16()
     check_rows("out", got, expected)
     got[2, 77] += 0.25
-    with pytest.raises(WrongResultError, match=r"out is wrong in 1 of 5 rows: \[2, 77\]"):
+    with pytest.raises(WrongResultError, match=r"out is wrong: 1 of 40960 .*\n.*\[2, 77\]"):
         check_rows("out", got, expected)
 
 
 def test_a_small_row_is_judged_by_its_own_size(expected):
     got = expected.clone()
     got[3] = 0
-    with pytest.raises(WrongResultError, match=r"1 of 5 rows: \[3, "):
+    with pytest.raises(WrongResultError, match=r"within \[3\.\.3, "):
         check_rows("out", got, expected)
 
 
@@ -36,6 +36,12 @@ def test_nan_and_infinity_are_wrong(expected, value):
     got[4, -1] = value
     with pytest.raises(WrongResultError, match=r"\[4, 8191\]"):
         check_rows("out", got, expected)
+
+
+def test_nan_is_wrong_even_where_the_reference_has_it(expected):
+    expected[4, -1] = math.nan
+    with pytest.raises(WrongResultError):
+        check_rows("out", expected, expected)
 
 
 def test_a_shape_that_would_broadcast_is_wrong():
@@ -57,7 +63,7 @@ def test_noise_is_bounded_over_each_row_and_in_each_element(expected):
     got = expected + 0.03 * expected.roll(1, -1)
     check_noisy_rows("out", got, expected, 0.04)
     got[3] = expected[3] * 1.05
-    with pytest.raises(WrongResultError, match=r"off by 5\.0%, expected at most 4\.0%"):
+    with pytest.raises(WrongResultError, match=r"RMS error of a row.*within \[3\.\.3, "):
         check_noisy_rows("out", got, expected, 0.04)
     got = expected.clone()
     got[1, 9] += 1

@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from rich.console import Console
 
-from tenon.bench import precompile, suite, table
-from tenon.bench.grids import GRIDS, runner
-from tenon.bench.grids.grid import Cases, Ratios, Rival
+from tenon.bench import precompile, runner, suite, table
 from tenon.bench.results import Report
+from tenon.bench.target import Cases, Peer, Ratios
+from tenon.bench.targets import GRIDS
 from tenon.bench.targets.gemm import Product
 from tests.bench.test_runner import CEILINGS, MACHINE
 
 BF16 = GRIDS["bf16-grid"]
 EAGER = BF16.cpu.peers[0].bind
 FIXED, DRAWN = [Product(1, 32, 64), Product(2, 32, 64)], Product(3, 32, 64)
-A, B = Rival("A", EAGER), Rival("B", EAGER)
+A, B = Peer("A", EAGER), Peer("B", EAGER)
 
 
 def grid(*peers, **changes):
@@ -38,7 +38,7 @@ def dictated(monkeypatch):
 
 
 def run(*peers, **changes):
-    return runner.run_grid(grid(*peers, **changes), MACHINE, CEILINGS, 0)
+    return runner.run_target(grid(*peers, **changes), MACHINE, CEILINGS, 0)
 
 
 def report(**targets):
@@ -79,17 +79,17 @@ def test_both_floors_must_be_met(mean, worst, met):
 
 
 def test_a_wrong_peer_costs_its_case_and_the_verdict_but_not_the_figures():
-    result = run(Rival("A", wrong_at_two_rows), floor=Ratios(0.1, 0.1))
+    result = run(Peer("A", wrong_at_two_rows), floor=Ratios(0.1, 0.1))
     assert (result.shapes[1].us, result.shapes[1].peer) == (2, None)
     assert (result.ratio, result.floor_met, result.failed()) == (pytest.approx(4), None, True)
     lines = printed(result)
     assert "grid has only the geometric mean of 2 of 3 cases." in lines
     assert any(line.startswith("FAILED 2 x 32 x 64: A: out is wrong") for line in lines)
-    assert not run(Rival("A", wrong_at_two_rows, slack=6)).failed()
+    assert not run(Peer("A", wrong_at_two_rows, slack=6)).failed()
 
 
 def test_nothing_is_timed_where_tenon_is_wrong(monkeypatch):
-    monkeypatch.setattr("tenon.bench.grids.products.Operands.bind", wrong_at_two_rows)
+    monkeypatch.setattr("tenon.bench.targets.gemm.Operands.bind", wrong_at_two_rows)
     monkeypatch.setattr("tenon.plan", lambda _: type("Plan", (), {"kernel": "k"}))
     result = run(A)
     assert [case.us for case in result.shapes] == [2, None, 2]
@@ -152,7 +152,7 @@ def test_precompiling_calls_each_compiling_peer_once_a_shape_and_reports_failure
     def refuse(inputs):
         raise RuntimeError("no nvcc\nmore detail")
 
-    peers = Rival("A", note, compiles=True), Rival("B", note), Rival("C", refuse, compiles=True)
+    peers = Peer("A", note, compiles=True), Peer("B", note), Peer("C", refuse, compiles=True)
     monkeypatch.setitem(GRIDS, "bf16-grid", grid(*peers))
     assert precompile.precompile(["norm-small", "bf16-grid"], MACHINE, 0, 3) == ["bf16-grid, C: no nvcc"]
     assert (called, pools) == ([1, 2, 3], [3])

@@ -6,13 +6,10 @@ import pytest
 import torch
 
 from tenon.bench import peers
-from tenon.bench.check import WrongResultError
-from tenon.bench.grids import GRIDS
-from tenon.bench.grids.attention import Attention, Heads
-from tenon.bench.grids.batch import Sequences, draw_batch, visible_pairs
-from tenon.bench.grids.grid import sampled_rows, sliced
-from tenon.bench.targets import TARGETS
-from tenon.bench.targets.attention import Decode, Prefill
+from tenon.bench.check import WrongResultError, sampled_rows
+from tenon.bench.draw import sliced
+from tenon.bench.targets import GRIDS, TARGETS
+from tenon.bench.targets.batch import Sequences, draw_batch, visible_pairs
 from tests.bench import vllm_stand_in
 from tests.bench.test_targets import CPU, SMALL_SHAPES, assert_check_tells_right_from_wrong
 
@@ -29,7 +26,7 @@ def vllm(monkeypatch):
 
 def assert_judged(inputs, bind, slack):
     """The result passes, and does not once its last row is off."""
-    check = inputs.judge()
+    check = inputs.judge(thorough=False)
     outputs = bind(inputs)()
     check(outputs, slack)
     first = outputs[0] if isinstance(outputs, tuple) else outputs
@@ -43,7 +40,7 @@ def test_tenon_and_the_peers_of_both_devices_are_checked(name, vllm):
     grid = GRIDS[name]
     torch.manual_seed(0)
     for shape in grid.cpu.shapes(0):
-        inputs = grid.draw(shape, 2, CPU)[1]
+        inputs = shape.draw(2, CPU)[1]
         assert_judged(inputs, lambda inputs: inputs.bind(), 1)
         for peer in (*grid.cpu.peers, *grid.gpu.peers):
             assert peers.why_missing(peer.library) is None
@@ -53,8 +50,8 @@ def test_tenon_and_the_peers_of_both_devices_are_checked(name, vllm):
 @pytest.mark.parametrize("name", ["attn-prefill", "attn-decode", "mla-few-heads", "block-prefill"])
 def test_a_named_target_takes_its_peer_from_vllm(name, vllm):
     setup = TARGETS[name].gpu
-    [peer] = [peer for peer in (setup.peer, setup.extra) if peer and peer.library]
-    assert_check_tells_right_from_wrong(peer.draw(SMALL_SHAPES[name], CPU))
+    [peer] = [peer for peer in setup.peers if peer.library]
+    assert_check_tells_right_from_wrong(peer, SMALL_SHAPES[name])
 
 
 def test_a_name_that_vllm_has_moved_costs_only_its_peer(vllm, monkeypatch):
@@ -74,12 +71,14 @@ def test_the_seed_adds_a_quarter_as_many_cases(name):
     first, second = cases.shapes(1), cases.shapes(2)
     assert first == cases.shapes(1) != second
     assert first[: len(cases.fixed)] == second[: len(cases.fixed)] == cases.fixed
-    assert len(set(map(str, first))) == len(first) == len(cases.fixed) + -(-len(cases.fixed) // 4)
+    assert (
+        len(set(map(GRIDS[name].label, first))) == len(first) == len(cases.fixed) + -(-len(cases.fixed) // 4)
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_drawn_cases_are_valid_and_of_a_size_that_fits(seed):
-    for m, n, k in GRIDS["bf16-grid"].gpu.shapes(seed)[140:]:
+    for m, n, k, *_ in GRIDS["bf16-grid"].gpu.shapes(seed)[140:]:
         assert 1 <= m <= 4096 and all(size % 128 == 0 and 1024 <= size <= 16384 for size in (n, k))
     for shape in GRIDS["attn-grid"].gpu.shapes(seed):
         assert all(1 <= queries <= keys for queries, keys in shape.lengths())
@@ -107,13 +106,6 @@ def test_uneven_lengths_fall_off_as_one_over_their_rank():
 def test_visible_pairs(queries, keys, window):
     assert visible_pairs(queries, keys, window) == sum(
         min(p + 1, window or keys) for p in range(keys - queries, keys)
-    )
-
-
-def test_attention_counts_the_work_that_the_named_targets_do():
-    assert Attention((Sequences(4, 4096, 4096),), Heads(32, 8)).work() == Prefill(4, 4096).work()
-    assert (
-        Attention((Sequences(64, 1, 4096),), Heads(32, 8), fp8=True).work() == Decode(64, 4096, True).work()
     )
 
 

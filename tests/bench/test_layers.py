@@ -68,7 +68,7 @@ def test_every_step_feeds_the_result(layer):
 
 def test_the_new_token_is_the_last_key_and_its_write_is_checked(layer):
     decoder = layer.decoder(layer.cpu, CPU)
-    rows, _, table, _ = decoder._cache
+    rows, table = decoder._mla.cache, decoder._mla.batch.table
     before = rows.clone()
     [(step, q)] = [
         done for done in runner._trace(decoder, check=False) if isinstance(done.step, steps.Prepare)

@@ -8,19 +8,21 @@ import pytest
 import torch
 from rich.console import Console
 
+import tenon
 from tenon.bench import runner, table
 from tenon.bench.ceilings import Ceilings
 from tenon.bench.results import Comparison
 from tenon.bench.target import Peer, Reading, Setup
 from tenon.bench.targets import TARGETS
-from tenon.bench.targets.gemm import Product
+from tenon.bench.targets.gemm import Operands, Product
 
 CEILINGS = Ceilings(bytes_per_second=1e12, flops_per_second=1e13)
 MACHINE = runner.Machine(torch.device("cpu"), "cpu", "Card A", has_floors=True)
 SHAPES = [Product(1, 32, 64), Product(64, 64, 64)]
 LINEAR = TARGETS["linear-decode"]
-PEER = Peer("peer", LINEAR.cpu.peer.draw)
-ABSENT = Peer("absent", PEER.draw, library=lambda: importlib.import_module("no_such_module"))
+PEER = Peer("peer", LINEAR.cpu.peer.bind)
+ABSENT = Peer("absent", PEER.bind, library=lambda: importlib.import_module("no_such_module"))
+WRONG = Peer("peer", lambda inputs: lambda: tenon.linear(*inputs) * (1.1 if len(inputs.x) == 1 else 1))
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def run(monkeypatch):
     """Run linear on SHAPES. Tenon takes 2 us on each, and the peer 1 us and then 16 us."""
     peer_us = iter([1, 16])
 
-    def measure(contenders, device):
+    def measure(contenders, device, on_host):
         return {name: 1e-6 * (2 if name == "Tenon" else next(peer_us)) for name in contenders}
 
     def run(peer=PEER, extra=None, machine=MACHINE, **changes):
@@ -37,11 +39,6 @@ def run(monkeypatch):
 
     monkeypatch.setattr(runner, "measure", measure)
     return run
-
-
-def wrong_on_first_shape(shape, device):
-    call = LINEAR.draw(shape, device)
-    return call._replace(run=lambda: call.run() * 1.1) if shape == SHAPES[0] else call
 
 
 def printed(result):
@@ -70,7 +67,9 @@ def test_a_target_may_have_no_floor(run):
 
 def test_reading_takes_its_time_from_the_memory_ceiling(run):
     result = run(Reading("reading", lambda shape: shape.m * 10**6))
-    assert [(shape.peer.us, shape.peer.ratio) for shape in result.shapes] == [(1, 0.5), (64, 32)]
+    assert [x for shape in result.shapes for x in (shape.peer.us, shape.peer.ratio)] == pytest.approx(
+        [1, 0.5, 64, 32]
+    )
     assert result.peer == "reading"
 
 
@@ -87,16 +86,17 @@ def test_a_cliff_is_the_worst_shape_per_byte_or_flop(run):
     assert result.ratio == result.shapes[0].peer.ratio
 
 
-def test_a_wrong_result_is_not_timed_and_the_next_shape_is(run):
-    result = run(draw=wrong_on_first_shape)
+def test_a_wrong_result_is_not_timed_and_the_next_shape_is(run, monkeypatch):
+    monkeypatch.setattr(Operands, "bind", WRONG.bind)
+    result = run()
     wrong, right = result.shapes
     assert (wrong.us, right.us, result.ratio, result.floor_met) == (None, 2, None, None)
     assert (wrong.kernel, result.failed()) == ("cpu.linear", True)
-    assert "FAILED 1 x 32 x 64: Tenon: out is wrong in 1 of 1 rows" in printed(result)
+    assert "FAILED 1 x 32 x 64: Tenon: out is wrong: " in printed(result)
 
 
 def test_a_wrong_peer_gives_no_ratio_but_our_time_stands(run):
-    result = run(Peer("peer", wrong_on_first_shape))
+    result = run(WRONG)
     first = result.shapes[0]
     assert (first.us, first.peer, result.ratio) == (2, None, None)
     assert first.errors[0].startswith("peer: out is wrong")

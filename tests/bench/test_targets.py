@@ -9,22 +9,35 @@ import torch
 
 import tenon
 from tenon import Quantized, reference
+from tenon._testing.models import DEEPSEEK_V3, KIMI_K3, Heads, Model, Moe
 from tenon.bench.check import WrongResultError
-from tenon.bench.experts import DEEPSEEK, KIMI, Model, Routed
-from tenon.bench.target import Peer
-from tenon.bench.targets import TARGETS, mla_prepare, rope
-from tenon.bench.targets.attention import Decode, Prefill
+from tenon.bench.target import TENON, Peer, calling
+from tenon.bench.targets import TARGETS, mla, mla_prepare, rope
+from tenon.bench.targets.attention import Attention
+from tenon.bench.targets.batch import Sequences
 from tenon.bench.targets.gemm import Product
-from tenon.bench.targets.mla import LatentDecode
+from tenon.bench.targets.moe_inputs import Routed
 from tenon.bench.targets.norm import Rows
 from tenon.bench.targets.routing import Logits
-from tenon.bench.targets.scaled_gemm import ScaledProduct
 from tenon.ops.cache import KvCache
 
 pytestmark = pytest.mark.usefixtures("forget_peers")
 
 CPU = torch.device("cpu")
-TINY = Model("tiny", 6, 2, 256, 128)
+TINY = Model("tiny", moe=Moe(6, 2, 256, 128))
+
+
+def prefill(batch, length):
+    return Attention((Sequences(batch, length, length),), Heads(32, 8), layout="unpaged")
+
+
+def decode(batch, length, fp8=False):
+    return Attention((Sequences(batch, 1, length),), Heads(32, 8), fp8=fp8, layout="packed")
+
+
+def mla_decode(batch, length, heads, queries=1, **options):
+    return mla.Decode(Sequences(batch, queries, length), heads, **options)
+
 
 SMALL_SHAPES = {
     "norm-large": Rows(3, 200),
@@ -33,92 +46,98 @@ SMALL_SHAPES = {
     "linear-decode": Product(1, 48, 64),
     "linear-prefill": Product(40, 48, 64),
     "linear-cliffs": Product(17, 127, 129),
-    "fp8-decode": ScaledProduct(1, 48, 64, "fp8"),
-    "fp8-prefill": ScaledProduct(40, 48, 64, "fp8"),
-    "int8-prefill": ScaledProduct(40, 48, 64, "int8"),
-    "block-decode": ScaledProduct(1, 144, 256, "block"),
-    "block-prefill": ScaledProduct(41, 144, 256, "block"),
-    "block-cliffs": ScaledProduct(17, 127, 129, "block"),
-    "attn-prefill": Prefill(2, 100),
-    "attn-decode": Decode(3, 40),
-    "attn-decode-fp8": Decode(3, 40, fp8=True),
+    "fp8-decode": Product(1, 48, 64, "fp8"),
+    "fp8-prefill": Product(40, 48, 64, "fp8"),
+    "int8-prefill": Product(40, 48, 64, "int8"),
+    "block-decode": Product(1, 144, 256, "block"),
+    "block-prefill": Product(41, 144, 256, "block"),
+    "block-cliffs": Product(17, 127, 129, "block"),
+    "attn-prefill": prefill(2, 100),
+    "attn-decode": decode(3, 40),
+    "attn-decode-fp8": decode(3, 40, fp8=True),
     "mla-prep": mla_prepare.Queries(3, 5),
-    "mla-few-heads": LatentDecode(3, 70, 12, 4),
-    "mla-fp8": LatentDecode(3, 70, 12, fp8=True),
-    "mla-128-heads": LatentDecode(1, 40, 128, 2),
-    "mla-page-1": LatentDecode(3, 70, 3, 2, page=1),
+    "mla-few-heads": mla_decode(3, 70, 12, 4),
+    "mla-fp8": mla_decode(3, 70, 12, fp8=True),
+    "mla-128-heads": mla_decode(1, 40, 128, 2),
+    "mla-page-1": mla_decode(3, 70, 3, 2, page=1),
     "routing": Logits(3),
     "moe-bf16": Routed(TINY, 2),
     "moe-block-decode": Routed(TINY, 1, "block"),
     "moe-block-prefill": Routed(TINY, 40, "block"),
     "moe-skewed": Routed(TINY, 20, "block", skewed=True),
-    "moe-mxfp4": Routed(TINY._replace(inner=96), 3, "mxfp4"),
+    "moe-mxfp4": Routed(Model("narrow", moe=Moe(6, 2, 256, 96)), 3, "mxfp4"),
 }
 
 
-def assert_check_tells_right_from_wrong(call):
-    outputs = call.run()
-    call.check(outputs)
+def judged(peer, shape):
+    """Return the peer's result on a set of its inputs, and a check of it."""
+    [inputs] = peer.shape(shape).draw(1, CPU)
+    check = inputs.judge(thorough=True)
+    return peer.bind(inputs)(), lambda outputs: check(outputs, peer.slack)
+
+
+def assert_check_tells_right_from_wrong(peer, shape):
+    outputs, check = judged(peer, shape)
+    check(outputs)
     for output in outputs if isinstance(outputs, tuple) else [outputs]:
         last = (-1,) * output.dim()
         right = output[last].clone()
         output[last] = right.float() + 1 + right.float().abs() + output.float().abs().mean()
         with pytest.raises(WrongResultError):
-            call.check(outputs)
+            check(outputs)
         output[last] = right
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_tenon_is_checked(name):
-    assert_check_tells_right_from_wrong(TARGETS[name].draw(SMALL_SHAPES[name], CPU))
-
-
-@pytest.mark.parametrize("name", [name for name in TARGETS if isinstance(TARGETS[name].cpu.peer, Peer)])
-def test_the_peer_is_checked(name):
-    peer = TARGETS[name].cpu.peer
-    assert_check_tells_right_from_wrong(peer.draw(peer.shape(SMALL_SHAPES[name]), CPU))
+def test_tenon_and_its_peer_are_checked(name):
+    setup = TARGETS[name].cpu
+    for shape in setup.fixed if name == "eager" else [SMALL_SHAPES[name]]:
+        for peer in (TENON, *setup.peers):
+            assert_check_tells_right_from_wrong(peer, shape)
 
 
 @pytest.mark.parametrize("fault", ["no write", "wrong slot", "stray write"])
-def test_the_rope_check_covers_the_whole_cache(fault):
-    def operator(q, k, v, rotation, kv, slots):
-        target = kv.clone() if fault == "no write" else kv
-        q_out = rope._tenon(q, k, v, rotation, target, slots ^ 1 if fault == "wrong slot" else slots)
-        if fault == "stray write":
-            kv[tuple((kv == 0).nonzero()[-1])] = 1
-        return q_out
-
-    call = rope._draw(operator, rope.Tokens(3), CPU)
+def test_the_rope_check_covers_the_whole_cache_whatever_ran_before(fault):
+    [inputs] = rope.Tokens(3).draw(1, CPU)
+    inputs.bind()()
+    check, kv, slots = inputs.judge(thorough=True), inputs.kv, inputs.slots
+    faulty = {"no write": {"kv": kv.clone()}, "wrong slot": {"slots": slots ^ 1}, "stray write": {}}[fault]
+    q_out = inputs._replace(**faulty).bind()()
+    if fault == "stray write":
+        kv[tuple((kv == 0).nonzero()[-1])] = 1
     with pytest.raises(WrongResultError, match="the cache is wrong"):
-        call.check(call.run())
+        check(q_out, 1)
 
 
 def test_unfused_mla_preparation_gives_the_same_bytes():
-    outputs = []
-    for operator in (mla_prepare._tenon, mla_prepare._unfused):
-
-        def keep(inputs, *scales, operator=operator):
-            q = operator(inputs, *scales)
-            outputs.append(torch.cat([x.view(torch.uint8).flatten() for x in (q, inputs.cache)]))
-            return q
-
-        torch.manual_seed(0)
-        assert_check_tells_right_from_wrong(mla_prepare._draw(keep, mla_prepare.Queries(8, 12), CPU))
+    [inputs], outputs = mla_prepare.Queries(8, 12).draw(1, CPU), []
+    for peer in (TENON, TARGETS["mla-prep"].cpu.extra):
+        cache = inputs.arguments.cache.zero_()
+        outputs.append(torch.cat([x.view(torch.uint8).flatten() for x in (peer.bind(inputs)(), cache)]))
     assert torch.equal(*outputs)
 
 
 def test_the_mla_preparation_check_covers_the_cache():
-    def operator(inputs, *scales):
-        return mla_prepare._formula(inputs._replace(slots=inputs.slots ^ 1), *scales)
+    def operator(arguments, *scales):
+        return mla_prepare._formula(arguments._replace(slots=arguments.slots ^ 1), *scales)
 
-    call = mla_prepare._draw(operator, mla_prepare.Queries(3, 2), CPU)
+    q_out, check = judged(Peer("wrong slots", calling(operator)), mla_prepare.Queries(3, 2))
     with pytest.raises(WrongResultError, match="the cache is wrong"):
-        call.check(call.run())
+        check(q_out)
+
+
+@pytest.mark.parametrize("query", [0, 95, 152, 247, 304])
+def test_a_named_target_checks_the_start_middle_and_end_of_an_inner_prompt(query):
+    shape = prefill(3, 400)._replace(heads=Heads(1, 1, 64, 64))
+    out, check = judged(TENON, shape)
+    out[400 + query] += 1
+    with pytest.raises(WrongResultError, match="sequence 1 "):
+        check(out)
 
 
 def test_pages_of_1_come_shuffled_in_one_list(monkeypatch):
     monkeypatch.setattr(tenon, "mla_attention", spy := mock.Mock(wraps=tenon.mla_attention))
-    TARGETS["mla-page-1"].draw(LatentDecode(2, 30, 3, page=1), CPU).run()
+    judged(TENON, mla_decode(2, 30, 3, page=1))
     cache, (pages, starts, _) = spy.call_args.args[2:4]
     assert (cache.shape, starts.tolist()) == ((60, 1, 576), [0, 30, 60])
     assert pages.tolist() != sorted(pages.tolist()) == list(range(60))
@@ -137,10 +156,8 @@ def test_flash_mla_gets_a_bf16_cache_and_plans_once(monkeypatch):
     attend = mock.Mock(side_effect=flash_mla_with_kvcache)
     module = types.SimpleNamespace(get_mla_metadata=plan, flash_mla_with_kvcache=attend)
     monkeypatch.setitem(sys.modules, "flash_mla", module)
-    peer = TARGETS["mla-fp8"].gpu.peer
-    call = peer.draw(peer.shape(LatentDecode(2, 100, 12, 4, fp8=True)), CPU)
-    attend.assert_called_once()  # The first call fills in the plan, and must not be among the timed ones.
-    assert_check_tells_right_from_wrong(call)
+    assert_check_tells_right_from_wrong(TARGETS["mla-fp8"].gpu.peer, mla_decode(2, 100, 12, 4, fp8=True))
+    assert attend.call_count == 2  # The first call fills in the plan, and must not be among the timed ones.
     plan.assert_called_once_with(mock.ANY, 48, 1)
 
 
@@ -154,12 +171,12 @@ def test_deep_gemm_gets_each_experts_count_of_rows(monkeypatch):
 
     module = types.SimpleNamespace(fp8_gemm_nt=None, m_grouped_fp8_gemm_nt_masked=masked, set_pdl=mock.Mock())
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
-    call = TARGETS["moe-block-decode"].gpu.peer.draw(Routed(TINY, 10, "block"), CPU)
+    outputs, check = judged(TARGETS["moe-block-decode"].gpu.peer, Routed(TINY, 10, "block"))
     module.set_pdl.assert_called_once_with(True)
-    call.check(outputs := call.run())
+    check(outputs)
     outputs[1].neg_()
     with pytest.raises(WrongResultError, match="expert"):
-        call.check(outputs)
+        check(outputs)
 
 
 def test_decode_reads_shuffled_pages_of_16_from_a_packed_cache(monkeypatch):
@@ -179,7 +196,7 @@ def test_decode_reads_shuffled_pages_of_16_from_a_packed_cache(monkeypatch):
         get_scheduler_metadata=plan, flash_attn_with_kvcache=flash_attn_with_kvcache
     )
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
-    assert_check_tells_right_from_wrong(TARGETS["attn-decode"].gpu.extra.draw(Decode(4, 150), CPU))
+    assert_check_tells_right_from_wrong(TARGETS["attn-decode"].gpu.extra, decode(4, 150))
     plan.assert_called_once_with(4, 1, 160, 32, 8, 128, mock.ANY, cu_seqlens_q=None, page_size=16)
     assert plan.call_args.args[-1].tolist() == [150] * 4
 
@@ -193,8 +210,21 @@ def test_scaled_mm_gets_a_column_major_weight_and_its_scales_in_a_row(monkeypatc
         return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    call = TARGETS["fp8-decode"].gpu.peer.draw(ScaledProduct(3, 48, 64, "fp8"), CPU)
-    assert_check_tells_right_from_wrong(call)
+    assert_check_tells_right_from_wrong(TARGETS["fp8-decode"].gpu.peer, Product(3, 48, 64, "fp8"))
+
+
+def test_cublas_gets_padded_sizes_and_block_scales_by_column(monkeypatch):
+    def scaled_mm(a, b, scale_a, scale_b, *, out_dtype):
+        assert (a.shape, b.shape, scale_a.stride(), scale_b.stride()) == (
+            (8, 384),
+            (384, 256),
+            (1, 8),
+            (1, 3),
+        )
+        return reference.scaled_linear(Quantized(a, scale_a), Quantized(b.T, scale_b.T)).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    assert_check_tells_right_from_wrong(TARGETS["block-decode"].gpu.extra, Product(5, 144, 384, "block"))
 
 
 def test_deep_gemm_gets_scales_in_its_own_layout(monkeypatch):
@@ -206,9 +236,8 @@ def test_deep_gemm_gets_scales_in_its_own_layout(monkeypatch):
         fp8_gemm_nt=fp8_gemm_nt, m_grouped_fp8_gemm_nt_masked=None, set_pdl=mock.Mock()
     )
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
-    call = TARGETS["block-decode"].gpu.peer.draw(ScaledProduct(5, 144, 384, "block"), CPU)
+    assert_check_tells_right_from_wrong(TARGETS["block-decode"].gpu.peer, Product(5, 144, 384, "block"))
     module.set_pdl.assert_called_once_with(True)
-    assert_check_tells_right_from_wrong(call)
 
 
 @pytest.mark.parametrize(
@@ -217,17 +246,17 @@ def test_deep_gemm_gets_scales_in_its_own_layout(monkeypatch):
         (Rows(8192, 7168), 469_776_384, 0),
         (rope.Tokens(8), 198_656, 0),
         (Product(16, 7168, 2048), 29_655_040, 469_762_048),
-        (ScaledProduct(16, 7168, 2048, "fp8"), 14_970_944, 469_762_048),
-        (ScaledProduct(1, 2112, 7168, "block"), 15_154_240, 30_277_632),
-        (Prefill(4, 4096), 335_544_320, 549_890_031_616),
-        (Decode(64, 4096), 2**30 + 2**20, 2**32),
-        (Decode(64, 4096, fp8=True), 2**29 + 2**20, 2**32),
+        (Product(16, 7168, 2048, "fp8"), 14_970_944, 469_762_048),
+        (Product(1, 2112, 7168, "block"), 15_154_240, 30_277_632),
+        (prefill(4, 4096), 335_544_320, 549_890_031_616),
+        (decode(64, 4096), 2**30 + 2**20, 2**32),
+        (decode(64, 4096, fp8=True), 2**29 + 2**20, 2**32),
         (mla_prepare.Queries(8, 12), 180_736, 0),
-        (LatentDecode(64, 4096, 16), 304_218_112, 9_126_805_504),
-        (LatentDecode(8, 8192, 12, 4, fp8=True), 38_584_320, 6_845_104_128),
-        (Routed(DEEPSEEK, 8), 57 * 11_010_048 + 229_888, 704_643_072),
-        (Routed(DEEPSEEK, 4096, "block"), 256 * 5_506_368 + 117_702_656, 360_777_252_864),
-        (Routed(KIMI, 8, "mxfp4"), 120 * 2_193_408 + 115_712, 1_056_964_608),
+        (mla_decode(64, 4096, 16), 304_218_112, 9_126_805_504),
+        (mla_decode(8, 8192, 12, 4, fp8=True), 38_584_320, 6_845_104_128),
+        (Routed(DEEPSEEK_V3.rank(8), 8), 57 * 11_010_048 + 229_888, 704_643_072),
+        (Routed(DEEPSEEK_V3.rank(8), 4096, "block"), 256 * 5_506_368 + 117_702_656, 360_777_252_864),
+        (Routed(KIMI_K3.rank(8), 8, "mxfp4"), 120 * 2_193_408 + 115_712, 1_056_964_608),
     ],
 )
 def test_work(shape, moved_bytes, flops):
@@ -237,6 +266,6 @@ def test_work(shape, moved_bytes, flops):
 
 def test_each_cliff_is_one_step_from_its_neighbour():
     setup = TARGETS["linear-cliffs"].gpu
-    assert {setup.peer.shape(shape) for shape in setup.shapes} == {(16, 7168, 2048), (4096, 7168, 2048)}
-    for shape in setup.shapes:
+    assert {setup.peer.shape(shape)[:3] for shape in setup.fixed} == {(16, 7168, 2048), (4096, 7168, 2048)}
+    for shape in setup.fixed:
         assert sum(a != b for a, b in zip(shape, setup.peer.shape(shape), strict=True)) == 1

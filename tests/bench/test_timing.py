@@ -50,6 +50,18 @@ def test_an_estimate_takes_the_place_of_the_trial(clock):
     assert len(clock.log) == 2 * 3 * (1 + timing.REPLAYS)  # Three passes are expected to fill 20 ms.
 
 
+def test_a_brief_run_has_three_replays_a_quarter_as_long(clock):
+    timing.measure({"a": [clock.call("a", 1)]}, CPU, estimate=1e-3, brief=True)
+    assert len(clock.log) == 5 * (1 + 3)
+
+
+def test_the_host_waits_for_a_gpu_only_between_replays_and_off_the_clock(clock, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", clock.call("|", 100))
+    seconds = timing.measure({"a": [clock.call("a", 2**-11)] * 2}, GPU, on_host=True)
+    assert seconds == {"a": 2**-11}
+    assert "".join(clock.log).endswith("|aaaa" * timing.REPLAYS)
+
+
 def test_contenders_take_turns_to_go_first(clock):
     timing.measure({name: [clock.call(name, 1)] for name in "ab"}, CPU)
     assert "".join(clock.log[-14:]) == "ab ba ab ba ab ba ab".replace(" ", "")

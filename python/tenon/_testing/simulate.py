@@ -26,7 +26,7 @@ def rounded(x: Tensor, dtype: torch.dtype, tile: Tile, scale: Tensor | None = No
     tiles = tiles.unflatten(1, (-1, width)).unflatten(0, (-1, height))
     if scale is None:
         scale = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / largest
-    codes = (tiles * (1 / scale)).clamp(-largest, largest)
+    codes: Tensor = (tiles * (1 / scale)).clamp(-largest, largest)
     codes = codes.round() if dtype == torch.int8 else codes.to(dtype).float()
     return (codes * scale).flatten(2).flatten(0, 1)[:rows, :columns]
 
@@ -53,7 +53,7 @@ def rounded_to_mxfp4(x: Tensor) -> Tensor:
     scale = (1 << (exponent + (fraction >= 0.875) + 30).long()).float() / 2**33
     codes = (groups / scale).clamp(-6, 6)
     spacing = torch.where(codes.abs() < 2, 0.5, torch.where(codes.abs() < 4, 1.0, 2.0))
-    return ((codes / spacing).round() * spacing * scale).flatten(1)
+    return torch.flatten((codes / spacing).round() * spacing * scale, 1)
 
 
 class SimulatedExperts(nn.Module):
@@ -132,10 +132,11 @@ def simulate(model: Any, scheme: str, fp8: torch.dtype = torch.float8_e4m3fn) ->
 class RoundedCache(DynamicCache):
     """Gives a stock DeepSeek model an fp8 cache: what it has stored comes back rounded to e4m3."""
 
-    def update(self, latent: Tensor, rope: Tensor, *args: Any, **kwargs: Any) -> Any:
-        rounded = [x.to(torch.float8_e4m3fn).to(x.dtype) for x in (latent, rope)]
-        stored = super().update(*rounded, *args, **kwargs)
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        parts = key_states, value_states  # The latent, and the RoPE part
+        latent, rope = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in parts)
+        stored = super().update(latent, rope, *args, **kwargs)
         if (new := latent.shape[2]) == 1:
             return stored
         # As in Tenon's prefill, the new tokens see each other unrounded.
-        return [torch.cat([all_[:, :, :-new], x], 2) for all_, x in zip(stored, (latent, rope), strict=True)]
+        return [torch.cat([all_[:, :, :-new], x], 2) for all_, x in zip(stored, parts, strict=True)]

@@ -1,10 +1,22 @@
-"""Judges a result against the reference before it is timed."""
+"""Judges a result before it is timed: which rows, and with what slack.
+
+The tests' slack accounts for Tenon's own rounding. Here peers must pass too, however they round.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tenon._testing.judge import Expectation, Near
+
 # Rounding to bf16 costs up to 0.4%, and attention and the peers round more than once.
 TOLERANCE = 0.02
+_SAMPLED_ROWS = 24
+
+Check = Callable[[Any, float], None]
+"""Takes a result and a factor on the tolerance, and raises if the result is wrong."""
 
 
 class WrongResultError(RuntimeError):
@@ -14,6 +26,36 @@ class WrongResultError(RuntimeError):
 def sample(count: int) -> list[int]:
     """Return the indices to check, of `count` sequences or tokens."""
     return sorted({0, count // 3, 2 * count // 3, count - 1})
+
+
+def sampled_rows(count: int, thorough: bool = False) -> slice:
+    """Return all rows, or a few with the last. Their step is odd, to fall all over a kernel's tiles."""
+    step = 1 if thorough else count // _SAMPLED_ROWS | 1
+    return slice((count - 1) % step, count, step)
+
+
+class Sample(NamedTuple):
+    """What a part of a result should be."""
+
+    name: str
+    rows: int | slice
+    expected: Tensor
+
+
+def check_samples(samples: Sequence[Sample]) -> Check:
+    """Return a check that a result is finite, and right in these parts."""
+
+    def check(out: Tensor, slack: float) -> None:
+        check_finite(out)
+        for name, rows, expected in samples:
+            check_rows(name, out[rows], expected, slack * TOLERANCE)
+
+    return check
+
+
+def require(name: str, expectation: Expectation, got: Tensor) -> None:
+    if fault := expectation.fault(got):
+        raise WrongResultError(f"{name} is wrong: {fault}")
 
 
 def check_finite(out: Tensor) -> None:
@@ -30,15 +72,8 @@ def check_rows(name: str, got: Tensor, expected: Tensor, tolerance: float = TOLE
     if got.shape != expected.shape:
         raise WrongResultError(f"{name} has shape {list(got.shape)}, expected {list(expected.shape)}")
     step = torch.finfo(got.dtype).eps if got.is_floating_point() and got.element_size() == 1 else 0.0
-    got, expected = got.flatten(0, -2).float(), expected.flatten(0, -2).to(got.device, torch.float32)
-    allowed = (tolerance + step) * expected.abs() + tolerance * _rms(expected)
-    wrong = ~((got - expected).abs() <= allowed)  # Written so that NaN is wrong.
-    if rows := int(wrong.any(-1).sum()):
-        row, column = divmod(int(wrong.byte().argmax()), got.shape[1])
-        raise WrongResultError(
-            f"{name} is wrong in {rows} of {len(got)} rows: [{row}, {column}] is "
-            f"{float(got[row, column]):.4g}, expected {float(expected[row, column]):.4g}"
-        )
+    expected = expected.double()
+    _require_near(name, got, expected, (tolerance + step) * expected.abs() + tolerance * _rms(expected))
 
 
 def check_noisy_rows(name: str, got: Tensor, expected: Tensor, noise: float) -> None:
@@ -48,10 +83,15 @@ def check_noisy_rows(name: str, got: Tensor, expected: Tensor, noise: float) -> 
     times that tolerance.
     """
     check_rows(name, got, expected, 4 * noise)
-    expected = expected.to(got.device, torch.float32)
-    error = float((_rms(got.float() - expected) / _rms(expected)).nan_to_num().max())  # Zero rows are right.
-    if error > noise:
-        raise WrongResultError(f"{name} has a row that is off by {error:.1%}, expected at most {noise:.1%}")
+    error = _rms(got.double() - expected)
+    _require_near(
+        f"{name}, by the RMS error of a row,", error, torch.zeros_like(error), noise * _rms(expected)
+    )
+
+
+def _require_near(name: str, got: Tensor, expected: Tensor, slack: Tensor) -> None:
+    """In float64, so that the slack is all that is allowed. Where it is NaN, nothing is."""
+    require(name, Near(expected, expected.nan_to_num(), slack), got.double())
 
 
 def _rms(rows: Tensor) -> Tensor:

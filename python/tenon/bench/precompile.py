@@ -6,18 +6,14 @@ three keep the result on disk, where the timed run finds it.
 
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
-from typing import Any
 
 import torch
 
-from tenon.bench.experts import shared_matrices
-from tenon.bench.grids import GRIDS
-from tenon.bench.grids.grid import Rival
 from tenon.bench.peers import why_missing
 from tenon.bench.runner import Machine
-from tenon.bench.suite import shapes_of, workers
+from tenon.bench.suite import find, workers
 from tenon.bench.target import Peer, Shape
-from tenon.bench.targets import TARGETS
+from tenon.bench.targets.moe_inputs import shared_matrices
 
 _SHARD = 3  # Neighbouring shapes often share a kernel, so they go to one process.
 
@@ -27,7 +23,7 @@ def precompile(names: Sequence[str], machine: Machine, seed: int, jobs: int) -> 
     names = [name for name in names if _compiling(name, machine)]
     shards = []
     for name in reversed(names):  # The experts come last in a run, and their shards are the slowest.
-        shapes = shapes_of(name, machine, seed)
+        shapes = find(name).on(machine.device).shapes(seed)
         shards += [(name, shapes[first : first + _SHARD]) for first in range(0, len(shapes), _SHARD)]
     with workers(jobs) as pool:
         futures = [pool.submit(_compile, name, shapes, machine) for name, shapes in shards]
@@ -39,11 +35,8 @@ def precompile(names: Sequence[str], machine: Machine, seed: int, jobs: int) -> 
             return [str(error)]
 
 
-def _compiling(name: str, machine: Machine) -> list[Peer[Any] | Rival[Any]]:
-    if name in GRIDS:
-        return [peer for peer in GRIDS[name].on(machine.device).peers if peer.compiles]
-    setup = machine.setup(TARGETS[name])
-    return [peer for peer in (setup.peer, setup.extra) if isinstance(peer, Peer) and peer.compiles]
+def _compiling(name: str, machine: Machine) -> list[Peer]:
+    return [peer for peer in find(name).on(machine.device).peers if peer.compiles]
 
 
 def _compile(name: str, shapes: Sequence[Shape], machine: Machine) -> list[str]:
@@ -52,17 +45,14 @@ def _compile(name: str, shapes: Sequence[Shape], machine: Machine) -> list[str]:
     for peer in (peer for peer in _compiling(name, machine) if not why_missing(peer.library)):
         try:
             for shape in shapes:
-                _call_once(name, peer, shape, machine.device)
+                _call_once(peer, shape, machine.device)
         except Exception as error:
             problems.append(f"{name}, {peer.name}: {(str(error).strip() or repr(error)).splitlines()[0]}")
     return problems
 
 
-def _call_once(name: str, peer: Peer[Any] | Rival[Any], shape: Shape, device: torch.device) -> None:
+def _call_once(peer: Peer, shape: Shape, device: torch.device) -> None:
     """Hold one set of inputs at a time, since all processes share the GPU's memory."""
-    if isinstance(peer, Rival):
-        peer.bind(*GRIDS[name].draw(shape, 1, device))()
-    else:
-        peer.draw(peer.shape(shape), device).run()
+    peer.bind(*peer.shape(shape).draw(1, device))()
     shared_matrices.cache_clear()
     torch.cuda.empty_cache()

@@ -77,6 +77,52 @@ class TargetResult:
 
 
 @dataclasses.dataclass
+class Trial:
+    """A configuration and its time, which is None if it failed. A `rough` time is that of one eager call."""
+
+    kernel: str
+    tile: tuple[int, int]
+    cluster: int
+    stages: int
+    splits: int
+    us: float | None = None
+    rough: bool = False
+
+    def __str__(self) -> str:
+        counts = {"c": self.cluster, "s": self.stages, "/": self.splits}
+        tile = ["{}x{}".format(*self.tile)] * any(self.tile)
+        return " ".join(
+            [self.kernel, *tile, *(f"{mark}{count}" for mark, count in counts.items() if count > 1)]
+        )
+
+
+@dataclasses.dataclass
+class SweptCase:
+    """The chosen configuration is the first of `trials`. `ratio` is its time over that of `trials[best]`."""
+
+    shape: str
+    trials: list[Trial] = dataclasses.field(default_factory=list)
+    best: int | None = None
+    ratio: float | None = None
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class SweepResult:
+    """The geometric mean and the highest of the ratios of a target's cases."""
+
+    description: str
+    mean: float | None
+    worst: float | None
+    worst_shape: str | None
+    cases: list[SweptCase]
+    seconds: float = 0.0
+
+    def failed(self) -> bool:
+        return any(case.errors for case in self.cases)
+
+
+@dataclasses.dataclass
 class Timing:
     """A layer or a part. `bytes` is the least that it moves; `share` is that rate over the memory ceiling."""
 
@@ -115,6 +161,7 @@ class Report:
     vllm: str | None = None
     targets: dict[str, TargetResult] = dataclasses.field(default_factory=dict)
     layers: dict[str, LayerResult] = dataclasses.field(default_factory=dict)
+    sweeps: dict[str, SweepResult] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False) + "\n"

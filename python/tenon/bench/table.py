@@ -5,7 +5,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tenon.bench.results import MISSING, Comparison, LayerResult, Report, ShapeResult, TargetResult, WorstCase
+from tenon.bench.results import (
+    MISSING,
+    Comparison,
+    LayerResult,
+    Report,
+    ShapeResult,
+    SweepResult,
+    TargetResult,
+    WorstCase,
+)
 
 
 def print_heading(console: Console, report: Report) -> None:
@@ -77,6 +86,33 @@ def _print_aiter(console: Console, shapes: list[ShapeResult]) -> None:
         ours = _number(shape.aiter.us / shape.aiter.ratio) if shape.aiter else "-"
         table.add_row(shape.shape, ours, *_peer_cells(shape.aiter))
     console.print("", table)
+
+
+def print_sweep(console: Console, name: str, sweep: SweepResult) -> None:
+    """Print a row for each case, with the best configuration if it was not chosen; then failures."""
+    console.print(Text.assemble("\n", (name, "bold"), f": {sweep.description}"))
+    table = _table(["case", "chosen", "best"], ["of", "time us", "ratio"])
+    for case in sweep.cases:
+        if case.ratio is not None and (chosen := case.trials[0]).us is not None:
+            best = str(case.trials[case.best]).removeprefix(f"{chosen.kernel} ") if case.best else ""
+            table.add_row(
+                case.shape, str(chosen), best, str(len(case.trials)), _number(chosen.us), _ratio(case.ratio)
+            )
+    console.print(table)
+    _print_notes(console, "FAILED", "red", [(case.shape, case.errors) for case in sweep.cases])
+
+
+def print_sweep_summary(console: Console, report: Report) -> None:
+    table = _table(["target", "worst case"], ["worst", "mean", "best chosen", "seconds", ""])
+    for name, sweep in report.sweeps.items():
+        chosen = f"{sum(case.best == 0 for case in sweep.cases)} of {len(sweep.cases)}"
+        numbers = _ratio(sweep.worst), _ratio(sweep.mean), chosen, f"{sweep.seconds:.1f}"
+        table.add_row(name, sweep.worst_shape or "-", *numbers, Text("FAILED" * sweep.failed(), "bold red"))
+    console.print("", table)
+    console.print("A configuration is a kernel and its tile, cluster (c), stages (s) and splits (/).")
+    console.print(
+        f"A ratio is the chosen one's time over the best's. Means are geometric; the seed is {report.seed}."
+    )
 
 
 def print_layer(console: Console, name: str, layer: LayerResult) -> None:

@@ -1,14 +1,21 @@
-"""The records in which a speed target is declared."""
+"""The records in which named targets and grids are declared."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
+from random import Random
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
-import tenon
+from tenon.bench.check import Check
 from tenon.bench.peers import Library
+from tenon.bench.timing import set_count
+
+Run = Callable[[], Any]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Work(NamedTuple):
@@ -19,89 +26,145 @@ class Work(NamedTuple):
     flops: int = 0
 
 
+class Inputs(Protocol):
+    """One set of random inputs."""
+
+    def bind(self) -> Run:
+        """Return Tenon's call, which is of one operator."""
+
+    def judge(self, thorough: bool) -> Check:
+        """Compute the reference for the inputs as they now are: unless `thorough`, for a few rows only."""
+
+
 class Shape(Protocol):
-    """The sizes of a call. `str` of it is its label in the table."""
+    """The sizes and layout of a call."""
 
     def work(self) -> Work: ...
 
-
-_Shape = TypeVar("_Shape", bound=Shape)
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-class Call(NamedTuple):
-    """An operator bound to one set of inputs. `check` takes what `run` returns, and raises if it is wrong."""
-
-    run: Callable[[], Any]
-    check: Callable[[Any], None]
-
-
-Draw = Callable[[_Shape, torch.device], Call]
-"""Draws a fresh set of random inputs on the device."""
+    def draw(self, count: int, device: torch.device) -> Sequence[Inputs]: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Peer(Generic[_Shape]):
-    """What Tenon is compared with.
+class Peer:
+    """What Tenon is compared with. What `bind` does with the inputs before it returns the call is not timed.
 
-    `shape` maps our shape to the peer's. A peer outside PyTorch names its `library`, which may be missing,
-    and says whether it `compiles` a kernel at the first call of a shape.
+    In a named target, `shape` maps our shape to the peer's. A peer outside PyTorch names its `library`, which
+    may be missing, and says whether it `compiles` a kernel at the first call of a shape. `slack` multiplies
+    the tolerance, for one that rounds more coarsely.
     """
 
     name: str
-    draw: Draw[_Shape]
-    shape: Callable[[_Shape], _Shape] = lambda shape: shape
+    bind: Callable[[Any], Run] = lambda inputs: inputs.bind()
     library: Library | None = None
+    shape: Callable[[Any], Shape] = lambda shape: shape
     compiles: bool = False
+    slack: float = 1
+
+
+TENON = Peer("Tenon")
+
+
+def calling(function: Callable[..., Any]) -> Callable[[Any], Run]:
+    """Return the `bind` of a peer that is a function of the inputs' fields."""
+    return lambda inputs: functools.partial(function, *inputs)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading(Generic[_Shape]):
+class Reading:
     """A peer that does not run: the time to read `size(shape)` bytes at the measured memory ceiling."""
 
     name: str
-    size: Callable[[_Shape], int]
+    size: Callable[[Any], int]
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup(Generic[_Shape]):
-    """The shapes and peers of one type of device. An `extra` peer is shown but does not set the ratio."""
+class Setup:
+    """A named target's shapes and peers on one type of device. An `extra` peer does not set the ratio."""
 
-    shapes: Sequence[_Shape]
-    peer: Peer[_Shape] | Reading[_Shape]
-    extra: Peer[_Shape] | None = None
+    fixed: Sequence[Shape]
+    peer: Peer | Reading
+    extra: Peer | None = None
+
+    @property
+    def peers(self) -> list[Peer]:
+        return [peer for peer in (self.peer, self.extra) if isinstance(peer, Peer)]
+
+    def shapes(self, seed: int) -> Sequence[Shape]:
+        return self.fixed
 
 
 @dataclasses.dataclass(frozen=True)
-class Target(Generic[_Shape]):
-    """Tenon's call, its peers, and the ratio to the peer that it must reach on Hopper, if any.
+class Target:
+    """A few shapes, and the ratio to the peer that Tenon must reach on Hopper, if any.
 
     A ratio is the peer's time over ours, and a target's is the geometric mean over its shapes. A `cliff`
-    target compares times per FLOP or byte instead, and takes the ratio of its worst shape. `aiter` draws
-    the same call on AITER.
+    target compares times per FLOP or byte instead, and takes the ratio of its worst shape. The calls of an
+    `in_place` one change their inputs, and one that is `on_host` times only the host's share of them.
     """
 
     name: str
     description: str
-    draw: Draw[_Shape]
-    gpu: Setup[_Shape]
-    cpu: Setup[_Shape]
+    gpu: Setup
+    cpu: Setup
     floor: float | None
     goal: float | None = None
     cliff: bool = False
-    aiter: Draw[_Shape] | None = None
+    aiter: Peer | None = None
+    label: Callable[[Any], str] = str
+    in_place: bool = False
+    on_host: bool = False
+    thorough: ClassVar = True
+
+    def on(self, device: torch.device) -> Setup:
+        return self.cpu if device.type == "cpu" else self.gpu
+
+    def draw(self, shape: Shape, device: torch.device) -> Sequence[Inputs]:
+        """Draw each rotating set by itself, with its own pages and tables."""
+        return [shape.draw(1, device)[0] for _ in range(set_count(shape.work().read_bytes, device))]
 
 
-def randn(device: torch.device, *sizes: int) -> torch.Tensor:
-    """Return standard normal bf16 values."""
-    return torch.randn(sizes, dtype=torch.bfloat16, device=device)
+@dataclasses.dataclass(frozen=True)
+class Cases:
+    """A grid's shapes and peers on one type of device. Each case is compared with its fastest peer."""
+
+    fixed: Sequence[Shape]
+    draw_shape: Callable[[Random], Shape]
+    peers: Sequence[Peer]
+
+    def shapes(self, seed: int) -> Sequence[Shape]:
+        """Return the fixed shapes, and a quarter as many others drawn from the seed."""
+        random, shapes = Random(seed), list(self.fixed)
+        while len(shapes) < 1.25 * len(self.fixed):
+            if (shape := self.draw_shape(random)) not in shapes:
+                shapes.append(shape)
+        return shapes
 
 
-@functools.cache
-def fp8_type(device: torch.device) -> torch.dtype:
-    """Return the flavour of fp8 that the device's default back end takes."""
-    return next(b.fp8 for b in tenon.backends() if b.device_type == device.type and b.devices)
+class Ratios(NamedTuple):
+    mean: float
+    worst: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Many shapes, whose inputs all contenders share, and the ratios that Tenon must reach on Hopper."""
+
+    name: str
+    description: str
+    gpu: Cases
+    cpu: Cases
+    floor: Ratios
+    goal: Ratios
+    label: Callable[[Any], str] = str
+    in_place: bool = False
+    thorough: ClassVar = False
+
+    def on(self, device: torch.device) -> Cases:
+        return self.cpu if device.type == "cpu" else self.gpu
+
+    def draw(self, shape: Shape, device: torch.device) -> Sequence[Inputs]:
+        """Draw all rotating sets at once, which is much quicker."""
+        return shape.draw(set_count(shape.work().read_bytes, device), device)
 
 
 def compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -6,6 +6,7 @@ Example:
     seconds = measure({f.__name__: [partial(f, x) for x in xs] for f in (torch.exp, torch.sin)}, device)
 """
 
+import contextlib
 import functools
 import math
 import statistics
@@ -16,6 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 REPLAYS = 7
+BRIEF_REPLAYS = 3
 
 Calls = Sequence[Callable[[], object]]
 _Key = TypeVar("_Key")
@@ -40,18 +42,24 @@ def set_count(input_bytes: int, device: torch.device) -> int:
 
 
 def measure(
-    contenders: Mapping[_Key, Calls], device: torch.device, estimate: float | None = None
+    contenders: Mapping[_Key, Calls],
+    device: torch.device,
+    estimate: float | None = None,
+    *,
+    brief: bool = False,
+    on_host: bool = False,
 ) -> dict[_Key, float]:
     """Return each contender's seconds per call. A contender is a list of calls, one for each input set.
 
     A call should return its outputs: they are then kept until its next turn, so they rotate too. A low
-    `estimate` of a call's seconds sets the length of a replay, which otherwise takes a trial to find.
+    `estimate` of a call's seconds sets the length of a replay, which otherwise takes a trial to find. A
+    `brief` run has fewer replays, a quarter as long. `on_host` times eager calls without their GPU kernels.
     """
     limits = _LIMITS[device.type]
-    kind = _GraphReplay if device.type == "cuda" else _HostReplay
+    kind = _HostReplay if device.type == "cpu" else _LaunchReplay if on_host else _GraphReplay
     fewest = min(len(calls) for calls in contenders.values())
     shortest = estimate * fewest if estimate else min(_trial(kind(calls, 1)) for calls in contenders.values())
-    passes = math.ceil(max(limits.min_seconds / shortest, limits.min_calls / fewest))
+    passes = math.ceil(max(limits.min_seconds / (4 if brief else 1) / shortest, limits.min_calls / fewest))
     replays = {key: kind(calls, passes) for key, calls in contenders.items()}
     for replay in replays.values():
         replay.start()
@@ -60,7 +68,7 @@ def measure(
     # replays are queued before any is read, so a GPU never waits for the host.
     readings: dict[_Key, list[Callable[[], float]]] = {key: [] for key in replays}
     order = list(replays)
-    for _ in range(REPLAYS):
+    for _ in range(BRIEF_REPLAYS if brief else REPLAYS):
         for key in order:
             readings[key].append(replays[key].start())
         order.reverse()
@@ -70,10 +78,21 @@ def measure(
     }
 
 
+def time_once(call: Callable[[], object], device: torch.device) -> float:
+    """Return the seconds from the start of one eager call to the end of its kernels."""
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    begin = time.perf_counter()
+    call()
+    wait()
+    return time.perf_counter() - begin
+
+
 def release_memory() -> None:
     """Give back the GPU memory that graphs and inputs have used. This is too slow to do for every graph."""
-    _pool_owner.cache_clear()
-    torch.cuda.empty_cache()
+    with contextlib.suppress(RuntimeError):  # After a fault of the GPU, which the caller has met already
+        _pool_owner.cache_clear()
+        torch.cuda.empty_cache()
 
 
 def _trial(replay: "_HostReplay") -> float:
@@ -100,6 +119,14 @@ class _HostReplay:
         for _ in range(passes):
             for index, call in enumerate(self._calls):
                 self._outputs[index] = call()
+
+
+class _LaunchReplay(_HostReplay):
+    """The host's share of calls on a GPU. It starts idle, and a replay is too short to fill its queue."""
+
+    def start(self) -> Callable[[], float]:
+        torch.cuda.synchronize()
+        return super().start()
 
 
 class _GraphReplay(_HostReplay):

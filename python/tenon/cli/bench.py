@@ -16,14 +16,13 @@ import tenon
 from tenon._control import build_commit
 from tenon.bench import _aiter, table
 from tenon.bench.ceilings import measure_ceilings
-from tenon.bench.grids import GRIDS
 from tenon.bench.layers import LAYERS
 from tenon.bench.layers.runner import run_layer
 from tenon.bench.precompile import precompile
-from tenon.bench.results import Report
+from tenon.bench.results import Report, SweepResult
 from tenon.bench.runner import find_machine
-from tenon.bench.suite import Suite, shapes_of
-from tenon.bench.targets import TARGETS
+from tenon.bench.suite import Suite, find
+from tenon.bench.targets import GRIDS, TARGETS
 from tenon.cli._console import stdout_console
 from tenon.cli._options import output_path, plot_path, positive, require_two_files
 
@@ -46,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--jobs", type=positive, metavar="N", help="first let the peers compile their kernels, in N processes"
     )
     parser.add_argument("--kernel", metavar="NAME", help="force this kernel, such as gpu.linear_tiled")
+    parser.add_argument(
+        "--sweep", action="store_true", help="time all of Tenon's configurations for each case, and no peer"
+    )
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
     parser.add_argument(
         "--aiter",
@@ -56,8 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_two_files(args)
-    names = _expand(args.targets or _DEFAULT)
+    names = _expand(args.targets or (list(TARGETS) if args.sweep else _DEFAULT))
     targets = [name for name in names if name not in LAYERS]
+    if args.sweep and targets != names:
+        raise ValueError("--sweep varies one operator's call, and a layer makes many; name targets or grids")
+    if args.sweep and (args.plot or args.jobs or args.aiter):
+        raise ValueError("--sweep times no peer, so it cannot go with --plot, --jobs or --aiter")
     if args.plot and not targets:
         raise ValueError("--plot draws ratios to peers, and a layer has none; name another target too")
     if args.aiter:
@@ -72,26 +78,29 @@ def run(args: argparse.Namespace) -> int:
         build_commit(), machine.card, machine.backend, torch.__version__, args.kernel, ceilings, args.seed
     )
     table.print_heading(console, report)
-    if machine.device.type == "cpu":
+    if machine.device.type == "cpu" and not args.sweep:
         console.print("On the CPU the shapes are smaller, and the peers are PyTorch's CPU operators.")
-    if not machine.has_floors:
+    if not machine.has_floors and not args.sweep:
         console.print("The floors are for Hopper GPUs, and do not apply here.")
 
-    with contextlib.closing(Suite(machine, report)) as suite:
+    with contextlib.closing(Suite(machine, report, args.sweep)) as suite:
         _run_targets(targets, suite, console, args.json)
     with tenon.force(kernel=args.kernel):
         for name in (name for name in names if name in LAYERS):
             report.layers[name] = run_layer(LAYERS[name], machine.device, ceilings)
             _save(report, args.json)
             table.print_layer(console, name, report.layers[name])
-    if targets:
+    if args.sweep:
+        table.print_sweep_summary(console, report)
+    elif targets:
         table.print_summary(console, report)
 
     if args.plot:
         from tenon.bench import plot
 
         plot.save(report, args.plot)
-    if failed := [name for name, result in (report.targets | report.layers).items() if result.failed()]:
+    results = report.targets | report.layers | report.sweeps
+    if failed := [name for name, result in results.items() if result.failed()]:
         raise RuntimeError(f"{', '.join(failed)} failed")
     return 0
 
@@ -110,14 +119,17 @@ def _run_targets(names: list[str], suite: Suite, console: Console, json: Path | 
         transient=True,
         disable=not stderr.is_interactive,
     )
-    total = sum(len(shapes_of(name, suite.machine, suite.report.seed)) for name in names)
+    total = sum(len(find(name).on(suite.machine.device).shapes(suite.report.seed)) for name in names)
     task = progress.add_task("", total=total)
     for name in names:
         progress.update(task, description=name)
         with progress:
             result = suite.run(name, lambda: progress.update(task, advance=1, refresh=True))
         _save(suite.report, json)
-        table.print_target(console, name, result)
+        if isinstance(result, SweepResult):
+            table.print_sweep(console, name, result)
+        else:
+            table.print_target(console, name, result)
 
 
 def _save(report: Report, path: Path | None) -> None:

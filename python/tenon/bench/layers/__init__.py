@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tenon.bench import experts
+from tenon._testing.models import DEEPSEEK_V3, KIMI_K3, Model
 from tenon.bench.layers.decoder import Decoder, DeepSeek, Kimi, Sizes
 
 
@@ -13,21 +13,22 @@ class Layer(NamedTuple):
     cpu: Sizes
 
 
-_SMALL = Sizes(
-    batch=4, length=256, hidden=512, q_rank=256, heads=2, moe=experts.Model("small", 32, 4, 512, 128)
-)
+def _small(model: Model, hidden: int, inner: int) -> Sizes:
+    moe = model.moe._replace(experts=32, top_k=4, hidden=hidden, inner=inner)
+    return Sizes(4, 256, Model("small", 512, model.heads._replace(query=2, kv=2), moe=moe, q_rank=256))
+
 
 LAYERS = {
     "layer-deepseek": Layer(
         "one rank of DeepSeek-V3 at TP8, block fp8 with a bf16 cache",
         DeepSeek,
-        gpu=Sizes(batch=8, length=8192, hidden=7168, q_rank=1536, heads=16, moe=experts.DEEPSEEK),
-        cpu=_SMALL,
+        gpu=Sizes(8, 8192, DEEPSEEK_V3.rank(8)),
+        cpu=_small(DEEPSEEK_V3, 512, 128),
     ),
     "layer-kimi": Layer(
         "one rank of Kimi-K3 at TP8, MXFP4 experts and an fp8 cache",
         Kimi,
-        gpu=Sizes(batch=8, length=8192, hidden=7168, q_rank=1536, heads=12, moe=experts.KIMI),
-        cpu=_SMALL._replace(moe=_SMALL.moe._replace(hidden=256, inner=96)),
+        gpu=Sizes(8, 8192, KIMI_K3.rank(8)),
+        cpu=_small(KIMI_K3, 256, 96),
     ),
 }

@@ -14,10 +14,11 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized
-from tenon.bench import experts
+from tenon._testing.models import LATENT, ROPE, Model
+from tenon.bench.draw import draw_rotation, fp8_type, randn
 from tenon.bench.layers.steps import Attention, Eager, Prepare, Product, Route, RoutedExperts, Step
-from tenon.bench.target import fp8_type, randn
-from tenon.bench.targets.mla import LATENT, PAGE, ROPE, ROW, LatentDecode, draw_cache
+from tenon.bench.targets import mla, moe_inputs
+from tenon.bench.targets.batch import Sequences
 
 _HEAD = 128
 
@@ -26,14 +27,11 @@ Do = Callable[[Step], Any]
 
 
 class Sizes(NamedTuple):
-    """`length` counts the new token. `heads` and the experts' width are this rank's."""
+    """`length` counts the new token. `model` is this rank's share."""
 
     batch: int
     length: int
-    hidden: int
-    q_rank: int
-    heads: int
-    moe: experts.Model
+    model: Model
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.length}"
@@ -80,33 +78,31 @@ class Decoder(abc.ABC):
     """What the models have in common: a layer's weights, its cache and its inputs."""
 
     _FP8_CACHE: ClassVar[bool]
-    _SCHEME: ClassVar[experts.Scheme]
-    _SHARED_EXPERTS: ClassVar[int]
-    _ROUTING: ClassVar[dict[str, Any]] = {}
+    _SCHEME: ClassVar[moe_inputs.Scheme]
 
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        batch, length, hidden, q_rank, heads, moe = self._sizes = sizes
-        self._device = device
+        batch, length, model = sizes
+        hidden, q_rank, heads, moe = model.hidden, model.q_rank, model.heads.query, model.moe
+        self._model, self._device = model, device
         self._quantizer = None
         if self._SCHEME == "block":
             self._quantizer = tenon.Scheme(fp8_type(device), 128, column_major=True)
         self._x, self._residual = randn(device, batch, hidden), randn(device, batch, hidden)
-        self._cache = draw_cache(LatentDecode(batch, length, heads, fp8=self._FP8_CACHE), device)
-        self._slots = self._cache.table[:, -1].long() * PAGE + (length - 1) % PAGE
+        [self._mla] = mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).draw(1, device)
+        self._slots = self._mla.batch.table[:, -1].long() * mla.PAGE + (length - 1) % mla.PAGE
         self._rotation: tenon.Rotation | None = None
 
         self._input_norm, self._q_norm, self._kv_norm, self._post_norm = map(
             self._norm, (hidden, q_rank, LATENT, hidden)
         )
-        self._down = self._dense(q_rank + ROW, hidden)
-        self._q_up = self._dense(heads * (_HEAD + ROPE), q_rank)
+        weights = model.attention_weights()
+        self._down, self._q_up, self._output = (self._dense(*weights[name]) for name in ("qkv_a", "q_b", "o"))
         self._key, self._value = self._absorbed(LATENT, _HEAD), self._absorbed(_HEAD, LATENT)
-        self._output = self._dense(hidden, heads * _HEAD)
 
         self._router = randn(device, moe.experts, hidden).mul_(hidden**-0.5)
         self._bias = 0.01 * torch.randn(moe.experts, device=device)  # Small, to keep routing near uniform.
-        self._experts = experts.shared_matrices(moe, self._SCHEME, device)
-        shared = self._SHARED_EXPERTS * moe.inner
+        self._experts = moe_inputs.shared_matrices(moe, self._SCHEME, device)
+        shared = moe.shared * moe.inner
         self._shared_up, self._shared_down = self._dense(2 * shared, hidden), self._dense(hidden, shared)
 
     def forward(self, do: Do = lambda step: step.run()) -> tuple[Tensor, Tensor]:
@@ -128,20 +124,21 @@ class Decoder(abc.ABC):
 
     def _attention(self, do: Do, x: Tensor | Quantized) -> Tensor:
         down = do(Product("q and kv down", _linear, x, self._down))
-        q, kv, k_rope = down.split([self._sizes.q_rank, LATENT, ROPE], -1)
+        q, kv, k_rope = down.split([self._model.q_rank, LATENT, ROPE], -1)
         q, kv = do(Step("q and kv norms", _paired_norm, q, kv, self._q_norm, self._kv_norm, self._quantizer))
         q = do(Product("q up", _linear, q, self._q_up)).unflatten(-1, (-1, _HEAD + ROPE))
         q_latent = do(Product("absorbed key", _by_head, q[..., :_HEAD], self._key))
-        q = do(Prepare((q_latent, q[..., _HEAD:], kv, k_rope), self._rotation, self._cache, self._slots))
-        out: Tensor = do(Product("absorbed value", _by_head, do(Attention(q, self._cache)), self._value))
+        q = do(Prepare((q_latent, q[..., _HEAD:], kv, k_rope), self._rotation, self._mla, self._slots))
+        out: Tensor = do(Product("absorbed value", _by_head, do(Attention(q, self._mla)), self._value))
         return out.flatten(1)
 
     def _route(self, ops: ModuleType, logits: Tensor, bias: Tensor) -> Any:
-        top_k = self._sizes.moe.top_k
-        return ops.route(logits, top_k, scoring="sigmoid", bias=bias, renormalize=True, **self._ROUTING)
+        moe = self._model.moe
+        rule = {"scale": moe.scale, "groups": moe.groups, "kept_groups": moe.kept_groups}
+        return ops.route(logits, moe.top_k, scoring="sigmoid", bias=bias, renormalize=True, **rule)
 
     def _routed(self, do: Do, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
-        return do(RoutedExperts(self._SCHEME, experts.Inputs(x, weights, ids, *self._experts)))
+        return do(RoutedExperts(moe_inputs.Inputs(x, weights, ids, *self._experts, self._SCHEME)))
 
     @abc.abstractmethod
     def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
@@ -155,27 +152,25 @@ class Decoder(abc.ABC):
         return randn(self._device, width).mul_(0.1).add_(1)
 
     def _dense(self, n: int, k: int) -> Tensor | Quantized:
-        weight, scales, _ = experts.draw_matrices(
+        weight, scales, _ = moe_inputs.draw_matrices(
             "block" if self._quantizer else "none", self._device, 1, n, k
         )
         return weight[0] if scales is None else Quantized(weight[0], scales[0])
 
     def _absorbed(self, n: int, k: int) -> Quantized:
-        codes = experts.draw_matrices("block", self._device, self._sizes.heads, n, k).weight
+        codes = moe_inputs.draw_matrices("block", self._device, self._model.heads.query, n, k).weight
         return Quantized(codes, torch.full((1,), k**-0.5, device=self._device))
 
 
 class DeepSeek(Decoder):
     """Block fp8 throughout, but for a bf16 router and cache."""
 
-    _FP8_CACHE, _SCHEME, _SHARED_EXPERTS = False, "block", 1
-    _ROUTING: ClassVar[dict[str, Any]] = {"scale": 2.5, "groups": 8, "kept_groups": 4}
+    _FP8_CACHE, _SCHEME = False, "block"
 
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
         super().__init__(sizes, device)
-        angles = 2 * torch.pi * torch.rand(sizes.length, ROPE // 2, device=device)
-        positions = self._cache.lengths.long() - 1
-        self._rotation = tenon.Rotation(positions, angles.cos().bfloat16(), angles.sin().bfloat16(), "gptj")
+        rotation = draw_rotation(sizes.batch, ROPE, device, sizes.length)
+        self._rotation = rotation._replace(positions=self._mla.batch.keys.long() - 1, style="gptj")
 
     def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
         return do(Step("quantise", lambda ops, heads: ops.quantize(heads, self._quantizer), heads))
@@ -191,14 +186,15 @@ class Kimi(Decoder):
     the model's attention over earlier layers.
     """
 
-    _FP8_CACHE, _SCHEME, _SHARED_EXPERTS = True, "mxfp4", 2
+    _FP8_CACHE, _SCHEME = True, "mxfp4"
 
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
         super().__init__(sizes, device)
-        self._gate = self._dense(sizes.heads * _HEAD, sizes.hidden)
-        self._latent_down = self._dense(sizes.moe.hidden, sizes.hidden)
-        self._latent_norm = self._norm(sizes.moe.hidden)
-        self._latent_up = self._dense(sizes.hidden, sizes.moe.hidden)
+        model = sizes.model
+        self._gate = self._dense(model.heads.query * _HEAD, model.hidden)
+        self._latent_down = self._dense(model.moe.hidden, model.hidden)
+        self._latent_norm = self._norm(model.moe.hidden)
+        self._latent_up = self._dense(model.hidden, model.moe.hidden)
 
     def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
         gate = do(Product("gate projection", _linear, x, self._gate))
@@ -213,5 +209,5 @@ class Kimi(Decoder):
 
     def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
         return ops.gated_activation(
-            gate_up, "situ", beta=experts.SITU_BETA, linear_beta=experts.SITU_LINEAR_BETA
+            gate_up, "situ", beta=moe_inputs.SITU_BETA, linear_beta=moe_inputs.SITU_LINEAR_BETA
         )

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
-from tenon.bench import experts
+from tenon._testing.models import LATENT
 from tenon.bench.check import check_rows
-from tenon.bench.targets import mla, routing
+from tenon.bench.targets import mla, moe_inputs, routing
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -83,12 +83,12 @@ class Prepare(Step):
     """Joins the query, and stores each sequence's new token in the cache."""
 
     def __init__(
-        self, parts: tuple[Tensor, ...], rotation: tenon.Rotation | None, cache: mla.PagedCache, slots: Tensor
+        self, parts: tuple[Tensor, ...], rotation: tenon.Rotation | None, inputs: mla.Inputs, slots: Tensor
     ) -> None:
         def prepare(ops: ModuleType, rows: Tensor, slots: Tensor) -> Any:
-            return ops.mla_prepare(*parts, rotation, rows, slots, kv_scale=cache.scale)
+            return ops.mla_prepare(*parts, rotation, rows, slots, kv_scale=inputs.kv_scale)
 
-        super().__init__("Q-prep, cache write", prepare, cache.rows, slots)
+        super().__init__("Q-prep, cache write", prepare, inputs.cache, slots)
         self._parts = parts
 
     def check(self, result: Tensor) -> None:
@@ -103,27 +103,29 @@ class Prepare(Step):
         return _bytes(self._parts, slots, result, rows.flatten(0, 1)[: len(slots)])
 
 
-def _attend(ops: ModuleType, q: Tensor, cache: mla.PagedCache) -> Any:
+def _attend(
+    ops: ModuleType, q: Tensor, cache: Tensor, table: Tensor, keys: Tensor, scale: Tensor | None
+) -> Any:
     return ops.mla_attention(
-        *(q[..., : mla.LATENT], q[..., mla.LATENT :], cache.rows, cache.table, cache.lengths),
-        scale=mla.SCALE,
-        kv_scale=cache.scale,
+        q[..., :LATENT], q[..., LATENT:], cache, table, keys, scale=mla.SCALE, kv_scale=scale
     )
 
 
 class Attention(Step):
-    def __init__(self, q: Tensor, cache: mla.PagedCache) -> None:
-        super().__init__("attention", _attend, q, cache)
-        self._q, self._cache = q, cache
+    """Attends with q in the place of the inputs' own."""
+
+    def __init__(self, q: Tensor, inputs: mla.Inputs) -> None:
+        _, cache, kv_scale, batch = self._inputs = inputs._replace(q=q.unsqueeze(1))
+        super().__init__("attention", _attend, q, cache, batch.table, batch.keys, kv_scale)
 
     def check(self, result: Tensor) -> None:
-        mla.check_attention(result.unsqueeze(1), self._q.unsqueeze(1), self._cache)
+        self._inputs.judge(thorough=True)(result.unsqueeze(1), 1)
 
     def stored_bytes(self) -> int:
-        return self._cache.rows.nbytes
+        return self._inputs.cache.nbytes
 
     def copy(self) -> Step:
-        return Attention(self._q, self._cache._replace(rows=self._cache.rows.clone()))
+        return Attention(self._arguments[0], self._inputs._replace(cache=self._inputs.cache.clone()))
 
 
 class Route(Step):
@@ -134,12 +136,12 @@ class Route(Step):
 class RoutedExperts(Step):
     """Only the experts that the router chose count."""
 
-    def __init__(self, scheme: experts.Scheme, inputs: experts.Inputs) -> None:
-        super().__init__("routed experts", lambda ops: experts.apply(ops.moe, scheme, inputs))
-        self._scheme, self._inputs = scheme, inputs
+    def __init__(self, inputs: moe_inputs.Inputs) -> None:
+        super().__init__("routed experts", lambda ops: inputs.apply(ops.moe))
+        self._inputs = inputs
 
     def check(self, result: Tensor) -> None:
-        experts.check_experts(result, self._scheme, self._inputs)
+        self._inputs.judge(thorough=True)(result, 1)
 
     def moved_bytes(self, result: Tensor) -> int:
         return self.stored_bytes() + _bytes(self._inputs[:3], result)
@@ -147,10 +149,10 @@ class RoutedExperts(Step):
     def stored_bytes(self) -> int:
         hidden = self._inputs.x.shape[1]
         inner = self._inputs.w1.weight.shape[1] // 2
-        return len(self._inputs.ids.unique()) * experts.expert_bytes(self._scheme, hidden, inner)
+        return len(self._inputs.ids.unique()) * moe_inputs.expert_bytes(self._inputs.scheme, hidden, inner)
 
     def copy(self) -> Step:
         """The weights are too large to copy, so the experts are renumbered."""
         ids = self._inputs.ids
         numbers = torch.randperm(len(self._inputs.w1.weight), dtype=ids.dtype, device=ids.device)
-        return RoutedExperts(self._scheme, self._inputs._replace(ids=numbers[ids]))
+        return RoutedExperts(self._inputs._replace(ids=numbers[ids]))

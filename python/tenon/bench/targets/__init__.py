@@ -1,9 +1,10 @@
-"""The speed targets, by name. Each operator family lists its own in its file."""
+"""The named targets and the grids, by name. Each operator family lists its own in its file."""
 
-from typing import Any
+from tenon.bench.target import Grid, Target
+from tenon.bench.targets import attention, eager, gemm, mla, mla_prepare, moe, norm, rope, routing
 
-from tenon.bench.target import Target
-from tenon.bench.targets import attention, gemm, mla, mla_prepare, moe, norm, rope, routing, scaled_gemm
-
-_FAMILIES = norm, rope, gemm, scaled_gemm, attention, mla_prepare, mla, routing, moe
-TARGETS: dict[str, Target[Any]] = {target.name: target for family in _FAMILIES for target in family.TARGETS}
+_FAMILIES = norm, rope, gemm, attention, mla_prepare, mla, routing, moe, eager
+TARGETS: dict[str, Target] = {target.name: target for family in _FAMILIES for target in family.TARGETS}
+GRIDS: dict[str, Grid] = {
+    grid.name: grid for family in (attention, mla, gemm, moe, routing) for grid in family.GRIDS
+}

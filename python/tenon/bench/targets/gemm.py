@@ -1,101 +1,268 @@
-"""Linear layers in bf16."""
+"""Linear layers in bf16, fp8, int8 and block fp8. The 8-bit contenders start from quantised inputs."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from random import Random
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 import tenon
-from tenon import reference
+from tenon import Quantized, reference
+from tenon._testing.models import DEEPSEEK_V3, LLAMA_70B, QWEN3_8B, QWEN3_30B
+from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import check_rows
-from tenon.bench.target import Call, Peer, Setup, Target, Work, randn
+from tenon.bench.check import Check, Sample, check_samples, sampled_rows
+from tenon.bench.draw import fp8_type, log_uniform, randn, sliced
+from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work, calling
+
+Format = Literal["bf16", "int8", "fp8", "block"]
+"""Codes have a scale for each token and channel, or in "block" for 1 x 128 of x and 128 x 128 of weight."""
+
+_Weights = list[tuple[int, int]]  # N and K
 
 
 class Product(NamedTuple):
-    """x [m, k] times weight [n, k] transposed."""
+    """x [m, k] times weight [n, k] transposed, into bf16. Unless it is `scaled`, all scales are 1."""
 
     m: int
     n: int
     k: int
+    format: Format = "bf16"
+    scaled: bool = True
 
     def __str__(self) -> str:
         return f"{self.m} x {self.n} x {self.k}"
 
     def work(self) -> Work:
-        m, n, k = self
-        return Work(2 * (m + n) * k, 2 * m * n, 2 * m * n * k)
+        m, n, k = self[:3]
+        if self.format == "bf16":
+            return Work(2 * (m + n) * k, 2 * m * n, 2 * m * n * k)
+        rows, blocks = self._weight_scales()
+        return Work((m + n) * k + 4 * (m + rows) * blocks, 2 * m * n, 2 * m * n * k)
 
     def aligned(self) -> "Product":
         """Return the nearest shape whose M is a multiple of 16, and whose N and K are multiples of 128."""
-        steps = (16, 128, 128)
-        return Product(*(max(round(size / step), 1) * step for size, step in zip(self, steps, strict=True)))
+        m, n, k = (
+            max(round(size / step), 1) * step for size, step in zip(self[:3], (16, 128, 128), strict=True)
+        )
+        return self._replace(m=m, n=n, k=k)
+
+    def draw(self, count: int, device: torch.device) -> list["Operands"] | list["ScaledOperands"]:
+        def values(*sizes: int) -> Tensor:
+            """Codes are normal values that span the format, as a quantiser's do."""
+            if self.format == "bf16":
+                return randn(device, *sizes)
+            fp8 = fp8_type(device)
+            dtype, largest = (torch.int8, 127.0) if self.format == "int8" else (fp8, torch.finfo(fp8).max)
+            return randn(device, *sizes).mul_(largest / 4).clamp_(-largest, largest).to(dtype)
+
+        def scales(*sizes: int) -> Tensor:
+            ones = torch.ones(sizes, device=device)
+            return ones.uniform_(0.005, 0.02) if self.scaled else ones
+
+        m, (rows, blocks) = self.m, self._weight_scales()
+        xs, weights = sliced(values, count, m, self.k), sliced(values, count, self.n, self.k)
+        if self.format == "bf16":
+            return list(map(Operands, xs, weights))
+        if self.format == "block":  # By column, each aligned to 16 bytes, which DeepGEMM need not convert
+            x_scales = tuple(columns.T[:m] for columns in sliced(scales, count, blocks, m + -m % 4))
+        else:
+            x_scales = sliced(scales, count, m, 1)
+        weight_scales = sliced(scales, count, rows, blocks)
+        return list(map(ScaledOperands, map(Quantized, xs, x_scales), map(Quantized, weights, weight_scales)))
+
+    def _weight_scales(self) -> tuple[int, int]:
+        return (-(-self.n // 128), -(-self.k // 128)) if self.format == "block" else (self.n, 1)
 
 
-def _draw(operator: Callable[[Tensor, Tensor], Tensor], shape: Product, device: torch.device) -> Call:
-    x, weight = randn(device, shape.m, shape.k), randn(device, shape.n, shape.k)
-    return Call(lambda: operator(x, weight), lambda out: check_rows("out", out, reference.linear(x, weight)))
+class Operands(NamedTuple):
+    x: Tensor
+    weight: Tensor
+
+    def bind(self) -> Run:
+        return functools.partial(tenon.linear, self.x, self.weight)
+
+    def judge(self, thorough: bool) -> Check:
+        rows = sampled_rows(len(self.x), thorough)
+        return check_samples([Sample("out", rows, reference.linear(self.x[rows], self.weight))])
 
 
-def _aiter(x: Tensor, weight: Tensor) -> Tensor:
-    out: Tensor = aiter("tuned_gemm").tgemm.mm(x, weight)
+class ScaledOperands(NamedTuple):
+    x: Quantized
+    weight: Quantized
+
+    def bind(self) -> Run:
+        return functools.partial(tenon.scaled_linear, self.x, self.weight)
+
+    def judge(self, thorough: bool) -> Check:
+        rows = sampled_rows(len(self.x.codes), thorough)
+        x = Quantized(self.x.codes[rows], self.x.scales[rows])
+        return check_samples([Sample("out", rows, reference.scaled_linear(x, self.weight))])
+
+
+def _dequantized(inputs: ScaledOperands) -> Run:
+    return _PYTORCH(reference.dequantize(operand).bfloat16() for operand in inputs)
+
+
+def _cutlass(x: Quantized, weight: Quantized) -> Any:
+    return peers.vllm_ops().cutlass_scaled_mm(
+        x.codes, weight.codes.T, x.scales, weight.scales, torch.bfloat16
+    )
+
+
+def _scaled_mm(x: Quantized, weight: Quantized) -> Tensor:
+    scales = weight.scales.view(1, -1)
+    return torch._scaled_mm(x.codes, weight.codes.T, x.scales, scales, out_dtype=torch.bfloat16)
+
+
+def _cublas_block(x: Quantized, weight: Quantized) -> Tensor:
+    return torch._scaled_mm(x.codes, weight.codes.T, x.scales, weight.scales.T, out_dtype=torch.bfloat16)
+
+
+def _padded(shape: Product) -> Product:
+    """For block scales, cuBLASLt wants M in fours and N in whole blocks."""
+    return shape._replace(m=shape.m + -shape.m % 4, n=shape.n + -shape.n % 128)
+
+
+def _deep_gemm(x: Quantized, weight: Quantized) -> Tensor:
+    out = x.codes.new_empty((len(x.codes), len(weight.codes)), dtype=torch.bfloat16)
+    peers.deep_gemm().product(tuple(x), tuple(weight), out)
     return out
 
 
-def _products(rows: list[int], weights: list[tuple[int, int]]) -> list[Product]:
-    return [Product(m, n, k) for n, k in weights for m in rows]
+def _aiter(format: Format, inputs: Any) -> Run:
+    """fp8 with a scale for each channel is shuffled beforehand, as vLLM does it."""
+    x, weight = inputs
+    if format == "bf16":
+        return functools.partial(aiter("tuned_gemm").tgemm.mm, x, weight)
+    codes, product = weight.codes, aiter().gemm_a8w8_blockscale if format == "block" else aiter().gemm_a8w8
+    if format == "fp8":
+        codes, product = aiter("ops.shuffle").shuffle_weight(codes), aiter().gemm_a8w8_bpreshuffle
+    return functools.partial(
+        product, x.codes, codes, x.scales.contiguous(), weight.scales, dtype=torch.bfloat16
+    )
 
 
-def unaligned(m: int, n: int, k: int) -> list[Product]:
+_PYTORCH = calling(torch.nn.functional.linear)
+_VENDOR = Peer("hipBLAS" if torch.version.hip else "cuBLAS", _PYTORCH)
+_EAGER = Peer("PyTorch eager", _PYTORCH)
+# On the CPU, PyTorch has no fp8 product with these scales.
+_IN_BF16 = Peer("PyTorch eager, bf16", _PYTORCH, shape=lambda shape: shape._replace(format="bf16"))
+_SCALED_MM = Peer("torch._scaled_mm", calling(_scaled_mm))
+_CUBLAS_BLOCK = Peer("cuBLASLt, padded", calling(_cublas_block), shape=_padded)
+_INT_MM = Peer(
+    "torch._int_mm, unscaled",
+    calling(lambda x, weight: torch._int_mm(x.codes, weight.codes.T)),
+    shape=lambda shape: shape._replace(scaled=False),
+)
+_DEEP_GEMM = Peer("DeepGEMM", calling(_deep_gemm), peers.deep_gemm, compiles=True)
+_CUTLASS = Peer("vLLM's CUTLASS", calling(_cutlass), peers.vllm_ops)
+
+_DESCRIPTIONS: dict[Format, str] = {
+    "bf16": "bf16 linear, M x N x K",
+    "int8": "int8, token x channel scales, M x N x K",
+    "fp8": "fp8, token x channel scales, M x N x K",
+    "block": "fp8, block scales, M x N x K",
+}
+_WHOLE, _ONE_RANK = DEEPSEEK_V3.attention_weights(), DEEPSEEK_V3.rank(8).attention_weights()
+_TARGET_WEIGHTS = [_ONE_RANK["o"], _WHOLE["qkv_a"], _WHOLE["q_b"], _WHOLE["o"]]
+_GRID_WEIGHTS = [
+    *QWEN3_8B.weights().values(),
+    *LLAMA_70B.rank(8).weights().values(),
+    *_ONE_RANK.values(),
+    *QWEN3_30B.attention_weights().values(),
+]
+
+
+def _products(format: Format, rows: list[int], weights: _Weights) -> list[Product]:
+    return [Product(m, n, k, format) for n, k in weights for m in rows]
+
+
+def _unaligned(format: Format, m: int, n: int, k: int) -> list[Product]:
     """Move one size at a time: to an odd number, and to one whose rows are still aligned to 16 bytes."""
     return [
-        *(Product(size, n, k) for size in (m - 3, m + 1)),
-        *(Product(m, size, k) for size in (n - 1, n + 8)),
-        *(Product(m, n, size) for size in (k - 1, k + 8)),
+        *(Product(size, n, k, format) for size in (m - 3, m + 1)),
+        *(Product(m, size, k, format) for size in (n - 1, n + 8)),
+        *(Product(m, n, size, format) for size in (k - 1, k + (8 if format == "bf16" else 16))),
     ]
 
 
-_TENON = functools.partial(_draw, tenon.linear)
-_PYTORCH = functools.partial(_draw, torch.nn.functional.linear)
-VENDOR_BLAS = "hipBLAS" if torch.version.hip else "cuBLAS"
-_CUBLAS = Peer(VENDOR_BLAS, _PYTORCH)
-EAGER = Peer("PyTorch eager", _PYTORCH)
-_ALIGNED = Peer("Tenon, aligned shape", _TENON, shape=Product.aligned)
+def _target(
+    format: Format, step: Literal["decode", "prefill"], peer: Peer, floor: float, goal: float
+) -> Target:
+    plain = format == "bf16"
+    if step == "decode":
+        rows, cpu = [1, 16], _products(format, [1, 16], _TARGET_WEIGHTS[: 2 if plain else 1])
+    else:
+        m, k = (256, 576) if plain else (128, 640)
+        rows, cpu = [4096], _products(format, [m], [(1536, k), (k, 1536)])
+    return Target(
+        f"{'linear' if plain else format}-{step}",
+        _DESCRIPTIONS[format] + ", bf16's ceiling" * (step == "prefill" and not plain),
+        gpu=Setup(
+            _products(format, rows, _TARGET_WEIGHTS), peer, _CUBLAS_BLOCK if format == "block" else None
+        ),
+        cpu=Setup(cpu, _EAGER if plain else peer if format == "int8" else _IN_BF16),
+        floor=floor,
+        goal=goal,
+        aiter=Peer("AITER", functools.partial(_aiter, format)),
+    )
 
-CLIFF_FLOOR = 0.8  # At most 25% slower
-GPU_WEIGHTS = [(7168, 2048), (2112, 7168), (24576, 1536), (7168, 16384)]
-CPU_WEIGHTS = [(7168, 2048), (2112, 7168)]
+
+def _cliffs(name: str, description: str, cpu: Product, unusual: list[Product]) -> Target:
+    aligned = Peer("Tenon, aligned shape", shape=Product.aligned)
+    gpu = [shape for m in (16, 4096) for shape in _unaligned(cpu.format, m, *_ONE_RANK["o"])]
+    return Target(
+        name,
+        f"{description} M x N x K, per FLOP or byte",
+        gpu=Setup(gpu + unusual, aligned),
+        cpu=Setup(_unaligned(cpu.format, *cpu[:3]), aligned),
+        floor=0.8,  # At most 25% slower
+        cliff=True,
+    )
+
+
+def _grid(format: Format, peer: Peer, floor: Ratios, goal: Ratios) -> Grid:
+    def draw_shape(rows: int, least: int, most: int, random: Random) -> Product:
+        m = log_uniform(random, 1, rows)
+        return Product(m, 128 * random.randint(least, most), 128 * random.randint(least, most), format)
+
+    gpu = _products(format, [1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192], _GRID_WEIGHTS)
+    if format == "block":
+        gpu.append(Product(4096, *_ONE_RANK["q_b"], format))
+    cpu = _products(format, [1, 48], [(768, 512), (320, 1024)])
+    eager = _EAGER if format == "bf16" else Peer("PyTorch eager, bf16", _dequantized)
+    return Grid(
+        f"{format}-grid",
+        _DESCRIPTIONS[format],
+        gpu=Cases(gpu, functools.partial(draw_shape, 4096, 8, 128), [peer]),
+        cpu=Cases(cpu, functools.partial(draw_shape, 64, 1, 8), [eager]),
+        floor=floor,
+        goal=goal,
+    )
+
+
+_UNUSUAL = _products("block", [1, 17, 383, 600, 4097], [(7168, 5120), (5120, 17408)])
 
 TARGETS = [
-    Target(
-        "linear-decode",
-        "bf16 linear, M x N x K",
-        _TENON,
-        gpu=Setup(_products([1, 16], GPU_WEIGHTS), _CUBLAS),
-        cpu=Setup(_products([1, 16], CPU_WEIGHTS), EAGER),
-        floor=1.05,
-        goal=1.2,
-        aiter=functools.partial(_draw, _aiter),
-    ),
-    Target(
-        "linear-prefill",
-        "bf16 linear, M x N x K",
-        _TENON,
-        gpu=Setup(_products([4096], GPU_WEIGHTS), _CUBLAS),
-        cpu=Setup(_products([256], [(1536, 576), (576, 1536)]), EAGER),
-        floor=0.95,
-        goal=1.05,
-        aiter=functools.partial(_draw, _aiter),
-    ),
-    Target(
-        "linear-cliffs",
-        "unaligned M x N x K, per FLOP or byte",
-        _TENON,
-        gpu=Setup([*unaligned(16, 7168, 2048), *unaligned(4096, 7168, 2048)], _ALIGNED),
-        cpu=Setup(unaligned(64, 1024, 512), _ALIGNED),
-        floor=CLIFF_FLOOR,
-        cliff=True,
-    ),
+    _target("bf16", "decode", _VENDOR, floor=1.05, goal=1.2),
+    _target("bf16", "prefill", _VENDOR, floor=0.95, goal=1.05),
+    _cliffs("linear-cliffs", "unaligned", Product(64, 1024, 512), []),
+    _target("fp8", "decode", _SCALED_MM, floor=1.4, goal=1.7),
+    _target("fp8", "prefill", _SCALED_MM, floor=0.97, goal=1.1),
+    _target("int8", "prefill", _INT_MM, floor=1.5, goal=2.0),
+    _target("block", "decode", _DEEP_GEMM, floor=1.1, goal=1.3),
+    _target("block", "prefill", _DEEP_GEMM, floor=0.88, goal=1.05),
+    _cliffs("block-cliffs", "unaligned and unusual", Product(32, 512, 512, "block"), _UNUSUAL),
+]
+
+GRIDS = [
+    # PyTorch lets the vendor's library add the parts of a split K in bf16.
+    _grid("bf16", dataclasses.replace(_VENDOR, slack=2), Ratios(1.05, 0.92), Ratios(1.2, 1.0)),
+    # In fp8, CUTLASS sums all of K in the matrix instruction's accumulators, which keep about 14 bits.
+    _grid("fp8", dataclasses.replace(_CUTLASS, slack=4), Ratios(1.15, 0.88), Ratios(1.3, 1.0)),
+    _grid("int8", _CUTLASS, Ratios(1.25, 0.93), Ratios(1.4, 1.0)),
+    _grid("block", _DEEP_GEMM, Ratios(1.05, 0.9), Ratios(1.25, 1.0)),
 ]

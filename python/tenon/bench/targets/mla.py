@@ -1,7 +1,7 @@
-"""Latent attention at decode, on the cache of DeepSeek-V3 and Kimi-K3."""
+"""MLA at decode, on the cache of DeepSeek-V3 and Kimi-K3 in shuffled pages."""
 
 import functools
-from collections.abc import Callable
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -9,127 +9,112 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon._testing.models import DEEPSEEK_V3, LATENT, ROPE
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import check_rows, sample
-from tenon.bench.target import Call, Peer, Setup, Target, Work, fp8_type, randn
+from tenon.bench.check import Check, Sample, check_samples, sample
+from tenon.bench.draw import FP8_SCALE, draw_entries, log_uniform, randn, sliced
+from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work
+from tenon.bench.targets.batch import Batch, Sequences, bind_sdpa, draw_batch
 
-LATENT, ROPE, PAGE = 512, 64, 64
-ROW = LATENT + ROPE
-SCALE = 192**-0.5
-FP8_SCALE = 1 / 16
+PAGE, ROW = 64, LATENT + ROPE
+SCALE = DEEPSEEK_V3.heads.key_size**-0.5
 
 
-class LatentDecode(NamedTuple):
-    """Each sequence has `queries` new tokens, which its `length` includes."""
-
-    batch: int
-    length: int
+class Decode(NamedTuple):
+    sequences: Sequences
     heads: int
-    queries: int = 1
     fp8: bool = False
     page: int = PAGE
 
     def __str__(self) -> str:
-        return f"{self.batch} x {self.length}, {self.heads}, {self.queries}"
+        return f"{self.sequences}, {self.heads}"
 
     def work(self) -> Work:
-        rows = self.batch * self.queries * self.heads
-        cache = (1 if self.fp8 else 2) * self.batch * self.length * ROW
-        return Work(2 * rows * ROW + cache, 2 * rows * LATENT, 2 * rows * self.length * (ROW + LATENT))
+        batch, rows = self.sequences.batch, self.sequences.queries * self.heads
+        keys = sum(keys for _, keys in self.sequences.lengths())
+        read = (2 * batch * rows + (1 if self.fp8 else 2) * keys) * ROW
+        return Work(read, 2 * batch * rows * LATENT, 2 * rows * keys * (ROW + LATENT))
 
-
-class PagedCache(NamedTuple):
-    """Latent rows [blocks, page, ROW], with a row of `table` for each sequence."""
-
-    rows: Tensor
-    scale: Tensor | None
-    table: Tensor
-    lengths: Tensor
-
-
-def draw_cache(shape: LatentDecode, device: torch.device) -> PagedCache:
-    """Draw standard normal rows in shuffled pages."""
-    blocks = shape.batch * -(-shape.length // shape.page)
-    rows, scale = randn(device, blocks, shape.page, ROW), None
-    if shape.fp8:
-        rows, scale = rows.div_(FP8_SCALE).to(fp8_type(device)), torch.full((1,), FP8_SCALE, device=device)
-    table = torch.randperm(blocks, dtype=torch.int32, device=device).view(shape.batch, -1)
-    return PagedCache(rows, scale, table, table.new_full((shape.batch,), shape.length))
-
-
-def check_attention(out: Tensor, q: Tensor, cache: PagedCache) -> None:
-    """Check a few sequences of out [batch, queries, heads, LATENT], for q [batch, queries, heads, ROW]."""
-    starts = cache.table.new_tensor([0, q.shape[1]])
-    for b in sample(len(q)):
-        expected = reference.mla_attention(
-            *(q[b, ..., :LATENT], q[b, ..., LATENT:], cache.rows),
-            *(cache.table[b : b + 1], cache.lengths[b : b + 1]),
-            scale=SCALE,
-            cu_seqlens_q=starts,
-            kv_scale=cache.scale,
+    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
+        batch = draw_batch(self.sequences.lengths(), self.page, device)
+        qs = sliced(functools.partial(randn, device), count, *self.sequences[:2], self.heads, ROW)
+        caches = sliced(
+            functools.partial(draw_entries, self.fp8, device), count, batch.blocks, self.page, ROW
         )
-        check_rows(f"sequence {b}", out[b], expected)
+        scale = torch.full((1,), FP8_SCALE, device=device) if self.fp8 else None
+        return [Inputs(q, cache, scale, batch) for q, cache in zip(qs, caches, strict=True)]
 
 
-_Bind = Callable[[Tensor, PagedCache], Callable[[], Tensor]]
+class Inputs(NamedTuple):
+    """q is [batch, queries, heads, ROW], and so is every contender's result, with LATENT for ROW."""
+
+    q: Tensor
+    cache: Tensor
+    kv_scale: Tensor | None
+    batch: Batch
+
+    def bind(self) -> Run:
+        """Pages of 1 come as one list, as vLLM gives them."""
+        q, cache, kv_scale, batch = self
+        table: Tensor | tenon.PageList = batch.table
+        if cache.shape[1] == 1:
+            sequences = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+            table = tenon.PageList(batch.table.flatten(), sequences * batch.table.shape[1])
+        q_latent, q_rope = q.flatten(0, 1).split([LATENT, ROPE], -1)
+        return lambda: tenon.mla_attention(
+            *(q_latent, q_rope, cache, table, batch.keys),
+            scale=SCALE,
+            cu_seqlens_q=batch.starts if batch.max_queries > 1 else None,
+            max_query_len=batch.max_queries,
+            kv_scale=kv_scale,
+            out=q_latent.new_empty(q_latent.shape),
+        ).unflatten(0, q.shape[:2])
+
+    def judge(self, thorough: bool) -> Check:
+        keys = [keys for _, keys in self.batch.lengths]
+        chosen = {keys.index(max(keys)), *(sample(len(keys)) if thorough else (0, len(keys) - 1))}
+        return check_samples([self._sample(b) for b in sorted(chosen)])
+
+    def _sample(self, b: int) -> Sample:
+        q_latent, q_rope = self.q[b].split([LATENT, ROPE], -1)
+        pages = self.cache, self.batch.table[b : b + 1], self.batch.keys[b : b + 1]
+        expected = reference.mla_attention(q_latent, q_rope, *pages, scale=SCALE, kv_scale=self.kv_scale)
+        return Sample(f"sequence {b}", b, expected)
 
 
-def _draw(bind: _Bind, shape: LatentDecode, device: torch.device) -> Call:
-    q, cache = randn(device, shape.batch, shape.queries, shape.heads, ROW), draw_cache(shape, device)
-    return Call(bind(q, cache), lambda out: check_attention(out, q, cache))
-
-
-def bind_tenon(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
-    """Pages of 1 come as one list, as vLLM gives them."""
-    batch, queries = q.shape[:2]
-    sequences = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    table: Tensor | tenon.PageList = cache.table
-    if cache.rows.shape[1] == 1:
-        table = tenon.PageList(cache.table.flatten(), sequences * cache.table.shape[1])
-    q_latent, q_rope = q.flatten(0, 1).split([LATENT, ROPE], -1)
-    starts = sequences * queries if queries > 1 else None
-    return lambda: tenon.mla_attention(
-        *(q_latent, q_rope, cache.rows, table, cache.lengths),
-        scale=SCALE,
-        cu_seqlens_q=starts,
-        max_query_len=queries,
-        kv_scale=cache.scale,
-        out=q_latent.new_empty(q_latent.shape),
-    ).unflatten(0, (batch, queries))
-
-
-def bind_flash_mla(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
+def _flash_mla(inputs: Inputs) -> Run:
     """The plan is not timed. FlashMLA fills it in at its first use, so that call is made here."""
-    flash = peers.flash_mla()
-    plan = flash.get_mla_metadata(cache.lengths, q.shape[1] * q.shape[2], 1)
-    arguments = q, cache.rows.unsqueeze(2), cache.table, cache.lengths, LATENT, *plan
+    (q, cache, _, batch), flash = inputs, peers.flash_mla()
+    plan = flash.get_mla_metadata(batch.keys, q.shape[1] * q.shape[2], 1)
+    arguments = q, cache.unsqueeze(2), batch.table, batch.keys, LATENT, *plan
     attend = functools.partial(flash.flash_mla_with_kvcache, *arguments, softmax_scale=SCALE, causal=True)
     attend()
     return lambda: attend()[0]
 
 
-def _aiter(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
+def _aiter(inputs: Inputs) -> Run:
     """AITER takes a list of every token's slot, as pages of 1."""
-    (batch, queries, heads, _), page, length = q.shape, cache.rows.shape[1], int(cache.lengths[0])
+    q, cache, kv_scale, batch = inputs
+    page, length = cache.shape[1], batch.max_keys
     counting = functools.partial(torch.arange, dtype=torch.int32, device=q.device)
-    slots = (cache.table[..., None] * page + counting(page)).flatten(1)[:, :length].flatten()
-    starts = counting(batch + 1)
-    description = starts * queries, starts * length, slots, torch.ones_like(cache.lengths), queries
-    decode, rows = aiter("mla").mla_decode_fwd, cache.rows.view(-1, 1, 1, ROW)
+    slots = (batch.table[..., None] * page + counting(page)).flatten(1)[:, :length].flatten()
+    description = batch.starts, counting(len(q) + 1) * length, slots, torch.ones_like(batch.keys), q.shape[1]
+    decode, rows = aiter("mla").mla_decode_fwd, cache.view(-1, 1, 1, ROW)
 
     def run() -> Tensor:
-        out = q.new_empty(batch, queries, heads, LATENT)
-        decode(q.flatten(0, 1), rows, out.flatten(0, 1), *description, sm_scale=SCALE, kv_scale=cache.scale)
+        out = q.new_empty(*q.shape[:3], LATENT)
+        decode(q.flatten(0, 1), rows, out.flatten(0, 1), *description, sm_scale=SCALE, kv_scale=kv_scale)
         return out
 
     return run
 
 
-def _eager(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
+def _eager(inputs: Inputs) -> Run:
     """Two batched products on a cache with no pages. All heads share the keys, so they pose as queries."""
+    q, cache, _, batch = inputs
     queries, heads = q.shape[1:3]
-    keys = cache.rows[cache.table].flatten(1, 2)[:, : int(cache.lengths[0])].contiguous()
+    keys = cache[batch.table].flatten(1, 2)[:, : batch.max_keys].contiguous()
     mask = q.new_full((queries, keys.shape[1]), -torch.inf).triu(keys.shape[1] - queries + 1)
     mask = mask.repeat_interleave(heads, 0).float()
 
@@ -141,65 +126,118 @@ def _eager(q: Tensor, cache: PagedCache) -> Callable[[], Tensor]:
     return run
 
 
-def _bf16(shape: LatentDecode) -> LatentDecode:
+def _flash_attention(inputs: Inputs) -> Run:
+    """The RoPE parts are its q and k. The latent part is its v, which `q_v` is also multiplied by."""
+    q, cache, _, batch = inputs
+    q_latent, q_rope = q.flatten(0, 1).split([LATENT, ROPE], -1)
+    latent, rope = cache.unsqueeze(2).split([LATENT, ROPE], -1)
+    attend = functools.partial(
+        peers.vllm_flash_attention().flash_attn_varlen_func,
+        *(q_rope, rope, latent, batch.max_queries, batch.starts, batch.max_keys),
+        seqused_k=batch.keys,
+        q_v=q_latent,
+        softmax_scale=SCALE,
+        causal=True,
+        block_table=batch.table,
+        fa_version=3,
+    )
+    return lambda: attend().unflatten(0, q.shape[:2])
+
+
+def _sdpa(inputs: Inputs) -> Run:
+    q, rows = inputs.q, inputs.cache.unsqueeze(2)
+    attend = bind_sdpa(q.flatten(0, 1), rows, rows[..., :LATENT], inputs.batch, SCALE)
+    return lambda: attend().unflatten(0, q.shape[:2])
+
+
+def _shapes(heads: int, *sizes: tuple[int, int, int], uneven: bool = False) -> list[Decode]:
+    return [Decode(Sequences(*size, uneven), heads) for size in sizes]
+
+
+def _label(shape: Decode) -> str:
+    return f"{shape.sequences.batch} x {shape.sequences.keys}, {shape.heads}, {shape.sequences.queries}"
+
+
+def _in_bf16(shape: Decode) -> Decode:
     return shape._replace(fp8=False)
 
 
-_FEW_HEADS = [
-    LatentDecode(1, 8192, 16),
-    LatentDecode(8, 8192, 12),
-    LatentDecode(8, 8192, 12, 4),
-    LatentDecode(64, 4096, 16),
-    LatentDecode(1, 131072, 16),
-]
-_ALL_HEADS = [LatentDecode(64, 4096, 128), LatentDecode(64, 4096, 128, 2)]
-_CPU_SHAPES = [LatentDecode(1, 4096, 16), LatentDecode(4, 1024, 12, 4)]
+_FLASH = Peer("FlashMLA, bf16", _flash_mla, peers.flash_mla, _in_bf16)
+_EAGER = Peer("PyTorch eager, unpaged", _eager, shape=_in_bf16)
+_FULL_PAGES = Peer("Tenon, pages of 64", shape=lambda shape: shape._replace(page=PAGE))
 
-_TENON = functools.partial(_draw, bind_tenon)
-_FLASH = Peer("FlashMLA, bf16", functools.partial(_draw, bind_flash_mla), _bf16, peers.flash_mla)
-_EAGER = Peer("PyTorch eager, unpaged", functools.partial(_draw, _eager), shape=_bf16)
-_FULL_PAGES = Peer[LatentDecode]("Tenon, pages of 64", _TENON, shape=lambda shape: shape._replace(page=PAGE))
+# Heads, then batch, queries and keys
+_FEW_HEADS = [
+    *_shapes(16, (1, 1, 8192)),
+    *_shapes(12, (8, 1, 8192), (8, 4, 8192)),
+    *_shapes(16, (64, 1, 4096), (1, 1, 131072)),
+]
+_ALL_HEADS = _shapes(128, (64, 1, 4096), (64, 2, 4096))
+_CPU_FEW_HEADS = [*_shapes(16, (1, 1, 4096)), *_shapes(12, (4, 4, 1024))]
+_CPU_ALL_HEADS = _shapes(128, (2, 1, 512), (2, 2, 512))
 _LABEL = "batch x length, heads, query tokens"
+_target = functools.partial(Target, aiter=Peer("AITER", _aiter), label=_label)
+
+
+def _against_flash(
+    name: str, gpu: list[Decode], cpu: list[Decode], fp8: bool, floor: float, goal: float
+) -> Target:
+    gpu, cpu = ([shape._replace(fp8=fp8) for shape in shapes] for shapes in (gpu, cpu))
+    description = f"{'fp8' if fp8 else 'bf16'} cache, {_LABEL}"
+    return _target(name, description, Setup(gpu, _FLASH), Setup(cpu, _EAGER), floor, goal)
+
 
 TARGETS = [
-    Target(
-        "mla-few-heads",
-        f"bf16 cache, {_LABEL}",
-        _TENON,
-        gpu=Setup(_FEW_HEADS, _FLASH),
-        cpu=Setup(_CPU_SHAPES, _EAGER),
-        floor=1.1,
-        goal=1.5,
-        aiter=functools.partial(_draw, _aiter),
-    ),
-    Target(
-        "mla-fp8",
-        f"fp8 cache, {_LABEL}",
-        _TENON,
-        gpu=Setup([shape._replace(fp8=True) for shape in _FEW_HEADS], _FLASH),
-        cpu=Setup([shape._replace(fp8=True) for shape in _CPU_SHAPES], _EAGER),
-        floor=1.6,
-        goal=2.3,
-        aiter=functools.partial(_draw, _aiter),
-    ),
-    Target(
-        "mla-128-heads",
-        f"bf16 cache, {_LABEL}",
-        _TENON,
-        gpu=Setup(_ALL_HEADS, _FLASH),
-        cpu=Setup([LatentDecode(2, 512, 128), LatentDecode(2, 512, 128, 2)], _EAGER),
-        floor=0.85,
-        goal=1.05,
-        aiter=functools.partial(_draw, _aiter),
-    ),
-    Target(
+    _against_flash("mla-few-heads", _FEW_HEADS, _CPU_FEW_HEADS, fp8=False, floor=1.1, goal=1.5),
+    _against_flash("mla-fp8", _FEW_HEADS, _CPU_FEW_HEADS, fp8=True, floor=1.6, goal=2.3),
+    _against_flash("mla-128-heads", _ALL_HEADS, _CPU_ALL_HEADS, fp8=False, floor=0.85, goal=1.05),
+    _target(
         "mla-page-1",
         f"shuffled pages of 1, {_LABEL}",
-        _TENON,
-        gpu=Setup([s._replace(page=1) for s in (*_FEW_HEADS, LatentDecode(64, 4096, 128))], _FULL_PAGES),
-        cpu=Setup([shape._replace(page=1) for shape in _CPU_SHAPES], _FULL_PAGES),
+        gpu=Setup([shape._replace(page=1) for shape in (*_FEW_HEADS, _ALL_HEADS[0])], _FULL_PAGES),
+        cpu=Setup([shape._replace(page=1) for shape in _CPU_FEW_HEADS], _FULL_PAGES),
         floor=1 / 1.15,
         cliff=True,
-        aiter=functools.partial(_draw, _aiter),
     ),
+]
+
+_GPU_SHAPES = [
+    *_shapes(16, (1, 1, 1024), (1, 1, 8192), (1, 1, 131072), (8, 1, 1024), (64, 1, 4096), (128, 1, 1024)),
+    *_shapes(16, (64, 2, 1024), (8, 8, 8192)),
+    *_shapes(16, (32, 1, 65536), (128, 2, 16384), uneven=True),
+    *_shapes(12, (8, 1, 8192), (8, 4, 8192)),
+    *_shapes(8, (32, 1, 4096)),
+    *_shapes(32, (32, 1, 4096)),
+    *_shapes(64, (16, 1, 4096)),
+    *_shapes(96, (8, 1, 8192)),
+    *_shapes(128, (1, 1, 8192), (64, 1, 4096), (32, 2, 4096)),
+    *_shapes(128, (32, 1, 32768), uneven=True),
+]
+_CPU_SHAPES = [*_shapes(4, (1, 1, 500), (2, 3, 100)), *_shapes(12, (3, 1, 300), (3, 2, 200), uneven=True)]
+
+
+def _gpu_shape(random: Random) -> Decode:
+    batch, queries = log_uniform(random, 1, 128), random.choice([1, 1, 1, 2, 3, 4])
+    sequences = Sequences(
+        batch, queries, log_uniform(random, 512, 2**18 // max(batch, 4)), random.random() < 0.5
+    )
+    return Decode(sequences, random.choice([8, 12, 16, 32, 64, 96, 128]))
+
+
+def _cpu_shape(random: Random) -> Decode:
+    return Decode(Sequences(random.randint(1, 3), random.randint(1, 4), log_uniform(random, 16, 256)), 8)
+
+
+_FLASH_MLA = Peer("FlashMLA", _flash_mla, peers.flash_mla)
+_FLASH_ATTENTION = Peer("FlashAttention-3", _flash_attention, peers.vllm_flash_attention)
+
+GRIDS = [
+    Grid(
+        "mla-grid",
+        "bf16 cache, batch x queries:keys, heads",
+        gpu=Cases(_GPU_SHAPES, _gpu_shape, [_FLASH_MLA, _FLASH_ATTENTION]),
+        cpu=Cases(_CPU_SHAPES, _cpu_shape, [Peer("PyTorch SDPA, unpaged", _sdpa)]),
+        floor=Ratios(1.25, 1.0),
+        goal=Ratios(1.5, 1.1),
+    )
 ]

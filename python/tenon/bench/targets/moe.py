@@ -1,46 +1,98 @@
 """The whole expert layer after routing: sorting, quantising, both products and the weighted sum."""
 
 import functools
-from collections.abc import Callable
+import types
+from random import Random
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import tenon
-from tenon import Quantized, reference
+from tenon import Experts, Quantized, reference
+from tenon._testing.models import (
+    DEEPSEEK_V3,
+    GPT_OSS_20B,
+    KIMI_K3,
+    MIXTRAL,
+    QWEN3_5_35B,
+    QWEN3_30B,
+    Model,
+    Moe,
+)
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import check_rows, sample
-from tenon.bench.experts import (
-    DEEPSEEK,
-    KIMI,
-    QWEN,
-    Inputs,
-    Model,
-    Routed,
-    Scheme,
-    apply,
-    check_experts,
-    draw_inputs,
-    draw_matrices,
-    shared_matrices,
-)
-from tenon.bench.target import Call, Peer, Reading, Setup, Target
+from tenon.bench.check import Check, check_rows, sample
+from tenon.bench.draw import log_uniform
+from tenon.bench.target import Cases, Grid, Peer, Ratios, Reading, Run, Setup, Target, Work
+from tenon.bench.targets.moe_inputs import Inputs, Routed, Scheme, draw_matrices
 
-_MIXTRAL = Model("Mixtral TP2", 8, 2, 4096, 7168)
-_SMALL = Model("top 4 of 32, 1024 x 256", 32, 4, 1024, 256)
+_DEEPSEEK, _KIMI = DEEPSEEK_V3.rank(8), KIMI_K3.rank(8)
+_PADDED_GPT_OSS = GPT_OSS_20B._replace(moe=GPT_OSS_20B.moe._replace(hidden=3072, inner=3072))
+_SMALL = Model("top 4 of 32, 1024 x 256", moe=Moe(32, 4, 1024, 256))
+_TINY = Model("top 2 of 8", moe=Moe(8, 2, 256, 128))
+
+_FORMATS = {"none": "bf16", "block": "block fp8", "mxfp4-plain": "MXFP4"}
+_MARLIN_BLOCKS_PER_SM = 4
 
 
-def _tenon(shape: Routed, device: torch.device) -> Call:
-    inputs = draw_inputs(shape, device)
-    return Call(
-        lambda: apply(tenon.moe, shape.scheme, inputs), lambda out: check_experts(out, shape.scheme, inputs)
-    )
+class Masked(NamedTuple):
+    """DeepGEMM's share of a layer: two masked products, on rows already gathered and quantised."""
+
+    layer: Routed
+
+    def work(self) -> Work:
+        return self.layer.work()
+
+    def draw(self, count: int, device: torch.device) -> list["MaskedInputs"]:
+        sets = []
+        for x, _, ids, w1, w2, _ in self.layer.draw(count, device):
+            counts = ids.flatten().bincount(minlength=len(w1.weight)).int()
+            stages = [_masked_operands(x, w, -(-int(counts.max()) // 128) * 128) for w in (w1, w2)]
+            sets.append(MaskedInputs(stages, counts, -(-ids.numel() // len(counts))))
+        return sets
 
 
-def bind_grouped_mm(inputs: Inputs) -> Callable[[], Tensor]:
+class MaskedInputs(NamedTuple):
+    stages: list[tuple[Quantized, Quantized, Tensor]]
+    counts: Tensor
+    typical: int
+
+    def bind(self) -> Run:
+        product = peers.deep_gemm().masked_product
+
+        def run() -> list[Tensor]:
+            for rows, weight, out in self.stages:
+                product(tuple(rows), tuple(weight), out, self.counts, self.typical)
+            return [out for _, _, out in self.stages]
+
+        return run
+
+    def judge(self, thorough: bool) -> Check:
+        def check(outputs: list[Tensor], slack: float) -> None:
+            active = self.counts.nonzero().flatten().tolist()
+            for (rows, weight, _), out in zip(self.stages, outputs, strict=True):
+                for e in (active[i] for i in sample(len(active))):
+                    live = slice(int(self.counts[e]))
+                    x = Quantized(rows.codes[e, live], rows.scales[e, live])
+                    expected = reference.scaled_linear(x, Quantized(weight.codes[e], weight.scales[e]))
+                    check_rows(f"expert {e}", out[e, live], expected)
+
+        return check
+
+
+def _masked_operands(x: Tensor, matrices: Experts, capacity: int) -> tuple[Quantized, Quantized, Tensor]:
+    """Return `capacity` rows for each expert, with their scales by column; the weights; and the output."""
+    weight, scales, _ = matrices
+    assert scales is not None
+    experts, n, k = weight.shape
+    codes = draw_matrices("block", weight.device, experts, capacity, k).weight
+    row_scales = scales.new_empty(experts, k // 128, capacity).uniform_(0.5, 2).mT
+    return Quantized(codes, row_scales), Quantized(weight, scales), x.new_empty(experts, capacity, n)
+
+
+def _grouped_mm(inputs: Inputs) -> Run:
     """On Hopper the grouped product takes bf16 and int32 ends of groups, and never waits for the host."""
-    x, weights, ids, w1, w2 = inputs
+    (x, weights, ids), w1, w2 = inputs[:3], _in_bf16(inputs.w1), _in_bf16(inputs.w2)
     experts = torch.arange(len(w1.weight), dtype=ids.dtype, device=x.device)
     pairs = torch.arange(ids.numel(), device=x.device)
 
@@ -57,119 +109,157 @@ def bind_grouped_mm(inputs: Inputs) -> Callable[[], Tensor]:
     return run
 
 
-def _grouped_mm(shape: Routed, device: torch.device) -> Call:
-    inputs = draw_inputs(shape, device)
-    return Call(bind_grouped_mm(inputs), lambda out: check_experts(out, "none", inputs))
+def _in_bf16(matrices: Experts) -> Experts:
+    codes, scales, _ = matrices
+    if scales is None:
+        return matrices
+    if codes.dtype == torch.uint8:
+        codes, scales = codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+    return Experts(reference.dequantize(Quantized(codes, scales)).bfloat16())
 
 
-def _deep_gemm(shape: Routed, device: torch.device) -> Call:
-    """Two masked products alone, each on rows that are already gathered and quantised."""
-    product = peers.deep_gemm().masked_product
-    inputs = draw_inputs(shape, device)
-    counts = inputs.ids.flatten().bincount(minlength=shape.model.experts).int()
-    typical = -(-inputs.ids.numel() // shape.model.experts)
-    stages = [_masked_operands(inputs, stage, -(-int(counts.max()) // 128) * 128) for stage in range(2)]
-
-    def run() -> tuple[Tensor, ...]:
-        for rows, weight, out in stages:
-            product(tuple(rows), tuple(weight), out, counts, typical)
-        return tuple(out for _, _, out in stages)
-
-    def check(outputs: tuple[Tensor, ...]) -> None:
-        active = counts.nonzero().flatten().tolist()
-        for (rows, weight, _), out in zip(stages, outputs, strict=True):
-            for e in (active[i] for i in sample(len(active))):
-                live = slice(int(counts[e]))
-                x = Quantized(rows.codes[e, live], rows.scales[e, live])
-                expected = reference.scaled_linear(x, Quantized(weight.codes[e], weight.scales[e]))
-                check_rows(f"expert {e}", out[e, live], expected)
-
-    return Call(run, check)
+def _triton(inputs: Inputs) -> Run:
+    x, weights, ids, w1, w2, scheme = inputs
+    layer = functools.partial(peers.triton_experts(), x, w1.weight, w2.weight, weights, ids)
+    if scheme == "none":
+        return layer
+    return functools.partial(
+        layer, use_fp8_w8a8=True, w1_scale=w1.scales, w2_scale=w2.scales, block_shape=[128, 128]
+    )
 
 
-def _masked_operands(inputs: Inputs, stage: int, capacity: int) -> tuple[Quantized, Quantized, Tensor]:
-    """Return `capacity` rows for each expert, with their scales by column; the weights; and the output."""
-    weight, scales, _ = (inputs.w1, inputs.w2)[stage]
-    assert scales is not None
-    experts, n, k = weight.shape
-    codes = draw_matrices("block", weight.device, experts, capacity, k).weight
-    row_scales = scales.new_empty(experts, k // 128, capacity).uniform_(0.5, 2).mT
-    return Quantized(codes, row_scales), Quantized(weight, scales), inputs.x.new_empty(experts, capacity, n)
+def _marlin(inputs: Inputs) -> Run:
+    """The sum over a token's experts is vLLM's own kernel, as in its engine."""
+    x, weights, ids = inputs[:3]
+    marlin, moe_sum = peers.marlin(), peers.vllm_ops().moe_sum
+    w1, w2, scales1, scales2, _, _ = _repacked(inputs.w1, inputs.w2)
 
+    def add_up(parts: Tensor, out: Tensor, *_: object) -> Tensor:
+        moe_sum(parts, out)
+        return out
 
-def _aiter(shape: Routed, device: torch.device) -> Call:
-    x, weights, ids, w1, w2 = inputs = draw_inputs(shape, device)
-    layer, matrices = aiter("fused_moe").fused_moe, _shuffled_for_aiter(shape.model, shape.scheme, device)
-    quant_type = aiter().QuantType.per_1x128 if shape.scheme == "block" else aiter().QuantType.No
-    return Call(
-        lambda: layer(
-            x, *matrices, weights, ids, quant_type=quant_type, w1_scale=w1.scales, w2_scale=w2.scales
-        ),
-        lambda out: check_experts(out, shape.scheme, inputs),
+    return functools.partial(
+        marlin.experts,
+        *(x, w1, w2, None, None, scales1, scales2, weights, ids, marlin.fp4),
+        moe_sum=add_up,
+        workspace=marlin.make_workspace(x.device, _MARLIN_BLOCKS_PER_SM),
     )
 
 
 @functools.lru_cache(maxsize=1)
-def _shuffled_for_aiter(model: Model, scheme: Scheme, device: torch.device) -> list[Tensor]:
-    return [aiter("ops.shuffle").shuffle_weight(w.weight) for w in shared_matrices(model, scheme, device)]
+def _repacked(w1: Experts, w2: Experts) -> Any:
+    layer = types.SimpleNamespace(params_dtype=torch.bfloat16)
+    return peers.marlin().repack(layer, w1.weight, w2.weight, w1.scales, w2.scales, None, None)
+
+
+def _aiter(inputs: Inputs) -> Run:
+    x, weights, ids, w1, w2, scheme = inputs
+    return functools.partial(
+        aiter("fused_moe").fused_moe,
+        *(x, *_shuffled_for_aiter(w1, w2), weights, ids),
+        quant_type=aiter().QuantType.per_1x128 if scheme == "block" else aiter().QuantType.No,
+        w1_scale=w1.scales,
+        w2_scale=w2.scales,
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _shuffled_for_aiter(*matrices: Experts) -> list[Tensor]:
+    return [aiter("ops.shuffle").shuffle_weight(w.weight) for w in matrices]
 
 
 def _shapes(scheme: Scheme, models: list[Model], counts: list[int], skewed: bool = False) -> list[Routed]:
     return [Routed(model, tokens, scheme, skewed) for model in models for tokens in counts]
 
 
-_DEEP_GEMM = Peer("DeepGEMM, 2 GEMMs", _deep_gemm, library=peers.deep_gemm, compiles=True)
+def _cases(schemes: list[Scheme], models: list[Model], tokens: list[int], peer: Peer) -> Cases:
+    def draw_shape(random: Random) -> Routed:
+        return Routed(random.choice(models), log_uniform(random, 1, max(tokens)), random.choice(schemes))
+
+    return Cases(
+        [shape for scheme in schemes for shape in _shapes(scheme, models, tokens)], draw_shape, [peer]
+    )
+
+
+def _label(shape: Routed) -> str:
+    return f"{shape.model.name}, {_FORMATS[shape.scheme]}, {shape.tokens}"
+
+
+_DEEP_GEMM = Peer("DeepGEMM, 2 GEMMs", library=peers.deep_gemm, shape=Masked, compiles=True)
 _GROUPED_MM = Peer("torch._grouped_mm", _grouped_mm, shape=lambda shape: shape._replace(scheme="none"))
 _ACTIVE_WEIGHTS = Reading("reading the weights", Routed.weight_bytes)
-_UNIFORM = Peer("Tenon, uniform routing", _tenon, shape=lambda shape: shape._replace(skewed=False))
+_UNIFORM = Peer("Tenon, uniform routing", shape=lambda shape: shape._replace(skewed=False))
+_AITER = Peer("AITER", _aiter)
 
 TARGETS = [
     Target(
         "moe-bf16",
         "the whole layer in bf16, by model and tokens",
-        _tenon,
-        gpu=Setup(_shapes("none", [QWEN, DEEPSEEK, _MIXTRAL], [8, 128, 4096]), _GROUPED_MM),
+        gpu=Setup(_shapes("none", [QWEN3_30B, _DEEPSEEK, MIXTRAL.rank(2)], [8, 128, 4096]), _GROUPED_MM),
         cpu=Setup(_shapes("none", [_SMALL], [4, 64]), _GROUPED_MM),
         floor=1.35,
         goal=1.8,
-        aiter=_aiter,
+        aiter=_AITER,
     ),
     Target(
         "moe-block-decode",
         "the whole layer in block fp8, by model and tokens",
-        _tenon,
-        gpu=Setup(_shapes("block", [QWEN, DEEPSEEK], [8, 128]), _DEEP_GEMM),
+        gpu=Setup(_shapes("block", [QWEN3_30B, _DEEPSEEK], [8, 128]), _DEEP_GEMM),
         cpu=Setup(_shapes("block", [_SMALL], [4]), _GROUPED_MM),
         floor=1.0,
         goal=1.35,
-        aiter=_aiter,
+        aiter=_AITER,
     ),
     Target(
         "moe-block-prefill",
         "block fp8, by model and tokens, bf16's ceiling",
-        _tenon,
-        gpu=Setup(_shapes("block", [QWEN, DEEPSEEK], [4096]), _DEEP_GEMM),
+        gpu=Setup(_shapes("block", [QWEN3_30B, _DEEPSEEK], [4096]), _DEEP_GEMM),
         cpu=Setup(_shapes("block", [_SMALL], [128]), _GROUPED_MM),
         floor=0.65,
         goal=1.0,
-        aiter=_aiter,
+        aiter=_AITER,
     ),
     Target(
         "moe-skewed",
         "block fp8, the nth expert as popular as n ** -1.5",
-        _tenon,
-        gpu=Setup(_shapes("block", [QWEN, DEEPSEEK], [128, 4096], skewed=True), _UNIFORM),
+        gpu=Setup(_shapes("block", [QWEN3_30B, _DEEPSEEK], [128, 4096], skewed=True), _UNIFORM),
         cpu=Setup(_shapes("block", [_SMALL], [64], skewed=True), _UNIFORM),
         floor=None,
-        aiter=_aiter,
+        aiter=_AITER,
     ),
     Target(
         "moe-mxfp4",
         "shuffled MXFP4 weights and SiTU, by model and tokens",
-        _tenon,
-        gpu=Setup(_shapes("mxfp4", [KIMI], [8, 32]), _ACTIVE_WEIGHTS),
+        gpu=Setup(_shapes("mxfp4", [_KIMI], [8, 32]), _ACTIVE_WEIGHTS),
         cpu=Setup(_shapes("mxfp4", [_SMALL], [4]), _ACTIVE_WEIGHTS),
         floor=0.65,
         goal=0.9,
+    ),
+]
+
+_TOKENS = [1, 8, 32, 128, 512, 4096]
+# In block fp8 it may quantise x and h with powers of two for scales. Every code then rounds afresh, for 7%.
+_TRITON = Peer("vLLM's Triton", _triton, peers.triton_experts, compiles=True, slack=3)
+_MARLIN = Peer("Marlin", _marlin, peers.marlin, compiles=True, slack=2)
+_DEQUANTIZED = Peer("torch._grouped_mm, bf16", _grouped_mm, slack=3)  # It does not quantise x and h.
+
+GRIDS = [
+    Grid(
+        "moe-grid",
+        "the whole layer, by model, format and tokens",
+        gpu=_cases(["none", "block"], [QWEN3_30B, QWEN3_5_35B, _DEEPSEEK], _TOKENS, _TRITON),
+        cpu=_cases(["none", "block"], [_TINY], [1, 32], _DEQUANTIZED),
+        floor=Ratios(1.15, 1.0),
+        goal=Ratios(1.35, 1.05),
+        label=_label,
+    ),
+    Grid(
+        "moe-w4-grid",
+        "the whole layer, by model, format and tokens",
+        gpu=_cases(["mxfp4-plain"], [_KIMI, _PADDED_GPT_OSS], _TOKENS, _MARLIN),
+        cpu=_cases(["mxfp4-plain"], [_TINY], [1, 4, 16, 32], _DEQUANTIZED),
+        floor=Ratios(1.35, 1.05),
+        goal=Ratios(1.8, 1.2),
+        label=_label,
     ),
 ]

@@ -1,7 +1,5 @@
 """RoPE and the write to vLLM's packed KV cache."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,15 +7,15 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon._testing.models import QWEN3_8B
 from tenon.bench._aiter import aiter
-from tenon.bench.check import check_rows
-from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled, randn
-from tenon.bench.targets.attention import HEAD_SIZE, HEADS, KV_HEADS, PAGE, unpack
+from tenon.bench.check import Check, check_rows
+from tenon.bench.draw import draw_rotation, randn
+from tenon.bench.target import Peer, Run, Setup, Target, Work, calling, compiled
+from tenon.bench.targets.attention import PAGE, unpack
 
-_POSITIONS = 4096
+HEADS, KV_HEADS, HEAD_SIZE, _ = QWEN3_8B.heads
 _MIN_BLOCKS = 32
-
-_Operator = Callable[[Tensor, Tensor, Tensor, tenon.Rotation, Tensor, Tensor], Tensor]
 
 
 class Tokens(NamedTuple):
@@ -31,26 +29,40 @@ class Tokens(NamedTuple):
         qkv = (HEADS + 2 * KV_HEADS) * head
         return Work(qkv + head, qkv)  # A token's cos and sin are as large as one head.
 
-
-def _draw(operator: _Operator, shape: Tokens, device: torch.device) -> Call:
-    q, k, v = (randn(device, shape.tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
-    angles = 2 * torch.pi * torch.rand(_POSITIONS, HEAD_SIZE // 2, device=device)
-    positions = torch.randint(_POSITIONS, (shape.tokens,), device=device)
-    rotation = tenon.Rotation(positions, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
-    blocks = max(shape.tokens // PAGE + 1, _MIN_BLOCKS)
-    kv = q.new_zeros(blocks, KV_HEADS, PAGE, 2 * HEAD_SIZE)
-    slots = torch.randperm(blocks * PAGE, device=device)[: shape.tokens].clone()
-
-    def check(q_out: Tensor) -> None:
-        expected_kv = torch.zeros_like(kv)
-        check_rows("q", q_out, reference.rope_and_cache(q, k, v, rotation, unpack(expected_kv), slots))
-        check_rows("the cache", kv, expected_kv)
-
-    return Call(lambda: operator(q, k, v, rotation, kv, slots), check)
+    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
+        return [_draw(self.tokens, device) for _ in range(count)]
 
 
-def _tenon(q: Tensor, k: Tensor, v: Tensor, rotation: tenon.Rotation, kv: Tensor, slots: Tensor) -> Tensor:
-    return tenon.rope_and_cache(q, k, v, rotation, unpack(kv), slots)
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    rotation: tenon.Rotation
+    kv: Tensor
+    slots: Tensor
+
+    def bind(self) -> Run:
+        q, k, v, rotation, kv, slots = self
+        return lambda: tenon.rope_and_cache(q, k, v, rotation, unpack(kv), slots)
+
+    def judge(self, thorough: bool) -> Check:
+        q, k, v, rotation, kv, slots = self
+        expected_kv = kv.zero_().clone()
+        expected = reference.rope_and_cache(q, k, v, rotation, unpack(expected_kv), slots)
+
+        def check(q_out: Tensor, slack: float) -> None:
+            check_rows("q", q_out, expected)
+            check_rows("the cache", kv, expected_kv)
+
+        return check
+
+
+def _draw(tokens: int, device: torch.device) -> Inputs:
+    q, k, v = (randn(device, tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    rotation = draw_rotation(tokens, HEAD_SIZE, device)
+    blocks = max(tokens // PAGE + 1, _MIN_BLOCKS)
+    slots = torch.randperm(blocks * PAGE, device=device)[:tokens].clone()
+    return Inputs(q, k, v, rotation, q.new_zeros(blocks, KV_HEADS, PAGE, 2 * HEAD_SIZE), slots)
 
 
 def _formula(q: Tensor, k: Tensor, v: Tensor, rotation: tenon.Rotation, kv: Tensor, slots: Tensor) -> Tensor:
@@ -82,11 +94,11 @@ TARGETS = [
     Target(
         "rope-cache",
         "RoPE + KV write, heads 32/8 x 128",
-        functools.partial(_draw, _tenon),
-        gpu=Setup([Tokens(8)], Peer("torch.compile", functools.partial(_draw, compiled(_formula)))),
-        cpu=Setup([Tokens(8)], Peer("PyTorch eager", functools.partial(_draw, _formula))),
+        gpu=Setup([Tokens(8)], Peer("torch.compile", calling(compiled(_formula)))),
+        cpu=Setup([Tokens(8)], Peer("PyTorch eager", calling(_formula))),
         floor=1.5,
         goal=2.5,
-        aiter=functools.partial(_draw, _aiter),
+        aiter=Peer("AITER", calling(_aiter)),
+        in_place=True,
     ),
 ]

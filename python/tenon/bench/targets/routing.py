@@ -1,7 +1,8 @@
-"""DeepSeek-V3's choice of experts: biased sigmoid scores, in groups."""
+"""The choice of experts, as DeepSeek-V3 and Qwen3 make it. `row-grid` also has add + RMSNorm in place."""
 
 import functools
 from collections.abc import Callable
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,17 @@ from torch import Tensor
 
 import tenon
 from tenon import reference
+from tenon._testing.judge import Same
+from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B
+from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import WrongResultError, check_rows
-from tenon.bench.target import Call, Peer, Setup, Target, Work, compiled
+from tenon.bench.check import Check, check_rows, require, sampled_rows
+from tenon.bench.draw import log_uniform, sliced
+from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work, calling, compiled
+from tenon.bench.targets.norm import Rows
 
-EXPERTS, TOP_K, GROUPS, KEPT_GROUPS, SCALE = 256, 8, 8, 4, 2.5
+_, TOP_K, _, _, _, GROUPS, KEPT_GROUPS, SCALE = DEEPSEEK_V3.moe
+_VLLM_SIGMOID = 1
 
 Choice = tuple[Tensor, Tensor]
 """Weights and ids, [tokens, k]."""
@@ -21,23 +28,89 @@ Choice = tuple[Tensor, Tensor]
 
 class Logits(NamedTuple):
     tokens: int
+    grouped: bool = True
 
     def __str__(self) -> str:
         return f"{self.tokens} tokens"
 
+    @property
+    def experts(self) -> int:
+        return (DEEPSEEK_V3 if self.grouped else QWEN3_30B).moe.experts
+
     def work(self) -> Work:
-        return Work(4 * (self.tokens + 1) * EXPERTS, 8 * self.tokens * TOP_K)
+        return Work(4 * (self.tokens + self.grouped) * self.experts, 8 * self.tokens * TOP_K)
+
+    def draw(self, count: int, device: torch.device) -> list["Grouped"] | list["Softmax"]:
+        logits = sliced(lambda *sizes: torch.randn(sizes, device=device), count, self.tokens, self.experts)
+        if not self.grouped:
+            return list(map(Softmax, logits))
+        return list(map(Grouped, logits, 0.1 * torch.randn(count, self.experts, device=device)))
+
+
+class Grouped(NamedTuple):
+    """DeepSeek-V3's: biased sigmoid scores, in groups."""
+
+    logits: Tensor
+    bias: Tensor
+
+    def bind(self) -> Run:
+        return functools.partial(_route_deepseek, tenon.route, *self)
+
+    def bind_vllm(self) -> Run:
+        arguments = self.logits, GROUPS, KEPT_GROUPS, TOP_K, True, SCALE, self.bias, _VLLM_SIGMOID
+        return functools.partial(peers.vllm_ops().grouped_topk, *arguments)
+
+    def bind_eager(self) -> Run:
+        return functools.partial(_deepseek_formula, *self)
+
+    def judge(self, thorough: bool) -> Check:
+        rows = sampled_rows(len(self.logits), thorough)
+        return _check_routing(rows, _route_deepseek(reference.route, self.logits[rows], self.bias))
+
+
+class Softmax(NamedTuple):
+    """Qwen3's."""
+
+    logits: Tensor
+
+    def bind(self) -> Run:
+        return functools.partial(tenon.route, self.logits, TOP_K, renormalize=True)
+
+    def bind_vllm(self) -> Run:
+        topk_softmax, sizes = peers.vllm_ops().topk_softmax, (len(self.logits), TOP_K)
+
+        def run() -> Choice:
+            weights = self.logits.new_empty(sizes)
+            ids, source_rows = (self.logits.new_empty(sizes, dtype=torch.int32) for _ in range(2))
+            topk_softmax(weights, ids, source_rows, self.logits, renormalize=True)
+            return weights, ids
+
+        return run
+
+    def bind_eager(self) -> Run:
+        def run() -> Choice:
+            best, ids = self.logits.topk(TOP_K)
+            return best.softmax(-1), ids
+
+        return run
+
+    def judge(self, thorough: bool) -> Check:
+        rows = sampled_rows(len(self.logits), thorough)
+        return _check_routing(rows, reference.route(self.logits[rows], TOP_K, renormalize=True))
+
+
+def _check_routing(rows: slice, expected: Choice) -> Check:
+    return lambda got, _: check_choice((got[0][rows], got[1][rows]), expected)
 
 
 def check_choice(got: Choice, expected: Choice) -> None:
     """Raise unless each token has the expected experts, in any order, with their weights."""
-    (ids, order), (expected_ids, expected_order) = got[1].sort(), expected[1].to(got[1].device).sort()
-    if rows := int((ids != expected_ids).any(-1).sum()):
-        raise WrongResultError(f"ids is wrong in {rows} of {len(ids)} rows")
-    check_rows("weights", got[0].gather(-1, order), expected[0].to(ids.device).gather(-1, expected_order))
+    (ids, order), (expected_ids, expected_order) = got[1].int().sort(), expected[1].int().sort()
+    require("ids", Same(ids, expected_ids), ids)
+    check_rows("weights", got[0].gather(-1, order), expected[0].gather(-1, expected_order))
 
 
-def route_deepseek(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
+def _route_deepseek(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
     return route(
         *(logits, TOP_K),
         scoring="sigmoid",
@@ -49,16 +122,7 @@ def route_deepseek(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -
     )
 
 
-def _draw(operator: Callable[[Tensor, Tensor], Choice], shape: Logits, device: torch.device) -> Call:
-    logits = torch.randn(shape.tokens, EXPERTS, device=device)
-    bias = 0.1 * torch.randn(EXPERTS, device=device)
-    return Call(
-        lambda: operator(logits, bias),
-        lambda got: check_choice(got, route_deepseek(reference.route, logits, bias)),
-    )
-
-
-def deepseek_formula(logits: Tensor, bias: Tensor) -> Choice:
+def _deepseek_formula(logits: Tensor, bias: Tensor) -> Choice:
     scores = logits.sigmoid()
     biased = (scores + bias).unflatten(-1, (GROUPS, -1))
     merits = biased.topk(2, sorted=False).values.sum(-1)
@@ -75,15 +139,56 @@ def _aiter(logits: Tensor, bias: Tensor) -> Choice:
     return weights, ids
 
 
+def _label(shape: Logits | Rows) -> str:
+    if isinstance(shape, Rows):
+        return f"add + RMSNorm, {shape}"
+    return (
+        f"{'sigmoid top 8 in groups' if shape.grouped else 'softmax top 8'}, {shape.tokens} x {shape.experts}"
+    )
+
+
+def _cases(widths: list[int], tokens: list[int], peer: Peer) -> Cases:
+    kinds: list[Logits | Rows] = [
+        Logits(0),
+        Logits(0, grouped=False),
+        *(Rows(0, width, in_place=True) for width in widths),
+    ]
+
+    def draw_shape(random: Random) -> Logits | Rows:
+        kind = random.choice(kinds)
+        if isinstance(kind, Rows):
+            kind = kind._replace(width=128 * random.randint(8, 64))
+        return kind._replace(tokens=log_uniform(random, 8, max(tokens)))
+
+    return Cases([kind._replace(tokens=count) for kind in kinds for count in tokens], draw_shape, [peer])
+
+
+_VLLM = Peer("vLLM's kernels", lambda inputs: inputs.bind_vllm(), peers.vllm_ops)
+_EAGER = Peer("PyTorch eager", lambda inputs: inputs.bind_eager())
+
 TARGETS = [
     Target(
         "routing",
         "biased top 8 of 256, from the best 4 of 8 groups",
-        functools.partial(_draw, functools.partial(route_deepseek, tenon.route)),
-        gpu=Setup([Logits(8)], Peer("torch.compile", functools.partial(_draw, compiled(deepseek_formula)))),
-        cpu=Setup([Logits(8)], Peer("PyTorch eager", functools.partial(_draw, deepseek_formula))),
+        gpu=Setup([Logits(8)], Peer("torch.compile", calling(compiled(_deepseek_formula)))),
+        cpu=Setup([Logits(8)], _EAGER),
         floor=8,
         goal=14,
-        aiter=functools.partial(_draw, _aiter),
+        aiter=Peer("AITER", calling(_aiter)),
     ),
+]
+
+GRIDS = [
+    Grid(
+        "row-grid",
+        "routing and add + RMSNorm, tokens x width",
+        gpu=_cases(
+            [model.hidden for model in (QWEN3_30B, QWEN3_8B, DEEPSEEK_V3)], [8, 32, 128, 512, 4096], _VLLM
+        ),
+        cpu=_cases([1024], [8, 64], _EAGER),
+        floor=Ratios(1.2, 0.97),
+        goal=Ratios(1.4, 1.0),
+        label=_label,
+        in_place=True,
+    )
 ]

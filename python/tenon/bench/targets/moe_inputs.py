@@ -12,9 +12,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+import tenon
 from tenon import Experts, reference
-from tenon.bench.check import check_finite, check_noisy_rows, sample
-from tenon.bench.target import Work, fp8_type, randn
+from tenon._testing.models import Model, Moe
+from tenon.bench.check import Check, check_finite, check_noisy_rows, sample
+from tenon.bench.draw import fp8_type, randn
+from tenon.bench.target import Run, Work
 
 Scheme = Literal["none", "block", "mxfp4", "mxfp4-plain"]
 """With "mxfp4" come Kimi-K3's SiTU, and AITER's shuffled weights and scales; "mxfp4-plain" has neither."""
@@ -27,21 +30,6 @@ _BYTES_PER_WEIGHT = {"none": 2, "block": 1 + 4 / 128**2, "mxfp4": 17 / 32, "mxfp
 _NOISE = {"none": 0.01, "block": 0.04, "mxfp4": 0.01, "mxfp4-plain": 0.01}
 _SKEW = 1.5
 _FP4_RMS = 2.93
-
-
-class Model(NamedTuple):
-    """One rank's share of a model's experts."""
-
-    name: str
-    experts: int
-    top_k: int
-    hidden: int
-    inner: int
-
-
-QWEN = Model("Qwen3-30B", 128, 8, 2048, 768)
-DEEPSEEK = Model("DeepSeek-V3 TP8", 256, 8, 7168, 256)
-KIMI = Model("Kimi-K3 TP8", 896, 16, 3584, 384)
 
 
 def expert_bytes(scheme: Scheme, hidden: int, inner: int) -> int:
@@ -62,26 +50,73 @@ class Routed(NamedTuple):
 
     def ids(self) -> Tensor:
         """Return the routing [tokens, k]. Each set of inputs renumbers its experts, so all do equal work."""
-        return _routing(self.model.experts, self.model.top_k, self.tokens, self.skewed)
+        return _routing(self.model.moe.experts, self.model.moe.top_k, self.tokens, self.skewed)
 
     def weight_bytes(self) -> int:
         """Return the size of the active experts' weights and scales."""
-        return len(self.ids().unique()) * expert_bytes(self.scheme, self.model.hidden, self.model.inner)
+        return len(self.ids().unique()) * expert_bytes(
+            self.scheme, self.model.moe.hidden, self.model.moe.inner
+        )
 
     def work(self) -> Work:
-        _, _, top_k, hidden, inner = self.model
+        top_k, hidden, inner = self.model.moe[1:4]
         rows, pairs = 2 * self.tokens * hidden, self.tokens * top_k
         return Work(self.weight_bytes() + rows + 8 * pairs, rows, 6 * pairs * hidden * inner)
 
+    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
+        return [self._draw(device) for _ in range(count)]
+
+    def _draw(self, device: torch.device) -> "Inputs":
+        """No routing weight is so small that losing its expert would go unseen."""
+        moe = self.model.moe
+        ids = torch.randperm(moe.experts, dtype=torch.int32, device=device)[self.ids().to(device)]
+        weights = torch.rand(ids.shape, device=device) + 1
+        x, matrices = randn(device, self.tokens, moe.hidden), shared_matrices(moe, self.scheme, device)
+        return Inputs(x, weights / weights.sum(-1, keepdim=True), ids, *matrices, self.scheme)
+
 
 class Inputs(NamedTuple):
-    """The positional arguments of `moe`."""
+    """The positional arguments of `moe`, and the scheme that gives the others."""
 
     x: Tensor
     weights: Tensor
     ids: Tensor
     w1: Experts
     w2: Experts
+    scheme: Scheme
+
+    def apply(self, moe: Callable[..., Tensor]) -> Tensor:
+        """Call Tenon's `moe` or the reference's."""
+        if self.scheme != "mxfp4":
+            return moe(*self[:5], scheme=self.scheme.removesuffix("-plain"))
+        return moe(
+            *self[:5],
+            scheme=self.scheme,
+            layout="shuffled",
+            shuffled_scales=True,
+            activation="situ",
+            beta=SITU_BETA,
+            linear_beta=SITU_LINEAR_BETA,
+        )
+
+    def bind(self) -> Run:
+        return functools.partial(self.apply, tenon.moe)
+
+    def judge(self, thorough: bool) -> Check:
+        """Check that a result is finite, and that a few tokens are right to a multiple of the noise."""
+        x, weights, ids, w1, w2, scheme = self
+        columns = torch.arange(ids.shape[1], dtype=ids.dtype, device=ids.device).unsqueeze(0)
+        expected = {}
+        for t in sample(len(x)):
+            alone = x[t : t + 1], weights[t : t + 1], columns, _select(w1, ids[t]), _select(w2, ids[t])
+            expected[t] = Inputs(*alone, scheme).apply(reference.moe)
+
+        def check(out: Tensor, slack: float) -> None:
+            check_finite(out)
+            for t, row in expected.items():
+                check_noisy_rows(f"token {t}", out[t : t + 1], row, slack * _NOISE[scheme])
+
+        return check
 
 
 @functools.cache
@@ -96,25 +131,14 @@ def _routing(experts: int, top_k: int, tokens: int, skewed: bool) -> Tensor:
             return ids
 
 
-def draw_inputs(shape: Routed, device: torch.device) -> Inputs:
-    """Draw x and the routing. No routing weight is so small that losing its expert would go unseen."""
-    numbers = torch.randperm(shape.model.experts, dtype=torch.int32, device=device)
-    ids = numbers[shape.ids().to(device)]
-    weights = torch.rand(ids.shape, device=device) + 1
-    x = randn(device, shape.tokens, shape.model.hidden)
-    return Inputs(
-        x, weights / weights.sum(-1, keepdim=True), ids, *shared_matrices(shape.model, shape.scheme, device)
-    )
-
-
 @functools.lru_cache(maxsize=2)  # Tenon's, and those of a peer in another scheme.
-def shared_matrices(model: Model, scheme: Scheme, device: torch.device) -> tuple[Experts, Experts]:
+def shared_matrices(moe: Moe, scheme: Scheme, device: torch.device) -> tuple[Experts, Experts]:
     """Return the model's w1 and w2."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device]):
         torch.manual_seed(1)  # The weights, and what is drawn next, do not depend on what ran before.
         return (
-            draw_matrices(scheme, device, model.experts, 2 * model.inner, model.hidden),
-            draw_matrices(scheme, device, model.experts, model.hidden, model.inner),
+            draw_matrices(scheme, device, moe.experts, 2 * moe.inner, moe.hidden),
+            draw_matrices(scheme, device, moe.experts, moe.hidden, moe.inner),
         )
 
 
@@ -137,43 +161,6 @@ def draw_matrices(scheme: Scheme, device: torch.device, count: int, n: int, k: i
 
 def _bytes(device: torch.device, low: int, high: int, *sizes: int) -> Tensor:
     return torch.randint(low, high, sizes, dtype=torch.uint8, device=device)
-
-
-def apply(moe: Callable[..., Tensor], scheme: Scheme, inputs: Inputs) -> Tensor:
-    """Call Tenon's `moe` or the reference's."""
-    if scheme != "mxfp4":
-        return moe(*inputs, scheme=scheme.removesuffix("-plain"))
-    return moe(
-        *inputs,
-        scheme=scheme,
-        layout="shuffled",
-        shuffled_scales=True,
-        activation="situ",
-        beta=SITU_BETA,
-        linear_beta=SITU_LINEAR_BETA,
-    )
-
-
-def check_experts(out: Tensor, scheme: Scheme, inputs: Inputs) -> None:
-    """Raise unless `out` is the layer's result."""
-    judge_experts(scheme, inputs)(out, 1)
-
-
-def judge_experts(scheme: Scheme, inputs: Inputs) -> Callable[[Tensor, float], None]:
-    """Return a check that a result is finite, and that a few tokens are right to a multiple of the noise."""
-    x, weights, ids, w1, w2 = inputs
-    columns = torch.arange(ids.shape[1], dtype=ids.dtype, device=ids.device).unsqueeze(0)
-    expected = {}
-    for t in sample(len(x)):
-        alone = Inputs(x[t : t + 1], weights[t : t + 1], columns, _select(w1, ids[t]), _select(w2, ids[t]))
-        expected[t] = apply(reference.moe, scheme, alone)
-
-    def check(out: Tensor, slack: float) -> None:
-        check_finite(out)
-        for t, row in expected.items():
-            check_noisy_rows(f"token {t}", out[t : t + 1], row, slack * _NOISE[scheme])
-
-    return check
 
 
 def _select(experts: Experts, ids: Tensor) -> Experts:

@@ -7,20 +7,15 @@ import sys
 import pytest
 
 from tenon._control import build_commit
-from tenon.bench import ceilings, suite, timing
-from tenon.bench.grids import GRIDS
 from tenon.bench.target import Peer, Setup
-from tenon.bench.targets import TARGETS
+from tenon.bench.targets import GRIDS, TARGETS
 from tenon.cli import bench, main
 
 QUICK = ["bench", "--device", "cpu", "norm-small", "rope-cache"]
 
 
 @pytest.fixture(autouse=True)
-def short_runs_in_a_fresh_folder(monkeypatch, tmp_path):
-    monkeypatch.setitem(ceilings._BUFFER_BYTES, "cpu", 2**20)
-    monkeypatch.setitem(ceilings._MATRIX_SIZE, "cpu", 64)
-    monkeypatch.setitem(timing._LIMITS, "cpu", timing._Limits(2**20, 4, 1, 1e-3))
+def in_a_fresh_folder(monkeypatch, tmp_path, short_runs):
     monkeypatch.chdir(tmp_path)
 
 
@@ -45,9 +40,9 @@ def test_a_grid_has_its_mean_and_its_worst_case_in_every_output(tmp_path, capsys
     arguments = ["--seed", "7", "--jobs", "2", "--json", "out.json", "--plot", "out.svg"]
     assert main(["bench", "--device", "cpu", "row-grid", *arguments]) == 0
     report = json.loads((tmp_path / "out.json").read_text())
-    grid = report["targets"]["row-grid"]
+    grid, declared = report["targets"]["row-grid"], GRIDS["row-grid"]
     assert report["seed"] == 7
-    assert [case["shape"] for case in grid["shapes"]] == list(map(str, GRIDS["row-grid"].cpu.shapes(7)))
+    assert [case["shape"] for case in grid["shapes"]] == list(map(declared.label, declared.cpu.shapes(7)))
     worst = min(grid["shapes"], key=lambda case: case["peer"]["ratio"])
     assert (grid["worst"]["shape"], grid["worst"]["ratio"]) == (worst["shape"], worst["peer"]["ratio"])
     assert worst["shape"] in (tmp_path / "out.svg").read_text()
@@ -56,6 +51,13 @@ def test_a_grid_has_its_mean_and_its_worst_case_in_every_output(tmp_path, capsys
     [row] = [line for line in lines if line.startswith("row-grid  ")]
     assert f"{grid['worst']['ratio']:.3f}" in row and f"{grid['ratio']:.3f}" in row
     assert max(map(len, lines)) <= 100
+
+
+def test_the_eager_target_is_judged_by_its_worst_operator(tmp_path):
+    assert main(["bench", "--device", "cpu", "eager", "--json", "out.json"]) == 0
+    eager = json.loads((tmp_path / "out.json").read_text())["targets"]["eager"]
+    ratios = {shape["shape"]: shape["peer"]["us"] / shape["us"] for shape in eager["shapes"]}
+    assert "linear" in ratios and eager["ratio"] == pytest.approx(min(ratios.values()))
 
 
 def test_the_grids_run_only_when_they_are_named():
@@ -69,7 +71,7 @@ def test_an_interrupted_run_leaves_the_targets_that_were_done(monkeypatch, tmp_p
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(suite, "run_grid", interrupt)
+    monkeypatch.setattr("tenon.bench.runner._time_case", interrupt)
     assert main(["bench", "--device", "cpu", "norm-small", "row-grid", "--json", "out.json"]) == 130
     assert list(json.loads((tmp_path / "out.json").read_text())["targets"]) == ["norm-small"]
 
@@ -102,11 +104,11 @@ def test_layers_alone_cannot_be_plotted(tmp_path, capsys):
 
 
 def test_one_failure_is_reported_and_the_rest_runs(monkeypatch, tmp_path, capsys):
-    def refuse(shape, device):
+    def refuse(inputs):
         raise RuntimeError("no kernel image\nmore detail")
 
     norm = TARGETS["norm-small"]
-    broken = dataclasses.replace(norm, cpu=Setup(norm.cpu.shapes, Peer("rival", refuse)))
+    broken = dataclasses.replace(norm, cpu=Setup(norm.cpu.fixed, Peer("rival", refuse)))
     monkeypatch.setitem(TARGETS, "norm-small", broken)
     assert main([*QUICK, "--json", "out.json", "--plot", "out.svg"]) == 1
     targets = json.loads((tmp_path / "out.json").read_text())["targets"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tenon.bench.grids.grid import Run
+from tenon.bench.target import Run
 
 
 class Sequences(NamedTuple):
