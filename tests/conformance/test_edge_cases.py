@@ -19,7 +19,7 @@ from tenon._testing.gemm import linear_call
 from tenon._testing.judge import ROUNDOFF, Near, Same
 from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, int64, placed, poisoned, scalar
 from tenon._testing.rope import rope_and_cache_call
-from tests.support.samples import SAMPLES
+from tests.support.samples import CASES, SAMPLES
 
 SLACK = 1e-5  # For a few fp32 operations on numbers below 40
 
@@ -144,51 +144,13 @@ def test_token_scales_of_a_zero_row_beside_large_padding(target):
     target.check(call.expect(*(Near(scale, scales, 4 * ROUNDOFF * scales) for scale in cache[3:])))
 
 
-BY_TOKEN = (
-    "x",
-    "residual",
-    "out",
-    "residual_out",
-    "q",
-    "k",
-    "v",
-    "q_out",
-    "k_out",
-    "zeros",
-    "slots",
-    "a",
-    "b",
-    *(
-        "normed",
-        "codes",
-        "scales",
-        "x.codes",
-        "x.scales",
-        "out.codes",
-        "out.scales",
-        "second.x",
-        "second.out",
-    ),
-    *("q_latent", "q_rope", "kv_latent", "k_rope", "logits", "weights", "ids", "source_rows"),
-)
-TOKEN_AXES = dict.fromkeys(BY_TOKEN, 0) | {"lse": 1, "lse_a": 1, "lse_b": 1}
-OTHER_AXES = {
-    "shuffle_weight": {"weight": 0, "out": 0},
-    "batched_linear": {"x": 1, "out": 1},
-    "merge_parts": {"parts": 1, "part_lse": 2, "out": 0, "lse": 1},
-}
-
-
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "sort_experts"])
+@pytest.mark.parametrize("name", [name for name, cases in CASES.items() if cases.tokens])
 def test_zero_tokens_launch_nothing(target, name):
-    """A new empty tensor has a null pointer. `sort_experts` still writes its totals."""
+    """A new empty tensor has a null pointer."""
     call = SAMPLES[name](target.fp8_type)
-    for key, axis in OTHER_AXES.get(name, TOKEN_AXES).items():
+    for key, axis in CASES[name].token_axes().items():
         if key in call.tensors():
             call = call.with_field(key, call.tensors()[key].narrow(axis, 0, 0).clone())
-    if "rotation" in call.arguments:
-        nothing = torch.empty(0, dtype=torch.int64)
-        call = call.but(rotation=call["rotation"]._replace(positions=nothing, offsets=nothing))
     if "cu_seqlens_q" in call.arguments:
         call = call.but(cu_seqlens_q=int32([0, 0, 0]))
 

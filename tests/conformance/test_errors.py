@@ -1,6 +1,5 @@
 """Bad input raises an error that names the operator and the argument, and nothing is written."""
 
-import math
 import re
 
 import pytest
@@ -11,13 +10,13 @@ from tenon._testing.attention import paged_call, varlen_call
 from tenon._testing.cache import empty_cache, write_cache_call
 from tenon._testing.call import Call
 from tenon._testing.gemm import linear_call, scaled_linear_call
-from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, poisoned
+from tenon._testing.memory import BF16, FP32, Mirror, filled, int32, poisoned
 from tenon._testing.mla import mla_call, prepare_call, write_mla_call
 from tenon._testing.moe import moe_call
 from tenon._testing.quant import quantize_call
 from tenon._testing.rope import rope_and_cache_call, rope_call
 from tenon._testing.routing import route_call
-from tests.support.samples import SAMPLES, core_name
+from tests.support.samples import CASES, SAMPLES, cases_of, core_name, listed
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 
@@ -32,16 +31,8 @@ def but(call, name, value):
     return call.with_field(name, value)
 
 
-def reported(name):
-    """The name that errors use for an argument."""
-    outer, _, field = name.partition(".")
-    if outer in ("x", "weight") and field:
-        return outer if field == "codes" else f"{outer}_scale"
-    if outer == "second":
-        return f"second_{field}"
-    if name == "out.weights":
-        return "pair_weights"
-    return name if name in ("cache.k", "cache.v", "cache.layout") or outer in ("w1", "w2") else field or outer
+def reported(call, name):
+    return cases_of(call).reported_name(name)
 
 
 def refuses(target, call, pattern, error=ValueError):
@@ -58,30 +49,23 @@ def test_every_tensor_has_its_type_checked(target, operator, dtype):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
         refuses(
-            target, but(call, name, torch.zeros(tensor.shape, dtype=dtype)), f"{reported(name)} has .*type"
+            target,
+            but(call, name, torch.zeros(tensor.shape, dtype=dtype)),
+            f"{reported(call, name)} has .*type",
         )
-
-
-MAY_BE_SCALARS = {("convert_fp8", "codes"), ("scaled_linear", "x.scales"), ("scaled_linear", "weight.scales")}
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
 def test_every_tensor_has_its_rank_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
-        refuses(target, but(call, name, tensor[(None,) * 7]), f"{reported(name)} has rank")
-        if tensor.numel() > 1 and (operator, name) not in MAY_BE_SCALARS:
+        refuses(target, but(call, name, tensor[(None,) * 7]), f"{reported(call, name)} has rank")
+        if tensor.numel() > 1 and name not in CASES[operator].scalars.split():
             refuses(
-                target, but(call, name, tensor[(0,) * tensor.dim()]), f"{reported(name)} has (rank|shape)"
+                target,
+                but(call, name, tensor[(0,) * tensor.dim()]),
+                f"{reported(call, name)} has (rank|shape)",
             )
-
-
-# The sizes that nothing else in the sample call has to agree with
-FREE_SIZES = {("slots", 0), ("block_table", 1), ("cache", 0), ("cache", 1)}
-FREE_SIZES |= {("out.pairs", 0), ("out.weights", 0), ("out.block_experts", 0)}
-
-# The tensors that may have any strides, besides LSEs and all of batched_linear's inputs
-FREE_STRIDES = {"out.scales", "x.scales", "weight.scales", "w1.scales", "w2.scales", "part_lse"}
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -90,7 +74,7 @@ def test_every_size_is_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
         for dim in range(tensor.dim()):
-            if (name, dim) not in FREE_SIZES and (operator, name) != ("moe", "expert_mask"):
+            if (name, dim) not in CASES[operator].free_sizes:
                 shape = [size + (axis == dim) for axis, size in enumerate(tensor.shape)]
                 refuses(target, but(call, name, poisoned(shape, tensor.dtype)), r"[\w.]+ has shape \[")
 
@@ -99,12 +83,9 @@ def test_every_size_is_checked(target, operator):
 def test_every_last_stride_is_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
-        free = (
-            name in FREE_STRIDES or name.startswith("lse") or (operator == "batched_linear" and name != "out")
-        )
-        if tensor.numel() > 1 and not free:
+        if tensor.numel() > 1 and CASES[operator].strides(call, name) != "any":
             spread = poisoned((*tensor.shape, 2), tensor.dtype)[..., 0]
-            refuses(target, but(call, name, spread), f"{reported(name)} has strides")
+            refuses(target, but(call, name, spread), f"{reported(call, name)} has strides")
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -116,10 +97,12 @@ def test_no_output_may_overlap_itself_or_another_argument(target, operator):
         for name, t in tensors.items()
         if any(e.tensor.data_ptr() == t.data_ptr() for e in call.expectations)
     ]
-    assert outputs
+    assert set(outputs) == set(CASES[operator].outputs.split()) & tensors.keys() != set()
     for name in outputs:
         output = tensors[name]
-        refuses(target, but(call, name, output[:1].expand(output.shape)), f"{reported(name)} has strides")
+        refuses(
+            target, but(call, name, output[:1].expand(output.shape)), f"{reported(call, name)} has strides"
+        )
         for other in tensors.keys() - {name}:
             # The two share only the last bytes of one and the first of the other.
             first, second = tensors[other].nbytes, output.nbytes
@@ -127,7 +110,7 @@ def test_no_output_may_overlap_itself_or_another_argument(target, operator):
             memory = poisoned((start + second + 8,), torch.uint8)
             both = but(call, other, memory[:first].view(tensors[other].dtype).view(tensors[other].shape))
             both = but(both, name, memory[start : start + second].view(output.dtype).view(output.shape))
-            a, b = reported(name), reported(other)
+            a, b = reported(call, name), reported(call, other)
             refuses(target, both, f"({a} overlaps {b}|{b} overlaps {a})")
 
 
@@ -137,7 +120,7 @@ def test_every_tensor_has_its_device_checked(target, operator):
         pytest.skip("mixing devices needs a GPU")
     call, mirror = SAMPLES[operator](target.fp8_type), Mirror(target.device)
     for name, tensor in call.tensors().items():
-        pattern = f"^{core_name(call)}: (?=.*{reported(name)}).* is on .*, expected "
+        pattern = f"^{core_name(call)}: (?=.*{reported(call, name)}).* is on .*, expected "
         with pytest.raises(ValueError, match=pattern):
             call.operator(**changed(mirror(call.arguments), name, tensor.clone()))
     assert call.but().faults(mirror) == []
@@ -153,184 +136,15 @@ def test_a_tensor_with_no_data_among_real_ones(target, operator):
     assert call.but().faults(mirror) == []
 
 
-# The operator, the argument, its value, and the start of the complaint
-BAD_VALUES = [
-    ("rms_norm", "eps", -1.0, "eps is -1"),
-    ("rms_norm", "eps", math.nan, "eps is nan"),
-    ("rms_norm", "weight_offset", math.inf, "weight_offset is inf"),
-    ("add_layer_norm", "eps", math.inf, "eps is inf"),
-    ("add_rms_norm", "residual", None, "residual_out is given"),
-    ("gated_activation", "activation", "relu", "activation is 'relu'"),
-    ("gated_activation", "limit", -1.0, "limit is -1"),
-    ("gated_activation", "beta", 0.0, "beta is 0"),
-    ("gated_activation", "beta", math.nan, "beta is nan"),
-    ("gated_activation", "linear_beta", -2.0, "linear_beta is -2"),
-    ("linear", "layout", "Shuffled", "layout is 'Shuffled'"),
-    ("linear", "out_dtype", FP32, "out has type"),
-    ("shuffle_weight", "block_rows", 0, "block_rows is 0"),
-    ("shuffle_weight", "block_rows", 5, "weight has shape [32, 64]"),
-    ("shuffle_weight", "block_rows", 2**32 + 16, "block_rows is 4294967312"),
-    ("shuffle_weight", "chunk_bytes", 8, "chunk_bytes is 8"),
-    ("shuffle_weight", "chunk_bytes", -16, "chunk_bytes is -16"),
-    ("shuffle_weight", "chunk_bytes", 48, "weight has shape [32, 64]"),
-    ("rope", "k", None, "k_out is given"),
-    ("rope", "rotation.style", "llama", "style is 'llama'"),
-    ("rope", "rotation.width", 31, "width is 31"),
-    ("rope", "rotation.width", -2, "width is -2"),
-    ("rope", "rotation.width", 66, "width is 66"),
-    ("rope", "rotation.width", 48, "cos has shape [50, 32]"),
-    ("rope_and_cache", "norm_eps", -1.0, "norm_eps is -1"),
-    ("write_cache", "cache.layout", "NHD", "cache.layout is 'NHD'"),
-    ("write_cache", "cache.layout", "hnd", "cache.k has shape [3, 16, 2, 64]"),
-    ("write_cache", "cache.layout", "classic", "cache.k has shape [3, 16, 2, 64]"),
-    ("paged_attention", "cache.layout", "shuffled", "cache.k has shape"),
-    ("paged_attention", "cu_seqlens_q", None, "q has shape [3, 4, 64]"),
-    ("paged_attention", "scale", math.nan, "scale is nan"),
-    ("paged_attention", "scale", 1e39, "scale is inf"),
-    ("paged_attention", "soft_cap", -1.0, "soft_cap is -1"),
-    ("paged_attention", "window", (-2, 0), "window_left is -2"),
-    ("varlen_attention", "window", (0, -2), "window_right is -2"),
-    ("varlen_attention", "window", (2**32, 0), "window_left is 4294967296"),
-    ("varlen_attention", "min_query_len", -1, "min_query_len is -1"),
-    ("varlen_attention", "max_query_len", -1, "max_query_len is -1"),
-    ("merge_attention", "tokens_with_a", -2, "tokens_with_a is -2"),
-    ("quantize", "scheme.group", "row", "group is 'row'"),
-    ("quantize", "scheme.group", 0, "group is 0"),
-    ("quantize", "scheme.group", 48, "group is 48"),
-    ("quantize", "scheme.group", 512, "group is 512"),
-    ("quantize", "scheme.group", 16, "scales has shape [3, 2]"),
-    ("quantize", "scheme.group", "token", "scales has shape [3, 2]"),
-    ("quantize", "scheme.group", "tensor", "scales has shape [3, 2]"),
-    ("quantize", "scheme.rule", "up", "rule is 'up'"),
-    ("quantize", "scheme.rule", "even", "rule is one for fp4"),
-    ("quantize", "scheme.rule", "round_up", "scales has type float32"),
-    ("quantize", "scheme.dtype", torch.int8, "codes has type"),
-    ("quantize", "live_rows_factor", 0, "live_rows_factor is 0"),
-    ("rms_norm_quantize", "scheme.group", "tensor", "group is per tensor"),
-    ("rms_norm_quantize", "scheme", None, "out is given"),
-    ("rms_norm_quantize", "residual", None, "residual_out is given"),
-    ("rms_norm_quantize", "second.eps", -1.0, "second_eps is -1"),
-    ("gated_activation_quantize", "scheme.group", "tensor", "group is per tensor"),
-    ("gated_activation_quantize", "limit", -1.0, "limit is -1"),
-    ("shuffle_scales", "interleaved_rows", 16, "interleaved_rows is 16"),
-    ("shuffle_scales", "interleaved_rows", 64, "interleaved_rows is 64"),
-    ("scaled_linear", "out_dtype", FP32, "out has type"),
-    ("batched_linear", "group", 48, "group is 48"),
-    ("batched_linear", "group", -32, "group is -32"),
-    ("mla_attention", "scale", math.inf, "scale is inf"),
-    ("mla_attention", "max_query_len", -1, "max_query_len is -1"),
-    ("mla_attention", "cu_seqlens_q", None, "q_latent has shape [3, 4, 512]"),
-    ("mla_attention", "kv_lens", None, "kv_lens is missing"),
-    ("mla_attention", "shard.rank", 2, "rank is 2"),
-    ("mla_attention", "shard.rank", -1, "rank is -1"),
-    ("mla_attention", "shard.ranks", 0, "ranks is 0"),
-    ("mla_attention", "shard.interleave", 0, "interleave is 0"),
-    ("mla_attention", "shard.interleave", 2**29, "interleave is 536870912"),
-    ("mla_attention", "shard.global_lens", None, "global_lens is missing"),
-    ("mla_prepare", "rotation.width", 66, "width is 66"),
-    ("mla_prepare", "rotation.style", "llama", "style is 'llama'"),
-    ("route", "top_k", 0, "ids has shape [5, 4]"),
-    ("route", "scoring", "tanh", "scoring is 'tanh'"),
-    ("route", "scale", math.nan, "scale is nan"),
-    ("route", "groups", 0, "groups is 0"),
-    ("route", "groups", 3, "groups is 3"),
-    ("route", "groups", 16, "ids has shape [5, 4]"),
-    ("route", "kept_groups", 0, "kept_groups is 0"),
-    ("route", "kept_groups", 5, "kept_groups is 5"),
-    ("route", "shared", -1, "shared is -1"),
-    ("route", "shared", 16, "logits has shape [5, 16]"),
-    ("sort_experts", "experts", 0, "experts is 0"),
-    ("sort_experts", "experts", 2049, "experts is 2049"),
-    ("sort_experts", "block", 0, "block is 0"),
-    ("sort_experts", "block", 5, "pairs has shape [42]"),
-    ("moe", "scheme", "fp8", "scheme is 'fp8'"),
-    ("moe", "scheme", "none", "w1.weight has type int8"),
-    ("moe", "scheme", "block", "w1.weight has type int8"),
-    ("moe", "scheme", "mxfp4", "w1.weight has type int8"),
-    ("moe", "scheme", "token", "h_scale is given"),
-    ("moe", "layout", "Shuffled", "layout is 'Shuffled'"),
-    ("moe", "shuffled_scales", True, "shuffled_scales is set"),
-    ("moe", "activation", "relu", "activation is 'relu'"),
-    ("moe", "limit", -1.0, "limit is -1"),
-    ("moe", "beta", 0.0, "beta is 0"),
-    ("moe", "w2.scales", None, "w2.scales is missing"),
-]
-
-
-@pytest.mark.parametrize(("operator", "name", "value", "complaint"), BAD_VALUES, ids=str)
+@pytest.mark.parametrize(("operator", "name", "value", "complaint"), listed("bad_values"), ids=str)
 def test_a_bad_value(target, operator, name, value, complaint):
     refuses(target, but(SAMPLES[operator](target.fp8_type), name, value), re.escape(complaint))
 
 
-# Types that some argument takes, given to one that does not
-BAD_TYPES = [
-    ("rms_norm", "weight", FP32),
-    ("add_rms_norm", "residual", FP16),
-    ("layer_norm", "out", FP32),
-    ("gated_activation", "out", FP16),
-    ("linear", "x", FP32),
-    ("linear", "weight", FP16),
-    ("linear", "weight", torch.float8_e4m3fn),
-    ("linear", "out", torch.int32),
-    ("shuffle_weight", "out", FP16),
-    ("rope", "q", FP32),
-    ("rope", "rotation.positions", torch.int32),
-    ("rope", "rotation.cos", FP16),
-    ("rope", "rotation.sin", FP32),
-    ("write_cache", "slots", torch.int32),
-    ("write_cache", "cache.k", torch.uint8),
-    ("write_cache", "cache.k", FP16),
-    ("write_cache", "cache.v", torch.float8_e4m3fn),
-    ("write_cache", "cache.k_scale", BF16),
-    ("rope_and_cache", "q_norm_weight", FP32),
-    ("varlen_attention", "q", FP32),
-    ("varlen_attention", "k", FP16),
-    ("varlen_attention", "cu_seqlens_q", torch.int64),
-    ("varlen_attention", "sinks", BF16),
-    ("paged_attention", "block_table", torch.int64),
-    ("paged_attention", "kv_lens", torch.int64),
-    ("paged_attention", "out", FP16),
-    ("paged_attention", "lse", BF16),
-    ("merge_attention", "b", FP16),
-    ("quantize", "live_rows", torch.int64),
-    ("quantize", "out.scales", BF16),
-    ("rms_norm_quantize", "second.x", FP16),
-    ("convert_fp8", "out", torch.float8_e4m3fn),
-    ("shuffle_scales", "scales", FP32),
-    ("scaled_linear", "x.codes", BF16),
-    ("scaled_linear", "weight.codes", torch.float8_e4m3fn),
-    ("scaled_linear", "weight.scales", BF16),
-    ("batched_linear", "x", FP32),
-    ("batched_linear", "weight.codes", torch.int8),
-    ("mla_attention", "q_latent", FP32),
-    ("mla_attention", "q_rope", BF16),
-    ("mla_attention", "cache", FP16),
-    ("mla_attention", "cache", torch.uint8),
-    ("mla_attention", "out", FP32),
-    ("mla_attention", "shard.global_lens", torch.int64),
-    ("write_mla_cache", "k_rope", FP16),
-    ("write_mla_cache", "slots", torch.int32),
-    ("mla_prepare", "q_latent", FP16),
-    ("mla_prepare", "q_out", FP16),
-    ("merge_parts", "out", FP32),
-    ("merge_parts", "part_lse", BF16),
-    ("route", "ids", torch.int64),
-    ("route", "weights", BF16),
-    ("sort_experts", "expert_mask", torch.int64),
-    ("moe", "x", FP32),
-    ("moe", "x", torch.float8_e4m3fn),
-    ("moe", "out", FP16),
-    ("moe", "ids", torch.int64),
-    ("moe", "weights", BF16),
-    ("moe", "w2.weight", BF16),
-    ("moe", "w1.scales", BF16),
-]
-
-
-@pytest.mark.parametrize(("operator", "name", "dtype"), BAD_TYPES, ids=str)
+@pytest.mark.parametrize(("operator", "name", "dtype"), listed("bad_types"), ids=str)
 def test_a_type_that_does_not_fit(target, operator, name, dtype):
     call = SAMPLES[operator](target.fp8_type)
-    complaint = f"{reported(name)} has type {str(dtype).removeprefix('torch.')}"
+    complaint = f"{reported(call, name)} has type {str(dtype).removeprefix('torch.')}"
     refuses(target, but(call, name, poisoned(call.tensors()[name].shape, dtype)), complaint)
 
 

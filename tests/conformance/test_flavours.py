@@ -1,47 +1,18 @@
 """An fp8 flavour that the device lacks is refused, never misread. The CPU takes both."""
 
-import functools
-
 import pytest
 
-from tenon._testing.attention import merge_call, paged_call
+from tenon._testing.attention import paged_call
 from tenon._testing.cache import write_cache_call
-from tenon._testing.gemm import batched_linear_call, scaled_linear_call
+from tenon._testing.gemm import scaled_linear_call
 from tenon._testing.memory import Mirror
-from tenon._testing.mla import mla_call, prepare_call, write_mla_call
 from tenon._testing.moe import moe_call
-from tenon._testing.quant import activation_quantize_call, norm_quantize_call, quantize_call
-from tenon._testing.rope import rope_and_cache_call
-from tests.support.samples import core_name
+from tests.support.samples import CASES, core_name, listed
 
 
-@pytest.mark.parametrize(
-    ("build", "option", "argument"),
-    [
-        (write_cache_call, "fp8", "cache.k"),
-        (rope_and_cache_call, "fp8", "cache.k"),
-        (paged_call, "fp8", "cache.k"),
-        (paged_call, "fp8_out", "out"),
-        (merge_call, "fp8_out", "out"),
-        (quantize_call, None, "codes"),
-        (norm_quantize_call, None, "codes"),
-        (activation_quantize_call, None, "codes"),
-        (scaled_linear_call, None, "x"),
-        (batched_linear_call, None, "weight"),
-        (mla_call, "fp8", "cache"),
-        (mla_call, "fp8_q", "q_latent"),
-        (write_mla_call, "fp8", "cache"),
-        (prepare_call, "fp8", "cache"),
-        (prepare_call, "fp8_q", "q_out"),
-        (functools.partial(moe_call, scheme="token"), None, "w1.weight"),
-        (functools.partial(moe_call, scheme="block"), None, "w1.weight"),
-    ],
-)
-def test_the_other_flavour(target, build, option, argument):
-    call, mirror = (
-        build(lambda _: target.other_fp8, **{option: True} if option else {}),
-        Mirror(target.device),
-    )
+@pytest.mark.parametrize(("operator", "settings", "argument"), listed("fp8"), ids=str)
+def test_the_other_flavour(target, operator, settings, argument):
+    call, mirror = CASES[operator].call(lambda _: target.other_fp8, **settings), Mirror(target.device)
     if not target.runs_gpu_code:
         target.check(call)
         return

@@ -13,46 +13,10 @@ from tenon._testing.memory import Mirror, filled
 from tenon._testing.mla import mla_call, prepare_call
 from tenon._testing.moe import moe_call
 from tenon._testing.rope import rope_and_cache_call
-from tests.support.samples import SAMPLES, core_name
+from tests.support.cases import INT_MAX
+from tests.support.samples import SAMPLES, core_name, listed
 
-INT_MAX = 2**31 - 1
-
-# The operator, the tensor, an index into it and the value put there
-WILD = [
-    ("write_cache", "slots", (2,), 48),
-    ("write_cache", "slots", (0,), -2),
-    ("rope_and_cache", "slots", (4,), 2**32 + 1),
-    ("rope_and_cache", "rotation.positions", (1,), 100),
-    ("rope", "rotation.positions", (3,), -(2**63)),
-    ("rope", "rotation.offsets", (3,), 2**63 - 1),
-    ("paged_attention", "block_table", (1, 2), 7),
-    ("paged_attention", "block_table", (1, 0), -1),
-    ("paged_attention", "block_table", (0, 0), INT_MAX),
-    ("paged_attention", "kv_lens", (1,), 81),
-    ("paged_attention", "kv_lens", (0,), INT_MAX),
-    ("paged_attention", "kv_lens", (0,), -INT_MAX - 1),
-    ("paged_attention", "cu_seqlens_q", (2,), 4),
-    ("paged_attention", "cu_seqlens_q", (0,), -5),
-    ("varlen_attention", "cu_seqlens_q", (2,), INT_MAX),
-    ("varlen_attention", "cu_seqlens_q", (2,), 3),
-    ("varlen_attention", "cu_seqlens_k", (2,), 15),
-    ("varlen_attention", "cu_seqlens_k", (1,), INT_MAX),
-    ("varlen_attention", "cu_seqlens_k", (1,), -INT_MAX - 1),
-    ("write_mla_cache", "slots", (2,), 48),
-    ("mla_prepare", "slots", (4,), 2**32 + 1),
-    ("mla_prepare", "rotation.positions", (1,), 100),
-    ("mla_attention", "block_table", (1, 2), 7),
-    ("mla_attention", "block_table", (1, 0), -1),
-    ("mla_attention", "block_table", (0, 0), INT_MAX),
-    ("mla_attention", "kv_lens", (1,), 81),
-    ("mla_attention", "kv_lens", (0,), INT_MAX),
-    ("mla_attention", "kv_lens", (0,), -INT_MAX - 1),
-    ("mla_attention", "cu_seqlens_q", (2,), 4),
-    ("mla_attention", "cu_seqlens_q", (0,), -5),
-    ("sort_experts", "ids", (7, 1), 8),
-    ("moe", "ids", (0, 1), 6),
-    ("moe", "ids", (3, 0), -INT_MAX - 1),
-]
+WILD = listed("wild")
 
 
 def spoiled(target, operator, name, index, value):

@@ -10,11 +10,11 @@ import tenon
 from tenon import _control
 from tenon._testing.memory import BF16, Mirror
 from tenon.reference._numbers import bits
-from tests.support.samples import ENTANGLED, SAMPLES
+from tests.support.samples import CASES, SAMPLES, labelled
 
 pytestmark = pytest.mark.once_per_device
 
-CALLS = SAMPLES | ENTANGLED
+CALLS = SAMPLES | labelled("entangled")
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +25,6 @@ def fresh_compiler():
         yield
 
 
-def without_outputs(arguments):
-    return {name: value for name, value in arguments.items() if name != "out" and not name.endswith("_out")}
-
-
 def describe(result):
     return tree_map_only(torch.Tensor, lambda t: (t.shape, t.dtype, t.stride(), t.device), result)
 
@@ -36,11 +32,7 @@ def describe(result):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_fake_tensors_get_the_shapes_of_real_ones(target, name):
     call = SAMPLES[name](target.fp8_type)
-    arguments = Mirror(target.device)(without_outputs(call.arguments))
-    if name == "rms_norm_quantize":  # It allocates only what it returns.
-        arguments["residual"] = None
-    if name == "route":
-        arguments["weights"] = arguments["ids"] = None
+    arguments = Mirror(target.device)(call.without(*CASES[name].returned.split()))
     with _control.count_calls() as counts, FakeTensorMode() as mode:
         fake = call.operator(**tree_map_only(torch.Tensor, mode.from_tensor, arguments))
     assert counts == {}

@@ -9,35 +9,15 @@ import torch
 
 import tenon
 from tenon import Experts, KvCache, Quantized, Scheme, reference
-from tenon._testing.activation import activation_call
-from tenon._testing.attention import merge_call, varlen_call
-from tenon._testing.gemm import linear_call, shuffle_call
 from tenon._testing.memory import BF16, Mirror, int32, int64, placed
 from tenon._testing.mla import mla_call, prepare_call, write_mla_call
 from tenon._testing.moe import moe_call
-from tenon._testing.norm import rms_norm_call
-from tenon._testing.rope import rope_call
-from tenon._testing.routing import route_call
 from tenon.reference._numbers import bits
+from tests.support.cases import FAR_ROWS
 from tests.support.process import vast
+from tests.support.samples import CASES
 
 pytestmark = pytest.mark.large_on_gpu
-
-ROWS = 48
-# A call, and the tensors whose rows are moved 192 MiB apart
-FAR_APART = [
-    (lambda _: rms_norm_call(shape=(ROWS, 64), add=True), "x residual out residual_out"),
-    (lambda _: activation_call(shape=(ROWS, 64)), "x out"),
-    (lambda _: linear_call(m=ROWS, n=ROWS), "x weight out"),
-    (lambda _: shuffle_call(shape=(ROWS, 64)), "weight"),
-    (lambda _: rope_call(tokens=ROWS), "q k q_out k_out"),
-    (lambda _: varlen_call(q_lens=[40, 8], lse=False), "q k v out"),
-    (lambda fp8: merge_call(fp8, shape=(ROWS, 3, 64), lse=False), "a b out"),
-    (lambda fp8: mla_call(fp8, [30] * 12, 4, heads=1, lse=False), "q_latent q_rope out"),
-    (lambda fp8: prepare_call(fp8, ROWS, heads=1, size=(64, 64)), "q_latent q_rope kv_latent q_out"),
-    (lambda _: route_call(ROWS), "logits"),
-    (lambda fp8: moe_call(fp8, ROWS, size=(64, 32)), "x out"),
-]
 
 
 def kernels(target, operator, arguments):
@@ -141,14 +121,17 @@ def spread_out(near, step):
 
 
 def test_rows_far_apart(target):
-    columns = vast((ROWS, 96 << 20), BF16)[:, :2048].split(512, -1)
-    for build, names in FAR_APART:
-        run_far_apart(target, build(target.fp8_type).settled(), names, columns)
+    """They are 192 MiB apart."""
+    columns = vast((FAR_ROWS, 96 << 20), BF16)[:, :2048].split(512, -1)
+    for cases in CASES.values():
+        if cases.far_apart:
+            settings, names = cases.far_apart
+            run_far_apart(target, cases.call(target.fp8_type, **settings).settled(), names, columns)
 
 
 def test_quantised_rows_far_apart(target):
-    memory = vast((ROWS, 192 << 20), torch.uint8)
-    x, out = memory[:, :512].view(BF16), memory[:, 512 : 512 + 2 * ROWS].view(BF16)
+    memory = vast((FAR_ROWS, 192 << 20), torch.uint8)
+    x, out = memory[:, :512].view(BF16), memory[:, 512 : 512 + 2 * FAR_ROWS].view(BF16)
     x.copy_(torch.randn(x.shape))
     for dtype in (torch.int8, target.fp8):
         scheme = Scheme(dtype, "token")

@@ -1,11 +1,11 @@
 import pytest
 
-from tests.property.draws import SEED, Draws
+from tests.property.numbered import SEED, NumberedCases
 
 
 @pytest.fixture
 def draws(request, target, operator):
-    return Draws(request.node, target, operator)
+    return NumberedCases(request.node, target, operator)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from tenon._testing.memory import Mirror, storage_bytes
-from tests.property.drawers import DRAWERS
+from tests.property.numbered import drawn_call
 from tests.property.spoilers import SPOILERS
 from tests.support.process import process_bytes
-from tests.support.samples import core_name
+from tests.support.samples import CASES, core_name
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 
@@ -60,13 +60,13 @@ def refused(target, call, complaint):
     assert all(map(torch.equal, memories, before)), "the refused call wrote to its arguments"
 
 
-@pytest.mark.parametrize("operator", DRAWERS)
+@pytest.mark.parametrize("operator", CASES)
 def test_spoiled_calls(target, operator, draws):
     def check(draw):
-        call = draw.call(target)
+        call = drawn_call(draw, target, operator)
         valid = call.but(**Mirror(target.device)(call.arguments))
         for spoil in SPOILERS:
-            if spoiled := spoil(draw.dice, valid):
+            if spoiled := spoil(draw, valid):
                 invalid, description, complaint = spoiled
                 draw.story.append(f"{spoil.__name__}: {description}")
                 refused(target, invalid, complaint)

@@ -2,31 +2,22 @@
 
 import pytest
 
-from tests.property.drawers import DRAWERS
+from tests.property.numbered import drawn_call
 from tests.support.allocations import written
-
-_RETURN_NOTHING = ("write_cache", "write_mla_cache")
-_OUTPUTS = {
-    "rope": ["q_out", "k_out"],
-    "rope_and_cache": ["q_out"],
-    "rms_norm_quantize": ["out"],
-    "mla_prepare": ["q_out"],
-    "route": ["weights", "ids"],
-}
+from tests.support.samples import CASES, cases_of
 
 
 def without_outputs(call):
-    operator = call.operator.__name__
-    outputs = _OUTPUTS.get(operator, ["out", "residual_out"])
-    if operator == "mla_prepare" and call["cache"].itemsize > 1:  # The query then has 16 bits too.
-        outputs = [*outputs, "q_scale"]
-    return {name: value for name, value in call.arguments.items() if name not in outputs}
+    outputs = cases_of(call).returned.split()
+    if "q_out" in outputs and "q_scale" in call.arguments and call["cache"].itemsize > 1:
+        outputs.append("q_scale")  # The query then has 16 bits too.
+    return call.without(*outputs)
 
 
-@pytest.mark.parametrize("operator", [name for name in DRAWERS if name not in _RETURN_NOTHING])
+@pytest.mark.parametrize("operator", [name for name, cases in CASES.items() if cases.returned])
 def test_drawn_calls_write_all_that_they_allocate(target, operator, draws):
     def check(draw):
-        call = draw.call(target)
+        call = drawn_call(draw, target, operator)
         with target.force():
             written(target.device, call.operator, **without_outputs(call))
 

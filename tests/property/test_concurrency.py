@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tenon._testing.memory import Mirror
-from tests.property.drawers import DRAWERS
+from tests.property.numbered import drawn_call
+from tests.support.samples import CASES
 
 ROUNDS = 3
 
@@ -32,16 +33,16 @@ def differences(call, mirror, serial):
     return [k for k, t in call.tensors().items() if not torch.equal(mirror.memory(t), serial.memory(t))]
 
 
-@pytest.mark.parametrize("operator", DRAWERS)
+@pytest.mark.parametrize("operator", CASES)
 def test_concurrent_calls(target, operator, draws):
     """Threads have different data, so scratch memory that two of them shared would mix their results."""
 
     def check(draw):
-        calls = [draw.call(target, name) for name in (operator,) * 3 + (draw.dice.choice(list(DRAWERS)),)]
+        calls = [drawn_call(draw, target, name) for name in (operator,) * 3 + (draw.pick(*CASES),)]
         jobs = []
         for call in calls:
             if candidates := target.plan(call).candidates:
-                kernel = draw.dice.choice(candidates)
+                kernel = draw.pick(*candidates)
                 draw.story.append(f"thread {len(jobs)} runs {call.operator.__name__} on {kernel}")
                 mirrors = [Mirror(target.device) for _ in range(ROUNDS)]
                 jobs.append((call, kernel, mirrors, [mirror(call.arguments) for mirror in mirrors]))

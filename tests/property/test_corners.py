@@ -1,4 +1,4 @@
-"""Fixed cases, with their right values, for corners that the drawers' builders cannot express."""
+"""Fixed cases, with their right values, for corners that the builders cannot express."""
 
 import pytest
 import torch

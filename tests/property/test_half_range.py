@@ -1,39 +1,20 @@
 """Drawn fp16 calls are right when their inputs, intermediates and results are as large as can be."""
 
-import inspect
-
 import pytest
-import torch
 
 from tenon._testing.memory import FP16
-from tests.property.dice import Dice
-from tests.property.drawers import DRAWERS
-from tests.property.loudness import MOVERS, RECIPES
+from tests.property.numbered import build
+from tests.support.samples import CASES
 
 
-class HalfDice(Dice):
-    def half(self):
-        return FP16
-
-    floating = half
-
-
-def test_every_operator_has_a_recipe():
-    assert sorted([*RECIPES, *MOVERS]) == sorted(DRAWERS)
-
-
-@pytest.mark.parametrize("operator", RECIPES)
+@pytest.mark.parametrize("operator", [name for name, cases in CASES.items() if cases.loud])
 def test_loud_calls(target, operator, draws):
     def check(draw):
-        builder, settings = DRAWERS[operator](HalfDice(draw.dice.getrandbits(32), draw.dice.large))
-
-        def build(**changes):
-            draw.story.append(f"made loud: {builder.__name__}(**{settings | changes})")
-            takes_fp8 = "fp8_type" in inspect.signature(builder).parameters
-            return builder(*[target.fp8_type] * takes_fp8, **settings | changes)
-
-        torch.default_generator.manual_seed(draw.dice.getrandbits(32))
-        call = RECIPES[operator](build, settings)
+        draw.halves = draw.floats = (FP16,)
+        settings = CASES[operator].draw(draw)
+        call = CASES[operator].loud(
+            lambda **changes: build(draw, target, operator, settings | changes), settings
+        )
         if target.plan(call).kernel:
             target.check(call)
 

@@ -8,33 +8,12 @@ import torch
 from tenon import Quantized, reference
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
-from tests.property.drawers import DRAWERS
-
-# The inputs that have a row for each token, unless that is x alone
-_INPUTS = {
-    **dict.fromkeys(("add_rms_norm", "add_layer_norm", "rms_norm_quantize"), ("x", "residual")),
-    **dict.fromkeys(("rope", "write_cache", "rope_and_cache"), ("q", "k", "v")),
-    **dict.fromkeys(("varlen_attention", "paged_attention"), ("q",)),
-    **dict.fromkeys(
-        ("mla_attention", "write_mla_cache", "mla_prepare"), ("q_latent", "q_rope", "kv_latent", "k_rope")
-    ),
-    "scaled_linear": ("x.codes", "x.scales"),
-    "merge_attention": ("a", "b"),
-    "merge_parts": ("parts",),
-    "route": ("logits",),
-}
-# These only move elements: their input, and their output.
-_MOVERS = {
-    "shuffle_weight": ("weight", "out"),
-    "convert_fp8": ("codes", "out"),
-    "shuffle_scales": ("scales", "out"),
-    "sort_experts": ("weights", "out.weights"),
-}
+from tests.property.numbered import drawn_call
+from tests.support.samples import CASES, cases_of
 
 
 def _by_token(call, name, tensor):
-    second = name in ("lse", "parts") or call.operator.__name__ == "batched_linear"
-    return tensor.transpose(0, 1) if second else torch.atleast_2d(tensor)
+    return torch.atleast_2d(tensor).movedim(cases_of(call).token_axes().get(name, 0), 0)
 
 
 def _cached(call, fetch):
@@ -55,9 +34,9 @@ def _results(target, call, kernel):
     """Run the call, and return the numbers that each output stands for, by token."""
     fetch = target.run(call, kernel).fetch
     results = {"cache": _cached(call, fetch)} if "slots" in call.arguments else {}
-    outputs = ("weights", "ids") if call.operator.__name__ == "route" else ("out", "normed", "lse")
+    outputs = {name.removesuffix(".codes") for name in cases_of(call).outputs.split()} - {"cache"}
     for name, value in call.arguments.items():
-        if value is not None and (name in outputs or name.endswith("_out")):
+        if value is not None and name in outputs:
             quantised = isinstance(value, Quantized)
             numbers = reference.dequantize(value._make(map(fetch, value))) if quantised else fetch(value)
             results[name] = _by_token(call, name, numbers.double())
@@ -69,10 +48,10 @@ def _same(a, b):
 
 
 def _may_vanish(call, output, value):
-    """What docs/operators.md says can give a finite result."""
-    operator, given = call.operator.__name__, call.arguments.get
-    scheme = given("scheme") if output == "out" and "quantize" in operator else None
-    if operator == "route" or (scheme and scheme.group == "tensor" and scheme.dtype in (torch.int8, FP4)):
+    """What the manual says can give a finite result."""
+    hidden, given = cases_of(call).may_hide, call.arguments.get
+    scheme = given("scheme") if isinstance(given(output), Quantized) else None
+    if hidden == "all" or (scheme and scheme.group == "tensor" and scheme.dtype in (torch.int8, FP4)):
         return True
     if math.isnan(value):
         return False
@@ -82,7 +61,7 @@ def _may_vanish(call, output, value):
         saturates = sum(name.endswith("_scale") and t.dim() == 3 for name, t in call.tensors().items()) < 2
     else:
         saturates = call[output].itemsize == 1 or given("x_scale") is not None or given("h_scale") is not None
-    bounded = given("limit") or given("activation") == "situ" or operator.endswith("_attention")
+    bounded = given("limit") or given("activation") == "situ" or hidden == "infinity"
     return saturates or bounded
 
 
@@ -93,17 +72,17 @@ def _put(tensor, place, value):
     return value.item()
 
 
-def _check_rows(target, call, dice, value):
+def _check_rows(target, call, draw, value):
     tensors = call.tensors()
     inputs = [
         _by_token(call, name, tensors[name])
-        for name in _INPUTS.get(call.operator.__name__, ("x",))
+        for name in cases_of(call).token_inputs.split()
         if name in tensors and tensors[name].is_floating_point() and tensors[name].numel() > 1
     ]
     if not inputs:
         return
-    rows, kernels = dice.choice(inputs), target.candidates(call)
-    token = dice.randrange(len(rows))
+    rows, kernels = draw.pick(*inputs), target.candidates(call)
+    token = draw.below(len(rows))
     as_drawn = {kernel: _results(target, call, kernel) for kernel in kernels}
     bits(rows)[token] = 0
     without = call
@@ -111,7 +90,7 @@ def _check_rows(target, call, dice, value):
         without = call.but(ids=call["ids"].index_fill(0, torch.tensor(token), -1))
     zeroed = {kernel: _results(target, without, kernel) for kernel in kernels}
     merges = call.operator.__name__.startswith("merge")  # Some of a token's parts may have no weight.
-    value = _put(rows, token if merges else (token, *map(dice.randrange, rows.shape[1:])), value)
+    value = _put(rows, token if merges else (token, *map(draw.below, rows.shape[1:])), value)
     shares_scale = call.arguments.get("scheme") == "tensor"
 
     for kernel in kernels:
@@ -124,11 +103,11 @@ def _check_rows(target, call, dice, value):
                 assert (clean[own].isfinite() & ~got[own].isfinite()).any(), f"{about} is lost in {name}"
 
 
-def _check_moves(target, call, dice, value):
-    source, out = (call.tensors()[name] for name in _MOVERS[call.operator.__name__])
+def _check_moves(target, call, draw, value):
+    source, out = (call.tensors()[name] for name in cases_of(call).moves)
     if not source.is_floating_point():
         return
-    place, results = tuple(map(dice.randrange, source.shape)), []
+    place, results = tuple(map(draw.below, source.shape)), []
     for number in (1.0, 2.0):
         bits(source)[place] = bits(torch.tensor(number).to(source.dtype))
         results.append(decode(target.run(call).fetch(out)))
@@ -138,11 +117,11 @@ def _check_moves(target, call, dice, value):
     assert not got[moved].isfinite().any()
 
 
-@pytest.mark.parametrize("operator", DRAWERS)
+@pytest.mark.parametrize("operator", CASES)
 def test_a_non_finite_token(target, operator, draws):
     def check(draw):
-        call, value = draw.call(target), (math.nan, math.inf, math.nan, -math.inf)[draw.number % 4]
+        call, value = drawn_call(draw, target, operator), draw.pick(math.nan, math.inf, math.nan, -math.inf)
         if target.plan(call).kernel:
-            (_check_moves if operator in _MOVERS else _check_rows)(target, call, draw.dice, value)
+            (_check_moves if CASES[operator].moves else _check_rows)(target, call, draw, value)
 
     draws.check(check, 400 if target.is_gpu else 78 if target.runs_gpu_code else 156)

@@ -1,12 +1,14 @@
 """A captured decode step gives the bits of the eager one for 10,000 replays, and takes no more memory."""
 
+import random
+
 import pytest
 import torch
 
 import tenon
 from tenon._testing.memory import BF16, FP32
-from tests.property.dice import Dice
-from tests.property.draws import SEED
+from tests.property.numbered import SEED
+from tests.property.strategies import given_one_draw
 from tests.support.process import process_bytes
 
 REPLAYS, WARM_UP, STATES = 10_000, 500, 50
@@ -59,6 +61,15 @@ class DecodeStep:
         return torch.cat([x.flatten().float() for x in (q, heads, latent, hidden, logits, weights, ids, out)])
 
 
+def drawn_lengths(state):
+    lengths = []
+    given_one_draw(
+        f"{SEED} {state}",
+        lambda draw: lengths.extend(draw.many(BATCH, lambda: draw.count(draw.size(MOST_KEYS)))),
+    )
+    return lengths
+
+
 def device_bytes():
     torch.cuda.synchronize()
     return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
@@ -67,10 +78,9 @@ def device_bytes():
 @pytest.mark.large
 @pytest.mark.parametrize("preference", [0, 1], ids=["default kernels", "second choices"])
 def test_a_decode_step_neither_drifts_nor_leaks(target, preference):
-    dice, step = Dice(SEED), DecodeStep(target, preference)
+    order, step = random.Random(SEED), DecodeStep(target, preference)
     inputs = torch.randn(STATES, BATCH, HIDDEN, dtype=BF16)
-    lengths = [[dice.count(dice.size(MOST_KEYS)) for _ in range(BATCH)] for _ in range(STATES)]
-    lengths = torch.tensor(lengths, dtype=torch.int32)
+    lengths = torch.tensor([drawn_lengths(state) for state in range(STATES)], dtype=torch.int32)
 
     def enter(state):
         step.x.copy_(inputs[state])
@@ -89,7 +99,7 @@ def test_a_decode_step_neither_drifts_nor_leaks(target, preference):
 
     def replay(numbers):
         for number in numbers:
-            state = dice.randrange(STATES)
+            state = order.randrange(STATES)
             enter(state)
             graph.replay()
             wrong[number].copy_((result.view(torch.int32) != eager[state].view(torch.int32)).any())

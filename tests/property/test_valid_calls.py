@@ -3,21 +3,16 @@
 import pytest
 
 from tenon._testing.memory import Mirror, storage_bytes
-from tests.property.dice import Dice
-from tests.property.drawers import DRAWERS
-from tests.property.draws import Draw
 from tests.property.layouts import scattered
-from tests.support.samples import OPERATORS, SAMPLES
+from tests.property.numbered import NumberedCases, drawn_call
+from tests.property.strategies import given_one_draw
+from tests.support.samples import CASES, SAMPLES
 
 
-def test_every_operator_has_a_drawer():
-    assert sorted(DRAWERS) == sorted(OPERATORS)
-
-
-@pytest.mark.parametrize("operator", DRAWERS)
+@pytest.mark.parametrize("operator", CASES)
 def test_drawn_calls(target, operator, draws):
     def check(draw):
-        call = draw.call(target)
+        call = drawn_call(draw, target, operator)
         assert call.operator.__name__ == operator
         if target.plan(call).kernel:
             target.check(call)
@@ -34,15 +29,38 @@ def test_drawn_calls(target, operator, draws):
 @pytest.mark.parametrize("operator", SAMPLES)
 def test_a_moved_call_is_still_judged(target, operator):
     """If nothing runs, the outputs keep their poison."""
-    call = scattered(SAMPLES[operator](target.fp8_type), Dice(0))
-    assert call.faults(Mirror(target.device))
+
+    def check(draw):
+        assert scattered(SAMPLES[operator](target.fp8_type), draw).faults(Mirror(target.device))
+
+    given_one_draw(0, check)
 
 
 @pytest.mark.once_per_device
-def test_a_number_names_one_case(target):
-    def drawn(number):
-        draw = Draw("paged_attention", number, "small")
-        memories = [storage_bytes(tensor).tolist() for tensor in draw.call(target).tensors().values()]
-        return draw.story, memories
+def test_a_number_names_one_case(request, target, monkeypatch):
+    seen = []
 
-    assert drawn(1) == drawn(1) != drawn(2)
+    def record(draw):
+        tensors = drawn_call(draw, target, "paged_attention").tensors().values()
+        seen.append((draw.story, [storage_bytes(tensor).tolist() for tensor in tensors]))
+
+    monkeypatch.setenv("TENON_SIZE", "small")
+    for number in "112":
+        monkeypatch.setenv("TENON_CASE", number)
+        NumberedCases(request.node, target, "paged_attention").check(record, 0)
+    assert len(seen) == 3 and seen[0] == seen[1] != seen[2]
+
+
+@pytest.mark.once_per_device
+def test_a_failure_is_shrunk_and_says_how_to_rerun_it(request, target, monkeypatch):
+    def check(draw):
+        rows, width = draw.integer(1, 90), draw.integer(1, 90)
+        draw.story.append(f"{rows} x {width}")
+        assert width < 3
+
+    for name in ("TENON_CASE", "TENON_CASES", "TENON_SHARD"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(
+        pytest.fail.Exception, match=r"(?s)As drawn:.*Shrunk:\n1 x 3\n.*Rerun: .*TENON_CASE=\d"
+    ):
+        NumberedCases(request.node, target, "linear").check(check, 200)

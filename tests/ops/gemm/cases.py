@@ -1,0 +1,194 @@
+"""The matrix products' cases for the shared tests."""
+
+import torch
+
+from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call, shuffle_call
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon.reference._quant import FP4
+from tests.support.cases import FAR_ROWS, Cases, round_up, strides
+from tests.support.loudness import louden, proportional
+
+
+def _product(draw):
+    """Return M, N and K."""
+    if draw.large:  # A split K, many columns, many rows, or more tiles than multiprocessors
+        highs = draw.pick(
+            (64, 300, 16384), (64, 24000, 200), (9000, 140, 300), (200, 12000, 140), (1200,) * 3
+        )
+        highs = (3000, 3000, 300) if draw.chance(0.05) else highs
+    else:
+        highs = draw.pick((20, 40, 2100), (70, 140, 280), (150, 140, 140), (20, 400, 70))
+    m, n, k = map(draw.size, highs)
+    return draw.count(m), draw.count(n), draw.count(round_up(k, draw.pick(1, 16)))
+
+
+def draw_linear(draw):
+    (m, n, k), shuffled = _product(draw), draw.chance(0.3)
+    if shuffled:
+        n, k = round_up(max(n, 1), 16), round_up(max(k, 1), 8)
+    return {
+        "m": tuple(draw.sizes(m, *[m] * draw.pick(0, 2, 3))) if draw.chance(0.15) else m,
+        "n": n,
+        "k": k,
+        "dtype": draw.half(),
+        "shuffled": shuffled,
+        "bias": draw.pick(None, None, BF16, FP16, FP32),
+        "out": draw.pick(None, None, BF16, FP16, FP32),
+        "out_pad": draw.pad(),
+        **draw.placement(),
+    }
+
+
+def draw_scaled_linear(draw):
+    (m, n, k), shuffled = _product(draw), draw.chance(0.3)
+    codes = draw.pick(torch.int8, "fp8", "fp8", "other")
+    blocks = codes != torch.int8 and draw.chance()
+    return {
+        "m": m,
+        "n": round_up(max(n, 1), 16) if shuffled else n,
+        "k": k,
+        "codes": codes,
+        "scales": "block" if blocks else draw.pick("rows", "rows", "x", "weight", "none"),
+        "by_column": draw.chance(),
+        "shuffled": shuffled,
+        "weight_k": round_up(max(k, 1), draw.pick(16, 16, 128)) if shuffled else 0,
+        "bias": draw.pick(None, None, BF16, FP16, FP32),
+        "out": draw.floating(),
+        "out_pad": draw.pad(),
+        **draw.placement(),
+    }
+
+
+def draw_batched_linear(draw):
+    codes = draw.pick("fp8", "other", FP4)
+    highs = draw.limit((4, 70, 140, 600), (16, 300, 520, 4200))
+    batch, m, n, k = draw.sizes(draw.limit(200_000, 6_000_000), *highs)
+    return {
+        "shape": (batch, draw.count(m), n, round_up(k, 2 if codes == FP4 else 1)),
+        "dtype": draw.half(),
+        "codes": codes,
+        "group": 0 if codes == FP4 else draw.sometimes(32, 96, 512, otherwise=0),
+        "bias": draw.sometimes(BF16, FP16, FP32),
+        "out_scale": draw.sometimes(0.3),
+        "out": draw.sometimes(BF16, FP16, FP32),
+        "x_order": draw.sometimes((1, 0, 2), (2, 1, 0), otherwise=(0, 1, 2)),
+        "weight_order": draw.sometimes((0, 2, 1), (1, 2, 0), otherwise=(0, 1, 2)),
+        "out_order": draw.pick((0, 1, 2), (1, 0, 2)),
+    }
+
+
+def draw_shuffle_weight(draw):
+    dtype = draw.pick(BF16, FP16, FP32, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8, torch.int64)
+    rows, chunk = draw.sometimes(1, 5, 32, otherwise=16), draw.sometimes(32, 48, otherwise=16)
+    halves = draw.chance(0.3)
+    matrices, blocks, chunks = draw.sizes(draw.limit(60, 4000), 4, 200, 200)
+    shape = (matrices, blocks * rows * (1 + halves), chunks * chunk // dtype.itemsize)
+    options = {"block_rows": rows, "chunk_bytes": chunk, "interleave_halves": halves}
+    return {"shape": shape[draw.pick(0, 1) :], "dtype": dtype} | options | draw.placement()
+
+
+def loud_linear(build, _):
+    call = build()
+    for operand in ("x", "weight"):
+        louden(call, f"{operand} bias", "out")
+    return call
+
+
+def loud_batched_linear(build, _):
+    call = build(out_scale=0.3)
+    louden(call, "x bias out_scale")
+    return call
+
+
+CASES = [
+    Cases(
+        "linear",
+        linear_call,
+        sample={"bias": True},
+        options={"out": FP32, "shuffled": True},
+        draw=draw_linear,
+        share=3,
+        loud=loud_linear,
+        strides=strides(shuffled="weight", merged_rank=3),
+        splits={"long rows": {"m": 4, "n": 48, "k": 4096, "out": FP32}},
+        full_size={
+            "decode": {"m": 16, "n": 2112, "k": 7168, "out": FP32},
+            "prefill": {"m": 8192, "n": 512, "k": 4096, "out": FP32},
+        },
+        threaded={
+            "streamed": {"m": 1, "n": 300, "k": 530, "out": FP32},
+            "several groups": {"m": 600, "n": 130, "k": 200},
+            "several slabs": {"m": 270, "n": 80, "k": 2104, "shuffled": True, "bias": True},
+        },
+        far_apart=({"m": FAR_ROWS, "n": FAR_ROWS}, "x weight out"),
+        bad_values=[("layout", "Shuffled", "layout is 'Shuffled'"), ("out_dtype", FP32, "out has type")],
+        bad_types=[("x", FP32), ("weight", FP16), ("weight", torch.float8_e4m3fn), ("out", torch.int32)],
+    ),
+    Cases(
+        "scaled_linear",
+        scaled_linear_call,
+        sample={"codes": torch.int8, "bias": BF16},
+        options={"k": 256, "codes": "fp8", "scales": "block"},
+        draw=draw_scaled_linear,
+        share=3,
+        loud=proportional("x.scales bias", "out"),
+        tokens=("x.codes x.scales out",),
+        token_inputs="x.codes x.scales",
+        strides=strides(free="x.scales weight.scales", shuffled="weight.codes"),
+        scalars="x.scales weight.scales",
+        reported={
+            "x.codes": "x",
+            "x.scales": "x_scale",
+            "weight.codes": "weight",
+            "weight.scales": "weight_scale",
+        },
+        fp8=[({}, "x")],
+        splits={"blocks": {"m": 4, "k": 2048, "scales": "block", "out": FP32}},
+        full_size={
+            "decode": {"m": 16, "n": 2112, "k": 7168, "scales": "block"},
+            "prefill": {"m": 8192, "n": 512, "k": 4096, "scales": "block"},
+        },
+        threaded={
+            "int8, streamed": {"m": 1, "n": 300, "k": 530, "codes": torch.int8, "out": FP32},
+            "blocks, several slabs": {"m": 270, "n": 144, "k": 2112, "scales": "block", "shuffled": True},
+        },
+        deepest={"streamed": {"m": 1}},
+        bad_values=[("out_dtype", FP32, "out has type")],
+        bad_types=[("x.codes", BF16), ("weight.codes", torch.float8_e4m3fn), ("weight.scales", BF16)],
+    ),
+    Cases(
+        "batched_linear",
+        batched_linear_call,
+        sample={"bias": BF16, "out_scale": 0.5},
+        options={"group": 32},
+        draw=draw_batched_linear,
+        loud=loud_batched_linear,
+        tokens=("", "x out"),
+        strides=strides(free="x weight.codes weight.scales bias out_scale"),
+        reported={"weight.codes": "weight", "weight.scales": "weight_scale"},
+        fp8=[({}, "weight")],
+        threaded={"several tiles": {"shape": (5, 20, 70, 200)}},
+        deepest={"tiled": {"shape": (2, 20, 32, 64)}},
+        bad_values=[("group", 48, "group is 48"), ("group", -32, "group is -32")],
+        bad_types=[("x", FP32), ("weight.codes", torch.int8)],
+    ),
+    Cases(
+        "shuffle_weight",
+        shuffle_call,
+        sample={},
+        draw=draw_shuffle_weight,
+        moves=("weight", "out"),
+        tokens=("weight out",),
+        strides=strides(contiguous="out"),
+        far_apart=({"shape": (FAR_ROWS, 64)}, "weight"),
+        bad_values=[
+            ("block_rows", 0, "block_rows is 0"),
+            ("block_rows", 5, "weight has shape [32, 64]"),
+            ("block_rows", 2**32 + 16, "block_rows is 4294967312"),
+            ("chunk_bytes", 8, "chunk_bytes is 8"),
+            ("chunk_bytes", -16, "chunk_bytes is -16"),
+            ("chunk_bytes", 48, "weight has shape [32, 64]"),
+        ],
+        bad_types=[("out", FP16)],
+    ),
+]

@@ -1,0 +1,144 @@
+"""The expert layer's cases for the shared tests."""
+
+import torch
+
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.moe import moe_call
+from tests.ops.activation.cases import activation_options
+from tests.ops.routing.cases import choices
+from tests.support.cases import FAR_ROWS, INT_MAX, Cases, round_up
+from tests.support.loudness import with_settings
+
+
+def _layer_sizes(draw):
+    """Return the most tokens, experts, choices of a token, D and I."""
+    if draw.large:  # Long sums in either product, full tiles of rows, or many experts
+        return draw.pick(
+            (8, 4, 4, 7200, 130), (8, 4, 4, 260, 2000), (700, 6, 3, 600, 400), (200, 70, 8, 300, 140)
+        )
+    return draw.pick((4, 3, 2, 600, 40), (4, 2, 2, 140, 270), (70, 4, 3, 70, 40), (8, 20, 8, 64, 32))
+
+
+def draw_moe(draw):
+    scheme = draw.pick("none", "none", "tensor", "token", "block", "block", "mxfp4")
+    tokens, experts, top_k, *size = _layer_sizes(draw)
+    gated, shuffled = draw.chance(0.85), draw.chance(0.3)
+    interleaved = gated and draw.chance(0.15)
+    step = 32 if scheme == "mxfp4" else 16 if shuffled or interleaved else draw.pick(1, 16, 16)
+    hidden, inner = (round_up(draw.size(high), step) for high in size)
+    settings = choices(draw, draw.size(tokens), draw.size(experts), top_k) | {
+        "size": (hidden, round_up(inner, 128) if scheme == "block" and draw.chance() else inner),
+        "dtype": draw.half(),
+        "scheme": scheme,
+        "gated": gated,
+        "shuffled": shuffled,
+        "interleaved": interleaved,
+        "bias": draw.sometimes(BF16, FP16, FP32),
+        "weight_first": draw.chance(0.2),
+        "in_place": draw.chance(0.2),
+        "exact": draw.chance(0.7),
+        "weight_pad": draw.pad(),
+    }
+    if scheme == "mxfp4":
+        settings |= {"as_bytes": draw.chance(0.3), "shuffled_scales": draw.chance()}
+    elif scheme != "none":
+        settings |= {
+            "codes": draw.pick("fp8", "other", "fp8" if scheme == "block" else torch.int8),
+            "row_scales": draw.chance(),
+            "by_column": draw.chance(0.3),
+            "quantised_x": not settings["in_place"] and draw.chance(0.3),
+            "static": draw.pick("", "x", "h", "xh") if scheme == "tensor" else "",
+        }
+    return settings | draw.placement() | activation_options(draw)
+
+
+def strides(call, name):
+    if name.endswith(".weight") and call["layout"] == "shuffled":
+        return "contiguous"
+    if name.endswith(".scales") and call.arguments.get("shuffled_scales"):
+        return "contiguous"
+    return "any" if name.endswith(("_scale", ".scales")) and call.tensors()[name].dtype == FP32 else "rows"
+
+
+def layer(tokens, experts, top_k, size, **settings):
+    return {"tokens": tokens, "experts": experts, "top_k": top_k, "size": size} | settings
+
+
+CASES = [
+    Cases(
+        "moe",
+        moe_call,
+        sample={
+            "size": (64, 32),
+            "scheme": "tensor",
+            "codes": torch.int8,
+            "static": "xh",
+            "bias": BF16,
+            "among": 6,
+            "live": 5,
+        },
+        draw=draw_moe,
+        share=3,
+        loud=with_settings(loud=True),
+        tokens=("x weights ids out",),
+        strides=strides,
+        free_sizes={("expert_mask", 0)},
+        reported={
+            f"{w}.{field}": f"{w}.{field}" for w in ("w1", "w2") for field in ("weight", "scales", "bias")
+        },
+        fp8=[({"scheme": "token"}, "w1.weight"), ({"scheme": "block"}, "w1.weight")],
+        entangled={
+            "in place": {"in_place": True},
+            "in mxfp4": {"scheme": "mxfp4", "shuffled": True, "shuffled_scales": True},
+        },
+        splits={
+            "all experts": layer(4, 8, 8, (64, 32), skips=True),
+            "by tensor": layer(5, 4, 2, (512, 32), scheme="tensor", skips=True, live=4, exact=False),
+            "by blocks": layer(5, 2, 2, (160, 144), scheme="block", exact=False),
+        },
+        full_size={
+            f"{scheme} {tokens}": layer(tokens, 16, 8, (3584, 384), scheme=scheme, exact=False)
+            for scheme in ("none", "tensor", "token", "block", "mxfp4")
+            for tokens in (8, 300)
+        },
+        threaded={
+            "several waves of each kind": layer(
+                1000, 81, 1, (64, 32), routing=[1] * 70 + [9] * 9 + [257, 592], scheme="tensor", exact=True
+            ),
+            "several pieces of a row": layer(20, 2, 2, (1040, 1040), bias=FP32),
+            "mxfp4": layer(
+                24, 3, 1, (288, 96), routing=[1, 3, 20], scheme="mxfp4", shuffled=True, interleaved=True
+            ),
+        },
+        deepest={
+            "tiled": layer(40, 2, 2, (64, 32), bias=BF16),
+            "tiled in blocks": layer(40, 2, 2, (128, 128), scheme="block"),
+            "tiled in mxfp4": layer(40, 2, 2, (64, 32), scheme="mxfp4"),
+            "streamed": layer(1, 2, 2, (64, 32), scheme="token", codes=torch.int8),
+        },
+        far_apart=({"tokens": FAR_ROWS, "size": (64, 32)}, "x out"),
+        bad_values=[
+            ("scheme", "fp8", "scheme is 'fp8'"),
+            ("scheme", "none", "w1.weight has type int8"),
+            ("scheme", "block", "w1.weight has type int8"),
+            ("scheme", "mxfp4", "w1.weight has type int8"),
+            ("scheme", "token", "h_scale is given"),
+            ("layout", "Shuffled", "layout is 'Shuffled'"),
+            ("shuffled_scales", True, "shuffled_scales is set"),
+            ("activation", "relu", "activation is 'relu'"),
+            ("limit", -1.0, "limit is -1"),
+            ("beta", 0.0, "beta is 0"),
+            ("w2.scales", None, "w2.scales is missing"),
+        ],
+        bad_types=[
+            ("x", FP32),
+            ("x", torch.float8_e4m3fn),
+            ("out", FP16),
+            ("ids", torch.int64),
+            ("weights", BF16),
+            ("w2.weight", BF16),
+            ("w1.scales", BF16),
+        ],
+        wild=[("ids", (0, 1), 6), ("ids", (3, 0), -INT_MAX - 1)],
+    ),
+]
