@@ -1,91 +1,53 @@
-"""Prints each operator's schema and a digest of its results, to compare between PyTorch versions."""
+"""Prints each operator's schema and a digest of its results, to compare between PyTorch versions.
 
+Usage: fingerprint.py FOLDER
+
+The calls are those of tests/ops. The first run leaves their arguments' bytes in the folder and later runs
+read them, so that the digests depend on neither PyTorch's generator nor its rounding.
+"""
+
+import collections
 import hashlib
-import math
 import sys
+from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-import tenon
+sys.path.append(str(Path(__file__).parents[1]))
 
-
-def values(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """Small multiples of 1/8, which depend on neither PyTorch's generator nor its rounding."""
-    index = torch.arange(math.prod(shape)) + sum(shape)
-    return ((index * index % 251 % 31 - 15) / 8).view(shape).to(dtype)
-
-
-def written_cache(fused: bool) -> tenon.KvCache:
-    k, v = (torch.zeros(2, 4, 2, 32, dtype=torch.float8_e4m3fn) for _ in range(2))
-    cache = tenon.KvCache(k, v, "nhd", torch.tensor([0.5]), torch.tensor([2.0]))
-    if fused:
-        tenon.rope_and_cache(Q, K, V, ROTATION, cache, torch.arange(5))
-    else:
-        tenon.write_cache(K, V, cache, torch.arange(5))
-    return cache
+from tenon._testing.call import Call
+from tenon._testing.memory import Mirror, storage_bytes
+from tests.support.samples import CASES
 
 
-def written_rows(fused: bool) -> list[torch.Tensor]:
-    cache, latent, rope, slots = (
-        torch.zeros(2, 4, 96).bfloat16(),
-        values(5, 64),
-        values(5, 32),
-        torch.arange(5),
-    )
-    if fused:
-        return [cache, tenon.mla_prepare(values(5, 4, 64), Q, latent, rope, ROTATION, cache, slots)]
-    tenon.write_mla_cache(latent, rope, cache, slots)
-    return [cache]
+def results(call: Call, returned: list[str], stem: Path) -> bytes:
+    """Run with the caller's outputs and with allocated ones, and return all that either leaves behind."""
+    for name, tensor in call.tensors().items():
+        memory, file = storage_bytes(tensor).numpy(), Path(f"{stem} {name}")
+        if not file.exists():
+            file.write_bytes(memory.tobytes())
+        memory[:] = memoryview(file.read_bytes())
+    arguments = Mirror("cpu")(call.arguments), Mirror("cpu")(call.without(*returned))
+    left = [(call.operator(**each), each) for each in arguments]
+    return b"".join(storage_bytes(t).numpy().tobytes() for t in tree_leaves(left) if torch.is_tensor(t))
 
 
-def sorted_experts() -> list[torch.Tensor]:
-    pairs, weights, _, totals = tenon.sort_experts(*ROUTED, 4, block=4)
-    return [pairs[: totals[0]], weights[: totals[0]], totals]  # The rest is not written.
-
-
-Q, K, V = values(5, 4, 32), values(5, 2, 32), values(5, 2, 32).flip(0)
-ROTATION = tenon.Rotation(torch.arange(5), values(5, 16), values(6, 16)[1:])
-STARTS = torch.tensor([0, 2, 5], dtype=torch.int32)
-LSE = values(4, 5, dtype=torch.float32)
-X, FP8 = values(5, 256), tenon.Scheme(torch.float8_e4m3fn, 128)
-CODES = tenon.Quantized(values(48, 256, dtype=FP8.dtype), torch.tensor([[0.5, 2.0]]))
-BATCH = tenon.Quantized(values(5, 16, 32, dtype=FP8.dtype), torch.tensor([0.5]))
-PAGES = torch.tensor([[1], [0], [2], [0], [1]], dtype=torch.int32), torch.tensor([4, 1, 2, 3, 4]).int()
-ROUTED = tenon.route(values(5, 4), 2, scoring="sigmoid", renormalize=True)
-EXPERTS = tenon.Experts(values(4, 64, 256) / 16), tenon.Experts(values(4, 256, 32))
-
-RESULTS = {
-    "attention": [tenon.varlen_attention(Q, K, V, STARTS, STARTS, causal=True, scale=0.25, window=(1, 0))],
-    "batched_linear": [tenon.batched_linear(Q, BATCH, values(5, 16), group=32)],
-    "convert_fp8": [*tenon.convert_fp8(CODES, torch.float8_e4m3fnuz)],
-    "gated_activation": [tenon.gated_activation(Q, "situ", beta=4.0, linear_beta=25.0)],
-    "gated_activation_quantize": [*tenon.gated_activation_quantize(X, FP8, limit=1.0)],
-    "layer_norm": [tenon.layer_norm(Q, values(32), None)],
-    "linear": [tenon.linear(Q, values(48, 32), values(48), out_dtype=torch.float32)],
-    "merge_attention": [tenon.merge_attention(Q, LSE, Q.flip(0), -LSE, tokens_with_a=3)],
-    "merge_parts": [tenon.merge_parts(torch.stack([Q, Q.flip(0)]), torch.stack([LSE, -LSE]))],
-    "mla_attention": [tenon.mla_attention(values(5, 4, 64), Q, values(3, 4, 96), *PAGES, scale=0.125)],
-    "mla_prepare": written_rows(fused=True),
-    "moe": [tenon.moe(X, *ROUTED, *EXPERTS)],
-    "quantize": [*tenon.quantize(X, tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even"))],
-    "rms_norm": [*tenon.add_rms_norm(K.half(), V.half(), None, round_steps=True)],
-    "rms_norm_quantize": [*(tenon.rms_norm_quantize(X, values(256), tenon.Scheme(torch.int8)) or ())],
-    "rope": [tenon.rope(Q, None, ROTATION)[0]],
-    "rope_and_cache": [*written_cache(fused=True)[:2]],
-    "route": [*ROUTED],
-    "scaled_linear": [tenon.scaled_linear(tenon.quantize(X, FP8), CODES, values(48))],
-    "shuffle_scales": [tenon.shuffle_scales((values(40, 9) * 8 + 127).to(torch.uint8))],
-    "shuffle_weight": [tenon.shuffle_weight(values(32, 32))],
-    "sort_experts": sorted_experts(),
-    "write_cache": [*written_cache(fused=False)[:2]],
-    "write_mla_cache": written_rows(fused=False),
-}
+folder = Path(sys.argv[1])
+folder.mkdir(exist_ok=True)
+digests = collections.defaultdict(hashlib.sha256)
+for name, cases in CASES.items():
+    for number, settings in enumerate(
+        [cases.sample, cases.sample | cases.options, *cases.entangled.values()]
+    ):
+        call = cases.call(lambda _: torch.float8_e4m3fn, **settings)
+        digests[cases.core_name].update(results(call, cases.returned.split(), folder / f"{name} {number}"))
 
 print(f"PyTorch {torch.__version__}", file=sys.stderr)
-for schema in sorted(torch._C._jit_get_all_schemas(), key=str):
-    namespace, name = schema.name.split("::")
-    if namespace == "tenon":  # An operator that RESULTS lacks is an error.
-        data = b"".join(result.view(torch.uint8).numpy().tobytes() for result in RESULTS.pop(name))
-        print(schema, hashlib.sha256(data).hexdigest())
-if RESULTS:
-    sys.exit(f"Not registered: {', '.join(RESULTS)}")
+schemas = {
+    s.name.removeprefix("tenon::"): s for s in torch._C._jit_get_all_schemas() if s.name.startswith("tenon::")
+}
+if odd := schemas.keys() ^ digests.keys():
+    sys.exit(f"These have cases or a schema, but not both: {', '.join(sorted(odd))}")
+for name, schema in sorted(schemas.items()):
+    print(schema, digests[name].hexdigest())
