@@ -10,7 +10,6 @@ Runs all three unless some are named, and exits with 1 if a target is missed.
 import argparse
 import multiprocessing
 import re
-import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import mean_kl, run_cpu_parts, time_generate, verdict
+from measure import mean_kl, median_times, run_cpu_parts, time_generate, verdict
 
 # Tenon is imported inside functions: the process that measures stock's memory must not load it.
 
@@ -65,17 +64,10 @@ def speed(args: argparse.Namespace) -> bool:
     models = load(args.model, on_tenon=True), load(args.model)
     passed = True
     for tokens in args.prompt:
-        prompt = text_for(args.model, tokens)
-        rounds = [
-            [time_generate(model, prompt, args.steps) for model in models] for _ in range(1 + args.rounds)
-        ]
-        for phase, (what, count) in enumerate(
-            ((f"prefill of {tokens}", tokens), (f"decode after {tokens}", 1))
-        ):
-            ours, theirs = (
-                count / statistics.median(each[side][phase] for each in rounds[1:]) for side in (0, 1)
-            )
-            passed &= report(f"{what}, tokens/s", ours, theirs, at_least=LEAST_SPEED_UP)
+        ours, theirs = median_times(models, text_for(args.model, tokens), args)
+        phases = (f"prefill of {tokens}", tokens), (f"decode after {tokens}", 1)
+        for (what, count), *seconds in zip(phases, ours, theirs, strict=True):
+            passed &= report(f"{what}, tokens/s", *(count / s for s in seconds), at_least=LEAST_SPEED_UP)
     return passed
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from measure import run_cpu_parts, time_generate, verdict
+from measure import median_times, run_cpu_parts, verdict
 from torch import Tensor, nn
 
 from tenon._testing.simulate import SCHEMES, simulate
@@ -79,11 +79,7 @@ def perplexity(args: argparse.Namespace) -> bool:
 
 def speed(args: argparse.Namespace) -> bool:
     models = load(args.model, quantize="int8"), load(args.model)
-    prompt = text_for(args.model, args.prompt)
-    rounds = [
-        [time_generate(model, prompt, args.steps)[1] for model in models] for _ in range(1 + args.rounds)
-    ]
-    int8, bf16 = (1 / statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True))
+    int8, bf16 = (1 / step for _, step in median_times(models, text_for(args.model, args.prompt), args))
     print(
         f"decode after {args.prompt}, tokens/s  int8 {int8:.1f}  bf16 {bf16:.1f}  "
         f"{int8 / bf16:.2f}x (above 1): {verdict(int8 > bf16)}"

@@ -17,12 +17,12 @@ from torch import Tensor
 import tenon
 from tenon._testing.models import QWEN3_8B, Heads, Model
 from tenon.bench.draw import fp8_type
+from tenon.bench.targets.attention import PAGE, unpack
 from tenon.bench.timing import measure
 from tenon.cli.census import Census, census_table, take_census
 from tenon.fusion import FusionPass
 
 TOKENS = 8
-PAGE = 16
 CENSUS_STEPS = 20
 EXPECTED = {"rope_cache": 1, "head_norm_rope": 2, "norm_quantize": 2, "add_norm": 2, "activation_quantize": 1}
 
@@ -89,7 +89,7 @@ class Qwen3Layer(torch.nn.Module):
         q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in qkv.split(self.widths, -1))
         q, k = tenon.rms_norm(q, self.q_norm), tenon.rms_norm(k, self.k_norm)
         q, k = tenon.rope(q, k, tenon.Rotation(step.positions, self.cos, self.sin))
-        cache = tenon.KvCache(*step.kv.chunk(2, -1), "hnd")
+        cache = unpack(step.kv)
         tenon.write_cache(k, v, cache, step.slots)
         attended = tenon.paged_attention(q, cache, step.block_table, step.lengths)
 
@@ -103,7 +103,7 @@ def fused_by_hand(layer: Qwen3Layer, step: Step) -> tuple[Tensor, Tensor]:
     scheme, residual = tenon.Scheme(layer.qkv.codes.dtype), step.residual.clone()
     add_norm = partial(tenon.rms_norm_quantize, scheme=scheme, residual=residual, residual_out=residual)
     qkv = layer.qkv.product(add_norm(step.x, layer.input_norm))
-    cache = tenon.KvCache(*step.kv.chunk(2, -1), "hnd")
+    cache = unpack(step.kv)
     q = tenon.rope_and_cache(
         *(part.unflatten(-1, (-1, layer.head_size)) for part in qkv.split(layer.widths, -1)),
         *(tenon.Rotation(step.positions, layer.cos, layer.sin), cache, step.slots),

@@ -6,7 +6,7 @@ Importing this does not load Tenon, so that it adds nothing to the memory of a s
 import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,12 @@ def time_generate(
         **options,
     )
     return clock.times[0] - start, (clock.times[-1] - clock.times[-2]) / steps
+
+
+def median_times(models: Sequence[Any], prompt: Tensor, args: argparse.Namespace) -> list[list[float]]:
+    """Return each model's seconds to prefill and for a step. They take turns, after a round to warm up."""
+    rounds = [[time_generate(model, prompt, args.steps) for model in models] for _ in range(1 + args.rounds)]
+    return torch.tensor(rounds[1:], dtype=torch.float64).quantile(0.5, 0).tolist()
 
 
 def show_census(step: Callable[[], object], steps: int, device: torch.device) -> dict[str, tuple[int, float]]:

@@ -31,7 +31,7 @@ def run_sweep(
     for shape in target.on(device).shapes(seed):
         cases.append(case := SweptCase(target.label(shape)))
         with recording(case.errors, "Tenon"):
-            _time(_checked(target, shape, device, case), device, low_estimate(shape, device, ceilings), case)
+            _time(_check(target, shape, device, case), device, low_estimate(shape, device, ceilings), case)
         on_shape()
     release_memory()
     ratios = [(case.ratio, case.shape) for case in cases if case.ratio]
@@ -40,9 +40,7 @@ def run_sweep(
     return SweepResult(target.description, mean, worst, worst_shape, cases)
 
 
-def _checked(
-    target: Target | Grid, shape: Shape, device: torch.device, result: SweptCase
-) -> dict[int, Calls]:
+def _check(target: Target | Grid, shape: Shape, device: torch.device, result: SweptCase) -> dict[int, Calls]:
     """List the trials, and return by their number the calls of those whose result is right."""
     torch.manual_seed(0)
     case, contenders = Case(target, shape, device), {}

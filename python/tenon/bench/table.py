@@ -95,9 +95,8 @@ def print_sweep(console: Console, name: str, sweep: SweepResult) -> None:
     for case in sweep.cases:
         if case.ratio is not None and (chosen := case.trials[0]).us is not None:
             best = str(case.trials[case.best]).removeprefix(f"{chosen.kernel} ") if case.best else ""
-            table.add_row(
-                case.shape, str(chosen), best, str(len(case.trials)), _number(chosen.us), _ratio(case.ratio)
-            )
+            numbers = str(len(case.trials)), _number(chosen.us), _ratio(case.ratio)
+            table.add_row(case.shape, str(chosen), best, *numbers)
     console.print(table)
     _print_notes(console, "FAILED", "red", [(case.shape, case.errors) for case in sweep.cases])
 
@@ -110,9 +109,7 @@ def print_sweep_summary(console: Console, report: Report) -> None:
         table.add_row(name, sweep.worst_shape or "-", *numbers, Text("FAILED" * sweep.failed(), "bold red"))
     console.print("", table)
     console.print("A configuration is a kernel and its tile, cluster (c), stages (s) and splits (/).")
-    console.print(
-        f"A ratio is the chosen one's time over the best's. Means are geometric; the seed is {report.seed}."
-    )
+    console.print("A ratio is the chosen one's time over the best's, and the means are geometric.")
 
 
 def print_layer(console: Console, name: str, layer: LayerResult) -> None:

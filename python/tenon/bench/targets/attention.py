@@ -65,14 +65,13 @@ class Attention(NamedTuple):
         page = PAGE if paged else 1
         batch = draw_batch(self.lengths(), page, device, self.window, shuffle=paged)
         qs = sliced(queries, count, sum(new for new, _ in batch.lengths), heads.query, heads.key_size)
-        entries = functools.partial(
-            sliced, functools.partial(draw_entries, self.fp8, device), count, batch.blocks
-        )
+        entries = functools.partial(draw_entries, self.fp8, device)
         scale = torch.full((1,), FP8_SCALE, device=device) if self.fp8 else None
         if packed:
-            caches = [unpack(kv, scale) for kv in entries(heads.kv, page, 2 * heads.key_size)]
+            kvs = sliced(entries, count, batch.blocks, heads.kv, page, 2 * heads.key_size)
+            caches = [unpack(kv, scale) for kv in kvs]
         else:
-            ks, vs = (entries(page, heads.kv, size) for size in heads[2:])
+            ks, vs = (sliced(entries, count, batch.blocks, page, heads.kv, size) for size in heads[2:])
             caches = [KvCache(k, v, "nhd", scale, scale) for k, v in zip(ks, vs, strict=True)]
         return [Inputs(self, q, cache, batch) for q, cache in zip(qs, caches, strict=True)]
 
@@ -163,14 +162,14 @@ def _flash_decode(inputs: Inputs) -> Run:
     k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
     starts = None if peers.stand_alone(peers.FLASH_ATTENTION) else batch.starts
     sizes = len(q), 1, longest, *shape.heads[:3], batch.keys
-    options = {
-        "scheduler_metadata": flash.get_scheduler_metadata(*sizes, cu_seqlens_q=starts, page_size=PAGE)
-    }
+    plan = flash.get_scheduler_metadata(*sizes, cu_seqlens_q=starts, page_size=PAGE)
     if starts is None:
-        options |= {"cache_seqlens": batch.keys, "page_table": batch.table}
+        options = {"cache_seqlens": batch.keys, "page_table": batch.table, "scheduler_metadata": plan}
         return functools.partial(flash.flash_attn_with_kvcache, q[:, None], k, v, **options)
-    options |= {"seqused_k": batch.keys, "block_table": batch.table, "fa_version": 3}
-    return functools.partial(flash.flash_attn_varlen_func, q, k, v, 1, starts, longest, **options)
+    options = {"seqused_k": batch.keys, "block_table": batch.table, "scheduler_metadata": plan}
+    return functools.partial(
+        flash.flash_attn_varlen_func, q, k, v, 1, starts, longest, fa_version=3, **options
+    )
 
 
 def _varlen_arguments(inputs: Inputs) -> tuple[object, ...]:

@@ -44,9 +44,7 @@ class Product(NamedTuple):
 
     def aligned(self) -> "Product":
         """Return the nearest shape whose M is a multiple of 16, and whose N and K are multiples of 128."""
-        m, n, k = (
-            max(round(size / step), 1) * step for size, step in zip(self[:3], (16, 128, 128), strict=True)
-        )
+        m, n, k = (max(round(x / step), 1) * step for x, step in ((self.m, 16), (self.n, 128), (self.k, 128)))
         return self._replace(m=m, n=n, k=k)
 
     def draw(self, count: int, device: torch.device) -> list["Operands"] | list["ScaledOperands"]:
@@ -107,9 +105,8 @@ def _dequantized(inputs: ScaledOperands) -> Run:
 
 
 def _cutlass(x: Quantized, weight: Quantized) -> Any:
-    return peers.vllm_ops().cutlass_scaled_mm(
-        x.codes, weight.codes.T, x.scales, weight.scales, torch.bfloat16
-    )
+    product = peers.vllm_ops().cutlass_scaled_mm
+    return product(x.codes, weight.codes.T, x.scales, weight.scales, torch.bfloat16)
 
 
 def _scaled_mm(x: Quantized, weight: Quantized) -> Tensor:
@@ -140,9 +137,8 @@ def _aiter(format: Format, inputs: Any) -> Run:
     codes, product = weight.codes, aiter().gemm_a8w8_blockscale if format == "block" else aiter().gemm_a8w8
     if format == "fp8":
         codes, product = aiter("ops.shuffle").shuffle_weight(codes), aiter().gemm_a8w8_bpreshuffle
-    return functools.partial(
-        product, x.codes, codes, x.scales.contiguous(), weight.scales, dtype=torch.bfloat16
-    )
+    scales = x.scales.contiguous(), weight.scales
+    return functools.partial(product, x.codes, codes, *scales, dtype=torch.bfloat16)
 
 
 _PYTORCH = calling(torch.nn.functional.linear)
@@ -189,10 +185,8 @@ def _unaligned(format: Format, m: int, n: int, k: int) -> list[Product]:
     ]
 
 
-def _target(
-    format: Format, step: Literal["decode", "prefill"], peer: Peer, floor: float, goal: float
-) -> Target:
-    plain = format == "bf16"
+def _target(format: Format, step: str, peer: Peer, floor: float, goal: float) -> Target:
+    plain, extra = format == "bf16", _CUBLAS_BLOCK if format == "block" else None
     if step == "decode":
         rows, cpu = [1, 16], _products(format, [1, 16], _TARGET_WEIGHTS[: 2 if plain else 1])
     else:
@@ -201,9 +195,7 @@ def _target(
     return Target(
         f"{'linear' if plain else format}-{step}",
         _DESCRIPTIONS[format] + ", bf16's ceiling" * (step == "prefill" and not plain),
-        gpu=Setup(
-            _products(format, rows, _TARGET_WEIGHTS), peer, _CUBLAS_BLOCK if format == "block" else None
-        ),
+        gpu=Setup(_products(format, rows, _TARGET_WEIGHTS), peer, extra),
         cpu=Setup(cpu, _EAGER if plain else peer if format == "int8" else _IN_BF16),
         floor=floor,
         goal=goal,

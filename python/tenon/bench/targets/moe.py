@@ -176,9 +176,8 @@ def _cases(schemes: list[Scheme], models: list[Model], tokens: list[int], peer: 
     def draw_shape(random: Random) -> Routed:
         return Routed(random.choice(models), log_uniform(random, 1, max(tokens)), random.choice(schemes))
 
-    return Cases(
-        [shape for scheme in schemes for shape in _shapes(scheme, models, tokens)], draw_shape, [peer]
-    )
+    fixed = [shape for scheme in schemes for shape in _shapes(scheme, models, tokens)]
+    return Cases(fixed, draw_shape, [peer])
 
 
 def _label(shape: Routed) -> str:
@@ -242,24 +241,21 @@ _TOKENS = [1, 8, 32, 128, 512, 4096]
 _TRITON = Peer("vLLM's Triton", _triton, peers.triton_experts, compiles=True, slack=3)
 _MARLIN = Peer("Marlin", _marlin, peers.marlin, compiles=True, slack=2)
 _DEQUANTIZED = Peer("torch._grouped_mm, bf16", _grouped_mm, slack=3)  # It does not quantise x and h.
+_grid = functools.partial(Grid, description="the whole layer, by model, format and tokens", label=_label)
 
 GRIDS = [
-    Grid(
+    _grid(
         "moe-grid",
-        "the whole layer, by model, format and tokens",
         gpu=_cases(["none", "block"], [QWEN3_30B, QWEN3_5_35B, _DEEPSEEK], _TOKENS, _TRITON),
         cpu=_cases(["none", "block"], [_TINY], [1, 32], _DEQUANTIZED),
         floor=Ratios(1.15, 1.0),
         goal=Ratios(1.35, 1.05),
-        label=_label,
     ),
-    Grid(
+    _grid(
         "moe-w4-grid",
-        "the whole layer, by model, format and tokens",
         gpu=_cases(["mxfp4-plain"], [_KIMI, _PADDED_GPT_OSS], _TOKENS, _MARLIN),
         cpu=_cases(["mxfp4-plain"], [_TINY], [1, 4, 16, 32], _DEQUANTIZED),
         floor=Ratios(1.35, 1.05),
         goal=Ratios(1.8, 1.2),
-        label=_label,
     ),
 ]

@@ -89,15 +89,8 @@ class Inputs(NamedTuple):
         """Call Tenon's `moe` or the reference's."""
         if self.scheme != "mxfp4":
             return moe(*self[:5], scheme=self.scheme.removesuffix("-plain"))
-        return moe(
-            *self[:5],
-            scheme=self.scheme,
-            layout="shuffled",
-            shuffled_scales=True,
-            activation="situ",
-            beta=SITU_BETA,
-            linear_beta=SITU_LINEAR_BETA,
-        )
+        situ = {"activation": "situ", "beta": SITU_BETA, "linear_beta": SITU_LINEAR_BETA}
+        return moe(*self[:5], scheme=self.scheme, layout="shuffled", shuffled_scales=True, **situ)
 
     def bind(self) -> Run:
         return functools.partial(self.apply, tenon.moe)

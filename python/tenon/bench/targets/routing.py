@@ -19,7 +19,8 @@ from tenon.bench.draw import log_uniform, sliced
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work, calling, compiled
 from tenon.bench.targets.norm import Rows
 
-_, TOP_K, _, _, _, GROUPS, KEPT_GROUPS, SCALE = DEEPSEEK_V3.moe
+_MOE = DEEPSEEK_V3.moe
+TOP_K, GROUPS, KEPT_GROUPS, SCALE = _MOE.top_k, _MOE.groups, _MOE.kept_groups, _MOE.scale
 _VLLM_SIGMOID = 1
 
 Choice = tuple[Tensor, Tensor]
@@ -111,15 +112,8 @@ def check_choice(got: Choice, expected: Choice) -> None:
 
 
 def _route_deepseek(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
-    return route(
-        *(logits, TOP_K),
-        scoring="sigmoid",
-        bias=bias,
-        renormalize=True,
-        scale=SCALE,
-        groups=GROUPS,
-        kept_groups=KEPT_GROUPS,
-    )
+    rule = {"scale": SCALE, "groups": GROUPS, "kept_groups": KEPT_GROUPS}
+    return route(logits, TOP_K, scoring="sigmoid", bias=bias, renormalize=True, **rule)
 
 
 def _deepseek_formula(logits: Tensor, bias: Tensor) -> Choice:
@@ -142,17 +136,13 @@ def _aiter(logits: Tensor, bias: Tensor) -> Choice:
 def _label(shape: Logits | Rows) -> str:
     if isinstance(shape, Rows):
         return f"add + RMSNorm, {shape}"
-    return (
-        f"{'sigmoid top 8 in groups' if shape.grouped else 'softmax top 8'}, {shape.tokens} x {shape.experts}"
-    )
+    rule = "sigmoid top 8 in groups" if shape.grouped else "softmax top 8"
+    return f"{rule}, {shape.tokens} x {shape.experts}"
 
 
 def _cases(widths: list[int], tokens: list[int], peer: Peer) -> Cases:
-    kinds: list[Logits | Rows] = [
-        Logits(0),
-        Logits(0, grouped=False),
-        *(Rows(0, width, in_place=True) for width in widths),
-    ]
+    kinds: list[Logits | Rows] = [Logits(0), Logits(0, grouped=False)]
+    kinds += [Rows(0, width, in_place=True) for width in widths]
 
     def draw_shape(random: Random) -> Logits | Rows:
         kind = random.choice(kinds)
@@ -182,9 +172,7 @@ GRIDS = [
     Grid(
         "row-grid",
         "routing and add + RMSNorm, tokens x width",
-        gpu=_cases(
-            [model.hidden for model in (QWEN3_30B, QWEN3_8B, DEEPSEEK_V3)], [8, 32, 128, 512, 4096], _VLLM
-        ),
+        gpu=_cases([QWEN3_30B.hidden, QWEN3_8B.hidden, DEEPSEEK_V3.hidden], [8, 32, 128, 512, 4096], _VLLM),
         cpu=_cases([1024], [8, 64], _EAGER),
         floor=Ratios(1.2, 0.97),
         goal=Ratios(1.4, 1.0),
