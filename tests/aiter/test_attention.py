@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tenon import aiter, reference
+from tenon._testing.memory import int32, normal
 from tenon.aiter.ops.triton.unified_attention import unified_attention
-from tests.aiter.inputs import (
+from tests.aiter.forms import (
     BLOCKS,
     HEADS,
     KV_HEADS,
@@ -16,9 +17,7 @@ from tests.aiter.inputs import (
     assert_near,
     assert_same,
     dense_cache,
-    int32,
     laid_out,
-    normal,
     qkv,
 )
 
@@ -289,7 +288,7 @@ def test_merge_attn_states_joins_chunks_of_context():
 
 
 def test_merge_attn_states_copies_the_suffix_of_tokens_without_context():
-    prefix, suffix, (prefix_lse, suffix_lse) = *normal(2, 4, HEADS, SIZE), torch.zeros(2, HEADS, 4)
+    prefix, suffix, (prefix_lse, suffix_lse) = *normal((2, 4, HEADS, SIZE)), torch.zeros(2, HEADS, 4)
     prefix_lse[:, 0] = math.inf
     out = torch.zeros(4, HEADS, SIZE, dtype=torch.uint8)
     aiter.merge_attn_states(out, prefix, prefix_lse, suffix, suffix_lse, None, 2, torch.tensor([0.25]))

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from tenon._testing.memory import BF16, normal
 from tenon.aiter.ops.shuffle import shuffle_scale, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
 from tenon.aiter.tuned_gemm import tgemm
 from tenon.aiter.utility.fp4_utils import e8m0_shuffle
-from tests.aiter.inputs import BF16, assert_near, assert_same, normal, tiled
+from tests.aiter.forms import assert_near, assert_same, tiled
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -87,7 +88,7 @@ def test_shuffle_scale_passes_what_is_not_e8m0_and_needs_the_experts():
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_mm(shuffled):
-    x, weight, bias = normal(2, 3, 64), torch.nn.Parameter(normal(48, 64)), normal(48)
+    x, weight, bias = normal((2, 3, 64)), torch.nn.Parameter(normal((48, 64))), normal((48,))
     product = x.double() @ weight.detach().double().T
     if shuffled:
         weight = shuffle_weight(weight)
@@ -98,7 +99,7 @@ def test_mm(shuffled):
 
 
 def test_mm_reads_a_flag_set_by_hand():
-    x, weight = normal(3, 64), normal(48, 64)
+    x, weight = normal((3, 64)), normal((48, 64))
     parameter = torch.nn.Parameter(shuffle_weight(weight), requires_grad=False)
     parameter.is_shuffled = True
     assert_near(tgemm.mm(x, parameter), x.double() @ weight.double().T)
@@ -106,10 +107,10 @@ def test_mm_reads_a_flag_set_by_hand():
 
 def test_mm_refuses_another_shuffle():
     with pytest.raises(ValueError, match="shuffled in another order"):
-        tgemm.mm(normal(3, 64), shuffle_weight(normal(32, 64), layout=(32, 16)))
+        tgemm.mm(normal((3, 64)), shuffle_weight(normal((32, 64)), layout=(32, 16)))
 
 
 @pytest.mark.parametrize("name", ["scale_a", "scale_b", "scale_c"])
 def test_a_16_bit_mm_refuses_scales(name):
     with pytest.raises(NotImplementedError, match=f"tgemm.mm: {name} .*is a tensor, expected None"):
-        tgemm.mm(normal(3, 64), normal(32, 64), **{name: torch.ones(1)})
+        tgemm.mm(normal((3, 64)), normal((32, 64)), **{name: torch.ones(1)})

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tenon import aiter
+from tenon._testing.memory import int32, normal
 from tenon.aiter import moonmath
 from tenon.aiter.fused_moe import fused_moe, fused_topk, moe_sorting
 from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1
@@ -15,19 +16,7 @@ from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cach
 from tenon.aiter.ops.triton.quant import dynamic_mxfp4_quant, fused_rms_fp8_group_quant
 from tenon.aiter.ops.triton.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
 from tenon.aiter.tuned_gemm import tgemm
-from tests.aiter.inputs import (
-    BLOCKS,
-    KV_HEADS,
-    PAGE,
-    SIZE,
-    assert_same,
-    dense_cache,
-    int32,
-    laid_out,
-    normal,
-    qkv,
-    tables,
-)
+from tests.aiter.forms import BLOCKS, KV_HEADS, PAGE, SIZE, assert_same, dense_cache, laid_out, qkv, tables
 
 
 def dense_layers(x, weight, shuffled):
@@ -142,24 +131,24 @@ def arguments_of(step):
     q, k, v = (x.contiguous() for x in qkv(3))
     batch = int32([[4, 1, 6], [2, -1, -1], [0, 5, -1]]), int32([40, 5, 17]), torch.tensor([103, 36, 80])
     if step is dense_layers:
-        return normal(3, 64), normal(64), shuffle_weight(normal(64, 64))
+        return normal((3, 64)), normal((64,)), shuffle_weight(normal((64, 64)))
     if step in (row_scaled_layers, block_scaled_layers):
         w_scale = torch.rand((256, 1) if step is row_scaled_layers else (2, 2))
-        return normal(3, 256), normal(256), shuffle_weight(normal(256, 256, dtype=aiter.dtypes.fp8)), w_scale
+        return normal((3, 256)), normal((256,)), shuffle_weight(normal((256, 256), aiter.dtypes.fp8)), w_scale
     if step is mxfp4_layers:
-        return (normal(3, 64),)
+        return (normal((3, 64)),)
     if step is latent_decode:
-        cache = normal(3, 16, 576, dtype=aiter.dtypes.fp8).view(torch.uint8)
+        cache = normal((3, 16, 576), aiter.dtypes.fp8).view(torch.uint8)
         lists = [0, 1, 2, 3], [0, 6, 9, 30], list(range(30)), [1, 1, 1], [7, 7], [7, 7, 7, 7]
-        inputs = normal(3, 12, 576), normal(3, 576), cache, torch.tensor([5, 8, 29])
+        inputs = normal((3, 12, 576)), normal((3, 576)), cache, torch.tensor([5, 8, 29])
         return *inputs, *tables(32), torch.tensor(0.5), *map(int32, lists)
     if step is routers:
-        return normal(3, 8), normal(8), torch.zeros(3, 9), torch.zeros(3, 8, dtype=torch.int32)
+        return normal((3, 8)), normal((8,)), torch.zeros(3, 9), torch.zeros(3, 8, dtype=torch.int32)
     if step is expert_layers:
-        fp8 = (shuffle_weight(normal(4, n, 128, dtype=aiter.dtypes.fp8)) for n in (256, 128))
+        fp8 = (shuffle_weight(normal((4, n, 128), aiter.dtypes.fp8)) for n in (256, 128))
         fp4 = (shuffle_weight(torch.randint(256, (4, n, 64), dtype=torch.uint8)) for n in (256, 128))
         powers = (shuffle_scale(torch.randint(121, 125, (4 * n, 4), dtype=torch.uint8)) for n in (256, 128))
-        return normal(3, 128), *fp8, torch.rand(4, 256) / 8, torch.rand(4, 128) / 8, *fp4, *powers
+        return normal((3, 128)), *fp8, torch.rand(4, 256) / 8, torch.rand(4, 128) / 8, *fp4, *powers
     if step is rotations:
         return q, k, *tables(16), torch.tensor([3, 0, 9])
     if step is prefill:

@@ -8,9 +8,10 @@ import torch
 
 import tenon
 from tenon import PageList, Rotation, Shard, aiter, reference
+from tenon._testing.memory import BF16, int32, normal
 from tenon.aiter import moonmath
 from tenon.aiter.mla import get_meta_param, mla_decode_fwd
-from tests.aiter.inputs import BF16, Work, assert_near, assert_same, int32, normal, tables
+from tests.aiter.forms import Work, assert_near, assert_same, tables
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -40,8 +41,8 @@ def decode_arguments(lens=(17, 40, 0), queries=(1, 3, 1), page=1, q_fp8=False, k
     pages = [-(-n // page) for n in lens]
     indices = torch.cat([torch.randperm(SLOTS // page)[: sum(pages)].int(), int32([-1] * 5)])
     return [
-        normal(sum(queries), HEADS, ROW, dtype=dtype_of(q_fp8)),
-        normal(SLOTS // page, page, 1, ROW, dtype=dtype_of(kv_fp8)),
+        normal((sum(queries), HEADS, ROW), dtype_of(q_fp8)),
+        normal((SLOTS // page, page, 1, ROW), dtype_of(kv_fp8)),
         unwritten(sum(queries), HEADS, LATENT),
         *(starts(queries), starts(pages), indices, int32([(n - 1) % page + 1 for n in lens]), max(queries)),
     ]
@@ -169,7 +170,7 @@ def test_decode_refuses(positional, keywords, error, message):
 @pytest.mark.parametrize("name", ["auto", "fp8", "fp8_e4m3"])
 def test_concat_and_cache_mla(name):
     fp8, scale, slots = name != "auto", torch.tensor(0.5), torch.tensor([5, -1, 33])
-    latent, rope = normal(4, ROW).split([LATENT, ROPE], 1)
+    latent, rope = normal((4, ROW)).split([LATENT, ROPE], 1)
     cache, expected = (unwritten(3, 16, ROW, dtype=dtype_of(fp8)) for _ in range(2))
     given = cache.view(torch.uint8) if name == "fp8" else cache
     with pytest.raises(ValueError, match="kv_cache_dtype"):
@@ -184,7 +185,7 @@ def test_concat_and_cache_mla(name):
 @pytest.mark.parametrize(("neox", "nope_first", "every"), [(True, True, False), (False, False, True)])
 def test_fused_prepare(q_fp8, kv_fp8, neox, nope_first, every):
     """The fifth token has no slot, and so is padding. The keys and the cache come with their one head."""
-    q, k = normal(5, HEADS, ROW).split([LATENT, ROPE], 2), normal(5, 1, ROW).split([LATENT, ROPE], 2)
+    q, k = normal((5, HEADS, ROW)).split([LATENT, ROPE], 2), normal((5, 1, ROW)).split([LATENT, ROPE], 2)
     slots, positions, (cos, sin) = torch.tensor([5, -1, 33, 6]), torch.tensor([3, 0, 39, 7, 1]), tables(32)
     k_scale, q_scale = torch.tensor(0.5), torch.tensor(0.25)
     cache, expected_cache = (unwritten(3, 16, ROW, dtype=dtype_of(kv_fp8)) for _ in range(2))
@@ -213,7 +214,7 @@ def test_fused_prepare(q_fp8, kv_fp8, neox, nope_first, every):
 @pytest.mark.parametrize("heads", [1, 3, 12])
 def test_a_one_row_table_rotates_nothing_in_a_mixed_batch(heads):
     """Two decodes, which have queries, come before a prefill."""
-    q, k, one = normal(2, heads, ROW), normal(4, ROW), torch.tensor(1.0)
+    q, k, one = normal((2, heads, ROW)), normal((4, ROW)), torch.tensor(1.0)
     out, cache, ones = unwritten(2, heads, ROW), unwritten(1, 4, ROW), torch.ones(1, 32, dtype=BF16)
     aiter.fused_qk_rope_concat_and_cache_mla(
         *(*q.split([LATENT, ROPE], 2), *k.split([LATENT, ROPE], 1), cache, out, torch.arange(4), one, one),
@@ -225,7 +226,7 @@ def test_a_one_row_table_rotates_nothing_in_a_mixed_batch(heads):
 
 def test_moonmath_shards_merge_to_the_whole():
     """Two sequences of 21 and 2 tokens, with two queries each. The third rank holds nothing of the second."""
-    q, pool, whole = normal(4, HEADS, ROW), normal(23, 1, ROW, dtype=aiter.dtypes.fp8), int32([21, 2])
+    q, pool, whole = normal((4, HEADS, ROW)), normal((23, 1, ROW), aiter.dtypes.fp8), int32([21, 2])
     q = [part.contiguous() for part in q.split([LATENT, ROPE], 2)]
     every = torch.arange(23, dtype=torch.int32)
     expected_lse = torch.empty(HEADS, 4, dtype=torch.float64)

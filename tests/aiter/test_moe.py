@@ -7,13 +7,14 @@ import torch
 
 import tenon
 from tenon import Experts, aiter, reference
+from tenon._testing.memory import BF16, int32, normal
 from tenon.aiter import ActivationType, QuantType
 from tenon.aiter.fused_moe import fused_moe
 from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1, ck_moe_2stages
 from tenon.aiter.ops.flydsl.moe_common import GateMode
 from tenon.aiter.ops.shuffle import shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
 from tenon.aiter.utility.fp4_utils import e8m0_shuffle
-from tests.aiter.inputs import BF16, Work, assert_near, assert_same, int32, normal
+from tests.aiter.forms import Work, assert_near, assert_same
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -33,7 +34,7 @@ def plain_weights(dtype=BF16):
 
 def layer(dtype=BF16):
     """The first five arguments. The weights have lost `is_shuffled`, as in a `Parameter`."""
-    return normal(TOKENS, HIDDEN), *(shuffle_weight(w).data for w in plain_weights(dtype)), *choices()
+    return normal((TOKENS, HIDDEN)), *(shuffle_weight(w).data for w in plain_weights(dtype)), *choices()
 
 
 def scales(rows=0, columns=0):
@@ -54,7 +55,7 @@ def assert_as_reference(got, expected):
 
 
 def test_shuffled_weights_give_the_layer_of_the_plain_ones_in_one_call():
-    x, plain, routed = normal(TOKENS, HIDDEN), plain_weights(), choices()
+    x, plain, routed = normal((TOKENS, HIDDEN)), plain_weights(), choices()
     shuffled = [torch.nn.Parameter(shuffle_weight(w), requires_grad=False) for w in plain]
     with Work() as work:
         out = fused_moe(x, *shuffled, *routed)
@@ -174,7 +175,7 @@ def mxfp4_experts(inner=384):
 
 @pytest.mark.parametrize("route", ["kimi", "gpt_oss", "quark", "plain"])
 def test_mxfp4_as_vllm_loads_it(route):
-    x, routed, plain = normal(TOKENS, HIDDEN), choices(), mxfp4_experts()
+    x, routed, plain = normal((TOKENS, HIDDEN)), choices(), mxfp4_experts()
     weights = [w.weight.view(torch.float4_e2m1fn_x2) for w in plain]
     given, options, meaning = [e8m0_shuffle(w.scales.flatten(0, 1)) for w in plain], {}, {}
     if route == "kimi":
@@ -198,7 +199,7 @@ def test_mxfp4_as_vllm_loads_it(route):
 
 
 def test_mxfp4_refuses():
-    x, routed, (w1, w2) = normal(TOKENS, HIDDEN), choices(), mxfp4_experts(128)
+    x, routed, (w1, w2) = normal((TOKENS, HIDDEN)), choices(), mxfp4_experts(128)
     given = {f"w{i}_scale": e8m0_shuffle(w.scales.flatten(0, 1)) for i, w in ((1, w1), (2, w2))}
 
     def run(x=x, w1=w1.weight, w2=w2.weight, **options):

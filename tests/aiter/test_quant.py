@@ -5,12 +5,13 @@ import torch
 
 import tenon
 from tenon import Scheme, SecondNorm, aiter, quantize
+from tenon._testing.memory import int32, normal
 from tenon.aiter import QuantType
 from tenon.aiter.ops.fused_qk_norm_rope_cache_quant import _fused_qk_rmsnorm
 from tenon.aiter.ops.triton.activation import act_mul_and_fp8_group_quant
 from tenon.aiter.ops.triton.fused_fp8_quant import fused_rms_fp8_group_quant
 from tenon.aiter.ops.triton.quant import dynamic_mxfp4_quant
-from tests.aiter.inputs import assert_near, assert_same, int32, normal, tiled, transposed
+from tests.aiter.forms import assert_near, assert_same, tiled, transposed
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -30,8 +31,8 @@ def assert_all_same(got, expected):
 
 def latents():
     """MLA's q and kv, as column slices of one matrix, and their weights."""
-    q, k, _ = normal(5, 384).split([256, 96, 32], 1)
-    return q, normal(256), k, normal(96)
+    q, k, _ = normal((5, 384)).split([256, 96, 32], 1)
+    return q, normal((256,)), k, normal((96,))
 
 
 def norm(x, weight, eps):
@@ -47,7 +48,7 @@ def test_int8_rounds_to_nearest_even_and_a_zero_row_has_a_scale():
 
 @pytest.mark.parametrize("static", [False, True])
 def test_per_tensor(dtype, static):
-    x, given = normal(2, 3, 40), torch.tensor([0.01]) if static else None
+    x, given = normal((2, 3, 40)), torch.tensor([0.01]) if static else None
     codes, scale = quantize(x.view(6, 40), Scheme(dtype, "tensor", static_scale=given))
     expected = codes.view(x.shape), scale.clone()
     assert_all_same(aiter.get_hip_quant(QuantType.per_Tensor)(x, given, dtype), expected)
@@ -59,7 +60,7 @@ def test_per_tensor(dtype, static):
 
 @pytest.mark.parametrize("tokens", [(6,), (2, 3), (), (0,)])
 def test_per_token(dtype, tokens):
-    x = normal(*tokens, 128)
+    x = normal((*tokens, 128))
     codes, scales = quantize(x.view(-1, 128), Scheme(dtype))
     got = aiter.get_hip_quant(QuantType.per_Token)(x, quant_dtype=dtype)
     assert_all_same(got, (codes.view(x.shape), scales.view(*tokens, 1)))
@@ -67,7 +68,7 @@ def test_per_token(dtype, tokens):
 
 @pytest.mark.parametrize("width", [40, 128])
 def test_rows_past_num_rows_are_not_written(width):
-    x, out, scales = normal(7, width), torch.full((7, width), 9, dtype=torch.uint8), torch.full((7,), 9.0)
+    x, out, scales = normal((7, width)), torch.full((7, width), 9, dtype=torch.uint8), torch.full((7,), 9.0)
     aiter.dynamic_per_token_scaled_quant(out, x, scales, torch.zeros(1), True, int32([2]), 2)
     expected = quantize(x[:4], Scheme(aiter.dtypes.fp8))
     assert_same(out[:4], expected.codes)
@@ -78,7 +79,7 @@ def test_rows_past_num_rows_are_not_written(width):
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize("tokens", [(6,), (2, 3), (1,), (0,)])
 def test_per_group(dtype, tokens, transpose):
-    x = normal(*tokens, 384)
+    x = normal((*tokens, 384))
     codes, scales = quantize(x.view(-1, 384), Scheme(dtype, 128))
     expected = codes.view(x.shape), (transposed(scales) if transpose else scales).view(*tokens, 3)
     got = aiter.get_hip_quant(QuantType.per_1x128)(x, quant_dtype=dtype, transpose_scale=transpose)
@@ -91,7 +92,7 @@ def test_per_group(dtype, tokens, transpose):
 
 
 def test_per_group_with_e8m0_scales():
-    x, fp8 = normal(5, 192), aiter.dtypes.fp8
+    x, fp8 = normal((5, 192)), aiter.dtypes.fp8
     codes, scales = quantize(x, Scheme(fp8, 64, "round_up"))
     assert_all_same(
         aiter.per_group_quant_hip(x, None, fp8, 64, True, scale_type=E8M0), (codes, transposed(scales))
@@ -100,7 +101,7 @@ def test_per_group_with_e8m0_scales():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_mxfp4(shuffle):
-    x = normal(35, 96)
+    x = normal((35, 96))
     codes, scales = quantize(x, Scheme(FP4, 32, "round_up"))
     expected = codes, tiled(scales, 256).view(E8M0) if shuffle else scales
     assert_all_same(aiter.get_hip_quant(QuantType.per_1x32)(x, shuffle=shuffle), expected)
@@ -122,7 +123,7 @@ def test_mxfp4_round_modes(mode, exponents):
 
 
 def test_mxfp4_along_columns():
-    x = normal(5, 64)
+    x = normal((5, 64))
     for got, by_rows in zip(
         aiter.per_1x32_f4_quant(x.T, pack_dim=0), aiter.per_1x32_f4_quant(x), strict=True
     ):
@@ -131,14 +132,14 @@ def test_mxfp4_along_columns():
 
 
 def test_dynamic_mxfp4_quant():
-    x = normal(96, 20).T
+    x = normal((96, 20)).T
     got, expected = dynamic_mxfp4_quant(x), quantize(x.contiguous(), Scheme(FP4, 32, "even"))
     assert_all_same(got, [part.view(torch.uint8) for part in expected])
     assert got[1].stride() == (1, 20)
 
 
 def test_get_hip_quant_of_no_type_and_of_one_with_no_quantiser():
-    x = normal(1, 128)
+    x = normal((1, 128))
     same, scale = aiter.get_hip_quant(QuantType.No)(x, quant_dtype=torch.int8)
     assert same is x and scale is None
     absent = aiter.get_hip_quant(QuantType.per_128x128)
@@ -162,7 +163,7 @@ def test_get_hip_quant_of_no_type_and_of_one_with_no_quantiser():
 )
 def test_quantisers_refuse(function, name, value, error):
     with pytest.raises(error, match=f"{function.__name__}: {name} is"):
-        function(normal(2, 128), **{name: torch.ones(1) if value is None else value})
+        function(normal((2, 128)), **{name: torch.ones(1) if value is None else value})
 
 
 @pytest.mark.parametrize("add", [False, True])
@@ -178,7 +179,7 @@ def test_quantisers_refuse(function, name, value, error):
     ],
 )
 def test_rms_norm_with_dynamicquant(add, kind, sensitive, group, rule, shuffle):
-    (x, weight, _, _), residual, total = latents(), normal(5, 256), normal(5, 256)
+    (x, weight, _, _), residual, total = latents(), normal((5, 256)), normal((5, 256))
     scheme = Scheme(getattr(aiter.dtypes, kind), group or "token", rule)
     added = {"residual": residual, "residual_out": torch.empty_like(total)} if add else {}
     codes, scales = tenon.rms_norm_quantize(x, weight, scheme, 0.5, round_steps=bool(sensitive), **added)
@@ -218,7 +219,7 @@ def test_paired_norms_without_quantisation():
         _fused_qk_rmsnorm(
             q_out=None, q=q, q_weight=q_weight, q_eps=0.5, k_out=None, k=k, k_weight=k_weight, k_eps=2.0
         ),
-        *((normal(5, 256), normal(5, 96)) for _ in range(2)),
+        *((normal((5, 256)), normal((5, 96))) for _ in range(2)),
     ]
     common = {"q": q, "q_weight": q_weight, "q_epsilon": 0.5, "k": k, "k_weight": k_weight, "k_epsilon": 2.0}
     aiter.fused_qk_rmsnorm(results[1][0], k_out=results[1][1], **common)
@@ -241,21 +242,21 @@ def test_paired_norms_without_quantisation():
     ],
 )
 def test_paired_norms_with_quantisation(function, options, group, order):
-    (q, q_weight, k, k_weight), residual = latents(), normal(5, 256)
+    (q, q_weight, k, k_weight), residual = latents(), normal((5, 256))
     scheme = Scheme(aiter.dtypes.fp8, group, column_major=order == "strided")
-    second = SecondNorm(k, k_weight, normal(5, 96), 2.0)
+    second = SecondNorm(k, k_weight, normal((5, 96)), 2.0)
     codes, scales = tenon.rms_norm_quantize(
         q,
         q_weight,
         scheme,
         0.5,
         residual=residual,
-        residual_out=normal(5, 256),
+        residual_out=normal((5, 256)),
         weight_offset=1,
         second=second,
     )
     got = torch.empty_like(codes), torch.empty_like(scales)
-    normed, k_out, total = normal(5, 256), normal(5, 96), normal(5, 256)
+    normed, k_out, total = normal((5, 256)), normal((5, 96)), normal((5, 256))
     function(*got, q, q_weight, 0.5, normed, k_out, total, k, k_weight, 2.0, residual, *options)
     assert_all_same(got, (codes, transposed(scales) if order == "transposed" else scales))
     assert_same(total, q + residual)
@@ -268,21 +269,21 @@ def test_paired_norms_refuse():
     with pytest.raises(NotImplementedError, match="per_Tensor"):
         aiter.fused_qk_rmsnorm(q=q, q_weight=q_weight, quant_type=QuantType.per_Tensor)
     with pytest.raises(ValueError, match="only one of k and k_out"):
-        aiter.fused_qk_rmsnorm(normal(5, 256), q=q, q_weight=q_weight, k=k)
+        aiter.fused_qk_rmsnorm(normal((5, 256)), q=q, q_weight=q_weight, k=k)
     with pytest.raises(ValueError, match="q_out_scale is None"):
-        aiter.fused_qk_rmsnorm(normal(5, 256), q=q, q_weight=q_weight, quant_type=QuantType.per_Token)
+        aiter.fused_qk_rmsnorm(normal((5, 256)), q=q, q_weight=q_weight, quant_type=QuantType.per_Token)
 
 
 @pytest.mark.parametrize(
     ("transpose", "strided"), [(False, False), (False, True), (True, False), (True, True)]
 )
 def test_fused_rms_fp8_group_quant(transpose, strided):
-    (q, q_weight, k, k_weight), residual, fp8 = latents(), normal(5, 256), aiter.dtypes.fp8
+    (q, q_weight, k, k_weight), residual, fp8 = latents(), normal((5, 256)), aiter.dtypes.fp8
     got, normed, k_out, total = fused_rms_fp8_group_quant(
         q, q_weight, 0.5, k, k_weight, 2.0, 128, fp8, residual, True, transpose, strided
     )
     codes, scales = tenon.rms_norm_quantize(
-        q, q_weight, Scheme(fp8, 128), 0.5, residual=residual, residual_out=normal(5, 256)
+        q, q_weight, Scheme(fp8, 128), 0.5, residual=residual, residual_out=normal((5, 256))
     )
     assert_all_same(got, (codes, transposed(scales) if transpose and not strided else scales))
     assert got[1].stride() == ((1, 5) if transpose and strided else (2, 1))
@@ -292,7 +293,7 @@ def test_fused_rms_fp8_group_quant(transpose, strided):
 
 
 def test_fused_rms_fp8_group_quant_returns_only_what_is_asked_for():
-    x, weight = normal(5, 200), normal(200)
+    x, weight = normal((5, 200)), normal((200,))
     got, *others = fused_rms_fp8_group_quant(x, weight, 0.5)
     assert_all_same(got, tenon.rms_norm_quantize(x, weight, Scheme(aiter.dtypes.fp8, 128), 0.5))
     assert others == [None] * 3
@@ -300,6 +301,6 @@ def test_fused_rms_fp8_group_quant_returns_only_what_is_asked_for():
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_act_mul_and_fp8_group_quant(activation):
-    x = normal(5, 400)
+    x = normal((5, 400))
     expected = tenon.gated_activation_quantize(x, Scheme(aiter.dtypes.fp8, 128), activation)
     assert_all_same(act_mul_and_fp8_group_quant(x, activation, 128), expected)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tenon import Rotation, aiter, reference
+from tenon._testing.memory import normal
 from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cache
 from tenon.aiter.ops.triton.rope.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
-from tests.aiter.inputs import (
+from tests.aiter.forms import (
     BLOCKS,
     HEADS,
     KV_HEADS,
@@ -16,7 +17,6 @@ from tests.aiter.inputs import (
     assert_same,
     dense_cache,
     laid_out,
-    normal,
     qkv,
     tables,
 )
@@ -49,7 +49,7 @@ def test_rotary_embedding_fwd(tokens, neox, nope_first, width):
 @pytest.mark.parametrize(("style", "reuse", "nope_first"), [(0, True, True), (1, False, False)])
 def test_rope_of_sequence_by_batch(s, b, batch_major, style, reuse, nope_first):
     x, y = (
-        normal(b, s, heads, SIZE).transpose(0, 1) if batch_major else normal(s, b, heads, SIZE)
+        normal((b, s, heads, SIZE)).transpose(0, 1) if batch_major else normal((s, b, heads, SIZE))
         for heads in (HEADS, KV_HEADS)
     )
     positions, (cos, sin) = torch.randint(40, (s, b)), tables(16)
@@ -165,7 +165,7 @@ def test_fused(layout, fp8, apply_scale, neox, table_width):
 
 def test_fused_in_place_on_vllms_packed_cache_with_head_norms():
     (q, k, v), (cos, sin), slots, positions = qkv(5), tables(32), torch.tensor(SLOTS), torch.arange(5)
-    weights, dense = normal(2, SIZE), dense_cache()
+    weights, dense = normal((2, SIZE)), dense_cache()
     packed = torch.cat(laid_out(dense, "HND"), -1)
     normed = (reference.rms_norm(x, w, 0.5).to(x.dtype) for x, w in zip((q, k), weights, strict=True))
     q_turned, k_turned = reference.rope(*normed, Rotation(positions, cos, sin))
@@ -189,7 +189,7 @@ def test_fused_in_place_on_vllms_packed_cache_with_head_norms():
 
 
 def test_fused_returns_the_zeros_that_it_is_given():
-    zeros, stored = normal(5, HEADS, SIZE), laid_out(dense_cache(), "NHD")
+    zeros, stored = normal((5, HEADS, SIZE)), laid_out(dense_cache(), "NHD")
     results = fused_qk_rope_reshape_and_cache(
         *(*qkv(5), *stored, torch.tensor(SLOTS), torch.arange(5), *tables(32), None, None, True, True),
         output_zeros=False,

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tenon import aiter, reference
+from tenon._testing.memory import BF16, int32, normal
 from tenon.aiter.fused_moe import fused_topk, moe_sorting
-from tests.aiter.inputs import BF16, Work, assert_near, assert_same, int32, normal
+from tests.aiter.forms import Work, assert_near, assert_same
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -22,7 +23,7 @@ def buffers():
 
 
 def logits(columns=EXPERTS):
-    return normal(TOKENS, columns, dtype=torch.float32)
+    return normal((TOKENS, columns), torch.float32)
 
 
 def assert_routed(weights, ids, scores, **meaning):
@@ -94,7 +95,7 @@ def test_biased_grouped_topk(keyword):
 
 
 def test_fused_topk():
-    x, scores = normal(TOKENS, 8), logits()
+    x, scores = normal((TOKENS, 8)), logits()
     assert_routed(*fused_topk(x, scores, K, True), scores, renormalize=True)
     ids, weights = torch.zeros(8, K, dtype=torch.int32), torch.zeros(8, K)
     assert [len(result) for result in fused_topk(x, scores, K, False, ids, weights)] == [TOKENS, TOKENS]

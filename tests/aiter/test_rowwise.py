@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 from tenon import aiter
-from tests.aiter.inputs import BF16, assert_near, assert_same, normal
+from tenon._testing.memory import BF16, normal
+from tests.aiter.forms import assert_near, assert_same
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -20,7 +21,7 @@ def layer_norm(x, weight, bias, eps):
 
 @pytest.mark.parametrize("function", [aiter.rms_norm, aiter.rmsnorm2d_fwd])
 def test_rms_norm(function):
-    x, weight = normal(5, 200)[:, 8:104], normal(96)
+    x, weight = normal((5, 200))[:, 8:104], normal((96,))
     assert_near(function(x, weight, 0.5), unit(x, 0.5) * weight)
 
 
@@ -35,7 +36,7 @@ def test_model_sensitive_rms_norm_rounds_before_the_weight():
 
 @pytest.mark.parametrize(("seventh", "offset"), [((), 0), ((0,), 0), ((True,), 1)])
 def test_rms_norm_with_add(seventh, offset):
-    x, residual, weight = normal(5, 96), normal(5, 96), normal(96)
+    x, residual, weight = normal((5, 96)), normal((5, 96)), normal((96,))
     out, total = torch.empty_like(x), torch.empty_like(x)
     assert aiter.rmsnorm2d_fwd_with_add(out, x, residual, total, weight, 0.5, *seventh) is None
     assert_same(total, x + residual)
@@ -45,7 +46,7 @@ def test_rms_norm_with_add(seventh, offset):
 @pytest.mark.parametrize("function", [aiter.layer_norm, aiter.layernorm2d_fwd])
 @pytest.mark.parametrize("keyword", ["epsilon", "eps"])
 def test_layer_norm(function, keyword):
-    x, weight, bias, x_bias = normal(5, 96), normal(96), normal(96), normal(96)
+    x, weight, bias, x_bias = normal((5, 96)), normal((96,)), normal((96,)), normal((96,))
     got = function(x, weight, bias, x_bias=x_bias, **{keyword: 0.5})
     assert_near(got, layer_norm(x.double() + x_bias, weight, bias, 0.5))
     assert_near(function(x), functional.layer_norm(x.double(), [96]))
@@ -53,11 +54,17 @@ def test_layer_norm(function, keyword):
 
 def test_layer_norm_refuses_both_names_for_epsilon():
     with pytest.raises(TypeError, match="both eps and epsilon"):
-        aiter.layer_norm(normal(1, 8), eps=0.1, epsilon=0.2)
+        aiter.layer_norm(normal((1, 8)), eps=0.1, epsilon=0.2)
 
 
 def test_layer_norm_with_add():
-    x, residual, weight, bias, x_bias = normal(5, 96), normal(5, 96), normal(96), normal(96), normal(96)
+    x, residual, weight, bias, x_bias = (
+        normal((5, 96)),
+        normal((5, 96)),
+        normal((96,)),
+        normal((96,)),
+        normal((96,)),
+    )
     out, total = torch.empty_like(x), torch.empty_like(x)
     aiter.layernorm2d_fwd_with_add(out, x, residual, total, weight, bias, 0.5, x_bias)
     assert_near(total, x.double() + x_bias + residual)
@@ -74,13 +81,13 @@ def test_layer_norm_with_add():
     ],
 )
 def test_activation(function, extra, formula):
-    x, out = normal(2, 9, 96, dtype=torch.float16), normal(2, 9, 48, dtype=torch.float16)
+    x, out = normal((2, 9, 96), torch.float16), normal((2, 9, 48), torch.float16)
     assert function(out, x, *extra) is None
     assert_near(out, formula(*x.double().chunk(2, -1)), slack=1e-5)
 
 
 def test_situ():
-    x = 8 * normal(5, 96)
+    x = 8 * normal((5, 96))
     g, u = x.double().chunk(2, -1)
     gate = 4 * (g / 4).tanh() * g.sigmoid()
     assert_near(aiter.situ_and_mul(x, 4.0, 25.0), gate * 25 * (u / 25).tanh())

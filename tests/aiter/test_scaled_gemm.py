@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tenon import Quantized, Scheme, aiter, batched_linear, quantize
+from tenon._testing.memory import BF16, normal
 from tenon.aiter.ops.shuffle import shuffle_weight
 from tenon.aiter.ops.triton.batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant import (
     batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant as batched_gemm_fp8,
@@ -11,7 +12,7 @@ from tenon.aiter.ops.triton.batched_gemm_a8w8_a_per_token_group_prequant_w_per_b
 from tenon.aiter.ops.triton.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
 from tenon.aiter.ops.triton.gemm_a8w8_blockscale import gemm_a8w8_blockscale as triton_blockscale
 from tenon.aiter.tuned_gemm import tgemm
-from tests.aiter.inputs import BF16, assert_near, assert_same, normal, transposed
+from tests.aiter.forms import assert_near, assert_same, transposed
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -38,7 +39,7 @@ def block_case():
     ("x_shape", "w_shape"), [((M, 1), (N, 1)), ((1,), ()), ((M,), (1, N)), ((1, 1), (N,))]
 )
 def test_gemm_a8w8(kind, x_shape, w_shape):
-    (x, w), x_scale, w_scale, bias = operands(kind), torch.rand(x_shape), torch.rand(w_shape), normal(N)
+    (x, w), x_scale, w_scale, bias = operands(kind), torch.rand(x_shape), torch.rand(w_shape), normal((N,))
     expected = product(x, x_scale.view(-1, 1), w, w_scale.view(-1, 1))
     for got, dtype, added in [
         (aiter.gemm_a8w8(x, w, x_scale, w_scale), BF16, 0),
@@ -53,7 +54,7 @@ def test_gemm_a8w8(kind, x_shape, w_shape):
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_fp8_mm(shuffled):
-    (x, w), a, b, bias = operands(), torch.rand(()), torch.rand(1), normal(N)
+    (x, w), a, b, bias = operands(), torch.rand(()), torch.rand(1), normal((N,))
     tokens, weights = x.view(2, 3, K), shuffle_weight(w) if shuffled else w
     assert_near(tgemm.mm(tokens, weights, bias, BF16, a, b), product(x, a, w, b).view(2, 3, N) + bias)
     assert_near(tgemm.mm(x, weights, otype=torch.float16), product(x, 1, w, 1))
@@ -73,14 +74,14 @@ def test_blockscale(function):
 
 
 def test_triton_blockscale_fills_y_and_follows_strides():
-    (x, w, x_scale, w_scale, expected), y = block_case(), normal(M, N, dtype=torch.float16)
+    (x, w, x_scale, w_scale, expected), y = block_case(), normal((M, N), torch.float16)
     assert triton_blockscale(x, w, x_scale.T.contiguous().T, w_scale, y=y, config={}) is y
     assert_near(y, expected)
 
 
 @pytest.mark.parametrize("strided", [False, True])
 def test_blockscale_bpreshuffle_reads_transposed_scales(strided):
-    (x, w, x_scale, w_scale, expected), out = block_case(), normal(M, N)
+    (x, w, x_scale, w_scale, expected), out = block_case(), normal((M, N))
     arguments = x, shuffle_weight(w), x_scale.T.contiguous().T if strided else transposed(x_scale), w_scale
     assert aiter.gemm_a8w8_blockscale_bpreshuffle(*arguments, out=out) is out
     assert_near(out, expected)
@@ -116,8 +117,8 @@ def test_mixed_fp8_flavours_are_refused():
 @pytest.mark.parametrize("transpose_bm", [False, True])
 @pytest.mark.parametrize("transpose_bm_in", [False, True])
 def test_batched_fp8(transpose_bm, transpose_bm_in):
-    x, w = normal(3, 5, 128), normal(3, 128, 24, dtype=aiter.dtypes.fp8).transpose(1, 2)
-    scale, bias = torch.tensor(0.3), normal(3, 1, 24)
+    x, w = normal((3, 5, 128)), normal((3, 128, 24), aiter.dtypes.fp8).transpose(1, 2)
+    scale, bias = torch.tensor(0.3), normal((3, 1, 24))
     expected = batched_linear(x, Quantized(w, scale), bias[:, 0], group=64, out_dtype=torch.float16)
     x = x.transpose(0, 1).contiguous() if transpose_bm_in else x
     orders = {"transpose_bm": transpose_bm, "transpose_bm_in": transpose_bm_in}
@@ -131,9 +132,9 @@ def test_batched_fp8(transpose_bm, transpose_bm_in):
 
 @pytest.mark.parametrize("transpose_bm", [False, True])
 def test_batched_fp4(transpose_bm):
-    x, y_scale = normal(5, 3, 64).transpose(0, 1), torch.tensor([4.0])
+    x, y_scale = normal((5, 3, 64)).transpose(0, 1), torch.tensor([4.0])
     w, scales = (
-        part.view(3, 24, -1) for part in quantize(normal(72, 64), Scheme(aiter.dtypes.fp4x2, 32, "even"))
+        part.view(3, 24, -1) for part in quantize(normal((72, 64)), Scheme(aiter.dtypes.fp4x2, 32, "even"))
     )
     expected = batched_linear(x, Quantized(w, scales))
     got = batched_gemm_a16wfp4(x, w.view(torch.uint8), scales.view(torch.uint8), transpose_bm=transpose_bm)

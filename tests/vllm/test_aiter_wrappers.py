@@ -17,17 +17,15 @@ import torch
 
 import tenon.aiter
 from tenon import Experts, KvCache, Quantized, Rotation, Scheme, reference
-from tests.aiter.inputs import (
-    BF16,
+from tenon._testing.memory import BF16, int32, normal
+from tests.aiter.forms import (
     HEADS,
     KV_HEADS,
     PAGE,
     SIZE,
     assert_near,
     dense_cache,
-    int32,
     laid_out,
-    normal,
     qkv,
     tables,
     transposed,
@@ -116,7 +114,7 @@ def test_every_call_fits_the_facades_signature(ops, module):
 
 def test_norms(ops):
     importlib.import_module("vllm.kernels.aiter_ops")
-    x, residual, gain = normal(5, 256), normal(5, 256), normal(256)
+    x, residual, gain = normal((5, 256)), normal((5, 256)), normal((256,))
     alone, added = reference.rms_norm(x, gain, EPS), reference.add_rms_norm(x, residual, gain, EPS)
     for norm in (ops.rms_norm, torch.ops.vllm_aiter.rms_norm):
         assert_near(norm(x, gain, EPS), alone)
@@ -135,7 +133,7 @@ def test_norms(ops):
 
 
 def test_mlas_paired_norms(ops):
-    (q, kv), q_gain, kv_gain = normal(5, 384).split([256, 128], 1), normal(256), normal(128)
+    (q, kv), q_gain, kv_gain = normal((5, 384)).split([256, 128], 1), normal((256,)), normal((128,))
     expected = reference.rms_norm(q, q_gain, EPS), reference.rms_norm(kv, kv_gain, EPS)
     arguments = q, q_gain, kv, kv_gain, EPS, EPS
     for got, want in zip(ops.get_fused_mla_dual_rms_norm_op()(*arguments), expected, strict=True):
@@ -149,7 +147,7 @@ def test_mlas_paired_norms(ops):
 
 
 def test_quantisers(ops):
-    x = normal(5, 512)
+    x = normal((5, 512))
     assert_quantises(*ops.per_tensor_quant(x, FP8), x)
     assert_quantises(*ops.per_tensor_quant(x, FP8, torch.tensor([0.02])), x)
     assert_quantises(*ops.per_token_quant(x, torch.int8), x)
@@ -158,15 +156,15 @@ def test_quantisers(ops):
 
 
 def test_products(ops):
-    x, bias = normal(5, 256), normal(128)
+    x, bias = normal((5, 256)), normal((128,))
     for dtype in (torch.int8, FP8):
-        a, w = Quantized(*ops.per_token_quant(x, dtype)), tenon.quantize(normal(128, 256), Scheme(dtype))
+        a, w = Quantized(*ops.per_token_quant(x, dtype)), tenon.quantize(normal((128, 256)), Scheme(dtype))
         got = ops.w8a8_gemm(a.codes, w.codes, a.scales, w.scales, bias, BF16)
         assert_near(got, reference.scaled_linear(a, w, bias))
     got = ops.preshuffled_per_token_w8a8_gemm(a.codes, ops.shuffle_weight(w.codes), a.scales, w.scales)
     assert_near(got, reference.scaled_linear(a, w))
 
-    a, w = Quantized(*ops.group_fp8_quant(x)), Quantized(normal(128, 256, dtype=FP8), torch.rand(1, 2))
+    a, w = Quantized(*ops.group_fp8_quant(x)), Quantized(normal((128, 256), FP8), torch.rand(1, 2))
     expected = reference.scaled_linear(a, w)
     for product in (ops.gemm_a8w8_blockscale, ops.triton_gemm_a8w8_blockscale):
         assert_near(product(a.codes, w.codes, a.scales, w.scales, [128, 128]), expected)
@@ -178,11 +176,11 @@ def test_products(ops):
 
 
 def test_batched_products(ops):
-    x, w = normal(4, 5, 128), Quantized(normal(4, 32, 128, dtype=FP8), torch.tensor(0.1))
+    x, w = normal((4, 5, 128)), Quantized(normal((4, 32, 128), FP8), torch.tensor(0.1))
     got = ops.triton_fp8_bmm(x, *w, transpose_bm=True)
     assert_near(got.transpose(0, 1), reference.batched_linear(x, w))
 
-    codes, scales = tenon.quantize(normal(4 * 32, 128), Scheme(torch.float4_e2m1fn_x2, 32, "even"))
+    codes, scales = tenon.quantize(normal((4 * 32, 128)), Scheme(torch.float4_e2m1fn_x2, 32, "even"))
     w = Quantized(codes.view(4, 32, 64), scales.view(4, 32, 4))
     out = torch.empty(5, 4, 32, dtype=BF16)
     ops.batched_gemm_a16wfp4(
@@ -209,7 +207,7 @@ def test_routers(ops):
     assert_routed(**groups)
     ops.biased_grouped_topk(logits, bias, weights, ids, 4, 2, True, 2.5)
     assert_routed(scoring="sigmoid", bias=bias, **groups)
-    weights, ids = ops.fused_topk(normal(5, 8), logits, 4, False)
+    weights, ids = ops.fused_topk(normal((5, 8)), logits, 4, False)
     assert_routed()
 
 
@@ -225,8 +223,8 @@ def test_routers(ops):
 def test_experts(ops, method, scheme, scale_shapes):
     from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import QuantMethod
 
-    x, routing = normal(5, 256), tenon.route(torch.randn(5, 4), 2)
-    w1, w2 = ((normal(4, 256, k) / 16).to(FP8 if scale_shapes else BF16) for k in (256, 128))
+    x, routing = normal((5, 256)), tenon.route(torch.randn(5, 4), 2)
+    w1, w2 = ((normal((4, 256, k)) / 16).to(FP8 if scale_shapes else BF16) for k in (256, 128))
     scales = [torch.rand(shape) + 0.5 for shape in scale_shapes] if scale_shapes else [None, None]
     layer = x, *routing, Experts(w1, scales[0]), Experts(w2, scales[1])
     got = ops.fused_moe(
@@ -243,11 +241,11 @@ def test_experts(ops, method, scheme, scale_shapes):
 
 def test_mxfp4_experts_with_situ(ops):
     def experts(n, k):
-        codes, scales = tenon.quantize(normal(4 * n, k) / 16, Scheme(torch.float4_e2m1fn_x2, 32, "even"))
+        codes, scales = tenon.quantize(normal((4 * n, k)) / 16, Scheme(torch.float4_e2m1fn_x2, 32, "even"))
         return Experts(codes.view(4, n, k // 2), scales.view(4, n, k // 32))
 
     x, routing, w1, w2 = (
-        normal(5, 256),
+        normal((5, 256)),
         tenon.route(torch.randn(5, 4), 2),
         experts(512, 256),
         experts(256, 256),
@@ -285,7 +283,7 @@ def test_the_attention_back_end_on_a_decode_and_a_prefill(ops, monkeypatch, cach
     monkeypatch.setattr(fa.current_platform, "fp8_dtype", lambda: FP8)
     backend = fa.AiterFlashAttentionImpl(HEADS, SIZE, 0.1, KV_HEADS, None, window, cache_type)
     layer = SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(0.25))
-    packed = normal(3, KV_HEADS, PAGE, 2 * SIZE, dtype=FP8 if cache_type == "fp8" else BF16)
+    packed = normal((3, KV_HEADS, PAGE, 2 * SIZE), FP8 if cache_type == "fp8" else BF16)
     stored = packed.view(torch.uint8) if cache_type == "fp8" else packed
     (q, k, v), (cos, sin) = qkv(7), tables(SIZE // 2)
     table, lengths, starts = int32([[2, 0], [1, 0]]), int32([20, 6]), int32([0, 1, 7])
@@ -328,7 +326,7 @@ def test_decode_from_a_shuffled_cache(ops):
 
 @pytest.mark.parametrize("dtype", [BF16, FP8])
 def test_mla_decode(ops, dtype):
-    q, cache, scale = normal(3, 12, 576, dtype=dtype), normal(40, 1, 576, dtype=dtype), torch.tensor(0.5)
+    q, cache, scale = normal((3, 12, 576), dtype), normal((40, 1, 576), dtype), torch.tensor(0.5)
     starts, pages = (
         int32([0, 2, 3]),
         tenon.PageList(torch.randperm(40).int(), int32([0, 31, 40]), int32([1, 1])),

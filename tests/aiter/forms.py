@@ -1,39 +1,32 @@
-"""Inputs in AITER's forms, and a judge of results. Layouts are stated here apart from the reference."""
+"""AITER's forms of Tenon's test inputs. Its layouts are stated here apart from the reference."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenon import KvCache, aiter
+from tenon._testing.cache import make_heads
+from tenon._testing.judge import Near, Same
+from tenon._testing.memory import BF16, normal
+from tenon._testing.rope import make_rotation
 from tenon.reference._numbers import bits
 
-BF16 = torch.bfloat16
 BLOCKS, PAGE, HEADS, KV_HEADS, SIZE = 7, 16, 4, 2, 64
-
-
-def normal(*shape, dtype=BF16):
-    return torch.randn(shape).to(dtype)
-
-
-def int32(values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def qkv(tokens):
     """Slices of one matrix, as vLLM passes them."""
-    return normal(tokens, HEADS + 2 * KV_HEADS, SIZE).split([HEADS, KV_HEADS, KV_HEADS], 1)
+    return make_heads(tokens, [HEADS, KV_HEADS, KV_HEADS], [SIZE] * 3, BF16, qkv=True)
 
 
 def tables(width, rows=40):
     """cos and sin as vLLM holds them: the halves of one table."""
-    angles = 6 * torch.rand(rows, width)
-    return torch.cat([angles.cos(), angles.sin()], 1).to(BF16).chunk(2, 1)
+    rotation = make_rotation(0, 2 * width, BF16, rows=rows)
+    return rotation.cos, rotation.sin
 
 
 def dense_cache(fp8=False):
     """Random keys and values [blocks, page, heads, D]."""
-    return KvCache(
-        *(normal(BLOCKS, PAGE, KV_HEADS, SIZE, dtype=aiter.dtypes.fp8 if fp8 else BF16) for _ in "kv")
-    )
+    return KvCache(*(normal((BLOCKS, PAGE, KV_HEADS, SIZE), aiter.dtypes.fp8 if fp8 else BF16) for _ in "kv"))
 
 
 def laid_out(cache, layout):
@@ -64,13 +57,18 @@ def transposed(scales):
 
 
 def assert_near(got, expected, slack=1e-4):
-    """Every element is within the rounding of its type, plus `slack`."""
-    torch.testing.assert_close(got.double(), expected.double(), rtol=torch.finfo(got.dtype).eps, atol=slack)
+    """Every element is within a step of its type, plus `slack`."""
+    assert got.shape == expected.shape
+    expected, info = expected.double(), torch.finfo(got.dtype)
+    assert not expected.isnan().any()
+    slack = slack + info.eps / 2 * (expected.abs() - info.tiny).nan_to_num(
+        posinf=0
+    )  # `Near` adds the other half.
+    assert not (fault := Near(got, expected, slack.clamp(min=0)).fault(got)), fault
 
 
 def assert_same(got, expected):
-    assert got.shape == expected.shape
-    assert torch.equal(bits(got), bits(expected))
+    assert not (fault := Same(bits(got), bits(expected)).fault(bits(got))), fault
 
 
 class Work(TorchDispatchMode):
