@@ -12,10 +12,11 @@ import torch
 
 import tenon
 from tenon import _library
-from tenon._check import experts
-from tenon._check.cases import list_cases, steps
+from tenon._check import cases
+from tenon._check.cases import Step, list_cases, steps
 from tenon._check.learn.model import read_model
-from tenon._check.probe import Probe, Step
+from tenon._check.outcome import run_case
+from tenon._testing.call import Call
 from tenon.cli import _check, main
 from tenon.transformers import accelerate
 from tests.transformers import models
@@ -124,13 +125,24 @@ def test_the_limits_hold_on_every_back_end(config, target, tmp_path):
     with target.force():
         for step in STEPS:
             for case in list_cases(model, step, target.device):
-                errors = list(case.check(Probe(target.device, model.dtype)))
-                assert errors and all(error.size <= error.limit for error in errors), (case, errors)
+                assert run_case(case, target.device).failure == "", case
+
+
+def change_output(monkeypatch, operator, output, change):
+    right = getattr(tenon, operator)
+
+    @functools.wraps(right)
+    def wrong(**arguments):
+        right(**arguments)
+        if not tenon._control.is_steered():  # `plan` writes nothing.
+            change(Call(right, **arguments).tensors()[output])
+
+    monkeypatch.setattr(tenon, operator, wrong)
 
 
 def spoil(tensor):
     """Change the largest element alone."""
-    values = tensor.float()
+    values = tensor.float().nan_to_num()
     place = torch.unravel_index(values.abs().argmax(), tensor.shape)
     tensor[place] = (values[place] / 2).to(tensor.dtype)
 
@@ -138,39 +150,27 @@ def spoil(tensor):
 @pytest.mark.parametrize(
     ("config", "operator", "output"),
     [
-        *((LLAMA, name, lambda out, args: out) for name in ("rms_norm", "linear", "gated_activation")),
-        (PHI, "layer_norm", lambda out, args: out),
-        (PHI, "add_layer_norm", lambda out, args: out[0]),
-        (LLAMA, "paged_attention", lambda out, args: out),
-        (LLAMA, "add_rms_norm", lambda out, args: out[1]),
-        (LLAMA, "rope_and_cache", lambda out, args: out),
-        (LLAMA, "rope_and_cache", lambda out, args: args[4].v),
-        (quantized(LLAMA4, compressed("float", **FP8_CACHE)), "write_cache", lambda out, args: args[2].k),
-        (quantized(LLAMA, BLOCK), "scaled_linear", lambda out, args: out),
-        (quantized(LLAMA, BLOCK), "quantize", lambda out, args: out.scales),
-        (quantized(LLAMA, BLOCK), "rms_norm_quantize", lambda out, args: out.codes),
-        (quantized(LLAMA, compressed("int")), "gated_activation_quantize", lambda out, args: out.codes),
-        *((DEEPSEEK, name, lambda out, args: out) for name in ("mla_attention", "varlen_attention", "moe")),
-        *((quantized(DEEPSEEK, BLOCK), name, lambda out, args: out) for name in ("batched_linear", "moe")),
-        (DEEPSEEK, "merge_attention", lambda out, args: out),
-        (DEEPSEEK, "mla_prepare", lambda out, args: args[5]),
-        (DEEPSEEK, "write_mla_cache", lambda out, args: args[2]),
-        (DEEPSEEK, "rope", lambda out, args: out[1]),
-        (DEEPSEEK, "route", lambda out, args: out[0]),
-        (DEEPSEEK, "route", lambda out, args: out[1]),
+        *((LLAMA, name, "out") for name in ("rms_norm", "linear", "gated_activation", "paged_attention")),
+        *((PHI, name, "out") for name in ("layer_norm", "add_layer_norm")),
+        (LLAMA, "add_rms_norm", "residual_out"),
+        *((LLAMA, "rope_and_cache", output) for output in ("q_out", "cache.v")),
+        (quantized(LLAMA4, compressed("float", **FP8_CACHE)), "write_cache", "cache.k"),
+        (quantized(LLAMA, BLOCK), "scaled_linear", "out"),
+        (quantized(LLAMA, BLOCK), "quantize", "out.scales"),
+        (quantized(LLAMA, BLOCK), "rms_norm_quantize", "out.codes"),
+        (quantized(LLAMA, compressed("int")), "gated_activation_quantize", "out.codes"),
+        *(
+            (DEEPSEEK, name, "out")
+            for name in ("mla_attention", "varlen_attention", "merge_attention", "moe")
+        ),
+        *((quantized(DEEPSEEK, BLOCK), name, "out") for name in ("batched_linear", "moe")),
+        *((DEEPSEEK, name, "cache") for name in ("mla_prepare", "write_mla_cache")),
+        (DEEPSEEK, "rope", "k_out"),
+        *((DEEPSEEK, "route", output) for output in ("weights", "ids")),
     ],
 )
 def test_one_wrong_element_fails_that_operator_alone(config, operator, output, check, monkeypatch):
-    right = getattr(tenon, operator)
-
-    @functools.wraps(right)
-    def wrong(*args, **kwargs):
-        out = right(*args, **kwargs)
-        if not tenon._control.is_steered():  # `plan` writes nothing.
-            spoil(output(out, args))
-        return out
-
-    monkeypatch.setattr(tenon, operator, wrong)
+    change_output(monkeypatch, operator, output, spoil)
     status, out, err = check(config)
     calls, layers = out.split("\nlayers\n")
     rows = [line for line in calls.splitlines() if line.rstrip().endswith((" ok", " FAILED"))]
@@ -180,11 +180,20 @@ def test_one_wrong_element_fails_that_operator_alone(config, operator, output, c
     assert (status, err) == (1, f"tenon check: error: {len(failed)} of {len(rows)} calls failed\n")
 
 
-def test_nan_is_wrong(check, monkeypatch):
-    right = tenon.rms_norm
-    monkeypatch.setattr(tenon, "rms_norm", functools.wraps(right)(lambda *a, **k: right(*a, **k) * torch.nan))
+@pytest.mark.parametrize(
+    ("factor", "failure"),
+    [(torch.nan, "is wrong"), (1.05, "is off by 4"), (1.005, "is off by more than round")],
+)
+def test_both_the_limit_and_the_judge_hold(factor, failure, check, monkeypatch):
+    change_output(monkeypatch, "rms_norm", "out", lambda out: out.mul_(factor))
     status, out, _ = check(LLAMA)
-    assert status == 1 and "FAILED norm: out is wrong" in out
+    assert status == 1 and f"FAILED norm: out {failure}" in out
+
+
+def test_weights_that_do_not_fit_are_not_drawn(check, monkeypatch):
+    monkeypatch.setattr("tenon._check.outcome.free_memory", lambda device: 100_000)
+    status, out, _ = check(LLAMA)
+    assert status == 1 and re.search("FAILED gate, up: .* try a larger --tp", out)
 
 
 def test_a_refused_call_is_shown_and_the_rest_run(check, monkeypatch):
@@ -197,7 +206,7 @@ def test_a_refused_call_is_shown_and_the_rest_run(check, monkeypatch):
 
 
 def test_fewer_experts_are_owned_up_to(check, monkeypatch):
-    monkeypatch.setattr(experts, "_CPU_WEIGHTS", 5 * 3 * 128 * 128)
+    monkeypatch.setattr(cases, "_CPU_WEIGHTS", 5 * 3 * 128 * 128)
     status, out, _ = check(DEEPSEEK)
     assert status == 0 and "ran with 5 of its 16 experts" in out and "top 3 of 16" in out
 
@@ -256,7 +265,7 @@ def test_it_covers_the_calls_of_the_accelerated_model(kind, scheme, check, monke
 )
 def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch, tmp_path):
     pytest.importorskip("compressed_tensors")
-    monkeypatch.setattr(experts, "_CPU_WEIGHTS", 2**40)
+    monkeypatch.setattr(cases, "_CPU_WEIGHTS", 2**40)
     config = json.loads((CONFIGS / f"{name}.json").read_text())
     config.get("text_config", config)["num_hidden_layers"] = 5
     (tmp_path / "config.json").write_text(json.dumps(config))

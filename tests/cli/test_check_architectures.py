@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from tenon._check.cases import list_cases
+from tenon._check.cases import Step, list_cases
 from tenon._check.layers import Activation, Attention, CacheWrite, Mla, Moe, Norm, Rope, Routing
 from tenon._check.learn.model import read_model
-from tenon._check.probe import Probe, Step
+from tenon._check.outcome import run_case
 
 CPU = torch.device("cpu")
 STEP = Step("decode", (1, 1), (3, 70))
@@ -77,8 +77,8 @@ def test_a_default_config_is_checked(kind, learn):
     gaps = [x for x in model.layers if x.gap and x.kind != "multi-token prediction" and "lookup" not in x.gap]
     assert {layer.name.rpartition(".")[2] for layer in gaps} == GAPS[kind]
     cases = list_cases(model, STEP, CPU)
-    errors = [error for case in cases for error in case.check(Probe(CPU, model.dtype))]
-    assert len(cases) >= 4 and [error for error in errors if not error.size <= error.limit] == []
+    failures = [(case.part, failure) for case in cases if (failure := run_case(case, CPU).failure)]
+    assert len(cases) >= 4 and failures == []
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tenon._check.probe import Step
+from tenon._check.cases import Step
 from tenon.cli import _check, main
 
 SIZES = {

@@ -1,13 +1,12 @@
 """Turns a model's operations into the operator calls of a step."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from tenon._check import attention, dense, experts, latent
-from tenon._check.judge import Error
 from tenon._check.layers import (
     Activation,
     Attention,
@@ -23,23 +22,52 @@ from tenon._check.layers import (
     Norm,
     Operation,
     Routing,
+    StepName,
 )
-from tenon._check.probe import Step
-from tenon._checkpoint.formats import FP8_CACHE, PLAIN, Format
+from tenon._checkpoint.formats import FP8_CACHE, MXFP4, PLAIN, Format
+from tenon._control import backend_of
 from tenon._limits import BLOCK
+from tenon._testing import activation, attention, cache, gemm, mla, moe, norm, quant, rope, routing
+from tenon._testing.call import Call
+from tenon._testing.memory import FP32
 
+_PAGE = 64
 _LONGEST_WINDOW = 32768  # A sequence is made to outgrow a sliding window up to this size.
+_CPU_WEIGHTS = 2**28  # The reference takes a few seconds over so many of the experts' weights.
+
+# Limits on an element's relative error. Rounding to bf16 costs up to 0.4%.
+NO_ROUNDING, ONE_ROUNDING, SEVERAL_ROUNDINGS = 0.001, 0.01, 0.02
+# An 8-bit intermediate that rounds the other way moves a whole row. If all did, it would move by about 4%;
+# without one of 16 experts it moves by over 10%.
+_ROW_NOISE = 0.06
+
+
+class Step(NamedTuple):
+    """A batch: each sequence's new tokens, and its length with them."""
+
+    name: StepName
+    queries: tuple[int, ...]
+    lengths: tuple[int, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.queries)
 
 
 class Case(NamedTuple):
-    """One call. `check` takes a `Probe`, and `note` says how it falls short of the model's own.
+    """One call. `note` says how it falls short of the model's own.
 
+    `limit` is for the elements of every output that `limits` does not name, and `row_limit` for a row's RMS.
     `layers` has the indices of the model's layers that make the call.
     """
 
     part: str
     shape: str
-    check: partial[Iterator[Error]]
+    build: partial[Call]
+    limit: float = ONE_ROUNDING
+    limits: Mapping[str, float] = {}
+    row_limit: float | None = None
+    weight_bytes: float = 0
     note: str = ""
     layers: tuple[int, ...] = ()
 
@@ -55,7 +83,7 @@ def steps(device: torch.device) -> list[Step]:
 
 def list_cases(model: Model, step: Step, device: torch.device) -> list[Case]:
     """Return the calls in the model's order, each once."""
-    calls = _Calls(step, device, model.cache == FP8_CACHE)
+    calls = _Calls(model, step, device)
     by_operation: dict[str, list[Case]] = {}
     cases: dict[tuple[str, Any], Case] = {}
     for index, layer in enumerate(model.layers):
@@ -63,9 +91,17 @@ def list_cases(model: Model, step: Step, device: torch.device) -> list[Case]:
             if (text := repr(operation)) not in by_operation:
                 by_operation[text] = list(calls.of(operation))
             for case in by_operation[text]:
-                first = cases.setdefault(key := (repr(case.check.keywords), case.check.func), case)
+                first = cases.setdefault(key := (repr(case.build.keywords), case.build.func), case)
                 cases[key] = first._replace(layers=(*first.layers, index))
     return list(cases.values())
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that the GPU has free, or that the host has in all."""
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def _label(format: Format, *sizes: int) -> str:
@@ -77,138 +113,260 @@ def _fused(format: Format) -> Format:
     return PLAIN if format.inputs == "tensor" or format.cap else format
 
 
+def _bytes(format: Format, weights: int) -> float:
+    return weights * {PLAIN: 2, MXFP4: 0.54}.get(format, 1)
+
+
+def _codes(format: Format) -> torch.dtype | str:
+    return torch.int8 if format.codes == "int8" else "fp8"
+
+
+def _scheme(format: Format, bound: float = 4.0) -> dict[str, Any]:
+    """Return how a layer's input is quantised. A static scale saturates at about `bound`."""
+    if format.inputs == "static":
+        return {"codes": _codes(format), "static": bound / (127 if format.codes == "int8" else 448)}
+    return {"codes": _codes(format), "group": BLOCK if format.inputs == "block" else format.inputs}
+
+
 class _Calls:
-    def __init__(self, step: Step, device: torch.device, fp8_cache: bool) -> None:
-        self._step, self._device, self._tokens, self._fp8 = step, device, step.tokens, fp8_cache
-        self._cache = ", fp8 cache" if fp8_cache else ""
+    def __init__(self, model: Model, step: Step, device: torch.device) -> None:
+        self._step, self._device, self._tokens, self._dtype = step, device, step.tokens, model.dtype
+        fp8 = model.cache == FP8_CACHE
+        self._cache = ", fp8 cache" if fp8 else ""
+        self._paged: dict[str, Any] = {"dtype": model.dtype, "page": _PAGE, "fp8": fp8}
+        self._kv_cache = self._paged | {"scales": "scalar" if fp8 else None, "qkv": True}
 
     def of(self, operation: Operation) -> Iterator[Case]:
-        makers: dict[type, Any] = {
+        makers: dict[type, Callable[[Any], Iterator[Case]]] = {
             Norm: self._norm,
-            MlaNorms: self._mla_norms,
-            Gemm: self._products,
-            Activation: self._gate,
+            Activation: self._activation,
+            Gemm: self._gemm,
             CacheWrite: self._cache_write,
-            Attention: self._grouped,
+            Attention: self._attention,
+            MlaNorms: self._mla_norms,
             MlaWrite: self._mla_write,
-            Mla: self._mla,
             MlaUp: self._mla_up,
+            Mla: self._mla,
             Routing: self._routing,
-            Moe: self._experts,
+            Moe: self._moe,
         }
-        yield from makers[type(operation)](operation)
+        return makers[type(operation)](operation)
+
+    def _with_fp8(self, builder: Callable[..., Call], **settings: Any) -> partial[Call]:
+        return partial(builder, lambda _: backend_of(self._device).fp8, **settings)
 
     def _norm(self, layer: Norm) -> Iterator[Case]:
-        layer = layer._replace(reader=_fused(layer.reader))
-        check = partial(dense.layer_norm if layer.centred else dense.norm, tokens=self._tokens, layer=layer)
+        shape, format = (self._tokens * layer.rows, layer.width), _fused(layer.reader)
+        settings: dict[str, Any] = {"dtype": self._dtype, "add": layer.adds_residual, "eps": layer.eps}
+        if layer.centred:
+            build = partial(norm.layer_norm_call, shape=shape, **settings)
+        elif format == PLAIN:
+            build = partial(norm.rms_norm_call, shape=shape, **settings, weight_offset=layer.weight_offset)
+        else:
+            settings["weight_offset"] = layer.weight_offset
+            build = self._with_fp8(quant.norm_quantize_call, shape=shape, norm=settings, **_scheme(format))
         sizes = (layer.width,) if layer.rows == 1 else (layer.rows, layer.width)
-        yield Case("add, norm" if layer.adds_residual else "norm", _label(layer.reader, *sizes), check)
+        yield Case("add, norm" if layer.adds_residual else "norm", _label(format, *sizes), build)
 
-    def _mla_norms(self, layer: MlaNorms) -> Iterator[Case]:
-        widths, format = list(layer.widths), _fused(layer.reader)
-        check = partial(dense.two_norms, tokens=self._tokens, widths=widths, eps=layer.eps, format=format)
-        yield Case("latent norms", f"{widths[0]} + {_label(format, widths[1])}", check)
+    def _activation(self, layer: Activation) -> Iterator[Case]:
+        format, options = _fused(layer.reader), layer.options
+        rows: dict[str, Any] = {"shape": (self._tokens, layer.inner), "dtype": self._dtype}
+        rows["std"] = max(3.0, options.get("limit", 0))
+        if format == PLAIN:
+            build = partial(activation.activation_call, **rows, **options)
+        else:
+            build = self._with_fp8(
+                quant.activation_quantize_call, **rows, options=options, **_scheme(format, bound=10)
+            )
+        yield Case(options["activation"], _label(format, layer.inner), build)
 
-    def _products(self, layer: Gemm) -> Iterator[Case]:
+    def _gemm(self, layer: Gemm) -> Iterator[Case]:
         if layer.only_in not in (None, self._step.name):
             return
-        part, k, format = layer.part, layer.k, layer.format
+        format = layer.format
         if format != PLAIN and not (layer.comes_quantized and _fused(format) == format):
-            yield Case(
-                part, _label(format, k), partial(dense.quantize, tokens=self._tokens, width=k, format=format)
-            )
+            shape = self._tokens, layer.k
+            build = self._with_fp8(quant.quantize_call, shape=shape, dtype=self._dtype, **_scheme(format))
+            yield Case(layer.part, _label(format, layer.k), build)
         n = 0
         for index, width in enumerate(layer.widths, 1):
             n += width
             if index == len(layer.widths) or (format.weights == "block" and width % BLOCK):
-                sizes: dict[str, Any] = {"m": self._tokens, "n": n, "k": k, "biased": layer.biased}
-                if format == PLAIN:
-                    yield Case(
-                        part, _label(format, n, k), partial(dense.linear, **sizes, out_dtype=layer.out_dtype)
-                    )
-                else:
-                    yield Case(
-                        part, _label(format, n, k), partial(dense.scaled_linear, **sizes, format=format)
-                    )
+                yield self._product(layer, n)
                 n = 0
 
-    def _gate(self, layer: Activation) -> Iterator[Case]:
-        format, options = _fused(layer.reader), layer.options
-        check = partial(
-            dense.activation, tokens=self._tokens, inner=layer.inner, options=options, format=format
-        )
-        yield Case(options["activation"], _label(format, layer.inner), check)
+    def _product(self, layer: Gemm, n: int) -> Case:
+        format, bias = layer.format, self._dtype if layer.biased else None
+        sizes: dict[str, Any] = {"m": self._tokens, "n": n, "k": layer.k, "bias": bias}
+        if format == PLAIN:
+            build = partial(gemm.linear_call, **sizes, dtype=self._dtype, out=layer.out_dtype)
+            limit = NO_ROUNDING if layer.out_dtype == FP32 else ONE_ROUNDING
+        else:
+            by_token, by_channel = format.inputs == "token", format.weights == "channel"
+            scales = [["none", "weight"], ["x", "rows"]][by_token][by_channel]
+            sizes["scales"] = "block" if format.weights == "block" else scales
+            build = self._with_fp8(gemm.scaled_linear_call, **sizes, codes=_codes(format), out=self._dtype)
+            # Hopper's fp8 instructions keep only about 14 bits of a partial sum.
+            limit = SEVERAL_ROUNDINGS if format.codes == "fp8" else ONE_ROUNDING
+        size = _bytes(format, n * layer.k)
+        return Case(layer.part, _label(format, n, layer.k), build, limit, weight_bytes=size)
 
     def _heads(self, heads: Heads) -> str:
         values = "" if heads.value_size == heads.size else f"/{heads.value_size}"
         return f"{heads.queries}/{heads.keys} x {heads.size}{values}{self._cache}"
 
     def _cache_write(self, layer: CacheWrite) -> Iterator[Case]:
-        shape, write = (
-            self._heads(layer.heads),
-            attention.rope_and_cache if layer.rope else attention.write_cache,
-        )
-        shape += f", {layer.rope.width} turned" if layer.rope and layer.rope.width < layer.heads.size else ""
-        check = partial(write, tokens=self._tokens, layer=layer, fp8=self._fp8)
-        yield Case("RoPE, cache" if layer.rope else "cache", shape, check)
+        (queries, keys, size, v_size), shape = layer.heads, self._heads(layer.heads)
+        settings = self._kv_cache | {"tokens": self._tokens, "size": size, "v_size": v_size}
+        if layer.rope is None:
+            build = self._with_fp8(cache.write_cache_call, heads=keys, **settings)
+            yield Case("cache", shape, build, SEVERAL_ROUNDINGS)
+            return
+        settings |= layer.rope._asdict() | {"table": FP32, "k_out": False}
+        settings |= {} if layer.norm_eps is None else {"norm": "qk", "norm_eps": layer.norm_eps}
+        shape += f", {layer.rope.width} turned" if layer.rope.width < size else ""
+        build = self._with_fp8(rope.rope_and_cache_call, heads=(queries, keys), **settings)
+        yield Case("RoPE, cache", shape, build, SEVERAL_ROUNDINGS)
 
-    def _grouped(self, layer: Attention) -> Iterator[Case]:
-        *others, last = self._step.lengths
-        longer = last + (layer.window if layer.window <= _LONGEST_WINDOW else 0)
-        step = self._step._replace(lengths=(*others, longer))
+    def _attention(self, layer: Attention) -> Iterator[Case]:
+        heads, step, (*others, last) = layer.heads, self._step, self._step.lengths
+        build = self._with_fp8(
+            attention.paged_call,
+            kv_lens=(*others, last + (layer.window if layer.window <= _LONGEST_WINDOW else 0)),
+            q_lens=1 if step.name == "decode" else step.queries,
+            max_query_len=max(step.queries),
+            heads=(heads.queries, heads.keys),
+            size=heads.size,
+            v_size=heads.value_size,
+            q_std=attention.Q_STD / (layer.scale * heads.size**0.5),
+            scale=layer.scale,
+            causal=layer.causal,
+            window=(layer.window - 1, -1),
+            soft_cap=layer.soft_cap,
+            sinks=layer.sinks,
+            lse=False,
+            **self._kv_cache,
+        )
         features = {
             f"window {layer.window}": layer.window,
             f"cap {layer.soft_cap:g}": layer.soft_cap,
             "sinks": layer.sinks,
             "not causal": not layer.causal,
         }
-        shape = ", ".join([self._heads(layer.heads), *(name for name, has in features.items() if has)])
-        yield Case(
-            "attention", shape, partial(attention.paged_attention, step=step, layer=layer, fp8=self._fp8)
+        shape = ", ".join([self._heads(heads), *(name for name, has in features.items() if has)])
+        yield Case("attention", shape, build, SEVERAL_ROUNDINGS)
+
+    def _mla_norms(self, layer: MlaNorms) -> Iterator[Case]:
+        (query, latent), format = layer.widths, _fused(layer.reader)
+        build = self._with_fp8(
+            quant.norm_quantize_call,
+            shape=(self._tokens, query),
+            norm={"dtype": self._dtype, "eps": layer.eps},
+            second=latent,
+            sliced=True,
+            **({"codes": None, "normed": True} if format == PLAIN else _scheme(format)),
         )
+        yield Case("latent norms", f"{query} + {_label(format, latent)}", build)
 
     def _absorbed_shape(self, layer: Mla) -> str:
         return f"{layer.heads} x ({layer.rank} + {layer.rope}){self._cache}"
 
     def _mla_write(self, write: MlaWrite) -> Iterator[Case]:
         layer = write.sizes
-        rows: dict[str, Any] = {"tokens": self._tokens, "layer": layer}
+        rows = self._paged | {"tokens": self._tokens, "size": (layer.rank, layer.rope), "joined": True}
+        turn: dict[str, Any] = {"style": layer.style, "table": FP32}
         if self._step.name == "decode":
+            build = self._with_fp8(mla.prepare_call, **rows, heads=layer.heads, turn=layer.style and turn)
             part = "RoPE, cache" if layer.style else "cache"
-            yield Case(part, self._absorbed_shape(layer), partial(latent.prepare, **rows, fp8=self._fp8))
+            yield Case(part, self._absorbed_shape(layer), build, limits={"cache": SEVERAL_ROUNDINGS})
             return
-        if layer.style:
-            yield Case(
-                "RoPE", f"{layer.heads}/1 x {layer.rope}", partial(latent.rope, **rows, style=layer.style)
-            )
+        if layer.style:  # It turns the end of each head.
+            sizes: dict[str, Any] = {"heads": (layer.heads, 1), "size": layer.rope, "pad": layer.nope}
+            build = partial(rope.rope_call, tokens=self._tokens, dtype=self._dtype, **sizes, **turn)
+            yield Case("RoPE", f"{layer.heads}/1 x {layer.rope}", build)
         shape = f"{layer.rank} + {layer.rope}{self._cache}"
-        yield Case("cache", shape, partial(latent.write_cache, **rows, fp8=self._fp8))
-
-    def _mla(self, layer: Mla) -> Iterator[Case]:
-        if self._step.name == "decode":
-            check = partial(latent.absorbed, step=self._step, layer=layer, fp8=self._fp8)
-            yield Case("attention", self._absorbed_shape(layer), check)
-            return
-        shape = f"{layer.heads} x {layer.nope + layer.rope}/{layer.value}"
-        yield Case("attention", shape, partial(latent.expanded, step=self._step, layer=layer))
-        yield Case(
-            "merge", f"{layer.heads} x {layer.value}", partial(latent.merge, tokens=self._tokens, layer=layer)
-        )
+        yield Case("cache", shape, self._with_fp8(mla.write_mla_call, **rows), SEVERAL_ROUNDINGS)
 
     def _mla_up(self, up: MlaUp) -> Iterator[Case]:
         layer = up.sizes
         if self._step.name == "decode":
             for part, n, k in (("W_UK", layer.rank, layer.nope), ("W_UV", layer.value, layer.rank)):
-                check = partial(latent.by_head, tokens=self._tokens, heads=layer.heads, n=n, k=k)
-                yield Case(part, f"{layer.heads} x {n} x {k}, fp8", check)
+                shape = layer.heads, self._tokens, n, k
+                build = self._with_fp8(
+                    gemm.batched_linear_call, shape=shape, dtype=self._dtype, x_order=(1, 0, 2)
+                )
+                yield Case(part, f"{layer.heads} x {n} x {k}, fp8", build, SEVERAL_ROUNDINGS)
+
+    def _mla(self, layer: Mla) -> Iterator[Case]:
+        """It is absorbed at decode, and has its keys formed at prefill."""
+        step, size = self._step, layer.nope + layer.rope
+        if step.name == "decode":
+            build = self._with_fp8(
+                mla.mla_call,
+                kv_lens=step.lengths,
+                heads=layer.heads,
+                size=(layer.rank, layer.rope),
+                q_std=attention.Q_STD * (size / (layer.rank + layer.rope)) ** 0.5,
+                scale=size**-0.5,
+                joined=True,
+                lse=False,
+                **self._paged,
+            )
+            yield Case("attention", self._absorbed_shape(layer), build, SEVERAL_ROUNDINGS)
+            return
+        build = partial(
+            attention.varlen_call,
+            q_lens=step.queries,
+            kv_lens=step.lengths,
+            max_query_len=max(step.queries),
+            heads=(layer.heads, layer.heads),
+            size=size,
+            v_size=layer.value,
+            dtype=self._dtype,
+            causal=True,
+        )
+        shape = f"{layer.heads} x {size}/{layer.value}"
+        yield Case("attention", shape, build, SEVERAL_ROUNDINGS, {"lse": ONE_ROUNDING})
+        rows = self._tokens, layer.heads, layer.value
+        build = self._with_fp8(attention.merge_call, shape=rows, dtype=self._dtype)
+        yield Case("merge", f"{layer.heads} x {layer.value}", build)
 
     def _routing(self, layer: Routing) -> Iterator[Case]:
-        check = partial(experts.route, tokens=self._tokens, layer=layer)
-        yield Case("routing", f"top {layer.top_k} of {layer.experts}", check)
+        sizes: dict[str, Any] = {"tokens": self._tokens, "experts": layer.experts, "top_k": layer.top_k}
+        bias = FP32 if layer.biased else None
+        build = partial(routing.route_call, **sizes, dtype=FP32, bias=bias, **layer.rule)
+        yield Case("routing", f"top {layer.top_k} of {layer.experts}", build, NO_ROUNDING)
 
-    def _experts(self, layer: Moe) -> Iterator[Case]:
-        drawn = layer._replace(experts=experts.affordable_experts(layer, self._device))
-        note = f"The {layer.format} expert layer ran with {drawn.experts} of its {layer.experts} experts."
-        shape = _label(layer.format, drawn.experts, layer.width, layer.inner)
-        check = partial(experts.moe, tokens=self._tokens, layer=drawn)
-        yield Case("experts", shape, check, note if drawn != layer else "")
+    def _moe(self, layer: Moe) -> Iterator[Case]:
+        """Draw the experts that fit half of a GPU's free memory, or the CPU reference's time."""
+        format, weights = layer.format, 3 * layer.width * layer.inner
+        if self._device.type == "cpu":
+            affordable = _CPU_WEIGHTS // weights
+        else:
+            affordable = int(free_memory(self._device) / 2 / _bytes(format, weights))
+        experts = min(layer.experts, max(affordable, layer.top_k))
+        is_static = format.inputs == "static"
+        build = self._with_fp8(
+            moe.moe_call,
+            tokens=self._tokens,
+            experts=experts,
+            top_k=layer.top_k,
+            size=(layer.width, layer.inner + -layer.inner % format.granule),  # As the loader pads it
+            dtype=self._dtype,
+            scheme="none" if format == PLAIN else "tensor" if is_static else format.inputs or "mxfp4",
+            codes=_codes(format),
+            row_scales=format.weights == "channel",
+            static="xh" if is_static else "",
+            gated=layer.gated,
+            bias=self._dtype if layer.biased else None,
+            weight_first=layer.weight_first,
+            **layer.activation,
+        )
+        noise = ONE_ROUNDING if format.inputs is None else _ROW_NOISE
+        note = f"The {format} expert layer ran with {experts} of its {layer.experts} experts."
+        yield Case(
+            *("experts", _label(format, experts, layer.width, layer.inner), build, 4 * noise),
+            row_limit=noise,
+            weight_bytes=_bytes(format, experts * weights),
+            note=note if experts < layer.experts else "",
+        )

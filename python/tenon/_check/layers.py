@@ -25,7 +25,7 @@ class Norm(NamedTuple):
 class MlaNorms(NamedTuple):
     """The norms of latent attention's query and latent, in one launch."""
 
-    widths: tuple[int, int, int]
+    widths: tuple[int, int]
     eps: float
     reader: Format
 

@@ -191,20 +191,21 @@ def paged_call(
     sinks: bool = False,
     lse: bool | str = True,
     spare_tokens: int = 0,
+    qkv: bool = False,
     q_std: float = Q_STD,
     v_std: float = 1.0,
     pad: int = 0,
     offset: int = 0,
     **options: Any,
 ) -> Call:
-    """An integer `q_lens` leaves out cu_seqlens_q."""
+    """An integer `q_lens` leaves out cu_seqlens_q. With `qkv`, q is the first columns of a wider matrix."""
     v_size, placement = v_size or size, {"pad": pad, "offset": offset}
     if isinstance(q_lens, int):
         q_lens = [q_lens] * len(kv_lens)
     else:
         options["cu_seqlens_q"] = starts(q_lens)
     tokens = sum(q_lens) + spare_tokens
-    q = normal((tokens, heads[0], size), dtype, std=q_std, **placement)
+    q = normal((tokens, heads[0] + 2 * heads[1] * qkv, size), dtype, std=q_std, **placement)[:, : heads[0]]
     q[sum(q_lens) :] = math.nan
     k, v = torch.randn(sum(kv_lens), heads[1], size), torch.randn(sum(kv_lens), heads[1], v_size) * v_std
     stored = stored_type(fp8_type, fp8, dtype)

@@ -12,24 +12,27 @@ from tenon import Quantized, reference
 from tenon._limits import BLOCK
 from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near, Same, sum_roundoff
-from tenon._testing.memory import BF16, Fp8Type, normal, placed, poisoned, scalar
+from tenon._testing.memory import BF16, Fp8Type, drawn, normal, placed, poisoned, scalar
 from tenon._testing.quant import code_type, uneven
 from tenon.reference._gemm import as_quantized
 from tenon.reference._numbers import bits, narrow
 from tenon.reference._quant import E8M0, FP4
 
-_WIDE_WEIGHTS = 2**24  # About so many of a weight's elements are in float64 at a time.
+_WIDE_WEIGHTS = 2**21  # About so many of a weight's elements are in float64 at a time.
 
 
-def _by_rows(n: int, k: int, part: Callable[[slice], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Join the values and slacks that `part` gives for runs of a weight's rows, each of whole blocks."""
+def _by_rows(out: Tensor, k: int, part: Callable[[slice], tuple[Tensor, Tensor]]) -> Near:
+    """Expect the values and slacks that `part` gives for runs of a weight's rows, each of whole blocks."""
     step = max(_WIDE_WEIGHTS // max(k, 1) // BLOCK, 1) * BLOCK
-    values, slacks = zip(*(part(slice(i, i + step)) for i in range(0, max(n, 1), step)), strict=True)
-    return torch.cat(values, -1), torch.cat(slacks, -1)
+    value, slack = torch.empty((2, *out.shape), dtype=torch.float64)  # Kept parts would fragment the heap.
+    for run in (slice(first, first + step) for first in range(0, out.shape[-1], step)):
+        value[..., run], slack[..., run] = part(run)
+    return Near(out, value, slack)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the linear layer's result, and the slack of its sums in fp32."""
+    x, weight = x.double(), weight.double()
     magnitude = reference.linear(x.abs(), weight.abs(), None if bias is None else bias.abs())
     return reference.linear(x, weight, bias), sum_roundoff(x.shape[-1]) * magnitude
 
@@ -58,7 +61,7 @@ def linear_call(
         return _product(x, plain[run], None if b is None else b[run])
 
     call = Call(tenon.linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
-    return call.expect_later(lambda _: [Near(result, *_by_rows(n, k, part))])
+    return call.expect_later(lambda _: [_by_rows(result, k, part)])
 
 
 def shuffle_call(
@@ -94,8 +97,8 @@ def short_sum_slack(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _scaled_product(
-    x: Quantized, weight: Quantized, bias: Tensor | None, short_sums: bool
-) -> tuple[Tensor, Tensor]:
+    out: Tensor, x: Quantized, weight: Quantized, bias: Tensor | None, short_sums: bool
+) -> Near:
     (n, k), a = weight.codes.shape, reference.dequantize(x)
     scales = torch.atleast_2d(weight.scales)
     scale_row = torch.arange(n) // {n: 1, 1: n}.get(len(scales), BLOCK)
@@ -108,7 +111,7 @@ def _scaled_product(
             slack = 6 * ROUNDOFF * (value.abs() + (0 if b is None else b.abs())) + 2.0**-29 * slack
         return value, slack + short_sum_slack(a, w) if short_sums else slack
 
-    return _by_rows(n, k, part)
+    return _by_rows(out, k, part)
 
 
 def scaled_linear_call(
@@ -142,7 +145,7 @@ def scaled_linear_call(
     x_shape, weight_shape = shapes[scales]
     x = Quantized(placed(_codes((m, k), dtype), pad=pad, offset=offset), _scales(x_shape, 1 / 80, by_column))
     weight = plain = Quantized(
-        placed(_codes((n, k), dtype), pad=2 * pad, offset=offset),
+        drawn((n, k), dtype, lambda part: _codes(part, dtype), pad=2 * pad, offset=offset),
         _scales(weight_shape, max(k, 1) ** -0.5 / 80, by_column),
     )
     b = normal((n,), bias, offset=out_pad % 2) if bias else None
@@ -153,8 +156,8 @@ def scaled_linear_call(
         weight = plain._replace(codes=placed(reference.shuffle_weight(whole), offset=offset))
     call = Call(tenon.scaled_linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
     if dtype != torch.int8 and k > 0:
-        call.on_hopper = lambda: [Near(result, *_scaled_product(x, plain, b, short_sums=True))]
-    return call.expect_later(lambda _: [Near(result, *_scaled_product(x, plain, b, short_sums=False))])
+        call.on_hopper = lambda: [_scaled_product(result, x, plain, b, short_sums=True)]
+    return call.expect_later(lambda _: [_scaled_product(result, x, plain, b, short_sums=False)])
 
 
 def _stored(values: Tensor, order: Sequence[int]) -> Tensor:

@@ -113,3 +113,29 @@ class Anything:
 
     def fault(self, result: Tensor) -> str:
         return ""
+
+
+def relative_error(expectation: Expectation, result: Tensor, by_row: bool = False) -> float:
+    """Return the largest error of an element over its size plus its row's RMS, or of a row over its RMS.
+
+    For a code, only the distance beyond the nearest right one counts. NaN gives infinity.
+    """
+    got = decode(result)
+    if isinstance(expectation, Near):
+        value = torch.as_tensor(expectation.value, device=got.device).expand(got.shape)
+        error = (got - value).abs()
+        if result.itemsize == 1:
+            error -= (rounded(value, result.dtype) - value).abs()
+    elif isinstance(expectation, Between):
+        low, high = (torch.as_tensor(end, device=got.device) for end in (expectation.low, expectation.high))
+        value = got.nan_to_num().clamp(low, high)
+        error = (got - value).abs()
+    else:
+        return math.inf if expectation.fault(result) else 0.0
+    error, value = error.masked_fill(value.isnan(), 0), value.nan_to_num()
+    error, size = (rms(error), rms(value)) if by_row else (error, value.abs() + rms(value))
+    return float(torch.where(error == 0, 0.0, error / size).nan_to_num(math.inf, math.inf).max())
+
+
+def rms(rows: Tensor) -> Tensor:
+    return rows.square().mean(-1, keepdim=True).sqrt()

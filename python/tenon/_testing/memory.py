@@ -15,6 +15,11 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # tools/sanitize asks for none, so that ASan's own guards, which also catch reads, touch each tensor.
 GUARD_BYTES = int(os.environ.get("TENON_GUARD_BYTES", "256"))
 
+_POOL = 1_048_573  # It is prime, so no two rows of a tensor that repeats so many values are alike.
+
+Draw = Callable[[Sequence[int]], Tensor]
+"""Returns random values of a shape."""
+
 Fp8Type = Callable[[bool], torch.dtype]
 """Gives the back end's own flavour of fp8 for False. For True it may give the other, if it takes both."""
 
@@ -44,10 +49,27 @@ def placed(values: Tensor, dtype: torch.dtype | None = None, **placement: int) -
     return result
 
 
+def fill(tensor: Tensor, draw: Draw) -> None:
+    """Write values of the tensor's type. A large one repeats them, to save time and memory."""
+    if tensor.numel() <= _POOL or not tensor.is_contiguous():
+        bits(tensor).copy_(bits(draw(tensor.shape)))
+        return
+    pool, flat = bits(draw((_POOL,))), bits(tensor).view(-1)
+    whole, rest = flat.tensor_split([len(flat) // _POOL * _POOL])
+    whole.view(-1, _POOL).copy_(pool)
+    rest.copy_(pool[: len(rest)])
+
+
+def drawn(shape: Sequence[int], dtype: torch.dtype, draw: Draw, **placement: int) -> Tensor:
+    result = poisoned(shape, dtype, **placement)
+    fill(result, draw)
+    return result
+
+
 def normal(
     shape: Sequence[int], dtype: torch.dtype = BF16, *, mean: float = 0.0, std: float = 1.0, **placement: int
 ) -> Tensor:
-    return placed(torch.randn(shape).mul_(std).add_(mean), dtype, **placement)
+    return drawn(shape, dtype, lambda part: torch.randn(part).mul_(std).add_(mean).to(dtype), **placement)
 
 
 def amplify(tensor: Tensor, gain: float) -> None:

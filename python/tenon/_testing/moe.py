@@ -22,7 +22,7 @@ from tenon._testing.activation import activated
 from tenon._testing.call import Call
 from tenon._testing.gemm import short_sum_slack
 from tenon._testing.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
-from tenon._testing.memory import BF16, FP16, FP32, Fp8Type, placed, poisoned, scalar
+from tenon._testing.memory import BF16, FP16, FP32, Fp8Type, fill, placed, poisoned, scalar
 from tenon._testing.quant import code_range, code_type
 from tenon._testing.routing import make_choices
 from tenon.reference._numbers import bits, rounded
@@ -66,12 +66,15 @@ def _experts(
     deviation = 3 if dtype == FP4 else 1.5 if exact else 60
     size = gain * 2.0 ** round(-math.log2(deviation * k**0.5))
     weight = poisoned((experts, n, k // 2 if dtype == FP4 else k), dtype, **placement)
-    for e in active:
+
+    def draw(part: Sequence[int]) -> Tensor:
         if dtype == FP4:
-            bits(weight)[e] = torch.randint(256, weight.shape[1:], dtype=torch.uint8)
-            continue
-        values = torch.randint(-2, 3, (n, k)).float() if exact else (torch.randn(n, k) * 60).clamp(-127, 127)
-        bits(weight)[e] = bits((values * size if scheme == "none" else values).to(dtype))
+            return torch.randint(256, part, dtype=torch.uint8)
+        values = torch.randint(-2, 3, part).float() if exact else (torch.randn(part) * 60).clamp(-127, 127)
+        return (values * size if scheme == "none" else values).to(dtype)
+
+    for e in active:
+        fill(weight[e], draw)
 
     scales = None
     if dtype == FP4:

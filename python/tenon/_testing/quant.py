@@ -146,13 +146,14 @@ def activation_quantize_call(
     shape: Sequence[int] = (3, 64),
     dtype: torch.dtype = BF16,
     options: dict[str, Any] | None = None,
+    std: float = 3.0,
     pad: int = 0,
     offset: int = 0,
     **target: Any,
 ) -> Call:
     """`shape` is the result's, and `options` are those of the activation."""
     options = options or {}
-    x = normal((shape[0], 2 * shape[1]), dtype, std=3.0, pad=pad, offset=offset)
+    x = normal((shape[0], 2 * shape[1]), dtype, std=std, pad=pad, offset=offset)
     scheme, out = _target(fp8_type, shape, **target, pad=pad, offset=offset)
     call = Call(tenon.gated_activation_quantize, x, scheme, out=out, **options)
     return call.expect_later(lambda _: expect_quantized(out, scheme, *activated(x, **options)))

@@ -4,8 +4,6 @@ a result is wrong, a call does not run, or Tenon lacks the model's quantisation 
 """
 
 import argparse
-import math
-from typing import NamedTuple
 
 import torch
 from rich import box
@@ -13,26 +11,15 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from tenon._check.cases import Case, list_cases, steps
+from tenon._check.cases import Step, list_cases, steps
 from tenon._check.coverage import Kind, kinds_of, share_text
-from tenon._check.judge import Error
 from tenon._check.layers import Model
-from tenon._check.probe import Probe, Step
+from tenon._check.outcome import Outcome, run_case
 from tenon.bench.runner import find_machine
 from tenon.cli._console import stdout_console
 from tenon.cli._options import add_model, positive, require
 
 _WIDTH = 130
-
-
-class _Row(NamedTuple):
-    """`error` is that of the output nearest to its limit. `failure` is empty if the case passed."""
-
-    case: Case
-    operator: str
-    kernel: str
-    error: Error | None
-    failure: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,18 +47,18 @@ def run(args: argparse.Namespace) -> int:
     share = f", one rank of {args.tp}" if args.tp > 1 else ""
     console.print(f"{args.model}: {model.kind} in {dtype}{share}, built as {model.source}", soft_wrap=True)
     console.print(f"{machine.card}, back end {machine.backend}")
-    rows: list[_Row] = []
+    rows: list[Outcome] = []
     for step in steps(machine.device):
         cases = list_cases(model, step, machine.device)
         shown = track(cases, step.name, console=stderr, transient=True, disable=not stderr.is_interactive)
-        done = [_run_case(case, Probe(machine.device, model.dtype)) for case in shown]
+        done = [run_case(case, machine.device) for case in shown]
         _print_step(console, step, done)
         rows += done
     _conclude(console, model, rows)
     return 0
 
 
-def _conclude(console: Console, model: Model, rows: list[_Row]) -> None:
+def _conclude(console: Console, model: Model, rows: list[Outcome]) -> None:
     """Print the layers and the verdict. Raise RuntimeError if the model does not pass."""
     kinds = kinds_of(model, {index for row in rows if row.failure for index in row.case.layers})
     _print_layers(console, kinds)
@@ -90,20 +77,7 @@ def _conclude(console: Console, model: Model, rows: list[_Row]) -> None:
         raise RuntimeError("Tenon covers none of this model's layers")
 
 
-def _run_case(case: Case, probe: Probe) -> _Row:
-    try:
-        worst = max(case.check(probe), key=lambda error: error.size / error.limit)
-    except (MemoryError, RuntimeError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        return _Row(case, probe.operator, probe.kernel, None, reason)
-    failure = ""
-    if worst.size > worst.limit:
-        distance = f"is off by {worst.size:.2%}" if math.isfinite(worst.size) else "is wrong"
-        failure = f"{worst.output} {distance}, expected an error of at most {worst.limit:.1%}"
-    return _Row(case, probe.operator, probe.kernel, worst, failure)
-
-
-def _print_step(console: Console, step: Step, rows: list[_Row]) -> None:
+def _print_step(console: Console, step: Step, rows: list[Outcome]) -> None:
     console.print(f"\n{step.name}: {step.tokens} tokens of {len(step.queries)} sequences", style="bold")
     table = _table(("part", "operator", "shape", "kernel"), ("error", "limit"))
     for case, operator, kernel, error, failure in rows:

@@ -131,7 +131,7 @@ def _mla_norms(ledger: Ledger, query: GemmEvent, up: GemmEvent, sizes: Mla) -> N
     if q_norm is None or q_norm.norm is None or kv_norm is None or leaf(query.path) != "q_b_proj":
         return
     if _is_plain(q_norm, len(query.x)) and _is_plain(kv_norm, sizes.rank):
-        both = MlaNorms((len(query.x), sizes.rank, sizes.rope), q_norm.norm.eps, ledger.reader_of(q_norm))
+        both = MlaNorms((len(query.x), sizes.rank), q_norm.norm.eps, ledger.reader_of(q_norm))
         ledger.fused_norms |= {q_norm: both, kv_norm: both}
 
 
