@@ -134,6 +134,8 @@ def relative_error(expectation: Expectation, result: Tensor, by_row: bool = Fals
         return math.inf if expectation.fault(result) else 0.0
     error, value = error.masked_fill(value.isnan(), 0), value.nan_to_num()
     error, size = (rms(error), rms(value)) if by_row else (error, value.abs() + rms(value))
+    if result.dtype == torch.float16:  # Below its normal range, rounding is not relative.
+        size = size.clamp(min=torch.finfo(result.dtype).tiny)
     return float(torch.where(error == 0, 0.0, error / size).nan_to_num(math.inf, math.inf).max())
 
 
