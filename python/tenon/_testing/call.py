@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -38,7 +39,7 @@ class Call:
     def settled(self) -> Self:
         """Make the expectations now, as a caller must before it changes an input or runs in place."""
         if self._oracle:
-            with self._device:
+            with self._on_its_device():
                 self._expectations += self._oracle(self)
             self._oracle = None
         return self
@@ -51,8 +52,12 @@ class Call:
         """Return the call with what it expects of this kernel on a real device."""
         if not (self.on_hopper and kernel.startswith("hopper.")):
             return self
-        with self._device:
+        with self._on_its_device():
             return self.but().expect(*self.on_hopper())
+
+    def _on_its_device(self) -> AbstractContextManager[object]:
+        """A device's context slows every call into PyTorch, so it is entered only if it changes anything."""
+        return nullcontext() if self._device == torch.get_default_device() else self._device
 
     def but(self, **changes: Any) -> "Call":
         """Return the call with other arguments, and no expectations."""
