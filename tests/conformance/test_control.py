@@ -11,7 +11,7 @@ from tenon._testing.call import Call
 from tenon._testing.gemm import linear_call
 from tenon._testing.judge import Near
 from tenon._testing.memory import BF16, FP32, Mirror
-from tests.support.samples import SAMPLES
+from tests.support.samples import CASES, SAMPLES
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -27,19 +27,10 @@ def test_plan_runs_nothing_and_names_what_then_runs(target, name):
     assert call.faults(mirror) == []
 
 
-RETURNED = {
-    "rope": ["q_out", "k_out"],
-    "rope_and_cache": ["q_out"],
-    "rms_norm_quantize": ["out"],
-    "mla_prepare": ["q_out"],
-    "route": ["weights", "ids"],
-}
-
-
 @pytest.mark.parametrize("name", SAMPLES)
 def test_outputs_that_are_left_out_are_allocated_and_returned(target, name):
     call = SAMPLES[name](target.fp8_type)
-    returned = [key for key in RETURNED.get(name, ["out", "residual_out"]) if key in call.arguments]
+    returned = CASES[name].returned.split()
     with target.force():
         result = call.operator(**Mirror(target.device)(call.arguments | dict.fromkeys(returned)))
     results = [] if result is None else result if isinstance(result, tuple) else [result]

@@ -8,7 +8,7 @@ import tenon
 from tenon import reference
 from tenon._testing.attention import paged_call
 from tests.support import targets
-from tests.support.samples import OPERATORS, SAMPLES
+from tests.support.samples import CASES, OPERATORS, SAMPLES
 
 
 @pytest.mark.parametrize("name", targets.problems())
@@ -23,15 +23,14 @@ def test_the_back_end_is_tested(request, name):
     assert targets.Target(name).name == name
 
 
-def test_every_operator_has_a_sample():
-    assert sorted(SAMPLES) == sorted(OPERATORS)
+def test_every_operator_has_its_cases():
+    assert sorted(CASES) == sorted(OPERATORS)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_reference_takes_the_same_inputs(name):
     def inputs(function):
-        outputs = {"out", "out_dtype", "residual_out", "normed", "q_out", "k_out", "zeros"}
-        outputs |= {"weights", "ids", "source_rows"} if name == "route" else set()
+        outputs = {"out", "out_dtype", *CASES[name].outputs.split()} - {"cache", "lse"}
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in outputs]
 

@@ -29,10 +29,11 @@ def test_the_workspace_may_hold_anything(target, name):
 @pytest.mark.parametrize("name", SMALL)
 def test_repeated_runs(target, name):
     call = SMALL[name](target.fp8_type)
-    again = same_as(target.as_judged(call, target.plan(call).kernel), target.run(call))
+    kernel = target.plan(call).kernel
+    again = same_as(target.as_judged(call, kernel), target.run(call, kernel))
     # A wave model is slow, and under a sanitizer so is a GPU, which has the full-size test below.
     for _ in range(2 if target.runs_gpu_code else 100):
-        assert again.faults(target.run(call)) == []
+        assert again.faults(target.run(call, kernel)) == []
 
 
 @pytest.mark.large

@@ -16,31 +16,14 @@ from tenon._testing.moe import moe_call
 from tenon._testing.quant import quantize_call
 from tenon._testing.rope import rope_and_cache_call, rope_call
 from tenon._testing.routing import route_call
+from tests.support.errors import refuses
 from tests.support.samples import CASES, SAMPLES, cases_of, core_name, listed
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 
 
-def changed(arguments, name, value):
-    """Return the arguments with one of them, which may be a field such as "cache.k", replaced."""
-    outer, _, field = name.partition(".")
-    return arguments | {outer: arguments[outer]._replace(**{field: value}) if field else value}
-
-
-def but(call, name, value):
-    return call.with_field(name, value)
-
-
 def reported(call, name):
     return cases_of(call).reported_name(name)
-
-
-def refuses(target, call, pattern, error=ValueError):
-    __tracebackhide__ = True
-    mirror = Mirror(target.device)
-    with target.force(), pytest.raises(error, match=f"^{core_name(call)}: {pattern}.*, expected ."):
-        call.operator(**mirror(call.arguments))
-    assert call.but().faults(mirror) == []
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -50,7 +33,7 @@ def test_every_tensor_has_its_type_checked(target, operator, dtype):
     for name, tensor in call.tensors().items():
         refuses(
             target,
-            but(call, name, torch.zeros(tensor.shape, dtype=dtype)),
+            call.with_field(name, torch.zeros(tensor.shape, dtype=dtype)),
             f"{reported(call, name)} has .*type",
         )
 
@@ -59,11 +42,11 @@ def test_every_tensor_has_its_type_checked(target, operator, dtype):
 def test_every_tensor_has_its_rank_checked(target, operator):
     call = SAMPLES[operator](target.fp8_type)
     for name, tensor in call.tensors().items():
-        refuses(target, but(call, name, tensor[(None,) * 7]), f"{reported(call, name)} has rank")
+        refuses(target, call.with_field(name, tensor[(None,) * 7]), f"{reported(call, name)} has rank")
         if tensor.numel() > 1 and name not in CASES[operator].scalars.split():
             refuses(
                 target,
-                but(call, name, tensor[(0,) * tensor.dim()]),
+                call.with_field(name, tensor[(0,) * tensor.dim()]),
                 f"{reported(call, name)} has (rank|shape)",
             )
 
@@ -76,7 +59,7 @@ def test_every_size_is_checked(target, operator):
         for dim in range(tensor.dim()):
             if (name, dim) not in CASES[operator].free_sizes:
                 shape = [size + (axis == dim) for axis, size in enumerate(tensor.shape)]
-                refuses(target, but(call, name, poisoned(shape, tensor.dtype)), r"[\w.]+ has shape \[")
+                refuses(target, call.with_field(name, poisoned(shape, tensor.dtype)), r"[\w.]+ has shape \[")
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -85,7 +68,7 @@ def test_every_last_stride_is_checked(target, operator):
     for name, tensor in call.tensors().items():
         if tensor.numel() > 1 and CASES[operator].strides(call, name) != "any":
             spread = poisoned((*tensor.shape, 2), tensor.dtype)[..., 0]
-            refuses(target, but(call, name, spread), f"{reported(call, name)} has strides")
+            refuses(target, call.with_field(name, spread), f"{reported(call, name)} has strides")
 
 
 @pytest.mark.parametrize("operator", SAMPLES)
@@ -101,15 +84,19 @@ def test_no_output_may_overlap_itself_or_another_argument(target, operator):
     for name in outputs:
         output = tensors[name]
         refuses(
-            target, but(call, name, output[:1].expand(output.shape)), f"{reported(call, name)} has strides"
+            target,
+            call.with_field(name, output[:1].expand(output.shape)),
+            f"{reported(call, name)} has strides",
         )
         for other in tensors.keys() - {name}:
             # The two share only the last bytes of one and the first of the other.
             first, second = tensors[other].nbytes, output.nbytes
             start = (first - 1) // 8 * 8
             memory = poisoned((start + second + 8,), torch.uint8)
-            both = but(call, other, memory[:first].view(tensors[other].dtype).view(tensors[other].shape))
-            both = but(both, name, memory[start : start + second].view(output.dtype).view(output.shape))
+            both = call.with_field(
+                other, memory[:first].view(tensors[other].dtype).view(tensors[other].shape)
+            )
+            both = both.with_field(name, memory[start : start + second].view(output.dtype).view(output.shape))
             a, b = reported(call, name), reported(call, other)
             refuses(target, both, f"({a} overlaps {b}|{b} overlaps {a})")
 
@@ -119,10 +106,11 @@ def test_every_tensor_has_its_device_checked(target, operator):
     if not target.is_gpu:
         pytest.skip("mixing devices needs a GPU")
     call, mirror = SAMPLES[operator](target.fp8_type), Mirror(target.device)
+    mirrored = call.but(**mirror(call.arguments))
     for name, tensor in call.tensors().items():
         pattern = f"^{core_name(call)}: (?=.*{reported(call, name)}).* is on .*, expected "
         with pytest.raises(ValueError, match=pattern):
-            call.operator(**changed(mirror(call.arguments), name, tensor.clone()))
+            call.operator(**mirrored.with_field(name, tensor.clone()).arguments)
     assert call.but().faults(mirror) == []
 
 
@@ -130,22 +118,23 @@ def test_every_tensor_has_its_device_checked(target, operator):
 def test_a_tensor_with_no_data_among_real_ones(target, operator):
     """A weight that was never loaded is on the meta device. It must not turn the call into a no-op."""
     call, mirror = SAMPLES[operator](target.fp8_type), Mirror(target.device)
+    mirrored = call.but(**mirror(call.arguments))
     for name, tensor in call.tensors().items():
         with target.force(), pytest.raises(ValueError, match=f"^{core_name(call)}: .* is on .*, expected "):
-            call.operator(**changed(mirror(call.arguments), name, tensor.to("meta")))
+            call.operator(**mirrored.with_field(name, tensor.to("meta")).arguments)
     assert call.but().faults(mirror) == []
 
 
 @pytest.mark.parametrize(("operator", "name", "value", "complaint"), listed("bad_values"), ids=str)
 def test_a_bad_value(target, operator, name, value, complaint):
-    refuses(target, but(SAMPLES[operator](target.fp8_type), name, value), re.escape(complaint))
+    refuses(target, SAMPLES[operator](target.fp8_type).with_field(name, value), re.escape(complaint))
 
 
 @pytest.mark.parametrize(("operator", "name", "dtype"), listed("bad_types"), ids=str)
 def test_a_type_that_does_not_fit(target, operator, name, dtype):
     call = SAMPLES[operator](target.fp8_type)
     complaint = f"{reported(call, name)} has type {str(dtype).removeprefix('torch.')}"
-    refuses(target, but(call, name, poisoned(call.tensors()[name].shape, dtype)), complaint)
+    refuses(target, call.with_field(name, poisoned(call.tensors()[name].shape, dtype)), complaint)
 
 
 def test_an_error_says_what_came_and_what_was_expected(target):
@@ -154,84 +143,21 @@ def test_an_error_says_what_came_and_what_was_expected(target):
         tenon.linear(x, weight)
 
 
-@pytest.mark.parametrize(
-    ("codes", "x_shape", "weight_shape", "complaint"),
-    [
-        ("fp8", (3,), (256, 1), "x_scale has shape [3]"),
-        ("fp8", (3, 1), (1, 256), "weight_scale has shape [1, 256]"),
-        ("fp8", (4, 3), (2, 4), "x_scale has shape [4, 3]"),
-        ("fp8", (3, 4), (4, 2), "weight_scale has shape [4, 2]"),
-        ("fp8", (3, 4), (256, 4), "weight_scale has shape [256, 4]"),
-        ("fp8", (3, 4), (256, 1), "weight_scale has shape [256, 1]"),
-        ("fp8", (3, 1), (2, 4), "weight_scale has shape [2, 4]"),
-        (torch.int8, (3, 4), (2, 4), "x_scale has shape [3, 4]"),
-    ],
-    ids=str,
-)
-def test_scales_of_the_wrong_shape(target, codes, x_shape, weight_shape, complaint):
-    call = scaled_linear_call(target.fp8_type, 3, 256, 512, codes)
-    call = but(
-        but(call, "x.scales", filled(x_shape, 1, FP32)), "weight.scales", filled(weight_shape, 1, FP32)
-    )
-    refuses(target, call, re.escape(complaint))
-
-
 def test_sizes_that_a_quantised_type_cannot_hold(target):
     refuses(target, scaled_linear_call(target.fp8_type, 1, 1, 2**17, torch.int8), "x has shape")
     call = quantize_call(target.fp8_type, codes=torch.float4_e2m1fn_x2)
     refuses(target, call.but(x=filled((3, 65), 1)), "x gives rows of 65")
     call = scaled_linear_call(target.fp8_type, k=48, shuffled=True)
-    refuses(target, but(call, "weight.codes", poisoned((32, 32), target.fp8)), "weight has shape")
-
-
-@pytest.mark.parametrize(
-    ("settings", "name", "shape"),
-    [
-        ({}, "w1.weight", (4, 512, 128)),
-        ({}, "w1.weight", (4, 160, 512)),
-        ({}, "w2.weight", (4, 256, 512)),
-        ({}, "w2.weight", (3, 512, 256)),
-        ({"scheme": "token"}, "w1.scales", (4, 1, 512)),
-        ({"scheme": "token"}, "w1.scales", (4, 2, 1)),
-        ({"scheme": "tensor"}, "w2.scales", (1, 1, 1)),
-        ({"scheme": "block"}, "w1.scales", (4, 512, 1)),
-        ({"scheme": "block"}, "w2.scales", (4, 2, 4)),
-        ({"scheme": "block", "quantised_x": True}, "x_scale", (5, 1)),
-        ({"scheme": "token", "quantised_x": True}, "x_scale", (5, 4)),
-        ({"scheme": "mxfp4"}, "w1.weight", (4, 512, 512)),
-        ({"scheme": "mxfp4"}, "w2.scales", (4, 512, 16)),
-        ({"scheme": "mxfp4", "shuffled_scales": True}, "w2.scales", (4, 512, 8)),
-        ({"scheme": "mxfp4", "shuffled_scales": True}, "w2.scales", (2016, 8)),
-        ({"scheme": "mxfp4", "shuffled_scales": True}, "w1.scales", (2048, 24)),
-    ],
-    ids=str,
-)
-def test_experts_of_the_wrong_shape(target, settings, name, shape):
-    call = moe_call(target.fp8_type, size=(512, 256), **settings)
-    wrong = but(call, name, poisoned(shape, call.tensors()[name].dtype))
-    refuses(target, wrong, re.escape(f"{name} has shape {list(shape)}"))
-
-
-def test_forms_that_experts_cannot_take(target):
-    odd = moe_call(target.fp8_type, size=(64, 20))
-    refuses(target, odd.but(layout="shuffled"), r"w1.weight has shape \[4, 40, 64\]")
-    refuses(target, odd.but(interleaved=True), r"w1.weight has shape \[4, 40, 64\]")
-    refuses(target, moe_call(target.fp8_type, gated=False).but(interleaved=True), "w1.weight has shape")
-    refuses(target, moe_call(target.fp8_type, weight_pad=8).but(layout="shuffled"), "w1.weight has strides")
-    refuses(target, moe_call(target.fp8_type, experts=70, top_k=65), r"ids has shape \[5, 65\]")
-    call = moe_call(target.fp8_type, scheme="mxfp4", size=(64, 32), gated=False)
-    call = but(call, "w1.weight", call["w1"].weight[:, :16])
-    call = but(but(call, "w1.scales", call["w1"].scales[:, :16]), "w2.weight", call["w2"].weight[..., :8])
-    refuses(target, call, r"w2.weight has shape \[4, 64, 8\]")
+    refuses(target, call.with_field("weight.codes", poisoned((32, 32), target.fp8)), "weight has shape")
 
 
 def test_scales_that_would_be_ignored_or_are_missing(target):
     one = filled((1,), 1, FP32)
     for name in ("q_scale", "kv_scale"):
         for build in (mla_call, prepare_call):
-            refuses(target, but(build(target.fp8_type), name, one), f"{name} is given")
+            refuses(target, build(target.fp8_type).with_field(name, one), f"{name} is given")
     for name in ("w1.scales", "x_scale", "h_scale"):
-        refuses(target, but(moe_call(target.fp8_type), name, one), f"{name} is given")
+        refuses(target, moe_call(target.fp8_type).with_field(name, one), f"{name} is given")
     quantised = moe_call(target.fp8_type, scheme="token", quantised_x=True)
     refuses(target, quantised.but(x_scale=None), "x_scale is missing")
 
@@ -254,13 +180,6 @@ def test_heads_over_256_are_refused(target):
     refuses(target, write_cache_call(target.fp8_type, v_size=257), "(cache.)?v has shape")
 
 
-def test_query_heads_must_be_a_multiple_of_kv_heads(target):
-    call = varlen_call()
-    for kv_heads in (0, 3, 8):
-        keys = filled((14, kv_heads, 64), 1)
-        refuses(target, call.but(k=keys, v=keys), r"q has shape \[14, 4, 64\]")
-
-
 def test_layouts_refuse_sizes_that_they_cannot_hold(target):
     shape = {"blocks": 3, "heads": 2, "size": 64}
     call = write_cache_call(target.fp8_type)
@@ -276,17 +195,6 @@ def test_layouts_refuse_sizes_that_they_cannot_hold(target):
     for n, k in [(24, 64), (32, 60)]:
         refuses(target, linear_call(n=n, k=k).but(layout="shuffled"), rf"weight has shape \[{n}, {k}\]")
     refuses(target, linear_call(pad=8).but(layout="shuffled"), "weight has strides")
-
-
-def test_more_slots_than_tokens(target):
-    call = write_cache_call(target.fp8_type)
-    refuses(target, call.but(k=call["k"][:4], v=call["v"][:4]), r"slots has shape \[5\]")
-
-
-def test_a_batch_needs_its_first_offset(target):
-    refuses(
-        target, varlen_call().but(cu_seqlens_q=int32([]), cu_seqlens_k=int32([])), "cu_seqlens_[qk] has shape"
-    )
 
 
 def test_only_some_outputs_may_be_their_inputs(target):

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from tenon import reference
 from tenon._testing.attention import paged_call
 from tenon._testing.gemm import linear_call
 from tenon._testing.judge import Near, half_ulp
@@ -35,6 +36,14 @@ def test_half_ulp():
 )
 def test_near(value, result, right):
     assert (Near(filled((1,), 7), value).fault(filled((1,), result)) == "") == right
+
+
+def test_the_reference_runs_once_and_only_when_it_is_needed(monkeypatch):
+    runs, rms_norm = [], reference.rms_norm
+    monkeypatch.setattr(reference, "rms_norm", lambda **inputs: runs.append(1) or rms_norm(**inputs))
+    call = rms_norm_call()
+    assert not runs
+    assert len(call.expectations) == len(call.expectations) == len(runs) == 1
 
 
 def faults_after(call, damage):

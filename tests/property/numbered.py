@@ -37,7 +37,7 @@ def drawn_call(draw, target, operator):
 
 
 class NumberedCases:
-    """The cases of one test."""
+    """The cases of one test. While one runs, `number` says which."""
 
     def __init__(self, node, target, operator):
         self._node, self._target, self._operator = node, target, operator
@@ -50,6 +50,7 @@ class NumberedCases:
             pytest.skip("this shard has no case of the operator")
         passed = 0
         for number in numbers:
+            self.number = number
             passed += self._passes(check, number)
         self._node.user_properties.append(("drawn", passed))
         if not passed:

@@ -9,7 +9,7 @@ from tenon import Quantized, reference
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
 from tests.property.numbered import drawn_call
-from tests.support.samples import CASES, cases_of
+from tests.support.samples import CASES, SAMPLES, cases_of
 
 
 def _by_token(call, name, tensor):
@@ -117,10 +117,20 @@ def _check_moves(target, call, draw, value):
     assert not got[moved].isfinite().any()
 
 
+@pytest.mark.parametrize("operator", [name for name, cases in CASES.items() if not cases.moves])
+def test_the_token_inputs_are_arguments(operator):
+    """A misspelt one would be passed over."""
+    tensors = SAMPLES[operator](lambda _: torch.float8_e4m3fn).tensors()
+    assert set() < set(CASES[operator].token_inputs.split()) <= tensors.keys()
+
+
 @pytest.mark.parametrize("operator", CASES)
 def test_a_non_finite_token(target, operator, draws):
     def check(draw):
-        call, value = drawn_call(draw, target, operator), draw.pick(math.nan, math.inf, math.nan, -math.inf)
+        call, value = (
+            drawn_call(draw, target, operator),
+            (math.nan, math.inf, math.nan, -math.inf)[draws.number % 4],
+        )
         if target.plan(call).kernel:
             (_check_moves if CASES[operator].moves else _check_rows)(target, call, draw, value)
 

@@ -1,5 +1,6 @@
 """Builds calls of the matrix products and the weight shuffle."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -156,7 +157,7 @@ def scaled_linear_call(
         weight = plain._replace(codes=placed(reference.shuffle_weight(whole), offset=offset))
     call = Call(tenon.scaled_linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
     if dtype != torch.int8 and k > 0:
-        call.on_hopper = lambda: [_scaled_product(result, x, plain, b, short_sums=True)]
+        call.on_hopper = functools.cache(lambda: [_scaled_product(result, x, plain, b, short_sums=True)])
     return call.expect_later(lambda _: [_scaled_product(result, x, plain, b, short_sums=False)])
 
 

@@ -274,5 +274,5 @@ def moe_call(
     plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
     value = functools.cache(lambda: reference.moe(**inputs, out_dtype=dtype))
     if in_fp8:
-        call.on_hopper = lambda: [Near(out, value(), _out_slack(plain, w1, w2, exact, True))]
+        call.on_hopper = functools.cache(lambda: [Near(out, value(), _out_slack(plain, w1, w2, exact, True))])
     return call.expect_later(lambda _: [Near(out, value(), _out_slack(plain, w1, w2, exact, False))])

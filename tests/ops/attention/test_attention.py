@@ -7,8 +7,9 @@ import pytest
 from tenon._testing.attention import merge_call, paged_call, varlen_call
 from tenon._testing.cache import LAYOUTS
 from tenon._testing.judge import Anything, Near
-from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32, filled, int32
 from tests.support.cases import case, in_types, large
+from tests.support.errors import refuses
 
 HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 256)
 PAGES = (1, 3, 8, 16, 48, 128, 256)
@@ -224,3 +225,18 @@ def test_nan_stays_in_its_sequence(target, size):
 @pytest.mark.parametrize("settings", in_types(MERGE, (BF16, FP16, FP32)))
 def test_merge_attention(target, settings):
     target.check(merge_call(target.fp8_type, **settings))
+
+
+@pytest.mark.once_per_device
+def test_query_heads_must_be_a_multiple_of_kv_heads(target):
+    call = varlen_call()
+    for kv_heads in (0, 3, 8):
+        keys = filled((14, kv_heads, 64), 1)
+        refuses(target, call.but(k=keys, v=keys), r"q has shape \[14, 4, 64\]")
+
+
+@pytest.mark.once_per_device
+def test_a_batch_needs_its_first_offset(target):
+    refuses(
+        target, varlen_call().but(cu_seqlens_q=int32([]), cu_seqlens_k=int32([])), "cu_seqlens_[qk] has shape"
+    )

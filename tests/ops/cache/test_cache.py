@@ -5,6 +5,7 @@ import pytest
 from tenon._testing.cache import LAYOUTS, write_cache_call
 from tenon._testing.memory import BF16
 from tests.support.cases import case, in_types, large
+from tests.support.errors import refuses
 
 WRITE_CACHE = [
     *(case(layout=layout, tokens=21, size=128, skips=True) for layout in LAYOUTS),
@@ -33,3 +34,9 @@ WRITE_CACHE = [
 @pytest.mark.parametrize("settings", in_types(WRITE_CACHE))
 def test_write_cache(target, settings):
     target.check(write_cache_call(target.fp8_type, **settings))
+
+
+@pytest.mark.once_per_device
+def test_more_slots_than_tokens(target):
+    call = write_cache_call(target.fp8_type)
+    refuses(target, call.but(k=call["k"][:4], v=call["v"][:4]), r"slots has shape \[5\]")

@@ -1,6 +1,7 @@
 """The quantised products against the float64 product of their dequantised inputs, element by element."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tenon._testing.memory import BF16, FP16, FP32, filled, placed, poisoned, sc
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
 from tests.support.cases import case, large
+from tests.support.errors import refuses
 from tests.support.targets import WAVE_MODELS
 
 INT8 = torch.int8
@@ -189,3 +191,25 @@ def test_a_long_fp8_sum_is_promoted(hardware, m, k):
 def test_shapes_that_no_table_lists(target, n, k):
     for m in (1, 17, 383, 384, 600, 4097):
         target.check(scaled_linear_call(target.fp8_type, m, n, k, scales="block"))
+
+
+@pytest.mark.once_per_device
+@pytest.mark.parametrize(
+    ("codes", "x_shape", "weight_shape", "complaint"),
+    [
+        ("fp8", (3,), (256, 1), "x_scale has shape [3]"),
+        ("fp8", (3, 1), (1, 256), "weight_scale has shape [1, 256]"),
+        ("fp8", (4, 3), (2, 4), "x_scale has shape [4, 3]"),
+        ("fp8", (3, 4), (4, 2), "weight_scale has shape [4, 2]"),
+        ("fp8", (3, 4), (256, 4), "weight_scale has shape [256, 4]"),
+        ("fp8", (3, 4), (256, 1), "weight_scale has shape [256, 1]"),
+        ("fp8", (3, 1), (2, 4), "weight_scale has shape [2, 4]"),
+        (torch.int8, (3, 4), (2, 4), "x_scale has shape [3, 4]"),
+    ],
+    ids=str,
+)
+def test_scales_of_the_wrong_shape(target, codes, x_shape, weight_shape, complaint):
+    call = scaled_linear_call(target.fp8_type, 3, 256, 512, codes)
+    call = call.with_field("x.scales", filled(x_shape, 1, FP32))
+    call = call.with_field("weight.scales", filled(weight_shape, 1, FP32))
+    refuses(target, call, re.escape(complaint))

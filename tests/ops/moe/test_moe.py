@@ -1,6 +1,7 @@
 """The expert layer against the reference."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tenon._testing.judge import ROUNDOFF, Anything, Near, Same
 from tenon._testing.memory import BF16, FP16, FP32, filled, int32, placed, poisoned
 from tenon._testing.moe import moe_call
 from tests.support.cases import case, in_types, large
+from tests.support.errors import refuses
 
 INT8 = torch.int8
 SCHEMES = [
@@ -227,3 +229,47 @@ def test_scratch_memory_grows_only_with_the_pairs(target, scheme):
         assert 0 < big <= 10.01 * small, kernel
         assert big <= 40960 * 8 * (3 * hidden + 3 * inner + 256), kernel
         assert scratch(40960, 8, kernel) >= 0.98 * big, kernel
+
+
+@pytest.mark.once_per_device
+@pytest.mark.parametrize(
+    ("settings", "name", "shape"),
+    [
+        ({}, "w1.weight", (4, 512, 128)),
+        ({}, "w1.weight", (4, 160, 512)),
+        ({}, "w2.weight", (4, 256, 512)),
+        ({}, "w2.weight", (3, 512, 256)),
+        ({"scheme": "token"}, "w1.scales", (4, 1, 512)),
+        ({"scheme": "token"}, "w1.scales", (4, 2, 1)),
+        ({"scheme": "tensor"}, "w2.scales", (1, 1, 1)),
+        ({"scheme": "block"}, "w1.scales", (4, 512, 1)),
+        ({"scheme": "block"}, "w2.scales", (4, 2, 4)),
+        ({"scheme": "block", "quantised_x": True}, "x_scale", (5, 1)),
+        ({"scheme": "token", "quantised_x": True}, "x_scale", (5, 4)),
+        ({"scheme": "mxfp4"}, "w1.weight", (4, 512, 512)),
+        ({"scheme": "mxfp4"}, "w2.scales", (4, 512, 16)),
+        ({"scheme": "mxfp4", "shuffled_scales": True}, "w2.scales", (4, 512, 8)),
+        ({"scheme": "mxfp4", "shuffled_scales": True}, "w2.scales", (2016, 8)),
+        ({"scheme": "mxfp4", "shuffled_scales": True}, "w1.scales", (2048, 24)),
+    ],
+    ids=str,
+)
+def test_experts_of_the_wrong_shape(target, settings, name, shape):
+    call = moe_call(target.fp8_type, size=(512, 256), **settings)
+    wrong = call.with_field(name, poisoned(shape, call.tensors()[name].dtype))
+    refuses(target, wrong, re.escape(f"{name} has shape {list(shape)}"))
+
+
+@pytest.mark.once_per_device
+def test_forms_that_experts_cannot_take(target):
+    odd = moe_call(target.fp8_type, size=(64, 20))
+    refuses(target, odd.but(layout="shuffled"), r"w1.weight has shape \[4, 40, 64\]")
+    refuses(target, odd.but(interleaved=True), r"w1.weight has shape \[4, 40, 64\]")
+    refuses(target, moe_call(target.fp8_type, gated=False).but(interleaved=True), "w1.weight has shape")
+    refuses(target, moe_call(target.fp8_type, weight_pad=8).but(layout="shuffled"), "w1.weight has strides")
+    refuses(target, moe_call(target.fp8_type, experts=70, top_k=65), r"ids has shape \[5, 65\]")
+    call = moe_call(target.fp8_type, scheme="mxfp4", size=(64, 32), gated=False)
+    call = call.with_field("w1.weight", call["w1"].weight[:, :16])
+    call = call.with_field("w1.scales", call["w1"].scales[:, :16])
+    call = call.with_field("w2.weight", call["w2"].weight[..., :8])
+    refuses(target, call, r"w2.weight has shape \[4, 64, 8\]")

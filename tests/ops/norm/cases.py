@@ -58,7 +58,7 @@ def _cases(name, add, build, draw, sample, **more):
         outputs="out residual_out",
         returned="out residual_out" if add else "out",
         tokens=("x residual out residual_out",),
-        token_inputs="x residual",
+        token_inputs="x residual" if add else "x",
         strides=strides(merged_rank=4),
         **more,
     )
