@@ -17,6 +17,7 @@ from tenon._check.cases import Step, list_cases, steps
 from tenon._check.learn.model import read_model
 from tenon._check.outcome import run_case
 from tenon._testing.call import Call
+from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B
 from tenon.cli import _check, main
 from tenon.transformers import accelerate
 from tests.transformers import models
@@ -271,6 +272,13 @@ def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = read_model(str(tmp_path), tp)
     assert set(shapes) <= {case.shape for case in list_cases(model, steps(CPU)[0], CPU)}
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("qwen3-8b", QWEN3_8B), ("qwen3-30b-a3b", QWEN3_30B), ("deepseek-v3", DEEPSEEK_V3)]
+)
+def test_the_sample_configs_have_the_listed_sizes(name, model):
+    assert model.config().items() <= json.loads((CONFIGS / f"{name}.json").read_text()).items()
 
 
 def test_a_layer_left_in_16_bits_is_checked_so_too(check):

@@ -68,14 +68,14 @@ def test_shared_memory_stays_shared():
     assert all(parameter.is_shared() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("part", ["model", "lm_head"])
+@pytest.mark.parametrize("part", ["", "model", "lm_head"])
 def test_a_gradient_through_the_model_is_an_error_and_not_zero(device, part):
     model = accelerate(build("llama", device))
     x = torch.randn(1, 3, 64).to(device, model.dtype).requires_grad_()
     with torch.enable_grad():
-        logits = model(inputs_embeds=x).logits if part == "model" else model.lm_head(x)
-        with pytest.raises(RuntimeError, match="an accelerated model has no gradients"):
-            (logits.sum() + x.sum()).backward()
+        out = model.lm_head(x) if part == "lm_head" else model.get_submodule(part)(inputs_embeds=x)[0]
+        with pytest.raises(RuntimeError, match="autograd needs its gradient, expected inference only"):
+            (out.sum() + x.sum()).backward()
 
 
 def test_a_shallow_copy_needs_its_original():

@@ -1,6 +1,8 @@
 """SmolLM2's real weights on real text."""
 
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tenon._accuracy.divergence import kl_divergence
@@ -9,13 +11,24 @@ from tenon.cli import main
 from tenon.transformers import accelerate
 
 
+class FastPrefill(TorchFunctionMode):
+    """PyTorch's bf16 products sum in fp32 too, but on a CPU with only AVX2 they are many times slower."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_product = function in (functional.linear, functional.scaled_dot_product_attention)
+        if not (is_product and args[0].is_cpu and args[0].shape[-2] > 1):
+            return function(*args, **kwargs or {})
+        return function(*(x if x is None else x.float() for x in args), **kwargs or {}).to(args[0].dtype)
+
+
 def test_divergence_from_fp32_is_no_worse_than_stock_bf16s(smollm2, device):
     def load(dtype):
         return AutoModelForCausalLM.from_pretrained(smollm2, dtype=dtype).to(device)
 
     ids, decoded = real_text_ids(AutoTokenizer.from_pretrained(smollm2), 2000).to(device), 64
     exact = forced_logits(load(torch.float32), ids)
-    stock = kl_divergence(exact, forced_logits(load(torch.bfloat16), ids, decoded))
+    with FastPrefill():
+        stock = kl_divergence(exact, forced_logits(load(torch.bfloat16), ids, decoded))
     ours = kl_divergence(exact, forced_logits(accelerate(load(torch.bfloat16)), ids, decoded))
     assert ours.mean() <= 1.5 * stock.mean()
     assert ours[:, -decoded:].mean() <= 1.5 * stock[:, -decoded:].mean()

@@ -13,7 +13,7 @@ from tests.transformers.models import EXPERTS, VOCAB, build
 
 # vLLM's own CPU kernels take only some head sizes, and in MLA only DeepSeek's 512 + 64.
 _SIZES = {"hidden_size": 256, "intermediate_size": 256}
-_LATENT = {
+_MLA = {
     "q_lora_rank": 128,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 64,
@@ -32,8 +32,8 @@ _SETTINGS = {
         "attn_logit_softcapping": 5.0,
     },
     "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
-    "deepseek_v2": _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
-    "deepseek_v3": _LATENT
+    "deepseek_v2": _MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _MLA
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "gpt_oss": {

@@ -12,8 +12,8 @@ from tests.vllm.runs import Case, Runs
 from tests.vllm.serving import BLOCK, ON_GPU, table_rows
 
 DENSE = {"norm", "linear", "rope", "attention", "activation"}
-SPARSE = DENSE - {"activation"} | {"route", "moe"}
-LATENT = DENSE | SPARSE | {"mla", "mla_prepare"}
+MOE = DENSE - {"activation"} | {"route", "moe"}
+MLA = DENSE | MOE | {"mla", "mla_prepare"}
 QUANT = {"quantize"}
 UNCHUNKED = {"max_num_batched_tokens": 256}
 COMPILED = {"enforce_eager": False}
@@ -27,22 +27,20 @@ CASES = {
     "fp8": Case("qwen2", "fp8", DENSE | QUANT, stock=0.2),
     "block-fp8": Case("qwen3", "fp8-block", DENSE | QUANT),
     "fp8-cache": Case("gemma2", None, DENSE, slack=0.1, options={"kv_cache_dtype": "fp8"}),
-    "qwen3-moe": Case("qwen3_moe", None, SPARSE, stock=0.04),
-    "qwen3-moe-fp8": Case("qwen3_moe", "fp8", SPARSE | QUANT),
-    "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", SPARSE | QUANT, updates=RELOAD),
-    "qwen3-moe-static-fnuz": Case(
-        "qwen3_moe", "fp8-tensor", SPARSE | QUANT, as_on_a_gpu="fnuz", updates=RELOAD
-    ),
-    "qwen3-moe-mxfp4": Case("qwen3_moe", "mxfp4", SPARSE),
-    "gpt-oss-mxfp4": Case("gpt_oss", "mxfp4", SPARSE, updates=BOTH),
-    "gpt-oss": Case("gpt_oss", None, SPARSE, updates=("load_weights",)),
-    "deepseek-v3": Case("deepseek_v3", None, LATENT, stock=0.06),
-    "deepseek-v3-block-fp8": Case("deepseek_v3", "fp8-block", LATENT | QUANT, updates=RELOAD),
-    "deepseek-v3-static-fp8": Case("deepseek_v3", "fp8-tensor", LATENT | QUANT, updates=RELOAD),
-    "deepseek-v2-int8": Case("deepseek_v2", "int8", LATENT | QUANT),
+    "qwen3-moe": Case("qwen3_moe", None, MOE, stock=0.04),
+    "qwen3-moe-fp8": Case("qwen3_moe", "fp8", MOE | QUANT),
+    "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, updates=RELOAD),
+    "qwen3-moe-static-fnuz": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, as_on_a_gpu="fnuz", updates=RELOAD),
+    "qwen3-moe-mxfp4": Case("qwen3_moe", "mxfp4", MOE),
+    "gpt-oss-mxfp4": Case("gpt_oss", "mxfp4", MOE, updates=BOTH),
+    "gpt-oss": Case("gpt_oss", None, MOE, updates=("load_weights",)),
+    "deepseek-v3": Case("deepseek_v3", None, MLA, stock=0.06),
+    "deepseek-v3-block-fp8": Case("deepseek_v3", "fp8-block", MLA | QUANT, updates=RELOAD),
+    "deepseek-v3-static-fp8": Case("deepseek_v3", "fp8-tensor", MLA | QUANT, updates=RELOAD),
+    "deepseek-v2-int8": Case("deepseek_v2", "int8", MLA | QUANT),
     # vLLM makes the query fp8 too, and the result must then be fp16, which is not Tenon's default.
     "deepseek-v3-fp8-cache": Case(
-        *("deepseek_v3", None, LATENT),
+        *("deepseek_v3", None, MLA),
         slack=0.12,
         options={"kv_cache_dtype": "fp8", "dtype": "float16", **UNCHUNKED},
         caches_prefixes=False,
@@ -54,7 +52,7 @@ CASES = {
         caches_prefixes=False,
     ),
     "compiled": Case("qwen3", "fp8-block", DENSE - {"activation"} | QUANT, options=COMPILED),
-    "compiled-deepseek": Case("deepseek_v3", None, LATENT, options=COMPILED),
+    "compiled-deepseek": Case("deepseek_v3", None, MLA, options=COMPILED),
     "compiled-with-blas": Case("qwen3", None, DENSE, options=COMPILED, as_on_a_gpu="portable"),
     "compiled-as-on-a-gpu": Case(
         *("qwen3", "fp8-block", DENSE - {"activation"} | QUANT),

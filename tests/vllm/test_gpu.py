@@ -7,8 +7,8 @@ from tests.vllm.runs import Case, Runs
 from tests.vllm.serving import ON_GPU, table_rows
 
 DENSE = {"norm", "linear", "rope", "attention"}
-EXPERTS = DENSE | {"route", "moe"}
-LATENT = EXPERTS | {"mla"}
+MOE = DENSE | {"route", "moe"}
+MLA = MOE | {"mla"}
 QUANT = {"quantize"}
 TWO_LAYERS = {"num_hidden_layers": 2}
 DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}
@@ -18,23 +18,23 @@ DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 
 CASES = {
     "qwen3-8b": Case("qwen3-8b", None, DENSE, stock=0.04, settings=TWO_LAYERS),
-    "qwen3-30b-fp8": Case("qwen3-30b-fp8", None, EXPERTS | QUANT, stock=0.06, settings=TWO_LAYERS),
-    "deepseek-tp8": Case("deepseek-tp8", None, LATENT | QUANT, stock=0.2, settings=TWO_LAYERS),
+    "qwen3-30b-fp8": Case("qwen3-30b-fp8", None, MOE | QUANT, stock=0.06, settings=TWO_LAYERS),
+    "deepseek-tp8": Case("deepseek-tp8", None, MLA | QUANT, stock=0.2, settings=TWO_LAYERS),
     "fp8-cache": Case("qwen3", None, DENSE, stock=0.2, slack=0.1, options=FP8_CACHE),
     "n-gram": Case("qwen3", None, DENSE, stock=0.04, options={"speculative_config": DRAFTS}),
     "gpt-oss-mxfp4": Case(
-        *("gpt_oss", "mxfp4", EXPERTS),
+        *("gpt_oss", "mxfp4", MOE),
         stock=0.06,
         options=SLEEPS,
         updates=("load_weights", "reload", "sleep", "deep_sleep"),
     ),
     "deepseek-v3-block-fp8": Case(
-        *("deepseek_v3", "fp8-block", LATENT | QUANT),
+        *("deepseek_v3", "fp8-block", MLA | QUANT),
         settings=DEEPSEEK_HEADS,
         options=SLEEPS,
         updates=("reload", "deep_sleep"),
     ),
-    "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", EXPERTS | QUANT, updates=("reload",)),
+    "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, updates=("reload",)),
 }
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU and vLLM's CUDA build")

@@ -16,7 +16,6 @@ from transformers.generation.candidate_generator import EarlyExitCandidateGenera
 import tenon
 from tenon.transformers import _forward, _generation, _quant, _quantized, _support
 from tenon.transformers._architectures import MODELS
-from tenon.transformers._autograd import without_gradient
 from tenon.transformers._mla import is_mla
 from tenon.transformers._quant import SchemeName
 from tenon.transformers._weights import fuse
@@ -140,7 +139,7 @@ def _attach_output_layer(layer: Any) -> None:
 
 def _project(layer: nn.Linear, x: Tensor) -> Tensor:
     bias = None if layer.bias is None else layer.bias.detach()
-    return without_gradient(tenon.linear(x.detach(), layer.weight.detach(), bias), x)
+    return tenon.linear(x, layer.weight.detach(), bias)
 
 
 def _follow_output_layer(model: Any, _args: object) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
+from tenon._autograd import record
 from tenon.transformers import _cache, _support
 from tenon.transformers._architectures import SPARSE_STACKS
-from tenon.transformers._autograd import without_gradient
 from tenon.transformers._decoder import Decoder
 from tenon.transformers._pages import Sequences
 from tenon.transformers._watch import Watch
@@ -91,7 +91,7 @@ def forward(
         sequences.crop(sequences.columns - hidden.shape[1])
         _current_decoder(stack)
         states = _decoder_of(stack, sequences).run(*inputs)
-    states = [without_gradient(state, inputs_embeds) for state in states]
+    record("an accelerated model", states, (inputs_embeds,))
 
     if cache is None and use_cache:
         cache = DynamicCache()
