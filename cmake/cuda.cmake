@@ -51,5 +51,4 @@ target_compile_options(tenon_cuda_gpu PRIVATE -gencode=arch=compute_${last},code
 if(90a IN_LIST TENON_CUDA_ARCHITECTURES)
   tenon_add_cuda_kernels(tenon_cuda_hopper ${TENON_HOPPER_SOURCES})
   target_compile_options(tenon_cuda_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
-  target_compile_definitions(tenon_cuda_gpu PRIVATE TENON_HOPPER)
 endif()

@@ -1,6 +1,6 @@
 """Tenon: operators for large-model inference on NVIDIA, AMD Instinct and CPU."""
 
-from tenon._control import Backend, Plan, backends, check_indices, force, plan
+from tenon._control import Backend, Plan, Step, backends, check_indices, force, plan
 from tenon.ops.activation import gated_activation
 from tenon.ops.attention import merge_attention, paged_attention, varlen_attention
 from tenon.ops.cache import KvCache, write_cache

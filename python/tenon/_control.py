@@ -2,10 +2,10 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,20 +25,45 @@ class Backend:
     problem: str
 
 
+class Step(NamedTuple):
+    """A kernel in one configuration. A field that means nothing to the kernel is 1."""
+
+    kernel: str
+    tile: tuple[int, int] = (1, 1)
+    cluster: int = 1
+    stages: int = 1
+    splits: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How a call would run. `kernel` is empty if it has no work; `candidates` can all be forced."""
+    """How a call would run: as `steps`, in order. `kernel` is empty if it has no work.
+
+    `candidates` and `configurations` are all that can be forced, cheapest first.
+    """
 
     backend: str
     kernel: str
     workspace_bytes: int
     candidates: tuple[str, ...]
+    steps: tuple[Step, ...] = ()
+    configurations: tuple[Step, ...] = ()
+
+    def __repr__(self) -> str:
+        """Show the steps if they say more than the kernel's name."""
+        shown = ["backend", "kernel", "workspace_bytes", "candidates"]
+        shown += ["steps"] if any(step != Step(self.kernel) for step in self.steps) else []
+        return f"Plan({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Settings:
     backend: str = ""
     kernel: str = ""
+    tile: tuple[int, int] = (0, 0)
+    cluster: int = 0
+    stages: int = 0
+    splits: int = 0
     check_indices: bool = False
     plan_only: bool = False
 
@@ -50,11 +75,17 @@ def _records(text: bytes) -> list[list[str]]:
     return [line.split("\t") for line in text.decode().splitlines()]
 
 
+def _steps(records: list[list[str]]) -> tuple[Step, ...]:
+    return tuple(Step(kernel, (int(m), int(n)), *map(int, rest)) for kernel, m, n, *rest in records)
+
+
 def _apply(settings: _Settings) -> None:
     _thread.settings = settings
     _autograd.thread.writes = not settings.plan_only
     control.tenon_configure(
-        settings.backend.encode(), settings.kernel.encode(), settings.check_indices, settings.plan_only
+        *(settings.backend.encode(), settings.kernel.encode()),
+        *(*settings.tile, settings.cluster, settings.stages, settings.splits),
+        *(settings.check_indices, settings.plan_only),
     )
 
 
@@ -86,10 +117,33 @@ def backends() -> list[Backend]:
     ]
 
 
-def force(*, backend: str | None = None, kernel: str | None = None) -> AbstractContextManager[None]:
-    """Within the block, run this thread's calls on the named back end or kernel, or fail."""
-    names = {"backend": backend, "kernel": kernel}
-    return _changed(**{key: name for key, name in names.items() if name is not None})
+def shipped(backend: str) -> tuple[Step, ...]:
+    """List a back end's kernels in each of their configurations. A field that a call decides is 0."""
+    return _steps(_records(control.tenon_kernels(backend.encode())))
+
+
+def force(
+    *,
+    backend: str | None = None,
+    kernel: str | None = None,
+    tile: tuple[int, int] | None = None,
+    cluster: int | None = None,
+    stages: int | None = None,
+    splits: int | None = None,
+) -> AbstractContextManager[None]:
+    """Within the block, run this thread's calls with what is given here, or fail. The rest is still chosen."""
+    counts = {"cluster": cluster, "stages": stages, "splits": splits}
+    for name, count in counts.items():
+        if count is not None and not _is_count(count):
+            raise ValueError(f"force: {name} is {count!r}, expected a positive int")
+    if tile is not None and not (isinstance(tile, Sequence) and len(tile) == 2 and all(map(_is_count, tile))):
+        raise ValueError(f"force: tile is {tile!r}, expected two positive ints")
+    pins = {"backend": backend, "kernel": kernel, "tile": tile, **counts}
+    return _changed(**{name: pin for name, pin in pins.items() if pin is not None})
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and 0 < value < 2**31
 
 
 def check_indices() -> AbstractContextManager[None]:
@@ -101,8 +155,10 @@ def plan(operator: Callable[..., object], /, *args: object, **kwargs: object) ->
     """Validate `operator(*args, **kwargs)` and say how it would run, without running it."""
     with _changed(plan_only=True):
         operator(*args, **kwargs)
-        [[backend, kernel, workspace_bytes, *candidates]] = _records(control.tenon_last_plan())
-    return Plan(backend, kernel, int(workspace_bytes), tuple(candidates))
+        [backend, kernel, workspace_bytes, count], *records = _records(control.tenon_last_plan())
+    steps, configurations = _steps(records[: int(count)]), _steps(records[int(count) :])
+    candidates = tuple(dict.fromkeys(step.kernel for step in configurations))
+    return Plan(backend, kernel, int(workspace_bytes), candidates, steps, configurations)
 
 
 def backend_of(device: torch.device) -> Backend:

@@ -23,6 +23,7 @@ control = ctypes.CDLL(str(_PATH))
 for _function in (
     "backends",
     "commit",
+    "kernels",
     "last_plan",
     "last_refusal",
     "load_backend",

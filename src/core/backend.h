@@ -1,21 +1,16 @@
 // The boundary between the operators and a back end.
 //
-// A back end is a module (libtenon_<name>.so) that exports `tenon_backend`. It gets problems that are valid
-// and not empty, with the kernel already chosen, and reports a failure by throwing `Error`. Separate modules
-// keep code built for one instruction set or vendor runtime out of processes that cannot run it.
+// A back end is a module (libtenon_<name>.so) that exports `tenon_backend`: its devices, and its table of
+// kernels (kernel.h). Separate modules keep code built for one instruction set or vendor runtime out of
+// processes that cannot run it.
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <span>
 #include <string>
 
-#include "ops/activation/problem.h"
-#include "ops/attention/problem.h"
-#include "ops/gemm/problem.h"
-#include "ops/mla/problem.h"
-#include "ops/moe/problem.h"
-#include "ops/norm/problem.h"
-#include "ops/quant/problem.h"
-#include "ops/rope/problem.h"
+#include "core/views.h"
 #include "tenon/context.h"
 
 namespace tenon::ops {
@@ -27,36 +22,33 @@ struct TENON_API Error {
 
 enum class Vendor : std::uint8_t { Cpu, Nvidia, Amd };
 
-/// All that choosing and planning a kernel may know about a device.
+/// All that a plan may know about a device.
 struct DeviceInfo {
   std::string name;
   Vendor vendor = Vendor::Cpu;
-  int units = 1;              ///< Multiprocessors or compute units; unused on the CPU
+  int sms = 1;                ///< SMs, or on AMD CUs; unused on the CPU
   DType fp8 = DType::E4M3FN;  ///< The flavour that a GPU's kernels read and write
-  bool hopper = false;        ///< The kernels of src/hopper/ are built and can run.
+  bool hopper = false;        ///< It is sm_90, and runs code that was compiled for that.
   int dies = 1;               ///< Each has its own L2 cache, and takes every `dies`th block of a launch.
-  int shared_bytes = 0;       ///< Of a unit; given for AMD, where one library serves two sizes
+  int shared_bytes = 0;       ///< Of a CU; given for AMD, where one library serves two sizes
 };
 
-/// Which of an operator's kernels runs. Most operators have one on a GPU, and all have one on the CPU.
-/// A mixed kernel shares a ragged batch between the streaming kernel and a tiled one.
-enum class Kernel : std::uint8_t {
-  Cpu,
-  Gpu,
-  GpuStream,
-  GpuTiled,
-  HopperStream,
-  HopperTiled,
-  GpuMixed,
-  HopperMixed,
-};
-
+/// Where and how one step of a plan runs.
 struct Launch {
-  Kernel kernel = Kernel::Cpu;
   const DeviceInfo* device = nullptr;
   int device_index = 0;
   void* stream = nullptr;
   void* workspace = nullptr;  ///< 64-byte aligned, with any contents
+  std::span<int> counters{};  ///< Zero, and to be left so. There may be none.
+  Config config{};
+};
+
+/// `kernel` is the Kernel<Problem> whose Problem has that mangled name, which all compilers agree on.
+struct TableRow {
+  std::string_view problem_type;
+  std::string_view name;
+  std::span<const Config> configs;
+  const void* kernel;
 };
 
 class Backend {
@@ -65,33 +57,13 @@ class Backend {
 
   virtual const char* name() const = 0;
   virtual DeviceType memory() const = 0;
-  /// Throws if there is none.
-  virtual std::vector<DeviceInfo> devices() const = 0;
+  /// Throws if there is none. They live as long as the module.
+  virtual std::span<const DeviceInfo> devices() const = 0;
+  virtual std::span<const TableRow> table() const = 0;
+  /// Calls `work` with that device current.
+  virtual void on_device(int index, const std::function<void()>& work) const = 0;
   /// Copies device memory to the host once the stream has reached this point.
   virtual void read(void* host, const void* source, std::size_t bytes, const Launch& launch) const = 0;
-
-  virtual std::size_t workspace_bytes(const LinearProblem& problem, const Launch& launch) const = 0;
-  virtual std::size_t workspace_bytes(const AttentionProblem& problem, const Launch& launch) const = 0;
-  virtual std::size_t workspace_bytes(const QuantizeProblem& problem, const Launch& launch) const = 0;
-  virtual std::size_t workspace_bytes(const MlaProblem& problem, const Launch& launch) const = 0;
-  virtual std::size_t workspace_bytes(const MoeProblem& problem, const Launch& launch) const = 0;
-
-  virtual void run(const NormProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const ActivationProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const LinearProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const ShuffleProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const RopeProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const AttentionProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const MergeProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const QuantizeProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const RecodeProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const BatchedLinearProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const MlaProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const MlaPrepareProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const MergePartsProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const RouteProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const SortProblem& problem, const Launch& launch) const = 0;
-  virtual void run(const MoeProblem& problem, const Launch& launch) const = 0;
 };
 
 }  // namespace tenon::ops

@@ -18,7 +18,7 @@ void Call::bind(const Argument& first) {
   if (backend_->info.memory != device.type || index < 0 || index >= std::ssize(backend_->devices)) {
     reject(first.name(), "is on " + describe(device), "a device of the back end " + backend_->info.name);
   }
-  launch_ = {Kernel::Cpu, &backend_->devices[index], index, context_.stream, context_.workspace};
+  launch_ = {&backend_->devices[index], index, context_.stream, context_.workspace, context_.counters};
 }
 
 Argument Call::input(const char* name, const Tensor& tensor, Presence presence) {
@@ -74,24 +74,38 @@ void Call::reject_overlaps() const {
   }
 }
 
-void Call::select(const Options& options, Plan& plan) {
-  const Option chosen = choose(options, context_.kernel);
-  launch_.kernel = chosen.kernel;
-  plan.kernel = chosen.name;
+void Call::report(std::string_view kernel, std::size_t workspace_bytes,
+                  std::vector<Step> configurations) const {
+  Plan& plan = *context_.plan;
+  plan.kernel = kernel;
+  plan.workspace_bytes = workspace_bytes;
+  plan.configurations = std::move(configurations);
   int count = 0;
-  for (const Option& option : options) {
-    if (option.needs == nullptr) plan.candidates[count++] = option.name;
+  for (const Step& step : plan.configurations) {
+    if (std::ranges::find(plan.candidates, step.kernel) == plan.candidates.end())
+      plan.candidates.at(count++) = step.kernel;
   }
 }
 
-bool Call::has_workspace(std::size_t bytes) {
-  const std::size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
+bool Call::find_scratch(std::size_t bytes) {
+  if (context_.check_indices && !launch_.counters.empty()) {
+    std::vector<int> values(launch_.counters.size());
+    backend_->backend->read(values.data(), launch_.counters.data(), launch_.counters.size_bytes(), launch_);
+    for (const int value : values) {
+      if (value != 0) reject("counters", "holds " + std::to_string(value), "only zeros");
+    }
+  }
+  std::size_t given = launch_.workspace != nullptr ? context_.workspace_bytes : 0;
+  if (given < bytes && context_.allocate) {
+    launch_.workspace = context_.allocate(bytes);
+    if (launch_.workspace != nullptr) given = bytes;
+  }
   if (given < bytes) {
     shortage_ = {StatusCode::WorkspaceTooSmall, name_ + (": workspace has " + std::to_string(given)) +
                                                     " bytes, expected " + std::to_string(bytes)};
     return false;
   }
-  if (bytes > 0 && !is_aligned(context_.workspace, 64))
+  if (bytes > 0 && !is_aligned(launch_.workspace, 64))
     reject("workspace", "is misaligned", "64-byte alignment");
   return true;
 }

@@ -2,7 +2,7 @@
 //
 //   return Call::guard("name", context, [&](Call& call) {
 //     const Argument x = call.input("x", args.x).type(...).shape(...);   // validate
-//     call.run(Problem{...}, has_work);                                  // choose a kernel and launch it
+//     call.run(Problem{...}, has_work);                                  // plan and launch
 //   });
 #pragma once
 
@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/argument.h"
-#include "core/choose.h"
+#include "core/planner.h"
 #include "core/registry.h"
 
 namespace tenon::ops {
@@ -47,25 +47,30 @@ class Call {
   /// The values of an int32 or int64 tensor of rank 1 or 2 with dense rows. Waits for the stream.
   std::vector<int64_t> read_indices(const Argument& argument) const;
 
-  /// A `second` problem runs afterwards, on the kernel that was chosen for the first and in the same
-  /// workspace.
+  /// Plans and launches. A `second` problem runs afterwards, in the same workspace.
   template <class Problem>
   void run(const Problem& problem, bool has_work, const std::optional<Problem>& second = {}) {
     reject_overlaps();
-    Plan own_plan;
-    Plan& plan = context_.plan != nullptr ? *context_.plan : own_plan;
-    plan.backend = backend_->info.name;
+    if (context_.plan != nullptr) context_.plan->backend = backend_->info.name;
     if (!has_work) return;
-    select(options(problem, *launch_.device), plan);
-    if constexpr (requires { backend_->backend->workspace_bytes(problem, launch_); }) {
-      plan.workspace_bytes = backend_->backend->workspace_bytes(problem, launch_);
-      if (second)
-        plan.workspace_bytes =
-            larger(plan.workspace_bytes, backend_->backend->workspace_bytes(*second, launch_));
+    const Planner<Problem> planner(backend_->kernels_for(typeid(Problem)), *launch_.device);
+    const auto chosen = planner.choose(problem, {context_.kernel, context_.config});
+    const auto steps = planner.steps(problem, chosen, second);
+    std::size_t bytes = 0;
+    for (const auto& [part, choice] : steps) {
+      launch_.config = choice.config;
+      if (choice.kernel->workspace != nullptr) bytes = larger(bytes, choice.kernel->workspace(part, launch_));
+      if (context_.plan != nullptr) context_.plan->steps.push_back({choice.kernel->name, choice.config});
     }
-    if (context_.plan_only || !has_workspace(plan.workspace_bytes)) return;
-    backend_->backend->run(problem, launch_);
-    if (second) backend_->backend->run(*second, launch_);
+    if (context_.plan != nullptr) report(chosen.kernel->name, bytes, planner.configurations(problem));
+    if (context_.plan_only || !find_scratch(bytes)) return;
+    backend_->backend->on_device(launch_.device_index, [this, &steps] {
+      for (const auto& [part, choice] : steps) {
+        launch_.config = choice.config;
+        choice.kernel->launch(part, launch_);
+      }
+    });
+    if (context_.launched) context_.launched(chosen.kernel->name);
   }
 
  private:
@@ -78,8 +83,9 @@ class Call {
   Call(const char* name, const Context& context);
   void bind(const Argument& first);
   void reject_overlaps() const;
-  void select(const Options& options, Plan& plan);
-  bool has_workspace(std::size_t bytes);
+  void report(std::string_view kernel, std::size_t workspace_bytes, std::vector<Step> configurations) const;
+  /// Gives the launch its workspace and counters. False if the workspace is too small.
+  bool find_scratch(std::size_t bytes);
 
   const char* name_;
   const Context& context_;

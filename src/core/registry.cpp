@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <list>
 #include <mutex>
@@ -52,6 +53,15 @@ void open_module(const std::string& path, LoadedBackend& loaded) try {
   loaded.backend = reinterpret_cast<decltype(&tenon_backend)>(entry)();
   loaded.info.name = loaded.backend->name();
   loaded.info.memory = loaded.backend->memory();
+  loaded.table.assign(loaded.backend->table().begin(), loaded.backend->table().end());
+  std::ranges::sort(loaded.table, {},
+                    [](const TableRow& row) { return std::pair(row.problem_type, row.name); });
+  for (const TableRow& row : loaded.table) {
+    for (Config config : row.configs) {
+      config.splits = larger(config.splits, 0);
+      loaded.info.kernels.push_back({row.name, config});
+    }
+  }
   loaded.devices = loaded.backend->devices();
   for (const DeviceInfo& device : loaded.devices) loaded.info.devices.push_back(device.name);
   loaded.info.fp8 = loaded.devices.front().fp8;
@@ -141,6 +151,10 @@ class Registry {
 };
 
 }  // namespace
+
+std::span<const TableRow> LoadedBackend::kernels_for(const std::type_info& problem) const {
+  return std::ranges::equal_range(table, std::string_view(problem.name()), {}, &TableRow::problem_type);
+}
 
 const LoadedBackend& find_backend(DeviceType memory, std::string_view name) {
   return Registry::instance().find(memory, name);

@@ -1,6 +1,8 @@
 // Finds and loads back end modules, each on first use.
 #pragma once
 
+#include <typeinfo>
+
 #include "core/backend.h"
 
 namespace tenon::ops {
@@ -9,7 +11,11 @@ namespace tenon::ops {
 struct LoadedBackend {
   const Backend* backend = nullptr;
   BackendInfo info;
-  std::vector<DeviceInfo> devices;
+  std::span<const DeviceInfo> devices;
+  std::vector<TableRow>
+      table;  ///< By type of problem and then by name, so the order of linking plays no part
+
+  std::span<const TableRow> kernels_for(const std::type_info& problem) const;
 };
 
 /// The back end called `name`, or the default one for `memory` if `name` is empty. Throws if it cannot run.

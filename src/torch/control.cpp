@@ -32,6 +32,18 @@ const char* reply(std::string text) {
   return kept.c_str();
 }
 
+/// A line for each.
+std::string describe(const std::vector<Step>& steps) {
+  std::string text;
+  for (const auto& [kernel, c] : steps) {
+    text += kernel;
+    for (const int value : {c.block_m, c.block_n, c.cluster, c.stages, c.splits})
+      text += "\t" + std::to_string(value);
+    text += "\n";
+  }
+  return text;
+}
+
 }  // namespace
 
 ThreadState& thread_state() {
@@ -44,8 +56,9 @@ void refuse(const std::string& message) {
   throw std::invalid_argument(message);
 }
 
+bool is_counting() { return counts().on.load(std::memory_order_relaxed); }
+
 void count_call(std::string_view kernel, std::chrono::duration<double> time) {
-  if (!counts().on.load(std::memory_order_relaxed)) return;
   const std::scoped_lock lock(counts().mutex);
   Count& count = counts().kernels[kernel];
   ++count.calls;
@@ -54,18 +67,26 @@ void count_call(std::string_view kernel, std::chrono::duration<double> time) {
 
 extern "C" {
 
-TENON_API void tenon_configure(const char* backend, const char* kernel, int check_indices, int plan_only) {
-  thread_state() = {backend, kernel, check_indices != 0, plan_only != 0, {}, {}};
+TENON_API void tenon_configure(const char* backend, const char* kernel, int block_m, int block_n, int cluster,
+                               int stages, int splits, int check_indices, int plan_only) {
+  thread_state() = {
+      backend, kernel, {block_m, block_n, cluster, stages, splits}, check_indices != 0, plan_only != 0,
+      {},      {}};
 }
 
+/// The back end, the kernel, the workspace and the number of steps; then those, and then the configurations.
 TENON_API const char* tenon_last_plan() {
   const Plan& plan = thread_state().last_plan;
-  std::string text = std::string(plan.backend) + "\t" + std::string(plan.kernel) + "\t" +
-                     std::to_string(plan.workspace_bytes);
-  for (const std::string_view candidate : plan.candidates) {
-    if (!candidate.empty()) text += "\t" + std::string(candidate);
+  return reply(std::string(plan.backend) + "\t" + std::string(plan.kernel) + "\t" +
+               std::to_string(plan.workspace_bytes) + "\t" + std::to_string(plan.steps.size()) + "\n" +
+               describe(plan.steps) + describe(plan.configurations));
+}
+
+TENON_API const char* tenon_kernels(const char* name) {
+  for (const BackendInfo& backend : backends()) {
+    if (backend.name == name) return reply(describe(backend.kernels));
   }
-  return reply(text);
+  return "";
 }
 
 TENON_API const char* tenon_last_refusal() { return thread_state().last_refusal.c_str(); }

@@ -11,6 +11,7 @@ namespace tenon::torch {
 struct ThreadState {
   std::string backend;
   std::string kernel;
+  Config config;
   bool check_indices = false;
   bool plan_only = false;
   Plan last_plan;
@@ -22,7 +23,8 @@ ThreadState& thread_state();
 /// Throws for a bad argument, and keeps the message, by which Python tells it from other errors.
 [[noreturn]] void refuse(const std::string& message);
 
-/// Does nothing unless Python is counting calls.
+/// Whether Python is counting calls.
+bool is_counting();
 void count_call(std::string_view kernel, std::chrono::duration<double> time);
 
 }  // namespace tenon::torch

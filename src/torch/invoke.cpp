@@ -19,7 +19,7 @@ void* current_stream(Device device) {
 }
 
 /// PyTorch reuses the memory in stream order, and keeps it for a graph that is being captured.
-OwnedTensor allocate_workspace(Device device, std::size_t bytes, Context& context) {
+void* allocate_workspace(Device device, std::size_t bytes, OwnedTensor& owner) {
   const Abi& torch = abi();
   const bool gpu = device.type == DeviceType::Gpu;
   const auto size = static_cast<std::int64_t>(bytes);
@@ -30,35 +30,34 @@ OwnedTensor allocate_workspace(Device device, std::size_t bytes, Context& contex
             gpu ? torch.aoti_torch_device_type_cuda() : torch.aoti_torch_device_type_cpu(),
             gpu ? device.index : 0, &handle),
         "allocate a workspace");
-  OwnedTensor workspace(handle);
-  check(torch.aoti_torch_get_data_ptr(handle, &context.workspace), "allocate a workspace");
-  context.workspace_bytes = bytes;
-  return workspace;
+  owner.reset(handle);
+  void* data = nullptr;
+  check(torch.aoti_torch_get_data_ptr(handle, &data), "allocate a workspace");
+  return data;
 }
 
 }  // namespace
 
 void invoke(Device device, const std::function<Status(const Context&)>& call) {
   ThreadState& state = thread_state();
-  Context context;
-  context.stream = current_stream(device);
-  context.plan = &state.last_plan;
-  context.plan_only = state.plan_only;
-  context.check_indices = state.check_indices;
-  context.backend = state.backend;
-  context.kernel = state.kernel;
-
-  const auto start = std::chrono::steady_clock::now();
-  Status status = call(context);
-  if (status.code == StatusCode::WorkspaceTooSmall) {
-    const OwnedTensor workspace = allocate_workspace(device, state.last_plan.workspace_bytes, context);
-    status = call(context);
+  OwnedTensor workspace;
+  Context context{
+      .stream = current_stream(device),
+      .plan = state.plan_only ? &state.last_plan : nullptr,
+      .plan_only = state.plan_only,
+      .check_indices = state.check_indices,
+      .backend = state.backend,
+      .kernel = state.kernel,
+      .config = state.config,
+      .allocate = [&](std::size_t bytes) { return allocate_workspace(device, bytes, workspace); }};
+  if (is_counting()) {
+    context.launched = [start = std::chrono::steady_clock::now()](std::string_view kernel) {
+      count_call(kernel, std::chrono::steady_clock::now() - start);
+    };
   }
+  const Status status = call(context);
   if (status.code == StatusCode::InvalidArgument) refuse(status.message);
   if (!status.ok()) throw std::runtime_error(status.message);
-  if (!state.plan_only && !state.last_plan.kernel.empty()) {
-    count_call(state.last_plan.kernel, std::chrono::steady_clock::now() - start);
-  }
 }
 
 }  // namespace tenon::torch

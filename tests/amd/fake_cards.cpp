@@ -42,7 +42,7 @@ int main(int count, char** words) try {
   for (const tenon::ops::DeviceInfo& device : tenon::gpu::query_devices()) {
     try {
       const tenon::gpu::DeviceScope scope(index++);
-      std::cout << device.units << " units, " << device.dies << " dies, " << device.shared_bytes / 1024
+      std::cout << device.sms << " units, " << device.dies << " dies, " << device.shared_bytes / 1024
                 << " KiB, " << (device.fp8 == tenon::DType::E4M3FNUZ ? "fnuz" : "ocp") << '\n';
     } catch (const tenon::ops::Error& error) {
       std::cout << "refused: " << error.message << '\n';

@@ -3,12 +3,13 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 set(core ${PROJECT_SOURCE_DIR}/src/core)
-add_executable(tenon_tests api_test.cpp choose_test.cpp targets_test.cpp views_test.cpp wave_model_test.cpp
-  ${core}/argument.cpp ${core}/choose.cpp ${core}/overlap.cpp
+add_executable(tenon_tests api_test.cpp plan_test.cpp targets_test.cpp views_test.cpp wave_model_test.cpp
+  ${core}/argument.cpp ${core}/overlap.cpp ${core}/planner.cpp
   ../wave_model/hopper_hardware.cpp)
 target_include_directories(tenon_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
-target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:tenon_model_cuda>")
-target_link_libraries(tenon_tests PRIVATE tenon tenon_wave_model GTest::gtest_main)
+target_compile_definitions(tenon_tests PRIVATE TENON_MODEL_PATH="$<TARGET_FILE:tenon_model_cuda>"
+  TENON_AMD_MODEL_PATH="$<TARGET_FILE:tenon_model_gfx942>")
+target_link_libraries(tenon_tests PRIVATE tenon tenon_wave_model GTest::gtest_main ${CMAKE_DL_LIBS})
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
 
 # This needs only the library, so tools/sanitize can build it without a wave model.

@@ -121,6 +121,37 @@ TEST_F(Decode, RefusesAShortWorkspaceAndSaysWhatItNeeds) {
   EXPECT_EQ(out, std::vector<std::uint16_t>(32, kBf16Nan));
 }
 
+TEST_F(Decode, AsksOnceForAWorkspaceThatItLacks) {
+  std::vector<std::size_t> asked;
+  context.workspace = nullptr;
+  context.allocate = [&](std::size_t bytes) {
+    asked.push_back(bytes);
+    return asked.size() == 1 ? nullptr : workspace.data();
+  };
+  EXPECT_EQ(attention(args, context).code, StatusCode::WorkspaceTooSmall);
+  ASSERT_TRUE(attention(args, context).ok());
+  EXPECT_EQ(asked, std::vector(2, plan.workspace_bytes));
+  EXPECT_EQ(out, std::vector<std::uint16_t>(32, kBf16Three));
+}
+
+TEST_F(Decode, NeedsNoWorkspaceForOneSplit) {
+  context.workspace = nullptr;
+  context.config.splits = 1;
+  ASSERT_TRUE(attention(args, context).ok());
+  EXPECT_EQ(plan.steps, (std::vector<Step>{{"gpu.attention_stream", {16, 32, 1, 1, 1}}}));
+  EXPECT_EQ(out, std::vector<std::uint16_t>(32, kBf16Three));
+}
+
+TEST_F(Decode, LeavesCountersAtZeroAndReportsOthersInDebugMode) {
+  std::array<int, 4> counters{};
+  context.counters = counters;
+  context.check_indices = true;
+  ASSERT_TRUE(attention(args, context).ok());
+  EXPECT_EQ(counters, (std::array<int, 4>{}));
+  counters[2] = 5;
+  EXPECT_EQ(attention(args, context).message, "attention: counters holds 5, expected only zeros");
+}
+
 TEST_F(Decode, RefusesAMisalignedWorkspace) {
   context.workspace = &workspace[8];
   EXPECT_EQ(attention(args, context).message,

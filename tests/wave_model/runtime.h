@@ -18,29 +18,38 @@ inline constexpr bool kModelsAmd = true;
 inline constexpr bool kModelsAmd = false;
 #endif
 
-/// Few units, so that small cases already split their work. Their number is odd, as is that of the dies,
-/// which then get unequal shares of most grids.
-inline std::vector<ops::DeviceInfo> query_devices() {
+/// Few SMs, so that small cases already split their work. Their number is odd, as is that of the dies, which
+/// then get unequal shares of most grids.
+inline std::vector<ops::DeviceInfo>& query_devices() {
 #if !defined(TENON_MODEL_AMD)
-  return {{"the host model of CUDA", ops::Vendor::Nvidia, 5, DType::E4M3FN, true}};
+  static std::vector<ops::DeviceInfo> devices{
+      {"the host model of CUDA", ops::Vendor::Nvidia, 5, DType::E4M3FN, true}};
 #elif defined(TENON_GFX950)
-  return {{"the host model of gfx950", ops::Vendor::Amd, 5, DType::E4M3FN, false, 5, 160 * 1024}};
+  static std::vector<ops::DeviceInfo> devices{
+      {"the host model of gfx950", ops::Vendor::Amd, 5, DType::E4M3FN, false, 5, 160 * 1024}};
 #else
-  return {{"the host model of gfx942", ops::Vendor::Amd, 3, DType::E4M3FNUZ, false, 3, 64 * 1024}};
+  static std::vector<ops::DeviceInfo> devices{
+      {"the host model of gfx942", ops::Vendor::Amd, 3, DType::E4M3FNUZ, false, 3, 64 * 1024}};
 #endif
+  return devices;
+}
+
+/// Tests change the device through this.
+extern "C" [[gnu::used, gnu::visibility("default")]] inline int* tenon_model_sms() {
+  return &query_devices()[0].sms;
 }
 
 struct DeviceScope {
   explicit DeviceScope(int /*index*/) {}
 };
 
-inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& /*where*/) {
+inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& /*launch*/) {
   std::memcpy(host, source, bytes);
 }
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& /*where*/,
-            const std::type_identity_t<Parameters>&... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& /*launch*/,
+                   const std::type_identity_t<Parameters>&... arguments) {
   model::run_grid({grid.blocks, grid.threads, kModelsAmd ? 64 : 32, grid.cluster, grid.dynamic_shared_bytes},
                   [&] { kernel(arguments...); });
 }

@@ -2,8 +2,9 @@
 // An item is a piece of a row, so that a few wide rows still spread over the threads.
 #include "cpu/activation/activation.h"
 
+#include "core/kernel.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/activation/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -21,9 +22,7 @@ void activate_piece(const ops::ActivationProblem& p, int64_t row, int64_t begin)
   });
 }
 
-}  // namespace
-
-void run_activation(const ops::ActivationProblem& p) {
+void run_activation(const ops::ActivationProblem& p, const ops::Launch& /*launch*/) {
   const int64_t pieces = ceil_div<int64_t>(p.width, kPiece);
   with_float_type(p.dtype, [&]<class T>(T) {
     parallel_for(p.rows * pieces, 2 * int64_t{p.width} / pieces,
@@ -31,4 +30,7 @@ void run_activation(const ops::ActivationProblem& p) {
   });
 }
 
+const ops::Entry<ops::ActivationProblem> kEntry({.name = "cpu.activation", .launch = run_activation});
+
+}  // namespace
 }  // namespace tenon::cpu

@@ -6,8 +6,9 @@
 // parts meet in the workspace and are joined in order.
 #include "cpu/attention/attention.h"
 
+#include "core/kernel.h"
 #include "cpu/attention/queue.h"
-#include "cpu/kernels.h"
+#include "ops/attention/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -131,6 +132,18 @@ class Schedule {
   float* partials_ = nullptr;
 };
 
+std::size_t attention_workspace_bytes(const AttentionProblem& p, const ops::Launch& /*launch*/) {
+  return Schedule(p).workspace_bytes();
+}
+
+void run_attention(const AttentionProblem& p, const ops::Launch& launch) {
+  Schedule(p).run(launch.workspace);
+}
+
+const ops::Entry<ops::AttentionProblem> kEntry({.name = "cpu.attention",
+                                                .workspace = attention_workspace_bytes,
+                                                .launch = run_attention});
+
 }  // namespace
 
 const void* AttentionJob::query_row(const AttentionProblem& p, int row,
@@ -181,9 +194,5 @@ void join_row(const AttentionProblem& p, const AttentionJob& job, int row, const
   }
   finish_row(p, job.token(row), job.head(row), values, total);
 }
-
-std::size_t attention_workspace_bytes(const AttentionProblem& p) { return Schedule(p).workspace_bytes(); }
-
-void run_attention(const AttentionProblem& p, void* workspace) { Schedule(p).run(workspace); }
 
 }  // namespace tenon::cpu

@@ -3,10 +3,11 @@
 //
 // An item is a few tokens times a block of weight rows, of one batch. It walks along K in pieces, widening
 // both operands to fp32 on the stack: the tokens once, and then a vector's worth of rows at a time.
+#include "core/kernel.h"
 #include "cpu/common/amax.h"
 #include "cpu/common/fp4.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/gemm/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -148,9 +149,7 @@ class BatchProduct {
   const int batch_, first_token_, first_row_, tokens_, rows_;
 };
 
-}  // namespace
-
-void run_batched_linear(const BatchedLinearProblem& p) {
+void run_batched_linear(const BatchedLinearProblem& p, const ops::Launch& /*launch*/) {
   const int64_t groups = ceil_div(p.m, kTokens), blocks = ceil_div(p.n, kRows);
   const auto run = [&]<class Code>(Code) {
     parallel_for(p.batch * blocks * groups, int64_t{smaller(kRows, p.n)} * p.k, [&](int64_t item) {
@@ -163,4 +162,8 @@ void run_batched_linear(const BatchedLinearProblem& p) {
   p.weight_dtype == DType::E2M1X2 ? run(E2m1x2{}) : with_fp8_type(p.weight_dtype, run);
 }
 
+const ops::Entry<ops::BatchedLinearProblem> kEntry({.name = "cpu.batched_linear",
+                                                    .launch = run_batched_linear});
+
+}  // namespace
 }  // namespace tenon::cpu

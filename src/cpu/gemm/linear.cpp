@@ -2,8 +2,9 @@
 // bound by memory: an item is 16 weight rows, read once while the next are prefetched.
 #include "cpu/gemm/linear.h"
 
+#include "core/kernel.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/gemm/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -88,6 +89,25 @@ void multiply(const LinearProblem& p, const float* /*scratch*/, int block) {
   p.shuffled ? stream_block<T, true>(p, first_row) : stream_block<T, false>(p, first_row);
 }
 
+std::size_t linear_workspace_bytes(const ops::LinearProblem& problem, const ops::Launch& /*launch*/) {
+  const LinearProblem p{problem};
+  if (!streams(p.m)) return tiled_workspace_bytes(p);
+  return quantised(p) ? scaled_stream_workspace_bytes(p) : 0;
+}
+
+void run_linear(const ops::LinearProblem& problem, const ops::Launch& launch) {
+  const LinearProblem p{problem};
+  if (!streams(p.m)) return run_tiled(p, static_cast<float*>(launch.workspace));
+  if (quantised(p)) return run_scaled_stream(p, static_cast<float*>(launch.workspace));
+  const LinearSteps steps = linear_steps(p);
+  parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k,
+               [&](int64_t block) { steps.multiply(p, nullptr, static_cast<int>(block)); });
+}
+
+const ops::Entry<ops::LinearProblem> kEntry({.name = "cpu.linear",
+                                             .workspace = linear_workspace_bytes,
+                                             .launch = run_linear});
+
 }  // namespace
 
 LinearSteps linear_steps(const LinearProblem& p) {
@@ -95,21 +115,6 @@ LinearSteps linear_steps(const LinearProblem& p) {
   if (p.fp4) return fp4_stream_steps();
   if (quantised(p)) return scaled_stream_steps(p);
   return {.multiply = p.dtype == DType::BF16 ? multiply<Bf16> : multiply<F16>};
-}
-
-std::size_t linear_workspace_bytes(const ops::LinearProblem& problem) {
-  const LinearProblem p{problem};
-  if (!streams(p.m)) return tiled_workspace_bytes(p);
-  return quantised(p) ? scaled_stream_workspace_bytes(p) : 0;
-}
-
-void run_linear(const ops::LinearProblem& problem, void* workspace) {
-  const LinearProblem p{problem};
-  if (!streams(p.m)) return run_tiled(p, static_cast<float*>(workspace));
-  if (quantised(p)) return run_scaled_stream(p, static_cast<float*>(workspace));
-  const LinearSteps steps = linear_steps(p);
-  parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k,
-               [&](int64_t block) { steps.multiply(p, nullptr, static_cast<int>(block)); });
 }
 
 }  // namespace tenon::cpu

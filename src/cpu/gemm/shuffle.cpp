@@ -2,12 +2,14 @@
 // An item is one block of rows, in which the source moves by plain strides.
 #include <cstring>
 
+#include "core/kernel.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/gemm/problem.h"
 
 namespace tenon::cpu {
+namespace {
 
-void run_shuffle(const ops::ShuffleProblem& p) {
+void run_shuffle(const ops::ShuffleProblem& p, const ops::Launch& /*launch*/) {
   const int64_t block_chunks = int64_t{p.block_rows} * p.row_chunks;
   const int64_t block_bytes = block_chunks * p.chunk_bytes;
   parallel_for(p.chunks() / block_chunks, block_bytes, [&](int64_t block) {
@@ -21,4 +23,7 @@ void run_shuffle(const ops::ShuffleProblem& p) {
   });
 }
 
+const ops::Entry<ops::ShuffleProblem> kEntry({.name = "cpu.shuffle", .launch = run_shuffle});
+
+}  // namespace
 }  // namespace tenon::cpu

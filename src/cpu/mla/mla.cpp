@@ -11,8 +11,9 @@
 
 #include <algorithm>
 
+#include "core/kernel.h"
 #include "cpu/attention/queue.h"
-#include "cpu/kernels.h"
+#include "ops/mla/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -130,10 +131,15 @@ class Schedule {
   float* partials_ = nullptr;
 };
 
+std::size_t mla_workspace_bytes(const ops::MlaProblem& p, const ops::Launch& /*launch*/) {
+  return Schedule(p).workspace_bytes();
+}
+
+void run_mla(const ops::MlaProblem& p, const ops::Launch& launch) { Schedule(p).run(launch.workspace); }
+
+const ops::Entry<ops::MlaProblem> kEntry({.name = "cpu.mla",
+                                          .workspace = mla_workspace_bytes,
+                                          .launch = run_mla});
+
 }  // namespace
-
-std::size_t mla_workspace_bytes(const ops::MlaProblem& p) { return Schedule(p).workspace_bytes(); }
-
-void run_mla(const ops::MlaProblem& p, void* workspace) { Schedule(p).run(workspace); }
-
 }  // namespace tenon::cpu

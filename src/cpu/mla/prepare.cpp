@@ -2,10 +2,11 @@
 //   row = [latent | R(rotated rope)] * (1 / scale)
 // with the parts at latent_begin and rope_begin. An item is a token, whose key and query heads share one
 // rotation. Each step is that of rope.cpp or quantize.cpp, so the bytes are those of the separate operators.
+#include "core/kernel.h"
 #include "cpu/common/parallel.h"
 #include "cpu/common/prefetch.h"
-#include "cpu/kernels.h"
 #include "cpu/rope/rope.h"
+#include "ops/mla/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -57,9 +58,7 @@ void prepare_token(const ops::MlaPrepareProblem& p, int token) {
   }
 }
 
-}  // namespace
-
-void run_mla_prepare(const ops::MlaPrepareProblem& p) {
+void run_mla_prepare(const ops::MlaPrepareProblem& p, const ops::Launch& /*launch*/) {
   const int64_t row_size = p.latent_size + p.rope.head_size;
   with_16_bit_type(p.rope.dtype, [&]<class T>(T) {
     // Two loops, since a token with a query costs many times as much as one without.
@@ -70,4 +69,7 @@ void run_mla_prepare(const ops::MlaPrepareProblem& p) {
   });
 }
 
+const ops::Entry<ops::MlaPrepareProblem> kEntry({.name = "cpu.mla_prepare", .launch = run_mla_prepare});
+
+}  // namespace
 }  // namespace tenon::cpu

@@ -9,10 +9,12 @@
 // In an fp16 layer h and y may pass fp16's range, so they are fp32. For weights that are not 8-bit, h's codes
 // are then fp16, with a power of two for each row.
 #include "core/half_range.h"
+#include "core/kernel.h"
 #include "core/workspace.h"
 #include "cpu/activation/activation.h"
-#include "cpu/kernels.h"
 #include "cpu/moe/grouped.h"
+#include "cpu/quant/quantize.h"
+#include "ops/moe/problem.h"
 #include "ops/moe/slices.h"
 
 namespace tenon::cpu {
@@ -128,7 +130,7 @@ class ExpertLayer {
                                                          : ops::kScaleBlock,
                 .static_scale = static_scale != nullptr,
                 .row_scales = per_tensor ? buffers_.code_scales : nullptr,
-                .found_earlier = p_.found_x_scale && static_scale == p_.x_scale.data};
+                .found_earlier = static_scale == p_.h_scale ? p_.found_h_scale : p_.found_x_scale};
     run_quantize(q);
     return {p_.weight_dtype, q.target.codes, {buffers_.code_scales, scale_columns(p_, width), 1}};
   }
@@ -245,10 +247,15 @@ ops::MoeSlices slices(const MoeProblem& p) {
   return {p, ops::kWorkspaceCeiling, [](const MoeProblem& part) { return Buffers(part, nullptr).bytes; }};
 }
 
+std::size_t moe_workspace_bytes(const MoeProblem& p, const ops::Launch& /*launch*/) {
+  return slices(p).bytes();
+}
+
+void run_moe(const MoeProblem& p, const ops::Launch& launch) { slices(p).run(launch.workspace, Steps{}); }
+
+const ops::Entry<ops::MoeProblem> kEntry({.name = "cpu.moe",
+                                          .workspace = moe_workspace_bytes,
+                                          .launch = run_moe});
+
 }  // namespace
-
-std::size_t moe_workspace_bytes(const MoeProblem& p) { return slices(p).bytes(); }
-
-void run_moe(const MoeProblem& p, void* workspace) { slices(p).run(workspace, Steps{}); }
-
 }  // namespace tenon::cpu

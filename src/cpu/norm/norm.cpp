@@ -1,8 +1,9 @@
 // The norms of norm.h. An item is a row.
 #include "cpu/norm/norm.h"
 
+#include "core/kernel.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/norm/problem.h"
 
 namespace tenon::cpu {
 
@@ -12,5 +13,8 @@ void run_norm(const ops::NormProblem& p) {
                  [&](int64_t row) { RowNorm<T>(p, row).pass(0, p.width, true, [](int64_t, Floats) {}); });
   });
 }
+
+const ops::Entry<ops::NormProblem> kEntry(
+    {.name = "cpu.norm", .launch = [](const auto& p, const ops::Launch& /*launch*/) { run_norm(p); }});
 
 }  // namespace tenon::cpu

@@ -78,4 +78,7 @@ class RowNorm {
   float mean_ = 0, factor_ = 0;
 };
 
+/// The kernel of norm.cpp, which the quantisers run too.
+void run_norm(const ops::NormProblem& p);
+
 }  // namespace tenon::cpu

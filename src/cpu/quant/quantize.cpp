@@ -4,11 +4,13 @@
 // longer row with one scale is formed twice, first for its amax. A tensor's amax takes a loop of its own.
 #include <atomic>
 
+#include "core/kernel.h"
 #include "cpu/activation/activation.h"
 #include "cpu/common/amax.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
 #include "cpu/norm/norm.h"
+#include "cpu/quant/quantize.h"
+#include "ops/quant/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -138,5 +140,10 @@ void run_quantize(const QuantizeProblem& p) {
   });
   parallel_for(rows, 2 * int64_t{p.width}, [&](int64_t row) { quantise(p, row, inverse); });
 }
+
+const ops::Entry<ops::QuantizeProblem> kEntry({.name = "cpu.quantize",
+                                               .launch = [](const auto& p, const ops::Launch& /*launch*/) {
+                                                 run_quantize(p);
+                                               }});
 
 }  // namespace tenon::cpu

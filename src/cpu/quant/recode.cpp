@@ -1,10 +1,12 @@
 // Load-time rewrites of bytes (RecodeProblem::byte is the formula). An item is a piece of the output.
+#include "core/kernel.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/quant/problem.h"
 
 namespace tenon::cpu {
+namespace {
 
-void run_recode(const ops::RecodeProblem& problem) {
+void run_recode(const ops::RecodeProblem& problem, const ops::Launch& /*launch*/) {
   constexpr int64_t kPiece = 4096;
   parallel_for(ops::ceil_div(problem.size, kPiece), kPiece, [&](int64_t item) {
     const ops::RecodeProblem p = problem;  // A copy, which the stores cannot alias
@@ -13,4 +15,7 @@ void run_recode(const ops::RecodeProblem& problem) {
   });
 }
 
+const ops::Entry<ops::RecodeProblem> kEntry({.name = "cpu.recode", .launch = run_recode});
+
+}  // namespace
 }  // namespace tenon::cpu

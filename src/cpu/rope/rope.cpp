@@ -4,9 +4,11 @@
 // its input.
 #include "cpu/rope/rope.h"
 
+#include "core/kernel.h"
 #include "cpu/common/amax.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/quant/problem.h"
+#include "ops/rope/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -79,9 +81,7 @@ void process_token(const RopeProblem& p, int token) {
   }
 }
 
-}  // namespace
-
-void run_rope(const RopeProblem& p) {
+void run_rope(const RopeProblem& p, const ops::Launch& /*launch*/) {
   const int64_t token_elements = (int64_t{p.q_heads} + p.k_heads + p.v_heads) * p.head_size;
   with_16_bit_type(p.dtype, [&]<class T>(T) {
     parallel_for(p.tokens, token_elements,
@@ -89,4 +89,7 @@ void run_rope(const RopeProblem& p) {
   });
 }
 
+const ops::Entry<ops::RopeProblem> kEntry({.name = "cpu.rope", .launch = run_rope});
+
+}  // namespace
 }  // namespace tenon::cpu

@@ -5,10 +5,11 @@
 // taken or in a dropped group, and k passes for the largest give k distinct ids.
 #include <algorithm>
 
+#include "core/kernel.h"
 #include "cpu/common/convert.h"
 #include "cpu/common/functions.h"
 #include "cpu/common/parallel.h"
-#include "cpu/kernels.h"
+#include "ops/routing/problem.h"
 
 namespace tenon::cpu {
 namespace {
@@ -105,6 +106,14 @@ void route_token(const RouteProblem& p, const float* bias, int token) {
     weights[j] = scores[id];
     sum += scores[id];
   }
+  if (p.renormalize && sum < ops::kFaintScores) {
+    const int* ids = p.ids.row<int>(token);
+    read_tamed(keys, logits, p.dtype, p.experts);
+    float peak = -kInfinity;
+    for (int j = 0; j < p.top_k; ++j) peak = larger(peak, keys[ids[j]]);
+    sum = 0;
+    for (int j = 0; j < p.top_k; ++j) sum += weights[j] = ops::faint_score(keys[ids[j]], peak);
+  }
   const float divisor = p.renormalize && sum > 0 ? sum : 1;
   for (int j = 0; j < p.top_k; ++j) weights[j] = weights[j] / divisor * p.scale;
 
@@ -117,13 +126,14 @@ void route_token(const RouteProblem& p, const float* bias, int token) {
   }
 }
 
-}  // namespace
-
-void run_route(const RouteProblem& p) {
+void run_route(const RouteProblem& p, const ops::Launch& /*launch*/) {
   ByExpert bias;
   if (p.bias) read_tamed(bias.values, p.bias, p.bias_dtype, p.experts);
   parallel_for(p.tokens, int64_t{p.experts} * (p.top_k + 4),
                [&](int64_t token) { route_token(p, bias.values, static_cast<int>(token)); });
 }
 
+const ops::Entry<ops::RouteProblem> kEntry({.name = "cpu.route", .launch = run_route});
+
+}  // namespace
 }  // namespace tenon::cpu

@@ -5,9 +5,33 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/kernels.h"
+#include "core/kernel.h"
+#include "ops/routing/problem.h"
 
 namespace tenon::cpu {
+namespace {
+
+void run_sort(const ops::SortProblem& p, const ops::Launch& /*launch*/) {
+  const ops::Choices& c = p.choices;
+  ExpertSort sort(c, p.block);
+  sort.place([&](int token, int column, int place) {
+    if (place < 0) return;
+    p.pairs[place] = column << ops::kTokenBits | token;
+    p.pair_weights[place] = c.weights.row<float>(token)[column];
+  });
+  for (int expert = 0; expert < c.local_experts; ++expert) {
+    const int begin = sort.start(expert), used = begin + sort.count(expert), end = sort.start(expert + 1);
+    std::fill(p.pairs + used, p.pairs + end, c.top_k << ops::kTokenBits | c.tokens);
+    std::fill(p.pair_weights + used, p.pair_weights + end, 0.0F);
+    std::fill(p.block_experts + begin / p.block, p.block_experts + end / p.block, expert);
+  }
+  p.totals[0] = sort.start(c.local_experts);
+  p.totals[1] = c.live();
+}
+
+const ops::Entry<ops::SortProblem> kEntry({.name = "cpu.sort_experts", .launch = run_sort});
+
+}  // namespace
 
 ExpertSort::ExpertSort(const ops::Choices& choices, int block)
     : choices_(choices),
@@ -29,24 +53,6 @@ ExpertSort::ExpertSort(const ops::Choices& choices, int block)
     counts_[expert] = end - starts_[expert];
     starts_[expert + 1] = starts_[expert] + ops::ceil_div(counts_[expert], block) * block;
   }
-}
-
-void run_sort(const ops::SortProblem& p) {
-  const ops::Choices& c = p.choices;
-  ExpertSort sort(c, p.block);
-  sort.place([&](int token, int column, int place) {
-    if (place < 0) return;
-    p.pairs[place] = column << ops::kTokenBits | token;
-    p.pair_weights[place] = c.weights.row<float>(token)[column];
-  });
-  for (int expert = 0; expert < c.local_experts; ++expert) {
-    const int begin = sort.start(expert), used = begin + sort.count(expert), end = sort.start(expert + 1);
-    std::fill(p.pairs + used, p.pairs + end, c.top_k << ops::kTokenBits | c.tokens);
-    std::fill(p.pair_weights + used, p.pair_weights + end, 0.0F);
-    std::fill(p.block_experts + begin / p.block, p.block_experts + end / p.block, expert);
-  }
-  p.totals[0] = sort.start(c.local_experts);
-  p.totals[1] = c.live();
 }
 
 }  // namespace tenon::cpu

@@ -12,12 +12,12 @@ TENON_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog
 
 /// Calls body(f), where f(gate, up) is the problem's function.
 template <class Body>
-TENON_DEVICE void with_activation(const ActivationProblem& p, Body body) {
-  const auto apply = [&, limit = p.limit > 0 ? p.limit : INFINITY](auto f) {
+TENON_DEVICE void with_activation(const ActivationProblem& problem, Body body) {
+  const auto apply = [&, limit = problem.limit > 0 ? problem.limit : INFINITY](auto f) {
     // By comparisons, which let NaN through.
     body([&](float g, float u) { return f(smaller(g, limit), larger(smaller(u, limit), -limit)); });
   };
-  switch (p.activation) {
+  switch (problem.activation) {
     case Activation::Silu:
       apply([](float g, float u) { return g * sigmoid(g) * u; });
       break;
@@ -31,16 +31,16 @@ TENON_DEVICE void with_activation(const ActivationProblem& p, Body body) {
       apply([](float g, float u) { return g * sigmoid(1.702F * g) * (u + 1); });
       break;
     case Activation::Situ:
-      apply([&, per_beta = 1 / p.beta, per_linear = 1 / p.linear_beta](float g, float u) {
-        const float bounded = p.linear_beta > 0 ? p.linear_beta * tanhf(u * per_linear) : u;
-        return p.beta * tanhf(g * per_beta) * sigmoid(g) * bounded;
+      apply([&, per_beta = 1 / problem.beta, per_linear = 1 / problem.linear_beta](float g, float u) {
+        const float bounded = problem.linear_beta > 0 ? problem.linear_beta * tanhf(u * per_linear) : u;
+        return problem.beta * tanhf(g * per_beta) * sigmoid(g) * bounded;
       });
       break;
   }
 }
 
-TENON_DEVICE Floats activate(const ActivationProblem& p, Floats gate, const Floats& up) {
-  with_activation(p, [&](auto f) {
+TENON_DEVICE Floats activate(const ActivationProblem& problem, Floats gate, const Floats& up) {
+  with_activation(problem, [&](auto f) {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) gate.v[e] = f(gate.v[e], up.v[e]);
   });

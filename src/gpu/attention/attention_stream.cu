@@ -10,8 +10,9 @@
 // step. A wave asks for the values before it scores the keys, and for the next keys before it weighs the
 // values, so it always has loads in flight. It asks L2 for its first rows before it waits for the kernel
 // ahead, and for the next ones of an fp8 cache, whose loads alone are too few bytes to keep memory busy.
+#include "core/kernel.h"
 #include "gpu/attention/split.h"
-#include "gpu/kernels.h"
+#include "ops/attention/plan.h"
 
 namespace tenon::gpu {
 namespace {
@@ -51,54 +52,55 @@ union Scratch {
 template <class T, class Stored, Access kAccess>
 class Attender {
  public:
-  TENON_DEVICE Attender(const AttentionProblem& p, const Sequence& s, Unit unit, Scratch& scratch)
-      : p_(p), s_(s), unit_(unit), scratch_(scratch), value_scale_(common_scale(p.kv.v)) {}
+  TENON_DEVICE Attender(const AttentionProblem& problem, const Sequence& s, Unit unit, Scratch& scratch)
+      : problem_(problem), s_(s), unit_(unit), scratch_(scratch), value_scale_(common_scale(problem.kv.v)) {}
 
   TENON_DEVICE void attend(KeyRange piece) {
     const int first_query = row(0).query;
     const int last_query = row(15).query;
-    const KeyRange live = p_.visible(s_, first_query, last_query);
-    const KeyRange unmasked = unmasked_keys(p_, s_, first_query, last_query);
+    const KeyRange live = problem_.visible(s_, first_query, last_query);
+    const KeyRange unmasked = unmasked_keys(problem_, s_, first_query, last_query);
     const int begin = larger(piece.begin, live.begin / kPanelKeys * kPanelKeys);
     const int end = smaller(piece.end, live.end);
     if (begin >= end || live.begin == live.end) return;
-    const bool token_scales = std::is_same_v<Stored, Fp8> && (p_.kv.k.token_scales || p_.kv.v.token_scales);
-    if (p_.kv.v.token_scales) value_scale_ = kTinyScale;
+    const bool token_scales =
+        std::is_same_v<Stored, Fp8> && (problem_.kv.k.token_scales || problem_.kv.v.token_scales);
+    if (problem_.kv.v.token_scales) value_scale_ = kTinyScale;
 
     Slice keys;
     Slice values;
     // Loads come back in order, so an index is always asked for before the keys and values of its time.
-    const PendingPlace first(p_, s_, begin, live);
-    PendingPlace pending(p_, s_, begin + kPanelKeys, live);
+    const PendingPlace first(problem_, s_, begin, live);
+    PendingPlace pending(problem_, s_, begin + kPanelKeys, live);
     load_queries();
-    ops::KeyPlace place = first.place(p_, s_);
-    keys.load_keys(p_.kv.k, unit_.kv_head, place, 0);
+    ops::KeyPlace place = first.place(problem_, s_);
+    keys.load_keys(problem_.kv.k, unit_.kv_head, place, 0);
     for (int key = begin; key < end; key += kPanelKeys) {
-      const ops::KeyPlace next = pending.place(p_, s_);
-      pending = PendingPlace(p_, s_, key + 2 * kPanelKeys, live);
-      values.load_values(p_.kv.v, unit_.kv_head, place, unit_.first_dim);
+      const ops::KeyPlace next = pending.place(problem_, s_);
+      pending = PendingPlace(problem_, s_, key + 2 * kPanelKeys, live);
+      values.load_values(problem_.kv.v, unit_.kv_head, place, unit_.first_dim);
       if (kAccess == Access::Rows && sizeof(Stored) == 1 && key + kPanelKeys < end)
-        prefetch_rows<Stored>(p_.kv, unit_.kv_head, next);
+        prefetch_rows<Stored>(problem_.kv, unit_.kv_head, next);
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
 
       Tile scores[kKeyTiles] = {};
       TENON_NO_UNROLL
-      for (int d = 0; d < p_.kv.k.head_size; d += kSlice) {
+      for (int d = 0; d < problem_.kv.k.head_size; d += kSlice) {
         score(scores, keys, d / 32);
-        const bool scored = d + kSlice >= p_.kv.k.head_size;
+        const bool scored = d + kSlice >= problem_.kv.k.head_size;
         if (scored) place = next;
         if (!scored || key + kPanelKeys < end)
-          keys.load_keys(p_.kv.k, unit_.kv_head, place, scored ? 0 : d + kSlice);
+          keys.load_keys(problem_.kv.k, unit_.kv_head, place, scored ? 0 : d + kSlice);
       }
 
       const int own_key = key + 8 * lane_quad();
       if (token_scales) scale_columns(scores, scales.low);
-      to_logits(scores, p_, rows_, own_key, PanelKeyOffset{});
+      to_logits(scores, problem_, rows_, own_key, PanelKeyOffset{});
       if (key < unmasked.begin || key + kPanelKeys > unmasked.end) {
-        mask(scores, p_, rows_, s_.keys, own_key, PanelKeyOffset{});
+        mask(scores, problem_, rows_, s_.keys, own_key, PanelKeyOffset{});
       }
       softmax_.step(scores);
-      if (token_scales && p_.kv.v.token_scales) apply_value_scales(scores, scales.high);
+      if (token_scales && problem_.kv.v.token_scales) apply_value_scales(scores, scales.high);
       weigh(scores, values, live_keys(key, live));
     }
   }
@@ -108,7 +110,7 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor = value_scale_ * split.close<T>(p_, piece, own, softmax_.top[i],
+      const float factor = value_scale_ * split.close<T>(problem_, piece, own, softmax_.top[i],
                                                          row_sum(softmax_.sum[i]), unit_.first_dim == 0);
       if (!own.live) continue;
       TENON_UNROLL
@@ -120,17 +122,17 @@ class Attender {
     }
     wave_sync();
 
-    const int live_rows = smaller(16, s_.queries * p_.group - unit_.first_row);
+    const int live_rows = smaller(16, s_.queries * problem_.group - unit_.first_row);
     for (int index = 4 * lane(); index < live_rows * kSlice; index += 4 * kWave) {
       const PackedRow out = row(index / kSlice);
       const int d = unit_.first_dim + index % kSlice;
-      if (d >= p_.kv.v.head_size) continue;
+      if (d >= problem_.kv.v.head_size) continue;
       const auto four = *reinterpret_cast<const Four*>(&scratch_.results[index / kSlice][index % kSlice]);
       if (piece.whole()) {
-        write_four(p_, out.token, out.head, d, four, 1);
+        write_four(problem_, out.token, out.head, d, four, 1);
       } else {
-        *reinterpret_cast<Four*>(split.values + split.partial_row(p_, piece, out) * split.partial_width + d) =
-            four;
+        *reinterpret_cast<Four*>(split.values +
+                                 split.partial_row(problem_, piece, out) * split.partial_width + d) = four;
       }
     }
     wave_sync();
@@ -140,7 +142,9 @@ class Attender {
   using Slice = Panels<Stored, kAccess, kSlice / kPanelDims>;
   static constexpr float kTinyScale = 1e-30F;
 
-  TENON_DEVICE PackedRow row(int index) const { return {p_, s_, unit_.kv_head, unit_.first_row + index}; }
+  TENON_DEVICE PackedRow row(int index) const {
+    return {problem_, s_, unit_.kv_head, unit_.first_row + index};
+  }
 
   /// Each lane reads back only what it stores here.
   TENON_DEVICE void load_queries() {
@@ -148,10 +152,11 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      rows_.set(i, p_, s_, own.query, own.head);
+      rows_.set(i, problem_, s_, own.query, own.head);
       Pack steps[ops::kMaxHeadSize / 32];
-      rows_.scale[i] *= load_query<T, Stored>(steps, p_.q.row<T>(own.token, own.head),
-                                              own.live ? p_.kv.k.head_size : 0, kAccess != Access::Anything);
+      rows_.scale[i] *=
+          load_query<T, Stored>(steps, problem_.q.row<T>(own.token, own.head),
+                                own.live ? problem_.kv.k.head_size : 0, kAccess != Access::Anything);
       TENON_UNROLL
       for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) rows[step][i] = steps[step];
     }
@@ -184,7 +189,7 @@ class Attender {
     const auto scale = [&](const ops::CacheSide& side) {
       return side.token_scales ? *side.scale_at(place.block, unit_.kv_head, place.token) : 1.0F;
     };
-    return {scale(p_.kv.k), scale(p_.kv.v)};
+    return {scale(problem_.kv.k), scale(problem_.kv.v)};
   }
 
   /// Lane l holds the factor of key l.
@@ -206,7 +211,7 @@ class Attender {
     value_scale_ = largest;
   }
 
-  const AttentionProblem& p_;
+  const AttentionProblem& problem_;
   const Sequence& s_;
   const Unit unit_;
   Scratch& scratch_;
@@ -217,14 +222,14 @@ class Attender {
   Tile sums_[Slice::kOperands] = {};
 };
 
-int slices(const AttentionProblem& p) { return ceil_div(p.kv.v.head_size, kSlice); }
-int units(const AttentionProblem& p) {
-  return slices(p) * p.kv.heads * ceil_div(p.max_queries * p.group, 16);
+int slices(const AttentionProblem& problem) { return ceil_div(problem.kv.v.head_size, kSlice); }
+int units(const AttentionProblem& problem) {
+  return slices(problem) * problem.kv.heads * ceil_div(problem.max_queries * problem.group, 16);
 }
 
 template <class T, class Stored, Access kAccess>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
-    attention_stream_kernel(const AttentionProblem p, const Schedule schedule) {
+    attention_stream_kernel(const AttentionProblem problem, const Schedule schedule) {
   const Split& split = schedule.split;
   __shared__ Scratch scratch[kWaves];
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
@@ -234,53 +239,59 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
   const int index = wave - worker * schedule.units.value;
   const int rest = schedule.slices.divide(index);
   const int row_tile = schedule.kv_heads.divide(rest);
-  const Unit unit{rest - row_tile * p.kv.heads, row_tile * 16,
+  const Unit unit{rest - row_tile * problem.kv.heads, row_tile * 16,
                   (index - rest * schedule.slices.value) * kSlice};
   if (worker >= split.workers) return;
 
   const auto guess = [&](const Piece& piece) {
-    const KeyRange live = p.visible(piece.sequence, 0, piece.sequence.queries - 1);
+    const KeyRange live = problem.visible(piece.sequence, 0, piece.sequence.queries - 1);
     if (kAccess != Access::Rows || live.begin == live.end) return;
-    const PendingPlace first(p, piece.sequence, piece.keys.begin, live);
-    prefetch_rows<Stored>(p.kv, unit.kv_head, first.place(p, piece.sequence));
+    const PendingPlace first(problem, piece.sequence, piece.keys.begin, live);
+    prefetch_rows<Stored>(problem.kv, unit.kv_head, first.place(problem, piece.sequence));
   };
-  await_pieces<kPanelKeys, 2>(p, worker, split, guess, [&](const Piece& piece) {
+  await_pieces<kPanelKeys, 2>(problem, worker, split, guess, [&](const Piece& piece) {
     if (index == 0 && lane() == 0) split.record(piece);
-    if (unit.first_row >= piece.sequence.queries * p.group) return;
-    Attender<T, Stored, kAccess> attender(p, piece.sequence, unit, scratch[own_wave]);
+    if (unit.first_row >= piece.sequence.queries * problem.group) return;
+    Attender<T, Stored, kAccess> attender(problem, piece.sequence, unit, scratch[own_wave]);
     attender.attend(piece.keys);
     attender.write(split, piece);
   });
 }
 
-Split plan(const AttentionProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, kWavesPerUnit * device.units / units(p), kPanelKeys);
-}
-
-}  // namespace
-
-std::size_t attention_stream_workspace(const AttentionProblem& p, const ops::DeviceInfo& device) {
-  return plan(p, device).place(p, nullptr);
-}
-
-void attention_stream(const AttentionProblem& p, const ops::Launch& where) {
-  Split split = plan(p, *where.device);
-  split.place(p, where.workspace);
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    with_cache_type<T>(p.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
+void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
+  const Split split(problem, launch);
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    with_cache_type<T>(problem.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
       auto* kernel = attention_stream_kernel<T, Stored, Access::Anything>;
-      if (p.q.aligned(sizeof(T)) && p.kv.k.packs_dims(sizeof(Stored))) {
-        if (p.kv.k.row_major() && p.kv.v.packs_dims(sizeof(Stored))) {
+      if (problem.q.aligned(sizeof(T)) && problem.kv.k.packs_dims(sizeof(Stored))) {
+        if (problem.kv.k.row_major() && problem.kv.v.packs_dims(sizeof(Stored))) {
           kernel = attention_stream_kernel<T, Stored, Access::Rows>;
-        } else if (p.kv.v.packs_tokens(sizeof(Stored), p.kv.page.value)) {
+        } else if (problem.kv.v.packs_tokens(sizeof(Stored), problem.kv.page.value)) {
           kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
         }
       }
-      launch(kernel, {ceil_div(int64_t{split.workers} * units(p), kWaves), kThreads}, where, p,
-             Schedule{split, ops::Divisor(units(p)), ops::Divisor(slices(p)), ops::Divisor(p.kv.heads)});
+      launch_kernel(kernel, {ceil_div(int64_t{split.workers} * units(problem), kWaves), kThreads}, launch,
+                    problem,
+                    Schedule{split, ops::Divisor(units(problem)), ops::Divisor(slices(problem)),
+                             ops::Divisor(problem.kv.heads)});
     });
   });
-  attention_combine(p, split, where);
+  attention_combine(problem, split, launch);
 }
 
+constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
+const ops::Entry<AttentionProblem> kEntry({
+    .name = "gpu.attention_stream",
+    .configs = kConfigs,
+    .derive =
+        [](const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
+          derive_splits(problem, kWavesPerUnit * device.sms / units(problem), config);
+        },
+    .cost = [](const AttentionProblem& problem, const auto&,
+               const auto&) { return ops::stream_cost(problem); },
+    .workspace = split_workspace,
+    .launch = launch_attention,
+});
+
+}  // namespace
 }  // namespace tenon::gpu

@@ -12,11 +12,12 @@
 //
 // KV heads go in bands. Within one, the tiles with the most keys start first and the heads alternate; as the
 // dies take blocks in turn too, a head's blocks run on one die if the band is a multiple of the dies.
+#include "core/kernel.h"
 #include "gpu/arch/hints.h"
 #include "gpu/attention/rows.h"
 #include "gpu/attention/steps.h"
 #include "gpu/common/tile_order.h"
-#include "gpu/kernels.h"
+#include "ops/attention/plan.h"
 
 namespace tenon::gpu {
 namespace {
@@ -57,24 +58,24 @@ class WaveRows {
   static constexpr int kRowTiles = Shape::kRowTiles;
   using Scores = Tile[kRowTiles][Shape::kRuns * kKeyTiles];
 
-  TENON_DEVICE WaveRows(const AttentionProblem& p, const Sequence& s, int kv_head, int first_row)
-      : p_(p), s_(s), kv_head_(kv_head), first_row_(first_row) {
+  TENON_DEVICE WaveRows(const AttentionProblem& problem, const Sequence& s, int kv_head, int first_row)
+      : problem_(problem), s_(s), kv_head_(kv_head), first_row_(first_row) {
     bool positive = true;
     TENON_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
         const PackedRow own = own_row(r, i);
-        rows_[r].set(i, p, s, own.query, own.head);
+        rows_[r].set(i, problem, s, own.query, own.head);
         Pack steps[kSteps];
         rows_[r].scale[i] *=
-            load_query<T, Stored>(steps, p.q.row<T>(own.token, own.head), p.kv.k.head_size, true);
+            load_query<T, Stored>(steps, problem.q.row<T>(own.token, own.head), problem.kv.k.head_size, true);
         positive &= rows_[r].scale[i] >= 0x1p-126F;
         TENON_UNROLL
         for (int step = 0; step < kSteps; ++step) query(r, step, i) = steps[step];
       }
     }
-    plain_ = p.soft_cap <= 0 && p.alibi_slopes == nullptr && !any_lane(!positive);
+    plain_ = problem.soft_cap <= 0 && problem.alibi_slopes == nullptr && !any_lane(!positive);
   }
 
   TENON_DEVICE void score(Scores& scores, const Shape::Operands& operands) {
@@ -102,8 +103,8 @@ class WaveRows {
     const int own_key = key + 8 * lane_quad();
     TENON_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
-      if (!plain_) to_logits(scores[r], p_, rows_[r], own_key, PanelKeyOffset{});
-      if (masked) mask(scores[r], p_, rows_[r], s_.keys, own_key, PanelKeyOffset{});
+      if (!plain_) to_logits(scores[r], problem_, rows_[r], own_key, PanelKeyOffset{});
+      if (masked) mask(scores[r], problem_, rows_[r], s_.keys, own_key, PanelKeyOffset{});
     }
     bool shrank = false;
     TENON_UNROLL
@@ -138,8 +139,9 @@ class WaveRows {
       const int i = n % kRowsPerLane;
       const PackedRow own = own_row(r, i);
       const float sum = row_sum(softmax_[r].sum[i]);
-      const float factor = common_scale(p_.kv.v) * close_row<T>(p_, own.token, own.head, softmax_[r].top[i],
-                                                                sum, own.live && lane_quad() == 0);
+      const float factor =
+          common_scale(problem_.kv.v) *
+          close_row<T>(problem_, own.token, own.head, softmax_[r].top[i], sum, own.live && lane_quad() == 0);
       TENON_UNROLL
       for (int c = 0; c < kSumTiles / 8 * kLaneColumns; ++c) {
         const int panel = c / kLaneColumns;
@@ -147,8 +149,8 @@ class WaveRows {
         Floats values;
         TENON_UNROLL
         for (int e = 0; e < 8; ++e) values.v[e] = sums_[r][8 * panel + e].v[i][c % kLaneColumns] * factor;
-        store(p_.out.row<T>(own.token, own.head) + d, from_floats<T>(values),
-              own.live ? p_.kv.v.head_size - d : 0, true);
+        store(problem_.out.row<T>(own.token, own.head) + d, from_floats<T>(values),
+              own.live ? problem_.kv.v.head_size - d : 0, true);
       }
     }
   }
@@ -158,7 +160,7 @@ class WaveRows {
   static constexpr int kSumTiles = Shape::kValueDims / kLaneRows;
 
   TENON_DEVICE PackedRow own_row(int r, int i) const {
-    return {p_, s_, kv_head_, first_row_ + 16 * r + i * kLaneRows + lane_row()};
+    return {problem_, s_, kv_head_, first_row_ + 16 * r + i * kLaneRows + lane_row()};
   }
 
   TENON_DEVICE Pack& query(int r, int step, int i) {
@@ -184,7 +186,7 @@ class WaveRows {
     }
   }
 
-  const AttentionProblem& p_;
+  const AttentionProblem& problem_;
   const Sequence& s_;
   const int kv_head_;
   int first_row_;
@@ -198,31 +200,32 @@ class WaveRows {
 /// `order` has a row for each KV head, and a column for each slot of TileSlots, from the last.
 template <class T, class Stored, class Shape>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
-    attention_tiled_kernel(const AttentionProblem p, const TileOrder order) {
+    attention_tiled_kernel(const AttentionProblem problem, const TileOrder order) {
   constexpr int kKeys = Shape::kRuns * kPanelKeys;
   constexpr int kWaveRows = Shape::kRows / kWaves;
   static_assert(sizeof(typename Shape::Shared) <= kSharedBytes);
   auto& buffers = large_shared<typename Shape::Shared>().buffers;
   const TilePlace place = order.place(static_cast<int>(block_index()));
   await_inputs();
-  const TileSlots slots{p.group, Shape::kRows};
-  const auto slot = static_cast<int>(slots.count(p) - 1 - place.column);
-  const Sequence s = p.sequence(slots.owner(p, slot));
-  const int tile = slot - slots.first(p, s.index);
-  const int rows = s.queries * p.group;
+  const TileSlots slots{problem.group, Shape::kRows};
+  const auto slot = static_cast<int>(slots.count(problem) - 1 - place.column);
+  const Sequence s = problem.sequence(slots.owner(problem, slot));
+  const int tile = slot - slots.first(problem, s.index);
+  const int rows = s.queries * problem.group;
   if (tile < 0 || tile >= ceil_div(rows, Shape::kRows)) return;
 
-  const auto query_of = [&](int row) { return p.by_group.divide(smaller(row, rows - 1)); };
-  const KeyRange live = p.visible(s, query_of(tile * Shape::kRows), query_of((tile + 1) * Shape::kRows - 1));
+  const auto query_of = [&](int row) { return problem.by_group.divide(smaller(row, rows - 1)); };
+  const KeyRange live =
+      problem.visible(s, query_of(tile * Shape::kRows), query_of((tile + 1) * Shape::kRows - 1));
   const int first_row = tile * Shape::kRows + kWaveRows * uniform(wave_index());
   const int first_query = query_of(first_row);
   const int last_query = query_of(first_row + kWaveRows - 1);
-  const KeyRange seen = first_row < rows ? p.visible(s, first_query, last_query) : KeyRange{};
-  const KeyRange unmasked = unmasked_keys(p, s, first_query, last_query);
-  WaveRows<T, Stored, Shape> wave(p, s, place.row, first_row);
+  const KeyRange seen = first_row < rows ? problem.visible(s, first_query, last_query) : KeyRange{};
+  const KeyRange unmasked = unmasked_keys(problem, s, first_query, last_query);
+  WaveRows<T, Stored, Shape> wave(problem, s, place.row, first_row);
 
   if (live.begin < live.end) {
-    StepLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(p, s, place.row, live);
+    StepLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, s, place.row, live);
     loader.load();
     loader.template store<T>(buffers[0]);
     if (live.begin + kKeys < live.end) loader.load();
@@ -242,32 +245,67 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
 /// The KV heads in a band. Few heads at a time keep their keys in L2, but a band should fill the GPU twice,
 /// so that its short tiles even out its long ones.
 int band_heads(int heads, int slots, const ops::DeviceInfo& device) {
-  const int bands = larger(heads / ceil_div(2 * device.units, slots), 1);
+  const int bands = larger(heads / ceil_div(2 * device.sms, slots), 1);
   return smaller(ceil_div(ceil_div(heads, bands), device.dies) * device.dies, heads);
 }
 
-template <class T, class Stored, class Shape>
-void launch_tiles(const AttentionProblem& p, const ops::Launch& where) {
-  const auto slots = static_cast<int>(TileSlots{p.group, Shape::kRows}.count(p));
-  const TileOrder order(p.kv.heads, slots, band_heads(p.kv.heads, slots, *where.device));
-  launch(attention_tiled_kernel<T, Stored, Shape>, {order.tiles, kThreads, sizeof(typename Shape::Shared)},
-         where, p, order);
+/// Calls body(shape) with the smallest that holds the heads.
+template <class Body>
+void with_head_shape(const AttentionProblem& problem, Body body) {
+  const auto fits = [&](int keys, int values) {
+    return problem.kv.k.head_size <= keys && problem.kv.v.head_size <= larger(values, kPanelDims);
+  };
+  if (fits(64, 64)) return body(HeadShape<64, 64>{});
+  if (fits(128, 128)) return body(HeadShape<128, 128>{});
+  fits(192, 128) ? body(HeadShape<192, 128>{}) : body(HeadShape<256, 256>{});
 }
 
-}  // namespace
-
-void attention_tiled(const AttentionProblem& p, const ops::Launch& where) {
-  const auto fits = [&](int keys, int values) {
-    return p.kv.k.head_size <= keys && p.kv.v.head_size <= larger(values, kPanelDims);
-  };
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    with_cache_type<T>(p.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
-      if (fits(64, 64)) return launch_tiles<T, Stored, HeadShape<64, 64>>(p, where);
-      if (fits(128, 128)) return launch_tiles<T, Stored, HeadShape<128, 128>>(p, where);
-      if (fits(192, 128)) return launch_tiles<T, Stored, HeadShape<192, 128>>(p, where);
-      launch_tiles<T, Stored, HeadShape<256, 256>>(p, where);
+void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
+  const auto slots = static_cast<int>(TileSlots{problem.group, launch.config.block_m}.count(problem));
+  const TileOrder order(problem.kv.heads, slots, band_heads(problem.kv.heads, slots, *launch.device));
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    with_cache_type<T>(problem.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
+      with_head_shape(problem, [&]<class Shape>(Shape /*tag*/) {
+        launch_kernel(attention_tiled_kernel<T, Stored, Shape>,
+                      {order.tiles, kThreads, sizeof(typename Shape::Shared)}, launch, problem, order);
+      });
     });
   });
 }
 
+void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
+  with_head_shape(problem, [&]<class Shape>(Shape /*tag*/) {
+    config = {.block_m = Shape::kRows, .block_n = Shape::kRuns * kPanelKeys, .stages = 2};
+  });
+}
+
+constexpr double kExtraCost = 0.5;
+
+const ops::Entry<AttentionProblem> kEntry({
+    .name = "gpu.attention_tiled",
+    .needs = [](const AttentionProblem& problem, const auto&) { return ops::tiled_needs(problem); },
+    .derive = derive,
+    .cost = [](const AttentionProblem& problem, const auto&,
+               const auto&) { return ops::tiled_cost(problem, kExtraCost); },
+    .launch = launch_attention,
+});
+
+/// A batch with no prompts is still mixed if it may hold both decodes and drafts.
+ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/) {
+  if (problem.max_queries <= ops::kStreamQueries)
+    return ops::mixed_needs(problem, ops::decode_queries(problem));
+  const ops::Need mix = ops::mixed_needs(problem, ops::kStreamQueries);
+  return mix != nullptr ? mix : ops::tiled_needs(problem);
+}
+
+const ops::Entry<AttentionProblem> kMixedEntry({
+    .name = "gpu.attention_mixed",
+    .needs = mixed_needs,
+    .cost = [](const AttentionProblem& problem, const auto&,
+               const auto&) { return ops::mixed_cost(problem, kExtraCost); },
+    .parts =
+        [](const AttentionProblem& problem) { return ops::parts_by_length(problem, "gpu.attention_tiled"); },
+});
+
+}  // namespace
 }  // namespace tenon::gpu

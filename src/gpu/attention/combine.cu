@@ -10,6 +10,7 @@
 // With kClears, it also gives an LSE of -inf to the rows that were not attended, which saves a launch.
 #include <bit>
 
+#include "gpu/attention/lse_merge.h"
 #include "gpu/attention/split.h"
 
 namespace tenon::gpu {
@@ -21,33 +22,7 @@ constexpr int kGroups = kThreads / kGroup;
 constexpr int kBlocksPerUnit = 4;
 constexpr int kInFlight = 9;
 
-/// A weighted sum with weights exp2(log2_weight - top).
-struct Blend {
-  Four values;
-  float top, sum;
-
-  /// Adds read(i) for each i below `count`, up to kInFlight.
-  template <class Read>
-  TENON_DEVICE void add(int count, Read read) {
-    Blend parts[kInFlight + 1];
-    parts[kInFlight] = *this;
-    TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i)
-      parts[i] = read(smaller(i, count - 1));  // With no branch, all go at once.
-    TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i) top = fmaxf(top, parts[i].top);
-    const float base = base_of(top);
-    values = {};
-    sum = 0;
-    TENON_UNROLL
-    for (int i = 0; i <= kInFlight; ++i) {
-      const float weight = i < count || i == kInFlight ? fast_exp2(parts[i].top - base) : 0;
-      sum += parts[i].sum * weight;
-      TENON_UNROLL
-      for (int e = 0; e < 4; ++e) values.v[e] += parts[i].values.v[e] * weight;
-    }
-  }
-};
+using Blend = Merged<Four, true>;
 
 struct Schedule {
   ops::Divisor team, sequence_blocks, row_items, heads;
@@ -55,21 +30,21 @@ struct Schedule {
 
 /// For one block of sequence b. The first sequence takes the tokens before the batch, and the last those
 /// after.
-TENON_DEVICE void clear_lse(const AttentionProblem& p, int b) {
+TENON_DEVICE void clear_lse(const AttentionProblem& problem, int b) {
   const auto clear = [&](int begin, int end) {
-    for (int row = begin * p.heads + thread_index(); row < end * p.heads; row += kThreads)
-      p.lse.at(row / p.heads, row % p.heads) = -INFINITY;
+    for (int row = begin * problem.heads + thread_index(); row < end * problem.heads; row += kThreads)
+      problem.lse.at(row / problem.heads, row % problem.heads) = -INFINITY;
   };
-  const Sequence s = p.queries_of(b);
-  const int end = clamped(p.cu_seqlens_q[b + 1], 0, p.tokens);
+  const Sequence s = problem.queries_of(b);
+  const int end = clamped(problem.cu_seqlens_q[b + 1], 0, problem.tokens);
   if (b == 0) clear(0, s.first_query);
   if (s.queries == 0) clear(s.first_query, end);
-  if (b == p.batch - 1) clear(end, p.tokens);
+  if (b == problem.batch - 1) clear(end, problem.tokens);
 }
 
 template <bool kClears>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
-    attention_combine_kernel(const AttentionProblem p, const Split split, const Schedule schedule) {
+    attention_combine_kernel(const AttentionProblem problem, const Split split, const Schedule schedule) {
   __shared__ Blend blends[kGroups][kGroup];
   const int group = thread_index() / kGroup;
   const int place = thread_index() % kGroup;
@@ -79,25 +54,27 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
   const int b = schedule.sequence_blocks.divide(static_cast<int>(block_index()));
   const int block = static_cast<int>(block_index()) - b * schedule.sequence_blocks.value;
   const auto slot_rows =
-      static_cast<uint32_t>(p.max_queries * p.heads);  // With several workers, these are few.
+      static_cast<uint32_t>(problem.max_queries * problem.heads);  // With several workers, these are few.
   await_inputs();
   if constexpr (kClears) {
-    if (block == 0) clear_lse(p, b);
+    if (block == 0) clear_lse(problem, b);
     if (split.workers == 1) return;
   }
   const Sharers sharers = split.sharers[b];  // Holds nothing if the sequence has no queries.
-  const Sequence s = p.queries_of(b);
+  const Sequence s = problem.queries_of(b);
   if (sharers.count == 1) return;
 
-  const int items = s.queries * p.heads * schedule.row_items.value;
+  const int items = s.queries * problem.heads * schedule.row_items.value;
   for (int first = block * teams; first < items; first += schedule.sequence_blocks.value * teams) {
     const int item = smaller(first + schedule.team.divide(group), items - 1);
     const int row = schedule.row_items.divide(item);
     const int d = 4 * ((item - row * schedule.row_items.value) * kGroup + place);
-    Blend blend{{}, -INFINITY, 0};
+    Blend blend = Blend::empty();
     for (int sharer = member; sharer < sharers.count && d < split.partial_width; sharer += team * kInFlight) {
       const uint32_t own = 2 * (sharers.first + sharer) * slot_rows + row;
-      blend.add(schedule.team.divide(sharers.count - sharer + team - 1), [&](int i) {
+      const int count = schedule.team.divide(sharers.count - sharer + team - 1);
+      blend.add<kInFlight>(count, [&](int i) {
+        i = smaller(i, count - 1);
         const uint32_t partial = own + (sharer + i == 0 ? 1 : 2 * i * team) * slot_rows;
         return Blend{*reinterpret_cast<const Four*>(split.values + (partial * split.partial_width + d)),
                      split.log2_sums[partial], 1};
@@ -108,29 +85,31 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit)
       blends[group][place] = blend;
       __syncthreads();
       for (int other = 1; other < team && member == 0; other += kInFlight)
-        blend.add(team - other, [&](int i) { return blends[group + other + i][place]; });
+        blend.add<kInFlight>(
+            team - other, [&](int i) { return blends[group + other + smaller(i, team - other - 1)][place]; });
     }
     if (member > 0 || first + schedule.team.divide(group) >= items) continue;
     const int query = schedule.heads.divide(row);
-    const int head = row - query * p.heads;
-    const float factor = close_row(p, s.first_query + query, head, blend.top, blend.sum, d == 0);
-    write_four(p, s.first_query + query, head, d, blend.values, factor);
+    const int head = row - query * problem.heads;
+    const float factor = close_row(problem, s.first_query + query, head, blend.max, blend.sum, d == 0);
+    write_four(problem, s.first_query + query, head, d, blend.values, factor);
   }
 }
 
 }  // namespace
 
-void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where) {
-  if (split.workers == 1 && !p.clears_lse) return;
-  const auto wanted = static_cast<unsigned>(ceil_div(split.workers / p.batch + 1, kInFlight));
+void attention_combine(const AttentionProblem& problem, const Split& split, const ops::Launch& launch) {
+  if (split.workers == 1 && !problem.clears_lse) return;
+  const auto wanted = static_cast<unsigned>(ceil_div(split.workers / problem.batch + 1, kInFlight));
   const int team = smaller(static_cast<int>(std::bit_ceil(wanted)), kGroups);
   const int row_items = ceil_div(split.partial_width, 4 * kGroup);
-  const int64_t groups = int64_t{p.max_queries} * p.heads * row_items * team;
-  const auto blocks = static_cast<int>(
-      smaller<int64_t>(ceil_div(groups, kGroups), larger(kBlocksPerUnit * where.device->units / p.batch, 1)));
-  launch(p.clears_lse ? attention_combine_kernel<true> : attention_combine_kernel<false>,
-         {int64_t{blocks} * p.batch, kThreads}, where, p, split,
-         Schedule{ops::Divisor(team), ops::Divisor(blocks), ops::Divisor(row_items), ops::Divisor(p.heads)});
+  const int64_t groups = int64_t{problem.max_queries} * problem.heads * row_items * team;
+  const auto blocks = static_cast<int>(smaller<int64_t>(
+      ceil_div(groups, kGroups), larger(kBlocksPerUnit * launch.device->sms / problem.batch, 1)));
+  launch_kernel(problem.clears_lse ? attention_combine_kernel<true> : attention_combine_kernel<false>,
+                {int64_t{blocks} * problem.batch, kThreads}, launch, problem, split,
+                Schedule{ops::Divisor(team), ops::Divisor(blocks), ops::Divisor(row_items),
+                         ops::Divisor(problem.heads)});
 }
 
 }  // namespace tenon::gpu

@@ -1,63 +1,67 @@
-// Joins two attention results by their log-sum-exps.
+// Joins any number of attention results by their log-sum-exps (lse_merge.h), and divides by out_scale.
 //
-//   lse = ln(exp lse_a + exp lse_b);   out = (exp(lse_a - lse) a + exp(lse_b - lse) b) / out_scale
-//
-// a, b and out are [tokens, heads, D]. Sixteen lanes own a head, and never read a side that is empty.
-#include "gpu/common/elements.h"
-#include "gpu/kernels.h"
+// Each part and the output are [tokens, heads, D]. A team owns a head (common/teams.h). A thread takes eight
+// elements at a time, has kInFlight parts in flight, and never reads one that is empty.
+#include "core/kernel.h"
+#include "gpu/attention/lse_merge.h"
+#include "gpu/common/teams.h"
 
 namespace tenon::gpu {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kTeam = 16;
+using ops::MergeProblem;
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) merge_kernel(const ops::MergeProblem p, const bool aligned) {
+constexpr int kMaxThreads = 256;
+
+template <class T, int kInFlight>
+__global__ void __launch_bounds__(kMaxThreads)
+    merge_kernel(const MergeProblem problem, const Teams teams, const bool aligned) {
+  using Row = Merged<Floats, false>;
+  const int64_t row = teams.row(block_index());
+  const int64_t token = row / problem.heads;
+  const auto head = static_cast<int>(row - token * problem.heads);
+  const bool live = token < problem.tokens;
   await_inputs();
-  const int64_t row = (block_index() * kThreads + thread_index()) / kTeam;
-  const int64_t token = row / p.heads;
-  const int head = static_cast<int>(row % p.heads);
-  const auto read_lse = [&](const ops::Lse& lse, int tokens) {
-    const float value = token < tokens ? lse.at(token, head) : -INFINITY;
-    return value == INFINITY ? -INFINITY : value;
-  };
-  const float lse_a = read_lse(p.lse_a, p.tokens_with_a);
-  const float lse_b = read_lse(p.lse_b, p.tokens);
-  wave_sync();  // The output LSE may be one of those two.
-  if (token >= p.tokens) return;
 
-  const float top = fmaxf(lse_a, lse_b);
-  const float weight_a = lse_a == -INFINITY ? 0 : expf(lse_a - top);
-  const float weight_b = lse_b == -INFINITY ? 0 : expf(lse_b - top);
-  const float total = weight_a + weight_b;
-  const float scale = total == 0 ? 0 : 1 / (p.out_scale != nullptr ? total * *p.out_scale : total);
-  const int member = thread_index() % kTeam;
-  if (member == 0 && p.lse.data != nullptr) p.lse.at(token, head) = top + logf(total);
-
-  for (int d = 8 * member; d < p.head_size; d += 8 * kTeam) {
-    const int count = p.head_size - d;
-    const Floats a = to_floats<T>(load(p.a.row<T>(token, head) + d, weight_a == 0 ? 0 : count, aligned));
-    Floats sum = to_floats<T>(load(p.b.row<T>(token, head) + d, weight_b == 0 ? 0 : count, aligned));
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) sum.v[e] = weight_a * scale * a.v[e] + weight_b * scale * sum.v[e];
-    if (ops::is_fp8(p.out_dtype)) {
-      store(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(sum), count, aligned);
+  float lse = 0;
+  for (int d = teams.column(0); live && d < larger(problem.head_size, 1); d += 8 * teams.size.value) {
+    const int count = problem.head_size - d;
+    Row merged = Row::empty();
+    for (int first = 0; first < problem.parts; first += kInFlight) {
+      merged.template add<kInFlight>(kInFlight, [&](int i) {
+        const float own = problem.part_lse(first + i, token, head);
+        const T* const source = problem.part_row<T>(first + i, token, head) + d;
+        return Row{to_floats<T>(load(source, own == -INFINITY ? 0 : count, aligned)), own, 1};
+      });
+    }
+    lse = merged.max + logf(merged.sum);
+    const float divisor = problem.out_scale != nullptr ? merged.sum * *problem.out_scale : merged.sum;
+    const Floats result = scaled(merged.values, merged.sum == 0 ? 0 : 1 / divisor);
+    if (ops::is_fp8(problem.out_dtype)) {
+      store(problem.out.row<Fp8>(token, head) + d, from_floats<Fp8>(result), count, aligned);
     } else {
-      store(p.out.row<T>(token, head) + d, from_floats<T>(sum), count, aligned);
+      store(problem.out.row<T>(token, head) + d, from_floats<T>(result), count, aligned);
     }
   }
+  __syncthreads();  // The output's LSE may be a part's, which the whole team has now read.
+  if (live && teams.column(0) == 0 && problem.lse.data != nullptr) problem.lse.at(token, head) = lse;
 }
 
-}  // namespace
-
-void merge(const ops::MergeProblem& p, const ops::Launch& where) {
-  with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    const bool aligned = p.head_size % 8 == 0 && p.a.aligned(sizeof(T)) && p.b.aligned(sizeof(T)) &&
-                         p.out.aligned(size_of(p.out_dtype));
-    launch(merge_kernel<T>, {ceil_div(int64_t{p.tokens} * p.heads, kThreads / kTeam), kThreads}, where, p,
-           aligned);
+template <class Problem>
+void launch_merge(const Problem& problem, const ops::Launch& launch) {
+  const Teams teams(clamped(ceil_div(problem.head_size, 8), 1, kMaxThreads));
+  with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    const bool aligned = problem.head_size % 8 == 0 && problem.part_stride % 8 == 0 &&
+                         problem.first.aligned(sizeof(T)) && problem.rest.aligned(sizeof(T)) &&
+                         problem.out.aligned(size_of(problem.out_dtype));
+    launch_kernel(problem.parts <= 2 ? merge_kernel<T, 2> : merge_kernel<T, 8>,
+                  {teams.blocks(int64_t{problem.tokens} * problem.heads), teams.threads}, launch, problem,
+                  teams, aligned);
   });
 }
 
+const ops::Entry<MergeProblem> kEntry({.name = "gpu.merge", .launch = launch_merge});
+const ops::Entry<ops::MergePartsProblem> kPartsEntry({.name = "gpu.merge_parts", .launch = launch_merge});
+
+}  // namespace
 }  // namespace tenon::gpu

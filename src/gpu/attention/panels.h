@@ -38,11 +38,11 @@ TENON_DEVICE int panel_key(int tile) {
 struct PendingPlace {
   int key, entry;
 
-  TENON_DEVICE PendingPlace(const AttentionProblem& p, const Sequence& s, int first_key, KeyRange live)
+  TENON_DEVICE PendingPlace(const AttentionProblem& problem, const Sequence& s, int first_key, KeyRange live)
       : key(clamped(first_key + lane() % kPanelKeys, live.begin, live.end - 1)),
-        entry(p.table_entry(s, key)) {}
-  TENON_DEVICE ops::KeyPlace place(const AttentionProblem& p, const Sequence& s) const {
-    return p.place(s, key, entry);
+        entry(problem.table_entry(s, key)) {}
+  TENON_DEVICE ops::KeyPlace place(const AttentionProblem& problem, const Sequence& s) const {
+    return problem.place(s, key, entry);
   }
 };
 

@@ -12,12 +12,12 @@ struct PackedRow {
   int query, token, head;
 
   /// A row past the sequence's last stands in for that one.
-  TENON_DEVICE PackedRow(const AttentionProblem& p, const Sequence& s, int kv_head, int row)
-      : live(row < s.queries * p.group) {
-    row = smaller(row, s.queries * p.group - 1);
-    query = p.by_group.divide(row);
+  TENON_DEVICE PackedRow(const AttentionProblem& problem, const Sequence& s, int kv_head, int row)
+      : live(row < s.queries * problem.group) {
+    row = smaller(row, s.queries * problem.group - 1);
+    query = problem.by_group.divide(row);
     token = s.first_query + query;
-    head = kv_head * p.group + row - query * p.group;
+    head = kv_head * problem.group + row - query * problem.group;
   }
 };
 
@@ -42,15 +42,16 @@ struct TileSlots {
   int rows_per_query;
   int tile_rows;
 
-  TENON_INLINE int64_t count(const AttentionProblem& p) const {
-    return int64_t{p.tokens} * rows_per_query / tile_rows + p.batch;
+  TENON_INLINE int64_t count(const AttentionProblem& problem) const {
+    return int64_t{problem.tokens} * rows_per_query / tile_rows + problem.batch;
   }
-  TENON_DEVICE int first(const AttentionProblem& p, int b) const {
-    const int query = p.cu_seqlens_q != nullptr ? clamped(p.cu_seqlens_q[b], 0, p.tokens) : b * p.max_queries;
+  TENON_DEVICE int first(const AttentionProblem& problem, int b) const {
+    const int query = problem.cu_seqlens_q != nullptr ? clamped(problem.cu_seqlens_q[b], 0, problem.tokens)
+                                                      : b * problem.max_queries;
     return query * rows_per_query / tile_rows + b;
   }
-  TENON_DEVICE int owner(const AttentionProblem& p, int slot) const {
-    return last_at_most(p.batch, slot, [&](int b) { return first(p, b); });
+  TENON_DEVICE int owner(const AttentionProblem& problem, int slot) const {
+    return last_at_most(problem.batch, slot, [&](int b) { return first(problem, b); });
   }
 };
 

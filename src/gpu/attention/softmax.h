@@ -24,10 +24,10 @@ struct QueryRows {
   float slope[kRowsPerLane];
   float scale[kRowsPerLane];  ///< Of the row's dot products
 
-  TENON_DEVICE void set(int i, const AttentionProblem& p, const Sequence& s, int query, int head) {
+  TENON_DEVICE void set(int i, const AttentionProblem& problem, const Sequence& s, int query, int head) {
     position[i] = s.position(query);
-    slope[i] = p.slope(s.index, head) * kLog2E;
-    scale[i] = p.scale * common_scale(p.kv.k);
+    slope[i] = problem.slope(s.index, head) * kLog2E;
+    scale[i] = problem.scale * common_scale(problem.kv.k);
   }
 };
 
@@ -35,18 +35,18 @@ struct QueryRows {
 
 /// Turns dot products into logits: scale, soft cap and ALiBi.
 template <int kTiles, class KeyOffset>
-TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows,
+TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& problem, const QueryRows& rows,
                             int first_key, KeyOffset key_offset) {
-  if (p.soft_cap > 0) {
-    const float inner = 2 * kLog2E * fast_reciprocal(p.soft_cap);
-    const float cap = p.soft_cap * kLog2E;
+  if (problem.soft_cap > 0) {
+    const float inner = 2 * kLog2E * fast_reciprocal(problem.soft_cap);
+    const float cap = problem.soft_cap * kLog2E;
     each_sum(scores, [&](float& z, int i, int, int) {
       z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * (rows.scale[i] * inner)) + 1);  // cap * tanh
     });
   } else {
     each_sum(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
   }
-  if (p.alibi_slopes != nullptr) {
+  if (problem.alibi_slopes != nullptr) {
     each_sum(scores, [&](float& z, int i, int t, int j) {
       const auto distance = static_cast<float>(rows.position[i] - first_key);
       z -= rows.slope[i] * fabsf(distance - static_cast<float>(key_offset(t, j)));
@@ -55,19 +55,20 @@ TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& p, c
 }
 
 template <int kTiles, class KeyOffset>
-TENON_DEVICE void mask(Tile (&scores)[kTiles], const AttentionProblem& p, const QueryRows& rows, int keys,
-                       int first_key, KeyOffset key_offset) {
+TENON_DEVICE void mask(Tile (&scores)[kTiles], const AttentionProblem& problem, const QueryRows& rows,
+                       int keys, int first_key, KeyOffset key_offset) {
   each_sum(scores, [&](float& z, int i, int t, int j) {
-    const int lowest = rows.position[i] - p.window_left - first_key;
-    const int highest = smaller(rows.position[i] + p.window_right, keys - 1) - first_key;
+    const int lowest = rows.position[i] - problem.window_left - first_key;
+    const int highest = smaller(rows.position[i] + problem.window_right, keys - 1) - first_key;
     z = key_offset(t, j) < lowest ? -INFINITY : z;
     z = key_offset(t, j) > highest ? -INFINITY : z;
   });
 }
 
 /// The keys that every one of the queries first..last sees; a tile inside them needs no mask.
-TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& p, const Sequence& s, int first, int last) {
-  return {s.position(last) - p.window_left, smaller(s.position(first) + p.window_right + 1, s.keys)};
+TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& problem, const Sequence& s, int first, int last) {
+  return {s.position(last) - problem.window_left,
+          smaller(s.position(first) + problem.window_right + 1, s.keys)};
 }
 
 /// What weights are counted from. For a row that has seen no key, 0 keeps them from being NaN.
@@ -106,11 +107,12 @@ TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
 /// `row_total` for a row that has seen all its keys: adds the head's sink and the output scale, and writes
 /// the LSE if `writes_lse`. Returns the factor.
 template <class Weight = float>
-TENON_DEVICE float close_row(const AttentionProblem& p, int token, int head, float top, float sum,
+TENON_DEVICE float close_row(const AttentionProblem& problem, int token, int head, float top, float sum,
                              bool writes_lse) {
-  const RowTotal total = row_total<Weight>(top, sum, p.sinks != nullptr ? p.sinks[head] * kLog2E : -INFINITY);
-  if (writes_lse && p.lse.data != nullptr) p.lse.at(token, head) = total.log2_sum * kLn2;
-  return p.out_scale != nullptr ? total.factor / *p.out_scale : total.factor;
+  const RowTotal total =
+      row_total<Weight>(top, sum, problem.sinks != nullptr ? problem.sinks[head] * kLog2E : -INFINITY);
+  if (writes_lse && problem.lse.data != nullptr) problem.lse.at(token, head) = total.log2_sum * kLn2;
+  return problem.out_scale != nullptr ? total.factor / *problem.out_scale : total.factor;
 }
 
 /// The logit whose weight is 1, for a step whose largest is `largest`. Weights are rounded to Weight, and

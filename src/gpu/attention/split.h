@@ -10,7 +10,7 @@
 // that it touches. A worker holds at most two: one that it continues, and one that it starts.
 #pragma once
 
-#include "core/backend.h"
+#include "core/kernel.h"
 #include "gpu/attention/panels.h"
 #include "gpu/attention/rows.h"
 
@@ -34,32 +34,33 @@ struct Piece {
 struct Split {
   int workers;
   ops::Divisor by_workers;
-  int partial_width;  ///< Floats in a row of `values`
-  Sharers* sharers;   ///< [batch]
-  float* log2_sums;   ///< [2 * workers, max_queries, heads]
-  float* values;      ///< [2 * workers, max_queries, heads, partial_width], normalised
+  int partial_width;           ///< Floats in a row of `values`
+  Sharers* sharers = nullptr;  ///< [batch]
+  float* log2_sums = nullptr;  ///< [2 * workers, max_queries, heads]
+  float* values = nullptr;     ///< [2 * workers, max_queries, heads, partial_width], normalised
 
-  /// Lays the arrays out in `workspace`, and returns the bytes that they take.
-  std::size_t place(const AttentionProblem& p, void* workspace) {
-    if (workers == 1) return 0;
-    const std::size_t rows = std::size_t{2} * workers * p.max_queries * p.heads;
-    const std::size_t values_bytes = rows * partial_width * sizeof(float);
-    const std::size_t sums_bytes = rows * sizeof(float);
-    if (workspace != nullptr) {
-      values = static_cast<float*>(workspace);
-      log2_sums = values + rows * partial_width;
-      sharers = reinterpret_cast<Sharers*>(log2_sums + rows);
-    }
-    return values_bytes + sums_bytes + p.batch * sizeof(Sharers);
+  /// With a worker for each of the launch's splits. Its workspace may be null.
+  Split(const AttentionProblem& problem, const ops::Launch& launch)
+      : workers(launch.config.splits),
+        by_workers(workers),
+        partial_width(ceil_div(problem.kv.v.head_size, 4) * 4) {
+    if (workers == 1 || launch.workspace == nullptr) return;
+    values = static_cast<float*>(launch.workspace);
+    log2_sums = values + rows(problem) * partial_width;
+    sharers = reinterpret_cast<Sharers*>(log2_sums + rows(problem));
   }
 
-  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, int worker, bool starts, int query,
+  std::size_t rows(const AttentionProblem& problem) const {
+    return std::size_t{2} * workers * problem.max_queries * problem.heads;
+  }
+
+  TENON_DEVICE int64_t partial_row(const AttentionProblem& problem, int worker, bool starts, int query,
                                    int head) const {
-    return (int64_t{2 * worker + (starts ? 1 : 0)} * p.max_queries + query) * p.heads + head;
+    return (int64_t{2 * worker + (starts ? 1 : 0)} * problem.max_queries + query) * problem.heads + head;
   }
-  TENON_DEVICE int64_t partial_row(const AttentionProblem& p, const Piece& piece,
+  TENON_DEVICE int64_t partial_row(const AttentionProblem& problem, const Piece& piece,
                                    const PackedRow& row) const {
-    return partial_row(p, piece.worker, piece.worker == piece.sharers.first, row.query, row.head);
+    return partial_row(problem, piece.worker, piece.worker == piece.sharers.first, row.query, row.head);
   }
 
   /// For one thread of each worker.
@@ -69,25 +70,33 @@ struct Split {
 
   /// `close_row`, for a row that has seen all the keys of a piece.
   template <class Weight>
-  TENON_DEVICE float close(const AttentionProblem& p, const Piece& piece, const PackedRow& row, float top,
-                           float sum, bool writes_sum) const {
+  TENON_DEVICE float close(const AttentionProblem& problem, const Piece& piece, const PackedRow& row,
+                           float top, float sum, bool writes_sum) const {
     writes_sum = writes_sum && row.live && lane_quad() == 0;
-    if (piece.whole()) return close_row<Weight>(p, row.token, row.head, top, sum, writes_sum);
+    if (piece.whole()) return close_row<Weight>(problem, row.token, row.head, top, sum, writes_sum);
     const RowTotal total = row_total<Weight>(top, sum, -INFINITY);
-    if (writes_sum) log2_sums[partial_row(p, piece, row)] = total.log2_sum;
+    if (writes_sum) log2_sums[partial_row(problem, piece, row)] = total.log2_sum;
     return total.factor;
   }
 };
 
-/// `workers` is the most that are wanted.
-inline Split plan_split(const AttentionProblem& p, int workers, int least_keys) {
-  const int64_t most = int64_t{p.batch} * ceil_div(p.max_keys, least_keys);
-  workers = static_cast<int>(larger<int64_t>(smaller<int64_t>(workers, most), 1));
-  return {workers, ops::Divisor(workers), ceil_div(p.kv.v.head_size, 4) * 4, nullptr, nullptr, nullptr};
+/// Sets the splits to `capacity`, the workers that run at once, unless fewer are pinned or there are too few
+/// tiles of keys.
+inline void derive_splits(const AttentionProblem& problem, int capacity, Config& config) {
+  if (config.splits != ops::kAnySplits) capacity = smaller(capacity, config.splits);
+  const int64_t tiles = int64_t{problem.batch} * ceil_div(problem.max_keys, config.block_n);
+  config.splits = static_cast<int>(larger<int64_t>(smaller<int64_t>(capacity, tiles), 1));
 }
 
-/// Joins the partial results. The launcher is in attention_combine.cu.
-void attention_combine(const AttentionProblem& p, const Split& split, const ops::Launch& where);
+template <class Problem>
+std::size_t split_workspace(const Problem& problem, const ops::Launch& launch) {
+  const Split split(problem, {.config = launch.config});
+  if (split.workers == 1) return 0;
+  return split.rows(problem) * (split.partial_width + 1) * sizeof(float) + problem.batch * sizeof(Sharers);
+}
+
+/// Joins the partial results. The launcher is in combine.cu.
+void attention_combine(const AttentionProblem& problem, const Split& split, const ops::Launch& launch);
 
 /// Goes through a worker's pieces, in tiles of kKeys. To begin and end one takes as long as kOverhead tiles.
 template <int kKeys, int kOverhead>
@@ -101,10 +110,10 @@ class PieceWalk {
     int longest = 0;
 
     template <class Problem>
-    TENON_DEVICE explicit Run(const Problem& p) {
-      const int length = ceil_div(p.batch, kWave);
-      for (int b = lane() * length; b < smaller((lane() + 1) * length, p.batch); ++b) {
-        const int own = PieceWalk::cost(p, p.sequence(b));
+    TENON_DEVICE explicit Run(const Problem& problem) {
+      const int length = ceil_div(problem.batch, kWave);
+      for (int b = lane() * length; b < smaller((lane() + 1) * length, problem.batch); ++b) {
+        const int own = PieceWalk::cost(problem, problem.sequence(b));
         cost += own;
         longest = larger(longest, own);
       }
@@ -112,20 +121,20 @@ class PieceWalk {
   };
 
   /// For a whole wave, whose lanes all get the same.
-  TENON_DEVICE PieceWalk(const AttentionProblem& p, Run run, int worker, const Split& split)
-      : worker_(worker), end_(p.batch) {
-    const int64_t run_end = p.batch > 1 ? running_sum(run.cost) : uniform(run.cost);
+  TENON_DEVICE PieceWalk(const AttentionProblem& problem, Run run, int worker, const Split& split)
+      : worker_(worker), end_(problem.batch) {
+    const int64_t run_end = problem.batch > 1 ? running_sum(run.cost) : uniform(run.cost);
     const int64_t padded = shuffle(run_end, kWave - 1) + split.workers - 1;
     stretch_ =
         padded <= INT32_MAX ? split.by_workers.divide(static_cast<int>(padded)) : padded / split.workers;
     const int holder = first_lane(run_end > worker * stretch_);
-    next_ = holder * ceil_div(p.batch, kWave);
+    next_ = holder * ceil_div(problem.batch, kWave);
     start_ = shuffle(run_end - run.cost, holder % kWave) - worker * stretch_;
 
-    const int dealt = split.by_workers.divide(p.batch + split.workers - 1);
+    const int dealt = split.by_workers.divide(problem.batch + split.workers - 1);
     if (const int64_t most = int64_t{dealt} * wave_max(run.longest); 16 * most <= 17 * stretch_) {
       next_ = worker * dealt;
-      end_ = smaller(next_ + dealt, p.batch);
+      end_ = smaller(next_ + dealt, problem.batch);
       start_ = 0;
       stretch_ = most;
     }
@@ -136,14 +145,14 @@ class PieceWalk {
 
   /// After the last piece comes one with no queries.
   template <class Problem>
-  TENON_DEVICE Piece next(const Problem& p) {
+  TENON_DEVICE Piece next(const Problem& problem) {
     while (next_ < end_ && start_ < stretch_) {
-      const Sequence s = p.sequence(next_++);
-      const int tiles = cost(p, s);
+      const Sequence s = problem.sequence(next_++);
+      const int tiles = cost(problem, s);
       const int64_t start = start_;
       start_ += tiles;
       if (tiles == 0 || start_ <= 0) continue;
-      const int origin = p.visible(s, 0, s.queries - 1).begin / kKeys - kOverhead;
+      const int origin = problem.visible(s, 0, s.queries - 1).begin / kKeys - kOverhead;
       const auto first = static_cast<int>(larger<int64_t>(-start, kOverhead));
       const auto end = static_cast<int>(smaller<int64_t>(stretch_ - start, tiles));
       const auto span =
@@ -160,8 +169,8 @@ class PieceWalk {
 
  private:
   template <class Problem>
-  static TENON_DEVICE int cost(const Problem& p, const Sequence& s) {
-    const KeyRange keys = p.visible(s, 0, s.queries - 1);
+  static TENON_DEVICE int cost(const Problem& problem, const Sequence& s) {
+    const KeyRange keys = problem.visible(s, 0, s.queries - 1);
     return s.queries == 0 ? 0 : kOverhead + ceil_div(keys.end, kKeys) - keys.begin / kKeys;
   }
 
@@ -175,39 +184,41 @@ class PieceWalk {
 /// The first piece is worked out beforehand, from lengths that may yet change, and given to guess(piece),
 /// which may prefetch. It stands if all that it was worked out from is still the same after the wait.
 template <int kKeys, int kOverhead, class Problem, class Guess, class Visit>
-TENON_DEVICE void await_pieces(const Problem& p, int worker, const Split& split, Guess guess, Visit visit) {
+TENON_DEVICE void await_pieces(const Problem& problem, int worker, const Split& split, Guess guess,
+                               Visit visit) {
   using Walk = PieceWalk<kKeys, kOverhead>;
-  const typename Walk::Run early(p);
-  Walk walk(p, early, worker, split);
+  const typename Walk::Run early(problem);
+  Walk walk(problem, early, worker, split);
   const int upcoming = walk.upcoming();
-  Piece piece = walk.next(p);
+  Piece piece = walk.next(problem);
   const Sequence guessed = piece.sequence;
   if (guessed.keys > 0) guess(piece);
   await_inputs();
 
-  const Sequence s = p.sequence(guessed.index);
-  const typename Walk::Run run(p);
+  const Sequence s = problem.sequence(guessed.index);
+  const typename Walk::Run run(problem);
   const bool stands = run.cost == early.cost && run.longest == early.longest && guessed.index == upcoming &&
                       s.queries > 0 && s.first_query == guessed.first_query && s.queries == guessed.queries &&
                       s.first_key == guessed.first_key && s.keys == guessed.keys;
   if (any_lane(!stands)) {
-    walk = Walk(p, run, worker, split);
-    piece = walk.next(p);
+    walk = Walk(problem, run, worker, split);
+    piece = walk.next(problem);
   }
-  for (; piece.sequence.queries > 0; piece = walk.next(p)) visit(piece);
+  for (; piece.sequence.queries > 0; piece = walk.next(problem)) visit(piece);
 }
 
 /// Writes four neighbouring elements of a finished row. kRegular promises four aligned ones of 16 bits.
 template <bool kRegular = false>
-TENON_DEVICE void write_four(const AttentionProblem& p, int token, int head, int d, Four sums, float factor) {
+TENON_DEVICE void write_four(const AttentionProblem& problem, int token, int head, int d, Four sums,
+                             float factor) {
   Floats values{};
   TENON_UNROLL
   for (int e = 0; e < 4; ++e) values.v[e] = sums.v[e] * factor;
-  const int count = smaller(p.kv.v.head_size - d, 4);
-  F16* const target = p.out.row<F16>(token, head) + d;
-  if (!kRegular && ops::is_fp8(p.out_dtype))
-    return scatter(p.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
-  const Pack rounded = from_floats(p.out_dtype, values);
+  const int count = smaller(problem.kv.v.head_size - d, 4);
+  F16* const target = problem.out.row<F16>(token, head) + d;
+  if (!kRegular && ops::is_fp8(problem.out_dtype))
+    return scatter(problem.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
+  const Pack rounded = from_floats(problem.out_dtype, values);
   if (kRegular || (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0)) {
     *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};
   } else {

@@ -35,8 +35,8 @@ class StepLoader {
   static constexpr int kPanels = kRuns * kRunPanels;
 
   /// For the steps that cover `live`, which is not empty.
-  TENON_DEVICE StepLoader(const AttentionProblem& p, const Sequence& s, int kv_head, KeyRange live)
-      : p_(p), s_(s), live_(live), wave_(uniform(wave_index())) {
+  TENON_DEVICE StepLoader(const AttentionProblem& problem, const Sequence& s, int kv_head, KeyRange live)
+      : problem_(problem), s_(s), live_(live), wave_(uniform(wave_index())) {
     const auto aim = [&](const ops::CacheSide& side, int dim) {
       block_stride_ = side.block_stride;
       token_stride_ = side.token_stride;
@@ -46,22 +46,22 @@ class StepLoader {
     // Lane 8 * group + i finds the key that the lanes of `group` load i-th.
     const int own = lane() % kPanelKeys;
     if (of_values()) {
-      aim(p.kv.v, value_panel() * kPanelDims + 8 * lane_row());
+      aim(problem.kv.v, value_panel() * kPanelDims + 8 * lane_row());
       group_ = lane_quad();
       key_ = own;
     } else {
-      aim(p.kv.k, 32 * key_plane() + lane() % 4 * 8);
+      aim(problem.kv.k, 32 * key_plane() + lane() % 4 * 8);
       group_ = lane() / kLaneRows;
       key_ = dealt_to(own / 8 + own % 8 * 4);
     }
     key_ += live.begin + run() * kPanelKeys;
-    entry_ = p.table_entry(s, live_key());
+    entry_ = problem.table_entry(s, live_key());
   }
 
   /// Loads the next step, and asks the page table about the one after.
   TENON_DEVICE void load() {
     if (wave_ >= kPanels) return;
-    const ops::KeyPlace place = p_.place(s_, live_key(), entry_);
+    const ops::KeyPlace place = problem_.place(s_, live_key(), entry_);
     const int64_t own = place.block * block_stride_ + place.token * token_stride_;
     int64_t offsets[8];
     TENON_UNROLL
@@ -71,7 +71,7 @@ class StepLoader {
       for (int i = 0; i < 8; ++i) raw_[i] = gpu::load(first_ + offsets[i], 8, true);
     }
     key_ += kRuns * kPanelKeys;
-    entry_ = p_.table_entry(s_, live_key());
+    entry_ = problem_.table_entry(s_, live_key());
   }
 
   /// The values become T.
@@ -98,7 +98,7 @@ class StepLoader {
   /// The nearest live key stands in for any other, which will be masked; no unused slot or entry is read.
   TENON_DEVICE int live_key() const { return clamped(key_, live_.begin, live_.end - 1); }
 
-  const AttentionProblem& p_;
+  const AttentionProblem& problem_;
   const Sequence& s_;
   const KeyRange live_;
   const int wave_;

@@ -269,4 +269,10 @@ void with_cache_type(DType type, Body body) {
   ops::is_fp8(type) ? body(Fp8{}) : body(T{});
 }
 
+/// Calls body<value>(), for a `value` that is one of kValues.
+template <int... kValues, class Body>
+void with_value(int value, Body body) {
+  ((value == kValues ? body.template operator()<kValues>() : void()), ...);
+}
+
 }  // namespace tenon::gpu

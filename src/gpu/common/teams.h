@@ -44,4 +44,15 @@ struct Teams {
   }
 };
 
+/// A row kernel's tile is the elements that a thread keeps in registers, or 1 if each pass reads them again.
+constexpr Config keeping(int packs) { return {.block_m = 1, .block_n = larger(8 * packs, 1)}; }
+constexpr int kept_packs(const Config& config) { return config.block_n / 8; }
+
+/// With few rows, latency is all that counts, and the widest team is the quickest. With many, two packs a
+/// thread keep the most loads in flight.
+inline double row_cost(int packs, bool few_rows) {
+  if (packs == 0) return 8;
+  return packs == 1 && !few_rows ? 3 : packs;
+}
+
 }  // namespace tenon::gpu

@@ -10,8 +10,9 @@
 // instead take the groups of one such tile in turn, and add their sums in a fixed order. With aligned fp8
 // operands a wave loads 128 columns at once, so a usual group costs one trip to memory. The rest of a longer
 // group is read once for its amax and again, from cache, to be quantised. The scales are applied in fp32.
+#include "core/kernel.h"
 #include "gpu/common/elements.h"
-#include "gpu/kernels.h"
+#include "ops/gemm/problem.h"
 
 namespace tenon::gpu {
 namespace {
@@ -48,10 +49,10 @@ TENON_DEVICE Pack to_codes(Floats x) {
 
 /// The bytes of eight weights from column k. They are zero from column `end`.
 template <bool kFp4>
-TENON_DEVICE Raw<Fp8> load_weights(const BatchedLinearProblem& p, int batch, int n, int k, int end,
+TENON_DEVICE Raw<Fp8> load_weights(const BatchedLinearProblem& problem, int batch, int n, int k, int end,
                                    bool aligned) {
-  if constexpr (!kFp4) return load_strided<Fp8>(p.weight, batch, n, k, end - k, aligned);
-  return load_strided<Fp8>(p.weight, batch, n, k / 2, smaller((end - k) / 2, 4), false);
+  if constexpr (!kFp4) return load_strided<Fp8>(problem.weight, batch, n, k, end - k, aligned);
+  return load_strided<Fp8>(problem.weight, batch, n, k / 2, smaller((end - k) / 2, 4), false);
 }
 
 template <bool kFp4>
@@ -69,30 +70,31 @@ TENON_DEVICE Pack widen_weights(const Raw<Fp8>& bytes) {
 /// kSteps of 32 columns are loaded at once. More than one takes aligned operands.
 template <class T, bool kFp4, int kSteps>
 __global__ void __launch_bounds__(kThreads)
-    batched_linear_kernel(const BatchedLinearProblem p, const Alignment aligned, const bool splits) {
+    batched_linear_kernel(const BatchedLinearProblem problem, const Alignment aligned, const bool splits) {
   const int64_t wave = splits ? block_index() : block_index() * kWaves + wave_index();
-  const int first_n = static_cast<int>(wave % ceil_div(p.n, kColumns)) * kColumns;
-  const int64_t strip = wave / ceil_div(p.n, kColumns);
-  const int first_m = static_cast<int>(strip % ceil_div(p.m, 16)) * 16;
-  if (strip / ceil_div(p.m, 16) >= p.batch) return;
-  const auto batch = static_cast<int>(strip / ceil_div(p.m, 16));
-  const int first_k = splits ? wave_index() * p.group : 0;
+  const int first_n = static_cast<int>(wave % ceil_div(problem.n, kColumns)) * kColumns;
+  const int64_t strip = wave / ceil_div(problem.n, kColumns);
+  const int first_m = static_cast<int>(strip % ceil_div(problem.m, 16)) * 16;
+  if (strip / ceil_div(problem.m, 16) >= problem.batch) return;
+  const auto batch = static_cast<int>(strip / ceil_div(problem.m, 16));
+  const int first_k = splits ? wave_index() * problem.group : 0;
   const auto row_of = [&](int i) { return first_m + i * kLaneRows + lane_row(); };
   const auto column_of = [&](int t, int j) {
     return first_n + t * kLaneRows + kLaneColumns * lane_quad() + j;
   };
-  if (kSteps > 1 && lane() < kColumns && first_n + lane() < p.n && first_k < p.k)
-    prefetch(static_cast<const Fp8*>(p.weight.data) + p.weight.offset(batch, first_n + lane(), first_k));
+  if (kSteps > 1 && lane() < kColumns && first_n + lane() < problem.n && first_k < problem.k)
+    prefetch(static_cast<const Fp8*>(problem.weight.data) +
+             problem.weight.offset(batch, first_n + lane(), first_k));
   await_inputs();
-  const float tensor_scale = kFp4 ? 1 : *static_cast<const float*>(p.weight_scale.data);
-  const float out_scale = p.out_scale != nullptr ? *p.out_scale : 1;
+  const float tensor_scale = kFp4 ? 1 : *static_cast<const float*>(problem.weight_scale.data);
+  const float out_scale = problem.out_scale != nullptr ? *problem.out_scale : 1;
 
   Tile sums[kTiles] = {};
-  for (int first = first_k; first < p.k; first += splits ? kWaves * p.group : p.group) {
-    const int end = smaller(first + p.group, p.k);
+  for (int first = first_k; first < problem.k; first += splits ? kWaves * problem.group : problem.group) {
+    const int end = smaller(first + problem.group, problem.k);
     const auto load_x = [&](int i, int column) {
       const int k = column + 8 * lane_quad();
-      return load_strided<T>(p.x, batch, row_of(i), k, row_of(i) < p.m ? end - k : 0,
+      return load_strided<T>(problem.x, batch, row_of(i), k, row_of(i) < problem.m ? end - k : 0,
                              kSteps > 1 || aligned.x);
     };
     ops::Scale scales[kRowsPerLane] = {};
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
         TENON_UNROLL
         for (int t = 0; t < kTiles; ++t) {
           weights[step][t] =
-              load_weights<kFp4>(p, batch, smaller(first_n + t * kLaneRows + lane_row(), p.n - 1),
+              load_weights<kFp4>(problem, batch, smaller(first_n + t * kLaneRows + lane_row(), problem.n - 1),
                                  k + 32 * step + 8 * lane_quad(), end, kSteps > 1 || aligned.weight);
         }
       }
@@ -121,7 +123,8 @@ __global__ void __launch_bounds__(kThreads)
         TENON_NO_UNROLL
         for (int later = k + 32 * kSteps; later < end && !kFp4; later += 32)
           amax = amax_of(to_floats<T>(load_x(i, later)), amax);
-        scales[i] = ops::scale_for(row_amax(amax), p.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
+        scales[i] =
+            ops::scale_for(row_amax(amax), problem.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
       }
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) {
@@ -134,9 +137,11 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
     each_sum(sums, [&](float& sum, int i, int t, int j) {
-      const int64_t offset = p.weight_scale.offset(batch, smaller(column_of(t, j), p.n - 1), first / 32);
+      const int64_t offset =
+          problem.weight_scale.offset(batch, smaller(column_of(t, j), problem.n - 1), first / 32);
       const float weight_scale =
-          kFp4 ? ops::from_e8m0(static_cast<const std::uint8_t*>(p.weight_scale.data)[offset]) : tensor_scale;
+          kFp4 ? ops::from_e8m0(static_cast<const std::uint8_t*>(problem.weight_scale.data)[offset])
+               : tensor_scale;
       sum += parts[t].v[i][j] * scales[i].value * weight_scale;
     });
   }
@@ -153,36 +158,52 @@ __global__ void __launch_bounds__(kThreads)
     });
   }
 
-  if (p.bias.data != nullptr) {
+  if (problem.bias.data != nullptr) {
     each_sum(sums, [&](float& sum, int /*i*/, int t, int j) {
-      sum += load_as(p.bias_dtype, p.bias.data, p.bias.offset(batch, 0, smaller(column_of(t, j), p.n - 1)));
+      sum += load_as(problem.bias_dtype, problem.bias.data,
+                     problem.bias.offset(batch, 0, smaller(column_of(t, j), problem.n - 1)));
     });
   }
   const float factor = 1 / out_scale;
-  with_stored_type(p.out_dtype, [&]<class Out>(Out /*tag*/) {
+  with_stored_type(problem.out_dtype, [&]<class Out>(Out /*tag*/) {
     each_sum(sums, [&](float& sum, int i, int t, int j) {
-      if (row_of(i) < p.m && column_of(t, j) < p.n)
-        p.out.row<Out>(batch, row_of(i))[column_of(t, j)] = from_float<Out>(sum * factor);
+      if (row_of(i) < problem.m && column_of(t, j) < problem.n)
+        problem.out.row<Out>(batch, row_of(i))[column_of(t, j)] = from_float<Out>(sum * factor);
     });
   });
 }
 
-}  // namespace
+int64_t tiles(const BatchedLinearProblem& problem) {
+  return int64_t{problem.batch} * ceil_div(problem.m, 16) * ceil_div(problem.n, kColumns);
+}
 
-void batched_linear(const BatchedLinearProblem& p, const ops::Launch& where) {
+/// Split-K pays until there is a tile for each of an SM's four schedulers.
+double cost(const BatchedLinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  if (config.splits == 1) return 1;
+  const bool divides = problem.k > problem.group && problem.k < ops::kMaxLength / kWaves;
+  return divides ? static_cast<double>(tiles(problem)) / (4 * device.sms) : ops::kUnfit;
+}
+
+void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launch& launch) {
   const auto packs = [&](const ops::Strided3& tensor, int bytes) {
-    return p.k % 8 == 0 && tensor.column_stride == 1 && ops::is_aligned(tensor.data, 8 * bytes) &&
+    return problem.k % 8 == 0 && tensor.column_stride == 1 && ops::is_aligned(tensor.data, 8 * bytes) &&
            tensor.batch_stride % 8 == 0 && tensor.row_stride % 8 == 0;
   };
-  const int64_t waves = int64_t{p.batch} * ceil_div(p.m, 16) * ceil_div(p.n, kColumns);
-  const bool splits = waves < 4 * where.device->units && p.k > p.group && p.k < ops::kMaxLength / kWaves;
-  const Alignment aligned{packs(p.x, 2), packs(p.weight, 1)};
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
+  const int64_t waves = tiles(problem);
+  const bool splits = launch.config.splits > 1;
+  const Alignment aligned{packs(problem.x, 2), packs(problem.weight, 1)};
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     auto* kernel =
         aligned.x && aligned.weight ? batched_linear_kernel<T, false, 4> : batched_linear_kernel<T, false, 1>;
-    if (!ops::is_fp8(p.weight_dtype)) kernel = batched_linear_kernel<T, true, 1>;
-    launch(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, where, p, aligned, splits);
+    if (!ops::is_fp8(problem.weight_dtype)) kernel = batched_linear_kernel<T, true, 1>;
+    launch_kernel(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, launch, problem, aligned,
+                  splits);
   });
 }
 
+constexpr auto kConfigs = ops::with_splits({{.block_m = 16, .block_n = kColumns}}, {1, kWaves});
+const ops::Entry<BatchedLinearProblem> kEntry(
+    {.name = "gpu.batched_linear", .configs = kConfigs, .cost = cost, .launch = launch_batched_linear});
+
+}  // namespace
 }  // namespace tenon::gpu

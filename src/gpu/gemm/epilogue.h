@@ -15,8 +15,8 @@ TENON_DEVICE float add_sums(float a, float b) {
 
 /// What a row of x is scaled by at the end; block scales have been applied before.
 template <class T>
-TENON_DEVICE float row_scale(const ops::LinearProblem& p, int m) {
-  return sizeof(T) == 1 && !p.block_scales && m < p.m ? p.x_scale.at(m) : 1.0F;
+TENON_DEVICE float row_scale(const ops::LinearProblem& problem, int m) {
+  return sizeof(T) == 1 && !problem.block_scales && m < problem.m ? problem.x_scale.at(m) : 1.0F;
 }
 
 /// Turns the sums of column n, which may be past the last, into results.
@@ -25,9 +25,10 @@ class alignas(8) Column {
  public:
   Column() = default;
   TENON_DEVICE Column(float scale, float bias) : scale_(scale), bias_(bias) {}
-  TENON_DEVICE Column(const ops::LinearProblem& p, int n)
-      : scale_(sizeof(T) == 1 && !p.block_scales && n < p.n ? p.weight_scale.at(n) : 1.0F),
-        bias_(p.bias != nullptr && n < p.n ? load_as(p.bias_dtype, p.bias, n) : 0.0F) {}
+  TENON_DEVICE Column(const ops::LinearProblem& problem, int n)
+      : scale_(sizeof(T) == 1 && !problem.block_scales && n < problem.n ? problem.weight_scale.at(n) : 1.0F),
+        bias_(problem.bias != nullptr && n < problem.n ? load_as(problem.bias_dtype, problem.bias, n)
+                                                       : 0.0F) {}
 
   TENON_DEVICE float result(float sum, float row_scale) const {
     if constexpr (std::is_same_v<T, I8>) sum = static_cast<float>(__builtin_bit_cast(int, sum));
@@ -39,22 +40,24 @@ class alignas(8) Column {
 };
 
 /// Writes out[m, n], if there is such an element.
-TENON_DEVICE void write_output(const ops::LinearProblem& p, int m, int n, float result) {
-  if (m < p.m && n < p.n) store_as(p.out_dtype, p.out.data, p.out.offset(m) + n, result);
+TENON_DEVICE void write_output(const ops::LinearProblem& problem, int m, int n, float result) {
+  if (m < problem.m && n < problem.n)
+    store_as(problem.out_dtype, problem.out.data, problem.out.offset(m) + n, result);
 }
 
 /// The same for out[m, n ... n + 3], where n is a multiple of 4.
-TENON_DEVICE void write_four_outputs(const ops::LinearProblem& p, int m, int n, const float (&sums)[4]) {
-  std::uint16_t* target = p.out.row<std::uint16_t>(m) + n;
-  if (p.out_dtype == DType::F32 || m >= p.m || n + 4 > p.n ||
+TENON_DEVICE void write_four_outputs(const ops::LinearProblem& problem, int m, int n,
+                                     const float (&sums)[4]) {
+  std::uint16_t* target = problem.out.row<std::uint16_t>(m) + n;
+  if (problem.out_dtype == DType::F32 || m >= problem.m || n + 4 > problem.n ||
       reinterpret_cast<std::uintptr_t>(target) % 8 != 0) {
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) write_output(p, m, n + e, sums[e]);
+    for (int e = 0; e < 4; ++e) write_output(problem, m, n + e, sums[e]);
     return;
   }
   const auto pair = [&](int e) {
-    return p.out_dtype == DType::BF16 ? pack_pair<Bf16>(sums[e], sums[e + 1])
-                                      : pack_pair<F16>(sums[e], sums[e + 1]);
+    return problem.out_dtype == DType::BF16 ? pack_pair<Bf16>(sums[e], sums[e + 1])
+                                            : pack_pair<F16>(sums[e], sums[e + 1]);
   };
   *reinterpret_cast<Words<2>*>(target) = {pair(0), pair(2)};
 }

@@ -11,10 +11,11 @@
 // A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 4 KB of weights in
 // flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the
 // kernel ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
+#include "core/cost.h"
 #include "gpu/common/unaligned.h"
 #include "gpu/gemm/epilogue.h"
 #include "gpu/gemm/operands.h"
-#include "gpu/kernels.h"
+#include "gpu/gemm/realign.h"
 
 namespace tenon::gpu {
 namespace {
@@ -34,8 +35,8 @@ class Stream {
  public:
   static constexpr int kRows = 16 * kRowTiles;
 
-  TENON_DEVICE Stream(const LinearProblem& p, Schedule schedule)
-      : p_(p),
+  TENON_DEVICE Stream(const LinearProblem& problem, Schedule schedule)
+      : problem_(problem),
         schedule_(schedule),
         first_row_(static_cast<int>(block_index()) * kRows),
         k_(uniform(wave_index()) * kTurn) {
@@ -44,27 +45,28 @@ class Stream {
     for (int i = 0; i < kRowLoads; ++i) weights_[i] = weight_at(i * kLaneRows + lane_row(), k);
     TENON_UNROLL
     for (int t = 0; t < kTokenTiles; ++t)
-      tokens_[t] = p.x.row<T>(smaller(t * kLaneRows + lane_row(), p.m - 1)) + k;
+      tokens_[t] = problem.x.row<T>(smaller(t * kLaneRows + lane_row(), problem.m - 1)) + k;
   }
 
   /// A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
   TENON_DEVICE void prefetch_first_turns() const {
     const int row = thread_index() % kRows;
     const int k = thread_index() / kRows * 8 * kChunk<T>;
-    if (k < p_.k) prefetch(p_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
+    if (k < problem_.k)
+      prefetch(problem_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
   }
 
   TENON_DEVICE void run() {
     Tile sums[kRowTiles][kTokenTiles] = {};
     Turn turn;
     if (kAligned) load(turn);
-    const Column<T> column(p_, first_row_ + thread_index() % kRows);
-    const float token_scale = row_scale<T>(p_, thread_index());
-    while (k_ < p_.k) {
+    const Column<T> column(problem_, first_row_ + thread_index() % kRows);
+    const float token_scale = row_scale<T>(problem_, thread_index());
+    while (k_ < problem_.k) {
       if (!kAligned) load(turn);  // This waits for its loads, to cut them.
       multiply(sums, turn);
       advance();
-      if (kAligned && k_ < p_.k) load(turn);
+      if (kAligned && k_ < problem_.k) load(turn);
     }
     add_up_and_write(sums, column, token_scale);
   }
@@ -90,14 +92,15 @@ class Stream {
   static TENON_DEVICE int own_k() { return (kAligned ? 1 : kSteps) * kChunk<T> * lane_quad(); }
 
   TENON_DEVICE const T* weight_at(int row, int k) const {
-    return static_cast<const T*>(p_.weight.data) + p_.weight_row(smaller(first_row_ + row, p_.n - 1)) +
-           int64_t{k / kChunk<T>} * p_.weight_chunk_stride();
+    return static_cast<const T*>(problem_.weight.data) +
+           problem_.weight_row(smaller(first_row_ + row, problem_.n - 1)) +
+           int64_t{k / kChunk<T>} * problem_.weight_chunk_stride();
   }
 
   TENON_DEVICE void advance() {
     k_ += kWaves * kTurn;
     TENON_UNROLL
-    for (int i = 0; i < kRowLoads; ++i) weights_[i] += kWaves * kSteps * 4 * p_.weight_chunk_stride();
+    for (int i = 0; i < kRowLoads; ++i) weights_[i] += kWaves * kSteps * 4 * problem_.weight_chunk_stride();
     TENON_UNROLL
     for (int t = 0; t < kTokenTiles; ++t) tokens_[t] += kWaves * kTurn;
   }
@@ -105,7 +108,7 @@ class Stream {
   /// What lies past the end of K is zeros, and is not read.
   TENON_DEVICE void load(Turn& turn) const {
     if constexpr (kAligned) {
-      k_ + kTurn <= p_.k ? load_chunks(turn, kTurn) : load_chunks(turn, p_.k - k_ - own_k());
+      k_ + kTurn <= problem_.k ? load_chunks(turn, kTurn) : load_chunks(turn, problem_.k - k_ - own_k());
       load_scales(turn);
     } else {
       load_scales(turn);
@@ -119,7 +122,7 @@ class Stream {
     for (int i = 0; i < kSteps * kRowLoads; ++i) {
       const int step = i % kSteps;
       turn.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] = load_chunk<true>(
-          weights_[i / kSteps] + step * 4 * p_.weight_chunk_stride(), left - step * kStep<T>, true);
+          weights_[i / kSteps] + step * 4 * problem_.weight_chunk_stride(), left - step * kStep<T>, true);
     }
     TENON_UNROLL
     for (int i = 0; i < kSteps * kTokenTiles; ++i) {
@@ -132,8 +135,8 @@ class Stream {
   TENON_DEVICE void load_windows(Turn& turn) const {
     static_assert(kSteps == 2);
     constexpr int kBytes = sizeof(T);
-    const int bytes = (p_.k - k_ - own_k()) * kBytes;
-    const bool not_last = k_ + kTurn + kChunk<T> <= p_.k;
+    const int bytes = (problem_.k - k_ - own_k()) * kBytes;
+    const bool not_last = k_ + kTurn + kChunk<T> <= problem_.k;
     Window<2> windows[kRowLoads + kTokenTiles];
     const auto open = [&](Window<2>* own, const auto& rows, int apart, bool framed, bool once) {
       const auto each_row = [&](auto read) {
@@ -148,11 +151,11 @@ class Stream {
         each_row([&](Window<2>& window, const T* row) { window.gather(row, bytes, apart); });
       }
     };
-    open(windows, weights_, p_.weight_chunk_stride() * kBytes, schedule_.weight_framed, true);
+    open(windows, weights_, problem_.weight_chunk_stride() * kBytes, schedule_.weight_framed, true);
     open(windows + kRowLoads, tokens_, 16, schedule_.x_framed, false);
     TENON_UNROLL
     for (Window<2>& window : windows) window.cut();
-    if (k_ + kTurn > p_.k) {
+    if (k_ + kTurn > problem_.k) {
       TENON_UNROLL
       for (Window<2>& window : windows) window.trim(bytes);
     }
@@ -170,10 +173,10 @@ class Stream {
     TENON_UNROLL
     for (int b = 0; b < (kTwoLevels<T> ? kBlocks : 0); ++b) {
       const int k = k_ + b * ops::kScaleBlock;
-      turn.weight_scales[b] = weight_block_scale(p_, first_row_, k);
+      turn.weight_scales[b] = weight_block_scale(problem_, first_row_, k);
       TENON_UNROLL
       for (int i = 0; i < kScaleLoads; ++i)
-        turn.token_scales[b][i] = x_block_scale(p_, i * kWave + lane(), k);
+        turn.token_scales[b][i] = x_block_scale(problem_, i * kWave + lane(), k);
     }
   }
 
@@ -219,16 +222,16 @@ class Stream {
       }
       __syncthreads();
       const int row = thread_index() % kRows;
-      for (int m = thread_index() / kRows; m < smaller(kSlab, p_.m - slab); m += kThreads / kRows) {
+      for (int m = thread_index() / kRows; m < smaller(kSlab, problem_.m - slab); m += kThreads / kRows) {
         float sum = 0;
         TENON_UNROLL
         for (int wave = 0; wave < kWaves; ++wave) sum = add_sums<T>(sum, partials[wave][m][row]);
-        write_output(p_, slab + m, first_row_ + row, column.result(sum, token_scales[slab + m]));
+        write_output(problem_, slab + m, first_row_ + row, column.result(sum, token_scales[slab + m]));
       }
     }
   }
 
-  const LinearProblem& p_;
+  const LinearProblem& problem_;
   const Schedule schedule_;
   const int first_row_;
   int k_;  ///< Where the wave's turn starts
@@ -238,39 +241,67 @@ class Stream {
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 16 * sizeof(T) ? 2 : 1)
-    linear_stream_kernel(const LinearProblem p, const Schedule schedule) {
-  Stream<T, kRowTiles, kTokens, kAligned> stream(p, schedule);
+    linear_stream_kernel(const LinearProblem problem, const Schedule schedule) {
+  Stream<T, kRowTiles, kTokens, kAligned> stream(problem, schedule);
   if (block_index() < schedule.early_blocks) stream.prefetch_first_turns();
   await_inputs();
   stream.run();
 }
 
 template <class T, int kRowTiles, int kTokens, bool kAligned>
-void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  const Schedule schedule{2 * where.device->units, is_framed(p.x, p.m, p.k, sizeof(T)),
-                          is_framed(p.weight, p.n, p.k, sizeof(T), p.shuffled)};
-  launch(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>, {ceil_div(p.n, 16 * kRowTiles), kThreads},
-         where, p, schedule);
+void launch_stream(const LinearProblem& problem, const ops::Launch& launch) {
+  const Schedule schedule{2 * launch.device->sms, is_framed(problem.x, problem.m, problem.k, sizeof(T)),
+                          is_framed(problem.weight, problem.n, problem.k, sizeof(T), problem.shuffled)};
+  launch_kernel(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>,
+                {ceil_div(problem.n, 16 * kRowTiles), kThreads}, launch, problem, schedule);
 }
 
-/// Small blocks spread most evenly. Larger ones share each load of x, which pays only if K is short.
-template <class T, int kTokens>
-void launch_few_tokens(const LinearProblem& p, const ops::Launch& where) {
-  const bool short_rows = p.k * sizeof(T) <= (kTokens > 8 ? 6144 : 3072);
-  if (short_rows && p.n >= 32 * where.device->units) return launch_stream<T, 2, kTokens, true>(p, where);
-  return launch_stream<T, 1, kTokens, true>(p, where);
+constexpr Config tile(int tokens, int row_tiles) {
+  return {.block_m = tokens, .block_n = 16 * row_tiles, .splits = kWaves};
 }
+constexpr Config kConfigs[] = {tile(kLaneRows, 1), tile(kLaneRows, 2), tile(16, 1),
+                               tile(16, 2),        tile(32, 2),        tile(64, 2)};
 
-}  // namespace
+/// One tile also has a kernel for rows that are not aligned.
+bool reads_any_rows(const Config& config) { return config.block_m == 16 && config.block_n == 32; }
 
-void linear_stream(const LinearProblem& p, const ops::Launch& where) {
-  with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (!p.aligned()) return launch_stream<T, 2, 16, false>(p, where);
-    if (p.m > 32) return launch_stream<T, 2, 64, true>(p, where);
-    if (p.m > 16) return launch_stream<T, 2, 32, true>(p, where);
-    if (p.m > kLaneRows) return launch_few_tokens<T, 16>(p, where);
-    return launch_few_tokens<T, kLaneRows>(p, where);
+void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
+  with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    if (!problem.aligned()) return launch_stream<T, 2, 16, false>(problem, launch);
+    with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kTokens> {
+      if constexpr (kTokens >= kLaneRows) {
+        if (launch.config.block_n == 32) return launch_stream<T, 2, kTokens, true>(problem, launch);
+        if constexpr (kTokens <= 16) launch_stream<T, 1, kTokens, true>(problem, launch);
+      }
+    });
   });
 }
 
+double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  if (problem.m > config.block_m) return ops::kUnfit;
+  const double bytes = 16.0 * problem.k / problem.chunk * problem.n;
+  return ops::kLaunchTime +
+         ops::memory_time(bytes, device) * (1 + 0.01 * config.block_m + 0.001 * config.block_n);
+}
+
+const ops::Entry<LinearProblem> kEntry({
+    .name = "gpu.linear_stream",
+    .configs = kConfigs,
+    .needs = [](const LinearProblem& problem,
+                const auto&) { return ops::unless(problem.m <= 64, "at most 64 rows in x"); },
+    .cost =
+        [](const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+          return (reads_any_rows(config) ? tiles_cost : with_realigning<tiles_cost>)(problem, device, config);
+        },
+    .workspace =
+        [](const LinearProblem& problem, const ops::Launch& launch) {
+          return reads_any_rows(launch.config) ? 0 : realign_workspace(problem, launch);
+        },
+    .launch =
+        [](const LinearProblem& problem, const ops::Launch& launch) {
+          (reads_any_rows(launch.config) ? launch_tiles : realigned<launch_tiles>)(problem, launch);
+        },
+});
+
+}  // namespace
 }  // namespace tenon::gpu

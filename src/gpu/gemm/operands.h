@@ -22,11 +22,14 @@ void with_operand_type(DType type, Body body) {
 }
 
 // The block scales for column k, of a row that may be past the last. They are 1 if there are none.
-TENON_DEVICE float x_block_scale(const ops::LinearProblem& p, int m, int k) {
-  return p.block_scales && m < p.m && k < p.k ? p.x_scale.at(m, k / ops::kScaleBlock) : 1.0F;
+TENON_DEVICE float x_block_scale(const ops::LinearProblem& problem, int m, int k) {
+  return problem.block_scales && m < problem.m && k < problem.k ? problem.x_scale.at(m, k / ops::kScaleBlock)
+                                                                : 1.0F;
 }
-TENON_DEVICE float weight_block_scale(const ops::LinearProblem& p, int n, int k) {
-  return p.block_scales && k < p.k ? p.weight_scale.at(n / ops::kScaleBlock, k / ops::kScaleBlock) : 1.0F;
+TENON_DEVICE float weight_block_scale(const ops::LinearProblem& problem, int n, int k) {
+  return problem.block_scales && k < problem.k
+             ? problem.weight_scale.at(n / ops::kScaleBlock, k / ops::kScaleBlock)
+             : 1.0F;
 }
 
 /// Adds part.v[i][j] * scale(i, j) to each of a tile's sums.
@@ -46,20 +49,6 @@ TENON_DEVICE void multiply_step(Tile& tile, const Pack (&x)[kRowsPerLane], const
   Tile part{};
   mma<T>(kTwoLevels<T> ? part : tile, x, y);
   if (kTwoLevels<T>) add_scaled(tile, part, scale);
-}
-
-/// The same for two steps, which take more registers and fewer instructions.
-template <class T, class Scale>
-TENON_DEVICE void multiply_block(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2],
-                                 Scale scale) {
-  if constexpr (kTwoLevels<T>) {
-    Tile part{};
-    mma_fp8(part, x, y);
-    add_scaled(tile, part, scale);
-  } else {
-    mma<T>(tile, x[0], y[0]);
-    mma<T>(tile, x[1], y[1]);
-  }
 }
 
 }  // namespace tenon::gpu

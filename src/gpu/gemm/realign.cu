@@ -7,9 +7,10 @@
 // the workspace grows with x and not with the weight. An x too large for it goes through in slices.
 //
 // A thread copies one chunk from each of four rows. One launch copies x and the first slab.
+#include "core/cost.h"
 #include "gpu/arch/ceiling.h"
 #include "gpu/common/unaligned.h"
-#include "gpu/kernels.h"
+#include "gpu/gemm/realign.h"
 
 namespace tenon::gpu {
 namespace {
@@ -22,7 +23,7 @@ constexpr int kSlabStep = 256;            ///< Rows in whole tiles and whole blo
 constexpr int64_t kLeastSlab = 16 << 20;  ///< Bytes: enough to hide a launch, and still within L2
 
 /// Rows of a copy start on whole cache lines.
-int copy_chunks(const LinearProblem& p) { return ceil_div(ceil_div(p.k, p.chunk), 8) * 8; }
+int copy_chunks(const LinearProblem& problem) { return ceil_div(ceil_div(problem.k, problem.chunk), 8) * 8; }
 
 /// The copying of one operand. Sizes are in bytes.
 struct Copy {
@@ -73,27 +74,28 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 /// Copies the operands that have a target, and returns the problem on the copies.
-LinearProblem realigned(LinearProblem p, Pack* x_target, Pack* weight_target, const ops::Launch& where) {
-  const int element_bytes = 16 / p.chunk;
+LinearProblem copied(LinearProblem problem, Pack* x_target, Pack* weight_target, const ops::Launch& launch) {
+  const int element_bytes = 16 / problem.chunk;
   const auto redirect = [&](ops::Rows& operand, int rows, bool shuffled, Pack* target) {
     if (target == nullptr) return Copy{};
     const Copy copy{static_cast<const char*>(operand.data),
-                    (shuffled ? p.weight_k : operand.outer_stride) * element_bytes,
+                    (shuffled ? problem.weight_k : operand.outer_stride) * element_bytes,
                     rows,
                     shuffled,
-                    is_framed(operand, rows, p.k, element_bytes, shuffled),
+                    is_framed(operand, rows, problem.k, element_bytes, shuffled),
                     target};
-    operand = {target, int64_t{copy_chunks(p)} * p.chunk, 0};
+    operand = {target, int64_t{copy_chunks(problem)} * problem.chunk, 0};
     return copy;
   };
-  const Copy x = redirect(p.x, p.m, false, x_target);
-  const Copy weight = redirect(p.weight, p.n, p.shuffled, weight_target);
-  if (weight.rows > 0) p.shuffled = false;
-  const Schedule schedule{p.k * element_bytes, copy_chunks(p),
-                          ops::Divisor(ceil_div(copy_chunks(p), kThreads)), ceil_div(x.rows, kRowsAtOnce)};
+  const Copy x = redirect(problem.x, problem.m, false, x_target);
+  const Copy weight = redirect(problem.weight, problem.n, problem.shuffled, weight_target);
+  if (weight.rows > 0) problem.shuffled = false;
+  const Schedule schedule{problem.k * element_bytes, copy_chunks(problem),
+                          ops::Divisor(ceil_div(copy_chunks(problem), kThreads)),
+                          ceil_div(x.rows, kRowsAtOnce)};
   const int64_t groups = schedule.x_groups + ceil_div(weight.rows, kRowsAtOnce);
-  launch(realign_kernel, {groups * schedule.row_blocks.value, kThreads}, where, x, weight, schedule);
-  return p;
+  launch_kernel(realign_kernel, {groups * schedule.row_blocks.value, kThreads}, launch, x, weight, schedule);
+  return problem;
 }
 
 char* skip(const void* data, int64_t elements, DType type) {
@@ -101,22 +103,23 @@ char* skip(const void* data, int64_t elements, DType type) {
 }
 
 /// Rows first ... first + rows - 1 of x and of the output.
-LinearProblem slice(LinearProblem p, int first, int rows) {
-  p.m = smaller(rows, p.m - first);
-  p.x.data = skip(p.x.data, p.x.offset(first), p.dtype);
-  p.out.data = skip(p.out.data, p.out.offset(first), p.out_dtype);
-  p.x_scale.data = p.x_scale.address(first);
-  return p;
+LinearProblem slice(LinearProblem problem, int first, int rows) {
+  problem.m = smaller(rows, problem.m - first);
+  problem.x.data = skip(problem.x.data, problem.x.offset(first), problem.dtype);
+  problem.out.data = skip(problem.out.data, problem.out.offset(first), problem.out_dtype);
+  problem.x_scale.data = problem.x_scale.address(first);
+  return problem;
 }
 
 /// Rows first ... first + rows - 1 of the weight, and their columns of the output.
-LinearProblem slab(LinearProblem p, int first, int rows) {
-  p.n = smaller(rows, p.n - first);
-  p.weight.data = skip(p.weight.data, p.weight_row(first), p.dtype);
-  p.out.data = skip(p.out.data, first, p.out_dtype);
-  if (p.bias != nullptr) p.bias = skip(p.bias, first, p.bias_dtype);
-  p.weight_scale.data += (p.block_scales ? first / ops::kScaleBlock : first) * p.weight_scale.row_stride;
-  return p;
+LinearProblem slab(LinearProblem problem, int first, int rows) {
+  problem.n = smaller(rows, problem.n - first);
+  problem.weight.data = skip(problem.weight.data, problem.weight_row(first), problem.dtype);
+  problem.out.data = skip(problem.out.data, first, problem.out_dtype);
+  if (problem.bias != nullptr) problem.bias = skip(problem.bias, first, problem.bias_dtype);
+  problem.weight_scale.data +=
+      (problem.block_scales ? first / ops::kScaleBlock : first) * problem.weight_scale.row_stride;
+  return problem;
 }
 
 /// The rows that the workspace holds.
@@ -124,44 +127,61 @@ struct Copies {
   int64_t row_bytes;
   int x_rows = 0, weight_rows = 0;
 
-  explicit Copies(const LinearProblem& p) : row_bytes(int64_t{16} * copy_chunks(p)) {
-    if (p.aligned()) return;
+  explicit Copies(const LinearProblem& problem) : row_bytes(int64_t{16} * copy_chunks(problem)) {
+    if (problem.aligned()) return;
     const auto room = static_cast<int64_t>(workspace_ceiling()) / 2 / row_bytes;  // For each operand
-    if (!p.in_chunks(p.x)) x_rows = static_cast<int>(ceil_div(p.m, ceil_div(p.m, larger<int64_t>(room, 1))));
-    const int64_t wanted = ceil_div(larger<int64_t>(p.m, kLeastSlab / row_bytes), kSlabStep);
+    if (!problem.in_chunks(problem.x))
+      x_rows = static_cast<int>(ceil_div(problem.m, ceil_div(problem.m, larger<int64_t>(room, 1))));
+    const int64_t wanted = ceil_div(larger<int64_t>(problem.m, kLeastSlab / row_bytes), kSlabStep);
     const int64_t rows = clamped<int64_t>(room / kSlabStep, 1, wanted) * kSlabStep;
-    if (!p.in_chunks(p.weight)) weight_rows = static_cast<int>(smaller<int64_t>(rows, p.n));
+    if (!problem.in_chunks(problem.weight)) weight_rows = static_cast<int>(smaller<int64_t>(rows, problem.n));
   }
 };
 
-void multiply_slice(LinearLauncher* launcher, LinearProblem p, const Copies& copies,
-                    const ops::Launch& where) {
-  auto* const workspace = static_cast<Pack*>(where.workspace);
+void multiply_slice(LinearLauncher* launcher, LinearProblem problem, const Copies& copies,
+                    const ops::Launch& launch) {
+  auto* const workspace = static_cast<Pack*>(launch.workspace);
   Pack* x_target = copies.x_rows > 0 ? workspace : nullptr;
   if (copies.weight_rows == 0)
-    return launcher(x_target != nullptr ? realigned(p, x_target, nullptr, where) : p, where);
-  Pack* const weight_target = workspace + int64_t{copies.x_rows} * copy_chunks(p);
-  for (int first = 0; first < p.n; first += copies.weight_rows) {
-    LinearProblem part = realigned(slab(p, first, copies.weight_rows), x_target, weight_target, where);
-    p.x = part.x;
+    return launcher(x_target != nullptr ? copied(problem, x_target, nullptr, launch) : problem, launch);
+  Pack* const weight_target = workspace + int64_t{copies.x_rows} * copy_chunks(problem);
+  for (int first = 0; first < problem.n; first += copies.weight_rows) {
+    LinearProblem part = copied(slab(problem, first, copies.weight_rows), x_target, weight_target, launch);
+    problem.x = part.x;
     x_target = nullptr;
-    part.k = ceil_div(p.k, p.chunk) * p.chunk;
-    launcher(part, where);
+    part.k = ceil_div(problem.k, problem.chunk) * problem.chunk;
+    launcher(part, launch);
   }
 }
 
 }  // namespace
 
-std::size_t linear_realign_workspace(const LinearProblem& p) {
-  const Copies copies(p);
+std::size_t realign_workspace(const LinearProblem& problem, const ops::Launch& /*launch*/) {
+  const Copies copies(problem);
   return (copies.x_rows + copies.weight_rows) * copies.row_bytes;
 }
 
-void linear_realign(LinearLauncher* launcher, LinearProblem p, const ops::Launch& where) {
-  const Copies copies(p);
-  const int rows = copies.x_rows > 0 ? copies.x_rows : p.m;
-  for (int first = 0; first < p.m; first += rows)
-    multiply_slice(launcher, slice(p, first, rows), copies, where);
+void launch_realigned(LinearLauncher* launcher, const LinearProblem& problem, const ops::Launch& launch) {
+  if (problem.aligned()) return launcher(problem, launch);
+  const Copies copies(problem);
+  const int rows = copies.x_rows > 0 ? copies.x_rows : problem.m;
+  for (int first = 0; first < problem.m; first += rows)
+    multiply_slice(launcher, slice(problem, first, rows), copies, launch);
+}
+
+/// Slices of x are left out, so that the ceiling on the workspace changes no choice.
+double realigned_cost(LinearCost* cost, const LinearProblem& problem, const ops::DeviceInfo& device,
+                      const Config& config) {
+  const Copies copies(problem);
+  const int rows = copies.weight_rows > 0 ? copies.weight_rows : problem.n;
+  const auto slab_cost = [&](int n) {
+    LinearProblem part = problem;
+    part.n = n;
+    return ops::kLaunchTime + ops::memory_time(static_cast<double>(n) * copies.row_bytes, device) +
+           cost(part, device, config);
+  };
+  const int slabs = problem.n / rows;
+  return slabs * slab_cost(rows) + (problem.n % rows != 0 ? slab_cost(problem.n % rows) : 0);
 }
 
 }  // namespace tenon::gpu

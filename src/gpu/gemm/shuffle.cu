@@ -1,20 +1,22 @@
 // The weight shuffle: a permutation of chunks of bytes, given by ShuffleProblem::source.
 //
 // A thread moves 16 bytes, and neighbouring threads write neighbouring bytes.
+#include "core/kernel.h"
 #include "gpu/common/elements.h"
-#include "gpu/kernels.h"
+#include "ops/gemm/problem.h"
 
 namespace tenon::gpu {
 namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads) shuffle_kernel(const ops::ShuffleProblem p, const bool aligned) {
+__global__ void __launch_bounds__(kThreads)
+    shuffle_kernel(const ops::ShuffleProblem problem, const bool aligned) {
   await_inputs();
   const int64_t byte = 16 * (block_index() * kThreads + thread_index());
-  if (byte >= p.chunks() * p.chunk_bytes) return;
-  const char* source = p.source(byte / p.chunk_bytes) + byte % p.chunk_bytes;
-  char* target = static_cast<char*>(p.out) + byte;
+  if (byte >= problem.chunks() * problem.chunk_bytes) return;
+  const char* source = problem.source(byte / problem.chunk_bytes) + byte % problem.chunk_bytes;
+  char* target = static_cast<char*>(problem.out) + byte;
   if (aligned) {
     *reinterpret_cast<Pack*>(target) = *reinterpret_cast<const Pack*>(source);
   } else {
@@ -22,11 +24,13 @@ __global__ void __launch_bounds__(kThreads) shuffle_kernel(const ops::ShufflePro
   }
 }
 
-}  // namespace
-
-void shuffle_weight(const ops::ShuffleProblem& p, const ops::Launch& where) {
-  const bool aligned = p.weight.aligned(1, 16) && ops::is_aligned(p.out, 16);
-  launch(shuffle_kernel, {ceil_div(p.chunks() * p.chunk_bytes, 16 * kThreads), kThreads}, where, p, aligned);
+void launch_shuffle_weight(const ops::ShuffleProblem& problem, const ops::Launch& launch) {
+  const bool aligned = problem.weight.aligned(1, 16) && ops::is_aligned(problem.out, 16);
+  launch_kernel(shuffle_kernel, {ceil_div(problem.chunks() * problem.chunk_bytes, 16 * kThreads), kThreads},
+                launch, problem, aligned);
 }
 
+const ops::Entry<ops::ShuffleProblem> kEntry({.name = "gpu.shuffle", .launch = launch_shuffle_weight});
+
+}  // namespace
 }  // namespace tenon::gpu

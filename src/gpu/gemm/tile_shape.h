@@ -18,6 +18,8 @@ struct TileShape {
   static constexpr int kWaveHeight = kHeight / (kWaves / kAcross), kWaveWidth = kWidth / kAcross;
   /// A pass, the work between two barriers, is a turn if two buffers of that size fit, and else a step.
   static constexpr int kPassSteps = kBlocks * 2 * 128 * (kHeight + kWidth) <= kSharedBytes ? 2 : 1;
+  static constexpr Config kConfig{
+      .block_m = kHeight, .block_n = kWidth, .cluster = 1, .stages = 2, .splits = 1};
 
   // Where the wave's outputs start in the tile.
   static TENON_DEVICE int wave_row() { return wave_index() / kAcross * kWaveHeight; }

@@ -67,15 +67,15 @@ class BlockSoftmax {
   }
 
   /// `Split::close`, with the cache's scale, for 16 rows of a block whose first is the sequence's first_row.
-  TENON_DEVICE void close(const AttentionProblem& p, const Split& split, const Piece& piece, int first_row,
-                          int row, bool writes_sums, float (&factors)[kRowsPerLane]) const {
+  TENON_DEVICE void close(const AttentionProblem& problem, const Split& split, const Piece& piece,
+                          int first_row, int row, bool writes_sums, float (&factors)[kRowsPerLane]) const {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int own = row + i * kLaneRows + lane_row();
       const Total total = shared_.totals[own];
-      factors[i] =
-          common_scale(p.kv.v) * split.close<Weight>(p, piece, {p, piece.sequence, 0, first_row + own},
-                                                     total.top, total.sum, writes_sums);
+      factors[i] = common_scale(problem.kv.v) *
+                   split.close<Weight>(problem, piece, {problem, piece.sequence, 0, first_row + own},
+                                       total.top, total.sum, writes_sums);
     }
   }
 

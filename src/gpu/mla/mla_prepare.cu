@@ -5,8 +5,9 @@
 // A token has a row for each query head, and one for the cache. A thread moves eight elements. The first
 // blocks take the rope parts, eight lanes to a row, and the others take the latent parts, 64 threads to a
 // row.
-#include "gpu/kernels.h"
+#include "core/kernel.h"
 #include "gpu/rope/rotate.h"
+#include "ops/mla/problem.h"
 
 namespace tenon::gpu {
 namespace {
@@ -25,8 +26,8 @@ struct Schedule {
 
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    mla_prepare_kernel(const MlaPrepareProblem p, const Schedule schedule) {
-  const RopeProblem& rope = p.rope;
+    mla_prepare_kernel(const MlaPrepareProblem problem, const Schedule schedule) {
+  const RopeProblem& rope = problem.rope;
   const ops::CacheSide& cache = rope.cache.k;
   const int block = static_cast<int>(block_index());
   const bool rotates = block < schedule.rope_blocks;
@@ -38,10 +39,10 @@ __global__ void __launch_bounds__(kThreads)
   const int token = is_query ? schedule.heads.divide(row) : row - schedule.query_rows;
   const int head = is_query ? row - token * rope.q_heads : 0;
   const int d = 8 * (thread_index() & ((rotates ? kRopeTeam : kLatentTeam) - 1));
-  const int count = wanted == row ? (rotates ? rope.head_size : p.latent_size) - d : 0;
-  const T* query = rotates ? rope.q.row<T>(token, head) : p.q_latent.row<T>(token, head);
-  const T* key = rotates ? rope.k.row<T>(token) : p.kv_latent.row<T>(token);
-  const float* given_scale = is_query ? p.q_scale : cache.scale;
+  const int count = wanted == row ? (rotates ? rope.head_size : problem.latent_size) - d : 0;
+  const T* query = rotates ? rope.q.row<T>(token, head) : problem.q_latent.row<T>(token, head);
+  const T* key = rotates ? rope.k.row<T>(token) : problem.kv_latent.row<T>(token);
+  const float* given_scale = is_query ? problem.q_scale : cache.scale;
   await_inputs();
 
   auto x = converted<Held<T>, T>(load((is_query ? query : key) + d, count, kAligned));
@@ -49,15 +50,15 @@ __global__ void __launch_bounds__(kThreads)
   const auto [slot, table_row] = TokenIndices(rope, token);
   if (rotates && rope.rotary_width > 0)
     x = rotate<T, kAligned>(x, load_angles<T, kAligned>(rope, table_row, d), rope, d);
-  if (slot < 0 && !(is_query && p.all_queries)) return;
+  if (slot < 0 && !(is_query && problem.all_queries)) return;
 
   const int page = rope.cache.page.divide(larger(slot, 0));
   const int64_t offset =
-      (is_query ? p.q_out.offset(token, head)
+      (is_query ? problem.q_out.offset(token, head)
                 : page * cache.block_stride + (slot - page * rope.cache.page.value) * cache.token_stride) +
-      (rotates ? p.rope_begin : p.latent_begin) + d;
-  void* const target = is_query ? p.q_out.data : cache.data;
-  if (ops::is_fp8(is_query ? p.q_out_dtype : rope.cache.dtype)) {
+      (rotates ? problem.rope_begin : problem.latent_begin) + d;
+  void* const target = is_query ? problem.q_out.data : cache.data;
+  if (ops::is_fp8(is_query ? problem.q_out_dtype : rope.cache.dtype)) {
     store(static_cast<Fp8*>(target) + offset, from_floats<Fp8>(scaled(to_floats<Held<T>>(x), 1 / scale)),
           count, kAligned);
   } else {
@@ -65,25 +66,29 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-bool is_aligned(const MlaPrepareProblem& p) {
-  const ops::Cache& cache = p.rope.cache;
-  bool aligned = p.latent_size % 8 == 0 && p.rope.head_size % 8 == 0 && has_aligned_rotation(p.rope);
-  for (const ops::Rows& rows : {p.q_latent, p.kv_latent, p.rope.q, p.rope.k}) aligned &= rows.aligned(2);
+bool is_aligned(const MlaPrepareProblem& problem) {
+  const ops::Cache& cache = problem.rope.cache;
+  bool aligned =
+      problem.latent_size % 8 == 0 && problem.rope.head_size % 8 == 0 && has_aligned_rotation(problem.rope);
+  for (const ops::Rows& rows : {problem.q_latent, problem.kv_latent, problem.rope.q, problem.rope.k})
+    aligned &= rows.aligned(2);
   return aligned && cache.k.packs_dims(size_of(cache.dtype)) &&
-         (p.query_tokens == 0 || p.q_out.aligned(size_of(p.q_out_dtype)));
+         (problem.query_tokens == 0 || problem.q_out.aligned(size_of(problem.q_out_dtype)));
 }
 
-}  // namespace
-
-void mla_prepare(const MlaPrepareProblem& p, const ops::Launch& where) {
-  const int query_rows = p.query_tokens * p.rope.q_heads;
-  const int rows = query_rows + p.rope.tokens;
+void launch_mla_prepare(const MlaPrepareProblem& problem, const ops::Launch& launch) {
+  const int query_rows = problem.query_tokens * problem.rope.q_heads;
+  const int rows = query_rows + problem.rope.tokens;
   const Schedule schedule{query_rows, rows, ceil_div(rows, kThreads / kRopeTeam),
-                          ops::Divisor(larger(p.rope.q_heads, 1))};
-  with_16_bit_type(p.rope.dtype, [&]<class T>(T /*tag*/) {
-    launch(is_aligned(p) ? mla_prepare_kernel<T, true> : mla_prepare_kernel<T, false>,
-           {schedule.rope_blocks + ceil_div(rows, kThreads / kLatentTeam), kThreads}, where, p, schedule);
+                          ops::Divisor(larger(problem.rope.q_heads, 1))};
+  with_16_bit_type(problem.rope.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(is_aligned(problem) ? mla_prepare_kernel<T, true> : mla_prepare_kernel<T, false>,
+                  {schedule.rope_blocks + ceil_div(rows, kThreads / kLatentTeam), kThreads}, launch, problem,
+                  schedule);
   });
 }
 
+const ops::Entry<ops::MlaPrepareProblem> kEntry({.name = "gpu.mla_prepare", .launch = launch_mla_prepare});
+
+}  // namespace
 }  // namespace tenon::gpu

@@ -11,8 +11,8 @@
 // products, and a quarter of the rope part's scores. The waves add their scores and share out the softmax
 // (attention/block_softmax.h). Meanwhile the next keys are on their way to the registers. A block asks L2 for
 // its first keys before it waits for the kernel ahead.
+#include "core/kernel.h"
 #include "gpu/common/tile_order.h"
-#include "gpu/kernels.h"
 #include "gpu/mla/block_softmax.h"
 #include "gpu/mla/rows.h"
 
@@ -48,8 +48,8 @@ struct Shared {
 template <class Stored, bool kRegular>
 class Attender {
  public:
-  TENON_DEVICE Attender(const MlaProblem& p, const Piece& piece, int first_row, Shared<Stored>& shared)
-      : p_(p),
+  TENON_DEVICE Attender(const MlaProblem& problem, const Piece& piece, int first_row, Shared<Stored>& shared)
+      : problem_(problem),
         piece_(piece),
         s_(piece.sequence),
         first_row_(first_row),
@@ -64,24 +64,24 @@ class Attender {
     const int end = smaller(piece_.keys.end, s_.keys);
     if (begin >= end) return;
     const int own = lane() % kPanelKeys;
-    const LatentKey first(p_, s_, begin + own, end);
-    int entry = LatentKey(p_, s_, begin + kPanelKeys + own, end).entry;
+    const LatentKey first(problem_, s_, begin + own, end);
+    int entry = LatentKey(problem_, s_, begin + kPanelKeys + own, end).entry;
     LatentQuery<4, 5> queries[kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      queries[i] = LatentQuery<4, 5>(p_, row(i * kLaneRows + lane_row()), kRegular, [&](int pack) {
+      queries[i] = LatentQuery<4, 5>(problem_, row(i * kLaneRows + lane_row()), kRegular, [&](int pack) {
         return pack < 4 ? latent_dim(pack / kPacks) + pack % kPacks * 8 : rope_dim();
       });
     }
     load_keys(first);
     keep_queries(queries);
-    const int limit = p_.limit(s_, row(softmax_.own_row()).query);
+    const int limit = problem_.limit(s_, row(softmax_.own_row()).query);
 
     for (int key = begin; key < end; key += kPanelKeys) {
       Tile scores[kKeyTiles];
       score(scores);
       keep_keys();
-      const LatentKey later(p_, s_, key + 2 * kPanelKeys + own, end);
+      const LatentKey later(problem_, s_, key + 2 * kPanelKeys + own, end);
       load_keys({smaller(key + kPanelKeys + own, end - 1), entry});
       entry = later.entry;
       softmax_.post(scores, wave_, 0);
@@ -95,8 +95,8 @@ class Attender {
   TENON_DEVICE void write(const Split& split) const {
     softmax_.finish();
     float factors[kRowsPerLane];
-    softmax_.close(p_, split, piece_, first_row_, 0, wave_ == 0, factors);
-    write_latent_rows<kRegular>(p_, split, piece_, first_row_, wave_ * kSlice, sums_, factors,
+    softmax_.close(problem_, split, piece_, first_row_, 0, wave_ == 0, factors);
+    write_latent_rows<kRegular>(problem_, split, piece_, first_row_, wave_ * kSlice, sums_, factors,
                                 reinterpret_cast<StagedRows<8 * kPanels>&>(shared_.rows[wave_]));
   }
 
@@ -108,7 +108,7 @@ class Attender {
   static constexpr int kHeldPacks = sizeof(Stored) == 1 || kRowsPerLane == 1 ? 5 : 1;
   static constexpr int kPanels = kSlice / kPanelDims;
 
-  TENON_DEVICE PackedRow row(int index) const { return {p_, s_, 0, first_row_ + index}; }
+  TENON_DEVICE PackedRow row(int index) const { return {problem_, s_, 0, first_row_ + index}; }
   TENON_DEVICE int latent_dim(int load) const {
     return wave_ * kSlice + 8 * kPacks * (4 * load + lane_quad());
   }
@@ -117,7 +117,7 @@ class Attender {
   TENON_DEVICE void keep_queries(LatentQuery<4, 5> (&queries)[kRowsPerLane]) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      scales_[i] = queries[i].template finish<Stored>(p_);
+      scales_[i] = queries[i].template finish<Stored>(problem_);
       TENON_UNROLL
       for (int pack = 0; pack < 5; ++pack) queries_[pack][i] = queries[i].packs[pack];
     }
@@ -131,8 +131,8 @@ class Attender {
 
   /// Lane l has key l of the step.
   TENON_DEVICE void load_keys(LatentKey key) {
-    const Stored* own = key.row<Stored>(p_);
-    const int latent = kRegular ? kMaxLatent : p_.latent_size();
+    const Stored* own = key.row<Stored>(problem_);
+    const int latent = kRegular ? kMaxLatent : problem_.latent_size();
     TENON_UNROLL
     for (int t = 0; t < kKeyTiles; ++t) {
       const Stored* source = shuffle(own, panel_key(t));
@@ -144,7 +144,7 @@ class Attender {
     TENON_UNROLL
     for (int t = 0; t < kRopeTiles; ++t) {
       ropes_[t] = stream(shuffle(own, panel_key(wave_ / 2 * kRopeTiles + t)) + latent + rope_dim(),
-                         kRegular ? 8 : p_.rope_size - rope_dim(), kRegular);
+                         kRegular ? 8 : problem_.rope_size - rope_dim(), kRegular);
     }
   }
 
@@ -196,7 +196,7 @@ class Attender {
     }
   }
 
-  const MlaProblem& p_;
+  const MlaProblem& problem_;
   const Piece& piece_;
   const Sequence& s_;
   const int first_row_, wave_;
@@ -217,11 +217,11 @@ constexpr int blocks_per_unit(int shared_bytes) {
 template <class Stored>
 constexpr int kBlocksPerUnit = blocks_per_unit<Stored>(kSharedBytes);
 
-int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, 16); }
+int units(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, 16); }
 
 template <class Stored, bool kRegular>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit<Stored>)
-    mla_stream_kernel(const MlaProblem p, const Schedule schedule) {
+    mla_stream_kernel(const MlaProblem problem, const Schedule schedule) {
   auto& shared = large_shared<Shared<Stored>>();
   const Split& split = schedule.split;
   const int block = schedule.order.block();
@@ -229,40 +229,47 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerUnit<Stored>)
   const int first_row = (block - worker * schedule.units.value) * 16;
   const auto guess = [&](const Piece& piece) {
     if (!kRegular) return;
-    LatentKey(p, piece.sequence, piece.keys.begin + lane(), piece.sequence.keys)
-        .prefetch_row<Stored>(p, wave_index());
+    LatentKey(problem, piece.sequence, piece.keys.begin + lane(), piece.sequence.keys)
+        .prefetch_row<Stored>(problem, wave_index());
   };
-  await_pieces<kPanelKeys, 2>(p, worker, split, guess, [&](const Piece& piece) {
+  await_pieces<kPanelKeys, 2>(problem, worker, split, guess, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
-    if (first_row >= piece.sequence.queries * p.heads) return;
-    Attender<Stored, kRegular> attender(p, piece, first_row, shared);
+    if (first_row >= piece.sequence.queries * problem.heads) return;
+    Attender<Stored, kRegular> attender(problem, piece, first_row, shared);
     attender.attend();
     attender.write(split);
   });
 }
 
-Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
-  const int blocks = ops::is_fp8(p.kv.dtype) ? blocks_per_unit<Fp8>(device.shared_bytes)
-                                             : blocks_per_unit<Bf16>(device.shared_bytes);
-  return plan_split(p, blocks * device.units / units(p), kPanelKeys);
+void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
+  const Split split(problem, launch);
+  const int64_t blocks = int64_t{split.workers} * units(problem);
+  with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    launch_kernel(problem.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
+                  {blocks, kThreads, sizeof(Shared<Stored>)}, launch, problem,
+                  Schedule{split, ops::Divisor(units(problem)), DieOrder(blocks, *launch.device)});
+  });
+  attention_combine(problem, split, launch);
 }
+
+void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  const int blocks = ops::is_fp8(problem.kv.dtype) ? blocks_per_unit<Fp8>(device.shared_bytes)
+                                                   : blocks_per_unit<Bf16>(device.shared_bytes);
+  derive_splits(problem, blocks * device.sms / units(problem), config);
+}
+
+/// The unit of MLA's costs is one pass of this kernel over the cache.
+double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
+  return units(problem);
+}
+
+constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
+const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_stream",
+                                     .configs = kConfigs,
+                                     .derive = derive,
+                                     .cost = cost,
+                                     .workspace = split_workspace,
+                                     .launch = launch_mla});
 
 }  // namespace
-
-std::size_t mla_stream_workspace(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan(p, device).place(p, nullptr);
-}
-
-void mla_stream(const MlaProblem& p, const ops::Launch& where) {
-  Split split = plan(p, *where.device);
-  split.place(p, where.workspace);
-  const int64_t blocks = int64_t{split.workers} * units(p);
-  with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
-    launch(p.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
-           {blocks, kThreads, sizeof(Shared<Stored>)}, where, p,
-           Schedule{split, ops::Divisor(units(p)), DieOrder(blocks, *where.device)});
-  });
-  attention_combine(p, split, where);
-}
-
 }  // namespace tenon::gpu

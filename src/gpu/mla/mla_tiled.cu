@@ -9,8 +9,8 @@
 // of the output's elements. A step has two barriers. Before the first, the waves score the keys and take
 // their values into registers. Between the two, they share out the softmax (attention/block_softmax.h),
 // replace the keys by the next ones and start to load those after. Then they weigh the values.
+#include "core/kernel.h"
 #include "gpu/common/tile_order.h"
-#include "gpu/kernels.h"
 #include "gpu/mla/block_softmax.h"
 #include "gpu/mla/rows.h"
 
@@ -49,14 +49,14 @@ struct Shared {
 template <class Stored>
 class KeyLoader {
  public:
-  TENON_DEVICE KeyLoader(const MlaProblem& p, const Sequence& s, int begin, int end)
-      : p_(p), s_(s), end_(end), entry_(LatentKey(p, s, begin + own_key(), end).entry) {}
+  TENON_DEVICE KeyLoader(const MlaProblem& problem, const Sequence& s, int begin, int end)
+      : problem_(problem), s_(s), end_(end), entry_(LatentKey(problem, s, begin + own_key(), end).entry) {}
 
   /// Loads the step from `key`, and asks the page table about the one after.
   TENON_DEVICE void load(int key) {
-    const Stored* const row =
-        LatentKey(smaller(key + own_key(), end_ - 1), entry_).row<Stored>(p_) + first_load() * 8 * kParts;
-    entry_ = LatentKey(p_, s_, key + kPanelKeys + own_key(), end_).entry;
+    const Stored* const row = LatentKey(smaller(key + own_key(), end_ - 1), entry_).row<Stored>(problem_) +
+                              first_load() * 8 * kParts;
+    entry_ = LatentKey(problem_, s_, key + kPanelKeys + own_key(), end_).entry;
     TENON_UNROLL
     for (int i = 0; i < kRounds; ++i)
       raw_[i] = load_chunk<false>(row + i * kAtOnce * 8 * kParts, has_round(i) ? 16 : 0, true);
@@ -88,7 +88,7 @@ class KeyLoader {
     return (i + 1) * kAtOnce <= kLoads || i * kAtOnce + first_load() < kLoads;
   }
 
-  const MlaProblem& p_;
+  const MlaProblem& problem_;
   const Sequence& s_;
   const int end_;
   int entry_;
@@ -98,8 +98,8 @@ class KeyLoader {
 template <class Stored>
 class Attender {
  public:
-  TENON_DEVICE Attender(const MlaProblem& p, const Piece& piece, int first_row, Shared<Stored>& shared)
-      : p_(p),
+  TENON_DEVICE Attender(const MlaProblem& problem, const Piece& piece, int first_row, Shared<Stored>& shared)
+      : problem_(problem),
         piece_(piece),
         s_(piece.sequence),
         first_row_(first_row),
@@ -111,13 +111,13 @@ class Attender {
     const int begin = uniform(piece_.keys.begin);
     const int end = uniform(smaller(piece_.keys.end, s_.keys));
     if (begin >= end) return;
-    KeyLoader<Stored> loader(p_, s_, begin, end);
+    KeyLoader<Stored> loader(problem_, s_, begin, end);
     loader.load(begin);
     load_queries();
     __syncthreads();  // The last piece's results have left.
     loader.store(shared_.keys);
     if (begin + kPanelKeys < end) loader.load(begin + kPanelKeys);
-    const int limit = p_.limit(s_, row(softmax_.own_row()).query);
+    const int limit = problem_.limit(s_, row(softmax_.own_row()).query);
     __syncthreads();
 
     TENON_NO_UNROLL
@@ -140,17 +140,17 @@ class Attender {
     for (int t = 0; t < kOwnTiles; ++t) {
       if (!is_live(weighed_row(t))) break;
       float factors[kRowsPerLane];
-      softmax_.close(p_, split, piece_, first_row_, weighed_row(t), panel() == 0, factors);
-      write_latent_rows<true>(p_, split, piece_, first_row_ + weighed_row(t), panel() * kPanelDims, sums_[t],
-                              factors, shared_.results[wave_]);
+      softmax_.close(problem_, split, piece_, first_row_, weighed_row(t), panel() == 0, factors);
+      write_latent_rows<true>(problem_, split, piece_, first_row_ + weighed_row(t), panel() * kPanelDims,
+                              sums_[t], factors, shared_.results[wave_]);
     }
   }
 
  private:
   using T = Operand<Stored>;
 
-  TENON_DEVICE PackedRow row(int index) const { return {p_, s_, 0, first_row_ + index}; }
-  TENON_DEVICE bool is_live(int index) const { return first_row_ + index < s_.queries * p_.heads; }
+  TENON_DEVICE PackedRow row(int index) const { return {problem_, s_, 0, first_row_ + index}; }
+  TENON_DEVICE bool is_live(int index) const { return first_row_ + index < s_.queries * problem_.heads; }
   TENON_DEVICE int half() const { return wave_ % 2; }
   TENON_DEVICE int scored_row() const { return wave_ / 2 * 16; }
   TENON_DEVICE int panel() const { return wave_ % kPanels; }
@@ -160,10 +160,10 @@ class Attender {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       LatentQuery<kSteps - 1, kSteps> own(
-          p_, row(scored_row() + i * kLaneRows + lane_row()), true, [&](int step) {
+          problem_, row(scored_row() + i * kLaneRows + lane_row()), true, [&](int step) {
             return (step < kSteps - 1 ? half() * kMaxLatent / 2 + 32 * step : half() * 32) + 8 * lane_quad();
           });
-      scales_[i] = own.template finish<Stored>(p_);
+      scales_[i] = own.template finish<Stored>(problem_);
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) queries_[step][i] = own.packs[step];
     }
@@ -217,7 +217,7 @@ class Attender {
     }
   }
 
-  const MlaProblem& p_;
+  const MlaProblem& problem_;
   const Piece& piece_;
   const Sequence& s_;
   const int first_row_, wave_;
@@ -228,48 +228,61 @@ class Attender {
   Tile sums_[kOwnTiles][8] = {};
 };
 
-int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, kRows); }
+int units(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kRows); }
 
 template <class Stored>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
-    mla_tiled_kernel(const MlaProblem p, const Schedule schedule) {
+    mla_tiled_kernel(const MlaProblem problem, const Schedule schedule) {
   static_assert(sizeof(Shared<Stored>) <= kSharedBytes);
   const Split& split = schedule.split;
   const int block = schedule.order.block();
   const int worker = schedule.units.divide(block);
   const int first_row = (block - worker * schedule.units.value) * kRows;
   const auto guess = [&](const Piece& piece) {
-    LatentKey(p, piece.sequence, piece.keys.begin + thread_index() / 4, piece.sequence.keys)
-        .prefetch_row<Stored>(p, thread_index() % 4);
+    LatentKey(problem, piece.sequence, piece.keys.begin + thread_index() / 4, piece.sequence.keys)
+        .prefetch_row<Stored>(problem, thread_index() % 4);
   };
-  await_pieces<kPanelKeys, 6>(p, worker, split, guess, [&](const Piece& piece) {
+  await_pieces<kPanelKeys, 6>(problem, worker, split, guess, [&](const Piece& piece) {
     if (first_row == 0 && thread_index() == 0) split.record(piece);
-    if (first_row >= piece.sequence.queries * p.heads) return;
-    Attender<Stored> attender(p, piece, first_row, large_shared<Shared<Stored>>());
+    if (first_row >= piece.sequence.queries * problem.heads) return;
+    Attender<Stored> attender(problem, piece, first_row, large_shared<Shared<Stored>>());
     attender.attend();
     attender.write(split);
   });
 }
 
-Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, device.units / units(p), kPanelKeys);
+void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
+  const Split split(problem, launch);
+  const int64_t blocks = int64_t{split.workers} * units(problem);
+  with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    launch_kernel(mla_tiled_kernel<Stored>, {blocks, kThreads, sizeof(Shared<Stored>)}, launch, problem,
+                  Schedule{split, ops::Divisor(units(problem)), DieOrder(blocks, *launch.device)});
+  });
+  attention_combine(problem, split, launch);
 }
+
+ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
+  return ops::unless(problem.regular(), "aligned rows of 512 + 64");
+}
+
+void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  derive_splits(problem, device.sms / units(problem), config);
+}
+
+/// A tile takes 3.5 of the streaming kernel's passes. On NVIDIA it gains only where it saves reading 16-bit
+/// rows.
+double cost(const MlaProblem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
+  return units(problem) * (ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia ? 4.5 : 3.5);
+}
+
+constexpr Config kConfigs[] = {{.block_m = kRows, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
+const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_tiled",
+                                     .configs = kConfigs,
+                                     .needs = needs,
+                                     .derive = derive,
+                                     .cost = cost,
+                                     .workspace = split_workspace,
+                                     .launch = launch_mla});
 
 }  // namespace
-
-std::size_t mla_tiled_workspace(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan(p, device).place(p, nullptr);
-}
-
-void mla_tiled(const MlaProblem& p, const ops::Launch& where) {
-  Split split = plan(p, *where.device);
-  split.place(p, where.workspace);
-  const int64_t blocks = int64_t{split.workers} * units(p);
-  with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
-    launch(mla_tiled_kernel<Stored>, {blocks, kThreads, sizeof(Shared<Stored>)}, where, p,
-           Schedule{split, ops::Divisor(units(p)), DieOrder(blocks, *where.device)});
-  });
-  attention_combine(p, split, where);
-}
-
 }  // namespace tenon::gpu

@@ -12,8 +12,8 @@ using ops::MlaProblem;
 
 /// Calls `body` with a value of the cache's element type.
 template <class Body>
-void with_latent_type(const MlaProblem& p, Body body) {
-  ops::is_fp8(p.kv.dtype) ? body(Fp8{}) : with_16_bit_type(p.kv.dtype, body);
+void with_latent_type(const MlaProblem& problem, Body body) {
+  ops::is_fp8(problem.kv.dtype) ? body(Fp8{}) : with_16_bit_type(problem.kv.dtype, body);
 }
 
 /// A lane's share of a query row: kLatent packs of its latent part, and then the rest of its rope part.
@@ -25,13 +25,13 @@ struct LatentQuery {
   LatentQuery() = default;
   /// Starts to load pack i from element dim(i).
   template <class Dim>
-  TENON_DEVICE LatentQuery(const MlaProblem& p, const PackedRow& row, bool regular, Dim dim) {
+  TENON_DEVICE LatentQuery(const MlaProblem& problem, const PackedRow& row, bool regular, Dim dim) {
     const auto read = [&]<class Q>(Q /*tag*/) {
-      const Q* latent = p.q.row<Q>(row.token, row.head);
-      const Q* rope = p.q_rope.row<Q>(row.token, row.head);
+      const Q* latent = problem.q.row<Q>(row.token, row.head);
+      const Q* rope = problem.q_rope.row<Q>(row.token, row.head);
       TENON_UNROLL
       for (int i = 0; i < kPacks; ++i) {
-        const int count = regular ? 8 : (i < kLatent ? p.latent_size() : p.rope_size) - dim(i);
+        const int count = regular ? 8 : (i < kLatent ? problem.latent_size() : problem.rope_size) - dim(i);
         const Raw<Q> raw = load((i < kLatent ? latent : rope) + dim(i), row.live ? count : 0, regular);
         if constexpr (sizeof(Q) == 1) {
           packs[i] = {raw.word[0], raw.word[1], 0, 0};
@@ -40,22 +40,22 @@ struct LatentQuery {
         }
       }
     };
-    q_scale = p.q_scale != nullptr ? *p.q_scale : 1;
-    kv_scale = common_scale(p.kv.k);
-    ops::is_fp8(p.q_dtype) ? read(Fp8{}) : read(F16{});
+    q_scale = problem.q_scale != nullptr ? *problem.q_scale : 1;
+    kv_scale = common_scale(problem.kv.k);
+    ops::is_fp8(problem.q_dtype) ? read(Fp8{}) : read(F16{});
   }
 
   /// Makes them operands for a cache of Stored. Returns the positive factor that turns products into base-2
   /// logits.
   template <class Stored>
-  TENON_DEVICE float finish(const MlaProblem& p) {
-    float scale = p.scale * kLog2E * q_scale * kv_scale;
-    if (ops::is_fp8(p.q_dtype)) {
+  TENON_DEVICE float finish(const MlaProblem& problem) {
+    float scale = problem.scale * kLog2E * q_scale * kv_scale;
+    if (ops::is_fp8(problem.q_dtype)) {
       TENON_UNROLL
       for (int i = 0; i < kPacks; ++i) {
         packs[i] = widen<Operand<Stored>>(Raw<Fp8>{packs[i].word[0], packs[i].word[1]});
       }
-    } else if (std::is_same_v<Stored, Fp8> && p.q_dtype == DType::BF16) {
+    } else if (std::is_same_v<Stored, Fp8> && problem.q_dtype == DType::BF16) {
       scale *= fit_to_fp16(packs);
     }
     TENON_UNROLL
@@ -80,18 +80,18 @@ struct LatentKey {
   int key, entry;
 
   TENON_DEVICE LatentKey(int live_key, int its_entry) : key(live_key), entry(its_entry) {}
-  TENON_DEVICE LatentKey(const MlaProblem& p, const Sequence& s, int wanted, int end)
-      : key(smaller(wanted, end - 1)), entry(p.table_entry(s, key)) {}
+  TENON_DEVICE LatentKey(const MlaProblem& problem, const Sequence& s, int wanted, int end)
+      : key(smaller(wanted, end - 1)), entry(problem.table_entry(s, key)) {}
 
   template <class Stored>
-  TENON_DEVICE const Stored* row(const MlaProblem& p) const {
-    return static_cast<const Stored*>(p.kv.k.data) + p.row_offset(entry, key);
+  TENON_DEVICE const Stored* row(const MlaProblem& problem) const {
+    return static_cast<const Stored*>(problem.kv.k.data) + problem.row_offset(entry, key);
   }
   /// Four threads, numbered by `part`, ask L2 for a row of the largest size.
   template <class Stored>
-  TENON_DEVICE void prefetch_row(const MlaProblem& p, int part) const {
+  TENON_DEVICE void prefetch_row(const MlaProblem& problem, int part) const {
     constexpr int kLine = 128 / sizeof(Stored);
-    const Stored* own = row<Stored>(p) + part * kLine;
+    const Stored* own = row<Stored>(problem) + part * kLine;
     TENON_UNROLL
     for (int d = 0; d < kMaxLatent + kMaxRope; d += 4 * kLine) {
       if (d < kMaxLatent || part == 0) prefetch(own + d);

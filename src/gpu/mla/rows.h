@@ -29,20 +29,21 @@ using StagedRows = Four[8][kTiles * kLaneRows / 4];
 /// Writes sums * factors, for the 16 query rows from first_row and whole panels from first_dim. They pass
 /// through shared memory, eight rows at a time, so that they leave in whole lines.
 template <bool kRegular, int kTiles>
-TENON_DEVICE void write_latent_rows(const MlaProblem& p, const Split& split, const Piece& piece,
+TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Split& split, const Piece& piece,
                                     int first_row, int first_dim, const Tile (&sums)[kTiles],
                                     const float (&factors)[kRowsPerLane], StagedRows<kTiles>& staged) {
   constexpr int kFours = kTiles * kLaneRows / 4;
-  const auto row = [&](int index) { return PackedRow(p, piece.sequence, 0, first_row + index); };
+  const auto row = [&](int index) { return PackedRow(problem, piece.sequence, 0, first_row + index); };
   int written_row = lane_row() % 8;
   unsigned reader = lane();
   compute_now(written_row);  // Or the addresses below would hold registers throughout the kernel.
   compute_now(reader);
   const auto own_four = static_cast<int>(reader % kFours);
   const int d = first_dim + 4 * own_four;
-  const int live_rows = kRegular || d < p.latent_size() ? piece.sequence.queries * p.heads - first_row : 0;
+  const int live_rows =
+      kRegular || d < problem.latent_size() ? piece.sequence.queries * problem.heads - first_row : 0;
   const int width = kRegular ? kMaxLatent : split.partial_width;
-  float* const partial = split.values + split.partial_row(p, piece, row(0)) * width + d;
+  float* const partial = split.values + split.partial_row(problem, piece, row(0)) * width + d;
   TENON_UNROLL
   for (int first = 0; first < 16; first += 8) {
     const int i = first / kLaneRows;
@@ -67,7 +68,9 @@ TENON_DEVICE void write_latent_rows(const MlaProblem& p, const Split& split, con
       }
     };
     if (piece.whole()) {
-      each_row([&](int r, Four values) { write_four<kRegular>(p, row(r).token, row(r).head, d, values, 1); });
+      each_row([&](int r, Four values) {
+        write_four<kRegular>(problem, row(r).token, row(r).head, d, values, 1);
+      });
     } else {
       each_row([&](int r, Four values) { *reinterpret_cast<Four*>(partial + r * width) = values; });
     }

@@ -9,11 +9,11 @@ namespace tenon::gpu {
 /// Writes eight columns of a pair's row of h or y; those past the last go to the row's padding. `values` have
 /// their scales and bias, and so do `ups()`, which only a gated product asks for. W is the weights' type.
 template <class W, class Ups>
-TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const Product& product, int pair,
-                                int column, Floats values, Ups ups) {
+TENON_DEVICE void write_results(const MoeProblem& problem, const Layer& layer, const Product& product,
+                                int pair, int column, Floats values, Ups ups) {
   if (product.first)
-    values = activate(p.activation, values, product.gated ? ups() : Floats{1, 1, 1, 1, 1, 1, 1, 1});
-  if (p.dtype == DType::BF16) {
+    values = activate(problem.activation, values, product.gated ? ups() : Floats{1, 1, 1, 1, 1, 1, 1, 1});
+  if (problem.dtype == DType::BF16) {
     const Pack rounded = from_floats<Bf16>(values);
     store(product.out.row<Bf16>(pair) + column, rounded, 8, true);
     values = to_floats<Bf16>(rounded);
@@ -25,7 +25,7 @@ TENON_DEVICE void write_results(const MoeProblem& p, const Layer& layer, const P
   const bool raises = layer.raised_scales > 0;
   if (!product.first || !(std::is_same_v<W, I8> || (std::is_same_v<W, Fp8> && raises))) return;
   const float amax = amax_of(values);
-  raises ? layer.raise_scale(p, pair, column, amax) : layer.spoil_if_nan(pair, amax);
+  raises ? layer.raise_scale(problem, pair, column, amax) : layer.spoil_if_nan(pair, amax);
 }
 
 }  // namespace tenon::gpu

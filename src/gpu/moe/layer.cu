@@ -17,39 +17,42 @@ __global__ void __launch_bounds__(kWave) moe_cover_kernel(float* all, const floa
 }
 
 struct Steps {
-  const MoeKernel& kernel;
-  const ops::Launch& where;
+  LayOut* lay_out;
+  Multiply* multiply;
+  const ops::Launch& launch;
 
-  const float* run(const MoeProblem& p, void* workspace, ops::MoeGoal goal) const {
-    const Layer layer = kernel.lay_out(p, workspace);
-    moe_prepare(p, layer, where);
+  const float* run(const MoeProblem& problem, void* workspace, ops::MoeGoal goal) const {
+    const Layer layer = lay_out(problem, launch.config, workspace);
+    moe_prepare(problem, layer, launch);
     if (goal == ops::MoeGoal::XScale) return layer.x_scale.data;
-    kernel.multiply(p, layer, layer.first(p), where);
+    multiply(problem, layer, layer.first(problem), launch);
     if (goal == ops::MoeGoal::HScale) return layer.h_scale.data;
-    if (layer.has_h() && layer.has_h_codes()) moe_quantize_h(p, layer, where);
-    kernel.multiply(p, layer, layer.second(p), where);
-    moe_sum(p, layer, where);
+    if (layer.has_h() && layer.has_h_codes()) moe_quantize_h(problem, layer, launch);
+    multiply(problem, layer, layer.second(problem), launch);
+    moe_sum(problem, layer, launch);
     return nullptr;
   }
   void count_live(int* own, const int* all, int first) const {
-    launch(moe_live_kernel, {1, kWave}, where, own, all, first);
+    launch_kernel(moe_live_kernel, {1, kWave}, launch, own, all, first);
   }
   void cover(float* all, const float* own, bool starts) const {
-    launch(moe_cover_kernel, {1, kWave}, where, all, own, starts);
+    launch_kernel(moe_cover_kernel, {1, kWave}, launch, all, own, starts);
   }
 };
 
-ops::MoeSlices slices(const MoeKernel& kernel, const MoeProblem& p) {
-  return {p, workspace_ceiling(),
-          [&](const MoeProblem& part) { return kernel.lay_out(part, nullptr).bytes; }};
+ops::MoeSlices slices(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
+  return {problem, workspace_ceiling(),
+          [&](const MoeProblem& part) { return lay_out(part, config, nullptr).bytes; }};
 }
 
 }  // namespace
 
-std::size_t MoeKernel::workspace(const MoeProblem& p) const { return slices(*this, p).bytes(); }
+std::size_t layer_workspace(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
+  return slices(lay_out, problem, config).bytes();
+}
 
-void MoeKernel::run(const MoeProblem& p, const ops::Launch& where) const {
-  slices(*this, p).run(where.workspace, Steps{*this, where});
+void launch_layer(LayOut* lay_out, Multiply* multiply, const MoeProblem& problem, const ops::Launch& launch) {
+  slices(lay_out, problem, launch.config).run(launch.workspace, Steps{lay_out, multiply, launch});
 }
 
 }  // namespace tenon::gpu

@@ -13,9 +13,10 @@
 // power of two for each row.
 #pragma once
 
-#include "core/backend.h"
 #include "core/half_range.h"
+#include "core/kernel.h"
 #include "gpu/common/elements.h"
+#include "ops/moe/problem.h"
 
 namespace tenon::gpu {
 
@@ -32,21 +33,21 @@ struct Product {
 
   /// Of an entry of the sorted list.
   static TENON_DEVICE int token(int entry) { return entry & ((1 << ops::kTokenBits) - 1); }
-  static TENON_DEVICE int pair(const MoeProblem& p, int entry) {
-    return token(entry) * p.choices.top_k + (entry >> ops::kTokenBits);
+  static TENON_DEVICE int pair(const MoeProblem& problem, int entry) {
+    return token(entry) * problem.choices.top_k + (entry >> ops::kTokenBits);
   }
-  TENON_DEVICE int in_row(const MoeProblem& p, int entry) const {
-    return first ? token(entry) : pair(p, entry);
+  TENON_DEVICE int in_row(const MoeProblem& problem, int entry) const {
+    return first ? token(entry) : pair(problem, entry);
   }
 
   // What turns a sum into a result is row_factor * column_factor, and then the bias.
-  TENON_DEVICE float row_factor(const MoeProblem& p, int entry) const {
-    const float scale = scales_rows ? in_scale.at(in_row(p, entry)) : 1;
-    if (!first || !p.weight_first) return scale;
-    return scale * p.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
+  TENON_DEVICE float row_factor(const MoeProblem& problem, int entry) const {
+    const float scale = scales_rows ? in_scale.at(in_row(problem, entry)) : 1;
+    if (!first || !problem.weight_first) return scale;
+    return scale * problem.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
   }
-  TENON_DEVICE float column_factor(const MoeProblem& p, int expert, int row) const {
-    return p.has_late_scales() ? *w.scale(expert, row) : 1;
+  TENON_DEVICE float column_factor(const MoeProblem& problem, int expert, int row) const {
+    return problem.has_late_scales() ? *w.scale(expert, row) : 1;
   }
   TENON_DEVICE float bias(int expert, int row) const {
     return w.bias.data != nullptr ? load_as(w.bias_dtype, w.bias.data, w.bias.offset(expert) + row) : 0;
@@ -72,25 +73,26 @@ struct Layer {
   std::size_t bytes = 0;
 
   /// For blocks of `block` pairs. `workspace` may be null, to learn `bytes`.
-  Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace);
+  Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_codes, void* workspace);
 
   TENON_INLINE bool has_h() const { return h.outer_stride != 0; }
   TENON_INLINE bool has_h_codes() const { return h_codes.outer_stride != 0; }
 
-  Product first(const MoeProblem& p) const {
-    const ops::Rows& in = x_codes.outer_stride != 0 ? x_codes : p.x;
+  Product first(const MoeProblem& problem) const {
+    const ops::Rows& in = x_codes.outer_stride != 0 ? x_codes : problem.x;
     const ops::OperandScales scales = x_row_scales != nullptr ? ops::OperandScales{x_row_scales, 1} : x_scale;
-    return {p.w1, true, p.gated(), p.has_late_scales(), p.inner(), in, has_h() ? h : h_codes, scales};
+    return {problem.w1,      true, problem.gated(),       problem.has_late_scales(),
+            problem.inner(), in,   has_h() ? h : h_codes, scales};
   }
-  Product second(const MoeProblem& p) const {
-    const bool scales_rows = p.quantises() ? p.has_late_scales() : has_h_codes();
-    return {p.w2, false, false, scales_rows, p.hidden(), has_h_codes() ? h_codes : h, y, h_scale};
+  Product second(const MoeProblem& problem) const {
+    const bool scales_rows = problem.quantises() ? problem.has_late_scales() : has_h_codes();
+    return {problem.w2, false, false, scales_rows, problem.hidden(), has_h_codes() ? h_codes : h, y, h_scale};
   }
 
   /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.
-  TENON_DEVICE void raise_scale(const MoeProblem& p, int pair, int column, float amax) const {
+  TENON_DEVICE void raise_scale(const MoeProblem& problem, int pair, int column, float amax) const {
     auto* const scale = const_cast<float*>(h_scale.address(pair, column / ops::kScaleBlock));
-    const float wanted = ops::scale_for(amax, p.weight_dtype, ScaleRule::Exact).value;
+    const float wanted = ops::scale_for(amax, problem.weight_dtype, ScaleRule::Exact).value;
     if (h_scale.row_stride != 0 || wanted > *scale) {
       atomicMax(reinterpret_cast<int*>(scale), __builtin_bit_cast(int, wanted));
     } else {
@@ -102,19 +104,27 @@ struct Layer {
   }
 };
 
-/// What sets one kernel of the layer apart from the others. The rest is in moe_layer.cu.
-struct MoeKernel {
-  Layer (*lay_out)(const MoeProblem& p, void* workspace);
-  void (*multiply)(const MoeProblem& p, const Layer& layer, const Product& product, const ops::Launch& where);
+// What sets one kernel of the layer apart from the others. The rest is in layer.cu.
+using LayOut = Layer(const MoeProblem&, const Config&, void* workspace);
+using Multiply = void(const MoeProblem&, const Layer&, const Product&, const ops::Launch&);
 
-  std::size_t workspace(const MoeProblem& p) const;
-  void run(const MoeProblem& p, const ops::Launch& where) const;
-};
+std::size_t layer_workspace(LayOut* lay_out, const MoeProblem& problem, const Config& config);
+void launch_layer(LayOut* lay_out, Multiply* multiply, const MoeProblem& problem, const ops::Launch& launch);
 
-// In moe_steps.cu.
-void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
+// The same as functions of an entry.
+template <LayOut* kLayOut>
+std::size_t moe_workspace(const MoeProblem& problem, const ops::Launch& launch) {
+  return layer_workspace(kLayOut, problem, launch.config);
+}
+template <LayOut* kLayOut, Multiply* kMultiply>
+void launch_moe(const MoeProblem& problem, const ops::Launch& launch) {
+  launch_layer(kLayOut, kMultiply, problem, launch);
+}
+
+// In steps.cu.
+void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch);
 /// Makes h_codes from h. A scale for the whole of h must be there already; any other is found here.
-void moe_quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
-void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where);
+void moe_quantize_h(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch);
+void moe_sum(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch);
 
 }  // namespace tenon::gpu

@@ -8,8 +8,9 @@
 // A block takes up to kTokens pairs of one expert. Its waves each own a strip of 32 weight rows
 // (moe/strip.h), or if K is long, several take turns along one strip and add their sums through shared memory
 // in a fixed order. Blocks past the end of the sorted list end at once.
+#include <bit>
+
 #include "gpu/gemm/epilogue.h"
-#include "gpu/kernels.h"
 #include "gpu/moe/epilogue.h"
 #include "gpu/moe/strip.h"
 
@@ -37,7 +38,7 @@ struct Shared {
 
 /// A thread finishes eight columns of one token at a time.
 template <class W, int kTokens>
-TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product& product,
+TENON_DEVICE void finish(const MoeProblem& problem, const Layer& layer, const Product& product,
                          const Schedule& schedule, const Shared<kTokens>& shared, int tokens,
                          int first_column) {
   const int splits = schedule.splits.value;
@@ -64,7 +65,7 @@ TENON_DEVICE void finish(const MoeProblem& p, const Layer& layer, const Product&
       return sums;
     };
     // Columns past the last repeat it.
-    write_results<W>(p, layer, product, shared.pairs[token], column, results(8 * pack),
+    write_results<W>(problem, layer, product, shared.pairs[token], column, results(8 * pack),
                      [&] { return results(16 + 8 * pack); });
   }
 }
@@ -81,7 +82,8 @@ constexpr int kBlocksPerUnit = blocks_per_unit<W, In, kTokens>();
 
 template <class W, class In, int kTokens, bool kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, In, kTokens>))
-    moe_stream_kernel(const MoeProblem p, const Layer layer, const Product product, const Schedule schedule) {
+    moe_stream_kernel(const MoeProblem problem, const Layer layer, const Product product,
+                      const Schedule schedule) {
   using Work = Strip<W, In, kTokens, kAligned>;
   __shared__ Shared<kTokens> shared;
   const int wave = uniform(wave_index());
@@ -101,11 +103,11 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, In, kTokens>))
   if (block * kTokens >= listed) return;
 
   const int line = lane() % 32;
-  const FloatPair column{product.column_factor(p, place.expert, place.row(product, line)),
+  const FloatPair column{product.column_factor(problem, place.expert, place.row(product, line)),
                          product.bias(place.expert, place.row(product, line))};
-  const float row_factor = thread_index() < place.tokens ? product.row_factor(p, own_entry) : 0;
+  const float row_factor = thread_index() < place.tokens ? product.row_factor(problem, own_entry) : 0;
 
-  const Work work(p, product, place, entries);
+  const Work work(problem, product, place, entries);
   typename Work::Sums sums = {};
   if (place.first_column < product.columns) work.multiply(sums, wave & (splits - 1), splits);
 
@@ -119,69 +121,70 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerUnit<W, In, kTokens>))
   if (lane() < 32) shared.columns[wave][line] = column;
   if (thread_index() < place.tokens) {
     shared.rows[thread_index()] = row_factor;
-    shared.pairs[thread_index()] = Product::pair(p, own_entry);
+    shared.pairs[thread_index()] = Product::pair(problem, own_entry);
   }
   __syncthreads();
-  finish<W>(p, layer, product, schedule, shared, place.tokens, first_column);
+  finish<W>(problem, layer, product, schedule, shared, place.tokens, first_column);
 }
 
-bool is_aligned(const MoeProblem& p) {
-  const int bytes = size_of(p.x_dtype);
-  return p.w1.aligned() && p.w2.aligned() && p.x.aligned(bytes, 16 / bytes);
-}
-
-/// The pairs in a block: twice what an expert has on average, as far as registers allow.
-int block_tokens(const MoeProblem& p) {
-  return is_aligned(p) && 2 * p.choices.pairs() <= kLaneRows * p.choices.experts ? kLaneRows : 32;
+/// The most splits that leave each wave three turns.
+int most_splits(const ops::ExpertMatrices& w) {
+  return static_cast<int>(
+      std::bit_floor<unsigned>(clamped(ceil_div(w.row_bytes, kTurnBytes) / 3, 1, kWaves)));
 }
 
 template <class W, class In>
-void launch_strips(const MoeProblem& p, const Layer& layer, const Product& product,
-                   const ops::Launch& where) {
-  const int turns = ceil_div(product.w.row_bytes, kTurnBytes);
+void launch_strips(const MoeProblem& problem, const Layer& layer, const Product& product,
+                   const ops::Launch& launch) {
   const int strips = ceil_div(product.columns, strip_columns(product));
-  // Splitting K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds
-  // the time by itself, so there it is split in four only to fill the GPU.
-  const bool full = std::is_same_v<W, Fp4> && int64_t{layer.most_blocks} * strips >= 16 * where.device->units;
-  int splits = 1;
-  while (splits < (full ? 2 : kWaves) && turns >= 6 * splits) splits *= 2;
+  const int splits = smaller(launch.config.splits, most_splits(product.w));
   const int column_blocks = ceil_div(strips, kWaves / splits);
   auto* kernel = moe_stream_kernel<W, In, 32, false>;
-  if (is_aligned(p))
+  if (problem.aligned())
     kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
                                       : moe_stream_kernel<W, In, kLaneRows, true>;
-  launch(kernel, {int64_t{layer.most_blocks} * column_blocks, kThreads}, where, p, layer, product,
-         Schedule{ops::Divisor(splits), ops::Divisor(column_blocks)});
+  launch_kernel(kernel, {int64_t{layer.most_blocks} * column_blocks, kThreads}, launch, problem, layer,
+                product, Schedule{ops::Divisor(splits), ops::Divisor(column_blocks)});
 }
 
-void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
-                    const ops::Launch& where) {
+void launch_product(const MoeProblem& problem, const Layer& layer, const Product& product,
+                    const ops::Launch& launch) {
   const auto multiply = [&]<class W, class In>(W /*weights*/, In /*input*/) {
-    launch_strips<W, In>(p, layer, product, where);
+    launch_strips<W, In>(problem, layer, product, launch);
   };
-  if (p.quantises()) {
+  if (problem.quantises()) {
     const auto by = [&](auto codes) {
       product.first || layer.has_h_codes() ? multiply(codes, codes) : multiply(codes, Bf16{});
     };
-    p.weight_dtype == DType::I8 ? by(I8{}) : by(Fp8{});
+    problem.weight_dtype == DType::I8 ? by(I8{}) : by(Fp8{});
   } else {
-    with_16_bit_type(
-        p.dtype, [&](auto tag) { p.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag) : multiply(tag, tag); });
+    with_16_bit_type(problem.dtype, [&](auto tag) {
+      problem.scheme == MoeScheme::Mxfp4 ? multiply(Fp4{}, tag) : multiply(tag, tag);
+    });
   }
 }
 
-Layer lay_out(const MoeProblem& p, void* workspace) {
-  Layer layer(p, block_tokens(p), true, p.dtype == DType::F16, workspace);
-  if (layer.has_h_codes() && p.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
+Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) {
+  Layer layer(problem, config.block_m, true, problem.dtype == DType::F16, workspace);
+  if (layer.has_h_codes() && problem.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
   return layer;
 }
 
-constexpr MoeKernel kKernel{lay_out, launch_product};
+double cost(const MoeProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
+  if (config.block_m < 32 && !problem.aligned()) return ops::kUnfit;
+  if (config.splits > larger(most_splits(problem.w1), most_splits(problem.w2))) return ops::kUnfit;
+  const double load = static_cast<double>(problem.choices.pairs()) / problem.choices.experts;
+  return larger(1.0, 2 * load / config.block_m) * (1 + 0.001 * config.block_m) + 0.001 / config.splits;
+}
+
+/// The splits are those of the product with the longer K.
+constexpr auto kConfigs =
+    ops::with_splits({{.block_m = kLaneRows, .block_n = 32}, {.block_m = 32, .block_n = 32}}, {1, 2, kWaves});
+const ops::Entry<MoeProblem> kEntry({.name = "gpu.moe_stream",
+                                     .configs = kConfigs,
+                                     .cost = cost,
+                                     .workspace = moe_workspace<lay_out>,
+                                     .launch = launch_moe<lay_out, launch_product>});
 
 }  // namespace
-
-std::size_t moe_stream_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
-
-void moe_stream(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
-
 }  // namespace tenon::gpu

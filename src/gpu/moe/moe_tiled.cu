@@ -13,7 +13,6 @@
 // expert's weights come to one L2 cache. The other blocks of the launch end at once.
 #include "gpu/gemm/mainloop.h"
 #include "gpu/gemm/operands.h"
-#include "gpu/kernels.h"
 #include "gpu/moe/epilogue.h"
 
 namespace tenon::gpu {
@@ -76,19 +75,19 @@ using Operand = std::conditional_t<std::is_same_v<W, Fp4>, Bf16, W>;
 
 template <class W, bool kBlockScales, class Shape>
 TENON_DEVICE void multiply(WaveSums<Operand<W>, Shape>& sums, OperandBuffers<Shape>& buffers,
-                           const MoeProblem& p, const Product& product, const Job& job) {
+                           const MoeProblem& problem, const Product& product, const Job& job) {
   const ops::ExpertMatrices& w = product.w;
   const int chunks = w.k / kChunk<Operand<W>>;
   const int turns = ceil_div(chunks, 8);
   const int columns_left = product.columns - job.column(product, Shape::wave_column());
   const int columns = uniform(Shape::wave_row() < job.rows ? columns_left + (product.gated ? 32 : 0) : 0);
-  const auto in_row = [&](int row) { return product.in_row(p, job.entry(row)); };
+  const auto in_row = [&](int row) { return product.in_row(problem, job.entry(row)); };
   const auto weight_row = [&](int c) { return job.weight_row(product, c); };
   const ChunkLoader<Shape::kHeight, Shape::kThreads, false> rows(
       chunks, false, [&](int row) { return product.in.row<Operand<W>>(in_row(row)); });
   if constexpr (std::is_same_v<W, Fp4>) {
     const Fp4Loader weight(w, job.expert, weight_row);
-    Fp4InputLoader<Shape::kHeight, Shape::kThreads> x{rows, p.dtype == DType::F16};
+    Fp4InputLoader<Shape::kHeight, Shape::kThreads> x{rows, problem.dtype == DType::F16};
     TENON_NO_UNROLL
     for (; x.term < (x.splits ? 2 : 1); ++x.term)
       multiply_tile(sums, buffers, x, weight, NoBlockScales{}, turns, columns);
@@ -109,7 +108,8 @@ TENON_DEVICE void multiply(WaveSums<Operand<W>, Shape>& sums, OperandBuffers<Sha
 
 template <class W, bool kBlockScales, class Shape>
 __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
-    moe_tiled_kernel(const MoeProblem p, const Layer layer, const Product product, const Schedule schedule) {
+    moe_tiled_kernel(const MoeProblem problem, const Layer layer, const Product product,
+                     const Schedule schedule) {
   static_assert(Shape::kWaveWidth == 64, "a wave has a group of gate rows and one of up rows");
   static_assert(Shape::kThreads == 2 * Shape::kWidth, "two threads share a row of an MXFP4 weight");
   auto& shared = large_shared<Shared<W, Shape>>();
@@ -117,16 +117,16 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
   const Job job = Job::find<Shape>(layer, product, schedule);
   if (job.rows == 0) return;
   WaveSums<Operand<W>, Shape> sums;
-  multiply<W, kBlockScales>(sums, shared.buffers, p, product, job);
+  multiply<W, kBlockScales>(sums, shared.buffers, problem, product, job);
 
   const int thread = thread_index();
   if (thread < job.rows) {
-    shared.end.factors.rows[thread] = product.row_factor(p, job.entry(thread));
-    shared.end.pairs[thread] = Product::pair(p, job.entry(thread));
+    shared.end.factors.rows[thread] = product.row_factor(problem, job.entry(thread));
+    shared.end.pairs[thread] = Product::pair(problem, job.entry(thread));
   }
   if (thread < Shape::kWidth) {
     const int row = job.weight_row(product, thread);
-    shared.end.factors.columns[thread] = {product.column_factor(p, job.expert, row),
+    shared.end.factors.columns[thread] = {product.column_factor(problem, job.expert, row),
                                           product.bias(job.expert, row)};
   }
   __syncthreads();
@@ -137,64 +137,70 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
     const int end = smaller(own_column + (product.gated ? 32 : 64), product.columns);
     TENON_NO_UNROLL
     for (int column = own_column; column < end; column += 32, values = second)
-      write_results<W>(p, layer, product, shared.end.pairs[row], column, values, [&] { return second; });
+      write_results<W>(problem, layer, product, shared.end.pairs[row], column, values,
+                       [&] { return second; });
   });
 }
 
-/// The large tile pays once an expert's pairs fill two, on average. Where it is no higher than the medium
-/// one, it is left out.
-constexpr bool kHasLargeTile = LargeTile::kHeight > MediumTile::kHeight;
-
-int block_pairs(const MoeProblem& p) {
-  return p.choices.pairs() / p.choices.experts >= 2 * LargeTile::kHeight ? LargeTile::kHeight
-                                                                         : MediumTile::kHeight;
-}
+/// The large tile is left out where it is no higher than the medium one.
+using HighTile = std::conditional_t<(LargeTile::kHeight > MediumTile::kHeight), LargeTile, MediumTile>;
 
 template <class W, bool kBlockScales, class Shape>
-void launch_tiles(const MoeProblem& p, const Layer& layer, const Product& product, const ops::Launch& where) {
-  const int dies = where.device->dies;
-  const Schedule schedule{ops::Divisor(dies),
-                          ceil_div(product.columns, product.gated ? Shape::kWidth / 2 : Shape::kWidth),
-                          clamped(ceil_div(p.choices.pairs() / p.choices.experts, Shape::kHeight), 1, 8)};
+void launch_tiles(const MoeProblem& problem, const Layer& layer, const Product& product,
+                  const ops::Launch& launch) {
+  const int dies = launch.device->dies;
+  const Schedule schedule{
+      ops::Divisor(dies), ceil_div(product.columns, product.gated ? Shape::kWidth / 2 : Shape::kWidth),
+      clamped(ceil_div(problem.choices.pairs() / problem.choices.experts, Shape::kHeight), 1, 8)};
   const int64_t tiles = int64_t{layer.most_blocks} * schedule.column_tiles;
   if (tiles > ops::kMaxLength)
     throw ops::Error{StatusCode::Unsupported, "a product has more than 2^29 tiles"};
-  launch(moe_tiled_kernel<W, kBlockScales, Shape>,
-         {ceil_div(tiles, dies) * dies, Shape::kThreads, sizeof(Shared<W, Shape>)}, where, p, layer, product,
-         schedule);
+  launch_kernel(moe_tiled_kernel<W, kBlockScales, Shape>,
+                {ceil_div(tiles, dies) * dies, Shape::kThreads, sizeof(Shared<W, Shape>)}, launch, problem,
+                layer, product, schedule);
 }
 
 template <class W, bool kBlockScales>
-void launch_in_shape(const MoeProblem& p, const Layer& layer, const Product& product,
-                     const ops::Launch& where) {
-  if constexpr (kHasLargeTile) {
-    if (layer.sorted.block == LargeTile::kHeight)
-      return launch_tiles<W, kBlockScales, LargeTile>(p, layer, product, where);
-  }
-  launch_tiles<W, kBlockScales, MediumTile>(p, layer, product, where);
+void launch_in_shape(const MoeProblem& problem, const Layer& layer, const Product& product,
+                     const ops::Launch& launch) {
+  if (launch.config == HighTile::kConfig)
+    return launch_tiles<W, kBlockScales, HighTile>(problem, layer, product, launch);
+  launch_tiles<W, kBlockScales, MediumTile>(problem, layer, product, launch);
 }
 
-void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
-                    const ops::Launch& where) {
-  if (p.scheme == MoeScheme::Mxfp4) return launch_in_shape<Fp4, false>(p, layer, product, where);
-  if (p.scheme == MoeScheme::Block) return launch_in_shape<Fp8, true>(p, layer, product, where);
-  with_operand_type(p.weight_dtype,
-                    [&]<class W>(W /*tag*/) { launch_in_shape<W, false>(p, layer, product, where); });
+void launch_product(const MoeProblem& problem, const Layer& layer, const Product& product,
+                    const ops::Launch& launch) {
+  if (problem.scheme == MoeScheme::Mxfp4) return launch_in_shape<Fp4, false>(problem, layer, product, launch);
+  if (problem.scheme == MoeScheme::Block) return launch_in_shape<Fp8, true>(problem, layer, product, launch);
+  with_operand_type(problem.weight_dtype,
+                    [&]<class W>(W /*tag*/) { launch_in_shape<W, false>(problem, layer, product, launch); });
 }
 
 /// Only a scale for the whole of h is raised by the first product; moe_quantize_h finds the others itself.
-Layer lay_out(const MoeProblem& p, void* workspace) {
-  Layer layer(p, block_pairs(p), true, p.quantises() || p.dtype == DType::F16, workspace);
-  if (p.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
+Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) {
+  Layer layer(problem, config.block_m, true, problem.quantises() || problem.dtype == DType::F16, workspace);
+  if (problem.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
   return layer;
 }
 
-constexpr MoeKernel kKernel{lay_out, launch_product};
+ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& /*device*/) {
+  if (problem.scheme == MoeScheme::Block && problem.gated() && problem.inner() % 32 != 0)
+    return "an intermediate size that is a multiple of 32";
+  return ops::unless(problem.aligned(), "rows that are aligned to 16 bytes");
+}
+
+double cost(const MoeProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
+  const double load = static_cast<double>(problem.choices.pairs()) / problem.choices.experts;
+  return 2 * larger(1.0, load / config.block_m) * config.block_m / 128;
+}
+
+constexpr Config kConfigs[] = {MediumTile::kConfig, HighTile::kConfig};
+const ops::Entry<MoeProblem> kEntry({.name = "gpu.moe_tiled",
+                                     .configs = kConfigs,
+                                     .needs = needs,
+                                     .cost = cost,
+                                     .workspace = moe_workspace<lay_out>,
+                                     .launch = launch_moe<lay_out, launch_product>});
 
 }  // namespace
-
-std::size_t moe_tiled_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
-
-void moe_tiled(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
-
 }  // namespace tenon::gpu

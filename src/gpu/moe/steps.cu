@@ -7,7 +7,6 @@
 //
 // After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
 // columns, and has 128 bytes of rows in flight.
-#include "gpu/kernels.h"
 #include "gpu/moe/layer.h"
 #include "gpu/quant/row.h"
 #include "gpu/routing/sort.h"
@@ -70,15 +69,16 @@ __global__ void __launch_bounds__(kNarrowThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kSumThreads)
-    moe_sum_kernel(const MoeProblem p, const Layer layer, const ops::Divisor row_blocks, const bool aligned) {
+    moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Divisor row_blocks,
+                   const bool aligned) {
   using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
   constexpr int kInFlight = 128 / sizeof(Raw<Y>);
   const int token = row_blocks.divide(static_cast<int>(block_index()));
   const int column =
       8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
-  const int top_k = p.choices.top_k;
+  const int top_k = problem.choices.top_k;
   await_inputs();
-  if (column >= p.hidden() || token >= p.choices.live()) return;
+  if (column >= problem.hidden() || token >= problem.choices.live()) return;
   Floats sum{};
   for (int first = 0; first < top_k; first += kInFlight) {
     Raw<Y> rows[kInFlight];
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kSumThreads)
       } else {
         rows[i] = stream(row, top_k - first - i, true);
       }
-      weights[i] = p.weight_first ? 1 : p.choices.weights.row<float>(token)[j];
+      weights[i] = problem.weight_first ? 1 : problem.choices.weights.row<float>(token)[j];
       kept[i] = layer.kept[token * top_k + j];
     }
     TENON_UNROLL
@@ -105,37 +105,37 @@ __global__ void __launch_bounds__(kSumThreads)
       for (int e = 0; e < 8; ++e) sum.v[e] += weight * y.v[e];
     }
   }
-  store(p.out.row<T>(token) + column, from_floats<T>(sum), p.hidden() - column, aligned);
+  store(problem.out.row<T>(token) + column, from_floats<T>(sum), problem.hidden() - column, aligned);
 }
 
-QuantizeProblem quantiser(const MoeProblem& p, int rows, int width, const ops::Rows& source,
+QuantizeProblem quantiser(const MoeProblem& problem, int rows, int width, const ops::Rows& source,
                           const ops::Rows& codes, const ops::OperandScales& scales, bool scale_given) {
-  const int group = p.scheme == MoeScheme::Block   ? ops::kScaleBlock
-                    : p.scheme == MoeScheme::Token ? kPerToken
-                                                   : kPerTensor;
-  QuantizeProblem problem;
-  problem.dtype = p.dtype;
-  problem.rows = rows;
-  problem.width = width;
-  problem.x = source;
-  problem.target = {p.weight_dtype,
-                    codes,
-                    const_cast<float*>(scales.data),
-                    scales.row_stride,
-                    scales.block_stride,
-                    group,
-                    ScaleRule::Exact,
-                    scale_given};
-  return problem;
+  const int group = problem.scheme == MoeScheme::Block   ? ops::kScaleBlock
+                    : problem.scheme == MoeScheme::Token ? kPerToken
+                                                         : kPerTensor;
+  QuantizeProblem quantize;
+  quantize.dtype = problem.dtype;
+  quantize.rows = rows;
+  quantize.width = width;
+  quantize.x = source;
+  quantize.target = {problem.weight_dtype,
+                     codes,
+                     const_cast<float*>(scales.data),
+                     scales.row_stride,
+                     scales.block_stride,
+                     group,
+                     ScaleRule::Exact,
+                     scale_given};
+  return quantize;
 }
 
 }  // namespace
 
-Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, void* workspace)
-    : sorted{p.choices, block},
-      most_blocks(static_cast<int>(p.choices.padded_pairs(block) / block)),
-      x_scale(p.x_scale),
-      h_scale{p.h_scale} {
+Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_codes, void* workspace)
+    : sorted{problem.choices, block},
+      most_blocks(static_cast<int>(problem.choices.padded_pairs(block) / block)),
+      x_scale(problem.x_scale),
+      h_scale{problem.h_scale} {
   const auto take = [&]<class V>(V*& array, int64_t count) {
     if (workspace != nullptr) array = reinterpret_cast<V*>(static_cast<char*>(workspace) + bytes);
     bytes += ceil_div(count * sizeof(V), 256) * 256;
@@ -147,80 +147,85 @@ Layer::Layer(const MoeProblem& p, int block, bool wants_h, bool wants_h_codes, v
     return ops::Rows{data, stride, 0};
   };
   const auto scales = [&](int64_t rows, int columns, int64_t& count) {
-    const int blocks = p.scheme == MoeScheme::Block ? ceil_div(columns, ops::kScaleBlock) : 1;
+    const int blocks = problem.scheme == MoeScheme::Block ? ceil_div(columns, ops::kScaleBlock) : 1;
     float* data = nullptr;
-    count = p.scheme == MoeScheme::Tensor ? 1 : rows * blocks;
+    count = problem.scheme == MoeScheme::Tensor ? 1 : rows * blocks;
     take(data, count);
-    return ops::OperandScales{data, p.scheme == MoeScheme::Tensor ? 0 : blocks,
-                              p.scheme == MoeScheme::Block ? 1 : 0};
+    return ops::OperandScales{data, problem.scheme == MoeScheme::Tensor ? 0 : blocks,
+                              problem.scheme == MoeScheme::Block ? 1 : 0};
   };
-  const int pairs = p.choices.pairs();
-  take(sorted.pairs, p.choices.padded_pairs(block));
+  const int pairs = problem.choices.pairs();
+  take(sorted.pairs, problem.choices.padded_pairs(block));
   take(sorted.block_experts, most_blocks);
   take(sorted.totals, 2);
   take(block_rows, most_blocks);
   take(kept, pairs);
   take(tile_counters, 2);
   take(amax_parts, kAmaxParts);
-  const int result_bytes = p.dtype == DType::F16 ? 4 : 2;
-  y = matrix(pairs, p.hidden(), result_bytes);
-  if (wants_h) h = matrix(pairs, p.inner(), result_bytes);
-  if (wants_h_codes) h_codes = matrix(pairs, p.inner(), p.quantises() ? 1 : 2);
+  const int result_bytes = problem.dtype == DType::F16 ? 4 : 2;
+  y = matrix(pairs, problem.hidden(), result_bytes);
+  if (wants_h) h = matrix(pairs, problem.inner(), result_bytes);
+  if (wants_h_codes) h_codes = matrix(pairs, problem.inner(), problem.quantises() ? 1 : 2);
   int64_t count = 0;
-  if (!p.quantises()) {
-    if (wants_h_codes) h_scale = scales(pairs, p.inner(), count);
+  if (!problem.quantises()) {
+    if (wants_h_codes) h_scale = scales(pairs, problem.inner(), count);
     return;
   }
-  if (p.x_dtype == p.dtype) x_codes = matrix(p.choices.tokens, p.hidden(), 1);
-  if (p.x_dtype == p.dtype && p.x_scale.data == nullptr)
-    x_scale = scales(p.choices.tokens, p.hidden(), count);
-  if (p.x_dtype == p.dtype && p.scheme == MoeScheme::Tensor && p.weight_dtype == DType::I8)
-    take(x_row_scales, p.choices.tokens);
-  if (p.h_scale != nullptr) return;
-  h_scale = scales(pairs, p.inner(), count);
+  if (problem.x_dtype == problem.dtype) x_codes = matrix(problem.choices.tokens, problem.hidden(), 1);
+  if (problem.x_dtype == problem.dtype && problem.x_scale.data == nullptr)
+    x_scale = scales(problem.choices.tokens, problem.hidden(), count);
+  if (problem.x_dtype == problem.dtype && problem.scheme == MoeScheme::Tensor &&
+      problem.weight_dtype == DType::I8)
+    take(x_row_scales, problem.choices.tokens);
+  // A scale that was found earlier is never raised further, but the attempt still marks an infinite row.
+  if (problem.found_h_scale) raised_scales = 1;
+  if (problem.h_scale != nullptr) return;
+  h_scale = scales(pairs, problem.inner(), count);
   if (wants_h) raised_scales = count;
 }
 
-void moe_prepare(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
+void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
   QuantizeProblem x;
   if (layer.x_codes.outer_stride != 0) {
-    x = quantiser(p, p.choices.tokens, p.hidden(), p.x, layer.x_codes, layer.x_scale,
-                  p.x_scale.data != nullptr);
-    x.live_rows = p.choices.live_tokens;
+    x = quantiser(problem, problem.choices.tokens, problem.hidden(), problem.x, layer.x_codes, layer.x_scale,
+                  problem.x_scale.data != nullptr);
+    x.live_rows = problem.choices.live_tokens;
     x.target.row_scales = layer.x_row_scales;
-    x.target.found_earlier = p.found_x_scale;
+    x.target.found_earlier = problem.found_x_scale;
   }
   if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
-    ops::Launch apart = where;
+    ops::Launch apart = launch;
     apart.workspace = layer.amax_parts;
     quantize(x, apart);
     x.rows = 0;
   }
-  const Sort sort(layer.sorted, layer.block_rows, layer.kept, where.device->units);
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, where, sort, layer.tile_counters,
-           const_cast<float*>(layer.h_scale.data), layer.raised_scales, x,
-           QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
+  const Sort sort(layer.sorted, layer.block_rows, layer.kept, launch.device->sms);
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, launch, sort,
+                  layer.tile_counters, const_cast<float*>(layer.h_scale.data),
+                  problem.found_h_scale ? 0 : layer.raised_scales, x,
+                  QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
   });
 }
 
-void moe_quantize_h(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
-  if (!p.quantises()) {
-    const Teams teams(smaller(ceil_div(p.inner(), 8), kNarrowThreads));
-    return launch(moe_narrow_kernel, {teams.blocks(p.choices.pairs()), teams.threads}, where, layer,
-                  p.inner(), teams);
+void moe_quantize_h(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
+  if (!problem.quantises()) {
+    const Teams teams(smaller(ceil_div(problem.inner(), 8), kNarrowThreads));
+    return launch_kernel(moe_narrow_kernel, {teams.blocks(problem.choices.pairs()), teams.threads}, launch,
+                         layer, problem.inner(), teams);
   }
-  QuantizeProblem h = quantiser(p, p.choices.pairs(), p.inner(), layer.h, layer.h_codes, layer.h_scale,
-                                p.scheme == MoeScheme::Tensor);
-  if (p.dtype == DType::F16) h.dtype = DType::F32;
-  quantize(h, where);
+  QuantizeProblem h = quantiser(problem, problem.choices.pairs(), problem.inner(), layer.h, layer.h_codes,
+                                layer.h_scale, problem.scheme == MoeScheme::Tensor);
+  if (problem.dtype == DType::F16) h.dtype = DType::F32;
+  quantize(h, launch);
 }
 
-void moe_sum(const MoeProblem& p, const Layer& layer, const ops::Launch& where) {
-  const int row_blocks = ceil_div(p.hidden(), 8 * kSumThreads);
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(moe_sum_kernel<T>, {int64_t{p.choices.tokens} * row_blocks, kSumThreads}, where, p, layer,
-           ops::Divisor(row_blocks), p.hidden() % 8 == 0 && p.out.aligned(2));
+void moe_sum(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
+  const int row_blocks = ceil_div(problem.hidden(), 8 * kSumThreads);
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(moe_sum_kernel<T>, {int64_t{problem.choices.tokens} * row_blocks, kSumThreads}, launch,
+                  problem, layer, ops::Divisor(row_blocks),
+                  problem.hidden() % 8 == 0 && problem.out.aligned(2));
   });
 }
 

@@ -28,9 +28,9 @@ class Strip {
   static constexpr int kTokenTiles = kTokens / kLaneRows;
   using Sums = Tile[2][kTokenTiles];
 
-  TENON_DEVICE Strip(const MoeProblem& p, const Product& product, StripPlace place,
+  TENON_DEVICE Strip(const MoeProblem& problem, const Product& product, StripPlace place,
                      const int (&entries)[kTokenTiles])
-      : p_(p),
+      : problem_(problem),
         product_(product),
         w_(product.w),
         tokens_(place.tokens),
@@ -51,7 +51,7 @@ class Strip {
     const int first_entry = uniform(entries[0]);
     TENON_UNROLL
     for (int t = 0; t < kTokenTiles; ++t) {  // A token past the last repeats the first.
-      in_rows_[t] = product.in_row(p, t * kLaneRows + lane_row() < tokens_ ? entries[t] : first_entry);
+      in_rows_[t] = product.in_row(problem, t * kLaneRows + lane_row() < tokens_ ? entries[t] : first_entry);
       inputs_[t] = product.in.template row<In>(in_rows_[t]) + lane_quad() * kElements;
     }
   }
@@ -127,7 +127,7 @@ class Strip {
     return first + shuffle(static_cast<const std::uint8_t*>(address) - first, source);
   }
 
-  TENON_DEVICE bool block_scales() const { return kTwoLevels<W> && p_.scheme == MoeScheme::Block; }
+  TENON_DEVICE bool block_scales() const { return kTwoLevels<W> && problem_.scheme == MoeScheme::Block; }
 
   /// Calls load(whole), where the constant `whole` says that no load up to this step needs to test its
   /// bounds.
@@ -239,7 +239,7 @@ class Strip {
     }
   }
 
-  const MoeProblem& p_;
+  const MoeProblem& problem_;
   const Product& product_;
   const ops::ExpertMatrices& w_;
   const int tokens_, whole_steps_;

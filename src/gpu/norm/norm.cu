@@ -11,7 +11,7 @@
 // kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block asks L2
 // for its row before it waits for the kernel ahead, and stores s before the reduction. With kPlain, the
 // options that a plain RMSNorm lacks are compiled out.
-#include "gpu/kernels.h"
+#include "core/kernel.h"
 #include "gpu/norm/row.h"
 
 namespace tenon::gpu {
@@ -22,11 +22,11 @@ constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
 template <class T, int kPacks, bool kPlain>
 __global__ void __launch_bounds__(max_threads(kPacks))
     norm_kernel(const NormProblem given, const Teams teams, const bool aligned) {
-  const NormProblem p = kPlain ? as_plain(given) : given;
+  const NormProblem problem = kPlain ? as_plain(given) : given;
   __shared__ float partials[2][kWave];
   const int64_t index = teams.row(block_index());
-  const NormRow<T> row{p, index / p.inner_rows, index % p.inner_rows, index < p.rows ? p.width : 0,
-                       kPacks > 0 || aligned};
+  const NormRow<T> row{problem, index / problem.inner_rows, index % problem.inner_rows,
+                       index < problem.rows ? problem.width : 0, kPacks > 0 || aligned};
   const auto column_of = [&](int pack) { return teams.column(pack); };
   if constexpr (kPacks == 1) row.prefetch_pack(column_of(0));
   await_inputs();
@@ -38,13 +38,13 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   Floats kept[kSlots];
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) {
-    x[i] = row.read(p.x, column_of(i));
-    residual[i] = row.read(p.residual, column_of(i));
-    weight[i] = row.read(p.weight, column_of(i));
+    x[i] = row.read(problem.x, column_of(i));
+    residual[i] = row.read(problem.residual, column_of(i));
+    weight[i] = row.read(problem.weight, column_of(i));
   }
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) kept[i] = row.sum(x[i], residual[i], column_of(i));
-  if constexpr (kPacks == 1) row.write(p.residual_out, kept[0], column_of(0));
+  if constexpr (kPacks == 1) row.write(problem.residual_out, kept[0], column_of(0));
 
   // Calls visit(s, weight, column) for each of this thread's packs.
   const auto each_pack = [&](auto visit) {
@@ -53,18 +53,19 @@ __global__ void __launch_bounds__(max_threads(kPacks))
       for (int i = 0; i < kPacks; ++i) visit(kept[i], weight[i], column_of(i));
     } else {
       for (int c = column_of(0); c < row.width; c += 8 * teams.size.value) {
-        visit(row.sum(row.read(p.x, c), row.read(p.residual, c), c), row.read(p.weight, c), c);
+        visit(row.sum(row.read(problem.x, c), row.read(problem.residual, c), c), row.read(problem.weight, c),
+              c);
       }
     }
   };
 
   float mean = 0;
-  if (p.centre) {
+  if (problem.centre) {
     each_pack([&](const Floats& s, const Raw<T>& /*weight*/, int /*column*/) {
       TENON_UNROLL
       for (const float value : s.v) mean += value;
     });
-    mean = teams.sum(mean, partials[0]) / static_cast<float>(p.width);
+    mean = teams.sum(mean, partials[0]) / static_cast<float>(problem.width);
   }
   float squares = 0;
   each_pack([&](const Floats& s, const Raw<T>& /*weight*/, int column) {
@@ -76,35 +77,36 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   const float scale = row.scale(teams.sum(squares, partials[1]));
   each_pack([&](const Floats& s, const Raw<T>& w, int column) {
     const Floats result = row.normalised(s, w, column, mean, scale);
-    if constexpr (kPacks != 1) row.write(p.residual_out, s, column);
-    row.write(p.out, result, column);
+    if constexpr (kPacks != 1) row.write(problem.residual_out, s, column);
+    row.write(problem.out, result, column);
   });
 }
 
 template <class T, int kPacks>
-void launch_norm(const NormProblem& p, bool aligned, const ops::Launch& where) {
-  const Teams teams(smaller(ceil_div(p.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
-  auto* kernel = is_plain(p) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
-  launch(kernel, {teams.blocks(p.rows), teams.threads}, where, p, teams, aligned);
+void launch_teams(const NormProblem& problem, const ops::Launch& launch) {
+  const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
+  auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
+  launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
+                is_aligned(problem));
 }
 
-}  // namespace
-
-void norm(const NormProblem& p, const ops::Launch& where) {
-  const bool aligned = is_aligned(p);
-  const auto fits = [&](int packs) { return aligned && p.width <= 8 * packs * max_threads(packs); };
-  with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    // With few rows, latency is all that counts, and the widest team is the quickest.
-    if (fits(1) && p.rows <= 2 * where.device->units) {
-      launch_norm<T, 1>(p, aligned, where);
-    } else if (fits(2)) {
-      launch_norm<T, 2>(p, aligned, where);
-    } else if (fits(4)) {
-      launch_norm<T, 4>(p, aligned, where);
-    } else {
-      launch_norm<T, 0>(p, aligned, where);
-    }
+void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
+  with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    with_value<0, 1, 2, 4>(kept_packs(launch.config),
+                           [&]<int kPacks> { launch_teams<T, kPacks>(problem, launch); });
   });
 }
 
+double cost(const NormProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const int packs = kept_packs(config);
+  if (packs > 0 && (problem.width > 8 * packs * max_threads(packs) || !is_aligned(problem)))
+    return ops::kUnfit;
+  return row_cost(packs, problem.rows <= 2 * device.sms);
+}
+
+constexpr Config kConfigs[] = {keeping(1), keeping(2), keeping(4), keeping(0)};
+const ops::Entry<NormProblem> kEntry(
+    {.name = "gpu.norm", .configs = kConfigs, .cost = cost, .launch = launch_norm});
+
+}  // namespace
 }  // namespace tenon::gpu

@@ -9,22 +9,22 @@ namespace tenon::gpu {
 
 using ops::NormProblem;
 
-inline bool is_plain(const NormProblem& p) {
-  return p.inner_rows == 1 && !p.centre && p.bias == nullptr && p.x_bias == nullptr;
+inline bool is_plain(const NormProblem& problem) {
+  return problem.inner_rows == 1 && !problem.centre && problem.bias == nullptr && problem.x_bias == nullptr;
 }
 
 /// Lets the compiler know that `is_plain`.
-TENON_DEVICE NormProblem as_plain(NormProblem p) {
-  p.inner_rows = 1;
-  p.centre = false;
-  p.bias = p.x_bias = nullptr;
-  return p;
+TENON_DEVICE NormProblem as_plain(NormProblem problem) {
+  problem.inner_rows = 1;
+  problem.centre = false;
+  problem.bias = problem.x_bias = nullptr;
+  return problem;
 }
 
 /// One row, as seen by one thread. A row past the last has width 0.
 template <class T>
 struct NormRow {
-  const NormProblem& p;
+  const NormProblem& problem;
   int64_t outer, inner;
   int width;
   bool aligned;
@@ -41,9 +41,9 @@ struct NormRow {
     const auto ask = [&](const void* data, const T* row) {
       if (data != nullptr && column < width) prefetch(row + column);
     };
-    ask(p.x.data, p.x.row<T>(outer, inner));
-    ask(p.residual.data, p.residual.row<T>(outer, inner));
-    ask(p.weight, static_cast<const T*>(p.weight));
+    ask(problem.x.data, problem.x.row<T>(outer, inner));
+    ask(problem.residual.data, problem.residual.row<T>(outer, inner));
+    ask(problem.weight, static_cast<const T*>(problem.weight));
   }
 
   TENON_DEVICE Floats sum(const Raw<T>& x, const Raw<T>& residual, int column) const {
@@ -53,25 +53,25 @@ struct NormRow {
       TENON_UNROLL
       for (int e = 0; e < 8; ++e) s.v[e] += term.v[e];
     };
-    if (p.x_bias != nullptr) add(read(p.x_bias, column));
+    if (problem.x_bias != nullptr) add(read(problem.x_bias, column));
     add(residual);
-    return p.round_steps ? to_floats<T>(from_floats<T>(s)) : s;
+    return problem.round_steps ? to_floats<T>(from_floats<T>(s)) : s;
   }
 
   /// What normalises a row whose squares add up to `squares`.
-  TENON_DEVICE float scale(float squares) const { return rms_scale(squares, p.width, p.eps); }
+  TENON_DEVICE float scale(float squares) const { return rms_scale(squares, problem.width, problem.eps); }
 
   TENON_DEVICE Floats normalised(Floats s, const Raw<T>& raw_weight, int column, float mean,
                                  float scale) const {
     TENON_UNROLL
     for (float& value : s.v) value = (value - mean) * scale;
-    if (p.round_steps) s = to_floats<T>(from_floats<T>(s));
+    if (problem.round_steps) s = to_floats<T>(from_floats<T>(s));
     const Floats weight = to_floats<T>(raw_weight);
-    const float offset = p.weight_offset + (p.weight == nullptr ? 1.0F : 0.0F);
+    const float offset = problem.weight_offset + (problem.weight == nullptr ? 1.0F : 0.0F);
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) s.v[e] *= weight.v[e] + offset;
-    if (p.bias != nullptr) {
-      const Floats bias = to_floats<T>(read(p.bias, column));
+    if (problem.bias != nullptr) {
+      const Floats bias = to_floats<T>(read(problem.bias, column));
       TENON_UNROLL
       for (int e = 0; e < 8; ++e) s.v[e] += bias.v[e];
     }
@@ -84,11 +84,13 @@ struct NormRow {
   }
 };
 
-inline bool is_aligned(const NormProblem& p) {
-  const int bytes = size_of(p.dtype);
-  bool aligned = p.width % 8 == 0;
-  for (const ops::Rows& rows : {p.x, p.residual, p.out, p.residual_out}) aligned &= rows.aligned(bytes);
-  for (const void* vector : {p.weight, p.bias, p.x_bias}) aligned &= ops::is_aligned(vector, 8 * bytes);
+inline bool is_aligned(const NormProblem& problem) {
+  const int bytes = size_of(problem.dtype);
+  bool aligned = problem.width % 8 == 0;
+  for (const ops::Rows& rows : {problem.x, problem.residual, problem.out, problem.residual_out})
+    aligned &= rows.aligned(bytes);
+  for (const void* vector : {problem.weight, problem.bias, problem.x_bias})
+    aligned &= ops::is_aligned(vector, 8 * bytes);
   return aligned;
 }
 

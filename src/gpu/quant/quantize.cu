@@ -8,7 +8,9 @@
 // packs in registers, so memory is crossed once; with kPacks = 0, each pass computes y again, and only the
 // last writes. A second norm takes further blocks of the same launch. Only the whole tensor's amax needs a
 // launch before.
-#include "gpu/kernels.h"
+#include <algorithm>
+
+#include "core/kernel.h"
 #include "gpu/quant/row.h"
 
 namespace tenon::gpu {
@@ -18,73 +20,92 @@ constexpr int kMaxThreads = 1024;
 
 template <class T, RowSource kSource, int kPacks>
 __global__ void __launch_bounds__(kMaxThreads)
-    quantize_kernel(const QuantizeProblem p, const QuantizeSchedule schedule) {
-  const int64_t blocks = schedule.teams.blocks(p.rows);
+    quantize_kernel(const QuantizeProblem problem, const QuantizeSchedule schedule) {
+  const int64_t blocks = schedule.teams.blocks(problem.rows);
   const auto run = [&](const NormProblem& norm, const QuantTarget& target, int width, int64_t block) {
     const int64_t index = schedule.teams.row(block);
     if constexpr (kPacks == 1 && kSource == RowSource::Norm)
-      NormRow<T>{norm, index, 0, index < p.rows ? width : 0, true}.prefetch_pack(schedule.teams.column(0));
+      NormRow<T>{norm, index, 0, index < problem.rows ? width : 0, true}.prefetch_pack(
+          schedule.teams.column(0));
     await_inputs();
-    quantize_row<T, kSource, kPacks>(p, norm, target, width, schedule, index);
+    quantize_row<T, kSource, kPacks>(problem, norm, target, width, schedule, index);
   };
   if (kSource != RowSource::Norm || block_index() < blocks) {
-    run(as_plain(p.norm), p.target, p.width, block_index());
+    run(as_plain(problem.norm), problem.target, problem.width, block_index());
   } else {
-    run(as_plain(p.second), {}, p.second.width, block_index() - blocks);
+    run(as_plain(problem.second), {}, problem.second.width, block_index() - blocks);
   }
 }
 
 /// Each of kAmaxParts blocks, one team each, leaves the amax of its share of the live rows.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
-    tensor_amax_kernel(const QuantizeProblem p, const QuantizeSchedule schedule) {
+    tensor_amax_kernel(const QuantizeProblem problem, const QuantizeSchedule schedule) {
   __shared__ float partials[kWave];
   await_inputs();
   const int64_t threads = schedule.teams.threads;
-  const float amax = schedule.teams.amax(
-      packs_amax<T>(p, block_index() * threads + thread_index(), kAmaxParts * threads, schedule.aligned),
-      partials);
+  const float amax = schedule.teams.amax(packs_amax<T>(problem, block_index() * threads + thread_index(),
+                                                       kAmaxParts * threads, schedule.aligned),
+                                         partials);
   if (thread_index() == 0) schedule.amax_parts[block_index()] = amax;
 }
 
-template <class T, RowSource kSource>
-void launch_quantize(const QuantizeProblem& p, const ops::Launch& where) {
-  const bool aligned = is_aligned(p);
-  const auto threads = [&](int packs) {
-    return larger(ceil_div(larger(p.width, p.second.width), 8 * packs), p.target.group / 8);
-  };
-  const auto start = [&](auto* kernel, int team) {
-    const QuantizeSchedule schedule{Teams(team), aligned, static_cast<float*>(where.workspace)};
-    launch(kernel, {schedule.teams.blocks(p.rows) * (p.second.width > 0 ? 2 : 1), schedule.teams.threads},
-           where, p, schedule);
-  };
-  if (!aligned || threads(2) > kMaxThreads)
-    return start(quantize_kernel<T, kSource, 0>, smaller(threads(2), kMaxThreads));
-  // With few rows, latency is all that counts, and the widest team is the quickest.
-  if constexpr (sizeof(T) == 2) {
-    if (threads(1) <= kMaxThreads && p.rows <= where.device->units)
-      return start(quantize_kernel<T, kSource, 1>, threads(1));
-  }
-  start(quantize_kernel<T, kSource, 2>, threads(2));
+int team_size(const QuantizeProblem& problem, int packs) {
+  return larger(ceil_div(larger(problem.width, problem.second.width), 8 * packs), problem.target.group / 8);
 }
+
+template <class T, RowSource kSource>
+void launch_rows(const QuantizeProblem& problem, const ops::Launch& launch) {
+  with_value<0, 1, 2>(kept_packs(launch.config), [&]<int kPacks> {
+    if constexpr (kPacks != 1 || sizeof(T) == 2) {
+      const Teams teams(smaller(team_size(problem, kPacks == 1 ? 1 : 2), kMaxThreads));
+      launch_kernel(quantize_kernel<T, kSource, kPacks>,
+                    {teams.blocks(problem.rows) * (problem.second.width > 0 ? 2 : 1), teams.threads}, launch,
+                    problem,
+                    QuantizeSchedule{teams, is_aligned(problem), static_cast<float*>(launch.workspace)});
+    }
+  });
+}
+
+void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) {
+  with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    if (problem.source == RowSource::Norm) return launch_rows<T, RowSource::Norm>(problem, launch);
+    if (problem.source == RowSource::Activation)
+      return launch_rows<T, RowSource::Activation>(problem, launch);
+    if (problem.target.needs_tensor_amax()) {
+      const int threads = problem.rows * problem.width > 8 * kAmaxParts * kMaxThreads ? kMaxThreads : 128;
+      launch_kernel(
+          tensor_amax_kernel<T>, {kAmaxParts, threads}, launch, problem,
+          QuantizeSchedule{Teams(threads), is_aligned(problem), static_cast<float*>(launch.workspace)});
+    }
+    launch_rows<T, RowSource::Plain>(problem, launch);
+  });
+}
+
+double cost(const QuantizeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const int packs = kept_packs(config);
+  if (packs == 1 && problem.dtype == DType::F32) return ops::kUnfit;
+  if (packs > 0 && (team_size(problem, packs) > kMaxThreads || !is_aligned(problem))) return ops::kUnfit;
+  return row_cost(packs, problem.rows <= device.sms);
+}
+
+std::size_t workspace(const QuantizeProblem& problem, const ops::Launch& /*launch*/) {
+  return problem.target.needs_tensor_amax() ? kAmaxParts * sizeof(float) : 0;
+}
+
+constexpr Config kConfigs[] = {keeping(1), keeping(2), keeping(0)};
+const ops::Entry<QuantizeProblem> kEntry({.name = "gpu.quantize",
+                                          .configs = kConfigs,
+                                          .cost = cost,
+                                          .workspace = workspace,
+                                          .launch = launch_quantize});
 
 }  // namespace
 
-std::size_t quantize_workspace(const QuantizeProblem& p) {
-  return p.target.needs_tensor_amax() ? kAmaxParts * sizeof(float) : 0;
-}
-
-void quantize(const QuantizeProblem& p, const ops::Launch& where) {
-  with_float_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (p.source == RowSource::Norm) return launch_quantize<T, RowSource::Norm>(p, where);
-    if (p.source == RowSource::Activation) return launch_quantize<T, RowSource::Activation>(p, where);
-    if (p.target.needs_tensor_amax()) {
-      const int threads = p.rows * p.width > 8 * kAmaxParts * kMaxThreads ? kMaxThreads : 128;
-      launch(tensor_amax_kernel<T>, {kAmaxParts, threads}, where, p,
-             QuantizeSchedule{Teams(threads), is_aligned(p), static_cast<float*>(where.workspace)});
-    }
-    launch_quantize<T, RowSource::Plain>(p, where);
-  });
+void quantize(const QuantizeProblem& problem, ops::Launch launch) {
+  launch.config = std::ranges::min(
+      kConfigs, {}, [&](const Config& config) { return cost(problem, *launch.device, config); });
+  launch_quantize(problem, launch);
 }
 
 }  // namespace tenon::gpu

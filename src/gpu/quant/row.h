@@ -42,24 +42,24 @@ TENON_DEVICE void store_codes(const QuantTarget& target, int64_t row, int column
 /// are 0.
 template <class T, RowSource kSource>
 struct Source {
-  const QuantizeProblem& p;
+  const QuantizeProblem& problem;
   NormRow<T> row;  ///< Also has the index, width and alignment for the other sources
   float norm_scale = 1;
 
   TENON_DEVICE Floats input(int column) const {
     if constexpr (kSource == RowSource::Norm) {
-      return row.sum(row.read(row.p.x, column), row.read(row.p.residual, column), column);
+      return row.sum(row.read(row.problem.x, column), row.read(row.problem.residual, column), column);
     } else if constexpr (kSource == RowSource::Activation) {
-      const T* gate = p.activation.x.row<T>(row.outer);
-      return activate(p.activation, to_floats<T>(row.read(gate, column)),
-                      to_floats<T>(row.read(gate + p.width, column)));
+      const T* gate = problem.activation.x.row<T>(row.outer);
+      return activate(problem.activation, to_floats<T>(row.read(gate, column)),
+                      to_floats<T>(row.read(gate + problem.width, column)));
     } else {
-      return to_floats<T>(row.read(p.x, column));
+      return to_floats<T>(row.read(problem.x, column));
     }
   }
 
   TENON_DEVICE Raw<T> weight(int column) const {
-    return kSource == RowSource::Norm ? row.read(row.p.weight, column) : Raw<T>{};
+    return kSource == RowSource::Norm ? row.read(row.problem.weight, column) : Raw<T>{};
   }
 
   TENON_DEVICE Floats result(const Floats& input, const Raw<T>& weight, int column) const {
@@ -87,12 +87,13 @@ TENON_DEVICE ops::Scale scale_of_row(const QuantTarget& target, const QuantizeSc
 
 /// Every thread takes part in the reductions, so a row that is not live goes through with a width of 0.
 template <class T, RowSource kSource, int kPacks>
-TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm, const QuantTarget& target,
-                               int width, const QuantizeSchedule& schedule, int64_t index) {
+TENON_DEVICE void quantize_row(const QuantizeProblem& problem, const NormProblem& norm,
+                               const QuantTarget& target, int width, const QuantizeSchedule& schedule,
+                               int64_t index) {
   __shared__ float partials[2][kWave];
   const Teams& teams = schedule.teams;
-  const bool live = index < (kSource == RowSource::Plain ? p.live() : p.rows);
-  Source<T, kSource> source{p, {norm, index, 0, live ? width : 0, kPacks > 0 || schedule.aligned}};
+  const bool live = index < (kSource == RowSource::Plain ? problem.live() : problem.rows);
+  Source<T, kSource> source{problem, {norm, index, 0, live ? width : 0, kPacks > 0 || schedule.aligned}};
   Floats kept[larger(kPacks, 1)];
   Raw<T> weights[larger(kPacks, 1)];
   TENON_UNROLL
@@ -159,23 +160,28 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& p, const NormProblem& norm
 
 /// The largest finite magnitude in every `step`th pack of the live rows of a plain source, from pack `first`.
 template <class T>
-TENON_DEVICE float packs_amax(const QuantizeProblem& p, int64_t first, int64_t step, bool aligned) {
-  const int packs = ceil_div(p.width, 8);
-  const int64_t end = p.live() * packs;
+TENON_DEVICE float packs_amax(const QuantizeProblem& problem, int64_t first, int64_t step, bool aligned) {
+  const int packs = ceil_div(problem.width, 8);
+  const int64_t end = problem.live() * packs;
   float amax = 0;
   for (int64_t i = first; i < end; i += step) {
     const int column = 8 * static_cast<int>(i % packs);
-    const Floats x = to_floats<T>(load(p.x.row<T>(i / packs) + column, p.width - column, aligned));
+    const Floats x =
+        to_floats<T>(load(problem.x.row<T>(i / packs) + column, problem.width - column, aligned));
     amax = fmaxf(amax, largest_magnitude(infinity_to_nan(x)));
   }
   return amax;
 }
 
-inline bool is_aligned(const QuantizeProblem& p) {
-  const int bytes = size_of(p.dtype);
-  return p.width % 8 == 0 && p.x.aligned(bytes) && p.activation.x.aligned(bytes) &&
-         p.target.codes.aligned(1, p.target.dtype == DType::E2M1X2 ? 4 : 8) &&
-         (p.source != RowSource::Norm || is_aligned(p.norm)) && (p.second.width == 0 || is_aligned(p.second));
+inline bool is_aligned(const QuantizeProblem& problem) {
+  const int bytes = size_of(problem.dtype);
+  return problem.width % 8 == 0 && problem.x.aligned(bytes) && problem.activation.x.aligned(bytes) &&
+         problem.target.codes.aligned(1, problem.target.dtype == DType::E2M1X2 ? 4 : 8) &&
+         (problem.source != RowSource::Norm || is_aligned(problem.norm)) &&
+         (problem.second.width == 0 || is_aligned(problem.second));
 }
+
+/// Launches gpu.quantize in its cheapest configuration, as a step of another kernel.
+void quantize(const QuantizeProblem& problem, ops::Launch launch);
 
 }  // namespace tenon::gpu

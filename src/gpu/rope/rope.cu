@@ -10,8 +10,9 @@
 // elements.
 #include <bit>
 
-#include "gpu/kernels.h"
+#include "core/kernel.h"
 #include "gpu/rope/rotate.h"
+#include "ops/rope/problem.h"
 
 namespace tenon::gpu {
 namespace {
@@ -19,14 +20,14 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class T>
-TENON_DEVICE Raw<Held<T>> normalise(const Raw<Held<T>>& raw, const Pack& raw_weight, const RopeProblem& p,
-                                    int team) {
+TENON_DEVICE Raw<Held<T>> normalise(const Raw<Held<T>>& raw, const Pack& raw_weight,
+                                    const RopeProblem& problem, int team) {
   Floats x = to_floats<Held<T>>(raw);
   const Floats weight = to_floats<T>(raw_weight);
   float squares = 0;
   TENON_UNROLL
   for (const float value : x.v) squares += value * value;
-  const float scale = rms_scale(group_sum(squares, team), p.head_size, p.norm_eps);
+  const float scale = rms_scale(group_sum(squares, team), problem.head_size, problem.norm_eps);
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) x.v[e] = x.v[e] * scale * weight.v[e];
   return held<T>(x);
@@ -72,72 +73,80 @@ struct Schedule {
 };
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem p, const Schedule schedule) {
-  const int all_heads = p.q_heads + p.k_heads + p.v_heads;
+__global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem problem, const Schedule schedule) {
+  const int all_heads = problem.q_heads + problem.k_heads + problem.v_heads;
   const int64_t item = block_index() * (kThreads / schedule.team) + thread_index() / schedule.team;
   // Every lane takes part in the shuffles, so those past the last token repeat it and write nothing.
-  const bool live = item / all_heads < p.tokens;
-  const int token = live ? static_cast<int>(item / all_heads) : p.tokens - 1;
+  const bool live = item / all_heads < problem.tokens;
+  const int token = live ? static_cast<int>(item / all_heads) : problem.tokens - 1;
   int head = static_cast<int>(item % all_heads);
-  const bool is_q = head < p.q_heads;
-  const bool is_v = head >= p.q_heads + p.k_heads;
-  head -= is_q ? 0 : is_v ? p.q_heads + p.k_heads : p.q_heads;
+  const bool is_q = head < problem.q_heads;
+  const bool is_v = head >= problem.q_heads + problem.k_heads;
+  head -= is_q ? 0 : is_v ? problem.q_heads + problem.k_heads : problem.q_heads;
   const int d = 8 * (thread_index() % schedule.team);
-  const int count = (is_v ? p.cache.v.head_size : p.head_size) - d;
-  const T* source = is_q ? p.q.row<T>(token, head) : is_v ? p.v.row<T>(token, head) : p.k.row<T>(token, head);
-  const auto* norm_weight = static_cast<const T*>(is_v ? nullptr : is_q ? p.q_norm_weight : p.k_norm_weight);
+  const int count = (is_v ? problem.cache.v.head_size : problem.head_size) - d;
+  const T* source = is_q   ? problem.q.row<T>(token, head)
+                    : is_v ? problem.v.row<T>(token, head)
+                           : problem.k.row<T>(token, head);
+  const auto* norm_weight = static_cast<const T*>(is_v   ? nullptr
+                                                  : is_q ? problem.q_norm_weight
+                                                         : problem.k_norm_weight);
   await_inputs();
 
   auto x = converted<Held<T>, T>(load(source + d, count, kAligned));
   const Pack weight = load(norm_weight + d, norm_weight != nullptr ? count : 0, kAligned);
-  const auto [slot, row] = TokenIndices(p, token);
-  if (p.rotary_width > 0) {
-    const Angles angles = load_angles<T, kAligned>(p, row, d);
-    if (p.q_norm_weight != nullptr || p.k_norm_weight != nullptr) {
-      const auto normalised = normalise<T>(x, weight, p, schedule.team);
+  const auto [slot, row] = TokenIndices(problem, token);
+  if (problem.rotary_width > 0) {
+    const Angles angles = load_angles<T, kAligned>(problem, row, d);
+    if (problem.q_norm_weight != nullptr || problem.k_norm_weight != nullptr) {
+      const auto normalised = normalise<T>(x, weight, problem, schedule.team);
       if (norm_weight != nullptr) x = normalised;
     }
-    const auto rotated = rotate<T, kAligned>(x, angles, p, d);
+    const auto rotated = rotate<T, kAligned>(x, angles, problem, d);
     if (!is_v) x = rotated;
   }
   float amax = 0;
-  if (p.cache.k.token_scales || p.cache.v.token_scales) {
+  if (problem.cache.k.token_scales || problem.cache.v.token_scales) {
     amax = group_amax(amax_of(to_floats<Held<T>>(x)), schedule.team);
   }
 
   if (!live) return;
   const Pack result = converted<T, Held<T>>(x);
   if (is_q) {
-    store(p.q_out.row<T>(token, head) + d, result, count, kAligned);
-    if (p.zeros.data != nullptr) store(p.zeros.row<T>(token, head) + d, Pack{}, count, kAligned);
+    store(problem.q_out.row<T>(token, head) + d, result, count, kAligned);
+    if (problem.zeros.data != nullptr) store(problem.zeros.row<T>(token, head) + d, Pack{}, count, kAligned);
   } else if (is_v) {
-    if (slot >= 0) write_cache<T>(p.cache, p.cache.v, schedule.v_packs, slot, head, d, x, amax);
-  } else if (slot >= 0 || !p.caches) {
-    if (p.k_out.data != nullptr) store(p.k_out.row<T>(token, head) + d, result, count, kAligned);
-    if (p.caches) write_cache<T>(p.cache, p.cache.k, schedule.k_packs, slot, head, d, x, amax);
+    if (slot >= 0) write_cache<T>(problem.cache, problem.cache.v, schedule.v_packs, slot, head, d, x, amax);
+  } else if (slot >= 0 || !problem.caches) {
+    if (problem.k_out.data != nullptr) store(problem.k_out.row<T>(token, head) + d, result, count, kAligned);
+    if (problem.caches)
+      write_cache<T>(problem.cache, problem.cache.k, schedule.k_packs, slot, head, d, x, amax);
   }
 }
 
-bool is_aligned(const RopeProblem& p) {
-  bool aligned = p.head_size % 8 == 0 && p.cache.v.head_size % 8 == 0;
-  for (const ops::Rows& rows : {p.q, p.k, p.v, p.q_out, p.k_out, p.zeros}) aligned &= rows.aligned(2);
-  for (const void* weight : {p.q_norm_weight, p.k_norm_weight}) aligned &= ops::is_aligned(weight, 16);
-  return aligned && has_aligned_rotation(p);
+bool is_aligned(const RopeProblem& problem) {
+  bool aligned = problem.head_size % 8 == 0 && problem.cache.v.head_size % 8 == 0;
+  for (const ops::Rows& rows : {problem.q, problem.k, problem.v, problem.q_out, problem.k_out, problem.zeros})
+    aligned &= rows.aligned(2);
+  for (const void* weight : {problem.q_norm_weight, problem.k_norm_weight})
+    aligned &= ops::is_aligned(weight, 16);
+  return aligned && has_aligned_rotation(problem);
 }
 
-}  // namespace
-
-void rope(const RopeProblem& p, const ops::Launch& where) {
-  const int cache_bytes = size_of(p.cache.dtype);
-  const int widest = larger(p.head_size, p.cache.v.head_size);
+void launch_rope(const RopeProblem& problem, const ops::Launch& launch) {
+  const int cache_bytes = size_of(problem.cache.dtype);
+  const int widest = larger(problem.head_size, problem.cache.v.head_size);
   const Schedule schedule{static_cast<int>(std::bit_ceil<unsigned>(ceil_div(widest, 8))),
-                          p.caches && p.cache.k.packs_dims(cache_bytes),
-                          p.caches && p.cache.v.packs_dims(cache_bytes)};
-  const int64_t items = int64_t{p.tokens} * (p.q_heads + p.k_heads + p.v_heads);
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    launch(is_aligned(p) ? rope_kernel<T, true> : rope_kernel<T, false>,
-           {ceil_div(items, kThreads / schedule.team), kThreads}, where, p, schedule);
+                          problem.caches && problem.cache.k.packs_dims(cache_bytes),
+                          problem.caches && problem.cache.v.packs_dims(cache_bytes)};
+  const int64_t items = int64_t{problem.tokens} * (problem.q_heads + problem.k_heads + problem.v_heads);
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(is_aligned(problem) ? rope_kernel<T, true> : rope_kernel<T, false>,
+                  {ceil_div(items, kThreads / schedule.team), kThreads}, launch, problem, schedule);
   });
 }
 
+const ops::Entry<ops::RopeProblem> kEntry({.name = "gpu.rope", .launch = launch_rope});
+
+}  // namespace
 }  // namespace tenon::gpu

@@ -38,13 +38,14 @@ struct Turn {
   bool rotated, second;
   int partner, column;
 
-  TENON_DEVICE Turn(const RopeProblem& p, int index) : rotated(index >= 0 && index < p.rotary_width) {
-    const int half = p.rotary_width / 2;
-    second = p.neox ? index >= half : index % 2 != 0;
-    const int distance = p.neox ? half : 1;
+  TENON_DEVICE Turn(const RopeProblem& problem, int index)
+      : rotated(index >= 0 && index < problem.rotary_width) {
+    const int half = problem.rotary_width / 2;
+    second = problem.neox ? index >= half : index % 2 != 0;
+    const int distance = problem.neox ? half : 1;
     const int first = second ? index - distance : index;
-    partner = p.rotary_begin + (!rotated ? index : second ? first : index + distance);
-    column = p.entry_per_element ? index : p.neox ? first : index / 2;
+    partner = problem.rotary_begin + (!rotated ? index : second ? first : index + distance);
+    column = problem.entry_per_element ? index : problem.neox ? first : index / 2;
   }
 };
 
@@ -54,18 +55,18 @@ struct Angles {
 
 /// The table entries of elements d..d+7.
 template <class T, bool kAligned>
-TENON_DEVICE Angles load_angles(const RopeProblem& p, int64_t row, int d) {
+TENON_DEVICE Angles load_angles(const RopeProblem& problem, int64_t row, int d) {
   Angles angles{};
   if constexpr (kAligned) {
-    const Turn turn(p, d - p.rotary_begin);
+    const Turn turn(problem, d - problem.rotary_begin);
     const int start = turn.column & ~7;
     const auto read = [&]<class Entry>(Entry /*tag*/) {
-      const Raw<Entry> cos = load(p.cos.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
-      const Raw<Entry> sin = load(p.sin.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
+      const Raw<Entry> cos = load(problem.cos.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
+      const Raw<Entry> sin = load(problem.sin.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
       return Angles{to_floats<Entry>(cos), to_floats<Entry>(sin)};
     };
-    const Angles loaded = p.table_dtype == DType::F32 ? read(float{}) : read(T{});
-    if (p.neox || p.entry_per_element) return loaded;
+    const Angles loaded = problem.table_dtype == DType::F32 ? read(float{}) : read(T{});
+    if (problem.neox || problem.entry_per_element) return loaded;
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
       angles.cos.v[e] = turn.column == start ? loaded.cos.v[e / 2] : loaded.cos.v[4 + e / 2];
@@ -74,10 +75,10 @@ TENON_DEVICE Angles load_angles(const RopeProblem& p, int64_t row, int d) {
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
-      const Turn turn(p, d + e - p.rotary_begin);
+      const Turn turn(problem, d + e - problem.rotary_begin);
       if (!turn.rotated) continue;
-      angles.cos.v[e] = load_as(p.table_dtype, p.cos.data, p.cos.offset(row) + turn.column);
-      angles.sin.v[e] = load_as(p.table_dtype, p.sin.data, p.sin.offset(row) + turn.column);
+      angles.cos.v[e] = load_as(problem.table_dtype, problem.cos.data, problem.cos.offset(row) + turn.column);
+      angles.sin.v[e] = load_as(problem.table_dtype, problem.sin.data, problem.sin.offset(row) + turn.column);
     }
   }
   return angles;
@@ -88,48 +89,51 @@ struct TokenIndices {
   int slot;
   int64_t table_row;
 
-  TENON_DEVICE TokenIndices(const RopeProblem& p, int token) {
-    const int64_t given = token < p.slot_count ? p.slots[token] : -1;
-    const int64_t position = p.positions != nullptr ? p.positions[token] : 0;
-    const int64_t offset = p.offsets != nullptr ? p.offsets[token] : 0;
-    slot = p.checked_slot(given);
-    table_row = p.clamped_row(position, offset);
+  TENON_DEVICE TokenIndices(const RopeProblem& problem, int token) {
+    const int64_t given = token < problem.slot_count ? problem.slots[token] : -1;
+    const int64_t position = problem.positions != nullptr ? problem.positions[token] : 0;
+    const int64_t offset = problem.offsets != nullptr ? problem.offsets[token] : 0;
+    slot = problem.checked_slot(given);
+    table_row = problem.clamped_row(position, offset);
   }
 };
 
 template <class T, bool kAligned>
-TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, const RopeProblem& p, int d) {
+TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, const RopeProblem& problem,
+                                 int d) {
   const int leader = lane() - d / 8;
   Floats x = to_floats<Held<T>>(raw);
   Floats partners;
   if constexpr (kAligned) {
-    const Floats other = to_floats<Held<T>>(shuffle(raw, leader + Turn(p, d - p.rotary_begin).partner / 8));
+    const Floats other =
+        to_floats<Held<T>>(shuffle(raw, leader + Turn(problem, d - problem.rotary_begin).partner / 8));
     TENON_UNROLL
-    for (int e = 0; e < 8; ++e) partners.v[e] = p.neox ? other.v[e] : other.v[e ^ 1];
+    for (int e = 0; e < 8; ++e) partners.v[e] = problem.neox ? other.v[e] : other.v[e ^ 1];
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
-      const int partner = Turn(p, d + e - p.rotary_begin).partner;
+      const int partner = Turn(problem, d + e - problem.rotary_begin).partner;
       const Floats other = to_floats<Held<T>>(shuffle(raw, leader + partner / 8));
       partners.v[e] = other.v[0];
       TENON_UNROLL
       for (int i = 1; i < 8; ++i) partners.v[e] = i == partner % 8 ? other.v[i] : partners.v[e];
     }
   }
-  const Turn first(p, d - p.rotary_begin);
+  const Turn first(problem, d - problem.rotary_begin);
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) {
-    const Turn turn = kAligned ? first : Turn(p, d + e - p.rotary_begin);
-    const float sin = (kAligned && !p.neox ? e % 2 != 0 : turn.second) ? angles.sin.v[e] : -angles.sin.v[e];
+    const Turn turn = kAligned ? first : Turn(problem, d + e - problem.rotary_begin);
+    const float sin =
+        (kAligned && !problem.neox ? e % 2 != 0 : turn.second) ? angles.sin.v[e] : -angles.sin.v[e];
     if (turn.rotated) x.v[e] = fmaf(x.v[e], angles.cos.v[e], sin * partners.v[e]);
   }
   return held<T>(x);
 }
 
-inline bool has_aligned_rotation(const RopeProblem& p) {
-  const int entry_bytes = size_of(p.table_dtype);
-  return p.rotary_width == 0 ||
-         (p.rotary_width % 16 == 0 && p.cos.aligned(entry_bytes) && p.sin.aligned(entry_bytes));
+inline bool has_aligned_rotation(const RopeProblem& problem) {
+  const int entry_bytes = size_of(problem.table_dtype);
+  return problem.rotary_width == 0 || (problem.rotary_width % 16 == 0 && problem.cos.aligned(entry_bytes) &&
+                                       problem.sin.aligned(entry_bytes));
 }
 
 }  // namespace tenon::gpu

@@ -12,9 +12,10 @@
 // place by counting the ones that beat it.
 #include <bit>
 
+#include "core/kernel.h"
 #include "gpu/common/elements.h"
 #include "gpu/common/teams.h"
-#include "gpu/kernels.h"
+#include "ops/routing/problem.h"
 
 namespace tenon::gpu {
 namespace {
@@ -74,8 +75,8 @@ class Router {
  public:
   using Memory = Shared<kSlots * kMostThreads>;
 
-  TENON_DEVICE Router(const RouteProblem& p, const Schedule& schedule, Memory& shared)
-      : p_(p), schedule_(schedule), shared_(shared), threads_(schedule.block.threads) {
+  TENON_DEVICE Router(const RouteProblem& problem, const Schedule& schedule, Memory& shared)
+      : problem_(problem), schedule_(schedule), shared_(shared), threads_(schedule.block.threads) {
     if (thread_index() < kMaxTopK) shared.class_keys[thread_index()] = 0;
     if (thread_index() == 0) shared.listed = 0;
     __syncthreads();
@@ -84,13 +85,13 @@ class Router {
   TENON_DEVICE void score_experts() {
     uint32_t logit_bits[kSlots];
     uint32_t bias_bits[kSlots] = {};
-    load_bits(logit_bits, p_.dtype, p_.logits.data, p_.logits.offset(block_index()));
-    if (p_.bias != nullptr) load_bits(bias_bits, p_.bias_dtype, p_.bias, 0);
+    load_bits(logit_bits, problem_.dtype, problem_.logits.data, problem_.logits.offset(block_index()));
+    if (problem_.bias != nullptr) load_bits(bias_bits, problem_.bias_dtype, problem_.bias, 0);
     float logits[kSlots];
     float scores[kSlots];
     TENON_UNROLL
-    for (int i = 0; i < kSlots; ++i) logits[i] = tamed(from_bits(p_.dtype, logit_bits[i]));
-    if (p_.softmax) {
+    for (int i = 0; i < kSlots; ++i) logits[i] = tamed(from_bits(problem_.dtype, logit_bits[i]));
+    if (problem_.softmax) {
       softmax(scores, logits);
     } else {
       TENON_UNROLL
@@ -98,8 +99,8 @@ class Router {
     }
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) {
-      const float biased = scores[i] + tamed(from_bits(p_.bias_dtype, bias_bits[i]));
-      keys_[i] = expert(i) < p_.experts ? key_of(p_.bias != nullptr ? biased : logits[i]) : 0;
+      const float biased = scores[i] + tamed(from_bits(problem_.bias_dtype, bias_bits[i]));
+      keys_[i] = expert(i) < problem_.experts ? key_of(problem_.bias != nullptr ? biased : logits[i]) : 0;
       shared_.keys[expert(i)] = keys_[i];
       shared_.scores[expert(i)] = scores[i];
     }
@@ -111,25 +112,26 @@ class Router {
     const int member = thread_index() & (team - 1);
     __syncthreads();
     TENON_NO_UNROLL
-    for (int first = 0; first < p_.groups; first += schedule_.team.divide(threads_)) {
+    for (int first = 0; first < problem_.groups; first += schedule_.team.divide(threads_)) {
       const int group = first + schedule_.team.divide(thread_index());
       BestTwo two{};
       TENON_NO_UNROLL
-      for (int e = member; e < size && group < p_.groups; e += team)
+      for (int e = member; e < size && group < problem_.groups; e += team)
         two = BestTwo::of(two, {shared_.keys[group * size + e], 0});
       two = reduce_group(two, team, [](BestTwo a, BestTwo b) { return BestTwo::of(a, b); });
-      if (p_.bias != nullptr && two.second != 0) two.best = key_of(value_of(two.best) + value_of(two.second));
-      if (group < p_.groups && member == 0) shared_.group_keys[group] = two.best;
+      if (problem_.bias != nullptr && two.second != 0)
+        two.best = key_of(value_of(two.best) + value_of(two.second));
+      if (group < problem_.groups && member == 0) shared_.group_keys[group] = two.best;
     }
     __syncthreads();
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) {
-      const int group = schedule_.group_size.divide(smaller(expert(i), p_.experts - 1));
+      const int group = schedule_.group_size.divide(smaller(expert(i), problem_.experts - 1));
       const uint32_t own = shared_.group_keys[group];
       int better = 0;
-      for (int other = 0; other < p_.groups; ++other)
+      for (int other = 0; other < problem_.groups; ++other)
         better += shared_.group_keys[other] > own - (other < group ? 1 : 0) ? 1 : 0;
-      if (better >= p_.kept_groups) keys_[i] = 0;
+      if (better >= problem_.kept_groups) keys_[i] = 0;
     }
   }
 
@@ -164,43 +166,68 @@ class Router {
       const Candidate own = shared_.candidates[c];
       int place = count_lanes(first_rival > own.merit());
       TENON_NO_UNROLL
-      for (int first = kWave; first < listed && place < p_.top_k; first += kWave)
+      for (int first = kWave; first < listed && place < problem_.top_k; first += kWave)
         place += count_lanes(rival(first) > own.merit());
-      if (place < p_.top_k && lane() == 0) shared_.picks[place] = static_cast<int>(~own.id_complement);
+      if (place < problem_.top_k && lane() == 0) shared_.picks[place] = static_cast<int>(~own.id_complement);
     }
     __syncthreads();
   }
 
   /// For one wave.
   TENON_DEVICE void write(bool padding) const {
-    float own_total = 0;
-    TENON_UNROLL
-    for (int j = lane(); j < kMaxTopK; j += kWave)
-      own_total += j < p_.top_k ? shared_.scores[shared_.picks[j]] : 0;
-    const float total = p_.renormalize ? group_sum(own_total) : 1;
+    float total = problem_.renormalize ? sum_picks() : 1;
+    if (total < ops::kFaintScores) {
+      rescore_picks();
+      total = sum_picks();
+    }
     const auto token = static_cast<int>(block_index());
-    float* const weights = p_.weights.row<float>(token);
+    float* const weights = problem_.weights.row<float>(token);
     TENON_NO_UNROLL
-    for (int j = lane(); j < p_.top_k; j += kWave) {
-      p_.ids.row<int>(token)[j] = padding ? -1 : shared_.picks[j];
-      weights[j] = padding || total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * p_.scale;
-      if (p_.source_rows.data != nullptr) p_.source_rows.row<int>(token)[j] = j * p_.tokens + token;
+    for (int j = lane(); j < problem_.top_k; j += kWave) {
+      problem_.ids.row<int>(token)[j] = padding ? -1 : shared_.picks[j];
+      weights[j] = padding || total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * problem_.scale;
+      if (problem_.source_rows.data != nullptr)
+        problem_.source_rows.row<int>(token)[j] = j * problem_.tokens + token;
     }
     TENON_NO_UNROLL
-    for (int j = lane(); j < p_.shared; j += kWave) {
-      const float logit = load_as(p_.dtype, p_.logits.data, p_.logits.offset(token) + p_.experts + j);
-      weights[p_.top_k + j] = padding ? 0 : logistic(tamed(logit));
+    for (int j = lane(); j < problem_.shared; j += kWave) {
+      const float logit =
+          load_as(problem_.dtype, problem_.logits.data, problem_.logits.offset(token) + problem_.experts + j);
+      weights[problem_.top_k + j] = padding ? 0 : logistic(tamed(logit));
     }
   }
 
  private:
   TENON_DEVICE int expert(int slot) const { return slot * threads_ + thread_index(); }
 
+  TENON_DEVICE float sum_picks() const {
+    float sum = 0;
+    TENON_UNROLL
+    for (int j = lane(); j < kMaxTopK; j += kWave)
+      sum += j < problem_.top_k ? shared_.scores[shared_.picks[j]] : 0;
+    return group_sum(sum);
+  }
+
+  /// See ops::kFaintScores. A lane keeps to its own picks.
+  TENON_DEVICE void rescore_picks() const {
+    const auto logit = [&](int j) {
+      return tamed(load_as(problem_.dtype, problem_.logits.data,
+                           problem_.logits.offset(block_index()) + shared_.picks[j]));
+    };
+    float max = -INFINITY;
+    TENON_NO_UNROLL
+    for (int j = lane(); j < problem_.top_k; j += kWave) max = fmaxf(max, logit(j));
+    max = group_max(max);
+    TENON_NO_UNROLL
+    for (int j = lane(); j < problem_.top_k; j += kWave)
+      shared_.scores[shared_.picks[j]] = ops::faint_score(logit(j), max);
+  }
+
   /// Nothing is converted yet, so that no load waits for another. An expert past the last repeats that one.
   TENON_DEVICE void load_bits(uint32_t (&bits)[kSlots], DType type, const void* data, int64_t first) const {
     const auto read = [&](const auto* values) {
       TENON_UNROLL
-      for (int i = 0; i < kSlots; ++i) bits[i] = values[first + smaller(expert(i), p_.experts - 1)];
+      for (int i = 0; i < kSlots; ++i) bits[i] = values[first + smaller(expert(i), problem_.experts - 1)];
     };
     type == DType::F32 ? read(static_cast<const uint32_t*>(data))
                        : read(static_cast<const std::uint16_t*>(data));
@@ -217,13 +244,14 @@ class Router {
     top = schedule_.block.max(top, shared_.partials[0]);
     float sum = 0;
     TENON_UNROLL
-    for (int i = 0; i < kSlots; ++i) sum += scores[i] = expert(i) < p_.experts ? expf(logits[i] - top) : 0;
+    for (int i = 0; i < kSlots; ++i)
+      sum += scores[i] = expert(i) < problem_.experts ? expf(logits[i] - top) : 0;
     sum = schedule_.block.sum(sum, shared_.partials[1]);
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) scores[i] /= sum;
   }
 
-  const RouteProblem& p_;
+  const RouteProblem& problem_;
   const Schedule& schedule_;
   Memory& shared_;
   const int threads_;
@@ -231,32 +259,32 @@ class Router {
 };
 
 template <int kSlots>
-__global__ void __launch_bounds__(kMostThreads) route_kernel(const RouteProblem p, const Schedule schedule) {
+__global__ void __launch_bounds__(kMostThreads)
+    route_kernel(const RouteProblem problem, const Schedule schedule) {
   __shared__ typename Router<kSlots>::Memory shared;
-  Router<kSlots> router(p, schedule, shared);
+  Router<kSlots> router(problem, schedule, shared);
   await_inputs();
-  const bool padding = p.is_padding(static_cast<int>(block_index()));
+  const bool padding = problem.is_padding(static_cast<int>(block_index()));
   router.score_experts();
-  if (p.kept_groups < p.groups) router.drop_groups();
+  if (problem.kept_groups < problem.groups) router.drop_groups();
   router.list_candidates();
   router.place_candidates();
   if (wave_index() == 0) router.write(padding);
 }
 
 template <int kSlots>
-void launch_route(const RouteProblem& p, const ops::Launch& where) {
+void launch_route(const RouteProblem& problem, const ops::Launch& launch) {
   if constexpr (kSlots * kMostThreads < ops::kMaxExperts) {
-    if (p.experts > kSlots * kMostThreads) return launch_route<2 * kSlots>(p, where);
+    if (problem.experts > kSlots * kMostThreads) return launch_route<2 * kSlots>(problem, launch);
   }
-  const int threads = ceil_div(p.experts, 128 * kSlots) * 128;
-  const auto team = static_cast<int>(std::bit_floor<unsigned>(clamped(threads / p.groups, 1, 8)));
-  launch(route_kernel<kSlots>, {p.tokens, threads}, where, p,
-         Schedule{Teams(threads), ops::Divisor(p.experts / p.groups), ops::Divisor(team),
-                  static_cast<int>(std::bit_ceil<unsigned>(p.top_k))});
+  const int threads = ceil_div(problem.experts, 128 * kSlots) * 128;
+  const auto team = static_cast<int>(std::bit_floor<unsigned>(clamped(threads / problem.groups, 1, 8)));
+  launch_kernel(route_kernel<kSlots>, {problem.tokens, threads}, launch, problem,
+                Schedule{Teams(threads), ops::Divisor(problem.experts / problem.groups), ops::Divisor(team),
+                         static_cast<int>(std::bit_ceil<unsigned>(problem.top_k))});
 }
 
+const ops::Entry<RouteProblem> kEntry({.name = "gpu.route", .launch = launch_route<1>});
+
 }  // namespace
-
-void route(const RouteProblem& p, const ops::Launch& where) { launch_route<1>(p, where); }
-
 }  // namespace tenon::gpu

@@ -14,24 +14,28 @@ inline constexpr int kSortThreads = 512;
 /// With `pair_weights`, the list is as sort_experts promises. The expert layer needs neither an order within
 /// an expert nor padding, and gets `block_rows` and `kept` instead.
 struct Sort {
-  ops::SortProblem p;
+  ops::SortProblem problem;
   int* block_rows;  ///< The pairs in each block of the list
   int* kept;        ///< For each pair of a live token, whether it is in the list
   ops::Divisor top_k, block;
   int blocks, stretch;
 
-  Sort(const ops::SortProblem& problem, int* rows, int* kept_pairs, int units)
-      : p(problem), block_rows(rows), kept(kept_pairs), top_k(p.choices.top_k), block(p.block) {
-    const int chunks = larger(ceil_div(p.choices.pairs(), kSortThreads), 1);
-    stretch = ceil_div(chunks, units) * kSortThreads;
+  Sort(const ops::SortProblem& given, int* rows, int* kept_pairs, int sms)
+      : problem(given),
+        block_rows(rows),
+        kept(kept_pairs),
+        top_k(problem.choices.top_k),
+        block(problem.block) {
+    const int chunks = larger(ceil_div(problem.choices.pairs(), kSortThreads), 1);
+    stretch = ceil_div(chunks, sms) * kSortThreads;
     blocks = ceil_div(chunks, stretch / kSortThreads);
   }
 
   /// -1 if it is out of range.
   TENON_DEVICE int expert_of(int pair) const {
     const int token = top_k.divide(pair);
-    const int id = p.choices.ids.row<int>(token)[pair - token * top_k.value];
-    return id < p.choices.experts ? larger(id, -1) : -1;
+    const int id = problem.choices.ids.row<int>(token)[pair - token * top_k.value];
+    return id < problem.choices.experts ? larger(id, -1) : -1;
   }
 };
 
@@ -45,14 +49,17 @@ class Sorter {
   };
 
   TENON_DEVICE Sorter(const Sort& sort, Shared& shared)
-      : sort_(sort), p_(sort.p), shared_(shared), begin_(static_cast<int>(block_index()) * sort.stretch) {
+      : sort_(sort),
+        problem_(sort.problem),
+        shared_(shared),
+        begin_(static_cast<int>(block_index()) * sort.stretch) {
     for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads)
       shared.next[e] = shared.later[e] = 0;
     __syncthreads();
   }
 
   TENON_DEVICE void run() {
-    const int pairs = p_.choices.live() * p_.choices.top_k;
+    const int pairs = problem_.choices.live() * problem_.choices.top_k;
     count(pairs);
     lay_out();
     for (int first = begin_; first < smaller(begin_ + sort_.stretch, pairs); first += kSortThreads) {
@@ -100,7 +107,7 @@ class Sorter {
   }
 
   TENON_DEVICE void lay_out() {
-    const ops::Choices& choices = p_.choices;
+    const ops::Choices& choices = problem_.choices;
     const int first = kOwned * thread_index();
     int locals[kOwned];
     int counts[kOwned];
@@ -116,16 +123,17 @@ class Sorter {
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
       if (locals[i] >= choices.local_experts) counts[i] = 0;
-      first_blocks[i] = sort_.block.divide(counts[i] + p_.block - 1);
+      first_blocks[i] = sort_.block.divide(counts[i] + problem_.block - 1);
     }
     const int blocks = sum_before(first_blocks, shared_.wave_sums[1]);
     if (block_index() == 0 && thread_index() == 0) {
-      p_.totals[0] = blocks * p_.block;
-      p_.totals[1] = choices.live();
+      problem_.totals[0] = blocks * problem_.block;
+      problem_.totals[1] = choices.live();
     }
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
-      shared_.next[first + i] = counts[i] > 0 ? first_blocks[i] * p_.block + shared_.next[first + i] : -1;
+      shared_.next[first + i] =
+          counts[i] > 0 ? first_blocks[i] * problem_.block + shared_.next[first + i] : -1;
       if (block_index() == 0) describe(locals[i], first_blocks[i], counts[i]);
     }
     __syncthreads();
@@ -133,14 +141,15 @@ class Sorter {
 
   TENON_DEVICE void describe(int expert, int block, int count) const {
     TENON_NO_UNROLL
-    for (; count > 0; ++block, count -= p_.block) {
-      p_.block_experts[block] = expert;
-      if (sort_.block_rows != nullptr) sort_.block_rows[block] = smaller(count, p_.block);
+    for (; count > 0; ++block, count -= problem_.block) {
+      problem_.block_experts[block] = expert;
+      if (sort_.block_rows != nullptr) sort_.block_rows[block] = smaller(count, problem_.block);
     }
     TENON_NO_UNROLL
-    for (; count < 0 && p_.pair_weights != nullptr; ++count) {
-      p_.pairs[block * p_.block + count] = p_.choices.top_k << ops::kTokenBits | p_.choices.tokens;
-      p_.pair_weights[block * p_.block + count] = 0;
+    for (; count < 0 && problem_.pair_weights != nullptr; ++count) {
+      problem_.pairs[block * problem_.block + count] =
+          problem_.choices.top_k << ops::kTokenBits | problem_.choices.tokens;
+      problem_.pair_weights[block * problem_.block + count] = 0;
     }
   }
 
@@ -148,7 +157,7 @@ class Sorter {
     const int expert = pair < pairs ? sort_.expert_of(pair) : -1;
     int slot = expert >= 0 ? shared_.next[expert] : -1;
     const bool kept = slot >= 0;
-    const bool ordered = p_.pair_weights != nullptr;
+    const bool ordered = problem_.pair_weights != nullptr;
     if (ordered) {
       shared_.chunk[thread_index()] = expert;
       __syncthreads();
@@ -160,12 +169,12 @@ class Sorter {
     if (!kept) return;
     const int token = sort_.top_k.divide(pair);
     const int column = pair - token * sort_.top_k.value;
-    p_.pairs[ordered ? slot : drawn] = column << ops::kTokenBits | token;
-    if (ordered) p_.pair_weights[slot] = p_.choices.weights.row<float>(token)[column];
+    problem_.pairs[ordered ? slot : drawn] = column << ops::kTokenBits | token;
+    if (ordered) problem_.pair_weights[slot] = problem_.choices.weights.row<float>(token)[column];
   }
 
   const Sort& sort_;
-  const ops::SortProblem& p_;
+  const ops::SortProblem& problem_;
   Shared& shared_;
   const int begin_;
 };

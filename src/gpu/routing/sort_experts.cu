@@ -1,6 +1,7 @@
 // Lists the tokens of each expert. ids and weights are [tokens, k], and moe/sort.h has the schedule.
-#include "gpu/kernels.h"
+#include "core/kernel.h"
 #include "gpu/routing/sort.h"
+#include "ops/routing/problem.h"
 
 namespace tenon::gpu {
 namespace {
@@ -12,11 +13,12 @@ __global__ void __launch_bounds__(kSortThreads) sort_experts_kernel(const Sort s
   sorter.run();
 }
 
-}  // namespace
-
-void sort_experts(const ops::SortProblem& p, const ops::Launch& where) {
-  const Sort sort(p, nullptr, nullptr, where.device->units);
-  launch(sort_experts_kernel, {sort.blocks, kSortThreads}, where, sort);
+void launch_sort_experts(const ops::SortProblem& problem, const ops::Launch& launch) {
+  const Sort sort(problem, nullptr, nullptr, launch.device->sms);
+  launch_kernel(sort_experts_kernel, {sort.blocks, kSortThreads}, launch, sort);
 }
 
+const ops::Entry<ops::SortProblem> kEntry({.name = "gpu.sort_experts", .launch = launch_sort_experts});
+
+}  // namespace
 }  // namespace tenon::gpu

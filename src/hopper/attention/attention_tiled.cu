@@ -12,8 +12,9 @@
 // idle between jobs.
 #include <numeric>
 
+#include "core/kernel.h"
 #include "hopper/attention/producer.h"
-#include "hopper/kernels.h"
+#include "ops/attention/plan.h"
 
 namespace tenon::hopper {
 namespace {
@@ -29,8 +30,8 @@ class Consumer {
  public:
   using Shared = AttentionShared<kQk, kV>;
 
-  TENON_DEVICE Consumer(const AttentionProblem& p, Shared& shared, int warp)
-      : p_(p), shared_(shared), warp_(warp) {}
+  TENON_DEVICE Consumer(const AttentionProblem& problem, Shared& shared, int warp)
+      : problem_(problem), shared_(shared), warp_(warp) {}
 
   TENON_DEVICE void run() {
     if (!begin_job()) return;
@@ -121,11 +122,11 @@ class Consumer {
       const int own_key = key_ + 2 * lane_quad();
       QueryRows rows;
       TENON_UNROLL
-      for (int i = 0; i < 2; ++i) rows.set(i, p_, job.sequence, query(job, i), job.head);
-      if (kBiased) to_logits(scores_, p_, rows, own_key, TileKeyOffset{});
-      if (masked) mask(scores_, p_, rows, job.sequence.keys, own_key, TileKeyOffset{});
+      for (int i = 0; i < 2; ++i) rows.set(i, problem_, job.sequence, query(job, i), job.head);
+      if (kBiased) to_logits(scores_, problem_, rows, own_key, TileKeyOffset{});
+      if (masked) mask(scores_, problem_, rows, job.sequence.keys, own_key, TileKeyOffset{});
     }
-    softmax_.step(scores_, kBiased ? 1 : p_.scale * kLog2E);
+    softmax_.step(scores_, kBiased ? 1 : problem_.scale * kLog2E);
     pin(scores_);
   }
 
@@ -163,10 +164,10 @@ class Consumer {
       const bool live = query(job, i) < job.sequence.queries;
       const int token = job.sequence.first_query + query(job, i);
       const float factor =
-          common_scale(p_.kv.v) * close_row<T>(p_, token, job.head, softmax.top[i], row_sum(softmax.sum[i]),
-                                               live && lane_quad() == 0);
-      T* out = p_.out.row<T>(token, job.head) + 8 * lane_quad();
-      const int count = live ? p_.kv.v.head_size - 8 * lane_quad() : 0;
+          common_scale(problem_.kv.v) * close_row<T>(problem_, token, job.head, softmax.top[i],
+                                                     row_sum(softmax.sum[i]), live && lane_quad() == 0);
+      T* out = problem_.out.row<T>(token, job.head) + 8 * lane_quad();
+      const int count = live ? problem_.kv.v.head_size - 8 * lane_quad() : 0;
       TENON_UNROLL
       for (int d = 0; d < kV; d += 32) {
         Pack pack;
@@ -181,7 +182,7 @@ class Consumer {
     shared_.job_pipeline.release_lanes(jobs_ - 1);
   }
 
-  const AttentionProblem& p_;
+  const AttentionProblem& problem_;
   Shared& shared_;
   const int warp_;
   uint32_t jobs_ = 0;   ///< The block's jobs before the one being scored
@@ -196,20 +197,20 @@ class Consumer {
   Tile sums_[kV / 8];
 };
 
-__global__ void attention_jobs_kernel(const AttentionProblem p, const JobList jobs, const int blocks) {
+__global__ void attention_jobs_kernel(const AttentionProblem problem, const JobList jobs, const int blocks) {
   await_inputs();
-  jobs.build(p, blocks);
+  jobs.build(problem, blocks);
 }
 
 template <class T, int kQk, int kV, bool kBiased>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
-    attention_tiled_kernel(const __grid_constant__ AttentionParameters a) {
+    attention_tiled_kernel(const __grid_constant__ AttentionParameters params) {
   auto& shared = shared_memory<AttentionShared<kQk, kV>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_map(a.q);
-    prefetch_map(a.k);
-    prefetch_map(a.v);
+    prefetch_map(params.q);
+    prefetch_map(params.k);
+    prefetch_map(params.v);
     shared.init();
   }
   __syncthreads();
@@ -217,52 +218,99 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   if (warp >= kAttentionConsumerWarps) {
     release_registers<40>();
     const int role = warp - kAttentionConsumerWarps;
-    if (role == 0 && lane() == 0) load_jobs_and_queries(a, shared);
-    if (role == 1) load_keys(a, shared);
-    if (role == 2) load_values(a, shared);
+    if (role == 0 && lane() == 0) load_jobs_and_queries(params, shared);
+    if (role == 1) load_keys(params, shared);
+    if (role == 2) load_values(params, shared);
   } else {
     claim_registers<232>();
-    Consumer<T, kQk, kV, kBiased>(a.p, shared, warp).run();
+    Consumer<T, kQk, kV, kBiased>(params.problem, shared, warp).run();
   }
 }
 
 template <class T, int kQk, int kV>
-void launch_attention(const AttentionProblem& p, const ops::Launch& where) {
+void launch_tiles(const AttentionProblem& problem, const ops::Launch& launch) {
   using Shared = AttentionShared<kQk, kV>;
-  const ops::Cache& kv = p.kv;
-  const int box_keys = p.paged ? std::gcd(kv.page.value, Shared::kKeys) : Shared::kKeys;
+  const ops::Cache& kv = problem.kv;
+  const int box_keys = problem.paged ? std::gcd(kv.page.value, Shared::kKeys) : Shared::kKeys;
   const auto side_map = [&](const ops::CacheSide& side) {
     return tensor_map(side.data, {{{side.head_size, 1, kBoxWidth},
                                    {kv.page.value, side.token_stride, box_keys},
                                    {kv.heads, side.head_stride},
                                    {kv.blocks, side.block_stride}}});
   };
-  const TensorMap q = tensor_map(p.q.data, {{{kv.k.head_size, 1, kBoxWidth},
-                                             {p.tokens, p.q.outer_stride, kJobQueries},
-                                             {p.heads, p.q.inner_stride}}});
-  const AttentionParameters a{
-      q, side_map(kv.k), side_map(kv.v), p, {static_cast<int*>(where.workspace)}, box_keys};
+  const TensorMap q = tensor_map(problem.q.data, {{{kv.k.head_size, 1, kBoxWidth},
+                                                   {problem.tokens, problem.q.outer_stride, kJobQueries},
+                                                   {problem.heads, problem.q.inner_stride}}});
+  const AttentionParameters params{
+      q, side_map(kv.k), side_map(kv.v), problem, {static_cast<int*>(launch.workspace)}, box_keys};
 
-  const int64_t most_jobs = (int64_t{p.tokens} / kJobQueries + p.batch) * p.heads;
-  const auto blocks = static_cast<int>(smaller<int64_t>(most_jobs, where.device->units));
-  const bool biased = p.soft_cap > 0 || p.alibi_slopes != nullptr || p.scale <= 0 || kv.k.scale != nullptr;
-  launch(attention_jobs_kernel, {1, kWave}, where, p, a.jobs, blocks);
-  launch(biased ? attention_tiled_kernel<T, kQk, kV, true> : attention_tiled_kernel<T, kQk, kV, false>,
-         {blocks, 3 * kWarpgroup, sizeof(Shared)}, where, a);
+  const int64_t most_jobs = (int64_t{problem.tokens} / kJobQueries + problem.batch) * problem.heads;
+  const auto blocks = static_cast<int>(smaller<int64_t>(most_jobs, launch.device->sms));
+  const bool biased =
+      problem.soft_cap > 0 || problem.alibi_slopes != nullptr || problem.scale <= 0 || kv.k.scale != nullptr;
+  launch_kernel(attention_jobs_kernel, {1, kWave}, launch, problem, params.jobs, blocks);
+  launch_kernel(biased ? attention_tiled_kernel<T, kQk, kV, true> : attention_tiled_kernel<T, kQk, kV, false>,
+                {blocks, 3 * kWarpgroup, sizeof(Shared)}, launch, params);
 }
 
-}  // namespace
+/// Calls body<kQk, kV>() with the smallest head sizes that hold the problem's.
+template <class Body>
+void with_head_sizes(const AttentionProblem& problem, Body body) {
+  const auto fits = [&](int qk, int v) {
+    return problem.kv.k.head_size <= qk && problem.kv.v.head_size <= v;
+  };
+  if (fits(64, 64)) return body.template operator()<64, 64>();
+  if (fits(128, 128)) return body.template operator()<128, 128>();
+  fits(192, 128) ? body.template operator()<192, 128>() : body.template operator()<256, 256>();
+}
 
-std::size_t attention_tiled_workspace(const AttentionProblem& p) { return JobList::bytes(p); }
-
-void attention_tiled(const AttentionProblem& p, const ops::Launch& where) {
-  const auto fits = [&](int qk, int v) { return p.kv.k.head_size <= qk && p.kv.v.head_size <= v; };
-  with_16_bit_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (fits(64, 64)) return launch_attention<T, 64, 64>(p, where);
-    if (fits(128, 128)) return launch_attention<T, 128, 128>(p, where);
-    if (fits(192, 128)) return launch_attention<T, 192, 128>(p, where);
-    return launch_attention<T, 256, 256>(p, where);
+void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    with_head_sizes(problem, [&]<int kQk, int kV> { launch_tiles<T, kQk, kV>(problem, launch); });
   });
 }
 
+ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
+  if (!device.hopper) return "a Hopper GPU";
+  if (problem.max_keys == 0) return "at least one key";
+  const ops::Need tiles = ops::tiled_needs(problem);
+  return tiles != nullptr ? tiles : ops::unless(size_of(problem.kv.dtype) == 2, "16-bit keys and values");
+}
+
+void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
+  with_head_sizes(problem, [&]<int kQk, int kV> {
+    using Shared = AttentionShared<kQk, kV>;
+    config = {.block_m = kJobQueries, .block_n = Shared::kKeys, .stages = Shared::kStages};
+  });
+}
+
+constexpr double kExtraCost = 0.25;
+
+const ops::Entry<AttentionProblem> kEntry({
+    .name = "hopper.attention_tiled",
+    .needs = needs,
+    .derive = derive,
+    .cost = [](const AttentionProblem& problem, const auto&,
+               const auto&) { return ops::tiled_cost(problem, kExtraCost); },
+    .workspace = [](const AttentionProblem& problem, const auto&) { return JobList::bytes(problem); },
+    .launch = launch_attention,
+});
+
+ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
+  const ops::Need mix = ops::mixed_needs(problem, ops::kStreamQueries);
+  return mix != nullptr ? mix : needs(problem, device);
+}
+
+const ops::Entry<AttentionProblem> kMixedEntry({
+    .name = "hopper.attention_mixed",
+    .needs = mixed_needs,
+    .cost = [](const AttentionProblem& problem, const auto&,
+               const auto&) { return ops::mixed_cost(problem, kExtraCost); },
+    .parts =
+        [](const AttentionProblem& problem) {
+          return ops::parts_by_length(problem, "hopper.attention_tiled");
+        },
+});
+
+}  // namespace
 }  // namespace tenon::hopper

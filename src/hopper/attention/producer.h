@@ -13,7 +13,7 @@ inline constexpr int kAttentionConsumerWarps = 8;
 struct AttentionParameters {
   TensorMap q;     ///< Axes: element, token, head
   TensorMap k, v;  ///< Axes: element, token in the page, head, block
-  AttentionProblem p;
+  AttentionProblem problem;
   JobList jobs;
   int box_keys;  ///< Keys in one copy: it divides both a page and a tile.
 };
@@ -52,18 +52,18 @@ struct AttentionShared {
 
 /// For one thread.
 template <class Shared>
-TENON_DEVICE void load_jobs_and_queries(const AttentionParameters& a, Shared& shared) {
+TENON_DEVICE void load_jobs_and_queries(const AttentionParameters& params, Shared& shared) {
   for (uint32_t count = 0;; ++count) {
     Barrier& posted = shared.job_pipeline.acquire(count);
-    const Job& job = shared.jobs[count] =
-        a.jobs.job<Shared::kKeys>(a.p, count == 0 ? static_cast<int>(blockIdx.x) : a.jobs.draw());
+    const Job& job = shared.jobs[count] = params.jobs.job<Shared::kKeys>(
+        params.problem, count == 0 ? static_cast<int>(blockIdx.x) : params.jobs.draw());
     posted.arrive();
     if (job.ends_list()) return;
     Barrier& full = shared.q_pipeline.acquire(count);
     full.arrive_expecting(sizeof(shared.q[0]));
     int element = 0;
     for (auto& box : shared.q[count]) {
-      load_box(&box, a.q, {element, job.sequence.first_query + job.first_query, job.head}, full);
+      load_box(&box, params.q, {element, job.sequence.first_query + job.first_query, job.head}, full);
       element += kBoxWidth;
     }
   }
@@ -83,15 +83,16 @@ TENON_DEVICE void each_key_tile(Shared& shared, Visit visit) {
 /// Copies a tile, one run of box_keys keys for each lane at a time. `acquire` returns the barrier to complete
 /// on. A run with no live key is replaced by one that has, so that no unused table entry is read.
 template <int kKeys, int kBoxes, class Acquire>
-TENON_DEVICE void load_key_tile(const AttentionParameters& a, const TensorMap& map, const Job& job, int key,
-                                Box<kKeys> (&boxes)[kBoxes], Acquire acquire) {
+TENON_DEVICE void load_key_tile(const AttentionParameters& params, const TensorMap& map, const Job& job,
+                                int key, Box<kKeys> (&boxes)[kBoxes], Acquire acquire) {
   const auto place_of = [&](int row) {
     if (job.live.begin == job.live.end) return ops::KeyPlace{};
-    return a.p.place(job.sequence, clamped(key + row, job.live.begin, job.live.end - 1) & -a.box_keys);
+    return params.problem.place(job.sequence,
+                                clamped(key + row, job.live.begin, job.live.end - 1) & -params.box_keys);
   };
-  int row = lane() * a.box_keys;
+  int row = lane() * params.box_keys;
   ops::KeyPlace place = place_of(row);
-  const int kv_head = job.head / a.p.group;
+  const int kv_head = job.head / params.problem.group;
   Barrier& barrier = acquire();
   if (lane() == 0) barrier.arrive_expecting(sizeof(boxes));
   wave_sync();
@@ -100,7 +101,7 @@ TENON_DEVICE void load_key_tile(const AttentionParameters& a, const TensorMap& m
     for (int i = 0; i < kBoxes; ++i) {
       load_box(boxes[i].pieces[row], map, {i * kBoxWidth, place.token, kv_head, place.block}, barrier);
     }
-    row += kWave * a.box_keys;
+    row += kWave * params.box_keys;
     if (row < kKeys) place = place_of(row);
   }
   wave_sync();
@@ -108,9 +109,9 @@ TENON_DEVICE void load_key_tile(const AttentionParameters& a, const TensorMap& m
 
 /// For one warp.
 template <class Shared>
-TENON_DEVICE void load_keys(const AttentionParameters& a, Shared& shared) {
+TENON_DEVICE void load_keys(const AttentionParameters& params, Shared& shared) {
   each_key_tile(shared, [&](const Job& job, int key, uint32_t count) {
-    load_key_tile(a, a.k, job, key, shared.k[count],
+    load_key_tile(params, params.k, job, key, shared.k[count],
                   [&]() -> Barrier& { return shared.k_pipeline.acquire(count); });
   });
 }
@@ -118,12 +119,12 @@ TENON_DEVICE void load_keys(const AttentionParameters& a, Shared& shared) {
 /// For one warp. A masked weight is 0, but 0 * NaN is not, so a tile that reaches outside the live keys lands
 /// on a barrier of its own and has those rows zeroed before the consumers get it.
 template <class Shared>
-TENON_DEVICE void load_values(const AttentionParameters& a, Shared& shared) {
+TENON_DEVICE void load_values(const AttentionParameters& params, Shared& shared) {
   uint32_t edges = 0;
   each_key_tile(shared, [&](const Job& job, int key, uint32_t count) {
     const bool edge = key < job.live.begin || key + Shared::kKeys > job.live.end;
     Barrier* full = nullptr;
-    load_key_tile(a, a.v, job, key, shared.v[count], [&]() -> Barrier& {
+    load_key_tile(params, params.v, job, key, shared.v[count], [&]() -> Barrier& {
       full = &shared.v_pipeline.acquire(count);
       return edge ? shared.edge_landed : *full;
     });

@@ -14,11 +14,11 @@ template <int kTiles, int kOutBoxes>
 class Sender {
  public:
   /// `map` describes the output if its rows are aligned, and is otherwise null.
-  TENON_DEVICE Sender(const ops::LinearProblem& p, const TensorMap* map, Box<16> (&boxes)[kOutBoxes])
-      : p_(p), map_(map), boxes_(boxes) {}
+  TENON_DEVICE Sender(const ops::LinearProblem& problem, const TensorMap* map, Box<16> (&boxes)[kOutBoxes])
+      : problem_(problem), map_(map), boxes_(boxes) {}
 
   TENON_DEVICE void take(const Tile (&results)[kTiles]) {
-    p_.out_dtype == DType::BF16 ? pack<Bf16>(results) : pack<F16>(results);
+    problem_.out_dtype == DType::BF16 ? pack<Bf16>(results) : pack<F16>(results);
   }
 
   TENON_DEVICE void send(int first_m, int first_n) {
@@ -93,8 +93,8 @@ class Sender {
     wave_sync();
 
     constexpr int kPlain = smaller(kEnd, kTiles - 1);  // The end of the chunks that do not wrap
-    const int columns = p_.n - first_n_;
-    const auto has = [&](int row, int column) { return first_m_ + row < p_.m && column < columns; };
+    const int columns = problem_.n - first_n_;
+    const auto has = [&](int row, int column) { return first_m_ + row < problem_.m && column < columns; };
     // Every lane reads, so that the reads need no branch and are all in flight together.
     each_row<kEnd - kFirst <= 16 ? 16 : 32>([&](int row, int head, int place) {
       const int c = smaller(kFirst + place, kPlain - 1);
@@ -118,7 +118,7 @@ class Sender {
   }
 
   TENON_DEVICE std::uint16_t* target(int row) const {
-    return p_.out.row<std::uint16_t>(first_m_ + row) + first_n_;
+    return problem_.out.row<std::uint16_t>(first_m_ + row) + first_n_;
   }
   /// Rows eight apart have the same.
   static TENON_DEVICE int head_of(const std::uint16_t* row) {
@@ -137,7 +137,7 @@ class Sender {
     }
   }
 
-  const ops::LinearProblem& p_;
+  const ops::LinearProblem& problem_;
   const TensorMap* const map_;
   Box<16> (&boxes_)[kOutBoxes];
   int first_m_ = 0, first_n_ = 0;
@@ -147,7 +147,7 @@ class Sender {
 
 /// For an fp32 output: 32 columns at a time pass through shared memory, and leave row by row.
 template <int kTiles>
-TENON_DEVICE void write_floats(const ops::LinearProblem& p, const Tile (&sums)[kTiles], Box<16>& box,
+TENON_DEVICE void write_floats(const ops::LinearProblem& problem, const Tile (&sums)[kTiles], Box<16>& box,
                                int first_m, int first_n) {
   auto& rows = reinterpret_cast<float (&)[16][32]>(box);
   TENON_UNROLL
@@ -161,12 +161,12 @@ TENON_DEVICE void write_floats(const ops::LinearProblem& p, const Tile (&sums)[k
     }
     wave_sync();
     const int n = first_n + 8 * first + lane();
-    if (lane() >= 8 * (kTiles - first) || n >= p.n) continue;
-    float* target = p.out.row<float>(first_m) + n;
+    if (lane() >= 8 * (kTiles - first) || n >= problem.n) continue;
+    float* target = problem.out.row<float>(first_m) + n;
     TENON_UNROLL
-    for (int row = 0; row < 16; ++row, target += p.out.outer_stride) {
+    for (int row = 0; row < 16; ++row, target += problem.out.outer_stride) {
       const float value = rows[row][lane() ^ row % 4 * 8];
-      if (row < p.m - first_m) *target = value;
+      if (row < problem.m - first_m) *target = value;
     }
   }
 }

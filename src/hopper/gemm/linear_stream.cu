@@ -10,9 +10,10 @@
 // One warp loads the operands, one the block scales, and two warpgroups multiply. When tiles are too few to
 // fill the GPU, the blocks of a cluster split K, then add their sums in a fixed order through each other's
 // shared memory: no workspace, no atomics.
+#include "core/cost.h"
+#include "gpu/gemm/realign.h"
 #include "hopper/gemm/mainloop.h"
 #include "hopper/gemm/tile_scales.h"
-#include "hopper/kernels.h"
 
 namespace tenon::hopper {
 namespace {
@@ -40,7 +41,7 @@ struct Shared {
 struct Parameters {
   TokenMaps x;
   TensorMap weight;
-  LinearProblem p;
+  LinearProblem problem;
   int steps;
   ops::Divisor splits;  ///< Blocks in a cluster; no more than K has stages
   ops::Divisor token_tiles;
@@ -50,22 +51,22 @@ struct Parameters {
 struct Part {
   int rank, first_m, first_n, first_step, steps;
 
-  TENON_DEVICE Part(const Parameters& a, int tokens) {
-    const int tile = a.splits.divide(static_cast<int>(blockIdx.x));
-    const int column = a.token_tiles.divide(tile);
-    rank = static_cast<int>(blockIdx.x) - tile * a.splits.value;
-    first_m = (tile - column * a.token_tiles.value) * tokens;
+  TENON_DEVICE Part(const Parameters& params, int tokens) {
+    const int tile = params.splits.divide(static_cast<int>(blockIdx.x));
+    const int column = params.token_tiles.divide(tile);
+    rank = static_cast<int>(blockIdx.x) - tile * params.splits.value;
+    first_m = (tile - column * params.token_tiles.value) * tokens;
     first_n = column * kRows;
-    first_step = a.splits.divide(a.steps * rank);
-    steps = a.splits.divide(a.steps * (rank + 1)) - first_step;
+    first_step = params.splits.divide(params.steps * rank);
+    steps = params.splits.divide(params.steps * (rank + 1)) - first_step;
   }
 };
 
 /// For one warp.
 template <class T, int kTokens>
-TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kTokens>& shared) {
-  WeightWalk weight(a.p.shuffled, part.first_n, part.first_step);
-  const TokenLoader<kTokens> x(a.x, a.p.m, part.first_m);
+TENON_DEVICE void produce(const Parameters& params, const Part& part, Shared<T, kTokens>& shared) {
+  WeightWalk weight(params.problem.shuffled, part.first_n, part.first_step);
+  const TokenLoader<kTokens> x(params.x, params.problem.m, part.first_m);
   if (lane() == 0) x.prefetch();
   Slot<kStages> slot;
   await_inputs();
@@ -75,7 +76,7 @@ TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kToke
     auto& stage = shared.stages[slot];
     if (elect()) {
       full.arrive_expecting(sizeof(stage.weight) + x.bytes());
-      load_box(&stage.weight, a.weight, weight.corner, full, a.token_tiles.value == 1);
+      load_box(&stage.weight, params.weight, weight.corner, full, params.token_tiles.value == 1);
       x.load(stage.x, part.first_step + step, full);
     }
   }
@@ -83,8 +84,8 @@ TENON_DEVICE void produce(const Parameters& a, const Part& part, Shared<T, kToke
 
 /// For one warp.
 template <class T, int kTokens>
-TENON_DEVICE void load_block_scales(const Parameters& a, const Part& part, Shared<T, kTokens>& shared) {
-  ScaleLoader<kTokens> scales(a.p, part.first_m, part.first_n, part.first_step);
+TENON_DEVICE void load_block_scales(const Parameters& params, const Part& part, Shared<T, kTokens>& shared) {
+  ScaleLoader<kTokens> scales(params.problem, part.first_m, part.first_n, part.first_step);
   Slot<kStages> slot;
   await_inputs();
   TENON_NO_UNROLL
@@ -106,14 +107,14 @@ struct ColumnScales {
 };
 
 template <class T, int kTokens>
-TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kTokens>& shared, int warp) {
+TENON_DEVICE void consume(const Parameters& params, const Part& part, Shared<T, kTokens>& shared, int warp) {
   Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
-      weight_operand(a.p.shuffled, shared.stages[0].weight, warp / 4 * 64),
-      activation_operand(shared.stages[0].x, 0), shared.pipeline, a.p.block_scales};
+      weight_operand(params.problem.shuffled, shared.stages[0].weight, warp / 4 * 64),
+      activation_operand(shared.stages[0].x, 0), shared.pipeline, params.problem.block_scales};
   Tile sums[kTokens / 8] = {};
   ColumnScales<kTokens> scale;
   multiplier.multiply(sums, part.steps, scale, [&](int /*step*/) {
-    if (kTwoLevels<T>) scale.read(shared.scales[multiplier.slot], a.p.block_scales);
+    if (kTwoLevels<T>) scale.read(shared.scales[multiplier.slot], params.problem.block_scales);
   });
   named_wait(1, kConsumerWarps * kWave);  // The sums take the place of the stages.
   TENON_UNROLL
@@ -128,11 +129,11 @@ TENON_DEVICE void consume(const Parameters& a, const Part& part, Shared<T, kToke
 
 /// The cluster's consumer warps take the tokens in turn, each lane four outputs.
 template <class T, int kTokens>
-TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const Shared<T, kTokens>& shared,
-                                   int warp) {
+TENON_DEVICE void add_up_and_write(const Parameters& params, const Part& part,
+                                   const Shared<T, kTokens>& shared, int warp) {
   const int n = part.first_n + 4 * lane();
-  const int splits = a.splits.value;
-  const int tokens = smaller(kTokens, a.p.m - part.first_m);
+  const int splits = params.splits.value;
+  const int tokens = smaller(kTokens, params.problem.m - part.first_m);
   for (int token = warp * splits + part.rank; token < tokens; token += kConsumerWarps * splits) {
     Four parts[kMaxSplits] = {};
     TENON_UNROLL
@@ -145,64 +146,83 @@ TENON_DEVICE void add_up_and_write(const Parameters& a, const Part& part, const 
     TENON_UNROLL
     for (int e = 0; e < 4; ++e)
       sum.v[e] = shared.results.columns[4 * lane() + e].result(sum.v[e], shared.results.rows[token]);
-    write_four_outputs(a.p, part.first_m + token, n, sum.v);
+    write_four_outputs(params.problem, part.first_m + token, n, sum.v);
   }
 }
 
 template <class T, int kTokens>
-__global__ void __launch_bounds__(kThreads, 1) linear_stream_kernel(const __grid_constant__ Parameters a) {
+__global__ void __launch_bounds__(kThreads, 1)
+    linear_stream_kernel(const __grid_constant__ Parameters params) {
   auto& shared = shared_memory<Shared<T, kTokens>>();
-  const Part part(a, kTokens);
+  const Part part(params, kTokens);
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_map(a.weight);
-    init_stages(shared.pipeline, kConsumerWarps, a.p.block_scales);
+    prefetch_map(params.weight);
+    init_stages(shared.pipeline, kConsumerWarps, params.problem.block_scales);
     Barrier::publish_inits();
   }
   __syncthreads();
   if (warp == kConsumerWarps) {
-    produce<T>(a, part, shared);
+    produce<T>(params, part, shared);
   } else if (warp > kConsumerWarps) {
-    if (kTwoLevels<T> && a.p.block_scales) load_block_scales<T>(a, part, shared);
+    if (kTwoLevels<T> && params.problem.block_scales) load_block_scales<T>(params, part, shared);
   } else {
     await_inputs();
-    shared.results.load(a.p, part.first_m, part.first_n, thread_index(), kConsumerWarps * kWave);
-    consume<T>(a, part, shared, warp);
+    shared.results.load(params.problem, part.first_m, part.first_n, thread_index(), kConsumerWarps * kWave);
+    consume<T>(params, part, shared, warp);
   }
   cluster_sync();
-  if (warp < kConsumerWarps) add_up_and_write<T>(a, part, shared, warp);
+  if (warp < kConsumerWarps) add_up_and_write<T>(params, part, shared, warp);
   cluster_meet();  // The other blocks may still be reading this one's sums.
 }
 
-/// The most splits at which all clusters run at once. A cluster lies within one group of multiprocessors, so
-/// clusters of more than two leave some unused. How many varies from card to card, but a result must not.
-int splits_for(int64_t tiles, int steps, int units) {
-  for (const int splits : {kMaxSplits, 6, 4, 3, 2}) {
-    if (tiles * splits <= (splits == 2 ? units : 6 * units / 7) && steps >= 2 * splits) return splits;
-  }
-  return 1;
+int64_t tiles(const LinearProblem& problem, const Config& config) {
+  return int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, kRows);
 }
 
-template <class T, int kTokens>
-void launch_stream(const LinearProblem& p, const ops::Launch& where) {
-  const int64_t tiles = int64_t{ceil_div(p.m, kTokens)} * ceil_div(p.n, kRows);
-  const int splits = splits_for(tiles, stages_in_k(p), where.device->units);
-  const Parameters a{TokenMaps(p, kTokens), weight_map(p, kRows, 1), p,
-                     stages_in_k(p),        ops::Divisor(splits),    ops::Divisor(ceil_div(p.m, kTokens))};
-  launch(linear_stream_kernel<T, kTokens>, {tiles * splits, kThreads, sizeof(Shared<T, kTokens>), splits},
-         where, a);
-}
-
-}  // namespace
-
-void linear_stream(const LinearProblem& p, const ops::Launch& where) {
-  with_operand_type(p.dtype, [&]<class T>(T /*tag*/) {
-    if (p.m <= 32) return launch_stream<T, 32>(p, where);
-    // Adding up the splits takes time in proportion to a tile's tokens, which counts when tiles are few.
-    const bool few_tiles = 10 * int64_t{ceil_div(p.m, 128)} * ceil_div(p.n, kRows) <= where.device->units;
-    if (p.m <= 64 || few_tiles) return launch_stream<T, 64>(p, where);
-    return launch_stream<T, kTwoLevels<T> ? 64 : 128>(p, where);
+void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
+  const Config& config = launch.config;
+  const Parameters params{TokenMaps(problem, config.block_m),
+                          weight_map(problem, kRows, 1),
+                          problem,
+                          stages_in_k(problem),
+                          ops::Divisor(config.splits),
+                          ops::Divisor(ceil_div(problem.m, config.block_m))};
+  with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    with_value<32, 64, 128>(config.block_m, [&]<int kTokens> {
+      if constexpr (kTokens < 128 || !kTwoLevels<T>) {
+        launch_kernel(
+            linear_stream_kernel<T, kTokens>,
+            {tiles(problem, config) * config.splits, kThreads, sizeof(Shared<T, kTokens>), config.cluster},
+            launch, params);
+      }
+    });
   });
 }
 
+double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const int steps = stages_in_k(problem);
+  if (config.splits > steps || (config.block_m == 128 && ops::is_fp8(problem.dtype))) return ops::kUnfit;
+  // A cluster lies within one GPC, so clusters of more than two leave some SMs unused.
+  const int sms = config.cluster <= 2 ? device.sms : larger(6 * device.sms / 7, 1);
+  const double waves = ceil_div(tiles(problem, config) * config.splits, sms);
+  return 4 +
+         larger(ops::memory_time(128.0 * steps * problem.n, device),
+                waves * ceil_div(steps, config.splits) * (0.25 + 0.002 * config.block_m)) +
+         waves * (1 + 0.01 * config.block_m) + 0.01 * config.splits;
+}
+
+constexpr Config tile(int tokens) { return {.block_m = tokens, .block_n = kRows, .stages = kStages}; }
+constexpr auto kConfigs = ops::with_splits({tile(32), tile(64), tile(128)}, {1, 2, 3, 4, 6, kMaxSplits});
+const ops::Entry<LinearProblem> kEntry({
+    .name = "hopper.linear_stream",
+    .configs = kConfigs,
+    .needs = tma_needs,
+    .derive = [](const auto&, const auto&, Config& config) { config.cluster = config.splits; },
+    .cost = with_realigning<cost>,
+    .workspace = realign_workspace,
+    .launch = realigned<launch_linear>,
+});
+
+}  // namespace
 }  // namespace tenon::hopper

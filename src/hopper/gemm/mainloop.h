@@ -8,17 +8,24 @@
 // TMA sees every operand as 16-bit words, so the loaders are the same for int8 and fp8.
 #pragma once
 
+#include "core/kernel.h"
 #include "gpu/gemm/operands.h"
 #include "hopper/common/box.h"
 #include "hopper/common/pipeline.h"
 
 namespace tenon::hopper {
 
-inline int stages_in_k(const ops::LinearProblem& p) { return ceil_div(p.k, 8 * p.chunk); }
+inline int stages_in_k(const ops::LinearProblem& problem) { return ceil_div(problem.k, 8 * problem.chunk); }
+
+inline ops::Need tma_needs(const ops::LinearProblem& problem, const ops::DeviceInfo& device) {
+  return device.hopper ? ops::unless(problem.k > 0, "at least one column in x") : "a Hopper GPU";
+}
 
 /// For x or a plain weight.
-inline TensorMap operand_map(const ops::LinearProblem& p, const ops::Rows& matrix, int rows, int box_rows) {
-  return matrix_map({matrix.data, matrix.outer_stride / p.chunk * 8, 0}, rows, p.k / p.chunk * 8, box_rows);
+inline TensorMap operand_map(const ops::LinearProblem& problem, const ops::Rows& matrix, int rows,
+                             int box_rows) {
+  return matrix_map({matrix.data, matrix.outer_stride / problem.chunk * 8, 0}, rows,
+                    problem.k / problem.chunk * 8, box_rows);
 }
 
 /// x in tiles of `tokens` rows. TMA is several times slower at filling rows past the end with zeros than at
@@ -27,8 +34,9 @@ inline TensorMap operand_map(const ops::LinearProblem& p, const ops::Rows& matri
 struct TokenMaps {
   TensorMap last_and_whole[2];
 
-  TokenMaps(const ops::LinearProblem& p, int tokens)
-      : last_and_whole{operand_map(p, p.x, p.m, (p.m - 1) % tokens + 1), operand_map(p, p.x, p.m, tokens)} {}
+  TokenMaps(const ops::LinearProblem& problem, int tokens)
+      : last_and_whole{operand_map(problem, problem.x, problem.m, (problem.m - 1) % tokens + 1),
+                       operand_map(problem, problem.x, problem.m, tokens)} {}
 };
 
 /// Loads one tile of x.
@@ -88,13 +96,13 @@ struct WeightWalk {
 };
 
 /// For a stage's `rows` rows in `parts` boxes: a plain weight is divided by rows, and a shuffled one along K.
-inline TensorMap weight_map(const ops::LinearProblem& p, int rows, int parts) {
-  if (!p.shuffled) return operand_map(p, p.weight, p.n, rows / parts);
-  return tensor_map(p.weight.data,
+inline TensorMap weight_map(const ops::LinearProblem& problem, int rows, int parts) {
+  if (!problem.shuffled) return operand_map(problem, problem.weight, problem.n, rows / parts);
+  return tensor_map(problem.weight.data,
                     {{{128, 1, 128},
-                      {p.n / 16, int64_t{128} * (p.weight_k / p.chunk), rows / 16},
+                      {problem.n / 16, int64_t{128} * (problem.weight_k / problem.chunk), rows / 16},
                       {},
-                      {p.k / p.chunk, 128, 8 / parts}}},
+                      {problem.k / problem.chunk, 128, 8 / parts}}},
                     false);
 }
 
@@ -121,11 +129,11 @@ class ScaleLoader {
   }
 
   /// For a dense product. A row past the last repeats that one.
-  TENON_DEVICE ScaleLoader(const ops::LinearProblem& p, int first_m, int first_n, int first_step)
-      : ScaleLoader(
-            p.weight_scale.address(smaller(first_n + lane() * ops::kScaleBlock, p.n - 1) / ops::kScaleBlock),
-            p.weight_scale.block_stride, p.x_scale, first_step,
-            [&](int r) { return smaller(first_m + r, p.m - 1); }) {}
+  TENON_DEVICE ScaleLoader(const ops::LinearProblem& problem, int first_m, int first_n, int first_step)
+      : ScaleLoader(problem.weight_scale.address(smaller(first_n + lane() * ops::kScaleBlock, problem.n - 1) /
+                                                 ops::kScaleBlock),
+                    problem.weight_scale.block_stride, problem.x_scale, first_step,
+                    [&](int r) { return smaller(first_m + r, problem.m - 1); }) {}
 
   TENON_DEVICE void load(StageScales<kTokens>& scales, Barrier& full) {
     if (lane() < 3) copy_async(&scales.weights[lane()], weight_);

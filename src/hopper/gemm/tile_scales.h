@@ -12,13 +12,14 @@ struct TileScales {
   alignas(16) Column<T> columns[kWidth];
   float rows[kHeight];
 
-  static TENON_DEVICE bool needed(const ops::LinearProblem& p) {
-    return p.bias != nullptr || (sizeof(T) == 1 && !p.block_scales);
+  static TENON_DEVICE bool needed(const ops::LinearProblem& problem) {
+    return problem.bias != nullptr || (sizeof(T) == 1 && !problem.block_scales);
   }
 
-  TENON_DEVICE void load(const ops::LinearProblem& p, int first_m, int first_n, int thread, int threads) {
-    for (int c = thread; c < kWidth; c += threads) columns[c] = Column<T>(p, first_n + c);
-    for (int r = thread; r < kHeight; r += threads) rows[r] = row_scale<T>(p, first_m + r);
+  TENON_DEVICE void load(const ops::LinearProblem& problem, int first_m, int first_n, int thread,
+                         int threads) {
+    for (int c = thread; c < kWidth; c += threads) columns[c] = Column<T>(problem, first_n + c);
+    for (int r = thread; r < kHeight; r += threads) rows[r] = row_scale<T>(problem, first_m + r);
   }
 
   TENON_DEVICE void apply(Tile (&sums)[kWidth / 8], int warp) const {

@@ -11,10 +11,10 @@
 // stage before, 256 output columns each. Those two also refill the stage that they have finished, row by row
 // with cp.async, so pages of any size cost the same. 16-bit rows announce themselves as they land. An fp8 row
 // lands packed, and is first widened to fp16 where it lies.
+#include "core/kernel.h"
 #include "gpu/mla/operands.h"
 #include "hopper/common/box.h"
 #include "hopper/common/pipeline.h"
-#include "hopper/kernels.h"
 
 namespace tenon::hopper {
 namespace {
@@ -46,7 +46,7 @@ struct Shared {
 };
 
 struct Parameters {
-  MlaProblem p;
+  MlaProblem problem;
   Split split;
   int units;  ///< Blocks in a worker
 };
@@ -56,7 +56,7 @@ TENON_DEVICE Slot<kStages> query_slot(Slot<kStages> first) { return first.stage 
 
 /// What both roles know of a piece.
 struct Task {
-  const Parameters& a;
+  const Parameters& params;
   const Piece& piece;
   Shared& shared;
   uint32_t number;  ///< The block's pieces before this one
@@ -65,16 +65,20 @@ struct Task {
 
   TENON_DEVICE int end() const { return smaller(piece.keys.end, piece.sequence.keys); }
   TENON_DEVICE int row_index(int i) const { return 16 * warp + 8 * i + lane_row(); }
-  TENON_DEVICE PackedRow row(int i) const { return {a.p, piece.sequence, 0, first_row + row_index(i)}; }
+  TENON_DEVICE PackedRow row(int i) const {
+    return {params.problem, piece.sequence, 0, first_row + row_index(i)};
+  }
 };
 
 /// For one warp: finds the next piece that has any of the block's rows.
-TENON_DEVICE void post_piece(const Parameters& a, Shared& shared, Walk walk, int first_row, uint32_t number) {
+TENON_DEVICE void post_piece(const Parameters& params, Shared& shared, Walk walk, int first_row,
+                             uint32_t number) {
   Piece piece;
   do {
-    piece = walk.next(a.p);
-    if (first_row == 0 && piece.sequence.queries > 0) a.split.record(piece);
-  } while (any_lane(piece.sequence.queries > 0 && first_row >= piece.sequence.queries * a.p.heads));
+    piece = walk.next(params.problem);
+    if (first_row == 0 && piece.sequence.queries > 0) params.split.record(piece);
+  } while (
+      any_lane(piece.sequence.queries > 0 && first_row >= piece.sequence.queries * params.problem.heads));
   wave_sync();  // Every lane has read the walk.
   if (!elect()) return;
   shared.walk = walk;
@@ -85,7 +89,7 @@ template <class Stored>
 class Scorer {
  public:
   TENON_DEVICE void run(const Task& task) {
-    const MlaProblem& p = task.a.p;
+    const MlaProblem& problem = task.params.problem;
     Shared& shared = task.shared;
     const int begin = uniform(task.piece.keys.begin);
     const int end = uniform(task.end());
@@ -94,9 +98,9 @@ class Scorer {
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float factor =
-          task.a.split.close<T>(p, task.piece, task.row(i), softmax.top[i], row_sum(softmax.sum[i]), true);
-      if (lane_quad() == 0) shared.factors[task.row_index(i)] = factor * common_scale(p.kv.v);
+      const float factor = task.params.split.close<T>(problem, task.piece, task.row(i), softmax.top[i],
+                                                      row_sum(softmax.sum[i]), true);
+      if (lane_quad() == 0) shared.factors[task.row_index(i)] = factor * common_scale(problem.kv.v);
     }
     named_wait(kAmongAll, kThreads);
     named_wait(kAmongAll, kThreads);  // The factors have been read.
@@ -106,10 +110,10 @@ class Scorer {
   using T = Operand<Stored>;
 
   TENON_DEVICE void score(const Task& task, int begin, int end, Softmax<T, Stored>& softmax) {
-    const MlaProblem& p = task.a.p;
+    const MlaProblem& problem = task.params.problem;
     Shared& shared = task.shared;
     take_queries(task);
-    const int unmasked = uniform(p.limit(task.piece.sequence, p.by_group.divide(task.first_row)));
+    const int unmasked = uniform(problem.limit(task.piece.sequence, problem.by_group.divide(task.first_row)));
     Slot<kStages> last = slot_;
     for (int key = begin; key < end; key += kKeys, slot_.advance()) {
       Tile scores[kKeys / 8];
@@ -141,7 +145,8 @@ class Scorer {
 
   TENON_DEVICE void take_queries(const Task& task) {
     TENON_UNROLL
-    for (int i = 0; i < 2; ++i) limits_[i] = task.a.p.limit(task.piece.sequence, task.row(i).query);
+    for (int i = 0; i < 2; ++i)
+      limits_[i] = task.params.problem.limit(task.piece.sequence, task.row(i).query);
     named_wait(kAmongAll, kThreads);
     auto& boxes = task.shared.stages[query_slot(slot_)];
     TENON_UNROLL
@@ -192,7 +197,7 @@ class Filler {
     Entries entries;
     TENON_UNROLL
     for (int i = 0; i < kOwnRows; ++i)
-      entries.of_row[i] = LatentKey(task.a.p, task.piece.sequence, first_key + row(i), end).entry;
+      entries.of_row[i] = LatentKey(task.params.problem, task.piece.sequence, first_key + row(i), end).entry;
     return entries;
   }
 
@@ -201,10 +206,12 @@ class Filler {
     if (first_key < end) {
       TENON_UNROLL
       for (int i = 0; i < kOwnRows; ++i) {
-        const int64_t offset = task.a.p.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
+        const int64_t offset =
+            task.params.problem.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
         copy_async_run<kLatentBoxes + 1, sizeof(Box<kKeys>), kBoxWidth * sizeof(Stored), kReadOnce>(
             &task.shared.stages[copied_][0].piece(row(i), part() * (8 / kLanes)),
-            static_cast<const Stored*>(task.a.p.kv.k.data) + offset + part() * (kBoxWidth / kLanes));
+            static_cast<const Stored*>(task.params.problem.kv.k.data) + offset +
+                part() * (kBoxWidth / kLanes));
       }
       if (!kPacked) task.shared.landed[copied_].arrive_after_copies();
       copied_.advance();
@@ -253,7 +260,8 @@ class Weigher {
     const int begin = uniform(task.piece.keys.begin);
     const int end = uniform(task.end());
     Entries next = begin < end ? start(task, begin, end) : Entries{};
-    if (half == 0 && task.warp == 0) post_piece(task.a, shared, shared.walk, task.first_row, task.number + 1);
+    if (half == 0 && task.warp == 0)
+      post_piece(task.params, shared, shared.walk, task.first_row, task.number + 1);
 
     Tile sums[kTiles];
     each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
@@ -298,13 +306,13 @@ class Weigher {
     TENON_UNROLL
     for (int i = 0; i <= kStages; ++i) entries[i] = filler_.look_up(task, begin + i * kKeys, end);
     const int row = thread_index() / 4;
-    LatentQuery<kPacks, kPacks + 2> query(task.a.p, {task.a.p, task.piece.sequence, 0, task.first_row + row},
-                                          true,
-                                          [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
+    LatentQuery<kPacks, kPacks + 2> query(
+        task.params.problem, {task.params.problem, task.piece.sequence, 0, task.first_row + row}, true,
+        [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
     filler_.copy(task, entries[0], begin, end);
 
     Shared& shared = task.shared;
-    const float scale = query.template finish<Stored>(task.a.p);
+    const float scale = query.template finish<Stored>(task.params.problem);
     if (lane_quad() == 0) shared.shrinks[query_slot(slot_)][row] = scale;
     if (lane_quad() < 2) shared.q_first[lane_quad()][row] = query.packs[0];
     TENON_UNROLL
@@ -322,24 +330,24 @@ class Weigher {
   }
 
   static TENON_DEVICE void write(const Task& task, const Tile (&sums)[kTiles], int first_dim) {
-    const MlaProblem& p = task.a.p;
+    const MlaProblem& problem = task.params.problem;
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const PackedRow row = task.row(i);
       if (!any_lane(row.live)) continue;
       if (task.piece.whole()) {
-        F16* const out = p.out.row<F16>(row.token, row.head) + first_dim + 8 * lane_quad();
+        F16* const out = problem.out.row<F16>(row.token, row.head) + first_dim + 8 * lane_quad();
         TENON_UNROLL
         for (int t = 0; t < kTiles; t += 4) {
           Floats pairs;
           TENON_UNROLL
           for (int e = 0; e < 8; ++e) pairs.v[e] = sums[t + e / 2].v[i][e % 2];
-          store(out + 8 * t, transpose_in_row(from_floats(p.out_dtype, pairs)), row.live ? 8 : 0, true);
+          store(out + 8 * t, transpose_in_row(from_floats(problem.out_dtype, pairs)), row.live ? 8 : 0, true);
         }
       } else if (row.live) {
-        const Split& split = task.a.split;
+        const Split& split = task.params.split;
         auto* const partial = reinterpret_cast<FloatPair*>(
-            split.values + split.partial_row(p, task.piece, row) * kMaxLatent + first_dim);
+            split.values + split.partial_row(problem, task.piece, row) * kMaxLatent + first_dim);
         TENON_UNROLL
         for (int t = 0; t < kTiles; ++t) partial[4 * t + lane_quad()] = {sums[t].v[i][0], sums[t].v[i][1]};
       }
@@ -352,22 +360,24 @@ class Weigher {
 
 /// kReadOnce promises that a worker is a single block.
 template <class Stored, bool kReadOnce>
-__global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_constant__ Parameters a) {
+__global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_constant__ Parameters params) {
   auto& shared = shared_memory<Shared>();
   const int warp = uniform(wave_index());
-  const int worker = static_cast<int>(blockIdx.x) / a.units;
-  const int first_row = static_cast<int>(blockIdx.x) % a.units * kRows;
+  const int worker = static_cast<int>(blockIdx.x) / params.units;
+  const int first_row = static_cast<int>(blockIdx.x) % params.units * kRows;
   if (thread_index() < kStages) {
     shared.landed[thread_index()].init(kWeighers);
     shared.scored[thread_index()].init(kWarpgroup);
     Barrier::publish_inits();
   }
   await_inputs();
-  if (warp == 0) post_piece(a, shared, {a.p, Walk::Run(a.p), worker, a.split}, first_row, 0);
+  if (warp == 0)
+    post_piece(params, shared, {params.problem, Walk::Run(params.problem), worker, params.split}, first_row,
+               0);
   __syncthreads();
   const auto each_task = [&](auto run) {
     for (uint32_t number = 0; uniform(shared.pieces[number].sequence.queries) > 0; ++number)
-      run(Task{a, shared.pieces[number], shared, number, first_row, warp % 4});
+      run(Task{params, shared.pieces[number], shared, number, first_row, warp % 4});
   };
   if (warp < kWeighers / kWave) {
     release_registers<160>();
@@ -380,26 +390,38 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
   }
 }
 
-int units(const MlaProblem& p) { return ceil_div(p.max_queries * p.heads, kRows); }
+int units(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kRows); }
 
-Split plan(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan_split(p, device.units / units(p), kKeys);
+void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
+  const Parameters params{problem, Split(problem, launch), units(problem)};
+  with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    launch_kernel(params.units == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
+                  {int64_t{params.split.workers} * params.units, kThreads, sizeof(Shared)}, launch, params);
+  });
+  attention_combine(problem, params.split, launch);
 }
+
+ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
+  return device.hopper ? ops::unless(problem.regular(), "aligned rows of 512 + 64") : "a Hopper GPU";
+}
+
+void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  derive_splits(problem, device.sms / units(problem), config);
+}
+
+double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
+  return units(problem) + (ops::is_fp8(problem.kv.dtype) ? 2.25 : 0.25);
+}
+
+constexpr Config kConfigs[] = {
+    {.block_m = kRows, .block_n = kKeys, .stages = kStages, .splits = ops::kAnySplits}};
+const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_tiled",
+                                     .configs = kConfigs,
+                                     .needs = needs,
+                                     .derive = derive,
+                                     .cost = cost,
+                                     .workspace = split_workspace,
+                                     .launch = launch_mla});
 
 }  // namespace
-
-std::size_t mla_tiled_workspace(const MlaProblem& p, const ops::DeviceInfo& device) {
-  return plan(p, device).place(p, nullptr);
-}
-
-void mla_tiled(const MlaProblem& p, const ops::Launch& where) {
-  Parameters a{p, plan(p, *where.device), units(p)};
-  a.split.place(p, where.workspace);
-  with_latent_type(p, [&]<class Stored>(Stored /*tag*/) {
-    launch(a.units == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
-           {int64_t{a.split.workers} * a.units, kThreads, sizeof(Shared)}, where, a);
-  });
-  attention_combine(p, a.split, where);
-}
-
 }  // namespace tenon::hopper

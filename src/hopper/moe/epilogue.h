@@ -11,9 +11,9 @@ namespace tenon::hopper {
 class RowScatter {
  public:
   /// `pairs` has the warp's `rows` live rows.
-  TENON_DEVICE RowScatter(const MoeProblem& p, const Layer& layer, const Product& product, Box<16>& box,
+  TENON_DEVICE RowScatter(const MoeProblem& problem, const Layer& layer, const Product& product, Box<16>& box,
                           const int* pairs, int rows, int first_column)
-      : p_(p),
+      : problem_(problem),
         layer_(layer),
         product_(product),
         box_(box),
@@ -31,7 +31,7 @@ class RowScatter {
   template <class T>
   TENON_DEVICE void write_h(Tile (&sums)[32]) {
     auto& h = reinterpret_cast<Tile(&)[16]>(sums);
-    with_activation(p_.activation, [&](auto f) {
+    with_activation(problem_.activation, [&](auto f) {
       each_sum(h, [&](float& gate, int i, int t, int j) { gate = f(gate, sums[16 + t].v[i][j]); });
     });
     if constexpr (sizeof(T) == 1) {
@@ -40,7 +40,7 @@ class RowScatter {
       if (!layer_.has_h()) return write_codes<T>(h, amax);
       TENON_UNROLL
       for (int i = 0; i < 2; ++i) {
-        if (owns_row(i)) layer_.raise_scale(p_, pairs_[8 * i + lane_row()], first_column_, amax[i]);
+        if (owns_row(i)) layer_.raise_scale(problem_, pairs_[8 * i + lane_row()], first_column_, amax[i]);
       }
     }
     write<T, 16>(h);
@@ -51,7 +51,7 @@ class RowScatter {
 
   template <class T>
   TENON_DEVICE bool is_bf16() const {
-    return sizeof(T) == 2 ? std::is_same_v<T, Bf16> : p_.dtype == DType::BF16;
+    return sizeof(T) == 2 ? std::is_same_v<T, Bf16> : problem_.dtype == DType::BF16;
   }
 
   template <int kTiles>
@@ -113,10 +113,10 @@ class RowScatter {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * i + lane_row();
-      const float scale = p_.h_scale != nullptr
-                              ? *p_.h_scale
-                              : ops::scale_for(amax[i], p_.weight_dtype, ScaleRule::Exact).value;
-      if (p_.h_scale == nullptr && owns_row(i)) {
+      const float scale = problem_.h_scale != nullptr
+                              ? *problem_.h_scale
+                              : ops::scale_for(amax[i], problem_.weight_dtype, ScaleRule::Exact).value;
+      if (problem_.h_scale == nullptr && owns_row(i)) {
         *const_cast<float*>(layer_.h_scale.address(pairs_[row], first_column_ / ops::kScaleBlock)) = scale;
       }
       if (std::is_same_v<T, I8> && owns_row(i)) layer_.spoil_if_nan(pairs_[row], amax[i]);
@@ -157,7 +157,7 @@ class RowScatter {
     wave_sync();
   }
 
-  const MoeProblem& p_;
+  const MoeProblem& problem_;
   const Layer& layer_;
   const Product& product_;
   Box<16>& box_;

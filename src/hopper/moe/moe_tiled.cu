@@ -13,10 +13,8 @@
 //
 // Blocks draw tiles from a counter, and as late as they can. So tiles that share weights start together, and
 // L2 still has what the first of them has read.
-#include "gpu/kernels.h"
 #include "hopper/gemm/mainloop.h"
 #include "hopper/gemm/tile_scales.h"
-#include "hopper/kernels.h"
 #include "hopper/moe/epilogue.h"
 
 namespace tenon::hopper {
@@ -52,7 +50,7 @@ struct Shared {
 
 struct Parameters {
   TensorMap weight;
-  MoeProblem p;
+  MoeProblem problem;
   Layer layer;
   Product product;
   int steps, column_tiles;
@@ -69,32 +67,33 @@ TENON_DEVICE int weight_row(const Product& product, int first_column, int r) {
 
 /// For one warp.
 template <class T>
-TENON_DEVICE void look_up(const Parameters& a, Job<T>& job, int index, int blocks) {
-  const int first_block = index / (a.band * a.column_tiles) * a.band;
-  const int within = index - first_block * a.column_tiles;
-  const int height = smaller(a.band, blocks - first_block);
+TENON_DEVICE void look_up(const Parameters& params, Job<T>& job, int index, int blocks) {
+  const int first_block = index / (params.band * params.column_tiles) * params.band;
+  const int within = index - first_block * params.column_tiles;
+  const int height = smaller(params.band, blocks - first_block);
   const int block = first_block + within % height;
-  const int first_column = within / height * (a.product.first ? kWidth / 2 : kWidth);
-  const int expert = a.layer.sorted.block_experts[block];
-  const int rows = a.layer.block_rows[block];
+  const int first_column = within / height * (params.product.first ? kWidth / 2 : kWidth);
+  const int expert = params.layer.sorted.block_experts[block];
+  const int rows = params.layer.block_rows[block];
   int entries[kHeight / kWave];
   TENON_UNROLL
   for (int i = 0; i < kHeight / kWave; ++i)
-    entries[i] = a.layer.sorted.pairs[int64_t{block} * kHeight + i * kWave + lane()];
+    entries[i] = params.layer.sorted.pairs[int64_t{block} * kHeight + i * kWave + lane()];
   TENON_UNROLL
   for (int i = 0; i < kHeight / kWave; ++i) {
     const int r = i * kWave + lane();
     if (r >= rows) break;
-    job.in_rows[r] = a.product.in_row(a.p, entries[i]);
-    job.pairs[r] = Product::pair(a.p, entries[i]);
-    if (a.scales_sums) job.scales.rows[r] = a.product.row_factor(a.p, entries[i]);
+    job.in_rows[r] = params.product.in_row(params.problem, entries[i]);
+    job.pairs[r] = Product::pair(params.problem, entries[i]);
+    if (params.scales_sums) job.scales.rows[r] = params.product.row_factor(params.problem, entries[i]);
   }
-  for (int first = 0; first < kWidth && a.scales_sums; first += 4 * kWave) {
+  for (int first = 0; first < kWidth && params.scales_sums; first += 4 * kWave) {
     Column<T> columns[4];
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int row = weight_row(a.product, first_column, first + i * kWave + lane());
-      columns[i] = {a.product.column_factor(a.p, expert, row), a.product.bias(expert, row)};
+      const int row = weight_row(params.product, first_column, first + i * kWave + lane());
+      columns[i] = {params.product.column_factor(params.problem, expert, row),
+                    params.product.bias(expert, row)};
     }
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) job.scales.columns[first + i * kWave + lane()] = columns[i];
@@ -106,19 +105,20 @@ TENON_DEVICE void look_up(const Parameters& a, Job<T>& job, int index, int block
 }
 
 template <class T>
-TENON_DEVICE void post_jobs(const Parameters& a, Shared<T>& shared) {
-  const int blocks = a.layer.sorted.totals[0] / kHeight;
+TENON_DEVICE void post_jobs(const Parameters& params, Shared<T>& shared) {
+  const int blocks = params.layer.sorted.totals[0] / kHeight;
   Slot<kJobs> slot;
   for (uint32_t count = 0;; ++count, slot.advance()) {
     Barrier& posted = shared.job_pipeline.acquire(slot);
     int index = static_cast<int>(blockIdx.x);
     if (count > 0) {
-      if (a.steps > kNotice) shared.nearly_loaded.wait((count - 1) % 2);
-      index = uniform(lane() == 0 ? atomicAdd(&a.layer.tile_counters[a.product.first ? 0 : 1], 1) : 0) +
-              static_cast<int>(gridDim.x);
+      if (params.steps > kNotice) shared.nearly_loaded.wait((count - 1) % 2);
+      index =
+          uniform(lane() == 0 ? atomicAdd(&params.layer.tile_counters[params.product.first ? 0 : 1], 1) : 0) +
+          static_cast<int>(gridDim.x);
     }
-    const bool more = index < blocks * a.column_tiles;
-    if (more) look_up(a, shared.jobs[slot], index, blocks);
+    const bool more = index < blocks * params.column_tiles;
+    if (more) look_up(params, shared.jobs[slot], index, blocks);
     if (!more && lane() == 0) shared.jobs[slot].rows = 0;
     posted.arrive();
     if (!more) return;
@@ -139,9 +139,9 @@ TENON_DEVICE void each_job(Shared<T>& shared, Visit visit) {
 
 /// Eight threads copy a row. Rows past a tile's last hold anything, and so do their results.
 template <class T>
-TENON_DEVICE void gather_rows(const Parameters& a, Shared<T>& shared, int thread) {
+TENON_DEVICE void gather_rows(const Parameters& params, Shared<T>& shared, int thread) {
   constexpr int kPass = kGatherers / 8;
-  const auto row_chunks = static_cast<uint32_t>(a.product.in.outer_stride / kChunk<T>);
+  const auto row_chunks = static_cast<uint32_t>(params.product.in.outer_stride / kChunk<T>);
   Slot<kStages> slot;
   each_job(shared, [&](const Job<T>& job, int rows) {
     uint32_t starts[kHeight / kPass];  // In chunks
@@ -149,16 +149,16 @@ TENON_DEVICE void gather_rows(const Parameters& a, Shared<T>& shared, int thread
     for (int i = 0; i < kHeight / kPass; ++i)
       starts[i] = job.in_rows[smaller(thread / 8 + i * kPass, rows - 1)] * row_chunks;
     TENON_NO_UNROLL
-    for (int step = 0; step < a.steps; ++step, slot.advance()) {
-      const bool live = 128 * step + thread % 8 * 16 < a.product.w.row_bytes;
+    for (int step = 0; step < params.steps; ++step, slot.advance()) {
+      const bool live = 128 * step + thread % 8 * 16 < params.product.w.row_bytes;
       const uint32_t chunk = live ? 8 * step + thread % 8 : 0;
       Pack* const target = &shared.stages[slot].x.piece(thread / 8, thread % 8);
       Barrier& full = shared.pipeline.acquire(slot);
       TENON_UNROLL
       for (int i = 0; i < kHeight / kPass; ++i) {
         if (i % 2 == 0 && i * kPass >= rows) break;
-        copy_async(target + i * kPass * 8, static_cast<const Pack*>(a.product.in.data) + (starts[i] + chunk),
-                   live);
+        copy_async(target + i * kPass * 8,
+                   static_cast<const Pack*>(params.product.in.data) + (starts[i] + chunk), live);
       }
       full.arrive_after_copies();
     }
@@ -167,24 +167,24 @@ TENON_DEVICE void gather_rows(const Parameters& a, Shared<T>& shared, int thread
 
 /// For one warp.
 template <class T>
-TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared) {
-  const Product& product = a.product;
-  const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
+TENON_DEVICE void load_weights_and_scales(const Parameters& params, Shared<T>& shared) {
+  const Product& product = params.product;
+  const bool block_scales = kTwoLevels<T> && params.problem.scheme == MoeScheme::Block;
   Slot<kStages> slot;
   each_job(shared, [&](const Job<T>& job, int rows) {
     WeightWalk weight(product.w.shuffled, uniform(job.expert * product.w.n + job.first_column), 0);
-    const bool read_once = a.few_pairs && rows < kHeight;
+    const bool read_once = params.few_pairs && rows < kHeight;
     const int row = weight_row(product, job.first_column, lane() % 2 * 128);
     ScaleLoader<kHeight> scales(product.w.scale(job.expert, row / ops::kScaleBlock),
                                 product.w.scales.column_stride, product.in_scale, 0,
                                 [&](int r) { return job.in_rows[smaller(r, rows - 1)]; });
     TENON_NO_UNROLL
-    for (int step = 0; step < a.steps; ++step, slot.advance(), weight.advance()) {
+    for (int step = 0; step < params.steps; ++step, slot.advance(), weight.advance()) {
       Barrier& full = shared.pipeline.acquire(slot);
       if (elect()) {
         full.arrive_expecting(sizeof(Box<kWidth>));
-        load_box(&shared.stages[slot].weight, a.weight, weight.corner, full, read_once);
-        if (step + kNotice + 1 == a.steps) shared.nearly_loaded.arrive();
+        load_box(&shared.stages[slot].weight, params.weight, weight.corner, full, read_once);
+        if (step + kNotice + 1 == params.steps) shared.nearly_loaded.arrive();
       }
       if (block_scales) scales.load(shared.block_scales[slot], full);
     }
@@ -192,37 +192,41 @@ TENON_DEVICE void load_weights_and_scales(const Parameters& a, Shared<T>& shared
 }
 
 template <class T>
-TENON_DEVICE void consume(const Parameters& a, Shared<T>& shared, int warp) {
-  const bool block_scales = kTwoLevels<T> && a.p.scheme == MoeScheme::Block;
+TENON_DEVICE void consume(const Parameters& params, Shared<T>& shared, int warp) {
+  const bool block_scales = kTwoLevels<T> && params.problem.scheme == MoeScheme::Block;
   Multiplier<T, sizeof(shared.stages[0]), kStages, Filling::Gathered> multiplier{
-      {}, weight_operand(a.product.w.shuffled, shared.stages[0].weight, 0), shared.pipeline, block_scales};
+      {},
+      weight_operand(params.product.w.shuffled, shared.stages[0].weight, 0),
+      shared.pipeline,
+      block_scales};
   Tile sums[kWidth / 8] = {};
   int turn = 0;
   each_job(shared, [&](const Job<T>& job, int rows) {
     const bool shared_tile = rows > kHeight / 2;
     turn ^= 1;
-    if (!shared_tile && turn == warp / 4) return multiplier.skip(a.steps);
+    if (!shared_tile && turn == warp / 4) return multiplier.skip(params.steps);
     const int strip = shared_tile ? warp : warp % 4;
     multiplier.a = activation_operand(shared.stages[0].x, strip / 4 * 64);
     RowScales<kWidth> scale;
-    multiplier.multiply(sums, a.steps, scale, [&](int /*step*/) {
+    multiplier.multiply(sums, params.steps, scale, [&](int /*step*/) {
       if (block_scales) scale.read(shared.block_scales[multiplier.slot], 16 * strip);
     });
     if (16 * strip >= rows) return;
-    if (a.scales_sums) job.scales.apply(sums, strip);
-    RowScatter scatter(a.p, a.layer, a.product, shared.out[warp], &job.pairs[16 * strip], rows - 16 * strip,
-                       job.first_column);
-    a.product.first ? scatter.write_h<T>(sums) : scatter.write<T, kWidth / 8>(sums);
+    if (params.scales_sums) job.scales.apply(sums, strip);
+    RowScatter scatter(params.problem, params.layer, params.product, shared.out[warp], &job.pairs[16 * strip],
+                       rows - 16 * strip, job.first_column);
+    params.product.first ? scatter.write_h<T>(sums) : scatter.write<T, kWidth / 8>(sums);
   });
 }
 
 template <class T>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __grid_constant__ Parameters a) {
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+    moe_tiled_kernel(const __grid_constant__ Parameters params) {
   auto& shared = shared_memory<Shared<T>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_map(a.weight);
-    init_stages(shared.pipeline, kConsumerWarps, a.p.scheme == MoeScheme::Block, 1 + kGatherers);
+    prefetch_map(params.weight);
+    init_stages(shared.pipeline, kConsumerWarps, params.problem.scheme == MoeScheme::Block, 1 + kGatherers);
     shared.job_pipeline.init((kConsumerWarps + kLoaderWarps) * kWave, kWave);
     shared.nearly_loaded.init(1);
     Barrier::publish_inits();
@@ -232,12 +236,12 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   if (warp >= kConsumerWarps) {
     release_registers<40>();
     const int role = warp - kConsumerWarps;
-    if (role < 2) gather_rows(a, shared, role * kWave + lane());
-    if (role == 2) load_weights_and_scales(a, shared);
-    if (role == 3) post_jobs(a, shared);
+    if (role < 2) gather_rows(params, shared, role * kWave + lane());
+    if (role == 2) load_weights_and_scales(params, shared);
+    if (role == 3) post_jobs(params, shared);
   } else {
     claim_registers<232>();
-    consume(a, shared, warp);
+    consume(params, shared, warp);
   }
 }
 
@@ -256,38 +260,62 @@ TensorMap expert_map(const Product& product, int experts) {
       false);
 }
 
-void launch_product(const MoeProblem& p, const Layer& layer, const Product& product,
-                    const ops::Launch& where) {
+void launch_product(const MoeProblem& problem, const Layer& layer, const Product& product,
+                    const ops::Launch& launch) {
   const int column_tiles = ceil_div(product.columns, product.first ? kWidth / 2 : kWidth);
-  const int band = clamped(p.choices.pairs() / (kHeight * p.choices.local_experts), 1, 16);
+  const int band = clamped(problem.choices.pairs() / (kHeight * problem.choices.local_experts), 1, 16);
   const bool scales_sums =
-      product.scales_rows || product.w.bias.data != nullptr || (product.first && p.weight_first);
-  const Parameters a{expert_map(product, p.choices.local_experts),
-                     p,
-                     layer,
-                     product,
-                     ceil_div(product.w.row_bytes, 128),
-                     column_tiles,
-                     band,
-                     scales_sums,
-                     p.choices.pairs() <= kHeight / 2 * p.choices.local_experts};
-  const int64_t blocks = smaller<int64_t>(int64_t{layer.most_blocks} * column_tiles, where.device->units);
-  with_operand_type(p.weight_dtype, [&]<class T>(T /*tag*/) {
-    launch(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Shared<T>)}, where, a);
+      product.scales_rows || product.w.bias.data != nullptr || (product.first && problem.weight_first);
+  const Parameters params{expert_map(product, problem.choices.local_experts),
+                          problem,
+                          layer,
+                          product,
+                          ceil_div(product.w.row_bytes, 128),
+                          column_tiles,
+                          band,
+                          scales_sums,
+                          problem.choices.pairs() <= kHeight / 2 * problem.choices.local_experts};
+  const int64_t blocks = smaller<int64_t>(int64_t{layer.most_blocks} * column_tiles, launch.device->sms);
+  with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Shared<T>)}, launch, params);
   });
 }
 
-Layer lay_out(const MoeProblem& p, void* workspace) {
-  const bool writes_codes = p.scheme == MoeScheme::Block || p.h_scale != nullptr;
-  return {p, kHeight, !writes_codes, p.quantises() || p.dtype == DType::F16, workspace};
+Layer lay_out(const MoeProblem& problem, const Config& /*config*/, void* workspace) {
+  const bool writes_codes =
+      problem.scheme == MoeScheme::Block || (problem.h_scale != nullptr && !problem.found_h_scale);
+  return {problem, kHeight, !writes_codes, problem.quantises() || problem.dtype == DType::F16, workspace};
 }
 
-constexpr MoeKernel kKernel{lay_out, launch_product};
+ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
+  if (!device.hopper) return "a Hopper GPU";
+  if (problem.scheme == MoeScheme::Block && problem.inner() % ops::kScaleBlock != 0)
+    return "whole blocks of scales";
+  if (problem.scheme == MoeScheme::Mxfp4) return "8-bit or 16-bit weights";
+  if (problem.w1.shuffled && problem.inner() % 16 != 0) return "whole blocks of shuffled rows";
+  const int64_t widest =
+      larger<int64_t>(problem.x.outer_stride, int64_t{problem.inner() + 32} * problem.choices.top_k);
+  if (widest >= (int64_t{1} << 35) / problem.choices.tokens) return "x and h of under 2^35 elements";
+  const auto stacked = [&](const ops::ExpertMatrices& w) {
+    return !w.interleaved && w.expert_stride == w.n * w.row_stride &&
+           int64_t{problem.choices.local_experts} * w.n <= ops::kMaxLength;
+  };
+  return ops::unless(problem.aligned() && problem.gated() && stacked(problem.w1) && stacked(problem.w2),
+                     "aligned rows, and evenly spaced experts with gate rows before up rows");
+}
+
+double cost(const MoeProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
+  const double load = static_cast<double>(problem.choices.pairs()) / problem.choices.experts;
+  return 1.02 * larger(1.0, load / config.block_m);
+}
+
+constexpr Config kConfigs[] = {{.block_m = kHeight, .block_n = kWidth, .stages = kStages}};
+const ops::Entry<MoeProblem> kEntry({.name = "hopper.moe_tiled",
+                                     .configs = kConfigs,
+                                     .needs = needs,
+                                     .cost = cost,
+                                     .workspace = moe_workspace<lay_out>,
+                                     .launch = launch_moe<lay_out, launch_product>});
 
 }  // namespace
-
-std::size_t moe_tiled_workspace(const MoeProblem& p) { return kKernel.workspace(p); }
-
-void moe_tiled(const MoeProblem& p, const ops::Launch& where) { kKernel.run(p, where); }
-
 }  // namespace tenon::hopper

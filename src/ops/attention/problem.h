@@ -30,9 +30,6 @@ struct KeyPlace {
   int block = 0, token = 0;
 };
 
-/// The most queries of a sequence for which the streaming kernel beats the tiled ones.
-inline constexpr int kStreamQueries = 16;
-
 struct AttentionProblem {
   DType dtype = DType::Other;
   DType out_dtype = DType::Other;
@@ -60,9 +57,6 @@ struct AttentionProblem {
   int64_t alibi_batch_stride = 0;
   const float* sinks = nullptr;
   const float* out_scale = nullptr;
-
-  /// The most queries whose heads fit one tile of the streaming kernel, 16 rows.
-  int decode_queries() const { return larger(16 / group, 1); }
 
   /// A sequence without its keys.
   TENON_INLINE Sequence queries_of(int b) const {
@@ -105,14 +99,31 @@ struct AttentionProblem {
   }
 };
 
+/// Part 0 is `first`, and part i is `rest` moved on by i - 1 strides. Rows are found by (token, head).
 struct MergeProblem {
   DType dtype = DType::Other;
   DType out_dtype = DType::Other;
-  int tokens = 0, heads = 0, head_size = 0;
-  int tokens_with_a = 0;
-  Rows out, a, b;
-  Lse lse, lse_a, lse_b;
+  int parts = 0, tokens = 0, heads = 0, head_size = 0;
+  int tokens_with_first = 0;
+  Rows out, first, rest;
+  Lse lse, first_lse, rest_lse;
+  int64_t part_stride = 0, lse_part_stride = 0;
   const float* out_scale = nullptr;
+
+  /// -inf for a part that is empty, or past the last.
+  TENON_INLINE float part_lse(int part, int64_t token, int head) const {
+    if (part >= parts || (part == 0 && token >= tokens_with_first)) return -__builtin_inff();
+    const float value =
+        part == 0 ? first_lse.at(token, head) : (&rest_lse.at(token, head))[(part - 1) * lse_part_stride];
+    return value == __builtin_inff() ? -value : value;
+  }
+  template <class T>
+  TENON_INLINE const T* part_row(int part, int64_t token, int head) const {
+    return part == 0 ? first.row<T>(token, head) : rest.row<T>(token, head) + (part - 1) * part_stride;
+  }
 };
+
+/// A type of its own, because merge_parts has its own name for the kernel.
+struct MergePartsProblem : MergeProblem {};
 
 }  // namespace tenon::ops

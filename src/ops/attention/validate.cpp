@@ -182,16 +182,17 @@ Status merge_attention(const MergeAttentionArgs& args, const Context& context) {
   return Call::guard("merge_attention", context, [&](Call& call) {
     const Argument a = call.input("a", args.a).type(kFloats);
     MergeProblem p;
-    p.a = a.shape({kAny, kAny, kAny}).size_in(2, 0, kMaxLength).rows();
+    p.parts = 2;
+    p.first = a.shape({kAny, kAny, kAny}).size_in(2, 0, kMaxLength).rows();
     p.dtype = a.dtype();
     p.tokens = a.size(0);
     p.heads = a.size(1);
     p.head_size = a.size(2);
-    p.b = call.input("b", args.b).type({p.dtype}).shape_of(a).rows();
-    p.lse_a = lse_view(call.input("lse_a", args.lse_a), p.heads, p.tokens);
-    p.lse_b = lse_view(call.input("lse_b", args.lse_b), p.heads, p.tokens);
+    p.rest = call.input("b", args.b).type({p.dtype}).shape_of(a).rows();
+    p.first_lse = lse_view(call.input("lse_a", args.lse_a), p.heads, p.tokens);
+    p.rest_lse = lse_view(call.input("lse_b", args.lse_b), p.heads, p.tokens);
     require_at_least("tokens_with_a", static_cast<double>(args.tokens_with_a), -1);
-    p.tokens_with_a =
+    p.tokens_with_first =
         args.tokens_with_a < 0 ? p.tokens : static_cast<int>(smaller<int64_t>(args.tokens_with_a, p.tokens));
 
     const Argument out = call.output("out", args.out, kRequired, {&args.a, &args.b});

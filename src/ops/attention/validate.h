@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "ops/attention/problem.h"
 
 namespace tenon::ops {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "ops/cache/problem.h"
 #include "tenon/cache.h"
 
 namespace tenon::ops {

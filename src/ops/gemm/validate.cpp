@@ -1,6 +1,7 @@
 #include "tenon/gemm.h"
 
 #include "core/call.h"
+#include "ops/gemm/problem.h"
 
 namespace tenon {
 

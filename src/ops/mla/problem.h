@@ -82,18 +82,4 @@ struct MlaPrepareProblem {
   bool all_queries = false;
 };
 
-struct MergePartsProblem {
-  DType dtype = DType::Other;
-  int parts = 0, tokens = 0, heads = 0, head_size = 0;
-  Rows out, first;  ///< By (token, head)
-  Lse lse, first_lse;
-  int64_t part_stride = 0, lse_part_stride = 0;
-
-  /// -inf for a part that is empty.
-  TENON_INLINE float part_lse(int part, int64_t token, int head) const {
-    const float value = (&first_lse.at(token, head))[part * lse_part_stride];
-    return value == __builtin_inff() ? -value : value;
-  }
-};
-
 }  // namespace tenon::ops

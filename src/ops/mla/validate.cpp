@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "ops/attention/validate.h"
+#include "ops/mla/problem.h"
 #include "ops/rope/validate.h"
 
 namespace tenon {
@@ -194,17 +195,19 @@ Status merge_parts(const MergePartsArgs& args, const Context& context) {
     const Argument parts = call.input("parts", args.parts).type(kFloats);
     parts.shape({kAny, kAny, kAny, kAny}).size_in(0, 0, kMaxLength).size_in(3, 0, kMaxLength).dense_rows();
     MergePartsProblem p;
-    p.dtype = parts.dtype();
+    p.dtype = p.out_dtype = parts.dtype();
     p.parts = parts.size(0);
-    p.tokens = parts.size(1);
+    p.tokens = p.tokens_with_first = parts.size(1);
     p.heads = parts.size(2);
     p.head_size = parts.size(3);
-    p.first = {parts.data(), parts.stride(1), parts.stride(2)};
+    p.first = p.rest = {parts.data(), parts.stride(1), parts.stride(2)};
     p.part_stride = parts.stride(0);
     const Argument lse = call.input("part_lse", args.part_lse).type({DType::F32});
     lse.shape({p.parts, p.heads, p.tokens});
-    p.first_lse = {lse.data<float>(), lse.stride(1), lse.stride(2)};
+    p.first_lse = p.rest_lse = {lse.data<float>(), lse.stride(1), lse.stride(2)};
     p.lse_part_stride = lse.stride(0);
+    if (parts.elements() > 0) p.rest.data = parts.data<char>() + p.part_stride * size_of(p.dtype);
+    if (lse.elements() > 0) p.rest_lse.data += p.lse_part_stride;
     p.out = call.output("out", args.out).type({p.dtype}).shape({p.tokens, p.heads, p.head_size}).rows();
     p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
     call.run(p, p.tokens > 0 && p.heads > 0);

@@ -68,14 +68,19 @@ struct MoeProblem {
   ExpertMatrices w1, w2;
   ActivationProblem activation;  ///< Only the function and its constants
   bool weight_first = false;
-  bool found_x_scale = false;  ///< A pass over all slices computed it.
-  OperandScales x_scale;       ///< Those of a quantised x, or a static scale, or null
+  bool found_x_scale = false, found_h_scale = false;  ///< A pass over all slices computed it.
+  OperandScales x_scale;                              ///< Those of a quantised x, or a static scale, or null
   const float* h_scale = nullptr;
 
   TENON_INLINE int hidden() const { return w1.k; }
   TENON_INLINE int inner() const { return w2.k; }
   TENON_INLINE bool gated() const { return w1.n != w2.k; }
   TENON_INLINE bool quantises() const { return scheme != MoeScheme::None && scheme != MoeScheme::Mxfp4; }
+  /// Whether the weights and x can be read 16 bytes at a time.
+  bool aligned() const {
+    const int bytes = size_of(x_dtype);
+    return w1.aligned() && w2.aligned() && x.aligned(bytes, 16 / bytes);
+  }
   /// Whether scales apply to whole sums, after a product.
   TENON_INLINE bool has_late_scales() const { return quantises() && scheme != MoeScheme::Block; }
 };

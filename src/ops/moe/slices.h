@@ -1,7 +1,7 @@
 // The expert layer in slices of tokens, which take turns in one workspace.
 //
 // Tokens are independent but for a computed scale of MoeScheme::Tensor. That is the largest of the slices'
-// own scales, so a pass over them finds it, and later passes take it as static.
+// own scales, so a pass over them finds it, and later passes take it as given.
 #pragma once
 
 #include <cstddef>
@@ -63,7 +63,10 @@ class MoeSlices {
         p.x_scale.data = pass(MoeGoal::XScale, &carried->x_scale);
         p.found_x_scale = true;
       }
-      if (p.h_scale == nullptr) p.h_scale = pass(MoeGoal::HScale, &carried->h_scale);
+      if (p.h_scale == nullptr) {
+        p.h_scale = pass(MoeGoal::HScale, &carried->h_scale);
+        p.found_h_scale = true;
+      }
     }
     pass(MoeGoal::Out, nullptr);
   }

@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "ops/activation/validate.h"
+#include "ops/moe/problem.h"
 #include "ops/routing/validate.h"
 
 namespace tenon {

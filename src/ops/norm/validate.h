@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "ops/norm/problem.h"
 
 namespace tenon::ops {
 

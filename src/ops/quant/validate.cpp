@@ -4,6 +4,7 @@
 
 #include "ops/activation/validate.h"
 #include "ops/norm/validate.h"
+#include "ops/quant/problem.h"
 
 namespace tenon {
 namespace ops {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "ops/rope/problem.h"
 #include "tenon/rope.h"
 
 namespace tenon::ops {

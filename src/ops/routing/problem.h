@@ -13,9 +13,18 @@ TENON_INLINE float tamed(float x) {
   return x >= -0x1.fffffep127F ? smaller(x, 0x1.fffffep127F) : -0x1.fffffep127F;
 }
 
+/// Scores that add up to less may have underflowed. By either scoring they are then in proportion to
+/// exp(logit), so they are renormalised from their logits.
+inline constexpr float kFaintScores = 0x1p-60F;
+
+/// A chosen expert's share of such scores, where `max` is the largest chosen logit.
+TENON_INLINE float faint_score(float logit, float max) {
+  return max > -0x1.fffffep127F ? __builtin_expf(logit - max) : 0;
+}
+
 /// See RouteArgs. Without a bias, experts and groups are ranked by their logits, which order them as their
-/// scores do but never round to a tie. A group of one expert has no second largest to add. If the k scores
-/// add up to 0, renormalised weights are 0.
+/// scores do but never round to a tie. A group of one expert has no second largest to add. If all k logits
+/// are masked, renormalised weights are 0.
 struct RouteProblem {
   DType dtype = DType::Other;
   DType bias_dtype = DType::Other;

@@ -63,13 +63,13 @@ inline Card describe_card(int index) {
   Card card;
   card.info.name = properties.name[0] != 0 ? properties.name : target;
   card.info.vendor = ops::Vendor::Amd;
-  card.info.units = properties.multiProcessorCount;
+  card.info.sms = properties.multiProcessorCount;
   card.info.fp8 = gfx950 ? DType::E4M3FN : DType::E4M3FNUZ;
   card.info.shared_bytes = (gfx950 ? 160 : 64) * 1024;
   // A partition of a card is a device with some of its dies. A part with smaller dies counts as one die,
   // which changes only the order of the blocks.
   const int die_units = gfx950 ? 32 : 38;
-  card.info.dies = card.info.units % die_units == 0 ? card.info.units / die_units : 1;
+  card.info.dies = card.info.sms % die_units == 0 ? card.info.sms / die_units : 1;
 
   const std::string subject = "device " + std::to_string(index) + " (" + card.info.name + ") is " + target;
   if (!gfx950 && target != "gfx942") {
@@ -133,21 +133,21 @@ class DeviceScope {
   int before_ = 0;
 };
 
-inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& where) {
-  auto* stream = static_cast<hipStream_t>(where.stream);
+inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& launch) {
+  auto* stream = static_cast<hipStream_t>(launch.stream);
   check(hipMemcpyAsync(host, source, bytes, hipMemcpyDeviceToHost, stream));
   check(hipStreamSynchronize(stream));
 }
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& where,
-            std::type_identity_t<Parameters>... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& launch,
+                   std::type_identity_t<Parameters>... arguments) {
   if (grid.blocks * grid.threads > UINT32_MAX) {
     throw ops::Error{StatusCode::Unsupported, "the call needs 2^32 threads or more"};
   }
   void* addresses[] = {&arguments...};
   check(hipLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(grid.blocks)),
-                        dim3(grid.threads), addresses, 0, static_cast<hipStream_t>(where.stream)));
+                        dim3(grid.threads), addresses, 0, static_cast<hipStream_t>(launch.stream)));
 }
 
 }  // namespace tenon::gpu

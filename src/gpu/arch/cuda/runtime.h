@@ -31,7 +31,7 @@ inline Card describe_card(int index) {
   check(cudaGetDeviceProperties(&properties, index));
   const std::string missing = missing_code(10 * properties.major + properties.minor, targets);
   return {{properties.name, ops::Vendor::Nvidia, properties.multiProcessorCount, DType::E4M3FN,
-           properties.major == 9},
+           properties.major == 9 && std::ranges::find(targets, 90) != targets.end()},
           missing.empty() ? "" : "device " + std::to_string(index) + " (" + properties.name + ") " + missing};
 }
 
@@ -76,15 +76,15 @@ class DeviceScope {
   int before_ = 0;
 };
 
-inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& where) {
-  auto* stream = static_cast<cudaStream_t>(where.stream);
+inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& launch) {
+  auto* stream = static_cast<cudaStream_t>(launch.stream);
   check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream));
   check(cudaStreamSynchronize(stream));
 }
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& where,
-            const std::type_identity_t<Parameters>&... arguments) {
+void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& launch,
+                   const std::type_identity_t<Parameters>&... arguments) {
   if (grid.blocks > INT_MAX) throw ops::Error{StatusCode::Unsupported, "the call needs 2^31 blocks or more"};
   if (grid.dynamic_shared_bytes > 0) {
     check(
@@ -100,9 +100,9 @@ void launch(void (*kernel)(Parameters...), Grid grid, const ops::Launch& where,
   config.gridDim = static_cast<unsigned>(grid.blocks);
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.dynamic_shared_bytes;
-  config.stream = static_cast<cudaStream_t>(where.stream);
+  config.stream = static_cast<cudaStream_t>(launch.stream);
   config.attrs = attributes;
-  if (where.device->hopper) config.numAttrs = grid.cluster > 1 ? 2 : 1;
+  if (launch.device->hopper) config.numAttrs = grid.cluster > 1 ? 2 : 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -1,14 +1,46 @@
-// The choice of kernel, for cards that need not be present.
-#include "core/choose.h"
-
+// Plans, for cards that need not be present. The wave models supply the tables of kernels.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
+
+#include "core/planner.h"
+#include "ops/mla/problem.h"
+#include "ops/moe/problem.h"
 
 namespace tenon::ops {
 namespace {
 
-DeviceInfo h100() { return {"H100", Vendor::Nvidia, 132, DType::E4M3FN, true}; }
-DeviceInfo a100() { return {"A100", Vendor::Nvidia, 108, DType::E4M3FN, false}; }
-DeviceInfo mi300x() { return {"MI300X", Vendor::Amd, 304, DType::E4M3FNUZ, false}; }
+struct Card {
+  DeviceInfo device;
+  const char* model;
+};
+
+Card h100() { return {{"H100", Vendor::Nvidia, 132, DType::E4M3FN, true}, TENON_MODEL_PATH}; }
+Card a100() { return {{"A100", Vendor::Nvidia, 108, DType::E4M3FN, false}, TENON_MODEL_PATH}; }
+Card mi300x() {
+  return {{"MI300X", Vendor::Amd, 304, DType::E4M3FNUZ, false, 8, 64 << 10}, TENON_AMD_MODEL_PATH};
+}
+
+template <class Problem>
+std::vector<TableRow> rows_for(const Card& card) {
+  const auto entry =
+      reinterpret_cast<decltype(&tenon_backend)>(dlsym(dlopen(card.model, RTLD_NOW), "tenon_backend"));
+  std::vector<TableRow> rows;
+  std::ranges::copy_if(entry()->table(), std::back_inserter(rows),
+                       [](const TableRow& row) { return row.problem_type == typeid(Problem).name(); });
+  return rows;
+}
+
+template <class Problem>
+Step best(const Problem& problem, const Card& card, const Step& pin = {}) {
+  const std::vector<TableRow> rows = rows_for<Problem>(card);
+  const auto choice = Planner<Problem>(rows, card.device).choose(problem, pin);
+  return {choice.kernel->name, choice.config};
+}
+
+template <class Problem>
+std::string_view chosen(const Problem& problem, const Card& card, std::string_view forced = "") {
+  return best(problem, card, {forced}).kernel;
+}
 
 LinearProblem product(int m, int n, int k) {
   LinearProblem p;
@@ -36,11 +68,6 @@ AttentionProblem attention(int queries, DType cache = DType::BF16, int head_size
   return p;
 }
 
-template <class Problem>
-std::string_view chosen(const Problem& problem, const DeviceInfo& device, std::string_view forced = "") {
-  return choose(options(problem, device), forced).name;
-}
-
 TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(1, 7168, 2048), h100()), "gpu.linear_stream");
   EXPECT_EQ(chosen(product(32, 7168, 2048), h100()), "hopper.linear_stream");
@@ -48,10 +75,24 @@ TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");
 }
 
+TEST(Choice, FewTilesSplitKOverACluster) {
+  const Config config = best(product(32, 2112, 7168), h100()).config;
+  EXPECT_EQ(config, (Config{.block_m = 32, .block_n = 128, .cluster = 6, .stages = 6, .splits = 6}));
+}
+
+TEST(Choice, APinNarrowsTheChoice) {
+  EXPECT_EQ(best(product(32, 2112, 7168), h100(), {.config = {.splits = 3}}).config.cluster, 3);
+  EXPECT_EQ(best(product(32, 2112, 7168), h100(), {.config = {.block_n = 176}}).kernel,
+            "hopper.linear_tiled");
+  EXPECT_EQ(best(attention(1), h100(), {.config = {.splits = 7}}).config.splits, 7);
+  EXPECT_THROW(best(product(32, 2112, 128), h100(), {.config = {.splits = 3}}), Error);
+}
+
 TEST(Choice, Fp8LeavesTheStreamingKernelWhenItsBlocksWouldQueue) {
   const auto for_fp8 = [](int m, int n) {
     LinearProblem p = product(m, n, 2048);
     p.dtype = DType::E4M3FN;
+    p.chunk = 16;
     return chosen(p, h100());
   };
   EXPECT_EQ(for_fp8(64, 7168), "hopper.linear_stream");
@@ -100,11 +141,10 @@ TEST(Choice, Moe) {
 }
 
 TEST(Choice, LinearElsewhere) {
-  for (const DeviceInfo& device : {a100(), mi300x()}) {
+  for (const Card& device : {a100(), mi300x()}) {
     EXPECT_EQ(chosen(product(32, 7168, 2048), device), "gpu.linear_stream");
     EXPECT_EQ(chosen(product(4096, 7168, 2048), device), "gpu.linear_tiled");
   }
-  EXPECT_EQ(chosen(product(32, 7168, 2048), DeviceInfo{}), "cpu.linear");
 }
 
 TEST(Choice, Attention) {

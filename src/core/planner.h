@@ -1,0 +1,110 @@
+// Picks a kernel and its configuration by modelled cost: a pure function of the problem and the device.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "core/kernel.h"
+
+namespace tenon::ops {
+
+/// A shipped configuration as it stands before `derive`.
+Config seeded(Config shipped, const Config& pinned);
+/// With 1 in each field that is 0.
+Config completed(Config config);
+/// Whether `config` has every value that `pinned` sets.
+bool matches(const Config& config, const Config& pinned);
+[[noreturn]] void reject_kernel(std::string_view name, std::span<const TableRow> rows);
+[[noreturn]] void reject_need(std::string_view name, Need need);
+[[noreturn]] void reject_config(const Config& pinned, std::span<const Step> able);
+
+template <class Problem>
+class Planner {
+ public:
+  struct Choice {
+    const Kernel<Problem>* kernel = nullptr;
+    Config config;
+    double cost = kUnfit;
+  };
+  struct Work {
+    Problem problem;
+    Choice choice;
+  };
+
+  /// `rows` are a table's kernels for this type of problem. On a tie in cost, the earlier one is chosen.
+  Planner(std::span<const TableRow> rows, const DeviceInfo& device) : rows_(rows), device_(device) {}
+
+  /// The cheapest that `pin` allows. Throws if there is none.
+  Choice choose(const Problem& problem, const Step& pin = {}) const {
+    Choice best;
+    each_choice(problem, pin, [&](const Choice& choice) { best = choice.cost < best.cost ? choice : best; });
+    if (best.kernel != nullptr) return best;
+    if (!pin.kernel.empty()) {
+      const auto row = std::ranges::find(rows_, pin.kernel, &TableRow::name);
+      if (row == rows_.end()) reject_kernel(pin.kernel, rows_);
+      if (const Need need = lacks(kernel_of(*row), problem)) reject_need(pin.kernel, need);
+    }
+    reject_config(pin.config, configurations(problem, {pin.kernel}));
+  }
+
+  /// All that `pin` allows, cheapest first.
+  std::vector<Step> configurations(const Problem& problem, const Step& pin = {}) const {
+    std::vector<Choice> choices;
+    each_choice(problem, pin, [&](const Choice& choice) { choices.push_back(choice); });
+    std::vector<Step> steps;
+    while (!choices.empty()) {
+      const auto cheapest = std::ranges::min_element(choices, {}, &Choice::cost);
+      const Step step{cheapest->kernel->name, cheapest->config};
+      if (std::ranges::find(steps, step) == steps.end()) steps.push_back(step);
+      choices.erase(cheapest);
+    }
+    return steps;
+  }
+
+  /// What runs, in order. A `second` problem stays with the chosen kernel if that can run it.
+  std::vector<Work> steps(const Problem& problem, const Choice& chosen,
+                          const std::optional<Problem>& second) const {
+    std::vector<Work> steps;
+    const auto add = [&](const Problem& whole, const Choice& choice) {
+      if (choice.kernel->parts == nullptr) return steps.push_back({whole, choice});
+      for (const auto& [part, kernel] : choice.kernel->parts(whole))
+        steps.push_back({part, choose(part, {kernel})});
+    };
+    add(problem, chosen);
+    if (second) {
+      const bool stays = lacks(*chosen.kernel, *second) == nullptr;
+      add(*second, choose(*second, {stays ? chosen.kernel->name : ""}));
+    }
+    return steps;
+  }
+
+ private:
+  static const Kernel<Problem>& kernel_of(const TableRow& row) {
+    return *static_cast<const Kernel<Problem>*>(row.kernel);
+  }
+
+  Need lacks(const Kernel<Problem>& kernel, const Problem& problem) const {
+    return kernel.needs != nullptr ? kernel.needs(problem, device_) : nullptr;
+  }
+
+  template <class Visit>
+  void each_choice(const Problem& problem, const Step& pin, Visit visit) const {
+    for (const TableRow& row : rows_) {
+      const Kernel<Problem>& kernel = kernel_of(row);
+      if ((!pin.kernel.empty() && kernel.name != pin.kernel) || lacks(kernel, problem) != nullptr) continue;
+      for (const Config& shipped : kernel.configs) {
+        Config config = seeded(shipped, pin.config);
+        if (kernel.derive != nullptr) kernel.derive(problem, device_, config);
+        config = completed(config);
+        if (!matches(config, pin.config)) continue;
+        const double cost = kernel.cost != nullptr ? kernel.cost(problem, device_, config) : 0;
+        if (cost < kUnfit) visit(Choice{&kernel, config, cost});
+      }
+    }
+  }
+
+  std::span<const TableRow> rows_;
+  const DeviceInfo& device_;
+};
+
+}  // namespace tenon::ops
