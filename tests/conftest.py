@@ -31,6 +31,12 @@ def pytest_addoption(parser):
         help="force only the kernels with TEXT in their name",
     )
     parser.addoption(
+        "--every-configuration",
+        action="store_true",
+        help="force every tile and split of each kernel, as on a GPU, and not only its cheapest",
+    )
+    parser.addoption("--sms", type=int, metavar="N", help="give the wave models this many SMs")
+    parser.addoption(
         "--model",
         action="append",
         default=[],
@@ -88,14 +94,15 @@ def pytest_unconfigure():
 @pytest.fixture
 def target(request):
     """A back end. Small cases are built and judged on the CPU, and `large` ones on the GPU."""
-    chosen = targets.Target(request.param, request.config.getoption("kernel"))
+    option = request.config.getoption
+    chosen = targets.Target(request.param, option("kernel"), option("every_configuration"))
     large = request.node.get_closest_marker("large") is not None
     if large and not chosen.is_gpu:
         pytest.skip("a full-size case needs a GPU")
     torch.default_generator.manual_seed(0)
     if large:
         torch.cuda.manual_seed(0)
-    with chosen.device if large else contextlib.nullcontext():
+    with chosen.device if large else contextlib.nullcontext(), chosen.sms(option("sms")):
         yield chosen
     request.node.user_properties += [("kernel", f"{chosen.name} {kernel}") for kernel in sorted(chosen.ran)]
     if large:

@@ -7,6 +7,7 @@ import torch
 
 import tenon
 from tenon import _control, _library
+from tenon._testing.attention import paged_call
 from tenon._testing.call import Call
 from tenon._testing.gemm import linear_call
 from tenon._testing.judge import Near
@@ -85,6 +86,38 @@ def test_a_forced_kernel_never_gives_way_to_another(target):
         with target.force(kernel), pytest.raises(RuntimeError, match=f"^linear: kernel {kernel} cannot run"):
             call.operator(**mirror(call.arguments))
     assert call.but().faults(mirror) == []
+
+
+def test_a_plan_lists_the_chosen_configuration_first_and_each_can_be_pinned(target):
+    call = linear_call(m=20, k=1024)
+    plan = target.plan(call)
+    assert plan.steps == plan.configurations[:1]
+    for step in plan.configurations:
+        with tenon.force(**step._asdict()):
+            assert target.plan(call).steps == (step,)
+    assert ("steps=(Step(" in repr(plan)) == target.runs_gpu_code
+
+
+def test_a_pin_that_nothing_meets_is_refused(target):
+    call, mirror = linear_call(), Mirror(target.device)
+    message = r"^linear: no configuration with splits 5 can run this call, expected \(splits \d\)"
+    with target.force(), tenon.force(splits=5), pytest.raises(RuntimeError, match=message):
+        call.operator(**mirror(call.arguments))
+    assert call.but().faults(mirror) == []
+
+
+@pytest.mark.parametrize("pin", [{"splits": 0}, {"stages": 2**31}, {"cluster": 2.0}, {"tile": 64}, {"tile": (8,)}])
+def test_a_pin_must_be_positive_ints(pin):
+    with pytest.raises(ValueError, match=f"^force: {next(iter(pin))} is .*, expected .* positive int"):
+        tenon.force(**pin)
+
+
+def test_a_mixed_batch_has_a_step_for_each_kind_of_sequence(target):
+    if not target.runs_gpu_code:
+        pytest.skip("the CPU has one kernel for attention")
+    plan = target.plan(paged_call(target.fp8_type, kv_lens=[9, 30, 40], q_lens=[1, 12, 17], heads=(8, 2)))
+    tiled = plan.kernel.replace("mixed", "tiled")
+    assert [step.kernel for step in plan.steps][:3] == ["gpu.attention_stream"] * 2 + [tiled]
 
 
 def backend_now():

@@ -14,39 +14,6 @@ from tenon._testing.memory import Mirror
 AMD_MODELS = ("model_gfx942", "model_gfx950")
 WAVE_MODELS = ("model_cuda", *AMD_MODELS)
 
-_SIMPLE = (
-    *("norm", "activation", "shuffle", "rope", "merge", "quantize", "recode", "batched_linear"),
-    *("mla_prepare", "merge_parts", "route", "sort_experts"),
-)
-_CPU_KERNELS = {f"cpu.{name}" for name in (*_SIMPLE, "linear", "attention", "mla", "moe")}
-_GPU_KERNELS = {
-    f"gpu.{name}"
-    for name in (
-        *_SIMPLE,
-        "linear_stream",
-        "linear_tiled",
-        "attention_stream",
-        "attention_tiled",
-        "attention_mixed",
-        "mla_stream",
-        "mla_tiled",
-        "moe_stream",
-        "moe_tiled",
-    )
-}
-_HOPPER_KERNELS = {
-    f"hopper.{name}"
-    for name in (
-        "linear_stream",
-        "linear_tiled",
-        "attention_tiled",
-        "attention_mixed",
-        "mla_tiled",
-        "moe_tiled",
-    )
-}
-
-
 _replacements = {}
 
 
@@ -87,7 +54,17 @@ def _backend(name):
 def _scheduler(model):
     library = ctypes.CDLL(_module(model))
     library.tenon_model_mirror.restype = ctypes.c_bool
+    library.tenon_model_sms.restype = ctypes.POINTER(ctypes.c_int)
     return library
+
+
+@contextlib.contextmanager
+def _set(variable, value):
+    before, variable.value = variable.value, value
+    try:
+        yield
+    finally:
+        variable.value = before
 
 
 @contextlib.contextmanager
@@ -110,7 +87,7 @@ def dirty_workspace(device, size, byte):
 class Target:
     """One back end."""
 
-    def __init__(self, name, kernel_filter=""):
+    def __init__(self, name, kernel_filter="", every_configuration=False):
         backend = _backend(name)
         self.name = name
         self.device = torch.device(backend.device_type)
@@ -119,16 +96,18 @@ class Target:
         self.fp8 = backend.fp8
         self.ran = set()
         self._kernel_filter = kernel_filter
+        self._every_configuration = every_configuration or self.is_gpu
         self._paired_launches = 0
 
     @property
+    def shipped(self):
+        """Every configuration that this device can run. A field that a call decides is 0."""
+        lacks_wgmma = self.name == "cuda" and torch.cuda.get_device_capability() != (9, 0)
+        return {s for s in _control.shipped(self.name) if not (lacks_wgmma and s.kernel.startswith("hopper."))}
+
+    @property
     def kernels(self):
-        """Every kernel that the back end should have."""
-        if self.name == "model_cuda" or (
-            self.name == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-        ):
-            return _GPU_KERNELS | _HOPPER_KERNELS
-        return _GPU_KERNELS if self.runs_gpu_code else _CPU_KERNELS
+        return {step.kernel for step in self.shipped}
 
     def fp8_type(self, other=False):
         """The back end's own fp8 flavour or, where it takes both, optionally the other."""
@@ -150,7 +129,6 @@ class Target:
         plan = self.plan(call)
         assert plan.backend == self.name
         assert plan.kernel in plan.candidates
-        assert set(plan.candidates) <= self.kernels, "a new kernel must be listed in this file"
         chosen = [kernel for kernel in plan.candidates if self._kernel_filter in kernel]
         if not chosen:
             pytest.skip(f"no kernel that matches --kernel {self._kernel_filter} takes this call")
@@ -177,15 +155,15 @@ class Target:
         finally:
             mirror(before)
 
-    @contextlib.contextmanager
     def workspace_ceiling(self, size):
         """Within the block, a wave model slices the calls that need more workspace than this."""
-        ceiling = ctypes.c_size_t.in_dll(_scheduler(self.name), "tenon_model_workspace_ceiling")
-        before, ceiling.value = ceiling.value, size
-        try:
-            yield
-        finally:
-            ceiling.value = before
+        return _set(ctypes.c_size_t.in_dll(_scheduler(self.name), "tenon_model_workspace_ceiling"), size)
+
+    def sms(self, count):
+        """Within the block, a wave model has this many SMs. None, or another back end, changes nothing."""
+        if count is None or self.name not in WAVE_MODELS:
+            return contextlib.nullcontext()
+        return _set(_scheduler(self.name).tenon_model_sms().contents, count)
 
     def launches_in_one_order(self):
         """A count that grows with each launch on a wave model, except those of `run` on an AMD one."""
@@ -220,19 +198,28 @@ class Target:
             return call.but().expect(*call.on_hopper())
         return call
 
-    def check(self, call):
-        """Run the call on each kernel that takes it, and report every one that is wrong."""
+    def configurations(self, call, every=False):
+        """The cheapest configuration of each kernel that takes the call, or all of them."""
+        kernels, steps = self.candidates(call), self.plan(call).configurations
+        if every or self._every_configuration:
+            return [step for step in steps if step.kernel in kernels]
+        return [next(step for step in steps if step.kernel == kernel) for kernel in kernels]
+
+    def check(self, call, steps=None):
+        """Run the call in each of its `configurations`, and report every one that is wrong."""
         __tracebackhide__ = True
         assert call.expectations
         verdicts = {}
-        for kernel in self.candidates(call):
+        for step in steps or self.configurations(call):
             try:
-                verdicts[kernel] = self.as_judged(call, kernel).faults(self.run(call, kernel))
-            except RuntimeError as error:
-                error.add_note(f"while running {kernel}")
+                with tenon.force(**step._asdict()):
+                    verdicts[step] = self.as_judged(call, step.kernel).faults(self.run(call, step.kernel))
+            except (AssertionError, RuntimeError) as error:
+                error.add_note(f"while running {step}")
                 raise
         if any(verdicts.values()):
             lines = [
-                f"{kernel}: " + ("\n    ".join(faults) or "right") for kernel, faults in verdicts.items()
+                f"{step.kernel}: " + "\n    ".join([*faults, str(step)] if faults else ["right"])
+                for step, faults in verdicts.items()
             ]
             pytest.fail("\n".join(sorted(lines, key=lambda line: line.endswith("right"))), pytrace=False)
