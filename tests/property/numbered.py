@@ -101,9 +101,10 @@ class NumberedCases:
 
         try:
             given_one_draw(seed, attempt, size == "large")
-        except (Exception, pytest.fail.Exception, _OutOfTries):
+        except (Exception, pytest.fail.Exception, _OutOfTries) as error:
             if not reports:
                 raise
             shrunk = f"Shrunk:\n{reports[-1]}" if len(reports) > 1 else "It did not fail again."
-            pytest.fail(f"As drawn:\n{reports[0]}\n\n{shrunk}\n\nRerun: {command}", pytrace=alone)
+            report = f"As drawn:\n{reports[0]}\n\n{shrunk}\n\nRerun: {command}"
+            raise pytest.fail.Exception(report, pytrace=alone) from error if alone else None
         return not skips

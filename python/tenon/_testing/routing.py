@@ -65,7 +65,9 @@ def _route_expectations(call: Call) -> Iterator[Expectation]:
     # exp has a relative error that grows with its argument. A weight is a ratio of such terms and their sums.
     size = logits.double().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
     roundoff = sum_roundoff(logits.shape[1] - call.arguments.get("shared", 0)) + 4 * ROUNDOFF * size
-    yield Near(call["weights"], weights, 2 * roundoff * weights.abs() + torch.finfo(FP32).tiny)
+    # A score below fp32's normal range may become 0, before the scale multiplies it.
+    underflow = torch.finfo(FP32).tiny * max(abs(call.arguments.get("scale", 1.0)), 1.0)
+    yield Near(call["weights"], weights, 2 * roundoff * weights.abs() + underflow)
     yield Same(call["ids"], ids)
     if call["source_rows"] is not None:
         yield Same(call["source_rows"], torch.arange(ids.numel()).int().view(ids.T.shape).T)
