@@ -51,5 +51,5 @@ CASES = [
             ("linear_beta", -2.0, "linear_beta is -2"),
         ],
         bad_types=[("out", FP16)],
-    ),
+    )
 ]

@@ -97,5 +97,5 @@ CASES = [
             ("cache.k_scale", BF16),
         ],
         wild=[("slots", (2,), 48), ("slots", (0,), -2)],
-    ),
+    )
 ]

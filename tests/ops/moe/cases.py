@@ -140,5 +140,5 @@ CASES = [
             ("w1.scales", BF16),
         ],
         wild=[("ids", (0, 1), 6), ("ids", (3, 0), -INT_MAX - 1)],
-    ),
+    )
 ]
