@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import json
 import types
-from typing import NamedTuple
 
 import pytest
 import torch
 
 import tenon
+from tenon._control import count_calls
 from tenon.bench import sweep, timing
 from tenon.bench.target import Setup
 from tenon.bench.targets import TARGETS
@@ -22,14 +22,6 @@ LINEAR = dataclasses.replace(
     TARGETS["linear-decode"],
     cpu=Setup([Product(1, 32, 64), Product(2, 32, 64)], TARGETS["linear-decode"].cpu.peer),
 )
-
-
-class Step(NamedTuple):
-    kernel: str = "k"
-    tile: tuple[int, int] = (64, 128)
-    cluster: int = 2
-    stages: int = 4
-    splits: int = 1
 
 
 @pytest.fixture
@@ -49,7 +41,9 @@ def device(monkeypatch, short_runs):
         device.now += 1e-6 * device.us[device.splits][len(x) - 1]
         return x @ weight.T * (1.1 if device.splits == device.wrong else 1)
 
-    plan = types.SimpleNamespace(configurations=[Step(splits=splits) for splits in device.us])
+    plan = types.SimpleNamespace(
+        configurations=[tenon.Step("k", (64, 128), 2, 4, splits) for splits in device.us]
+    )
     for name, stand_in in {"force": force, "linear": linear, "plan": lambda _: plan}.items():
         monkeypatch.setattr(tenon, name, stand_in)
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: device.now))
@@ -66,17 +60,24 @@ def test_the_chosen_configuration_is_compared_with_the_best(device, monkeypatch,
     assert [case["best"] for case in result["cases"]] == [0, 1]
     trials = result["cases"][1]["trials"]
     assert [trial.pop("us") for trial in trials] == pytest.approx([800, 200, 400, 9000])
-    assert trials[1] == {
-        "kernel": "k",
-        "tile": [64, 128],
-        "cluster": 2,
-        "stages": 4,
-        "splits": 2,
-        "rough": False,
-    }
+    assert trials[1] == tenon.Step("k", [64, 128], 2, 4, 2)._asdict() | {"rough": False}
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "2 x 32 x 64 k 64x128 c2 s4 64x128 c2 s4 /2 4 800 4.000" in lines
     assert any(line.startswith("linear-decode 2 x 32 x 64 4.000 2.000 1 of 2") for line in lines)
+
+
+def test_each_configuration_of_a_back_end_runs_and_is_timed(target, monkeypatch):
+    monkeypatch.setitem(timing._LIMITS, "cpu", timing._Limits(1, 2, 1, 1e-9))
+    shape = Product(2, 64, 512)
+    setup = dataclasses.replace(LINEAR.cpu, fixed=[shape])
+    with target.force(), count_calls() as counts:
+        plan = tenon.plan(shape.draw(1, target.device)[0].bind())
+        [case] = sweep.run_sweep(
+            dataclasses.replace(LINEAR, cpu=setup, gpu=setup), target.device, CEILINGS, 0
+        ).cases
+    assert [dataclasses.astuple(trial)[:5] for trial in case.trials] == list(plan.configurations)
+    assert (case.errors, set(counts)) == ([], set(plan.candidates))
+    assert case.ratio == pytest.approx(case.trials[0].us / min(trial.us for trial in case.trials))
 
 
 def test_a_slow_configuration_is_called_only_to_check_it_and_to_time_it_once(device):

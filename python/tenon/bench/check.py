@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tenon._testing.judge import Expectation, Near
+from tenon._testing.judge import Expectation, Near, rms
 
 # Rounding to bf16 costs up to 0.4%, and attention and the peers round more than once.
 TOLERANCE = 0.02
@@ -73,7 +73,7 @@ def check_rows(name: str, got: Tensor, expected: Tensor, tolerance: float = TOLE
         raise WrongResultError(f"{name} has shape {list(got.shape)}, expected {list(expected.shape)}")
     step = torch.finfo(got.dtype).eps if got.is_floating_point() and got.element_size() == 1 else 0.0
     expected = expected.double()
-    _require_near(name, got, expected, (tolerance + step) * expected.abs() + tolerance * _rms(expected))
+    _require_near(name, got, expected, (tolerance + step) * expected.abs() + tolerance * rms(expected))
 
 
 def check_noisy_rows(name: str, got: Tensor, expected: Tensor, noise: float) -> None:
@@ -83,16 +83,12 @@ def check_noisy_rows(name: str, got: Tensor, expected: Tensor, noise: float) -> 
     times that tolerance.
     """
     check_rows(name, got, expected, 4 * noise)
-    error = _rms(got.double() - expected)
+    error = rms(got.double() - expected)
     _require_near(
-        f"{name}, by the RMS error of a row,", error, torch.zeros_like(error), noise * _rms(expected)
+        f"{name}, by the RMS error of a row,", error, torch.zeros_like(error), noise * rms(expected)
     )
 
 
 def _require_near(name: str, got: Tensor, expected: Tensor, slack: Tensor) -> None:
     """In float64, so that the slack is all that is allowed. Where it is NaN, nothing is."""
     require(name, Near(expected, expected.nan_to_num(), slack), got.double())
-
-
-def _rms(rows: Tensor) -> Tensor:
-    return rows.square().mean(-1, keepdim=True).sqrt()

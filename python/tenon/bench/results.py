@@ -90,7 +90,7 @@ class Trial:
 
     def __str__(self) -> str:
         counts = {"c": self.cluster, "s": self.stages, "/": self.splits}
-        tile = ["{}x{}".format(*self.tile)] * any(self.tile)
+        tile = ["{}x{}".format(*self.tile)] * (self.tile != (1, 1))
         return " ".join(
             [self.kernel, *tile, *(f"{mark}{count}" for mark, count in counts.items() if count > 1)]
         )

@@ -3,7 +3,6 @@
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -45,15 +44,14 @@ def _check(target: Target | Grid, shape: Shape, device: torch.device, result: Sw
     torch.manual_seed(0)
     case, contenders = Case(target, shape, device), {}
     for number, configuration in enumerate(case.plan().configurations):
-        settings = configuration._asdict()
-        result.trials.append(trial := Trial(**settings))
+        result.trials.append(trial := Trial(*configuration))
         with recording(result.errors, str(trial)):
-            contenders[number] = case.checked(Peer(str(trial), functools.partial(_forced, settings)))
+            contenders[number] = case.checked(Peer(str(trial), functools.partial(_forced, configuration)))
     return contenders
 
 
-def _forced(settings: dict[str, Any], inputs: Inputs) -> Run:
-    call = inputs.bind()
+def _forced(configuration: tenon.Step, inputs: Inputs) -> Run:
+    call, settings = inputs.bind(), configuration._asdict()
 
     def run() -> object:
         with tenon.force(**settings):
