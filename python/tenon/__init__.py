@@ -34,6 +34,7 @@ __all__ = [
     "Scheme",
     "SecondNorm",
     "Shard",
+    "Step",
     "add_layer_norm",
     "add_rms_norm",
     "backends",

@@ -20,8 +20,6 @@ from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Wo
 Format = Literal["bf16", "int8", "fp8", "block"]
 """Codes have a scale for each token and channel, or in "block" for 1 x 128 of x and 128 x 128 of weight."""
 
-_Weights = list[tuple[int, int]]  # N and K
-
 
 class Product(NamedTuple):
     """x [m, k] times weight [n, k] transposed, into bf16. Unless it is `scaled`, all scales are 1."""
@@ -172,7 +170,7 @@ _GRID_WEIGHTS = [
 ]
 
 
-def _products(format: Format, rows: list[int], weights: _Weights) -> list[Product]:
+def _products(format: Format, rows: list[int], weights: list[tuple[int, int]]) -> list[Product]:
     return [Product(m, n, k, format) for n, k in weights for m in rows]
 
 

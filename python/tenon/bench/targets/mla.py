@@ -158,12 +158,8 @@ def _label(shape: Decode) -> str:
     return f"{shape.sequences.batch} x {shape.sequences.keys}, {shape.heads}, {shape.sequences.queries}"
 
 
-def _in_bf16(shape: Decode) -> Decode:
-    return shape._replace(fp8=False)
-
-
-_FLASH = Peer("FlashMLA, bf16", _flash_mla, peers.flash_mla, _in_bf16)
-_EAGER = Peer("PyTorch eager, unpaged", _eager, shape=_in_bf16)
+_FLASH = Peer("FlashMLA, bf16", _flash_mla, peers.flash_mla, lambda shape: shape._replace(fp8=False))
+_EAGER = Peer("PyTorch eager, unpaged", _eager, shape=lambda shape: shape._replace(fp8=False))
 _FULL_PAGES = Peer("Tenon, pages of 64", shape=lambda shape: shape._replace(page=PAGE))
 
 # Heads, then batch, queries and keys
