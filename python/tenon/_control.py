@@ -131,7 +131,7 @@ def force(
     stages: int | None = None,
     splits: int | None = None,
 ) -> AbstractContextManager[None]:
-    """Within the block, run this thread's calls with what is given here, or fail. The rest is still chosen."""
+    """Within the block, run this thread's calls with what is given, or fail. The rest is still chosen."""
     counts = {"cluster": cluster, "stages": stages, "splits": splits}
     for name, count in counts.items():
         if count is not None and not _is_count(count):

@@ -53,6 +53,14 @@ def test_bounds_skip_no_sequence(target, name):
         assert not lse.fault(mirror.fetch(call["lse"]))
 
 
+def test_a_sequence_past_the_bound_gets_a_kernel_that_can_read_its_cache(target):
+    """The others are decodes and drafts, so a mixed kernel is chosen, but no tiled one takes these scales."""
+    call = paged_call(
+        target.fp8_type, kv_lens=[9, 30, 60], q_lens=[1, 12, 20], heads=(8, 2), fp8=True, scales="token"
+    )
+    assert_right_or_zero(call.expectations[0], allocated(target, call, max_query_len=16))
+
+
 @pytest.mark.parametrize("keys", [3, 200])
 @pytest.mark.parametrize("starts", [[1, 2, 5, 6], [0, 7], [0]])
 def test_mla_clears_the_lse_of_rows_that_it_skips(target, starts, keys):

@@ -106,7 +106,9 @@ def test_a_pin_that_nothing_meets_is_refused(target):
     assert call.but().faults(mirror) == []
 
 
-@pytest.mark.parametrize("pin", [{"splits": 0}, {"stages": 2**31}, {"cluster": 2.0}, {"tile": 64}, {"tile": (8,)}])
+@pytest.mark.parametrize(
+    "pin", [{"splits": 0}, {"stages": 2**31}, {"cluster": 2.0}, {"tile": 64}, {"tile": (8,)}]
+)
 def test_a_pin_must_be_positive_ints(pin):
     with pytest.raises(ValueError, match=f"^force: {next(iter(pin))} is .*, expected .* positive int"):
         tenon.force(**pin)

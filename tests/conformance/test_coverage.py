@@ -1,4 +1,4 @@
-"""The suite covers what it claims to: every back end, operator and kernel."""
+"""The suite covers what it claims to: every back end, operator, kernel and configuration."""
 
 import inspect
 
@@ -6,9 +6,8 @@ import pytest
 
 import tenon
 from tenon import reference
-from tenon._testing.attention import paged_call
 from tests.support import targets
-from tests.support.samples import CASES, OPERATORS, SAMPLES
+from tests.support.samples import CASES, OPERATORS, SAMPLES, labelled
 
 
 @pytest.mark.parametrize("name", targets.problems())
@@ -37,9 +36,33 @@ def test_the_reference_takes_the_same_inputs(name):
     assert inputs(getattr(reference, name)) == inputs(getattr(tenon, name))
 
 
-def test_every_kernel_is_reached(target):
-    prompt_among_decodes = paged_call(target.fp8_type, q_lens=[1, 17])
-    for call in (prompt_among_decodes, *(build(target.fp8_type) for build in SAMPLES.values())):
-        for kernel in target.plan(call).candidates:
-            assert call.faults(target.run(call, kernel)) == [], kernel
-    assert target.ran == target.kernels
+CALLS = SAMPLES | labelled("configurations")
+
+
+@pytest.mark.parametrize("sms", [None, 132])
+@pytest.mark.parametrize("name", CALLS)
+def test_every_configuration_is_right(target, name, sms):
+    """Also on a wave model with an H100's SMs, whose number decides the splits of the keys."""
+    if sms and (target.name not in targets.WAVE_MODELS or name in SAMPLES):
+        pytest.skip("the number of SMs cannot change, or changes nothing")
+    call = CALLS[name](target.fp8_type)
+    with target.sms(sms):
+        target.check(call, target.configurations(call, every=True))
+
+
+def test_those_calls_reach_every_shipped_configuration(target):
+    def numbers(step):
+        return [*step.tile, step.cluster, step.stages, step.splits]
+
+    def is_reached(shipped):
+        return any(
+            step.kernel == shipped.kernel
+            and all(want in (0, got) for want, got in zip(numbers(shipped), numbers(step), strict=True))
+            for step in reached
+        )
+
+    reached = {
+        step for build in CALLS.values() for step in target.plan(build(target.fp8_type)).configurations
+    }
+    assert {step.kernel for step in reached} == target.kernels
+    assert [step for step in target.shipped if not is_reached(step)] == []

@@ -134,13 +134,16 @@ def test_a_layer_past_the_ceiling(target, settings):
 
 @pytest.mark.once_per_device
 @pytest.mark.parametrize("codes", [{}, {"codes": torch.int8}], ids=["fp8", "int8"])
-def test_an_infinite_token_shows_in_its_row_alone_under_a_scale_over_slices(target, codes):
+@pytest.mark.parametrize("where", ["x", "h"])
+def test_an_infinite_token_shows_in_its_row_alone_under_a_scale_over_slices(target, codes, where):
     on_model = target.name in WAVE_MODELS
     layer = {"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"} if on_model else VAST_LAYER
     call = moe_call(target.fp8_type, scheme="tensor", **layer, **codes)
-    call["x"][0, 0] = math.inf
+    if where == "x":
+        call["x"][0, 0] = math.inf
     call["ids"][0, 0] = 0 if on_model else call["expert_mask"].argmax()  # A local expert
-    call["weights"][0, 0] = 1
+    call["weights"][0, 0] = 1 if where == "x" else 1e30  # Gate times up overflows.
+    call.arguments["weight_first"] = where == "h"
     call["out"].fill_(7)  # Poison would pass for NaN.
     with (
         target.workspace_ceiling(int(0.7 * target.plan(call).workspace_bytes)) if on_model else nullcontext()

@@ -69,6 +69,7 @@ class Cases:
 
     # The settings of other calls. Each mapping has a label for its key.
     entangled: Mapping = field(default_factory=dict)  # Arguments share memory, or hold fp8.
+    configurations: Mapping = field(default_factory=dict)  # With the sample, they admit every tile and split.
     splits: Mapping = field(default_factory=dict)  # A sum is split, and its order could vary.
     full_size: Mapping = field(default_factory=dict)  # Likewise, on a GPU
     threaded: Mapping = field(default_factory=dict)  # They cross the CPU kernels' own boundaries.

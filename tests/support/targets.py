@@ -103,7 +103,9 @@ class Target:
     def shipped(self):
         """Every configuration that this device can run. A field that a call decides is 0."""
         lacks_wgmma = self.name == "cuda" and torch.cuda.get_device_capability() != (9, 0)
-        return {s for s in _control.shipped(self.name) if not (lacks_wgmma and s.kernel.startswith("hopper."))}
+        return {
+            s for s in _control.shipped(self.name) if not (lacks_wgmma and s.kernel.startswith("hopper."))
+        }
 
     @property
     def kernels(self):

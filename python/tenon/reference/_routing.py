@@ -9,11 +9,11 @@ from torch import Tensor
 from tenon.ops.routing import Sorted
 
 _TOKEN_BITS = 24
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def _finite(x: Tensor) -> Tensor:
-    largest = torch.finfo(torch.float32).max
-    return x.double().nan_to_num(-largest, largest, -largest)
+    return x.double().nan_to_num(-_LARGEST, _LARGEST, -_LARGEST)
 
 
 def _best(keys: Tensor, count: int) -> Tensor:
@@ -44,7 +44,9 @@ def route(
     ids = _best(keys.masked_fill(dropped[..., None], -math.inf).flatten(1), top_k)
     weights = scores.gather(1, ids)
     if renormalize:
-        weights = (weights / weights.sum(1, keepdim=True)).nan_to_num(0.0)
+        chosen = routed.gather(1, ids)  # Their scores may underflow, and their ratios do not.
+        logs = chosen if scoring == "softmax" else torch.nn.functional.logsigmoid(chosen)
+        weights = logs.softmax(1) * (weights.any(1) | (chosen.amax(1) > -_LARGEST))[:, None]
     weights = torch.cat([weights * scale, always.sigmoid()], 1)
     if padding is not None:
         weights[padding.bool()], ids[padding.bool()] = 0, -1

@@ -110,6 +110,7 @@ CASES = [
             "shard": (1, 2, 1),
             "global_lens": "summed",
         },
+        configurations={"long": {"kv_lens": [700, 40]}},
         draw=draw_mla_attention,
         share=3,
         loud=loud_mla_attention,

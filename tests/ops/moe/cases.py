@@ -77,6 +77,10 @@ CASES = [
             "among": 6,
             "live": 5,
         },
+        configurations={
+            "long rows": layer(5, 3, 2, (768, 400)),
+            "blocks": layer(5, 2, 2, (1536, 128), scheme="block"),
+        },
         draw=draw_moe,
         share=3,
         loud=with_settings(loud=True),

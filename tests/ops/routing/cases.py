@@ -57,11 +57,8 @@ def draw_sort_experts(draw):
     return choices(draw, tokens, experts, top_k) | {"block": block, "pad": draw.pad()}
 
 
-def loud_route(build, settings):
-    """Sigmoids this far out may all be 0 in fp32, which leaves nothing to renormalise."""
-    return build(
-        std=12_000.0, bias=None, renormalize=settings["renormalize"] and settings["scoring"] == "softmax"
-    )
+def loud_route(build, _settings):
+    return build(std=12_000.0, bias=None)
 
 
 CASES = [

@@ -118,3 +118,14 @@ def test_a_bias_chooses_but_does_not_weigh(target):
     bias = placed(torch.tensor([0.0, -9.0, -9.0, -2.0, -9.0, -1.0]))
     options = {"scoring": "sigmoid", "bias": bias, "groups": 2, "scale": 3.0}
     target.check(routed([[0.0] * 6], [[5, 3]], [[1.5, 1.5]], **options))
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_scores_that_underflow_are_still_renormalised(target, scoring):
+    """The bias picks the last two experts, whose logits are 1 apart."""
+    logits = torch.tensor([[0.0, 0.0, low, low - 1] for low in (-50, -90, -120, -2000)], device=target.device)
+    bias = torch.tensor([0.0, 0.0, 3.0, 2.0], device=target.device)
+    with target.force():
+        weights, ids = tenon.route(logits, 2, scoring=scoring, bias=bias, renormalize=True)
+    assert ids.tolist() == [[2, 3]] * 4
+    torch.testing.assert_close(weights.cpu(), torch.tensor([[0.7310586, 0.2689414]] * 4))
