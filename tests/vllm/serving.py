@@ -31,6 +31,8 @@ def start(model, *options, tenon, log):
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", ".")]),
     }
+    if not ON_GPU:  # A single rank then needs no worker process, and the sampler no C++ compiler.
+        variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
     return Server(model, *_OPTIONS, *options, tenon=tenon, log=log, **variables)
 
 
