@@ -25,10 +25,6 @@ _WEIGHTS = (
 )
 
 
-class BadFile(OSError, ValueError):
-    """A file is missing or damaged."""
-
-
 class Files:
     """`name` is a folder, a config within one, or a name on the Hub."""
 
@@ -38,12 +34,12 @@ class Files:
         self._folder: Path | None = None
         if path.is_file():
             if path.suffix.lower() != ".json":
-                raise BadFile("it is a file, expected a folder or its config.json")
+                raise ValueError("it is a file, expected a folder or its config.json")
             self._folder = path.parent
         elif (path / CONFIG).is_file():
             self._folder = path
         elif path.exists() or name.startswith(("/", ".", "~")):
-            raise BadFile("it is not a folder with a config.json")
+            raise ValueError("it is not a folder with a config.json")
 
     def find(self, file: str, *, needed: bool = False) -> Path | None:
         if self._folder is not None:
@@ -55,7 +51,7 @@ class Files:
             if isinstance(error, EntryNotFoundError) and not needed:
                 return None
             reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            raise BadFile(f"it is not a folder, and the Hub gave no {file}: {reason}") from error
+            raise ValueError(f"it is not a folder, and the Hub gave no {file}: {reason}") from error
 
     @functools.cached_property
     def config(self) -> Fields:
@@ -69,7 +65,7 @@ class Files:
         """Return all the tensors, mapped from their files. A config may have `named` the file or index."""
         file = named or next((file for file in _WEIGHTS if self.find(file)), None)
         if file is None:
-            raise BadFile(f"it has no weights, expected {' or '.join(_WEIGHTS)}")
+            raise ValueError(f"it has no weights, expected {' or '.join(_WEIGHTS)}")
         if not file.endswith(".json"):
             return _read_tensors(self._require(file), file)
         places = Fields(_read_json(self._require(file), file), f"{file}'s ").section("weight_map")
@@ -85,9 +81,9 @@ class Files:
 
     def _require(self, file: str) -> Path:
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise BadFile(f"it names the file {file}, expected one within the checkpoint")
+            raise ValueError(f"it names the file {file}, expected one within the checkpoint")
         if (path := self.find(file, needed=True)) is None:
-            raise BadFile(f"{file} is missing")
+            raise ValueError(f"{file} is missing")
         return path
 
 
@@ -101,11 +97,11 @@ def _read_json(path: Path, file: str) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except OSError as error:
-        raise BadFile(f"{file} cannot be read: {error.strerror}") from error
+        raise ValueError(f"{file} cannot be read: {error.strerror}") from error
     except ValueError as error:
-        raise BadFile(f"{file} is not JSON: {error}") from error
+        raise ValueError(f"{file} is not JSON: {error}") from error
     if not isinstance(values, dict):
-        raise BadFile(f"{file} is not a JSON object")
+        raise ValueError(f"{file} is not a JSON object")
     return values
 
 
@@ -117,9 +113,9 @@ def _read_tensors(path: Path, file: str) -> dict[str, Tensor]:
             is_zip = stream.read(2) == b"PK"  # PyTorch's older format cannot be mapped.
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except pickle.UnpicklingError as error:
-        raise BadFile(f"{file} cannot be read: it is damaged, or holds more than tensors") from error
+        raise ValueError(f"{file} cannot be read: it is damaged, or holds more than tensors") from error
     except (EOFError, OSError, RuntimeError, SafetensorError) as error:
-        raise BadFile(f"{file} cannot be read, and may be cut short: {error}") from error
+        raise ValueError(f"{file} cannot be read, and may be cut short: {error}") from error
     if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
-        raise BadFile(f"{file} holds more than tensors by name")
+        raise ValueError(f"{file} holds more than tensors by name")
     return tensors

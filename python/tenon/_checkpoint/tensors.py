@@ -65,9 +65,8 @@ class Tensors:
         return f"{_NUMBER.sub(lambda _: next(numbers), spelling)}.{part}"
 
     def stored_module(self, module: str) -> str:
-        return (
-            self.stored_name(self._spelling(module, _WEIGHT)).removesuffix("_packed").removesuffix(".weight")
-        )
+        weight = self.stored_name(self._spelling(module, _WEIGHT))
+        return weight.removesuffix("_packed").removesuffix(".weight")
 
     def refuse(self, key: str, came: str, expected: str) -> NoReturn:
         raise ValueError(f"{self.stored_name(key)} {came}, expected {expected}")
@@ -141,11 +140,8 @@ class Tensors:
         if tensor.dtype not in dtypes:
             self.refuse(key, f"has type {tensor.dtype}", " or ".join(map(str, dtypes)))
         if tensor.shape not in shapes:
-            self.refuse(
-                key,
-                f"has shape {list(tensor.shape)}",
-                " or ".join(str(list(x)) for x in dict.fromkeys(shapes)),
-            )
+            expected = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+            self.refuse(key, f"has shape {list(tensor.shape)}", expected)
         return tensor
 
     def _weight_scales(self, key: str, shape: Shape, format: Format, parts: int, transposed: bool) -> Tensor:

@@ -194,7 +194,7 @@ class _Filler:
             [(name, (_, n, k), _)] = parts
             return self._tensors.weight(name, (count, k, n) if transposed else (count, n, k)).to(self._dtype)
         rows = [self._tensors.weight(part.module, part.shape).to(self._dtype) for part in parts]
-        stack = torch.cat(rows).unflatten(0, (count, -1))
+        stack: Tensor = torch.cat(rows).unflatten(0, (count, -1))
         return stack.mT if transposed else stack
 
     def _take_cache_scale(self, path: str, module: Any) -> None:

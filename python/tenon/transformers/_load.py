@@ -11,7 +11,7 @@ import transformers
 
 from tenon._checkpoint.config import make_config, model_dtype, model_type, reason_of, with_rope_fields
 from tenon._checkpoint.fields import Fields
-from tenon._checkpoint.files import BadFile, Files, text_fields
+from tenon._checkpoint.files import Files, text_fields
 from tenon._checkpoint.formats import Quantization
 from tenon._checkpoint.methods import read_quantization
 from tenon.transformers._accelerate import accelerate, check_options
@@ -20,16 +20,10 @@ from tenon.transformers._checkpoint import fill_model
 from tenon.transformers._quant import SchemeName
 
 # Fields that vLLM or a model's own code follows, with the only values that transformers' classes compute
-_ALWAYS_FIXED = {
-    **dict.fromkeys(("index_topk", "llama_4_scaling", "llama_4_scaling_beta")),
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-}
+_ALWAYS_FIXED = dict.fromkeys(("index_topk", "llama_4_scaling", "llama_4_scaling_beta"))
 _FIXED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"scoring_func": "softmax", "norm_topk_prob": False},
     "deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
-    "mixtral": {"scoring_func": "softmax", "norm_topk_prob": True},
-    "qwen3_moe": {"scoring_func": "softmax"},
 }
 
 
@@ -71,8 +65,7 @@ def _naming(prefix: str, name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        kind = BadFile if isinstance(error, BadFile) else ValueError
-        raise kind(f"{prefix} {name}: {error}") from error
+        raise ValueError(f"{prefix} {name}: {error}") from error
 
 
 def _read_model(name: str, files: Files, quantization: Quantization) -> Any:
@@ -97,8 +90,8 @@ def _served_config(fields: Fields) -> Any:
     if config is None or (kind := config.model_type) not in MODEL_TYPES:  # transformers may choose another.
         raise ValueError(f"it is of type {kind}, expected {' or '.join(MODEL_TYPES)}")
     fixed, text = _ALWAYS_FIXED | _FIXED.get(kind, {}), with_rope_fields(text_fields(fields))
-    if config.get_text_config().rope_parameters.get("rope_type", "default") != "default":
-        del fixed["partial_rotary_factor"]  # transformers' other types of RoPE read it.
+    if config.get_text_config().rope_parameters.get("rope_type", "default") == "default":
+        fixed["partial_rotary_factor"] = 1  # transformers' other types of RoPE read it.
     for key, value in fixed.items():
         if text.get(key, value) != value:
             text.refuse(key, f"{json.dumps(value)}, which is all that transformers' {kind} computes")
