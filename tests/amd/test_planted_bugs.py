@@ -50,8 +50,8 @@ BUGS = {
     ),
     "store past the end": Bug(
         "quant/recode.cu",
-        "p.out[i] = p.byte(i);",
-        "p.out[i + 1] = p.out[i] = p.byte(i);",
+        "problem.out[i] = problem.byte(i);",
+        "problem.out[i + 1] = problem.out[i] = problem.byte(i);",
         "quant/recode.cu",
         "ops/quant -k converts",
         r"AddressSanitizer: heap-buffer-overflow.*\nWRITE of size 1 .*\n(.*\n)?.*recode_kernel",

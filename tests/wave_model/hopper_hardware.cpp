@@ -39,7 +39,7 @@ void land(const std::vector<Copy>& copies) {
 }
 
 struct Started {
-  Product product;
+  Wgmma wgmma;
   std::int64_t time;
 };
 
@@ -64,18 +64,18 @@ std::int64_t box_bytes(const TensorMap& map) { return 2 * map.box[0] * map.box[1
 
 /// Calls visit(shared, global) for each element of a box; `global` is null outside the tensor.
 template <class Visit>
-void each_element(std::uint32_t address, const TensorMap& map, Coordinates corner, int rank, Visit visit) {
-  if (address % 128 != 0 || corner[0] % 8 != 0) fault("a TMA box is misaligned");
+void each_element(std::uint32_t address, const TensorMap& map, Coordinates coord, int rank, Visit visit) {
+  if (address % 128 != 0 || coord[0] % 8 != 0) fault("a TMA box is misaligned");
   char* const start = static_cast<char*>(shared_pointer(address, box_bytes(map), rank)) - address;
   for (std::int64_t row = 0; row < map.box[1] * map.box[2] * map.box[3]; ++row) {
     char* global = map.data;
     bool inside = true;
     for (std::int64_t axis = 1, rest = row; axis < 4; rest /= map.box[axis++]) {
-      const std::int64_t index = corner[axis] + rest % map.box[axis];
+      const std::int64_t index = coord[axis] + rest % map.box[axis];
       inside = inside && index >= 0 && index < map.sizes[axis];
       global += inside ? index * map.stride_bytes[axis] : 0;
     }
-    for (std::int64_t x = corner[0]; x < corner[0] + map.box[0]; ++x, address += 2) {
+    for (std::int64_t x = coord[0]; x < coord[0] + map.box[0]; ++x, address += 2) {
       visit(start + (map.swizzled ? swizzle(address) : address),
             inside && x < map.sizes[0] ? global + 2 * x : nullptr);
     }
@@ -120,17 +120,15 @@ class Matrix {
 };
 
 struct Retiring {
-  const Product* product;
+  const Wgmma* wgmma;
   std::int64_t time;
   int first_row;
 };
 
 /// A warp's share of a wgmma is one mma.m16n8k16 for each eight columns.
 void multiply(void* const* operands, int lanes) {
-  const auto own = [&](int lane) -> const Product& {
-    return *static_cast<Retiring*>(operands[lane])->product;
-  };
-  const Product& first = own(0);
+  const auto own = [&](int lane) -> const Wgmma& { return *static_cast<Retiring*>(operands[lane])->wgmma; };
+  const Wgmma& first = own(0);
   const int first_row = static_cast<Retiring*>(operands[0])->first_row;
   const std::int64_t time = static_cast<Retiring*>(operands[0])->time;
   const Matrix a(first.a, false, time);
@@ -199,26 +197,26 @@ void* shared_pointer(std::uint32_t address, std::size_t bytes, int rank) {
   return &memory[address];
 }
 
-void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, std::uint32_t barrier,
+void tma_load(std::uint32_t target, const TensorMap& map, Coordinates coord, std::uint32_t barrier,
               int rank) {
   std::memset(shared_pointer(target, box_bytes(map), rank), 0xff, box_bytes(map));
   defer([=] {
-    each_element(target, map, corner, rank, [](char* shared, const char* global) {
+    each_element(target, map, coord, rank, [](char* shared, const char* global) {
       global != nullptr ? std::memcpy(shared, global, 2) : std::memset(shared, 0, 2);
     });
     static_cast<Mbarrier*>(shared_pointer(barrier, 8, rank))->complete(static_cast<int>(box_bytes(map)));
   });
 }
 
-void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner) {
+void tma_store(std::uint32_t source, const TensorMap& map, Coordinates coord) {
   in_flight().stores.emplace_back([=, rank = cluster_rank()] {
-    each_element(source, map, corner, rank, [](const char* shared, char* global) {
+    each_element(source, map, coord, rank, [](const char* shared, char* global) {
       if (global != nullptr) std::memcpy(global, shared, 2);
     });
   });
 }
 
-void await_stores() {
+void tma_store_wait() {
   for (auto& stores = in_flight().stores; !stores.empty(); stores.pop_front()) stores.front()();
 }
 
@@ -228,38 +226,38 @@ void start_copy(std::uint32_t target, const void* source, std::size_t bytes) {
   in_flight().open_copies.push_back({cluster_rank(), target, source, bytes});
 }
 
-void commit_copies() {
+void cp_async_commit() {
   InFlight& own = in_flight();
   own.copy_groups.emplace_back().swap(own.open_copies);
 }
 
-void await_copies(int pending) {
+void cp_async_wait(int pending) {
   for (auto& groups = in_flight().copy_groups; std::ssize(groups) > pending; groups.pop_front())
     land(groups.front());
 }
 
-void arrive_after_copies(Mbarrier& barrier) {
+void cp_async_arrive(Mbarrier& barrier) {
   defer([copies = std::exchange(in_flight().open_copies, {}), &barrier] {
     land(copies);
     barrier.arrive();
   });
 }
 
-void fence_async_reads() { ++fences(cluster_rank()).now; }
+void fence_proxy_async() { ++fences(cluster_rank()).now; }
 
-void start_product(const Product& product) {
-  in_flight().open_group.push_back({product, fences(cluster_rank()).now});
+void start_wgmma(const Wgmma& wgmma) {
+  in_flight().open_group.push_back({wgmma, fences(cluster_rank()).now});
 }
 
-void commit_products() {
+void wgmma_commit() {
   InFlight& own = in_flight();
   own.groups.emplace_back().swap(own.open_group);
 }
 
-void await_products(int pending) {
+void wgmma_wait(int pending) {
   for (auto& groups = in_flight().groups; std::ssize(groups) > pending; groups.pop_front()) {
-    for (const auto& [product, time] : groups.front()) {
-      Retiring retiring{&product, time, static_cast<int>(threadIdx.x / 32 % 4 * 16)};
+    for (const auto& [wgmma, time] : groups.front()) {
+      Retiring retiring{&wgmma, time, static_cast<int>(threadIdx.x / 32 % 4 * 16)};
       execute(multiply, &retiring);
     }
   }

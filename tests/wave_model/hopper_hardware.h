@@ -1,5 +1,5 @@
 // mbarrier, TMA, cp.async and wgmma, from the PTX ISA. Each acts as late as the ISA allows: a load leaves NaN
-// in its target until no lane can move, and a store or a product reads shared memory only when it is waited
+// in its target until no lane can move, and a store or a wgmma reads shared memory only when it is waited
 // for.
 #pragma once
 
@@ -35,21 +35,20 @@ using Coordinates = std::array<std::int64_t, 4>;
 std::uint32_t shared_offset(const void* pointer);
 void* shared_pointer(std::uint32_t address, std::size_t bytes, int rank);
 
-void tma_load(std::uint32_t target, const TensorMap& map, Coordinates corner, std::uint32_t barrier,
-              int rank);
-void tma_store(std::uint32_t source, const TensorMap& map, Coordinates corner);
-void await_stores();
+void tma_load(std::uint32_t target, const TensorMap& map, Coordinates coord, std::uint32_t barrier, int rank);
+void tma_store(std::uint32_t source, const TensorMap& map, Coordinates coord);
+void tma_store_wait();
 
 /// cp.async; a null source gives zeros.
 void start_copy(std::uint32_t target, const void* source, std::size_t bytes);
-void commit_copies();
-void await_copies(int pending);
-void arrive_after_copies(Mbarrier& barrier);
-/// fence.proxy.async. A product faults if it reads a copy that landed after its block's last fence.
-void fence_async_reads();
+void cp_async_commit();
+void cp_async_wait(int pending);
+void cp_async_arrive(Mbarrier& barrier);
+/// fence.proxy.async. A wgmma faults if it reads a copy that landed after its block's last fence.
+void fence_proxy_async();
 
 /// A lane's part in wgmma.mma_async.m64nNk16.
-struct Product {
+struct Wgmma {
   Format format;
   int columns;
   float* d;
@@ -58,9 +57,9 @@ struct Product {
   const std::uint32_t* a_registers;  ///< Replaces `a`
   bool b_transposed;
 };
-void start_product(const Product& product);
-void commit_products();
-void await_products(int pending);
+void start_wgmma(const Wgmma& wgmma);
+void wgmma_commit();
+void wgmma_wait(int pending);
 
 struct MatrixStore {
   void* row;

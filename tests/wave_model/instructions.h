@@ -45,7 +45,7 @@ template <>
 inline constexpr model::Format kFormat<I8> = model::Format::I8;
 
 template <class Layout>
-Layout& large_shared() {
+Layout& large_smem() {
   __shared__ Layout layout;
   return layout;
 }
@@ -57,7 +57,7 @@ inline int count_lanes(bool condition) {
   return votes;
 }
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
-inline void await_inputs() {}
+inline void grid_dependency_wait() {}
 inline void prefetch(const void* /*address*/) {}
 
 template <int kWords>

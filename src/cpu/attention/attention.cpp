@@ -1,9 +1,9 @@
 // Attention (tenon/attention.h has the formula): the schedule, and the first and last steps of each row.
 //
 // The rows of each sequence and KV head are cut into panels, so that the query heads of a group read their
-// keys once. A job with a few rows goes to attention_stream.cpp, any other to attention_tiled.cpp. When that
-// leaves too few jobs to share out, as in decode at a small batch, long key ranges are split as well; the
-// parts meet in the workspace and are joined in order.
+// keys once. A job with a few rows goes to stream.cpp, any other to tiled.cpp. When that leaves too few jobs
+// to share out, as in decode at a small batch, long key ranges are split as well; the parts meet in the
+// workspace and are joined in order.
 #include "cpu/attention/attention.h"
 
 #include "core/kernel.h"
@@ -18,13 +18,13 @@ constexpr int kMostSplits = 16;
 void finish_row(const AttentionProblem& p, int token, int head, const float* values, SoftmaxState state) {
   float factor = 1;
   const bool empty = state.sum == 0;
-  if (empty) state.peak = -kInfinity;
+  if (empty) state.row_max = -kInfinity;
   if (p.sinks && p.sinks[head] != -kInfinity) {
-    const float sink = p.sinks[head], peak = larger(state.peak, sink);
-    factor = __builtin_expf(state.peak - peak);
-    state = {peak, state.sum * factor + (sink == peak ? 1 : __builtin_expf(sink - peak))};
+    const float sink = p.sinks[head], row_max = larger(state.row_max, sink);
+    factor = __builtin_expf(state.row_max - row_max);
+    state = {row_max, state.sum * factor + (sink == row_max ? 1 : __builtin_expf(sink - row_max))};
   }
-  if (p.lse.data) p.lse.at(token, head) = state.peak + __builtin_logf(state.sum);
+  if (p.lse.data) p.lse.at(token, head) = state.row_max + __builtin_logf(state.sum);
 
   const ops::CacheSide& v = p.kv.v;
   void* out = element(p.out.data, p.out_dtype, p.out.offset(token, head));
@@ -173,7 +173,7 @@ void deliver_row(const AttentionProblem& p, const AttentionJob& job, int row, co
   float* partial = job.partials + row * partial_size(p);
   const int64_t width = partial_size(p) - kLanes;
   std::memcpy(partial, values, sizeof(float) * width);
-  partial[width] = state.sum == 0 ? kNoPeak : state.peak;
+  partial[width] = state.sum == 0 ? kNoMax : state.row_max;
   partial[width + 1] = state.sum;
 }
 
@@ -181,12 +181,13 @@ void join_row(const AttentionProblem& p, const AttentionJob& job, int row, const
               int64_t stride) {
   const int64_t width = partial_size(p) - kLanes;
   const float* first = partials + row * partial_size(p);
-  SoftmaxState total{kNoPeak, 0};
-  for (int part = 0; part < parts; ++part) total.peak = larger(total.peak, first[part * stride + width]);
+  SoftmaxState total{kNoMax, 0};
+  for (int part = 0; part < parts; ++part)
+    total.row_max = larger(total.row_max, first[part * stride + width]);
   alignas(kCacheLine) float values[kMostValueSize] = {};
   for (int part = 0; part < parts; ++part) {
     const float* partial = first + part * stride;
-    const float weight = __builtin_expf(partial[width] - total.peak);
+    const float weight = __builtin_expf(partial[width] - total.row_max);
     total.sum += weight * partial[width + 1];
     for (int d = 0; d < width; d += kLanes) {
       store(values + d, fma(splat(weight), load(partial + d), load(values + d)));

@@ -1,4 +1,4 @@
-// What the two attention kernels share. attention.cpp and mla/attention.cpp cut a call into jobs.
+// What the two attention kernels share. attention.cpp and cpu/mla/mla.cpp cut a call into jobs.
 #pragma once
 
 #include "cpu/common/functions.h"
@@ -41,15 +41,15 @@ struct AttentionJob {
   void keep_part(int part, int parts);
 };
 
-/// A row's softmax over some keys: `sum` adds up exp(z - peak), and is 0 if the row saw none of them.
+/// A row's softmax over some keys: `sum` adds up exp(z - row_max), and is 0 if the row saw none of them.
 struct SoftmaxState {
-  float peak = 0, sum = 0;
+  float row_max = 0, sum = 0;
 };
 
-/// The peak before any key. It is finite so that a masked score minus the peak is -inf, not NaN.
-inline constexpr float kNoPeak = -__FLT_MAX__;
+/// The row max before any key. It is finite so that a masked score minus the row max is -inf, not NaN.
+inline constexpr float kNoMax = -__FLT_MAX__;
 
-/// Takes a row's result, where `values` is the sum of exp(z - peak) * v, padded to whole vectors.
+/// Takes a row's result, where `values` is the sum of exp(z - row_max) * v, padded to whole vectors.
 void deliver_row(const AttentionProblem& p, const AttentionJob& job, int row, const float* values,
                  SoftmaxState state);
 

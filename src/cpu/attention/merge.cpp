@@ -18,9 +18,9 @@ void merge_row(const MergeProblem& p, int64_t token, int head) {
       if (const float lse = p.part_lse(part, token, head); lse != -kInfinity) body(part, lse);
     }
   };
-  float peak = -kInfinity, sum = 0;
-  each_part([&](int, float lse) { peak = larger(peak, lse); });
-  each_part([&](int, float lse) { sum += __builtin_expf(lse - peak); });
+  float row_max = -kInfinity, sum = 0;
+  each_part([&](int, float lse) { row_max = larger(row_max, lse); });
+  each_part([&](int, float lse) { sum += __builtin_expf(lse - row_max); });
 
   constexpr int kPiece = 512;
   for (int64_t first = 0; first < p.head_size; first += kPiece) {
@@ -28,14 +28,14 @@ void merge_row(const MergeProblem& p, int64_t token, int head) {
     alignas(kCacheLine) float row[kPiece], total[kPiece];
     for (int i = 0; i < count; i += kLanes) store(total + i, Floats{});
     each_part([&](int part, float lse) {
-      const float weight = __builtin_expf(lse - peak);
+      const float weight = __builtin_expf(lse - row_max);
       read_row(row, p.part_row<T>(part, token, head) + first, p.dtype, count);
       for (int i = 0; i < count; i += kLanes) store(total + i, load(total + i) + load(row + i) * weight);
     });
     write_row(element(p.out.data, p.out_dtype, p.out.offset(token, head) + first), p.out_dtype, total, count,
               sum == 0 ? 0 : 1 / (sum * (p.out_scale ? *p.out_scale : 1)));
   }
-  if (p.lse.data) p.lse.at(token, head) = peak + __builtin_logf(sum);
+  if (p.lse.data) p.lse.at(token, head) = row_max + __builtin_logf(sum);
 }
 
 template <class Problem>

@@ -1,4 +1,4 @@
-// Attention for a few rows, as in decode: out = softmax(q K^T) V with a running peak, a block of keys at a
+// Attention for a few rows, as in decode: out = softmax(q K^T) V by the online softmax, a block of keys at a
 // time.
 //
 // Scores have the keys along the lanes, and the sums of values have the head's elements along them. The work
@@ -23,7 +23,7 @@ class StreamAttention {
       const auto* q = static_cast<const T*>(job.query_row(p, row, spare));
       for (int d = 0; d < size; d += kRunLength) queries_[row][d / kRunLength] = Run<T>(q + d, size - d);
       for (int d = 0; d < value_size_; d += kLanes) store(outputs_[row] + d, Floats{});
-      peaks_[row] = kNoPeak;
+      row_max_[row] = kNoMax;
       sums_[row] = Floats{};
     }
   }
@@ -35,7 +35,7 @@ class StreamAttention {
           blocks_.keys.count == kBlockKeys && scoring_.leaves_products(job_, first, first + kBlockKeys);
       for (int row = 0; row < job_.rows; ++row) {
         if (!as_they_are) score(row, first);
-        weigh(row);
+        softmax_step(row);
       }
       WantedRows wanted = blocks_.read_values(first);
       for (int row = 0; row < job_.rows; row += kPassRows) {
@@ -43,7 +43,7 @@ class StreamAttention {
       }
     }
     for (int row = 0; row < job_.rows; ++row) {
-      deliver_row(p_, job_, row, outputs_[row], {peaks_[row] * scoring_.unit(), sum_lanes(sums_[row])});
+      deliver_row(p_, job_, row, outputs_[row], {row_max_[row] * scoring_.unit(), sum_lanes(sums_[row])});
     }
   }
 
@@ -78,24 +78,24 @@ class StreamAttention {
     }
   }
 
-  /// Turns a row's scores into the weights of the values, and moves its sums to the new peak.
-  void weigh(int row) {
+  /// Turns a row's scores into P, and rescales its accumulators to the new row max.
+  void softmax_step(int row) {
     float* scores = scores_[row];
     const float to_log2 = scoring_.unit() * kLog2E;
-    Floats peaks = splat(peaks_[row]);
-    for (int key = 0; key < blocks_.keys.count; key += kLanes) peaks = max(load(scores + key), peaks);
-    const float peak = max_lanes(peaks);
-    if (peak > peaks_[row]) {
-      const Floats shrink = exp2_negative(splat((peaks_[row] - peak) * to_log2));
+    Floats lane_max = splat(row_max_[row]);
+    for (int key = 0; key < blocks_.keys.count; key += kLanes) lane_max = max(load(scores + key), lane_max);
+    const float row_max = max_lanes(lane_max);
+    if (row_max > row_max_[row]) {
+      const Floats rescale = exp2_negative(splat((row_max_[row] - row_max) * to_log2));
       for (int d = 0; d < value_size_; d += kLanes) {
-        store(outputs_[row] + d, load(outputs_[row] + d) * shrink);
+        store(outputs_[row] + d, load(outputs_[row] + d) * rescale);
       }
-      sums_[row] *= shrink;
-      peaks_[row] = peak;
+      sums_[row] *= rescale;
+      row_max_[row] = row_max;
     }
     Floats sum{};  // Added one by one to a heavy key's, faint weights would be rounded away.
     for (int key = 0; key < blocks_.keys.count; key += kLanes) {
-      const Floats weight = exp2_negative((load(scores + key) - peak) * to_log2);
+      const Floats weight = exp2_negative((load(scores + key) - row_max) * to_log2);
       sum += weight;
       store(scores + key, p_.kv.v.token_scales ? weight * load(blocks_.values.scales + key) : weight);
     }
@@ -132,7 +132,7 @@ class StreamAttention {
   alignas(kCacheLine) float scores_[kMostStreamRows][kBlockKeys];
   alignas(kCacheLine) float outputs_[kMostStreamRows][kMostValueSize];
   BlockReader blocks_;
-  float peaks_[kMostStreamRows];
+  float row_max_[kMostStreamRows];
   const AttentionProblem& p_;
   const AttentionJob& job_;
   const Scoring scoring_;

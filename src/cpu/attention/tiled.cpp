@@ -1,4 +1,4 @@
-// Attention for panels of rows, as in prefill: out = softmax(Q K^T) V with a running peak, a block of keys
+// Attention for panels of rows, as in prefill: out = softmax(Q K^T) V by the online softmax, a block of keys
 // at a time.
 //
 // Everything is held transposed, with the rows along the lanes:
@@ -36,7 +36,7 @@ class TiledAttention {
       }
       const int64_t ahead = kLatent ? 0 : 2 * p.q.outer_stride * (kLanes / job.group);
       pack_lanes(lanes(queries_, first)[0], q, p.kv.k.head_size, ahead);
-      store(peaks_ + first, splat(kNoPeak));
+      store(row_max_ + first, splat(kNoMax));
       store(sums_ + first, Floats{});
     }
     const int size = round_up(p.kv.v.head_size, larger(kLanes, kTileRows));
@@ -50,7 +50,7 @@ class TiledAttention {
       const bool as_they_are = scoring_.leaves_products(job_, first, first + blocks_.keys.count);
       for (int row = 0; row < job_.rows; row += kLanes) {
         if (!as_they_are) score(row, first);
-        weigh(row);
+        softmax_step(row);
       }
       add_values(blocks_.read_values(first));
     }
@@ -95,7 +95,7 @@ class TiledAttention {
     }
   }
 
-  /// This and `weigh` take the kLanes rows from `row` on.
+  /// This and `softmax_step` take the kLanes rows from `row` on.
   void score(int row, int first_key) {
     const Ints distance = load_bytes<Ints>(positions_ + row) - first_key;
     const Floats slope = load(slopes_ + row);
@@ -105,20 +105,20 @@ class TiledAttention {
     }
   }
 
-  /// Turns scores into the words that weigh the values, in place, and moves the sums to the new peaks.
-  void weigh(int row) {
+  /// Turns scores into the words of P, in place, and rescales the accumulators to the new row max.
+  void softmax_step(int row) {
     const Lanes scores = lanes(scores_, row), outputs = lanes(outputs_, row);
     constexpr int kStep = 4;  // Separate running maxima, since each waits for the one before
     const int keys = round_up(blocks_.keys.count, kStep);
     for (int key = blocks_.keys.count; key < keys; ++key) store(scores[key], splat(-kInfinity));
-    const Floats old_peak = load(peaks_ + row);
-    Floats peaks[kStep] = {old_peak, old_peak, old_peak, old_peak};
+    const Floats old_max = load(row_max_ + row);
+    Floats lane_max[kStep] = {old_max, old_max, old_max, old_max};
     for (int key = 0; key < keys; key += kStep) {
       TENON_UNROLL
-      for (int i = 0; i < kStep; ++i) peaks[i] = max(load(scores[key + i]), peaks[i]);
+      for (int i = 0; i < kStep; ++i) lane_max[i] = max(load(scores[key + i]), lane_max[i]);
     }
-    const Floats peak = max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
-    store(peaks_ + row, peak);
+    const Floats row_max = max(max(lane_max[0], lane_max[1]), max(lane_max[2], lane_max[3]));
+    store(row_max_ + row, row_max);
 
     const float to_log2 = scoring_.unit() * kLog2E;
     const bool token_scales = p_.kv.v.token_scales;
@@ -127,7 +127,7 @@ class TiledAttention {
       Floats weights[kStep];
       TENON_UNROLL
       for (int i = 0; i < kStep; ++i) {
-        weights[i] = exp2_negative((load(scores[key + i]) - peak) * to_log2);
+        weights[i] = exp2_negative((load(scores[key + i]) - row_max) * to_log2);
       }
       sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       if (token_scales) {
@@ -140,11 +140,11 @@ class TiledAttention {
       }
     }
 
-    const Floats shrink = exp2_negative((old_peak - peak) * to_log2);
-    store(sums_ + row, fma(load(sums_ + row), shrink, sum));
-    if (max_lanes(peak > old_peak ? splat(1) : Floats{}) == 0) return;
+    const Floats rescale = exp2_negative((old_max - row_max) * to_log2);
+    store(sums_ + row, fma(load(sums_ + row), rescale, sum));
+    if (max_lanes(row_max > old_max ? splat(1) : Floats{}) == 0) return;
     const int size = p_.kv.v.head_size;
-    for (int d = 0; d < size; ++d) store(outputs[d], load(outputs[d]) * shrink);
+    for (int d = 0; d < size; ++d) store(outputs[d], load(outputs[d]) * rescale);
   }
 
   void add_values(WantedRows wanted) {
@@ -175,7 +175,7 @@ class TiledAttention {
     for (int first = 0; first < job_.rows; first += kLanes) {
       unpack_lanes(by_row, lanes(outputs_, first)[0], p_.kv.v.head_size);
       for (int row = first; row < smaller(first + kLanes, job_.rows); ++row) {
-        deliver_row(p_, job_, row, by_row[row - first], {peaks_[row] * scoring_.unit(), sums_[row]});
+        deliver_row(p_, job_, row, by_row[row - first], {row_max_[row] * scoring_.unit(), sums_[row]});
       }
     }
   }
@@ -184,7 +184,7 @@ class TiledAttention {
   alignas(kCacheLine) float stage_[kBlockKeys][kStageWidth];
   alignas(kCacheLine) float scores_[kPanels][kBlockKeys][kPanel];
   alignas(kCacheLine) float outputs_[kPanels][kValueSize][kPanel];
-  alignas(kCacheLine) float peaks_[kRows], sums_[kRows], slopes_[kRows];
+  alignas(kCacheLine) float row_max_[kRows], sums_[kRows], slopes_[kRows];
   alignas(kCacheLine) int positions_[kRows];
   BlockReader blocks_;
 

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads) activation_kernel(const ActivationPr
   const int count = row < problem.rows ? problem.width - column : 0;
   const T* x = problem.x.row<T>(row / problem.inner_rows, row % problem.inner_rows) + column;
   T* out = problem.out.row<T>(row / problem.inner_rows, row % problem.inner_rows) + column;
-  await_inputs();
+  grid_dependency_wait();
   const Raw<T> gate = load(x, count, kAligned);
   const Raw<T> up = load(x + problem.width, count, kAligned);
   store(out, from_floats<T>(activate(problem, to_floats<T>(gate), to_floats<T>(up))), count, kAligned);

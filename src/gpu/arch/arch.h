@@ -4,17 +4,20 @@
 //   runtime.h       devices, launches and copies; the model replaces this one too
 //   wave.h          the vocabulary below, built from those instructions
 //
+// Words. A wave is a warp on NVIDIA and a wavefront on AMD. SM also stands for AMD's CU, and smem for LDS. A
+// tile is a block's share of a matrix, and a Fragment the accumulators of one mma.
+//
 // Lanes. A wave of kWave lanes is a grid of kLaneRows rows (8 on NVIDIA, 16 on AMD) by 4 quads.
 //
-// Matrix product. mma<T>(tile, x, y) adds X Y^T to a tile, where X is 16 x 32 and Y is kLaneRows x 32:
+// MMA. mma<T>(acc, x, y) adds X Y^T to a Fragment, where X is 16 x 32 and Y is kLaneRows x 32:
 //   x[i]          holds X[lane_row + i * kLaneRows][8 * quad ... 8 * quad + 7]
 //   y             holds Y[lane_row][8 * quad ... 8 * quad + 7]
-//   tile.v[i][j]  is the product of row lane_row + i * kLaneRows of X and row kLaneColumns * quad + j of Y
+//   acc.v[i][j]   is the product of row lane_row + i * kLaneRows of X and row kLaneColumns * quad + j of Y
 // So an operand is one 16-byte load from a row-major matrix, and a lane's results lie in the rows that it
-// supplies to X: one product feeds the next without crossing lanes.
+// supplies to X: one mma feeds the next without crossing lanes.
 //
-// mma<I8> and mma<Fp8> take 16 elements from each Pack, so 64 of K, and an int8 tile holds the bits of int32
-// sums. mma_fp8 takes two such steps, which make one block of scales, and on gfx950 is twice as fast.
+// mma<I8> and mma<Fp8> take 16 elements from each Pack, so 64 of K, and an int8 Fragment holds the bits of
+// int32 sums. mma_fp8 takes two such steps, which make one block of scales, and on gfx950 is twice as fast.
 //
 // fp4. widen_fp4<kUsual>(word, e8m0) gives a word's eight elements times their scale as bf16, in the order
 // that in_fp4_order() puts the other operand in. kUsual promises is_usual_scale(e8m0), and is quicker.
@@ -23,11 +26,12 @@
 // and reduce_row(value, combine) the four lanes of a row. combine must be commutative; all then get the same
 // bits.
 //
-// kSharedBytes is the shared memory that one block may have on every GPU that the code is compiled for.
+// kSmemBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //
-// Launch order. A kernel may start before its predecessor in the stream has finished. It must call
-// await_inputs() before it touches global memory. Only prefetch() is allowed earlier, and reads of indices
-// that only steer it, or are checked after the wait. Its successor starts only after that wait.
+// Programmatic dependent launch (PDL). A kernel may start before its predecessor in the stream has finished.
+// It must call grid_dependency_wait() before it touches global memory. Only prefetch() is allowed earlier,
+// and reads of indices that only steer it, or are checked after the wait. Its successor starts only after
+// that wait.
 #pragma once
 
 // IWYU pragma: begin_exports

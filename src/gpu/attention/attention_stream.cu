@@ -3,15 +3,15 @@
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
 // K and V have any layout, page size and element type, and go from memory to the matrix cores through
-// registers alone (attention/panels.h). Shared memory, 8 KB a wave, holds the queries and then the results.
+// registers alone (panels.h). Smem, 8 KB a wave, holds Q and then the results.
 //
-// Waves work alone, with no barrier. A worker is one wave for each unit: a KV head, 16 packed query rows, and
-// 128 elements of the output. Workers take equal stretches of the batch's keys (attention/split.h), 32 keys a
-// step. A wave asks for the values before it scores the keys, and for the next keys before it weighs the
-// values, so it always has loads in flight. It asks L2 for its first rows before it waits for the kernel
-// ahead, and for the next ones of an fp8 cache, whose loads alone are too few bytes to keep memory busy.
+// Waves work alone, with no barrier. A worker is one wave for each work item: a KV head, 16 packed query
+// rows, and 128 elements of the output. Workers take KV splits (split_kv.h), and run the online softmax 32
+// keys a step. A wave issues the loads of V before QK, and those of the next K before PV, so it always has
+// loads in flight. It prefetches to L2 its first rows, before the grid dependency wait, and the next ones of
+// an fp8 cache, whose loads alone are too few bytes to keep memory busy.
 #include "core/kernel.h"
-#include "gpu/attention/split.h"
+#include "gpu/attention/split_kv.h"
 #include "ops/attention/plan.h"
 
 namespace tenon::gpu {
@@ -19,17 +19,17 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWaves = kThreads / kWave;
-constexpr int kWavesPerUnit = kWave == 32 ? 8 : 6;  ///< What a multiprocessor's registers hold
-constexpr int kSlice = 128;                         ///< Elements of a head that are in registers at a time
+constexpr int kWavesPerSm = kWave == 32 ? 8 : 6;  ///< At 255 registers; on gfx942, what LDS holds
+constexpr int kSlice = 128;                       ///< Elements of a head that are in registers at a time
 constexpr int kSliceSteps = kSlice / 32;
 
-struct Unit {
+struct WorkItem {
   int kv_head, first_row, first_dim;
 };
 
 struct Schedule {
-  Split split;
-  ops::Divisor units, slices, kv_heads;
+  Partials partials;
+  ops::Divisor items, slices, kv_heads;
 };
 
 /// For a cache of rows of at most 256 bytes, or their first 256.
@@ -44,24 +44,24 @@ TENON_DEVICE void prefetch_rows(const ops::Cache& kv, int head, ops::KeyPlace pl
   ask(kv.v);
 }
 
-union Scratch {
+union Smem {
   StoredOperand<kWave> queries[ops::kMaxHeadSize / 32];
-  float results[16][kSlice + 4];
+  float results[16][kSlice + 4];  ///< Padded against bank conflicts
 };
 
 template <class T, class Stored, Access kAccess>
-class Attender {
+class SplitAttention {
  public:
-  TENON_DEVICE Attender(const AttentionProblem& problem, const Sequence& s, Unit unit, Scratch& scratch)
-      : problem_(problem), s_(s), unit_(unit), scratch_(scratch), value_scale_(common_scale(problem.kv.v)) {}
+  TENON_DEVICE SplitAttention(const AttentionProblem& problem, const Sequence& s, WorkItem item, Smem& smem)
+      : problem_(problem), s_(s), item_(item), smem_(smem), value_scale_(common_scale(problem.kv.v)) {}
 
-  TENON_DEVICE void attend(KeyRange piece) {
+  TENON_DEVICE void mainloop(KeyRange split) {
     const int first_query = row(0).query;
     const int last_query = row(15).query;
     const KeyRange live = problem_.visible(s_, first_query, last_query);
     const KeyRange unmasked = unmasked_keys(problem_, s_, first_query, last_query);
-    const int begin = larger(piece.begin, live.begin / kPanelKeys * kPanelKeys);
-    const int end = smaller(piece.end, live.end);
+    const int begin = larger(split.begin, live.begin / kPanelKeys * kPanelKeys);
+    const int end = smaller(split.end, live.end);
     if (begin >= end || live.begin == live.end) return;
     const bool token_scales =
         std::is_same_v<Stored, Fp8> && (problem_.kv.k.token_scales || problem_.kv.v.token_scales);
@@ -74,23 +74,23 @@ class Attender {
     PendingPlace pending(problem_, s_, begin + kPanelKeys, live);
     load_queries();
     ops::KeyPlace place = first.place(problem_, s_);
-    keys.load_keys(problem_.kv.k, unit_.kv_head, place, 0);
+    keys.load_keys(problem_.kv.k, item_.kv_head, place, 0);
     for (int key = begin; key < end; key += kPanelKeys) {
       const ops::KeyPlace next = pending.place(problem_, s_);
       pending = PendingPlace(problem_, s_, key + 2 * kPanelKeys, live);
-      values.load_values(problem_.kv.v, unit_.kv_head, place, unit_.first_dim);
+      values.load_values(problem_.kv.v, item_.kv_head, place, item_.first_dim);
       if (kAccess == Access::Rows && sizeof(Stored) == 1 && key + kPanelKeys < end)
-        prefetch_rows<Stored>(problem_.kv, unit_.kv_head, next);
+        prefetch_rows<Stored>(problem_.kv, item_.kv_head, next);
       const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
 
-      Tile scores[kKeyTiles] = {};
+      Fragment scores[kKeyFrags] = {};
       TENON_NO_UNROLL
       for (int d = 0; d < problem_.kv.k.head_size; d += kSlice) {
-        score(scores, keys, d / 32);
+        gemm_qk(scores, keys, d / 32);
         const bool scored = d + kSlice >= problem_.kv.k.head_size;
         if (scored) place = next;
         if (!scored || key + kPanelKeys < end)
-          keys.load_keys(problem_.kv.k, unit_.kv_head, place, scored ? 0 : d + kSlice);
+          keys.load_keys(problem_.kv.k, item_.kv_head, place, scored ? 0 : d + kSlice);
       }
 
       const int own_key = key + 8 * lane_quad();
@@ -101,38 +101,38 @@ class Attender {
       }
       softmax_.step(scores);
       if (token_scales && problem_.kv.v.token_scales) apply_value_scales(scores, scales.high);
-      weigh(scores, values, live_keys(key, live));
+      gemm_pv(scores, values, live_keys(key, live));
     }
   }
 
-  TENON_DEVICE void write(const Split& split, const Piece& piece) {
+  TENON_DEVICE void epilogue(const Partials& partials, const KvSplit& split) {
     wave_sync();
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor = value_scale_ * split.close<T>(problem_, piece, own, softmax_.top[i],
-                                                         row_sum(softmax_.sum[i]), unit_.first_dim == 0);
+      const float factor =
+          value_scale_ * partials.finalize<T>(problem_, split, own, softmax_.row_max[i],
+                                              quad_sum(softmax_.row_sum[i]), item_.first_dim == 0);
       if (!own.live) continue;
       TENON_UNROLL
       for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
         const int d = Slice::value_dim(c / kLaneColumns, kLaneColumns * lane_quad() + c % kLaneColumns);
-        scratch_.results[i * kLaneRows + lane_row()][d] =
-            sums_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
+        smem_.results[i * kLaneRows + lane_row()][d] = acc_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
       }
     }
     wave_sync();
 
-    const int live_rows = smaller(16, s_.queries * problem_.group - unit_.first_row);
+    const int live_rows = smaller(16, s_.queries * problem_.group - item_.first_row);
     for (int index = 4 * lane(); index < live_rows * kSlice; index += 4 * kWave) {
       const PackedRow out = row(index / kSlice);
-      const int d = unit_.first_dim + index % kSlice;
+      const int d = item_.first_dim + index % kSlice;
       if (d >= problem_.kv.v.head_size) continue;
-      const auto four = *reinterpret_cast<const Four*>(&scratch_.results[index / kSlice][index % kSlice]);
-      if (piece.whole()) {
+      const auto four = *reinterpret_cast<const Four*>(&smem_.results[index / kSlice][index % kSlice]);
+      if (split.whole()) {
         write_four(problem_, out.token, out.head, d, four, 1);
       } else {
-        *reinterpret_cast<Four*>(split.values +
-                                 split.partial_row(problem_, piece, out) * split.partial_width + d) = four;
+        *reinterpret_cast<Four*>(partials.o_accum +
+                                 partials.partial_row(problem_, split, out) * partials.width + d) = four;
       }
     }
     wave_sync();
@@ -143,7 +143,7 @@ class Attender {
   static constexpr float kTinyScale = 1e-30F;
 
   TENON_DEVICE PackedRow row(int index) const {
-    return {problem_, s_, unit_.kv_head, unit_.first_row + index};
+    return {problem_, s_, item_.kv_head, item_.first_row + index};
   }
 
   /// Each lane reads back only what it stores here.
@@ -161,105 +161,104 @@ class Attender {
       for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) rows[step][i] = steps[step];
     }
     TENON_UNROLL
-    for (int step = 0; step < ops::kMaxHeadSize / 32; ++step)
-      scratch_.queries[step].write(lane(), rows[step]);
+    for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) smem_.queries[step].write(lane(), rows[step]);
   }
 
-  TENON_DEVICE void score(Tile (&scores)[kKeyTiles], const Slice& keys, int first_step) const {
+  TENON_DEVICE void gemm_qk(Fragment (&scores)[kKeyFrags], const Slice& keys, int first_step) const {
     TENON_UNROLL
     for (int step = 0; step < kSliceSteps; ++step) {
       Pack queries[kRowsPerLane];
-      scratch_.queries[first_step + step].read(lane(), queries);
+      smem_.queries[first_step + step].read(lane(), queries);
       TENON_UNROLL
-      for (int t = 0; t < kKeyTiles; ++t)
-        mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyTiles + t));
+      for (int t = 0; t < kKeyFrags; ++t)
+        mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
     }
   }
 
-  TENON_DEVICE void weigh(const Tile (&weights)[kKeyTiles], const Slice& values, const Pack& live) {
+  TENON_DEVICE void gemm_pv(const Fragment (&p)[kKeyFrags], const Slice& values, const Pack& live) {
     Pack operand[kRowsPerLane];
-    pack_weights<T>(weights, operand);
-    if (softmax_.shrank()) softmax_.rescale(sums_);
+    pack_p<T>(p, operand);
+    if (softmax_.rescaled()) softmax_.rescale_o(acc_);
     TENON_UNROLL
     for (int c = 0; c < Slice::kOperands; ++c)
-      mma<T>(sums_[c], operand, values.template value_operand<T>(c, live));
+      mma<T>(acc_[c], operand, values.template value_operand<T>(c, live));
   }
 
   TENON_DEVICE FloatPair load_token_scales(ops::KeyPlace place) const {
     const auto scale = [&](const ops::CacheSide& side) {
-      return side.token_scales ? *side.scale_at(place.block, unit_.kv_head, place.token) : 1.0F;
+      return side.token_scales ? *side.scale_at(place.block, item_.kv_head, place.token) : 1.0F;
     };
     return {scale(problem_.kv.k), scale(problem_.kv.v)};
   }
 
   /// Lane l holds the factor of key l.
-  static TENON_DEVICE void scale_columns(Tile (&scores)[kKeyTiles], float factor) {
-    each_sum(scores, [&](float& z, int, int t, int j) {
+  static TENON_DEVICE void scale_columns(Fragment (&scores)[kKeyFrags], float factor) {
+    each_acc(scores, [&](float& z, int, int t, int j) {
       z *= shuffle(factor, 8 * lane_quad() + PanelKeyOffset{}(t, j));
     });
   }
 
-  /// The sums count in units of the largest scale so far. To keep fp16 weights in range it is the step's own
-  /// largest, as far down as the sums have room for.
-  TENON_DEVICE void apply_value_scales(Tile (&weights)[kKeyTiles], float scale) {
+  /// The accumulators count in multiples of the largest scale so far. To keep an fp16 P in range it is the
+  /// step's own largest, as far down as the accumulators have room for.
+  TENON_DEVICE void apply_value_scales(Fragment (&p)[kKeyFrags], float scale) {
     float largest = group_max(fabsf(scale));
-    if constexpr (kNarrow<T>) least_unit_ = fmaxf(least_unit_, largest * 0x1p-14F);
-    largest = fmaxf(kNarrow<T> ? least_unit_ : value_scale_, largest);
-    scale_columns(weights, scale / largest);
+    if constexpr (kNarrow<T>) least_scale_ = fmaxf(least_scale_, largest * 0x1p-14F);
+    largest = fmaxf(kNarrow<T> ? least_scale_ : value_scale_, largest);
+    scale_columns(p, scale / largest);
     TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) softmax_.shrink[i] *= value_scale_ / largest;
+    for (int i = 0; i < kRowsPerLane; ++i) softmax_.rescale[i] *= value_scale_ / largest;
     value_scale_ = largest;
   }
 
   const AttentionProblem& problem_;
   const Sequence& s_;
-  const Unit unit_;
-  Scratch& scratch_;
+  const WorkItem item_;
+  Smem& smem_;
   float value_scale_;
-  float least_unit_ = kTinyScale;
+  float least_scale_ = kTinyScale;
   QueryRows rows_{};
-  Softmax<T, Stored> softmax_;
-  Tile sums_[Slice::kOperands] = {};
+  OnlineSoftmax<T, Stored> softmax_;
+  Fragment acc_[Slice::kOperands] = {};
 };
 
 int slices(const AttentionProblem& problem) { return ceil_div(problem.kv.v.head_size, kSlice); }
-int units(const AttentionProblem& problem) {
+int items(const AttentionProblem& problem) {
   return slices(problem) * problem.kv.heads * ceil_div(problem.max_queries * problem.group, 16);
 }
 
 template <class T, class Stored, Access kAccess>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerUnit / kWaves)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerSm / kWaves)
     attention_stream_kernel(const AttentionProblem problem, const Schedule schedule) {
-  const Split& split = schedule.split;
-  __shared__ Scratch scratch[kWaves];
+  const Partials& partials = schedule.partials;
+  __shared__ Smem smem[kWaves];
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
   const int own_wave = uniform(wave_index());
   const int wave = static_cast<int>(block_index()) * kWaves + own_wave;
-  const int worker = schedule.units.divide(wave);
-  const int index = wave - worker * schedule.units.value;
+  const int worker = schedule.items.divide(wave);
+  const int index = wave - worker * schedule.items.value;
   const int rest = schedule.slices.divide(index);
-  const int row_tile = schedule.kv_heads.divide(rest);
-  const Unit unit{rest - row_tile * problem.kv.heads, row_tile * 16,
-                  (index - rest * schedule.slices.value) * kSlice};
-  if (worker >= split.workers) return;
+  const int m_block = schedule.kv_heads.divide(rest);
+  const WorkItem item{rest - m_block * problem.kv.heads, m_block * 16,
+                      (index - rest * schedule.slices.value) * kSlice};
+  if (worker >= partials.workers) return;
 
-  const auto guess = [&](const Piece& piece) {
-    const KeyRange live = problem.visible(piece.sequence, 0, piece.sequence.queries - 1);
+  const auto guess = [&](const KvSplit& split) {
+    const KeyRange live = problem.visible(split.sequence, 0, split.sequence.queries - 1);
     if (kAccess != Access::Rows || live.begin == live.end) return;
-    const PendingPlace first(problem, piece.sequence, piece.keys.begin, live);
-    prefetch_rows<Stored>(problem.kv, unit.kv_head, first.place(problem, piece.sequence));
+    const PendingPlace first(problem, split.sequence, split.keys.begin, live);
+    prefetch_rows<Stored>(problem.kv, item.kv_head, first.place(problem, split.sequence));
   };
-  await_pieces<kPanelKeys, 2>(problem, worker, split, guess, [&](const Piece& piece) {
-    if (index == 0 && lane() == 0) split.record(piece);
-    if (unit.first_row >= piece.sequence.queries * problem.group) return;
-    Attender<T, Stored, kAccess> attender(problem, piece.sequence, unit, scratch[own_wave]);
-    attender.attend(piece.keys);
-    attender.write(split, piece);
+  each_split<kPanelKeys, 2>(problem, worker, partials, guess, [&](const KvSplit& split) {
+    if (index == 0 && lane() == 0) partials.record(split);
+    if (item.first_row >= split.sequence.queries * problem.group) return;
+    SplitAttention<T, Stored, kAccess> attention(problem, split.sequence, item, smem[own_wave]);
+    attention.mainloop(split.keys);
+    attention.epilogue(partials, split);
   });
 }
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
-  const Split split(problem, launch);
+  const Partials partials(problem, launch);
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     with_cache_type<T>(problem.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
       auto* kernel = attention_stream_kernel<T, Stored, Access::Anything>;
@@ -270,13 +269,13 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
           kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
         }
       }
-      launch_kernel(kernel, {ceil_div(int64_t{split.workers} * units(problem), kWaves), kThreads}, launch,
+      launch_kernel(kernel, {ceil_div(int64_t{partials.workers} * items(problem), kWaves), kThreads}, launch,
                     problem,
-                    Schedule{split, ops::Divisor(units(problem)), ops::Divisor(slices(problem)),
+                    Schedule{partials, ops::Divisor(items(problem)), ops::Divisor(slices(problem)),
                              ops::Divisor(problem.kv.heads)});
     });
   });
-  attention_combine(problem, split, launch);
+  attention_combine(problem, partials, launch);
 }
 
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
@@ -285,7 +284,7 @@ const ops::Entry<AttentionProblem> kEntry({
     .configs = kConfigs,
     .derive =
         [](const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-          derive_splits(problem, kWavesPerUnit * device.sms / units(problem), config);
+          derive_splits(problem, kWavesPerSm * device.sms / items(problem), config);
         },
     .cost = [](const AttentionProblem& problem, const auto&,
                const auto&) { return ops::stream_cost(problem); },

@@ -1,7 +1,7 @@
 // Joins any number of attention results by their log-sum-exps (lse_merge.h), and divides by out_scale.
 //
-// Each part and the output are [tokens, heads, D]. A team owns a head (common/teams.h). A thread takes eight
-// elements at a time, has kInFlight parts in flight, and never reads one that is empty.
+// Each part and the output are [tokens, heads, D]. A team owns a head (gpu/common/teams.h). A thread takes
+// eight elements at a time, has kInFlight parts in flight, and never reads one that is empty.
 #include "core/kernel.h"
 #include "gpu/attention/lse_merge.h"
 #include "gpu/common/teams.h"
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t token = row / problem.heads;
   const auto head = static_cast<int>(row - token * problem.heads);
   const bool live = token < problem.tokens;
-  await_inputs();
+  grid_dependency_wait();
 
   float lse = 0;
   for (int d = teams.column(0); live && d < larger(problem.head_size, 1); d += 8 * teams.size.value) {

@@ -1,8 +1,8 @@
-// Keys and values, read from any cache layout straight into matrix operands.
+// K and V, read from any cache layout straight into mma operands.
 //
 // A panel is 32 keys by kPanelDims elements of the head, which is eight loads for each lane. The rows of the
-// key operands are dealt so that a lane's scores belong to the keys 8 * quad ... 8 * quad + 7, in order:
-// packed, they are its share of the weights' operand.
+// key operands are permuted so that a lane's scores belong to the keys 8 * quad ... 8 * quad + 7, in order:
+// packed, they are its share of P, the operand of PV.
 #pragma once
 
 #include "gpu/attention/softmax.h"
@@ -11,8 +11,8 @@ namespace tenon::gpu {
 
 inline constexpr int kPanelKeys = 32;
 inline constexpr int kPanelDims = 8 * kLaneRows;
-inline constexpr int kKeyTiles = kPanelKeys / kLaneRows;  ///< Tiles of scores for a panel's keys
-inline constexpr int kPanelSteps = kPanelDims / 32;       ///< Products along the head in a key panel
+inline constexpr int kKeyFrags = kPanelKeys / kLaneRows;  ///< Fragments of scores for a panel's keys
+inline constexpr int kPanelSteps = kPanelDims / 32;       ///< mmas along the head in a key panel
 
 enum class Access : std::uint8_t {
   Rows,     ///< K and V are aligned runs of 8 elements of a head.
@@ -22,14 +22,14 @@ enum class Access : std::uint8_t {
 
 /// The key of a lane's score in a run of panels, counted from the run's first key + 8 * quad.
 struct PanelKeyOffset {
-  TENON_DEVICE int operator()(int tile, int column) const {
-    return tile / kKeyTiles * kPanelKeys + tile % kKeyTiles * kLaneColumns + column;
+  TENON_DEVICE int operator()(int frag, int column) const {
+    return frag / kKeyFrags * kPanelKeys + frag % kKeyFrags * kLaneColumns + column;
   }
 };
 
-/// The key that a lane loads for a tile of scores, counted from the panel's first.
-TENON_DEVICE int panel_key(int tile) {
-  return lane_row() / kLaneColumns * 8 + tile * kLaneColumns + lane_row() % kLaneColumns;
+/// The key that a lane loads for a fragment of scores, counted from the panel's first.
+TENON_DEVICE int panel_key(int frag) {
+  return lane_row() / kLaneColumns * 8 + frag * kLaneColumns + lane_row() % kLaneColumns;
 }
 
 /// Lane l finds key first_key + l % 32, in two steps: this asks for the table's entry, and `place` waits for
@@ -46,8 +46,7 @@ struct PendingPlace {
   }
 };
 
-/// The type that scores are taken in, and in MLA weighted values too. fp8 widens to fp16 in one instruction,
-/// and to bf16 in four.
+/// The operand type of QK, and in MLA of PV too. fp8 widens to fp16 in one instruction, and to bf16 in four.
 template <class Stored>
 using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 
@@ -58,12 +57,12 @@ TENON_DEVICE float fit_to_fp16(Pack (&packs)[kPacks]) {
   float amax = 0x1p-100F;
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) amax = fmaxf(amax, largest_magnitude(to_floats<Bf16>(packs[i])));
-  const float unit =
-      __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, row_max(amax)) & 0x7f800000) * 0x1p-14F;
-  const float per_unit = fast_reciprocal(unit);
+  const float scale =
+      __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, quad_max(amax)) & 0x7f800000) * 0x1p-14F;
+  const float inverse = fast_reciprocal(scale);
   TENON_UNROLL
-  for (int i = 0; i < kPacks; ++i) packs[i] = from_floats<F16>(scaled(to_floats<Bf16>(packs[i]), per_unit));
-  return unit;
+  for (int i = 0; i < kPacks; ++i) packs[i] = from_floats<F16>(scaled(to_floats<Bf16>(packs[i]), inverse));
+  return scale;
 }
 
 /// Loads a lane's share of a query as operands, zero past `count` elements. Returns what its scores must be
@@ -101,18 +100,18 @@ class Panels {
  public:
   static constexpr int kOperands = 8 * kPanels;
 
-  /// Operand step * kKeyTiles + tile is for the scores `tile` and the elements first_dim + 32 * step onward.
+  /// Operand step * kKeyFrags + frag is for the scores `frag` and the elements first_dim + 32 * step onward.
   TENON_DEVICE void load_keys(const ops::CacheSide& k, int head, ops::KeyPlace place, int first_dim) {
     const Stored* own = static_cast<const Stored*>(k.data) + k.offset(place.block, head, place.token);
     const int d = first_dim + 8 * lane_quad();
     const int64_t start = kAccess == Access::Rows ? d : k.dim_offset(d);
     const int64_t step_stride = kAccess == Access::Rows ? 32 : k.dim_offset(32);
-    const Stored* rows[kKeyTiles];
+    const Stored* rows[kKeyFrags];
     TENON_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) rows[tile] = shuffle(own, panel_key(tile)) + start;
+    for (int frag = 0; frag < kKeyFrags; ++frag) rows[frag] = shuffle(own, panel_key(frag)) + start;
     fill(k.head_size - first_dim, [&](int index, int dims) {
-      const int step = index / kKeyTiles;
-      return stream(rows[index % kKeyTiles] + step * step_stride, dims - 32 * step - 8 * lane_quad(),
+      const int step = index / kKeyFrags;
+      return stream(rows[index % kKeyFrags] + step * step_stride, dims - 32 * step - 8 * lane_quad(),
                     kAccess != Access::Anything);
     });
   }
@@ -181,7 +180,7 @@ TENON_DEVICE Pack live_keys(int first_key, KeyRange live) {
 }
 
 /// Lanes' shares of an X operand, in shared memory. On NVIDIA the words of a lane's two rows alternate, as
-/// the matrix instruction's registers do, so that no moves come between a read and a product.
+/// the matrix instruction's registers do, so that no moves come between a read and an mma.
 template <int kSlots>
 struct StoredOperand {
   Pack packs[kRowsPerLane][kSlots];
@@ -211,15 +210,15 @@ struct StoredOperand {
   }
 };
 
-/// Packs the weights of the 32 keys in kKeyTiles tiles into an operand.
+/// Packs P, for the 32 keys in kKeyFrags fragments, into an operand.
 template <class T>
-TENON_DEVICE void pack_weights(const Tile* weights, Pack (&operand)[kRowsPerLane]) {
+TENON_DEVICE void pack_p(const Fragment* p, Pack (&operand)[kRowsPerLane]) {
   TENON_UNROLL
   for (int i = 0; i < kRowsPerLane; ++i) {
     TENON_UNROLL
     for (int e = 0; e < 8; e += 2) {
-      const float* pair = &weights[e / kLaneColumns].v[i][e % kLaneColumns];
-      operand[i].word[e / 2] = pack_weight_pair<T>(pair[0], pair[1]);
+      const float* pair = &p[e / kLaneColumns].v[i][e % kLaneColumns];
+      operand[i].word[e / 2] = pack_p_pair<T>(pair[0], pair[1]);
     }
   }
 }

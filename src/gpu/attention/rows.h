@@ -1,12 +1,12 @@
-// How query rows are dealt to tiles.
+// How query rows map to tiles.
 #pragma once
 
 #include "gpu/attention/softmax.h"
 
 namespace tenon::gpu {
 
-/// The query heads that share a KV head are packed into one matrix, so that they share each load of its keys:
-/// row r is query r / group, and the group's head r % group.
+/// GQA packing. The query heads that share a KV head are packed into one matrix, so that they share each load
+/// of its keys: row r is query r / group, and the group's head r % group.
 struct PackedRow {
   bool live;
   int query, token, head;

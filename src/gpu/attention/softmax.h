@@ -1,5 +1,5 @@
-// Scores, masks and the running softmax, for every attention kernel. Scores are held as Tiles whose rows are
-// queries and whose columns are keys, and logarithms are base 2 until a result is written.
+// Scores, masks and the online softmax, for every attention kernel. Scores are held as Fragments whose rows
+// are queries and whose columns are keys, and logarithms are base 2 until a result is written.
 #pragma once
 
 #include "gpu/common/elements.h"
@@ -31,33 +31,33 @@ struct QueryRows {
   }
 };
 
-// Below, the key of a lane's score is first_key + key_offset(tile, column), and the offsets are constants.
+// Below, the key of a lane's score is first_key + key_offset(frag, column), and the offsets are constants.
 
 /// Turns dot products into logits: scale, soft cap and ALiBi.
-template <int kTiles, class KeyOffset>
-TENON_DEVICE void to_logits(Tile (&scores)[kTiles], const AttentionProblem& problem, const QueryRows& rows,
-                            int first_key, KeyOffset key_offset) {
+template <int kFrags, class KeyOffset>
+TENON_DEVICE void to_logits(Fragment (&scores)[kFrags], const AttentionProblem& problem,
+                            const QueryRows& rows, int first_key, KeyOffset key_offset) {
   if (problem.soft_cap > 0) {
     const float inner = 2 * kLog2E * fast_reciprocal(problem.soft_cap);
     const float cap = problem.soft_cap * kLog2E;
-    each_sum(scores, [&](float& z, int i, int, int) {
+    each_acc(scores, [&](float& z, int i, int, int) {
       z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * (rows.scale[i] * inner)) + 1);  // cap * tanh
     });
   } else {
-    each_sum(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
+    each_acc(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
   }
   if (problem.alibi_slopes != nullptr) {
-    each_sum(scores, [&](float& z, int i, int t, int j) {
+    each_acc(scores, [&](float& z, int i, int t, int j) {
       const auto distance = static_cast<float>(rows.position[i] - first_key);
       z -= rows.slope[i] * fabsf(distance - static_cast<float>(key_offset(t, j)));
     });
   }
 }
 
-template <int kTiles, class KeyOffset>
-TENON_DEVICE void mask(Tile (&scores)[kTiles], const AttentionProblem& problem, const QueryRows& rows,
+template <int kFrags, class KeyOffset>
+TENON_DEVICE void mask(Fragment (&scores)[kFrags], const AttentionProblem& problem, const QueryRows& rows,
                        int keys, int first_key, KeyOffset key_offset) {
-  each_sum(scores, [&](float& z, int i, int t, int j) {
+  each_acc(scores, [&](float& z, int i, int t, int j) {
     const int lowest = rows.position[i] - problem.window_left - first_key;
     const int highest = smaller(rows.position[i] + problem.window_right, keys - 1) - first_key;
     z = key_offset(t, j) < lowest ? -INFINITY : z;
@@ -71,136 +71,139 @@ TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& problem, const Seque
           smaller(s.position(first) + problem.window_right + 1, s.keys)};
 }
 
-/// What weights are counted from. For a row that has seen no key, 0 keeps them from being NaN.
-TENON_DEVICE float base_of(float top) { return top == -INFINITY ? 0 : top; }
+/// What P is counted from. For a row that has seen no key, 0 keeps it from being NaN.
+TENON_DEVICE float base_of(float row_max) { return row_max == -INFINITY ? 0 : row_max; }
 
-/// Whether weights that are rounded to this type have less range than fp32.
-template <class Weight>
-inline constexpr bool kNarrow = std::is_same_v<Weight, F16>;
+/// Whether a P that is rounded to this type has less range than fp32.
+template <class P>
+inline constexpr bool kNarrow = std::is_same_v<P, F16>;
 
 /// The floor of log2, for a positive number; -127 for 0.
 TENON_DEVICE int exponent_of(float value) { return (__builtin_bit_cast(int, value) >> 23 & 0xff) - 127; }
 
-/// What turns a row's weighted sum of values into its result.
+/// What turns a row's accumulators into its result.
 struct RowTotal {
   float factor;
-  float log2_sum;
+  float lse;  ///< In base 2
 };
 
-/// For a row whose weights are exp2(logit - top) and add up to `sum`; `sink` is one more logit, or -inf.
-template <class Weight = float>
-TENON_DEVICE RowTotal row_total(float top, float sum, float sink) {
-  if constexpr (kNarrow<Weight>) {
-    // The top may have sunk far below the LSE, so the sum's exponent goes back to it.
-    const int exponent = larger(exponent_of(sum), 0);
-    const float unit = fast_exp2(static_cast<float>(-exponent));
-    const RowTotal total = row_total(top + static_cast<float>(exponent), sum * unit, sink);
-    return {total.factor * unit, total.log2_sum};
+/// For a row whose P is exp2(logit - row_max) and adds up to row_sum; `sink` is one more logit, or -inf.
+template <class P = float>
+TENON_DEVICE RowTotal row_total(float row_max, float row_sum, float sink) {
+  if constexpr (kNarrow<P>) {
+    // row_max may have sunk far below the LSE, so the sum's exponent goes back to it.
+    const int exponent = larger(exponent_of(row_sum), 0);
+    const float scale = fast_exp2(static_cast<float>(-exponent));
+    const RowTotal total = row_total(row_max + static_cast<float>(exponent), row_sum * scale, sink);
+    return {total.factor * scale, total.lse};
   }
-  const float new_top = fmaxf(top, sink);
-  const float base = base_of(new_top);
-  const float shrink = fast_exp2(top - base);
-  const float total = sum * shrink + fast_exp2(sink - base);
-  return {total == 0 ? 0 : shrink / total, base + log2f(total)};
+  const float new_max = fmaxf(row_max, sink);
+  const float base = base_of(new_max);
+  const float rescale = fast_exp2(row_max - base);
+  const float total = row_sum * rescale + fast_exp2(sink - base);
+  return {total == 0 ? 0 : rescale / total, base + log2f(total)};
 }
 
 /// `row_total` for a row that has seen all its keys: adds the head's sink and the output scale, and writes
 /// the LSE if `writes_lse`. Returns the factor.
-template <class Weight = float>
-TENON_DEVICE float close_row(const AttentionProblem& problem, int token, int head, float top, float sum,
-                             bool writes_lse) {
+template <class P = float>
+TENON_DEVICE float finalize_row(const AttentionProblem& problem, int token, int head, float row_max,
+                                float row_sum, bool writes_lse) {
   const RowTotal total =
-      row_total<Weight>(top, sum, problem.sinks != nullptr ? problem.sinks[head] * kLog2E : -INFINITY);
-  if (writes_lse && problem.lse.data != nullptr) problem.lse.at(token, head) = total.log2_sum * kLn2;
+      row_total<P>(row_max, row_sum, problem.sinks != nullptr ? problem.sinks[head] * kLog2E : -INFINITY);
+  if (writes_lse && problem.lse.data != nullptr) problem.lse.at(token, head) = total.lse * kLn2;
   return problem.out_scale != nullptr ? total.factor / *problem.out_scale : total.factor;
 }
 
-/// The logit whose weight is 1, for a step whose largest is `largest`. Weights are rounded to Weight, and
-/// largest_sum() gives the largest of the lanes' sums of the row's earlier ones. For a whole wave.
+/// The row max, the logit whose P is 1, after a step whose largest is step_max. largest_sum() gives the
+/// largest of the lanes' row sums so far. For a whole wave.
 ///
 /// bf16 has the range of fp32, so the largest logit so far will do. fp16 would lose a faint key, and many
-/// faint keys may outweigh a heavy one. So there the top follows the logits down as well as up, and gives the
-/// heaviest key of each step a weight from 1 to 2^15. It moves only when it must, because the sums move with
-/// it; for that reason it also lags for an fp8 cache, whose widening leaves no time to spare.
-template <class Weight, class Stored, class Sum>
-TENON_DEVICE float moved_top(float top, float largest, Sum largest_sum) {
-  if constexpr (!kNarrow<Weight> && !std::is_same_v<Stored, Fp8>) return fmaxf(top, largest);
+/// faint keys may outweigh a heavy one. So there the row max is not a true maximum: it follows the logits
+/// down as well as up, and gives the heaviest key of each step a P from 1 to 2^15. It moves only when it
+/// must, because each move costs a rescale; for that reason it also lags for an fp8 cache, whose widening
+/// leaves no time to spare.
+template <class P, class Stored, class Sum>
+TENON_DEVICE float next_row_max(float row_max, float step_max, Sum largest_sum) {
+  if constexpr (!kNarrow<P> && !std::is_same_v<Stored, Fp8>) return fmaxf(row_max, step_max);
   const auto is_fine = [](float logit) { return fabsf(logit) < 0x1p20F; };  // Coarser floats could overshoot.
-  const auto wanted = [&] { return is_fine(largest) ? largest - 11 : largest; };
-  const bool rises = largest - top > 15;
-  if constexpr (!kNarrow<Weight>) return rises ? wanted() : top;
+  const auto wanted = [&] { return is_fine(step_max) ? step_max - 11 : step_max; };
+  const bool rises = step_max - row_max > 15;
+  if constexpr (!kNarrow<P>) return rises ? wanted() : row_max;
 
-  const bool moves = rises || (largest < top && largest != -INFINITY && is_fine(top));
-  if (!any_lane(moves)) return top;
-  const float lowest = top + static_cast<float>(exponent_of(largest_sum()) - 80);  // The sums must fit fp32.
-  return moves ? fmaxf(wanted(), lowest) : top;
+  const bool moves = rises || (step_max < row_max && step_max != -INFINITY && is_fine(row_max));
+  if (!any_lane(moves)) return row_max;
+  // The accumulators must stay within fp32's range.
+  const float lowest = row_max + static_cast<float>(exponent_of(largest_sum()) - 80);
+  return moves ? fmaxf(wanted(), lowest) : row_max;
 }
 
-template <class Weight, class Stored>
-struct Softmax {
-  float top[kRowsPerLane];     ///< See `moved_top`.
-  float sum[kRowsPerLane];     ///< This lane's share of the sum of weights
-  float shrink[kRowsPerLane];  ///< What the last step multiplied earlier weights by
+template <class P, class Stored>
+struct OnlineSoftmax {
+  float row_max[kRowsPerLane];  ///< See `next_row_max`.
+  float row_sum[kRowsPerLane];  ///< This lane's share of the sum of P
+  float rescale[kRowsPerLane];  ///< The last step's rescale factor
 
-  TENON_DEVICE Softmax() {
+  TENON_DEVICE OnlineSoftmax() {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      top[i] = -INFINITY;
-      sum[i] = 0;
-      shrink[i] = 1;
+      row_max[i] = -INFINITY;
+      row_sum[i] = 0;
+      rescale[i] = 1;
     }
   }
 
-  /// Replaces each score by its weight. A logit is score * scale, with scale > 0.
-  template <int kTiles>
-  TENON_DEVICE void step(Tile (&scores)[kTiles], float scale = 1) {
+  /// Replaces the scores by P. A logit is score * scale, with scale > 0.
+  template <int kFrags>
+  TENON_DEVICE void step(Fragment (&scores)[kFrags], float scale = 1) {
     step_rows(scores, [&](int /*row*/) { return scale; });
   }
   /// The same with a scale(row).
-  template <int kTiles, class Scale>
-  TENON_DEVICE void step_rows(Tile (&scores)[kTiles], Scale scale) {
-    float largest[kRowsPerLane] = {};
+  template <int kFrags, class Scale>
+  TENON_DEVICE void step_rows(Fragment (&scores)[kFrags], Scale scale) {
+    float step_max[kRowsPerLane] = {};
     float base[kRowsPerLane];
-    each_sum(scores,
-             [&](float& z, int i, int t, int j) { largest[i] = t + j == 0 ? z : fmaxf(largest[i], z); });
+    each_acc(scores,
+             [&](float& z, int i, int t, int j) { step_max[i] = t + j == 0 ? z : fmaxf(step_max[i], z); });
     TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) largest[i] = row_max(largest[i]) * scale(i);
+    for (int i = 0; i < kRowsPerLane; ++i) step_max[i] = quad_max(step_max[i]) * scale(i);
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const float new_top = moved_top<Weight, Stored>(top[i], largest[i], [&] { return row_max(sum[i]); });
-      base[i] = base_of(new_top);
-      shrink[i] = fast_exp2(top[i] - base[i]);
-      top[i] = new_top;
-      sum[i] *= shrink[i];
+      const float new_max =
+          next_row_max<P, Stored>(row_max[i], step_max[i], [&] { return quad_max(row_sum[i]); });
+      base[i] = base_of(new_max);
+      rescale[i] = fast_exp2(row_max[i] - base[i]);
+      row_max[i] = new_max;
+      row_sum[i] *= rescale[i];
     }
-    each_sum(scores, [&](float& z, int i, int, int) {
+    each_acc(scores, [&](float& z, int i, int, int) {
       z = fast_exp2(z * scale(i) - base[i]);
-      if constexpr (!kNarrow<Weight>) sum[i] += z;
+      if constexpr (!kNarrow<P>) row_sum[i] += z;
     });
-    if constexpr (kNarrow<Weight>) {
-      // Added one by one to a heavy key's, faint weights would be rounded away, as fp16 results show.
-      static_assert(kTiles * kLaneColumns % 8 == 0);
+    if constexpr (kNarrow<P>) {
+      // Added one by one to a heavy key's, faint terms would be rounded away, as fp16 results show.
+      static_assert(kFrags * kLaneColumns % 8 == 0);
       float run[kRowsPerLane] = {};
-      each_sum(scores, [&](float& z, int i, int t, int j) {
+      each_acc(scores, [&](float& z, int i, int t, int j) {
         const int place = (t * kLaneColumns + j) % 8;
         run[i] = place == 0 ? z : run[i] + z;
-        if (place == 7) sum[i] += run[i];
+        if (place == 7) row_sum[i] += run[i];
       });
     }
   }
 
   /// False once the largest logits have been seen, which is most of the time in a long sequence.
-  TENON_DEVICE bool shrank() const {
+  TENON_DEVICE bool rescaled() const {
     bool any = false;
     TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) any |= shrink[i] != 1;
+    for (int i = 0; i < kRowsPerLane; ++i) any |= rescale[i] != 1;
     return any_lane(any);
   }
 
-  /// Brings a weighted sum from before the last step into line with the new weights.
-  template <int kTiles>
-  TENON_DEVICE void rescale(Tile (&sums)[kTiles]) const {
-    each_sum(sums, [&](float& value, int i, int, int) { value *= shrink[i]; });
+  /// Brings the accumulators of PV into line with the new row max.
+  template <int kFrags>
+  TENON_DEVICE void rescale_o(Fragment (&acc)[kFrags]) const {
+    each_acc(acc, [&](float& value, int i, int, int) { value *= rescale[i]; });
   }
 };
 

@@ -31,41 +31,41 @@ TENON_DEVICE V uniform(V value) {
 struct Sum {
   TENON_DEVICE float operator()(float a, float b) const { return a + b; }
 };
-struct Largest {
+struct Max {
   TENON_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
-/// For numbers without a sign. Unlike Largest, it keeps NaN.
+/// For numbers without a sign. Unlike Max, it keeps NaN.
 struct Amax {
   TENON_DEVICE float operator()(float a, float b) const { return larger_magnitude(a, b); }
 };
 
 // Over each aligned group of `lanes` lanes, a power of two. All of the group get the same bits.
 TENON_DEVICE float group_sum(float value, int lanes = kWave) { return reduce_group(value, lanes, Sum{}); }
-TENON_DEVICE float group_max(float value, int lanes = kWave) { return reduce_group(value, lanes, Largest{}); }
+TENON_DEVICE float group_max(float value, int lanes = kWave) { return reduce_group(value, lanes, Max{}); }
 TENON_DEVICE float group_amax(float value, int lanes = kWave) { return reduce_group(value, lanes, Amax{}); }
 
 TENON_DEVICE int first_lane_of_row(int row) { return kQuadStride == 1 ? 4 * row : row; }
 
-// Over the four lanes that share a row of a Tile.
-TENON_DEVICE float row_sum(float value) { return reduce_row(value, Sum{}); }
-TENON_DEVICE float row_max(float value) { return reduce_row(value, Largest{}); }
-TENON_DEVICE float row_amax(float value) { return reduce_row(value, Amax{}); }
+// Over the four lanes that share a row of a Fragment.
+TENON_DEVICE float quad_sum(float value) { return reduce_row(value, Sum{}); }
+TENON_DEVICE float quad_max(float value) { return reduce_row(value, Max{}); }
+TENON_DEVICE float quad_amax(float value) { return reduce_row(value, Amax{}); }
 
-/// Calls visit(sum, row, tile, column) for each of a lane's sums.
-template <int kTiles, class Visit>
-TENON_DEVICE void each_sum(Tile (&tiles)[kTiles], Visit visit) {
+/// Calls visit(value, row, frag, column) for each of a lane's accumulators.
+template <int kFrags, class Visit>
+TENON_DEVICE void each_acc(Fragment (&acc)[kFrags], Visit visit) {
   TENON_UNROLL
-  for (int t = 0; t < kTiles; ++t) {
+  for (int t = 0; t < kFrags; ++t) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       TENON_UNROLL
-      for (int j = 0; j < kLaneColumns; ++j) visit(tiles[t].v[i][j], i, t, j);
+      for (int j = 0; j < kLaneColumns; ++j) visit(acc[t].v[i][j], i, t, j);
     }
   }
 }
 
 /// The sum over this lane and those below it.
-TENON_DEVICE int64_t running_sum(int64_t value) {
+TENON_DEVICE int64_t inclusive_scan(int64_t value) {
   TENON_UNROLL
   for (int distance = 1; distance < kWave; distance *= 2) {
     const int64_t below = shuffle(value, larger(lane() - distance, 0));

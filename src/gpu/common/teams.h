@@ -1,4 +1,4 @@
-// How rows are dealt to threads. A team owns a row: part of a wave for a short row, else the whole block.
+// How rows map to threads. A team owns a row: part of a wave for a short row, else the whole block.
 #pragma once
 
 #include <bit>
@@ -29,7 +29,7 @@ struct Teams {
   // call used.
   TENON_DEVICE float sum(float value, float* partials) const { return reduce(value, partials, 0, Sum{}); }
   TENON_DEVICE float max(float value, float* partials) const {
-    return reduce(value, partials, -INFINITY, Largest{});
+    return reduce(value, partials, -INFINITY, Max{});
   }
   TENON_DEVICE float amax(float value, float* partials) const { return reduce(value, partials, 0, Amax{}); }
 

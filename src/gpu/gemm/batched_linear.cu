@@ -1,4 +1,4 @@
-// MLA's small batched products, on fp8 or MXFP4 weights.
+// MLA's small batched GEMMs, on fp8 or MXFP4 weights.
 //
 //   out[b, m, n] = (sum over groups g of s[b, m, g] * ws[b, n, g] * sum_{k in g} Q(x)[b, m, k] * w[b, n, k] +
 //   bias) / out_scale
@@ -6,10 +6,11 @@
 // x, the weight and its scales have any strides. The codes of both formats are exact in fp16, so that is what
 // the matrix cores multiply.
 //
-// A wave computes 16 rows by 32 columns of one batch. If that leaves the GPU idle, the waves of a block
-// instead take the groups of one such tile in turn, and add their sums in a fixed order. With aligned fp8
-// operands a wave loads 128 columns at once, so a usual group costs one trip to memory. The rest of a longer
-// group is read once for its amax and again, from cache, to be quantised. The scales are applied in fp32.
+// A wave computes 16 rows by 32 columns of one batch. If that leaves the GPU idle, a block instead runs
+// split-K: its waves take the groups of one such tile in turn, and reduce their accumulators in a fixed
+// order. With aligned fp8 operands a wave loads 128 columns at once, so a usual group costs one trip to
+// memory. The rest of a longer group is read once for its amax and again, from cache, to be quantised. The
+// scales are applied in fp32.
 #include "core/kernel.h"
 #include "gpu/common/elements.h"
 #include "ops/gemm/problem.h"
@@ -21,8 +22,8 @@ using ops::BatchedLinearProblem;
 
 constexpr int kThreads = 128;
 constexpr int kWaves = kThreads / kWave;
-constexpr int kColumns = 32;
-constexpr int kTiles = kColumns / kLaneRows;
+constexpr int kBlockN = 32;
+constexpr int kFrags = kBlockN / kLaneRows;
 
 struct Alignment {
   bool x, weight;
@@ -72,8 +73,8 @@ template <class T, bool kFp4, int kSteps>
 __global__ void __launch_bounds__(kThreads)
     batched_linear_kernel(const BatchedLinearProblem problem, const Alignment aligned, const bool splits) {
   const int64_t wave = splits ? block_index() : block_index() * kWaves + wave_index();
-  const int first_n = static_cast<int>(wave % ceil_div(problem.n, kColumns)) * kColumns;
-  const int64_t strip = wave / ceil_div(problem.n, kColumns);
+  const int first_n = static_cast<int>(wave % ceil_div(problem.n, kBlockN)) * kBlockN;
+  const int64_t strip = wave / ceil_div(problem.n, kBlockN);
   const int first_m = static_cast<int>(strip % ceil_div(problem.m, 16)) * 16;
   if (strip / ceil_div(problem.m, 16) >= problem.batch) return;
   const auto batch = static_cast<int>(strip / ceil_div(problem.m, 16));
@@ -82,14 +83,14 @@ __global__ void __launch_bounds__(kThreads)
   const auto column_of = [&](int t, int j) {
     return first_n + t * kLaneRows + kLaneColumns * lane_quad() + j;
   };
-  if (kSteps > 1 && lane() < kColumns && first_n + lane() < problem.n && first_k < problem.k)
+  if (kSteps > 1 && lane() < kBlockN && first_n + lane() < problem.n && first_k < problem.k)
     prefetch(static_cast<const Fp8*>(problem.weight.data) +
              problem.weight.offset(batch, first_n + lane(), first_k));
-  await_inputs();
+  grid_dependency_wait();
   const float tensor_scale = kFp4 ? 1 : *static_cast<const float*>(problem.weight_scale.data);
   const float out_scale = problem.out_scale != nullptr ? *problem.out_scale : 1;
 
-  Tile sums[kTiles] = {};
+  Fragment acc[kFrags] = {};
   for (int first = first_k; first < problem.k; first += splits ? kWaves * problem.group : problem.group) {
     const int end = smaller(first + problem.group, problem.k);
     const auto load_x = [&](int i, int column) {
@@ -98,17 +99,17 @@ __global__ void __launch_bounds__(kThreads)
                              kSteps > 1 || aligned.x);
     };
     ops::Scale scales[kRowsPerLane] = {};
-    Tile parts[kTiles] = {};
+    Fragment partial[kFrags] = {};
     TENON_NO_UNROLL
     for (int k = first; k < end; k += 32 * kSteps) {
       Raw<T> x[kSteps][kRowsPerLane];
-      Raw<Fp8> weights[kSteps][kTiles];
+      Raw<Fp8> weights[kSteps][kFrags];
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i) x[step][i] = load_x(i, k + 32 * step);
         TENON_UNROLL
-        for (int t = 0; t < kTiles; ++t) {
+        for (int t = 0; t < kFrags; ++t) {
           weights[step][t] =
               load_weights<kFp4>(problem, batch, smaller(first_n + t * kLaneRows + lane_row(), problem.n - 1),
                                  k + 32 * step + 8 * lane_quad(), end, kSteps > 1 || aligned.weight);
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kThreads)
         for (int later = k + 32 * kSteps; later < end && !kFp4; later += 32)
           amax = amax_of(to_floats<T>(load_x(i, later)), amax);
         scales[i] =
-            ops::scale_for(row_amax(amax), problem.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
+            ops::scale_for(quad_amax(amax), problem.weight_dtype, kFp4 ? ScaleRule::Even : ScaleRule::Exact);
       }
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) {
@@ -133,40 +134,40 @@ __global__ void __launch_bounds__(kThreads)
         for (int i = 0; i < kRowsPerLane; ++i)
           codes[i] = to_codes<kFp4>(scaled(to_floats<T>(x[step][i]), scales[i].inverse));
         TENON_UNROLL
-        for (int t = 0; t < kTiles; ++t) mma<F16>(parts[t], codes, widen_weights<kFp4>(weights[step][t]));
+        for (int t = 0; t < kFrags; ++t) mma<F16>(partial[t], codes, widen_weights<kFp4>(weights[step][t]));
       }
     }
-    each_sum(sums, [&](float& sum, int i, int t, int j) {
+    each_acc(acc, [&](float& sum, int i, int t, int j) {
       const int64_t offset =
           problem.weight_scale.offset(batch, smaller(column_of(t, j), problem.n - 1), first / 32);
       const float weight_scale =
           kFp4 ? ops::from_e8m0(static_cast<const std::uint8_t*>(problem.weight_scale.data)[offset])
                : tensor_scale;
-      sum += parts[t].v[i][j] * scales[i].value * weight_scale;
+      sum += partial[t].v[i][j] * scales[i].value * weight_scale;
     });
   }
 
   if (splits) {
-    __shared__ Tile partials[kWaves][kTiles][kWave];
+    __shared__ Fragment partials[kWaves][kFrags][kWave];
     TENON_UNROLL
-    for (int t = 0; t < kTiles; ++t) partials[wave_index()][t][lane()] = sums[t];
+    for (int t = 0; t < kFrags; ++t) partials[wave_index()][t][lane()] = acc[t];
     __syncthreads();
     if (wave_index() > 0) return;
-    each_sum(sums, [&](float& sum, int i, int t, int j) {
+    each_acc(acc, [&](float& sum, int i, int t, int j) {
       TENON_UNROLL
       for (int other = 1; other < kWaves; ++other) sum += partials[other][t][lane()].v[i][j];
     });
   }
 
   if (problem.bias.data != nullptr) {
-    each_sum(sums, [&](float& sum, int /*i*/, int t, int j) {
+    each_acc(acc, [&](float& sum, int /*i*/, int t, int j) {
       sum += load_as(problem.bias_dtype, problem.bias.data,
                      problem.bias.offset(batch, 0, smaller(column_of(t, j), problem.n - 1)));
     });
   }
   const float factor = 1 / out_scale;
   with_stored_type(problem.out_dtype, [&]<class Out>(Out /*tag*/) {
-    each_sum(sums, [&](float& sum, int i, int t, int j) {
+    each_acc(acc, [&](float& sum, int i, int t, int j) {
       if (row_of(i) < problem.m && column_of(t, j) < problem.n)
         problem.out.row<Out>(batch, row_of(i))[column_of(t, j)] = from_float<Out>(sum * factor);
     });
@@ -174,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 int64_t tiles(const BatchedLinearProblem& problem) {
-  return int64_t{problem.batch} * ceil_div(problem.m, 16) * ceil_div(problem.n, kColumns);
+  return int64_t{problem.batch} * ceil_div(problem.m, 16) * ceil_div(problem.n, kBlockN);
 }
 
 /// Split-K pays until there is a tile for each of an SM's four schedulers.
@@ -201,7 +202,7 @@ void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launc
   });
 }
 
-constexpr auto kConfigs = ops::with_splits({{.block_m = 16, .block_n = kColumns}}, {1, kWaves});
+constexpr auto kConfigs = ops::with_splits({{.block_m = 16, .block_n = kBlockN}}, {1, kWaves});
 const ops::Entry<BatchedLinearProblem> kEntry(
     {.name = "gpu.batched_linear", .configs = kConfigs, .cost = cost, .launch = launch_batched_linear});
 

@@ -1,5 +1,5 @@
-// The block scales of an fp8 product in tiled/loop.h. They pass through registers alone, since the operands
-// may fill shared memory: a lane loads the scale of one row, and shuffles bring each lane those of its own.
+// The block scales of an fp8 GEMM in mainloop.h. They pass through registers alone, since the operands may
+// fill shared memory: a lane loads the scale of one row, and shuffles bring each lane those of its own.
 #pragma once
 
 #include "gpu/gemm/tile_shape.h"
@@ -9,16 +9,16 @@ namespace tenon::gpu {
 /// For operands that have none.
 struct NoBlockScales {
   struct Staged {};
-  static TENON_DEVICE Staged load(int /*turn*/) { return {}; }
+  static TENON_DEVICE Staged load(int /*k_block*/) { return {}; }
 };
 
 template <class Shape>
 class BlockScales {
  public:
-  static constexpr int kRowLoads = ceil_div(Shape::kWaveHeight, kWave);
-  static constexpr int kGroups = Shape::kWaveWidth / 32;
+  static constexpr int kRowLoads = ceil_div(Shape::kWaveM, kWave);
+  static constexpr int kGroups = Shape::kWaveN / 32;
 
-  /// One turn's scales.
+  /// One K block's scales.
   struct Staged {
     float rows[kRowLoads];
     float groups[kGroups];  ///< Of each 32 of the wave's columns
@@ -30,23 +30,23 @@ class BlockScales {
   };
 
   /// The first scale of the tile's row r is at of_row(r), and that of its columns c ... c + 31 at
-  /// of_columns(c). The strides lead to the next turn's.
+  /// of_columns(c). The strides lead to the next K block's.
   template <class OfRow, class OfColumns>
   TENON_DEVICE BlockScales(OfRow of_row, int64_t row_stride, OfColumns of_columns, int64_t column_stride)
       : row_stride_(row_stride), column_stride_(column_stride) {
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i)
-      rows_[i] = of_row(Shape::wave_row() + (i * kWave + lane()) % Shape::kWaveHeight);
+      rows_[i] = of_row(Shape::wave_row() + (i * kWave + lane()) % Shape::kWaveM);
     TENON_UNROLL
     for (int g = 0; g < kGroups; ++g) groups_[g] = of_columns(uniform(Shape::wave_column()) + 32 * g);
   }
 
-  TENON_DEVICE Staged load(int turn) const {
+  TENON_DEVICE Staged load(int k_block) const {
     Staged staged;
     TENON_UNROLL
-    for (int i = 0; i < kRowLoads; ++i) staged.rows[i] = rows_[i][turn * row_stride_];
+    for (int i = 0; i < kRowLoads; ++i) staged.rows[i] = rows_[i][k_block * row_stride_];
     TENON_UNROLL
-    for (int g = 0; g < kGroups; ++g) staged.groups[g] = groups_[g][turn * column_stride_];
+    for (int g = 0; g < kGroups; ++g) staged.groups[g] = groups_[g][k_block * column_stride_];
     return staged;
   }
 

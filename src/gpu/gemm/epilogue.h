@@ -1,4 +1,4 @@
-// The end of every linear kernel: scale, add the bias, round to the output's type and store.
+// The epilogue of every linear kernel: scale, add the bias, round to the output's type and store.
 #pragma once
 
 #include "gpu/common/elements.h"
@@ -6,20 +6,20 @@
 
 namespace tenon::gpu {
 
-// The sums of an int8 product are int32, held in a float's bits.
+// The accumulators of an int8 GEMM are int32, held in a float's bits.
 template <class T>
-TENON_DEVICE float add_sums(float a, float b) {
+TENON_DEVICE float add_acc(float a, float b) {
   if constexpr (!std::is_same_v<T, I8>) return a + b;
   return __builtin_bit_cast(float, __builtin_bit_cast(int, a) + __builtin_bit_cast(int, b));
 }
 
-/// What a row of x is scaled by at the end; block scales have been applied before.
+/// What a row of x is scaled by in the epilogue; block scales have been applied before.
 template <class T>
 TENON_DEVICE float row_scale(const ops::LinearProblem& problem, int m) {
   return sizeof(T) == 1 && !problem.block_scales && m < problem.m ? problem.x_scale.at(m) : 1.0F;
 }
 
-/// Turns the sums of column n, which may be past the last, into results.
+/// Turns the accumulators of column n, which may be past the last, into results.
 template <class T>
 class alignas(8) Column {
  public:
@@ -47,17 +47,17 @@ TENON_DEVICE void write_output(const ops::LinearProblem& problem, int m, int n, 
 
 /// The same for out[m, n ... n + 3], where n is a multiple of 4.
 TENON_DEVICE void write_four_outputs(const ops::LinearProblem& problem, int m, int n,
-                                     const float (&sums)[4]) {
+                                     const float (&results)[4]) {
   std::uint16_t* target = problem.out.row<std::uint16_t>(m) + n;
   if (problem.out_dtype == DType::F32 || m >= problem.m || n + 4 > problem.n ||
       reinterpret_cast<std::uintptr_t>(target) % 8 != 0) {
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) write_output(problem, m, n + e, sums[e]);
+    for (int e = 0; e < 4; ++e) write_output(problem, m, n + e, results[e]);
     return;
   }
   const auto pair = [&](int e) {
-    return problem.out_dtype == DType::BF16 ? pack_pair<Bf16>(sums[e], sums[e + 1])
-                                            : pack_pair<F16>(sums[e], sums[e + 1]);
+    return problem.out_dtype == DType::BF16 ? pack_pair<Bf16>(results[e], results[e + 1])
+                                            : pack_pair<F16>(results[e], results[e + 1]);
   };
   *reinterpret_cast<Words<2>*>(target) = {pair(0), pair(2)};
 }

@@ -1,16 +1,17 @@
 // Linear layers at decode, where the time is that of reading the weights once.
 //
-//   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]      for at most kTokens rows of x
+//   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]      for at most kBlockM rows of x
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
 // The weight is plain or shuffled. Either way a lane's 16-byte load is already its share of a matrix operand,
-// so weights go from memory to the matrix cores without passing through shared memory.
-// Rows that are not aligned are cut from aligned loads (unaligned.h).
+// so weights go from memory to the matrix cores without passing through shared memory. Rows that are not
+// aligned are cut from aligned loads (gpu/common/unaligned.h).
 //
-// A block owns kRowTiles * 16 rows of the weight. Its waves take turns along K, each with 4 KB of weights in
-// flight, and at the end add their sums through shared memory in a fixed order. Before it waits for the
-// kernel ahead of it, a block asks L2 for its first weights, so that memory does not idle between layers.
+// A block owns kBlockN rows of the weight. Its waves run split-K, taking K blocks in turn, each with 4 KB of
+// weights in flight, and the epilogue reduces their accumulators through smem in a fixed order. Before the
+// grid dependency wait, a block prefetches its first weights to L2, so that memory does not idle between
+// layers.
 #include "core/cost.h"
 #include "gpu/common/unaligned.h"
 #include "gpu/gemm/epilogue.h"
@@ -26,68 +27,68 @@ constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
 
 struct Schedule {
-  int early_blocks;              ///< Those that may start before the kernel ahead has ended
+  int early_blocks;              ///< Those that may start before the previous kernel has ended
   bool x_framed, weight_framed;  ///< See `is_framed`.
 };
 
-template <class T, int kRowTiles, int kTokens, bool kAligned>
+template <class T, int kRowFrags, int kBlockM, bool kAligned>
 class Stream {
  public:
-  static constexpr int kRows = 16 * kRowTiles;
+  static constexpr int kBlockN = 16 * kRowFrags;
 
   TENON_DEVICE Stream(const LinearProblem& problem, Schedule schedule)
       : problem_(problem),
         schedule_(schedule),
-        first_row_(static_cast<int>(block_index()) * kRows),
-        k_(uniform(wave_index()) * kTurn) {
+        first_row_(static_cast<int>(block_index()) * kBlockN),
+        k_(uniform(wave_index()) * kBlockK) {
     const int k = k_ + own_k();
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) weights_[i] = weight_at(i * kLaneRows + lane_row(), k);
     TENON_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t)
+    for (int t = 0; t < kTokenFrags; ++t)
       tokens_[t] = problem.x.row<T>(smaller(t * kLaneRows + lane_row(), problem.m - 1)) + k;
   }
 
   /// A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
-  TENON_DEVICE void prefetch_first_turns() const {
-    const int row = thread_index() % kRows;
-    const int k = thread_index() / kRows * 8 * kChunk<T>;
+  TENON_DEVICE void prefetch_weights() const {
+    const int row = thread_index() % kBlockN;
+    const int k = thread_index() / kBlockN * 8 * kChunk<T>;
     if (k < problem_.k)
       prefetch(problem_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
   }
 
   TENON_DEVICE void run() {
-    Tile sums[kRowTiles][kTokenTiles] = {};
-    Turn turn;
-    if (kAligned) load(turn);
-    const Column<T> column(problem_, first_row_ + thread_index() % kRows);
+    Fragment acc[kRowFrags][kTokenFrags] = {};
+    KBlock k_block;
+    if (kAligned) load(k_block);
+    const Column<T> column(problem_, first_row_ + thread_index() % kBlockN);
     const float token_scale = row_scale<T>(problem_, thread_index());
     while (k_ < problem_.k) {
-      if (!kAligned) load(turn);  // This waits for its loads, to cut them.
-      multiply(sums, turn);
+      if (!kAligned) load(k_block);  // This waits for its loads, to cut them.
+      multiply(acc, k_block);
       advance();
-      if (kAligned && k_ < problem_.k) load(turn);
+      if (kAligned && k_ < problem_.k) load(k_block);
     }
-    add_up_and_write(sums, column, token_scale);
+    split_k_epilogue(acc, column, token_scale);
   }
 
  private:
-  static constexpr int kTokenTiles = kTokens / kLaneRows;
-  static constexpr int kRowLoads = kRowTiles * kRowsPerLane;
-  static constexpr int kSteps = 4 / kRowTiles;  ///< Along K, in a wave's turn
-  static constexpr int kTurn = kStep<T> * kSteps;
-  static constexpr int kBlocks = (kSteps + 1) / 2;  ///< Of fp8 scales in a turn
-  static constexpr int kScaleLoads = ceil_div(kTokens, kWave);
-  static constexpr int kSlab = smaller(kTokens, 16);  ///< Tokens added up at a time
+  static constexpr int kTokenFrags = kBlockM / kLaneRows;
+  static constexpr int kRowLoads = kRowFrags * kRowsPerLane;
+  static constexpr int kSteps = 4 / kRowFrags;  ///< Along K, in a K block
+  static constexpr int kBlockK = kStep<T> * kSteps;
+  static constexpr int kScaleBlocks = (kSteps + 1) / 2;  ///< Of fp8 scales in a K block
+  static constexpr int kScaleLoads = ceil_div(kBlockM, kWave);
+  static constexpr int kSlab = smaller(kBlockM, 16);  ///< Tokens reduced at a time
 
-  struct Turn {
-    Pack weights[kSteps][kRowTiles][kRowsPerLane];
-    Pack tokens[kSteps][kTokenTiles];
-    float weight_scales[kBlocks];
-    float token_scales[kBlocks][kScaleLoads];  ///< Lane l has those of tokens l, l + kWave and so on.
+  struct KBlock {
+    Pack weights[kSteps][kRowFrags][kRowsPerLane];
+    Pack tokens[kSteps][kTokenFrags];
+    float weight_scales[kScaleBlocks];
+    float token_scales[kScaleBlocks][kScaleLoads];  ///< Lane l has those of tokens l, l + kWave and so on.
   };
 
-  /// Where a lane starts in a turn. In unaligned rows its chunks are neighbours, so that three loads give
+  /// Where a lane starts in a K block. In unaligned rows its chunks are neighbours, so that three loads give
   /// two.
   static TENON_DEVICE int own_k() { return (kAligned ? 1 : kSteps) * kChunk<T> * lane_quad(); }
 
@@ -98,46 +99,48 @@ class Stream {
   }
 
   TENON_DEVICE void advance() {
-    k_ += kWaves * kTurn;
+    k_ += kWaves * kBlockK;
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) weights_[i] += kWaves * kSteps * 4 * problem_.weight_chunk_stride();
     TENON_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t) tokens_[t] += kWaves * kTurn;
+    for (int t = 0; t < kTokenFrags; ++t) tokens_[t] += kWaves * kBlockK;
   }
 
   /// What lies past the end of K is zeros, and is not read.
-  TENON_DEVICE void load(Turn& turn) const {
+  TENON_DEVICE void load(KBlock& k_block) const {
     if constexpr (kAligned) {
-      k_ + kTurn <= problem_.k ? load_chunks(turn, kTurn) : load_chunks(turn, problem_.k - k_ - own_k());
-      load_scales(turn);
+      k_ + kBlockK <= problem_.k ? load_chunks(k_block, kBlockK)
+                                 : load_chunks(k_block, problem_.k - k_ - own_k());
+      load_scales(k_block);
     } else {
-      load_scales(turn);
-      load_windows(turn);
+      load_scales(k_block);
+      load_windows(k_block);
     }
   }
 
-  /// `left` is the elements from the lane's first. In a whole turn it is a constant, and no bound is tested.
-  TENON_DEVICE void load_chunks(Turn& turn, int left) const {
+  /// `left` is the elements from the lane's first. In a whole K block it is a constant, and no bound is
+  /// tested.
+  TENON_DEVICE void load_chunks(KBlock& k_block, int left) const {
     TENON_UNROLL
     for (int i = 0; i < kSteps * kRowLoads; ++i) {
       const int step = i % kSteps;
-      turn.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] = load_chunk<true>(
+      k_block.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] = load_chunk<true>(
           weights_[i / kSteps] + step * 4 * problem_.weight_chunk_stride(), left - step * kStep<T>, true);
     }
     TENON_UNROLL
-    for (int i = 0; i < kSteps * kTokenTiles; ++i) {
+    for (int i = 0; i < kSteps * kTokenFrags; ++i) {
       const int step = i % kSteps;
-      turn.tokens[step][i / kSteps] =
+      k_block.tokens[step][i / kSteps] =
           load_chunk<false>(tokens_[i / kSteps] + step * kStep<T>, left - step * kStep<T>, true);
     }
   }
 
-  TENON_DEVICE void load_windows(Turn& turn) const {
+  TENON_DEVICE void load_windows(KBlock& k_block) const {
     static_assert(kSteps == 2);
     constexpr int kBytes = sizeof(T);
     const int bytes = (problem_.k - k_ - own_k()) * kBytes;
-    const bool not_last = k_ + kTurn + kChunk<T> <= problem_.k;
-    Window<2> windows[kRowLoads + kTokenTiles];
+    const bool not_last = k_ + kBlockK + kChunk<T> <= problem_.k;
+    Window<2> windows[kRowLoads + kTokenFrags];
     const auto open = [&](Window<2>* own, const auto& rows, int apart, bool framed, bool once) {
       const auto each_row = [&](auto read) {
         TENON_UNROLL
@@ -155,7 +158,7 @@ class Stream {
     open(windows + kRowLoads, tokens_, 16, schedule_.x_framed, false);
     TENON_UNROLL
     for (Window<2>& window : windows) window.cut();
-    if (k_ + kTurn > problem_.k) {
+    if (k_ + kBlockK > problem_.k) {
       TENON_UNROLL
       for (Window<2>& window : windows) window.trim(bytes);
     }
@@ -163,52 +166,52 @@ class Stream {
     for (int step = 0; step < 2; ++step) {
       TENON_UNROLL
       for (int i = 0; i < kRowLoads; ++i)
-        turn.weights[step][i / kRowsPerLane][i % kRowsPerLane] = windows[i].chunk(step);
+        k_block.weights[step][i / kRowsPerLane][i % kRowsPerLane] = windows[i].chunk(step);
       TENON_UNROLL
-      for (int t = 0; t < kTokenTiles; ++t) turn.tokens[step][t] = windows[kRowLoads + t].chunk(step);
+      for (int t = 0; t < kTokenFrags; ++t) k_block.tokens[step][t] = windows[kRowLoads + t].chunk(step);
     }
   }
 
-  TENON_DEVICE void load_scales(Turn& turn) const {
+  TENON_DEVICE void load_scales(KBlock& k_block) const {
     TENON_UNROLL
-    for (int b = 0; b < (kTwoLevels<T> ? kBlocks : 0); ++b) {
+    for (int b = 0; b < (kPromotes<T> ? kScaleBlocks : 0); ++b) {
       const int k = k_ + b * ops::kScaleBlock;
-      turn.weight_scales[b] = weight_block_scale(problem_, first_row_, k);
+      k_block.weight_scales[b] = weight_block_scale(problem_, first_row_, k);
       TENON_UNROLL
       for (int i = 0; i < kScaleLoads; ++i)
-        turn.token_scales[b][i] = x_block_scale(problem_, i * kWave + lane(), k);
+        k_block.token_scales[b][i] = x_block_scale(problem_, i * kWave + lane(), k);
     }
   }
 
-  TENON_DEVICE void multiply(Tile (&sums)[kRowTiles][kTokenTiles], const Turn& turn) const {
+  TENON_DEVICE void multiply(Fragment (&acc)[kRowFrags][kTokenFrags], const KBlock& k_block) const {
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       TENON_UNROLL
-      for (int t = 0; t < kTokenTiles; ++t) {
+      for (int t = 0; t < kTokenFrags; ++t) {
         float scales[kLaneColumns] = {};
         TENON_UNROLL
-        for (int j = 0; j < (kTwoLevels<T> ? kLaneColumns : 0); ++j) {
+        for (int j = 0; j < (kPromotes<T> ? kLaneColumns : 0); ++j) {
           scales[j] =
-              shuffle(turn.weight_scales[step / 2] * turn.token_scales[step / 2][t * kLaneRows / kWave],
+              shuffle(k_block.weight_scales[step / 2] * k_block.token_scales[step / 2][t * kLaneRows / kWave],
                       t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
         }
         TENON_UNROLL
-        for (int r = 0; r < kRowTiles; ++r) {
-          multiply_step<T>(sums[r][t], turn.weights[step][r], turn.tokens[step][t],
-                           [&](int /*i*/, int j) { return scales[j]; });
+        for (int r = 0; r < kRowFrags; ++r) {
+          mma_step<T>(acc[r][t], k_block.weights[step][r], k_block.tokens[step][t],
+                      [&](int /*i*/, int j) { return scales[j]; });
         }
       }
     }
   }
 
   /// Thread m holds the scale of token m.
-  TENON_DEVICE void add_up_and_write(const Tile (&sums)[kRowTiles][kTokenTiles], Column<T> column,
+  TENON_DEVICE void split_k_epilogue(const Fragment (&acc)[kRowFrags][kTokenFrags], Column<T> column,
                                      float token_scale) const {
-    __shared__ float partials[kWaves][kSlab][kRows + 4];
-    __shared__ float token_scales[kTokens];
-    if (thread_index() < kTokens) token_scales[thread_index()] = token_scale;
+    __shared__ float partials[kWaves][kSlab][kBlockN + 4];
+    __shared__ float token_scales[kBlockM];
+    if (thread_index() < kBlockM) token_scales[thread_index()] = token_scale;
     TENON_UNROLL
-    for (int slab = 0; slab < kTokens; slab += kSlab) {
+    for (int slab = 0; slab < kBlockM; slab += kSlab) {
       if (slab > 0) __syncthreads();
       TENON_UNROLL
       for (int c = 0; c < kSlab / kLaneRows * kLaneColumns; ++c) {
@@ -217,15 +220,15 @@ class Stream {
         TENON_UNROLL
         for (int i = 0; i < kRowLoads; ++i) {
           partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
-              sums[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
+              acc[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
         }
       }
       __syncthreads();
-      const int row = thread_index() % kRows;
-      for (int m = thread_index() / kRows; m < smaller(kSlab, problem_.m - slab); m += kThreads / kRows) {
+      const int row = thread_index() % kBlockN;
+      for (int m = thread_index() / kBlockN; m < smaller(kSlab, problem_.m - slab); m += kThreads / kBlockN) {
         float sum = 0;
         TENON_UNROLL
-        for (int wave = 0; wave < kWaves; ++wave) sum = add_sums<T>(sum, partials[wave][m][row]);
+        for (int wave = 0; wave < kWaves; ++wave) sum = add_acc<T>(sum, partials[wave][m][row]);
         write_output(problem_, slab + m, first_row_ + row, column.result(sum, token_scales[slab + m]));
       }
     }
@@ -234,26 +237,26 @@ class Stream {
   const LinearProblem& problem_;
   const Schedule schedule_;
   const int first_row_;
-  int k_;  ///< Where the wave's turn starts
+  int k_;  ///< Where the wave's K block starts
   const T* weights_[kRowLoads];
-  const T* tokens_[kTokenTiles];
+  const T* tokens_[kTokenFrags];
 };
 
-template <class T, int kRowTiles, int kTokens, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kTokens <= 16 * sizeof(T) ? 2 : 1)
+template <class T, int kRowFrags, int kBlockM, bool kAligned>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlockM <= 16 * sizeof(T) ? 2 : 1)
     linear_stream_kernel(const LinearProblem problem, const Schedule schedule) {
-  Stream<T, kRowTiles, kTokens, kAligned> stream(problem, schedule);
-  if (block_index() < schedule.early_blocks) stream.prefetch_first_turns();
-  await_inputs();
+  Stream<T, kRowFrags, kBlockM, kAligned> stream(problem, schedule);
+  if (block_index() < schedule.early_blocks) stream.prefetch_weights();
+  grid_dependency_wait();
   stream.run();
 }
 
-template <class T, int kRowTiles, int kTokens, bool kAligned>
+template <class T, int kRowFrags, int kBlockM, bool kAligned>
 void launch_stream(const LinearProblem& problem, const ops::Launch& launch) {
   const Schedule schedule{2 * launch.device->sms, is_framed(problem.x, problem.m, problem.k, sizeof(T)),
                           is_framed(problem.weight, problem.n, problem.k, sizeof(T), problem.shuffled)};
-  launch_kernel(linear_stream_kernel<T, kRowTiles, kTokens, kAligned>,
-                {ceil_div(problem.n, 16 * kRowTiles), kThreads}, launch, problem, schedule);
+  launch_kernel(linear_stream_kernel<T, kRowFrags, kBlockM, kAligned>,
+                {ceil_div(problem.n, 16 * kRowFrags), kThreads}, launch, problem, schedule);
 }
 
 constexpr Config tile(int tokens, int row_tiles) {
@@ -268,10 +271,10 @@ bool reads_any_rows(const Config& config) { return config.block_m == 16 && confi
 void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
     if (!problem.aligned()) return launch_stream<T, 2, 16, false>(problem, launch);
-    with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kTokens> {
-      if constexpr (kTokens >= kLaneRows) {
-        if (launch.config.block_n == 32) return launch_stream<T, 2, kTokens, true>(problem, launch);
-        if constexpr (kTokens <= 16) launch_stream<T, 1, kTokens, true>(problem, launch);
+    with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kBlockM> {
+      if constexpr (kBlockM >= kLaneRows) {
+        if (launch.config.block_n == 32) return launch_stream<T, 2, kBlockM, true>(problem, launch);
+        if constexpr (kBlockM <= 16) launch_stream<T, 1, kBlockM, true>(problem, launch);
       }
     });
   });

@@ -3,13 +3,14 @@
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem. The weight is plain or shuffled,
-// and rows are aligned (linear_realign.cu). Rows past the last of either operand repeat it.
+// and rows are aligned (realign.cu). Rows past the last of either operand repeat it.
 //
-// A block computes one tile by the double-buffered loop of tiled/loop.h, and a lane stores eight adjacent
-// outputs at a time. Of the three tiles in tiled/shape.h, a call gets the one that should finish first. Each
-// die takes a run of tiles, in bands of rows, so that the blocks which share an L2 cache share operands too.
+// A block computes one tile by the double-buffered mainloop of mainloop.h, and in the epilogue a lane stores
+// eight adjacent outputs at a time. Of the three tiles in tile_shape.h, a call gets the one that should
+// finish first. Each of AMD's dies (XCDs) takes a run of tiles, in raster groups, so that the blocks which
+// share an L2 cache share operands too.
 #include "core/cost.h"
-#include "gpu/common/tile_order.h"
+#include "gpu/common/raster.h"
 #include "gpu/gemm/mainloop.h"
 #include "gpu/gemm/operands.h"
 #include "gpu/gemm/realign.h"
@@ -19,12 +20,12 @@ namespace {
 
 using ops::LinearProblem;
 
-constexpr int kBandTiles = 8;
+constexpr int kRasterGroup = 8;  ///< Tiles along M: those on an XCD's 32 or 38 CUs then form nearly a square
 
 template <class T, class Shape>
-union Shared {
+union Smem {
   OperandBuffers<Shape> buffers;
-  TileFactors<T, Shape> factors;
+  EpilogueScales<T, Shape> factors;
 };
 
 /// Writes what there is of out[m, n ... n + 7]. `aligned` promises that rows start on 16 bytes.
@@ -40,55 +41,56 @@ TENON_DEVICE void write_eight(const LinearProblem& problem, int m, int n, const 
 
 template <class T, bool kBlockScales, class Shape>
 __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
-    linear_tiled_kernel(const LinearProblem problem, const DieOrder dies, const TileOrder order,
+    linear_tiled_kernel(const LinearProblem problem, const XcdOrder dies, const RasterOrder order,
                         const bool aligned_out) {
-  auto& shared = large_shared<Shared<T, Shape>>();
-  const TilePlace place = order.place(dies.block());
-  const int first_m = place.row * Shape::kHeight;
-  const int first_n = place.column * Shape::kWidth;
+  auto& smem = large_smem<Smem<T, Shape>>();
+  const TileCoord place = order.place(dies.block());
+  const int first_m = place.row * Shape::kBlockM;
+  const int first_n = place.column * Shape::kBlockN;
   const auto m_of = [&](int row) { return smaller(first_m + row, problem.m - 1); };
   const auto n_of = [&](int column) { return smaller(first_n + column, problem.n - 1); };
   const int chunks = problem.k / kChunk<T>;
-  const ChunkLoader<Shape::kHeight, Shape::kThreads, false> x(
+  const ChunkLoader<Shape::kBlockM, Shape::kThreads, false> x(
       chunks, false, [&](int row) { return problem.x.row<T>(m_of(row)); });
-  const ChunkLoader<Shape::kWidth, Shape::kThreads, true> weight(chunks, problem.shuffled, [&](int column) {
+  const ChunkLoader<Shape::kBlockN, Shape::kThreads, true> weight(chunks, problem.shuffled, [&](int column) {
     return static_cast<const T*>(problem.weight.data) + problem.weight_row(n_of(column));
   });
-  await_inputs();
+  grid_dependency_wait();
 
-  WaveSums<T, Shape> sums;
+  Accumulators<T, Shape> acc;
   if constexpr (kBlockScales) {
     const BlockScales<Shape> scales(
         [&](int row) { return problem.x_scale.address(m_of(row)); }, problem.x_scale.block_stride,
         [&](int column) { return problem.weight_scale.address(n_of(column) / ops::kScaleBlock); },
         problem.weight_scale.block_stride);
-    multiply_tile(sums, shared.buffers, x, weight, scales, ceil_div(chunks, 8),
-                  kWave == 32 ? problem.n - first_n - uniform(Shape::wave_column()) : Shape::kWaveWidth);
+    mainloop(acc, smem.buffers, x, weight, scales, ceil_div(chunks, 8),
+             kWave == 32 ? problem.n - first_n - uniform(Shape::wave_column()) : Shape::kWaveN);
   } else {
-    multiply_tile(sums, shared.buffers, x, weight, NoBlockScales{}, ceil_div(chunks, 8));
+    mainloop(acc, smem.buffers, x, weight, NoBlockScales{}, ceil_div(chunks, 8));
   }
 
-  if (thread_index() < Shape::kHeight)
-    shared.factors.rows[thread_index()] = row_scale<T>(problem, first_m + thread_index());
-  if (thread_index() < Shape::kWidth)
-    shared.factors.columns[thread_index()] = {problem, first_n + thread_index()};
+  if (thread_index() < Shape::kBlockM)
+    smem.factors.rows[thread_index()] = row_scale<T>(problem, first_m + thread_index());
+  if (thread_index() < Shape::kBlockN)
+    smem.factors.columns[thread_index()] = {problem, first_n + thread_index()};
   __syncthreads();
   const int own_n = first_n + Shape::wave_column() + 8 * lane_quad();
-  sums.drain(problem.m - first_m, [&](int row, const auto& groups) {
+  acc.drain(problem.m - first_m, [&](int row, const auto& groups) {
     TENON_UNROLL
-    for (int g = 0; g < Shape::kWaveWidth / 32; ++g)
-      write_eight(problem, first_m + row, own_n + 32 * g, shared.factors.results(groups[g], row, g),
+    for (int g = 0; g < Shape::kWaveN / 32; ++g)
+      write_eight(problem, first_m + row, own_n + 32 * g, smem.factors.results(groups[g], row, g),
                   aligned_out);
   });
 }
 
 template <class T, bool kBlockScales, class Shape>
 void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
-  const TileOrder order(ceil_div(problem.m, Shape::kHeight), ceil_div(problem.n, Shape::kWidth), kBandTiles);
+  const RasterOrder order(ceil_div(problem.m, Shape::kBlockM), ceil_div(problem.n, Shape::kBlockN),
+                          kRasterGroup);
   const int64_t out_bytes = size_of(problem.out_dtype);
   launch_kernel(linear_tiled_kernel<T, kBlockScales, Shape>,
-                {order.tiles, Shape::kThreads, sizeof(Shared<T, Shape>)}, launch, problem,
-                DieOrder(order.tiles, *launch.device), order, problem.out.aligned(out_bytes, 16 / out_bytes));
+                {order.tiles, Shape::kThreads, sizeof(Smem<T, Shape>)}, launch, problem,
+                XcdOrder(order.tiles, *launch.device), order, problem.out.aligned(out_bytes, 16 / out_bytes));
 }
 
 template <class T, bool kBlockScales>

@@ -1,4 +1,4 @@
-// A thread's share of bringing an operand of tiled/loop.h from global memory, through registers, to a plane.
+// A thread's share of bringing an operand of mainloop.h from global memory, through registers, to a plane.
 //
 // Every loader has the same three calls. load(step) tests no bounds, so the step must be whole, or be step 0.
 // load_tail(step) gives zeros past the end of K. store(plane, staged) writes what either gave.
@@ -10,8 +10,8 @@
 
 namespace tenon::gpu {
 
-/// For rows of aligned 16-byte chunks. kDealt is for the weight, whose rows are `dealt`.
-template <int kRows, int kThreads, bool kDealt>
+/// For rows of aligned 16-byte chunks. kPermuted is for the weight, whose rows go to their `permuted_row`.
+template <int kRows, int kThreads, bool kPermuted>
 class ChunkLoader {
  public:
   static constexpr int kSweep = kThreads / 4;  ///< The rows that one load of the block covers
@@ -24,11 +24,11 @@ class ChunkLoader {
   template <class Start>
   TENON_DEVICE ChunkLoader(int chunks, bool shuffled, Start start) : chunk_stride_(shuffled ? 16 : 1) {
     const int thread = thread_index();
-    const int turn = thread / kLaneColumns % 4;
+    const int quarter = thread / kLaneColumns % 4;
     const int row = shuffled ? thread / kLaneRows * kLaneColumns + thread % kLaneColumns : thread / 4;
-    const int chunk = shuffled ? turn % 2 * 2 + turn / 2 : thread % 4;
+    const int chunk = shuffled ? quarter % 2 * 2 + quarter / 2 : thread % 4;
     chunks_left_ = chunks - chunk;
-    slot_ = plane_slot(kDealt ? dealt(row) : row, chunk);
+    slot_ = plane_slot(kPermuted ? permuted_row(row) : row, chunk);
     TENON_UNROLL
     for (int i = 0; i < kRows / kSweep; ++i) {
       const void* const first = start(row + i * kSweep);
@@ -70,7 +70,7 @@ class Fp4Loader {
   /// weight_row(r) is the expert's row that is the tile's row r.
   template <class Row>
   TENON_DEVICE Fp4Loader(const ops::ExpertMatrices& w, int expert, Row weight_row) : w_(w) {
-    const int row = weight_row(dealt_to(thread_index() / 2));
+    const int row = weight_row(unpermuted_row(thread_index() / 2));
     codes_ = w.row(expert, row) + thread_index() % 2 * sizeof(Words<2>);
     scales_ = w.e8m0_row(expert, row);
   }

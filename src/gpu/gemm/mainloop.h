@@ -1,12 +1,12 @@
-// The main loop of the portable prefill products.
+// The mainloop of the portable prefill GEMMs.
 //
-//   sums[m, n] += sum_k x[m, k] * weight[n, k]      for one tile (tiled/shape.h)
+//   acc[m, n] += sum_k x[m, k] * weight[n, k]      for one tile (tile_shape.h)
 //
-// Shared memory has two buffers. A pass multiplies from one. Half way through, it writes the next pass's
-// operands from registers to the other, and refills those registers from global memory, a whole turn at once.
-// One barrier ends it.
+// Smem is double-buffered. A pass multiplies from one buffer. Half way through, it writes the next pass's
+// operands from registers to the other, and refills those registers from global memory, a whole K block at
+// once. One barrier ends it.
 //
-// K's last turn, the only one that may be partial, goes first and is loaded before the loop. So the loop's
+// The last K block, the only one that may be partial, goes first and is loaded in the prologue. So the loop's
 // loads test no bounds; those that run past the end read an earlier step again, and are not used.
 #pragma once
 
@@ -18,33 +18,33 @@ namespace tenon::gpu {
 
 template <class Shape>
 struct OperandBuffers {
-  Plane<Shape::kHeight> x[2][Shape::kPassSteps];
-  Plane<Shape::kWidth> weight[2][Shape::kPassSteps];
+  Plane<Shape::kBlockM> x[2][Shape::kPassSteps];
+  Plane<Shape::kBlockN> weight[2][Shape::kPassSteps];
 };
 
-/// X and Weight are loaders (tiled/loaders.h), and Scales is from tiled/scales.h.
+/// X and Weight are loaders (loaders.h), and Scales is from block_scales.h.
 template <class T, class Shape, class X, class Weight, class Scales>
-class TileLoop {
+class Mainloop {
  public:
-  using Sums = WaveSums<T, Shape>;
+  using Acc = Accumulators<T, Shape>;
 
-  TENON_DEVICE TileLoop(OperandBuffers<Shape>& buffers, const X& x, const Weight& weight,
-                        const Scales& scales, int turns)
-      : buffers_(buffers), x_(x), weight_(weight), scales_(scales), turns_(turns) {}
+  TENON_DEVICE Mainloop(OperandBuffers<Shape>& buffers, const X& x, const Weight& weight,
+                        const Scales& scales, int k_blocks)
+      : buffers_(buffers), x_(x), weight_(weight), scales_(scales), k_blocks_(k_blocks) {}
 
-  TENON_DEVICE void run(Sums& sums, int columns) {
-    if (turns_ == 0) return;
+  TENON_DEVICE void run(Acc& acc, int columns) {
+    if (k_blocks_ == 0) return;
     load_tail(stages_[0]);
     TENON_UNROLL
-    for (int turn = 1; turn < Shape::kAhead; ++turn) load(stages_[turn], turn);
+    for (int k_block = 1; k_block < Shape::kAhead; ++k_block) load(stages_[k_block], k_block);
     advance(0, 0);
     __syncthreads();
     TENON_NO_UNROLL
-    for (int first = 0; first < kPasses * turns_; first += kRound) {
+    for (int first = 0; first < kPasses * k_blocks_; first += kRound) {
       TENON_UNROLL
       for (int pass = 0; pass < kRound; ++pass) {
-        const bool within_k = pass < kPasses || first + pass < kPasses * turns_;
-        multiply(sums, pass % 2, within_k ? columns : 0, [&] { advance(first, pass + 1); });
+        const bool within_k = pass < kPasses || first + pass < kPasses * k_blocks_;
+        multiply(acc, pass % 2, within_k ? columns : 0, [&] { advance(first, pass + 1); });
         __syncthreads();
       }
     }
@@ -52,12 +52,12 @@ class TileLoop {
 
  private:
   static constexpr int kSteps = Shape::kPassSteps;
-  static constexpr int kPasses = 2 / kSteps;  ///< In a turn
+  static constexpr int kPasses = 2 / kSteps;  ///< In a K block
   /// After this many passes the same buffers and registers come round again, so both have constant indices.
   static constexpr int kRound = larger(2, kPasses* Shape::kAhead);
-  using Work = Sweep<T, Shape, Scales>;
+  using Mma = WaveMma<T, Shape, Scales>;
 
-  /// A turn on its way.
+  /// A K block in flight.
   struct Stage {
     X::Staged x[2];
     Weight::Staged weight[2];
@@ -67,20 +67,20 @@ class TileLoop {
   TENON_DEVICE void load_tail(Stage& stage) const {
     TENON_UNROLL
     for (int s = 0; s < 2; ++s) {
-      stage.x[s] = x_.load_tail(2 * (turns_ - 1) + s);
-      stage.weight[s] = weight_.load_tail(2 * (turns_ - 1) + s);
+      stage.x[s] = x_.load_tail(2 * (k_blocks_ - 1) + s);
+      stage.weight[s] = weight_.load_tail(2 * (k_blocks_ - 1) + s);
     }
-    stage.scales = scales_.load(turns_ - 1);
+    stage.scales = scales_.load(k_blocks_ - 1);
   }
 
-  /// The loop's turn t > 0 is K's turn t - 1.
-  TENON_DEVICE void load(Stage& stage, int turn) const {
-    const int last_step = larger(2 * turns_ - 3, 0);
-    stage.scales = scales_.load(smaller(turn, turns_) - 1);
+  /// The loop's K block t > 0 is the operands' t - 1.
+  TENON_DEVICE void load(Stage& stage, int k_block) const {
+    const int last_step = larger(2 * k_blocks_ - 3, 0);
+    stage.scales = scales_.load(smaller(k_block, k_blocks_) - 1);
     TENON_UNROLL
-    for (int s = 0; s < 2; ++s) stage.x[s] = x_.load(smaller(2 * (turn - 1) + s, last_step));
+    for (int s = 0; s < 2; ++s) stage.x[s] = x_.load(smaller(2 * (k_block - 1) + s, last_step));
     TENON_UNROLL
-    for (int s = 0; s < 2; ++s) stage.weight[s] = weight_.load(smaller(2 * (turn - 1) + s, last_step));
+    for (int s = 0; s < 2; ++s) stage.weight[s] = weight_.load(smaller(2 * (k_block - 1) + s, last_step));
   }
 
   /// Fills the buffer for pass first + pass, and refills the stage if that empties it.
@@ -92,32 +92,32 @@ class TileLoop {
       weight_.store(buffers_.weight[pass % 2][s], stage.weight[pass % kPasses + s]);
     }
     next_scales_ = stage.scales;
-    keep_order();
+    sched_barrier();
     if ((pass + 1) % kPasses == 0) load(stage, first / kPasses + pass / kPasses + Shape::kAhead);
   }
 
-  /// One pass: a sweep for each step or, for fp8, one in two halves.
+  /// One pass: a WaveMma for each step or, for fp8, one in two halves.
   template <class Midway>
-  TENON_DEVICE void multiply(Sums& sums, int buffer, int columns, Midway midway) const {
-    constexpr bool kTwoSweeps = Work::kSteps < kSteps;
-    Work sweep(sums, next_scales_);
-    if constexpr (kWave == 32 && !kTwoSweeps && !std::is_same_v<Scales, NoBlockScales>) {
-      // NVIDIA's compiler would start all these independent products at once, and spill. Branches stop that.
+  TENON_DEVICE void multiply(Acc& acc, int buffer, int columns, Midway midway) const {
+    constexpr bool kTwoMmas = Mma::kSteps < kSteps;
+    Mma wave_mma(acc, next_scales_);
+    if constexpr (kWave == 32 && !kTwoMmas && !std::is_same_v<Scales, NoBlockScales>) {
+      // NVIDIA's compiler would start all these independent mmas at once, and spill. Branches stop that.
       midway();
-      sweep.begin(buffers_.x[buffer], buffers_.weight[buffer]);
+      wave_mma.begin(buffers_.x[buffer], buffers_.weight[buffer]);
       TENON_UNROLL
-      for (int part = 0; part < Sums::kColumnTiles; ++part) {
-        if (dealt_to(part * kLaneRows) >= columns) break;
-        sweep.template run<Sums::kColumnTiles>(part);
+      for (int part = 0; part < Acc::kColumnFrags; ++part) {
+        if (unpermuted_row(part * kLaneRows) >= columns) break;
+        wave_mma.template run<Acc::kColumnFrags>(part);
       }
     } else {
       TENON_UNROLL
       for (int half = 0; half < 2; ++half) {
-        if (half == 0 || kTwoSweeps) sweep.begin(&buffers_.x[buffer][half], &buffers_.weight[buffer][half]);
+        if (half == 0 || kTwoMmas) wave_mma.begin(&buffers_.x[buffer][half], &buffers_.weight[buffer][half]);
         if (half == 1) midway();
-        keep_order();
-        if (columns > 0) sweep.template run<kTwoSweeps ? 1 : 2>(kTwoSweeps ? 0 : half);
-        keep_order();
+        sched_barrier();
+        if (columns > 0) wave_mma.template run<kTwoMmas ? 1 : 2>(kTwoMmas ? 0 : half);
+        sched_barrier();
       }
     }
   }
@@ -126,32 +126,33 @@ class TileLoop {
   const X& x_;
   const Weight& weight_;
   const Scales& scales_;
-  const int turns_;
+  const int k_blocks_;
   Stage stages_[Shape::kAhead];
   Scales::Staged next_scales_;  ///< Those of the buffer that was filled last
 };
 
-/// Adds `turns` turns of K to at least the first `columns` columns of a wave's sums; a wave that wants none
-/// only loads. Every thread of the block must call this, and shared memory is free again when it returns.
+/// Adds `k_blocks` K blocks to at least the first `columns` columns of a wave's accumulators; a wave that
+/// wants none only loads. Every thread of the block must call this, and shared memory is free again when it
+/// returns.
 template <class T, class Shape, class X, class Weight, class Scales>
-TENON_DEVICE void multiply_tile(WaveSums<T, Shape>& sums, OperandBuffers<Shape>& buffers, const X& x,
-                                const Weight& weight, const Scales& scales, int turns,
-                                int columns = Shape::kWaveWidth) {
-  TileLoop<T, Shape, X, Weight, Scales>(buffers, x, weight, scales, turns).run(sums, columns);
+TENON_DEVICE void mainloop(Accumulators<T, Shape>& acc, OperandBuffers<Shape>& buffers, const X& x,
+                           const Weight& weight, const Scales& scales, int k_blocks,
+                           int columns = Shape::kWaveN) {
+  Mainloop<T, Shape, X, Weight, Scales>(buffers, x, weight, scales, k_blocks).run(acc, columns);
 }
 
-/// What turns a tile's sums into results. It takes the buffers' place once the loop is over.
+/// What turns a tile's accumulators into results. It takes the buffers' place after the mainloop.
 template <class T, class Shape>
-struct TileFactors {
-  alignas(16) Column<T> columns[Shape::kWidth];
-  float rows[Shape::kHeight];
+struct EpilogueScales {
+  alignas(16) Column<T> columns[Shape::kBlockN];
+  float rows[Shape::kBlockM];
 
-  /// For the lane's eight sums of a row in the wave's group g.
-  TENON_DEVICE Floats results(Floats sums, int row, int g) const {
+  /// For the lane's eight accumulators of a row in the wave's group g.
+  TENON_DEVICE Floats results(Floats acc, int row, int g) const {
     const Column<T>* const own = &columns[Shape::wave_column() + 32 * g + 8 * lane_quad()];
     TENON_UNROLL
-    for (int e = 0; e < 8; ++e) sums.v[e] = own[e].result(sums.v[e], rows[row]);
-    return sums;
+    for (int e = 0; e < 8; ++e) acc.v[e] = own[e].result(acc.v[e], rows[row]);
+    return acc;
   }
 };
 

@@ -1,5 +1,5 @@
 // The operands of the linear kernels, in any of their types. A chunk is 16 bytes of a row, and a step along K
-// is the four chunks that one product takes.
+// is the four chunks that one mma takes.
 #pragma once
 
 #include "gpu/common/elements.h"
@@ -11,9 +11,9 @@ template <class T>
 inline constexpr int kChunk = 16 / sizeof(T);
 template <class T>
 inline constexpr int kStep = 4 * kChunk<T>;
-/// fp8 is summed in two levels, a part of K at a time, so that block scales can be applied.
+/// fp8 promotion: a part of K is summed apart, and then added in fp32, which is where block scales apply.
 template <class T>
-inline constexpr bool kTwoLevels = std::is_same_v<T, Fp8>;
+inline constexpr bool kPromotes = std::is_same_v<T, Fp8>;
 
 template <class Body>
 void with_operand_type(DType type, Body body) {
@@ -32,23 +32,23 @@ TENON_DEVICE float weight_block_scale(const ops::LinearProblem& problem, int n, 
              : 1.0F;
 }
 
-/// Adds part.v[i][j] * scale(i, j) to each of a tile's sums.
+/// Adds partial.v[i][j] * scale(i, j) to each accumulator.
 template <class Scale>
-TENON_DEVICE void add_scaled(Tile& tile, const Tile& part, Scale scale) {
+TENON_DEVICE void promote(Fragment& acc, const Fragment& partial, Scale scale) {
   TENON_UNROLL
   for (int e = 0; e < 4; ++e) {
     const int i = e / kLaneColumns;
     const int j = e % kLaneColumns;
-    tile.v[i][j] += part.v[i][j] * scale(i, j);
+    acc.v[i][j] += partial.v[i][j] * scale(i, j);
   }
 }
 
-/// Adds one step to a tile. An fp8 product is multiplied by scale(i, j).
+/// Adds one step to `acc`. An fp8 product is promoted with scale(i, j).
 template <class T, class Scale>
-TENON_DEVICE void multiply_step(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y, Scale scale) {
-  Tile part{};
-  mma<T>(kTwoLevels<T> ? part : tile, x, y);
-  if (kTwoLevels<T>) add_scaled(tile, part, scale);
+TENON_DEVICE void mma_step(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y, Scale scale) {
+  Fragment partial{};
+  mma<T>(kPromotes<T> ? partial : acc, x, y);
+  if (kPromotes<T>) promote(acc, partial, scale);
 }
 
 }  // namespace tenon::gpu

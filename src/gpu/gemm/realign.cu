@@ -3,8 +3,8 @@
 //   copy[row, k] = k < K ? source[row, k] : 0      for k up to the next whole chunk
 //
 // x and the weight, whichever needs it, are copied to plain aligned rows in the workspace, and any linear
-// kernel then runs on the copies. The weight goes through in slabs, each followed by its product, so that
-// the workspace grows with x and not with the weight. An x too large for it goes through in slices.
+// kernel then runs on the copies. The weight goes through in slabs, each followed by its GEMM, so that the
+// workspace grows with x and not with the weight. An x too large for it goes through in slices.
 //
 // A thread copies one chunk from each of four rows. One launch copies x and the first slab.
 #include "core/cost.h"
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads)
   const Copy copy = group < schedule.x_groups ? x : weight;
   const int first_row = (group < schedule.x_groups ? group : group - schedule.x_groups) * kRowsAtOnce;
   const int bytes = schedule.row_bytes - 16 * chunk;
-  await_inputs();
+  grid_dependency_wait();
   if (bytes <= 0) return;
   Window<1> windows[kRowsAtOnce];
   const auto source = [&](int i) { return copy.chunk(smaller(first_row + i, copy.rows - 1), chunk); };

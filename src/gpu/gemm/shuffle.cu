@@ -12,7 +12,7 @@ constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
     shuffle_kernel(const ops::ShuffleProblem problem, const bool aligned) {
-  await_inputs();
+  grid_dependency_wait();
   const int64_t byte = 16 * (block_index() * kThreads + thread_index());
   if (byte >= problem.chunks() * problem.chunk_bytes) return;
   const char* source = problem.source(byte / problem.chunk_bytes) + byte % problem.chunk_bytes;

@@ -1,38 +1,38 @@
-// The tiles of the portable prefill products, and how their operands lie in shared memory.
+// The tiles of the portable prefill GEMMs, and how their operands lie in shared memory.
 //
-// A step is 64 bytes of K (linear_operands.h), and a turn is two steps: a cache line of each row, and a block
-// of fp8 scales. A plane is one step of every row of an operand.
+// A step is 64 bytes of K (operands.h), and a K block is two steps: a cache line of each row, and a block of
+// fp8 scales. A plane is one step of every row of an operand.
 #pragma once
 
 #include "gpu/common/lanes.h"
 
 namespace tenon::gpu {
 
-/// A block computes kHeight rows by kWidth columns, with its waves in a grid that is kAcross wide. A unit
-/// should hold kBlocks such blocks. Loads run kAhead turns before the products.
-template <int kRows, int kColumns, int kWaves, int kWavesAcross, int kBlocksPerUnit, int kTurnsAhead>
+/// A block computes kBlockM x kBlockN, with its waves in a grid that is kWavesN wide. An SM should hold
+/// kBlocks such blocks. Loads run kAhead K blocks before the mmas.
+template <int kM, int kN, int kWaves, int kWaveColumns, int kBlocksPerSm, int kKBlocksAhead>
 struct TileShape {
-  static constexpr int kHeight = kRows, kWidth = kColumns, kAcross = kWavesAcross;
-  static constexpr int kBlocks = kBlocksPerUnit, kAhead = kTurnsAhead;
+  static constexpr int kBlockM = kM, kBlockN = kN, kWavesN = kWaveColumns;
+  static constexpr int kBlocks = kBlocksPerSm, kAhead = kKBlocksAhead;
   static constexpr int kThreads = kWaves * kWave;
-  static constexpr int kWaveHeight = kHeight / (kWaves / kAcross), kWaveWidth = kWidth / kAcross;
-  /// A pass, the work between two barriers, is a turn if two buffers of that size fit, and else a step.
-  static constexpr int kPassSteps = kBlocks * 2 * 128 * (kHeight + kWidth) <= kSharedBytes ? 2 : 1;
+  static constexpr int kWaveM = kBlockM / (kWaves / kWavesN), kWaveN = kBlockN / kWavesN;
+  /// A pass, the work between two barriers, is a K block if two buffers of that size fit, and else a step.
+  static constexpr int kPassSteps = kBlocks * 2 * 128 * (kBlockM + kBlockN) <= kSmemBytes ? 2 : 1;
   static constexpr Config kConfig{
-      .block_m = kHeight, .block_n = kWidth, .cluster = 1, .stages = 2, .splits = 1};
+      .block_m = kBlockM, .block_n = kBlockN, .cluster = 1, .stages = 2, .splits = 1};
 
   // Where the wave's outputs start in the tile.
-  static TENON_DEVICE int wave_row() { return wave_index() / kAcross * kWaveHeight; }
-  static TENON_DEVICE int wave_column() { return wave_index() % kAcross * kWaveWidth; }
+  static TENON_DEVICE int wave_row() { return wave_index() / kWavesN * kWaveM; }
+  static TENON_DEVICE int wave_column() { return wave_index() % kWavesN * kWaveN; }
 };
 
-/// 128 sums in each lane. On gfx942 a wave reads 12 KiB of operands for 64 MFMAs, so with the writes shared
-/// memory is busy for half as long as the matrix cores.
+/// 128 accumulators in each lane. On gfx942 a wave reads 12 KiB of operands for 64 MFMAs, so with the writes
+/// shared memory is busy for half as long as the matrix cores.
 using LargeTile = TileShape<4 * kWave, 256, 8, 4, 1, 1>;
-/// 64 sums in each lane; three quarters as long.
+/// 64 accumulators in each lane; three quarters as long.
 using MediumTile = TileShape<128, 128, 256 / kWave, 2, kWave / 32, 1>;
-/// For outputs too small to fill the GPU. A turn is shorter than the wait for a load, so several are under
-/// way.
+/// For outputs too small to fill the GPU. A K block takes less than a load's latency, so several are in
+/// flight.
 using SmallTile = TileShape<64, 64, 4, 2, 2, kWave / 16>;
 
 /// Whether LargeTile is worth having for operands of type T. NVIDIA widens fp8, and has no registers for
@@ -43,18 +43,18 @@ inline constexpr bool kTakesLargeTile = kWave == 64 || !std::is_same_v<T, Fp8>;
 template <int kRows>
 using Plane = Pack[4 * kRows];
 
-/// The place of a row's chunk in a plane. Eight lanes reach all 32 banks, whether they take four chunks of
-/// two rows, two chunks (c and c + 2) of four rows, or one chunk of eight.
+/// The swizzled place of a row's chunk in a plane. Eight lanes reach all 32 banks, whether they take four
+/// chunks of two rows, two chunks (c and c + 2) of four rows, or one chunk of eight.
 TENON_DEVICE int plane_slot(int row, int chunk) { return 4 * row + (chunk ^ (row / 2 % 4)); }
 
-/// Each 32 rows of a product's Y operand are dealt to its tiles so that a lane's results belong to the rows
-/// 8 * quad ... 8 * quad + 7. This is where a row goes.
-TENON_DEVICE int dealt(int row) {
+/// Each 32 rows of an mma's Y operand are permuted among its fragments so that a lane's results belong to the
+/// rows 8 * quad ... 8 * quad + 7. This is where a row goes.
+TENON_DEVICE int permuted_row(int row) {
   return row / 32 * 32 + row % 8 / kLaneColumns * kLaneRows + row % 32 / 8 * kLaneColumns +
          row % kLaneColumns;
 }
 /// The row that goes to `place`.
-TENON_DEVICE int dealt_to(int place) {
+TENON_DEVICE int unpermuted_row(int place) {
   return place / 32 * 32 + place % kLaneRows / kLaneColumns * 8 + place % 32 / kLaneRows * kLaneColumns +
          place % kLaneColumns;
 }

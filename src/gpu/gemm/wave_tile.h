@@ -1,4 +1,4 @@
-// A wave's share of a tile: its sums, and the products that add to them from planes in shared memory.
+// The warp tile: a wave's accumulators, and the mmas that add to them from planes in smem.
 #pragma once
 
 #include "gpu/arch/hints.h"
@@ -7,148 +7,148 @@
 
 namespace tenon::gpu {
 
-/// A wave's sums, of operands of type T. A lane has eight adjacent columns in each group of 32.
+/// For operands of type T. A lane has eight adjacent columns in each group of 32.
 template <class T, class Shape>
-struct WaveSums {
-  static constexpr int kRowTiles = Shape::kWaveHeight / 16;
-  static constexpr int kColumnTiles = Shape::kWaveWidth / kLaneRows;
-  static constexpr int kGroupTiles = 32 / kLaneRows;
-  static constexpr int kGroups = Shape::kWaveWidth / 32;
+struct Accumulators {
+  static constexpr int kRowFrags = Shape::kWaveM / 16;
+  static constexpr int kColumnFrags = Shape::kWaveN / kLaneRows;
+  static constexpr int kGroupFrags = 32 / kLaneRows;
+  static constexpr int kGroups = Shape::kWaveN / 32;
 
-  Tile tiles[kRowTiles][kColumnTiles] = {};
+  Fragment frags[kRowFrags][kColumnFrags] = {};
 
-  /// Calls visit(row, sums) for each of the lane's rows, counted in the block's tile; sums[g] are those of
-  /// group g. This uses the sums up: they move through the first tile, so that `visit` is compiled only once
-  /// for it.
+  /// Calls visit(row, acc) for each of the lane's rows, counted in the block's tile; acc[g] are those of
+  /// group g. This uses them up: they move through the first row of fragments, so that `visit` is compiled
+  /// only once for it.
   template <class Visit>
   TENON_DEVICE void drain(int rows, Visit visit) {
     const int begin = uniform(Shape::wave_row());
-    const int end = smaller(rows, begin + Shape::kWaveHeight);
+    const int end = smaller(rows, begin + Shape::kWaveM);
     TENON_NO_UNROLL
     for (int first = begin; first < end; first += 16) {
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
-        Floats sums[kGroups];
+        Floats acc[kGroups];
         TENON_UNROLL
         for (int e = 0; e < 8 * kGroups; ++e)
-          sums[e / 8].v[e % 8] = tiles[0][e / kLaneColumns].v[i][e % kLaneColumns];
+          acc[e / 8].v[e % 8] = frags[0][e / kLaneColumns].v[i][e % kLaneColumns];
         const int row = first + i * kLaneRows + lane_row();
-        if (row < rows) visit(row, sums);
+        if (row < rows) visit(row, acc);
       }
       TENON_UNROLL
-      for (int t = 0; t < (kRowTiles - 1) * kColumnTiles; ++t)
-        tiles[t / kColumnTiles][t % kColumnTiles] = tiles[t / kColumnTiles + 1][t % kColumnTiles];
+      for (int t = 0; t < (kRowFrags - 1) * kColumnFrags; ++t)
+        frags[t / kColumnFrags][t % kColumnFrags] = frags[t / kColumnFrags + 1][t % kColumnFrags];
     }
   }
 };
 
-/// Adds kSteps steps to all of a wave's sums. The operands of the side with fewer tiles are kept in
-/// registers, while the other side's pass by.
+/// Adds kSteps steps to all of a wave's accumulators. The operands of the side with fewer fragments are kept
+/// in registers, while the other side's pass by.
 template <class T, class Shape, class Scales>
-class Sweep {
+class WaveMma {
  public:
-  using Sums = WaveSums<T, Shape>;
+  using Acc = Accumulators<T, Shape>;
   /// mma_fp8 takes two steps at once.
   static constexpr int kSteps = std::is_same_v<T, Fp8> ? Shape::kPassSteps : 1;
 
-  TENON_DEVICE Sweep(Sums& sums, const Scales::Staged& scales) : sums_(sums), scales_(scales) {}
+  TENON_DEVICE WaveMma(Acc& acc, const Scales::Staged& scales) : acc_(acc), scales_(scales) {}
 
-  TENON_DEVICE void begin(const Plane<Shape::kHeight>* x, const Plane<Shape::kWidth>* weight) {
+  TENON_DEVICE void begin(const Plane<Shape::kBlockM>* x, const Plane<Shape::kBlockN>* weight) {
     x_ = x;
     weight_ = weight;
     if (kEarly == 1) read(!kKeepsRows, 0);
     TENON_UNROLL
-    for (int tile = 0; tile < kKept; ++tile) read(kKeepsRows, tile);
+    for (int frag = 0; frag < kKept; ++frag) read(kKeepsRows, frag);
   }
 
-  /// Takes one of kParts equal parts of the products.
+  /// Takes one of kParts equal parts of the mmas.
   template <int kParts>
   TENON_DEVICE void run(int part) {
     constexpr int kCount = kKept * kPassing / kParts;
     TENON_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int product = part * kCount + i;
-      if (product % kKept == 0) {
-        keep_order();
-        if (product / kKept + kEarly < kPassing) read(!kKeepsRows, product / kKept + kEarly);
-        keep_order();
+      const int index = part * kCount + i;
+      if (index % kKept == 0) {
+        sched_barrier();
+        if (index / kKept + kEarly < kPassing) read(!kKeepsRows, index / kKept + kEarly);
+        sched_barrier();
       }
-      if constexpr (kScaled) {  // A product is scaled and added while the matrix core works on the next.
-        unscaled_[product % 2] = {};
-        multiply(unscaled_[product % 2], product);
-        keep_order();
-        if (i > 0) add_scaled(product - 1);
-        if (i + 1 == kCount) add_scaled(product);
+      if constexpr (kScaled) {  // One mma is promoted while the matrix core works on the next.
+        partial_[index % 2] = {};
+        multiply(partial_[index % 2], index);
+        sched_barrier();
+        if (i > 0) promote(index - 1);
+        if (i + 1 == kCount) promote(index);
       } else {
-        multiply(sums_.tiles[row_tile(product)][column_tile(product)], product);
+        multiply(acc_.frags[row_frag(index)][column_frag(index)], index);
       }
     }
-    keep_order();  // gfx950's fp8 products would otherwise drift into the next pass, and spill.
+    sched_barrier();  // gfx950's fp8 MFMAs would otherwise drift into the next pass, and spill.
     TENON_UNROLL
-    for (int product = part * kCount; kSteps == 2 && product < (part + 1) * kCount; ++product)
-      compute_now(sums_.tiles[row_tile(product)][column_tile(product)].v[0][0]);
+    for (int index = part * kCount; kSteps == 2 && index < (part + 1) * kCount; ++index)
+      fence_operand(acc_.frags[row_frag(index)][column_frag(index)].v[0][0]);
   }
 
  private:
   static constexpr bool kScaled = !std::is_same_v<Scales, NoBlockScales>;
-  static constexpr bool kKeepsRows = Sums::kRowTiles < Sums::kColumnTiles;
-  static constexpr int kKept = smaller(Sums::kRowTiles, Sums::kColumnTiles);
-  static constexpr int kPassing = larger(Sums::kRowTiles, Sums::kColumnTiles);
+  static constexpr bool kKeepsRows = Acc::kRowFrags < Acc::kColumnFrags;
+  static constexpr int kKept = smaller(Acc::kRowFrags, Acc::kColumnFrags);
+  static constexpr int kPassing = larger(Acc::kRowFrags, Acc::kColumnFrags);
 
-  /// How many tiles early a passing one is read. The largest scaled sweep has no registers for that.
+  /// How many fragments early a passing one is read. The largest scaled warp tile has no registers for that.
   static constexpr int kEarly = kScaled && kSteps == 2 && kPassing > 4 ? 0 : 1;
 
-  static TENON_DEVICE int row_tile(int product) { return kKeepsRows ? product % kKept : product / kKept; }
-  static TENON_DEVICE int column_tile(int product) { return kKeepsRows ? product / kKept : product % kKept; }
+  static TENON_DEVICE int row_frag(int index) { return kKeepsRows ? index % kKept : index / kKept; }
+  static TENON_DEVICE int column_frag(int index) { return kKeepsRows ? index / kKept : index % kKept; }
 
-  TENON_DEVICE void read(bool of_rows, int tile) { of_rows ? read_rows(tile) : read_columns(tile); }
+  TENON_DEVICE void read(bool of_rows, int frag) { of_rows ? read_rows(frag) : read_columns(frag); }
 
-  TENON_DEVICE void read_rows(int tile) {
+  TENON_DEVICE void read_rows(int frag) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const int first = 16 * tile + i * kLaneRows;
+      const int first = 16 * frag + i * kLaneRows;
       TENON_UNROLL
-      for (int s = 0; s < kSteps; ++s) rows_[tile][s][i] = x_[s][row_slot_ + 4 * first];
-      if constexpr (kScaled) row_scales_[tile][i] = scales_.of_row(first);
+      for (int s = 0; s < kSteps; ++s) rows_[frag][s][i] = x_[s][row_slot_ + 4 * first];
+      if constexpr (kScaled) row_scales_[frag][i] = scales_.of_row(first);
     }
   }
 
-  TENON_DEVICE void read_columns(int tile) {
+  TENON_DEVICE void read_columns(int frag) {
     TENON_UNROLL
-    for (int s = 0; s < kSteps; ++s) columns_[tile][s] = weight_[s][column_slot_ + 4 * tile * kLaneRows];
+    for (int s = 0; s < kSteps; ++s) columns_[frag][s] = weight_[s][column_slot_ + 4 * frag * kLaneRows];
   }
 
-  TENON_DEVICE void multiply(Tile& tile, int product) const {
+  TENON_DEVICE void multiply(Fragment& frag, int index) const {
     if constexpr (kSteps == 2) {
-      mma_fp8(tile, rows_[row_tile(product)], columns_[column_tile(product)]);
+      mma_fp8(frag, rows_[row_frag(index)], columns_[column_frag(index)]);
     } else {
-      mma<T>(tile, rows_[row_tile(product)][0], columns_[column_tile(product)][0]);
+      mma<T>(frag, rows_[row_frag(index)][0], columns_[column_frag(index)][0]);
     }
   }
 
-  TENON_DEVICE void add_scaled(int product) {
-    const int r = row_tile(product);
-    const int c = column_tile(product);
+  TENON_DEVICE void promote(int index) {
+    const int r = row_frag(index);
+    const int c = column_frag(index);
     TENON_UNROLL
     for (int e = 0; e < kRowsPerLane * kLaneColumns; ++e) {
       const int i = e / kLaneColumns;
-      float& sum = sums_.tiles[r][c].v[i][e % kLaneColumns];
-      sum += unscaled_[product % 2].v[i][e % kLaneColumns] *
-             (row_scales_[r][i] * scales_.groups[c / Sums::kGroupTiles]);
-      compute_now(sum);
+      float& sum = acc_.frags[r][c].v[i][e % kLaneColumns];
+      sum += partial_[index % 2].v[i][e % kLaneColumns] *
+             (row_scales_[r][i] * scales_.groups[c / Acc::kGroupFrags]);
+      fence_operand(sum);
     }
   }
 
-  Sums& sums_;
+  Acc& acc_;
   const Scales::Staged scales_;
   const int row_slot_ = 4 * Shape::wave_row() + plane_slot(lane_row(), lane_quad());
   const int column_slot_ = 4 * Shape::wave_column() + plane_slot(lane_row(), lane_quad());
-  const Plane<Shape::kHeight>* x_ = nullptr;
-  const Plane<Shape::kWidth>* weight_ = nullptr;
-  Pack rows_[Sums::kRowTiles][kSteps][kRowsPerLane];
-  Pack columns_[Sums::kColumnTiles][kSteps];
-  float row_scales_[Sums::kRowTiles][kRowsPerLane];
-  Tile unscaled_[2];
+  const Plane<Shape::kBlockM>* x_ = nullptr;
+  const Plane<Shape::kBlockN>* weight_ = nullptr;
+  Pack rows_[Acc::kRowFrags][kSteps][kRowsPerLane];
+  Pack columns_[Acc::kColumnFrags][kSteps];
+  float row_scales_[Acc::kRowFrags][kRowsPerLane];
+  Fragment partial_[2];
 };
 
 }  // namespace tenon::gpu

@@ -4,13 +4,13 @@
 //
 // Rows are aligned, and have 512 + 64 elements. Shared memory holds a step's 32 of them, widened to 16 bits.
 //
-// A worker is one block for each 64 query rows (token, head), and takes an equal stretch of the batch's keys
-// (attention/split.h). Each of eight waves scores 16 query rows on half of a cache row, and weighs one panel
-// of the output's elements. A step has two barriers. Before the first, the waves score the keys and take
-// their values into registers. Between the two, they share out the softmax (attention/block_softmax.h),
-// replace the keys by the next ones and start to load those after. Then they weigh the values.
+// A worker is one block for each 64 query rows (token, head), and takes KV splits (gpu/attention/split_kv.h).
+// Each of eight waves runs QK for 16 query rows on half of a cache row, and PV for one panel of the output's
+// elements. A step has two barriers. Before the first, the waves run QK and take V into registers. Between
+// the two, they share out the online softmax (block_softmax.h), replace the keys by the next ones and start
+// to load those after. Then they run PV.
 #include "core/kernel.h"
-#include "gpu/common/tile_order.h"
+#include "gpu/common/raster.h"
 #include "gpu/mla/block_softmax.h"
 #include "gpu/mla/rows.h"
 
@@ -19,30 +19,30 @@ namespace {
 
 constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
-constexpr int kRows = 64;
-constexpr int kSteps = 9;                     ///< Products along half of a row; the last is of its rope part.
-constexpr int kParked = kWave == 32 ? 5 : 0;  ///< Those whose queries the registers have no room for
+constexpr int kBlockM = 64;
+constexpr int kSteps = 9;                      ///< mmas along half of a row; the last is of its rope part.
+constexpr int kQInSmem = kWave == 32 ? 5 : 0;  ///< Those whose queries the registers have no room for
 constexpr int kPanels = kMaxLatent / kPanelDims;
-constexpr int kOwnTiles = kRows / 16 * kPanels / kWaves;  ///< Of 16 rows, that a wave weighs
+constexpr int kOwnFrags = kBlockM / 16 * kPanels / kWaves;  ///< Of 16 rows, in a wave's PV
 
 using Keys = KeyRows<(kMaxLatent + kMaxRope) / 8>;
 template <class Stored>
-using RowSoftmax = BlockSoftmax<Stored, kWaves, kRows, 2>;
+using RowSoftmax = BlockSoftmax<Stored, kWaves, kBlockM, 2>;
 
 struct Schedule {
-  Split split;
-  ops::Divisor units;
-  DieOrder order;
+  Partials partials;
+  ops::Divisor m_blocks;
+  XcdOrder order;
 };
 
 template <class Stored>
-struct Shared {
+struct Smem {
   union {
     Keys keys;
     StagedRows<8> results[kWaves];
   };
-  RowSoftmax<Stored>::Shared softmax;
-  StoredOperand<kParked == 0 ? 1 : kThreads> queries[larger(kParked, 1)];
+  RowSoftmax<Stored>::Smem softmax;
+  StoredOperand<kQInSmem == 0 ? 1 : kThreads> queries[larger(kQInSmem, 1)];
 };
 
 /// Brings a step's keys through registers. Four neighbouring threads take 64 bytes of a row at a time.
@@ -96,53 +96,54 @@ class KeyLoader {
 };
 
 template <class Stored>
-class Attender {
+class SplitAttention {
  public:
-  TENON_DEVICE Attender(const MlaProblem& problem, const Piece& piece, int first_row, Shared<Stored>& shared)
+  TENON_DEVICE SplitAttention(const MlaProblem& problem, const KvSplit& split, int first_row,
+                              Smem<Stored>& smem)
       : problem_(problem),
-        piece_(piece),
-        s_(piece.sequence),
+        split_(split),
+        s_(split.sequence),
         first_row_(first_row),
         wave_(uniform(wave_index())),
-        shared_(shared),
-        softmax_(shared.softmax) {}
+        smem_(smem),
+        softmax_(smem.softmax) {}
 
-  TENON_DEVICE void attend() {
-    const int begin = uniform(piece_.keys.begin);
-    const int end = uniform(smaller(piece_.keys.end, s_.keys));
+  TENON_DEVICE void mainloop() {
+    const int begin = uniform(split_.keys.begin);
+    const int end = uniform(smaller(split_.keys.end, s_.keys));
     if (begin >= end) return;
     KeyLoader<Stored> loader(problem_, s_, begin, end);
     loader.load(begin);
     load_queries();
-    __syncthreads();  // The last piece's results have left.
-    loader.store(shared_.keys);
+    __syncthreads();  // The last split's results have left.
+    loader.store(smem_.keys);
     if (begin + kPanelKeys < end) loader.load(begin + kPanelKeys);
     const int limit = problem_.limit(s_, row(softmax_.own_row()).query);
-    __syncthreads();
+    __syncthreads();  // The first keys are ready.
 
     TENON_NO_UNROLL
     for (int key = begin; key < end; key += kPanelKeys) {
-      score();
+      gemm_qk();
       Pack values[8];
       read_values(values);
-      __syncthreads();
-      if (key + kPanelKeys < end) loader.store(shared_.keys);
+      __syncthreads();  // The scores are ready, and the keys have been read.
+      if (key + kPanelKeys < end) loader.store(smem_.keys);
       softmax_.step(limit - key);
       if (key + 2 * kPanelKeys < end) loader.load(key + 2 * kPanelKeys);
-      __syncthreads();
-      weigh(values);
+      __syncthreads();  // P and the next keys are ready.
+      gemm_pv(values);
     }
   }
 
-  TENON_DEVICE void write(const Split& split) const {
+  TENON_DEVICE void epilogue(const Partials& partials) const {
     softmax_.finish();
     TENON_UNROLL
-    for (int t = 0; t < kOwnTiles; ++t) {
-      if (!is_live(weighed_row(t))) break;
+    for (int t = 0; t < kOwnFrags; ++t) {
+      if (!is_live(pv_row(t))) break;
       float factors[kRowsPerLane];
-      softmax_.close(problem_, split, piece_, first_row_, weighed_row(t), panel() == 0, factors);
-      write_latent_rows<true>(problem_, split, piece_, first_row_ + weighed_row(t), panel() * kPanelDims,
-                              sums_[t], factors, shared_.results[wave_]);
+      softmax_.finalize(problem_, partials, split_, first_row_, pv_row(t), panel() == 0, factors);
+      write_latent_rows<true>(problem_, partials, split_, first_row_ + pv_row(t), panel() * kPanelDims,
+                              acc_[t], factors, smem_.results[wave_]);
     }
   }
 
@@ -152,53 +153,53 @@ class Attender {
   TENON_DEVICE PackedRow row(int index) const { return {problem_, s_, 0, first_row_ + index}; }
   TENON_DEVICE bool is_live(int index) const { return first_row_ + index < s_.queries * problem_.heads; }
   TENON_DEVICE int half() const { return wave_ % 2; }
-  TENON_DEVICE int scored_row() const { return wave_ / 2 * 16; }
+  TENON_DEVICE int qk_row() const { return wave_ / 2 * 16; }
   TENON_DEVICE int panel() const { return wave_ % kPanels; }
-  TENON_DEVICE int weighed_row(int tile) const { return 16 * (tile * (kWaves / kPanels) + wave_ / kPanels); }
+  TENON_DEVICE int pv_row(int frag) const { return 16 * (frag * (kWaves / kPanels) + wave_ / kPanels); }
 
   TENON_DEVICE void load_queries() {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       LatentQuery<kSteps - 1, kSteps> own(
-          problem_, row(scored_row() + i * kLaneRows + lane_row()), true, [&](int step) {
+          problem_, row(qk_row() + i * kLaneRows + lane_row()), true, [&](int step) {
             return (step < kSteps - 1 ? half() * kMaxLatent / 2 + 32 * step : half() * 32) + 8 * lane_quad();
           });
       scales_[i] = own.template finish<Stored>(problem_);
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) queries_[step][i] = own.packs[step];
     }
-    if constexpr (kParked > 0) {
+    if constexpr (kQInSmem > 0) {
       // The others pass through shared memory too, which puts them in the order of their registers.
       TENON_UNROLL
       for (int step = kSteps - 1; step >= 0; --step) {
-        auto& stored = shared_.queries[step < kParked ? step : step - kParked];
+        auto& stored = smem_.queries[step < kQInSmem ? step : step - kQInSmem];
         stored.write(thread_index(), queries_[step]);
         wave_sync();
-        if (step >= kParked) stored.read(thread_index(), queries_[step]);
+        if (step >= kQInSmem) stored.read(thread_index(), queries_[step]);
       }
     }
   }
 
-  TENON_DEVICE void score() {
-    Tile scores[kKeyTiles] = {};
-    if (is_live(scored_row())) {
-      const Pack* const latent = shared_.keys.at(panel_key(0), half() * kMaxLatent / 16 + lane_quad());
-      const Pack* const rope = shared_.keys.at(panel_key(0), kMaxLatent / 8 + half() * 4 + lane_quad());
+  TENON_DEVICE void gemm_qk() {
+    Fragment scores[kKeyFrags] = {};
+    if (is_live(qk_row())) {
+      const Pack* const latent = smem_.keys.at(panel_key(0), half() * kMaxLatent / 16 + lane_quad());
+      const Pack* const rope = smem_.keys.at(panel_key(0), kMaxLatent / 8 + half() * 4 + lane_quad());
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         const Pack* const keys = step < kSteps - 1 ? latent + Keys::place(0, 4 * step) : rope;
-        if (step < kParked) shared_.queries[step].read(thread_index(), queries_[step]);
+        if (step < kQInSmem) smem_.queries[step].read(thread_index(), queries_[step]);
         TENON_UNROLL
-        for (int t = 0; t < kKeyTiles; ++t)
+        for (int t = 0; t < kKeyFrags; ++t)
           mma<T>(scores[t], queries_[step], keys[Keys::place(t * kLaneColumns, 0)]);
       }
     }
-    each_sum(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
-    softmax_.post(scores, half(), scored_row());
+    each_acc(scores, [&](float& z, int i, int, int) { z *= scales_[i]; });
+    softmax_.post(scores, half(), qk_row());
   }
 
   TENON_DEVICE void read_values(Pack (&operands)[8]) const {
-    const Pack* const first = shared_.keys.at(8 * lane_quad(), panel() * kLaneRows + lane_row());
+    const Pack* const first = smem_.keys.at(8 * lane_quad(), panel() * kLaneRows + lane_row());
     Pack rows[8];
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) rows[e] = first[Keys::place(e, 0)];
@@ -206,59 +207,59 @@ class Attender {
     for (int e = 0; e < 8; ++e) operands[e] = column_of<T>(rows, e);
   }
 
-  TENON_DEVICE void weigh(const Pack (&values)[8]) {
+  TENON_DEVICE void gemm_pv(const Pack (&values)[8]) {
     TENON_UNROLL
-    for (int t = 0; t < kOwnTiles; ++t) {
-      if (!is_live(weighed_row(t))) break;
-      Pack weights[kRowsPerLane];
-      softmax_.read(weights, sums_[t], weighed_row(t));
+    for (int t = 0; t < kOwnFrags; ++t) {
+      if (!is_live(pv_row(t))) break;
+      Pack p[kRowsPerLane];
+      softmax_.read(p, acc_[t], pv_row(t));
       TENON_UNROLL
-      for (int e = 0; e < 8; ++e) mma<T>(sums_[t][e], weights, values[e]);
+      for (int e = 0; e < 8; ++e) mma<T>(acc_[t][e], p, values[e]);
     }
   }
 
   const MlaProblem& problem_;
-  const Piece& piece_;
+  const KvSplit& split_;
   const Sequence& s_;
   const int first_row_, wave_;
-  Shared<Stored>& shared_;
+  Smem<Stored>& smem_;
   RowSoftmax<Stored> softmax_;
   float scales_[kRowsPerLane];
   Pack queries_[kSteps][kRowsPerLane];
-  Tile sums_[kOwnTiles][8] = {};
+  Fragment acc_[kOwnFrags][8] = {};
 };
 
-int units(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kRows); }
+int m_blocks(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kBlockM); }
 
 template <class Stored>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
     mla_tiled_kernel(const MlaProblem problem, const Schedule schedule) {
-  static_assert(sizeof(Shared<Stored>) <= kSharedBytes);
-  const Split& split = schedule.split;
+  static_assert(sizeof(Smem<Stored>) <= kSmemBytes);
+  const Partials& partials = schedule.partials;
   const int block = schedule.order.block();
-  const int worker = schedule.units.divide(block);
-  const int first_row = (block - worker * schedule.units.value) * kRows;
-  const auto guess = [&](const Piece& piece) {
-    LatentKey(problem, piece.sequence, piece.keys.begin + thread_index() / 4, piece.sequence.keys)
+  const int worker = schedule.m_blocks.divide(block);
+  const int first_row = (block - worker * schedule.m_blocks.value) * kBlockM;
+  const auto guess = [&](const KvSplit& split) {
+    LatentKey(problem, split.sequence, split.keys.begin + thread_index() / 4, split.sequence.keys)
         .prefetch_row<Stored>(problem, thread_index() % 4);
   };
-  await_pieces<kPanelKeys, 6>(problem, worker, split, guess, [&](const Piece& piece) {
-    if (first_row == 0 && thread_index() == 0) split.record(piece);
-    if (first_row >= piece.sequence.queries * problem.heads) return;
-    Attender<Stored> attender(problem, piece, first_row, large_shared<Shared<Stored>>());
-    attender.attend();
-    attender.write(split);
+  each_split<kPanelKeys, 6>(problem, worker, partials, guess, [&](const KvSplit& split) {
+    if (first_row == 0 && thread_index() == 0) partials.record(split);
+    if (first_row >= split.sequence.queries * problem.heads) return;
+    SplitAttention<Stored> attention(problem, split, first_row, large_smem<Smem<Stored>>());
+    attention.mainloop();
+    attention.epilogue(partials);
   });
 }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  const Split split(problem, launch);
-  const int64_t blocks = int64_t{split.workers} * units(problem);
+  const Partials partials(problem, launch);
+  const int64_t blocks = int64_t{partials.workers} * m_blocks(problem);
   with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_kernel(mla_tiled_kernel<Stored>, {blocks, kThreads, sizeof(Shared<Stored>)}, launch, problem,
-                  Schedule{split, ops::Divisor(units(problem)), DieOrder(blocks, *launch.device)});
+    launch_kernel(mla_tiled_kernel<Stored>, {blocks, kThreads, sizeof(Smem<Stored>)}, launch, problem,
+                  Schedule{partials, ops::Divisor(m_blocks(problem)), XcdOrder(blocks, *launch.device)});
   });
-  attention_combine(problem, split, launch);
+  attention_combine(problem, partials, launch);
 }
 
 ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
@@ -266,16 +267,17 @@ ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
 }
 
 void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  derive_splits(problem, device.sms / units(problem), config);
+  derive_splits(problem, device.sms / m_blocks(problem), config);
 }
 
 /// A tile takes 3.5 of the streaming kernel's passes. On NVIDIA it gains only where it saves reading 16-bit
 /// rows.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
-  return units(problem) * (ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia ? 4.5 : 3.5);
+  return m_blocks(problem) *
+         (ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia ? 4.5 : 3.5);
 }
 
-constexpr Config kConfigs[] = {{.block_m = kRows, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
+constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
 const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_tiled",
                                      .configs = kConfigs,
                                      .needs = needs,

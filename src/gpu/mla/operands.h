@@ -1,7 +1,7 @@
 // What the MLA kernels share: their queries, their mask and the rows of the cache.
 #pragma once
 
-#include "gpu/attention/split.h"
+#include "gpu/attention/split_kv.h"
 #include "ops/mla/problem.h"
 
 namespace tenon::gpu {
@@ -64,11 +64,11 @@ struct LatentQuery {
   }
 };
 
-/// Hides the keys from limits[row] on. The key of a lane's score is first_key + key_offset(tile, column).
-template <int kTiles, class KeyOffset>
-TENON_DEVICE void mask_from(Tile (&scores)[kTiles], const int (&limits)[kRowsPerLane], int first_key,
+/// Hides the keys from limits[row] on. The key of a lane's score is first_key + key_offset(frag, column).
+template <int kFrags, class KeyOffset>
+TENON_DEVICE void mask_from(Fragment (&scores)[kFrags], const int (&limits)[kRowsPerLane], int first_key,
                             KeyOffset key_offset) {
-  each_sum(scores, [&](float& z, int i, int t, int j) {
+  each_acc(scores, [&](float& z, int i, int t, int j) {
     z = key_offset(t, j) < limits[i] - first_key ? z : -INFINITY;
   });
 }
@@ -87,7 +87,7 @@ struct LatentKey {
   TENON_DEVICE const Stored* row(const MlaProblem& problem) const {
     return static_cast<const Stored*>(problem.kv.k.data) + problem.row_offset(entry, key);
   }
-  /// Four threads, numbered by `part`, ask L2 for a row of the largest size.
+  /// Four threads, numbered by `part`, prefetch a row of the largest size to L2.
   template <class Stored>
   TENON_DEVICE void prefetch_row(const MlaProblem& problem, int part) const {
     constexpr int kLine = 128 / sizeof(Stored);

@@ -23,40 +23,40 @@ class KeyRows {
 };
 
 /// A wave's shared memory for `write_latent_rows`.
-template <int kTiles>
-using StagedRows = Four[8][kTiles * kLaneRows / 4];
+template <int kFrags>
+using StagedRows = Four[8][kFrags * kLaneRows / 4];
 
-/// Writes sums * factors, for the 16 query rows from first_row and whole panels from first_dim. They pass
-/// through shared memory, eight rows at a time, so that they leave in whole lines.
-template <bool kRegular, int kTiles>
-TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Split& split, const Piece& piece,
-                                    int first_row, int first_dim, const Tile (&sums)[kTiles],
-                                    const float (&factors)[kRowsPerLane], StagedRows<kTiles>& staged) {
-  constexpr int kFours = kTiles * kLaneRows / 4;
-  const auto row = [&](int index) { return PackedRow(problem, piece.sequence, 0, first_row + index); };
+/// The epilogue: writes acc * factors, for the 16 query rows from first_row and whole panels from first_dim.
+/// They pass through shared memory, eight rows at a time, so that they leave in whole lines.
+template <bool kRegular, int kFrags>
+TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Partials& partials, const KvSplit& split,
+                                    int first_row, int first_dim, const Fragment (&acc)[kFrags],
+                                    const float (&factors)[kRowsPerLane], StagedRows<kFrags>& staged) {
+  constexpr int kFours = kFrags * kLaneRows / 4;
+  const auto row = [&](int index) { return PackedRow(problem, split.sequence, 0, first_row + index); };
   int written_row = lane_row() % 8;
   unsigned reader = lane();
-  compute_now(written_row);  // Or the addresses below would hold registers throughout the kernel.
-  compute_now(reader);
+  fence_operand(written_row);  // Or the addresses below would hold registers throughout the kernel.
+  fence_operand(reader);
   const auto own_four = static_cast<int>(reader % kFours);
   const int d = first_dim + 4 * own_four;
   const int live_rows =
-      kRegular || d < problem.latent_size() ? piece.sequence.queries * problem.heads - first_row : 0;
-  const int width = kRegular ? kMaxLatent : split.partial_width;
-  float* const partial = split.values + split.partial_row(problem, piece, row(0)) * width + d;
+      kRegular || d < problem.latent_size() ? split.sequence.queries * problem.heads - first_row : 0;
+  const int width = kRegular ? kMaxLatent : partials.width;
+  float* const partial = partials.o_accum + partials.partial_row(problem, split, row(0)) * width + d;
   TENON_UNROLL
   for (int first = 0; first < 16; first += 8) {
     const int i = first / kLaneRows;
     wave_sync();
     TENON_UNROLL
-    for (int c = 0; c < kTiles / 4 * kLaneColumns; ++c) {
-      const int tile = c / kLaneColumns * 4;
+    for (int c = 0; c < kFrags / 4 * kLaneColumns; ++c) {
+      const int frag = c / kLaneColumns * 4;
       const int j = c % kLaneColumns;
-      const int four = tile / 8 * kPanelDims / 4 + 2 * (kLaneColumns * lane_quad() + j) + tile / 4 % 2;
+      const int four = frag / 8 * kPanelDims / 4 + 2 * (kLaneColumns * lane_quad() + j) + frag / 4 % 2;
       if (lane_row() / 8 != first % kLaneRows / 8) continue;
       staged[written_row][four ^ written_row] = {
-          sums[tile].v[i][j] * factors[i], sums[tile + 1].v[i][j] * factors[i],
-          sums[tile + 2].v[i][j] * factors[i], sums[tile + 3].v[i][j] * factors[i]};
+          acc[frag].v[i][j] * factors[i], acc[frag + 1].v[i][j] * factors[i],
+          acc[frag + 2].v[i][j] * factors[i], acc[frag + 3].v[i][j] * factors[i]};
     }
     wave_sync();
     const auto each_row = [&](auto visit) {
@@ -67,7 +67,7 @@ TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Split& spli
         if (first + r < live_rows) visit(first + r, values);
       }
     };
-    if (piece.whole()) {
+    if (split.whole()) {
       each_row([&](int r, Four values) {
         write_four<kRegular>(problem, row(r).token, row(r).head, d, values, 1);
       });

@@ -1,15 +1,15 @@
 // The steps of the expert layer, and the scratch that passes between them:
 //
 //   moe_prepare   sorts the pairs (token, column) into blocks of one expert, and quantises x
-//   a product     h[pair] = f(x[token] w1[expert]^T)
-//   a product     y[pair] = h[pair] w2[expert]^T
+//   a GEMM        h[pair] = f(x[token] w1[expert]^T)
+//   a GEMM        y[pair] = h[pair] w2[expert]^T
 //   moe_sum       out[token] = the weighted sum of its y
 //
-// The products gather their rows and scatter their results, so h and y have just one row for each pair. A
-// row's result does not depend on its place in a block.
+// The GEMMs are grouped by expert. They gather their rows and scatter their results, so h and y have just one
+// row for each pair. A row's result does not depend on its place in a block.
 //
 // h and y are bf16 in a bf16 layer. In an fp16 layer they may pass fp16's range, so they are fp32, and
-// moe_quantize_h always comes between the products: for weights that are not 8-bit, h's codes are fp16 with a
+// moe_quantize_h always comes between the GEMMs: for weights that are not 8-bit, h's codes are fp16 with a
 // power of two for each row.
 #pragma once
 
@@ -22,11 +22,11 @@ namespace tenon::gpu {
 
 using ops::MoeProblem;
 
-/// One of the two grouped products.
-struct Product {
+/// One of the two grouped GEMMs.
+struct GroupedGemm {
   ops::ExpertMatrices w;
   bool first = false, gated = false;
-  bool scales_rows = false;  ///< in_scale applies to whole sums.
+  bool scales_rows = false;  ///< in_scale applies in the epilogue.
   int columns = 0;           ///< Of the result
   ops::Rows in, out;
   ops::OperandScales in_scale;  ///< If `in` is codes
@@ -40,7 +40,7 @@ struct Product {
     return first ? token(entry) : pair(problem, entry);
   }
 
-  // What turns a sum into a result is row_factor * column_factor, and then the bias.
+  // What turns an accumulator into a result is row_factor * column_factor, and then the bias.
   TENON_DEVICE float row_factor(const MoeProblem& problem, int entry) const {
     const float scale = scales_rows ? in_scale.at(in_row(problem, entry)) : 1;
     if (!first || !problem.weight_first) return scale;
@@ -62,7 +62,7 @@ struct Layer {
   ops::SortProblem sorted;
   int* block_rows = nullptr;
   int* kept = nullptr;
-  int* tile_counters = nullptr;  ///< One for each product; they start at 0.
+  int* tile_counters = nullptr;  ///< One for each GEMM's tile scheduler; they start at 0.
   int most_blocks = 0;
   ops::Rows x_codes, h, h_codes, y;
   /// Where x_codes is made, or those that x came with; likewise for h.
@@ -78,13 +78,13 @@ struct Layer {
   TENON_INLINE bool has_h() const { return h.outer_stride != 0; }
   TENON_INLINE bool has_h_codes() const { return h_codes.outer_stride != 0; }
 
-  Product first(const MoeProblem& problem) const {
+  GroupedGemm first(const MoeProblem& problem) const {
     const ops::Rows& in = x_codes.outer_stride != 0 ? x_codes : problem.x;
     const ops::OperandScales scales = x_row_scales != nullptr ? ops::OperandScales{x_row_scales, 1} : x_scale;
     return {problem.w1,      true, problem.gated(),       problem.has_late_scales(),
             problem.inner(), in,   has_h() ? h : h_codes, scales};
   }
-  Product second(const MoeProblem& problem) const {
+  GroupedGemm second(const MoeProblem& problem) const {
     const bool scales_rows = problem.quantises() ? problem.has_late_scales() : has_h_codes();
     return {problem.w2, false, false, scales_rows, problem.hidden(), has_h_codes() ? h_codes : h, y, h_scale};
   }
@@ -106,19 +106,20 @@ struct Layer {
 
 // What sets one kernel of the layer apart from the others. The rest is in layer.cu.
 using LayOut = Layer(const MoeProblem&, const Config&, void* workspace);
-using Multiply = void(const MoeProblem&, const Layer&, const Product&, const ops::Launch&);
+using GemmLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm&, const ops::Launch&);
 
 std::size_t layer_workspace(LayOut* lay_out, const MoeProblem& problem, const Config& config);
-void launch_layer(LayOut* lay_out, Multiply* multiply, const MoeProblem& problem, const ops::Launch& launch);
+void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, const MoeProblem& problem,
+                  const ops::Launch& launch);
 
 // The same as functions of an entry.
 template <LayOut* kLayOut>
 std::size_t moe_workspace(const MoeProblem& problem, const ops::Launch& launch) {
   return layer_workspace(kLayOut, problem, launch.config);
 }
-template <LayOut* kLayOut, Multiply* kMultiply>
+template <LayOut* kLayOut, GemmLauncher* kLaunchGemm>
 void launch_moe(const MoeProblem& problem, const ops::Launch& launch) {
-  launch_layer(kLayOut, kMultiply, problem, launch);
+  launch_layer(kLayOut, kLaunchGemm, problem, launch);
 }
 
 // In steps.cu.

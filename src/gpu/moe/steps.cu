@@ -1,7 +1,7 @@
-// The steps before, between and after the expert layer's products, and the layout of its scratch
-// (moe/layer.h).
+// The steps before, between and after the expert layer's GEMMs, and the layout of its scratch (layer.h).
 //
-// Before: the first blocks sort the pairs (moe/sort.h). If x must be quantised, a further one takes each row.
+// Before: the first blocks sort the pairs (gpu/routing/sort.h). If x must be quantised, a further one takes
+// each row.
 //
 // Between: h becomes codes. For fp16 codes a team owns a row, and reads it twice.
 //
@@ -25,16 +25,16 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
     moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count,
                        const QuantizeProblem x, QuantizeSchedule schedule) {
   if (block_index() < sort.blocks) {
-    __shared__ Sorter::Shared shared;
-    Sorter sorter(sort, shared);
-    await_inputs();
+    __shared__ Sorter::Smem smem;
+    Sorter sorter(sort, smem);
+    grid_dependency_wait();
     for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
          i += int64_t{sort.blocks} * kSortThreads)
       raised[i] = 0;
     if (block_index() == 0 && thread_index() < 2) tile_counters[thread_index()] = 0;
     return sorter.run();
   }
-  await_inputs();
+  grid_dependency_wait();
   __shared__ float amax_parts[kAmaxParts];
   if (x.target.needs_tensor_amax()) {
     const float amax = packs_amax<T>(x, thread_index(), kSortThreads, schedule.aligned);
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kNarrowThreads)
   __shared__ float partials[kWave];
   const int64_t pair = teams.row(block_index());
   const ops::Choices& choices = layer.sorted.choices;
-  await_inputs();
+  grid_dependency_wait();
   const int end = pair < choices.live() * choices.top_k && layer.kept[pair] != 0 ? width : 0;
   const auto each_pack = [&](auto visit) {
     for (int column = teams.column(0); column < end; column += 8 * teams.size.value)
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kSumThreads)
   const int column =
       8 * ((static_cast<int>(block_index()) - token * row_blocks.value) * kSumThreads + thread_index());
   const int top_k = problem.choices.top_k;
-  await_inputs();
+  grid_dependency_wait();
   if (column >= problem.hidden() || token >= problem.choices.live()) return;
   Floats sum{};
   for (int first = 0; first < top_k; first += kInFlight) {

@@ -1,7 +1,7 @@
-// A wave's share of the streaming expert product: 32 rows of one expert's weights times a block's tokens.
+// A wave's share of the streaming grouped GEMM: 32 rows of one expert's weights times a block's tokens.
 //
 // A lane's 16-byte load of a weight is its share of a matrix operand, so weights go from memory to the matrix
-// cores through registers alone. A turn is 128 bytes of each row. fp4 is widened to bf16 and scaled there,
+// cores through registers alone. A K block is 128 bytes of each row. fp4 is widened to bf16 and scaled there,
 // and a bf16 input that meets 8-bit weights is quantised as it is loaded.
 #pragma once
 
@@ -10,58 +10,58 @@
 
 namespace tenon::gpu {
 
-/// Where a wave works. Of a gated product it has 16 gate rows and their 16 up rows.
+/// Where a wave works. Of a gated GEMM it has 16 gate rows and their 16 up rows.
 struct StripPlace {
   int expert, tokens, first_column;
 
   /// The weight's row that is the strip's row r; one past the last repeats that.
-  TENON_DEVICE int row(const Product& product, int r) const {
-    if (!product.gated) return smaller(first_column + r, product.columns - 1);
-    return r / 16 * product.columns + smaller(first_column + r % 16, product.columns - 1);
+  TENON_DEVICE int row(const GroupedGemm& gemm, int r) const {
+    if (!gemm.gated) return smaller(first_column + r, gemm.columns - 1);
+    return r / 16 * gemm.columns + smaller(first_column + r % 16, gemm.columns - 1);
   }
 };
 
 /// W is the weights' type and In the input's.
-template <class W, class In, int kTokens, bool kAligned>
+template <class W, class In, int kBlockM, bool kAligned>
 class Strip {
  public:
-  static constexpr int kTokenTiles = kTokens / kLaneRows;
-  using Sums = Tile[2][kTokenTiles];
+  static constexpr int kTokenFrags = kBlockM / kLaneRows;
+  using Acc = Fragment[2][kTokenFrags];
 
-  TENON_DEVICE Strip(const MoeProblem& problem, const Product& product, StripPlace place,
-                     const int (&entries)[kTokenTiles])
+  TENON_DEVICE Strip(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place,
+                     const int (&entries)[kTokenFrags])
       : problem_(problem),
-        product_(product),
-        w_(product.w),
+        gemm_(gemm),
+        w_(gemm.w),
         tokens_(place.tokens),
         whole_steps_(kAligned ? w_.row_bytes / 64 : 0) {
-    const int row = place.row(product, lane() % 32);  // Each row is found once, and then handed out.
+    const int row = place.row(gemm, lane() % 32);  // Each row is found once, and then handed out.
     const std::uint8_t* own_weights = w_.row(place.expert, row);
     const void* own_scales = nullptr;
     if (kFp4) own_scales = w_.e8m0_row(place.expert, row);
-    if (kTwoLevels<W>) own_scales = w_.scale(place.expert, row / ops::kScaleBlock);
+    if (kPromotes<W>) own_scales = w_.scale(place.expert, row / ops::kScaleBlock);
     TENON_UNROLL
     for (int i = 0; i < kRowLoads; ++i) {
       const int source = i * kLaneRows + lane_row();
       weights_[i] = shuffle_address(w_.data, own_weights, source) + lane_quad() * w_.chunk_stride();
-      if (kFp4 || kTwoLevels<W>)
+      if (kFp4 || kPromotes<W>)
         scales_[i] =
             shuffle_address(w_.scales.data, own_scales, source) + (kFp4 ? w_.e8m0_offset(lane_quad()) : 0);
     }
     const int first_entry = uniform(entries[0]);
     TENON_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t) {  // A token past the last repeats the first.
-      in_rows_[t] = product.in_row(problem, t * kLaneRows + lane_row() < tokens_ ? entries[t] : first_entry);
-      inputs_[t] = product.in.template row<In>(in_rows_[t]) + lane_quad() * kElements;
+    for (int t = 0; t < kTokenFrags; ++t) {  // A token past the last repeats the first.
+      in_rows_[t] = gemm.in_row(problem, t * kLaneRows + lane_row() < tokens_ ? entries[t] : first_entry);
+      inputs_[t] = gemm.in.template row<In>(in_rows_[t]) + lane_quad() * kElements;
     }
   }
 
-  /// Takes every `stride`th turn from `first`.
-  TENON_DEVICE void multiply(Sums& sums, int first, int stride) const {
+  /// Takes every `stride`th K block from `first`.
+  TENON_DEVICE void multiply(Acc& acc, int first, int stride) const {
     const int steps = ceil_div(w_.row_bytes, 64);
     Weights weights[kSteps];
     Inputs inputs[kSteps];
-    if constexpr (kFp4 && kTokenTiles == 1) {
+    if constexpr (kFp4 && kTokenFrags == 1) {
       // Widening takes as long as loading, so one step loads while another is multiplied. A wait may cover
       // every load in flight, so the next step starts only once this one has been looked at.
       const auto refill = [&](int own, int step) {
@@ -79,26 +79,27 @@ class Strip {
           if (step + own >= steps) break;
           const bool usual = all_usual(weights[own]);
           refill(1 - own, step + (own == 0 ? 1 : kSteps * stride));
-          multiply_fp4(sums, 0, weights[own], inputs[own], usual);
+          mma_fp4(acc, 0, weights[own], inputs[own], usual);
         }
       }
     } else {
       TENON_NO_UNROLL
-      for (int turn = first; kSteps * turn < steps; turn += stride) {
-        with_bounds(kSteps * turn + 1, [&](bool whole) {
+      for (int k_block = first; kSteps * k_block < steps; k_block += stride) {
+        with_bounds(kSteps * k_block + 1, [&](bool whole) {
           TENON_UNROLL
-          for (int own = 0; own < kSteps; ++own) weights[own] = load_weights(kSteps * turn + own, whole);
+          for (int own = 0; own < kSteps; ++own) weights[own] = load_weights(kSteps * k_block + own, whole);
         });
         TENON_UNROLL
-        for (int t = 0; t < kTokenTiles; ++t) {
+        for (int t = 0; t < kTokenFrags; ++t) {
           if (t > 0 && t * kLaneRows >= tokens_) break;
-          const float in_scale = kQuantises || block_scales() ? product_.in_scale.at(in_rows_[t], turn) : 1;
-          with_bounds(kSteps * turn + 1, [&](bool whole) {
+          const float in_scale = kQuantises || block_scales() ? gemm_.in_scale.at(in_rows_[t], k_block) : 1;
+          with_bounds(kSteps * k_block + 1, [&](bool whole) {
             TENON_UNROLL
-            for (int own = 0; own < kSteps; ++own) inputs[own] = load_inputs(t, kSteps * turn + own, whole);
+            for (int own = 0; own < kSteps; ++own)
+              inputs[own] = load_inputs(t, kSteps * k_block + own, whole);
           });
           if constexpr (kQuantises) quantise(inputs, in_scale);
-          multiply_turn(sums, t, weights, inputs, in_scale);
+          mma_k_block(acc, t, weights, inputs, in_scale);
         }
       }
     }
@@ -109,12 +110,13 @@ class Strip {
   static constexpr bool kQuantises = !kFp4 && sizeof(In) > sizeof(W);
   static constexpr int kElements = kFp4 ? 32 : kChunk<W>;  ///< In a chunk of the weight
   static constexpr int kInputs = kElements / kChunk<In>;   ///< Chunks of the input that go with it
-  static constexpr int kSteps = 2;                         ///< In a turn; a step is a chunk for each lane.
+  static constexpr int kSteps = 2;                         ///< In a K block; a step is a chunk for each lane.
   static constexpr int kRowLoads = 2 * kRowsPerLane;
 
   struct Weights {
     Pack rows[2][kRowsPerLane];
-    uint32_t scales[2][kRowsPerLane];  ///< An e8m0 byte, or in a turn's first step the bits of a block scale
+    uint32_t scales[2]
+                   [kRowsPerLane];  ///< An e8m0 byte, or in a K block's first step the bits of a block scale
   };
   struct Inputs {
     Pack chunks[kInputs];
@@ -127,7 +129,7 @@ class Strip {
     return first + shuffle(static_cast<const std::uint8_t*>(address) - first, source);
   }
 
-  TENON_DEVICE bool block_scales() const { return kTwoLevels<W> && problem_.scheme == MoeScheme::Block; }
+  TENON_DEVICE bool block_scales() const { return kPromotes<W> && problem_.scheme == MoeScheme::Block; }
 
   /// Calls load(whole), where the constant `whole` says that no load up to this step needs to test its
   /// bounds.
@@ -165,21 +167,21 @@ class Strip {
     return inputs;
   }
 
-  TENON_DEVICE void multiply_turn(Sums& sums, int t, const Weights (&weights)[kSteps],
-                                  const Inputs (&inputs)[kSteps], float in_scale) const {
+  TENON_DEVICE void mma_k_block(Acc& acc, int t, const Weights (&weights)[kSteps],
+                                const Inputs (&inputs)[kSteps], float in_scale) const {
     float token_scales[kLaneColumns] = {};
     TENON_UNROLL
-    for (int j = 0; j < (kTwoLevels<W> ? kLaneColumns : 0); ++j)
+    for (int j = 0; j < (kPromotes<W> ? kLaneColumns : 0); ++j)
       token_scales[j] =
           shuffle(block_scales() ? in_scale : 1, first_lane_of_row(kLaneColumns * lane_quad() + j));
     TENON_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if constexpr (kFp4) {
-        multiply_fp4(sums, t, weights[step], inputs[step], all_usual(weights[step]));
+        mma_fp4(acc, t, weights[step], inputs[step], all_usual(weights[step]));
       } else {
         TENON_UNROLL
         for (int r = 0; r < 2; ++r) {
-          multiply_step<W>(sums[r][t], weights[step].rows[r], inputs[step].chunks[0], [&](int i, int j) {
+          mma_step<W>(acc[r][t], weights[step].rows[r], inputs[step].chunks[0], [&](int i, int j) {
             return __builtin_bit_cast(float, weights[0].scales[r][i]) * token_scales[j];
           });
         }
@@ -196,12 +198,12 @@ class Strip {
     return !any_lane(!usual);
   }
 
-  static TENON_DEVICE void multiply_fp4(Sums& sums, int t, const Weights& weights, const Inputs& inputs,
-                                        bool usual) {
+  static TENON_DEVICE void mma_fp4(Acc& acc, int t, const Weights& weights, const Inputs& inputs,
+                                   bool usual) {
     const auto multiply = [&]<bool kUsual>(std::bool_constant<kUsual> /*tag*/) {
       TENON_UNROLL
       for (int r = 0; r < 2; ++r)
-        multiply_fp4<kUsual>(sums[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
+        mma_fp4<kUsual>(acc[r][t], weights.rows[r], weights.scales[r], inputs.chunks);
     };
     usual ? multiply(std::true_type{}) : multiply(std::false_type{});
   }
@@ -219,8 +221,8 @@ class Strip {
 
   /// fp16 has too few exponents for the weights, so an fp16 input is split into two bf16 terms.
   template <bool kUsual>
-  static TENON_DEVICE void multiply_fp4(Tile& sum, const Pack (&rows)[kRowsPerLane], const uint32_t* scales,
-                                        const Pack (&inputs)[kInputs]) {
+  static TENON_DEVICE void mma_fp4(Fragment& sum, const Pack (&rows)[kRowsPerLane], const uint32_t* scales,
+                                   const Pack (&inputs)[kInputs]) {
     TENON_UNROLL
     for (int word = 0; word < 4; ++word) {
       Pack wide[kRowsPerLane];
@@ -240,13 +242,13 @@ class Strip {
   }
 
   const MoeProblem& problem_;
-  const Product& product_;
+  const GroupedGemm& gemm_;
   const ops::ExpertMatrices& w_;
   const int tokens_, whole_steps_;
   const std::uint8_t* weights_[kRowLoads];
   const std::uint8_t* scales_[kRowLoads];
-  const In* inputs_[kTokenTiles];
-  int in_rows_[kTokenTiles];
+  const In* inputs_[kTokenFrags];
+  int in_rows_[kTokenFrags];
 };
 
 }  // namespace tenon::gpu

@@ -8,15 +8,16 @@
 // kPacks packs of s in registers, so memory is crossed once. With kPacks = 0, for rows that are unaligned or
 // too long, each pass reads the row again; outputs are written only in the last, so they may be the inputs.
 //
-// kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block asks L2
-// for its row before it waits for the kernel ahead, and stores s before the reduction. With kPlain, the
-// options that a plain RMSNorm lacks are compiled out.
+// kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block
+// prefetches its row to L2 before the grid dependency wait, and stores s before the reduction. With kPlain,
+// the options that a plain RMSNorm lacks are compiled out.
 #include "core/kernel.h"
 #include "gpu/norm/row.h"
 
 namespace tenon::gpu {
 namespace {
 
+/// An NVIDIA SM has 64 registers for each of 1,024 threads, and more packs need more.
 constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
 
 template <class T, int kPacks, bool kPlain>
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(max_threads(kPacks))
                        index < problem.rows ? problem.width : 0, kPacks > 0 || aligned};
   const auto column_of = [&](int pack) { return teams.column(pack); };
   if constexpr (kPacks == 1) row.prefetch_pack(column_of(0));
-  await_inputs();
+  grid_dependency_wait();
 
   constexpr int kSlots = kPacks > 0 ? kPacks : 1;
   Raw<T> x[kSlots];

@@ -36,7 +36,7 @@ struct NormRow {
     return load(rows.row<T>(outer, inner) + column, rows.data != nullptr ? width - column : 0, aligned);
   }
 
-  /// Asks L2 for a pack of the inputs. That also works out their addresses before the wait.
+  /// Prefetches a pack of the inputs to L2. That also works out their addresses before the wait.
   TENON_DEVICE void prefetch_pack(int column) const {
     const auto ask = [&](const void* data, const T* row) {
       if (data != nullptr && column < width) prefetch(row + column);

@@ -4,10 +4,10 @@
 //
 // Rows are contiguous and lie at any stride. amax is over a group of a row, the row, or the whole tensor.
 //
-// A team owns a row (teams.h), and a group's amax is a shuffle among its lanes. Each thread keeps kPacks
-// packs in registers, so memory is crossed once; with kPacks = 0, each pass computes y again, and only the
-// last writes. A second norm takes further blocks of the same launch. Only the whole tensor's amax needs a
-// launch before.
+// A team owns a row (gpu/common/teams.h), and a group's amax is a shuffle among its lanes. Each thread keeps
+// kPacks packs in registers, so memory is crossed once; with kPacks = 0, each pass computes y again, and only
+// the last writes. A second norm takes further blocks of the same launch. Only the whole tensor's amax needs
+// a launch before.
 #include <algorithm>
 
 #include "core/kernel.h"
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if constexpr (kPacks == 1 && kSource == RowSource::Norm)
       NormRow<T>{norm, index, 0, index < problem.rows ? width : 0, true}.prefetch_pack(
           schedule.teams.column(0));
-    await_inputs();
+    grid_dependency_wait();
     quantize_row<T, kSource, kPacks>(problem, norm, target, width, schedule, index);
   };
   if (kSource != RowSource::Norm || block_index() < blocks) {
@@ -42,7 +42,7 @@ template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     tensor_amax_kernel(const QuantizeProblem problem, const QuantizeSchedule schedule) {
   __shared__ float partials[kWave];
-  await_inputs();
+  grid_dependency_wait();
   const int64_t threads = schedule.teams.threads;
   const float amax = schedule.teams.amax(packs_amax<T>(problem, block_index() * threads + thread_index(),
                                                        kAmaxParts * threads, schedule.aligned),

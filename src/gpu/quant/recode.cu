@@ -14,7 +14,7 @@ constexpr int kThreads = 256;
 constexpr int kBlockBytes = 8 * kThreads;
 
 __global__ void __launch_bounds__(kThreads) recode_kernel(const ops::RecodeProblem problem) {
-  await_inputs();
+  grid_dependency_wait();
   const int64_t end = smaller((block_index() + 1) * kBlockBytes, problem.size);
   for (int64_t i = block_index() * kBlockBytes + thread_index(); i < end; i += kThreads)
     problem.out[i] = problem.byte(i);

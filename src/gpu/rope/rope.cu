@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem proble
   const auto* norm_weight = static_cast<const T*>(is_v   ? nullptr
                                                   : is_q ? problem.q_norm_weight
                                                          : problem.k_norm_weight);
-  await_inputs();
+  grid_dependency_wait();
 
   auto x = converted<Held<T>, T>(load(source + d, count, kAligned));
   const Pack weight = load(norm_weight + d, norm_weight != nullptr ? count : 0, kAligned);

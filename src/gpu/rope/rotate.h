@@ -34,11 +34,11 @@ TENON_DEVICE Raw<To> converted(const Raw<From>& raw) {
 }
 
 /// Where an element stands in the rotation; `index` counts from the first rotated element.
-struct Turn {
+struct RotaryPair {
   bool rotated, second;
   int partner, column;
 
-  TENON_DEVICE Turn(const RopeProblem& problem, int index)
+  TENON_DEVICE RotaryPair(const RopeProblem& problem, int index)
       : rotated(index >= 0 && index < problem.rotary_width) {
     const int half = problem.rotary_width / 2;
     second = problem.neox ? index >= half : index % 2 != 0;
@@ -58,27 +58,27 @@ template <class T, bool kAligned>
 TENON_DEVICE Angles load_angles(const RopeProblem& problem, int64_t row, int d) {
   Angles angles{};
   if constexpr (kAligned) {
-    const Turn turn(problem, d - problem.rotary_begin);
-    const int start = turn.column & ~7;
+    const RotaryPair pair(problem, d - problem.rotary_begin);
+    const int start = pair.column & ~7;
     const auto read = [&]<class Entry>(Entry /*tag*/) {
-      const Raw<Entry> cos = load(problem.cos.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
-      const Raw<Entry> sin = load(problem.sin.row<Entry>(row) + start, turn.rotated ? 8 : 0, true);
+      const Raw<Entry> cos = load(problem.cos.row<Entry>(row) + start, pair.rotated ? 8 : 0, true);
+      const Raw<Entry> sin = load(problem.sin.row<Entry>(row) + start, pair.rotated ? 8 : 0, true);
       return Angles{to_floats<Entry>(cos), to_floats<Entry>(sin)};
     };
     const Angles loaded = problem.table_dtype == DType::F32 ? read(float{}) : read(T{});
     if (problem.neox || problem.entry_per_element) return loaded;
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
-      angles.cos.v[e] = turn.column == start ? loaded.cos.v[e / 2] : loaded.cos.v[4 + e / 2];
-      angles.sin.v[e] = turn.column == start ? loaded.sin.v[e / 2] : loaded.sin.v[4 + e / 2];
+      angles.cos.v[e] = pair.column == start ? loaded.cos.v[e / 2] : loaded.cos.v[4 + e / 2];
+      angles.sin.v[e] = pair.column == start ? loaded.sin.v[e / 2] : loaded.sin.v[4 + e / 2];
     }
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
-      const Turn turn(problem, d + e - problem.rotary_begin);
-      if (!turn.rotated) continue;
-      angles.cos.v[e] = load_as(problem.table_dtype, problem.cos.data, problem.cos.offset(row) + turn.column);
-      angles.sin.v[e] = load_as(problem.table_dtype, problem.sin.data, problem.sin.offset(row) + turn.column);
+      const RotaryPair pair(problem, d + e - problem.rotary_begin);
+      if (!pair.rotated) continue;
+      angles.cos.v[e] = load_as(problem.table_dtype, problem.cos.data, problem.cos.offset(row) + pair.column);
+      angles.sin.v[e] = load_as(problem.table_dtype, problem.sin.data, problem.sin.offset(row) + pair.column);
     }
   }
   return angles;
@@ -106,26 +106,26 @@ TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, 
   Floats partners;
   if constexpr (kAligned) {
     const Floats other =
-        to_floats<Held<T>>(shuffle(raw, leader + Turn(problem, d - problem.rotary_begin).partner / 8));
+        to_floats<Held<T>>(shuffle(raw, leader + RotaryPair(problem, d - problem.rotary_begin).partner / 8));
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) partners.v[e] = problem.neox ? other.v[e] : other.v[e ^ 1];
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
-      const int partner = Turn(problem, d + e - problem.rotary_begin).partner;
+      const int partner = RotaryPair(problem, d + e - problem.rotary_begin).partner;
       const Floats other = to_floats<Held<T>>(shuffle(raw, leader + partner / 8));
       partners.v[e] = other.v[0];
       TENON_UNROLL
       for (int i = 1; i < 8; ++i) partners.v[e] = i == partner % 8 ? other.v[i] : partners.v[e];
     }
   }
-  const Turn first(problem, d - problem.rotary_begin);
+  const RotaryPair first(problem, d - problem.rotary_begin);
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) {
-    const Turn turn = kAligned ? first : Turn(problem, d + e - problem.rotary_begin);
+    const RotaryPair pair = kAligned ? first : RotaryPair(problem, d + e - problem.rotary_begin);
     const float sin =
-        (kAligned && !problem.neox ? e % 2 != 0 : turn.second) ? angles.sin.v[e] : -angles.sin.v[e];
-    if (turn.rotated) x.v[e] = fmaf(x.v[e], angles.cos.v[e], sin * partners.v[e]);
+        (kAligned && !problem.neox ? e % 2 != 0 : pair.second) ? angles.sin.v[e] : -angles.sin.v[e];
+    if (pair.rotated) x.v[e] = fmaf(x.v[e], angles.cos.v[e], sin * partners.v[e]);
   }
   return held<T>(x);
 }

@@ -1,4 +1,4 @@
-// Picks each token's experts.
+// Top-k routing: picks each token's experts.
 //
 //   score = softmax or sigmoid(logit)
 //   ids = the k best score + bias in the best groups;   weights = their scores
@@ -41,7 +41,7 @@ struct alignas(8) Candidate {
 };
 
 template <int kExperts>
-struct Shared {
+struct Smem {
   uint32_t keys[kExperts];
   uint32_t group_keys[kExperts];
   float scores[kExperts];
@@ -73,12 +73,12 @@ struct BestTwo {
 template <int kSlots>
 class Router {
  public:
-  using Memory = Shared<kSlots * kMostThreads>;
+  using Memory = Smem<kSlots * kMostThreads>;
 
-  TENON_DEVICE Router(const RouteProblem& problem, const Schedule& schedule, Memory& shared)
-      : problem_(problem), schedule_(schedule), shared_(shared), threads_(schedule.block.threads) {
-    if (thread_index() < kMaxTopK) shared.class_keys[thread_index()] = 0;
-    if (thread_index() == 0) shared.listed = 0;
+  TENON_DEVICE Router(const RouteProblem& problem, const Schedule& schedule, Memory& smem)
+      : problem_(problem), schedule_(schedule), smem_(smem), threads_(schedule.block.threads) {
+    if (thread_index() < kMaxTopK) smem.class_keys[thread_index()] = 0;
+    if (thread_index() == 0) smem.listed = 0;
     __syncthreads();
   }
 
@@ -101,8 +101,8 @@ class Router {
     for (int i = 0; i < kSlots; ++i) {
       const float biased = scores[i] + tamed(from_bits(problem_.bias_dtype, bias_bits[i]));
       keys_[i] = expert(i) < problem_.experts ? key_of(problem_.bias != nullptr ? biased : logits[i]) : 0;
-      shared_.keys[expert(i)] = keys_[i];
-      shared_.scores[expert(i)] = scores[i];
+      smem_.keys[expert(i)] = keys_[i];
+      smem_.scores[expert(i)] = scores[i];
     }
   }
 
@@ -117,20 +117,20 @@ class Router {
       BestTwo two{};
       TENON_NO_UNROLL
       for (int e = member; e < size && group < problem_.groups; e += team)
-        two = BestTwo::of(two, {shared_.keys[group * size + e], 0});
+        two = BestTwo::of(two, {smem_.keys[group * size + e], 0});
       two = reduce_group(two, team, [](BestTwo a, BestTwo b) { return BestTwo::of(a, b); });
       if (problem_.bias != nullptr && two.second != 0)
         two.best = key_of(value_of(two.best) + value_of(two.second));
-      if (group < problem_.groups && member == 0) shared_.group_keys[group] = two.best;
+      if (group < problem_.groups && member == 0) smem_.group_keys[group] = two.best;
     }
     __syncthreads();
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) {
       const int group = schedule_.group_size.divide(smaller(expert(i), problem_.experts - 1));
-      const uint32_t own = shared_.group_keys[group];
+      const uint32_t own = smem_.group_keys[group];
       int better = 0;
       for (int other = 0; other < problem_.groups; ++other)
-        better += shared_.group_keys[other] > own - (other < group ? 1 : 0) ? 1 : 0;
+        better += smem_.group_keys[other] > own - (other < group ? 1 : 0) ? 1 : 0;
       if (better >= problem_.kept_groups) keys_[i] = 0;
     }
   }
@@ -139,36 +139,36 @@ class Router {
     uint32_t best = 0;
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) best = larger(best, keys_[i]);
-    atomicMax(&shared_.class_keys[thread_index() & (schedule_.classes - 1)], best);
+    atomicMax(&smem_.class_keys[thread_index() & (schedule_.classes - 1)], best);
     __syncthreads();
     uint32_t bar = ~0U;
     TENON_UNROLL
     for (int c = 0; c < kMaxTopK; c += kWave)
-      bar = smaller(bar, shared_.class_keys[(c + lane()) & (schedule_.classes - 1)]);
+      bar = smaller(bar, smem_.class_keys[(c + lane()) & (schedule_.classes - 1)]);
     bar = larger(~wave_max(~bar), 1U);
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) {
       if (keys_[i] >= bar)
-        shared_.candidates[atomicAdd(&shared_.listed, 1)] = {~static_cast<uint32_t>(expert(i)), keys_[i]};
+        smem_.candidates[atomicAdd(&smem_.listed, 1)] = {~static_cast<uint32_t>(expert(i)), keys_[i]};
     }
     __syncthreads();
   }
 
   /// A wave places one candidate at a time, and its lanes share the counting.
   TENON_DEVICE void place_candidates() const {
-    const int listed = uniform(shared_.listed);
+    const int listed = uniform(smem_.listed);
     const auto rival = [&](int first) {
-      return first + lane() < listed ? shared_.candidates[first + lane()].merit() : 0;
+      return first + lane() < listed ? smem_.candidates[first + lane()].merit() : 0;
     };
     const std::uint64_t first_rival = rival(0);
     TENON_NO_UNROLL
     for (int c = uniform(wave_index()); c < listed; c += threads_ / kWave) {
-      const Candidate own = shared_.candidates[c];
+      const Candidate own = smem_.candidates[c];
       int place = count_lanes(first_rival > own.merit());
       TENON_NO_UNROLL
       for (int first = kWave; first < listed && place < problem_.top_k; first += kWave)
         place += count_lanes(rival(first) > own.merit());
-      if (place < problem_.top_k && lane() == 0) shared_.picks[place] = static_cast<int>(~own.id_complement);
+      if (place < problem_.top_k && lane() == 0) smem_.picks[place] = static_cast<int>(~own.id_complement);
     }
     __syncthreads();
   }
@@ -184,8 +184,8 @@ class Router {
     float* const weights = problem_.weights.row<float>(token);
     TENON_NO_UNROLL
     for (int j = lane(); j < problem_.top_k; j += kWave) {
-      problem_.ids.row<int>(token)[j] = padding ? -1 : shared_.picks[j];
-      weights[j] = padding || total == 0 ? 0 : shared_.scores[shared_.picks[j]] / total * problem_.scale;
+      problem_.ids.row<int>(token)[j] = padding ? -1 : smem_.picks[j];
+      weights[j] = padding || total == 0 ? 0 : smem_.scores[smem_.picks[j]] / total * problem_.scale;
       if (problem_.source_rows.data != nullptr)
         problem_.source_rows.row<int>(token)[j] = j * problem_.tokens + token;
     }
@@ -204,7 +204,7 @@ class Router {
     float sum = 0;
     TENON_UNROLL
     for (int j = lane(); j < kMaxTopK; j += kWave)
-      sum += j < problem_.top_k ? shared_.scores[shared_.picks[j]] : 0;
+      sum += j < problem_.top_k ? smem_.scores[smem_.picks[j]] : 0;
     return group_sum(sum);
   }
 
@@ -212,7 +212,7 @@ class Router {
   TENON_DEVICE void rescore_picks() const {
     const auto logit = [&](int j) {
       return tamed(load_as(problem_.dtype, problem_.logits.data,
-                           problem_.logits.offset(block_index()) + shared_.picks[j]));
+                           problem_.logits.offset(block_index()) + smem_.picks[j]));
     };
     float max = -INFINITY;
     TENON_NO_UNROLL
@@ -220,7 +220,7 @@ class Router {
     max = group_max(max);
     TENON_NO_UNROLL
     for (int j = lane(); j < problem_.top_k; j += kWave)
-      shared_.scores[shared_.picks[j]] = ops::faint_score(logit(j), max);
+      smem_.scores[smem_.picks[j]] = ops::faint_score(logit(j), max);
   }
 
   /// Nothing is converted yet, so that no load waits for another. An expert past the last repeats that one.
@@ -238,22 +238,22 @@ class Router {
   }
 
   TENON_DEVICE void softmax(float (&scores)[kSlots], const float (&logits)[kSlots]) const {
-    float top = logits[0];
+    float max = logits[0];
     TENON_UNROLL
-    for (int i = 1; i < kSlots; ++i) top = fmaxf(top, logits[i]);
-    top = schedule_.block.max(top, shared_.partials[0]);
+    for (int i = 1; i < kSlots; ++i) max = fmaxf(max, logits[i]);
+    max = schedule_.block.max(max, smem_.partials[0]);
     float sum = 0;
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i)
-      sum += scores[i] = expert(i) < problem_.experts ? expf(logits[i] - top) : 0;
-    sum = schedule_.block.sum(sum, shared_.partials[1]);
+      sum += scores[i] = expert(i) < problem_.experts ? expf(logits[i] - max) : 0;
+    sum = schedule_.block.sum(sum, smem_.partials[1]);
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) scores[i] /= sum;
   }
 
   const RouteProblem& problem_;
   const Schedule& schedule_;
-  Memory& shared_;
+  Memory& smem_;
   const int threads_;
   uint32_t keys_[kSlots] = {};
 };
@@ -261,9 +261,9 @@ class Router {
 template <int kSlots>
 __global__ void __launch_bounds__(kMostThreads)
     route_kernel(const RouteProblem problem, const Schedule schedule) {
-  __shared__ typename Router<kSlots>::Memory shared;
-  Router<kSlots> router(problem, schedule, shared);
-  await_inputs();
+  __shared__ typename Router<kSlots>::Memory smem;
+  Router<kSlots> router(problem, schedule, smem);
+  grid_dependency_wait();
   const bool padding = problem.is_padding(static_cast<int>(block_index()));
   router.score_experts();
   if (problem.kept_groups < problem.groups) router.drop_groups();

@@ -1,7 +1,7 @@
 // The counting sort of (token, expert) pairs, for sort_experts and for the expert layer.
 //
-// Every block counts all the pairs, and those that come before its own stretch, so no block waits for
-// another. It then puts its stretch in place, a chunk of kSortThreads pairs at a time.
+// Every block counts all the pairs, and those that come before its own share, so no block waits for another.
+// It then puts its share in place, a chunk of kSortThreads pairs at a time.
 #pragma once
 
 #include "gpu/common/lanes.h"
@@ -18,7 +18,7 @@ struct Sort {
   int* block_rows;  ///< The pairs in each block of the list
   int* kept;        ///< For each pair of a live token, whether it is in the list
   ops::Divisor top_k, block;
-  int blocks, stretch;
+  int blocks, share;
 
   Sort(const ops::SortProblem& given, int* rows, int* kept_pairs, int sms)
       : problem(given),
@@ -27,8 +27,8 @@ struct Sort {
         top_k(problem.choices.top_k),
         block(problem.block) {
     const int chunks = larger(ceil_div(problem.choices.pairs(), kSortThreads), 1);
-    stretch = ceil_div(chunks, sms) * kSortThreads;
-    blocks = ceil_div(chunks, stretch / kSortThreads);
+    share = ceil_div(chunks, sms) * kSortThreads;
+    blocks = ceil_div(chunks, share / kSortThreads);
   }
 
   /// -1 if it is out of range.
@@ -41,20 +41,19 @@ struct Sort {
 
 class Sorter {
  public:
-  struct Shared {
-    int next[ops::kMaxExperts];  ///< The pairs before the stretch, and then where the next goes, or -1
+  struct Smem {
+    int next[ops::kMaxExperts];  ///< The pairs before the share, and then where the next goes, or -1
     int later[ops::kMaxExperts];
     int chunk[kSortThreads];
     int wave_sums[2][kSortThreads / kWave];
   };
 
-  TENON_DEVICE Sorter(const Sort& sort, Shared& shared)
+  TENON_DEVICE Sorter(const Sort& sort, Smem& smem)
       : sort_(sort),
         problem_(sort.problem),
-        shared_(shared),
-        begin_(static_cast<int>(block_index()) * sort.stretch) {
-    for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads)
-      shared.next[e] = shared.later[e] = 0;
+        smem_(smem),
+        begin_(static_cast<int>(block_index()) * sort.share) {
+    for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads) smem.next[e] = smem.later[e] = 0;
     __syncthreads();
   }
 
@@ -62,7 +61,7 @@ class Sorter {
     const int pairs = problem_.choices.live() * problem_.choices.top_k;
     count(pairs);
     lay_out();
-    for (int first = begin_; first < smaller(begin_ + sort_.stretch, pairs); first += kSortThreads) {
+    for (int first = begin_; first < smaller(begin_ + sort_.share, pairs); first += kSortThreads) {
       place(first + thread_index(), pairs);
     }
   }
@@ -81,18 +80,18 @@ class Sorter {
       for (int i = 0; i < kInFlight; ++i) {
         const int pair = first + i * kSortThreads;
         if (pair < pairs && experts[i] >= 0)
-          atomicAdd((pair < begin_ ? shared_.next : shared_.later) + experts[i], 1);
+          atomicAdd((pair < begin_ ? smem_.next : smem_.later) + experts[i], 1);
       }
     }
     __syncthreads();
   }
 
   /// Replaces the values of a thread's experts by the sums of those before them, and returns the whole sum.
-  TENON_DEVICE int sum_before(int (&values)[kOwned], int* wave_sums) const {
+  TENON_DEVICE int exclusive_scan(int (&values)[kOwned], int* wave_sums) const {
     int own = 0;
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) own += values[i];
-    int running = static_cast<int>(running_sum(own));
+    int running = static_cast<int>(inclusive_scan(own));
     if (lane() == kWave - 1) wave_sums[wave_index()] = running;
     __syncthreads();
     int total = 0;
@@ -115,25 +114,24 @@ class Sorter {
     for (int i = 0; i < kOwned; ++i) {
       const bool kept = first + i < choices.experts &&
                         (choices.expert_mask == nullptr || choices.expert_mask[first + i] != 0);
-      counts[i] = kept ? shared_.next[first + i] + shared_.later[first + i] : 0;
+      counts[i] = kept ? smem_.next[first + i] + smem_.later[first + i] : 0;
       locals[i] = choices.expert_mask == nullptr ? first + i : static_cast<int>(kept);
     }
-    if (choices.expert_mask != nullptr) sum_before(locals, shared_.wave_sums[0]);
+    if (choices.expert_mask != nullptr) exclusive_scan(locals, smem_.wave_sums[0]);
     int first_blocks[kOwned];
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
       if (locals[i] >= choices.local_experts) counts[i] = 0;
       first_blocks[i] = sort_.block.divide(counts[i] + problem_.block - 1);
     }
-    const int blocks = sum_before(first_blocks, shared_.wave_sums[1]);
+    const int blocks = exclusive_scan(first_blocks, smem_.wave_sums[1]);
     if (block_index() == 0 && thread_index() == 0) {
       problem_.totals[0] = blocks * problem_.block;
       problem_.totals[1] = choices.live();
     }
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
-      shared_.next[first + i] =
-          counts[i] > 0 ? first_blocks[i] * problem_.block + shared_.next[first + i] : -1;
+      smem_.next[first + i] = counts[i] > 0 ? first_blocks[i] * problem_.block + smem_.next[first + i] : -1;
       if (block_index() == 0) describe(locals[i], first_blocks[i], counts[i]);
     }
     __syncthreads();
@@ -155,15 +153,15 @@ class Sorter {
 
   TENON_DEVICE void place(int pair, int pairs) {
     const int expert = pair < pairs ? sort_.expert_of(pair) : -1;
-    int slot = expert >= 0 ? shared_.next[expert] : -1;
+    int slot = expert >= 0 ? smem_.next[expert] : -1;
     const bool kept = slot >= 0;
     const bool ordered = problem_.pair_weights != nullptr;
     if (ordered) {
-      shared_.chunk[thread_index()] = expert;
+      smem_.chunk[thread_index()] = expert;
       __syncthreads();
-      for (int other = 0; other < thread_index(); ++other) slot += shared_.chunk[other] == expert ? 1 : 0;
+      for (int other = 0; other < thread_index(); ++other) slot += smem_.chunk[other] == expert ? 1 : 0;
     }
-    const int drawn = kept ? atomicAdd(&shared_.next[expert], 1) : 0;
+    const int drawn = kept ? atomicAdd(&smem_.next[expert], 1) : 0;
     if (ordered) __syncthreads();
     if (!ordered && pair < pairs) sort_.kept[pair] = static_cast<int>(kept);
     if (!kept) return;
@@ -175,7 +173,7 @@ class Sorter {
 
   const Sort& sort_;
   const ops::SortProblem& problem_;
-  Shared& shared_;
+  Smem& smem_;
   const int begin_;
 };
 

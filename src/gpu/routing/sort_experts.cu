@@ -1,4 +1,4 @@
-// Lists the tokens of each expert. ids and weights are [tokens, k], and moe/sort.h has the schedule.
+// Lists the tokens of each expert. ids and weights are [tokens, k], and sort.h has the schedule.
 #include "core/kernel.h"
 #include "gpu/routing/sort.h"
 #include "ops/routing/problem.h"
@@ -7,9 +7,9 @@ namespace tenon::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kSortThreads) sort_experts_kernel(const Sort sort) {
-  __shared__ Sorter::Shared shared;
-  Sorter sorter(sort, shared);
-  await_inputs();
+  __shared__ Sorter::Smem smem;
+  Sorter sorter(sort, smem);
+  grid_dependency_wait();
   sorter.run();
 }
 

@@ -2,14 +2,14 @@
 //
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
-// K and V are rows of 16-bit elements, packed or in pages of any size. Shared memory holds two tiles each of
-// keys and values, and the queries of up to two jobs: 192 KB for heads of 128.
+// K and V are rows of 16-bit elements, packed or in pages of any size. Smem holds two stages each of K and V,
+// and up to two of Q: 192 KB for heads of 128.
 //
-// One persistent block on each multiprocessor runs jobs of 128 queries (attention_jobs.h). Three warps load
-// (attention_loaders.h), and two warpgroups own 64 queries each. They take turns at the tensor cores: in its
-// turn, a warpgroup starts the scores of the next tile and the weighted values of the last, then runs the
-// softmax while the other multiplies. The next tile may belong to the next job, so the tensor cores do not
-// idle between jobs.
+// The kernel is warp-specialised, with one persistent block on each SM. A work tile is 128 queries
+// (scheduler.h). Three producer warps load by TMA (producer.h), and two consumer warpgroups own 64 queries
+// each. They play ping-pong at the tensor cores: in its turn, a warpgroup issues QK of the next KV tile and
+// PV of the last, then runs the online softmax under the other's wgmmas. The next KV tile may belong to the
+// next work tile, so the tensor cores do not idle between those.
 #include <numeric>
 
 #include "core/kernel.h"
@@ -19,219 +19,224 @@
 namespace tenon::hopper {
 namespace {
 
-struct TileKeyOffset {
-  TENON_DEVICE int operator()(int tile, int column) const { return 8 * tile + column; }
+/// The ping-pong: a warpgroup waits for its own turn at the tensor cores, and arrives at the other's.
+enum NamedBarrier : std::uint8_t { kWarpgroup0Turn = 1, kWarpgroup1Turn };
+
+struct FragKeyOffset {
+  TENON_DEVICE int operator()(int frag, int column) const { return 8 * frag + column; }
 };
 
 /// Without kBiased, a logit is a positive multiple of its score, and the multiplication folds into the
 /// softmax.
-template <class T, int kQk, int kV, bool kBiased>
+template <class T, int kDimQk, int kDimV, bool kBiased>
 class Consumer {
  public:
-  using Shared = AttentionShared<kQk, kV>;
+  using Smem = AttentionSmem<kDimQk, kDimV>;
 
-  TENON_DEVICE Consumer(const AttentionProblem& problem, Shared& shared, int warp)
-      : problem_(problem), shared_(shared), warp_(warp) {}
+  TENON_DEVICE Consumer(const AttentionProblem& problem, Smem& smem, int warp)
+      : problem_(problem), smem_(smem), warp_(warp) {}
 
   TENON_DEVICE void run() {
-    if (!begin_job()) return;
+    if (!begin_work()) return;
     if (warpgroup() == 1) pass_turn();
-    shared_.k_pipeline.wait(0);
+    smem_.k_pipeline.wait(0);
     take_turn();
-    start_scores();
+    issue_qk();
     pass_turn();
-    await_products<0>();
-    finish_scores();
-    pack_weights();
+    wgmma_wait<0>();
+    finish_qk();
+    pack_p();
 
-    bool continued = false;  // Whether `sums_` holds earlier tiles of the job whose weights are packed
+    bool continued = false;  // Whether `acc_` holds earlier KV tiles of the work tile that `p_` is of
     while (true) {
-      const bool job_ends = key_ + kKeys >= end_;
-      key_ += kKeys;
-      ++tiles_;
-      if (job_ends) {
-        ++jobs_;
-        if (!begin_job()) break;
+      const bool work_ends = key_ + kBlockN >= end_;
+      key_ += kBlockN;
+      ++kv_count_;
+      if (work_ends) {
+        ++work_count_;
+        if (!begin_work()) break;
       }
-      shared_.k_pipeline.wait(tiles_);
+      smem_.k_pipeline.wait(kv_count_);
       take_turn();
-      start_scores();
-      start_values(continued);
+      issue_qk();
+      issue_pv(continued);
       pass_turn();
 
       const RowSoftmax finished = softmax_;
-      if (job_ends) softmax_ = RowSoftmax();
-      await_products<1>();
-      finish_scores();
-      finish_values();
-      if (job_ends) {
-        write(finished);
+      if (work_ends) softmax_ = RowSoftmax();
+      wgmma_wait<1>();
+      finish_qk();
+      finish_pv();
+      if (work_ends) {
+        epilogue(finished);
       } else {
-        softmax_.rescale(sums_);
+        softmax_.rescale_o(acc_);
       }
-      continued = !job_ends;
-      pack_weights();
+      continued = !work_ends;
+      pack_p();
     }
-    if (warpgroup() == 0) take_turn();  // Leaves no arrival pending.
-    start_values(continued);
-    finish_values();
-    write(softmax_);
+    if (warpgroup() == 0) take_turn();  // Leaves no arrival pending on the named barrier.
+    issue_pv(continued);
+    finish_pv();
+    epilogue(softmax_);
   }
 
  private:
-  using RowSoftmax = Softmax<T, T>;
-  static constexpr int kKeys = Shared::kKeys;
+  using RowSoftmax = OnlineSoftmax<T, T>;
+  static constexpr int kBlockN = Smem::kBlockN;
 
   TENON_DEVICE int warpgroup() const { return warp_ / 4; }
-  TENON_DEVICE void take_turn() const { named_wait(1 + warpgroup(), 2 * kWarpgroup); }
-  TENON_DEVICE void pass_turn() const { named_arrive(2 - warpgroup(), 2 * kWarpgroup); }
-  TENON_DEVICE int query(const Job& job, int i) const {
-    return job.first_query + 16 * warp_ + 8 * i + lane_row();
+  TENON_DEVICE void take_turn() const { named_barrier_sync(kWarpgroup0Turn + warpgroup(), 2 * kWarpgroup); }
+  TENON_DEVICE void pass_turn() const { named_barrier_arrive(kWarpgroup1Turn - warpgroup(), 2 * kWarpgroup); }
+  TENON_DEVICE int query(const WorkTile& work, int i) const {
+    return work.first_query + 16 * warp_ + 8 * i + lane_row();
   }
 
-  TENON_DEVICE bool begin_job() {
-    const Job& job = shared_.job(jobs_);
-    if (uniform(job.sequence.queries) == 0) return false;
-    key_ = uniform(job.tiles.begin);
-    end_ = uniform(job.tiles.end);
-    unmasked_ = uniform(job.unmasked);
-    shared_.q_pipeline.wait(jobs_);
+  TENON_DEVICE bool begin_work() {
+    const WorkTile& work = smem_.wait_work(work_count_);
+    if (uniform(work.sequence.queries) == 0) return false;
+    key_ = uniform(work.keys.begin);
+    end_ = uniform(work.keys.end);
+    unmasked_ = uniform(work.unmasked);
+    smem_.q_pipeline.wait(work_count_);
     return true;
   }
 
-  TENON_DEVICE void start_scores() {
-    const Descriptor q = k_along_rows(shared_.q[jobs_][0].pieces[64 * warpgroup()]);
-    const Descriptor k = k_along_rows(shared_.k[tiles_]);
-    pin(scores_);
-    begin_products();
+  TENON_DEVICE void issue_qk() {
+    const Descriptor q = k_major(smem_.q[work_count_][0].chunks[64 * warpgroup()]);
+    const Descriptor k = k_major(smem_.k[kv_count_]);
+    fence_operands(scores_);
+    wgmma_fence();
     TENON_UNROLL
-    for (int step = 0; step < kQk / 16; ++step) {
-      wgmma<T>(scores_, q + (step / 4 * sizeof(Box<kJobQueries>) + step % 4 * 32),
-               k + (step / 4 * sizeof(Box<kKeys>) + step % 4 * 32), step > 0);
+    for (int step = 0; step < kDimQk / 16; ++step) {
+      wgmma<T>(scores_, q + (step / 4 * sizeof(Box<kBlockM>) + step % 4 * 32),
+               k + (step / 4 * sizeof(Box<kBlockN>) + step % 4 * 32), step > 0);
     }
-    commit_products();
+    wgmma_commit();
   }
 
-  TENON_DEVICE void finish_scores() {
-    pin(scores_);
-    shared_.k_pipeline.release(tiles_);
-    if (key_ + kKeys >= end_) shared_.q_pipeline.release(jobs_);
-    const bool masked = key_ < unmasked_.begin || key_ + kKeys > unmasked_.end;
+  TENON_DEVICE void finish_qk() {
+    fence_operands(scores_);
+    smem_.k_pipeline.release(kv_count_);
+    if (key_ + kBlockN >= end_) smem_.q_pipeline.release(work_count_);
+    const bool masked = key_ < unmasked_.begin || key_ + kBlockN > unmasked_.end;
     if (kBiased || masked) {
-      const Job& job = shared_.jobs[jobs_];
+      const WorkTile& work = smem_.work_tiles[work_count_];
       const int own_key = key_ + 2 * lane_quad();
       QueryRows rows;
       TENON_UNROLL
-      for (int i = 0; i < 2; ++i) rows.set(i, problem_, job.sequence, query(job, i), job.head);
-      if (kBiased) to_logits(scores_, problem_, rows, own_key, TileKeyOffset{});
-      if (masked) mask(scores_, problem_, rows, job.sequence.keys, own_key, TileKeyOffset{});
+      for (int i = 0; i < 2; ++i) rows.set(i, problem_, work.sequence, query(work, i), work.head);
+      if (kBiased) to_logits(scores_, problem_, rows, own_key, FragKeyOffset{});
+      if (masked) mask(scores_, problem_, rows, work.sequence.keys, own_key, FragKeyOffset{});
     }
     softmax_.step(scores_, kBiased ? 1 : problem_.scale * kLog2E);
-    pin(scores_);
+    fence_operands(scores_);
   }
 
-  TENON_DEVICE void pack_weights() {
+  TENON_DEVICE void pack_p() {
     TENON_UNROLL
-    for (int step = 0; step < kKeys / 16; ++step)
-      weights_[step] = pack_tiles<T>(scores_[2 * step], scores_[2 * step + 1]);
+    for (int step = 0; step < kBlockN / 16; ++step)
+      p_[step] = pack_fragments<T>(scores_[2 * step], scores_[2 * step + 1]);
   }
 
-  /// For the tile before `tiles_`.
-  TENON_DEVICE void start_values(bool accumulate) {
-    const Descriptor v = k_down_rows(shared_.v[tiles_ - 1], sizeof(Box<kKeys>));
-    shared_.v_pipeline.wait(tiles_ - 1);
-    pin(sums_);
-    begin_products();
+  /// For the KV tile before `kv_count_`.
+  TENON_DEVICE void issue_pv(bool accumulate) {
+    const Descriptor v = mn_major(smem_.v[kv_count_ - 1], sizeof(Box<kBlockN>));
+    smem_.v_pipeline.wait(kv_count_ - 1);
+    fence_operands(acc_);
+    wgmma_fence();
     TENON_UNROLL
-    for (int step = 0; step < kKeys / 16; ++step)
-      wgmma_down<T>(sums_, weights_[step], v + step * 2048, accumulate || step > 0);
-    commit_products();
+    for (int step = 0; step < kBlockN / 16; ++step)
+      wgmma_mn_major<T>(acc_, p_[step], v + step * 2048, accumulate || step > 0);
+    wgmma_commit();
   }
 
-  TENON_DEVICE void finish_values() {
-    // This wait is long over. Its loop ends the basic block, or ptxas lifts the next line above the softmax.
-    shared_.v_pipeline.wait(tiles_ - 1);
-    await_products<0>();
-    pin(sums_);
-    shared_.v_pipeline.release(tiles_ - 1);
+  TENON_DEVICE void finish_pv() {
+    // issue_pv has seen this phase, so the wait only steers ptxas: its retry loop ends the basic block.
+    // Otherwise ptxas hoists wgmma_wait above the softmax, which then no longer overlaps PV.
+    smem_.v_pipeline.wait(kv_count_ - 1);
+    wgmma_wait<0>();
+    fence_operands(acc_);
+    smem_.v_pipeline.release(kv_count_ - 1);
   }
 
-  /// Finishes the job before `jobs_`.
-  TENON_DEVICE void write(const RowSoftmax& softmax) {
-    const Job& job = shared_.jobs[jobs_ - 1];
+  /// For the work tile before `work_count_`.
+  TENON_DEVICE void epilogue(const RowSoftmax& softmax) {
+    const WorkTile& work = smem_.work_tiles[work_count_ - 1];
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const bool live = query(job, i) < job.sequence.queries;
-      const int token = job.sequence.first_query + query(job, i);
-      const float factor =
-          common_scale(problem_.kv.v) * close_row<T>(problem_, token, job.head, softmax.top[i],
-                                                     row_sum(softmax.sum[i]), live && lane_quad() == 0);
-      T* out = problem_.out.row<T>(token, job.head) + 8 * lane_quad();
+      const bool live = query(work, i) < work.sequence.queries;
+      const int token = work.sequence.first_query + query(work, i);
+      const float factor = common_scale(problem_.kv.v) *
+                           finalize_row<T>(problem_, token, work.head, softmax.row_max[i],
+                                           quad_sum(softmax.row_sum[i]), live && lane_quad() == 0);
+      T* out = problem_.out.row<T>(token, work.head) + 8 * lane_quad();
       const int count = live ? problem_.kv.v.head_size - 8 * lane_quad() : 0;
       TENON_UNROLL
-      for (int d = 0; d < kV; d += 32) {
+      for (int d = 0; d < kDimV; d += 32) {
         Pack pack;
         TENON_UNROLL
         for (int w = 0; w < 4; ++w) {
-          const float* pair = sums_[d / 8 + w].v[i];
+          const float* pair = acc_[d / 8 + w].v[i];
           pack.word[w] = pack_pair<T>(pair[0] * factor, pair[1] * factor);
         }
         store(out + d, transpose_in_row(pack), count - d, true);
       }
     }
-    shared_.job_pipeline.release_lanes(jobs_ - 1);
+    smem_.work_pipeline.release_lanes(work_count_ - 1);
   }
 
   const AttentionProblem& problem_;
-  Shared& shared_;
+  Smem& smem_;
   const int warp_;
-  uint32_t jobs_ = 0;   ///< The block's jobs before the one being scored
-  uint32_t tiles_ = 0;  ///< Likewise its tiles of keys
+  uint32_t work_count_ = 0;  ///< The block's work tiles before the one in QK
+  uint32_t kv_count_ = 0;    ///< Likewise its KV tiles
   int key_ = 0, end_ = 0;
   KeyRange unmasked_;
   RowSoftmax softmax_;
   // Each is set before it is used. With initialisers, nvcc copies them in a loop and leaves them in local
   // memory.
-  Tile scores_[kKeys / 8];
-  Pack weights_[kKeys / 16];
-  Tile sums_[kV / 8];
+  Fragment scores_[kBlockN / 8];
+  Pack p_[kBlockN / 16];
+  Fragment acc_[kDimV / 8];
 };
 
-__global__ void attention_jobs_kernel(const AttentionProblem problem, const JobList jobs, const int blocks) {
-  await_inputs();
-  jobs.build(problem, blocks);
+__global__ void attention_jobs_kernel(const AttentionProblem problem, const TileScheduler scheduler,
+                                      const int blocks) {
+  grid_dependency_wait();
+  scheduler.build(problem, blocks);
 }
 
-template <class T, int kQk, int kV, bool kBiased>
+template <class T, int kDimQk, int kDimV, bool kBiased>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
-    attention_tiled_kernel(const __grid_constant__ AttentionParameters params) {
-  auto& shared = shared_memory<AttentionShared<kQk, kV>>();
+    attention_tiled_kernel(const __grid_constant__ AttentionParams params) {
+  auto& smem = dynamic_smem<AttentionSmem<kDimQk, kDimV>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_map(params.q);
-    prefetch_map(params.k);
-    prefetch_map(params.v);
-    shared.init();
+    prefetch_tensormap(params.q);
+    prefetch_tensormap(params.k);
+    prefetch_tensormap(params.v);
+    smem.init();
   }
   __syncthreads();
-  await_inputs();
+  grid_dependency_wait();
   if (warp >= kAttentionConsumerWarps) {
-    release_registers<40>();
+    setmaxnreg_dec<40>();
     const int role = warp - kAttentionConsumerWarps;
-    if (role == 0 && lane() == 0) load_jobs_and_queries(params, shared);
-    if (role == 1) load_keys(params, shared);
-    if (role == 2) load_values(params, shared);
+    if (role == 0 && lane() == 0) schedule_and_load_q(params, smem);
+    if (role == 1) load_k(params, smem);
+    if (role == 2) load_v(params, smem);
   } else {
-    claim_registers<232>();
-    Consumer<T, kQk, kV, kBiased>(params.problem, shared, warp).run();
+    setmaxnreg_inc<232>();
+    Consumer<T, kDimQk, kDimV, kBiased>(params.problem, smem, warp).run();
   }
 }
 
-template <class T, int kQk, int kV>
+template <class T, int kDimQk, int kDimV>
 void launch_tiles(const AttentionProblem& problem, const ops::Launch& launch) {
-  using Shared = AttentionShared<kQk, kV>;
+  using Smem = AttentionSmem<kDimQk, kDimV>;
   const ops::Cache& kv = problem.kv;
-  const int box_keys = problem.paged ? std::gcd(kv.page.value, Shared::kKeys) : Shared::kKeys;
+  const int box_keys = problem.paged ? std::gcd(kv.page.value, Smem::kBlockN) : Smem::kBlockN;
   const auto side_map = [&](const ops::CacheSide& side) {
     return tensor_map(side.data, {{{side.head_size, 1, kBoxWidth},
                                    {kv.page.value, side.token_stride, box_keys},
@@ -239,21 +244,22 @@ void launch_tiles(const AttentionProblem& problem, const ops::Launch& launch) {
                                    {kv.blocks, side.block_stride}}});
   };
   const TensorMap q = tensor_map(problem.q.data, {{{kv.k.head_size, 1, kBoxWidth},
-                                                   {problem.tokens, problem.q.outer_stride, kJobQueries},
+                                                   {problem.tokens, problem.q.outer_stride, kBlockM},
                                                    {problem.heads, problem.q.inner_stride}}});
-  const AttentionParameters params{
+  const AttentionParams params{
       q, side_map(kv.k), side_map(kv.v), problem, {static_cast<int*>(launch.workspace)}, box_keys};
 
-  const int64_t most_jobs = (int64_t{problem.tokens} / kJobQueries + problem.batch) * problem.heads;
-  const auto blocks = static_cast<int>(smaller<int64_t>(most_jobs, launch.device->sms));
+  const int64_t most_work = (int64_t{problem.tokens} / kBlockM + problem.batch) * problem.heads;
+  const auto blocks = static_cast<int>(smaller<int64_t>(most_work, launch.device->sms));
   const bool biased =
       problem.soft_cap > 0 || problem.alibi_slopes != nullptr || problem.scale <= 0 || kv.k.scale != nullptr;
-  launch_kernel(attention_jobs_kernel, {1, kWave}, launch, problem, params.jobs, blocks);
-  launch_kernel(biased ? attention_tiled_kernel<T, kQk, kV, true> : attention_tiled_kernel<T, kQk, kV, false>,
-                {blocks, 3 * kWarpgroup, sizeof(Shared)}, launch, params);
+  launch_kernel(attention_jobs_kernel, {1, kWave}, launch, problem, params.scheduler, blocks);
+  launch_kernel(biased ? attention_tiled_kernel<T, kDimQk, kDimV, true>
+                       : attention_tiled_kernel<T, kDimQk, kDimV, false>,
+                {blocks, 3 * kWarpgroup, sizeof(Smem)}, launch, params);
 }
 
-/// Calls body<kQk, kV>() with the smallest head sizes that hold the problem's.
+/// Calls body<kDimQk, kDimV>() with the smallest head sizes that hold the problem's.
 template <class Body>
 void with_head_sizes(const AttentionProblem& problem, Body body) {
   const auto fits = [&](int qk, int v) {
@@ -266,7 +272,7 @@ void with_head_sizes(const AttentionProblem& problem, Body body) {
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_head_sizes(problem, [&]<int kQk, int kV> { launch_tiles<T, kQk, kV>(problem, launch); });
+    with_head_sizes(problem, [&]<int kDimQk, int kDimV> { launch_tiles<T, kDimQk, kDimV>(problem, launch); });
   });
 }
 
@@ -278,9 +284,9 @@ ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) 
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
-  with_head_sizes(problem, [&]<int kQk, int kV> {
-    using Shared = AttentionShared<kQk, kV>;
-    config = {.block_m = kJobQueries, .block_n = Shared::kKeys, .stages = Shared::kStages};
+  with_head_sizes(problem, [&]<int kDimQk, int kDimV> {
+    using Smem = AttentionSmem<kDimQk, kDimV>;
+    config = {.block_m = kBlockM, .block_n = Smem::kBlockN, .stages = Smem::kStages};
   });
 }
 
@@ -292,7 +298,7 @@ const ops::Entry<AttentionProblem> kEntry({
     .derive = derive,
     .cost = [](const AttentionProblem& problem, const auto&,
                const auto&) { return ops::tiled_cost(problem, kExtraCost); },
-    .workspace = [](const AttentionProblem& problem, const auto&) { return JobList::bytes(problem); },
+    .workspace = [](const AttentionProblem& problem, const auto&) { return TileScheduler::bytes(problem); },
     .launch = launch_attention,
 });
 

@@ -1,17 +1,17 @@
-// Buffers in shared memory that pass from a producer to its consumers and back.
+// The producer/consumer pipeline: a ring of stages in smem, each with a full and an empty mbarrier.
 #pragma once
 
 #include "hopper/ptx/ptx.h"
 
 namespace tenon::hopper {
 
-/// A place in a ring of kStages buffers. Each side counts the buffers that it has been through, from 0, and
-/// names a buffer by that count; or, to spare a tight loop the division, it keeps a Slot.
+/// A place in a ring of kStages. Each side counts the stages that it has been through, from 0, and names a
+/// stage by that count; or, to spare a tight loop the division, it advances one of these.
 template <int kStages>
-struct Slot {
+struct PipelineState {
   uint32_t stage, phase;
 
-  TENON_DEVICE Slot(uint32_t count = 0)  // NOLINT(google-explicit-constructor)
+  TENON_DEVICE PipelineState(uint32_t count = 0)  // NOLINT(google-explicit-constructor)
       : stage(count % kStages), phase(count / kStages & 1) {}
   TENON_DEVICE void advance() {
     const bool wraps = stage == kStages - 1;
@@ -23,41 +23,41 @@ struct Slot {
 template <class Buffer, int kStages>
 struct Ring {
   Buffer buffers[kStages];
-  TENON_DEVICE Buffer& operator[](Slot<kStages> slot) { return buffers[slot.stage]; }
+  TENON_DEVICE Buffer& operator[](PipelineState<kStages> state) { return buffers[state.stage]; }
 };
 
 /// The barriers of a Ring.
 template <int kStages>
 class Pipeline {
  public:
-  TENON_DEVICE void init(int releases, int fillers = 1) {
+  TENON_DEVICE void init(int releases, int producers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(fillers);
+      full_[stage].init(producers);
       empty_[stage].init(releases);
     }
   }
-  /// Producer: waits until the buffer is free, and returns the barrier on which to announce that it is full.
-  TENON_DEVICE Barrier& acquire(Slot<kStages> slot) {
-    empty_[slot.stage].wait(slot.phase ^ 1);
-    return full_[slot.stage];
+  /// Producer: waits until the stage is empty, and returns its full barrier.
+  TENON_DEVICE Mbarrier& acquire(PipelineState<kStages> state) {
+    empty_[state.stage].wait(state.phase ^ 1);
+    return full_[state.stage];
   }
-  TENON_DEVICE void wait(Slot<kStages> slot) { full_[slot.stage].wait(slot.phase); }
-  TENON_DEVICE bool is_full(Slot<kStages> slot) { return full_[slot.stage].test(slot.phase); }
-  /// One release for the calling warp.
-  TENON_DEVICE void release(Slot<kStages> slot) {
-    if (lane() == 0) empty_[slot.stage].arrive();
+  TENON_DEVICE void wait(PipelineState<kStages> state) { full_[state.stage].wait(state.phase); }
+  TENON_DEVICE bool is_full(PipelineState<kStages> state) { return full_[state.stage].test(state.phase); }
+  /// Consumer: one release for the calling warp.
+  TENON_DEVICE void release(PipelineState<kStages> state) {
+    if (lane() == 0) empty_[state.stage].arrive();
   }
-  /// The same in each of the cluster's first `blocks`, for a buffer that they all write to.
-  TENON_DEVICE void release_to(int blocks, Slot<kStages> slot) {
-    if (lane() < blocks) empty_[slot.stage].arrive_in_block(lane());
+  /// The same in each of the cluster's first `blocks`, for a stage that they all multicast to.
+  TENON_DEVICE void release_to(int blocks, PipelineState<kStages> state) {
+    if (lane() < blocks) empty_[state.stage].arrive_remote(lane());
   }
   /// One release for each lane, for what lanes read with ordinary loads. compute-sanitizer's racecheck can
   /// follow that, and not a warp's barrier with one arrival after it.
-  TENON_DEVICE void release_lanes(Slot<kStages> slot) { empty_[slot.stage].arrive(); }
+  TENON_DEVICE void release_lanes(PipelineState<kStages> state) { empty_[state.stage].arrive(); }
 
  private:
-  Barrier full_[kStages];
-  Barrier empty_[kStages];
+  Mbarrier full_[kStages];
+  Mbarrier empty_[kStages];
 };
 
 }  // namespace tenon::hopper

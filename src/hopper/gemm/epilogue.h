@@ -1,4 +1,4 @@
-// The ways by which a warp's 16 rows of Hopper's prefill product leave for memory.
+// The epilogue of Hopper's prefill GEMM: each warp stores its own 16 rows through smem.
 #pragma once
 
 #include "gpu/common/elements.h"
@@ -7,67 +7,68 @@
 
 namespace tenon::hopper {
 
-/// Sends 16-bit results off, and does not wait for them to arrive. The whole GPU finishes its tiles at once,
-/// so shared memory is slow to drain. The warp keeps the columns that do not fit there in registers, and
-/// sends them from within the next tile's loop.
-template <int kTiles, int kOutBoxes>
-class Sender {
+/// Stores 16-bit results, and does not wait for the stores. All SMs finish their tiles at once, so smem is
+/// slow to drain. The warp keeps the columns that do not fit there in registers, and defers their stores to
+/// the next tile's mainloop.
+template <int kFrags, int kOutBoxes>
+class Epilogue {
  public:
   /// `map` describes the output if its rows are aligned, and is otherwise null.
-  TENON_DEVICE Sender(const ops::LinearProblem& problem, const TensorMap* map, Box<16> (&boxes)[kOutBoxes])
+  TENON_DEVICE Epilogue(const ops::LinearProblem& problem, const TensorMap* map, Box<16> (&boxes)[kOutBoxes])
       : problem_(problem), map_(map), boxes_(boxes) {}
 
-  TENON_DEVICE void take(const Tile (&results)[kTiles]) {
+  TENON_DEVICE void convert(const Fragment (&results)[kFrags]) {
     problem_.out_dtype == DType::BF16 ? pack<Bf16>(results) : pack<F16>(results);
   }
 
-  TENON_DEVICE void send(int first_m, int first_n) {
+  TENON_DEVICE void store(int first_m, int first_n) {
     first_m_ = first_m;
     first_n_ = first_n;
-    send_tiles<0, kAtOnce>();
-    keeps_some_ = kTiles > kAtOnce;
+    store_frags<0, kAtOnce>();
+    deferred_ = kFrags > kAtOnce;
   }
 
-  TENON_DEVICE void send_kept() {
-    if constexpr (kTiles > kAtOnce) {
-      if (keeps_some_) send_tiles<kAtOnce, kTiles>();
-      keeps_some_ = false;
+  TENON_DEVICE void store_deferred() {
+    if constexpr (kFrags > kAtOnce) {
+      if (deferred_) store_frags<kAtOnce, kFrags>();
+      deferred_ = false;
     }
   }
 
  private:
-  static constexpr int kAtOnce = smaller(kTiles, 8 * kOutBoxes);
-  static_assert(kTiles <= 2 * kAtOnce);
+  static constexpr int kAtOnce = smaller(kFrags, 8 * kOutBoxes);
+  static_assert(kFrags <= 2 * kAtOnce);
 
   template <class Out>
-  TENON_DEVICE void pack(const Tile (&results)[kTiles]) {
+  TENON_DEVICE void pack(const Fragment (&results)[kFrags]) {
     TENON_UNROLL
-    for (int t = 0; t < kTiles; t += 2) packed_[t / 2] = pack_tiles<Out>(results[t], results[t + 1]);
+    for (int t = 0; t < kFrags; t += 2) packed_[t / 2] = pack_fragments<Out>(results[t], results[t + 1]);
   }
 
-  /// The lane's two columns of a tile, in row lane_row() + 8 * i.
-  TENON_DEVICE uint32_t pair(int tile, int i) const { return packed_[tile / 2].word[tile % 2 * 2 + i]; }
+  /// The lane's two columns of a fragment, in row lane_row() + 8 * i.
+  TENON_DEVICE uint32_t pair(int frag, int i) const { return packed_[frag / 2].word[frag % 2 * 2 + i]; }
 
   template <int kFirst, int kEnd>
-  TENON_DEVICE void send_tiles() {
-    if (lane() == 0) await_stores();
+  TENON_DEVICE void store_frags() {
+    if (lane() == 0) tma_store_wait();
     wave_sync();
-    map_ != nullptr ? send_boxes<kFirst, kEnd>() : send_rows<kFirst, kEnd>();
+    map_ != nullptr ? store_tma<kFirst, kEnd>() : store_unaligned<kFirst, kEnd>();
   }
 
-  /// In boxes of 64 columns. If the width is no multiple of 64, the last two overlap.
+  /// By stmatrix and TMA store, in boxes of 64 columns. If the width is no multiple of 64, the last two
+  /// overlap.
   template <int kFirst, int kEnd>
-  TENON_DEVICE void send_boxes() {
+  TENON_DEVICE void store_tma() {
     constexpr int kBoxes = ceil_div(kEnd - kFirst, 8);
-    const auto first_tile = [](int box) { return smaller(kFirst + 8 * box, kEnd - 8); };
+    const auto first_frag = [](int box) { return smaller(kFirst + 8 * box, kEnd - 8); };
     TENON_UNROLL
     for (int i = 0; i < 4 * kBoxes; ++i)
-      store_tiles(boxes_[i / 4], i % 4, packed_[first_tile(i / 4) / 2 + i % 4]);
-    fence_async_reads();
+      stmatrix_16x16(boxes_[i / 4], i % 4, packed_[first_frag(i / 4) / 2 + i % 4]);
+    fence_proxy_async();
     wave_sync();
     TENON_UNROLL
     for (int i = 0; i < kBoxes; ++i) {
-      if (lane() == 0) store_box(&boxes_[i], *map_, {first_n_ + 8 * first_tile(i), first_m_});
+      if (lane() == 0) tma_store(&boxes_[i], *map_, {first_n_ + 8 * first_frag(i), first_m_});
     }
   }
 
@@ -75,8 +76,8 @@ class Sender {
   /// so that it leaves in chunks of 16 bytes. The columns before the head wrap round into the last chunk.
   /// Narrow stores are slow in L2, so only that chunk, and one that the output ends in, take them.
   template <int kFirst, int kEnd>
-  TENON_DEVICE void send_rows() {
-    const auto chunk = [&](int row, int c) -> Pack& { return boxes_[(c - kFirst) / 8].piece(row, c % 8); };
+  TENON_DEVICE void store_unaligned() {
+    const auto chunk = [&](int row, int c) -> Pack& { return boxes_[(c - kFirst) / 8].chunk(row, c % 8); };
     const auto elements = [&](int row, int c) { return reinterpret_cast<std::uint16_t*>(&chunk(row, c)); };
     const int own_head = head_of(target(lane_row()));
     TENON_UNROLL
@@ -85,14 +86,14 @@ class Sender {
       TENON_UNROLL
       for (int c = kFirst; c < kEnd; ++c) {
         const uint32_t near = pair(c, e / 2);
-        const uint32_t far = pair((c + 1) % kTiles, e / 2);
+        const uint32_t far = pair((c + 1) % kFrags, e / 2);
         elements(lane_row() + e / 2 * 8, c)[(column - own_head) & 7] =
             static_cast<std::uint16_t>((column < own_head ? far : near) >> (e % 2 * 16));
       }
     }
     wave_sync();
 
-    constexpr int kPlain = smaller(kEnd, kTiles - 1);  // The end of the chunks that do not wrap
+    constexpr int kPlain = smaller(kEnd, kFrags - 1);  // The end of the chunks that do not wrap
     const int columns = problem_.n - first_n_;
     const auto has = [&](int row, int column) { return first_m_ + row < problem_.m && column < columns; };
     // Every lane reads, so that the reads need no branch and are all in flight together.
@@ -102,14 +103,14 @@ class Sender {
       if (kFirst + place < kPlain && has(row, head + 8 * c + 7))
         reinterpret_cast<Pack*>(target(row) + head)[c] = results;
     });
-    if constexpr (kEnd == kTiles) {
+    if constexpr (kEnd == kFrags) {
       each_row<8>([&](int row, int head, int e) {
         const int column = head + e < 8 ? 8 * kPlain + head + e : head + e - 8;
         const std::uint16_t result = elements(row, kPlain)[e];
         if (has(row, column)) target(row)[column] = result;
       });
     }
-    if (columns >= 8 * kTiles) return;
+    if (columns >= 8 * kFrags) return;
     each_row<8>([&](int row, int head, int e) {
       const int c = (columns - head) / 8;
       const int column = head + 8 * c + e;
@@ -141,27 +142,27 @@ class Sender {
   const TensorMap* const map_;
   Box<16> (&boxes_)[kOutBoxes];
   int first_m_ = 0, first_n_ = 0;
-  bool keeps_some_ = false;
-  Pack packed_[kTiles / 2];
+  bool deferred_ = false;
+  Pack packed_[kFrags / 2];
 };
 
 /// For an fp32 output: 32 columns at a time pass through shared memory, and leave row by row.
-template <int kTiles>
-TENON_DEVICE void write_floats(const ops::LinearProblem& problem, const Tile (&sums)[kTiles], Box<16>& box,
-                               int first_m, int first_n) {
+template <int kFrags>
+TENON_DEVICE void epilogue_fp32(const ops::LinearProblem& problem, const Fragment (&acc)[kFrags],
+                                Box<16>& box, int first_m, int first_n) {
   auto& rows = reinterpret_cast<float (&)[16][32]>(box);
   TENON_UNROLL
-  for (int first = 0; first < kTiles; first += 4) {
+  for (int first = 0; first < kFrags; first += 4) {
     wave_sync();
     TENON_UNROLL
-    for (int i = 0; i < 2 * smaller(4, kTiles - first); ++i) {
+    for (int i = 0; i < 2 * smaller(4, kFrags - first); ++i) {
       const int row = lane_row() + i % 2 * 8;
-      const float* pair = sums[first + i / 2].v[i % 2];
+      const float* pair = acc[first + i / 2].v[i % 2];
       *reinterpret_cast<FloatPair*>(&rows[row][(i / 2 ^ row % 4) * 8 + 2 * lane_quad()]) = {pair[0], pair[1]};
     }
     wave_sync();
     const int n = first_n + 8 * first + lane();
-    if (lane() >= 8 * (kTiles - first) || n >= problem.n) continue;
+    if (lane() >= 8 * (kFrags - first) || n >= problem.n) continue;
     float* target = problem.out.row<float>(first_m) + n;
     TENON_UNROLL
     for (int row = 0; row < 16; ++row, target += problem.out.outer_stride) {

@@ -4,196 +4,197 @@
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
-// x and the weight swap roles: 128 rows of the weight take wgmma's fixed side, and kTokens rows of x its
-// narrow one. Six stages fill more than half of shared memory, so that no two blocks share a multiprocessor.
+// A and B are swapped: 128 rows of the weight take wgmma's fixed M, and kBlockM rows of x its N, which may be
+// narrow. Both are K-major (mainloop.h).
 //
-// One warp loads the operands, one the block scales, and two warpgroups multiply. When tiles are too few to
-// fill the GPU, the blocks of a cluster split K, then add their sums in a fixed order through each other's
-// shared memory: no workspace, no atomics.
+// One producer warp loads the operands by TMA and one the block scales, for two consumer warpgroups. When
+// tiles are too few to fill the GPU, a cluster runs split-K, and reduces its accumulators in a fixed order
+// through distributed shared memory: no workspace, no atomics.
 #include "core/cost.h"
 #include "gpu/gemm/realign.h"
+#include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/mainloop.h"
-#include "hopper/gemm/tile_scales.h"
 
 namespace tenon::hopper {
 namespace {
 
 using ops::LinearProblem;
 
-constexpr int kRows = 128;
+constexpr int kBlockN = 128;
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = (kConsumerWarps + 2) * kWave;
-constexpr int kMaxSplits = 8;
-constexpr int kStages = 6;
+constexpr int kMaxSplits = 8;  ///< The largest portable cluster
+constexpr int kStages = 6;     ///< At least 120 KB, over half of smem, so that no two blocks share an SM
 
-template <class T, int kTokens>
-struct Shared {
-  using Buffer = Stage<kTokens, kRows>;
+enum NamedBarrier : std::uint8_t { kMainloopDone = 1 };
+
+template <class T, int kBlockM>
+struct Smem {
+  using Buffer = Stage<kBlockM, kBlockN>;
   union {
     Ring<Buffer, kStages> stages;
-    float sums[kTokens][kRows + 4];
+    float acc[kBlockM][kBlockN + 4];  // Padded against bank conflicts
   };
-  Ring<StageScales<kTokens>, kStages> scales;
-  TileScales<T, kTokens, kRows> results;
+  Ring<StageScales<kBlockM>, kStages> scales;
+  EpilogueScales<T, kBlockM, kBlockN> epilogue;
   Pipeline<kStages> pipeline;
 };
 
-struct Parameters {
+struct Params {
   TokenMaps x;
   TensorMap weight;
   LinearProblem problem;
-  int steps;
-  ops::Divisor splits;  ///< Blocks in a cluster; no more than K has stages
-  ops::Divisor token_tiles;
+  int k_blocks;
+  ops::Divisor splits;  ///< Blocks in a cluster; no more than there are K blocks
+  ops::Divisor m_blocks;
 };
 
-/// A block's share of the product.
-struct Part {
-  int rank, first_m, first_n, first_step, steps;
+/// A block's output tile, and its split of K.
+struct WorkTile {
+  int rank, first_m, first_n, first_k_block, k_blocks;
 
-  TENON_DEVICE Part(const Parameters& params, int tokens) {
+  TENON_DEVICE WorkTile(const Params& params, int tokens) {
     const int tile = params.splits.divide(static_cast<int>(blockIdx.x));
-    const int column = params.token_tiles.divide(tile);
+    const int column = params.m_blocks.divide(tile);
     rank = static_cast<int>(blockIdx.x) - tile * params.splits.value;
-    first_m = (tile - column * params.token_tiles.value) * tokens;
-    first_n = column * kRows;
-    first_step = params.splits.divide(params.steps * rank);
-    steps = params.splits.divide(params.steps * (rank + 1)) - first_step;
+    first_m = (tile - column * params.m_blocks.value) * tokens;
+    first_n = column * kBlockN;
+    first_k_block = params.splits.divide(params.k_blocks * rank);
+    k_blocks = params.splits.divide(params.k_blocks * (rank + 1)) - first_k_block;
   }
 };
 
 /// For one warp.
-template <class T, int kTokens>
-TENON_DEVICE void produce(const Parameters& params, const Part& part, Shared<T, kTokens>& shared) {
-  WeightWalk weight(params.problem.shuffled, part.first_n, part.first_step);
-  const TokenLoader<kTokens> x(params.x, params.problem.m, part.first_m);
+template <class T, int kBlockM>
+TENON_DEVICE void produce(const Params& params, const WorkTile& work, Smem<T, kBlockM>& smem) {
+  WeightIterator weight(params.problem.shuffled, work.first_n, work.first_k_block);
+  const TokenLoader<kBlockM> x(params.x, params.problem.m, work.first_m);
   if (lane() == 0) x.prefetch();
-  Slot<kStages> slot;
-  await_inputs();
+  PipelineState<kStages> state;
+  grid_dependency_wait();
   TENON_NO_UNROLL
-  for (int step = 0; step < part.steps; ++step, slot.advance(), weight.advance()) {
-    Barrier& full = shared.pipeline.acquire(slot);
-    auto& stage = shared.stages[slot];
-    if (elect()) {
-      full.arrive_expecting(sizeof(stage.weight) + x.bytes());
-      load_box(&stage.weight, params.weight, weight.corner, full, params.token_tiles.value == 1);
-      x.load(stage.x, part.first_step + step, full);
+  for (int k_block = 0; k_block < work.k_blocks; ++k_block, state.advance(), weight.advance()) {
+    Mbarrier& full = smem.pipeline.acquire(state);
+    auto& stage = smem.stages[state];
+    if (elect_one()) {
+      full.arrive_expect_tx(sizeof(stage.weight) + x.bytes());
+      tma_load(&stage.weight, params.weight, weight.coord, full, params.m_blocks.value == 1);
+      x.load(stage.x, work.first_k_block + k_block, full);
     }
   }
 }
 
 /// For one warp.
-template <class T, int kTokens>
-TENON_DEVICE void load_block_scales(const Parameters& params, const Part& part, Shared<T, kTokens>& shared) {
-  ScaleLoader<kTokens> scales(params.problem, part.first_m, part.first_n, part.first_step);
-  Slot<kStages> slot;
-  await_inputs();
+template <class T, int kBlockM>
+TENON_DEVICE void load_block_scales(const Params& params, const WorkTile& work, Smem<T, kBlockM>& smem) {
+  ScaleLoader<kBlockM> scales(params.problem, work.first_m, work.first_n, work.first_k_block);
+  PipelineState<kStages> state;
+  grid_dependency_wait();
   TENON_NO_UNROLL
-  for (int step = 0; step < part.steps; ++step, slot.advance())
-    scales.load(shared.scales[slot], shared.pipeline.acquire(slot));
+  for (int k_block = 0; k_block < work.k_blocks; ++k_block, state.advance())
+    scales.load(smem.scales[state], smem.pipeline.acquire(state));
 }
 
-/// The block scales of a lane's sums. A block's rows of the weight share one.
-template <int kTokens>
+/// The block scales of a lane's accumulators. A block's rows of the weight share one.
+template <int kBlockM>
 struct ColumnScales {
-  float tokens[kTokens / 4];
+  float tokens[kBlockM / 4];
 
-  TENON_DEVICE void read(const StageScales<kTokens>& scales, bool given) {
+  TENON_DEVICE void read(const StageScales<kBlockM>& scales, bool given) {
     TENON_UNROLL
-    for (int c = 0; c < kTokens / 4; ++c)
+    for (int c = 0; c < kBlockM / 4; ++c)
       tokens[c] = given ? scales.weights[0] * scales.tokens[c / 2 * 8 + 2 * lane_quad() + c % 2] : 1;
   }
-  TENON_DEVICE float operator()(int /*row*/, int tile, int column) const { return tokens[2 * tile + column]; }
+  TENON_DEVICE float operator()(int /*row*/, int frag, int column) const { return tokens[2 * frag + column]; }
 };
 
-template <class T, int kTokens>
-TENON_DEVICE void consume(const Parameters& params, const Part& part, Shared<T, kTokens>& shared, int warp) {
-  Multiplier<T, sizeof(shared.stages[0]), kStages> multiplier{
-      weight_operand(params.problem.shuffled, shared.stages[0].weight, warp / 4 * 64),
-      activation_operand(shared.stages[0].x, 0), shared.pipeline, params.problem.block_scales};
-  Tile sums[kTokens / 8] = {};
-  ColumnScales<kTokens> scale;
-  multiplier.multiply(sums, part.steps, scale, [&](int /*step*/) {
-    if (kTwoLevels<T>) scale.read(shared.scales[multiplier.slot], params.problem.block_scales);
+template <class T, int kBlockM>
+TENON_DEVICE void consume(const Params& params, const WorkTile& work, Smem<T, kBlockM>& smem, int warp) {
+  Mainloop<T, sizeof(smem.stages[0]), kStages> mainloop{
+      weight_operand(params.problem.shuffled, smem.stages[0].weight, warp / 4 * 64),
+      activation_operand(smem.stages[0].x, 0), smem.pipeline, params.problem.block_scales};
+  Fragment acc[kBlockM / 8] = {};
+  ColumnScales<kBlockM> scale;
+  mainloop.run(acc, work.k_blocks, scale, [&](int /*k_block*/) {
+    if (kPromotes<T>) scale.read(smem.scales[mainloop.state], params.problem.block_scales);
   });
-  named_wait(1, kConsumerWarps * kWave);  // The sums take the place of the stages.
+  named_barrier_sync(kMainloopDone, kConsumerWarps * kWave);  // The accumulators overwrite the stages.
   TENON_UNROLL
-  for (int c = 0; c < kTokens / 4; ++c) {
+  for (int c = 0; c < kBlockM / 4; ++c) {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      shared.sums[c / 2 * 8 + 2 * lane_quad() + c % 2][16 * warp + 8 * i + lane_row()] =
-          sums[c / 2].v[i][c % 2];
+      smem.acc[c / 2 * 8 + 2 * lane_quad() + c % 2][16 * warp + 8 * i + lane_row()] = acc[c / 2].v[i][c % 2];
     }
   }
 }
 
 /// The cluster's consumer warps take the tokens in turn, each lane four outputs.
-template <class T, int kTokens>
-TENON_DEVICE void add_up_and_write(const Parameters& params, const Part& part,
-                                   const Shared<T, kTokens>& shared, int warp) {
-  const int n = part.first_n + 4 * lane();
+template <class T, int kBlockM>
+TENON_DEVICE void split_k_epilogue(const Params& params, const WorkTile& work, const Smem<T, kBlockM>& smem,
+                                   int warp) {
+  const int n = work.first_n + 4 * lane();
   const int splits = params.splits.value;
-  const int tokens = smaller(kTokens, params.problem.m - part.first_m);
-  for (int token = warp * splits + part.rank; token < tokens; token += kConsumerWarps * splits) {
-    Four parts[kMaxSplits] = {};
+  const int tokens = smaller(kBlockM, params.problem.m - work.first_m);
+  for (int token = warp * splits + work.rank; token < tokens; token += kConsumerWarps * splits) {
+    Four partials[kMaxSplits] = {};
     TENON_UNROLL
     for (int rank = 0; rank < kMaxSplits; ++rank) {
-      if (rank < splits) parts[rank] = load_from_block(&shared.sums[token][4 * lane()], rank);
+      if (rank < splits) partials[rank] = load_dsmem(&smem.acc[token][4 * lane()], rank);
     }
     Four sum = {};
     TENON_UNROLL
-    for (int i = 0; i < 4 * kMaxSplits; ++i) sum.v[i % 4] = add_sums<T>(sum.v[i % 4], parts[i / 4].v[i % 4]);
+    for (int i = 0; i < 4 * kMaxSplits; ++i)
+      sum.v[i % 4] = add_acc<T>(sum.v[i % 4], partials[i / 4].v[i % 4]);
     TENON_UNROLL
     for (int e = 0; e < 4; ++e)
-      sum.v[e] = shared.results.columns[4 * lane() + e].result(sum.v[e], shared.results.rows[token]);
-    write_four_outputs(params.problem, part.first_m + token, n, sum.v);
+      sum.v[e] = smem.epilogue.columns[4 * lane() + e].result(sum.v[e], smem.epilogue.rows[token]);
+    write_four_outputs(params.problem, work.first_m + token, n, sum.v);
   }
 }
 
-template <class T, int kTokens>
-__global__ void __launch_bounds__(kThreads, 1)
-    linear_stream_kernel(const __grid_constant__ Parameters params) {
-  auto& shared = shared_memory<Shared<T, kTokens>>();
-  const Part part(params, kTokens);
+template <class T, int kBlockM>
+__global__ void __launch_bounds__(kThreads, 1) linear_stream_kernel(const __grid_constant__ Params params) {
+  auto& smem = dynamic_smem<Smem<T, kBlockM>>();
+  const WorkTile work(params, kBlockM);
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_map(params.weight);
-    init_stages(shared.pipeline, kConsumerWarps, params.problem.block_scales);
-    Barrier::publish_inits();
+    prefetch_tensormap(params.weight);
+    init_stages(smem.pipeline, kConsumerWarps, params.problem.block_scales);
+    Mbarrier::fence_init();
   }
   __syncthreads();
   if (warp == kConsumerWarps) {
-    produce<T>(params, part, shared);
+    produce<T>(params, work, smem);
   } else if (warp > kConsumerWarps) {
-    if (kTwoLevels<T> && params.problem.block_scales) load_block_scales<T>(params, part, shared);
+    if (kPromotes<T> && params.problem.block_scales) load_block_scales<T>(params, work, smem);
   } else {
-    await_inputs();
-    shared.results.load(params.problem, part.first_m, part.first_n, thread_index(), kConsumerWarps * kWave);
-    consume<T>(params, part, shared, warp);
+    grid_dependency_wait();
+    smem.epilogue.load(params.problem, work.first_m, work.first_n, thread_index(), kConsumerWarps * kWave);
+    consume<T>(params, work, smem, warp);
   }
   cluster_sync();
-  if (warp < kConsumerWarps) add_up_and_write<T>(params, part, shared, warp);
-  cluster_meet();  // The other blocks may still be reading this one's sums.
+  if (warp < kConsumerWarps) split_k_epilogue<T>(params, work, smem, warp);
+  cluster_sync_relaxed();  // The other blocks may still be reading this one's smem.
 }
 
 int64_t tiles(const LinearProblem& problem, const Config& config) {
-  return int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, kRows);
+  return int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, kBlockN);
 }
 
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
-  const Parameters params{TokenMaps(problem, config.block_m),
-                          weight_map(problem, kRows, 1),
-                          problem,
-                          stages_in_k(problem),
-                          ops::Divisor(config.splits),
-                          ops::Divisor(ceil_div(problem.m, config.block_m))};
+  const Params params{TokenMaps(problem, config.block_m),
+                      weight_map(problem, kBlockN, 1),
+                      problem,
+                      num_k_blocks(problem),
+                      ops::Divisor(config.splits),
+                      ops::Divisor(ceil_div(problem.m, config.block_m))};
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_value<32, 64, 128>(config.block_m, [&]<int kTokens> {
-      if constexpr (kTokens < 128 || !kTwoLevels<T>) {
+    with_value<32, 64, 128>(config.block_m, [&]<int kBlockM> {
+      if constexpr (kBlockM < 128 || !kPromotes<T>) {
         launch_kernel(
-            linear_stream_kernel<T, kTokens>,
-            {tiles(problem, config) * config.splits, kThreads, sizeof(Shared<T, kTokens>), config.cluster},
+            linear_stream_kernel<T, kBlockM>,
+            {tiles(problem, config) * config.splits, kThreads, sizeof(Smem<T, kBlockM>), config.cluster},
             launch, params);
       }
     });
@@ -201,7 +202,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
 }
 
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  const int steps = stages_in_k(problem);
+  const int steps = num_k_blocks(problem);
   if (config.splits > steps || (config.block_m == 128 && ops::is_fp8(problem.dtype))) return ops::kUnfit;
   // A cluster lies within one GPC, so clusters of more than two leave some SMs unused.
   const int sms = config.cluster <= 2 ? device.sms : larger(6 * device.sms / 7, 1);
@@ -212,7 +213,7 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
          waves * (1 + 0.01 * config.block_m) + 0.01 * config.splits;
 }
 
-constexpr Config tile(int tokens) { return {.block_m = tokens, .block_n = kRows, .stages = kStages}; }
+constexpr Config tile(int tokens) { return {.block_m = tokens, .block_n = kBlockN, .stages = kStages}; }
 constexpr auto kConfigs = ops::with_splits({tile(32), tile(64), tile(128)}, {1, 2, 3, 4, 6, kMaxSplits});
 const ops::Entry<LinearProblem> kEntry({
     .name = "hopper.linear_stream",

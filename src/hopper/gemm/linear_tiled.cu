@@ -4,94 +4,95 @@
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
 //
-// x is row-major and the weight is plain or shuffled (gemm_loop.h). Shared memory holds three to six
-// stages, and results on their way out (linear_results.h).
+// x and the weight are K-major, and the weight is plain or shuffled (mainloop.h). Smem holds three to six
+// stages, and the epilogue's boxes (epilogue.h).
 //
-// One persistent block on each multiprocessor computes tiles of 128 x kWidth; the width is the one that
-// wastes least of the last wave. One warp loads the operands, two others the scales, and two warpgroups
-// multiply 64 rows each. Blocks may pair up along M, each loading half of the weight tile for both. Every
-// warp sends its own results off, by TMA if they are 16-bit and aligned, and starts the next tile.
+// The kernel is warp-specialised, with one persistent block on each SM. Tiles are 128 x kBlockN, in raster
+// groups; block N is the one that wastes least of the last round of tiles over the SMs (wave quantisation).
+// One producer warp loads the operands by TMA and two the scales, and two consumer warpgroups take 64 rows
+// each. In a cluster of 2 along M, each block loads half of the weight tile and multicasts it. Every consumer
+// warp runs its own epilogue, with TMA stores if the output is 16-bit and aligned, and starts the next tile.
 #include "core/cost.h"
-#include "gpu/common/tile_order.h"
+#include "gpu/common/raster.h"
 #include "gpu/gemm/realign.h"
 #include "hopper/gemm/epilogue.h"
+#include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/mainloop.h"
-#include "hopper/gemm/tile_scales.h"
 
 namespace tenon::hopper {
 namespace {
 
 using ops::LinearProblem;
 
-constexpr int kHeight = 128;
-constexpr int kBand = 16;  ///< Row tiles that are walked together
+constexpr int kBlockM = 128;
+constexpr int kRasterGroup = 16;  ///< Tiles along M: 132 SMs' tiles of 128 x 256 then form a square
 constexpr int kConsumerWarps = 8;
 
-template <class T, int kWidth>
-struct Shared {
-  using Buffer = Stage<kHeight, kWidth>;
-  /// For each consumer warp. Two levels of sums leave no registers in which to keep results.
-  static constexpr int kOutBoxes = kTwoLevels<T> ? ceil_div(kWidth, kBoxWidth) : 2;
-  using Scales = StageScales<kTwoLevels<T> ? kHeight : 1>;
-  static constexpr int kStages = (kSharedLimit - kConsumerWarps * kOutBoxes * sizeof(Box<16>) -
-                                  sizeof(TileScales<T, kHeight, kWidth>) - sizeof(Pipeline<1>)) /
+template <class T, int kBlockN>
+struct Smem {
+  using Buffer = Stage<kBlockM, kBlockN>;
+  /// For each consumer warp. fp8 promotion leaves no registers in which to defer stores.
+  static constexpr int kOutBoxes = kPromotes<T> ? ceil_div(kBlockN, kBoxWidth) : 2;
+  using Scales = StageScales<kPromotes<T> ? kBlockM : 1>;
+  static constexpr int kStages = (kMaxSmemBytes - kConsumerWarps * kOutBoxes * sizeof(Box<16>) -
+                                  sizeof(EpilogueScales<T, kBlockM, kBlockN>) - sizeof(Pipeline<1>)) /
                                  (sizeof(Buffer) + sizeof(Scales) + sizeof(Pipeline<1>));
   Ring<Buffer, kStages> stages;
   Box<16> out[kConsumerWarps][kOutBoxes];
   Ring<Scales, kStages> block_scales;
-  TileScales<T, kHeight, kWidth> scales;
+  EpilogueScales<T, kBlockM, kBlockN> scales;
   Pipeline<kStages> pipeline;
   Pipeline<1> scale_pipeline;
 };
 
 // The fourth stage only just fits.
-static_assert(Shared<Bf16, 256>::kStages == 4);
+static_assert(Smem<Bf16, 256>::kStages == 4);
 
-struct Parameters {
+struct Params {
   TokenMaps x;
   TensorMap weight, out;
   LinearProblem problem;
-  TileOrder order;  ///< Of a cluster's tiles
-  int steps;
-  int paired;  ///< 1 if a cluster has two blocks, else 0
-  bool out_in_boxes;
+  RasterOrder order;  ///< Of a cluster's tiles
+  int k_blocks;
+  int multicast;  ///< 1 in a cluster of 2, else 0
+  bool tma_out;
 };
 
-/// Calls visit(first_m, first_n) for each of the block's tiles.
-template <int kWidth, class Visit>
-TENON_DEVICE void each_tile(const Parameters& params, Visit visit) {
+/// The static persistent tile scheduler: calls visit(first_m, first_n) for each of the block's tiles.
+template <int kBlockN, class Visit>
+TENON_DEVICE void each_tile(const Params& params, Visit visit) {
   const int block = static_cast<int>(blockIdx.x);
-  for (int index = block >> params.paired; index < params.order.tiles;
-       index += static_cast<int>(gridDim.x >> params.paired)) {
-    const TilePlace place = params.order.place(index);
-    visit(((place.row << params.paired) + (block & params.paired)) * kHeight, place.column * kWidth);
+  for (int index = block >> params.multicast; index < params.order.tiles;
+       index += static_cast<int>(gridDim.x >> params.multicast)) {
+    const TileCoord place = params.order.place(index);
+    visit(((place.row << params.multicast) + (block & params.multicast)) * kBlockM, place.column * kBlockN);
   }
 }
 
 /// For one warp.
-template <class T, int kWidth>
-TENON_DEVICE void produce(const Parameters& params, Shared<T, kWidth>& shared) {
-  const int half = static_cast<int>(blockIdx.x) & params.paired;
-  const bool read_once =
-      kWidth == 128 && params.problem.m <= kHeight << params.paired;  // Wider tiles lose by the hint.
-  Slot<Shared<T, kWidth>::kStages> slot;
-  each_tile<kWidth>(params, [&](int first_m, int first_n) {
-    WeightWalk weight(params.problem.shuffled, first_n + (params.problem.shuffled ? 0 : half * kWidth / 2),
-                      0);
-    weight.corner.w += half * weight.w_step / 2;
-    const TokenLoader<kHeight> x(params.x, params.problem.m, first_m);
+template <class T, int kBlockN>
+TENON_DEVICE void produce(const Params& params, Smem<T, kBlockN>& smem) {
+  const int half = static_cast<int>(blockIdx.x) & params.multicast;
+  // On an H100, wider tiles lose by evict_first.
+  const bool read_once = kBlockN == 128 && params.problem.m <= (kBlockM << params.multicast);
+  PipelineState<Smem<T, kBlockN>::kStages> state;
+  each_tile<kBlockN>(params, [&](int first_m, int first_n) {
+    WeightIterator weight(params.problem.shuffled,
+                          first_n + (params.problem.shuffled ? 0 : half * kBlockN / 2), 0);
+    weight.coord.w += half * weight.w_step / 2;
+    const TokenLoader<kBlockM> x(params.x, params.problem.m, first_m);
     TENON_NO_UNROLL
-    for (int step = 0; step < params.steps; ++step, slot.advance(), weight.advance()) {
-      Barrier& full = shared.pipeline.acquire(slot);
-      auto& stage = shared.stages[slot];
-      if (elect()) {
-        full.arrive_expecting(sizeof(stage.weight) + x.bytes());
-        x.load(stage.x, step, full);
-        if (params.paired != 0) {
-          load_box_to_pair(stage.weight.pieces[half * kWidth / 2], params.weight, weight.corner, full,
-                           read_once);
+    for (int k_block = 0; k_block < params.k_blocks; ++k_block, state.advance(), weight.advance()) {
+      Mbarrier& full = smem.pipeline.acquire(state);
+      auto& stage = smem.stages[state];
+      if (elect_one()) {
+        full.arrive_expect_tx(sizeof(stage.weight) + x.bytes());
+        x.load(stage.x, k_block, full);
+        if (params.multicast != 0) {
+          tma_load_multicast(stage.weight.chunks[half * kBlockN / 2], params.weight, weight.coord, full,
+                             read_once);
         } else {
-          load_box(&stage.weight, params.weight, weight.corner, full, read_once);
+          tma_load(&stage.weight, params.weight, weight.coord, full, read_once);
         }
       }
     }
@@ -100,134 +101,135 @@ TENON_DEVICE void produce(const Parameters& params, Shared<T, kWidth>& shared) {
 
 /// For a warp of its own: one warp would take nearly as long over both loops as the tensor cores over a
 /// stage.
-template <class T, int kWidth>
-TENON_DEVICE void load_block_scales(const Parameters& params, Shared<T, kWidth>& shared) {
-  Slot<Shared<T, kWidth>::kStages> slot;
-  each_tile<kWidth>(params, [&](int first_m, int first_n) {
-    ScaleLoader<kHeight> scales(params.problem, first_m, first_n, 0);
+template <class T, int kBlockN>
+TENON_DEVICE void load_block_scales(const Params& params, Smem<T, kBlockN>& smem) {
+  PipelineState<Smem<T, kBlockN>::kStages> state;
+  each_tile<kBlockN>(params, [&](int first_m, int first_n) {
+    ScaleLoader<kBlockM> scales(params.problem, first_m, first_n, 0);
     TENON_NO_UNROLL
-    for (int step = 0; step < params.steps; ++step, slot.advance())
-      scales.load(shared.block_scales[slot], shared.pipeline.acquire(slot));
+    for (int k_block = 0; k_block < params.k_blocks; ++k_block, state.advance())
+      scales.load(smem.block_scales[state], smem.pipeline.acquire(state));
   });
 }
 
-template <class T, int kWidth>
-TENON_DEVICE void load_scales(const Parameters& params, Shared<T, kWidth>& shared) {
+template <class T, int kBlockN>
+TENON_DEVICE void load_scales(const Params& params, Smem<T, kBlockN>& smem) {
   uint32_t count = 0;
-  each_tile<kWidth>(params, [&](int first_m, int first_n) {
-    Barrier& full = shared.scale_pipeline.acquire(count++);
-    shared.scales.load(params.problem, first_m, first_n, lane(), kWave);
+  each_tile<kBlockN>(params, [&](int first_m, int first_n) {
+    Mbarrier& full = smem.scale_pipeline.acquire(count++);
+    smem.scales.load(params.problem, first_m, first_n, lane(), kWave);
     full.arrive();
   });
 }
 
-template <class T, int kWidth>
-TENON_DEVICE void consume(const Parameters& params, Shared<T, kWidth>& shared, int warp) {
-  using Layout = Shared<T, kWidth>;
-  Multiplier<T, sizeof(shared.stages[0]), Layout::kStages, Filling::Clustered> multiplier{
-      activation_operand(shared.stages[0].x, warp / 4 * 64),
-      weight_operand(params.problem.shuffled, shared.stages[0].weight, 0), shared.pipeline,
-      params.problem.block_scales, 1 + params.paired};
-  Tile sums[kWidth / 8] = {};
-  Sender<kWidth / 8, Layout::kOutBoxes> sender(params.problem, params.out_in_boxes ? &params.out : nullptr,
-                                               shared.out[warp]);
+template <class T, int kBlockN>
+TENON_DEVICE void consume(const Params& params, Smem<T, kBlockN>& smem, int warp) {
+  using Layout = Smem<T, kBlockN>;
+  Mainloop<T, sizeof(smem.stages[0]), Layout::kStages, Loads::TmaMulticast> mainloop{
+      activation_operand(smem.stages[0].x, warp / 4 * 64),
+      weight_operand(params.problem.shuffled, smem.stages[0].weight, 0), smem.pipeline,
+      params.problem.block_scales, 1 + params.multicast};
+  Fragment acc[kBlockN / 8] = {};
+  Epilogue<kBlockN / 8, Layout::kOutBoxes> epilogue(params.problem, params.tma_out ? &params.out : nullptr,
+                                                    smem.out[warp]);
   uint32_t count = 0;
-  each_tile<kWidth>(params, [&](int first_m, int first_n) {
-    RowScales<kWidth> scale(first_n);
-    multiplier.multiply(sums, params.steps, scale, [&](int step) {
-      if constexpr (kTwoLevels<T>) {
-        if (params.problem.block_scales) scale.read(shared.block_scales[multiplier.slot], 16 * warp);
-      } else if (step == params.steps / 2) {
-        sender.send_kept();
+  each_tile<kBlockN>(params, [&](int first_m, int first_n) {
+    RowScales<kBlockN> scale(first_n);
+    mainloop.run(acc, params.k_blocks, scale, [&](int k_block) {
+      if constexpr (kPromotes<T>) {
+        if (params.problem.block_scales) scale.read(smem.block_scales[mainloop.state], 16 * warp);
+      } else if (k_block == params.k_blocks / 2) {
+        epilogue.store_deferred();
       }
     });
-    if (shared.scales.needed(params.problem)) {
-      shared.scale_pipeline.wait(count);
-      shared.scales.apply(sums, warp);
-      shared.scale_pipeline.release_lanes(count++);
+    if (smem.scales.needed(params.problem)) {
+      smem.scale_pipeline.wait(count);
+      smem.scales.apply(acc, warp);
+      smem.scale_pipeline.release_lanes(count++);
     }
-    sender.take(sums);  // On both paths, or the last tile's results would hold registers until here.
+    epilogue.convert(acc);  // On both paths, or the last tile's results would hold registers until here.
     if (params.problem.out_dtype != DType::F32) {
-      sender.send(first_m + 16 * warp, first_n);
+      epilogue.store(first_m + 16 * warp, first_n);
     } else {
-      write_floats(params.problem, sums, shared.out[warp][0], first_m + 16 * warp, first_n);
+      epilogue_fp32(params.problem, acc, smem.out[warp][0], first_m + 16 * warp, first_n);
     }
   });
-  sender.send_kept();
-  if (lane() == 0) await_stores();
+  epilogue.store_deferred();
+  if (lane() == 0) tma_store_wait();
 }
 
-template <class T, int kWidth>
+template <class T, int kBlockN>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
-    linear_tiled_kernel(const __grid_constant__ Parameters params) {
-  auto& shared = shared_memory<Shared<T, kWidth>>();
+    linear_tiled_kernel(const __grid_constant__ Params params) {
+  auto& smem = dynamic_smem<Smem<T, kBlockN>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    for (const TensorMap& map : params.x.last_and_whole) prefetch_map(map);
-    prefetch_map(params.weight);
-    init_stages(shared.pipeline, kConsumerWarps, params.problem.block_scales, 1, 1 + params.paired);
-    shared.scale_pipeline.init(kConsumerWarps * kWave, kWave);
-    Barrier::publish_inits();
+    for (const TensorMap& map : params.x.last_and_whole) prefetch_tensormap(map);
+    prefetch_tensormap(params.weight);
+    init_stages(smem.pipeline, kConsumerWarps, params.problem.block_scales, 1, 1 + params.multicast);
+    smem.scale_pipeline.init(kConsumerWarps * kWave, kWave);
+    Mbarrier::fence_init();
   }
   cluster_sync();
-  await_inputs();
+  grid_dependency_wait();
   if (warp >= kConsumerWarps) {
-    release_registers<40>();
-    if (warp == kConsumerWarps) produce(params, shared);
-    if (warp == kConsumerWarps + 1 && shared.scales.needed(params.problem)) load_scales(params, shared);
-    if constexpr (kTwoLevels<T>) {
-      if (warp == kConsumerWarps + 2 && params.problem.block_scales) load_block_scales(params, shared);
+    setmaxnreg_dec<40>();
+    if (warp == kConsumerWarps) produce(params, smem);
+    if (warp == kConsumerWarps + 1 && smem.scales.needed(params.problem)) load_scales(params, smem);
+    if constexpr (kPromotes<T>) {
+      if (warp == kConsumerWarps + 2 && params.problem.block_scales) load_block_scales(params, smem);
     }
   } else {
-    claim_registers<232>();
-    consume(params, shared, warp);
+    setmaxnreg_inc<232>();
+    consume(params, smem, warp);
   }
-  cluster_meet();  // The other block may still be releasing this one's stages.
+  cluster_sync_relaxed();  // The other block may still be releasing this one's stages.
 }
 
-/// Calls body<T, kWidth>().
+/// Calls body<T, kBlockN>().
 template <class Body>
 void with_variant(const LinearProblem& problem, const Config& config, Body body) {
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_value<256, 176, 128>(config.block_n, [&]<int kWidth> { body.template operator()<T, kWidth>(); });
+    with_value<256, 176, 128>(config.block_n, [&]<int kBlockN> { body.template operator()<T, kBlockN>(); });
   });
 }
 
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const int cluster = launch.config.cluster;
-  const int width = launch.config.block_n;
-  const TileOrder order(ceil_div(problem.m, kHeight * cluster), ceil_div(problem.n, width), kBand / cluster);
-  const bool out_in_boxes = problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2);
-  const Parameters params{TokenMaps(problem, kHeight),
-                          weight_map(problem, width, cluster),
-                          out_in_boxes ? matrix_map(problem.out, problem.m, problem.n, 16) : TensorMap{},
-                          problem,
-                          order,
-                          stages_in_k(problem),
-                          cluster - 1,
-                          out_in_boxes};
+  const int block_n = launch.config.block_n;
+  const RasterOrder order(ceil_div(problem.m, kBlockM * cluster), ceil_div(problem.n, block_n),
+                          kRasterGroup / cluster);
+  const bool tma_out = problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2);
+  const Params params{TokenMaps(problem, kBlockM),
+                      weight_map(problem, block_n, cluster),
+                      tma_out ? matrix_map(problem.out, problem.m, problem.n, 16) : TensorMap{},
+                      problem,
+                      order,
+                      num_k_blocks(problem),
+                      cluster - 1,
+                      tma_out};
   const int blocks = smaller(order.tiles, launch.device->sms / cluster) * cluster;
-  with_variant(problem, launch.config, [&]<class T, int kWidth> {
-    launch_kernel(linear_tiled_kernel<T, kWidth>,
-                  {blocks, 3 * kWarpgroup, sizeof(Shared<T, kWidth>), cluster}, launch, params);
+  with_variant(problem, launch.config, [&]<class T, int kBlockN> {
+    launch_kernel(linear_tiled_kernel<T, kBlockN>,
+                  {blocks, 3 * kWarpgroup, sizeof(Smem<T, kBlockN>), cluster}, launch, params);
   });
 }
 
 void derive(const LinearProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
-  with_variant(problem, config, [&]<class T, int kWidth> { config.stages = Shared<T, kWidth>::kStages; });
+  with_variant(problem, config, [&]<class T, int kBlockN> { config.stages = Smem<T, kBlockN>::kStages; });
 }
 
 /// Waves, times a tile's columns plus what it pays for its loads: less when a cluster shares them.
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   if (config.cluster > device.sms) return ops::kUnfit;
   const int64_t tiles =
-      int64_t{ceil_div(problem.m, kHeight * config.cluster)} * ceil_div(problem.n, config.block_n);
+      int64_t{ceil_div(problem.m, kBlockM * config.cluster)} * ceil_div(problem.n, config.block_n);
   const double waves = ceil_div(tiles, device.sms / config.cluster);
-  return 5 + waves * stages_in_k(problem) * 0.0024 * (config.block_n + (config.cluster == 2 ? 24 : 40));
+  return 5 + waves * num_k_blocks(problem) * 0.0024 * (config.block_n + (config.cluster == 2 ? 24 : 40));
 }
 
-constexpr Config tile(int width, int cluster) {
-  return {.block_m = kHeight, .block_n = width, .cluster = cluster};
+constexpr Config tile(int block_n, int cluster) {
+  return {.block_m = kBlockM, .block_n = block_n, .cluster = cluster};
 }
 constexpr Config kConfigs[] = {tile(256, 2), tile(256, 1), tile(176, 2),
                                tile(176, 1), tile(128, 2), tile(128, 1)};

@@ -2,15 +2,16 @@
 //
 //   out = softmax(scale * q . row) row[:512]      with the options of ops::MlaProblem
 //
-// Shared memory holds three stages of 64 cache rows, each as nine boxes of 16-bit elements. That leaves no
-// room for the queries, so nearly all of their latent part stays in registers. Once a stage has been scored,
-// its weights take the place of its rope part.
+// Smem holds three stages of 64 cache rows, each as nine boxes of 16-bit elements, which QK reads K-major and
+// PV MN-major. That leaves no room for Q, so nearly all of its latent part stays in registers. After a
+// stage's QK, its P takes the place of its rope part.
 //
-// A worker is one block for each 64 query rows (token, head), and takes an equal stretch of the batch's keys
-// (gpu/attention/split.h). One warpgroup scores a stage and runs the softmax, while two others weigh the
-// stage before, 256 output columns each. Those two also refill the stage that they have finished, row by row
-// with cp.async, so pages of any size cost the same. 16-bit rows announce themselves as they land. An fp8 row
-// lands packed, and is first widened to fp16 where it lies.
+// A worker is one block for each 64 query rows (token, head), and takes KV splits from
+// gpu/attention/split_kv.h. The QK warpgroup computes a stage's scores and runs the online softmax, while two
+// PV warpgroups work on the stage before, 256 output columns each. Those two are also the producers: they
+// refill the stage that they have finished, row by row with cp.async, so pages of any size cost the same.
+// 16-bit rows arrive on the stage's mbarrier as they land. An fp8 row lands packed, and is first widened to
+// fp16 where it lies.
 #include "core/kernel.h"
 #include "gpu/mla/operands.h"
 #include "hopper/common/box.h"
@@ -19,211 +20,219 @@
 namespace tenon::hopper {
 namespace {
 
-constexpr int kRows = 64;
-constexpr int kKeys = 64;
-constexpr int kStages = 3;
+constexpr int kBlockM = 64;
+constexpr int kBlockN = 64;
+constexpr int kStages = 3;  ///< Of 72 KB each: all that smem holds
 constexpr int kLatentBoxes = kMaxLatent / kBoxWidth;
 constexpr int kPacks = kMaxLatent / 32;  ///< A lane's loads of a query's latent part
-constexpr int kWeighers = 2 * kWarpgroup;
-constexpr int kThreads = kWarpgroup + kWeighers;
+constexpr int kPvThreads = 2 * kWarpgroup;
+constexpr int kThreads = kWarpgroup + kPvThreads;
 
-using Walk = PieceWalk<kKeys, 4>;
+using State = PipelineState<kStages>;
+using Scheduler = SplitKvScheduler<kBlockN, 4>;  ///< A split costs its stages' first fill and an epilogue.
 
-enum NamedBarrier : std::uint8_t { kAmongScorers = 1, kAmongWeighers, kAmongAll };
+/// The last four share one hardware barrier: all three warpgroups meet them in this order.
+enum NamedBarrier : std::uint8_t {
+  kRopeRead = 1,      ///< Every QK warp has read a stage's rope part, so P may overwrite it.
+  kStageFree = 2,     ///< Both PV warpgroups have read a stage, so it may be refilled.
+  kQReady = 3,        ///< Q is in a stage.
+  kQRead = 3,         ///< Q is in the QK warpgroup's registers, so that stage may be filled.
+  kFactorsReady = 3,  ///< The final factors of the rows are in smem.
+  kFactorsRead = 3,   ///< The next split's Q may overwrite them.
+};
 
-struct Shared {
-  Ring<Box<kKeys>[kLatentBoxes + 1], kStages> stages;
+struct Smem {
+  Ring<Box<kBlockN>[kLatentBoxes + 1], kStages> stages;
   union {
-    Box<kRows> q_rope;
-    float factors[kRows];  ///< At the end of a piece
+    Box<kBlockM> q_rope;
+    float factors[kBlockM];  ///< At the end of a split
   };
-  Pack q_first[2][kRows];  ///< The first 16 latent elements, for which the registers are too few
-  Ring<float[kRows], kStages> shrinks;
+  Pack q_first[2][kBlockM];  ///< The first 16 latent elements, for which the registers are too few
+  Ring<float[kBlockM], kStages> rescales;
   // Neither role has registers to spare for these.
-  Walk walk;
-  Ring<Piece, 3> pieces;
-  Ring<Barrier, kStages> landed, scored;
+  Scheduler scheduler;
+  Ring<KvSplit, 3> splits;
+  Ring<Mbarrier, kStages> kv_ready, p_ready;
 };
 
-struct Parameters {
+struct Params {
   MlaProblem problem;
-  Split split;
-  int units;  ///< Blocks in a worker
+  Partials partials;
+  int m_blocks;  ///< Blocks in a worker
 };
 
-/// The stage that a piece fills last, which first carries its queries to the scorers.
-TENON_DEVICE Slot<kStages> query_slot(Slot<kStages> first) { return first.stage + kStages - 1; }
+/// The stage that a split fills last, which first carries its Q to the QK warpgroup.
+TENON_DEVICE State q_stage(State first) { return first.stage + kStages - 1; }
 
-/// What both roles know of a piece.
+/// What both roles know of a split.
 struct Task {
-  const Parameters& params;
-  const Piece& piece;
-  Shared& shared;
-  uint32_t number;  ///< The block's pieces before this one
+  const Params& params;
+  const KvSplit& split;
+  Smem& smem;
+  uint32_t number;  ///< The block's splits before this one
   int first_row;
   int warp;  ///< In its warpgroup
 
-  TENON_DEVICE int end() const { return smaller(piece.keys.end, piece.sequence.keys); }
+  TENON_DEVICE int end() const { return smaller(split.keys.end, split.sequence.keys); }
   TENON_DEVICE int row_index(int i) const { return 16 * warp + 8 * i + lane_row(); }
   TENON_DEVICE PackedRow row(int i) const {
-    return {params.problem, piece.sequence, 0, first_row + row_index(i)};
+    return {params.problem, split.sequence, 0, first_row + row_index(i)};
   }
 };
 
-/// For one warp: finds the next piece that has any of the block's rows.
-TENON_DEVICE void post_piece(const Parameters& params, Shared& shared, Walk walk, int first_row,
+/// For one warp: finds the next split that has any of the block's rows.
+TENON_DEVICE void post_split(const Params& params, Smem& smem, Scheduler scheduler, int first_row,
                              uint32_t number) {
-  Piece piece;
+  KvSplit split;
   do {
-    piece = walk.next(params.problem);
-    if (first_row == 0 && piece.sequence.queries > 0) params.split.record(piece);
+    split = scheduler.next(params.problem);
+    if (first_row == 0 && split.sequence.queries > 0) params.partials.record(split);
   } while (
-      any_lane(piece.sequence.queries > 0 && first_row >= piece.sequence.queries * params.problem.heads));
-  wave_sync();  // Every lane has read the walk.
-  if (!elect()) return;
-  shared.walk = walk;
-  shared.pieces[number] = piece;
+      any_lane(split.sequence.queries > 0 && first_row >= split.sequence.queries * params.problem.heads));
+  wave_sync();  // Every lane has read the scheduler.
+  if (!elect_one()) return;
+  smem.scheduler = scheduler;
+  smem.splits[number] = split;
 }
 
 template <class Stored>
-class Scorer {
+class QkWarpgroup {
  public:
   TENON_DEVICE void run(const Task& task) {
     const MlaProblem& problem = task.params.problem;
-    Shared& shared = task.shared;
-    const int begin = uniform(task.piece.keys.begin);
+    Smem& smem = task.smem;
+    const int begin = uniform(task.split.keys.begin);
     const int end = uniform(task.end());
-    Softmax<T, Stored> softmax;
-    if (begin < end) score(task, begin, end, softmax);
+    OnlineSoftmax<T, Stored> softmax;
+    if (begin < end) mainloop(task, begin, end, softmax);
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float factor = task.params.split.close<T>(problem, task.piece, task.row(i), softmax.top[i],
-                                                      row_sum(softmax.sum[i]), true);
-      if (lane_quad() == 0) shared.factors[task.row_index(i)] = factor * common_scale(problem.kv.v);
+      const float factor = task.params.partials.finalize<T>(
+          problem, task.split, task.row(i), softmax.row_max[i], quad_sum(softmax.row_sum[i]), true);
+      if (lane_quad() == 0) smem.factors[task.row_index(i)] = factor * common_scale(problem.kv.v);
     }
-    named_wait(kAmongAll, kThreads);
-    named_wait(kAmongAll, kThreads);  // The factors have been read.
+    named_barrier_sync(kFactorsReady, kThreads);
+    named_barrier_sync(kFactorsRead, kThreads);
   }
 
  private:
   using T = Operand<Stored>;
 
-  TENON_DEVICE void score(const Task& task, int begin, int end, Softmax<T, Stored>& softmax) {
+  TENON_DEVICE void mainloop(const Task& task, int begin, int end, OnlineSoftmax<T, Stored>& softmax) {
     const MlaProblem& problem = task.params.problem;
-    Shared& shared = task.shared;
-    take_queries(task);
-    const int unmasked = uniform(problem.limit(task.piece.sequence, problem.by_group.divide(task.first_row)));
-    Slot<kStages> last = slot_;
-    for (int key = begin; key < end; key += kKeys, slot_.advance()) {
-      Tile scores[kKeys / 8];
-      shared.landed[slot_].wait(slot_.phase);
-      fence_async_reads();  // Here, because a weigher would wait in it for its copies in flight.
-      start_scores(scores, k_along_rows(shared.stages[slot_]), shared);
-      // Only now are the last weights handed over, so that their product runs under this softmax.
-      if (key > begin) shared.scored[last].arrive();
-      await_products<0>();
-      pin(scores);
-      if (key + kKeys > unmasked)
+    Smem& smem = task.smem;
+    load_q(task);
+    const int unmasked = uniform(problem.limit(task.split.sequence, problem.by_group.divide(task.first_row)));
+    State last = state_;
+    for (int key = begin; key < end; key += kBlockN, state_.advance()) {
+      Fragment scores[kBlockN / 8];
+      smem.kv_ready[state_].wait(state_.phase);
+      fence_proxy_async();  // Not in the producer, where the fence would wait for its cp.async in flight.
+      issue_qk(scores, k_major(smem.stages[state_]), smem);
+      // Only now is the last P handed over, so that its PV runs under this softmax.
+      if (key > begin) smem.p_ready[last].arrive();
+      wgmma_wait<0>();
+      fence_operands(scores);
+      if (key + kBlockN > unmasked)
         mask_from(scores, limits_, key + 2 * lane_quad(), [](int t, int j) { return 8 * t + j; });
       softmax.step_rows(scores, [&](int i) { return scales_[i]; });
 
-      named_wait(kAmongScorers, kWarpgroup);  // All have read the rope part.
+      named_barrier_sync(kRopeRead, kWarpgroup);
       TENON_UNROLL
-      for (int step = 0; step < kKeys / 16; ++step) {
-        store_tiles(shared.stages[slot_][kLatentBoxes], step,
-                    pack_tiles<T>(scores[2 * step], scores[2 * step + 1]), 16 * task.warp);
+      for (int step = 0; step < kBlockN / 16; ++step) {
+        stmatrix_16x16(smem.stages[state_][kLatentBoxes], step,
+                       pack_fragments<T>(scores[2 * step], scores[2 * step + 1]), 16 * task.warp);
       }
       if (lane_quad() < 2)
-        shared.shrinks[slot_][task.row_index(lane_quad())] =
-            lane_quad() == 0 ? softmax.shrink[0] : softmax.shrink[1];
-      fence_async_reads();
-      last = slot_;
+        smem.rescales[state_][task.row_index(lane_quad())] =
+            lane_quad() == 0 ? softmax.rescale[0] : softmax.rescale[1];
+      fence_proxy_async();
+      last = state_;
     }
-    shared.scored[last].arrive();
+    smem.p_ready[last].arrive();
   }
 
-  TENON_DEVICE void take_queries(const Task& task) {
+  TENON_DEVICE void load_q(const Task& task) {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i)
-      limits_[i] = task.params.problem.limit(task.piece.sequence, task.row(i).query);
-    named_wait(kAmongAll, kThreads);
-    auto& boxes = task.shared.stages[query_slot(slot_)];
+      limits_[i] = task.params.problem.limit(task.split.sequence, task.row(i).query);
+    named_barrier_sync(kQReady, kThreads);
+    auto& boxes = task.smem.stages[q_stage(state_)];
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      scales_[i] = task.shared.shrinks[query_slot(slot_)][task.row_index(i)];
+      scales_[i] = task.smem.rescales[q_stage(state_)][task.row_index(i)];
       TENON_UNROLL
-      for (int piece = 2; piece < 4 * kPacks; ++piece) {
-        queries_[piece / 2].word[piece % 2 * 2 + i] =
-            boxes[piece / 8].piece(task.row_index(i), piece % 8).word[lane_quad()];
+      for (int c = 2; c < 4 * kPacks; ++c) {
+        queries_[c / 2].word[c % 2 * 2 + i] = boxes[c / 8].chunk(task.row_index(i), c % 8).word[lane_quad()];
       }
     }
-    named_wait(kAmongAll, kThreads);
+    named_barrier_sync(kQRead, kThreads);
   }
 
-  TENON_DEVICE void start_scores(Tile (&scores)[kKeys / 8], Descriptor keys, Shared& shared) const {
-    const auto at = [&](int step) { return keys + (step / 4 * sizeof(Box<kKeys>) + step % 4 * 32); };
-    begin_products();
+  TENON_DEVICE void issue_qk(Fragment (&scores)[kBlockN / 8], Descriptor keys, Smem& smem) const {
+    const auto at = [&](int step) { return keys + (step / 4 * sizeof(Box<kBlockN>) + step % 4 * 32); };
+    wgmma_fence();
     TENON_UNROLL
     for (int step = 0; step < 4; ++step)
-      wgmma<T>(scores, k_along_rows(&shared.q_rope) + step * 32, at(2 * kPacks + step), step > 0);
-    wgmma<T>(scores, k_in_pieces(shared.q_first, kRows), at(0), true);
+      wgmma<T>(scores, k_major(&smem.q_rope) + step * 32, at(2 * kPacks + step), step > 0);
+    wgmma<T>(scores, k_major_unswizzled(smem.q_first, kBlockM), at(0), true);
     TENON_UNROLL
     for (int step = 1; step < 2 * kPacks; ++step) wgmma<T>(scores, queries_[step], at(step), true);
-    commit_products();
+    wgmma_commit();
   }
 
-  Slot<kStages> slot_;
+  State state_;
   int limits_[2];
   float scales_[2];
   Pack queries_[2 * kPacks];
 };
 
-/// The weighers' share in filling stages. A row's 64 elements in a box are copied by kLanes neighbouring
+/// The PV warpgroups' work as producers. A row's 64 elements in a box are copied by kLanes neighbouring
 /// lanes.
 template <class Stored, bool kReadOnce>
-class Filler {
+class KvProducer {
   static constexpr bool kPacked = sizeof(Stored) == 1;
   static constexpr int kLanes = kBoxWidth * sizeof(Stored) / 16;
-  static constexpr int kOwnRows = kKeys * kLanes / kWeighers;
+  static constexpr int kOwnRows = kBlockN * kLanes / kPvThreads;
 
  public:
   struct Entries {
     int of_row[kOwnRows];
   };
 
-  /// The piece must have keys. One past its end stands in for its last.
+  /// The split must have keys. One past its end stands in for its last.
   TENON_DEVICE Entries look_up(const Task& task, int first_key, int end) const {
     Entries entries;
     TENON_UNROLL
     for (int i = 0; i < kOwnRows; ++i)
-      entries.of_row[i] = LatentKey(task.params.problem, task.piece.sequence, first_key + row(i), end).entry;
+      entries.of_row[i] = LatentKey(task.params.problem, task.split.sequence, first_key + row(i), end).entry;
     return entries;
   }
 
-  /// Starts to fill the next stage. For fp8 that is a group of copies, which is empty past the piece's end.
+  /// Starts to fill the next stage. For fp8 that is a cp.async group, which is empty past the split's end.
   TENON_DEVICE void copy(const Task& task, Entries entries, int first_key, int end) {
     if (first_key < end) {
       TENON_UNROLL
       for (int i = 0; i < kOwnRows; ++i) {
         const int64_t offset =
             task.params.problem.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
-        copy_async_run<kLatentBoxes + 1, sizeof(Box<kKeys>), kBoxWidth * sizeof(Stored), kReadOnce>(
-            &task.shared.stages[copied_][0].piece(row(i), part() * (8 / kLanes)),
+        cp_async_strided<kLatentBoxes + 1, sizeof(Box<kBlockN>), kBoxWidth * sizeof(Stored), kReadOnce>(
+            &task.smem.stages[copied_][0].chunk(row(i), part() * (8 / kLanes)),
             static_cast<const Stored*>(task.params.problem.kv.k.data) + offset +
                 part() * (kBoxWidth / kLanes));
       }
-      if (!kPacked) task.shared.landed[copied_].arrive_after_copies();
+      if (!kPacked) task.smem.kv_ready[copied_].cp_async_arrive();
       copied_.advance();
     }
-    if (kPacked) commit_copies();
+    if (kPacked) cp_async_commit();
   }
 
   /// For fp8: widens and hands over the oldest stage being copied, when kLater have been started since.
   template <int kLater>
   TENON_DEVICE void publish(const Task& task, int first_key, int end) {
     if constexpr (kPacked) {
-      await_copies<kLater>();
+      cp_async_wait<kLater>();
       if (first_key < end) widen_and_announce(task);
     }
   }
@@ -232,173 +241,173 @@ class Filler {
   TENON_DEVICE void widen_and_announce(const Task& task) {
     TENON_UNROLL
     for (int first = 0; first < kLatentBoxes; first += 3) {
-      Box<kKeys>* const boxes = &task.shared.stages[published_][first];
+      Box<kBlockN>* const boxes = &task.smem.stages[published_][first];
       Pack packed[3];
       TENON_UNROLL
-      for (int i = 0; i < 3; ++i) packed[i] = boxes[i].piece(row(0), 2 * part());
+      for (int i = 0; i < 3; ++i) packed[i] = boxes[i].chunk(row(0), 2 * part());
       TENON_UNROLL
       for (int i = 0; i < 6; ++i)
-        boxes[i / 2].piece(row(0), 2 * part() + i % 2) = widen_part<Fp8>(packed[i / 2], i % 2);
+        boxes[i / 2].chunk(row(0), 2 * part() + i % 2) = widen_part<Fp8>(packed[i / 2], i % 2);
     }
-    task.shared.landed[published_].arrive();
+    task.smem.kv_ready[published_].arrive();
     published_.advance();
   }
 
   static TENON_DEVICE int part() { return static_cast<int>(threadIdx.x % kLanes); }
   static TENON_DEVICE int row(int i) {
-    return static_cast<int>(threadIdx.x / kLanes) + i * (kWeighers / kLanes);
+    return static_cast<int>(threadIdx.x / kLanes) + i * (kPvThreads / kLanes);
   }
 
-  Slot<kStages> copied_, published_;
+  State copied_, published_;
 };
 
 template <class Stored, bool kReadOnce>
-class Weigher {
+class PvWarpgroup {
  public:
   TENON_DEVICE void run(const Task& task, int half) {
-    Shared& shared = task.shared;
-    const int begin = uniform(task.piece.keys.begin);
+    Smem& smem = task.smem;
+    const int begin = uniform(task.split.keys.begin);
     const int end = uniform(task.end());
-    Entries next = begin < end ? start(task, begin, end) : Entries{};
+    Entries next = begin < end ? prologue(task, begin, end) : Entries{};
     if (half == 0 && task.warp == 0)
-      post_piece(task.params, shared, shared.walk, task.first_row, task.number + 1);
+      post_split(task.params, smem, smem.scheduler, task.first_row, task.number + 1);
 
-    Tile sums[kTiles];
-    each_sum(sums, [](float& sum, int, int, int) { sum = 0; });
-    for (int key = begin; key < end; key += kKeys, slot_.advance()) {
+    Fragment acc[kFrags];
+    each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
+    for (int key = begin; key < end; key += kBlockN, state_.advance()) {
       const auto entries = next;
-      next = filler_.look_up(task, key + (kStages + 1) * kKeys, end);
-      shared.scored[slot_].wait(slot_.phase);
-      const float shrink[2] = {shared.shrinks[slot_][task.row_index(0)],
-                               shared.shrinks[slot_][task.row_index(1)]};
-      if (any_lane(shrink[0] != 1 || shrink[1] != 1))
-        each_sum(sums, [&](float& sum, int i, int, int) { sum *= shrink[i]; });
-      const Descriptor weights = k_along_rows(&shared.stages[slot_][kLatentBoxes]);
-      const Descriptor values =
-          k_down_rows(&shared.stages[slot_][half * kLatentBoxes / 2], sizeof(Box<kKeys>));
-      pin(sums);
-      begin_products();
+      next = producer_.look_up(task, key + (kStages + 1) * kBlockN, end);
+      smem.p_ready[state_].wait(state_.phase);
+      const float rescale[2] = {smem.rescales[state_][task.row_index(0)],
+                                smem.rescales[state_][task.row_index(1)]};
+      if (any_lane(rescale[0] != 1 || rescale[1] != 1))
+        each_acc(acc, [&](float& sum, int i, int, int) { sum *= rescale[i]; });
+      const Descriptor p = k_major(&smem.stages[state_][kLatentBoxes]);
+      const Descriptor values = mn_major(&smem.stages[state_][half * kLatentBoxes / 2], sizeof(Box<kBlockN>));
+      fence_operands(acc);
+      wgmma_fence();
       TENON_UNROLL
-      for (int step = 0; step < kKeys / 16; ++step)
-        wgmma_down<Operand<Stored>>(sums, weights + step * 32, values + step * 2048, true);
-      commit_products();
-      await_products<0>();
-      pin(sums);
-      named_wait(kAmongWeighers, kWeighers);
-      filler_.copy(task, entries, key + kStages * kKeys, end);
-      filler_.template publish<1>(task, key + (kStages - 1) * kKeys, end);
+      for (int step = 0; step < kBlockN / 16; ++step)
+        wgmma_mn_major<Operand<Stored>>(acc, p + step * 32, values + step * 2048, true);
+      wgmma_commit();
+      wgmma_wait<0>();
+      fence_operands(acc);
+      named_barrier_sync(kStageFree, kPvThreads);
+      producer_.copy(task, entries, key + kStages * kBlockN, end);
+      producer_.template publish<1>(task, key + (kStages - 1) * kBlockN, end);
     }
 
-    named_wait(kAmongAll, kThreads);
-    const float factors[2] = {shared.factors[task.row_index(0)], shared.factors[task.row_index(1)]};
-    named_wait(kAmongAll, kThreads);
-    each_sum(sums, [&](float& sum, int i, int, int) { sum *= factors[i]; });
-    write(task, sums, half * 8 * kTiles);
+    named_barrier_sync(kFactorsReady, kThreads);
+    const float factors[2] = {smem.factors[task.row_index(0)], smem.factors[task.row_index(1)]};
+    named_barrier_sync(kFactorsRead, kThreads);
+    each_acc(acc, [&](float& sum, int i, int, int) { sum *= factors[i]; });
+    epilogue(task, acc, half * 8 * kFrags);
   }
 
  private:
-  using Entries = Filler<Stored, kReadOnce>::Entries;
-  static constexpr int kTiles = kMaxLatent / 2 / 8;
+  using Entries = KvProducer<Stored, kReadOnce>::Entries;
+  static constexpr int kFrags = kMaxLatent / 2 / 8;
 
-  /// Fills the stages, and hands the queries to the scorers. Returns the entries of the next keys.
-  TENON_DEVICE Entries start(const Task& task, int begin, int end) {
+  /// Fills the stages, and hands Q to the QK warpgroup. Returns the page table's entries of the next keys.
+  TENON_DEVICE Entries prologue(const Task& task, int begin, int end) {
     Entries entries[kStages + 1];
     TENON_UNROLL
-    for (int i = 0; i <= kStages; ++i) entries[i] = filler_.look_up(task, begin + i * kKeys, end);
+    for (int i = 0; i <= kStages; ++i) entries[i] = producer_.look_up(task, begin + i * kBlockN, end);
     const int row = thread_index() / 4;
     LatentQuery<kPacks, kPacks + 2> query(
-        task.params.problem, {task.params.problem, task.piece.sequence, 0, task.first_row + row}, true,
+        task.params.problem, {task.params.problem, task.split.sequence, 0, task.first_row + row}, true,
         [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
-    filler_.copy(task, entries[0], begin, end);
+    producer_.copy(task, entries[0], begin, end);
 
-    Shared& shared = task.shared;
+    Smem& smem = task.smem;
     const float scale = query.template finish<Stored>(task.params.problem);
-    if (lane_quad() == 0) shared.shrinks[query_slot(slot_)][row] = scale;
-    if (lane_quad() < 2) shared.q_first[lane_quad()][row] = query.packs[0];
+    if (lane_quad() == 0) smem.rescales[q_stage(state_)][row] = scale;
+    if (lane_quad() < 2) smem.q_first[lane_quad()][row] = query.packs[0];
     TENON_UNROLL
     for (int pack = 0; pack < kPacks + 2; ++pack) {
-      Box<kRows>& box = pack < kPacks ? shared.stages[query_slot(slot_)][pack / 2] : shared.q_rope;
-      box.piece(row, pack % 2 * 4 + lane_quad()) = query.packs[pack];
+      Box<kBlockM>& box = pack < kPacks ? smem.stages[q_stage(state_)][pack / 2] : smem.q_rope;
+      box.chunk(row, pack % 2 * 4 + lane_quad()) = query.packs[pack];
     }
-    named_wait(kAmongAll, kThreads);
-    named_wait(kAmongAll, kThreads);  // The scorers have the queries.
-    filler_.template publish<0>(task, begin, end);
-    filler_.copy(task, entries[1], begin + kKeys, end);
-    filler_.copy(task, entries[2], begin + 2 * kKeys, end);
-    filler_.template publish<1>(task, begin + kKeys, end);
+    named_barrier_sync(kQReady, kThreads);
+    named_barrier_sync(kQRead, kThreads);
+    producer_.template publish<0>(task, begin, end);
+    producer_.copy(task, entries[1], begin + kBlockN, end);
+    producer_.copy(task, entries[2], begin + 2 * kBlockN, end);
+    producer_.template publish<1>(task, begin + kBlockN, end);
     return entries[kStages];
   }
 
-  static TENON_DEVICE void write(const Task& task, const Tile (&sums)[kTiles], int first_dim) {
+  static TENON_DEVICE void epilogue(const Task& task, const Fragment (&acc)[kFrags], int first_dim) {
     const MlaProblem& problem = task.params.problem;
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const PackedRow row = task.row(i);
       if (!any_lane(row.live)) continue;
-      if (task.piece.whole()) {
+      if (task.split.whole()) {
         F16* const out = problem.out.row<F16>(row.token, row.head) + first_dim + 8 * lane_quad();
         TENON_UNROLL
-        for (int t = 0; t < kTiles; t += 4) {
+        for (int t = 0; t < kFrags; t += 4) {
           Floats pairs;
           TENON_UNROLL
-          for (int e = 0; e < 8; ++e) pairs.v[e] = sums[t + e / 2].v[i][e % 2];
+          for (int e = 0; e < 8; ++e) pairs.v[e] = acc[t + e / 2].v[i][e % 2];
           store(out + 8 * t, transpose_in_row(from_floats(problem.out_dtype, pairs)), row.live ? 8 : 0, true);
         }
       } else if (row.live) {
-        const Split& split = task.params.split;
+        const Partials& partials = task.params.partials;
         auto* const partial = reinterpret_cast<FloatPair*>(
-            split.values + split.partial_row(problem, task.piece, row) * kMaxLatent + first_dim);
+            partials.o_accum + partials.partial_row(problem, task.split, row) * kMaxLatent + first_dim);
         TENON_UNROLL
-        for (int t = 0; t < kTiles; ++t) partial[4 * t + lane_quad()] = {sums[t].v[i][0], sums[t].v[i][1]};
+        for (int t = 0; t < kFrags; ++t) partial[4 * t + lane_quad()] = {acc[t].v[i][0], acc[t].v[i][1]};
       }
     }
   }
 
-  Slot<kStages> slot_;
-  Filler<Stored, kReadOnce> filler_;
+  State state_;
+  KvProducer<Stored, kReadOnce> producer_;
 };
 
 /// kReadOnce promises that a worker is a single block.
 template <class Stored, bool kReadOnce>
-__global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_constant__ Parameters params) {
-  auto& shared = shared_memory<Shared>();
+__global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_constant__ Params params) {
+  auto& smem = dynamic_smem<Smem>();
   const int warp = uniform(wave_index());
-  const int worker = static_cast<int>(blockIdx.x) / params.units;
-  const int first_row = static_cast<int>(blockIdx.x) % params.units * kRows;
+  const int worker = static_cast<int>(blockIdx.x) / params.m_blocks;
+  const int first_row = static_cast<int>(blockIdx.x) % params.m_blocks * kBlockM;
   if (thread_index() < kStages) {
-    shared.landed[thread_index()].init(kWeighers);
-    shared.scored[thread_index()].init(kWarpgroup);
-    Barrier::publish_inits();
+    smem.kv_ready[thread_index()].init(kPvThreads);
+    smem.p_ready[thread_index()].init(kWarpgroup);
+    Mbarrier::fence_init();
   }
-  await_inputs();
+  grid_dependency_wait();
   if (warp == 0)
-    post_piece(params, shared, {params.problem, Walk::Run(params.problem), worker, params.split}, first_row,
-               0);
+    post_split(params, smem, {params.problem, Scheduler::Run(params.problem), worker, params.partials},
+               first_row, 0);
   __syncthreads();
   const auto each_task = [&](auto run) {
-    for (uint32_t number = 0; uniform(shared.pieces[number].sequence.queries) > 0; ++number)
-      run(Task{params, shared.pieces[number], shared, number, first_row, warp % 4});
+    for (uint32_t number = 0; uniform(smem.splits[number].sequence.queries) > 0; ++number)
+      run(Task{params, smem.splits[number], smem, number, first_row, warp % 4});
   };
-  if (warp < kWeighers / kWave) {
-    release_registers<160>();
-    Weigher<Stored, kReadOnce> weigher;
-    each_task([&](const Task& task) { weigher.run(task, warp / 4); });
+  if (warp < kPvThreads / kWave) {
+    setmaxnreg_dec<160>();  // Gives 2 * 8 of the 168 to the QK warpgroup, where Q takes 124.
+    PvWarpgroup<Stored, kReadOnce> pv;
+    each_task([&](const Task& task) { pv.run(task, warp / 4); });
   } else {
-    claim_registers<184>();
-    Scorer<Stored> scorer;
-    each_task([&](const Task& task) { scorer.run(task); });
+    setmaxnreg_inc<184>();
+    QkWarpgroup<Stored> qk;
+    each_task([&](const Task& task) { qk.run(task); });
   }
 }
 
-int units(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kRows); }
+int m_blocks(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kBlockM); }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  const Parameters params{problem, Split(problem, launch), units(problem)};
+  const Params params{problem, Partials(problem, launch), m_blocks(problem)};
   with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_kernel(params.units == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
-                  {int64_t{params.split.workers} * params.units, kThreads, sizeof(Shared)}, launch, params);
+    launch_kernel(params.m_blocks == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
+                  {int64_t{params.partials.workers} * params.m_blocks, kThreads, sizeof(Smem)}, launch,
+                  params);
   });
-  attention_combine(problem, params.split, launch);
+  attention_combine(problem, params.partials, launch);
 }
 
 ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
@@ -406,15 +415,15 @@ ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
 }
 
 void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  derive_splits(problem, device.sms / units(problem), config);
+  derive_splits(problem, device.sms / m_blocks(problem), config);
 }
 
 double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
-  return units(problem) + (ops::is_fp8(problem.kv.dtype) ? 2.25 : 0.25);
+  return m_blocks(problem) + (ops::is_fp8(problem.kv.dtype) ? 2.25 : 0.25);
 }
 
 constexpr Config kConfigs[] = {
-    {.block_m = kRows, .block_n = kKeys, .stages = kStages, .splits = ops::kAnySplits}};
+    {.block_m = kBlockM, .block_n = kBlockN, .stages = kStages, .splits = ops::kAnySplits}};
 const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_tiled",
                                      .configs = kConfigs,
                                      .needs = needs,

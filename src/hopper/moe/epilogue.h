@@ -1,4 +1,4 @@
-// The end of a tile of Hopper's grouped product: a warp's 16 rows are activated, quantised and scattered.
+// The epilogue of Hopper's grouped GEMM: a warp's 16 rows are activated, quantised and scattered.
 #pragma once
 
 #include "gpu/activation/activate.h"
@@ -8,31 +8,31 @@
 namespace tenon::hopper {
 
 /// Rows of bf16 or codes leave through a box of shared memory, 128 bytes of each at a time.
-class RowScatter {
+class ScatterEpilogue {
  public:
   /// `pairs` has the warp's `rows` live rows.
-  TENON_DEVICE RowScatter(const MoeProblem& problem, const Layer& layer, const Product& product, Box<16>& box,
-                          const int* pairs, int rows, int first_column)
+  TENON_DEVICE ScatterEpilogue(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
+                               Box<16>& box, const int* pairs, int rows, int first_column)
       : problem_(problem),
         layer_(layer),
-        product_(product),
+        gemm_(gemm),
         box_(box),
         pairs_(pairs),
         rows_(rows),
         first_column_(first_column) {}
 
   /// T is the weights' type.
-  template <class T, int kTiles>
-  TENON_DEVICE void write(const Tile* results) {
-    is_bf16<T>() ? write_bf16<kTiles>(results) : write_floats<kTiles>(results);
+  template <class T, int kFrags>
+  TENON_DEVICE void write(const Fragment* results) {
+    is_bf16<T>() ? write_bf16<kFrags>(results) : write_floats<kFrags>(results);
   }
 
-  /// The first half of `sums` is gates and the second is ups.
+  /// The first half of `acc` is gates and the second is ups.
   template <class T>
-  TENON_DEVICE void write_h(Tile (&sums)[32]) {
-    auto& h = reinterpret_cast<Tile(&)[16]>(sums);
+  TENON_DEVICE void write_h(Fragment (&acc)[32]) {
+    auto& h = reinterpret_cast<Fragment(&)[16]>(acc);
     with_activation(problem_.activation, [&](auto f) {
-      each_sum(h, [&](float& gate, int i, int t, int j) { gate = f(gate, sums[16 + t].v[i][j]); });
+      each_acc(h, [&](float& gate, int i, int t, int j) { gate = f(gate, acc[16 + t].v[i][j]); });
     });
     if constexpr (sizeof(T) == 1) {
       float amax[2] = {};
@@ -54,29 +54,29 @@ class RowScatter {
     return sizeof(T) == 2 ? std::is_same_v<T, Bf16> : problem_.dtype == DType::BF16;
   }
 
-  template <int kTiles>
-  TENON_DEVICE void write_bf16(const Tile* results) {
-    aim(2);
+  template <int kFrags>
+  TENON_DEVICE void write_bf16(const Fragment* results) {
+    set_targets(2);
     TENON_UNROLL
-    for (int first = 0; first < kTiles; first += 8) {
+    for (int first = 0; first < kFrags; first += 8) {
       TENON_UNROLL
       for (int i = 0; i < 4; ++i)
-        store_tiles(box_, i, pack_tiles<Bf16>(results[first + 2 * i], results[first + 2 * i + 1]));
-      send(16 * first);
+        stmatrix_16x16(box_, i, pack_fragments<Bf16>(results[first + 2 * i], results[first + 2 * i + 1]));
+      store_box(16 * first);
     }
   }
 
   /// The four lanes of a row fill a sector, so these go straight from the registers.
-  template <int kTiles>
-  TENON_DEVICE void write_floats(const Tile* results) const {
+  template <int kFrags>
+  TENON_DEVICE void write_floats(const Fragment* results) const {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * i + lane_row();
       if (row >= rows_) continue;
-      float* const target = product_.out.row<float>(pairs_[row]) + first_column_ + 2 * lane_quad();
+      float* const target = gemm_.out.row<float>(pairs_[row]) + first_column_ + 2 * lane_quad();
       TENON_UNROLL
-      for (int t = 0; t < kTiles; ++t) {
-        if (first_column_ + 8 * t < product_.columns)
+      for (int t = 0; t < kFrags; ++t) {
+        if (first_column_ + 8 * t < gemm_.columns)
           *reinterpret_cast<Words<2>*>(target + 8 * t) =
               __builtin_bit_cast(Words<2>, rounded<F16>(results[t].v[i]));
       }
@@ -91,7 +91,7 @@ class RowScatter {
   }
 
   template <class Out>
-  TENON_DEVICE void round(Tile (&h)[16], float (&amax)[2]) const {
+  TENON_DEVICE void round(Fragment (&h)[16], float (&amax)[2]) const {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       TENON_UNROLL
@@ -99,17 +99,17 @@ class RowScatter {
         const FloatPair pair = rounded<Out>(h[t].v[i]);
         h[t].v[i][0] = pair.low;
         h[t].v[i][1] = pair.high;
-        if (first_column_ + 8 * t < product_.columns)
+        if (first_column_ + 8 * t < gemm_.columns)
           amax[i] = larger_magnitude(amax[i], larger_magnitude(fabsf(pair.low), fabsf(pair.high)));
       }
-      amax[i] = row_amax(amax[i]);
+      amax[i] = quad_amax(amax[i]);
     }
   }
 
   /// The tile is a whole block of scales, unless the scale is static.
   template <class T>
-  TENON_DEVICE void write_codes(const Tile (&h)[16], const float (&amax)[2]) {
-    aim(1);
+  TENON_DEVICE void write_codes(const Fragment (&h)[16], const float (&amax)[2]) {
+    set_targets(1);
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * i + lane_row();
@@ -126,40 +126,39 @@ class RowScatter {
         const float low = h[t].v[i][0] * inverse;
         const float high = h[t].v[i][1] * inverse;
         const uint32_t codes = narrow_pair<T>(low, high);
-        reinterpret_cast<std::uint16_t*>(&box_.piece(row, t / 2))[t % 2 * 4 + lane_quad()] =
+        reinterpret_cast<std::uint16_t*>(&box_.chunk(row, t / 2))[t % 2 * 4 + lane_quad()] =
             static_cast<std::uint16_t>(codes);
       }
     }
-    send(0);
+    store_box(0);
   }
 
   /// Eight lanes take a row.
-  TENON_DEVICE void aim(int element_bytes) {
-    bytes_left_ = (product_.columns - first_column_) * element_bytes - lane() % 8 * 16;
+  TENON_DEVICE void set_targets(int element_bytes) {
+    bytes_left_ = (gemm_.columns - first_column_) * element_bytes - lane() % 8 * 16;
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int64_t offset =
-          product_.out.offset(pairs_[smaller(4 * i + lane() / 8, rows_ - 1)]) + first_column_;
-      targets_[i] = static_cast<char*>(product_.out.data) + offset * element_bytes + lane() % 8 * 16;
+      const int64_t offset = gemm_.out.offset(pairs_[smaller(4 * i + lane() / 8, rows_ - 1)]) + first_column_;
+      targets_[i] = static_cast<char*>(gemm_.out.data) + offset * element_bytes + lane() % 8 * 16;
     }
   }
 
-  TENON_DEVICE void send(int first_byte) {
+  TENON_DEVICE void store_box(int first_byte) {
     wave_sync();
-    Pack pieces[4];
+    Pack chunks[4];
     TENON_UNROLL
-    for (int i = 0; i < 4; ++i) pieces[i] = box_.piece(4 * i + lane() / 8, lane() % 8);
+    for (int i = 0; i < 4; ++i) chunks[i] = box_.chunk(4 * i + lane() / 8, lane() % 8);
     TENON_UNROLL
     for (int i = 0; i < 4; ++i) {
       if (4 * i + lane() / 8 < rows_ && first_byte < bytes_left_)
-        *reinterpret_cast<Pack*>(targets_[i] + first_byte) = pieces[i];
+        *reinterpret_cast<Pack*>(targets_[i] + first_byte) = chunks[i];
     }
     wave_sync();
   }
 
   const MoeProblem& problem_;
   const Layer& layer_;
-  const Product& product_;
+  const GroupedGemm& gemm_;
   Box<16>& box_;
   const int* pairs_;
   const int rows_, first_column_;

@@ -1,5 +1,5 @@
-// The tensor memory accelerator: copies of boxes between a strided tensor of 16-bit elements and shared
-// memory. Elements outside the tensor read as zero and are not written.
+// TMA loads and stores: copies of boxes between a strided tensor of 16-bit elements and shared memory.
+// Elements outside the tensor read as zero and are not written.
 #pragma once
 
 #include <cuda.h>
@@ -27,7 +27,7 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
     strides[i] = axes[i].size > 1 ? 2 * axes[i].stride : 16;
     box[i] = axes[i].box;
   }
-  // Fetching 256 bytes at a time helps rows that start on a line, and slows others.
+  // On an H100, L2 promotion to 256 bytes helps rows that start on a cache line, and slows others.
   const auto promotion =
       strides[1] % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   TensorMap map;
@@ -43,54 +43,56 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
   return map;
 }
 
-#define TENON_CORNER(c) "r"((c).x), "r"((c).y), "r"((c).z), "r"((c).w)
+#define TENON_COORD(c) "r"((c).x), "r"((c).y), "r"((c).z), "r"((c).w)
 
-TENON_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+TENON_DEVICE void prefetch_tensormap(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
-#define TENON_LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define TENON_BOX "r"(shared_address(target)), "l"(&map), TENON_CORNER(corner), "r"(barrier.address())
+#define TENON_TMA_LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TENON_BOX "r"(smem_address(target)), "l"(&map), TENON_COORD(coord), "r"(barrier.address())
 
-TENON_DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Barrier& barrier,
+TENON_DEVICE void tma_load(void* target, const TensorMap& map, Coord coord, Mbarrier& barrier,
                            bool read_once = false) {
   if (read_once) {
-    asm volatile(TENON_LOAD_BOX ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
+    asm volatile(TENON_TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
                  "l"(evict_first())
                  : "memory");
   } else {
-    asm volatile(TENON_LOAD_BOX " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::TENON_BOX : "memory");
+    asm volatile(TENON_TMA_LOAD " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::TENON_BOX : "memory");
   }
 }
 
-/// To the same place and barrier in both blocks of a cluster of two.
-TENON_DEVICE void load_box_to_pair(void* target, const TensorMap& map, Corner corner, Barrier& barrier,
-                                   bool read_once) {
+/// Multicasts to the same place and mbarrier in both blocks of a cluster of two.
+TENON_DEVICE void tma_load_multicast(void* target, const TensorMap& map, Coord coord, Mbarrier& barrier,
+                                     bool read_once) {
   constexpr std::uint16_t kBoth = 3;
   if (read_once) {
-    asm volatile(TENON_LOAD_BOX
+    asm volatile(TENON_TMA_LOAD
                  ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::TENON_BOX,
                  "h"(kBoth), "l"(evict_first())
                  : "memory");
   } else {
-    asm volatile(TENON_LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
+    asm volatile(TENON_TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
                  "h"(kBoth)
                  : "memory");
   }
 }
 
 #undef TENON_BOX
-#undef TENON_LOAD_BOX
+#undef TENON_TMA_LOAD
 
-TENON_DEVICE void store_box(const void* source, const TensorMap& map, Corner corner) {
+TENON_DEVICE void tma_store(const void* source, const TensorMap& map, Coord coord) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      TENON_CORNER(corner), "r"(shared_address(source))
+      TENON_COORD(coord), "r"(smem_address(source))
       : "memory");
 }
 
 /// Waits until this thread's stores have read their source.
-TENON_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+TENON_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-#undef TENON_CORNER
+#undef TENON_COORD
 
 }  // namespace tenon::hopper

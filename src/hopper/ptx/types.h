@@ -10,7 +10,7 @@ namespace tenon::hopper {
 using namespace gpu;  // NOLINT(google-build-using-namespace): these kernels extend the portable vocabulary
 
 inline constexpr int kWarpgroup = 128;
-inline constexpr int kSharedLimit = 227 * 1024;
+inline constexpr int kMaxSmemBytes = 227 * 1024;  ///< The most that sm_90 gives a block
 
 /// One axis of a tensor that TMA copies boxes of.
 struct Axis {
@@ -20,11 +20,11 @@ struct Axis {
 };
 
 /// The first element of a box.
-struct Corner {
+struct Coord {
   int x = 0, y = 0, z = 0, w = 0;
 };
 
-/// Tells wgmma where an operand lies in shared memory.
+/// A wgmma matrix descriptor: where an operand lies in smem.
 struct Descriptor {
   std::uint64_t bits;
 

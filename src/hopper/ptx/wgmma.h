@@ -1,17 +1,17 @@
-// Warpgroup matrix products. Four warps compute 64 x N outputs over 32 bytes of K, asynchronously. Each
-// warp holds 16 rows as N / 8 Tiles, laid out like those of gpu::mma.
+// wgmma. A warpgroup computes 64 x N accumulators over 32 bytes of K, asynchronously. Each warp holds 16 rows
+// as N / 8 Fragments, laid out like those of gpu::mma.
 #pragma once
 
 #include "hopper/ptx/sync.h"
 
 namespace tenon::hopper {
 
-/// Keeps the compiler from moving uses of the tiles across this point; it cannot see that wgmma is
+/// Keeps the compiler from moving uses of the accumulators across this point; it cannot see that wgmma is
 /// asynchronous.
-template <class T = float, int kTiles>
-TENON_DEVICE void pin(Tile (&d)[kTiles]) {
+template <class T = float, int kFrags>
+TENON_DEVICE void fence_operands(Fragment (&d)[kFrags]) {
   TENON_UNROLL
-  for (int i = 0; i < 4 * kTiles; ++i) {
+  for (int i = 0; i < 4 * kFrags; ++i) {
     float& sum = d[i / 4].v[i / 2 % 2][i % 2];
     if constexpr (std::is_same_v<T, I8>) {
       asm volatile("" : "+r"(reinterpret_cast<int&>(sum))::"memory");
@@ -21,12 +21,12 @@ TENON_DEVICE void pin(Tile (&d)[kTiles]) {
   }
 }
 
-// A group of products lies between begin_products() and commit_products().
-TENON_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-TENON_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// A group of wgmmas lies between wgmma_fence() and wgmma_commit().
+TENON_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TENON_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 /// Waits for all but the last kPending groups.
 template <int kPending>
-TENON_DEVICE void await_products() {
+TENON_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -65,7 +65,7 @@ TENON_DEVICE void await_products() {
                : TENON_D##n(bind, 0)                                                                       \
                : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
 #define TENON_WGMMA(n, flag, operands, transposes, ...)                                                      \
-  if constexpr (8 * kTiles != (n)) {                                                                         \
+  if constexpr (8 * kFrags != (n)) {                                                                         \
   } else if constexpr (std::is_same_v<T, Bf16>) {                                                            \
     TENON_WGMMA_OF("k16.f32.bf16.bf16", TENON_FLOAT, n, flag, operands, ", 1, 1, " transposes, __VA_ARGS__); \
   } else if constexpr (std::is_same_v<T, F16>) {                                                             \
@@ -76,10 +76,10 @@ TENON_DEVICE void await_products() {
     TENON_WGMMA_OF("k32.s32.s8.s8", TENON_INT, n, flag, operands, "", __VA_ARGS__);                          \
   }
 
-/// d = (d if `accumulate`) + a b^T, with K along the rows of both. For I8, d holds the bits of int32 sums.
-template <class T, int kTiles>
-TENON_DEVICE void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
-  static_assert(kTiles == 2 || kTiles == 4 || kTiles == 8 || kTiles == 16 || kTiles == 22 || kTiles == 32);
+/// d = (d if `accumulate`) + a b^T, with both K-major in smem. For I8, d holds the bits of int32 sums.
+template <class T, int kFrags>
+TENON_DEVICE void wgmma(Fragment (&d)[kFrags], Descriptor a, Descriptor b, bool accumulate) {
+  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8 || kFrags == 16 || kFrags == 22 || kFrags == 32);
   TENON_WGMMA(16, "%8", "%9, %10", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(32, "%16", "%17, %18", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(64, "%32", "%33, %34", "0, 0", "l"(a.bits), "l"(b.bits))
@@ -90,32 +90,31 @@ TENON_DEVICE void wgmma(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accu
 
 #define TENON_INPUTS "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b.bits)
 
-/// The same with a in registers, in the order of `pack_tiles`.
-template <class T, int kTiles>
-TENON_DEVICE void wgmma(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
-  static_assert(kTiles == 8);
+/// The same with a in registers, in the order of `pack_fragments`.
+template <class T, int kFrags>
+TENON_DEVICE void wgmma(Fragment (&d)[kFrags], const Pack& a, Descriptor b, bool accumulate) {
+  static_assert(kFrags == 8);
   TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "0", TENON_INPUTS)
 }
 
-// d = (d if `accumulate`) + a b, with K down the rows of b.
-template <class T, int kTiles>
-TENON_DEVICE void wgmma_down(Tile (&d)[kTiles], Descriptor a, Descriptor b, bool accumulate) {
-  static_assert(kTiles == 32);
+// d = (d if `accumulate`) + a b, with b MN-major, as V is in PV.
+template <class T, int kFrags>
+TENON_DEVICE void wgmma_mn_major(Fragment (&d)[kFrags], Descriptor a, Descriptor b, bool accumulate) {
+  static_assert(kFrags == 32);
   TENON_WGMMA(256, "%128", "%129, %130", "0, 1", "l"(a.bits), "l"(b.bits))
 }
-template <class T, int kTiles>
-TENON_DEVICE void wgmma_down(Tile (&d)[kTiles], const Pack& a, Descriptor b, bool accumulate) {
-  static_assert(kTiles == 8 || kTiles == 16 || kTiles == 32);
+template <class T, int kFrags>
+TENON_DEVICE void wgmma_mn_major(Fragment (&d)[kFrags], const Pack& a, Descriptor b, bool accumulate) {
+  static_assert(kFrags == 8 || kFrags == 16 || kFrags == 32);
   TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "1", TENON_INPUTS)
   TENON_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69", "1", TENON_INPUTS)
   TENON_WGMMA(256, "%128", "{%129, %130, %131, %132}, %133", "1", TENON_INPUTS)
 }
 #undef TENON_INPUTS
 
-/// stmatrix: word i of each lane's pack is its share of 8 x 8 matrix i, and lane 8 * i + r names that one's
-/// row r.
-TENON_DEVICE void store_matrices(Pack* row, const Pack& pack) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+/// Word i of each lane's pack is its share of 8 x 8 matrix i, and lane 8 * i + r names that one's row r.
+TENON_DEVICE void stmatrix(Pack* row, const Pack& pack) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(smem_address(row)),
                "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
                : "memory");
 }

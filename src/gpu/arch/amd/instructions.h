@@ -10,7 +10,7 @@
 #define TENON_DEVICE __device__ inline __attribute__((always_inline))
 #define TENON_UNROLL _Pragma("unroll")
 #define TENON_NO_UNROLL _Pragma("unroll 1")
-/// HIP's second bound counts waves on each of a compute unit's four SIMDs.
+/// HIP's second bound counts waves on each of a CU's four SIMDs.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) + 255) / 256)
 
 // The host's pass serves both targets and sees gfx942, so a launcher must ask ops::DeviceInfo instead.
@@ -24,7 +24,7 @@ template <class Element, int kCount>
 using Vector = Element __attribute__((ext_vector_type(kCount)));
 
 template <class Layout>
-TENON_DEVICE Layout& large_shared() {
+TENON_DEVICE Layout& large_smem() {
   __shared__ Layout layout;
   return layout;
 }
@@ -49,8 +49,8 @@ TENON_DEVICE int count_lanes(bool condition) {
   return __builtin_popcountll(__builtin_amdgcn_ballot_w64(condition));
 }
 
-// Kernels of one stream never overlap here.
-TENON_DEVICE void await_inputs() {}
+// There is no PDL: kernels of one stream never overlap.
+TENON_DEVICE void grid_dependency_wait() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
 
 /// Names the address space, or a pointer that came from another lane gives a flat load, which every wait for

@@ -66,10 +66,10 @@ inline Card describe_card(int index) {
   card.info.sms = properties.multiProcessorCount;
   card.info.fp8 = gfx950 ? DType::E4M3FN : DType::E4M3FNUZ;
   card.info.shared_bytes = (gfx950 ? 160 : 64) * 1024;
-  // A partition of a card is a device with some of its dies. A part with smaller dies counts as one die,
-  // which changes only the order of the blocks.
-  const int die_units = gfx950 ? 32 : 38;
-  card.info.dies = card.info.sms % die_units == 0 ? card.info.sms / die_units : 1;
+  // A partition of a card is a device with some of its dies (XCDs). A part with smaller dies counts as one
+  // die, which changes only the order of the blocks.
+  const int die_cus = gfx950 ? 32 : 38;
+  card.info.dies = card.info.sms % die_cus == 0 ? card.info.sms / die_cus : 1;
 
   const std::string subject = "device " + std::to_string(index) + " (" + card.info.name + ") is " + target;
   if (!gfx950 && target != "gfx942") {

@@ -16,13 +16,13 @@ inline constexpr int kQuadStride = 16;  ///< The distance between lanes of one r
 
 #ifdef TENON_GFX950
 inline constexpr float kFp8Max = 448;  // e4m3fn
-inline constexpr int kSharedBytes = 160 * 1024;
+inline constexpr int kSmemBytes = 160 * 1024;
 #else
 inline constexpr float kFp8Max = 240;  // e4m3fnuz
-inline constexpr int kSharedBytes = 64 * 1024;
+inline constexpr int kSmemBytes = 64 * 1024;
 #endif
 
-struct Tile {
+struct Fragment {
   float v[kRowsPerLane][kLaneColumns];
 };
 
@@ -88,33 +88,33 @@ TENON_DEVICE uint32_t wave_max(uint32_t value) {
 
 /// MFMA leaves a lane with results for its own row of the second operand, so X goes second.
 template <class T>
-TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
+TENON_DEVICE void mma(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y) {
 #ifdef TENON_GFX950
-  cdna::mfma_16_bytes<T>(tile.v[0], y, x[0]);
+  cdna::mfma_16_bytes<T>(acc.v[0], y, x[0]);
 #else
   TENON_UNROLL
   for (int w = 0; w < 4; w += 2)
-    cdna::mfma_8_bytes<T>(tile.v[0], {y.word[w], y.word[w + 1]}, {x[0].word[w], x[0].word[w + 1]});
+    cdna::mfma_8_bytes<T>(acc.v[0], {y.word[w], y.word[w + 1]}, {x[0].word[w], x[0].word[w + 1]});
 #endif
 }
 
-TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+TENON_DEVICE void mma_fp8(Fragment& acc, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
 #ifdef TENON_GFX950
   const auto join = [](const Pack& a, const Pack& b) {
     return Words<8>{a.word[0], a.word[1], a.word[2], a.word[3], b.word[0], b.word[1], b.word[2], b.word[3]};
   };
-  cdna::mfma_16x16x128_fp8(tile.v[0], join(y[0], y[1]), join(x[0][0], x[1][0]));
+  cdna::mfma_16x16x128_fp8(acc.v[0], join(y[0], y[1]), join(x[0][0], x[1][0]));
 #else
-  mma<Fp8>(tile, x[0], y[0]);
-  mma<Fp8>(tile, x[1], y[1]);
+  mma<Fp8>(acc, x[0], y[0]);
+  mma<Fp8>(acc, x[1], y[1]);
 #endif
 }
 
 #ifdef TENON_GFX950
 /// Half of the wide instruction takes no longer than two narrow ones.
 template <>
-TENON_DEVICE void mma<Fp8>(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
-  mma_fp8(tile, {{x[0]}, {}}, {y, {}});
+TENON_DEVICE void mma<Fp8>(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y) {
+  mma_fp8(acc, {{x[0]}, {}}, {y, {}});
 }
 #endif
 
@@ -128,9 +128,9 @@ TENON_DEVICE uint32_t zip_bytes(uint32_t a, uint32_t b, int half) {
   return cdna::perm(b, a, 0x05010400 + 0x02020202 * half);
 }
 
-/// `pack_pair` for softmax weights, which may round a tie either way and leave a NaN to their sum.
+/// `pack_pair` for the softmax's P, which may round a tie either way and leave a NaN to the row sum.
 template <class T>
-TENON_DEVICE uint32_t pack_weight_pair(float low, float high) {
+TENON_DEVICE uint32_t pack_p_pair(float low, float high) {
 #ifndef TENON_GFX950
   if constexpr (std::is_same_v<T, Bf16>) {
     return join_halves(__builtin_bit_cast(uint32_t, low) + 0x8000,

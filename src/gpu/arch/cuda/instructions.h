@@ -11,14 +11,14 @@
 #define TENON_DEVICE __device__ __forceinline__
 #define TENON_UNROLL _Pragma("unroll")
 #define TENON_NO_UNROLL _Pragma("unroll 1")
-/// Keeps registers low enough for `blocks` blocks on a multiprocessor.
+/// Keeps registers low enough for `blocks` blocks on an SM.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
 namespace tenon::gpu {
 
 /// Shared memory of more than 48 KB. The launch must give its size, and the kernel declares no other.
 template <class Layout>
-TENON_DEVICE Layout& large_shared() {
+TENON_DEVICE Layout& large_smem() {
   extern __shared__ Pack dynamic_shared[];
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
@@ -28,9 +28,9 @@ TENON_DEVICE void wave_sync() { __syncwarp(); }
 TENON_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
 TENON_DEVICE int count_lanes(bool condition) { return __popc(__ballot_sync(~0U, condition)); }
 
-/// The next kernel is released only after the wait, so that when it starts, all but this one have finished.
-/// Other libraries rely on that: FlashInfer's all-reduce loads its residual before its own wait.
-TENON_DEVICE void await_inputs() {
+/// PDL. The next kernel is released only after the wait, so that when it starts, all but this one have
+/// finished. Other libraries rely on that: FlashInfer's all-reduce loads its residual before its own wait.
+TENON_DEVICE void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");

@@ -14,9 +14,9 @@ inline constexpr int kRowsPerLane = 2;
 inline constexpr int kLaneColumns = 2;
 inline constexpr int kQuadStride = 1;  ///< The distance between lanes of one row
 inline constexpr float kFp8Max = 448;
-inline constexpr int kSharedBytes = 99 * 1024;
+inline constexpr int kSmemBytes = 99 * 1024;  ///< The limit of sm_86 and sm_89
 
-struct Tile {
+struct Fragment {
   float v[kRowsPerLane][kLaneColumns];
 };
 
@@ -43,16 +43,16 @@ TENON_DEVICE V reduce_row(V value, Combine combine) {
 TENON_DEVICE uint32_t wave_max(uint32_t value) { return ptx::redux_max(value); }
 
 template <class T>
-TENON_DEVICE void mma(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
+TENON_DEVICE void mma(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y) {
   // The instruction numbers a lane's elements differently, but it does so alike for both operands.
   TENON_UNROLL
   for (int w = 0; w < 4; w += 2) {
     const Words<4> a = {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]};
     const Words<2> b = {y.word[w], y.word[w + 1]};
     if constexpr (std::is_same_v<T, I8>) {
-      ptx::mma_m16n8k32_s8(tile.v, a, b);
+      ptx::mma_m16n8k32_s8(acc.v, a, b);
     } else {
-      ptx::mma_m16n8k16<T>(tile.v, a, b);
+      ptx::mma_m16n8k16<T>(acc.v, a, b);
     }
   }
 }
@@ -88,18 +88,18 @@ TENON_DEVICE uint32_t widen_fp8_to_bf16(uint32_t word, int half) {
 
 /// Products are taken in fp16, which is what Hopper's mma.sync does with fp8 too.
 template <>
-TENON_DEVICE void mma<Fp8>(Tile& tile, const Pack (&x)[kRowsPerLane], const Pack& y) {
+TENON_DEVICE void mma<Fp8>(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y) {
   const auto wide = [](const Pack& chunk, int w) {
     return Pack{widen_fp8(chunk.word[w], 0), widen_fp8(chunk.word[w], 1), widen_fp8(chunk.word[w + 1], 0),
                 widen_fp8(chunk.word[w + 1], 1)};
   };
   TENON_UNROLL
-  for (int w = 0; w < 4; w += 2) mma<F16>(tile, {wide(x[0], w), wide(x[1], w)}, wide(y, w));
+  for (int w = 0; w < 4; w += 2) mma<F16>(acc, {wide(x[0], w), wide(x[1], w)}, wide(y, w));
 }
 
-TENON_DEVICE void mma_fp8(Tile& tile, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
-  mma<Fp8>(tile, x[0], y[0]);
-  mma<Fp8>(tile, x[1], y[1]);
+TENON_DEVICE void mma_fp8(Fragment& acc, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+  mma<Fp8>(acc, x[0], y[0]);
+  mma<Fp8>(acc, x[1], y[1]);
 }
 
 TENON_DEVICE bool is_usual_scale(uint32_t e8m0) { return e8m0 <= 128; }
@@ -128,9 +128,9 @@ TENON_DEVICE Pack widen_fp4(uint32_t word, uint32_t e8m0) {
   return wide;
 }
 
-/// For softmax weights.
+/// For the softmax's P.
 template <class T>
-TENON_DEVICE uint32_t pack_weight_pair(float low, float high) {
+TENON_DEVICE uint32_t pack_p_pair(float low, float high) {
   return pack_pair<T>(low, high);
 }
 

@@ -1,8 +1,8 @@
-// A step's keys and values on their way from global memory, through registers, to shared memory, where the
-// tiled attention kernel finds them as finished operands: widened, and V transposed.
+// A step's K and V on their way from global memory, through registers, to shared memory, where the tiled
+// attention kernel finds them as finished operands: widened, and V transposed.
 //
-// Each wave brings one panel (panels.h) or none, and a lane eight elements of eight keys. Unlike the
-// streaming kernel's, these loads leave the data in L2 for the other blocks of the KV head.
+// Each wave loads one panel (panels.h) or none, and a lane eight elements of eight keys. Unlike the streaming
+// kernel's, these loads leave the data in L2 for the other blocks of the KV head.
 #pragma once
 
 #include "gpu/attention/panels.h"
@@ -12,13 +12,13 @@ namespace tenon::gpu {
 
 /// The operands of kRuns runs of 32 keys.
 template <int kRuns, int kKeyDims, int kValueDims>
-struct StepOperands {
-  /// A plane has 32 elements of each key, and its rows are `dealt`.
+struct KvTile {
+  /// A plane has 32 elements of each key, and its rows are in the order of `permuted_row`.
   Plane<kPanelKeys> keys[kRuns][kKeyDims / 32];
   /// Row r of operand c is the element c / 8 * kPanelDims + 8 * r + c % 8 of the head.
   Pack values[kRuns][kValueDims / kLaneRows][kWave];
 
-  /// Odd planes swap neighbouring rows, so that eight lanes can write one row of two planes without a
+  /// Odd planes swap neighbouring rows, so that eight lanes can write one row of two planes without a bank
   /// conflict.
   static TENON_DEVICE int key_slot(int plane, int row, int chunk) {
     return plane_slot(row ^ (plane % 2), chunk);
@@ -27,15 +27,15 @@ struct StepOperands {
 
 /// Where the head is narrower than kKeyDims or kValueDims, the operands have zeros.
 template <class Stored, int kRuns, int kKeyDims, int kValueDims>
-class StepLoader {
+class KvLoader {
  public:
-  using Operands = StepOperands<kRuns, kKeyDims, kValueDims>;
+  using Operands = KvTile<kRuns, kKeyDims, kValueDims>;
   static constexpr int kKeyPanels = ceil_div(kKeyDims, kPanelDims);
   static constexpr int kRunPanels = kKeyPanels + kValueDims / kPanelDims;
   static constexpr int kPanels = kRuns * kRunPanels;
 
   /// For the steps that cover `live`, which is not empty.
-  TENON_DEVICE StepLoader(const AttentionProblem& problem, const Sequence& s, int kv_head, KeyRange live)
+  TENON_DEVICE KvLoader(const AttentionProblem& problem, const Sequence& s, int kv_head, KeyRange live)
       : problem_(problem), s_(s), live_(live), wave_(uniform(wave_index())) {
     const auto aim = [&](const ops::CacheSide& side, int dim) {
       block_stride_ = side.block_stride;
@@ -52,7 +52,7 @@ class StepLoader {
     } else {
       aim(problem.kv.k, 32 * key_plane() + lane() % 4 * 8);
       group_ = lane() / kLaneRows;
-      key_ = dealt_to(own / 8 + own % 8 * 4);
+      key_ = unpermuted_row(own / 8 + own % 8 * 4);
     }
     key_ += live.begin + run() * kPanelKeys;
     entry_ = problem.table_entry(s, live_key());
