@@ -13,7 +13,18 @@ from tenon import KvCache, reference
 from tenon._testing.cache import Scales, empty_cache
 from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near, sum_roundoff
-from tenon._testing.memory import BF16, FP32, Fp8Type, int32, normal, placed, poisoned, scalar, stored_type
+from tenon._testing.memory import (
+    BF16,
+    FP32,
+    TIMING,
+    Fp8Type,
+    int32,
+    normal,
+    placed,
+    poisoned,
+    scalar,
+    stored_type,
+)
 
 # Logits with a deviation of 2 give a few keys most of the weight, so that outputs stay well above the slack.
 Q_STD = 2.0
@@ -31,6 +42,29 @@ def make_lse(form: bool | str, heads: int, tokens: int) -> Tensor | None:
     return poisoned((heads, tokens), FP32) if form else None
 
 
+def scatter_pages(
+    kv_lens: Sequence[int], page: int, spare_pages: int, oldest: Sequence[int] = (0,)
+) -> tuple[int, Tensor, Tensor]:
+    """Return a number of blocks, a block table that scatters the sequences over them, and each key's slot.
+
+    Pages wholly before a sequence's `oldest` key are left out, as an engine frees them. Their entries, and
+    those past a sequence's end, are -1. The first and last blocks, to which a wild entry is clamped, are not
+    used. For timing all blocks are used, and those entries name any of them.
+    """
+    lengths, columns = torch.tensor(kv_lens), torch.arange(-(-max(kv_lens) // page) + spare_pages)
+    needed = (columns >= torch.tensor(oldest)[:, None] // page) & (columns * page < lengths[:, None])
+    used = int(needed.sum())
+    if TIMING.get():
+        blocks, table, pages = used, torch.randint(used, needed.shape), torch.randperm(used)
+    else:
+        blocks, table, pages = used + 3, torch.full(needed.shape, -1), torch.randperm(used + 1)[:used] + 1
+    table[needed] = pages
+    sequence = torch.repeat_interleave(lengths)
+    j = torch.arange(len(sequence)) - starts(kv_lens)[sequence]
+    slots = (table[sequence, j // page] * page + j % page).where(needed[sequence, j // page], -1)
+    return blocks, placed(table, torch.int32, pad=3), slots
+
+
 def page_out(
     k: Tensor,
     v: Tensor,
@@ -43,27 +77,13 @@ def page_out(
     spare_pages: int = 2,
     **cache_options: Any,
 ) -> tuple[KvCache, Tensor]:
-    """Scatter packed keys over a new cache, and return it with its block table.
-
-    Pages wholly before a window are left out, as an engine frees them. Their entries, and those past a
-    sequence's end, are -1. The first and last blocks, to which a wild entry is clamped, hold only NaN.
-    """
-    spans = [
-        range(max(keys - queries - window_left, 0) // page if window_left >= 0 else 0, -(-keys // page))
-        for queries, keys in zip(q_lens, kv_lens, strict=True)
-    ]
-    used = sum(map(len, spans))
-    free = iter((torch.randperm(used + 1) + 1).tolist())
-    width = max(span.stop for span in spans) + spare_pages
-    table = torch.tensor([[next(free) if i in span else -1 for i in range(width)] for span in spans]).long()
-
-    sequence = torch.repeat_interleave(torch.tensor(kv_lens))
-    j = torch.arange(len(sequence)) - starts(kv_lens)[sequence]
-    slots = table[sequence, j // page] * page + j % page
+    """Scatter packed keys over a new cache, and return it with its block table."""
+    oldest = [keys - new - window_left for new, keys in zip(q_lens, kv_lens, strict=True)]
+    blocks, table, slots = scatter_pages(kv_lens, page, spare_pages, oldest if window_left >= 0 else (0,))
     shape: dict[str, Any] = {"heads": k.shape[1], "size": k.shape[2], "v_size": v.shape[2]}
-    cache = empty_cache(layout, dtype, blocks=used + 3, page=page, **shape, **cache_options)
+    cache = empty_cache(layout, dtype, blocks=blocks, page=page, **shape, **cache_options)
     reference.write_cache(k, v, cache, slots)
-    return cache, placed(table, torch.int32, pad=3)
+    return cache, table
 
 
 def softmax_expectations(

@@ -11,11 +11,23 @@ import tenon
 from tenon import KvCache, reference
 from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near
-from tenon._testing.memory import BF16, FP32, Fp8Type, Mirror, normal, placed, poisoned, scalar, stored_type
+from tenon._testing.memory import (
+    BF16,
+    FP32,
+    TIMING,
+    Fp8Type,
+    Mirror,
+    normal,
+    placed,
+    poisoned,
+    scalar,
+    stored_type,
+)
 from tenon.reference._cache import by_token
 
 # "packed" is vLLM's cache: K and V are the two parts of one tensor's last axis.
 LAYOUTS = ("nhd", "hnd", "packed", "classic", "shuffled")
+_TIMED_SLOTS = 512  # The least that a timed write is scattered over
 
 Scales = str | tuple[str | None, str | None] | None
 """None, "scalar", "token" or "token_by_head", or one of those for K and one for V."""
@@ -64,7 +76,7 @@ def empty_cache(
 
 def make_slots(count: int, skips: bool, page: int) -> tuple[int, Tensor]:
     """Return a number of blocks, and distinct, scattered slots. With `skips`, the odd ones are outside."""
-    blocks = 2 * count // page + 3
+    blocks = max(count // page + 1, _TIMED_SLOTS // page) if TIMING.get() else 2 * count // page + 3
     slots = torch.randperm(blocks * page)[:count]
     if skips:
         outside = torch.tensor([-1, blocks * page, 2**32 + 1, -(2**32) + 1, -2, 2**31, 2**63 - 1])

@@ -1,8 +1,10 @@
 """Tensors inside poisoned memory, and copies of whole calls that keep every stride, offset and alias."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -24,6 +26,20 @@ Fp8Type = Callable[[bool], torch.dtype]
 """Gives the back end's own flavour of fp8 for False. For True it may give the other, if it takes both."""
 
 
+TIMING = ContextVar("timing", default=False)
+
+
+@contextlib.contextmanager
+def for_timing(device: torch.device) -> Iterator[None]:
+    """Build calls on the device as an engine holds them: with no guards, poison, padding or unused pages."""
+    token = TIMING.set(True)
+    try:
+        with device:
+            yield
+    finally:
+        TIMING.reset(token)
+
+
 def stored_type(fp8_type: Fp8Type, fp8: bool | str, dtype: torch.dtype) -> torch.dtype:
     """Read a builder's fp8 setting: False for `dtype`, True for fp8, or "other" for its other flavour."""
     return fp8_type(fp8 == "other") if fp8 else dtype
@@ -34,6 +50,8 @@ def poisoned(shape: Sequence[int], dtype: torch.dtype, *, pad: int = 0, offset: 
 
     Each row is followed by `pad` unused elements, and the first is `offset` elements past an aligned address.
     """
+    if TIMING.get():
+        return torch.zeros((*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
     padded = (*shape[:-1], shape[-1] + pad)
     start, count = GUARD_BYTES // dtype.itemsize + offset, math.prod(padded)
     nan_byte = 0x80 if dtype == torch.float8_e4m3fnuz else 0xFF

@@ -9,7 +9,14 @@ from torch import Tensor
 
 import tenon
 from tenon import PageList, Rotation, Shard, reference
-from tenon._testing.attention import Q_STD, largest_norm, make_lse, softmax_expectations, starts
+from tenon._testing.attention import (
+    Q_STD,
+    largest_norm,
+    make_lse,
+    scatter_pages,
+    softmax_expectations,
+    starts,
+)
 from tenon._testing.cache import make_slots
 from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
@@ -35,20 +42,11 @@ FULL = (512, 64)
 def page_out(
     rows: Tensor, kv_lens: Sequence[int], page: int, spare_pages: int = 2, **placement: int
 ) -> tuple[Tensor, Tensor]:
-    """Scatter packed rows over a new cache of their type, and return it with its block table.
-
-    Entries past a sequence's end are -1. The first and last blocks, to which a wild entry is clamped, hold
-    only NaN.
-    """
-    counts = [-(-keys // page) for keys in kv_lens]
-    needed = torch.arange(max(counts) + spare_pages) < torch.tensor(counts)[:, None]
-    table = torch.full(needed.shape, -1)
-    table[needed] = torch.randperm(sum(counts) + 1)[1:] + 1
-    sequence = torch.repeat_interleave(torch.tensor(kv_lens))
-    j = torch.arange(len(sequence)) - starts(kv_lens)[sequence]
-    cache = poisoned((sum(counts) + 3, page, rows.shape[1]), rows.dtype, **placement)
-    bits(cache)[table[sequence, j // page], j % page] = bits(rows)
-    return cache, placed(table, torch.int32, pad=3)
+    """Scatter packed rows over a new cache of their type, and return it with its block table."""
+    blocks, table, slots = scatter_pages(kv_lens, page, spare_pages)
+    cache = poisoned((blocks, page, rows.shape[1]), rows.dtype, **placement)
+    bits(cache)[slots // page, slots % page] = bits(rows)
+    return cache, table
 
 
 def _in_form(
