@@ -66,7 +66,8 @@ endif()
 set(hip_objects)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/hip)
 foreach(source IN LISTS TENON_GPU_SOURCES)
-  cmake_path(GET source FILENAME name)
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR}/src/gpu OUTPUT_VARIABLE name)
+  string(REPLACE / . name ${name})
   set(object ${PROJECT_BINARY_DIR}/hip/${name}.o)
   add_custom_command(OUTPUT ${object}
     COMMAND ${hip_compiler} ${hip_flags} -MD -MF ${object}.d -o ${object} -x hip -c ${source}

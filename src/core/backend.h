@@ -26,11 +26,12 @@ enum class Vendor : std::uint8_t { Cpu, Nvidia, Amd };
 struct DeviceInfo {
   std::string name;
   Vendor vendor = Vendor::Cpu;
-  int sms = 1;                ///< SMs, or on AMD CUs; unused on the CPU
-  DType fp8 = DType::E4M3FN;  ///< The flavour that a GPU's kernels read and write
-  bool hopper = false;        ///< It is sm_90, and runs code that was compiled for that.
-  int dies = 1;               ///< Each has its own L2 cache, and takes every `dies`th block of a launch.
-  int shared_bytes = 0;       ///< Of a CU; given for AMD, where one library serves two sizes
+  int sms = 1;                 ///< SMs, or on AMD CUs; unused on the CPU
+  DType fp8 = DType::E4M3FN;   ///< The flavour that a GPU's kernels read and write
+  bool hopper = false;         ///< It is sm_90, and runs code that was compiled for that.
+  int dies = 1;                ///< Each has its own L2 cache, and takes every `dies`th block of a launch.
+  int shared_bytes = 0;        ///< Of a CU; given for AMD, where one library serves two sizes
+  double sm_bandwidth = 25e3;  ///< An SM's share of device memory's peak rate, in bytes a microsecond
 };
 
 /// Where and how one step of a plan runs.

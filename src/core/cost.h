@@ -1,13 +1,22 @@
-// What the costs that are in microseconds share.
+// What the costs that are in microseconds share. Their constants were fitted to sweeps of every configuration
+// on an H100 and an H200 (docs/performance.md), and are taken to hold for each SM of any other card.
 #pragma once
+
+#include <cmath>
 
 #include "core/backend.h"
 
 namespace tenon::ops {
 
-inline constexpr double kLaunchTime = 2;
+/// To move that many bytes to or from device memory, at 90% of its peak rate.
+inline double memory_time(double bytes, const DeviceInfo& device) {
+  return bytes / (0.9 * device.sm_bandwidth * device.sms);
+}
 
-/// To read that much from device memory.
-inline double memory_time(double bytes, const DeviceInfo& device) { return bytes / (28e3 * device.sms); }
+/// For two kinds of work that run side by side, but not perfectly: 1.41 times either if they take equally
+/// long.
+inline double overlapped(double a, double b) { return std::sqrt(a * a + b * b); }
+/// Likewise, 1.19 times.
+inline double well_overlapped(double a, double b) { return std::sqrt(overlapped(a * a, b * b)); }
 
 }  // namespace tenon::ops

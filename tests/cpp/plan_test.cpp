@@ -122,8 +122,9 @@ TEST(Choice, Mla) {
 TEST(Choice, Moe) {
   MoeProblem p;
   p.dtype = p.x_dtype = p.weight_dtype = DType::BF16;
-  p.w1.n = 512;
-  p.w2.k = 256;
+  p.w1 = {.n = 512, .k = 7168, .row_bytes = 2 * 7168, .scales = {}, .bias = {}};
+  p.w2 = {.n = 7168, .k = 256, .row_bytes = 2 * 256, .scales = {}, .bias = {}};
+  for (ExpertMatrices* w : {&p.w1, &p.w2}) w->expert_stride = w->n * (w->row_stride = w->row_bytes);
   p.choices.experts = p.choices.local_experts = 256;
   p.choices.tokens = p.choices.top_k = 8;
   EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
@@ -132,6 +133,7 @@ TEST(Choice, Moe) {
   EXPECT_EQ(chosen(p, a100()), "gpu.moe_tiled");
   EXPECT_EQ(chosen(p, mi300x()), "gpu.moe_tiled");
   p.scheme = MoeScheme::Mxfp4;
+  for (ExpertMatrices* w : {&p.w1, &p.w2}) w->row_bytes /= 4;
   EXPECT_EQ(chosen(p, h100()), "gpu.moe_tiled");
   p.choices.tokens = 512;
   EXPECT_EQ(chosen(p, mi300x()), "gpu.moe_stream");

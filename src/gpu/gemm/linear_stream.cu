@@ -12,11 +12,11 @@
 // weights in flight, and the epilogue reduces their accumulators through smem in a fixed order. Before the
 // grid dependency wait, a block prefetches its first weights to L2, so that memory does not idle between
 // layers.
-#include "core/cost.h"
 #include "gpu/common/unaligned.h"
 #include "gpu/gemm/epilogue.h"
 #include "gpu/gemm/operands.h"
 #include "gpu/gemm/realign.h"
+#include "ops/gemm/plan.h"
 
 namespace tenon::gpu {
 namespace {
@@ -280,11 +280,19 @@ void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   });
 }
 
+/// Narrow tiles spread most evenly. Wide ones share each load of x and each reduction, which pays if K is
+/// short.
 double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   if (problem.m > config.block_m) return ops::kUnfit;
-  const double bytes = 16.0 * problem.k / problem.chunk * problem.n;
-  return ops::kLaunchTime +
-         ops::memory_time(bytes, device) * (1 + 0.01 * config.block_m + 0.001 * config.block_n);
+  const double tokens = config.block_m;
+  const double row_blocks =
+      1.0 * ops::num_k_blocks(problem) * config.block_n;  // Of one row by one k-block, in a block
+  const double mainloop = row_blocks * (963e-6 + (ops::is_fp8(problem.dtype) ? 116e-6 : 81e-6) * tokens);
+  const double busy = ceil_div(ceil_div(problem.n, config.block_n), device.sms) * (mainloop + 0.06 * tokens);
+  const double latency =
+      std::ceil(row_blocks / 256) * (0.463 + 0.0322 * tokens);  // A turn is a trip to memory.
+  const double drain = 0.16 + 0.488 * mainloop;
+  return ops::well_overlapped(ops::well_overlapped(ops::memory_time(problem, device), busy), latency) + drain;
 }
 
 const ops::Entry<LinearProblem> kEntry({

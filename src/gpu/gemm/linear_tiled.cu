@@ -9,11 +9,11 @@
 // eight adjacent outputs at a time. Of the three tiles in tile_shape.h, a call gets the one that should
 // finish first. Each of AMD's dies (XCDs) takes a run of tiles, in raster groups, so that the blocks which
 // share an L2 cache share operands too.
-#include "core/cost.h"
 #include "gpu/common/raster.h"
 #include "gpu/gemm/mainloop.h"
 #include "gpu/gemm/operands.h"
 #include "gpu/gemm/realign.h"
+#include "ops/gemm/plan.h"
 
 namespace tenon::gpu {
 namespace {
@@ -105,14 +105,12 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) { launch_in_shape<T, false>(problem, launch); });
 }
 
-/// The time that the busiest SM takes. A smaller tile moves more operand bytes for each product, which is
-/// counted as 1.5 times the products themselves for 64 x 64, and a quarter of that for 256 x 256.
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  if (config == LargeTile::kConfig && ops::is_fp8(problem.dtype) && !kTakesLargeTile<Fp8>) return ops::kUnfit;
+  const bool fp8 = ops::is_fp8(problem.dtype);
+  if (config == LargeTile::kConfig && fp8 && !kTakesLargeTile<Fp8>) return ops::kUnfit;
   const int64_t tiles = int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, config.block_n);
-  const double turn = 5e-5 * (config.block_m * config.block_n + 48 * (config.block_m + config.block_n));
-  return 3 * ops::kLaunchTime +
-         turn * ceil_div(tiles, device.sms) * (1 + ceil_div(problem.k, 8 * problem.chunk));
+  const double tile = (ops::num_k_blocks(problem) + 1) * tile_work(config) * (fp8 ? 60e-6 : 43.4e-6);
+  return 2.78 + ops::well_overlapped(ops::memory_time(problem, device), ceil_div(tiles, device.sms) * tile);
 }
 
 constexpr Config kConfigs[] = {LargeTile::kConfig, MediumTile::kConfig, SmallTile::kConfig};

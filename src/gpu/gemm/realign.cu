@@ -177,8 +177,9 @@ double realigned_cost(LinearCost* cost, const LinearProblem& problem, const ops:
   const auto slab_cost = [&](int n) {
     LinearProblem part = problem;
     part.n = n;
-    return ops::kLaunchTime + ops::memory_time(static_cast<double>(n) * copies.row_bytes, device) +
-           cost(part, device, config);
+    const double copy =
+        2 + ops::memory_time(2.0 * n * copies.row_bytes, device);  // A launch, a read and a write
+    return copy + cost(part, device, config);
   };
   const int slabs = problem.n / rows;
   return slabs * slab_cost(rows) + (problem.n % rows != 0 ? slab_cost(problem.n % rows) : 0);

@@ -40,6 +40,12 @@ using SmallTile = TileShape<64, 64, 4, 2, 2, kWave / 16>;
 template <class T>
 inline constexpr bool kTakesLargeTile = kWave == 64 || !std::is_same_v<T, Fp8>;
 
+/// A tile's products and operand loads for one k-block, counted in products. The loads take 1.5 times as long
+/// as the products for 64 x 64, and a quarter of that for 256 x 256.
+inline double tile_work(const Config& config) {
+  return config.block_m * config.block_n + 48 * (config.block_m + config.block_n);
+}
+
 template <int kRows>
 using Plane = Pack[4 * kRows];
 

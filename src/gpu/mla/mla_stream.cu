@@ -259,7 +259,8 @@ void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& co
   derive_splits(problem, blocks * device.sms / m_blocks(problem), config);
 }
 
-/// The unit of MLA's costs is one pass of this kernel over the cache.
+/// The unit of MLA's costs is one pass of this kernel over the cache. Only the device knows the lengths, so
+/// the others are as measured on an H200 for 8 sequences of 8,192 keys.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
   return m_blocks(problem);
 }

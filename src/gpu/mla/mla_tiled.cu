@@ -270,11 +270,10 @@ void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& co
   derive_splits(problem, device.sms / m_blocks(problem), config);
 }
 
-/// A tile takes 3.5 of the streaming kernel's passes. On NVIDIA it gains only where it saves reading 16-bit
-/// rows.
+/// On NVIDIA the streaming kernel gains more from fp8, which this one widens in shared memory.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
-  return m_blocks(problem) *
-         (ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia ? 4.5 : 3.5);
+  const bool loses_fp8 = ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia;
+  return (0.4 + 2.75 * m_blocks(problem)) * (loses_fp8 ? 1.35 : 1);
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kPanelKeys, .splits = ops::kAnySplits}};

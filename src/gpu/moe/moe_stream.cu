@@ -13,6 +13,7 @@
 #include "gpu/gemm/epilogue.h"
 #include "gpu/moe/epilogue.h"
 #include "gpu/moe/strip.h"
+#include "ops/moe/plan.h"
 
 namespace tenon::gpu {
 namespace {
@@ -170,11 +171,23 @@ Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) 
   return layer;
 }
 
-double cost(const MoeProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
+/// Split-K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds the
+/// time by itself, so there the further reductions show.
+double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   if (config.block_m < 32 && !problem.aligned()) return ops::kUnfit;
   if (config.splits > larger(most_splits(problem.w1), most_splits(problem.w2))) return ops::kUnfit;
-  const double load = static_cast<double>(problem.choices.pairs()) / problem.choices.experts;
-  return larger(1.0, 2 * load / config.block_m) * (1 + 0.001 * config.block_m) + 0.001 / config.splits;
+  const bool fp4 = problem.scheme == MoeScheme::Mxfp4;
+  double turns = 0;  // Of all strips, for one block of the list
+  double tail = 0;   // Of one wave, in both products
+  for (const ops::ExpertMatrices* w : {&problem.w1, &problem.w2}) {
+    const double splits = smaller(config.splits, most_splits(*w));
+    turns += w->n / 32.0 * (1.0 * w->row_bytes / kKBlockBytes + (fp4 ? 0.88 : 0.122) * splits);
+    tail += w->row_bytes / (kKBlockBytes * splits);
+  }
+  const double turn = (0.0701 + 2.36e-3 * config.block_m) * (fp4 ? 2.18 : problem.quantises() ? 1.146 : 1);
+  const ops::MoeLoad load(problem, device);
+  const double busy = load.blocks(config.block_m) * turns * turn * (1 + 0.095 / config.splits) / device.sms;
+  return 6.76 + ops::well_overlapped(load.reading, busy) + tail * (fp4 ? 0.748 : 0.416);
 }
 
 /// The splits are those of the GEMM with the longer K.

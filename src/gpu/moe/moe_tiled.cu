@@ -14,6 +14,7 @@
 #include "gpu/gemm/mainloop.h"
 #include "gpu/gemm/operands.h"
 #include "gpu/moe/epilogue.h"
+#include "ops/moe/plan.h"
 
 namespace tenon::gpu {
 namespace {
@@ -188,9 +189,11 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& /*device*/) {
   return ops::unless(problem.aligned(), "rows that are aligned to 16 bytes");
 }
 
-double cost(const MoeProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
-  const double load = static_cast<double>(problem.choices.pairs()) / problem.choices.experts;
-  return 2 * larger(1.0, load / config.block_m) * config.block_m / 128;
+double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const ops::MoeLoad load(problem, device);
+  const double weights = 1.0 * problem.w1.n * problem.w1.k + 1.0 * problem.w2.n * problem.w2.k;
+  const double work = load.blocks(config.block_m) * weights / config.block_n * tile_work(config);
+  return 20 + ops::well_overlapped(load.reading, 0.43e-6 * work / device.sms);
 }
 
 constexpr Config kConfigs[] = {MediumTile::kConfig, TallTile::kConfig};

@@ -10,10 +10,10 @@
 // One producer warp loads the operands by TMA and one the block scales, for two consumer warpgroups. When
 // tiles are too few to fill the GPU, a cluster runs split-K, and reduces its accumulators in a fixed order
 // through distributed shared memory: no workspace, no atomics.
-#include "core/cost.h"
 #include "gpu/gemm/realign.h"
 #include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/mainloop.h"
+#include "ops/gemm/plan.h"
 
 namespace tenon::hopper {
 namespace {
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 1) linear_stream_kernel(const __grid
   cluster_sync_relaxed();  // The other blocks may still be reading this one's smem.
 }
 
-int64_t tiles(const LinearProblem& problem, const Config& config) {
+int64_t num_tiles(const LinearProblem& problem, const Config& config) {
   return int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, kBlockN);
 }
 
@@ -186,7 +186,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Params params{TokenMaps(problem, config.block_m),
                       weight_map(problem, kBlockN, 1),
                       problem,
-                      num_k_blocks(problem),
+                      ops::num_k_blocks(problem),
                       ops::Divisor(config.splits),
                       ops::Divisor(ceil_div(problem.m, config.block_m))};
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
@@ -194,7 +194,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
       if constexpr (kBlockM < 128 || !kPromotes<T>) {
         launch_kernel(
             linear_stream_kernel<T, kBlockM>,
-            {tiles(problem, config) * config.splits, kThreads, sizeof(Smem<T, kBlockM>), config.cluster},
+            {num_tiles(problem, config) * config.splits, kThreads, sizeof(Smem<T, kBlockM>), config.cluster},
             launch, params);
       }
     });
@@ -202,15 +202,24 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
 }
 
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  const int steps = num_k_blocks(problem);
-  if (config.splits > steps || (config.block_m == 128 && ops::is_fp8(problem.dtype))) return ops::kUnfit;
-  // A cluster lies within one GPC, so clusters of more than two leave some SMs unused.
+  const int k_blocks = ops::num_k_blocks(problem);
+  const bool fp8 = ops::is_fp8(problem.dtype);
+  if (config.splits > k_blocks || (config.block_m == 128 && fp8)) return ops::kUnfit;
+  // A cluster lies within one GPC, so clusters of more than two leave about one SM in seven unused.
   const int sms = config.cluster <= 2 ? device.sms : larger(6 * device.sms / 7, 1);
-  const double waves = ceil_div(tiles(problem, config) * config.splits, sms);
-  return 4 +
-         larger(ops::memory_time(128.0 * steps * problem.n, device),
-                waves * ceil_div(steps, config.splits) * (0.25 + 0.002 * config.block_m)) +
-         waves * (1 + 0.01 * config.block_m) + 0.01 * config.splits;
+  const double rounds = ceil_div(num_tiles(problem, config) * config.splits, sms);
+  const double tokens = smaller(problem.m, config.block_m);
+  const double l2_reads =
+      322e-6 * num_tiles(problem, config) * k_blocks * (config.block_n + tokens) / device.sms;
+  const double stage = (problem.block_scales ? 0.179 : 0.121) + (fp8 ? 2.64e-3 : 1.54e-3) * config.block_m;
+  const double mainloop = rounds * ceil_div(k_blocks, config.splits) * stage;
+  const double epilogue = tokens * (0.0073 / config.splits + (config.splits > 1 ? 0.0136 : 0));
+  // At up to 16 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
+  // this kernel among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
+  // quicker.
+  const double start = problem.m <= 16 ? 3.85 : 0.85;
+  return start + ops::overlapped(ops::memory_time(problem, device) + l2_reads, mainloop) +
+         rounds * (1.71 + epilogue);
 }
 
 constexpr Config tile(int tokens) { return {.block_m = tokens, .block_n = kBlockN, .stages = kStages}; }

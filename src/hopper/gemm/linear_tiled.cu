@@ -12,12 +12,12 @@
 // One producer warp loads the operands by TMA and two the scales, and two consumer warpgroups take 64 rows
 // each. In a cluster of 2 along M, each block loads half of the weight tile and multicasts it. Every consumer
 // warp runs its own epilogue, with TMA stores if the output is 16-bit and aligned, and starts the next tile.
-#include "core/cost.h"
 #include "gpu/common/raster.h"
 #include "gpu/gemm/realign.h"
 #include "hopper/gemm/epilogue.h"
 #include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/mainloop.h"
+#include "ops/gemm/plan.h"
 
 namespace tenon::hopper {
 namespace {
@@ -205,7 +205,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
                       tma_out ? matrix_map(problem.out, problem.m, problem.n, 16) : TensorMap{},
                       problem,
                       order,
-                      num_k_blocks(problem),
+                      ops::num_k_blocks(problem),
                       cluster - 1,
                       tma_out};
   const int blocks = smaller(order.tiles, launch.device->sms / cluster) * cluster;
@@ -219,13 +219,21 @@ void derive(const LinearProblem& problem, const ops::DeviceInfo& /*device*/, Con
   with_variant(problem, config, [&]<class T, int kBlockN> { config.stages = Smem<T, kBlockN>::kStages; });
 }
 
-/// Waves, times a tile's columns plus what it pays for its loads: less when a cluster shares them.
+/// A cluster's multicast spares L2 part of the weight's loads. Block scales cost more where they straddle
+/// tiles.
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   if (config.cluster > device.sms) return ops::kUnfit;
+  const int width = config.block_n;
   const int64_t tiles =
-      int64_t{ceil_div(problem.m, kBlockM * config.cluster)} * ceil_div(problem.n, config.block_n);
-  const double waves = ceil_div(tiles, device.sms / config.cluster);
-  return 5 + waves * num_k_blocks(problem) * 0.0024 * (config.block_n + (config.cluster == 2 ? 24 : 40));
+      int64_t{ceil_div(problem.m, config.block_m * config.cluster)} * ceil_div(problem.n, width);
+  const double wgmma = (ops::is_fp8(problem.dtype) ? 2.42e-3 : 1.85e-3) * width;
+  const double loads =
+      1.16e-3 * (smaller(problem.m, config.block_m) + (config.cluster > 1 ? 0.637 : 1) * width);
+  const double scales = problem.block_scales && width % ops::kScaleBlock != 0 ? 0.0262 : 0;
+  const double tile =
+      ops::num_k_blocks(problem) * (ops::well_overlapped(wgmma, loads) + scales) + 4.65e-3 * width;
+  const double rounds = ceil_div(tiles, device.sms / config.cluster);
+  return 1.41 + 8e-3 * width + ops::overlapped(ops::memory_time(problem, device), rounds * tile);
 }
 
 constexpr Config tile(int block_n, int cluster) {

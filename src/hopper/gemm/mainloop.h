@@ -15,8 +15,6 @@
 
 namespace tenon::hopper {
 
-inline int num_k_blocks(const ops::LinearProblem& problem) { return ceil_div(problem.k, 8 * problem.chunk); }
-
 inline ops::Need tma_needs(const ops::LinearProblem& problem, const ops::DeviceInfo& device) {
   return device.hopper ? ops::unless(problem.k > 0, "at least one column in x") : "a Hopper GPU";
 }

@@ -418,8 +418,9 @@ void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& co
   derive_splits(problem, device.sms / m_blocks(problem), config);
 }
 
+/// In passes of gpu.mla_stream over the same cache. Widening fp8 in shared memory is slow.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
-  return m_blocks(problem) + (ops::is_fp8(problem.kv.dtype) ? 2.25 : 0.25);
+  return ops::is_fp8(problem.kv.dtype) ? 0.7 + 2.35 * m_blocks(problem) : 0.1 + m_blocks(problem);
 }
 
 constexpr Config kConfigs[] = {

@@ -17,6 +17,7 @@
 #include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/mainloop.h"
 #include "hopper/moe/epilogue.h"
+#include "ops/moe/plan.h"
 
 namespace tenon::hopper {
 namespace {
@@ -302,9 +303,20 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
                      "aligned rows, and evenly spaced experts with gate rows before up rows");
 }
 
-double cost(const MoeProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
-  const double load = static_cast<double>(problem.choices.pairs()) / problem.choices.experts;
-  return 1.02 * larger(1.0, load / config.block_m);
+/// TMA streams the weights a little faster than loads to registers do, but takes longer to start. A computed
+/// scale for whole rows of h takes a further launch.
+double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  double stages = 0;  // Of all tiles, for one block of the list; an epilogue counts as nearly one.
+  double tail = 0;
+  for (const ops::ExpertMatrices* w : {&problem.w1, &problem.w2}) {
+    const int k_blocks = ceil_div(w->row_bytes, 128);
+    stages += ceil_div(w->n, config.block_n) * (k_blocks + 0.93);
+    tail += 0.0985 * k_blocks;
+  }
+  const ops::MoeLoad load(problem, device);
+  const double busy = 0.778 * load.blocks(config.block_m) * stages / device.sms;
+  const bool quantises_h = problem.has_late_scales() && problem.h_scale == nullptr;
+  return (quantises_h ? 37.6 : 18.8) + ops::well_overlapped(0.956 * load.reading, busy) + tail;
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kBlockN, .stages = kStages}};

@@ -66,6 +66,7 @@ inline Card describe_card(int index) {
   card.info.sms = properties.multiProcessorCount;
   card.info.fp8 = gfx950 ? DType::E4M3FN : DType::E4M3FNUZ;
   card.info.shared_bytes = (gfx950 ? 160 : 64) * 1024;
+  card.info.sm_bandwidth = gfx950 ? 8e6 / 256 : 5.3e6 / 304;  // MI355X and MI300X, by their data sheets
   // A partition of a card is a device with some of its dies (XCDs). A part with smaller dies counts as one
   // die, which changes only the order of the blocks.
   const int die_cus = gfx950 ? 32 : 38;

@@ -30,8 +30,14 @@ inline Card describe_card(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index));
   const std::string missing = missing_code(10 * properties.major + properties.minor, targets);
-  return {{properties.name, ops::Vendor::Nvidia, properties.multiProcessorCount, DType::E4M3FN,
-           properties.major == 9 && std::ranges::find(targets, 90) != targets.end()},
+  int memory_khz = 0;
+  check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index));
+  const double bandwidth = 2e-3 * memory_khz * properties.memoryBusWidth / 8;  // Two transfers a cycle
+  return {{.name = properties.name,
+           .vendor = ops::Vendor::Nvidia,
+           .sms = properties.multiProcessorCount,
+           .hopper = properties.major == 9 && std::ranges::find(targets, 90) != targets.end(),
+           .sm_bandwidth = ops::larger(bandwidth / properties.multiProcessorCount, 1e3)},
           missing.empty() ? "" : "device " + std::to_string(index) + " (" + properties.name + ") " + missing};
 }
 
