@@ -17,7 +17,7 @@ from torch import Tensor
 import tenon
 from tenon._testing.models import QWEN3_8B, Heads, Model
 from tenon.bench.draw import fp8_type
-from tenon.bench.targets.attention import PAGE, unpack
+from tenon.bench.targets.attention import PAGE
 from tenon.bench.timing import measure
 from tenon.cli.census import Census, census_table, take_census
 from tenon.fusion import FusionPass
@@ -44,6 +44,10 @@ class Step(NamedTuple):
     slots: Tensor
     block_table: Tensor
     lengths: Tensor
+
+    def cache(self) -> tenon.KvCache:
+        k, v = self.kv.chunk(2, -1)
+        return tenon.KvCache(k, v, "hnd")
 
 
 Layer = Callable[[Step], tuple[Tensor, Tensor]]
@@ -89,7 +93,7 @@ class Qwen3Layer(torch.nn.Module):
         q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in qkv.split(self.widths, -1))
         q, k = tenon.rms_norm(q, self.q_norm), tenon.rms_norm(k, self.k_norm)
         q, k = tenon.rope(q, k, tenon.Rotation(step.positions, self.cos, self.sin))
-        cache = unpack(step.kv)
+        cache = step.cache()
         tenon.write_cache(k, v, cache, step.slots)
         attended = tenon.paged_attention(q, cache, step.block_table, step.lengths)
 
@@ -103,7 +107,7 @@ def fused_by_hand(layer: Qwen3Layer, step: Step) -> tuple[Tensor, Tensor]:
     scheme, residual = tenon.Scheme(layer.qkv.codes.dtype), step.residual.clone()
     add_norm = partial(tenon.rms_norm_quantize, scheme=scheme, residual=residual, residual_out=residual)
     qkv = layer.qkv.product(add_norm(step.x, layer.input_norm))
-    cache = unpack(step.kv)
+    cache = step.cache()
     q = tenon.rope_and_cache(
         *(part.unflatten(-1, (-1, layer.head_size)) for part in qkv.split(layer.widths, -1)),
         *(tenon.Rotation(step.positions, layer.cos, layer.sin), cache, step.slots),

@@ -52,8 +52,8 @@ def printed(result):
     return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
 
 
-def wrong_at_two_rows(inputs):
-    return lambda: EAGER(inputs)() * (1.1 if len(inputs.x) == 2 else 1)
+def wrong_at_two_rows(call):
+    return lambda: EAGER(call)() * (1.1 if len(call["x"]) == 2 else 1)
 
 
 def test_each_case_is_compared_with_its_fastest_peer_which_is_named():
@@ -89,7 +89,7 @@ def test_a_wrong_peer_costs_its_case_and_the_verdict_but_not_the_figures():
 
 
 def test_nothing_is_timed_where_tenon_is_wrong(monkeypatch):
-    monkeypatch.setattr("tenon.bench.targets.gemm.Operands.bind", wrong_at_two_rows)
+    monkeypatch.setattr(runner, "TENON", Peer("Tenon", wrong_at_two_rows))
     monkeypatch.setattr("tenon.plan", lambda _: type("Plan", (), {"kernel": "k"}))
     result = run(A)
     assert [case.us for case in result.shapes] == [2, None, 2]
@@ -146,10 +146,10 @@ def test_after_a_fault_of_the_device_targets_run_in_a_fresh_process(monkeypatch,
 def test_precompiling_calls_each_compiling_peer_once_a_shape_and_reports_failures(monkeypatch, pools):
     called = []
 
-    def note(inputs):
-        return lambda: called.append(len(inputs.x))
+    def note(call):
+        return lambda: called.append(len(call["x"]))
 
-    def refuse(inputs):
+    def refuse(call):
         raise RuntimeError("no nvcc\nmore detail")
 
     peers = Peer("A", note, compiles=True), Peer("B", note), Peer("C", refuse, compiles=True)

@@ -5,11 +5,14 @@ import sys
 import pytest
 import torch
 
+from tenon._testing.models import Heads
 from tenon.bench import peers
 from tenon.bench.check import WrongResultError, sampled_rows
-from tenon.bench.draw import sliced
+from tenon.bench.draw import twin
+from tenon.bench.target import TENON, draw
 from tenon.bench.targets import GRIDS, TARGETS
-from tenon.bench.targets.batch import Sequences, draw_batch, visible_pairs
+from tenon.bench.targets.attention import Attention
+from tenon.bench.targets.batch import Sequences, batch_of, visible_pairs
 from tests.bench import vllm_stand_in
 from tests.bench.test_targets import CPU, SMALL_SHAPES, assert_check_tells_right_from_wrong
 
@@ -24,27 +27,26 @@ def vllm(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
 
 
-def assert_judged(inputs, bind, slack):
+def assert_judged(shape, call, peer):
     """The result passes, and does not once its last row is off."""
-    check = inputs.judge(thorough=False)
-    outputs = bind(inputs)()
-    check(outputs, slack)
+    check = shape.judge(call, thorough=False)
+    outputs = peer.bind(call)()
+    check(outputs, peer.slack)
     first = outputs[0] if isinstance(outputs, tuple) else outputs
     first[-1] = first[-1].roll(1, -1)
     with pytest.raises(WrongResultError):
-        check(outputs, slack)
+        check(outputs, peer.slack)
 
 
 @pytest.mark.parametrize("name", GRIDS)
-def test_tenon_and_the_peers_of_both_devices_are_checked(name, vllm):
+def test_tenon_and_the_peers_of_both_devices_are_checked(name, vllm, short_runs):
     grid = GRIDS[name]
     torch.manual_seed(0)
     for shape in grid.cpu.shapes(0):
-        inputs = shape.draw(2, CPU)[1]
-        assert_judged(inputs, lambda inputs: inputs.bind(), 1)
-        for peer in (*grid.cpu.peers, *grid.gpu.peers):
+        call = grid.draw(shape, CPU)[1]
+        for peer in (TENON, *grid.cpu.peers, *grid.gpu.peers):
             assert peers.why_missing(peer.library) is None
-            assert_judged(inputs, peer.bind, peer.slack)
+            assert_judged(shape, call, peer)
 
 
 @pytest.mark.parametrize("name", ["attn-prefill", "attn-decode", "mla-few-heads", "block-prefill"])
@@ -88,9 +90,10 @@ def test_drawn_cases_are_valid_and_of_a_size_that_fits(seed):
 
 def test_a_batch_owns_just_the_pages_in_its_windows_and_shuffles_them():
     torch.manual_seed(0)
-    batch = draw_batch([(1, 200), (20, 70), (3, 3)], 16, CPU, window=32)
+    parts = Sequences(1, 1, 200), Sequences(1, 20, 70), Sequences(1, 3, 3)
+    batch = batch_of(call := draw(Attention(parts, Heads(1, 1), window=32), CPU))
     owned = [*batch.table[0, 10:13].tolist(), *batch.table[1, 1:5].tolist(), int(batch.table[2, 0])]
-    assert owned != sorted(owned) == list(range(batch.blocks))
+    assert owned != sorted(owned) == list(range(len(call["cache"].k)))
     assert set(batch.table.flatten().tolist()) == set(owned)
     assert (batch.starts.tolist(), batch.keys.tolist()) == ([0, 1, 21, 24], [200, 70, 3])
 
@@ -109,11 +112,19 @@ def test_visible_pairs(queries, keys, window):
     )
 
 
-def test_sets_are_contiguous_aligned_and_distinct():
-    sets = sliced(torch.randn, 3, 1, 5)
-    assert [(x.shape, x.stride(), x.storage_offset()) for x in sets] == [
-        ((1, 5), (5, 1), 256 * i) for i in range(3)
-    ]
+@pytest.mark.parametrize("name", SMALL_SHAPES)
+def test_timed_inputs_are_aligned_finite_and_unguarded(name):
+    for tensor in draw(SMALL_SHAPES[name], CPU).tensors().values():
+        assert tensor.untyped_storage().data_ptr() % 64 == 0 and tensor.float().isfinite().all()
+        assert tensor.storage_offset() == 0 or not tensor.is_contiguous()
+
+
+def test_a_copied_set_has_its_own_operands_and_shares_its_tables():
+    first = draw(SMALL_SHAPES["attn-decode-fp8"], CPU)
+    second = twin(first).tensors()
+    assert all(x.stride() == second[name].stride() for name, x in first.tensors().items())
+    moved = [name for name, x in first.tensors().items() if x.data_ptr() != second[name].data_ptr()]
+    assert moved == ["q", "cache.k", "cache.v"]
 
 
 @pytest.mark.parametrize("count", [1, 47, 48, 129, 8192])

@@ -1,5 +1,7 @@
 """Decoder layers: what they compute, what they count and what is timed. Times are dictated."""
 
+import functools
+
 import pytest
 import torch
 
@@ -35,7 +37,7 @@ def timed(monkeypatch):
 
 
 def trace(layer):
-    return {done.step.name: done for done in runner._trace(layer.decoder(layer.cpu, CPU), check=False)}
+    return {done.step.name: done for done in runner._trace(layer.draw(CPU), check=False)}
 
 
 def test_every_output_of_every_step_is_checked(layer):
@@ -52,7 +54,7 @@ def test_every_output_of_every_step_is_checked(layer):
 
 
 def test_every_step_feeds_the_result(layer):
-    decoder = layer.decoder(layer.cpu, CPU)
+    decoder = layer.draw(CPU)
     right = sum(decoder.forward())
     assert right.isfinite().all() and torch.equal(right, sum(decoder.forward()))
     for name in trace(layer):
@@ -67,8 +69,8 @@ def test_every_step_feeds_the_result(layer):
 
 
 def test_the_new_token_is_the_last_key_and_its_write_is_checked(layer):
-    decoder = layer.decoder(layer.cpu, CPU)
-    rows, table = decoder._mla.cache, decoder._mla.batch.table
+    decoder = layer.draw(CPU)
+    rows, table = decoder._mla["cache"], decoder._mla["block_table"]
     before = rows.clone()
     [(step, q)] = [
         done for done in runner._trace(decoder, check=False) if isinstance(done.step, steps.Prepare)
@@ -113,7 +115,7 @@ def test_a_step_alone_rotates_over_its_own_copies_of_a_small_weight(layer, timed
 
 def test_a_wrong_step_is_named_and_nothing_is_timed(layer, timed, monkeypatch):
     attend = tenon.mla_attention
-    monkeypatch.setattr(tenon, "mla_attention", lambda *args, **kwargs: 1.1 * attend(*args, **kwargs))
+    monkeypatch.setattr(tenon, "mla_attention", functools.wraps(attend)(lambda **call: 1.1 * attend(**call)))
     result = runner.run_layer(layer, CPU, CEILINGS)
     assert (result.total, result.operators, timed) == (None, [], {})
-    assert result.errors[0].startswith("attention: sequence 0 is wrong")
+    assert result.errors[0].startswith("attention: sequence 0 from query 0 is wrong")

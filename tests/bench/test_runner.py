@@ -12,9 +12,9 @@ import tenon
 from tenon.bench import runner, table
 from tenon.bench.ceilings import Ceilings
 from tenon.bench.results import Comparison
-from tenon.bench.target import Peer, Reading, Setup
+from tenon.bench.target import Peer, Reading, Setup, calling
 from tenon.bench.targets import TARGETS
-from tenon.bench.targets.gemm import Operands, Product
+from tenon.bench.targets.gemm import Product
 
 CEILINGS = Ceilings(bytes_per_second=1e12, flops_per_second=1e13)
 MACHINE = runner.Machine(torch.device("cpu"), "cpu", "Card A", has_floors=True)
@@ -22,7 +22,7 @@ SHAPES = [Product(1, 32, 64), Product(64, 64, 64)]
 LINEAR = TARGETS["linear-decode"]
 PEER = Peer("peer", LINEAR.cpu.peer.bind)
 ABSENT = Peer("absent", PEER.bind, library=lambda: importlib.import_module("no_such_module"))
-WRONG = Peer("peer", lambda inputs: lambda: tenon.linear(*inputs) * (1.1 if len(inputs.x) == 1 else 1))
+WRONG = Peer("peer", calling(lambda x, weight: tenon.linear(x, weight) * (1.1 if len(x) == 1 else 1)))
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_a_cliff_is_the_worst_shape_per_byte_or_flop(run):
 
 
 def test_a_wrong_result_is_not_timed_and_the_next_shape_is(run, monkeypatch):
-    monkeypatch.setattr(Operands, "bind", WRONG.bind)
+    monkeypatch.setattr(runner, "TENON", Peer("Tenon", WRONG.bind))
     result = run()
     wrong, right = result.shapes
     assert (wrong.us, right.us, result.ratio, result.floor_met) == (None, 2, None, None)

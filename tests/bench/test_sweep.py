@@ -11,7 +11,7 @@ import torch
 import tenon
 from tenon._control import count_calls
 from tenon.bench import sweep, timing
-from tenon.bench.target import Setup
+from tenon.bench.target import Setup, as_given, draw
 from tenon.bench.targets import TARGETS
 from tenon.bench.targets.gemm import Product
 from tenon.cli import main
@@ -36,7 +36,7 @@ def device(monkeypatch, short_runs):
         yield
         device.splits = None
 
-    def linear(x, weight):
+    def linear(x, weight, bias, layout):
         device.calls.append(device.splits)
         device.now += 1e-6 * device.us[device.splits][len(x) - 1]
         return x @ weight.T * (1.1 if device.splits == device.wrong else 1)
@@ -71,7 +71,7 @@ def test_each_configuration_of_a_back_end_runs_and_is_timed(target, monkeypatch)
     shape = Product(2, 64, 512)
     setup = dataclasses.replace(LINEAR.cpu, fixed=[shape])
     with target.force(), count_calls() as counts:
-        plan = tenon.plan(shape.draw(1, target.device)[0].bind())
+        plan = tenon.plan(as_given(draw(shape, target.device)))
         [case] = sweep.run_sweep(
             dataclasses.replace(LINEAR, cpu=setup, gpu=setup), target.device, CEILINGS, 0
         ).cases

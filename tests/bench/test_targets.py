@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-import tenon
 from tenon import Quantized, reference
+from tenon._testing.memory import Mirror
 from tenon._testing.models import DEEPSEEK_V3, KIMI_K3, Heads, Model, Moe
 from tenon.bench.check import WrongResultError
-from tenon.bench.target import TENON, Peer, calling
+from tenon.bench.target import TENON, Peer, as_given, draw
 from tenon.bench.targets import TARGETS, mla, mla_prepare, rope
 from tenon.bench.targets.attention import Attention
 from tenon.bench.targets.batch import Sequences
@@ -71,9 +71,10 @@ SMALL_SHAPES = {
 
 def judged(peer, shape):
     """Return the peer's result on a set of its inputs, and a check of it."""
-    [inputs] = peer.shape(shape).draw(1, CPU)
-    check = inputs.judge(thorough=True)
-    return peer.bind(inputs)(), lambda outputs: check(outputs, peer.slack)
+    shape = peer.shape(shape)
+    call = draw(shape, CPU)
+    check = shape.judge(call, thorough=True)
+    return peer.bind(call)(), lambda outputs: check(outputs, peer.slack)
 
 
 def assert_check_tells_right_from_wrong(peer, shape):
@@ -98,30 +99,28 @@ def test_tenon_and_its_peer_are_checked(name):
 
 @pytest.mark.parametrize("fault", ["no write", "wrong slot", "stray write"])
 def test_the_rope_check_covers_the_whole_cache_whatever_ran_before(fault):
-    [inputs] = rope.Tokens(3).draw(1, CPU)
-    inputs.bind()()
-    check, kv, slots = inputs.judge(thorough=True), inputs.kv, inputs.slots
-    faulty = {"no write": {"kv": kv.clone()}, "wrong slot": {"slots": slots ^ 1}, "stray write": {}}[fault]
-    q_out = inputs._replace(**faulty).bind()()
+    call = draw(shape := rope.Tokens(3), CPU)
+    as_given(call)()
+    check, cache = shape.judge(call, thorough=True), call["cache"]
+    faulty = {"no write": {"cache": Mirror(CPU)(cache)}, "wrong slot": {"slots": call["slots"] ^ 1}}
+    q_out = as_given(call.but(**faulty.get(fault, {})))()
     if fault == "stray write":
-        kv[tuple((kv == 0).nonzero()[-1])] = 1
+        cache.v[tuple((cache.v == 0).nonzero()[-1])] = 1
     with pytest.raises(WrongResultError, match="the cache is wrong"):
         check(q_out, 1)
 
 
 def test_unfused_mla_preparation_gives_the_same_bytes():
-    [inputs], outputs = mla_prepare.Queries(8, 12).draw(1, CPU), []
+    call, outputs = draw(mla_prepare.Queries(8, 12), CPU), []
     for peer in (TENON, TARGETS["mla-prep"].cpu.extra):
-        cache = inputs.arguments.cache.zero_()
-        outputs.append(torch.cat([x.view(torch.uint8).flatten() for x in (peer.bind(inputs)(), cache)]))
+        cache = call["cache"].zero_()
+        outputs.append(torch.cat([x.view(torch.uint8).flatten() for x in (peer.bind(call)(), cache)]))
     assert torch.equal(*outputs)
 
 
 def test_the_mla_preparation_check_covers_the_cache():
-    def operator(arguments, *scales):
-        return mla_prepare._formula(arguments._replace(slots=arguments.slots ^ 1), *scales)
-
-    q_out, check = judged(Peer("wrong slots", calling(operator)), mla_prepare.Queries(3, 2))
+    peer = Peer("wrong slots", lambda call: as_given(call.but(slots=call["slots"] ^ 1)))
+    q_out, check = judged(peer, mla_prepare.Queries(3, 2))
     with pytest.raises(WrongResultError, match="the cache is wrong"):
         check(q_out)
 
@@ -135,10 +134,9 @@ def test_a_named_target_checks_the_start_middle_and_end_of_an_inner_prompt(query
         check(out)
 
 
-def test_pages_of_1_come_shuffled_in_one_list(monkeypatch):
-    monkeypatch.setattr(tenon, "mla_attention", spy := mock.Mock(wraps=tenon.mla_attention))
-    judged(TENON, mla_decode(2, 30, 3, page=1))
-    cache, (pages, starts, _) = spy.call_args.args[2:4]
+def test_pages_of_1_come_shuffled_in_one_list():
+    call = draw(mla_decode(2, 30, 3, page=1), CPU)
+    cache, (pages, starts, _) = call["cache"], call["block_table"]
     assert (cache.shape, starts.tolist()) == ((60, 1, 576), [0, 30, 60])
     assert pages.tolist() != sorted(pages.tolist()) == list(range(60))
 

@@ -12,7 +12,7 @@ from tenon import Rotation, reference
 from tenon._testing.cache import Scales, empty_cache, expect_written, make_heads, make_slots
 from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
-from tenon._testing.memory import BF16, Fp8Type, amplify, normal, placed, poisoned, stored_type
+from tenon._testing.memory import BF16, TIMING, Fp8Type, amplify, normal, placed, poisoned, stored_type
 from tenon.reference._numbers import rounded
 
 TABLE_ROWS = 50
@@ -29,10 +29,12 @@ def make_rotation(
     rows: int = TABLE_ROWS,
     **options: Any,
 ) -> Rotation:
-    """cos and sin are the halves of one table, as in vLLM. `wild` positions run off both of its ends."""
+    """In tests cos and sin are halves of one table, as in vLLM. `wild` positions run off both its ends."""
     entries = (width or size) // (1 if per_element else 2)
     angles = torch.rand(rows, entries) * (2 * math.pi)
     cos, sin = placed(torch.cat([angles.cos(), angles.sin()], -1), table).chunk(2, -1)
+    if TIMING.get():
+        cos, sin = cos.contiguous(), sin.contiguous()
     positions = torch.randint(10, rows - 10, (tokens,))
     if wild:
         positions[:4] = torch.tensor([-1, rows, 2**40 + 1, -(2**40) + 1])

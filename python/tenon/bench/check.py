@@ -3,13 +3,17 @@
 The tests' slack accounts for Tenon's own rounding. Here peers must pass too, however they round.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tenon import reference
+from tenon._testing.call import Call
 from tenon._testing.judge import Expectation, Near, rms
+from tenon._testing.memory import Mirror
+from tenon.bench.draw import allocating
 
 # Rounding to bf16 costs up to 0.4%, and attention and the peers round more than once.
 TOLERANCE = 0.02
@@ -34,21 +38,38 @@ def sampled_rows(count: int, thorough: bool = False) -> slice:
     return slice((count - 1) % step, count, step)
 
 
-class Sample(NamedTuple):
-    """What a part of a result should be."""
-
-    name: str
-    rows: int | slice
-    expected: Tensor
+def expected_of(call: Call, **changes: Any) -> Any:
+    """Return the reference's result for the call with these arguments changed."""
+    return getattr(reference, call.operator.__name__)(**allocating(call).arguments | changes)
 
 
-def check_samples(samples: Sequence[Sample]) -> Check:
-    """Return a check that a result is finite, and right in these parts."""
+def judge_rows(call: Call, thorough: bool, *by_token: str) -> Check:
+    """Judge sampled rows of each result, and that all are finite. `by_token` names inputs with such rows."""
+    tensors = call.tensors()
+    rows = sampled_rows(len(tensors[by_token[0]]), thorough)
+    for name in by_token:
+        call = call.with_field(name, tensors[name][rows])
+    expected = expected_of(call)
 
-    def check(out: Tensor, slack: float) -> None:
-        check_finite(out)
-        for name, rows, expected in samples:
-            check_rows(name, out[rows], expected, slack * TOLERANCE)
+    def check(result: Any, slack: float) -> None:
+        pairs = zip(result, expected, strict=True) if isinstance(result, tuple) else [(result, expected)]
+        for name, (got, right) in zip(("out", "residual_out"), pairs, strict=False):
+            check_finite(got)
+            check_rows(name, got[rows], right, slack * TOLERANCE)
+
+    return check
+
+
+def judge_write(call: Call, *cache: str) -> Check:
+    """Empty the tensors of a cache. Judge all of them, and the query that the call returns."""
+    written = [call.tensors()[name].zero_() for name in cache]
+    mirror = Mirror(written[0].device)
+    expected = expected_of(call, cache=mirror(call["cache"]))
+
+    def check(q_out: Tensor, slack: float) -> None:
+        check_rows("q", q_out, expected)
+        for tensor in written:
+            check_rows("the cache", tensor, mirror(tensor))
 
     return check
 

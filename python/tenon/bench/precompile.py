@@ -12,8 +12,8 @@ import torch
 from tenon.bench.peers import why_missing
 from tenon.bench.runner import Machine
 from tenon.bench.suite import find, workers
-from tenon.bench.target import Peer, Shape
-from tenon.bench.targets.moe_inputs import shared_matrices
+from tenon.bench.target import Peer, Shape, draw
+from tenon.bench.targets.moe_inputs import shared_layer
 
 _SHARD = 3  # Neighbouring shapes often share a kernel, so they go to one process.
 
@@ -53,6 +53,6 @@ def _compile(name: str, shapes: Sequence[Shape], machine: Machine) -> list[str]:
 
 def _call_once(peer: Peer, shape: Shape, device: torch.device) -> None:
     """Hold one set of inputs at a time, since all processes share the GPU's memory."""
-    peer.bind(*peer.shape(shape).draw(1, device))()
-    shared_matrices.cache_clear()
+    peer.bind(draw(peer.shape(shape), device))()
+    shared_layer.cache_clear()
     torch.cuda.empty_cache()

@@ -55,17 +55,17 @@ class Case:
 
     def __init__(self, target: Target | Grid, shape: Shape, device: torch.device) -> None:
         self._sets = target.draw(shape, device)
-        judge = functools.partial(self._sets[0].judge, target.thorough)
+        judge = functools.partial(shape.judge, self._sets[0], target.thorough)
         self._judge = judge if target.in_place else functools.cache(judge)
         # Were one freed, the next contender would find the right answer in its empty output.
         self._outputs: list[object] = []
 
     def plan(self) -> tenon.Plan:
-        return tenon.plan(self._sets[0].bind())
+        return tenon.plan(TENON.bind(self._sets[0]))
 
     def checked(self, peer: Peer) -> Calls:
         """Return the peer's call on each set, once the first has given the right result."""
-        check, calls = self._judge(), [peer.bind(inputs) for inputs in self._sets]
+        check, calls = self._judge(), [peer.bind(call) for call in self._sets]
         self._outputs.append(calls[0]())
         check(self._outputs[-1], peer.slack)
         return calls

@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 
 import tenon
+from tenon._testing.call import Call
 from tenon.bench.ceilings import Ceilings
 from tenon.bench.results import SweepResult, SweptCase, Trial
 from tenon.bench.runner import Case, low_estimate, recording
-from tenon.bench.target import Grid, Inputs, Peer, Run, Shape, Target
+from tenon.bench.target import Grid, Peer, Run, Shape, Target, as_given
 from tenon.bench.timing import Calls, measure, release_memory, time_once
 
 # A configuration that suits other shapes can take a hundred times as long as the best. One that takes this
@@ -50,12 +51,12 @@ def _check(target: Target | Grid, shape: Shape, device: torch.device, result: Sw
     return contenders
 
 
-def _forced(configuration: tenon.Step, inputs: Inputs) -> Run:
-    call, settings = inputs.bind(), configuration._asdict()
+def _forced(configuration: tenon.Step, call: Call) -> Run:
+    unforced, settings = as_given(call), configuration._asdict()
 
     def run() -> object:
         with tenon.force(**settings):
-            return call()
+            return unforced()
 
     return run
 

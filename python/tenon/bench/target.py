@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
+from tenon._testing.call import Call
+from tenon._testing.memory import for_timing
 from tenon.bench.check import Check
+from tenon.bench.draw import twin
 from tenon.bench.peers import Library
 from tenon.bench.timing import set_count
 
@@ -26,27 +30,30 @@ class Work(NamedTuple):
     flops: int = 0
 
 
-class Inputs(Protocol):
-    """One set of random inputs."""
-
-    def bind(self) -> Run:
-        """Return Tenon's call, which is of one operator."""
-
-    def judge(self, thorough: bool) -> Check:
-        """Compute the reference for the inputs as they now are: unless `thorough`, for a few rows only."""
-
-
 class Shape(Protocol):
     """The sizes and layout of a call."""
 
     def work(self) -> Work: ...
 
-    def draw(self, count: int, device: torch.device) -> Sequence[Inputs]: ...
+    def build(self) -> Call:
+        """Return Tenon's call on random inputs, which peers read too. See `draw`."""
+
+    def judge(self, call: Call, thorough: bool) -> Check:
+        """Compute the reference for the inputs as they now are: unless `thorough`, for a few rows only."""
+
+
+def draw(shape: Shape, device: torch.device) -> Call:
+    with for_timing(device):
+        return shape.build()
+
+
+def as_given(call: Call) -> Run:
+    return functools.partial(call.operator, **call.arguments)
 
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
-    """What Tenon is compared with. What `bind` does with the inputs before it returns the call is not timed.
+    """What Tenon is compared with. What `bind` does with our call before it returns its own is not timed.
 
     In a named target, `shape` maps our shape to the peer's. A peer outside PyTorch names its `library`, which
     may be missing, and says whether it `compiles` a kernel at the first call of a shape. `slack` multiplies
@@ -54,7 +61,7 @@ class Peer:
     """
 
     name: str
-    bind: Callable[[Any], Run] = lambda inputs: inputs.bind()
+    bind: Callable[[Call], Run] = as_given
     library: Library | None = None
     shape: Callable[[Any], Shape] = lambda shape: shape
     compiles: bool = False
@@ -64,9 +71,10 @@ class Peer:
 TENON = Peer("Tenon")
 
 
-def calling(function: Callable[..., Any]) -> Callable[[Any], Run]:
-    """Return the `bind` of a peer that is a function of the inputs' fields."""
-    return lambda inputs: functools.partial(function, *inputs)
+def calling(function: Callable[..., Any]) -> Callable[[Call], Run]:
+    """Return the `bind` of a peer whose parameters are named as the call's."""
+    names = inspect.signature(function).parameters
+    return lambda call: functools.partial(function, *(call[name] for name in names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +126,9 @@ class Target:
     def on(self, device: torch.device) -> Setup:
         return self.cpu if device.type == "cpu" else self.gpu
 
-    def draw(self, shape: Shape, device: torch.device) -> Sequence[Inputs]:
+    def draw(self, shape: Shape, device: torch.device) -> list[Call]:
         """Draw each rotating set by itself, with its own pages and tables."""
-        return [shape.draw(1, device)[0] for _ in range(set_count(shape.work().read_bytes, device))]
+        return [draw(shape, device) for _ in range(set_count(shape.work().read_bytes, device))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,20 +165,23 @@ class Grid:
     goal: Ratios
     label: Callable[[Any], str] = str
     in_place: bool = False
+    copies: bool = True
     thorough: ClassVar = False
 
     def on(self, device: torch.device) -> Cases:
         return self.cpu if device.type == "cpu" else self.gpu
 
-    def draw(self, shape: Shape, device: torch.device) -> Sequence[Inputs]:
-        """Draw all rotating sets at once, which is much quicker."""
-        return shape.draw(set_count(shape.work().read_bytes, device), device)
+    def draw(self, shape: Shape, device: torch.device) -> list[Call]:
+        """Where the rotating sets may be `copies` of one, that is much quicker."""
+        first, count = draw(shape, device), set_count(shape.work().read_bytes, device)
+        return [first, *(twin(first) if self.copies else draw(shape, device) for _ in range(count - 1))]
 
 
 def compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Return the function as one graph with static shapes. The compiler is imported on the first call."""
     build = functools.cache(lambda: torch.compile(function, fullgraph=True, dynamic=False))
 
+    @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         return build()(*args, **kwargs)
 

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+
+from tenon._testing.memory import for_timing
 from tenon._testing.models import DEEPSEEK_V3, KIMI_K3, Model
 from tenon.bench.layers.decoder import Decoder, DeepSeek, Kimi, Sizes
 
@@ -11,6 +14,13 @@ class Layer(NamedTuple):
     decoder: type[Decoder]
     gpu: Sizes
     cpu: Sizes
+
+    def sizes(self, device: torch.device) -> Sizes:
+        return self.cpu if device.type == "cpu" else self.gpu
+
+    def draw(self, device: torch.device) -> Decoder:
+        with for_timing(device):
+            return self.decoder(self.sizes(device))
 
 
 def _small(model: Model, hidden: int, inner: int) -> Sizes:

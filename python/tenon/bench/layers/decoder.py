@@ -14,10 +14,13 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized
+from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.memory import BF16, FP32, normal
 from tenon._testing.models import LATENT, ROPE, Model
-from tenon.bench.draw import draw_rotation, fp8_type, randn
+from tenon._testing.rope import make_rotation
+from tenon.bench.draw import own_fp8
 from tenon.bench.layers.steps import Attention, Eager, Prepare, Product, Route, RoutedExperts, Step
-from tenon.bench.targets import mla, moe_inputs
+from tenon.bench.targets import mla, moe_inputs, routing
 from tenon.bench.targets.batch import Sequences
 
 _HEAD = 128
@@ -75,21 +78,19 @@ def _paired_norm(
 
 
 class Decoder(abc.ABC):
-    """What the models have in common: a layer's weights, its cache and its inputs."""
+    """What the models have in common: a layer's weights, its cache and its inputs. Make it `for_timing`."""
 
     _FP8_CACHE: ClassVar[bool]
     _SCHEME: ClassVar[moe_inputs.Scheme]
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         batch, length, model = sizes
         hidden, q_rank, heads, moe = model.hidden, model.q_rank, model.heads.query, model.moe
-        self._model, self._device = model, device
-        self._quantizer = None
-        if self._SCHEME == "block":
-            self._quantizer = tenon.Scheme(fp8_type(device), 128, column_major=True)
-        self._x, self._residual = randn(device, batch, hidden), randn(device, batch, hidden)
-        [self._mla] = mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).draw(1, device)
-        self._slots = self._mla.batch.table[:, -1].long() * mla.PAGE + (length - 1) % mla.PAGE
+        self._model = model
+        self._quantizer = tenon.Scheme(own_fp8(), 128, column_major=True) if self._SCHEME == "block" else None
+        self._x, self._residual = normal((batch, hidden)), normal((batch, hidden))
+        self._mla = mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).build()
+        self._slots = self._mla["block_table"][:, -1].long() * mla.PAGE + (length - 1) % mla.PAGE
         self._rotation: tenon.Rotation | None = None
 
         self._input_norm, self._q_norm, self._kv_norm, self._post_norm = map(
@@ -99,9 +100,9 @@ class Decoder(abc.ABC):
         self._down, self._q_up, self._output = (self._dense(*weights[name]) for name in ("qkv_a", "q_b", "o"))
         self._key, self._value = self._absorbed(LATENT, _HEAD), self._absorbed(_HEAD, LATENT)
 
-        self._router = randn(device, moe.experts, hidden).mul_(hidden**-0.5)
-        self._bias = 0.01 * torch.randn(moe.experts, device=device)  # Small, to keep routing near uniform.
-        self._experts = moe_inputs.shared_matrices(moe, self._SCHEME, device)
+        self._router = normal((moe.experts, hidden), std=hidden**-0.5)
+        self._bias = normal((moe.experts,), FP32, std=0.01)  # Small, to keep routing near uniform.
+        self._experts = moe_inputs.shared_layer(moe, self._SCHEME, self._x.device)
         shared = moe.shared * moe.inner
         self._shared_up, self._shared_down = self._dense(2 * shared, hidden), self._dense(hidden, shared)
 
@@ -129,16 +130,15 @@ class Decoder(abc.ABC):
         q = do(Product("q up", _linear, q, self._q_up)).unflatten(-1, (-1, _HEAD + ROPE))
         q_latent = do(Product("absorbed key", _by_head, q[..., :_HEAD], self._key))
         q = do(Prepare((q_latent, q[..., _HEAD:], kv, k_rope), self._rotation, self._mla, self._slots))
-        out: Tensor = do(Product("absorbed value", _by_head, do(Attention(q, self._mla)), self._value))
+        attended = do(Attention("attention", self._mla.but(q_latent=q[..., :LATENT], q_rope=q[..., LATENT:])))
+        out: Tensor = do(Product("absorbed value", _by_head, attended, self._value))
         return out.flatten(1)
 
     def _route(self, ops: ModuleType, logits: Tensor, bias: Tensor) -> Any:
-        moe = self._model.moe
-        rule = {"scale": moe.scale, "groups": moe.groups, "kept_groups": moe.kept_groups}
-        return ops.route(logits, moe.top_k, scoring="sigmoid", bias=bias, renormalize=True, **rule)
+        return ops.route(logits, self._model.moe.top_k, bias=bias, **routing.grouped_rule(self._model.moe))
 
     def _routed(self, do: Do, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
-        return do(RoutedExperts(moe_inputs.Inputs(x, weights, ids, *self._experts, self._SCHEME)))
+        return do(RoutedExperts("routed experts", self._experts.but(x=x, weights=weights, ids=ids)))
 
     @abc.abstractmethod
     def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
@@ -149,17 +149,17 @@ class Decoder(abc.ABC):
         """Return the input of the shared experts' second product."""
 
     def _norm(self, width: int) -> Tensor:
-        return randn(self._device, width).mul_(0.1).add_(1)
+        return normal((width,), mean=1, std=0.1)
 
-    def _dense(self, n: int, k: int) -> Tensor | Quantized:
-        weight, scales, _ = moe_inputs.draw_matrices(
-            "block" if self._quantizer else "none", self._device, 1, n, k
+    def _dense(self, n: int, k: int) -> Any:
+        call = (
+            scaled_linear_call(own_fp8, 1, n, k, scales="block") if self._quantizer else linear_call(1, n, k)
         )
-        return weight[0] if scales is None else Quantized(weight[0], scales[0])
+        return call["weight"]
 
     def _absorbed(self, n: int, k: int) -> Quantized:
-        codes = moe_inputs.draw_matrices("block", self._device, self._model.heads.query, n, k).weight
-        return Quantized(codes, torch.full((1,), k**-0.5, device=self._device))
+        codes, scale = scaled_linear_call(own_fp8, 1, self._model.heads.query * n, k, scales="none")["weight"]
+        return Quantized(codes.view(-1, n, k), scale)
 
 
 class DeepSeek(Decoder):
@@ -167,10 +167,10 @@ class DeepSeek(Decoder):
 
     _FP8_CACHE, _SCHEME = False, "block"
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        super().__init__(sizes, device)
-        rotation = draw_rotation(sizes.batch, ROPE, device, sizes.length)
-        self._rotation = rotation._replace(positions=self._mla.batch.keys.long() - 1, style="gptj")
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        rotation = make_rotation(sizes.batch, ROPE, BF16, rows=sizes.length, style="gptj")
+        self._rotation = rotation._replace(positions=self._mla["kv_lens"].long() - 1)
 
     def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
         return do(Step("quantise", lambda ops, heads: ops.quantize(heads, self._quantizer), heads))
@@ -188,8 +188,8 @@ class Kimi(Decoder):
 
     _FP8_CACHE, _SCHEME = True, "mxfp4"
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        super().__init__(sizes, device)
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
         model = sizes.model
         self._gate = self._dense(model.heads.query * _HEAD, model.hidden)
         self._latent_down = self._dense(model.moe.hidden, model.hidden)
@@ -208,6 +208,4 @@ class Kimi(Decoder):
         return do(Product("latent up", _linear, x, self._latent_up))
 
     def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
-        return ops.gated_activation(
-            gate_up, "situ", beta=moe_inputs.SITU_BETA, linear_beta=moe_inputs.SITU_LINEAR_BETA
-        )
+        return ops.gated_activation(gate_up, **moe_inputs.SITU)

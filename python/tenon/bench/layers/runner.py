@@ -22,14 +22,13 @@ class _Done(NamedTuple):
 
 def run_layer(layer: Layer, device: torch.device, ceilings: Ceilings) -> LayerResult:
     """Run a layer. A failure is recorded, not raised, and leaves it untimed."""
-    sizes = layer.cpu if device.type == "cpu" else layer.gpu
-    result = LayerResult(layer.description, str(sizes))
+    result = LayerResult(layer.description, str(layer.sizes(device)))
     torch.manual_seed(0)
     try:
-        decoders = [layer.decoder(sizes, device)]
+        decoders = [layer.draw(device)]
         passes = [_trace(decoders[0], check=True)]
         for _ in range(set_count(sum(done.step.stored_bytes() for done in passes[0]), device) - 1):
-            decoders.append(layer.decoder(sizes, device))
+            decoders.append(layer.draw(device))
             passes.append(_trace(decoders[-1], check=False))
 
         operators = [_time_step(sets, device, ceilings) for sets in zip(*passes, strict=True)]

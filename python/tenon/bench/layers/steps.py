@@ -9,9 +9,10 @@ from torch import Tensor
 
 import tenon
 from tenon import Quantized, reference
-from tenon._testing.models import LATENT
+from tenon._testing.call import Call
 from tenon.bench.check import check_rows
-from tenon.bench.targets import mla, moe_inputs, routing
+from tenon.bench.targets import moe_inputs, routing
+from tenon.bench.targets.batch import judge_batch
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -83,12 +84,12 @@ class Prepare(Step):
     """Joins the query, and stores each sequence's new token in the cache."""
 
     def __init__(
-        self, parts: tuple[Tensor, ...], rotation: tenon.Rotation | None, inputs: mla.Inputs, slots: Tensor
+        self, parts: tuple[Tensor, ...], rotation: tenon.Rotation | None, attention: Call, slots: Tensor
     ) -> None:
         def prepare(ops: ModuleType, rows: Tensor, slots: Tensor) -> Any:
-            return ops.mla_prepare(*parts, rotation, rows, slots, kv_scale=inputs.kv_scale)
+            return ops.mla_prepare(*parts, rotation, rows, slots, kv_scale=attention["kv_scale"])
 
-        super().__init__("Q-prep, cache write", prepare, inputs.cache, slots)
+        super().__init__("Q-prep, cache write", prepare, attention["cache"], slots)
         self._parts = parts
 
     def check(self, result: Tensor) -> None:
@@ -103,29 +104,26 @@ class Prepare(Step):
         return _bytes(self._parts, slots, result, rows.flatten(0, 1)[: len(slots)])
 
 
-def _attend(
-    ops: ModuleType, q: Tensor, cache: Tensor, table: Tensor, keys: Tensor, scale: Tensor | None
-) -> Any:
-    return ops.mla_attention(
-        q[..., :LATENT], q[..., LATENT:], cache, table, keys, scale=mla.SCALE, kv_scale=scale
-    )
+class Built(Step):
+    """A call that a builder made, on the layer's own activations."""
+
+    def __init__(self, name: str, call: Call) -> None:
+        def run(ops: ModuleType, *_: object) -> Any:
+            return getattr(ops, call.operator.__name__)(**call.arguments)
+
+        super().__init__(name, run, *call.arguments.values())
+        self._call = call
 
 
-class Attention(Step):
-    """Attends with q in the place of the inputs' own."""
-
-    def __init__(self, q: Tensor, inputs: mla.Inputs) -> None:
-        _, cache, kv_scale, batch = self._inputs = inputs._replace(q=q.unsqueeze(1))
-        super().__init__("attention", _attend, q, cache, batch.table, batch.keys, kv_scale)
-
+class Attention(Built):
     def check(self, result: Tensor) -> None:
-        self._inputs.judge(thorough=True)(result.unsqueeze(1), 1)
+        judge_batch(self._call, thorough=True)(result, 1)
 
     def stored_bytes(self) -> int:
-        return self._inputs.cache.nbytes
+        return _bytes(self._call["cache"])
 
     def copy(self) -> Step:
-        return Attention(self._arguments[0], self._inputs._replace(cache=self._inputs.cache.clone()))
+        return Attention(self.name, self._call.but(cache=self._call["cache"].clone()))
 
 
 class Route(Step):
@@ -133,26 +131,22 @@ class Route(Step):
         routing.check_choice(result, self.run(reference))
 
 
-class RoutedExperts(Step):
+class RoutedExperts(Built):
     """Only the experts that the router chose count."""
 
-    def __init__(self, inputs: moe_inputs.Inputs) -> None:
-        super().__init__("routed experts", lambda ops: inputs.apply(ops.moe))
-        self._inputs = inputs
-
     def check(self, result: Tensor) -> None:
-        self._inputs.judge(thorough=True)(result, 1)
+        moe_inputs.judge_tokens(self._call)(result, 1)
 
     def moved_bytes(self, result: Tensor) -> int:
-        return self.stored_bytes() + _bytes(self._inputs[:3], result)
+        return self.stored_bytes() + _bytes(self._arguments[:3], result)
 
     def stored_bytes(self) -> int:
-        hidden = self._inputs.x.shape[1]
-        inner = self._inputs.w1.weight.shape[1] // 2
-        return len(self._inputs.ids.unique()) * moe_inputs.expert_bytes(self._inputs.scheme, hidden, inner)
+        x, _, ids, w1 = self._arguments[:4]
+        each = moe_inputs.expert_bytes(self._call["scheme"], x.shape[1], w1.weight.shape[1] // 2)
+        return len(ids.unique()) * each
 
     def copy(self) -> Step:
         """The weights are too large to copy, so the experts are renumbered."""
-        ids = self._inputs.ids
-        numbers = torch.randperm(len(self._inputs.w1.weight), dtype=ids.dtype, device=ids.device)
-        return RoutedExperts(self._inputs._replace(ids=numbers[ids]))
+        ids = self._call["ids"]
+        numbers = torch.randperm(len(self._call["w1"].weight), dtype=ids.dtype, device=ids.device)
+        return RoutedExperts(self.name, self._call.but(ids=numbers[ids]))

@@ -9,16 +9,25 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-import tenon
-from tenon import KvCache, reference
+from tenon import KvCache
 from tenon._testing import models
+from tenon._testing.attention import paged_call, varlen_call
+from tenon._testing.call import Call
 from tenon._testing.models import Heads
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, Sample, check_samples, sample
-from tenon.bench.draw import FP8_SCALE, draw_entries, fp8_type, log_uniform, randn, sliced
+from tenon.bench.check import Check
+from tenon.bench.draw import allocating, log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work
-from tenon.bench.targets.batch import Batch, Sequences, bind_sdpa, draw_batch, oldest_key, visible_pairs
+from tenon.bench.targets.batch import (
+    Batch,
+    Sequences,
+    batch_of,
+    bind_sdpa,
+    judge_batch,
+    oldest_key,
+    visible_pairs,
+)
 
 PAGE = 16
 
@@ -55,113 +64,59 @@ class Attention(NamedTuple):
         cache = (1 if self.fp8 else 2) * read * kv_heads * width
         return Work(2 * rows * key_size + cache, 2 * rows * value_size, 2 * heads * pairs * width)
 
-    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
-        heads, paged, packed = self.heads, self.layout != "unpaged", self.layout == "packed"
+    def build(self) -> Call:
+        """With "paged" fp8, q holds only values that fp8 has too, so a peer may take it in either type."""
+        queries, keys = zip(*self.lengths(), strict=True)
+        sizes = self.heads[:2], self.heads.key_size, self.heads.value_size
+        options: dict[str, Any] = {"q_std": 1.0}
+        if self.layout != "packed":
+            window = (self.window - 1, 0) if self.window else (-1, -1)
+            options |= {"max_query_len": max(queries), "causal": True, "window": window}
+        if self.layout == "unpaged":
+            return allocating(varlen_call(queries, keys, *sizes, **options))
+        options |= {"page": PAGE, "spare_pages": 0, "fp8": self.fp8, "scales": "scalar" if self.fp8 else None}
+        if self.layout == "packed":
+            return allocating(paged_call(own_fp8, keys, 1, *sizes, layout="packed", **options))
+        call = allocating(paged_call(own_fp8, keys, queries, *sizes, **options))
+        return call.but(q=call["q"].to(call["cache"].k.dtype).bfloat16())
 
-        def queries(*sizes: int) -> Tensor:
-            values = randn(device, *sizes)
-            return values.to(fp8_type(device)).bfloat16() if self.fp8 and not packed else values
-
-        page = PAGE if paged else 1
-        batch = draw_batch(self.lengths(), page, device, self.window, shuffle=paged)
-        qs = sliced(queries, count, sum(new for new, _ in batch.lengths), heads.query, heads.key_size)
-        entries = functools.partial(draw_entries, self.fp8, device)
-        scale = torch.full((1,), FP8_SCALE, device=device) if self.fp8 else None
-        if packed:
-            kvs = sliced(entries, count, batch.blocks, heads.kv, page, 2 * heads.key_size)
-            caches = [unpack(kv, scale) for kv in kvs]
-        else:
-            ks, vs = (sliced(entries, count, batch.blocks, page, heads.kv, size) for size in heads[2:])
-            caches = [KvCache(k, v, "nhd", scale, scale) for k, v in zip(ks, vs, strict=True)]
-        return [Inputs(self, q, cache, batch) for q, cache in zip(qs, caches, strict=True)]
-
-
-class Inputs(NamedTuple):
-    """With "paged" fp8, q holds only values that fp8 has too, so a peer may take it in either type."""
-
-    shape: Attention
-    q: Tensor
-    cache: KvCache
-    batch: Batch
-
-    @property
-    def window(self) -> tuple[int, int]:
-        return (self.shape.window - 1, 0) if self.shape.window else (-1, -1)
-
-    def bind(self) -> Run:
-        shape, q, cache, batch = self
-        if shape.layout == "packed":
-            return functools.partial(tenon.paged_attention, q, cache, batch.table, batch.keys)
-        options: dict[str, Any] = {"max_query_len": batch.max_queries, "causal": True, "window": self.window}
-        if shape.layout == "unpaged":
-            k, v = cache.k.flatten(0, 1), cache.v.flatten(0, 1)
-            attend = functools.partial(tenon.varlen_attention, q, k, v, batch.starts, batch.starts)
-        else:
-            attend = functools.partial(
-                tenon.paged_attention, q, cache, batch.table, batch.keys, cu_seqlens_q=batch.starts
-            )
-        return lambda: attend(**options, out=q.new_empty((*q.shape[:2], shape.heads.value_size)))
-
-    def judge(self, thorough: bool) -> Check:
-        """Sample the ends of the first, last and longest sequences, and the start of the longest prompt.
-
-        A `thorough` check takes longer spans, and the start, middle and end of a few sequences too. A result
-        is [tokens, heads, D], or [batch, queries, heads, D].
-        """
-        (queries, keys), count = zip(*self.batch.lengths, strict=True), 96 if thorough else 4
-        spans = {(b, queries[b]) for b in (0, len(keys) - 1, keys.index(max(keys)))}
-        spans.add((queries.index(max(queries)), min(max(queries), count)))
-        for b in sample(len(keys)) if thorough else ():
-            spans |= {(b, min(end, queries[b])) for end in (count, (queries[b] + count) // 2, queries[b])}
-        check = check_samples([self._sample(b, max(end - count, 0), end) for b, end in sorted(spans)])
-        return lambda out, slack: check(out.flatten(0, -3), slack)
-
-    def _sample(self, b: int, first: int, end: int) -> Sample:
-        """Return the queries of sequence b from `first` to `end`."""
-        start = sum(queries for queries, _ in self.batch.lengths[:b])
-        rows, later = slice(start + first, start + end), self.batch.lengths[b][0] - end
-        table, keys = self.batch.table[b : b + 1], self.batch.keys[b : b + 1] - later
-        expected = reference.paged_attention(self.q[rows], self.cache, table, keys, window=self.window)
-        return Sample(f"sequence {b} from query {first}", rows, expected)
+    def judge(self, call: Call, thorough: bool) -> Check:
+        return judge_batch(call, thorough)
 
 
-def unpack(kv: Tensor, scale: Tensor | None = None) -> KvCache:
-    """View vLLM's packed cache [blocks, heads, page, 2D]."""
-    k, v = kv.chunk(2, -1)
-    return KvCache(k, v, "hnd", scale, scale)
+def _operands(call: Call) -> tuple[Tensor, KvCache, Batch]:
+    cache = call.arguments.get("cache") or KvCache(call["k"][:, None], call["v"][:, None])
+    return call["q"], cache, batch_of(call)
 
 
-def _flash(inputs: Inputs) -> Run:
+def _flash(call: Call) -> Run:
     """On an fp8 cache it needs q in fp8 too. That conversion is not timed."""
-    shape, q, cache, batch = inputs
-    k, v = cache.k, cache.v
-    options: dict[str, Any] = {"causal": True, "window_size": list(inputs.window), "fa_version": 3}
-    if shape.layout == "paged":
+    q, (k, v, _, k_scale, v_scale), batch = _operands(call)
+    options: dict[str, Any] = {"causal": True, "window_size": list(call["window"]), "fa_version": 3}
+    if "cache" in call.arguments:
         options |= {"seqused_k": batch.keys, "block_table": batch.table}
     else:
-        k, v, options["cu_seqlens_k"] = k.flatten(0, 1), v.flatten(0, 1), batch.starts
-    if cache.k_scale is not None:
-        one, scale = (
-            x.expand(len(batch.keys), shape.heads.kv) for x in (torch.ones_like(cache.k_scale), cache.k_scale)
-        )
-        q, options = q.to(k.dtype), options | {"q_descale": one, "k_descale": scale, "v_descale": scale}
+        k, v, options["cu_seqlens_k"] = call["k"], call["v"], batch.starts
+    if k_scale is not None and v_scale is not None:
+        scales = {"q_descale": torch.ones_like(k_scale), "k_descale": k_scale, "v_descale": v_scale}
+        options |= {name: scale.expand(len(batch.keys), k.shape[2]) for name, scale in scales.items()}
+        q = q.to(k.dtype)
     attend = peers.vllm_flash_attention().flash_attn_varlen_func
     return functools.partial(attend, q, k, v, batch.max_queries, batch.starts, batch.max_keys, **options)
 
 
-def _flash_prefill(inputs: Inputs) -> Run:
-    if not (flash := peers.stand_alone(peers.FLASH_ATTENTION)):
-        return _flash(inputs)
-    return functools.partial(flash.flash_attn_varlen_func, *_varlen_arguments(inputs), causal=True)
+def _flash_prefill(call: Call) -> Run:
+    flash = peers.stand_alone(peers.FLASH_ATTENTION)
+    return _prefill(flash, call) if flash else _flash(call)
 
 
-def _flash_decode(inputs: Inputs) -> Run:
+def _flash_decode(call: Call) -> Run:
     """The plan is made once, and is not timed: an engine shares it between layers."""
-    shape, q, cache, batch = inputs
+    q, cache, batch = _operands(call)
     flash, longest = peers.flash_attention(), batch.table.shape[1] * PAGE
     k, v = cache.k.transpose(1, 2), cache.v.transpose(1, 2)
     starts = None if peers.stand_alone(peers.FLASH_ATTENTION) else batch.starts
-    sizes = len(q), 1, longest, *shape.heads[:3], batch.keys
+    sizes = len(q), 1, longest, q.shape[1], *k.shape[2:], batch.keys
     plan = flash.get_scheduler_metadata(*sizes, cu_seqlens_q=starts, page_size=PAGE)
     if starts is None:
         options = {"cache_seqlens": batch.keys, "page_table": batch.table, "scheduler_metadata": plan}
@@ -172,29 +127,28 @@ def _flash_decode(inputs: Inputs) -> Run:
     )
 
 
-def _varlen_arguments(inputs: Inputs) -> tuple[object, ...]:
-    """Return whole prompts as the original FlashAttention takes them, and AITER after it."""
-    _, q, cache, batch = inputs
-    k, v = cache.k.flatten(0, 1), cache.v.flatten(0, 1)
-    return q, k, v, batch.starts, batch.starts, batch.max_queries, batch.max_keys
+def _prefill(library: Any, call: Call) -> Run:
+    """Give whole prompts as the original FlashAttention takes them, and AITER after it."""
+    batch = batch_of(call)
+    lengths = batch.starts, batch.starts, batch.max_queries, batch.max_keys
+    return functools.partial(
+        library.flash_attn_varlen_func, call["q"], call["k"], call["v"], *lengths, causal=True
+    )
 
 
-def _aiter_prefill(inputs: Inputs) -> Run:
-    return functools.partial(aiter().flash_attn_varlen_func, *_varlen_arguments(inputs), causal=True)
-
-
-def _aiter_decode(inputs: Inputs) -> Run:
+def _aiter_decode(call: Call) -> Run:
     """The caller provides each partition of the keys with room for a result, a maximum and a sum."""
-    shape, q, cache, batch = inputs
-    size, parts = shape.heads.key_size, len(q) * shape.heads.query * -(-batch.max_keys // _AITER_PARTITION)
+    q, cache, batch = _operands(call)
+    size, parts = q.shape[2], len(q) * q.shape[1] * -(-batch.max_keys // _AITER_PARTITION)
     workspace = torch.empty(parts * (2 * size + 8), dtype=torch.uint8, device=q.device)
-    scale = torch.ones(1, device=q.device) if cache.k_scale is None else cache.k_scale
+    stored, one = "auto" if cache.k_scale is None else "fp8", torch.ones(1, device=q.device)
+    scales = [one if scale is None else scale for scale in (cache.k_scale, cache.v_scale)]
 
     def run() -> Tensor:
         out = torch.empty_like(q)
         aiter().paged_attention_v1(
             *(out, workspace, q, cache.k, cache.v, size**-0.5, batch.table, None, batch.keys, batch.max_keys),
-            *(None, "fp8" if shape.fp8 else "auto", "NHD", 0.0, scale, scale, None, _AITER_PARTITION),
+            *(None, stored, "NHD", 0.0, *scales, None, _AITER_PARTITION),
         )
         return out
 
@@ -204,9 +158,9 @@ def _aiter_decode(inputs: Inputs) -> Run:
 def _dense_sdpa(name: str, backend: SDPBackend) -> Peer:
     """Give PyTorch its own layout for sequences of one length: contiguous [batch, heads, tokens, D]."""
 
-    def bind(inputs: Inputs) -> Run:
-        operands = inputs.q, inputs.cache.k, inputs.cache.v
-        by_head = (x.view(len(inputs.batch.keys), -1, *x.shape[-2:]).transpose(1, 2) for x in operands)
+    def bind(call: Call) -> Run:
+        count = len(call["cu_seqlens_q"]) - 1
+        by_head = (call[name].unflatten(0, (count, -1)).transpose(1, 2) for name in "qkv")
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in by_head)
         prompt = q.shape[2] > 1
         # At decode the CPU kernel reads the cache once for each head, unless a group's heads pose as queries.
@@ -223,10 +177,11 @@ def _dense_sdpa(name: str, backend: SDPBackend) -> Peer:
     return Peer(name, bind, shape=lambda shape: shape._replace(layout="unpaged"))
 
 
-def _sdpa(inputs: Inputs) -> Run:
-    shape, q, cache, batch = inputs
-    k, v = (x.bfloat16() * (FP8_SCALE if shape.fp8 else 1) for x in (cache.k, cache.v))
-    return bind_sdpa(q, k, v, batch, None, shape.window)
+def _sdpa(call: Call) -> Run:
+    q, (k, v, _, k_scale, v_scale), batch = _operands(call)
+    if k_scale is not None and v_scale is not None:
+        k, v = (k.float() * k_scale).bfloat16(), (v.float() * v_scale).bfloat16()
+    return bind_sdpa(q, k, v, batch, None, call["window"][0] + 1)
 
 
 def _even(batch: int, queries: int, keys: int, heads: Heads, window: int = 0) -> Attention:
@@ -274,7 +229,7 @@ TARGETS = [
         cpu=Setup(_prefills((2, 128), (1, 256)), _dense_sdpa(*_SDPA)),
         floor=0.9,
         goal=1.1,
-        aiter=Peer("AITER", _aiter_prefill),
+        aiter=Peer("AITER", lambda call: _prefill(aiter(), call)),
         label=_label,
     ),
     Target(

@@ -1,7 +1,6 @@
-"""A ragged batch for attention: its lengths, its shuffled pages, and PyTorch's way through it."""
+"""A ragged batch for attention: its lengths, the check of its result, and PyTorch's way through it."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import NamedTuple
@@ -9,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tenon import PageList
+from tenon._testing.call import Call
+from tenon.bench.check import TOLERANCE, Check, check_finite, check_rows, expected_of, sample
 from tenon.bench.target import Run
 
 
@@ -50,34 +52,66 @@ def visible_pairs(queries: int, keys: int, window: int) -> int:
 
 
 class Batch(NamedTuple):
-    """The description of a batch, on the host and on the device, for a cache of `blocks` pages."""
+    """A call's batch as peers take it. Keys without pages are described as pages of 1."""
 
     lengths: Sequence[tuple[int, int]]
     max_queries: int
     max_keys: int
-    blocks: int
     starts: Tensor
     keys: Tensor
     table: Tensor
 
 
-def draw_batch(
-    lengths: Sequence[tuple[int, int]], page: int, device: torch.device, window: int = 0, shuffle: bool = True
-) -> Batch:
-    """Give each sequence the pages that it reads. The other entries of its row name another's pages."""
-    queries, keys = zip(*lengths, strict=True)
-    skipped = [oldest_key(*sequence, window) // page for sequence in lengths]
-    needed = (-(-length // page) - first for length, first in zip(keys, skipped, strict=True))
-    *owned_from, blocks = itertools.accumulate(needed, initial=0)
+def batch_of(call: Call) -> Batch:
+    return _batch(*map(call.arguments.get, ("cu_seqlens_q", "cu_seqlens_k", "kv_lens", "block_table")))
 
-    def int32(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
 
-    columns = torch.arange(-(-max(keys) // page), device=device)
-    places = ((int32(owned_from) - int32(skipped))[:, None] + columns) % blocks
-    table = torch.randperm(blocks, device=device)[places] if shuffle else places
-    starts = int32([0, *itertools.accumulate(queries)])
-    return Batch(lengths, max(queries), max(keys), blocks, starts, int32(keys), table.int())
+@functools.lru_cache(maxsize=1)  # Sets that share Tenon's description share the peer's.
+def _batch(starts: Tensor | None, key_starts: Tensor | None, keys: Tensor, table: Tensor | PageList) -> Batch:
+    if key_starts is not None:
+        keys = key_starts.diff()
+        table = (key_starts[:-1, None] + torch.arange(int(keys.max())).to(keys)) % key_starts[-1]
+    if isinstance(table, PageList):
+        table = table.pages.view(len(keys), -1)
+    if starts is None:
+        starts = torch.arange(len(keys) + 1).to(keys)
+    queries, counts = starts.diff().tolist(), keys.tolist()
+    return Batch(list(zip(queries, counts, strict=True)), max(queries), max(counts), starts, keys, table)
+
+
+def judge_batch(call: Call, thorough: bool) -> Check:
+    """Sample the ends of the first, last and longest sequences, and the start of the longest prompt.
+
+    A `thorough` check takes longer spans, and the start, middle and end of a few sequences too. A result
+    is [tokens, heads, D], or [batch, queries, heads, D].
+    """
+    (queries, keys), count = zip(*batch_of(call).lengths, strict=True), 96 if thorough else 8
+    spans = {(b, queries[b]) for b in (0, len(keys) - 1, keys.index(max(keys)))}
+    spans.add((queries.index(max(queries)), min(max(queries), count)))
+    for b in sample(len(keys)) if thorough else ():
+        spans |= {(b, min(end, queries[b])) for end in (count, (queries[b] + count) // 2, queries[b])}
+    samples = [_sample(call, b, max(end - count, 0), end) for b, end in sorted(spans)]
+
+    def check(out: Tensor, slack: float) -> None:
+        check_finite(out)
+        for name, rows, expected in samples:
+            check_rows(name, out.flatten(0, -3)[rows], expected, slack * TOLERANCE)
+
+    return check
+
+
+def _sample(call: Call, b: int, first: int, end: int) -> tuple[str, slice, Tensor]:
+    """Return a name, the rows and the expected result for sequence b's queries from `first` to `end`."""
+    batch = batch_of(call)
+    start, (queries, keys) = int(batch.starts[b]), batch.lengths[b]
+    rows, seen, int32 = slice(start + first, start + end), keys - (queries - end), batch.keys.new_tensor
+    alone = {name: call[name][rows] for name in ("q", "q_latent", "q_rope") if name in call.arguments}
+    if "kv_lens" in call.arguments:
+        alone |= {"block_table": batch.table[b : b + 1], "kv_lens": int32([seen])}
+    else:
+        alone["cu_seqlens_k"] = call["cu_seqlens_k"][b] + int32([0, seen])
+    expected = expected_of(call, cu_seqlens_q=int32([0, end - first]), **alone)
+    return f"sequence {b} from query {first}", rows, expected
 
 
 def bind_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float | None, window: int = 0) -> Run:

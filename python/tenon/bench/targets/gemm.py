@@ -8,13 +8,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-import tenon
 from tenon import Quantized, reference
+from tenon._testing.call import Call
+from tenon._testing.gemm import linear_call, scaled_linear_call
 from tenon._testing.models import DEEPSEEK_V3, LLAMA_70B, QWEN3_8B, QWEN3_30B
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, Sample, check_samples, sampled_rows
-from tenon.bench.draw import fp8_type, log_uniform, randn, sliced
+from tenon.bench.check import Check, judge_rows
+from tenon.bench.draw import allocating, log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work, calling
 
 Format = Literal["bf16", "int8", "fp8", "block"]
@@ -37,7 +38,7 @@ class Product(NamedTuple):
         m, n, k = self[:3]
         if self.format == "bf16":
             return Work(2 * (m + n) * k, 2 * m * n, 2 * m * n * k)
-        rows, blocks = self._weight_scales()
+        rows, blocks = (-(-n // 128), -(-k // 128)) if self.format == "block" else (n, 1)
         return Work((m + n) * k + 4 * (m + rows) * blocks, 2 * m * n, 2 * m * n * k)
 
     def aligned(self) -> "Product":
@@ -45,61 +46,32 @@ class Product(NamedTuple):
         m, n, k = (max(round(x / step), 1) * step for x, step in ((self.m, 16), (self.n, 128), (self.k, 128)))
         return self._replace(m=m, n=n, k=k)
 
-    def draw(self, count: int, device: torch.device) -> list["Operands"] | list["ScaledOperands"]:
-        def values(*sizes: int) -> Tensor:
-            """Codes are normal values that span the format, as a quantiser's do."""
-            if self.format == "bf16":
-                return randn(device, *sizes)
-            fp8 = fp8_type(device)
-            dtype, largest = (torch.int8, 127.0) if self.format == "int8" else (fp8, torch.finfo(fp8).max)
-            return randn(device, *sizes).mul_(largest / 4).clamp_(-largest, largest).to(dtype)
+    def build(self) -> Call:
+        m, n, k, format, scaled = self
+        if format == "bf16":
+            return allocating(linear_call(m, n, k))
+        codes, scales = (
+            torch.int8 if format == "int8" else own_fp8(),
+            "block" if format == "block" else "rows",
+        )
+        call = allocating(scaled_linear_call(own_fp8, m, n, k, codes, scales))
+        for name in () if scaled else ("x", "weight"):
+            call[name].scales.fill_(1)
+        if format != "block":
+            return call
+        # x's scales go by column, each aligned to 16 bytes, which DeepGEMM need not convert.
+        columns = torch.empty(-(-k // 128), m + -m % 4).T[:m]
+        return call.with_field("x.scales", columns.copy_(call["x"].scales))
 
-        def scales(*sizes: int) -> Tensor:
-            ones = torch.ones(sizes, device=device)
-            return ones.uniform_(0.005, 0.02) if self.scaled else ones
-
-        m, (rows, blocks) = self.m, self._weight_scales()
-        xs, weights = sliced(values, count, m, self.k), sliced(values, count, self.n, self.k)
-        if self.format == "bf16":
-            return list(map(Operands, xs, weights))
-        if self.format == "block":  # By column, each aligned to 16 bytes, which DeepGEMM need not convert
-            x_scales = tuple(columns.T[:m] for columns in sliced(scales, count, blocks, m + -m % 4))
-        else:
-            x_scales = sliced(scales, count, m, 1)
-        weight_scales = sliced(scales, count, rows, blocks)
-        return list(map(ScaledOperands, map(Quantized, xs, x_scales), map(Quantized, weights, weight_scales)))
-
-    def _weight_scales(self) -> tuple[int, int]:
-        return (-(-self.n // 128), -(-self.k // 128)) if self.format == "block" else (self.n, 1)
+    def judge(self, call: Call, thorough: bool) -> Check:
+        return judge_rows(call, thorough, *(["x"] if self.format == "bf16" else ["x.codes", "x.scales"]))
 
 
-class Operands(NamedTuple):
-    x: Tensor
-    weight: Tensor
-
-    def bind(self) -> Run:
-        return functools.partial(tenon.linear, self.x, self.weight)
-
-    def judge(self, thorough: bool) -> Check:
-        rows = sampled_rows(len(self.x), thorough)
-        return check_samples([Sample("out", rows, reference.linear(self.x[rows], self.weight))])
-
-
-class ScaledOperands(NamedTuple):
-    x: Quantized
-    weight: Quantized
-
-    def bind(self) -> Run:
-        return functools.partial(tenon.scaled_linear, self.x, self.weight)
-
-    def judge(self, thorough: bool) -> Check:
-        rows = sampled_rows(len(self.x.codes), thorough)
-        x = Quantized(self.x.codes[rows], self.x.scales[rows])
-        return check_samples([Sample("out", rows, reference.scaled_linear(x, self.weight))])
-
-
-def _dequantized(inputs: ScaledOperands) -> Run:
-    return _PYTORCH(reference.dequantize(operand).bfloat16() for operand in inputs)
+def _linear(call: Call) -> Run:
+    """Quantised operands are widened to bf16 beforehand."""
+    operands = call["x"], call["weight"]
+    wide = (reference.dequantize(x).bfloat16() if isinstance(x, Quantized) else x for x in operands)
+    return functools.partial(torch.nn.functional.linear, *wide)
 
 
 def _cutlass(x: Quantized, weight: Quantized) -> Any:
@@ -127,9 +99,9 @@ def _deep_gemm(x: Quantized, weight: Quantized) -> Tensor:
     return out
 
 
-def _aiter(format: Format, inputs: Any) -> Run:
+def _aiter(format: Format, call: Call) -> Run:
     """fp8 with a scale for each channel is shuffled beforehand, as vLLM does it."""
-    x, weight = inputs
+    x, weight = call["x"], call["weight"]
     if format == "bf16":
         return functools.partial(aiter("tuned_gemm").tgemm.mm, x, weight)
     codes, product = weight.codes, aiter().gemm_a8w8_blockscale if format == "block" else aiter().gemm_a8w8
@@ -139,11 +111,10 @@ def _aiter(format: Format, inputs: Any) -> Run:
     return functools.partial(product, x.codes, codes, *scales, dtype=torch.bfloat16)
 
 
-_PYTORCH = calling(torch.nn.functional.linear)
-_VENDOR = Peer("hipBLAS" if torch.version.hip else "cuBLAS", _PYTORCH)
-_EAGER = Peer("PyTorch eager", _PYTORCH)
+_VENDOR = Peer("hipBLAS" if torch.version.hip else "cuBLAS", _linear)
+_EAGER = Peer("PyTorch eager", _linear)
 # On the CPU, PyTorch has no fp8 product with these scales.
-_IN_BF16 = Peer("PyTorch eager, bf16", _PYTORCH, shape=lambda shape: shape._replace(format="bf16"))
+_IN_BF16 = Peer("PyTorch eager, bf16", _linear, shape=lambda shape: shape._replace(format="bf16"))
 _SCALED_MM = Peer("torch._scaled_mm", calling(_scaled_mm))
 _CUBLAS_BLOCK = Peer("cuBLASLt, padded", calling(_cublas_block), shape=_padded)
 _INT_MM = Peer(
@@ -223,7 +194,7 @@ def _grid(format: Format, peer: Peer, floor: Ratios, goal: Ratios) -> Grid:
     if format == "block":
         gpu.append(Product(4096, *_ONE_RANK["q_b"], format))
     cpu = _products(format, [1, 48], [(768, 512), (320, 1024)])
-    eager = _EAGER if format == "bf16" else Peer("PyTorch eager, bf16", _dequantized)
+    eager = _EAGER if format == "bf16" else Peer("PyTorch eager, bf16", _linear)
     return Grid(
         f"{format}-grid",
         _DESCRIPTIONS[format],

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import tenon
-from tenon import reference
+from tenon import PageList
+from tenon._testing.attention import starts
+from tenon._testing.call import Call
+from tenon._testing.mla import mla_call
 from tenon._testing.models import DEEPSEEK_V3, LATENT, ROPE
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, Sample, check_samples, sample
-from tenon.bench.draw import FP8_SCALE, draw_entries, log_uniform, randn, sliced
+from tenon.bench.check import Check
+from tenon.bench.draw import allocating, joined, log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work
-from tenon.bench.targets.batch import Batch, Sequences, bind_sdpa, draw_batch
+from tenon.bench.targets.batch import Batch, Sequences, batch_of, bind_sdpa, judge_batch
 
 PAGE, ROW = 64, LATENT + ROPE
 SCALE = DEEPSEEK_V3.heads.key_size**-0.5
@@ -36,56 +38,36 @@ class Decode(NamedTuple):
         read = (2 * batch * rows + (1 if self.fp8 else 2) * keys) * ROW
         return Work(read, 2 * batch * rows * LATENT, 2 * rows * keys * (ROW + LATENT))
 
-    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
-        batch = draw_batch(self.sequences.lengths(), self.page, device)
-        qs = sliced(functools.partial(randn, device), count, *self.sequences[:2], self.heads, ROW)
-        caches = sliced(
-            functools.partial(draw_entries, self.fp8, device), count, batch.blocks, self.page, ROW
-        )
-        scale = torch.full((1,), FP8_SCALE, device=device) if self.fp8 else None
-        return [Inputs(q, cache, scale, batch) for q, cache in zip(qs, caches, strict=True)]
-
-
-class Inputs(NamedTuple):
-    """q is [batch, queries, heads, ROW], and so is every contender's result, with LATENT for ROW."""
-
-    q: Tensor
-    cache: Tensor
-    kv_scale: Tensor | None
-    batch: Batch
-
-    def bind(self) -> Run:
+    def build(self) -> Call:
         """Pages of 1 come as one list, as vLLM gives them."""
-        q, cache, kv_scale, batch = self
-        table: Tensor | tenon.PageList = batch.table
-        if cache.shape[1] == 1:
-            sequences = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
-            table = tenon.PageList(batch.table.flatten(), sequences * batch.table.shape[1])
-        q_latent, q_rope = q.flatten(0, 1).split([LATENT, ROPE], -1)
-        return lambda: tenon.mla_attention(
-            *(q_latent, q_rope, cache, table, batch.keys),
+        queries, keys = zip(*self.sequences.lengths(), strict=True)
+        call = mla_call(
+            *(own_fp8, keys, queries if queries[0] > 1 else 1, self.heads),
+            page=self.page,
+            spare_pages=0,
+            fp8=self.fp8,
+            joined=True,
+            q_std=1.0,
             scale=SCALE,
-            cu_seqlens_q=batch.starts if batch.max_queries > 1 else None,
-            max_query_len=batch.max_queries,
-            kv_scale=kv_scale,
-            out=q_latent.new_empty(q_latent.shape),
-        ).unflatten(0, q.shape[:2])
+            max_query_len=queries[0],
+        )
+        if self.page == 1:
+            call = call.but(block_table=PageList(call["block_table"].flatten(), starts(keys)))
+        return allocating(call)
 
-    def judge(self, thorough: bool) -> Check:
-        keys = [keys for _, keys in self.batch.lengths]
-        chosen = {keys.index(max(keys)), *(sample(len(keys)) if thorough else (0, len(keys) - 1))}
-        return check_samples([self._sample(b) for b in sorted(chosen)])
-
-    def _sample(self, b: int) -> Sample:
-        q_latent, q_rope = self.q[b].split([LATENT, ROPE], -1)
-        pages = self.cache, self.batch.table[b : b + 1], self.batch.keys[b : b + 1]
-        expected = reference.mla_attention(q_latent, q_rope, *pages, scale=SCALE, kv_scale=self.kv_scale)
-        return Sample(f"sequence {b}", b, expected)
+    def judge(self, call: Call, thorough: bool) -> Check:
+        return judge_batch(call, thorough)
 
 
-def _flash_mla(inputs: Inputs) -> Run:
+def _operands(call: Call) -> tuple[Tensor, Tensor, Batch]:
+    """Return q [batch, queries, heads, ROW], the cache and the batch."""
+    batch = batch_of(call)
+    return joined(call["q_latent"], call["q_rope"]).unflatten(0, (len(batch.keys), -1)), call["cache"], batch
+
+
+def _flash_mla(call: Call) -> Run:
     """The plan is not timed. FlashMLA fills it in at its first use, so that call is made here."""
-    (q, cache, _, batch), flash = inputs, peers.flash_mla()
+    (q, cache, batch), flash = _operands(call), peers.flash_mla()
     plan = flash.get_mla_metadata(batch.keys, q.shape[1] * q.shape[2], 1)
     arguments = q, cache.unsqueeze(2), batch.table, batch.keys, LATENT, *plan
     attend = functools.partial(flash.flash_mla_with_kvcache, *arguments, softmax_scale=SCALE, causal=True)
@@ -93,9 +75,9 @@ def _flash_mla(inputs: Inputs) -> Run:
     return lambda: attend()[0]
 
 
-def _aiter(inputs: Inputs) -> Run:
+def _aiter(call: Call) -> Run:
     """AITER takes a list of every token's slot, as pages of 1."""
-    q, cache, kv_scale, batch = inputs
+    (q, cache, batch), kv_scale = _operands(call), call["kv_scale"]
     page, length = cache.shape[1], batch.max_keys
     counting = functools.partial(torch.arange, dtype=torch.int32, device=q.device)
     slots = (batch.table[..., None] * page + counting(page)).flatten(1)[:, :length].flatten()
@@ -110,9 +92,9 @@ def _aiter(inputs: Inputs) -> Run:
     return run
 
 
-def _eager(inputs: Inputs) -> Run:
+def _eager(call: Call) -> Run:
     """Two batched products on a cache with no pages. All heads share the keys, so they pose as queries."""
-    q, cache, _, batch = inputs
+    q, cache, batch = _operands(call)
     queries, heads = q.shape[1:3]
     keys = cache[batch.table].flatten(1, 2)[:, : batch.max_keys].contiguous()
     mask = q.new_full((queries, keys.shape[1]), -torch.inf).triu(keys.shape[1] - queries + 1)
@@ -126,28 +108,24 @@ def _eager(inputs: Inputs) -> Run:
     return run
 
 
-def _flash_attention(inputs: Inputs) -> Run:
+def _flash_attention(call: Call) -> Run:
     """The RoPE parts are its q and k. The latent part is its v, which `q_v` is also multiplied by."""
-    q, cache, _, batch = inputs
-    q_latent, q_rope = q.flatten(0, 1).split([LATENT, ROPE], -1)
-    latent, rope = cache.unsqueeze(2).split([LATENT, ROPE], -1)
-    attend = functools.partial(
+    batch, (latent, rope) = batch_of(call), call["cache"].unsqueeze(2).split([LATENT, ROPE], -1)
+    return functools.partial(
         peers.vllm_flash_attention().flash_attn_varlen_func,
-        *(q_rope, rope, latent, batch.max_queries, batch.starts, batch.max_keys),
+        *(call["q_rope"], rope, latent, batch.max_queries, batch.starts, batch.max_keys),
         seqused_k=batch.keys,
-        q_v=q_latent,
+        q_v=call["q_latent"],
         softmax_scale=SCALE,
         causal=True,
         block_table=batch.table,
         fa_version=3,
     )
-    return lambda: attend().unflatten(0, q.shape[:2])
 
 
-def _sdpa(inputs: Inputs) -> Run:
-    q, rows = inputs.q, inputs.cache.unsqueeze(2)
-    attend = bind_sdpa(q.flatten(0, 1), rows, rows[..., :LATENT], inputs.batch, SCALE)
-    return lambda: attend().unflatten(0, q.shape[:2])
+def _sdpa(call: Call) -> Run:
+    q, rows = joined(call["q_latent"], call["q_rope"]), call["cache"].unsqueeze(2)
+    return bind_sdpa(q, rows, rows[..., :LATENT], batch_of(call), SCALE)
 
 
 def _shapes(heads: int, *sizes: tuple[int, int, int], uneven: bool = False) -> list[Decode]:

@@ -1,21 +1,23 @@
 """The step before latent attention: RoPE, the joined query and the cache write, all into fp8."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import tenon
-from tenon import reference
-from tenon._testing.models import LATENT, ROPE
+from tenon._testing.call import Call
+from tenon._testing.memory import scalar
+from tenon._testing.mla import prepare_call
+from tenon._testing.models import ROPE
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, check_rows
-from tenon.bench.draw import FP8_SCALE, draw_rotation, fp8_type, randn
-from tenon.bench.target import Peer, Run, Setup, Target, Work, calling, compiled
+from tenon.bench.check import Check, judge_write
+from tenon.bench.draw import allocating, own_fp8
+from tenon.bench.target import Peer, Setup, Target, Work, compiled
 from tenon.bench.targets.mla import PAGE, ROW
-
-_MIN_BLOCKS = 8
+from tenon.bench.targets.rope import POSITIONS
 
 
 class Queries(NamedTuple):
@@ -29,13 +31,17 @@ class Queries(NamedTuple):
         elements = self.tokens * (self.heads + 1) * ROW
         return Work(2 * elements + 2 * self.tokens * ROPE, elements)
 
-    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
-        return [_draw(self, device) for _ in range(count)]
+    def build(self) -> Call:
+        """The scales are powers of two that saturate nothing, so that all contenders get the same codes."""
+        turn = {"rows": POSITIONS}
+        call = prepare_call(own_fp8, self.tokens, heads=self.heads, page=PAGE, fp8=True, turn=turn)
+        return allocating(call).but(q_scale=scalar(1 / 8), kv_scale=scalar(1 / 16))
+
+    def judge(self, call: Call, thorough: bool) -> Check:
+        return judge_write(call, "cache")
 
 
 class _Arguments(NamedTuple):
-    """The positional arguments of `mla_prepare`."""
-
     q_latent: Tensor
     q_rope: Tensor
     kv_latent: Tensor
@@ -43,58 +49,26 @@ class _Arguments(NamedTuple):
     rotation: tenon.Rotation
     cache: Tensor
     slots: Tensor
-
-
-class Inputs(NamedTuple):
-    arguments: _Arguments
     q_scale: Tensor
     kv_scale: Tensor
 
-    def bind(self) -> Run:
-        return functools.partial(
-            tenon.mla_prepare, *self.arguments, q_scale=self.q_scale, kv_scale=self.kv_scale
-        )
 
-    def judge(self, thorough: bool) -> Check:
-        fresh = self.arguments._replace(cache=self.arguments.cache.zero_().clone())
-        expected = reference.mla_prepare(*fresh, q_scale=self.q_scale, kv_scale=self.kv_scale)
-
-        def check(q_out: Tensor, slack: float) -> None:
-            check_rows("q", q_out, expected)
-            check_rows("the cache", self.arguments.cache, fresh.cache)
-
-        return check
+def _peer(name: str, function: Callable[[_Arguments], Tensor]) -> Peer:
+    return Peer(name, lambda call: functools.partial(function, _Arguments(**call.arguments)))
 
 
-def _draw(shape: Queries, device: torch.device) -> Inputs:
-    blocks = max(shape.tokens // PAGE + 1, _MIN_BLOCKS)
-    arguments = _Arguments(
-        randn(device, *shape, LATENT),
-        randn(device, *shape, ROPE),
-        randn(device, shape.tokens, LATENT),
-        randn(device, shape.tokens, ROPE),
-        draw_rotation(shape.tokens, ROPE, device),
-        torch.zeros(blocks, PAGE, ROW, dtype=fp8_type(device), device=device),
-        torch.randperm(blocks * PAGE, device=device)[: shape.tokens].clone(),
-    )
-    q_scale, kv_scale = (torch.full((1,), scale, device=device) for scale in (2 * FP8_SCALE, FP8_SCALE))
-    return Inputs(arguments, q_scale, kv_scale)
-
-
-def _unfused(arguments: _Arguments, q_scale: Tensor, kv_scale: Tensor) -> Tensor:
+def _unfused(arguments: _Arguments) -> Tensor:
     """Four launches: RoPE, the cache write, PyTorch's concatenation and the quantiser."""
-    q_rope, k_rope = tenon.rope(arguments.q_rope, arguments.k_rope.unsqueeze(1), arguments.rotation)
-    assert k_rope is not None
-    tenon.write_mla_cache(
-        arguments.kv_latent, k_rope[:, 0], arguments.cache, arguments.slots, kv_scale=kv_scale
-    )
-    q = torch.cat([arguments.q_latent, q_rope], -1)
-    scheme = tenon.Scheme(arguments.cache.dtype, "tensor", static_scale=q_scale)
+    q_latent, q_rope, kv_latent, k_rope, rotation, cache, slots, q_scale, kv_scale = arguments
+    q_rope, rotated_k = tenon.rope(q_rope, k_rope.unsqueeze(1), rotation)
+    assert rotated_k is not None
+    tenon.write_mla_cache(kv_latent, rotated_k[:, 0], cache, slots, kv_scale=kv_scale)
+    q, scheme = torch.cat([q_latent, q_rope], -1), tenon.Scheme(cache.dtype, "tensor", static_scale=q_scale)
     return tenon.quantize(q.flatten(0, 1), scheme).codes.view(q.shape)
 
 
-def _formula(arguments: _Arguments, q_scale: Tensor, kv_scale: Tensor) -> Tensor:
-    q_latent, q_rope, kv_latent, k_rope, rotation, cache, slots = arguments
+def _formula(arguments: _Arguments) -> Tensor:
+    q_latent, q_rope, kv_latent, k_rope, rotation, cache, slots, q_scale, kv_scale = arguments
     cos, sin = rotation.cos[rotation.positions].float(), rotation.sin[rotation.positions].float()
     largest = torch.finfo(cache.dtype).max
 
@@ -107,8 +81,8 @@ def _formula(arguments: _Arguments, q_scale: Tensor, kv_scale: Tensor) -> Tensor
     return joined(q_latent, q_rope, cos.unsqueeze(1), sin.unsqueeze(1), q_scale)
 
 
-def _aiter(arguments: _Arguments, q_scale: Tensor, kv_scale: Tensor) -> Tensor:
-    q_latent, q_rope, kv_latent, k_rope, rotation, cache, slots = arguments
+def _aiter(arguments: _Arguments) -> Tensor:
+    q_latent, q_rope, kv_latent, k_rope, rotation, cache, slots, q_scale, kv_scale = arguments
     q_out = cache.new_empty((*q_latent.shape[:2], ROW))
     aiter().fused_qk_rope_concat_and_cache_mla(
         *(q_latent, q_rope, kv_latent, k_rope, cache, q_out, slots, kv_scale, q_scale),
@@ -119,9 +93,9 @@ def _aiter(arguments: _Arguments, q_scale: Tensor, kv_scale: Tensor) -> Tensor:
     return q_out
 
 
-_COMPILED = Peer("torch.compile", calling(compiled(_formula)))
-_EAGER = Peer("PyTorch eager", calling(_formula))
-_UNFUSED = Peer("Tenon, unfused", calling(_unfused))
+_COMPILED = _peer("torch.compile", compiled(_formula))
+_EAGER = _peer("PyTorch eager", _formula)
+_UNFUSED = _peer("Tenon, unfused", _unfused)
 
 TARGETS = [
     Target(
@@ -131,7 +105,7 @@ TARGETS = [
         cpu=Setup([Queries(8, 12)], _EAGER, _UNFUSED),
         floor=1.5,
         goal=2.5,
-        aiter=Peer("AITER", calling(_aiter)),
+        aiter=_peer("AITER", _aiter),
         in_place=True,
     ),
 ]

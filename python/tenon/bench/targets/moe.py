@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from tenon import Experts, Quantized, reference
+from tenon._testing.call import Call
+from tenon._testing.gemm import scaled_linear_call
 from tenon._testing.models import (
     DEEPSEEK_V3,
     GPT_OSS_20B,
@@ -22,9 +24,9 @@ from tenon._testing.models import (
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import Check, check_rows, sample
-from tenon.bench.draw import log_uniform
+from tenon.bench.draw import log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Reading, Run, Setup, Target, Work
-from tenon.bench.targets.moe_inputs import Inputs, Routed, Scheme, draw_matrices
+from tenon.bench.targets.moe_inputs import Routed, Scheme
 
 _DEEPSEEK, _KIMI = DEEPSEEK_V3.rank(8), KIMI_K3.rank(8)
 _PADDED_GPT_OSS = GPT_OSS_20B._replace(moe=GPT_OSS_20B.moe._replace(hidden=3072, inner=3072))
@@ -33,6 +35,9 @@ _TINY = Model("top 2 of 8", moe=Moe(8, 2, 256, 128))
 
 _FORMATS = {"none": "bf16", "block": "block fp8", "mxfp4-plain": "MXFP4"}
 _MARLIN_BLOCKS_PER_SM = 4
+
+_Stage = tuple[Quantized, Quantized, Tensor]
+"""The rows, the weights and the output of a masked product."""
 
 
 class Masked(NamedTuple):
@@ -43,36 +48,18 @@ class Masked(NamedTuple):
     def work(self) -> Work:
         return self.layer.work()
 
-    def draw(self, count: int, device: torch.device) -> list["MaskedInputs"]:
-        sets = []
-        for x, _, ids, w1, w2, _ in self.layer.draw(count, device):
-            counts = ids.flatten().bincount(minlength=len(w1.weight)).int()
-            stages = [_masked_operands(x, w, -(-int(counts.max()) // 128) * 128) for w in (w1, w2)]
-            sets.append(MaskedInputs(stages, counts, -(-ids.numel() // len(counts))))
-        return sets
+    def build(self) -> Call:
+        _, _, ids, w1, w2 = _operands(self.layer.build())
+        counts = ids.flatten().bincount(minlength=len(w1.weight)).int()
+        stages = [_stage(w, -(-int(counts.max()) // 128) * 128) for w in (w1, w2)]
+        return Call(_masked_products, stages, counts, -(-ids.numel() // len(counts)))
 
-
-class MaskedInputs(NamedTuple):
-    stages: list[tuple[Quantized, Quantized, Tensor]]
-    counts: Tensor
-    typical: int
-
-    def bind(self) -> Run:
-        product = peers.deep_gemm().masked_product
-
-        def run() -> list[Tensor]:
-            for rows, weight, out in self.stages:
-                product(tuple(rows), tuple(weight), out, self.counts, self.typical)
-            return [out for _, _, out in self.stages]
-
-        return run
-
-    def judge(self, thorough: bool) -> Check:
+    def judge(self, call: Call, thorough: bool) -> Check:
         def check(outputs: list[Tensor], slack: float) -> None:
-            active = self.counts.nonzero().flatten().tolist()
-            for (rows, weight, _), out in zip(self.stages, outputs, strict=True):
+            active = call["counts"].nonzero().flatten().tolist()
+            for (rows, weight, _), out in zip(call["stages"], outputs, strict=True):
                 for e in (active[i] for i in sample(len(active))):
-                    live = slice(int(self.counts[e]))
+                    live = slice(int(call["counts"][e]))
                     x = Quantized(rows.codes[e, live], rows.scales[e, live])
                     expected = reference.scaled_linear(x, Quantized(weight.codes[e], weight.scales[e]))
                     check_rows(f"expert {e}", out[e, live], expected)
@@ -80,19 +67,29 @@ class MaskedInputs(NamedTuple):
         return check
 
 
-def _masked_operands(x: Tensor, matrices: Experts, capacity: int) -> tuple[Quantized, Quantized, Tensor]:
-    """Return `capacity` rows for each expert, with their scales by column; the weights; and the output."""
+def _stage(matrices: Experts, capacity: int) -> _Stage:
+    """Each expert has `capacity` rows, with their scales by column."""
     weight, scales, _ = matrices
     assert scales is not None
     experts, n, k = weight.shape
-    codes = draw_matrices("block", weight.device, experts, capacity, k).weight
-    row_scales = scales.new_empty(experts, k // 128, capacity).uniform_(0.5, 2).mT
-    return Quantized(codes, row_scales), Quantized(weight, scales), x.new_empty(experts, capacity, n)
+    codes = scaled_linear_call(own_fp8, 1, experts * capacity, k)["weight"].codes.view(experts, capacity, k)
+    rows = Quantized(codes, torch.empty(experts, k // 128, capacity).uniform_(0.5, 2).mT)
+    return rows, Quantized(weight, scales), torch.empty(experts, capacity, n, dtype=torch.bfloat16)
 
 
-def _grouped_mm(inputs: Inputs) -> Run:
+def _masked_products(stages: list[_Stage], counts: Tensor, typical: int) -> list[Tensor]:
+    for rows, weight, out in stages:
+        peers.deep_gemm().masked_product(tuple(rows), tuple(weight), out, counts, typical)
+    return [out for _, _, out in stages]
+
+
+def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor, Experts, Experts]:
+    return call["x"], call["weights"], call["ids"], call["w1"], call["w2"]
+
+
+def _grouped_mm(call: Call) -> Run:
     """On Hopper the grouped product takes bf16 and int32 ends of groups, and never waits for the host."""
-    (x, weights, ids), w1, w2 = inputs[:3], _in_bf16(inputs.w1), _in_bf16(inputs.w2)
+    (x, weights, ids), w1, w2 = _operands(call)[:3], _in_bf16(call["w1"]), _in_bf16(call["w2"])
     experts = torch.arange(len(w1.weight), dtype=ids.dtype, device=x.device)
     pairs = torch.arange(ids.numel(), device=x.device)
 
@@ -118,21 +115,21 @@ def _in_bf16(matrices: Experts) -> Experts:
     return Experts(reference.dequantize(Quantized(codes, scales)).bfloat16())
 
 
-def _triton(inputs: Inputs) -> Run:
-    x, weights, ids, w1, w2, scheme = inputs
+def _triton(call: Call) -> Run:
+    x, weights, ids, w1, w2 = _operands(call)
     layer = functools.partial(peers.triton_experts(), x, w1.weight, w2.weight, weights, ids)
-    if scheme == "none":
+    if call["scheme"] == "none":
         return layer
     return functools.partial(
         layer, use_fp8_w8a8=True, w1_scale=w1.scales, w2_scale=w2.scales, block_shape=[128, 128]
     )
 
 
-def _marlin(inputs: Inputs) -> Run:
+def _marlin(call: Call) -> Run:
     """The sum over a token's experts is vLLM's own kernel, as in its engine."""
-    x, weights, ids = inputs[:3]
+    x, weights, ids, *matrices = _operands(call)
     marlin, moe_sum = peers.marlin(), peers.vllm_ops().moe_sum
-    w1, w2, scales1, scales2, _, _ = _repacked(inputs.w1, inputs.w2)
+    w1, w2, scales1, scales2, _, _ = _repacked(*matrices)
 
     def add_up(parts: Tensor, out: Tensor, *_: object) -> Tensor:
         moe_sum(parts, out)
@@ -152,12 +149,12 @@ def _repacked(w1: Experts, w2: Experts) -> Any:
     return peers.marlin().repack(layer, w1.weight, w2.weight, w1.scales, w2.scales, None, None)
 
 
-def _aiter(inputs: Inputs) -> Run:
-    x, weights, ids, w1, w2, scheme = inputs
+def _aiter(call: Call) -> Run:
+    x, weights, ids, w1, w2 = _operands(call)
     return functools.partial(
         aiter("fused_moe").fused_moe,
         *(x, *_shuffled_for_aiter(w1, w2), weights, ids),
-        quant_type=aiter().QuantType.per_1x128 if scheme == "block" else aiter().QuantType.No,
+        quant_type=aiter().QuantType.per_1x128 if call["scheme"] == "block" else aiter().QuantType.No,
         w1_scale=w1.scales,
         w2_scale=w2.scales,
     )
@@ -241,7 +238,9 @@ _TOKENS = [1, 8, 32, 128, 512, 4096]
 _TRITON = Peer("vLLM's Triton", _triton, peers.triton_experts, compiles=True, slack=3)
 _MARLIN = Peer("Marlin", _marlin, peers.marlin, compiles=True, slack=2)
 _DEQUANTIZED = Peer("torch._grouped_mm, bf16", _grouped_mm, slack=3)  # It does not quantise x and h.
-_grid = functools.partial(Grid, description="the whole layer, by model, format and tokens", label=_label)
+_grid = functools.partial(
+    Grid, description="the whole layer, by model, format and tokens", label=_label, copies=False
+)
 
 GRIDS = [
     _grid(

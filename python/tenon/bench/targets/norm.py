@@ -1,19 +1,18 @@
 """Residual add + RMSNorm."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-import tenon
-from tenon import reference
+from tenon._testing.call import Call
 from tenon._testing.models import DEEPSEEK_V3
+from tenon._testing.norm import rms_norm_call
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, Sample, check_samples, sampled_rows
-from tenon.bench.draw import randn, sliced
-from tenon.bench.target import Peer, Run, Setup, Target, Work, calling, compiled
+from tenon.bench.check import Check, judge_rows
+from tenon.bench.draw import allocating
+from tenon.bench.target import Peer, Setup, Target, Work, calling, compiled
 
 EPS = 1e-6
 
@@ -30,50 +29,22 @@ class Rows(NamedTuple):
         matrix = 2 * self.tokens * self.width
         return Work(2 * matrix + 2 * self.width, 2 * matrix)
 
-    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
-        normal = functools.partial(sliced, functools.partial(randn, device), count)
-        matrix, kind = (self.tokens, self.width), InPlace if self.in_place else Inputs
-        return list(map(kind, normal(*matrix), normal(*matrix), normal(self.width)))
+    def build(self) -> Call:
+        call = rms_norm_call((self.tokens, self.width), add=True, in_place=self.in_place, eps=EPS)
+        return call if self.in_place else allocating(call)
+
+    def judge(self, call: Call, thorough: bool) -> Check:
+        return judge_rows(call, thorough, "x", "residual")
 
 
-class Inputs(NamedTuple):
-    x: Tensor
-    residual: Tensor
-    weight: Tensor
-
-    def bind(self) -> Run:
-        return functools.partial(tenon.add_rms_norm, *self, EPS)
-
-    def bind_eager(self) -> Run:
-        def run() -> tuple[Tensor, Tensor]:
-            total = self.x + self.residual
-            return torch.nn.functional.rms_norm(total, self.weight.shape, self.weight, EPS), total
-
-        return run
-
-    def judge(self, thorough: bool) -> Check:
-        rows = sampled_rows(len(self.x), thorough)
-        expected = reference.add_rms_norm(self.x[rows], self.residual[rows], self.weight, EPS)
-
-        def check(outputs: tuple[Tensor, Tensor], slack: float) -> None:
-            for name, got, right in zip(("out", "residual_out"), outputs, expected, strict=True):
-                check_samples([Sample(name, rows, right)])(got, slack)
-
-        return check
+def eager_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return torch.nn.functional.rms_norm(total, weight.shape, weight, EPS), total
 
 
-class InPlace(Inputs):
-    def bind(self) -> Run:
-        return functools.partial(tenon.add_rms_norm, *self, EPS, out=self.x, residual_out=self.residual)
-
-    def bind_vllm(self) -> Run:
-        add_norm = peers.vllm_ops().fused_add_rms_norm
-
-        def run() -> tuple[Tensor, Tensor]:
-            add_norm(*self, EPS)
-            return self.x, self.residual
-
-        return run
+def vllm_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    peers.vllm_ops().fused_add_rms_norm(x, residual, weight, EPS)
+    return x, residual
 
 
 def _formula(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,7 +64,7 @@ _COMPILED = Peer("torch.compile", calling(compiled(_formula)))
 
 def _target(name: str, gpu_tokens: int, cpu_tokens: int, floor: float, goal: float) -> Target:
     gpu = Setup([Rows(gpu_tokens, DEEPSEEK_V3.hidden)], _COMPILED)
-    cpu = Setup([Rows(cpu_tokens, DEEPSEEK_V3.hidden)], Peer("PyTorch eager", Inputs.bind_eager))
+    cpu = Setup([Rows(cpu_tokens, DEEPSEEK_V3.hidden)], Peer("PyTorch eager", calling(eager_norm)))
     return Target(
         name, "add + RMSNorm, tokens x width", gpu, cpu, floor, goal, aiter=Peer("AITER", calling(_aiter))
     )

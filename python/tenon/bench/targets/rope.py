@@ -1,21 +1,24 @@
 """RoPE and the write to vLLM's packed KV cache."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import tenon
-from tenon import reference
+from tenon._testing.call import Call
 from tenon._testing.models import QWEN3_8B
+from tenon._testing.rope import rope_and_cache_call
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, check_rows
-from tenon.bench.draw import draw_rotation, randn
-from tenon.bench.target import Peer, Run, Setup, Target, Work, calling, compiled
-from tenon.bench.targets.attention import PAGE, unpack
+from tenon.bench.check import Check, judge_write
+from tenon.bench.draw import allocating, joined, own_fp8
+from tenon.bench.target import Peer, Run, Setup, Target, Work, compiled
+from tenon.bench.targets.attention import PAGE
 
 HEADS, KV_HEADS, HEAD_SIZE, _ = QWEN3_8B.heads
-_MIN_BLOCKS = 32
+POSITIONS = 4096
 
 
 class Tokens(NamedTuple):
@@ -29,40 +32,22 @@ class Tokens(NamedTuple):
         qkv = (HEADS + 2 * KV_HEADS) * head
         return Work(qkv + head, qkv)  # A token's cos and sin are as large as one head.
 
-    def draw(self, count: int, device: torch.device) -> list["Inputs"]:
-        return [_draw(self.tokens, device) for _ in range(count)]
+    def build(self) -> Call:
+        sizes = self.tokens, (HEADS, KV_HEADS), HEAD_SIZE
+        return allocating(rope_and_cache_call(own_fp8, *sizes, layout="packed", page=PAGE, rows=POSITIONS))
+
+    def judge(self, call: Call, thorough: bool) -> Check:
+        return judge_write(call, "cache.k", "cache.v")
 
 
-class Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    rotation: tenon.Rotation
-    kv: Tensor
-    slots: Tensor
+def _on_whole_cache(name: str, function: Callable[..., Tensor]) -> Peer:
+    def bind(call: Call) -> Run:
+        kv = joined(call["cache"].k, call["cache"].v)
+        return functools.partial(
+            function, call["q"], call["k"], call["v"], call["rotation"], kv, call["slots"]
+        )
 
-    def bind(self) -> Run:
-        q, k, v, rotation, kv, slots = self
-        return lambda: tenon.rope_and_cache(q, k, v, rotation, unpack(kv), slots)
-
-    def judge(self, thorough: bool) -> Check:
-        q, k, v, rotation, kv, slots = self
-        expected_kv = kv.zero_().clone()
-        expected = reference.rope_and_cache(q, k, v, rotation, unpack(expected_kv), slots)
-
-        def check(q_out: Tensor, slack: float) -> None:
-            check_rows("q", q_out, expected)
-            check_rows("the cache", kv, expected_kv)
-
-        return check
-
-
-def _draw(tokens: int, device: torch.device) -> Inputs:
-    q, k, v = (randn(device, tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
-    rotation = draw_rotation(tokens, HEAD_SIZE, device)
-    blocks = max(tokens // PAGE + 1, _MIN_BLOCKS)
-    slots = torch.randperm(blocks * PAGE, device=device)[:tokens].clone()
-    return Inputs(q, k, v, rotation, q.new_zeros(blocks, KV_HEADS, PAGE, 2 * HEAD_SIZE), slots)
+    return Peer(name, bind)
 
 
 def _formula(q: Tensor, k: Tensor, v: Tensor, rotation: tenon.Rotation, kv: Tensor, slots: Tensor) -> Tensor:
@@ -94,11 +79,11 @@ TARGETS = [
     Target(
         "rope-cache",
         "RoPE + KV write, heads 32/8 x 128",
-        gpu=Setup([Tokens(8)], Peer("torch.compile", calling(compiled(_formula)))),
-        cpu=Setup([Tokens(8)], Peer("PyTorch eager", calling(_formula))),
+        gpu=Setup([Tokens(8)], _on_whole_cache("torch.compile", compiled(_formula))),
+        cpu=Setup([Tokens(8)], _on_whole_cache("PyTorch eager", _formula)),
         floor=1.5,
         goal=2.5,
-        aiter=Peer("AITER", calling(_aiter)),
+        aiter=_on_whole_cache("AITER", _aiter),
         in_place=True,
     ),
 ]

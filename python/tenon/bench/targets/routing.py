@@ -1,23 +1,23 @@
 """The choice of experts, as DeepSeek-V3 and Qwen3 make it. `row-grid` also has add + RMSNorm in place."""
 
 import functools
-from collections.abc import Callable
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import tenon
-from tenon import reference
+from tenon._testing.call import Call
 from tenon._testing.judge import Same
-from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B
+from tenon._testing.memory import FP32
+from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B, Moe
+from tenon._testing.routing import route_call
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
-from tenon.bench.check import Check, check_rows, require, sampled_rows
-from tenon.bench.draw import log_uniform, sliced
+from tenon.bench.check import Check, check_rows, expected_of, require, sampled_rows
+from tenon.bench.draw import allocating, log_uniform
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work, calling, compiled
-from tenon.bench.targets.norm import Rows
+from tenon.bench.targets.norm import Rows, eager_norm, vllm_norm
 
 _MOE = DEEPSEEK_V3.moe
 TOP_K, GROUPS, KEPT_GROUPS, SCALE = _MOE.top_k, _MOE.groups, _MOE.kept_groups, _MOE.scale
@@ -27,7 +27,15 @@ Choice = tuple[Tensor, Tensor]
 """Weights and ids, [tokens, k]."""
 
 
+def grouped_rule(moe: Moe) -> dict[str, Any]:
+    """Return DeepSeek-V3's options of `route`, but for the bias."""
+    groups = {"groups": moe.groups, "kept_groups": moe.kept_groups}
+    return {"scoring": "sigmoid", "renormalize": True, "scale": moe.scale} | groups
+
+
 class Logits(NamedTuple):
+    """If `grouped` they are routed as DeepSeek-V3's are, and otherwise by Qwen3's softmax."""
+
     tokens: int
     grouped: bool = True
 
@@ -41,67 +49,15 @@ class Logits(NamedTuple):
     def work(self) -> Work:
         return Work(4 * (self.tokens + self.grouped) * self.experts, 8 * self.tokens * TOP_K)
 
-    def draw(self, count: int, device: torch.device) -> list["Grouped"] | list["Softmax"]:
-        logits = sliced(lambda *sizes: torch.randn(sizes, device=device), count, self.tokens, self.experts)
-        if not self.grouped:
-            return list(map(Softmax, logits))
-        return list(map(Grouped, logits, 0.1 * torch.randn(count, self.experts, device=device)))
+    def build(self) -> Call:
+        rule: dict[str, Any] = grouped_rule(_MOE) | {"bias": FP32} if self.grouped else {"renormalize": True}
+        call = route_call(self.tokens, self.experts, TOP_K, FP32, std=1.0, **rule)
+        return allocating(call, "weights", "ids", "source_rows")
 
-
-class Grouped(NamedTuple):
-    """DeepSeek-V3's: biased sigmoid scores, in groups."""
-
-    logits: Tensor
-    bias: Tensor
-
-    def bind(self) -> Run:
-        return functools.partial(_route_deepseek, tenon.route, *self)
-
-    def bind_vllm(self) -> Run:
-        arguments = self.logits, GROUPS, KEPT_GROUPS, TOP_K, True, SCALE, self.bias, _VLLM_SIGMOID
-        return functools.partial(peers.vllm_ops().grouped_topk, *arguments)
-
-    def bind_eager(self) -> Run:
-        return functools.partial(_deepseek_formula, *self)
-
-    def judge(self, thorough: bool) -> Check:
-        rows = sampled_rows(len(self.logits), thorough)
-        return _check_routing(rows, _route_deepseek(reference.route, self.logits[rows], self.bias))
-
-
-class Softmax(NamedTuple):
-    """Qwen3's."""
-
-    logits: Tensor
-
-    def bind(self) -> Run:
-        return functools.partial(tenon.route, self.logits, TOP_K, renormalize=True)
-
-    def bind_vllm(self) -> Run:
-        topk_softmax, sizes = peers.vllm_ops().topk_softmax, (len(self.logits), TOP_K)
-
-        def run() -> Choice:
-            weights = self.logits.new_empty(sizes)
-            ids, source_rows = (self.logits.new_empty(sizes, dtype=torch.int32) for _ in range(2))
-            topk_softmax(weights, ids, source_rows, self.logits, renormalize=True)
-            return weights, ids
-
-        return run
-
-    def bind_eager(self) -> Run:
-        def run() -> Choice:
-            best, ids = self.logits.topk(TOP_K)
-            return best.softmax(-1), ids
-
-        return run
-
-    def judge(self, thorough: bool) -> Check:
-        rows = sampled_rows(len(self.logits), thorough)
-        return _check_routing(rows, reference.route(self.logits[rows], TOP_K, renormalize=True))
-
-
-def _check_routing(rows: slice, expected: Choice) -> Check:
-    return lambda got, _: check_choice((got[0][rows], got[1][rows]), expected)
+    def judge(self, call: Call, thorough: bool) -> Check:
+        rows = sampled_rows(self.tokens, thorough)
+        expected = expected_of(call, logits=call["logits"][rows])
+        return lambda got, _: check_choice((got[0][rows], got[1][rows]), expected)
 
 
 def check_choice(got: Choice, expected: Choice) -> None:
@@ -111,9 +67,20 @@ def check_choice(got: Choice, expected: Choice) -> None:
     check_rows("weights", got[0].gather(-1, order), expected[0].gather(-1, expected_order))
 
 
-def _route_deepseek(route: Callable[..., Choice], logits: Tensor, bias: Tensor) -> Choice:
-    rule = {"scale": SCALE, "groups": GROUPS, "kept_groups": KEPT_GROUPS}
-    return route(logits, TOP_K, scoring="sigmoid", bias=bias, renormalize=True, **rule)
+def _vllm_grouped(logits: Tensor, bias: Tensor) -> Any:
+    return peers.vllm_ops().grouped_topk(logits, GROUPS, KEPT_GROUPS, TOP_K, True, SCALE, bias, _VLLM_SIGMOID)
+
+
+def _vllm_softmax(logits: Tensor) -> Choice:
+    weights = logits.new_empty((len(logits), TOP_K))
+    ids, source_rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    peers.vllm_ops().topk_softmax(weights, ids, source_rows, logits, renormalize=True)
+    return weights, ids
+
+
+def _eager_softmax(logits: Tensor) -> Choice:
+    best, ids = logits.topk(TOP_K)
+    return best.softmax(-1), ids
 
 
 def _deepseek_formula(logits: Tensor, bias: Tensor) -> Choice:
@@ -153,8 +120,16 @@ def _cases(widths: list[int], tokens: list[int], peer: Peer) -> Cases:
     return Cases([kind._replace(tokens=count) for kind in kinds for count in tokens], draw_shape, [peer])
 
 
-_VLLM = Peer("vLLM's kernels", lambda inputs: inputs.bind_vllm(), peers.vllm_ops)
-_EAGER = Peer("PyTorch eager", lambda inputs: inputs.bind_eager())
+def _by_kind(norm: Any, grouped: Any, softmax: Any, call: Call) -> Run:
+    """Bind whichever of the three functions does what the call does."""
+    function = norm if "residual" in call.arguments else grouped if "bias" in call.arguments else softmax
+    return calling(function)(call)
+
+
+_VLLM = Peer(
+    "vLLM's kernels", functools.partial(_by_kind, vllm_norm, _vllm_grouped, _vllm_softmax), peers.vllm_ops
+)
+_EAGER = Peer("PyTorch eager", functools.partial(_by_kind, eager_norm, _deepseek_formula, _eager_softmax))
 
 TARGETS = [
     Target(
