@@ -2,21 +2,19 @@
 
 import dataclasses
 import importlib
-import io
 import json
 import sys
 import types
 
 import pytest
 import torch
-from rich.console import Console
 
 import tenon.aiter
-from tenon.bench import _aiter, runner, table
+from tenon.bench import _aiter, runner
 from tenon.bench.target import Setup
 from tenon.bench.targets import TARGETS
 from tenon.cli import main
-from tests.bench.test_runner import CEILINGS, LINEAR, MACHINE, PEER, SHAPES, WRONG
+from tests.bench.test_runner import CEILINGS, LINEAR, MACHINE, PEER, SHAPES, WRONG, printed
 from tests.bench.test_targets import SMALL_SHAPES, assert_check_tells_right_from_wrong
 
 
@@ -32,12 +30,6 @@ def dictated(monkeypatch):
     monkeypatch.setattr(
         runner, "measure", lambda contenders, _, **how: {name: times[name] for name in contenders}
     )
-
-
-def printed(result):
-    console = Console(file=io.StringIO(), width=100, markup=False)
-    table.print_target(console, "target", result)
-    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
 
 
 @pytest.mark.parametrize("name", [name for name, target in TARGETS.items() if target.aiter])

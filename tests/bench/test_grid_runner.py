@@ -1,20 +1,18 @@
 """A grid's ratios, floors and failures, and the processes around a run. The times are dictated."""
 
 import dataclasses
-import io
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from rich.console import Console
 
-from tenon.bench import precompile, runner, suite, table
+from tenon.bench import precompile, runner, suite
 from tenon.bench.results import Report
 from tenon.bench.target import Cases, Peer, Ratios
 from tenon.bench.targets import GRIDS
 from tenon.bench.targets.gemm import Product
-from tests.bench.test_runner import CEILINGS, MACHINE
+from tests.bench.test_runner import CEILINGS, MACHINE, printed
 
 BF16 = GRIDS["bf16-grid"]
 EAGER = BF16.cpu.peers[0].bind
@@ -45,13 +43,6 @@ def report(**targets):
     return Report("commit", "card", "cpu", "torch", None, CEILINGS, targets=targets)
 
 
-def printed(result):
-    console = Console(file=io.StringIO(), width=100, markup=False)
-    table.print_target(console, "grid", result)
-    table.print_summary(console, report(grid=result))
-    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
-
-
 def wrong_at_two_rows(call):
     return lambda: EAGER(call)() * (1.1 if len(call["x"]) == 2 else 1)
 
@@ -65,7 +56,7 @@ def test_each_case_is_compared_with_its_fastest_peer_which_is_named():
     ]
     assert [peer.ratio for peer in result.shapes[2].peers] == pytest.approx([32, 8])
     assert (result.peer, result.worst.shape) == ("A or B", "1 x 32 x 64")
-    lines = printed(result)
+    lines = printed(result, report(grid=result))
     assert "3 x 32 x 64 * cpu.linear 2.00 0% 16.0 8.000 B" in lines
     assert "grid 1 x 32 x 64 0.500 0.92 1.00 2.520 1.05 1.20 BELOW FLOOR" in lines
 
@@ -82,7 +73,7 @@ def test_a_wrong_peer_costs_its_case_and_the_verdict_but_not_the_figures():
     result = run(Peer("A", wrong_at_two_rows), floor=Ratios(0.1, 0.1))
     assert (result.shapes[1].us, result.shapes[1].peer) == (2, None)
     assert (result.ratio, result.floor_met, result.failed()) == (pytest.approx(4), None, True)
-    lines = printed(result)
+    lines = printed(result, report(grid=result))
     assert "grid has only the geometric mean of 2 of 3 cases." in lines
     assert any(line.startswith("FAILED 2 x 32 x 64: A: out is wrong") for line in lines)
     assert not run(Peer("A", wrong_at_two_rows, slack=6)).failed()
@@ -106,7 +97,7 @@ def test_without_vllm_tenon_is_timed_and_the_peer_is_said_to_be_missing(monkeypa
     monkeypatch.setattr(sys, "meta_path", [NoVllm(), *sys.meta_path])
     result = run(*GRIDS["fp8-grid"].gpu.peers)
     assert ([case.us for case in result.shapes], result.ratio, result.failed()) == ([2, 2, 2], None, False)
-    lines = printed(result)
+    lines = printed(result, report(grid=result))
     assert "No figure for 1 x 32 x 64 and 2 more: vLLM's CUTLASS is missing: vLLM is not installed" in lines
     assert "grid - - 0.92 1.00 - 1.05 1.20 peer missing" in lines
 

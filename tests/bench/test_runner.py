@@ -41,10 +41,13 @@ def run(monkeypatch):
     return run
 
 
-def printed(result):
+def printed(result, report=None):
+    """Return the lines of a target's table and of a report's summary, with single spaces."""
     console = Console(file=io.StringIO(), width=100, markup=False)
     table.print_target(console, "target", result)
-    return console.file.getvalue()
+    if report:
+        table.print_summary(console, report)
+    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
 
 
 @pytest.mark.parametrize(("floor", "met"), [(1.99, True), (2.01, False)])
@@ -92,7 +95,7 @@ def test_a_wrong_result_is_not_timed_and_the_next_shape_is(run, monkeypatch):
     wrong, right = result.shapes
     assert (wrong.us, right.us, result.ratio, result.floor_met) == (None, 2, None, None)
     assert (wrong.kernel, result.failed()) == ("cpu.linear", True)
-    assert "FAILED 1 x 32 x 64: Tenon: out is wrong: " in printed(result)
+    assert printed(result)[-1].startswith("FAILED 1 x 32 x 64: Tenon: out is wrong: ")
 
 
 def test_a_wrong_peer_gives_no_ratio_but_our_time_stands(run):
@@ -106,7 +109,7 @@ def test_a_missing_peer_is_noted_once_and_fails_nothing(run):
     alone = run(ABSENT)
     assert (alone.shapes[0].us, alone.ratio, alone.floor_met, alone.failed()) == (2, None, None, False)
     note = "No figure for 1 x 32 x 64 and 1 more: absent is missing: No module named 'no_such_module'"
-    assert printed(alone).splitlines()[-1] == note
+    assert printed(alone)[-1] == note
     assert run(extra=ABSENT).ratio == pytest.approx(2)
 
 
@@ -121,7 +124,5 @@ def test_the_widest_row_fits_100_columns(run):
         "TFLOP/s",
     )
     shape.us = shape.peer.us = shape.extra.us = 123456
-    [row] = [line for line in printed(result).splitlines() if line.startswith(shape.shape)]
-    assert " ".join(row.split()).endswith(
-        "hopper.attention_tiled 123456 650 TFLOP/s 0% 123456 0.500 123456 3.000"
-    )
+    [row] = [line for line in printed(result) if line.startswith(shape.shape)]
+    assert row.endswith("hopper.attention_tiled 123456 650 TFLOP/s 0% 123456 0.500 123456 3.000")

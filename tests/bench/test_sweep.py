@@ -36,7 +36,7 @@ def device(monkeypatch, short_runs):
         yield
         device.splits = None
 
-    def linear(x, weight, bias, layout):
+    def linear(x, weight, bias, layout, out=None):
         device.calls.append(device.splits)
         device.now += 1e-6 * device.us[device.splits][len(x) - 1]
         return x @ weight.T * (1.1 if device.splits == device.wrong else 1)

@@ -20,6 +20,7 @@ from tenon.bench.targets.moe_inputs import Routed
 from tenon.bench.targets.norm import Rows
 from tenon.bench.targets.routing import Logits
 from tenon.ops.cache import KvCache
+from tests.bench import vllm_stand_in
 
 pytestmark = pytest.mark.usefixtures("forget_peers")
 
@@ -142,20 +143,14 @@ def test_pages_of_1_come_shuffled_in_one_list():
 
 
 def test_flash_mla_gets_a_bf16_cache_and_plans_once(monkeypatch):
-    def flash_mla_with_kvcache(q, cache, table, lengths, width, plan, splits, *, softmax_scale, causal):
-        assert (cache.shape, cache.dtype, plan, splits) == ((4, 64, 1, 576), torch.bfloat16, "plan", None)
-        parts = q.flatten(0, 1).split([width, 64], -1)
-        out = reference.mla_attention(
-            *parts, cache[:, :, 0], table, lengths, scale=softmax_scale, causal=causal
-        )
-        return out.unflatten(0, q.shape[:2]), None
-
     plan = mock.Mock(return_value=("plan", None))
-    attend = mock.Mock(side_effect=flash_mla_with_kvcache)
+    attend = mock.Mock(side_effect=vllm_stand_in.flash_mla_with_kvcache)
     module = types.SimpleNamespace(get_mla_metadata=plan, flash_mla_with_kvcache=attend)
     monkeypatch.setitem(sys.modules, "flash_mla", module)
     assert_check_tells_right_from_wrong(TARGETS["mla-fp8"].gpu.peer, mla_decode(2, 100, 12, 4, fp8=True))
     assert attend.call_count == 2  # The first call fills in the plan, and must not be among the timed ones.
+    cache = attend.call_args.args[1]
+    assert (cache.shape, cache.dtype) == ((4, 64, 1, 576), torch.bfloat16)
     plan.assert_called_once_with(mock.ANY, 48, 1)
 
 

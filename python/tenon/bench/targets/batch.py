@@ -105,7 +105,7 @@ def _sample(call: Call, b: int, first: int, end: int) -> tuple[str, slice, Tenso
     batch = batch_of(call)
     start, (queries, keys) = int(batch.starts[b]), batch.lengths[b]
     rows, seen, int32 = slice(start + first, start + end), keys - (queries - end), batch.keys.new_tensor
-    alone = {name: call[name][rows] for name in ("q", "q_latent", "q_rope") if name in call.arguments}
+    alone = {name: q[rows] for name, q in call.arguments.items() if name in ("q", "q_latent", "q_rope")}
     if "kv_lens" in call.arguments:
         alone |= {"block_table": batch.table[b : b + 1], "kv_lens": int32([seen])}
     else:
