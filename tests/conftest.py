@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from tests.support import targets
+from tests.support.samples import SAMPLES
 
 
 def pytest_addoption(parser):
@@ -55,6 +56,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "large_on_gpu: runs on every back end, and is `large` on a GPU")
     config.addinivalue_line("markers", "once_per_device: needs only one back end for each type of device")
+    config.addinivalue_line(
+        "markers", "only_on(*kinds, reason): for these kinds of back end: cpu, gpu, model"
+    )
     for replacement in config.getoption("model"):
         name, _, path = replacement.partition("=")
         if name not in targets.WAVE_MODELS:
@@ -67,16 +71,23 @@ def pytest_configure(config):
         torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
 
 
+@pytest.hookimpl(trylast=True)  # A case's back ends then run in a row, and can share its reference.
 def pytest_generate_tests(metafunc):
-    if "target" in metafunc.fixturenames:
-        names = metafunc.config.getoption("backend") or [
-            name for name, problem in targets.problems().items() if not problem
-        ]
-        if metafunc.definition.get_closest_marker("once_per_device"):
-            names = targets.first_of_each_device(names)
-        if metafunc.definition.get_closest_marker("large_on_gpu"):
-            names = [pytest.param(n, marks=[pytest.mark.large] if targets.is_gpu(n) else []) for n in names]
-        metafunc.parametrize("target", names, indirect=True)
+    if "target" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker
+    names = metafunc.config.getoption("backend") or [
+        name for name, problem in targets.problems().items() if not problem
+    ]
+    if only := marker("only_on"):
+        names = [name for name in names if targets.kind(name) in only.args]
+    if marker("once_per_device"):
+        names = targets.first_of_each_device(names)
+    if marker("large_on_gpu"):
+        names = [pytest.param(n, marks=[pytest.mark.large] if targets.is_gpu(n) else []) for n in names]
+    if only and not names:
+        names = [pytest.param("none", marks=pytest.mark.skip(**only.kwargs))]
+    metafunc.parametrize("target", names, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -107,6 +118,12 @@ def target(request):
     request.node.user_properties += [("kernel", f"{chosen.name} {kernel}") for kernel in sorted(chosen.ran)]
     if large:
         torch.cuda.empty_cache()  # Other workers share the card.
+
+
+@pytest.fixture(params=SAMPLES)
+def sample(request, target):
+    """The sample call of each operator."""
+    return SAMPLES[request.param](target.fp8_type)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -20,6 +20,9 @@ MFMA = "v_mfma_f32_16x16x16_bf16 a[0:3], v[0:1], v[2:3], a[0:3]"
 WIDE = "v_mfma_f32_16x16x32_bf16 a[0:3], v[0:3], v[4:7], a[0:3]"
 STORE = "global_store_dword v[4:5], v0, off"
 ADD = "v_add_f32_e32 v0, v1, v2"
+WRITE = "ds_write_b128 v9, v[0:3]"
+WAIT = "s_waitcnt vmcnt(1) lgkmcnt(0)"
+BARRIER = "s_barrier"
 
 
 def kernel(*lines, name="linear_stream<Bf16>", target="gfx942", **resources):
@@ -95,6 +98,42 @@ def test_gfx950_must_use_its_own_instructions():
         options = {"name": name, "target": "gfx950"}
         assert faults(opcode, *loop(LOAD, WIDE), **options) == [f"has no {opcode} in its main loop"]
         assert faults(*loop(LOAD, opcode, WIDE), **options) == []
+
+
+@pytest.mark.parametrize(
+    ("lines", "address"),
+    [
+        ((WRITE, BARRIER), "1004"),
+        (("ds_add_u32 v9, v0", "s_waitcnt vmcnt(0)", BARRIER), "1008"),
+        ((WRITE, "s_waitcnt lgkmcnt(1)", BARRIER), "1008"),
+        ((WRITE, "s_cbranch_scc0 skip", WAIT, "skip:", BARRIER), "100c"),
+        (loop(BARRIER, WAIT, WRITE), "1000"),
+    ],
+    ids=["no wait", "another counter", "a partial wait", "a path round the wait", "the next pass of a loop"],
+)
+def test_a_barrier_before_a_write_has_finished(lines, address):
+    expected = f"can reach the barrier at {address} with a write to LDS unfinished"
+    assert faults(*lines, name="norm<Bf16>") == [expected]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        loop(WAIT, BARRIER, WRITE),
+        ("s_cbranch_scc0 skip", WRITE, WAIT, ADD, "skip:", BARRIER),
+        ("ds_read_b32 v0, v9", "ds_bpermute_b32 v0, v1, v2", BARRIER),
+    ],
+)
+def test_a_barrier_after_every_write(lines):
+    assert faults(*lines, name="norm<Bf16>") == []
+
+
+def test_an_mfma_takes_no_scales():
+    plain, scaled = "v_mfma_f32_16x16x128_f8f6f4", "v_mfma_scale_f32_16x16x128_f8f6f4"
+    assert faults(*loop(LOAD, plain), target="gfx950") == []
+    assert faults(*loop(LOAD, plain), scaled, target="gfx950") == [
+        f"uses {scaled}, whose constant scales some compilers misplace"
+    ]
 
 
 def test_a_missing_family_fails():

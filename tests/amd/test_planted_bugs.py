@@ -1,8 +1,11 @@
-"""The suite fails on a kernel with a known bug. Each is planted in a copy of a source file, and one object of
-the gfx942 model is rebuilt. The same cases pass on the model as it is, in tests/ops.
+"""Conformance cases on other builds of the gfx942 model: with AddressSanitizer, and with a known bug.
+
+Each bug is planted in a copy of a source file, and one object of the model is rebuilt. The same cases pass on
+the model as it is, in tests/ops.
 """
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -10,7 +13,10 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.amd.suite import BUILD, built_model, run_cases
+from tenon import _library
+from tests.support.process import run_pytest
+
+BUILD = _library.DIRECTORY.parent
 
 
 class Bug(NamedTuple):
@@ -29,7 +35,7 @@ BUGS = {
         "{y.word[w], y.word[w + 1]}, {x[0].word[w], x[0].word[w + 1]}",
         "{x[0].word[w], x[0].word[w + 1]}, {y.word[w], y.word[w + 1]}",
         "gemm/batched_linear.cu",
-        "ops/gemm/test_scaled_gemm.py -k batched",
+        "tests/ops/gemm/test_scaled_gemm.py -k batched",
         r"gpu\.batched_linear: out: ",
     ),
     "missing barrier": Bug(
@@ -37,7 +43,7 @@ BUGS = {
         "__syncthreads();",
         "",
         "gemm/linear_tiled.cu",
-        "ops/gemm/test_gemm.py --kernel linear_tiled",
+        "tests/ops/gemm/test_gemm.py --kernel linear_tiled",
         r"gpu\.linear_tiled: the order of blocks, waves or lanes changes out",
     ),
     "wrong DPP control": Bug(
@@ -45,7 +51,7 @@ BUGS = {
         "kMirrorEight = 0x141",
         "kMirrorEight = 0x114",
         "norm/norm.cu",
-        "ops/norm",
+        "tests/ops/norm",
         r"gpu\.norm: out: ",
     ),
     "store past the end": Bug(
@@ -53,11 +59,59 @@ BUGS = {
         "problem.out[i] = problem.byte(i);",
         "problem.out[i + 1] = problem.out[i] = problem.byte(i);",
         "quant/recode.cu",
-        "ops/quant -k converts",
+        "tests/ops/quant -k converts",
         r"AddressSanitizer: heap-buffer-overflow.*\nWRITE of size 1 .*\n(.*\n)?.*recode_kernel",
         model="asan",
     ),
 }
+
+
+def built_model(name):
+    path = _library.DIRECTORY / f"libtenon_model_{name}.so"
+    if not path.is_file():
+        pytest.skip(f"{path.name} is not built; it needs TENON_TESTS=ON and GCC")
+    return path
+
+
+def under_asan():
+    """A command prefix that preloads ASan, and the C++ library whose exceptions it intercepts."""
+    compiler = os.environ.get("CXX", "c++")
+    libraries = [
+        subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    settings = {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=1073741824",
+        "TENON_GUARD_BYTES": "0",  # ASan's guards, which also catch reads, then touch each tensor.
+    }
+    # GCC 12's runtime cannot start under the wide address randomisation of newer kernels.
+    may_fix_addresses = subprocess.run(["setarch", "-R", "true"], capture_output=True, check=False)
+    prefix = ["setarch", "-R"] if may_fix_addresses.returncode == 0 else []
+    return [*prefix, "env", *(f"{name}={value}" for name, value in settings.items())]
+
+
+def run_cases(model, arguments, asan=False):
+    return run_pytest(
+        *(
+            "-x",
+            "--capture=sys",
+            "--backend=model_gfx942",
+            f"--model=model_gfx942={model}",
+            *arguments.split(),
+        ),
+        prefix=under_asan() if asan else (),
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        timeout=1200,
+    )
+
+
+def test_a_tenth_of_the_cases_under_asan():
+    """It also sees stray reads, and accesses to shared memory."""
+    files = "tests/ops tests/conformance/test_edge_cases.py tests/conformance/test_indices.py"
+    status, output = run_cases(built_model("asan"), f"{files} --one-in 10", asan=True)
+    assert status == 0, output
+    assert int(re.search(r"(\d+) passed", output)[1]) >= 150
 
 
 def replaced(words, option, value):

@@ -78,10 +78,7 @@ def test_mla_clears_the_lse_of_rows_that_it_skips(target, starts, keys):
         key_norm = call["cache"].double().nan_to_num().norm(dim=-1).max().item()
         target.check(call.expect(*mla_expectations(call, keys, key_norm)))
     else:
-        mirror = Mirror(target.device)
-        with target.force():
-            call.operator(**mirror(call.arguments))
-        assert mirror.fetch(call["lse"]).isneginf().all()
+        assert target.run(call).fetch(call["lse"]).isneginf().all()
 
 
 def test_the_pages_of_a_longer_sequence_are_checked(target):

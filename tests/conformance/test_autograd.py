@@ -39,29 +39,28 @@ def rows(target, **options):
     return torch.randn(4, 16, dtype=BF16, device=target.device, **options)
 
 
-def sample(target, name):
-    """Return a call, its arguments as separate tensors on the device, and those of them that it writes."""
-    call = SAMPLES[name](target.fp8_type)
+def separated(target, call):
+    """Return a call's arguments as separate tensors on the device, and those of them that it writes."""
     copies = {id(t): t.to(target.device, copy=True) for t in call.tensors().values()}
     written = {expectation.tensor.untyped_storage().data_ptr() for expectation in call.expectations}
     outputs = [copies[id(t)] for t in call.tensors().values() if t.untyped_storage().data_ptr() in written]
-    return call, tree_map_only(torch.Tensor, lambda t: copies[id(t)], call.arguments), outputs
+    return tree_map_only(torch.Tensor, lambda t: copies[id(t)], call.arguments), outputs
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_every_write_is_counted(target, name):
-    call, arguments, outputs = sample(target, name)
+def test_every_write_is_counted(target, sample):
+    arguments, outputs = separated(target, sample)
     versions = [out._version for out in outputs]
     with torch.no_grad():
-        tenon.plan(call.operator, **arguments)
+        tenon.plan(sample.operator, **arguments)
         assert [out._version for out in outputs] == versions
-        call.operator(**arguments)
+        sample.operator(**arguments)
     assert outputs and all(out._version > before for out, before in zip(outputs, versions, strict=True))
 
 
 @pytest.mark.parametrize("name", sorted(set(SAMPLES) - {"shuffle_scales"}))  # It moves bytes.
 def test_no_output_passes_for_a_constant(target, name):
-    call, arguments, outputs = sample(target, name)
+    call = SAMPLES[name](target.fp8_type)
+    arguments, outputs = separated(target, call)
     floats = [t for t in tree_leaves(arguments) if torch.is_tensor(t) and t.is_floating_point()]
     source = next(t for t in floats if all(t is not out for out in outputs)).requires_grad_()
     call.operator(**arguments)

@@ -12,39 +12,33 @@ from tenon._testing.call import Call
 from tenon._testing.gemm import linear_call
 from tenon._testing.judge import Near
 from tenon._testing.memory import BF16, FP32, Mirror
-from tests.support.samples import CASES, SAMPLES
+from tests.support.errors import raises
+from tests.support.samples import cases_of
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_plan_runs_nothing_and_names_what_then_runs(target, name):
-    call, mirror = SAMPLES[name](target.fp8_type), Mirror(target.device)
+def test_plan_runs_nothing_and_names_what_then_runs(target, sample):
+    mirror = Mirror(target.device)
     with target.force():
         with _control.count_calls() as planned:
-            plan = tenon.plan(call.operator, **mirror(call.arguments))
-        assert (planned, call.but().faults(mirror)) == ({}, [])
+            plan = tenon.plan(sample.operator, **mirror(sample.arguments))
+        assert (planned, sample.but().faults(mirror)) == ({}, [])
         with _control.count_calls() as ran:
-            call.operator(**mirror(call.arguments))
+            sample.operator(**mirror(sample.arguments))
     assert list(ran) == [plan.kernel]
-    assert call.faults(mirror) == []
+    assert sample.faults(mirror) == []
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_outputs_that_are_left_out_are_allocated_and_returned(target, name):
-    call = SAMPLES[name](target.fp8_type)
-    returned = CASES[name].returned.split()
+def test_outputs_that_are_left_out_are_allocated_and_returned(target, sample):
+    returned = cases_of(sample).returned.split()
     with target.force():
-        result = call.operator(**Mirror(target.device)(call.arguments | dict.fromkeys(returned)))
+        result = sample.operator(**Mirror(target.device)(sample.arguments | dict.fromkeys(returned)))
     results = [] if result is None else result if isinstance(result, tuple) else [result]
     if hasattr(result, "_fields"):
         returned = [f"out.{field}" for field in result._fields]
     for key, tensor in zip(returned, results, strict=True):
-        given = call.tensors()[key]
-        [expectation] = [e for e in call.expectations if e.tensor.data_ptr() == given.data_ptr()]
-        assert (tensor.dtype, tensor.shape, tensor.is_contiguous()) == (
-            given.dtype,
-            given.shape,
-            True,
-        )
+        given = sample.tensors()[key]
+        [expectation] = [e for e in sample.expectations if e.tensor.data_ptr() == given.data_ptr()]
+        assert (tensor.dtype, tensor.shape) == (given.dtype, given.shape) and tensor.is_contiguous()
         assert not expectation.fault(tensor.cpu()[: len(expectation.tensor)])  # A sorted list ends early.
 
 
@@ -65,27 +59,20 @@ def test_broadcast_inputs_are_read_in_place(target):
     target.check(call.expect(Near(call["out"], expected.value[:1], expected.slack[:1])))
 
 
-def test_a_kernel_of_another_operator_is_refused(target):
-    call, mirror = linear_call(), Mirror(target.device)
-    for kernel in ("cpu.norm", "gpu.norm", "fastest"):
-        with (
-            target.force(kernel),
-            pytest.raises(ValueError, match=f"^linear: kernel is '{kernel}', expected one of"),
-        ):
-            call.operator(**mirror(call.arguments))
-    assert call.but().faults(mirror) == []
+@pytest.mark.parametrize("kernel", ["cpu.norm", "gpu.norm", "fastest"])
+def test_a_kernel_of_another_operator_is_refused(target, kernel):
+    with target.force(kernel):
+        raises(target, linear_call(), ValueError, f"^linear: kernel is '{kernel}', expected one of")
 
 
+@pytest.mark.only_on("gpu", "model", reason="each CPU kernel takes every call")
 def test_a_forced_kernel_never_gives_way_to_another(target):
-    if not target.runs_gpu_code:
-        pytest.skip("each CPU kernel takes every call")
-    call, mirror = linear_call(m=300, k=7), Mirror(target.device)
+    call = linear_call(m=300, k=7)
     refusing = {name for name in target.kernels if ".linear" in name} - set(target.plan(call).candidates)
     assert refusing
     for kernel in refusing:
-        with target.force(kernel), pytest.raises(RuntimeError, match=f"^linear: kernel {kernel} cannot run"):
-            call.operator(**mirror(call.arguments))
-    assert call.but().faults(mirror) == []
+        with target.force(kernel):
+            raises(target, call, RuntimeError, f"^linear: kernel {kernel} cannot run")
 
 
 def test_a_plan_lists_the_chosen_configuration_first_and_each_can_be_pinned(target):
@@ -99,11 +86,9 @@ def test_a_plan_lists_the_chosen_configuration_first_and_each_can_be_pinned(targ
 
 
 def test_a_pin_that_nothing_meets_is_refused(target):
-    call, mirror = linear_call(), Mirror(target.device)
     message = r"^linear: no configuration with splits 5 can run this call, expected \(splits \d\)"
-    with target.force(), tenon.force(splits=5), pytest.raises(RuntimeError, match=message):
-        call.operator(**mirror(call.arguments))
-    assert call.but().faults(mirror) == []
+    with tenon.force(splits=5):
+        raises(target, linear_call(), RuntimeError, message)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +99,8 @@ def test_a_pin_must_be_positive_ints(pin):
         tenon.force(**pin)
 
 
+@pytest.mark.only_on("gpu", "model", reason="the CPU has one kernel for attention")
 def test_a_mixed_batch_has_a_step_for_each_kind_of_sequence(target):
-    if not target.runs_gpu_code:
-        pytest.skip("the CPU has one kernel for attention")
     plan = target.plan(paged_call(target.fp8_type, kv_lens=[9, 30, 40], q_lens=[1, 12, 17], heads=(8, 2)))
     tiled = plan.kernel.replace("mixed", "tiled")
     assert [step.kernel for step in plan.steps][:3] == ["gpu.attention_stream"] * 2 + [tiled]
@@ -148,9 +132,8 @@ def test_a_file_that_is_no_back_end_is_refused(tmp_path):
     assert tenon.backends() == before
 
 
+@pytest.mark.only_on("gpu", reason="mixing devices needs a GPU")
 def test_a_back_end_refuses_tensors_of_another_device(target):
-    if not target.is_gpu:
-        pytest.skip("mixing devices needs a GPU")
     with target.force(), pytest.raises(ValueError, match=r"^rms_norm: x is on the CPU, expected"):
         backend_now()
 

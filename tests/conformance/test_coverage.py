@@ -36,18 +36,22 @@ def test_the_reference_takes_the_same_inputs(name):
     assert inputs(getattr(reference, name)) == inputs(getattr(tenon, name))
 
 
-CALLS = SAMPLES | labelled("configurations")
+LONGER = labelled("configurations")
+CALLS = SAMPLES | LONGER
 
 
-@pytest.mark.parametrize("sms", [None, 132])
 @pytest.mark.parametrize("name", CALLS)
-def test_every_configuration_is_right(target, name, sms):
-    """Also on a wave model with an H100's SMs, whose number decides the splits of the keys."""
-    if sms and (target.name not in targets.WAVE_MODELS or name in SAMPLES):
-        pytest.skip("the number of SMs cannot change, or changes nothing")
+def test_every_configuration_is_right(target, name):
     call = CALLS[name](target.fp8_type)
-    with target.sms(sms):
-        target.check(call, target.configurations(call, every=True))
+    target.check(call, target.configurations(call, every=True))
+
+
+@pytest.mark.only_on("model", reason="only a wave model's number of SMs can change")
+@pytest.mark.parametrize("name", LONGER)
+def test_every_configuration_is_right_on_the_sms_of_an_h100(target, name):
+    """Their number decides the splits of the keys."""
+    with target.sms(132):
+        test_every_configuration_is_right(target, name)
 
 
 def test_those_calls_reach_every_shipped_configuration(target):

@@ -4,24 +4,17 @@ import concurrent.futures
 
 import pytest
 
-from tenon._testing.judge import Same
 from tenon._testing.memory import Mirror
 from tests.support.samples import SAMPLES, labelled
 
 SMALL, FULL_SIZE = labelled("splits"), labelled("full_size")
 
 
-def same_as(call, mirror):
-    """The call, expecting the very bits that it gave in `mirror`, which must be right."""
-    assert call.faults(mirror) == []
-    return call.but().expect(*(Same(e.tensor, mirror.fetch(e.tensor)) for e in call.expectations))
-
-
 @pytest.mark.parametrize("name", SMALL)
 def test_the_workspace_may_hold_anything(target, name):
     call = SMALL[name](target.fp8_type)
     for kernel in target.candidates(call):
-        again = same_as(target.as_judged(call, kernel), target.run(call, kernel))
+        again = target.as_repeated(call, kernel)
         for byte in (0x00, 0x01, 0x7F):
             assert again.faults(target.run(call, kernel, byte)) == [], kernel
 
@@ -30,7 +23,7 @@ def test_the_workspace_may_hold_anything(target, name):
 def test_repeated_runs(target, name):
     call = SMALL[name](target.fp8_type)
     kernel = target.plan(call).kernel
-    again = same_as(target.as_judged(call, kernel), target.run(call, kernel))
+    again = target.as_repeated(call, kernel)
     # A wave model is slow, and under a sanitizer so is a GPU, which has the full-size test below.
     for _ in range(2 if target.runs_gpu_code else 100):
         assert again.faults(target.run(call, kernel)) == []
@@ -48,8 +41,7 @@ def test_a_hundred_full_size_runs(target, name):
 
 
 def test_calls_from_several_threads(target):
-    calls = [build(target.fp8_type) for build in SAMPLES.values()]
-    serial = [same_as(call, target.run(call)) for call in calls]
+    serial = [target.as_repeated(build(target.fp8_type)) for build in SAMPLES.values()]
 
     def run(call):
         mirror = Mirror(target.device)

@@ -1,7 +1,7 @@
 """Kinds of fault that users have reported against libraries like this one, with results worked by hand.
 
 With q = 0, attention gives the mean of the visible values and an LSE of ln(visible keys). That checks masks
-and addresses; test_attention.py has the same shapes of problem with random data.
+and addresses; tests/ops has the same shapes of problem with random data.
 """
 
 import math
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tenon
-from tenon import KvCache, Rotation, _control
+from tenon import KvCache, Rotation
 from tenon._testing import mla
 from tenon._testing.attention import page_out, paged_call, varlen_call
 from tenon._testing.cache import LAYOUTS
@@ -22,17 +22,35 @@ from tenon._testing.rope import rope_and_cache_call
 from tests.support.samples import CASES, SAMPLES
 
 SLACK = 1e-5  # For a few fp32 operations on numbers below 40
+LATENT = 576  # The width of a row of MLA's cache
 
 
 def decode(cache, table, lengths, heads, size, queries=1, **options):
-    """A call with q = 0."""
-    shape = (len(lengths) * queries, heads, size)
-    outputs = {"out": poisoned(shape, BF16), "lse": poisoned((heads, shape[0]), FP32)}
-    return Call(tenon.paged_attention, filled(shape, 0), cache, table, int32(lengths), **outputs, **options)
+    """A call with q = 0, of `paged_attention` or, on a latent cache, of `mla_attention`."""
+    q, batch = filled((len(lengths) * queries, heads, size), 0), (cache, table, int32(lengths))
+    options["lse"] = poisoned((heads, len(q)), FP32)
+    if isinstance(cache, KvCache):
+        return Call(tenon.paged_attention, q, *batch, out=poisoned(q.shape, BF16), **options)
+    out = poisoned((len(q), heads, 512), BF16)
+    return Call(tenon.mla_attention, *q.split(512, -1), *batch, scale=0.1, out=out, **options)
+
+
+def check_mean(target, call, mean, keys, slack=0.0):
+    """The queries see so many keys, whose values have this mean. A query that sees none gets zeros."""
+    keys = torch.as_tensor(keys).double()
+    out = Near(call["out"], mean * keys.sign()[..., None, None], slack)
+    target.check(call.expect(out, Near(call["lse"], keys.log(), SLACK)))
 
 
 def paged(v, lengths, layout="nhd", page=16, window_left=-1, dtype=BF16):
     return page_out(torch.randn(v.shape), v, [1] * len(lengths), lengths, window_left, layout, dtype, page)
+
+
+def constant(value, lengths, layout, page=16, dtype=BF16, kv_heads=2):
+    """A cache in one of `LAYOUTS`, or a "latent" one, whose values are all the same; and its table."""
+    if layout == "latent":
+        return mla.page_out(filled((sum(lengths), LATENT), value, dtype), lengths, page)
+    return paged(torch.full((sum(lengths), kv_heads, 128), value), lengths, layout, page, dtype=dtype)
 
 
 def identity_rotation(tokens, size):
@@ -42,20 +60,27 @@ def identity_rotation(tokens, size):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(5, 1), (24, 4), (28, 4), (64, 4)])
 def test_any_group_of_query_heads(target, heads, kv_heads):
     v = (torch.arange(kv_heads) + 1.0)[:, None].expand(33, kv_heads, 128)
-    call = decode(*paged(v, [33]), [33], heads, 128)
     expected = torch.arange(heads) // (heads // kv_heads) + 1
-    target.check(
-        call.expect(Near(call["out"], expected[:, None], SLACK), Near(call["lse"], math.log(33), SLACK))
-    )
+    check_mean(target, decode(*paged(v, [33]), [33], heads, 128), expected[:, None], 33, SLACK)
     target.check(paged_call(target.fp8_type, kv_lens=[33], heads=(heads, kv_heads), size=128))
 
 
+@pytest.mark.parametrize("page", [1, 16, 64])
+@pytest.mark.parametrize("heads", [1, 3, 4, 8, 12, 32, 64])
+def test_any_number_of_mla_heads(target, heads, page):
+    rows = torch.arange(17, dtype=BF16).repeat(2)[:, None].expand(34, LATENT)
+    check_mean(target, decode(*mla.page_out(rows, [17, 17], page), [17, 17], heads, LATENT), 8.0, 17, SLACK)
+
+
 @pytest.mark.parametrize("heads", [16, 12])
-def test_five_query_tokens_on_an_fp8_cache(target, heads):
-    cache, table = paged(torch.ones(80, 1, 128), [40, 40], dtype=target.fp8)
-    call = decode(cache._replace(k_scale=scalar(0.5), v_scale=scalar(0.5)), table, [40, 40], heads, 128, 5)
-    lse = torch.arange(36, 41).double().log().repeat(2)
-    target.check(call.expect(Near(call["out"], 0.5, SLACK), Near(call["lse"], lse, SLACK)))
+@pytest.mark.parametrize("layout", ["nhd", "latent"])
+def test_five_query_tokens_on_an_fp8_cache(target, layout, heads):
+    (cache, table), half = constant(1.0, [40, 40], layout, dtype=target.fp8, kv_heads=1), scalar(0.5)
+    if layout == "latent":
+        call = decode(cache, table, [40, 40], heads, LATENT, 5, kv_scale=half)
+    else:
+        call = decode(cache._replace(k_scale=half, v_scale=half), table, [40, 40], heads, 128, 5)
+    check_mean(target, call, 0.5, [*range(36, 41)] * 2, SLACK)
 
 
 @pytest.mark.parametrize("queries", [1, 20])
@@ -80,36 +105,38 @@ def test_a_faint_key_in_an_fp8_cache_still_counts(target, operator, dtype, power
     target.check(call.expect(Near(out, 64 * 2.0**power)))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_padding_row_of_length_zero(target, layout):
+@pytest.mark.parametrize(("layout", "size"), [*((layout, 128) for layout in LAYOUTS), ("latent", LATENT)])
+def test_a_padding_row_of_length_zero_does_not_spoil_a_tensor_scale(target, layout, size):
     lengths = [5, 9, 3, 0]
-    call = decode(*paged(torch.ones(17, 2, 128), lengths, layout), lengths, 4, 128)
-    out, lse = torch.tensor([1.0, 1.0, 1.0, 0.0])[:, None, None], torch.tensor(lengths).double().log()
-    target.check(call.expect(Near(call["out"], out), Near(call["lse"], lse, SLACK)))
+    call = decode(*constant(1.0, lengths, layout), lengths, 4, size)
+    check_mean(target, call, 1.0, lengths)
+    with target.force():
+        result = call.operator(**Mirror(target.device)(call.arguments))
+        scale = tenon.quantize(result.flatten(1), tenon.Scheme(target.fp8, "tensor")).scales
+    assert scale.item() == pytest.approx(1 / torch.finfo(target.fp8).max)
 
 
 def test_table_entries_of_minus_one_are_not_followed(target):
-    memory = poisoned((2, 2, 64, 1, 128), BF16)
-    memory[:, 1] = 1
-    cache = KvCache(memory[0, 1:], memory[1, 1:])  # Block -1 would be NaN.
-    call = decode(cache, int32([[0, -1], [-1, -1]]), [64, 0], 4, 128)
-    lse = torch.tensor([64.0, 0.0]).double().log()
-    target.check(
-        call.expect(Near(call["out"], torch.tensor([1, 0])[:, None, None]), Near(call["lse"], lse, SLACK))
-    )
+    """Each cache is the second block of its memory, so block -1 would be NaN."""
+    k, v = poisoned((2, 2, 64, 1, 128), BF16)[:, 1:].fill_(1)
+    table = int32([[0, -1], [-1, -1]])
+    check_mean(target, decode(KvCache(k, v), table, [64, 0], 4, 128), 1.0, [64, 0])
+    for dtype in (BF16, target.fp8):
+        latents = poisoned((2, 64, LATENT), dtype)[1:].fill_(1)
+        check_mean(target, decode(latents, table, [64, 0], 16, LATENT), 1.0, [64, 0])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_one_key_in_a_page_of_nan(target, layout):
-    call = decode(*paged(torch.full((1, 2, 128), 3.0), [1], layout, page=128), [1], 4, 128)
-    target.check(call.expect(Near(call["out"], 3.0), Near(call["lse"], 0.0, SLACK)))
+def test_one_key_in_a_page_of_nan(target):
+    for layout in LAYOUTS:
+        check_mean(target, decode(*constant(3.0, [1], layout, 128), [1], 4, 128), 3.0, 1)
+    for dtype in (BF16, target.fp8):
+        check_mean(target, decode(*constant(3.0, [1], "latent", 128, dtype), [1], 16, LATENT), 3.0, 1)
 
 
 @pytest.mark.parametrize("size", [32, 64, 80, 96, 256])
 def test_a_sliding_window_at_any_head_size(target, size):
     v = torch.arange(40.0)[:, None, None].expand(40, 2, size)
-    call = decode(*paged(v, [40], window_left=7), [40], 4, size, window=(7, 0))
-    target.check(call.expect(Near(call["out"], 35.5), Near(call["lse"], math.log(8), SLACK)))
+    check_mean(target, decode(*paged(v, [40], window_left=7), [40], 4, size, window=(7, 0)), 35.5, 8)
     target.check(paged_call(target.fp8_type, kv_lens=[40], size=size, window=(7, 0)))
 
 
@@ -122,6 +149,19 @@ def test_padding_rows_are_not_stored(target, fused):
     if fused:
         call = Call(tenon.rope_and_cache, q, k, v, identity_rotation(3, 64), cache, slots)
     target.check(call.expect(Near(cache.k[0, 5], 2.0), Near(cache.v[0, 5], 3.0)))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_padding_rows_are_not_stored_in_a_latent_cache(target, fused):
+    q, kv, cache = filled((3, 2, LATENT), 1), filled((3, LATENT), 2), filled((2, 16, LATENT), 7)
+    q[1:] = kv[1:] = math.nan
+    rows, slots = kv.split(512, -1), int64([5, -1, -1])
+    call = Call(tenon.write_mla_cache, *rows, cache, slots)
+    if fused:
+        q_out = filled(q.shape, 7)
+        call = Call(tenon.mla_prepare, *q.split(512, -1), *rows, None, cache, slots, q_out=q_out)
+        call.expect(Near(q_out[0], 1.0))
+    target.check(call.expect(Near(cache[0, 5], 2.0)))
 
 
 def test_the_packed_cache_of_vllm(target):
@@ -153,13 +193,8 @@ def test_zero_tokens_launch_nothing(target, name):
             call = call.with_field(key, call.tensors()[key].narrow(axis, 0, 0).clone())
     if "cu_seqlens_q" in call.arguments:
         call = call.but(cu_seqlens_q=int32([0, 0, 0]))
-
-    mirror = Mirror(target.device)
-    with target.force(), _control.count_calls() as counts:
-        call.operator(**mirror(call.arguments))
-    assert counts == {}
     assert target.plan(call).kernel == ""
-    assert call.faults(mirror) == []
+    assert call.faults(target.run(call)) == []
 
 
 def test_a_batch_of_no_sequences(target):
@@ -184,10 +219,14 @@ def test_queries_with_no_keys_at_all(target):
 def test_a_cache_with_no_blocks(target):
     """An engine makes such calls while it measures how much memory is left for the cache."""
     cache = KvCache(torch.empty(0, 16, 2, 64, dtype=BF16), torch.empty(0, 16, 2, 64, dtype=BF16))
-    call = decode(cache, int32([[0], [0]]), [0, 0], 4, 64)
-    target.check(call.expect(Near(call["out"], 0.0), Near(call["lse"], -math.inf)))
+    latents, table = torch.empty(0, 16, LATENT, dtype=BF16), int32([[0], [0]])
+    check_mean(target, decode(cache, table, [0, 0], 4, 64), 0.0, 0)
+    for pages in (table, tenon.PageList(int32([]), int32([0, 0, 0]))):
+        check_mean(target, decode(latents, pages, [0, 0], 4, LATENT), 0.0, 0)
     whole = rope_and_cache_call(target.fp8_type, k_out=False)
     target.check(whole.but(cache=cache).expect(whole.expectations[0]))
+    whole = mla.prepare_call(target.fp8_type, all_queries=True)
+    target.check(whole.but(cache=latents).expect(whole.expectations[0]))
 
 
 def flavours(target):
@@ -217,6 +256,9 @@ def test_every_fp8_code_is_read_exactly(target):
         values = torch.arange(256, dtype=torch.uint8).view(dtype).double()
         codes = [0 if value.isnan() else code for code, value in enumerate(values)]
         read_codes(target, codes, dtype, 1.0, values.nan_to_num(0))
+        row = torch.tensor(codes * 3, dtype=torch.uint8)[:LATENT].view(dtype)
+        call = decode(*mla.page_out(row[None], [1], 16), [1], 2, LATENT).but(lse=None)
+        target.check(call.expect(Near(call["out"], row[:512].double())))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -259,5 +301,4 @@ def test_shapes_that_no_table_lists(target, n, k):
     whole = linear_call(m=4097, n=n, k=k)
     [all_rows] = whole.expectations
     for m in (1, 17, 383, 384, 600, 4097):
-        call = whole.but(x=whole["x"][:m], out=whole["out"][:m])
-        target.check(call.expect(Near(call["out"], all_rows.value[:m], all_rows.slack[:m])))
+        target.check(whole.but(x=whole["x"][:m], out=whole["out"][:m]).expect(all_rows[:m]))

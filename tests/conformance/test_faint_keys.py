@@ -10,7 +10,6 @@ from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near
 from tenon._testing.memory import BF16, FP16, int32, poisoned, scalar
 from tests.support.cases import case
-from tests.support.targets import WAVE_MODELS
 
 PAGE = 64
 
@@ -22,10 +21,6 @@ CASES = [
     case(gap=45.0, dtype=BF16, fp8=True),
     case(gap=200.0, value=2.0**15, heavy_value=1),
 ]
-
-
-def key_count(target, on_a_model, elsewhere):
-    return on_a_model if target.name in WAVE_MODELS else elsewhere
 
 
 def expect_mean(call, keys, gap, value, heavy_value):
@@ -80,24 +75,22 @@ def mla_call(target, keys, gap, value=1.0, heavy_value=0, place=0.0, dtype=FP16,
 
 @pytest.mark.parametrize("settings", CASES)
 def test_attention(target, settings):
-    target.check(attention_call(target, key_count(target, 2048, 131_072), **settings))
+    target.check(attention_call(target, 2048 if target.kind == "model" else 131_072, **settings))
 
 
 @pytest.mark.parametrize("settings", CASES)
 def test_mla(target, settings):
-    target.check(mla_call(target, key_count(target, 512, 8192), **settings))
+    target.check(mla_call(target, 512 if target.kind == "model" else 8192, **settings))
 
 
+@pytest.mark.only_on("cpu", "gpu", reason="too slow for a wave model")
 def test_a_long_context_is_right_to_the_last_bit(target):
-    if target.name in WAVE_MODELS:
-        pytest.skip("too slow for a wave model")
     call = attention_call(target, 131_072, 17.5)
     target.check(call.but().expect(Near(call["out"], 131_071 / (math.exp(17.5) + 131_071), 2**-19)))
 
 
+@pytest.mark.only_on("cpu", reason="a matrix unit may drop a term below 2^-24 of its sum")
 def test_faint_keys_add_to_a_heavy_key_on_the_cpu(target):
-    if target.runs_gpu_code:
-        pytest.skip("a matrix unit may drop a term below 2^-24 of its sum")
     call = attention_call(target, 131_072, 17.5, heavy_value=1)
     many = call.but(q=call["q"].repeat(4, 1, 1), out=poisoned((68, 1, 8), FP16))  # Too many rows to be split
     target.check(expect_mean(many, 131_072, 17.5, 1.0, 1))

@@ -14,7 +14,6 @@ from tenon._testing.memory import BF16, Mirror, int32
 from tenon._testing.mla import mla_call
 from tenon._testing.moe import moe_call
 from tenon.reference._numbers import bits
-from tests.support.samples import SAMPLES
 
 pytestmark = pytest.mark.large
 
@@ -26,15 +25,13 @@ def capture(target, kernel, operator, arguments, pool=None):
     return graph
 
 
-def test_every_operator_replays(target):
-    for name, build in SAMPLES.items():
-        call = build(target.fp8_type)
-        for kernel in target.candidates(call):
-            mirror = Mirror(target.device)
-            graph = capture(target, kernel, call.operator, mirror(call.arguments))
-            assert call.but().faults(mirror) == [], f"{name} on {kernel} ran during capture"
-            graph.replay()
-            assert call.faults(mirror) == [], f"{name} on {kernel}"
+def test_every_operator_replays(target, sample):
+    for kernel in target.candidates(sample):
+        mirror = Mirror(target.device)
+        graph = capture(target, kernel, sample.operator, mirror(sample.arguments))
+        assert sample.but().faults(mirror) == [], f"{kernel} ran during capture"
+        graph.replay()
+        assert sample.faults(mirror) == [], kernel
 
 
 @pytest.mark.parametrize("quantised", [False, True])

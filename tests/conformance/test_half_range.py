@@ -11,7 +11,7 @@ from tenon._testing.call import Call
 from tenon._testing.judge import Near
 from tenon._testing.memory import FP16, FP32, filled, int32, int64, placed, poisoned, scalar
 from tenon._testing.moe import moe_call
-from tests.support.cases import case
+from tests.support.cases import case, check_each, with_each
 
 
 def _two_experts(tokens, gates, ups, downs, weights, expected):
@@ -47,21 +47,17 @@ def test_other_ways_past_the_range(target, gates, ups, downs, weights, expected)
     target.check(_two_experts(2, gates, ups, downs, weights, expected))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        case(size=(64, 136), bias=FP32, skips=True),
-        case(size=(33, 13), weight_first=True, live=4),
-        case(size=(16, 4104), tokens=1, experts=1, top_k=1),
-        case(scheme="tensor"),
-        case(scheme="tensor", static="xh"),
-        case(scheme="token", codes=torch.int8, row_scales=True),
-        case(scheme="block", size=(128, 128)),
-        case(scheme="mxfp4"),
-    ],
-)
-def test_loud_layers(target, settings):
-    target.check(moe_call(target.fp8_type, dtype=FP16, loud=True, **{"experts": 2} | settings))
+LOUD_LAYERS = [
+    case(size=(64, 136), bias=FP32, skips=True),
+    case(size=(33, 13), weight_first=True, live=4),
+    case(size=(16, 4104), tokens=1, experts=1, top_k=1),
+    case(scheme="tensor"),
+    case(scheme="tensor", static="xh"),
+    case(scheme="token", codes=torch.int8, row_scales=True),
+    case(scheme="block", size=(128, 128)),
+    case(scheme="mxfp4"),
+]
+test_loud_layers = check_each(moe_call, with_each(LOUD_LAYERS, [{"dtype": FP16, "loud": True, "experts": 2}]))
 
 
 def _rotation(cos, sin):

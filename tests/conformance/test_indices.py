@@ -9,14 +9,20 @@ import tenon
 from tenon._testing.attention import paged_call, varlen_call
 from tenon._testing.cache import write_cache_call
 from tenon._testing.judge import Anything, Near
-from tenon._testing.memory import Mirror, filled
+from tenon._testing.memory import filled
 from tenon._testing.mla import mla_call, prepare_call
 from tenon._testing.moe import moe_call
 from tenon._testing.rope import rope_and_cache_call
 from tests.support.cases import INT_MAX
+from tests.support.errors import raises
 from tests.support.samples import SAMPLES, core_name, listed
 
 WILD = listed("wild")
+
+
+def is_reported(target, call, message):
+    with tenon.check_indices():
+        raises(target, call, ValueError, f"^{message}")
 
 
 def spoiled(target, operator, name, index, value):
@@ -27,11 +33,9 @@ def spoiled(target, operator, name, index, value):
 
 @pytest.mark.parametrize(("operator", "name", "index", "value"), WILD, ids=str)
 def test_debug_mode_reports_a_wild_index(target, operator, name, index, value):
-    call, mirror = spoiled(target, operator, name, index, value), Mirror(target.device)
+    call = spoiled(target, operator, name, index, value)
     message = f"{core_name(call)}: {name.removeprefix('rotation.')} holds {value} at {list(index)}, expected "
-    with target.force(), tenon.check_indices(), pytest.raises(ValueError, match="^" + re.escape(message)):
-        call.operator(**mirror(call.arguments))
-    assert call.but().faults(mirror) == []
+    is_reported(target, call, re.escape(message))
 
 
 @pytest.mark.parametrize(("operator", "name", "index", "value"), WILD, ids=str)
@@ -71,9 +75,7 @@ def test_a_wild_list_of_pages_or_global_length(target, name, reported, value):
     call.tensors()[name][1:] = value
     target.check(call.but().expect(Anything(call["out"]), Anything(call["lse"])))
     if reported:
-        message = f"^mla_attention: {reported} holds {value} at "
-        with target.force(), tenon.check_indices(), pytest.raises(ValueError, match=message):
-            call.operator(**Mirror(target.device)(call.arguments))
+        is_reported(target, call, f"mla_attention: {reported} holds {value} at ")
 
 
 def test_a_mask_that_keeps_too_many_experts(target):
@@ -83,9 +85,7 @@ def test_a_mask_that_keeps_too_many_experts(target):
     ids = torch.cat([call["ids"], filled((5, 1), 4, torch.int32), filled((5, 1), 8, torch.int32)], 1)
     call.arguments |= {"ids": ids, "weights": call["weights"].repeat(1, 2)}
     target.check(call)
-    message = r"^moe: expert_mask keeps 9 experts, expected at most 4"
-    with target.force(), tenon.check_indices(), pytest.raises(ValueError, match=message):
-        call.operator(**Mirror(target.device)(call.arguments))
+    is_reported(target, call, "moe: expert_mask keeps 9 experts, expected at most 4")
 
 
 def test_debug_mode_accepts_padding(target):

@@ -12,6 +12,16 @@ import tenon
 from tenon import _library
 from tests.support.samples import SAMPLES
 
+# Checks every operator on the back end that its argument names, and prints their names.
+WORKER = """
+import sys
+from tests.support import samples, targets
+target = targets.Target(sys.argv[1])
+for name, build in samples.SAMPLES.items():
+    target.check(build(target.fp8_type))
+    print(name, flush=True)
+"""
+
 
 @pytest.mark.once_per_device
 @pytest.mark.large_on_gpu
@@ -30,7 +40,7 @@ def test_eight_processes_with_no_compiler_and_a_read_only_home(target, tmp_path)
         "OMP_NUM_THREADS": "1",
         "CUDA_CACHE_DISABLE": "1",  # The driver makes its cache folder whether or not it compiles.
     }
-    command = [sys.executable, "-m", "tests.support.worker", target.name]
+    command = [sys.executable, "-c", WORKER, target.name]
     with contextlib.ExitStack() as stack:
         workers = []
         for _ in range(8):

@@ -10,7 +10,7 @@ import tenon
 from tenon import _control
 from tenon._testing.memory import BF16, Mirror
 from tenon.reference._numbers import bits
-from tests.support.samples import CASES, SAMPLES, labelled
+from tests.support.samples import SAMPLES, cases_of, labelled
 
 pytestmark = pytest.mark.once_per_device
 
@@ -29,15 +29,13 @@ def describe(result):
     return tree_map_only(torch.Tensor, lambda t: (t.shape, t.dtype, t.stride(), t.device), result)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_fake_tensors_get_the_shapes_of_real_ones(target, name):
-    call = SAMPLES[name](target.fp8_type)
-    arguments = Mirror(target.device)(call.without(*CASES[name].returned.split()))
+def test_fake_tensors_get_the_shapes_of_real_ones(target, sample):
+    arguments = Mirror(target.device)(sample.without(*cases_of(sample).returned.split()))
     with _control.count_calls() as counts, FakeTensorMode() as mode:
-        fake = call.operator(**tree_map_only(torch.Tensor, mode.from_tensor, arguments))
+        fake = sample.operator(**tree_map_only(torch.Tensor, mode.from_tensor, arguments))
     assert counts == {}
     with target.force():
-        assert describe(fake) == describe(call.operator(**arguments))
+        assert describe(fake) == describe(sample.operator(**arguments))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -58,18 +56,16 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_opcheck(target, name, monkeypatch):
+def test_opcheck(target, sample, monkeypatch):
     """The schema must declare each tensor that is written."""
-    call = SAMPLES[name](target.fp8_type)
     # opcheck takes NaN in an input for a sign that it changed.
     clean = tree_map_only(
-        torch.Tensor, lambda t: t.float().nan_to_num().to(target.device, t.dtype), call.arguments
+        torch.Tensor, lambda t: t.float().nan_to_num().to(target.device, t.dtype), sample.arguments
     )
     # It also looks for changes with allclose, which takes no fp8.
     monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
     with Recorder() as recorder:
-        call.operator(**clean)
+        sample.operator(**clean)
     with target.force():
         report = torch.library.opcheck(*recorder.call, test_utils=("test_schema", "test_faketensor"))
     assert set(report.values()) == {"SUCCESS"}

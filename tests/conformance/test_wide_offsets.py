@@ -21,8 +21,7 @@ pytestmark = pytest.mark.large_on_gpu
 
 
 def kernels(target, operator, arguments):
-    with target.force():
-        return tenon.plan(operator, **arguments).candidates
+    return target.plan_in_place(operator, arguments).candidates
 
 
 def test_block_ids_from_65536(target):

@@ -8,26 +8,24 @@ import torch
 
 import tenon
 from tenon import Experts, KvCache
+from tenon._testing.call import Call
 from tenon._testing.gemm import linear_call, scaled_linear_call
 from tenon._testing.memory import BF16, FP16, FP32
 from tenon._testing.moe import moe_call
 from tests.support.cases import case
 from tests.support.process import vast
-from tests.support.targets import WAVE_MODELS
 
 CEILING = 1 << 30
 INT32 = torch.int32
+SMALL_LAYER = {"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"}
 VAST_LAYER = {"tokens": 1100, "top_k": 64, "experts": 2, "among": 2048, "size": (16, 4096), "dtype": FP16}
 
 
 def _workspaces(target, operator, *args, **kwargs):
     """The bytes that each kernel which takes the call asks for."""
-
-    def plan(kernel):
-        with target.force(kernel):
-            return tenon.plan(operator, *args, **kwargs)
-
-    return [plan(kernel).workspace_bytes for kernel in plan(None).candidates]
+    arguments = Call(operator, *args, **kwargs).arguments
+    kernels = target.plan_in_place(operator, arguments).candidates
+    return [target.plan_in_place(operator, arguments, kernel).workspace_bytes for kernel in kernels]
 
 
 def _deepseek(target, tokens, experts=256, inner=256, dtype=BF16, scheme="block"):
@@ -53,9 +51,8 @@ def test_the_expert_layer_has_a_ceiling(target, settings):
     assert all(0.7 * CEILING < size <= CEILING for size in _deepseek(target, 65_536, **settings))
 
 
+@pytest.mark.only_on("gpu", "model", reason="a slice costs a CPU nothing")
 def test_a_usual_prefill_is_one_slice(target):
-    if not target.runs_gpu_code:
-        pytest.skip("a slice costs a CPU nothing")
     assert min(_deepseek(target, 8192)) > 8192 * 8 * 7168 * BF16.itemsize
 
 
@@ -84,6 +81,8 @@ def test_attention_has_a_ceiling(target, batch, queries):
     assert max(paged + mla) <= CEILING
 
 
+in_slices = pytest.mark.only_on("model", reason="only a wave model's ceiling can be lowered")
+
 SLICED_LAYERS = [
     case(in_place=True, pad=8),
     case(dtype=FP16, live=4, weight_first=True),
@@ -96,26 +95,22 @@ SLICED_LAYERS = [
 
 def _check_in_slices(target, call, share):
     """Each kernel, with that share of the workspace that it wants, is right and gives the same bits."""
-    if target.name not in WAVE_MODELS:
-        pytest.skip("only a wave model's ceiling can be lowered")
     for kernel in target.candidates(call):
-        with target.force(kernel):
-            ceiling = int(share * tenon.plan(call.operator, **call.arguments).workspace_bytes)
-            with target.workspace_ceiling(ceiling):
-                assert tenon.plan(call.operator, **call.arguments).workspace_bytes <= ceiling
-                sliced = target.run(call, kernel)
+        ceiling = int(share * target.plan_in_place(call.operator, call.arguments, kernel).workspace_bytes)
+        with target.workspace_ceiling(ceiling):
+            assert target.plan_in_place(call.operator, call.arguments, kernel).workspace_bytes <= ceiling
+            sliced = target.run(call, kernel)
         assert call.faults(sliced) == [], kernel
         assert torch.equal(sliced.memory(call["out"]), target.run(call, kernel).memory(call["out"])), kernel
 
 
+@in_slices
 @pytest.mark.parametrize("settings", SLICED_LAYERS)
 def test_the_expert_layer_in_slices(target, settings):
-    call = moe_call(
-        target.fp8_type, **{"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"} | settings
-    )
-    _check_in_slices(target, call, 0.7)
+    _check_in_slices(target, moe_call(target.fp8_type, **SMALL_LAYER | settings), 0.7)
 
 
+@in_slices
 def test_unaligned_products_in_slices(target):
     _check_in_slices(target, linear_call(m=41, n=8, k=33, bias=True), 0.7)
     _check_in_slices(target, scaled_linear_call(target.fp8_type, m=41, n=8, k=130, scales="block"), 0.7)
@@ -123,10 +118,9 @@ def test_unaligned_products_in_slices(target):
 
 @pytest.mark.once_per_device
 @pytest.mark.parametrize("settings", [case(live=1000), case(scheme="tensor", in_place=True)])
+@pytest.mark.only_on("cpu", "gpu", reason="too slow on a wave model")
 def test_a_layer_past_the_ceiling(target, settings):
     """h alone would take 1,100 MiB, but few of the experts are local."""
-    if target.name in WAVE_MODELS:
-        pytest.skip("too slow on a wave model")
     call = moe_call(target.fp8_type, **VAST_LAYER | settings)
     assert target.plan(call).workspace_bytes <= CEILING
     target.check(call)
@@ -136,9 +130,8 @@ def test_a_layer_past_the_ceiling(target, settings):
 @pytest.mark.parametrize("codes", [{}, {"codes": torch.int8}], ids=["fp8", "int8"])
 @pytest.mark.parametrize("where", ["x", "h"])
 def test_an_infinite_token_shows_in_its_row_alone_under_a_scale_over_slices(target, codes, where):
-    on_model = target.name in WAVE_MODELS
-    layer = {"tokens": 11, "experts": 1, "size": (64, 32), "routing": "repeated"} if on_model else VAST_LAYER
-    call = moe_call(target.fp8_type, scheme="tensor", **layer, **codes)
+    on_model = target.kind == "model"
+    call = moe_call(target.fp8_type, scheme="tensor", **SMALL_LAYER if on_model else VAST_LAYER, **codes)
     if where == "x":
         call["x"][0, 0] = math.inf
     call["ids"][0, 0] = 0 if on_model else call["expert_mask"].argmax()  # A local expert

@@ -1,11 +1,4 @@
-import pytest
-
-from tests.property.numbered import SEED, NumberedCases
-
-
-@pytest.fixture
-def draws(request, target, operator):
-    return NumberedCases(request.node, target, operator)
+from tests.property.numbered import SEED
 
 
 def pytest_terminal_summary(terminalreporter):

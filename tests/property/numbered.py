@@ -1,5 +1,6 @@
 """Numbered cases. The operator, the seed, the number and the size decide a call, on any back end."""
 
+import functools
 import os
 import random
 import zlib
@@ -37,7 +38,7 @@ def drawn_call(draw, target, operator):
 
 
 class NumberedCases:
-    """The cases of one test. While one runs, `number` says which."""
+    """The cases of one test."""
 
     def __init__(self, node, target, operator):
         self._node, self._target, self._operator = node, target, operator
@@ -48,10 +49,7 @@ class NumberedCases:
         numbers = self._numbers(default_cases)
         if not numbers:
             pytest.skip("this shard has no case of the operator")
-        passed = 0
-        for number in numbers:
-            self.number = number
-            passed += self._passes(check, number)
+        passed = sum(self._passes(check, number) for number in numbers)
         self._node.user_properties.append(("drawn", passed))
         if not passed:
             pytest.skip("no kernel that matches --kernel takes any of the calls")
@@ -65,7 +63,7 @@ class NumberedCases:
         return range(shard, -(-total * CASES[self._operator].share // shares), shards)
 
     def _size(self, seed):
-        share = 0.4 if self._target.is_gpu else 0 if self._target.runs_gpu_code else 0.1
+        share = {"gpu": 0.4, "model": 0, "cpu": 0.1}[self._target.kind]
         size = os.environ.get("TENON_SIZE") or (
             "large" if random.Random(f"size {seed}").random() < share else "small"
         )
@@ -89,6 +87,7 @@ class NumberedCases:
             nonlocal tries, skips
             if (tries := tries + 1) > _MOST_TRIES and not alone:
                 raise _OutOfTries
+            draw.number = number
             torch.default_generator.manual_seed(zlib.crc32(seed.encode()))
             try:
                 check(draw)
@@ -108,3 +107,17 @@ class NumberedCases:
             report = f"As drawn:\n{reports[0]}\n\n{shrunk}\n\nRerun: {command}"
             raise pytest.fail.Exception(report, pytrace=alone) from error if alone else None
         return not skips
+
+
+def drawn_test(operators=CASES, **counts):
+    """Make a test of `check(target, operator, draw)`, with so many cases on each kind of back end."""
+
+    def decorate(check):
+        @pytest.mark.parametrize("operator", operators)
+        def test(request, target, operator):
+            cases = NumberedCases(request.node, target, operator)
+            cases.check(functools.partial(check, target, operator), counts[target.kind])
+
+        return test
+
+    return decorate

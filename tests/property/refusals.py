@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from tenon._testing.memory import Mirror, storage_bytes
-from tests.property.numbered import drawn_call
+from tests.property.numbered import drawn_call, drawn_test
 from tests.property.spoilers import SPOILERS
 from tests.support.process import process_bytes
-from tests.support.samples import CASES, core_name
+from tests.support.samples import core_name
 
 pytestmark = pytest.mark.once_per_device  # Validation comes before any back end.
 
@@ -60,16 +60,13 @@ def refused(target, call, complaint):
     assert all(map(torch.equal, memories, before)), "the refused call wrote to its arguments"
 
 
-@pytest.mark.parametrize("operator", CASES)
-def test_spoiled_calls(target, operator, draws):
-    def check(draw):
-        call = drawn_call(draw, target, operator)
-        valid = call.but(**Mirror(target.device)(call.arguments))
-        for spoil in SPOILERS:
-            if spoiled := spoil(draw, valid):
-                invalid, description, complaint = spoiled
-                draw.story.append(f"{spoil.__name__}: {description}")
-                refused(target, invalid, complaint)
-                draw.story.pop()
-
-    draws.check(check, 195)
+@drawn_test(gpu=195, model=195, cpu=195)
+def test_spoiled_calls(target, operator, draw):
+    call = drawn_call(draw, target, operator)
+    valid = call.but(**Mirror(target.device)(call.arguments))
+    for spoil in SPOILERS:
+        if spoiled := spoil(draw, valid):
+            invalid, description, complaint = spoiled
+            draw.story.append(f"{spoil.__name__}: {description}")
+            refused(target, invalid, complaint)
+            draw.story.pop()

@@ -51,6 +51,7 @@ class Draw:
     def __init__(self, data, large):
         self._data, self.large = data, large
         self.halves, self.floats = (BF16, FP16), (BF16, FP16, FP32)
+        self.number = 0  # Of its case
         self.story = []  # What was drawn, for the report of a failure
 
     def below(self, count):

@@ -1,8 +1,6 @@
 """Drawn calls write every byte of the outputs that Tenon allocates."""
 
-import pytest
-
-from tests.property.numbered import drawn_call
+from tests.property.numbered import drawn_call, drawn_test
 from tests.support.allocations import written
 from tests.support.samples import CASES, cases_of
 
@@ -14,11 +12,8 @@ def without_outputs(call):
     return call.without(*outputs)
 
 
-@pytest.mark.parametrize("operator", [name for name, cases in CASES.items() if cases.returned])
-def test_drawn_calls_write_all_that_they_allocate(target, operator, draws):
-    def check(draw):
-        call = drawn_call(draw, target, operator)
-        with target.force():
-            written(target.device, call.operator, **without_outputs(call))
-
-    draws.check(check, 500 if target.is_gpu else 78 if target.runs_gpu_code else 156)
+@drawn_test([name for name, cases in CASES.items() if cases.returned], gpu=500, model=78, cpu=156)
+def test_drawn_calls_write_all_that_they_allocate(target, operator, draw):
+    call = drawn_call(draw, target, operator)
+    with target.force():
+        written(target.device, call.operator, **without_outputs(call))

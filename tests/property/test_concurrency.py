@@ -4,12 +4,12 @@ import concurrent.futures
 import contextlib
 import threading
 
-import pytest
 import torch
 
 from tenon._testing.memory import Mirror
-from tests.property.numbered import drawn_call
+from tests.property.numbered import drawn_call, drawn_test
 from tests.support.samples import CASES
+from tests.support.targets import differences
 
 ROUNDS = 3
 
@@ -29,38 +29,30 @@ def own_stream(target, start):
     stream.synchronize()
 
 
-def differences(call, mirror, serial):
-    return [k for k, t in call.tensors().items() if not torch.equal(mirror.memory(t), serial.memory(t))]
-
-
-@pytest.mark.parametrize("operator", CASES)
-def test_concurrent_calls(target, operator, draws):
+@drawn_test(gpu=195, model=39, cpu=39)
+def test_concurrent_calls(target, operator, draw):
     """Threads have different data, so scratch memory that two of them shared would mix their results."""
+    calls = [drawn_call(draw, target, name) for name in (operator,) * 3 + (draw.pick(*CASES),)]
+    jobs = []
+    for call in calls:
+        if candidates := target.plan(call).candidates:
+            kernel = draw.pick(*candidates)
+            draw.story.append(f"thread {len(jobs)} runs {call.operator.__name__} on {kernel}")
+            mirrors = [Mirror(target.device) for _ in range(ROUNDS)]
+            jobs.append((call, kernel, mirrors, [mirror(call.arguments) for mirror in mirrors]))
+    serial = [target.run(call, kernel) for call, kernel, _, _ in jobs]
+    if target.is_gpu:
+        torch.cuda.synchronize()
+    start = threading.Barrier(len(jobs), timeout=60)
 
-    def check(draw):
-        calls = [drawn_call(draw, target, name) for name in (operator,) * 3 + (draw.pick(*CASES),)]
-        jobs = []
-        for call in calls:
-            if candidates := target.plan(call).candidates:
-                kernel = draw.pick(*candidates)
-                draw.story.append(f"thread {len(jobs)} runs {call.operator.__name__} on {kernel}")
-                mirrors = [Mirror(target.device) for _ in range(ROUNDS)]
-                jobs.append((call, kernel, mirrors, [mirror(call.arguments) for mirror in mirrors]))
-        serial = [target.run(call, kernel) for call, kernel, _, _ in jobs]
-        if target.is_gpu:
-            torch.cuda.synchronize()
-        start = threading.Barrier(len(jobs), timeout=60)
+    def work(job):
+        call, kernel, _, rounds = job
+        with target.force(kernel), own_stream(target, start):
+            for arguments in rounds:
+                call.operator(**arguments)
 
-        def work(job):
-            call, kernel, _, rounds = job
-            with target.force(kernel), own_stream(target, start):
-                for arguments in rounds:
-                    call.operator(**arguments)
-
-        with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
-            list(pool.map(work, jobs))
-        for thread, ((call, _, mirrors, _), expected) in enumerate(zip(jobs, serial, strict=True)):
-            for mirror in mirrors:
-                assert not differences(call, mirror, expected), f"thread {thread} differs from a serial call"
-
-    draws.check(check, 195 if target.is_gpu else 39)
+    with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(work, jobs))
+    for thread, ((call, _, mirrors, _), expected) in enumerate(zip(jobs, serial, strict=True)):
+        for mirror in mirrors:
+            assert not differences(call, mirror, expected), f"thread {thread} differs from a serial call"

@@ -8,7 +8,7 @@ import torch
 from tenon import Quantized, reference
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
-from tests.property.numbered import drawn_call
+from tests.property.numbered import drawn_call, drawn_test
 from tests.support.samples import CASES, SAMPLES, cases_of
 
 
@@ -124,14 +124,9 @@ def test_the_token_inputs_are_arguments(operator):
     assert set() < set(CASES[operator].token_inputs.split()) <= tensors.keys()
 
 
-@pytest.mark.parametrize("operator", CASES)
-def test_a_non_finite_token(target, operator, draws):
-    def check(draw):
-        call, value = (
-            drawn_call(draw, target, operator),
-            (math.nan, math.inf, math.nan, -math.inf)[draws.number % 4],
-        )
-        if target.plan(call).kernel:
-            (_check_moves if CASES[operator].moves else _check_rows)(target, call, draw, value)
-
-    draws.check(check, 400 if target.is_gpu else 78 if target.runs_gpu_code else 156)
+@drawn_test(gpu=400, model=78, cpu=156)
+def test_a_non_finite_token(target, operator, draw):
+    call = drawn_call(draw, target, operator)
+    value = (math.nan, math.inf, math.nan, -math.inf)[draw.number % 4]
+    if target.plan(call).kernel:
+        (_check_moves if CASES[operator].moves else _check_rows)(target, call, draw, value)

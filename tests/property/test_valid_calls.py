@@ -4,34 +4,26 @@ import pytest
 
 from tenon._testing.memory import Mirror, storage_bytes
 from tests.property.layouts import scattered
-from tests.property.numbered import NumberedCases, drawn_call
+from tests.property.numbered import NumberedCases, drawn_call, drawn_test
 from tests.property.strategies import given_one_draw
-from tests.support.samples import CASES, SAMPLES
 
 
-@pytest.mark.parametrize("operator", CASES)
-def test_drawn_calls(target, operator, draws):
-    def check(draw):
-        call = drawn_call(draw, target, operator)
-        assert call.operator.__name__ == operator
-        if target.plan(call).kernel:
-            target.check(call)
-        else:  # An empty call launches nothing.
-            mirror = Mirror(target.device)
-            with target.force():
-                call.operator(**mirror(call.arguments))
-            assert call.faults(mirror) == []
-
-    draws.check(check, 1000 if target.is_gpu else 195 if target.runs_gpu_code else 312)
+@drawn_test(gpu=1000, model=195, cpu=312)
+def test_drawn_calls(target, operator, draw):
+    call = drawn_call(draw, target, operator)
+    assert call.operator.__name__ == operator
+    if target.plan(call).kernel:
+        target.check(call)
+    else:
+        assert call.faults(target.run(call)) == []
 
 
 @pytest.mark.once_per_device
-@pytest.mark.parametrize("operator", SAMPLES)
-def test_a_moved_call_is_still_judged(target, operator):
+def test_a_moved_call_is_still_judged(target, sample):
     """If nothing runs, the outputs keep their poison."""
 
     def check(draw):
-        assert scattered(SAMPLES[operator](target.fp8_type), draw).faults(Mirror(target.device))
+        assert scattered(sample, draw).faults(Mirror(target.device))
 
     given_one_draw(0, check)
 

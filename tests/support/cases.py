@@ -1,6 +1,8 @@
 """The forms in which tests/ops/FAMILY/ states its cases. Settings are keyword arguments of a builder."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -74,6 +76,7 @@ class Cases:
     full_size: Mapping = field(default_factory=dict)  # Likewise, on a GPU
     threaded: Mapping = field(default_factory=dict)  # They cross the CPU kernels' own boundaries.
     deepest: Mapping = field(default_factory=dict)  # The CPU kernels take the most stack.
+    refused: Sequence = ()  # (settings, arguments to change then, the start of the complaint)
     fp8: Sequence = ()  # (settings, the argument that is blamed for a flavour that the device lacks)
     far_apart: tuple | None = None  # (settings, up to four tensors of FAR_ROWS rows, to be moved far apart)
 
@@ -82,14 +85,18 @@ class Cases:
         self.core_name = self.core_name or self.name
 
     def call(self, fp8_type, **settings):
-        takes_fp8 = "fp8_type" in inspect.signature(self.build).parameters
-        return self.build(*[fp8_type] * takes_fp8, **settings)
+        return _call(self.build, settings, fp8_type)
 
     def reported_name(self, tensor):
         return self.reported.get(tensor, tensor.rpartition(".")[2])
 
     def token_axes(self):
         return {name: axis for axis, names in enumerate(self.tokens) for name in names.split()}
+
+
+def _call(build, settings, fp8_type):
+    takes_fp8 = "fp8_type" in inspect.signature(build).parameters
+    return build(*[fp8_type] * takes_fp8, **settings)
 
 
 def round_up(size, step):
@@ -118,11 +125,32 @@ def large(**settings):
     return pytest.param(settings, id=_name(settings), marks=pytest.mark.large)
 
 
+def with_each(cases, variants):
+    """Repeat each case with every variant's settings, where it has none of its own."""
+    result = {}
+    for param, variant in itertools.product(cases, variants):
+        settings = variant | param.values[0]
+        result[repr(settings)] = pytest.param(settings, id=_name(settings), marks=param.marks)
+    return list(result.values())
+
+
 def in_types(cases, dtypes=(BF16, FP16)):
-    """Repeat each case in every type, unless it names its own."""
-    result = []
-    for param in cases:
-        [settings] = param.values
-        variants = [settings] if "dtype" in settings else [settings | {"dtype": dtype} for dtype in dtypes]
-        result += [pytest.param(variant, id=_name(variant), marks=param.marks) for variant in variants]
-    return result
+    return with_each(cases, [{"dtype": dtype} for dtype in dtypes])
+
+
+@functools.lru_cache(maxsize=3)
+def _shared(build, own_fp8, other_fp8):
+    """Back ends that take the same types of fp8 share a call, so that its reference runs once."""
+    return build(lambda other: other_fp8 if other else own_fp8)
+
+
+def check_each(builder, cases):
+    """Make the test that every kernel gives the reference's result for the builder's call in each case."""
+    builds = [p._replace(values=[functools.partial(_call, builder, *p.values)]) for p in cases]
+
+    @pytest.mark.parametrize("build", builds)
+    def test(target, build):
+        fp8 = target.fp8_type
+        target.check(build(fp8) if target.is_gpu else _shared(build, fp8(), fp8(other=True)))
+
+    return test

@@ -9,6 +9,7 @@ import torch
 
 import tenon
 from tenon import _control, _library
+from tenon._testing.judge import Same
 from tenon._testing.memory import Mirror
 
 AMD_MODELS = ("model_gfx942", "model_gfx950")
@@ -37,6 +38,10 @@ def problems():
 
 def is_gpu(name):
     return any(backend.name == name and backend.device_type != "cpu" for backend in tenon.backends())
+
+
+def kind(name):
+    return "gpu" if is_gpu(name) else "model" if name in WAVE_MODELS else "cpu"
 
 
 def first_of_each_device(names):
@@ -84,6 +89,11 @@ def dirty_workspace(device, size, byte):
         mallopt(m_perturb, 0)
 
 
+def differences(call, first, second):
+    """The arguments whose memory differs between two mirrors."""
+    return [name for name, t in call.tensors().items() if not torch.equal(first.memory(t), second.memory(t))]
+
+
 class Target:
     """One back end."""
 
@@ -91,8 +101,8 @@ class Target:
         backend = _backend(name)
         self.name = name
         self.device = torch.device(backend.device_type)
-        self.is_gpu = backend.device_type != "cpu"
-        self.runs_gpu_code = self.is_gpu or name in WAVE_MODELS
+        self.kind = kind(name)
+        self.is_gpu, self.runs_gpu_code = self.kind == "gpu", self.kind != "cpu"
         self.fp8 = backend.fp8
         self.ran = set()
         self._kernel_filter = kernel_filter
@@ -123,8 +133,12 @@ class Target:
         return tenon.force(backend=self.name, kernel=kernel)
 
     def plan(self, call):
-        with self.force():
-            return tenon.plan(call.operator, **Mirror(self.device)(call.arguments))
+        return self.plan_in_place(call.operator, Mirror(self.device)(call.arguments))
+
+    def plan_in_place(self, operator, arguments, kernel=None):
+        """The plan for tensors that are already on the device."""
+        with self.force(kernel or None):
+            return tenon.plan(operator, **arguments)
 
     def candidates(self, call):
         """The kernels to force for a call."""
@@ -137,13 +151,16 @@ class Target:
         return chosen
 
     def launch(self, operator, arguments, kernel, workspace_byte=0xFF):
-        """Run on tensors that are already on the device, and prove that `kernel`, once, did the work."""
-        with self.force(kernel):
-            size = tenon.plan(operator, **arguments).workspace_bytes
-            with _control.count_calls() as counts, dirty_workspace(self.device, size, workspace_byte):
-                result = operator(**arguments)
-        assert {name: calls for name, (calls, _) in counts.items()} == {kernel: 1}
-        self.ran.add(kernel)
+        """Run on tensors that are already on the device, and prove that `kernel`, once, did the work.
+
+        An empty call has the kernel "", and must launch nothing.
+        """
+        size = self.plan_in_place(operator, arguments, kernel).workspace_bytes
+        dirty = dirty_workspace(self.device, size, workspace_byte)
+        with self.force(kernel or None), _control.count_calls() as counts, dirty:
+            result = operator(**arguments)
+        assert {name: calls for name, (calls, _) in counts.items()} == ({kernel: 1} if kernel else {})
+        self.ran.update(counts)
         return result
 
     @contextlib.contextmanager
@@ -190,15 +207,20 @@ class Target:
         with self.opposite_order():
             second = once()
         self._paired_launches += self.launches_in_one_order() - before
-        changed = [n for n, t in call.tensors().items() if not torch.equal(first.memory(t), second.memory(t))]
+        changed = differences(call, first, second)
         assert not changed, f"{kernel}: the order of blocks, waves or lanes changes {', '.join(changed)}"
         return first
 
     def as_judged(self, call, kernel):
         """The call, with what it expects of this kernel."""
-        if call.on_hopper and self.is_gpu and kernel.startswith("hopper."):
-            return call.but().expect(*call.on_hopper())
-        return call
+        return call.for_kernel(kernel) if self.is_gpu else call
+
+    def as_repeated(self, call, kernel=None):
+        """Run the call, which must be right. Return it expecting the very bits that it gave."""
+        kernel = kernel or self.plan(call).kernel
+        judged, mirror = self.as_judged(call, kernel), self.run(call, kernel)
+        assert judged.faults(mirror) == [], kernel
+        return call.but().expect(*(Same(e.tensor, mirror.fetch(e.tensor)) for e in judged.expectations))
 
     def configurations(self, call, every=False):
         """The cheapest configuration of each kernel that takes the call, or all of them."""

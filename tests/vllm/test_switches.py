@@ -80,12 +80,14 @@ def test_another_build_of_the_same_version_has_another_key(monkeypatch, tmp_path
 
 
 @pytest.fixture
-def log(caplog):
+def log():
     """Return a function that gives what the plugin has logged."""
     stream, logger = io.StringIO(), logging.getLogger("vllm.tenon")
-    caplog.set_level(logging.INFO, logger.name)
+    level = logger.level
+    logger.setLevel(logging.INFO)
     with mock.patch.object(logger, "handlers", [logging.StreamHandler(stream)]):
         yield stream.getvalue
+    logger.setLevel(level)
 
 
 def test_an_untested_version_gets_a_warning(unhooked, monkeypatch, log):

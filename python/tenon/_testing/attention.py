@@ -80,8 +80,7 @@ def page_out(
     """Scatter packed keys over a new cache, and return it with its block table."""
     oldest = [keys - new - window_left for new, keys in zip(q_lens, kv_lens, strict=True)]
     blocks, table, slots = scatter_pages(kv_lens, page, spare_pages, oldest if window_left >= 0 else (0,))
-    shape: dict[str, Any] = {"heads": k.shape[1], "size": k.shape[2], "v_size": v.shape[2]}
-    cache = empty_cache(layout, dtype, blocks=blocks, page=page, **shape, **cache_options)
+    cache = empty_cache(layout, dtype, blocks, page, k.shape[1], k.shape[2], v.shape[2], **cache_options)
     reference.write_cache(k, v, cache, slots)
     return cache, table
 

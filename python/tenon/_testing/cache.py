@@ -36,7 +36,6 @@ Scales = str | tuple[str | None, str | None] | None
 def empty_cache(
     layout: Any,
     dtype: torch.dtype,
-    *,
     blocks: int,
     page: int,
     heads: int,
@@ -161,8 +160,9 @@ def write_cache_call(
     sizes = [size, v_size or size]
     k, v = make_heads(tokens + spare_tokens, [heads] * 2, sizes, dtype, qkv, pad=pad, offset=offset)
     blocks, slots = make_slots(tokens, skips, page)
-    shape: dict[str, Any] = {"blocks": blocks, "page": page, "heads": heads, "size": size, "v_size": v_size}
     stored = stored_type(fp8_type, fp8, dtype)
-    cache = empty_cache(layout, stored, **shape, scales=scales, pad=cache_pad, offset=offset)
+    cache = empty_cache(
+        layout, stored, blocks, page, heads, size, v_size, scales, pad=cache_pad, offset=offset
+    )
     call = Call(tenon.write_cache, k, v, cache, slots)
     return call.expect_later(lambda _: expect_written(cache, slots, k, v))

@@ -63,6 +63,11 @@ class Near:
     value: Tensor | float
     slack: Tensor | float = 0.0
 
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> "Near":
+        """What a part of the tensor must hold."""
+        value, slack = (torch.as_tensor(x, dtype=torch.float64) for x in (self.value, self.slack))
+        return Near(*(x.expand(self.tensor.shape)[index] for x in (self.tensor, value, slack)))
+
     def fault(self, result: Tensor) -> str:
         value = torch.as_tensor(self.value, dtype=torch.float64, device=result.device).expand(result.shape)
         if result.itemsize == 1:

@@ -119,14 +119,8 @@ def rope_and_cache_call(
     q, k, v = make_heads(total, [*heads, heads[1]], [size, size, v_size or size], dtype, qkv, **placement)
     rotation = make_rotation(total, size, table or dtype, **turn)
     blocks, slots = make_slots(tokens, skips, page)
-    shape: dict[str, Any] = {
-        "blocks": blocks,
-        "page": page,
-        "heads": heads[1],
-        "size": size,
-        "v_size": v_size,
-    }
-    cache = empty_cache(layout, stored_type(fp8_type, fp8, dtype), **shape, scales=scales, offset=offset)
+    stored = stored_type(fp8_type, fp8, dtype)
+    cache = empty_cache(layout, stored, blocks, page, heads[1], size, v_size, scales, offset=offset)
     q_weight, k_weight = (normal((size,), dtype, offset=offset) if side in norm else None for side in "qk")
     for tensor in (k, k_weight, cache.k_scale):
         if tensor is not None:

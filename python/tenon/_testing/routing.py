@@ -65,8 +65,10 @@ def _route_expectations(call: Call) -> Iterator[Expectation]:
     # exp has a relative error that grows with its argument. A weight is a ratio of such terms and their sums.
     size = logits.double().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
     roundoff = sum_roundoff(logits.shape[1] - call.arguments.get("shared", 0)) + 4 * ROUNDOFF * size
-    # A score below fp32's normal range may become 0, before the scale multiplies it.
-    underflow = torch.finfo(FP32).tiny * max(abs(call.arguments.get("scale", 1.0)), 1.0)
+    # Some kernels keep a score below fp32's normal range, and some make it 0 before the scale multiplies it.
+    tiny = torch.finfo(FP32).tiny
+    may_vanish = weights.abs() < tiny * abs(call.arguments.get("scale", 1.0))
+    underflow = (weights.abs() * may_vanish).clamp(min=tiny)
     yield Near(call["weights"], weights, 2 * roundoff * weights.abs() + underflow)
     yield Same(call["ids"], ids)
     if call["source_rows"] is not None:

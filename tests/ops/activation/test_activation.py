@@ -9,7 +9,7 @@ from tenon._testing.activation import activation_call, activation_slack
 from tenon._testing.call import Call
 from tenon._testing.judge import Near
 from tenon._testing.memory import BF16, FP16, FP32, placed, poisoned
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu", "situ")
 
@@ -33,10 +33,7 @@ CASES = [
     large(shape=(70001, 100), activation="gelu_tanh", dtype=FP16),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(CASES, (BF16, FP16, FP32)))
-def test_gated_activation(target, settings):
-    target.check(activation_call(**settings))
+test_gated_activation = check_each(activation_call, in_types(CASES, (BF16, FP16, FP32)))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -52,6 +49,4 @@ def test_gates_that_overflow_exp(target, activation):
 def test_some_rows_of_each_token(target):
     whole = activation_call(shape=(5, 6, 32))
     [all_rows] = whole.expectations
-    part = (slice(None), slice(1, 4))
-    call = whole.but(x=whole["x"][part], out=whole["out"][part])
-    target.check(call.expect(Near(call["out"], all_rows.value[part], all_rows.slack[part])))
+    target.check(whole.but(x=whole["x"][:, 1:4], out=whole["out"][:, 1:4]).expect(all_rows[:, 1:4]))

@@ -5,7 +5,7 @@ import math
 import torch
 
 from tenon._testing.attention import merge_call, paged_call, varlen_call
-from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32, filled, int32
 from tests.ops.cache.cases import PAGED, cache_form, head_size, page_size
 from tests.support.cases import FAR_ROWS, INT_MAX, Cases, strides
 from tests.support.loudness import louden, louden_either, proportional
@@ -118,6 +118,18 @@ ATTENTION = {
     "any_rank": "alibi_slopes",
 }
 
+# For a sample whose second sequence has three pages of 16 keys
+WILD_BATCH = [
+    ("block_table", (1, 2), 7),
+    ("block_table", (1, 0), -1),
+    ("block_table", (0, 0), INT_MAX),
+    ("kv_lens", (1,), 81),
+    ("kv_lens", (0,), INT_MAX),
+    ("kv_lens", (0,), -INT_MAX - 1),
+    ("cu_seqlens_q", (2,), 4),
+    ("cu_seqlens_q", (0,), -5),
+]
+
 CASES = [
     Cases(
         "varlen_attention",
@@ -138,6 +150,16 @@ CASES = [
             ("window", (2**32, 0), "window_left is 4294967296"),
             ("min_query_len", -1, "min_query_len is -1"),
             ("max_query_len", -1, "max_query_len is -1"),
+        ],
+        refused=[
+            ({"size": 264, "v_size": 64}, {}, "q has shape [14, 4, 264]"),
+            ({"v_size": 264}, {}, "v has shape [14, 2, 264]"),
+            # Query heads must be a multiple of KV heads.
+            *(
+                ({}, dict.fromkeys("kv", filled((14, n, 64), 1)), "q has shape [14, 4, 64]")
+                for n in (0, 3, 8)
+            ),
+            ({}, {"cu_seqlens_q": int32([]), "cu_seqlens_k": int32([])}, "cu_seqlens_k has shape"),
         ],
         bad_types=[("q", FP32), ("k", FP16), ("cu_seqlens_q", torch.int64), ("sinks", BF16)],
         wild=[
@@ -176,16 +198,7 @@ CASES = [
             ("window", (-2, 0), "window_left is -2"),
         ],
         bad_types=[("block_table", torch.int64), ("kv_lens", torch.int64), ("out", FP16), ("lse", BF16)],
-        wild=[
-            ("block_table", (1, 2), 7),
-            ("block_table", (1, 0), -1),
-            ("block_table", (0, 0), INT_MAX),
-            ("kv_lens", (1,), 81),
-            ("kv_lens", (0,), INT_MAX),
-            ("kv_lens", (0,), -INT_MAX - 1),
-            ("cu_seqlens_q", (2,), 4),
-            ("cu_seqlens_q", (0,), -5),
-        ],
+        wild=WILD_BATCH,
     ),
     Cases(
         "merge_attention",

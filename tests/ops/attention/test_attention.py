@@ -6,10 +6,9 @@ import pytest
 
 from tenon._testing.attention import merge_call, paged_call, varlen_call
 from tenon._testing.cache import LAYOUTS
-from tenon._testing.judge import Anything, Near
-from tenon._testing.memory import BF16, FP16, FP32, filled, int32
-from tests.support.cases import case, in_types, large
-from tests.support.errors import refuses
+from tenon._testing.judge import Anything
+from tenon._testing.memory import BF16, FP16, FP32
+from tests.support.cases import case, check_each, in_types, large
 
 HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 256)
 PAGES = (1, 3, 8, 16, 48, 128, 256)
@@ -199,44 +198,16 @@ MERGE = [
     large(shape=(8192, 32, 128), empties=True, in_place="a", dtype=BF16),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(VARLEN))
-def test_varlen_attention(target, settings):
-    target.check(varlen_call(**settings))
-
-
-@pytest.mark.parametrize("settings", in_types(PAGED))
-def test_paged_attention(target, settings):
-    target.check(paged_call(target.fp8_type, **settings))
+test_varlen_attention = check_each(varlen_call, in_types(VARLEN))
+test_paged_attention = check_each(paged_call, in_types(PAGED))
+test_merge_attention = check_each(merge_call, in_types(MERGE, (BF16, FP16, FP32)))
 
 
 @pytest.mark.parametrize("size", [64, 128])
 def test_nan_stays_in_its_sequence(target, size):
     """A tile that runs past the end of a sequence holds the next one's rows."""
     call = varlen_call(q_lens=[5, 70, 9], size=size, causal=True, lse=False)
-    [clean] = call.expectations
+    [clean], out = call.expectations, call["out"]
     for name in "qkv":
         call[name][:5] = call[name][75:] = math.nan
-    out = call["out"]
-    live = Near(out[5:75], clean.value[5:75], clean.slack[5:75])
-    target.check(call.but().expect(live, Anything(out[:5]), Anything(out[75:])))
-
-
-@pytest.mark.parametrize("settings", in_types(MERGE, (BF16, FP16, FP32)))
-def test_merge_attention(target, settings):
-    target.check(merge_call(target.fp8_type, **settings))
-
-
-@pytest.mark.once_per_device
-def test_query_heads_must_be_a_multiple_of_kv_heads(target):
-    call = varlen_call()
-    for kv_heads in (0, 3, 8):
-        keys = filled((14, kv_heads, 64), 1)
-        refuses(target, call.but(k=keys, v=keys), r"q has shape \[14, 4, 64\]")
-
-
-@pytest.mark.once_per_device
-def test_a_batch_needs_its_first_offset(target):
-    refuses(
-        target, varlen_call().but(cu_seqlens_q=int32([]), cu_seqlens_k=int32([])), "cu_seqlens_[qk] has shape"
-    )
+    target.check(call.but().expect(clean[5:75], Anything(out[:5]), Anything(out[75:])))

@@ -1,9 +1,11 @@
 """The cache write's cases for the shared tests."""
 
+import functools
+
 import torch
 
-from tenon._testing.cache import LAYOUTS, write_cache_call
-from tenon._testing.memory import BF16, FP16
+from tenon._testing.cache import LAYOUTS, empty_cache, write_cache_call
+from tenon._testing.memory import BF16, FP16, filled
 from tests.support.cases import Cases, round_up, strides
 from tests.support.loudness import louden, named
 
@@ -60,6 +62,8 @@ def loud_write_cache(build, _):
     return call
 
 
+_cache = functools.partial(empty_cache, dtype=BF16, blocks=3, heads=2, size=64)
+
 PAGED = {
     "strides": strides(free="cache.k_scale cache.v_scale lse"),
     "reported": {"cache.k": "cache.k", "cache.v": "cache.v"},
@@ -88,6 +92,14 @@ CASES = [
             ("cache.layout", "NHD", "cache.layout is 'NHD'"),
             ("cache.layout", "hnd", "cache.k has shape [3, 16, 2, 64]"),
             ("cache.layout", "classic", "cache.k has shape [3, 16, 2, 64]"),
+        ],
+        refused=[
+            ({"v_size": 257}, {}, "cache.v has shape"),
+            ({}, dict.fromkeys("kv", filled((4, 2, 64), 1)), "slots has shape [5]"),
+            ({}, {"cache": _cache("shuffled", page=12)}, "cache.k has shape"),
+            ({}, {"cache": _cache("nhd", page=0)}, "cache.k has shape"),
+            ({}, {"cache": _cache("nhd", page=16, scales="token")}, "k_scale has shape"),
+            ({"size": 68}, {"cache": _cache("classic", page=16)}, "cache.k has shape"),
         ],
         bad_types=[
             ("slots", torch.int32),

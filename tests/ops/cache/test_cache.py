@@ -1,11 +1,8 @@
 """The write to a paged cache, in every layout."""
 
-import pytest
-
 from tenon._testing.cache import LAYOUTS, write_cache_call
 from tenon._testing.memory import BF16
-from tests.support.cases import case, in_types, large
-from tests.support.errors import refuses
+from tests.support.cases import case, check_each, in_types, large
 
 WRITE_CACHE = [
     *(case(layout=layout, tokens=21, size=128, skips=True) for layout in LAYOUTS),
@@ -30,13 +27,4 @@ WRITE_CACHE = [
     large(tokens=8192, heads=8, size=128, layout="shuffled", fp8=True, scales="token", dtype=BF16),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(WRITE_CACHE))
-def test_write_cache(target, settings):
-    target.check(write_cache_call(target.fp8_type, **settings))
-
-
-@pytest.mark.once_per_device
-def test_more_slots_than_tokens(target):
-    call = write_cache_call(target.fp8_type)
-    refuses(target, call.but(k=call["k"][:4], v=call["v"][:4]), r"slots has shape \[5\]")
+test_write_cache = check_each(write_cache_call, in_types(WRITE_CACHE))

@@ -3,7 +3,7 @@
 import torch
 
 from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call, shuffle_call
-from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32, poisoned
 from tenon.reference._quant import FP4
 from tests.support.cases import FAR_ROWS, Cases, round_up, strides
 from tests.support.loudness import louden, proportional
@@ -100,6 +100,8 @@ def loud_batched_linear(build, _):
     return call
 
 
+OPERANDS = {"x.codes": "x", "x.scales": "x_scale", "weight.codes": "weight", "weight.scales": "weight_scale"}
+
 CASES = [
     Cases(
         "linear",
@@ -126,6 +128,12 @@ CASES = [
         },
         far_apart=({"m": FAR_ROWS, "n": FAR_ROWS}, "x weight out"),
         bad_values=[("layout", "Shuffled", "layout is 'Shuffled'"), ("out_dtype", FP32, "out has type")],
+        refused=[
+            ({"n": 24}, {"layout": "shuffled"}, "weight has shape [24, 64]"),
+            ({"k": 60}, {"layout": "shuffled"}, "weight has shape [32, 60]"),
+            ({"pad": 8}, {"layout": "shuffled"}, "weight has strides"),
+            ({"m": (4, 2)}, {"out": poisoned((4, 3, 32), BF16)[:, :2]}, "out has strides"),
+        ],
         bad_types=[("x", FP32), ("weight", FP16), ("weight", torch.float8_e4m3fn), ("out", torch.int32)],
     ),
     Cases(
@@ -144,12 +152,7 @@ CASES = [
         token_inputs="x.codes x.scales",
         strides=strides(free="x.scales weight.scales", shuffled="weight.codes"),
         scalars="x.scales weight.scales",
-        reported={
-            "x.codes": "x",
-            "x.scales": "x_scale",
-            "weight.codes": "weight",
-            "weight.scales": "weight_scale",
-        },
+        reported=OPERANDS,
         fp8=[({}, "x")],
         splits={"blocks": {"m": 4, "k": 2048, "scales": "block", "out": FP32}},
         full_size={
@@ -162,6 +165,7 @@ CASES = [
         },
         deepest={"streamed": {"m": 1}},
         bad_values=[("out_dtype", FP32, "out has type")],
+        refused=[({"m": 1, "n": 1, "k": 2**17, "codes": torch.int8}, {}, "x has shape")],
         bad_types=[("x.codes", BF16), ("weight.codes", torch.float8_e4m3fn), ("weight.scales", BF16)],
     ),
     Cases(
@@ -174,7 +178,7 @@ CASES = [
         loud=loud_batched_linear,
         tokens=("", "x out"),
         strides=strides(free="x weight.codes weight.scales bias out_scale"),
-        reported={"weight.codes": "weight", "weight.scales": "weight_scale"},
+        reported=OPERANDS,
         fp8=[({}, "weight")],
         threaded={"several tiles": {"shape": (5, 20, 70, 200)}},
         deepest={"tiled": {"shape": (2, 20, 32, 64)}},

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tenon._testing.gemm import linear_call, shuffle_call
-from tenon._testing.judge import Anything, Near
+from tenon._testing.judge import Anything
 from tenon._testing.memory import BF16, FP16, FP32
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 
 ROW_COUNTS = (1, 7, 8, 9, 16, 17, 32, 33, 64, 100, 128, 129, 300)
 
@@ -96,23 +96,14 @@ SHUFFLE = [
     large(shape=(8, 2048, 2048), interleave_halves=True),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(LINEAR))
-def test_linear(target, settings):
-    target.check(linear_call(**settings))
+test_linear = check_each(linear_call, in_types(LINEAR))
+test_shuffle_weight = check_each(shuffle_call, SHUFFLE)
 
 
 @pytest.mark.parametrize("m", [5, 70])
 def test_nan_stays_in_its_row_and_column(target, m):
     call = linear_call(m=m, n=24, k=72)
-    [clean] = call.expectations
+    [clean], out = call.expectations, call["out"]
     call["x"][1::2] = math.nan
     call["weight"][1::2] = math.nan
-    out = call["out"]
-    live = Near(out[::2, ::2], clean.value[::2, ::2], clean.slack[::2, ::2])
-    target.check(call.but().expect(live, Anything(out[1::2]), Anything(out[:, 1::2])))
-
-
-@pytest.mark.parametrize("settings", SHUFFLE)
-def test_shuffle_weight(target, settings):
-    target.check(shuffle_call(**settings))
+    target.check(call.but().expect(clean[::2, ::2], Anything(out[1::2]), Anything(out[:, 1::2])))

@@ -14,14 +14,14 @@ from tenon._testing.judge import Anything, Near
 from tenon._testing.memory import BF16, FP16, FP32, filled, placed, poisoned, scalar
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
-from tests.support.cases import case, large
+from tests.support.cases import case, check_each, large, with_each
 from tests.support.errors import refuses
-from tests.support.targets import WAVE_MODELS
 
 INT8 = torch.int8
 ROW_COUNTS = (1, 8, 9, 17, 33, 64, 65, 129, 300)
 
-SCHEMES = {"int8": {"codes": INT8}, "fp8": {}, "block": {"scales": "block"}}
+SCHEMES = [{"codes": INT8}, {"codes": "fp8"}, {"scales": "block"}]
+LONG_ROWS = case(m=2, n=16, k=53248, out=FP32)
 
 # Each runs in all three schemes.
 SHAPES = [
@@ -99,40 +99,15 @@ BATCHED = [
     large(shape=(128, 33, 128, 512), weight_order=TRANSPOSED, bias=BF16),
 ]
 
+OTHER_GROUPS = [case(shape=(2, 3, 24, k), codes="other", group=g) for k in (601, 616) for g in (32, 96, 512)]
 
-@pytest.fixture
-def hardware(target):
-    if target.name in WAVE_MODELS:
-        pytest.skip("a wave model takes too long over this K")
-    return target
+too_long = pytest.mark.only_on("cpu", "gpu", reason="a wave model takes too long over this K")
 
-
-@pytest.mark.parametrize("settings", SHAPES)
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_scaled_linear(target, scheme, settings):
-    target.check(scaled_linear_call(target.fp8_type, **SCHEMES[scheme], **settings))
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_very_long_rows(hardware, scheme):
-    hardware.check(scaled_linear_call(hardware.fp8_type, 2, 16, 53248, out=FP32, **SCHEMES[scheme]))
-
-
-@pytest.mark.parametrize("settings", SCALES)
-def test_forms_of_scale(target, settings):
-    target.check(scaled_linear_call(target.fp8_type, **settings))
-
-
-@pytest.mark.parametrize("settings", BATCHED)
-@pytest.mark.parametrize("codes", ["fp8", FP4], ids=["fp8", "fp4"])
-def test_batched_linear(target, codes, settings):
-    target.check(batched_linear_call(target.fp8_type, codes=codes, **settings))
-
-
-@pytest.mark.parametrize("group", [32, 96, 512])
-@pytest.mark.parametrize("k", [601, 616])
-def test_batched_linear_in_other_groups(target, k, group):
-    target.check(batched_linear_call(target.fp8_type, (2, 3, 24, k), codes="other", group=group))
+test_scaled_linear = check_each(scaled_linear_call, with_each(SHAPES, SCHEMES))
+test_forms_of_scale = check_each(scaled_linear_call, SCALES)
+test_batched_linear = check_each(batched_linear_call, with_each(BATCHED, [{"codes": "fp8"}, {"codes": FP4}]))
+test_batched_linear_in_other_groups = check_each(batched_linear_call, OTHER_GROUPS)
+test_very_long_rows = too_long(check_each(scaled_linear_call, with_each([LONG_ROWS], SCHEMES)))
 
 
 @pytest.mark.parametrize("m", [5, 70])
@@ -161,12 +136,13 @@ def test_every_code_is_read_exactly(target, m):
             target.check(call.expect(Near(call["out"], expected)))
 
 
-def test_the_largest_int8_sum_is_exact(hardware):
+@too_long
+def test_the_largest_int8_sum_is_exact(target):
     k = 2**17 - 16
     x, weight = (Quantized(filled((rows, k), -128, INT8), scalar(1)) for rows in (2, 16))
     x.codes[1, k // 2 :], x.codes[1, : k // 2], x.codes[1, 0] = -127, 127, 126
     call = Call(tenon.scaled_linear, x, weight, out=poisoned((2, 16), FP32))
-    hardware.check(call.expect(Near(call["out"], torch.tensor([[k * 2**14], [128]]))))
+    target.check(call.expect(Near(call["out"], torch.tensor([[k * 2**14], [128]]))))
 
 
 @pytest.mark.parametrize("m", [1, 8, 63, 65])
@@ -179,11 +155,12 @@ def test_each_row_has_its_own_scale_at_the_edge_of_a_tile(target, m):
 
 
 @pytest.mark.parametrize(("m", "k"), [(4, 53248), (65, 20480)])
-def test_a_long_fp8_sum_is_promoted(hardware, m, k):
+@too_long
+def test_a_long_fp8_sum_is_promoted(target, m, k):
     """An accumulator of 14 bits would stall at 16,384, and a lost split would fall short."""
-    x, weight = (Quantized(filled((rows, k), 1, hardware.fp8), scalar(1)) for rows in (m, 16))
+    x, weight = (Quantized(filled((rows, k), 1, target.fp8), scalar(1)) for rows in (m, 16))
     call = Call(tenon.scaled_linear, x, weight, out=poisoned((m, 16), FP32))
-    hardware.check(call.expect(Near(call["out"], float(k))))
+    target.check(call.expect(Near(call["out"], float(k))))
 
 
 @pytest.mark.large

@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32, int32, scalar
 from tenon._testing.mla import FULL, merge_parts_call, mla_call, prepare_call, write_mla_call
-from tests.ops.attention.cases import lse_form, query_bounds
+from tests.ops.attention.cases import WILD_BATCH, lse_form, query_bounds
 from tests.ops.cache.cases import page_size, slot_settings
 from tests.ops.rope.cases import turn
-from tests.support.cases import FAR_ROWS, INT_MAX, Cases, strides
+from tests.support.cases import FAR_ROWS, Cases, strides
 from tests.support.loudness import louden, louden_either, named, proportional, with_settings
 
 
@@ -97,6 +97,7 @@ def loud_write_mla_cache(build, _):
 
 
 FREE_SIZES = {("cache", 0), ("cache", 1), ("slots", 0), ("block_table", 1)}
+IGNORED_SCALES = [({}, {name: scalar(1)}, f"{name} is given") for name in ("q_scale", "kv_scale")]
 
 CASES = [
     Cases(
@@ -150,6 +151,12 @@ CASES = [
             ("shard.interleave", 2**29, "interleave is 536870912"),
             ("shard.global_lens", None, "global_lens is missing"),
         ],
+        refused=[
+            *IGNORED_SCALES,
+            ({"size": (520, 8)}, {}, "q_latent has shape [2, 4, 520]"),
+            ({"size": (8, 72)}, {}, "q_rope has shape [2, 4, 72]"),
+            ({"table": "last_page"}, {"kv_lens": int32([5, 40])}, "last_page_lens is"),
+        ],
         bad_types=[
             ("q_latent", FP32),
             ("q_rope", BF16),
@@ -158,16 +165,7 @@ CASES = [
             ("out", FP32),
             ("shard.global_lens", torch.int64),
         ],
-        wild=[
-            ("block_table", (1, 2), 7),
-            ("block_table", (1, 0), -1),
-            ("block_table", (0, 0), INT_MAX),
-            ("kv_lens", (1,), 81),
-            ("kv_lens", (0,), INT_MAX),
-            ("kv_lens", (0,), -INT_MAX - 1),
-            ("cu_seqlens_q", (2,), 4),
-            ("cu_seqlens_q", (0,), -5),
-        ],
+        wild=WILD_BATCH,
     ),
     Cases(
         "write_mla_cache",
@@ -181,6 +179,7 @@ CASES = [
         token_inputs="kv_latent k_rope",
         free_sizes=FREE_SIZES,
         fp8=[({"fp8": True}, "cache")],
+        refused=[({"size": (520, 8)}, {}, "kv_latent has shape [5, 520]")],
         bad_types=[("k_rope", FP16), ("slots", torch.int32)],
         wild=[("slots", (2,), 48)],
     ),
@@ -200,6 +199,7 @@ CASES = [
         threaded={"many rows": {"tokens": 90, "queries": 20, "fp8": True, "fp8_q": True, "skips": True}},
         far_apart=({"tokens": FAR_ROWS, "heads": 1, "size": (64, 64)}, "q_latent q_rope kv_latent q_out"),
         bad_values=[("rotation.width", 66, "width is 66"), ("rotation.style", "llama", "style is 'llama'")],
+        refused=IGNORED_SCALES,
         bad_types=[("q_latent", FP16), ("q_out", FP16)],
         wild=[("slots", (4,), 2**32 + 1), ("rotation.positions", (1,), 100)],
     ),

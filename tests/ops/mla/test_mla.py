@@ -6,16 +6,15 @@ import pytest
 import torch
 
 import tenon
-from tenon import PageList, Rotation, Scheme, Shard
+from tenon import Rotation, Scheme, Shard
 from tenon._testing.attention import starts, varlen_call
 from tenon._testing.call import Call
 from tenon._testing.judge import Anything, Near, Same
-from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, int64, placed, poisoned, scalar
+from tenon._testing.memory import BF16, FP16, FP32, Mirror, filled, int32, int64, placed
 from tenon._testing.mla import merge_parts_call, mla_call, owners, page_out, prepare_call, write_mla_call
 from tenon.reference._numbers import bits
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 
-SLACK = 1e-5  # For a few fp32 operations on numbers below 40
 SMALL = (48, 16)
 
 ATTENTION = [
@@ -131,25 +130,10 @@ MERGE = [
     large(shape=(8, 256, 96, 512), empties=True, dtype=BF16),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(ATTENTION))
-def test_mla_attention(target, settings):
-    target.check(mla_call(target.fp8_type, **settings))
-
-
-@pytest.mark.parametrize("settings", in_types(WRITE))
-def test_write_mla_cache(target, settings):
-    target.check(write_mla_call(target.fp8_type, **settings))
-
-
-@pytest.mark.parametrize("settings", in_types(PREPARE))
-def test_mla_prepare(target, settings):
-    target.check(prepare_call(target.fp8_type, **settings))
-
-
-@pytest.mark.parametrize("settings", in_types(MERGE, (BF16, FP16, FP32)))
-def test_merge_parts(target, settings):
-    target.check(merge_parts_call(**settings))
+test_mla_attention = check_each(mla_call, in_types(ATTENTION))
+test_write_mla_cache = check_each(write_mla_call, in_types(WRITE))
+test_mla_prepare = check_each(prepare_call, in_types(PREPARE))
+test_merge_parts = check_each(merge_parts_call, in_types(MERGE, (BF16, FP16, FP32)))
 
 
 def test_nan_stays_in_its_sequence(target):
@@ -160,8 +144,7 @@ def test_nan_stays_in_its_sequence(target):
         pages = call["block_table"][b]
         call["cache"][pages[pages >= 0].long()] = math.nan
         call["q_latent"][2 * b : 2 * b + 2] = math.nan
-    live = Near(out[2:4], clean.value[2:4], clean.slack[2:4])
-    target.check(call.but().expect(live, Anything(out[:2]), Anything(out[4:])))
+    target.check(call.but().expect(clean[2:4], Anything(out[:2]), Anything(out[4:])))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -272,86 +255,3 @@ def test_prefill_with_chunked_context(target, settings):
     for first in range(0, max(context), chunk):
         calls.append(over([range(first, min(first + chunk, old)) for old in context], False))
     target.check(merged(target, calls).expect(*as_merged(whole)))
-
-
-# Faults reported against other libraries. With q = 0, the result is the mean of the visible latents.
-
-
-def decode(cache, table, lengths, heads, queries=1, **options):
-    shape = (len(lengths) * queries, heads)
-    q = filled((*shape, 576), 0).split([512, 64], -1)
-    outputs = {"out": poisoned((*shape, 512), BF16), "lse": poisoned(shape[::-1], FP32)}
-    return Call(tenon.mla_attention, *q, cache, table, int32(lengths), scale=0.1, **outputs, **options)
-
-
-@pytest.mark.parametrize("page", [1, 16, 64])
-@pytest.mark.parametrize("heads", [1, 3, 4, 8, 12, 32, 64])
-def test_any_number_of_heads(target, heads, page):
-    rows = torch.arange(17, dtype=BF16).repeat(2)[:, None].expand(34, 576)
-    call = decode(*page_out(rows, [17, 17], page), [17, 17], heads)
-    target.check(call.expect(Near(call["out"], 8.0, SLACK), Near(call["lse"], math.log(17), SLACK)))
-
-
-@pytest.mark.parametrize("heads", [16, 12])
-def test_five_bf16_query_tokens_on_an_fp8_cache(target, heads):
-    cache, table = page_out(filled((80, 576), 1, target.fp8), [40, 40], 16)
-    call = decode(cache, table, [40, 40], heads, 5, kv_scale=scalar(0.5))
-    lse = torch.arange(36, 41).double().log().repeat(2)
-    target.check(call.expect(Near(call["out"], 0.5, SLACK), Near(call["lse"], lse, SLACK)))
-
-
-def test_a_padding_row_of_length_zero_does_not_spoil_a_tensor_scale(target):
-    lengths = [5, 9, 3, 0]
-    call = decode(*page_out(filled((17, 576), 1), lengths, 16), lengths, 4)
-    out, lse = torch.tensor([1.0, 1.0, 1.0, 0.0])[:, None, None], torch.tensor(lengths).double().log()
-    target.check(call.expect(Near(call["out"], out), Near(call["lse"], lse, SLACK)))
-    with target.force():
-        result = call.operator(**Mirror(target.device)(call.arguments))
-        scale = tenon.quantize(result.flatten(1), Scheme(target.fp8, "tensor")).scales
-    assert scale.item() == pytest.approx(1 / torch.finfo(target.fp8).max)
-
-
-@pytest.mark.parametrize("fp8", [False, True])
-def test_table_entries_of_minus_one_are_not_followed(target, fp8):
-    memory = poisoned((2, 64, 576), target.fp8 if fp8 else BF16)
-    memory[1] = 1  # The cache. Block -1 would be NaN.
-    call = decode(memory[1:], int32([[0, -1], [-1, -1]]), [64, 0], 16)
-    out, lse = torch.tensor([1, 0])[:, None, None], torch.tensor([64.0, 0.0]).double().log()
-    target.check(call.expect(Near(call["out"], out), Near(call["lse"], lse, SLACK)))
-
-
-@pytest.mark.parametrize("fp8", [False, True])
-def test_one_key_in_a_page_of_nan(target, fp8):
-    call = decode(*page_out(filled((1, 576), 3, target.fp8 if fp8 else BF16), [1], 128), [1], 16)
-    target.check(call.expect(Near(call["out"], 3.0), Near(call["lse"], 0.0, SLACK)))
-
-
-def test_every_fp8_code_is_read_exactly(target):
-    for dtype in {target.fp8_type(), target.fp8_type(other=True)}:
-        row = (torch.arange(576) % 256).to(torch.uint8)
-        row = row.masked_fill(row.view(dtype).float().isnan(), 0).view(dtype)
-        call = decode(*page_out(row[None], [1], 16), [1], 2).but(lse=None)
-        target.check(call.expect(Near(call["out"], row[:512].double())))
-
-
-def test_a_cache_with_no_blocks(target):
-    """An engine makes such calls while it measures how much memory is left for the cache."""
-    cache = torch.empty(0, 16, 576, dtype=BF16)
-    for table in (int32([[0], [0]]), PageList(int32([]), int32([0, 0, 0]))):
-        call = decode(cache, table, [0, 0], 4)
-        target.check(call.expect(Near(call["out"], 0.0), Near(call["lse"], -math.inf)))
-    whole = prepare_call(target.fp8_type, all_queries=True)
-    target.check(whole.but(cache=cache).expect(whole.expectations[0]))
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_padding_rows_are_not_stored(target, fused):
-    q, kv, cache = filled((3, 2, 576), 1), filled((3, 576), 2), filled((2, 16, 576), 7)
-    q[1:] = kv[1:] = math.nan
-    rows, slots = kv.split([512, 64], -1), int64([5, -1, -1])
-    call = Call(tenon.write_mla_cache, *rows, cache, slots)
-    if fused:
-        q_out = filled(q.shape, 7)
-        call = Call(tenon.mla_prepare, *q.split([512, 64], -1), *rows, None, cache, slots, q_out=q_out)
-        call.expect(Near(q_out[0], 1.0))
-    target.check(call.expect(Near(cache[0, 5], 2.0)))

@@ -2,7 +2,7 @@
 
 import torch
 
-from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32, scalar
 from tenon._testing.moe import moe_call
 from tests.ops.activation.cases import activation_options
 from tests.ops.routing.cases import choices
@@ -133,6 +133,15 @@ CASES = [
             ("limit", -1.0, "limit is -1"),
             ("beta", 0.0, "beta is 0"),
             ("w2.scales", None, "w2.scales is missing"),
+        ],
+        refused=[
+            *(({}, {name: scalar(1)}, f"{name} is given") for name in ("w1.scales", "x_scale", "h_scale")),
+            ({"scheme": "token", "quantised_x": True}, {"x_scale": None}, "x_scale is missing"),
+            ({"size": (64, 20)}, {"layout": "shuffled"}, "w1.weight has shape [4, 40, 64]"),
+            ({"size": (64, 20)}, {"interleaved": True}, "w1.weight has shape [4, 40, 64]"),
+            ({"gated": False}, {"interleaved": True}, "w1.weight has shape"),
+            ({"weight_pad": 8}, {"layout": "shuffled"}, "w1.weight has strides"),
+            ({"experts": 70, "top_k": 65}, {}, "ids has shape [5, 65]"),
         ],
         bad_types=[
             ("x", FP32),

@@ -12,7 +12,7 @@ from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Anything, Near, Same
 from tenon._testing.memory import BF16, FP16, FP32, filled, int32, placed, poisoned
 from tenon._testing.moe import moe_call
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 from tests.support.errors import refuses
 
 INT8 = torch.int8
@@ -126,10 +126,7 @@ LAYER = [
     large(**TOKEN_INT8, **MIXTRAL, tokens=600, exact=True, shuffled=True, dtype=FP16),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(LAYER))
-def test_moe(target, settings):
-    target.check(moe_call(target.fp8_type, **settings))
+test_moe = check_each(moe_call, in_types(LAYER))
 
 
 def name(scheme):
@@ -152,9 +149,7 @@ def test_nan_stays_in_its_token(target, scheme):
         [clean], out = target.as_judged(call, kernel).expectations, call["out"]
         x = placed(call["x"])
         x[::2] = math.nan
-        spoiled = call.but(x=x).expect(
-            Near(out[1::2], clean.value[1::2], clean.slack[1::2]), Anything(out[::2])
-        )
+        spoiled = call.but(x=x).expect(clean[1::2], Anything(out[::2]))
         assert spoiled.faults(target.run(spoiled, kernel)) == [], kernel
 
 
@@ -211,18 +206,21 @@ def test_scratch_memory_grows_only_with_the_pairs(target, scheme):
     one = moe_call(target.fp8_type, tokens=1, experts=1, top_k=1, size=(hidden, inner), **scheme)
 
     def scratch(tokens, experts, kernel):
-        def many(w):
-            return Experts(
-                *(x if x is None else x.new_empty((experts, *x.shape[1:]), device=target.device) for x in w)
-            )
-
-        x = torch.empty(tokens, hidden, dtype=BF16, device=target.device)
-        choices = (x.new_empty((tokens, 8), dtype=dtype) for dtype in (FP32, torch.int32))
-        with target.force(kernel):
-            plan = tenon.plan(
-                tenon.moe, x, *choices, many(one["w1"]), many(one["w2"]), scheme=one["scheme"], out=x
-            )
-        return plan.workspace_bytes
+        with target.device:
+            x, ids = torch.empty(tokens, hidden, dtype=BF16), torch.empty(tokens, 8, dtype=torch.int32)
+            arguments = {
+                "x": x,
+                "weights": torch.empty(tokens, 8),
+                "ids": ids,
+                "scheme": one["scheme"],
+                "out": x,
+            }
+            for w in ("w1", "w2"):
+                parts = (
+                    t if t is None else torch.empty(experts, *t.shape[1:], dtype=t.dtype) for t in one[w]
+                )
+                arguments[w] = Experts(*parts)
+        return target.plan_in_place(tenon.moe, arguments, kernel).workspace_bytes
 
     for kernel in target.candidates(one):
         small, big = (scratch(tokens, 256, kernel) for tokens in (4096, 40960))
@@ -261,13 +259,7 @@ def test_experts_of_the_wrong_shape(target, settings, name, shape):
 
 
 @pytest.mark.once_per_device
-def test_forms_that_experts_cannot_take(target):
-    odd = moe_call(target.fp8_type, size=(64, 20))
-    refuses(target, odd.but(layout="shuffled"), r"w1.weight has shape \[4, 40, 64\]")
-    refuses(target, odd.but(interleaved=True), r"w1.weight has shape \[4, 40, 64\]")
-    refuses(target, moe_call(target.fp8_type, gated=False).but(interleaved=True), "w1.weight has shape")
-    refuses(target, moe_call(target.fp8_type, weight_pad=8).but(layout="shuffled"), "w1.weight has strides")
-    refuses(target, moe_call(target.fp8_type, experts=70, top_k=65), r"ids has shape \[5, 65\]")
+def test_mxfp4_experts_need_whole_groups(target):
     call = moe_call(target.fp8_type, scheme="mxfp4", size=(64, 32), gated=False)
     call = call.with_field("w1.weight", call["w1"].weight[:, :16])
     call = call.with_field("w1.scales", call["w1"].scales[:, :16])

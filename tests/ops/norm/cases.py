@@ -47,14 +47,17 @@ def draw_layer_norm(draw, add):
     return {"shape": rows_shape(draw)} | _norm(draw, add) | options
 
 
-def _cases(name, add, build, draw, sample, **more):
+def _cases(name, **more):
+    add, core_name = name.startswith("add_"), name.removeprefix("add_")
+    build, draw = (
+        (rms_norm_call, draw_rms_norm) if core_name == "rms_norm" else (layer_norm_call, draw_layer_norm)
+    )
     return Cases(
-        f"add_{name}" if add else name,
+        name,
         functools.partial(build, add=add),
-        sample=sample,
         draw=functools.partial(draw, add=add),
         loud=with_settings(std=2000.0),
-        core_name=name,
+        core_name=core_name,
         outputs="out residual_out",
         returned="out residual_out" if add else "out",
         tokens=("x residual out residual_out",),
@@ -69,9 +72,6 @@ LONG_ROWS = {"long rows": {"shape": (3, 9000), "dtype": FP32}}
 CASES = [
     _cases(
         "rms_norm",
-        False,
-        rms_norm_call,
-        draw_rms_norm,
         sample={},
         entangled={"in place": {"in_place": True}},
         splits=LONG_ROWS,
@@ -83,10 +83,7 @@ CASES = [
         bad_types=[("weight", FP32)],
     ),
     _cases(
-        "rms_norm",
-        True,
-        rms_norm_call,
-        draw_rms_norm,
+        "add_rms_norm",
         sample={},
         options={"dtype": FP16, "weight": False, "round_steps": True},
         entangled={"in place": {"in_place": True}},
@@ -96,9 +93,6 @@ CASES = [
     ),
     _cases(
         "layer_norm",
-        False,
-        layer_norm_call,
-        draw_layer_norm,
         sample={"x_bias": True},
         options={"bias": False},
         splits=LONG_ROWS,
@@ -106,10 +100,7 @@ CASES = [
         bad_types=[("out", FP32)],
     ),
     _cases(
-        "layer_norm",
-        True,
-        layer_norm_call,
-        draw_layer_norm,
+        "add_layer_norm",
         sample={"x_bias": True},
         entangled={"crossed": {"in_place": "crossed"}},
         bad_values=[("eps", math.inf, "eps is inf")],

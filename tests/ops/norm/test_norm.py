@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from tenon._testing.judge import Anything, Near
+from tenon._testing.judge import Anything
 from tenon._testing.memory import BF16, FP16, FP32
 from tenon._testing.norm import layer_norm_call, rms_norm_call
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 
 SHAPES = [
     case(shape=(1, 1)),
@@ -55,15 +55,8 @@ LAYER_OPTIONS = [
     case(shape=(2, 64), mean=0.0, std=0.0),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(SHAPES + RMS_OPTIONS, (BF16, FP16, FP32)))
-def test_rms_norm(target, settings):
-    target.check(rms_norm_call(**settings))
-
-
-@pytest.mark.parametrize("settings", in_types(SHAPES + LAYER_OPTIONS, (BF16, FP16, FP32)))
-def test_layer_norm(target, settings):
-    target.check(layer_norm_call(**settings))
+test_rms_norm = check_each(rms_norm_call, in_types(SHAPES + RMS_OPTIONS, (BF16, FP16, FP32)))
+test_layer_norm = check_each(layer_norm_call, in_types(SHAPES + LAYER_OPTIONS, (BF16, FP16, FP32)))
 
 
 @pytest.mark.parametrize("build", [rms_norm_call, layer_norm_call])
@@ -71,9 +64,7 @@ def test_some_heads_of_each_token(target, build):
     """The rows of q inside a QKV matrix have two strides."""
     whole = build(shape=(5, 6, 128))
     [all_heads] = whole.expectations
-    part = (slice(None), slice(1, 4))
-    call = whole.but(x=whole["x"][part], out=whole["out"][part])
-    target.check(call.expect(Near(call["out"], all_heads.value[part], all_heads.slack[part])))
+    target.check(whole.but(x=whole["x"][:, 1:4], out=whole["out"][:, 1:4]).expect(all_heads[:, 1:4]))
 
 
 @pytest.mark.parametrize("build", [rms_norm_call, layer_norm_call])
@@ -81,5 +72,4 @@ def test_nan_stays_in_its_row(target, build):
     call = build(shape=(9, 24))
     [clean] = call.expectations
     call["x"][1::2] = math.nan
-    live = Near(call["out"][::2], clean.value[::2], clean.slack[::2])
-    target.check(call.but().expect(live, Anything(call["out"][1::2])))
+    target.check(call.but().expect(clean[::2], Anything(call["out"][1::2])))

@@ -2,7 +2,7 @@
 
 import torch
 
-from tenon._testing.memory import BF16, FP16, FP32, amplify
+from tenon._testing.memory import BF16, FP16, FP32, amplify, filled
 from tenon._testing.quant import (
     activation_quantize_call,
     convert_call,
@@ -112,6 +112,7 @@ CASES = [
             ("scheme.dtype", torch.int8, "codes has type"),
             ("live_rows_factor", 0, "live_rows_factor is 0"),
         ],
+        refused=[({"codes": FP4}, {"x": filled((3, 65), 1)}, "x gives rows of 65")],
         bad_types=[("live_rows", torch.int64), ("out.scales", BF16)],
     ),
     Cases(

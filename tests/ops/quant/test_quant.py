@@ -21,7 +21,7 @@ from tenon._testing.quant import (
 )
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, LARGEST_CODE, decode
-from tests.support.cases import case, large
+from tests.support.cases import case, check_each, large
 
 INT8, FN, FNUZ = torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz
 CODES = ("fp8", "other", INT8, FP4)
@@ -93,33 +93,30 @@ NORMS = [
     large(shape=(4099, 1536), second=512, sliced=True, group=128, norm={"add": True}),
 ]
 
-ACTIVATIONS = [
-    {"activation": "gelu"},
-    {"activation": "gelu_tanh"},
-    {"activation": "silu", "limit": 2.0},
-    {"activation": "swiglu", "limit": 7.0},
-    {"activation": "situ", "beta": 4.0, "linear_beta": 25.0},
+SHUFFLED_SCALES = [
+    case(shape=(1, 1)),
+    case(shape=(70, 19), pad=3),
+    case(shape=(40, 9), padded=(256, 24), dtype=torch.uint8),
+    case(shape=(192, 12), interleaved_rows=96),
+    case(shape=(128, 16), interleaved_rows=64, pad=1),
 ]
 
+CONVERSIONS = [case(), case(dtype=FNUZ), case(shape=(37, 59), offset=3)]
 
-@pytest.mark.parametrize("settings", SCHEMES + VIEWS + UNFUSED)
-def test_quantize(target, settings):
-    target.check(quantize_call(target.fp8_type, **settings))
+ACTIVATIONS = [
+    case(shape=(3, 200), group=128, options={"activation": "gelu"}),
+    case(shape=(3, 200), group=128, options={"activation": "gelu_tanh"}),
+    case(shape=(3, 200), group=128, options={"activation": "silu", "limit": 2.0}),
+    case(shape=(3, 200), group=128, options={"activation": "swiglu", "limit": 7.0}),
+    case(shape=(3, 200), group=128, options={"activation": "situ", "beta": 4.0, "linear_beta": 25.0}),
+]
 
-
-@pytest.mark.parametrize("settings", SCHEMES + NORMS)
-def test_rms_norm_quantize(target, settings):
-    target.check(norm_quantize_call(target.fp8_type, **settings))
-
-
-@pytest.mark.parametrize("settings", SCHEMES + VIEWS)
-def test_gated_activation_quantize(target, settings):
-    target.check(activation_quantize_call(target.fp8_type, **settings))
-
-
-@pytest.mark.parametrize("options", ACTIVATIONS, ids=lambda options: options["activation"])
-def test_every_activation_is_quantised(target, options):
-    target.check(activation_quantize_call(target.fp8_type, (3, 200), options=options, group=128))
+test_quantize = check_each(quantize_call, SCHEMES + VIEWS + UNFUSED)
+test_rms_norm_quantize = check_each(norm_quantize_call, SCHEMES + NORMS)
+test_gated_activation_quantize = check_each(activation_quantize_call, SCHEMES + VIEWS)
+test_every_activation_is_quantised = check_each(activation_quantize_call, ACTIVATIONS)
+test_every_code_converts_to_the_other_flavour = check_each(convert_call, CONVERSIONS)
+test_shuffle_scales = check_each(shuffle_scales_call, SHUFFLED_SCALES)
 
 
 def with_neighbours(x):
@@ -202,11 +199,6 @@ def test_a_static_scale_saturates(target, codes):
     target.check(call.expect(Near(out.codes, {FN: 448.0, FNUZ: 240.0}[dtype])))
 
 
-@pytest.mark.parametrize("settings", [case(), case(dtype=FNUZ), case(shape=(37, 59), offset=3)])
-def test_every_code_converts_to_the_other_flavour(target, settings):
-    target.check(convert_call(**settings))
-
-
 def test_a_converted_weight_keeps_its_values(target):
     stored = torch.tensor([[0x38, 0x80, 0x7E, 0xB8]], dtype=torch.uint8)
     weight = Mirror(target.device)(Quantized(stored.view(FN), scalar(1)))
@@ -222,20 +214,6 @@ def test_a_code_that_cannot_be_converted_is_refused(target):
     weight = Mirror(target.device)(Quantized(filled((1, 4), -240, FNUZ), scalar(1)))
     with target.force(), pytest.raises(ValueError, match=r"^convert_fp8: codes holds 240 or -240, expected"):
         tenon.convert_fp8(weight, FN)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        case(shape=(1, 1)),
-        case(shape=(70, 19), pad=3),
-        case(shape=(40, 9), padded=(256, 24), dtype=torch.uint8),
-        case(shape=(192, 12), interleaved_rows=96),
-        case(shape=(128, 16), interleaved_rows=64, pad=1),
-    ],
-)
-def test_shuffle_scales(target, settings):
-    target.check(shuffle_scales_call(**settings))
 
 
 def test_scales_are_allocated_in_either_order(target):

@@ -8,7 +8,7 @@ from tenon._testing.call import Call
 from tenon._testing.judge import Same
 from tenon._testing.memory import BF16, FP16, FP32
 from tenon._testing.rope import rope_and_cache_call, rope_call
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 
 ROPE = [
     *(case(size=size, style=style) for size in (2, 32, 80, 128, 256) for style in ("neox", "gptj")),
@@ -58,15 +58,8 @@ FUSED_WITH_NORM = [
     large(norm="qk", tokens=4099, heads=(32, 8), size=128, fp8=True, scales="scalar", dtype=FP16),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(ROPE))
-def test_rope(target, settings):
-    target.check(rope_call(**settings))
-
-
-@pytest.mark.parametrize("settings", in_types(FUSED + FUSED_WITH_NORM))
-def test_rope_and_cache(target, settings):
-    target.check(rope_and_cache_call(target.fp8_type, **settings))
+test_rope = check_each(rope_call, in_types(ROPE))
+test_rope_and_cache = check_each(rope_and_cache_call, in_types(FUSED + FUSED_WITH_NORM))
 
 
 @pytest.mark.parametrize("settings", in_types(FUSED))

@@ -7,6 +7,7 @@ import torch
 from tenon._testing.memory import BF16, FP16, FP32
 from tenon._testing.routing import route_call, sort_call
 from tests.support.cases import FAR_ROWS, Cases
+from tests.support.loudness import with_settings
 
 
 def draw_route(draw):
@@ -57,10 +58,6 @@ def draw_sort_experts(draw):
     return choices(draw, tokens, experts, top_k) | {"block": block, "pad": draw.pad()}
 
 
-def loud_route(build, _settings):
-    return build(std=12_000.0, bias=None)
-
-
 CASES = [
     Cases(
         "route",
@@ -68,7 +65,7 @@ CASES = [
         sample={"bias": FP32, "source_rows": True},
         options={"scoring": "sigmoid", "renormalize": True, "scale": 2.5},
         draw=draw_route,
-        loud=loud_route,
+        loud=with_settings(std=12_000.0, bias=None),
         outputs="weights ids source_rows",
         returned="weights ids",
         tokens=("logits weights ids source_rows",),
@@ -90,6 +87,10 @@ CASES = [
             ("kept_groups", 5, "kept_groups is 5"),
             ("shared", -1, "shared is -1"),
             ("shared", 16, "logits has shape [5, 16]"),
+        ],
+        refused=[
+            ({"experts": 2049}, {}, "logits has shape [5, 2049]"),
+            ({"experts": 70, "top_k": 65}, {}, "ids has shape [5, 65]"),
         ],
         bad_types=[("ids", torch.int64), ("weights", BF16)],
     ),

@@ -10,7 +10,7 @@ from tenon._testing.call import Call
 from tenon._testing.judge import Near, Same
 from tenon._testing.memory import BF16, FP16, FP32, int32, placed, poisoned
 from tenon._testing.routing import route_call, sort_call
-from tests.support.cases import case, in_types, large
+from tests.support.cases import case, check_each, in_types, large
 
 DEEPSEEK = {"scoring": "sigmoid", "bias": FP32, "renormalize": True, "scale": 2.5}
 SCORINGS = ("softmax", "sigmoid")
@@ -84,15 +84,8 @@ SORT = [
     large(tokens=8192, top_k=16, experts=112, among=896, live=8000, routing="skewed", block=32),
 ]
 
-
-@pytest.mark.parametrize("settings", in_types(ROUTE, (BF16, FP16, FP32)))
-def test_route(target, settings):
-    target.check(route_call(**settings))
-
-
-@pytest.mark.parametrize("settings", SORT)
-def test_sort_experts(target, settings):
-    target.check(sort_call(**settings))
+test_route = check_each(route_call, in_types(ROUTE, (BF16, FP16, FP32)))
+test_sort_experts = check_each(sort_call, SORT)
 
 
 def routed(logits, ids, weights, **options):
