@@ -1,7 +1,6 @@
 """AITER's forms of Tenon's test inputs. Its layouts are stated here apart from the reference."""
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tenon import KvCache, aiter
 from tenon._testing.cache import make_heads
@@ -61,24 +60,9 @@ def assert_near(got, expected, slack=1e-4):
     assert got.shape == expected.shape
     expected, info = expected.double(), torch.finfo(got.dtype)
     assert not expected.isnan().any()
-    slack = slack + info.eps / 2 * (expected.abs() - info.tiny).nan_to_num(
-        posinf=0
-    )  # `Near` adds the other half.
-    assert not (fault := Near(got, expected, slack.clamp(min=0)).fault(got)), fault
+    half_step = info.eps / 2 * (expected.abs() - info.tiny).nan_to_num(posinf=0)  # `Near` adds the other.
+    assert not (fault := Near(got, expected, (slack + half_step).clamp(min=0)).fault(got)), fault
 
 
 def assert_same(got, expected):
     assert not (fault := Same(bits(got), bits(expected)).fault(bits(got))), fault
-
-
-class Work(TorchDispatchMode):
-    """Lists the operators that run in a block, leaving out views and allocations."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if not operator.is_view and "empty" not in operator.name():
-            self.names.append(operator.name())
-        return operator(*args, **kwargs or {})

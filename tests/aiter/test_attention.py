@@ -123,23 +123,8 @@ def v1(
     out, q, stored, starts=None, name="auto", layout="NHD", given=(None, None), slopes=None, cap=0.0, **rest
 ):
     (table, lengths), workspace = batch(), torch.empty(0, dtype=torch.uint8)
-    arguments = (
-        out,
-        workspace,
-        q,
-        *stored,
-        0.2,
-        table,
-        starts,
-        lengths,
-        40,
-        slopes,
-        name,
-        layout,
-        cap,
-        *given,
-    )
-    return aiter.paged_attention_v1(*arguments, **rest)
+    options = 40, slopes, name, layout, cap, *given
+    return aiter.paged_attention_v1(out, workspace, q, *stored, 0.2, table, starts, lengths, *options, **rest)
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])

@@ -195,10 +195,8 @@ def test_compiles_whole(step):
 
 
 def test_compiles_with_symbolic_sizes(step):
-    arguments, compiled = (
-        arguments_of(step),
-        torch.compile(step, fullgraph=True, backend="eager", dynamic=True),
-    )
+    arguments = arguments_of(step)
+    compiled = torch.compile(step, fullgraph=True, backend="eager", dynamic=True)
     assert_as_eager(step, arguments, compiled(*arguments))
 
 

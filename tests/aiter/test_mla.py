@@ -8,10 +8,12 @@ import torch
 
 import tenon
 from tenon import PageList, Rotation, Shard, aiter, reference
+from tenon._testing.attention import starts
 from tenon._testing.memory import BF16, int32, normal
 from tenon.aiter import moonmath
 from tenon.aiter.mla import get_meta_param, mla_decode_fwd
-from tests.aiter.forms import Work, assert_near, assert_same, tables
+from tests.aiter.forms import assert_near, assert_same, tables
+from tests.support.work import Work
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -30,10 +32,6 @@ def dtype_of(fp8):
 
 def unwritten(*shape, dtype=BF16):
     return torch.full(shape, UNWRITTEN).to(dtype)
-
-
-def starts(counts):
-    return int32([0, *counts]).cumsum(0, dtype=torch.int32)
 
 
 def decode_arguments(lens=(17, 40, 0), queries=(1, 3, 1), page=1, q_fp8=False, kv_fp8=False):

@@ -14,7 +14,8 @@ from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1, ck_moe_2stages
 from tenon.aiter.ops.flydsl.moe_common import GateMode
 from tenon.aiter.ops.shuffle import shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
 from tenon.aiter.utility.fp4_utils import e8m0_shuffle
-from tests.aiter.forms import Work, assert_near, assert_same
+from tests.aiter.forms import assert_near, assert_same
+from tests.support.work import Work
 
 pytestmark = pytest.mark.usefixtures("device")
 

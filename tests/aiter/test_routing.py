@@ -8,7 +8,8 @@ import torch
 from tenon import aiter, reference
 from tenon._testing.memory import BF16, int32, normal
 from tenon.aiter.fused_moe import fused_topk, moe_sorting
-from tests.aiter.forms import Work, assert_near, assert_same
+from tests.aiter.forms import assert_near, assert_same
+from tests.support.work import Work
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -109,18 +110,8 @@ def test_moe_sorting():
     column, padding = 1 << 24, 2 << 24 | 3
     pairs, pair_weights, experts, totals, zeros = moe_sorting(ids, weights, 4, 8, BF16, 2)
     assert (len(pairs), len(pair_weights), len(experts), totals.tolist()) == (12, 12, 6, [10, 3])
-    assert pairs[:10].tolist() == [
-        column,
-        padding,
-        1,
-        padding,
-        column | 2,
-        padding,
-        0,
-        column | 1,
-        2,
-        padding,
-    ]
+    blocks = [[column, padding], [1, padding], [column | 2, padding], [0, column | 1], [2, padding]]
+    assert pairs[:10].view(5, 2).tolist() == blocks
     assert pair_weights[:10].tolist() == [2, 0, 3, 0, 6, 0, 1, 4, 5, 0]
     assert experts[:5].tolist() == [0, 1, 2, 3, 3]
     assert_same(zeros, torch.zeros(3, 8, dtype=BF16))

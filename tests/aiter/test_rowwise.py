@@ -58,13 +58,7 @@ def test_layer_norm_refuses_both_names_for_epsilon():
 
 
 def test_layer_norm_with_add():
-    x, residual, weight, bias, x_bias = (
-        normal((5, 96)),
-        normal((5, 96)),
-        normal((96,)),
-        normal((96,)),
-        normal((96,)),
-    )
+    (x, residual), (weight, bias, x_bias) = normal((2, 5, 96)), normal((3, 96))
     out, total = torch.empty_like(x), torch.empty_like(x)
     aiter.layernorm2d_fwd_with_add(out, x, residual, total, weight, bias, 0.5, x_bias)
     assert_near(total, x.double() + x_bias + residual)

@@ -1,5 +1,7 @@
 """AITER's functions, module paths and enums over Tenon's operators. See docs/aiter.md."""
 
+# ruff: noqa: F401  (What is imported here is the package's own, as in AITER.)
+
 from tenon.aiter import mla
 from tenon.aiter._install import install
 from tenon.aiter._vllm import merge_attn_states
@@ -59,60 +61,4 @@ from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace
 from tenon.aiter.ops.topk import biased_grouped_topk, grouped_topk
 from tenon.aiter.utility import dtypes
 
-__all__ = [
-    "ActivationType",
-    "QuantType",
-    "biased_grouped_topk",
-    "ck_moe",
-    "concat_and_cache_mla",
-    "dtypes",
-    "dynamic_per_tensor_quant",
-    "dynamic_per_token_scaled_quant",
-    "flash_attn_varlen_func",
-    "fused_qk_rmsnorm",
-    "fused_qk_rmsnorm_group_quant",
-    "fused_qk_rmsnorm_per_token_quant",
-    "fused_qk_rope_concat_and_cache_mla",
-    "gelu_and_mul",
-    "gelu_tanh_and_mul",
-    "gemm_a8w8",
-    "gemm_a8w8_CK",
-    "gemm_a8w8_blockscale",
-    "gemm_a8w8_blockscale_CK",
-    "gemm_a8w8_blockscale_bpreshuffle",
-    "gemm_a8w8_bpreshuffle",
-    "get_hip_quant",
-    "get_mla_metadata_info_v1",
-    "get_mla_metadata_v1",
-    "grouped_topk",
-    "install",
-    "layer_norm",
-    "layernorm2d_fwd",
-    "layernorm2d_fwd_with_add",
-    "merge_attn_states",
-    "mla",
-    "pa_fwd_asm",
-    "paged_attention_common",
-    "paged_attention_rocm",
-    "paged_attention_v1",
-    "per_1x32_f4_quant",
-    "per_1x32_f4_quant_hip",
-    "per_group_quant_hip",
-    "per_tensor_quant_hip",
-    "per_token_quant_hip",
-    "reshape_and_cache",
-    "reshape_and_cache_flash",
-    "reshape_and_cache_with_pertoken_quant",
-    "rms_norm",
-    "rmsnorm2d_fwd",
-    "rmsnorm2d_fwd_with_add",
-    "rmsnorm2d_fwd_with_add_dynamicquant",
-    "rmsnorm2d_fwd_with_dynamicquant",
-    "rope_cached_positions_2c_fwd_inplace",
-    "rotary_embedding_fwd",
-    "silu_and_mul",
-    "situ_and_mul",
-    "static_per_tensor_quant",
-    "topk_sigmoid",
-    "topk_softmax",
-]
+__all__ = [name for name, value in list(globals().items()) if callable(value) or name in ("dtypes", "mla")]
