@@ -21,6 +21,7 @@ from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B
 from tenon.cli import _check, main
 from tenon.transformers import accelerate
 from tests.transformers import models
+from tests.transformers.checkpoints import compressed_tensors
 
 CPU = torch.device("cpu")
 CONFIGS = Path(__file__).parent / "configs"
@@ -67,15 +68,6 @@ BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 FP8_CACHE = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
 
 
-def compressed(kind, weights="channel", inputs="token", dynamic=True, **more):
-    group = {
-        "targets": ["Linear"],
-        "weights": {"type": kind, "num_bits": 8, "strategy": weights},
-        "input_activations": {"type": kind, "num_bits": 8, "strategy": inputs, "dynamic": dynamic},
-    }
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **more}
-
-
 def quantized(config, settings):
     return config | {"quantization_config": settings}
 
@@ -102,9 +94,15 @@ def check(tmp_path, capsys, monkeypatch):
     [
         (LLAMA | {"torch_dtype": "float16"}, "llama in fp16"),
         (LLAMA | {"model_type": "mistral", "sliding_window": 8}, "4/2 x 32, window 8 cpu.attention"),
-        (quantized(LLAMA4, compressed("int")), "experts moe 4 x 128 x 256, int8 token/channel cpu.moe"),
-        (quantized(LLAMA4, compressed("float", "tensor", "tensor", False)), "fp8 static/tensor cpu.moe"),
-        (quantized(LLAMA4, compressed("float", **FP8_CACHE)), "paged_attention 4/2 x 32, fp8 cache"),
+        (
+            quantized(LLAMA4, compressed_tensors("int")),
+            "experts moe 4 x 128 x 256, int8 token/channel cpu.moe",
+        ),
+        (
+            quantized(LLAMA4, compressed_tensors("float", "tensor", "tensor", False)),
+            "fp8 static/tensor cpu.moe",
+        ),
+        (quantized(LLAMA4, compressed_tensors("float", **FP8_CACHE)), "paged_attention 4/2 x 32, fp8 cache"),
         (quantized(DEEPSEEK, {"quant_method": "fp8"}), "moe 16 x 128 x 128, fp8 tensor/tensor"),
         (quantized(DEEPSEEK, BLOCK | FP8_CACHE), "mla_attention 4 x (64 + 16), fp8 cache cpu.mla"),
         (quantized(DEEPSEEK, {"quant_method": "mxfp4"}), "moe 16 x 128 x 128, mxfp4"),
@@ -118,7 +116,8 @@ def test_a_sound_build_passes(config, row, check):
 
 
 @pytest.mark.parametrize(
-    "config", [quantized(DEEPSEEK, BLOCK | FP8_CACHE), quantized(LLAMA4, compressed("float")), GPT_OSS, PHI]
+    "config",
+    [quantized(DEEPSEEK, BLOCK | FP8_CACHE), quantized(LLAMA4, compressed_tensors("float")), GPT_OSS, PHI],
 )
 def test_the_limits_hold_on_every_back_end(config, target, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -155,11 +154,11 @@ def spoil(tensor):
         *((PHI, name, "out") for name in ("layer_norm", "add_layer_norm")),
         (LLAMA, "add_rms_norm", "residual_out"),
         *((LLAMA, "rope_and_cache", output) for output in ("q_out", "cache.v")),
-        (quantized(LLAMA4, compressed("float", **FP8_CACHE)), "write_cache", "cache.k"),
+        (quantized(LLAMA4, compressed_tensors("float", **FP8_CACHE)), "write_cache", "cache.k"),
         (quantized(LLAMA, BLOCK), "scaled_linear", "out"),
         (quantized(LLAMA, BLOCK), "quantize", "out.scales"),
         (quantized(LLAMA, BLOCK), "rms_norm_quantize", "out.codes"),
-        (quantized(LLAMA, compressed("int")), "gated_activation_quantize", "out.codes"),
+        (quantized(LLAMA, compressed_tensors("int")), "gated_activation_quantize", "out.codes"),
         *(
             (DEEPSEEK, name, "out")
             for name in ("mla_attention", "varlen_attention", "merge_attention", "moe")
@@ -217,17 +216,13 @@ def test_fewer_experts_are_owned_up_to(check, monkeypatch):
 def test_it_covers_the_calls_of_the_accelerated_model(kind, scheme, check, monkeypatch):
     """Calls are compared by operator, options, types and the sizes that the model sets."""
     calls = set()
+    options = {"groups", "renormalize", "weight_first", "window_left"}
     compared = {"weight", "bias", "q", "q_latent", "w1", "w2", "logits", "ids", "q_norm_weight"}
 
     def record(operator, *args):
         facts = []
         for argument, value in zip(operator._schema.arguments, args, strict=True):
-            if isinstance(value, str) or argument.name in (
-                "groups",
-                "renormalize",
-                "weight_first",
-                "window_left",
-            ):
+            if isinstance(value, str) or argument.name in options:
                 facts.append(value)
             elif torch.is_tensor(value) and argument.name in compared:
                 first = argument.name not in ("weight", "bias", "w1", "w2")
@@ -284,7 +279,7 @@ def test_the_sample_configs_have_the_listed_sizes(name, model):
 def test_a_layer_left_in_16_bits_is_checked_so_too(check):
     pytest.importorskip("compressed_tensors")
     ignored = ["re:.*self_attn", "model.layers.0.mlp.down_proj"]
-    _, out, _ = check(quantized(LLAMA, compressed("int", ignore=ignored)))
+    _, out, _ = check(quantized(LLAMA, compressed_tensors("int", ignore=ignored)))
     assert "qkv linear" in out and "qkv scaled_linear" not in out
     assert "down linear" in out and "down scaled_linear" in out
 
@@ -420,7 +415,7 @@ def test_a_format_that_tenon_lacks_is_named_and_the_rest_checked(settings, model
 )
 def test_layers_are_ignored_under_the_checkpoints_names(config, ignored, rows, check):
     pytest.importorskip("compressed_tensors")
-    _, out, _ = check(quantized(config, compressed("float", ignore=ignored)))
+    _, out, _ = check(quantized(config, compressed_tensors("float", ignore=ignored)))
     assert [row for row in rows if row not in out] == []
 
 
@@ -448,7 +443,7 @@ def test_layers_are_ignored_under_the_checkpoints_names(config, ignored, rows, c
         ),
         (DEEPSEEK | {"n_group": 3}, 1, "does not run: in model.layers.1.mlp"),
         (quantized(LLAMA, {"quant_method": 8}), 1, "quantization_config.quant_method is 8"),
-        (quantized(LLAMA, compressed("int", ignore=["re:("])), 1, "expected regular expressions"),
+        (quantized(LLAMA, compressed_tensors("int", ignore=["re:("])), 1, "expected regular expressions"),
     ],
 )
 def test_a_bad_config_is_one_line(config, tp, reason, check):

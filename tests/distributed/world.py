@@ -4,7 +4,6 @@ It forks before any thread or device exists, so that PyTorch is imported only on
 """
 
 import datetime
-import multiprocessing
 import sys
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def replayed(device):
     return results
 
 
-def run(folder, rank, ranks, device):
+def run(rank, folder, ranks, device):
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo" if device == "cpu" else "nccl",
@@ -88,15 +87,6 @@ def run(folder, rank, ranks, device):
     dist.destroy_process_group()
 
 
-def main(folder, ranks, device):
-    context = multiprocessing.get_context("fork")
-    processes = [context.Process(target=run, args=(folder, rank, ranks, device)) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    return any(process.exitcode for process in processes)
-
-
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))
+    folder, ranks, device = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    torch.multiprocessing.start_processes(run, (folder, ranks, device), ranks, start_method="fork")

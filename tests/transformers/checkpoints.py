@@ -5,14 +5,16 @@ import json
 
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import max_pool2d
 
-from tenon._testing.simulate import SCHEMES, SimulatedExperts, SimulatedLinear, set_experts
+import tenon
+from tenon._testing.simulate import SCHEMES, SimulatedExperts, SimulatedLinear, rounded_to_mxfp4, set_experts
 from tests.transformers.models import EXPERTS, LAYERS
 
 PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
-def compressed_tensors(kind, weights, inputs, dynamic=True):
+def compressed_tensors(kind, weights="channel", inputs="token", dynamic=True, **more):
     common = {"num_bits": 8, "type": kind, "symmetric": True}
     group = {
         "weights": {**common, "strategy": weights},
@@ -22,13 +24,13 @@ def compressed_tensors(kind, weights, inputs, dynamic=True):
         "quant_method": "compressed-tensors",
         "format": f"{kind}-quantized",
         "config_groups": {"0": group},
-    }
+    } | more
 
 
 # By scheme. The one for a whole tensor has static input scales.
 FORMATS = {
-    "int8": compressed_tensors("int", "channel", "token"),
-    "fp8": compressed_tensors("float", "channel", "token"),
+    "int8": compressed_tensors("int"),
+    "fp8": compressed_tensors("float"),
     "fp8-tensor": compressed_tensors("float", "tensor", "tensor", dynamic=False),
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"},
 }
@@ -49,7 +51,8 @@ class Writer:
                 if name.endswith("kv_b_proj"):
                     self.simulated.get_submodule(name).weight.data.copy_(weight)
                 else:
-                    self.simulated.set_submodule(name, SimulatedLinear(weight, None, *self.rounding(3.0)))
+                    bias = self.simulated.get_submodule(name).bias
+                    self.simulated.set_submodule(name, SimulatedLinear(weight, bias, *self.rounding(3.0)))
 
     def rounding(self, largest_input):
         static = (
@@ -63,9 +66,7 @@ class Writer:
         height, width = (
             size or whole for size, whole in zip(SCHEMES[self.scheme][1], weight.shape, strict=True)
         )
-        largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)[
-            0
-        ]
+        [largest] = max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)
         scales = largest / (127 if self.scheme == "int8" else 448)
         spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
         codes = ((weight / spread).round() if self.scheme == "int8" else weight / spread).to(self.dtype)
@@ -106,26 +107,42 @@ class Writer:
             config = {"model_type": "llama4", "text_config": config}
             tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
             tensors["vision_model.class_embedding"] = torch.ones(2)
-        tensors = {
-            key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
-        }
-        save_file(tensors, folder / "model.safetensors")
-        (folder / "config.json").write_text(
-            json.dumps({**config, "quantization_config": FORMATS[self.scheme]})
-        )
+        _write(folder, config, tensors, FORMATS[self.scheme])
+
+
+def _write(folder, config, tensors, settings):
+    tensors = {key: x.cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
 def save(folder, model, tensors, settings=None, modelopt=None):
     folder.mkdir(exist_ok=True)
-    tensors = {key: x.cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(
-        json.dumps(model.config.to_dict() | {"quantization_config": settings})
-    )
+    _write(folder, model.config.to_dict(), tensors, settings)
     if modelopt is not None:
         whole = {"producer": {"name": "modelopt"}, "quantization": modelopt}
         (folder / "hf_quant_config.json").write_text(json.dumps(whole))
     return folder
+
+
+def to_mxfp4(weight):
+    """Round experts [E, N, K] in place, and return their codes and scales as bytes."""
+    matrix = weight.flatten(0, 1)
+    quantised = tenon.quantize(matrix.contiguous(), tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even"))
+    weight.copy_(rounded_to_mxfp4(matrix).view(weight.shape))
+    return (x.view(torch.uint8).unflatten(0, weight.shape[:2]) for x in quantised)
+
+
+def mxfp4_tensors(model, codes_name):
+    """Round the experts in place, and return all the tensors, with each expert's stored apart."""
+    tensors = model.state_dict()
+    for name in [name for name, _ in model.named_modules() if name.endswith(".experts")]:
+        matrices = (*tensors.pop(f"{name}.gate_up_proj").chunk(2, 1), tensors.pop(f"{name}.down_proj"))
+        for part, matrix in zip(PARTS, matrices, strict=True):
+            for expert, (codes, scales) in enumerate(zip(*to_mxfp4(matrix), strict=True)):
+                tensors[f"{name}.{expert}.{part}.{codes_name}"] = codes
+                tensors[f"{name}.{expert}.{part}.weight_scale"] = scales
+    return tensors
 
 
 def restack(tensors, names, stacked=True):

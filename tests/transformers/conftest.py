@@ -1,5 +1,7 @@
 """Runs each test that takes `device` on the CPU and on the GPU, or where `--backend` says."""
 
+import gc
+
 import pytest
 import torch
 
@@ -19,6 +21,14 @@ def device(request):
     torch.manual_seed(0)
     with torch.no_grad():
         yield torch.device(request.param)
+
+
+@pytest.fixture
+def no_collector():
+    """So that nothing may wait for the garbage collector to be freed."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

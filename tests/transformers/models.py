@@ -1,5 +1,6 @@
 """Small seeded models, and the judgement of an accelerated one against stock transformers."""
 
+import collections
 import copy
 import itertools
 
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 import tenon
-from tenon._limits import BLOCK
+from tenon import reference
 from tenon._testing.pinning import Pinned, near_tie, recorded_choices
 from tenon.transformers import _forward, accelerate
 from tenon.transformers._forward import CACHE_FIELD
@@ -96,6 +97,12 @@ def save_tokenizer(folder, chat_template=None):
     tokenizer.save_pretrained(folder)
 
 
+def answer_of(model, prompt, count):
+    """The words of the next greedy tokens."""
+    ids = model.generate(torch.tensor([prompt], device=model.device), max_new_tokens=count)
+    return [f"w{n}" for n in ids[0, len(prompt) :].tolist()]
+
+
 def tokens(batch, length, device):
     return torch.randint(VOCAB, (batch, length)).to(device)
 
@@ -145,6 +152,14 @@ def interrupt(monkeypatch, owner, name, after):
     monkeypatch.setattr(owner, name, interrupted)
 
 
+def calls_by_family(counts):
+    """Sum what `count_calls` gives over kernels such as gpu.linear_stream and cpu.linear."""
+    calls = collections.Counter()
+    for kernel, (count, _) in counts.items():
+        calls[kernel.split(".")[1].split("_")[0]] += count
+    return calls
+
+
 def fp8_of(device):
     return next(b.fp8 for b in tenon.backends() if b.devices and b.device_type == device.type)
 
@@ -154,15 +169,13 @@ def quantized_layers(model):
 
 
 def dequantized(layer):
-    scales = layer.scales
-    if layer.input_group is None:
-        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=scales.device)
-        nibbles = torch.stack([layer.codes & 15, (layer.codes >> 4) & 15], -1).flatten(-2).long()
-        powers = (scales.int() << 23).view(torch.float32)
-        return torch.cat([values, -values])[nibbles] * powers.repeat_interleave(32, -1)
-    if layer.input_group == BLOCK:
-        scales = scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
-    return layer.codes.view(layer.code_type).float() * scales[..., : layer.out_features, : layer.in_features]
+    codes, scales = layer.quantized()
+    scales = scales.view(torch.float8_e8m0fnu) if layer.input_group is None else scales
+    return reference.dequantize(tenon.Quantized(codes, scales)).float()
+
+
+def row_errors(rows, exact):
+    return (rows.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
 def assert_as_close_to_simulation(run, ours, simulated, unquantized):
@@ -172,19 +185,22 @@ def assert_as_close_to_simulation(run, ours, simulated, unquantized):
     nearer than the unquantised model is.
     """
     exact = run(copy.deepcopy(simulated).float())
-    error, allowed, unrelated = (
-        (run(model).float() - exact).norm(dim=-1) / exact.norm(dim=-1)
-        for model in (ours, simulated, unquantized)
-    )
+    error, allowed, unrelated = (row_errors(run(model), exact) for model in (ours, simulated, unquantized))
     assert error.mean() <= 1.5 * allowed.mean()
     assert error.max() <= 2 * allowed.max()
     assert error.mean() < unrelated.mean()
 
 
+def assert_runs_as(ours, simulated, stock, chunks):
+    """The same, for the logits of random tokens that are fed in these chunks."""
+    ids, stock = tokens(3, sum(chunks), ours.device), stock.to(ours.device)
+    assert_as_close_to_simulation(lambda model: stepwise(model, ids, chunks), ours, simulated, stock)
+
+
 def assert_as_close(ours, stock, exact):
     """Each row of `ours` must be about as near to `exact` as the rows of 16-bit transformers are."""
     assert (ours.shape, ours.device) == (stock.shape, stock.device)
-    error, allowed = ((x.float() - exact).norm(dim=-1) / exact.norm(dim=-1) for x in (ours, stock))
+    error, allowed = row_errors(ours, exact), row_errors(stock, exact)
     assert allowed.max() < 0.1, "the model is too chaotic to judge by"
     assert error.mean() <= 1.5 * allowed.mean()
     assert error.max() <= 2 * allowed.max()
@@ -228,9 +244,8 @@ class SameExperts:
         self._choices, self.pins = [], {}
         for real, chosen in zip(rows, choices, strict=True):
             spread = chosen.new_full((len(real), chosen.shape[1]), -1)
-            spread[real] = (
-                chosen[real] if len(chosen) == len(real) else chosen
-            )  # A prefill drops the padding.
+            # A prefill drops the padding.
+            spread[real] = chosen[real] if len(chosen) == len(real) else chosen
             self._choices.append(spread)
 
     def __call__(self, model, cache=None):

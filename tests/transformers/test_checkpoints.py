@@ -15,13 +15,12 @@ from tenon.cli import main
 from tenon.transformers import accelerate, load
 from tests.transformers.models import (
     LAYERS,
-    assert_as_close_to_simulation,
+    answer_of,
+    assert_runs_as,
     build,
     dequantized,
     quantized_layers,
     save_tokenizer,
-    stepwise,
-    tokens,
 )
 
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -94,8 +93,7 @@ def test_a_checkpoint_runs_on_its_own_codes(device, tmp_path, preset, input_tile
         scale = None if scale is None else scale.float()
         bias = stock.get_submodule(name).bias
         simulated.set_submodule(name, SimulatedLinear(weight, bias, codes.dtype, input_tile, scale))
-    ids = tokens(3, 20, device)
-    assert_as_close_to_simulation(lambda model: stepwise(model, ids, [18, 1, 1]), ours, simulated, stock)
+    assert_runs_as(ours, simulated, stock, [18, 1, 1])
 
 
 def test_the_command_runs_one_and_will_not_requantise_it(tmp_path, capsys):
@@ -105,8 +103,7 @@ def test_the_command_runs_one_and_will_not_requantise_it(tmp_path, capsys):
     assert main(arguments) == 0
     answer, report = capsys.readouterr()
     model = load(tmp_path, device="cpu" if "back end: cpu" in report else "cuda")
-    want = model.generate(torch.tensor([[7, 8]], device=model.device), max_new_tokens=5)[0, 2:]
-    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert answer.split() == answer_of(model, [7, 8], 5)
     assert main([*arguments, "--quantize", "int8"]) != 0
     assert "is already quantised" in capsys.readouterr().err
 

@@ -10,7 +10,7 @@ import tenon
 from tenon._census import kernel_name, tally
 from tenon.cli import main
 from tenon.transformers import accelerate
-from tests.transformers.models import LAYERS, build, save_tokenizer
+from tests.transformers.models import LAYERS, answer_of, build, save_tokenizer
 
 BACKEND = max((b for b in tenon.backends() if b.devices), key=lambda b: b.device_type == "cuda")
 
@@ -41,8 +41,7 @@ def test_the_answer_is_greedy_and_the_report_follows(tmp_path, capsys, template,
     assert status_of("--model", save_model(tmp_path, template), "--max-new-tokens", "12", "w7 w8") == 0
     answer, report = capsys.readouterr()
     model = accelerate(build("llama", BACKEND.device_type))
-    want = model.generate(torch.tensor([prompt], device=model.device), max_new_tokens=12)[0, len(prompt) :]
-    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert answer.split() == answer_of(model, prompt, 12)
     assert f"prompt: {len(prompt)} tokens" in report
     assert re.search(r"answer: 12 tokens, [\d.]+ tokens/s", report)
     assert f"back end: {BACKEND.name} " in report
@@ -54,8 +53,7 @@ def test_quantize_runs_the_quantised_model(tmp_path, capsys, scheme):
     assert status_of("--model", save_model(tmp_path), *options, "w7 w8") == 0
     answer, report = capsys.readouterr()
     model = accelerate(build("llama", BACKEND.device_type), quantize=scheme)
-    want = model.generate(torch.tensor([[7, 8]], device=model.device), max_new_tokens=12)[0, 2:]
-    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert answer.split() == answer_of(model, [7, 8], 12)
     assert re.search(r"^[cg]pu\.quantize", report, re.MULTILINE)
 
 
@@ -66,8 +64,7 @@ def test_a_deepseek_model_with_4_bit_experts_and_an_fp8_cache(tmp_path, capsys):
     assert status_of("--model", str(tmp_path), *options, "w7 w8") == 0
     answer, report = capsys.readouterr()
     model = accelerate(build("deepseek_v3", BACKEND.device_type), quantize="mxfp4", kv_cache="fp8")
-    want = model.generate(torch.tensor([[7, 8]], device=model.device), max_new_tokens=6)[0, 2:]
-    assert answer.split() == [f"w{n}" for n in want.tolist()]
+    assert answer.split() == answer_of(model, [7, 8], 6)
     assert f"torch.bmm, {2 * LAYERS} calls a decode step" in report
 
 

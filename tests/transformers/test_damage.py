@@ -84,6 +84,9 @@ def test_an_extra_tensor(tmp_path, scheme, key):
         (None, "norm.weight", torch.ones(64), "norm.weight is also there as"),
         ("fp8", f"{DOWN}.weight", torch.ones(64, 88).to(torch.float8_e5m2), "has type torch.float8_e5m2"),
         ("fp8", f"{EXPERT}.weight", torch.ones(32, 64), f"{EXPERT}.weight has type torch.float32"),
+        ("fp8", f"{EXPERT}.weight", torch.ones(32, 64).char(), f"{EXPERT}.weight has type torch.int8"),
+        ("fp8", f"{EXPERT}.weight_scale", torch.ones(3), f"{EXPERT}.weight_scale has shape [3]"),
+        ("fp8", f"{EXPERT}.weight", None, f"{EXPERT}.weight is missing"),
         ("fp8", f"{DOWN}.weight_scale", torch.ones(1), "weight_scale has shape [1]"),
         ("fp8", f"{DOWN}.weight_scale", torch.full((64, 1), torch.nan), "weight_scale holds NaN"),
         (

@@ -55,8 +55,8 @@ def test_the_table_has_a_row_for_each_scheme(tmp_path, data, capsys):
     assert f"{fp8['kl']:.2e}" in capsys.readouterr().out
 
 
-def test_scores_and_prompts(monkeypatch):
-    """The answers are scripted: two right in GSM8K's form, one right in prose, and one wrong."""
+def script(monkeypatch, replies):
+    """Have every model give these replies to lm-eval. The list gets each run's prompts."""
     huggingface = pytest.importorskip("lm_eval.models.huggingface", reason="needs the eval extra")
     from lm_eval.models.dummy import DummyLM
 
@@ -65,9 +65,15 @@ def test_scores_and_prompts(monkeypatch):
     class Scripted(DummyLM):
         def generate_until(self, requests):
             prompts.append([request.args[0] for request in requests])
-            return ["#### 1", "#### 2", "It is 3.", "#### 9"]
+            return replies
 
     monkeypatch.setattr(huggingface, "HFLM", lambda *_, **__: Scripted())
+    return prompts
+
+
+def test_scores_and_prompts(monkeypatch):
+    """The answers are scripted: two right in GSM8K's form, one right in prose, and one wrong."""
+    prompts = script(monkeypatch, ["#### 1", "#### 2", "It is 3.", "#### 9"])
     gsm8k, model = Gsm8k(PROBLEMS, 4), build()
     for _ in range(2):
         strict, flexible = gsm8k.scores(model, None, 1)
@@ -78,21 +84,13 @@ def test_scores_and_prompts(monkeypatch):
 
 
 def test_a_number_scores_however_it_is_written(monkeypatch, data):
-    huggingface = pytest.importorskip("lm_eval.models.huggingface", reason="needs the eval extra")
-    from lm_eval.models.dummy import DummyLM
-
     replies = dict.fromkeys(["#### 18\n", "#### 18 ", "####  18", "#### 18.0", "####18", "#### $18."], "18")
     replies |= {"#### 1,800": "1800", "#### 1800": "1,800.", "#### 2.50": "2.50", "#### \u2212.5": "-0.5"}
     lines = [json.dumps({"question": f"{n}?", "answer": f"So\n{end}"}) for n, end in enumerate(replies)]
     data.write_text("\n".join(lines))
     problems = read_problems(data)
     assert {problem["answer"] for problem in problems[:6]} == {"So\n#### 18"}
-
-    class Scripted(DummyLM):
-        def generate_until(self, _requests):
-            return [f"#### {reply}" for reply in replies.values()]
-
-    monkeypatch.setattr(huggingface, "HFLM", lambda *_, **__: Scripted())
+    script(monkeypatch, [f"#### {reply}" for reply in replies.values()])
     assert Gsm8k(problems, None).scores(build(), None, 1) == ((1, 0), (1, 0))
 
 
@@ -127,6 +125,13 @@ def test_files_as_editors_save_them(data, content):
     assert read_problems(data) == PROBLEMS
 
 
+NOT_NUMBERS = "", "eighteen", "18 eggs", "1/2", "1,5", "0,500", "1.2.3", "1 000", "nan", "18%", "10²"
+
+
+def with_answer(text):
+    return f'\n{{"question": "a", "answer": "#### {text}"}}'.encode()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -137,25 +142,7 @@ def test_files_as_editors_save_them(data, content):
         (b'{"question": 1, "answer": "#### 1"}', 'line 1: no text under "question"'),
         (b'{"question": "a", "answer": ["#### "]}', "line 1"),
         (b'{"question": "a", "answer": "1"}', "line 1: the answer has no ####"),
-        *(
-            (
-                f'\n{{"question": "a", "answer": "#### {text}"}}'.encode(),
-                f"line 2: the answer after #### is '{text}'",
-            )
-            for text in (
-                "",
-                "eighteen",
-                "18 eggs",
-                "1/2",
-                "1,5",
-                "0,500",
-                "1.2.3",
-                "1 000",
-                "nan",
-                "18%",
-                "10²",
-            )
-        ),
+        *((with_answer(text), f"line 2: the answer after #### is '{text}'") for text in NOT_NUMBERS),
     ],
 )
 def test_a_bad_file_gets_one_line(data, capsys, content, message):

@@ -6,16 +6,15 @@ import json
 import pytest
 import torch
 
-import tenon
 from tenon._check.learn.model import read_model
-from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
+from tenon._testing.simulate import SimulatedLinear
 from tenon.transformers import accelerate, load
-from tests.transformers.checkpoints import FORMATS, PARTS, Writer, compressed_tensors, restack, save
+from tests.transformers.checkpoints import FORMATS, Writer, compressed_tensors, mxfp4_tensors, restack, save
 from tests.transformers.models import (
     LAYERS,
     SameExperts,
     assert_as_close,
-    assert_as_close_to_simulation,
+    assert_runs_as,
     build,
     logits_of,
     quantized_layers,
@@ -117,10 +116,7 @@ def test_each_spelling_gives_the_models_logits(device, tmp_path, spelling, kind)
     ours = load(save(tmp_path, stock, writer.tensors, settings, modelopt), device=device)
     assert torch.equal(logits_of(ours), logits_of(usual))
     if kind == "llama":
-        ids = tokens(3, 20, device)
-        assert_as_close_to_simulation(
-            lambda x: stepwise(x, ids, [19, 1]), ours, writer.simulated, stock.to(device)
-        )
+        assert_runs_as(ours, writer.simulated, stock, [19, 1])
     kinds = [{x.kind for x in read_model(str(folder), 1).layers} for folder in (tmp_path, tmp_path / "usual")]
     assert kinds[0] == kinds[1] and any(scheme[:3] in each for each in kinds[0])
 
@@ -145,8 +141,7 @@ def test_dynamic_input_scales(device, tmp_path, scheme, settings, layer, input_t
     for name in quantized_layers(ours):
         weight = tensors[f"{name}.weight"].float() * tensors[f"{name}.weight_scale"]
         simulated.set_submodule(name, layer(weight.to(device), None, FP8, input_tile, None))
-    ids = tokens(3, 20, device)
-    assert_as_close_to_simulation(lambda x: stepwise(x, ids, [19, 1]), ours, simulated, stock.to(device))
+    assert_runs_as(ours, simulated, stock, [19, 1])
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
@@ -179,10 +174,10 @@ def test_layers_with_one_input_may_differ_in_format(device, tmp_path):
     writer.tensors[f"{k}.weight"] = stock.get_submodule(k).weight
     del writer.tensors[f"{k}.weight_scale"]
     writer.simulated.set_submodule(k, stock.to(device).get_submodule(k))
-    settings = compressed_tensors("float", "channel", "token") | {"format": "mixed-precision", "ignore": [k]}
+    settings = compressed_tensors("float", format="mixed-precision", ignore=[k])
     settings["config_groups"]["1"] = FORMATS["int8"]["config_groups"]["0"] | {"targets": ["re:.*0.mlp.gate"]}
-    ours, ids = load(save(tmp_path, stock, writer.tensors, settings), device=device), tokens(3, 20, device)
-    assert_as_close_to_simulation(lambda x: stepwise(x, ids, [19, 1]), ours, writer.simulated, stock)
+    ours = load(save(tmp_path, stock, writer.tensors, settings), device=device)
+    assert_runs_as(ours, writer.simulated, stock, [19, 1])
     checked = {layer.name: layer.kind for layer in read_model(str(tmp_path), 1).layers}
     assert (checked[gate], checked[k]) == ("linear, int8 token/channel", "linear, 16-bit")
 
@@ -199,15 +194,7 @@ MXFP4_GROUP = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "float"
 )
 def test_mxfp4_experts(device, tmp_path, settings, part):
     stock = build("qwen3_moe")
-    tensors = stock.state_dict()
-    for name in [name for name, _ in stock.named_modules() if name.endswith(".experts")]:
-        matrices = *tensors.pop(f"{name}.gate_up_proj").chunk(2, 1), tensors.pop(f"{name}.down_proj")
-        for key, experts in zip(PARTS, matrices, strict=True):
-            for index, matrix in enumerate(experts):
-                quantized = tenon.quantize(matrix, tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even"))
-                for each_part, x in zip((part, "weight_scale"), quantized, strict=True):
-                    tensors[f"{name}.{index}.{key}.{each_part}"] = x.view(torch.uint8)
-                matrix.copy_(rounded_to_mxfp4(matrix))
+    tensors = mxfp4_tensors(stock, part)
     ours = load(save(tmp_path, stock, tensors, settings), device=device)
     run = SameExperts(ours, tokens(2, 12, device), [11, 1])
     assert_as_close(run(ours), run(stock.to(device)), run(copy.deepcopy(stock).float()))
@@ -229,16 +216,12 @@ def test_an_fp8_latent_cache_has_the_stored_scale(device, tmp_path):
     assert (got - want).norm() < 0.1 * want.norm()
 
 
-def drop(key):
-    return lambda tensors: tensors.pop(key)
-
-
 @pytest.mark.parametrize(
     "change",
     [
         lambda t: t.update({f"{ATTENTION}.rotary_emb.inv_freq": torch.ones(8)}),
-        drop("lm_head.weight"),
-        drop("model.embed_tokens.weight"),
+        lambda t: t.pop("lm_head.weight"),
+        lambda t: t.pop("model.embed_tokens.weight"),
         lambda t: t.update({key.removeprefix("model."): t.pop(key) for key in list(t)}),
         lambda t: t.update({key: x.float() for key, x in t.items()}),
     ],

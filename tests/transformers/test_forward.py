@@ -2,13 +2,22 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tenon
 from tenon._control import count_calls
 from tenon.transformers import accelerate
 from tenon.transformers._forward import CACHE_FIELD
-from tests.transformers.models import LAYERS, Trio, build, padding_mask, positions_of, stepwise, tokens
+from tests.support.work import Work
+from tests.transformers.models import (
+    LAYERS,
+    Trio,
+    build,
+    calls_by_family,
+    padding_mask,
+    positions_of,
+    stepwise,
+    tokens,
+)
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 MODELS = {
@@ -166,27 +175,14 @@ def test_grad_modes_can_alternate_on_one_cache(device):
         assert torch.equal(torch.cat(logits, 1), stepwise(model, ids[:, :6], [1] * 6))
 
 
-class OperatorLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.names.append(operator.name())
-        return operator(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral"])
 @pytest.mark.parametrize("columns", [1, 9])
 def test_tenon_does_the_work_in_nine_calls_a_layer(device, kind, columns):
     model, ids = accelerate(build(kind, device)), tokens(2, 9, device)
     cache = model(ids)[CACHE_FIELD]
-    with tenon.check_indices(), count_calls() as counts, OperatorLog() as log:  # Checking rules out a graph.
+    with tenon.check_indices(), count_calls() as counts, Work() as log:  # Checking rules out a graph.
         model(ids[:, :columns], **{CACHE_FIELD: cache})
-    calls = dict.fromkeys(["norm", "linear", "rope", "attention", "activation"], 0)
-    for kernel, (count, _) in counts.items():
-        calls[kernel.split(".")[1].split("_")[0]] += count
     per_layer = {"rope": LAYERS, "attention": LAYERS, "activation": LAYERS}
-    assert calls == {"norm": 2 * LAYERS + 1, "linear": 4 * LAYERS + 1, **per_layer}
+    assert calls_by_family(counts) == {"norm": 2 * LAYERS + 1, "linear": 4 * LAYERS + 1, **per_layer}
     maths = ("mm", "matmul", "linear", "attention", "softmax", "sqrt", "silu")
     assert [name for name in log.names if name.startswith("aten") and any(m in name for m in maths)] == []

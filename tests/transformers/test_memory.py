@@ -1,7 +1,5 @@
 """The pages of a cache go when the cache does, however that comes about."""
 
-import gc
-
 import pytest
 import torch
 
@@ -13,11 +11,8 @@ from tests.transformers.models import LAYERS, build, interrupt, pool_of, tokens
 
 
 @pytest.fixture
-def model(device):
-    """With the collector off, so that nothing may wait for it."""
-    gc.disable()
-    yield accelerate(build("llama", device))
-    gc.enable()
+def model(device, no_collector):
+    return accelerate(build("llama", device))
 
 
 def pool_bytes(model):

@@ -6,12 +6,12 @@ import re
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tenon
 from tenon._testing.simulate import RoundedCache, simulate
 from tenon.transformers import _forward, _mla, accelerate
 from tenon.transformers._forward import CACHE_FIELD
+from tests.support.work import Work
 from tests.transformers.models import (
     LAYERS,
     Trio,
@@ -105,18 +105,6 @@ def test_quantised_attention(device, scheme, rank):
     assert error.max() <= 2 * allowed.max()
 
 
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = collections.Counter()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name = operator.overloadpacket.__name__
-        if operator.namespace != "aten" or "mm" in name:
-            self.calls[name] += 1
-        return operator(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize(
     ("scheme", "each_layer"),
     [
@@ -136,12 +124,13 @@ class Operators(TorchDispatchMode):
 def test_the_calls_of_a_decode_step(device, scheme, each_layer):
     model, ids = accelerate(build("deepseek_v3", device, **DENSE), quantize=scheme), tokens(2, 4, device)
     cache = model(ids)[CACHE_FIELD]
-    with tenon.check_indices(), Operators() as operators:  # Checking rules out a graph.
+    with tenon.check_indices(), Work() as work:  # Checking rules out a graph.
         model(ids[:, :1], **{CACHE_FIELD: cache})
     want = collections.Counter(rms_norm=1, linear=1)
     for _ in range(LAYERS):
         want.update(each_layer, mla_prepare=1, mla_attention=1)
-    assert operators.calls == want
+    called = (name for name in work.names if not name.startswith("aten") or "mm" in name)
+    assert collections.Counter(re.split("::|[.]", name)[1] for name in called) == want
 
 
 def test_what_is_refused():

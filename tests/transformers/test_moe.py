@@ -1,7 +1,6 @@
 """Mixture-of-experts models. The stock model is given Tenon's experts, and that choice is judged apart."""
 
 import copy
-import gc
 import pickle
 import re
 import weakref
@@ -33,28 +32,21 @@ from tests.transformers.models import (
 every_kind = pytest.mark.parametrize("kind", SPARSE)
 every_scheme = pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4"])
 
-VARIANTS = {
-    "mixtral": ("mixtral", {"sliding_window": 9}),
-    "qwen3": ("qwen3_moe", {"norm_topk_prob": True, "dtype": torch.float16}),
-    "qwen3-dense-first": (
-        "qwen3_moe",
-        {"norm_topk_prob": False, "mlp_only_layers": [0], "hidden_act": "gelu"},
-    ),
-    "v2": ("deepseek_v2", {"topk_method": "group_limited_greedy"}),
-    "v2-lite": ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": None}),
-    "v3": ("deepseek_v3", {}),
-    "v3-one-group": ("deepseek_v3", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
-    "scout": ("llama4_text", {"attn_temperature_tuning": False}),
-    "maverick": (
-        "llama4_text",
-        {"interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2},
-    ),
-}
+VARIANTS = [
+    ("mixtral", {"sliding_window": 9}),
+    ("qwen3_moe", {"norm_topk_prob": True, "dtype": torch.float16}),
+    ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0], "hidden_act": "gelu"}),
+    ("deepseek_v2", {"topk_method": "group_limited_greedy"}),
+    ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": None}),  # V2-Lite
+    ("deepseek_v3", {}),
+    ("deepseek_v3", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
+    ("llama4_text", {"attn_temperature_tuning": False}),  # Scout, and then Maverick
+    ("llama4_text", {"interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2}),
+]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_padded_batch_matches_stock(device, variant):
-    kind, settings = VARIANTS[variant]
+@pytest.mark.parametrize(("kind", "settings"), VARIANTS)
+def test_a_padded_batch_matches_stock(device, kind, settings):
     ids, mask = tokens(3, 40, device), padding_mask([40, 7, 33], device)
     assert_matches_stock(Trio(kind, device, **settings), ids, [25, 12, 1, 1, 1], mask)
 
@@ -123,6 +115,7 @@ def test_weights_and_logits_match_the_simulation(device, kind, scheme):
 
 @every_scheme
 @pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text"])
+@pytest.mark.usefixtures("no_collector")
 def test_the_16_bit_experts_are_freed(device, kind, scheme):
     model = accelerate(build(kind, device))
     logits_of(model)
@@ -132,12 +125,8 @@ def test_the_16_bit_experts_are_freed(device, kind, scheme):
 
     before = sum(p.nbytes for p in expert_weights())
     storages = [weakref.ref(p.untyped_storage()) for p in expert_weights()]
-    gc.disable()
-    try:
-        accelerate(model, quantize=scheme)
-        assert all(storage() is None for storage in storages)
-    finally:
-        gc.enable()
+    accelerate(model, quantize=scheme)
+    assert all(storage() is None for storage in storages)
     held = sum(p.untyped_storage().nbytes() for p in expert_weights())
     assert held < (0.27 if scheme == "mxfp4" else 0.55) * before
 

@@ -121,22 +121,3 @@ def test_a_faulty_stack_is_named(tmp_path, inner, key, change, message):
     tensors |= {key: change(stored)} if change else {}
     with pytest.raises(ValueError, match=re.escape(f"{key} {message}")):
         load(save(tmp_path, stock, tensors, FORMATS["fp8-block"]))
-
-
-UP = "model.layers.1.mlp.experts.5.up_proj"
-FAULTS = {
-    f"{UP}.weight is missing": lambda t: t.pop(f"{UP}.weight"),
-    f"{UP}.weight_scale has shape [3]": lambda t: t.update({f"{UP}.weight_scale": torch.ones(3)}),
-    f"{UP}.weight has type torch.int8": lambda t: t.update(
-        {f"{UP}.weight": t[f"{UP}.weight"].view(torch.int8)}
-    ),
-}
-
-
-@pytest.mark.parametrize("message", FAULTS)
-def test_a_faulty_expert_is_named(tmp_path, message):
-    writer = Writer(build("qwen3_moe"), "fp8", "cpu")
-    FAULTS[message](writer.tensors)
-    writer.save(tmp_path)
-    with pytest.raises(ValueError, match=re.escape(message)):
-        load(tmp_path)

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import gc
 import pickle
 import weakref
 
@@ -17,7 +16,9 @@ from tests.transformers.models import (
     LAYERS,
     VOCAB,
     assert_as_close_to_simulation,
+    assert_runs_as,
     build,
+    calls_by_family,
     dequantized,
     fp8_of,
     logits_of,
@@ -47,18 +48,13 @@ def test_weights_and_logits_match_the_simulation(device, scheme, kind, dtype, si
     for name, layer in quantized_layers(ours).items():
         assert layer.code_type == (torch.int8 if scheme == "int8" else fp8_of(device))
         assert torch.equal(dequantized(layer), simulated.get_submodule(name).weight), name
-    ids = tokens(3, 24, device)
-    assert_as_close_to_simulation(
-        lambda model: stepwise(model, ids, [17, 4, 1, 1, 1]), ours, simulated, stock
-    )
+    assert_runs_as(ours, simulated, stock, [17, 4, 1, 1, 1])
 
 
 def test_a_padded_batch(device):
     stock, ids, mask = build("llama", device), tokens(3, 30, device), padding_mask([30, 2, 27], device)
-    ours, simulated = (
-        accelerate(copy.deepcopy(stock), quantize="int8"),
-        simulate(copy.deepcopy(stock), "int8"),
-    )
+    ours = accelerate(copy.deepcopy(stock), quantize="int8")
+    simulated = simulate(copy.deepcopy(stock), "int8")
     assert_as_close_to_simulation(
         lambda model: stepwise(model, ids, [27, 1, 1, 1], mask)[mask.bool()], ours, simulated, stock
     )
@@ -85,12 +81,9 @@ def test_the_calls_of_a_step(device, monkeypatch, scheme, sizes, products, input
     monkeypatch.setattr(tenon, "scaled_linear", watched)
     with count_calls() as counts:
         model(tokens(1, 3, device))
-    calls = collections.Counter()
-    for kernel, (count, _) in counts.items():
-        calls[kernel.split(".")[1].split("_")[0]] += count
     unfused = LAYERS if scheme == "fp8-tensor" else 0
     assert shapes == {input_scales}
-    assert calls == collections.Counter(
+    assert calls_by_family(counts) == collections.Counter(
         quantize=4 * LAYERS,
         linear=products * LAYERS + 1,
         norm=2 * unfused + 1,
@@ -102,6 +95,7 @@ def test_the_calls_of_a_step(device, monkeypatch, scheme, sizes, products, input
 
 @every_scheme
 @pytest.mark.parametrize("accelerated_first", [False, True])
+@pytest.mark.usefixtures("no_collector")
 def test_the_16_bit_weights_are_freed(device, scheme, accelerated_first):
     model = build("llama", device, tie_word_embeddings=True, **RAGGED)
     if accelerated_first:
@@ -110,12 +104,8 @@ def test_the_16_bit_weights_are_freed(device, scheme, accelerated_first):
     before = sum(p.nbytes for p in layers.parameters())
     storages = [weakref.ref(p.untyped_storage()) for p in layers.parameters() if p.dim() == 2]
     assert all(storage() is not None for storage in storages)
-    gc.disable()
-    try:
-        accelerate(model, quantize=scheme)
-        assert all(storage() is None for storage in storages)
-    finally:
-        gc.enable()
+    accelerate(model, quantize=scheme)
+    assert all(storage() is None for storage in storages)
     held = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in layers.parameters()}
     assert sum(held.values()) < 0.52 * before
     assert model.lm_head.weight is model.model.embed_tokens.weight is embedding

@@ -1,7 +1,6 @@
 """An accelerated model is still a transformers model: it saves, loads, copies, moves and dies like one."""
 
 import copy
-import gc
 import pickle
 import weakref
 
@@ -86,14 +85,11 @@ def test_resizing_the_vocabulary(device):
     assert tenon_calls(model) == 9 * LAYERS + 2
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_deleting_the_model_frees_it_without_a_collection(device):
     model = accelerate(build("llama", device))
     logits_of(model)
     decoder = _forward.prepare(model.model)
     parts = [weakref.ref(part) for part in (model.model, model.lm_head, decoder, decoder.pool)]
-    gc.disable()
-    try:
-        del model, decoder
-        assert [part() for part in parts] == [None] * 4
-    finally:
-        gc.enable()
+    del model, decoder
+    assert [part() for part in parts] == [None] * 4

@@ -1,14 +1,9 @@
 """Small seeded checkpoints for vLLM, each with the transformers model that computes the same."""
 
-import json
-
 import torch
-from safetensors.torch import save_file
 
-import tenon
 from tenon import reference
-from tenon._testing.simulate import SimulatedLinear, rounded_to_mxfp4
-from tests.transformers.checkpoints import FORMATS, PARTS, Writer
+from tests.transformers.checkpoints import FORMATS, Writer, mxfp4_tensors, save, to_mxfp4
 from tests.transformers.models import EXPERTS, VOCAB, build
 
 # vLLM's own CPU kernels take only some head sizes, and in MLA only DeepSeek's 512 + 64.
@@ -45,7 +40,6 @@ _SETTINGS = {
     },
 }
 _STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
-MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, 32, "even")
 
 
 @torch.no_grad()
@@ -63,14 +57,9 @@ def write(folder, kind, scheme=None, **settings):
     else:
         writer = Writer(model, scheme, "cpu")
         model = writer.simulated
-        for name, layer in model.named_modules():
-            if isinstance(layer, SimulatedLinear):
-                layer.bias = (
-                    writer.tensors[f"{name}.bias"].float() if f"{name}.bias" in writer.tensors else None
-                )
         # One scale a tensor has two forms: compressed-tensors', and the plain fp8 method's.
         own_form = scheme == "fp8-tensor" and kind.startswith("deepseek")
-        _save(folder, model, writer.tensors, _STATIC_FP8 if own_form else _with_targets(FORMATS[scheme]))
+        save(folder, model, writer.tensors, _STATIC_FP8 if own_form else _with_targets(FORMATS[scheme]))
     return model
 
 
@@ -125,42 +114,20 @@ def _with_targets(settings, targets=("Linear",)):
     return settings | {"config_groups": groups, "ignore": ["lm_head", "re:.*mlp.gate$"]}
 
 
-def _save(folder, model, tensors, quantization):
-    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    save_file(tensors, folder / "model.safetensors")
-    config = model.config.to_dict() | {"quantization_config": quantization}
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def _to_mxfp4(weight):
-    """Round experts [E, N, K] in place, and return their codes and scales as bytes."""
-    matrix = weight.flatten(0, 1)
-    quantised = tenon.quantize(matrix.contiguous(), MXFP4)
-    weight.copy_(rounded_to_mxfp4(matrix).view(weight.shape))
-    return (x.view(torch.uint8).unflatten(0, weight.shape[:2]) for x in quantised)
-
-
 def _save_gpt_oss(model, folder):
     tensors = model.state_dict()
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        codes, tensors[f"{name}_scales"] = _to_mxfp4(tensors.pop(name).mT)
+        codes, tensors[f"{name}_scales"] = to_mxfp4(tensors.pop(name).mT)
         tensors[f"{name}_blocks"] = codes.unflatten(-1, (-1, 16))
-    _save(folder, model, tensors, {"quant_method": "mxfp4"})
+    save(folder, model, tensors, {"quant_method": "mxfp4"})
 
 
 def _save_packed_experts(model, folder):
     """compressed-tensors' form, with only the experts quantised."""
-    tensors = model.state_dict()
-    for name in [name for name, _ in model.named_modules() if name.endswith(".experts")]:
-        matrices = (*tensors.pop(f"{name}.gate_up_proj").chunk(2, 1), tensors.pop(f"{name}.down_proj"))
-        for part, matrix in zip(PARTS, matrices, strict=True):
-            for expert, (codes, scales) in enumerate(zip(*_to_mxfp4(matrix), strict=True)):
-                tensors[f"{name}.{expert}.{part}.weight_packed"] = codes
-                tensors[f"{name}.{expert}.{part}.weight_scale"] = scales
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32}
     settings = {
         "quant_method": "compressed-tensors",
         "format": "mxfp4-pack-quantized",
         "config_groups": {"0": {"weights": weights}},
     }
-    _save(folder, model, tensors, _with_targets(settings, ["re:.*experts.*"]))
+    save(folder, model, mxfp4_tensors(model, "weight_packed"), _with_targets(settings, ["re:.*experts.*"]))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tenon.ops.cache import KvCache
 from tenon.reference._cache import by_token, read_cache
+from tenon.reference._mla import merge_parts
 from tenon.reference._numbers import wide
 
 _CHUNK_LOGITS = 1 << 25  # Queries are taken in chunks whose logits fit 256 MiB.
@@ -164,9 +165,4 @@ def merge_attention(
     sides = torch.stack([lse_a, lse_b]).double()
     if tokens_with_a not in (None, -1):
         sides[0, :, tokens_with_a:] = -math.inf
-    empty = sides.isinf()
-    total = sides.masked_fill(empty, -math.inf).logsumexp(0)
-    if lse is not None:
-        lse.copy_(total)
-    terms = (sides - total).exp().mT[..., None] * torch.stack([a, b]).double()
-    return terms.masked_fill(empty.mT[..., None], 0).sum(0) / wide(out_scale, 1.0)
+    return merge_parts(torch.stack([a, b]), sides, lse=lse) / wide(out_scale, 1.0)
