@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import tenon.aiter
 from tests.vllm.server import PRIVATE
 
 if importlib.util.find_spec("vllm") is None:
@@ -14,9 +15,7 @@ if importlib.util.find_spec("vllm") is None:
 else:
     os.environ.update(PRIVATE)
     os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # Several engines share the cores.
-
-
-# vLLM's layers are imported only as a test runs: the tests of its AITER wrappers must import those first.
+    tenon.aiter.install()  # vLLM looks for AITER as it is imported.
 
 
 @pytest.fixture

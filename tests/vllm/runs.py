@@ -13,6 +13,11 @@ from tenon.bench.serve.builtin import BUILT_IN
 from tests.vllm.checkpoints import write
 from tests.vllm.prompts import VOCAB, largest_error, log_probabilities
 
+# The kernels that run each kind of model on the CPU
+DENSE = {"norm", "linear", "rope", "attention", "activation"}
+MOE = DENSE - {"activation"} | {"route", "moe"}
+MLA = DENSE | MOE | {"mla", "mla_prepare"}
+
 _SECONDS = 1200
 _VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

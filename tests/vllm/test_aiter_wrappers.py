@@ -14,6 +14,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm import _aiter_ops
+from vllm._aiter_ops import _check_aiter_mla_fp8_support
+from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import QuantMethod
+from vllm.v1.attention.backends import rocm_aiter_fa as fa
 
 import tenon.aiter
 from tenon import Experts, KvCache, Quantized, Rotation, Scheme, reference
@@ -40,9 +44,6 @@ SLACK = 2**-7  # Attention's weights are rounded to bf16.
 @pytest.fixture(scope="module")
 def ops():
     """vLLM's `rocm_aiter_ops`, as on an AMD card."""
-    tenon.aiter.install()
-    from vllm import _aiter_ops
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_aiter_ops, "is_aiter_found_and_supported", lambda: True)
         patch.setattr(_aiter_ops, "FP8_DTYPE", FP8)
@@ -66,8 +67,6 @@ def test_a_sitecustomize_file_reaches_a_new_process(tmp_path):
 
 
 def test_the_probes_of_signatures(ops):
-    from vllm._aiter_ops import _check_aiter_mla_fp8_support
-
     assert _check_aiter_mla_fp8_support()
     assert ops.mla_decode_supports_non_causal()
     assert ops.topk_softmax_supports_fused_sigmoid()
@@ -221,8 +220,6 @@ def test_routers(ops):
     ],
 )
 def test_experts(ops, method, scheme, scale_shapes):
-    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import QuantMethod
-
     x, routing = normal((5, 256)), tenon.route(torch.randn(5, 4), 2)
     w1, w2 = ((normal((4, 256, k)) / 16).to(FP8 if scale_shapes else BF16) for k in (256, 128))
     scales = [torch.rand(shape) + 0.5 for shape in scale_shapes] if scale_shapes else [None, None]
@@ -244,12 +241,8 @@ def test_mxfp4_experts_with_situ(ops):
         codes, scales = tenon.quantize(normal((4 * n, k)) / 16, Scheme(torch.float4_e2m1fn_x2, 32, "even"))
         return Experts(codes.view(4, n, k // 2), scales.view(4, n, k // 32))
 
-    x, routing, w1, w2 = (
-        normal((5, 256)),
-        tenon.route(torch.randn(5, 4), 2),
-        experts(512, 256),
-        experts(256, 256),
-    )
+    x, routing = normal((5, 256)), tenon.route(torch.randn(5, 4), 2)
+    w1, w2 = experts(512, 256), experts(256, 256)
     got = ops.fused_moe(
         *(x, ops.shuffle_weight_a16w4(w1.weight, 16, True), ops.shuffle_weight_a16w4(w2.weight, 16, False)),
         *routing,
@@ -278,8 +271,6 @@ def test_rope(ops):
 @pytest.mark.parametrize("window", [None, 4])
 def test_the_attention_back_end_on_a_decode_and_a_prefill(ops, monkeypatch, cache_type, window):
     """With no window the decode goes to `torch.ops.aiter`, and with one to `unified_attention`."""
-    from vllm.v1.attention.backends import rocm_aiter_fa as fa
-
     monkeypatch.setattr(fa.current_platform, "fp8_dtype", lambda: FP8)
     backend = fa.AiterFlashAttentionImpl(HEADS, SIZE, 0.1, KV_HEADS, None, window, cache_type)
     layer = SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(0.25))
@@ -327,10 +318,8 @@ def test_decode_from_a_shuffled_cache(ops):
 @pytest.mark.parametrize("dtype", [BF16, FP8])
 def test_mla_decode(ops, dtype):
     q, cache, scale = normal((3, 12, 576), dtype), normal((40, 1, 576), dtype), torch.tensor(0.5)
-    starts, pages = (
-        int32([0, 2, 3]),
-        tenon.PageList(torch.randperm(40).int(), int32([0, 31, 40]), int32([1, 1])),
-    )
+    starts = int32([0, 2, 3])
+    pages = tenon.PageList(torch.randperm(40).int(), int32([0, 31, 40]), int32([1, 1]))
     scales = {"q_scale": scale, "kv_scale": scale}
     expected_lse = torch.empty(12, 3, dtype=torch.float64)
     expected = reference.mla_attention(

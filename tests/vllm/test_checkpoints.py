@@ -8,12 +8,9 @@ import pytest
 
 from tests.transformers.models import LAYERS
 from tests.vllm.prompts import PROMPTS
-from tests.vllm.runs import Case, Runs
+from tests.vllm.runs import DENSE, MLA, MOE, Case, Runs
 from tests.vllm.serving import BLOCK, ON_GPU, table_rows
 
-DENSE = {"norm", "linear", "rope", "attention", "activation"}
-MOE = DENSE - {"activation"} | {"route", "moe"}
-MLA = DENSE | MOE | {"mla", "mla_prepare"}
 QUANT = {"quantize"}
 UNCHUNKED = {"max_num_batched_tokens": 256}
 COMPILED = {"enforce_eager": False}

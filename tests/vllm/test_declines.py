@@ -6,6 +6,39 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from vllm.config import CompilationMode
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers import activation, layernorm, rotary_embedding
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention import selector
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.registry import AttentionBackendEnum as Names
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+from tenon._control import count_calls
+from tenon.vllm import (
+    _activation,
+    _attention,
+    _card,
+    _mla,
+    _norm,
+    _quant,
+    _rope,
+    _routing,
+    _selector,
+    _support,
+    _switches,
+)
+from tenon.vllm._bypass import bypassed_layers
+from tenon.vllm._releases import Declined
+from tenon.vllm._selector import backend_for
+from tenon.vllm._support import require_family
+from tenon.vllm._switches import FAMILIES
 
 BF16 = torch.bfloat16
 
@@ -13,35 +46,23 @@ pytestmark = pytest.mark.usefixtures("config")
 
 
 def declined(reason):
-    from tenon.vllm._releases import Declined
-
     return pytest.raises(Declined, match=reason)
 
 
 def norm(width):
-    from vllm.model_executor.layers.layernorm import RMSNorm
-
     return RMSNorm(width, dtype=BF16)
 
 
 def rope():
-    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-
     return RotaryEmbedding(64, 64, 8, 1e4, True, BF16)
 
 
 def turn_on(config, name):
-    from vllm.config import CompilationMode
-
     config.compilation_config.mode = CompilationMode.VLLM_COMPILE
     setattr(config.compilation_config.pass_config, name, True)
 
 
 def test_a_layer_with_other_maths(site):
-    from vllm.model_executor.layers import activation, layernorm, rotary_embedding
-
-    from tenon.vllm import _activation, _norm, _rope
-
     cases = [
         (_activation, activation.MulAndSilu(), "no operator for MulAndSilu"),
         (_activation, activation.SiluAndMulWithClamp(7.0, 2.0), "no SwiGLU with alpha 2.0"),
@@ -52,7 +73,7 @@ def test_a_layer_with_other_maths(site):
     ]
     for family, layer, reason in cases:
         forward = layer._forward_method
-        assert layer in family.layers(layer).values()
+        assert family.owns(layer, site())
         with declined(reason):
             family.take(layer, site())
         assert layer._forward_method is forward
@@ -61,12 +82,6 @@ def test_a_layer_with_other_maths(site):
 @pytest.fixture
 def backends(monkeypatch):
     """Register Tenon's attention, and take its hooks out afterwards."""
-    from vllm.model_executor.layers.attention import Attention, MLAAttention
-    from vllm.v1.attention import selector
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum as Names
-
-    from tenon.vllm import _attention, _mla, _selector
-
     monkeypatch.setattr(_selector, "_backends", {})
     if "TENON" in Names.__members__:  # A name can be registered only once.
         monkeypatch.setattr(_selector, "register_backend", mock.Mock())
@@ -91,10 +106,6 @@ def backends(monkeypatch):
     ],
 )
 def test_attention_that_tenon_cannot_serve(backends, selected, needs, reason):
-    from vllm.v1.attention.selector import AttentionSelectorConfig
-
-    from tenon.vllm._selector import backend_for
-
     plain = AttentionSelectorConfig(64, BF16, "auto", None)
     assert backend_for(None, plain._replace(use_non_causal=True)).get_name() == "TENON"
     with declined(reason):
@@ -103,12 +114,6 @@ def test_attention_that_tenon_cannot_serve(backends, selected, needs, reason):
 
 @pytest.mark.parametrize("option", [{"use_alibi_sqrt": True}, {"chunk_lookback": -1}, {"a_new_option": 1}])
 def test_attention_with_an_option_that_the_selector_is_not_told_of(backends, site, monkeypatch, option):
-    from vllm.model_executor.layers.attention import Attention
-    from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
-
-    from tenon.vllm import _attention
-
     monkeypatch.setattr(CPUAttentionBackend, "supports_alibi_sqrt", lambda: True)
     monkeypatch.setattr(CPUAttentionBackend, "get_impl_cls", mock.Mock())
     with set_default_torch_dtype(BF16):
@@ -125,8 +130,6 @@ def test_attention_with_an_option_that_the_selector_is_not_told_of(backends, sit
 
 @pytest.mark.parametrize(("groups", "kept"), [(3, 1), (8, 4), (16, 4), (4, 5)])
 def test_expert_groups_that_vllm_ignores_or_that_cannot_be(site, experts, groups, kept):
-    from tenon.vllm import _routing
-
     assert _routing.take(experts(4, 1), site()) == "route (softmax, in groups)"
     with declined("groups"):
         _routing.take(experts(groups, kept), site())
@@ -146,8 +149,6 @@ def test_expert_groups_that_vllm_ignores_or_that_cannot_be(site, experts, groups
     ],
 )
 def test_vllms_passes_keep_the_layers_that_they_look_for_and_no_others(config, site, name, use_mla, kept):
-    from tenon.vllm import _norm, _rope
-
     turn_on(config, name)
     config.model_config.use_mla = use_mla
     for place, layer in {
@@ -166,9 +167,6 @@ def test_vllms_passes_keep_the_layers_that_they_look_for_and_no_others(config, s
 
 @pytest.mark.parametrize("key", ["kFp8StaticTensorSym", "kFp8DynamicTokenSym", "kFp8Dynamic128Sym"])
 def test_the_quantiser_after_a_fused_all_reduce_is_vllms(config, site, quantised, key):
-    from tenon._control import count_calls
-    from tenon.vllm import _quant
-
     layer, x = quantised(key), torch.randn(5, 256).to(BF16)
     kernel = layer.quant_method.fp8_linear
     expected = kernel.apply_weights(layer, x)
@@ -181,10 +179,6 @@ def test_the_quantiser_after_a_fused_all_reduce_is_vllms(config, site, quantised
 
 
 def test_norms_and_activations_stay_with_quantisers_that_stay_with_vllm(config, site):
-    from vllm.model_executor.layers.activation import SiluAndMul
-
-    from tenon.vllm import _activation, _norm
-
     turn_on(config, "fuse_norm_quant")
     stock, weight_only = nn.Module(), nn.Module()
     stock.quant_method = SimpleNamespace(fp8_linear=SimpleNamespace(quant_fp8=None))
@@ -197,11 +191,6 @@ def test_norms_and_activations_stay_with_quantisers_that_stay_with_vllm(config, 
 
 @pytest.mark.parametrize("how", ["is_bmm", "bypassed"])
 def test_a_weight_that_the_model_reads_goes_back_to_vllms_kernel(site, quantised, monkeypatch, how):
-    from vllm.model_executor.kernels import linear as kernels
-    from vllm.platforms import current_platform
-
-    from tenon.vllm import _quant
-
     layer = quantised("kFp8DynamicTokenSym")
     ours = type(layer.quant_method.fp8_linear)
     stock = type("Stock", (ours,), {"can_implement": classmethod(lambda *arguments: (True, None))})
@@ -213,9 +202,6 @@ def test_a_weight_that_the_model_reads_goes_back_to_vllms_kernel(site, quantised
 
 
 def test_a_specialised_decode_keeps_every_family(config):
-    from tenon.vllm._support import require_family
-    from tenon.vllm._switches import FAMILIES
-
     config.additional_config = {"decode_backend": "latency_specialized"}
     for family in FAMILIES:
         with declined("specialised decode"):
@@ -231,8 +217,6 @@ def test_a_specialised_decode_keeps_every_family(config):
     ],
 )
 def test_other_nvidia_cards_keep_what_is_bound_by_arithmetic(config, monkeypatch, backend, asked, kept):
-    from tenon.vllm import _card, _support, _switches
-
     monkeypatch.setattr(_support, "card", lambda: _card.Card("A card", backend, is_portable=True))
     monkeypatch.setenv("VLLM_TENON_ENABLE", asked)
     for family in _switches.FAMILIES:
@@ -262,16 +246,12 @@ class HandFused(nn.Module):
 
 @pytest.mark.parametrize("fuses", [True, False])
 def test_a_layer_whose_weight_the_model_fuses_by_hand_is_found(fuses):
-    from tenon.vllm._bypass import bypassed_layers
-
     model = HandFused(fuses)
     assert bypassed_layers(model) == {model.read, model.given, *[model.optional] * fuses}
 
 
 @pytest.mark.parametrize("has_own_kernel", [True, False])
 def test_a_linear_layer_that_multiplies_by_itself_is_found(has_own_kernel):
-    from tenon.vllm._bypass import bypassed_layers
-
     class LinearBase(nn.Linear):
         def forward(self, x):
             if self.has_own_kernel:

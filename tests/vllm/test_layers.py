@@ -1,7 +1,4 @@
-"""The plugin's parts, called as vLLM calls them, where no engine on a CPU gets to them.
-
-vLLM's layers are imported only as a test runs: the tests of its AITER wrappers must import those first.
-"""
+"""The plugin's parts, called as vLLM calls them, where no engine on a CPU gets to them."""
 
 import functools
 from types import SimpleNamespace
@@ -9,22 +6,29 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
+from vllm.model_executor.layers import activation
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
+from vllm.platforms import current_platform
 
 from tenon import KvCache, Quantized, Rotation, reference
+from tenon._control import count_calls
+from tenon._testing.memory import BF16, int32, normal
+from tenon.vllm import _activation, _norm, _paired_rows, _rope, _routing
+from tenon.vllm._attention import TenonAttentionBackend, TenonAttentionImpl, TenonMetadata
+from tenon.vllm._mla import TenonMlaBackend, TenonMlaImpl
+from tenon.vllm._quant import _silu_and_quantise
+from tenon.vllm._releases import find
+from tenon.vllm._scaled_kernels import TenonInt8Kernel
 
-BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+FP8 = torch.float8_e4m3fn
 HEADS, KV_HEADS, SIZE, PAGE, TOKENS = 4, 2, 64, 16, 7
 
 
 pytestmark = pytest.mark.usefixtures("config")
-
-
-def normal(*shape):
-    return torch.randn(shape).to(BF16)
-
-
-def int32(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def assert_near(actual, expected, tolerance=0.02):
@@ -35,16 +39,14 @@ class Step:
     """An attention layer with an empty cache, and one sequence's new tokens as slices of a QKV matrix."""
 
     def __init__(self, cache_type, **options):
-        from tenon.vllm._attention import TenonAttentionImpl
-
         self.impl = TenonAttentionImpl(HEADS, SIZE, 0.2, KV_HEADS, kv_cache_dtype=cache_type, **options)
         self.layer = SimpleNamespace(_k_scale=torch.tensor(0.02), _v_scale=torch.tensor(0.05))
         self.cache = torch.zeros(
             3, KV_HEADS, PAGE, 2 * SIZE, dtype=BF16 if cache_type == "auto" else torch.uint8
         )
-        self.qkv = normal(TOKENS, (HEADS + 2 * KV_HEADS) * SIZE)
+        self.qkv = normal((TOKENS, (HEADS + 2 * KV_HEADS) * SIZE))
         self.q, self.k, self.v = self.qkv.view(TOKENS, -1, SIZE).split([HEADS, KV_HEADS, KV_HEADS], 1)
-        self.positions, self.table = torch.arange(TOKENS), normal(32, SIZE)
+        self.positions, self.table = torch.arange(TOKENS), normal((32, SIZE))
         self.slots = 2 * PAGE + self.positions
 
     def cached(self):
@@ -74,10 +76,10 @@ def test_the_fused_write_rotates_in_place_and_fills_the_cache(cache_type, style)
 
 
 def test_the_fused_write_normalises_each_head():
-    s, gains = Step("auto"), normal(2, SIZE)
+    s, gains = Step("auto"), normal((2, SIZE))
     normed = (reference.rms_norm(x, gain, 1e-5).to(BF16) for x, gain in zip((s.q, s.k), gains, strict=True))
     q, k = reference.rope(*normed, Rotation(s.positions, *s.table.chunk(2, -1)))
-    q_out, k_out = normal(*s.q.shape), normal(*s.k.shape)
+    q_out, k_out = normal(s.q.shape), normal(s.k.shape)
     assert s.impl.fused_qk_norm_rope_kvcache_supported()
     s.impl.do_qk_norm_rope_kvcache_update(
         s.layer, s.qkv, q_out, k_out, s.positions, *gains, 1e-5, s.table, True, s.cache, s.slots
@@ -89,7 +91,7 @@ def test_the_fused_write_normalises_each_head():
 
 def test_the_fused_write_can_leave_its_inputs_alone():
     s = Step("auto")
-    before, q_out, k_out = s.qkv.clone(), normal(*s.q.shape), normal(*s.k.shape)
+    before, q_out, k_out = s.qkv.clone(), normal(s.q.shape), normal(s.k.shape)
     s.impl.do_rope_and_kv_cache_update(
         s.layer, s.q, s.k, s.v, s.positions, s.table, True, s.cache, s.slots, query_out=q_out, key_out=k_out
     )
@@ -99,8 +101,8 @@ def test_the_fused_write_can_leave_its_inputs_alone():
 
 
 def test_the_fused_write_normalises_values_and_quantises_queries():
-    s, gains = Step("auto"), normal(2, SIZE)
-    q_out, k_out, codes = normal(*s.q.shape), normal(*s.k.shape), torch.zeros(s.q.shape, dtype=FP8)
+    s, gains = Step("auto"), normal((2, SIZE))
+    q_out, k_out, codes = normal(s.q.shape), normal(s.k.shape), torch.zeros(s.q.shape, dtype=FP8)
     s.impl.do_qk_norm_rope_kvcache_update(
         *(s.layer, s.qkv.mul_(3), q_out, k_out, s.positions, *gains, 1e-5, s.table, True, s.cache, s.slots),
         q_out_fp8=codes,
@@ -114,13 +116,11 @@ def test_the_fused_write_normalises_values_and_quantises_queries():
 @pytest.mark.parametrize("wrap", [torch.nn.Parameter, torch.clone])
 @torch.no_grad()
 def test_a_non_causal_draft_sees_all_its_keys_and_the_sinks_as_they_now_are(wrap):
-    from tenon.vllm._attention import TenonAttentionBackend, TenonMetadata
-
-    sinks = wrap(normal(HEADS))
+    sinks = wrap(normal((HEADS,)))
     s = Step("auto", sinks=sinks)
     s.impl.do_kv_cache_update(s.layer, s.k, s.v, s.cache, s.slots)
-    sinks.copy_(normal(HEADS) + 4)
-    batch = TenonMetadata(TOKENS, TOKENS, int32(0, TOKENS), int32(TOKENS), int32(2)[None], causal=False)
+    sinks.copy_(normal((HEADS,)) + 4)
+    batch = TenonMetadata(TOKENS, TOKENS, int32([0, TOKENS]), int32([TOKENS]), int32([[2]]), causal=False)
     out = s.impl.forward(s.layer, s.q, s.k, s.v, s.cache, batch, torch.ones_like(s.q))
     starts = batch.query_start_loc
     assert TenonAttentionBackend.supports_non_causal()
@@ -130,13 +130,11 @@ def test_a_non_causal_draft_sees_all_its_keys_and_the_sinks_as_they_now_are(wrap
 
 
 def test_attention_applies_the_caches_scales_and_alibi_and_leaves_padding_alone():
-    from tenon.vllm._attention import TenonMetadata
-
     slopes = [0.5, 0.25, 0.125, 0.0625]
     s, live = Step("fp8", alibi_slopes=slopes), TOKENS - 2
     s.impl.do_kv_cache_update(s.layer, s.k, s.v, s.cache, s.slots)
     s.assert_cached(s.k, s.v)
-    batch = TenonMetadata(live, live, int32(0, live), int32(live), int32(2)[None], causal=True)
+    batch = TenonMetadata(live, live, int32([0, live]), int32([live]), int32([[2]]), causal=True)
     out = s.impl.forward(s.layer, s.q, s.k, s.v, s.cache, batch, torch.ones_like(s.q))
 
     cache = KvCache(*s.cache.view(FP8).chunk(2, -1), "hnd", s.layer._k_scale, s.layer._v_scale)
@@ -148,8 +146,6 @@ def test_attention_applies_the_caches_scales_and_alibi_and_leaves_padding_alone(
 
 
 def mla_layer(cache_type):
-    from tenon.vllm._mla import TenonMlaImpl
-
     unused = (
         "alibi_slopes",
         "sliding_window",
@@ -180,7 +176,7 @@ def decode(impl, q, rows, layer, causal=True):
     latent, rope = rows.split([512, 64], -1)
     slots = PAGE + torch.arange(len(rows))
     impl.do_kv_cache_update(latent, rope[:, None], cache, slots, impl.kv_cache_dtype, layer._k_scale, False)
-    batch = SimpleNamespace(block_table=int32(1)[None], seq_lens=int32(len(rows)))
+    batch = SimpleNamespace(block_table=int32([[1]]), seq_lens=int32([len(rows)]))
     return impl.forward_mqa(q, cache, SimpleNamespace(decode=batch, causal=causal), layer)
 
 
@@ -199,9 +195,7 @@ def test_an_fp8_query_gives_a_result_of_the_models_type(config, dtype):
 
 
 def test_mla_serves_non_causal_drafts_of_equal_lengths():
-    from tenon.vllm._mla import TenonMlaBackend
-
-    q, rows = normal(3, HEADS, 576), normal(5, 576)
+    q, rows = normal((3, HEADS, 576)), normal((5, 576))
     out, _ = decode(mla_layer("auto"), q, rows, SimpleNamespace(_k_scale=None), causal=False)
     assert_near(out, attended(q, rows))
     assert TenonMlaBackend.supports_non_causal()
@@ -214,17 +208,14 @@ def test_context_parallel_ranks_return_what_vllm_joins(keys):
     impl, layer = mla_layer("auto"), SimpleNamespace(_k_scale=None)
     assert impl.supports_dcp and impl.can_return_lse_for_decode and impl.lse_base_on_e
     impl.need_to_return_lse_for_decode = True
-    q, rows = normal(1, 2 * HEADS, 576), normal(keys, 576)  # vLLM gathers both ranks' heads.
+    q, rows = normal((1, 2 * HEADS, 576)), normal((keys, 576))  # vLLM gathers both ranks' heads.
     parts, lses = map(torch.stack, zip(*(decode(impl, q, rows[r::2], layer) for r in range(2)), strict=True))
     assert_near((parts * lses.softmax(0)[..., None]).sum(0), attended(q, rows))
 
 
 def test_int8_with_static_inputs_and_a_scale_for_each_matrix():
-    from tenon.vllm._releases import find
-    from tenon.vllm._scaled_kernels import TenonInt8Kernel
-
     Settings = find("Int8LinearLayerConfig")
-    codes, x = torch.randint(-127, 128, (24, 64), dtype=torch.int8), normal(2, 3, 64)
+    codes, x = torch.randint(-127, 128, (24, 64), dtype=torch.int8), normal((2, 3, 64))
     layer = torch.nn.Module()
     layer.weight, layer.logical_widths = codes, [16, 8]
     layer.weight_scale, layer.input_scale = torch.tensor([0.01, 0.002]), torch.tensor([0.03125])
@@ -253,22 +244,13 @@ def test_int8_with_static_inputs_and_a_scale_for_each_matrix():
     ],
 )
 def test_an_activation_matches_vllms_even_on_a_permuted_view(site, name, arguments):
-    from vllm.model_executor.layers import activation
-
-    from tenon.vllm import _activation
-
-    layer, x = getattr(activation, name)(*arguments), 2 * normal(2, 64, 3, 5).permute(0, 2, 3, 1)
+    layer, x = getattr(activation, name)(*arguments), 2 * normal((2, 64, 3, 5)).permute(0, 2, 3, 1)
     _activation.take(layer, site())
     assert_near(layer(x), layer.forward_native(x.float()))
 
 
 def test_the_norms_of_the_transformers_back_end_are_taken(site):
-    from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
-
-    from tenon._control import count_calls
-    from tenon.vllm import _norm
-
-    layer, x = TPAwareRMSNorm(SIZE, dtype=BF16).requires_grad_(False), normal(1, TOKENS, HEADS, SIZE)
+    layer, x = TPAwareRMSNorm(SIZE, dtype=BF16).requires_grad_(False), normal((1, TOKENS, HEADS, SIZE))
     _norm.take(layer, site())
     with count_calls() as calls:
         assert_near(layer(x), reference.rms_norm(x, None))
@@ -277,15 +259,11 @@ def test_the_norms_of_the_transformers_back_end_are_taken(site):
 
 @pytest.mark.parametrize("enabled", [True, False])
 def test_compiled_rope_is_in_place_where_vllm_promises_that(site, monkeypatch, enabled):
-    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-
-    from tenon.vllm import _rope
-
     layer, positions = RotaryEmbedding(SIZE, SIZE, 16, 1e4, True, BF16), torch.arange(TOKENS)
     layer.rope_is_inplace = True
     monkeypatch.setattr(layer, "enabled", lambda: enabled)
     _rope.take(layer, site())
-    q, k = normal(2, TOKENS, 2 * SIZE)
+    q, k = normal((2, TOKENS, 2 * SIZE))
     before, expected = q.clone(), layer.forward_native(positions, q.clone(), k.clone())[0]
     out, _ = torch.compile(layer, backend="aot_eager", fullgraph=True)(positions, q, k)
     assert_near(out, expected)
@@ -293,28 +271,19 @@ def test_compiled_rope_is_in_place_where_vllm_promises_that(site, monkeypatch, e
 
 
 def test_padding_tokens_go_to_no_expert(site, experts, monkeypatch):
-    from tenon.vllm import _routing
-
-    layer, padding, logits = experts(), torch.tensor([False, True, False]), normal(3, 8)
+    layer, padding, logits = experts(), torch.tensor([False, True, False]), normal((3, 8))
     monkeypatch.setattr(_routing, "_padding_mask", lambda tokens: padding[:tokens])
     _routing.take(layer, site())
     weights, ids = layer.router._compute_routing(None, logits, None)
     assert torch.equal(ids, reference.route(logits, 2)[1].masked_fill(padding[:, None], -1))
     assert weights.sum(1).bool().tolist() == [True, False, True]
-    _, gathered = layer.router._compute_routing(None, normal(6, 8), None)
+    _, gathered = layer.router._compute_routing(None, normal((6, 8)), None)
     assert (gathered >= 0).all()
 
 
 @pytest.mark.parametrize("key", ["kFp8StaticTensorSym", "kFp8DynamicTokenSym", "kFp8Dynamic128Sym"])
 def test_a_model_may_quantise_a_layers_input_itself(quantised, monkeypatch, key):
-    from vllm.model_executor.layers.activation import SiluAndMul
-    from vllm.model_executor.layers.fusion import fused_act_quant
-    from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-    from vllm.platforms import current_platform
-
-    from tenon.vllm._quant import _silu_and_quantise
-
-    layer, x = quantised(key), normal(2, 3, 512)
+    layer, x = quantised(key), normal((2, 3, 512))
     kernel = layer.quant_method.fp8_linear
     monkeypatch.setattr(current_platform, "is_cuda_alike", lambda: True)
     layer._input_quant_key, layer.tenon_kernel, layer.tenon_activates = kernel.input_quant_key(), kernel, True
@@ -337,8 +306,6 @@ def test_a_model_may_quantise_a_layers_input_itself(quantised, monkeypatch, key)
 
 
 def test_paired_rows_keep_the_checkpoints_order_for_loaders_and_savers():
-    from tenon.vllm import _paired_rows
-
     class Model(torch.nn.Module):
         def load_weights(self, row):
             self.experts.w13_bias.data[0, row] = -1

@@ -3,6 +3,7 @@
 from tests.transformers.models import save_tokenizer
 from tests.vllm.checkpoints import write
 from tests.vllm.prompts import FORCED, NEW_TOKENS, PROMPTS, VOCAB, largest_error, log_probabilities
+from tests.vllm.runs import MLA
 from tests.vllm.serving import BLOCK, ask_together, start
 
 
@@ -31,14 +32,4 @@ def test_two_ranks_match_transformers(tmp_path):
     assert run.metric("prefix_cache_hits_total") >= (len(PROMPTS) - 1) * BLOCK
     first, second = run.calls
     assert first == second
-    assert set(first) == {
-        "norm",
-        "linear",
-        "rope",
-        "activation",
-        "attention",
-        "mla",
-        "mla_prepare",
-        "route",
-        "moe",
-    }
+    assert set(first) == MLA

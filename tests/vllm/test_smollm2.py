@@ -60,10 +60,8 @@ def test_log_probabilities_match_the_run_without_the_plugin(runs):
             found = {entry["token"]: entry["logprob"] for entry in ours["top_logprobs"]}
             errors += [abs(found[entry["token"]] - entry["logprob"]) for entry in stock["top_logprobs"][:5]]
             steps += 1
-            if (
-                ours["token"] != stock["token"]
-            ):  # A near-tie, or the errors say otherwise. The texts part here.
-                break
+            if ours["token"] != stock["token"]:
+                break  # A near-tie, or the errors say otherwise. The texts part here.
     print(f"{steps} steps: mean error {statistics.mean(errors):.3f}, largest {max(errors):.3f}")
     assert steps >= len(QUESTIONS) * NEW_TOKENS // 3
     assert statistics.mean(errors) < MEAN_TOLERANCE

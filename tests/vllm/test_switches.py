@@ -9,20 +9,23 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm import envs
+from vllm.envs import compile_factors
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.platforms import current_platform
 
 import tenon.vllm
+from tenon.vllm import _hooks, _layers, _switches
+from tenon.vllm._card import Card, card
 from tests.vllm.serving import table_rows
 
 
 @pytest.fixture
 def unhooked(monkeypatch):
     """Let a test install the plugin, and take its hooks out afterwards."""
-    from vllm import envs
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-    from vllm.platforms import current_platform
-
-    from tenon.vllm import _hooks
-
     monkeypatch.setenv("VLLM_USE_TENON", "1")
     monkeypatch.setattr(BaseModelLoader, "create_model", BaseModelLoader.create_model)
     monkeypatch.setattr(current_platform, "check_and_update_config", current_platform.check_and_update_config)
@@ -60,8 +63,6 @@ def test_registering_again_changes_nothing(unhooked):
 
 
 def test_the_switches_key_vllms_cache_of_compiled_models(unhooked, monkeypatch):
-    from vllm.envs import compile_factors
-
     off = compile_factors()
     tenon.vllm.register()
     on = compile_factors()
@@ -70,8 +71,6 @@ def test_the_switches_key_vllms_cache_of_compiled_models(unhooked, monkeypatch):
 
 
 def test_another_build_of_the_same_version_has_another_key(monkeypatch, tmp_path):
-    from tenon.vllm import _switches
-
     before = _switches.declarations()["VLLM_USE_TENON"]()
     assert before == _switches._build_digest.__wrapped__()
     (tmp_path / "libtenon_torch.so").write_bytes(b"other schemas")
@@ -106,11 +105,6 @@ def test_a_version_that_lacks_a_hook_runs_without_tenon(unhooked, monkeypatch, l
 @pytest.fixture
 def table(config, monkeypatch, log):
     """Return a function that builds a norm and an activation with freshly imported families."""
-    from vllm.model_executor.layers.activation import SiluAndMul
-    from vllm.model_executor.layers.layernorm import RMSNorm
-
-    from tenon.vllm import _layers
-
     monkeypatch.setattr(_layers, "is_local_first_rank", lambda: True)
     monkeypatch.setattr(_layers, "_load", _layers._load.__wrapped__)
     monkeypatch.setattr(_layers, "_ORDER", ("linear", "norm", "activation"))
@@ -132,9 +126,6 @@ def test_a_moved_name_costs_one_family(table, monkeypatch):
 
 
 def test_a_new_argument_costs_one_family(table, monkeypatch):
-    from vllm.model_executor.layers.layernorm import RMSNorm
-    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-
     monkeypatch.setattr(UnquantizedLinearMethod, "apply", lambda self, layer, x, bias=None, gate=None: x)
     monkeypatch.setattr(RMSNorm, "forward_native", lambda self, x, residual=None, scale=1: x)
     rows = table()
@@ -148,16 +139,12 @@ def test_a_new_argument_costs_one_family(table, monkeypatch):
     [("NVIDIA H200", False, True), ("NVIDIA H200", True, False), ("B200", True, False)],
 )
 def test_the_table_says_when_a_card_has_not_been_measured(table, monkeypatch, log, name, portable, measured):
-    from tenon.vllm._card import Card
-
     monkeypatch.setattr("tenon.vllm._layers.card", lambda: Card(name, "cuda", portable))
     table()
     assert (f"Tenon has not been measured on {name}" not in log()) == measured
 
 
 def test_a_card_without_code_is_refused_with_the_reason(monkeypatch):
-    from tenon.vllm._card import card
-
     monkeypatch.setattr("tenon.linear", mock.Mock(side_effect=RuntimeError("linear: device 0 is sm_75")))
     with pytest.raises(RuntimeError, match=r"VLLM_USE_TENON is set, but .*: device 0 is sm_75"):
         card.__wrapped__()

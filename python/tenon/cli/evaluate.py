@@ -9,15 +9,15 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from rich import box
 from rich.table import Table
 from torch import Tensor
 
-from tenon._accuracy.divergence import CHUNK, Divergence, divergence, predictions, with_window
-from tenon._accuracy.gsm8k import Gsm8k, Score
+from tenon._accuracy.divergence import CHUNK, divergence, predictions, with_window
+from tenon._accuracy.gsm8k import Gsm8k
 from tenon._accuracy.problems import read_problems
 from tenon.cli._console import stdout_console
 from tenon.cli._options import (
@@ -31,12 +31,6 @@ from tenon.cli._options import (
 )
 
 _PASSAGE = 512
-
-
-class _Row(NamedTuple):
-    strict: Score
-    flexible: Score
-    divergence: Divergence
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,10 +97,7 @@ def run(args: argparse.Namespace) -> int:
         "backend": backend.name,
         "problems": gsm8k.count,
         "tokens": sum(map(len, passages)),
-        "rows": {
-            name: {"strict": strict._asdict(), "flexible": flexible._asdict(), **distance._asdict()}
-            for name, (strict, flexible, distance) in rows.items()
-        },
+        "rows": rows,
         "long_context": {
             "tokens": len(long_ids),
             "window": getattr(windowed, "sliding_window", None),
@@ -125,7 +116,7 @@ def _compare(
     tokenizer: Any,
     passages: tuple[Tensor, ...],
     batch: int,
-) -> dict[str, _Row]:
+) -> dict[str, dict[str, Any]]:
     """The first model is the one that the others diverge from."""
     rows, first = {}, None
     for name, load in loaders.items():
@@ -133,7 +124,8 @@ def _compare(
         model = load()
         logits = torch.cat([predictions(model, passage) for passage in passages])
         first = logits if first is None else first
-        rows[name] = _Row(*gsm8k.scores(model, tokenizer, batch), divergence(first, logits))
+        strict, flexible = (score._asdict() for score in gsm8k.scores(model, tokenizer, batch))
+        rows[name] = {"strict": strict, "flexible": flexible, **divergence(first, logits)._asdict()}
         del model
     return rows
 

@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
     """Stream the answer, then report."""
     require("transformers", "transformers")
     from tenon.transformers import load
+    from tenon.transformers._mla import census_note
 
     backend = best_backend()
     device = torch.device(backend.device_type)
@@ -57,15 +58,9 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{speed}\nback end: {backend.name} ({backend.devices[0]})", file=sys.stderr)
     if census is not None:
         Console(stderr=True, markup=False, highlight=False).print("", census_table(census))
-        _note_pytorch_products(model)
+        if note := census_note(model):
+            print(note, file=sys.stderr)
     return 0
-
-
-def _note_pytorch_products(model: Any) -> None:
-    from tenon.transformers._mla import census_note
-
-    if note := census_note(model):
-        print(note, file=sys.stderr)
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

@@ -57,11 +57,8 @@ class Decoder:
         # An fp8 cache is kept as bytes, which PyTorch can index on any device.
         self._element = weight.new_empty(0, dtype=torch.uint8 if fp8_cache else self.dtype)
         shapes = [layer.attention.cache_shapes for layer in self._layers]
-        if pool is None or (pool.shapes, pool.dtype, pool.device) != (
-            shapes,
-            self._element.dtype,
-            self.device,
-        ):
+        needed = shapes, self._element.dtype, self.device
+        if pool is None or (pool.shapes, pool.dtype, pool.device) != needed:
             pool = Pool(shapes, self._element)
         self.pool = pool
         self._graphs: dict[int, Graphs] = {}  # By depth

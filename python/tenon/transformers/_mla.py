@@ -8,7 +8,7 @@ because a pair of tokens then costs 192 + 128 products rather than 576 + 512.
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,14 +42,8 @@ def census_note(model: nn.Module) -> str | None:
     )
 
 
-class _Chunk(NamedTuple):
-    """Some of the tokens that were cached before this step, packed by sequence."""
-
-    slots: Tensor
-    cu_seqlens: Tensor
-
-
-def _context_chunks(step: Step) -> list[_Chunk]:
+def _context_chunks(step: Step) -> list[tuple[Tensor, Tensor]]:
+    """Split the tokens cached before this step. A chunk is their slots, and where each sequence starts."""
     assert step.spans is not None
     table = step.batch.block_table
     lengths = [span.start if span else 0 for span in step.spans]
@@ -61,7 +55,7 @@ def _context_chunks(step: Step) -> list[_Chunk]:
     offsets = torch.arange(bounds[-1], device=table.device) - starts[rows]
     slots = slots_of(table[rows, offsets // PAGE], offsets)
     return [
-        _Chunk(part, (starts - index * _CONTEXT_CHUNK).clamp_(0, len(part)).int())
+        (part, (starts - index * _CONTEXT_CHUNK).clamp_(0, len(part)).int())
         for index, part in enumerate(slots.split(_CONTEXT_CHUNK))
     ]
 
@@ -72,8 +66,8 @@ class _UpProjection:
     def __init__(self, module: Any) -> None:
         layer = module.kv_b_proj
         self._weight: Tensor | tenon.Quantized
-        self._to_latent: Tensor | tenon.Quantized  # [H, L, nope]
-        self._to_value: Tensor | tenon.Quantized  # [H, V, L]
+        self.to_latent: Tensor | tenon.Quantized  # [H, L, nope], for the queries
+        self.to_value: Tensor | tenon.Quantized  # [H, V, L], for the results
         if isinstance(layer, QuantizedLinear):
             layer.suit_device()
             matrix = layer.codes.detach()
@@ -85,10 +79,10 @@ class _UpProjection:
         if isinstance(layer, QuantizedLinear):
             self._weight = layer.quantized()
             scale = self._weight.scales[0]  # They are all the same.
-            self._to_latent = tenon.Quantized(keys.mT.contiguous().view(layer.code_type), scale)
-            self._to_value = tenon.Quantized(values.view(layer.code_type), scale)
+            self.to_latent = tenon.Quantized(keys.mT.contiguous().view(layer.code_type), scale)
+            self.to_value = tenon.Quantized(values.view(layer.code_type), scale)
         else:
-            self._weight, self._to_latent, self._to_value = matrix, keys.mT, values
+            self._weight, self.to_latent, self.to_value = matrix, keys.mT, values
 
     def expand(self, latent: Tensor) -> Tensor:
         """Map [n, L] to [n, H * (nope + V)]."""
@@ -97,16 +91,9 @@ class _UpProjection:
         codes = tenon.quantize(latent, tenon.Scheme(self._weight.codes.dtype))
         return tenon.scaled_linear(codes, self._weight, out_dtype=latent.dtype)
 
-    def to_latent(self, q: Tensor, out: Tensor) -> None:
-        """Map queries [T, H, nope] to [T, H, L]."""
-        _apply_by_head(q, self._to_latent, out)
-
-    def to_value(self, attended: Tensor, out: Tensor) -> None:
-        """Map results [T, H, L] to [T, H, V]."""
-        _apply_by_head(attended, self._to_value, out)
-
 
 def _apply_by_head(x: Tensor, weight: Tensor | tenon.Quantized, out: Tensor) -> None:
+    """Map x [T, H, K] to out [T, H, N], by a matrix [N, K] for each head."""
     if isinstance(weight, Tensor):
         torch.bmm(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
     else:
@@ -137,13 +124,12 @@ class MlaAttention:
         self.cache_shapes: Sequence[tuple[int, ...]] = [(self._latent + self._rope,)]
 
     def __call__(self, x: Input, step: Step, cache: Sequence[Tensor]) -> Tensor:
-        q, latent, k_rope = self._project(x, step)
         rotation = step.rotation._replace(style="gptj") if self._interleaved else step.rotation
         pages = cache[0].view(self._fp8) if cache[0].dtype == torch.uint8 else cache[0]
         attended, out = step.scratch_heads("attended", self._value, (self._heads,))
         continues = step.spans is None or any(span.start for span in step.spans)
         absorbs = continues and step.batch.max_query_len <= _MOST_ABSORBED
-        (self._absorbed if absorbs else self._expanded)(q, latent, k_rope, rotation, pages, step, out)
+        (self._absorbed if absorbs else self._expanded)(x, rotation, pages, step, out)
         return self._output(attended, step, step.scratch("update", self._output.width))
 
     def _kv_scale(self, pages: Tensor) -> Tensor | None:
@@ -175,20 +161,12 @@ class MlaAttention:
             q = self._q_up(source, step, step.scratch("q", self._q_up.width))
         return q.unflatten(1, (self._heads, self._nope + self._rope)), latent, k_rope
 
-    def _absorbed(
-        self,
-        q: Tensor,
-        latent: Tensor,
-        k_rope: Tensor,
-        rotation: tenon.Rotation,
-        pages: Tensor,
-        step: Step,
-        out: Tensor,
-    ) -> None:
+    def _absorbed(self, x: Input, rotation: tenon.Rotation, pages: Tensor, step: Step, out: Tensor) -> None:
+        q, latent, k_rope = self._project(x, step)
         size, heads, batch = self._latent, (self._heads,), step.batch
         _, wide = step.scratch_heads("latent_heads", size, heads)  # The query, and later the result
         _, joined = step.scratch_heads("joined", size + self._rope, heads)
-        self._kv_up.to_latent(q[..., : self._nope], wide)
+        _apply_by_head(q[..., : self._nope], self._kv_up.to_latent, wide)
         # A padded row has no slot, but its output must be finite, so it needs its query too.
         tenon.mla_prepare(
             wide,
@@ -214,19 +192,11 @@ class MlaAttention:
             max_query_len=batch.max_query_len,
             out=wide,
         )
-        self._kv_up.to_value(wide, out)
+        _apply_by_head(wide, self._kv_up.to_value, out)
 
-    def _expanded(
-        self,
-        q: Tensor,
-        latent: Tensor,
-        k_rope: Tensor,
-        rotation: tenon.Rotation,
-        pages: Tensor,
-        step: Step,
-        out: Tensor,
-    ) -> None:
+    def _expanded(self, x: Input, rotation: tenon.Rotation, pages: Tensor, step: Step, out: Tensor) -> None:
         """Attend the new tokens to each other, then to each chunk of earlier ones, and merge by LSE."""
+        q, latent, k_rope = self._project(x, step)
         _, _, cu_seqlens_q, longest = step.batch
         assert cu_seqlens_q is not None
         q_rope, k_head = q[..., self._nope :], k_rope[:, None]

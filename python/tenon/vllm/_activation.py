@@ -9,20 +9,11 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul, SiluAn
 
 import tenon
 from tenon.vllm._passes import require_no_stock_quantiser
-from tenon.vllm._support import (
-    Site,
-    as_rows,
-    layers_where,
-    replace_forward,
-    require_stock_forward,
-    sigmoid_gate,
-)
+from tenon.vllm._support import Site, as_rows, replace_forward, require_stock_forward, sigmoid_gate
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    return layers_where(
-        model, lambda layer: any(kind.__module__ == activation.__name__ for kind in type(layer).__mro__)
-    )
+def owns(layer: nn.Module, site: Site) -> bool:
+    return any(kind.__module__ == activation.__name__ for kind in type(layer).__mro__)
 
 
 def take(layer: Any, site: Site) -> str:

@@ -22,7 +22,7 @@ from tenon._limits import MAX_HEAD_SIZE
 from tenon.vllm import _selector
 from tenon.vllm._passes import require_off
 from tenon.vllm._releases import check_overrides
-from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, layers_where, require, rotation
+from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, require, rotation
 
 # The options of vLLM's layer that Tenon computes, or that do not concern a back end.
 _OPTIONS = {
@@ -49,8 +49,8 @@ def _check_model(config: VllmConfig) -> None:
     require_off(config, "fuse_attn_quant")
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    return layers_where(model, lambda layer: isinstance(layer, Attention))
+def owns(layer: nn.Module, site: Site) -> bool:
+    return isinstance(layer, Attention)
 
 
 def take(layer: Attention, site: Site) -> str:

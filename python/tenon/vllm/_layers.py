@@ -1,8 +1,8 @@
 """Offers each layer of a new model to its family, before the weights load, and logs the outcome.
 
-A family is a module with `layers(model)`, which finds its layers, and `take(layer, site)`, which puts one on
-Tenon and names the operators, or raises Declined and changes nothing. If vLLM's constructors make the choice,
-it also has `register()`. Families do not import each other, so a name that vLLM moves costs only one.
+A family is a module with `owns(layer, site)`, which knows its layers, and `take(layer, site)`, which puts one
+on Tenon and names the operators, or raises Declined and changes nothing. If vLLM's constructors make the
+choice, it also has `register()`. Families do not import each other, so a name that vLLM moves costs only one.
 """
 
 import functools
@@ -68,7 +68,7 @@ def _place(family: Family, module: ModuleType | Declined, site: Site) -> list[Pl
         if isinstance(module, Declined):
             raise module
         with declining_drift():
-            layers = module.layers(site.model)
+            layers = {name: each for name, each in site.model.named_modules() if module.owns(each, site)}
     except Declined as reason:
         return [Placement(family, ALL, "vLLM", str(reason))]
     placements = []

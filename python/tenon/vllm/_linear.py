@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 import tenon
 from tenon.vllm._card import card
 from tenon.vllm._releases import check_overrides
-from tenon.vllm._support import Site, as_rows, layers_where, require, require_half
+from tenon.vllm._support import Site, as_rows, require, require_half
 
 # On an H100 the portable kernel beats cuBLAS up to this many rows. At prefill it has 0.3 of its speed.
 _STREAMED_ROWS = 16
@@ -59,17 +59,12 @@ def register() -> None:
     check_overrides(*_METHODS.values())
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Some models with tied weights, such as Gemma, have no head and multiply by their embedding layer."""
-    kinds = {type(layer) for layer in model.modules()}
-    embedding_is_head = LogitsProcessor in kinds and ParallelLMHead not in kinds
-
-    def matches(layer: nn.Module) -> bool:
-        is_head = embedding_is_head and type(layer) is VocabParallelEmbedding
-        is_product = is_head or isinstance(layer, LinearBase | ParallelLMHead)
-        return is_product and isinstance(layer.quant_method, tuple(_METHODS))
-
-    return layers_where(model, matches)
+def owns(layer: nn.Module, site: Site) -> bool:
+    is_product = isinstance(layer, LinearBase | ParallelLMHead)
+    if type(layer) is VocabParallelEmbedding:  # Some tied models, such as Gemma, have it in place of a head.
+        kinds = set(map(type, site.model.modules()))
+        is_product = LogitsProcessor in kinds and ParallelLMHead not in kinds
+    return is_product and isinstance(layer.quant_method, tuple(_METHODS))
 
 
 def take(layer: LinearBase, site: Site) -> str:

@@ -27,7 +27,7 @@ from tenon._limits import MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE
 from tenon.vllm import _selector
 from tenon.vllm._passes import is_on
 from tenon.vllm._releases import check_overrides
-from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, layers_where, require
+from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, require
 
 _SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 # The options of vLLM's layer that Tenon computes, or that the selector or vLLM's common code deal with.
@@ -49,14 +49,9 @@ def _check_model(config: VllmConfig) -> None:
     require(max(plain + rope, value) <= MAX_HEAD_SIZE, f"its heads are over {MAX_HEAD_SIZE}")
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
+def owns(layer: nn.Module, site: Site) -> bool:
     """Some models have an MLA layer of their own, which still lets the selector choose its back end."""
-    return layers_where(
-        model,
-        lambda layer: (
-            isinstance(layer, MLAAttention) or getattr(layer, "attn_backend", None) is TenonMlaBackend
-        ),
-    )
+    return isinstance(layer, MLAAttention) or getattr(layer, "attn_backend", None) is TenonMlaBackend
 
 
 def take(layer: MLAAttention, site: Site) -> str:

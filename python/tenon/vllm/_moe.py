@@ -16,7 +16,6 @@ from tenon.vllm._moe_method import TenonMoeMethod
 from tenon.vllm._releases import Declined, check_overrides, check_replacement, declining_drift
 from tenon.vllm._support import (
     Site,
-    layers_where,
     require,
     require_expert_counts,
     require_family,
@@ -48,8 +47,8 @@ def register() -> None:
     RoutedExperts._get_quant_method = choose_tenon_first
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    return layers_where(model, lambda layer: isinstance(layer, RoutedExperts))
+def owns(layer: nn.Module, site: Site) -> bool:
+    return isinstance(layer, RoutedExperts)
 
 
 def take(layer: RoutedExperts, site: Site) -> str:

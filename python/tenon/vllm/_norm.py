@@ -7,21 +7,11 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 import tenon
 from tenon.vllm._passes import require_no_stock_quantiser, require_off
-from tenon.vllm._support import (
-    Site,
-    as_rows,
-    layers_where,
-    replace_forward,
-    require,
-    require_half,
-    require_stock_forward,
-)
+from tenon.vllm._support import Site, as_rows, replace_forward, require, require_half, require_stock_forward
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    return layers_where(
-        model, lambda layer: "RMSNorm" in type(layer).__name__ or isinstance(layer, RMSNorm | GemmaRMSNorm)
-    )
+def owns(layer: nn.Module, site: Site) -> bool:
+    return "RMSNorm" in type(layer).__name__ or isinstance(layer, RMSNorm | GemmaRMSNorm)
 
 
 def take(layer: RMSNorm, site: Site) -> str:

@@ -25,7 +25,7 @@ from tenon.vllm._scaled_kernels import (
     TenonKernel,
     passed_over,
 )
-from tenon.vllm._support import Site, as_rows, kernel_of, layers_where, method_of, require
+from tenon.vllm._support import Site, as_rows, kernel_of, method_of, require
 from tenon.vllm._switches import DISABLE, families
 
 _Fp8Config, _Int8Config = find("Fp8LinearLayerConfig"), find("Int8LinearLayerConfig")
@@ -48,12 +48,9 @@ def register() -> None:
         candidates.setdefault(current_platform._enum, []).insert(0, kernel)
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    def matches(layer: nn.Module) -> bool:
-        plain = UnquantizedLinearMethod | UnquantizedEmbeddingMethod
-        return isinstance(layer, LinearBase | ParallelLMHead) and not isinstance(layer.quant_method, plain)
-
-    return layers_where(model, matches)
+def owns(layer: nn.Module, site: Site) -> bool:
+    plain = UnquantizedLinearMethod | UnquantizedEmbeddingMethod
+    return isinstance(layer, LinearBase | ParallelLMHead) and not isinstance(layer.quant_method, plain)
 
 
 def take(layer: LinearBase, site: Site) -> str:

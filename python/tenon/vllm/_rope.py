@@ -9,13 +9,11 @@ from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmb
 import tenon
 from tenon._limits import MAX_HEAD_SIZE
 from tenon.vllm._passes import require_off
-from tenon.vllm._support import Site, layers_where, replace_forward, require, require_stock_forward, rotation
+from tenon.vllm._support import Site, replace_forward, require, require_stock_forward, rotation
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    return layers_where(
-        model, lambda layer: any("RotaryEmbedding" in k.__name__ for k in type(layer).__mro__)
-    )
+def owns(layer: nn.Module, site: Site) -> bool:
+    return any("RotaryEmbedding" in kind.__name__ for kind in type(layer).__mro__)
 
 
 def take(layer: RotaryEmbedding, site: Site) -> str:

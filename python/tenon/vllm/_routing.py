@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import tenon
 from tenon.vllm._releases import check_replacement, find
-from tenon.vllm._support import Site, as_rows, layers_where, require, require_expert_counts
+from tenon.vllm._support import Site, as_rows, require, require_expert_counts
 
 _padding_mask = find("get_moe_padding_mask")
 
@@ -22,8 +22,8 @@ _EXTRAS = {
 }
 
 
-def layers(model: nn.Module) -> dict[str, nn.Module]:
-    return layers_where(model, lambda layer: isinstance(layer, MoERunner))
+def owns(layer: nn.Module, site: Site) -> bool:
+    return isinstance(layer, MoERunner)
 
 
 def take(layer: MoERunner, site: Site) -> str:

@@ -60,10 +60,6 @@ def require_family(family: Family, config: VllmConfig) -> None:
         require(family in families(ENABLE), f"Tenon's prefill is tuned only for Hopper; {ENABLE} takes it")
 
 
-def layers_where(model: nn.Module, matches: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
-    return {name: layer for name, layer in model.named_modules() if matches(layer)}
-
-
 def method_of(layer: nn.Module) -> Any:
     return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
 
