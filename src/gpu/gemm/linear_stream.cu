@@ -280,8 +280,14 @@ void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   });
 }
 
-/// Narrow tiles spread most evenly. Wide ones share each load of x and each reduction, which pays if K is
-/// short.
+/// Narrow tiles spread most evenly. Wide ones share each load of x, and let the blocks that start early
+/// prefetch more of the weight, which pays between other kernels if K is short. A sweep of lone GEMMs misses
+/// that.
+bool suits_wide_tiles(const LinearProblem& problem, const ops::DeviceInfo& device) {
+  return problem.m > 16 ||
+         (ops::num_k_blocks(problem) <= (problem.m > kLaneRows ? 48 : 24) && problem.n >= 32 * device.sms);
+}
+
 double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   if (problem.m > config.block_m) return ops::kUnfit;
   const double tokens = config.block_m;
@@ -292,7 +298,9 @@ double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, c
   const double latency =
       std::ceil(row_blocks / 256) * (0.463 + 0.0322 * tokens);  // A turn is a trip to memory.
   const double drain = 0.16 + 0.488 * mainloop;
-  return ops::well_overlapped(ops::well_overlapped(ops::memory_time(problem, device), busy), latency) + drain;
+  const double time =
+      ops::well_overlapped(ops::well_overlapped(ops::memory_time(problem, device), busy), latency) + drain;
+  return (config.block_n == 32) == suits_wide_tiles(problem, device) ? time : 1.2 * time;
 }
 
 const ops::Entry<LinearProblem> kEntry({

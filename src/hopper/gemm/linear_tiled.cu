@@ -226,14 +226,14 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   const int width = config.block_n;
   const int64_t tiles =
       int64_t{ceil_div(problem.m, config.block_m * config.cluster)} * ceil_div(problem.n, width);
-  const double wgmma = (ops::is_fp8(problem.dtype) ? 2.42e-3 : 1.85e-3) * width;
+  const double wgmma = (ops::is_fp8(problem.dtype) ? 2.44e-3 : 1.88e-3) * width;
   const double loads =
-      1.16e-3 * (smaller(problem.m, config.block_m) + (config.cluster > 1 ? 0.637 : 1) * width);
-  const double scales = problem.block_scales && width % ops::kScaleBlock != 0 ? 0.0262 : 0;
-  const double tile =
-      ops::num_k_blocks(problem) * (ops::well_overlapped(wgmma, loads) + scales) + 4.65e-3 * width;
+      1.13e-3 * (smaller(problem.m, config.block_m) + (config.cluster > 1 ? 0.573 : 1) * width);
+  const double scales = problem.block_scales && width % ops::kScaleBlock != 0 ? 0.0175 : 0;
+  const double epilogue = 0.787 + 2.23e-3 * width;
+  const double tile = ops::num_k_blocks(problem) * (ops::well_overlapped(wgmma, loads) + scales) + epilogue;
   const double rounds = ceil_div(tiles, device.sms / config.cluster);
-  return 1.41 + 8e-3 * width + ops::overlapped(ops::memory_time(problem, device), rounds * tile);
+  return 0.45 + 12.1e-3 * width + ops::overlapped(ops::memory_time(problem, device), rounds * tile);
 }
 
 constexpr Config tile(int block_n, int cluster) {
