@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.amd_code import check, markdown
+from tools.amd_code import check
 from tools.amd_code.estimate import Pass, count_pass, estimate_tables, rival_of_memory
 from tools.amd_code.flow import main_loop
 from tools.amd_code.library import read_kernels
@@ -224,13 +224,6 @@ def test_every_decode_kernel_is_bound_by_memory_on_paper(hip_library):
         assert share <= 1, f"{workload.title} is bound by {resource}"
     page = estimate_tables(kernels)
     assert all(f"| {workload.title} |" in page for workload in COMPUTE_BOUND)
-
-
-def test_a_section_of_a_page():
-    page = "a\n<!-- t -->\nold\n<!-- /t -->\nb"
-    assert markdown.replace_section(page, "t", "new") == page.replace("old", "new")
-    with pytest.raises(LookupError):
-        markdown.replace_section(page, "u", "new")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from . import check, markdown
+from . import check
 from .estimate import estimate_tables
 from .library import UnreadableError, read_kernels
 from .listing import Kernel
@@ -28,8 +28,6 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("estimate", help="print what bounds each hot kernel on an MI300X, on paper")
     path = commands.add_parser("path", help="print the usual path through a main loop")
     path.add_argument("pattern", help="a regular expression to find in 'TARGET KERNEL'")
-    update = commands.add_parser("update", help="write the table and the estimates into a page")
-    update.add_argument("page", type=Path)
     return parser
 
 
@@ -62,9 +60,6 @@ def _run(arguments: argparse.Namespace) -> None:
             print(estimate_tables(kernels))
         case "path":
             _print_paths(kernels, arguments.pattern)
-        case "update":
-            page = markdown.replace_section(arguments.page.read_text(), "table", resource_table(kernels))
-            arguments.page.write_text(markdown.replace_section(page, "estimate", estimate_tables(kernels)))
 
 
 if __name__ == "__main__":
