@@ -4,9 +4,9 @@ measure FILE.json            needs a GPU
 plot FILE.json FILE.svg      needs matplotlib
 """
 
-import argparse
 import dataclasses
 import json
+import sys
 from pathlib import Path
 
 from tenon.bench.ceilings import measure_ceilings
@@ -26,7 +26,7 @@ def times_of(result: ShapeResult) -> dict[str, float]:
     return {"Tenon": result.us} | {peer.name: peer.us for peer in (result.peer, result.extra) if peer}
 
 
-def run(args: argparse.Namespace) -> None:
+def measure(path: Path) -> None:
     machine, times = find_machine("cuda"), {}
     ceilings = measure_ceilings(machine.device)
     for kind, name in KINDS.items():
@@ -34,13 +34,13 @@ def run(args: argparse.Namespace) -> None:
         setup = dataclasses.replace(setup, fixed=[setup.fixed[0]._replace(m=m, n=N, k=K) for m in ROWS])
         result = run_target(dataclasses.replace(TARGETS[name], gpu=setup), machine, ceilings)
         times[kind] = [times_of(shape) for shape in result.shapes]
-    args.json.write_text(json.dumps({"card": machine.card, "rows": ROWS, "us": times}))
+    path.write_text(json.dumps({"card": machine.card, "rows": ROWS, "us": times}))
 
 
-def plot(args: argparse.Namespace) -> None:
+def plot(path: Path, picture: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = json.loads(args.json.read_text())
+    results = json.loads(path.read_text())
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     panels = figure.subplots(1, len(results["us"]), sharey=True)
     for axes, (kind, times) in zip(panels, results["us"].items(), strict=True):
@@ -52,22 +52,14 @@ def plot(args: argparse.Namespace) -> None:
         axes.legend()
     panels[0].set_ylabel("Microseconds (lower is better)")
     figure.suptitle(f"M x {N} x {K} on {results['card']}")
-    figure.savefig(args.figure)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parts = parser.add_subparsers(required=True)
-    for name, part, files in (("measure", run, ["json"]), ("plot", plot, ["json", "figure"])):
-        options = parts.add_parser(name)
-        options.set_defaults(part=part)
-        for file in files:
-            options.add_argument(file, type=Path)
-    args = parser.parse_args()
-    args.part(args)
+    figure.savefig(picture)
 
 
 if __name__ == "__main__":
-    main()
+    match sys.argv[1:]:
+        case ["measure", path]:
+            measure(Path(path))
+        case ["plot", path, picture]:
+            plot(Path(path), Path(picture))
+        case _:
+            sys.exit(__doc__)

@@ -1,42 +1,78 @@
-"""What the model benchmarks share: the timing of `generate`, its census, and verdicts.
+"""What the model benchmarks share: the command line, the timing of `generate`, its census, and verdicts.
 
 Importing this does not load Tenon, so that it adds nothing to the memory of a stock model's process.
 """
 
 import argparse
+import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from rich.console import Console
 from torch import Tensor
-from transformers import LogitsProcessor
 
 MOST_ERROR_RATIO = 1.5
+
+Args = argparse.Namespace
+Verdicts = Iterator[bool]
+Part = Callable[[Args], Iterable[bool]]
+"""Prints what it measures, and yields whether each of its targets is met."""
+
+
+def main(doc: str | None, parts: Sequence[Part], on_folder: Sequence[Part] = (), **defaults: Any) -> None:
+    """Run the part that the command line names, or all `parts` in order. Each default becomes an option."""
+    from tenon.cli._options import positive
+
+    named = {part.__name__.replace("_", "-"): part for part in (*parts, *on_folder)}
+    parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=named)
+    if on_folder:
+        parser.add_argument("folder", nargs="?", type=Path)
+    counts = {"type": positive}
+    forms: dict[type, Any] = {
+        bool: {"action": "store_true"},
+        int: counts,
+        list: counts | {"nargs": "+"},
+        str: {},
+    }
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", default=default, help=f"default: {default}", **forms[type(default)])
+    args = parser.parse_args()
+    if named.get(args.part) in on_folder and not args.folder:
+        parser.error(f"{args.part} needs a folder")
+
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    on_gpu = getattr(args, "device", "cpu") != "cpu" and torch.cuda.is_available()
+    card = torch.cuda.get_device_name(args.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    versions = (
+        f"{name} {sys.modules[name].__version__}" for name in ("torch", "transformers") if name in sys.modules
+    )
+    print(card, *versions, *(f"--{name} {getattr(args, name)}" for name in defaults), sep=", ")
+    with torch.no_grad():
+        verdicts = [met for part in ([named[args.part]] if args.part else parts) for met in part(args)]
+    sys.exit(0 if all(verdicts) else 1)
+
+
+def verdict(finding: str, met: bool) -> bool:
+    print(f"{finding}: {'ok' if met else 'MISSED'}")
+    return met
+
+
+def judge_ratio(what: str, figures: dict[str, float], at_least: float = 0, at_most: float = math.inf) -> bool:
+    """Judge the first of two figures by the second."""
+    ours, theirs = figures.values()
+    both = "  ".join(f"{name} {figure:9.5g}" for name, figure in figures.items())
+    target = f"{at_least} to {at_most}".replace("to inf", "or more")
+    return verdict(f"{what:38} {both}  {ours / theirs:.4f}x ({target})", at_least <= ours / theirs <= at_most)
 
 
 def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
     generator = torch.Generator().manual_seed(batch)
     return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
-
-
-class _Clock(LogitsProcessor):
-    """Reads the time when the logits of chosen steps are ready. Step 0 is the prefill."""
-
-    def __init__(self, steps: tuple[int, ...]) -> None:
-        self._steps, self._step = steps, 0
-        self.times: list[float] = []
-
-    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
-        if self._step in self._steps:
-            if scores.is_cuda:
-                torch.cuda.synchronize()
-            self.times.append(time.perf_counter())
-        self._step += 1
-        return scores
 
 
 def time_generate(
@@ -46,28 +82,29 @@ def time_generate(
 
     A step is a whole turn of `generate`'s loop.
     """
-    clock = _Clock((0, skip, skip + steps))
-    mask = torch.ones_like(prompt)
+    times = []
+
+    def clock(ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[1] - prompt.shape[1] in (0, skip, skip + steps):
+            torch.get_device_module(scores.device).synchronize()
+            times.append(time.perf_counter())
+        return scores
+
+    options |= {"attention_mask": torch.ones_like(prompt), "do_sample": False, "eos_token_id": None}
     start = time.perf_counter()
-    model.generate(
-        prompt,
-        attention_mask=mask,
-        do_sample=False,
-        eos_token_id=None,
-        max_new_tokens=1 + skip + steps,
-        logits_processor=[clock],
-        **options,
-    )
-    return clock.times[0] - start, (clock.times[-1] - clock.times[-2]) / steps
+    model.generate(prompt, max_new_tokens=1 + skip + steps, logits_processor=[clock], **options)
+    return times[0] - start, (times[-1] - times[-2]) / steps
 
 
-def median_times(models: Sequence[Any], prompt: Tensor, args: argparse.Namespace) -> list[list[float]]:
-    """Return each model's seconds to prefill and for a step. They take turns, after a round to warm up."""
-    rounds = [[time_generate(model, prompt, args.steps) for model in models] for _ in range(1 + args.rounds)]
-    return torch.tensor(rounds[1:], dtype=torch.float64).quantile(0.5, 0).tolist()
+def median_rates(runs: Sequence[Callable[[], tuple[float, float]]], prompt: Tensor, rounds: int) -> Any:
+    """Return each run's tokens/s in prefill, then each one's in decode. They take turns, after a warm-up."""
+    seconds = torch.tensor([[run() for run in runs] for _ in range(1 + rounds)][1:], dtype=torch.float64)
+    return (torch.tensor([prompt.numel(), len(prompt)]) / seconds.quantile(0.5, 0)).T.tolist()
 
 
-def show_census(step: Callable[[], object], steps: int, device: torch.device) -> dict[str, tuple[int, float]]:
+def show_census(
+    title: str, step: Callable[[], object], steps: int, device: torch.device
+) -> dict[str, tuple[int, float]]:
     """Take one step to warm up. Then print and return the kernels of some more."""
     from tenon.cli.census import census_table, take_census
 
@@ -75,28 +112,13 @@ def show_census(step: Callable[[], object], steps: int, device: torch.device) ->
     with take_census(device) as census:
         for _ in range(steps):
             step()
-    print(f"census of {steps} steps:")
+    print(f"{title}, census of {steps} steps:")
     Console(width=110).print(census_table(census))
     return census
 
 
-def begin(subject: str) -> None:
-    """Say what runs, and show each later line as it comes."""
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    transformers.logging.disable_progress_bar()
-    print(f"{subject}, torch {torch.__version__}, transformers {transformers.__version__}")
-
-
-def card(device: str) -> str:
-    return "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
-
-
-def verdict(passed: bool) -> str:
-    return "ok" if passed else "MISSED"
-
-
 def token_errors(logits: Tensor, exact: Tensor) -> Tensor:
-    return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+    return (logits.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
 def mean_kl(exact: Tensor, logits: Tensor) -> float:
@@ -105,30 +127,13 @@ def mean_kl(exact: Tensor, logits: Tensor) -> float:
     return float(kl_divergence(exact, logits).mean())
 
 
-def judge_logits(title: str, exact: Tensor, ours: Tensor, stock: Tensor) -> bool:
-    """Print both errors from `exact`, and judge Tenon's by stock's: the mean, and the worst token."""
-    errors = [token_errors(logits, exact) for logits in (ours, stock)]
-    means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
-    kl = [mean_kl(exact, logits) for logits in (ours, stock)]
-    matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
-    pairs = {"relative error": means, "worst token": worst, "KL": kl}
-    figures = ", ".join(f"{name} {a:.2e} / {b:.2e}" for name, (a, b) in pairs.items())
-    print(f"{title} Tenon / stock: {figures}: {verdict(matches)}")
-    return matches
-
-
-def run_cpu_parts(parser: argparse.ArgumentParser, *parts: Callable[[argparse.Namespace], bool]) -> int:
-    """Run the parts that the command line names, or all, in the order given here. Return the exit status."""
-    from tenon._testing.text import SMOLLM2
-
-    names = [part.__name__ for part in parts]
-    parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--model", default=SMOLLM2, metavar="NAME_OR_FOLDER")
-    parser.add_argument("--steps", type=int, default=64, help="decode steps in each round")
-    parser.add_argument("--rounds", type=int, default=5, help="the median is reported")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(names):
-        parser.error(f"unknown part {unknown.pop()}, expected {' or '.join(names)}")
-    begin(f"{args.model}, {torch.get_num_threads()} threads")
-    results = [part(args) for part in parts if part.__name__ in (args.parts or names)]
-    return 0 if all(results) else 1
+def judge_logits(phases: dict[str, slice], exact: Tensor, ours: Tensor, stock: Tensor) -> Verdicts:
+    """Judge Tenon's error from the fp32 model by stock's in each phase: the mean, and the worst token."""
+    for phase, columns in phases.items():
+        truth, sides = exact[:, columns], (ours[:, columns].float(), stock[:, columns].float())
+        errors = [token_errors(logits, truth) for logits in sides]
+        means, worst = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
+        pairs = {"relative error": means, "worst token": worst, "KL": [mean_kl(truth, x) for x in sides]}
+        figures = ", ".join(f"{name} {a:.2e} / {b:.2e}" for name, (a, b) in pairs.items())
+        matches = all(tenon <= MOST_ERROR_RATIO * peer for tenon, peer in (means, worst))
+        yield verdict(f"batch {len(exact):3} {phase:9} Tenon / stock: {figures}", matches)

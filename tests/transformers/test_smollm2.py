@@ -3,10 +3,10 @@
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from tenon._accuracy.divergence import kl_divergence
-from tenon._testing.text import forced_logits, real_text_ids
+from tenon._testing.text import forced_logits, text_for
 from tenon.cli import main
 from tenon.transformers import accelerate
 
@@ -25,7 +25,7 @@ def test_divergence_from_fp32_is_no_worse_than_stock_bf16s(smollm2, device):
     def load(dtype):
         return AutoModelForCausalLM.from_pretrained(smollm2, dtype=dtype).to(device)
 
-    ids, decoded = real_text_ids(AutoTokenizer.from_pretrained(smollm2), 2000).to(device), 64
+    ids, decoded = text_for(smollm2, 2000).to(device), 64
     exact = forced_logits(load(torch.float32), ids)
     with FastPrefill():
         stock = kl_divergence(exact, forced_logits(load(torch.bfloat16), ids, decoded))

@@ -1,7 +1,5 @@
 """Draws a run as a chart. Only this module needs matplotlib."""
 
-from pathlib import Path
-
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
@@ -34,11 +32,6 @@ def draw(report: Report) -> Figure:
     handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=4, frameon=False)
     return figure
-
-
-def save(report: Report, path: Path) -> None:
-    """Write the chart in the format that the path's suffix names."""
-    draw(report).savefig(path, dpi=150)
 
 
 def _draw_target(axes: Axes, row: int, target: TargetResult) -> None:

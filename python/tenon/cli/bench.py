@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         from tenon.bench import plot
 
-        plot.save(report, args.plot)
+        plot.draw(report).savefig(args.plot, dpi=150)
     results = report.targets | report.layers | report.sweeps
     if failed := [name for name, result in results.items() if result.failed()]:
         raise RuntimeError(f"{', '.join(failed)} failed")

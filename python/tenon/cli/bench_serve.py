@@ -112,7 +112,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and (not failures or any(cell.ratio for model in report.models for cell in model.cells)):
         from tenon.bench.serve import plot
 
-        plot.save(report, args.plot)
+        plot.draw(report).savefig(args.plot, dpi=150)
     if failures:
         raise RuntimeError("; ".join(failures))
     return 0

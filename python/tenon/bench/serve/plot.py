@@ -1,7 +1,6 @@
 """Draws the ratios of one or more runs. Only this module needs matplotlib."""
 
 import textwrap
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -37,11 +36,6 @@ def draw(report: Report) -> Figure:
     keys = [Patch(color=_FASTER, label="faster with Tenon"), Patch(color=_SLOWER, label="slower with Tenon")]
     figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
     return figure
-
-
-def save(report: Report, path: Path) -> None:
-    """Write the chart in the format that the path's suffix names."""
-    draw(report).savefig(path, dpi=150)
 
 
 def _draw_model(axes: Axes, model: ModelResult) -> None:
