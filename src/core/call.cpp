@@ -7,7 +7,7 @@
 
 namespace tenon::ops {
 
-Call::Call(const char* name, const Context& context) : name_(name), context_(context) {
+Call::Call(const Context& context) : context_(context) {
   if (context.plan != nullptr) *context.plan = {};
 }
 
@@ -87,7 +87,7 @@ void Call::report(std::string_view kernel, std::size_t workspace_bytes,
   }
 }
 
-bool Call::find_scratch(std::size_t bytes) {
+void Call::find_scratch(std::size_t bytes) {
   if (context_.check_indices && !launch_.counters.empty()) {
     std::vector<int> values(launch_.counters.size());
     backend_->backend->read(values.data(), launch_.counters.data(), launch_.counters.size_bytes(), launch_);
@@ -101,13 +101,11 @@ bool Call::find_scratch(std::size_t bytes) {
     if (launch_.workspace != nullptr) given = bytes;
   }
   if (given < bytes) {
-    shortage_ = {StatusCode::WorkspaceTooSmall, name_ + (": workspace has " + std::to_string(given)) +
-                                                    " bytes, expected " + std::to_string(bytes)};
-    return false;
+    throw Error{StatusCode::WorkspaceTooSmall,
+                "workspace has " + std::to_string(given) + " bytes, expected " + std::to_string(bytes)};
   }
   if (bytes > 0 && !is_aligned(launch_.workspace, 64))
     reject("workspace", "is misaligned", "64-byte alignment");
-  return true;
 }
 
 std::vector<int64_t> Call::read_indices(const Argument& argument) const {

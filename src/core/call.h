@@ -1,9 +1,9 @@
 // One call of an operator, from its arguments to its launch. Every operator has the same shape:
 //
-//   return Call::guard("name", context, [&](Call& call) {
+//   TENON_DEFINE(linear, LinearArgs) {
 //     const Argument x = call.input("x", args.x).type(...).shape(...);   // validate
 //     call.run(Problem{...}, has_work);                                  // plan and launch
-//   });
+//   }
 #pragma once
 
 #include <exception>
@@ -21,12 +21,13 @@ enum Presence : std::uint8_t { kRequired, kOptional };
 class Call {
  public:
   /// Runs `body`, and turns whatever it throws into a Status that names the operator.
-  template <class Body>
-  static Status guard(const char* name, const Context& context, Body body) {
+  template <class Args>
+  static Status guard(const char* name, void (*body)(Call&, const Args&), const Args& args,
+                      const Context& context) {
     try {
-      Call call(name, context);
-      body(call);
-      return std::move(call.shortage_);
+      Call call(context);
+      body(call, args);
+      return {};
     } catch (const Error& error) {
       return {error.code, name + (": " + error.message)};
     } catch (const std::exception& error) {
@@ -39,6 +40,10 @@ class Call {
   /// An output may share memory with no other argument, except by being the same view as one of `in_place`.
   Argument output(const char* name, const Tensor& tensor, Presence presence = kRequired,
                   std::initializer_list<const Tensor*> in_place = {});
+  /// An optional input of shape [size], with a stride of 1.
+  Argument vector(const char* name, const Tensor& tensor, std::initializer_list<DType> types, int size) {
+    return input(name, tensor, kOptional).type(types).shape({size}).dense_rows();
+  }
 
   /// Rejects an fp8 tensor whose flavour is not the device's.
   void require_native_fp8(const Argument& argument) const;
@@ -63,7 +68,8 @@ class Call {
       if (context_.plan != nullptr) context_.plan->steps.push_back({choice.kernel->name, choice.config});
     }
     if (context_.plan != nullptr) report(chosen.kernel->name, bytes, planner.configurations(problem));
-    if (context_.plan_only || !find_scratch(bytes)) return;
+    if (context_.plan_only) return;
+    find_scratch(bytes);
     backend_->backend->on_device(launch_.device_index, [this, &steps] {
       for (const auto& [part, choice] : steps) {
         launch_.config = choice.config;
@@ -80,16 +86,14 @@ class Call {
     std::array<const Tensor*, 2> in_place{};
   };
 
-  Call(const char* name, const Context& context);
+  explicit Call(const Context& context);
   void bind(const Argument& first);
   void reject_overlaps() const;
   void report(std::string_view kernel, std::size_t workspace_bytes, std::vector<Step> configurations) const;
-  /// Gives the launch its workspace and counters. False if the workspace is too small.
-  bool find_scratch(std::size_t bytes);
+  /// Gives the launch its workspace and counters.
+  void find_scratch(std::size_t bytes);
 
-  const char* name_;
   const Context& context_;
-  Status shortage_;  ///< Not thrown, because callers ask for the size of a workspace by calling without one
   const LoadedBackend* backend_ = nullptr;
   Launch launch_;
   std::array<Entry, 24> entries_;
@@ -100,3 +104,14 @@ class Call {
 void require_index(const Argument& argument, int64_t index, int64_t value, int64_t low, int64_t high);
 
 }  // namespace tenon::ops
+
+/// Defines a function of include/tenon/. Its body follows, in namespace ops, with `call` and `args`.
+#define TENON_DEFINE(function, Args)                                                    \
+  namespace ops {                                                                       \
+  /* NOLINTNEXTLINE(misc-use-anonymous-namespace): it is defined by a qualified name */ \
+  static void check_and_run(Call& call, const Args& args);                              \
+  }                                                                                     \
+  Status function(const Args& args, const Context& context) {                           \
+    return ops::Call::guard<Args>(#function, ops::check_and_run, args, context);        \
+  }                                                                                     \
+  void ops::check_and_run(Call& call, const Args& args)

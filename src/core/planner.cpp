@@ -27,11 +27,6 @@ std::string describe(const Config& config, const Config& pinned) {
 
 }  // namespace
 
-Config seeded(Config shipped, const Config& pinned) {
-  if (shipped.splits == kAnySplits && pinned.splits > 0) shipped.splits = pinned.splits;
-  return shipped;
-}
-
 Config completed(Config config) {
   for (const Field& field : kFields) config.*field.value = larger(config.*field.value, 1);
   return config;

@@ -8,8 +8,6 @@
 
 namespace tenon::ops {
 
-/// A shipped configuration as it stands before `derive`.
-Config seeded(Config shipped, const Config& pinned);
 /// With 1 in each field that is 0.
 Config completed(Config config);
 /// Whether `config` has every value that `pinned` sets.
@@ -92,8 +90,8 @@ class Planner {
     for (const TableRow& row : rows_) {
       const Kernel<Problem>& kernel = kernel_of(row);
       if ((!pin.kernel.empty() && kernel.name != pin.kernel) || lacks(kernel, problem) != nullptr) continue;
-      for (const Config& shipped : kernel.configs) {
-        Config config = seeded(shipped, pin.config);
+      for (Config config : kernel.configs) {
+        if (config.splits == kAnySplits && pin.config.splits > 0) config.splits = pin.config.splits;
         if (kernel.derive != nullptr) kernel.derive(problem, device_, config);
         config = completed(config);
         if (!matches(config, pin.config)) continue;

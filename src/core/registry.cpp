@@ -14,14 +14,13 @@ namespace tenon {
 namespace ops {
 namespace {
 
-struct Shipped {
-  const char* name;
-  DeviceType memory;
-  bool processor_fits;
+struct Module : LoadedBackend {
+  std::filesystem::path unopened_path;
+  bool shipped = false;  ///< Others run only when they are asked for by name.
 };
 
-/// The modules that a build may hold, best first.
-std::vector<Shipped> shipped_modules() {
+/// The modules that lie beside this library, best first.
+std::list<Module> shipped_modules() {
   bool avx2 = false;
   bool avx512 = false;
   bool avx512_bf16 = false;
@@ -31,18 +30,29 @@ std::vector<Shipped> shipped_modules() {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   avx512_bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
 #endif
-  return {{"cuda", DeviceType::Gpu, true},
-          {"hip", DeviceType::Gpu, true},
-          {"cpu_avx512_bf16", DeviceType::Cpu, avx512_bf16},
-          {"cpu_avx512", DeviceType::Cpu, avx512},
-          {"cpu_avx2", DeviceType::Cpu, avx2},
-          {"cpu_portable", DeviceType::Cpu, true}};
-}
-
-std::filesystem::path library_directory() {
   Dl_info library{};
-  dladdr(reinterpret_cast<const void*>(&library_directory), &library);
-  return std::filesystem::path(library.dli_fname).parent_path();
+  dladdr(reinterpret_cast<const void*>(&shipped_modules), &library);
+  std::list<Module> modules;
+  const auto add = [&](const std::string& name, DeviceType memory, bool processor_fits) {
+    const auto path = std::filesystem::path(library.dli_fname).replace_filename("libtenon_" + name + ".so");
+    if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return;
+    Module& added = modules.emplace_back();
+    added.shipped = true;
+    added.info.name = name;
+    added.info.memory = memory;
+    if (processor_fits) {
+      added.unopened_path = path;
+    } else {
+      added.info.problem = "this processor lacks its instructions";
+    }
+  };
+  add("cuda", DeviceType::Gpu, true);
+  add("hip", DeviceType::Gpu, true);
+  add("cpu_avx512_bf16", DeviceType::Cpu, avx512_bf16);
+  add("cpu_avx512", DeviceType::Cpu, avx512);
+  add("cpu_avx2", DeviceType::Cpu, avx2);
+  add("cpu_portable", DeviceType::Cpu, true);
+  return modules;
 }
 
 /// Fills `loaded` as far as it gets.
@@ -69,86 +79,21 @@ void open_module(const std::string& path, LoadedBackend& loaded) try {
   loaded.info.problem = error.message;
 }
 
-class Registry {
- public:
-  static Registry& instance() {
-    static auto* const registry = new Registry;  // Never destroyed: calls may come from other destructors.
-    return *registry;
-  }
+const LoadedBackend& opened(Module& module) {
+  if (!module.unopened_path.empty()) open_module(module.unopened_path, module);
+  module.unopened_path.clear();
+  return module;
+}
 
-  const LoadedBackend& find(DeviceType memory, std::string_view name) {
-    const std::scoped_lock lock(mutex_);
-    std::string problems;
-    for (Entry& entry : entries_) {
-      const BackendInfo& info = entry.loaded.info;
-      if (name.empty() ? !entry.shipped || info.memory != memory : info.name != name) continue;
-      if (!open(entry).devices.empty()) return entry.loaded;
-      problems += (problems.empty() ? "" : "; ") + info.name + ": " + info.problem;
-    }
-    if (!problems.empty()) throw Error{StatusCode::Unsupported, "no back end can run (" + problems + ")"};
-    if (name.empty()) {
-      throw Error{StatusCode::Unsupported,
-                  "this build has no back end for the tensors' device; rebuild with TENON_GPU=cuda or hip"};
-    }
-    std::string names;
-    for (const Entry& entry : entries_) names += (names.empty() ? "" : ", ") + entry.loaded.info.name;
-    reject("backend", "is '" + std::string(name) + "'", "one of " + names);
-  }
-
-  std::vector<BackendInfo> list() {
-    const std::scoped_lock lock(mutex_);
-    std::vector<BackendInfo> all;
-    for (Entry& entry : entries_) all.push_back(open(entry).info);
-    return all;
-  }
-
-  Status add(const std::string& path) {
-    Entry added;
-    open_module(path, added.loaded);
-    if (added.loaded.backend == nullptr) {
-      return {StatusCode::InvalidArgument, "load_backend: " + added.loaded.info.problem};
-    }
-    const std::scoped_lock lock(mutex_);
-    for (const Entry& entry : entries_) {
-      if (entry.loaded.info.name == added.loaded.info.name) return {};
-    }
-    entries_.push_back(std::move(added));
-    return {};
-  }
-
- private:
-  struct Entry {
-    LoadedBackend loaded;
-    std::string unopened_path;
-    bool shipped = false;
-  };
-
-  Registry() {
-    const std::filesystem::path directory = library_directory();
-    for (const Shipped& module : shipped_modules()) {
-      const std::filesystem::path path = directory / ("libtenon_" + std::string(module.name) + ".so");
-      if (std::error_code ignored; !std::filesystem::exists(path, ignored)) continue;
-      Entry& entry = entries_.emplace_back();
-      entry.shipped = true;
-      entry.loaded.info.name = module.name;
-      entry.loaded.info.memory = module.memory;
-      if (module.processor_fits) {
-        entry.unopened_path = path;
-      } else {
-        entry.loaded.info.problem = "this processor lacks its instructions";
-      }
-    }
-  }
-
-  static const LoadedBackend& open(Entry& entry) {
-    if (!entry.unopened_path.empty()) open_module(entry.unopened_path, entry.loaded);
-    entry.unopened_path.clear();
-    return entry.loaded;
-  }
-
-  std::mutex mutex_;
-  std::list<Entry> entries_;
+struct Registry {
+  std::mutex mutex;
+  std::list<Module> modules = shipped_modules();
 };
+
+Registry& registry() {
+  static auto* const instance = new Registry;  // Never destroyed: calls may come from other destructors.
+  return *instance;
+}
 
 }  // namespace
 
@@ -157,14 +102,43 @@ std::span<const TableRow> LoadedBackend::kernels_for(const std::type_info& probl
 }
 
 const LoadedBackend& find_backend(DeviceType memory, std::string_view name) {
-  return Registry::instance().find(memory, name);
+  const std::scoped_lock lock(registry().mutex);
+  std::string problems;
+  for (Module& module : registry().modules) {
+    const BackendInfo& info = module.info;
+    if (name.empty() ? !module.shipped || info.memory != memory : info.name != name) continue;
+    if (!opened(module).devices.empty()) return module;
+    problems += (problems.empty() ? "" : "; ") + info.name + ": " + info.problem;
+  }
+  if (!problems.empty()) throw Error{StatusCode::Unsupported, "no back end can run (" + problems + ")"};
+  if (name.empty()) {
+    throw Error{StatusCode::Unsupported,
+                "this build has no back end for the tensors' device; rebuild with TENON_GPU=cuda or hip"};
+  }
+  std::string names;
+  for (const Module& module : registry().modules) names += (names.empty() ? "" : ", ") + module.info.name;
+  reject("backend", "is '" + std::string(name) + "'", "one of " + names);
 }
 
 }  // namespace ops
 
-std::vector<BackendInfo> backends() { return ops::Registry::instance().list(); }
+std::vector<BackendInfo> backends() {
+  const std::scoped_lock lock(ops::registry().mutex);
+  std::vector<BackendInfo> all;
+  for (ops::Module& module : ops::registry().modules) all.push_back(opened(module).info);
+  return all;
+}
 
-Status load_backend(const std::string& path) { return ops::Registry::instance().add(path); }
+Status load_backend(const std::string& path) {
+  ops::Module added;
+  open_module(path, added);
+  if (added.backend == nullptr) return {StatusCode::InvalidArgument, "load_backend: " + added.info.problem};
+  auto& [mutex, modules] = ops::registry();
+  const std::scoped_lock lock(mutex);
+  const auto same_name = [&](const ops::Module& known) { return known.info.name == added.info.name; };
+  if (std::ranges::none_of(modules, same_name)) modules.push_back(std::move(added));
+  return {};
+}
 
 std::string_view build_commit() { return TENON_COMMIT; }
 

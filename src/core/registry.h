@@ -12,8 +12,8 @@ struct LoadedBackend {
   const Backend* backend = nullptr;
   BackendInfo info;
   std::span<const DeviceInfo> devices;
-  std::vector<TableRow>
-      table;  ///< By type of problem and then by name, so the order of linking plays no part
+  /// By type of problem and then by name, so the order of linking plays no part
+  std::vector<TableRow> table;
 
   std::span<const TableRow> kernels_for(const std::type_info& problem) const;
 };

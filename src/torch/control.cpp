@@ -1,14 +1,26 @@
-// C functions that Python calls through ctypes. Those that return text give lines of tab-separated fields,
-// valid until the thread's next such call.
 #include "torch/control.h"
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <stdexcept>
 
+#include "torch/stack.h"
+
 namespace tenon::torch {
 namespace {
+
+struct ThreadState {
+  std::string backend;
+  std::string kernel;
+  Config config;
+  bool check_indices = false;
+  bool plan_only = false;
+  Plan last_plan;
+  std::string last_refusal;
+};
+thread_local ThreadState thread_state;
 
 struct Count {
   std::int64_t calls = 0;
@@ -44,39 +56,80 @@ std::string describe(const std::vector<Step>& steps) {
   return text;
 }
 
-}  // namespace
-
-ThreadState& thread_state() {
-  thread_local ThreadState state;
-  return state;
+void* current_stream(Device device) {
+  void* stream = nullptr;
+  if (device.type == DeviceType::Gpu) {
+    const auto get = abi().aoti_torch_get_current_cuda_stream;
+    check(get != nullptr ? get(device.index, &stream) : 1, "give its current stream");
+  }
+  return stream;
 }
 
+/// PyTorch reuses the memory in stream order, and keeps it for a graph that is being captured.
+void* allocate_workspace(Device device, std::size_t bytes, OwnedTensor& owner) {
+  const Abi& torch = abi();
+  const bool gpu = device.type == DeviceType::Gpu;
+  const auto size = static_cast<std::int64_t>(bytes);
+  const std::int64_t stride = 1;
+  AtenTensorOpaque* handle = nullptr;
+  check(torch.aoti_torch_empty_strided(
+            1, &size, &stride, torch.aoti_torch_dtype_uint8(),
+            gpu ? torch.aoti_torch_device_type_cuda() : torch.aoti_torch_device_type_cpu(),
+            gpu ? device.index : 0, &handle),
+        "allocate a workspace");
+  owner.reset(handle);
+  void* data = nullptr;
+  check(torch.aoti_torch_get_data_ptr(handle, &data), "allocate a workspace");
+  return data;
+}
+
+}  // namespace
+
 void refuse(const std::string& message) {
-  thread_state().last_refusal = message;
+  thread_state.last_refusal = message;
   throw std::invalid_argument(message);
 }
 
-bool is_counting() { return counts().on.load(std::memory_order_relaxed); }
-
-void count_call(std::string_view kernel, std::chrono::duration<double> time) {
-  const std::scoped_lock lock(counts().mutex);
-  Count& count = counts().kernels[kernel];
-  ++count.calls;
-  count.seconds += time.count();
+void invoke(Device device, const std::function<Status(const Context&)>& call) {
+  ThreadState& state = thread_state;
+  OwnedTensor workspace;
+  Context context{
+      .stream = current_stream(device),
+      .plan = state.plan_only ? &state.last_plan : nullptr,
+      .plan_only = state.plan_only,
+      .check_indices = state.check_indices,
+      .backend = state.backend,
+      .kernel = state.kernel,
+      .config = state.config,
+      .allocate = [&](std::size_t bytes) { return allocate_workspace(device, bytes, workspace); }};
+  if (counts().on.load(std::memory_order_relaxed)) {
+    context.launched = [start = std::chrono::steady_clock::now()](std::string_view kernel) {
+      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+      const std::scoped_lock lock(counts().mutex);
+      Count& count = counts().kernels[kernel];
+      ++count.calls;
+      count.seconds += time.count();
+    };
+  }
+  const Status status = call(context);
+  if (status.code == StatusCode::InvalidArgument) refuse(status.message);
+  if (!status.ok()) throw std::runtime_error(status.message);
 }
 
+// Python calls these through ctypes. Those that return text give lines of tab-separated fields, valid until
+// the thread's next such call.
 extern "C" {
 
 TENON_API void tenon_configure(const char* backend, const char* kernel, int block_m, int block_n, int cluster,
                                int stages, int splits, int check_indices, int plan_only) {
-  thread_state() = {
+  thread_state = {
       backend, kernel, {block_m, block_n, cluster, stages, splits}, check_indices != 0, plan_only != 0,
       {},      {}};
 }
 
 /// The back end, the kernel, the workspace and the number of steps; then those, and then the configurations.
 TENON_API const char* tenon_last_plan() {
-  const Plan& plan = thread_state().last_plan;
+  const Plan& plan = thread_state.last_plan;
   return reply(std::string(plan.backend) + "\t" + std::string(plan.kernel) + "\t" +
                std::to_string(plan.workspace_bytes) + "\t" + std::to_string(plan.steps.size()) + "\n" +
                describe(plan.steps) + describe(plan.configurations));
@@ -89,7 +142,7 @@ TENON_API const char* tenon_kernels(const char* name) {
   return "";
 }
 
-TENON_API const char* tenon_last_refusal() { return thread_state().last_refusal.c_str(); }
+TENON_API const char* tenon_last_refusal() { return thread_state.last_refusal.c_str(); }
 
 TENON_API const char* tenon_backends() {
   std::string text;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <string_view>
 #include <type_traits>
 
 namespace tenon::torch {
@@ -21,13 +20,8 @@ struct Field {
 template <class T>
 concept Choice = std::is_enum_v<T>;
 
-/// An enum is passed as a string. Specialise this with the strings, in the order of its values.
+/// An enum is passed as a string. Specialise this with an array of the strings, in the order of its values.
 template <Choice Enum>
 inline constexpr auto kChoices = nullptr;
-
-template <class... Strings>
-constexpr std::array<std::string_view, sizeof...(Strings)> choices(Strings... strings) {
-  return {strings...};
-}
 
 }  // namespace tenon::torch

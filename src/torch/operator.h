@@ -13,7 +13,7 @@
 #include <string>
 #include <type_traits>
 
-#include "torch/invoke.h"
+#include "torch/control.h"
 #include "torch/stack.h"
 
 namespace tenon::torch {

@@ -49,15 +49,14 @@ void Stack::read(int& integer, Value value, const char* name) {
   integer = static_cast<int>(wide);
 }
 
-int Stack::index_of(std::span<const std::string_view> names, Value value, const char* name) {
+int Stack::index_of(std::span<const char* const> names, Value value, const char* name) {
   auto* handle = std::bit_cast<StringOpaque*>(value);
   const char* text = "";
   abi().torch_string_c_str(handle, &text);
   const auto found = std::ranges::find(names, std::string_view(text));
   if (found == names.end()) {
     std::string expected;
-    for (const std::string_view option : names)
-      expected += (expected.empty() ? "" : ", ") + std::string(option);
+    for (const char* option : names) expected += (expected.empty() ? "" : ", ") + std::string(option);
     note(name, std::string("is '") + text + "', expected one of " + expected);
   }
   abi().torch_delete_string(handle);

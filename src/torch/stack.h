@@ -48,7 +48,7 @@ class Stack {
   void read(Enum& choice, Value value, const char* name) {
     choice = static_cast<Enum>(index_of(kChoices<Enum>, value, name));
   }
-  int index_of(std::span<const std::string_view> names, Value value, const char* name);
+  int index_of(std::span<const char* const> names, Value value, const char* name);
   void note(const char* name, const std::string& problem);
 
   const char* operator_name_;

@@ -21,18 +21,12 @@ Card mi300x() {
 }
 
 template <class Problem>
-std::vector<TableRow> rows_for(const Card& card) {
+Step best(const Problem& problem, const Card& card, const Step& pin = {}) {
   const auto entry =
       reinterpret_cast<decltype(&tenon_backend)>(dlsym(dlopen(card.model, RTLD_NOW), "tenon_backend"));
   std::vector<TableRow> rows;
   std::ranges::copy_if(entry()->table(), std::back_inserter(rows),
                        [](const TableRow& row) { return row.problem_type == typeid(Problem).name(); });
-  return rows;
-}
-
-template <class Problem>
-Step best(const Problem& problem, const Card& card, const Step& pin = {}) {
-  const std::vector<TableRow> rows = rows_for<Problem>(card);
   const auto choice = Planner<Problem>(rows, card.device).choose(problem, pin);
   return {choice.kernel->name, choice.config};
 }

@@ -90,26 +90,16 @@ int dpp_source(int control, int lane) {
   if (control > 0x110 && control <= 0x11f) return place >= amount ? lane - amount : -1;        // row_shr
   if (control > 0x120 && control <= 0x12f) return row + (place + 16 - amount) % 16;            // row_ror
   if (control >= 0x150 && control <= 0x15f) return row + amount;                               // row_newbcast
-  switch (control) {
-    case 0x130:  // wave_shl
-      return lane < 63 ? lane + 1 : -1;
-    case 0x134:  // wave_rol
-      return (lane + 1) % 64;
-    case 0x138:  // wave_shr
-      return lane - 1;
-    case 0x13c:  // wave_ror
-      return (lane + 63) % 64;
-    case 0x140:  // row_mirror
-      return row + 15 - place;
-    case 0x141:  // row_half_mirror
-      return lane / 8 * 8 + 7 - lane % 8;
-    case 0x142:  // row_bcast:15
-      return row - 1;
-    case 0x143:  // row_bcast:31
-      return lane >= 32 ? 31 : -1;
-    default:
-      fault("DPP control " + std::to_string(control) + " is reserved");
-  }
+
+  if (control == 0x130) return lane < 63 ? lane + 1 : -1;    // wave_shl
+  if (control == 0x134) return (lane + 1) % 64;              // wave_rol
+  if (control == 0x138) return lane - 1;                     // wave_shr
+  if (control == 0x13c) return (lane + 63) % 64;             // wave_ror
+  if (control == 0x140) return row + 15 - place;             // row_mirror
+  if (control == 0x141) return lane / 8 * 8 + 7 - lane % 8;  // row_half_mirror
+  if (control == 0x142) return row - 1;                      // row_bcast:15
+  if (control == 0x143) return lane >= 32 ? 31 : -1;         // row_bcast:31
+  fault("DPP control " + std::to_string(control) + " is reserved");
 }
 
 void mov_dpp(void* const* operands, int lanes) {

@@ -37,30 +37,35 @@ struct Cell {
   int row, column;
 };
 
-/// D = A B + C for A [16 x 16] and B [16 x kColumns]. Layout gives the cell of each lane's element e, and
-/// value(bits) is what its 16 bits stand for.
-template <class Layout, class Value>
+// The cell of lane l's element e. PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type".
+Cell of_a(int l, int e) {
+  return {(l >> 2) + ((e & 2) != 0 ? 8 : 0), (l & 3) * 2 + (e & 1) + (e >= 4 ? 8 : 0)};
+}
+Cell of_b(int l, int e) { return {(l & 3) * 2 + (e & 1) + (e >= 2 ? 8 : 0), l >> 2}; }
+Cell of_c(int l, int e) { return {(l >> 2) + (e >= 2 ? 8 : 0), (l & 3) * 2 + (e & 1)}; }
+
+/// D = A B + C for A [16 x 16] and B [16 x 8]. value(bits) is what an element's 16 bits stand for.
+template <class Value>
 void multiply(void* const* operands, Value value) {
   float a[16][16];
-  float b[16][Layout::kColumns];
+  float b[16][8];
   const auto lane = [&](int l) { return static_cast<MatrixOperands*>(operands[l]); };
   const auto element = [&](const std::uint32_t* words, int e) {
     return value(words[e / 2] >> (e % 2 * 16) & 0xffff);
   };
-  for (int l = 0; l < Layout::kLanes; ++l) {
-    for (int e = 0; e < 256 / Layout::kLanes; ++e)
-      a[Layout::a(l, e).row][Layout::a(l, e).column] = element(lane(l)->a, e);
-    for (int e = 0; e < 4; ++e) b[Layout::b(l, e).row][Layout::b(l, e).column] = element(lane(l)->b, e);
+  for (int l = 0; l < 32; ++l) {
+    for (int e = 0; e < 8; ++e) a[of_a(l, e).row][of_a(l, e).column] = element(lane(l)->a, e);
+    for (int e = 0; e < 4; ++e) b[of_b(l, e).row][of_b(l, e).column] = element(lane(l)->b, e);
   }
-  float product[16][Layout::kColumns] = {};
+  float product[16][8] = {};
   for (int k = 0; k < 16; ++k) {
     for (int i = 0; i < 16; ++i) {
-      for (int j = 0; j < Layout::kColumns; ++j) product[i][j] += a[i][k] * b[k][j];
+      for (int j = 0; j < 8; ++j) product[i][j] += a[i][k] * b[k][j];
     }
   }
-  for (int l = 0; l < Layout::kLanes; ++l) {
+  for (int l = 0; l < 32; ++l) {
     for (int e = 0; e < 4; ++e) {
-      const float term = product[Layout::c(l, e).row][Layout::c(l, e).column];
+      const float term = product[of_c(l, e).row][of_c(l, e).column];
       float& sum = lane(l)->c[e];
       sum = lane(l)->format == Format::I8
                 ? std::bit_cast<float>(std::bit_cast<int>(sum) + static_cast<int>(term))
@@ -68,33 +73,6 @@ void multiply(void* const* operands, Value value) {
     }
   }
 }
-
-template <class Layout>
-void multiply(void* const* operands) {
-  const Format format = static_cast<MatrixOperands*>(operands[0])->format;
-  const float* table = format == Format::I8 ? nullptr : values(format);
-  if (format == Format::Bf16 || format == Format::F16) {
-    multiply<Layout>(operands, [&](std::uint32_t bits) { return table[bits]; });
-    return;
-  }
-  for (const int shift : {0, 8}) {
-    multiply<Layout>(operands, [&](std::uint32_t bits) {
-      return table != nullptr ? table[bits >> shift & 0xff]
-                              : static_cast<float>(static_cast<std::int8_t>(bits >> shift));
-    });
-  }
-}
-
-/// PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type".
-struct NvidiaLayout {
-  static constexpr int kLanes = 32;
-  static constexpr int kColumns = 8;
-  static Cell a(int l, int e) {
-    return {(l >> 2) + ((e & 2) != 0 ? 8 : 0), (l & 3) * 2 + (e & 1) + (e >= 4 ? 8 : 0)};
-  }
-  static Cell b(int l, int e) { return {(l & 3) * 2 + (e & 1) + (e >= 2 ? 8 : 0), l >> 2}; }
-  static Cell c(int l, int e) { return {(l >> 2) + (e >= 2 ? 8 : 0), (l & 3) * 2 + (e & 1)}; }
-};
 
 }  // namespace
 
@@ -143,6 +121,19 @@ void count_votes(void* const* operands, int lanes) {
 
 void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}
 
-void mma_m16n8k16(void* const* operands, int /*lanes*/) { multiply<NvidiaLayout>(operands); }
+void mma_m16n8k16(void* const* operands, int /*lanes*/) {
+  const Format format = static_cast<MatrixOperands*>(operands[0])->format;
+  const float* table = format == Format::I8 ? nullptr : values(format);
+  if (format == Format::Bf16 || format == Format::F16) {
+    multiply(operands, [&](std::uint32_t bits) { return table[bits]; });
+    return;
+  }
+  for (const int shift : {0, 8}) {
+    multiply(operands, [&](std::uint32_t bits) {
+      return table != nullptr ? table[bits >> shift & 0xff]
+                              : static_cast<float>(static_cast<std::int8_t>(bits >> shift));
+    });
+  }
+}
 
 }  // namespace tenon::model

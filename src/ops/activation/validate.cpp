@@ -26,16 +26,13 @@ ops::ActivationProblem ops::activation_problem(const Argument& x, Activation act
   return p;
 }
 
-Status gated_activation(const GatedActivationArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("gated_activation", context, [&](Call& call) {
-    const Argument x = call.input("x", args.x).type(kFloats);
-    x.rank(1, Tensor::kMaxRank).size_in(-1, 0, kMaxLength);
-    ActivationProblem p = activation_problem(x, args.activation, args.limit, args.beta, args.linear_beta);
-    const Argument out = call.output("out", args.out).type({x.dtype()}).shape_of(x, p.width);
-    p.out = out.rows();
-    call.run(p, out.elements() > 0);
-  });
+TENON_DEFINE(gated_activation, GatedActivationArgs) {
+  const Argument x = call.input("x", args.x).type(kFloats);
+  x.rank(1, Tensor::kMaxRank).size_in(-1, 0, kMaxLength);
+  ActivationProblem p = activation_problem(x, args.activation, args.limit, args.beta, args.linear_beta);
+  const Argument out = call.output("out", args.out).type({x.dtype()}).shape_of(x, p.width);
+  p.out = out.rows();
+  call.run(p, out.elements() > 0);
 }
 
 }  // namespace tenon

@@ -65,12 +65,10 @@ struct Batch {
 };
 
 Batch add_batch(Call& call, const AttentionArgs& args, const Argument& q, AttentionProblem& p) {
-  const auto indices = [&](const char* name, const Tensor& tensor, int rank) {
-    return index_tensor(call, name, tensor, rank);
-  };
-  const Batch batch{indices("block_table", args.block_table, 2),
-                    indices("cu_seqlens_q", args.cu_seqlens_q, 1),
-                    indices("cu_seqlens_k", args.cu_seqlens_k, 1), indices("kv_lens", args.kv_lens, 1)};
+  const Batch batch{index_tensor(call, "block_table", args.block_table, 2),
+                    index_tensor(call, "cu_seqlens_q", args.cu_seqlens_q, 1),
+                    index_tensor(call, "cu_seqlens_k", args.cu_seqlens_k, 1),
+                    index_tensor(call, "kv_lens", args.kv_lens, 1)};
   if (batch.kv_lens) {
     batch.block_table.given_with(batch.kv_lens);
     if (batch.cu_seqlens_k) reject("cu_seqlens_k", "is given", "none with kv_lens");
@@ -109,11 +107,7 @@ void add_scoring(Call& call, const AttentionArgs& args, AttentionProblem& p) {
     slopes.shape({p.heads});
   }
   p.alibi_slopes = slopes.dense_rows().data<float>();
-  p.sinks = call.input("sinks", args.sinks, kOptional)
-                .type({DType::F32})
-                .shape({p.heads})
-                .dense_rows()
-                .data<float>();
+  p.sinks = call.vector("sinks", args.sinks, {DType::F32}, p.heads).data<float>();
 }
 
 /// Debug mode: reports what the kernels would clamp.
@@ -144,64 +138,58 @@ void check_indices(const Call& call, const Batch& batch, const AttentionProblem&
 }  // namespace
 }  // namespace ops
 
-Status attention(const AttentionArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("attention", context, [&](Call& call) {
-    const Argument q = call.input("q", args.q).type({DType::BF16, DType::F16});
-    require_queries(q, kMaxHeadSize);
-    AttentionProblem p;
-    p.dtype = q.dtype();
-    p.tokens = q.size(0);
-    p.heads = q.size(1);
-    p.q = q.rows();
-    p.paged = static_cast<bool>(args.block_table);
-    const CacheNeeds needs{.activations = p.dtype, .k_head_size = q.size(2)};
-    p.kv = p.paged ? paged_cache(call, args.kv, needs) : packed_keys(call, args.kv, needs);
-    if (p.kv.heads == 0 || p.heads % p.kv.heads != 0) {
-      q.reject_shape("a multiple of the " + std::to_string(p.kv.heads) + " KV heads");
-    }
-    p.group = p.heads / p.kv.heads;
-    p.by_group = Divisor(p.group);
-    const Batch batch = add_batch(call, args, q, p);
-    add_scoring(call, args, p);
+TENON_DEFINE(attention, AttentionArgs) {
+  const Argument q = call.input("q", args.q).type({DType::BF16, DType::F16});
+  require_queries(q, kMaxHeadSize);
+  AttentionProblem p;
+  p.dtype = q.dtype();
+  p.tokens = q.size(0);
+  p.heads = q.size(1);
+  p.q = q.rows();
+  p.paged = static_cast<bool>(args.block_table);
+  const CacheNeeds needs{.activations = p.dtype, .k_head_size = q.size(2)};
+  p.kv = p.paged ? paged_cache(call, args.kv, needs) : packed_keys(call, args.kv, needs);
+  if (p.kv.heads == 0 || p.heads % p.kv.heads != 0) {
+    q.reject_shape("a multiple of the " + std::to_string(p.kv.heads) + " KV heads");
+  }
+  p.group = p.heads / p.kv.heads;
+  p.by_group = Divisor(p.group);
+  const Batch batch = add_batch(call, args, q, p);
+  add_scoring(call, args, p);
 
-    const Argument out = own_type_or_fp8(call, call.output("out", args.out), p.dtype);
-    p.out = out.shape_of(q, p.kv.v.head_size).rows();
-    p.out_dtype = out.dtype();
-    p.out_scale = out_scale(call, args.out_scale);
-    p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
-    const std::optional<AttentionProblem> longer = longer_sequences(p, args.may_skip);
-    if (call.checks_indices()) check_indices(call, batch, p);
-    if (call.checks_indices() && longer) check_indices(call, batch, *longer);
-    call.run(p, p.tokens > 0 && p.batch > 0, longer);
-  });
+  const Argument out = own_type_or_fp8(call, call.output("out", args.out), p.dtype);
+  p.out = out.shape_of(q, p.kv.v.head_size).rows();
+  p.out_dtype = out.dtype();
+  p.out_scale = out_scale(call, args.out_scale);
+  p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
+  const std::optional<AttentionProblem> longer = longer_sequences(p, args.may_skip);
+  if (call.checks_indices()) check_indices(call, batch, p);
+  if (call.checks_indices() && longer) check_indices(call, batch, *longer);
+  call.run(p, p.tokens > 0 && p.batch > 0, longer);
 }
 
-Status merge_attention(const MergeAttentionArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("merge_attention", context, [&](Call& call) {
-    const Argument a = call.input("a", args.a).type(kFloats);
-    MergeProblem p;
-    p.parts = 2;
-    p.first = a.shape({kAny, kAny, kAny}).size_in(2, 0, kMaxLength).rows();
-    p.dtype = a.dtype();
-    p.tokens = a.size(0);
-    p.heads = a.size(1);
-    p.head_size = a.size(2);
-    p.rest = call.input("b", args.b).type({p.dtype}).shape_of(a).rows();
-    p.first_lse = lse_view(call.input("lse_a", args.lse_a), p.heads, p.tokens);
-    p.rest_lse = lse_view(call.input("lse_b", args.lse_b), p.heads, p.tokens);
-    require_at_least("tokens_with_a", static_cast<double>(args.tokens_with_a), -1);
-    p.tokens_with_first =
-        args.tokens_with_a < 0 ? p.tokens : static_cast<int>(smaller<int64_t>(args.tokens_with_a, p.tokens));
+TENON_DEFINE(merge_attention, MergeAttentionArgs) {
+  const Argument a = call.input("a", args.a).type(kFloats);
+  MergeProblem p;
+  p.parts = 2;
+  p.first = a.shape({kAny, kAny, kAny}).size_in(2, 0, kMaxLength).rows();
+  p.dtype = a.dtype();
+  p.tokens = a.size(0);
+  p.heads = a.size(1);
+  p.head_size = a.size(2);
+  p.rest = call.input("b", args.b).type({p.dtype}).shape_of(a).rows();
+  p.first_lse = lse_view(call.input("lse_a", args.lse_a), p.heads, p.tokens);
+  p.rest_lse = lse_view(call.input("lse_b", args.lse_b), p.heads, p.tokens);
+  require_at_least("tokens_with_a", static_cast<double>(args.tokens_with_a), -1);
+  p.tokens_with_first =
+      args.tokens_with_a < 0 ? p.tokens : static_cast<int>(smaller<int64_t>(args.tokens_with_a, p.tokens));
 
-    const Argument out = call.output("out", args.out, kRequired, {&args.a, &args.b});
-    p.out = own_type_or_fp8(call, out, p.dtype).shape_of(a).rows();
-    p.out_dtype = out.dtype();
-    p.out_scale = out_scale(call, args.out_scale);
-    p.lse = lse_view(call.output("lse", args.lse, kOptional, {&args.lse_a, &args.lse_b}), p.heads, p.tokens);
-    call.run(p, p.tokens > 0 && p.heads > 0);
-  });
+  const Argument out = call.output("out", args.out, kRequired, {&args.a, &args.b});
+  p.out = own_type_or_fp8(call, out, p.dtype).shape_of(a).rows();
+  p.out_dtype = out.dtype();
+  p.out_scale = out_scale(call, args.out_scale);
+  p.lse = lse_view(call.output("lse", args.lse, kOptional, {&args.lse_a, &args.lse_b}), p.heads, p.tokens);
+  call.run(p, p.tokens > 0 && p.heads > 0);
 }
 
 }  // namespace tenon

@@ -31,7 +31,7 @@ LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bo
     weight.reject_shape("multiples of [16, " + std::to_string(p.chunk) + "] when shuffled");
   }
 
-  const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.n}).dense_rows();
+  const Argument bias = call.vector("bias", args.bias, kFloats, p.n);
   p.bias = bias.data();
   p.bias_dtype = bias.dtype();
   const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
@@ -78,96 +78,84 @@ Strided3 strided(const Argument& tensor) {
 }  // namespace
 }  // namespace ops
 
-Status linear(const LinearArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("linear", context, [&](Call& call) {
-    const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
-    const LinearProblem p = linear_problem(call, x, args, false);
-    call.run(p, p.m > 0 && p.n > 0);
-  });
+TENON_DEFINE(linear, LinearArgs) {
+  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
+  const LinearProblem p = linear_problem(call, x, args, false);
+  call.run(p, p.m > 0 && p.n > 0);
 }
 
-Status scaled_linear(const ScaledLinearArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("scaled_linear", context, [&](Call& call) {
-    const Argument x =
-        call.input("x", args.x).type({DType::I8, DType::E4M3FN, DType::E4M3FNUZ}).shape({kAny, kAny});
-    call.require_native_fp8(x);
-    if (x.dtype() == DType::I8) x.size_in(1, 0, kMaxInt8Row);
-    LinearProblem p = linear_problem(call, x, args, true);
-    add_scales(call, args, p);
-    call.run(p, p.m > 0 && p.n > 0);
-  });
+TENON_DEFINE(scaled_linear, ScaledLinearArgs) {
+  const Argument x =
+      call.input("x", args.x).type({DType::I8, DType::E4M3FN, DType::E4M3FNUZ}).shape({kAny, kAny});
+  call.require_native_fp8(x);
+  if (x.dtype() == DType::I8) x.size_in(1, 0, kMaxInt8Row);
+  LinearProblem p = linear_problem(call, x, args, true);
+  add_scales(call, args, p);
+  call.run(p, p.m > 0 && p.n > 0);
 }
 
-Status batched_linear(const BatchedLinearArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("batched_linear", context, [&](Call& call) {
-    const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
-    const Argument weight =
-        call.input("weight", args.weight).type({DType::E4M3FN, DType::E4M3FNUZ, DType::E2M1X2});
-    call.require_native_fp8(weight);
-    const bool fp4 = weight.dtype() == DType::E2M1X2;
-    BatchedLinearProblem p;
-    p.dtype = x.dtype();
-    p.weight_dtype = weight.dtype();
-    p.batch = x.size(0);
-    p.m = x.size_in(1, 0, kMaxLength).size(1);
-    p.k = x.size_in(2, 0, kMaxLength).size(2);
-    if (fp4 && p.k % 2 != 0) x.reject_shape("an even last size for an fp4 weight");
-    p.n = weight.shape({p.batch, kAny, fp4 ? p.k / 2 : p.k}).size_in(1, 0, kMaxLength).size(1);
-    p.x = strided(x);
-    p.weight = strided(weight);
-    p.group = args.group != 0 ? args.group : fp4 ? 32 : 128;
-    if (p.group < 0 || p.group > kMaxLength || p.group % 32 != 0 || (fp4 && p.group != 32)) {
-      reject("group", "is " + std::to_string(p.group), fp4 ? "32 for fp4" : "a multiple of 32");
-    }
+TENON_DEFINE(batched_linear, BatchedLinearArgs) {
+  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
+  const Argument weight =
+      call.input("weight", args.weight).type({DType::E4M3FN, DType::E4M3FNUZ, DType::E2M1X2});
+  call.require_native_fp8(weight);
+  const bool fp4 = weight.dtype() == DType::E2M1X2;
+  BatchedLinearProblem p;
+  p.dtype = x.dtype();
+  p.weight_dtype = weight.dtype();
+  p.batch = x.size(0);
+  p.m = x.size_in(1, 0, kMaxLength).size(1);
+  p.k = x.size_in(2, 0, kMaxLength).size(2);
+  if (fp4 && p.k % 2 != 0) x.reject_shape("an even last size for an fp4 weight");
+  p.n = weight.shape({p.batch, kAny, fp4 ? p.k / 2 : p.k}).size_in(1, 0, kMaxLength).size(1);
+  p.x = strided(x);
+  p.weight = strided(weight);
+  p.group = args.group != 0 ? args.group : fp4 ? 32 : 128;
+  if (p.group < 0 || p.group > kMaxLength || p.group % 32 != 0 || (fp4 && p.group != 32)) {
+    reject("group", "is " + std::to_string(p.group), fp4 ? "32 for fp4" : "a multiple of 32");
+  }
 
-    const Argument scale = call.input("weight_scale", args.weight_scale);
-    p.weight_scale =
-        fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
-            : Strided3{scale.one_float().data()};
-    const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.batch, p.n});
-    p.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
-    p.bias_dtype = bias.dtype();
-    p.out_scale = call.input("out_scale", args.out_scale, kOptional).one_float().data<float>();
-    const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
-    p.out = out.rows();
-    p.out_dtype = out.dtype();
-    call.run(p, out.elements() > 0);
-  });
+  const Argument scale = call.input("weight_scale", args.weight_scale);
+  p.weight_scale =
+      fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
+          : Strided3{scale.one_float().data()};
+  const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.batch, p.n});
+  p.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
+  p.bias_dtype = bias.dtype();
+  p.out_scale = call.input("out_scale", args.out_scale, kOptional).one_float().data<float>();
+  const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
+  p.out = out.rows();
+  p.out_dtype = out.dtype();
+  call.run(p, out.elements() > 0);
 }
 
-Status shuffle_weight(const ShuffleWeightArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("shuffle_weight", context, [&](Call& call) {
-    const Argument weight = call.input("weight", args.weight).rank(2, 3);
-    weight.type({DType::BF16, DType::F16, DType::F32, DType::E4M3FN, DType::E4M3FNUZ, DType::I8, DType::U8,
-                 DType::I32, DType::I64, DType::E2M1X2});
-    const Argument out = call.output("out", args.out).type({weight.dtype()}).shape_of(weight).contiguous();
-    require_at_least("block_rows", args.block_rows, 1);
-    if (args.chunk_bytes <= 0 || args.chunk_bytes % 16 != 0) {
-      reject("chunk_bytes", "is " + std::to_string(args.chunk_bytes), "a positive multiple of 16");
-    }
-    const int bytes = size_of(weight.dtype());
-    const int64_t row_multiple = int64_t{args.block_rows} * (args.interleave_halves ? 2 : 1);
-    const int chunk = args.chunk_bytes / bytes;
-    if (weight.size(-2) % row_multiple != 0 || weight.size(-1) % chunk != 0) {
-      weight.reject_shape("N and K to be multiples of " + std::to_string(row_multiple) + " and " +
-                          std::to_string(chunk));
-    }
+TENON_DEFINE(shuffle_weight, ShuffleWeightArgs) {
+  const Argument weight = call.input("weight", args.weight).rank(2, 3);
+  weight.type({DType::BF16, DType::F16, DType::F32, DType::E4M3FN, DType::E4M3FNUZ, DType::I8, DType::U8,
+               DType::I32, DType::I64, DType::E2M1X2});
+  const Argument out = call.output("out", args.out).type({weight.dtype()}).shape_of(weight).contiguous();
+  require_at_least("block_rows", args.block_rows, 1);
+  if (args.chunk_bytes <= 0 || args.chunk_bytes % 16 != 0) {
+    reject("chunk_bytes", "is " + std::to_string(args.chunk_bytes), "a positive multiple of 16");
+  }
+  const int bytes = size_of(weight.dtype());
+  const int64_t row_multiple = int64_t{args.block_rows} * (args.interleave_halves ? 2 : 1);
+  const int chunk = args.chunk_bytes / bytes;
+  if (weight.size(-2) % row_multiple != 0 || weight.size(-1) % chunk != 0) {
+    weight.reject_shape("N and K to be multiples of " + std::to_string(row_multiple) + " and " +
+                        std::to_string(chunk));
+  }
 
-    const Rows rows = weight.rows();
-    const ShuffleProblem p{.out = out.data(),
-                           .weight = {rows.data, rows.outer_stride * bytes, rows.inner_stride * bytes},
-                           .matrices = args.weight.rank == 3 ? weight.size(0) : 1,
-                           .rows = weight.size(-2),
-                           .row_chunks = weight.size(-1) / chunk,
-                           .block_rows = args.block_rows,
-                           .chunk_bytes = args.chunk_bytes,
-                           .interleave_halves = args.interleave_halves};
-    call.run(p, out.elements() > 0);
-  });
+  const Rows rows = weight.rows();
+  const ShuffleProblem p{.out = out.data(),
+                         .weight = {rows.data, rows.outer_stride * bytes, rows.inner_stride * bytes},
+                         .matrices = args.weight.rank == 3 ? weight.size(0) : 1,
+                         .rows = weight.size(-2),
+                         .row_chunks = weight.size(-1) / chunk,
+                         .block_rows = args.block_rows,
+                         .chunk_bytes = args.chunk_bytes,
+                         .interleave_halves = args.interleave_halves};
+  call.run(p, out.elements() > 0);
 }
 
 }  // namespace tenon

@@ -115,103 +115,90 @@ MlaPrepareProblem cache_write(Call& call, const WriteMlaCacheArgs& args) {
 }  // namespace
 }  // namespace ops
 
-Status mla_attention(const MlaAttentionArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("mla_attention", context, [&](Call& call) {
-    const Argument q = call.input("q_latent", args.q_latent);
-    q.type({DType::BF16, DType::F16, DType::E4M3FN, DType::E4M3FNUZ});
-    require_queries(q, kMaxLatent);
-    call.require_native_fp8(q);
-    const Argument rope =
-        call.input("q_rope", args.q_rope).type({q.dtype()}).shape({q.size(0), q.size(1), kAny});
-    const Argument out = call.output("out", args.out).type({DType::BF16, DType::F16}).shape_of(q);
-    if (!is_fp8(q.dtype())) out.type({q.dtype()});
-    MlaProblem p;
-    p.dtype = p.out_dtype = out.dtype();
-    p.q_dtype = q.dtype();
-    p.tokens = q.size(0);
-    p.heads = p.group = q.size(1);
-    p.by_group = Divisor(p.group);
-    p.q = q.rows();
-    p.q_rope = rope.size_in(2, 0, kMaxRope).rows();
-    p.rope_size = rope.size(2);
-    p.q_scale = fp8_scale(call, "q_scale", args.q_scale, q);
-    p.out = out.rows();
-    p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
-    p.kv =
-        latent_cache(call, call.input("cache", args.cache), args.kv_scale, p.dtype, q.size(2) + p.rope_size);
-    p.kv.k.head_size = p.kv.v.head_size = q.size(2);
-    require_finite("scale", args.scale);
-    p.scale = args.scale;
-    p.causal = args.causal;
-    const Batch batch = add_batch(call, args, q, p);
-    add_shard(call, args.shard, p);
-    p.clears_lse = args.clear_lse && args.lse && args.cu_seqlens_q;
-    if (call.checks_indices()) check_indices(call, batch, p);
-    call.run(p, p.tokens > 0 && p.batch > 0, longer_sequences(p, args.may_skip));
-  });
+TENON_DEFINE(mla_attention, MlaAttentionArgs) {
+  const Argument q = call.input("q_latent", args.q_latent);
+  q.type({DType::BF16, DType::F16, DType::E4M3FN, DType::E4M3FNUZ});
+  require_queries(q, kMaxLatent);
+  call.require_native_fp8(q);
+  const Argument rope =
+      call.input("q_rope", args.q_rope).type({q.dtype()}).shape({q.size(0), q.size(1), kAny});
+  const Argument out = call.output("out", args.out).type({DType::BF16, DType::F16}).shape_of(q);
+  if (!is_fp8(q.dtype())) out.type({q.dtype()});
+  MlaProblem p;
+  p.dtype = p.out_dtype = out.dtype();
+  p.q_dtype = q.dtype();
+  p.tokens = q.size(0);
+  p.heads = p.group = q.size(1);
+  p.by_group = Divisor(p.group);
+  p.q = q.rows();
+  p.q_rope = rope.size_in(2, 0, kMaxRope).rows();
+  p.rope_size = rope.size(2);
+  p.q_scale = fp8_scale(call, "q_scale", args.q_scale, q);
+  p.out = out.rows();
+  p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
+  p.kv = latent_cache(call, call.input("cache", args.cache), args.kv_scale, p.dtype, q.size(2) + p.rope_size);
+  p.kv.k.head_size = p.kv.v.head_size = q.size(2);
+  require_finite("scale", args.scale);
+  p.scale = args.scale;
+  p.causal = args.causal;
+  const Batch batch = add_batch(call, args, q, p);
+  add_shard(call, args.shard, p);
+  p.clears_lse = args.clear_lse && args.lse && args.cu_seqlens_q;
+  if (call.checks_indices()) check_indices(call, batch, p);
+  call.run(p, p.tokens > 0 && p.batch > 0, longer_sequences(p, args.may_skip));
 }
 
-Status write_mla_cache(const WriteMlaCacheArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("write_mla_cache", context, [&](Call& call) {
-    MlaPrepareProblem p = cache_write(call, args);
-    p.rope.tokens = p.rope.slot_count;
-    call.run(p, p.rope.tokens > 0);
-  });
+TENON_DEFINE(write_mla_cache, WriteMlaCacheArgs) {
+  MlaPrepareProblem p = cache_write(call, args);
+  p.rope.tokens = p.rope.slot_count;
+  call.run(p, p.rope.tokens > 0);
 }
 
-Status mla_prepare(const MlaPrepareArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("mla_prepare", context, [&](Call& call) {
-    MlaPrepareProblem p = cache_write(call, args.write);
-    RopeProblem& rope = p.rope;
-    const Argument q =
-        call.input("q_latent", args.q_latent).type({rope.dtype}).shape({kAny, kAny, p.latent_size});
-    p.q_latent = q.size_in(0, 0, rope.tokens).size_in(1, 1, kMaxLength).rows();
-    if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
-    p.query_tokens = q.size(0);
-    rope.q_heads = q.size(1);
-    rope.q = call.input("q_rope", args.q_rope).type({rope.dtype}).shape_of(q, rope.head_size).rows();
-    const Argument out = call.output("q_out", args.q_out);
-    p.q_out = own_type_or_fp8(call, out, rope.dtype).shape_of(q, p.latent_size + rope.head_size).rows();
-    p.q_out_dtype = out.dtype();
-    p.q_scale = fp8_scale(call, "q_scale", args.q_scale, out);
-    const Rotation& rotation = args.rotation;
-    if (rotation.positions || rotation.cos || rotation.sin || rotation.offsets)
-      add_rotation(call, rotation, rope);
-    if (args.rope_first) {
-      p.rope_begin = 0;
-      p.latent_begin = rope.head_size;
-    }
-    p.all_queries = args.all_queries;
-    call.run(p, rope.tokens > 0);
-  });
+TENON_DEFINE(mla_prepare, MlaPrepareArgs) {
+  MlaPrepareProblem p = cache_write(call, args.write);
+  RopeProblem& rope = p.rope;
+  const Argument q =
+      call.input("q_latent", args.q_latent).type({rope.dtype}).shape({kAny, kAny, p.latent_size});
+  p.q_latent = q.size_in(0, 0, rope.tokens).size_in(1, 1, kMaxLength).rows();
+  if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
+  p.query_tokens = q.size(0);
+  rope.q_heads = q.size(1);
+  rope.q = call.input("q_rope", args.q_rope).type({rope.dtype}).shape_of(q, rope.head_size).rows();
+  const Argument out = call.output("q_out", args.q_out);
+  p.q_out = own_type_or_fp8(call, out, rope.dtype).shape_of(q, p.latent_size + rope.head_size).rows();
+  p.q_out_dtype = out.dtype();
+  p.q_scale = fp8_scale(call, "q_scale", args.q_scale, out);
+  const Rotation& rotation = args.rotation;
+  if (rotation.positions || rotation.cos || rotation.sin || rotation.offsets)
+    add_rotation(call, rotation, rope);
+  if (args.rope_first) {
+    p.rope_begin = 0;
+    p.latent_begin = rope.head_size;
+  }
+  p.all_queries = args.all_queries;
+  call.run(p, rope.tokens > 0);
 }
 
-Status merge_parts(const MergePartsArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("merge_parts", context, [&](Call& call) {
-    const Argument parts = call.input("parts", args.parts).type(kFloats);
-    parts.shape({kAny, kAny, kAny, kAny}).size_in(0, 0, kMaxLength).size_in(3, 0, kMaxLength).dense_rows();
-    MergePartsProblem p;
-    p.dtype = p.out_dtype = parts.dtype();
-    p.parts = parts.size(0);
-    p.tokens = p.tokens_with_first = parts.size(1);
-    p.heads = parts.size(2);
-    p.head_size = parts.size(3);
-    p.first = p.rest = {parts.data(), parts.stride(1), parts.stride(2)};
-    p.part_stride = parts.stride(0);
-    const Argument lse = call.input("part_lse", args.part_lse).type({DType::F32});
-    lse.shape({p.parts, p.heads, p.tokens});
-    p.first_lse = p.rest_lse = {lse.data<float>(), lse.stride(1), lse.stride(2)};
-    p.lse_part_stride = lse.stride(0);
-    if (parts.elements() > 0) p.rest.data = parts.data<char>() + p.part_stride * size_of(p.dtype);
-    if (lse.elements() > 0) p.rest_lse.data += p.lse_part_stride;
-    p.out = call.output("out", args.out).type({p.dtype}).shape({p.tokens, p.heads, p.head_size}).rows();
-    p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
-    call.run(p, p.tokens > 0 && p.heads > 0);
-  });
+TENON_DEFINE(merge_parts, MergePartsArgs) {
+  const Argument parts = call.input("parts", args.parts).type(kFloats);
+  parts.shape({kAny, kAny, kAny, kAny}).size_in(0, 0, kMaxLength).size_in(3, 0, kMaxLength).dense_rows();
+  MergePartsProblem p;
+  p.dtype = p.out_dtype = parts.dtype();
+  p.parts = parts.size(0);
+  p.tokens = p.tokens_with_first = parts.size(1);
+  p.heads = parts.size(2);
+  p.head_size = parts.size(3);
+  p.first = p.rest = {parts.data(), parts.stride(1), parts.stride(2)};
+  p.part_stride = parts.stride(0);
+  const Argument lse = call.input("part_lse", args.part_lse).type({DType::F32});
+  lse.shape({p.parts, p.heads, p.tokens});
+  p.first_lse = p.rest_lse = {lse.data<float>(), lse.stride(1), lse.stride(2)};
+  p.lse_part_stride = lse.stride(0);
+  if (parts.elements() > 0) p.rest.data = parts.data<char>() + p.part_stride * size_of(p.dtype);
+  if (lse.elements() > 0) p.rest_lse.data += p.lse_part_stride;
+  p.out = call.output("out", args.out).type({p.dtype}).shape({p.tokens, p.heads, p.head_size}).rows();
+  p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
+  call.run(p, p.tokens > 0 && p.heads > 0);
 }
 
 }  // namespace tenon

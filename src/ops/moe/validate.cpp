@@ -124,31 +124,28 @@ void add_input_scales(Call& call, const MoeArgs& args, const Argument& x, MoePro
 }  // namespace
 }  // namespace ops
 
-Status moe(const MoeArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("moe", context, [&](Call& call) {
-    const Argument x = call.input("x", args.x);
-    x.type({DType::BF16, DType::F16, DType::I8, DType::E4M3FN, DType::E4M3FNUZ});
-    x.shape({kAny, kAny}).size_in(1, 1, kMaxLength / 2);
-    const Argument out = call.output("out", args.out, kRequired, {&args.x}).type({DType::BF16, DType::F16});
-    if (size_of(x.dtype()) == 2) out.type({x.dtype()});
-    require_enum("scheme", args.scheme, MoeScheme::Mxfp4);
-    require_enum("layout", args.layout, WeightLayout::Shuffled);
-    MoeProblem p;
-    p.dtype = out.dtype();
-    p.x_dtype = x.dtype();
-    p.scheme = args.scheme;
-    p.x = x.flat_rows();
-    p.out = out.shape_of(x).flat_rows();
-    const int experts = add_weights(call, args, x.size(1), p);
-    add_input_scales(call, args, x, p);
-    p.activation = activation_function(args.activation, args.limit, args.beta, args.linear_beta);
-    p.weight_first = args.weight_first;
-    const Argument ids = call.input("ids", args.ids).shape({x.size(0), kAny});
-    p.choices = read_choices(call, ids, args.weights, experts,
-                             call.input("expert_mask", args.expert_mask, kOptional), args.live_tokens);
-    call.run(p, p.choices.tokens > 0);
-  });
+TENON_DEFINE(moe, MoeArgs) {
+  const Argument x = call.input("x", args.x);
+  x.type({DType::BF16, DType::F16, DType::I8, DType::E4M3FN, DType::E4M3FNUZ});
+  x.shape({kAny, kAny}).size_in(1, 1, kMaxLength / 2);
+  const Argument out = call.output("out", args.out, kRequired, {&args.x}).type({DType::BF16, DType::F16});
+  if (size_of(x.dtype()) == 2) out.type({x.dtype()});
+  require_enum("scheme", args.scheme, MoeScheme::Mxfp4);
+  require_enum("layout", args.layout, WeightLayout::Shuffled);
+  MoeProblem p;
+  p.dtype = out.dtype();
+  p.x_dtype = x.dtype();
+  p.scheme = args.scheme;
+  p.x = x.flat_rows();
+  p.out = out.shape_of(x).flat_rows();
+  const int experts = add_weights(call, args, x.size(1), p);
+  add_input_scales(call, args, x, p);
+  p.activation = activation_function(args.activation, args.limit, args.beta, args.linear_beta);
+  p.weight_first = args.weight_first;
+  const Argument ids = call.input("ids", args.ids).shape({x.size(0), kAny});
+  p.choices = read_choices(call, ids, args.weights, experts,
+                           call.input("expert_mask", args.expert_mask, kOptional), args.live_tokens);
+  call.run(p, p.choices.tokens > 0);
 }
 
 }  // namespace tenon

@@ -5,10 +5,6 @@
 namespace tenon {
 namespace ops {
 
-const void* column_vector(Call& call, const char* name, const Tensor& tensor, const NormProblem& p) {
-  return call.input(name, tensor, kOptional).type({p.dtype}).shape({p.width}).dense_rows().data();
-}
-
 NormProblem norm_problem(Call& call, const Argument& x, const Argument& out, const Tensor& weight,
                          const Tensor& residual, const Tensor& residual_out, float eps) {
   const auto like_x = [&](const Argument& other) { return other.type({x.dtype()}).shape_of(x).rows(); };
@@ -25,7 +21,7 @@ NormProblem norm_problem(Call& call, const Argument& x, const Argument& out, con
   p.out = like_x(out);
   p.residual_out = like_x(
       call.output("residual_out", residual_out, kOptional, {&x.tensor(), &residual}).given_with(added));
-  p.weight = column_vector(call, "weight", weight, p);
+  p.weight = call.vector("weight", weight, {p.dtype}, p.width).data();
   p.eps = eps;
   return p;
 }
@@ -42,24 +38,20 @@ NormProblem problem_of(Call& call, const Args& args) {
 }  // namespace
 }  // namespace ops
 
-Status rms_norm(const RmsNormArgs& args, const Context& context) {
-  return ops::Call::guard("rms_norm", context, [&](ops::Call& call) {
-    ops::NormProblem p = ops::problem_of(call, args);
-    ops::require_finite("weight_offset", args.weight_offset);
-    p.weight_offset = args.weight_offset;
-    p.round_steps = args.round_steps;
-    call.run(p, p.rows > 0 && p.width > 0);
-  });
+TENON_DEFINE(rms_norm, RmsNormArgs) {
+  NormProblem p = problem_of(call, args);
+  require_finite("weight_offset", args.weight_offset);
+  p.weight_offset = args.weight_offset;
+  p.round_steps = args.round_steps;
+  call.run(p, p.rows > 0 && p.width > 0);
 }
 
-Status layer_norm(const LayerNormArgs& args, const Context& context) {
-  return ops::Call::guard("layer_norm", context, [&](ops::Call& call) {
-    ops::NormProblem p = ops::problem_of(call, args);
-    p.bias = ops::column_vector(call, "bias", args.bias, p);
-    p.x_bias = ops::column_vector(call, "x_bias", args.x_bias, p);
-    p.centre = true;
-    call.run(p, p.rows > 0 && p.width > 0);
-  });
+TENON_DEFINE(layer_norm, LayerNormArgs) {
+  NormProblem p = problem_of(call, args);
+  p.bias = call.vector("bias", args.bias, {p.dtype}, p.width).data();
+  p.x_bias = call.vector("x_bias", args.x_bias, {p.dtype}, p.width).data();
+  p.centre = true;
+  call.run(p, p.rows > 0 && p.width > 0);
 }
 
 }  // namespace tenon

@@ -6,9 +6,6 @@
 
 namespace tenon::ops {
 
-/// An optional [width] vector of the problem's type.
-const void* column_vector(Call& call, const char* name, const Tensor& tensor, const NormProblem& p);
-
 NormProblem norm_problem(Call& call, const Argument& x, const Argument& out, const Tensor& weight,
                          const Tensor& residual, const Tensor& residual_out, float eps);
 

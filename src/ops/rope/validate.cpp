@@ -9,11 +9,9 @@ namespace tenon {
 namespace ops {
 
 void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
-  const auto per_token = [&](const Argument& tensor) {
-    return tensor.type({DType::I64}).shape({p.tokens}).dense_rows();
-  };
-  const Argument positions = per_token(call.input("positions", rotation.positions));
-  const Argument offsets = per_token(call.input("offsets", rotation.offsets, kOptional));
+  const Argument positions =
+      call.input("positions", rotation.positions).type({DType::I64}).shape({p.tokens}).dense_rows();
+  const Argument offsets = call.vector("offsets", rotation.offsets, {DType::I64}, p.tokens);
   const Argument cos = call.input("cos", rotation.cos).type({p.dtype, DType::F32}).shape({kAny, kAny});
   const Argument sin = call.input("sin", rotation.sin).type({cos.dtype()}).shape_of(cos);
   cos.size_in(0, p.tokens > 0 ? 1 : 0, INT_MAX)
@@ -108,44 +106,32 @@ void run(Call& call, const RopeProblem& p) { call.run(p, p.tokens > 0 && p.q_hea
 }  // namespace
 }  // namespace ops
 
-Status rope(const RopeArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("rope", context, [&](Call& call) {
-    RopeProblem p = query_and_key(call, args, kOptional);
-    add_rotation(call, args.rotation, p);
-    run(call, p);
-  });
+TENON_DEFINE(rope, RopeArgs) {
+  RopeProblem p = query_and_key(call, args, kOptional);
+  add_rotation(call, args.rotation, p);
+  run(call, p);
 }
 
-Status write_cache(const WriteCacheArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("write_cache", context, [&](Call& call) {
-    const Argument k = call.input("k", args.k);
-    RopeProblem p = problem_for(k);
-    p.k = heads(k, p, kAny, kAny);
-    p.k_heads = k.size(1);
-    add_cache_write(call, args, p);
-    p.tokens = p.slot_count;
-    run(call, p);
-  });
+TENON_DEFINE(write_cache, WriteCacheArgs) {
+  const Argument k = call.input("k", args.k);
+  RopeProblem p = problem_for(k);
+  p.k = heads(k, p, kAny, kAny);
+  p.k_heads = k.size(1);
+  add_cache_write(call, args, p);
+  p.tokens = p.slot_count;
+  run(call, p);
 }
 
-Status rope_and_cache(const RopeAndCacheArgs& args, const Context& context) {
-  using namespace ops;
-  return Call::guard("rope_and_cache", context, [&](Call& call) {
-    RopeProblem p = query_and_key(call, args, kRequired);
-    add_rotation(call, args.rotation, p);
-    add_cache_write(call, args, p);
-    p.zeros = heads(call.output("zeros", args.zeros, kOptional), p, p.q_heads, p.head_size);
-    const auto norm_weight = [&](const char* name, const Tensor& weight) {
-      return call.input(name, weight, kOptional).type({p.dtype}).shape({p.head_size}).dense_rows().data();
-    };
-    p.q_norm_weight = norm_weight("q_norm_weight", args.q_norm_weight);
-    p.k_norm_weight = norm_weight("k_norm_weight", args.k_norm_weight);
-    require_at_least("norm_eps", args.norm_eps, 0);
-    p.norm_eps = args.norm_eps;
-    run(call, p);
-  });
+TENON_DEFINE(rope_and_cache, RopeAndCacheArgs) {
+  RopeProblem p = query_and_key(call, args, kRequired);
+  add_rotation(call, args.rotation, p);
+  add_cache_write(call, args, p);
+  p.zeros = heads(call.output("zeros", args.zeros, kOptional), p, p.q_heads, p.head_size);
+  p.q_norm_weight = call.vector("q_norm_weight", args.q_norm_weight, {p.dtype}, p.head_size).data();
+  p.k_norm_weight = call.vector("k_norm_weight", args.k_norm_weight, {p.dtype}, p.head_size).data();
+  require_at_least("norm_eps", args.norm_eps, 0);
+  p.norm_eps = args.norm_eps;
+  run(call, p);
 }
 
 }  // namespace tenon

@@ -5,7 +5,7 @@
 namespace tenon::torch {
 
 template <>
-inline constexpr auto kChoices<MoeScheme> = choices("none", "tensor", "token", "block", "mxfp4");
+inline constexpr auto kChoices<MoeScheme> = std::array{"none", "tensor", "token", "block", "mxfp4"};
 
 namespace {
 

@@ -9,13 +9,13 @@
 namespace tenon::torch {
 
 template <>
-inline constexpr auto kChoices<Activation> = choices("silu", "gelu", "gelu_tanh", "swiglu", "situ");
+inline constexpr auto kChoices<Activation> = std::array{"silu", "gelu", "gelu_tanh", "swiglu", "situ"};
 template <>
-inline constexpr auto kChoices<CacheLayout> = choices("nhd", "hnd", "classic", "shuffled");
+inline constexpr auto kChoices<CacheLayout> = std::array{"nhd", "hnd", "classic", "shuffled"};
 template <>
-inline constexpr auto kChoices<RopeStyle> = choices("neox", "gptj");
+inline constexpr auto kChoices<RopeStyle> = std::array{"neox", "gptj"};
 template <>
-inline constexpr auto kChoices<WeightLayout> = choices("plain", "shuffled");
+inline constexpr auto kChoices<WeightLayout> = std::array{"plain", "shuffled"};
 
 void activation_fields(auto& fields, auto& args) {
   TENON_FIELD(activation);

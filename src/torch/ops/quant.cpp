@@ -6,7 +6,7 @@ namespace tenon::torch {
 
 template <>
 inline constexpr auto kChoices<ScaleRule> =
-    choices("exact", "round_up", "round_down", "ceil", "even", "nearest");
+    std::array{"exact", "round_up", "round_down", "ceil", "even", "nearest"};
 
 namespace {
 

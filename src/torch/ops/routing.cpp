@@ -5,7 +5,7 @@
 namespace tenon::torch {
 
 template <>
-inline constexpr auto kChoices<Scoring> = choices("softmax", "sigmoid");
+inline constexpr auto kChoices<Scoring> = std::array{"softmax", "sigmoid"};
 
 namespace {
 
