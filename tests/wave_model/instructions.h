@@ -31,6 +31,11 @@ Word atomicMax(Word* word, Word value) {
 
 namespace tenon::gpu {
 
+// Hints that only AMD's compiler needs.
+TENON_DEVICE void sched_barrier() {}
+template <class Word>
+TENON_DEVICE void fence_operand(Word& /*value*/) {}
+
 template <class T>
 inline constexpr model::Format kFormat = std::is_same_v<T, Bf16> ? model::Format::Bf16 : model::Format::F16;
 

@@ -10,7 +10,6 @@
 // keys a step. A wave issues the loads of V before QK, and those of the next K before PV, so it always has
 // loads in flight. It prefetches to L2 its first rows, before the grid dependency wait, and the next ones of
 // an fp8 cache, whose loads alone are too few bytes to keep memory busy.
-#include "core/kernel.h"
 #include "gpu/attention/split_kv.h"
 #include "ops/attention/plan.h"
 
@@ -233,7 +232,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerSm / kWaves)
   __shared__ Smem smem[kWaves];
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
   const int own_wave = uniform(wave_index());
-  const int wave = static_cast<int>(block_index()) * kWaves + own_wave;
+  const int wave = block_number() * kWaves + own_wave;
   const int worker = schedule.items.divide(wave);
   const int index = wave - worker * schedule.items.value;
   const int rest = schedule.slices.divide(index);
@@ -259,21 +258,20 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerSm / kWaves)
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   const Partials partials(problem, launch);
-  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_cache_type<T>(problem.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
-      auto* kernel = attention_stream_kernel<T, Stored, Access::Anything>;
-      if (problem.q.aligned(sizeof(T)) && problem.kv.k.packs_dims(sizeof(Stored))) {
-        if (problem.kv.k.row_major() && problem.kv.v.packs_dims(sizeof(Stored))) {
-          kernel = attention_stream_kernel<T, Stored, Access::Rows>;
-        } else if (problem.kv.v.packs_tokens(sizeof(Stored), problem.kv.page.value)) {
-          kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
-        }
+  const ops::Cache& kv = problem.kv;
+  const Schedule schedule{partials, ops::Divisor(items(problem)), ops::Divisor(slices(problem)),
+                          ops::Divisor(kv.heads)};
+  const int64_t blocks = ceil_div(int64_t{partials.workers} * items(problem), kWaves);
+  with_cache_types(problem.dtype, kv.dtype, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
+    auto* kernel = attention_stream_kernel<T, Stored, Access::Anything>;
+    if (problem.q.aligned(sizeof(T)) && kv.k.packs_dims(sizeof(Stored))) {
+      if (kv.k.row_major() && kv.v.packs_dims(sizeof(Stored))) {
+        kernel = attention_stream_kernel<T, Stored, Access::Rows>;
+      } else if (kv.v.packs_tokens(sizeof(Stored), kv.page.value)) {
+        kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
       }
-      launch_kernel(kernel, {ceil_div(int64_t{partials.workers} * items(problem), kWaves), kThreads}, launch,
-                    problem,
-                    Schedule{partials, ops::Divisor(items(problem)), ops::Divisor(slices(problem)),
-                             ops::Divisor(problem.kv.heads)});
-    });
+    }
+    launch_kernel(kernel, {blocks, kThreads}, launch, problem, schedule);
   });
   attention_combine(problem, partials, launch);
 }

@@ -13,8 +13,6 @@
 // KV heads go in raster groups. Within one, the tiles with the most keys start first and the heads alternate;
 // as AMD's dies (XCDs) take blocks in turn too, a head's blocks run on one die if the group is a multiple of
 // the dies.
-#include "core/kernel.h"
-#include "gpu/arch/hints.h"
 #include "gpu/attention/kv_loader.h"
 #include "gpu/attention/rows.h"
 #include "gpu/common/raster.h"
@@ -132,8 +130,8 @@ class WaveRows {
   }
 
   TENON_DEVICE void epilogue() {
-    first_row_ =
-        uniform(first_row_);  // So that the rows are found again, and hold no registers in the mainloop
+    // So that the rows are found again, and hold no registers in the mainloop
+    first_row_ = uniform(first_row_);
     TENON_UNROLL
     for (int n = 0; n < kRowFrags * kRowsPerLane; ++n) {
       const int r = n / kRowsPerLane;
@@ -205,7 +203,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
   constexpr int kWaveM = Shape::kBlockM / kWaves;
   static_assert(sizeof(typename Shape::Smem) <= kSmemBytes);
   auto& buffers = large_smem<typename Shape::Smem>().buffers;
-  const TileCoord place = order.place(static_cast<int>(block_index()));
+  const TileCoord place = order.place(block_number());
   grid_dependency_wait();
   const TileSlots slots{problem.group, Shape::kBlockM};
   const auto slot = static_cast<int>(slots.count(problem) - 1 - place.column);
@@ -249,32 +247,21 @@ int raster_heads(int heads, int slots, const ops::DeviceInfo& device) {
   return smaller(ceil_div(ceil_div(heads, groups), device.dies) * device.dies, heads);
 }
 
-/// Calls body(shape) with the smallest that holds the heads.
-template <class Body>
-void with_head_shape(const AttentionProblem& problem, Body body) {
-  const auto fits = [&](int keys, int values) {
-    return problem.kv.k.head_size <= keys && problem.kv.v.head_size <= larger(values, kPanelDims);
-  };
-  if (fits(64, 64)) return body(HeadShape<64, 64>{});
-  if (fits(128, 128)) return body(HeadShape<128, 128>{});
-  fits(192, 128) ? body(HeadShape<192, 128>{}) : body(HeadShape<256, 256>{});
-}
-
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   const auto slots = static_cast<int>(TileSlots{problem.group, launch.config.block_m}.count(problem));
   const RasterOrder order(problem.kv.heads, slots, raster_heads(problem.kv.heads, slots, *launch.device));
-  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_cache_type<T>(problem.kv.dtype, [&]<class Stored>(Stored /*tag*/) {
-      with_head_shape(problem, [&]<class Shape>(Shape /*tag*/) {
-        launch_kernel(attention_tiled_kernel<T, Stored, Shape>,
-                      {order.tiles, kThreads, sizeof(typename Shape::Smem)}, launch, problem, order);
-      });
+  with_cache_types(problem.dtype, problem.kv.dtype, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
+    with_head_sizes(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
+      using Shape = HeadShape<kDimQk, kDimV>;
+      launch_kernel(attention_tiled_kernel<T, Stored, Shape>,
+                    {order.tiles, kThreads, sizeof(typename Shape::Smem)}, launch, problem, order);
     });
   });
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
-  with_head_shape(problem, [&]<class Shape>(Shape /*tag*/) {
+  with_head_sizes(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
+    using Shape = HeadShape<kDimQk, kDimV>;
     config = {.block_m = Shape::kBlockM, .block_n = Shape::kRuns * kPanelKeys, .stages = 2};
   });
 }

@@ -52,10 +52,10 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm)
   const int team = schedule.team.value;
   const int teams = schedule.team.divide(kGroups);
   const int member = group & (team - 1);
-  const int b = schedule.sequence_blocks.divide(static_cast<int>(block_index()));
-  const int block = static_cast<int>(block_index()) - b * schedule.sequence_blocks.value;
-  const auto slot_rows =
-      static_cast<uint32_t>(problem.max_queries * problem.heads);  // With several workers, these are few.
+  const int b = schedule.sequence_blocks.divide(block_number());
+  const int block = block_number() - b * schedule.sequence_blocks.value;
+  // With several workers, these are few.
+  const auto slot_rows = static_cast<uint32_t>(problem.max_queries * problem.heads);
   grid_dependency_wait();
   if constexpr (kClears) {
     if (block == 0) clear_lse(problem, b);

@@ -1,4 +1,4 @@
-// How query rows map to tiles.
+// How query rows and heads map to tiles.
 #pragma once
 
 #include "gpu/attention/softmax.h"
@@ -54,5 +54,17 @@ struct TileSlots {
     return last_at_most(problem.batch, slot, [&](int b) { return first(problem, b); });
   }
 };
+
+/// Calls body<kDimQk, kDimV>() with the smallest head sizes of the tiled kernels that hold the problem's. A
+/// kernel pads V to at least `least_v`.
+template <class Body>
+void with_head_sizes(const ops::Cache& kv, int least_v, Body body) {
+  const auto fits = [&](int qk, int v) {
+    return kv.k.head_size <= qk && kv.v.head_size <= larger(v, least_v);
+  };
+  if (fits(64, 64)) return body.template operator()<64, 64>();
+  if (fits(128, 128)) return body.template operator()<128, 128>();
+  fits(192, 128) ? body.template operator()<192, 128>() : body.template operator()<256, 256>();
+}
 
 }  // namespace tenon::gpu

@@ -13,6 +13,8 @@ using ops::smaller;
 
 TENON_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TENON_DEVICE int wave_index() { return thread_index() / kWave; }
+TENON_DEVICE int block_number() { return static_cast<int>(blockIdx.x); }
+/// The same, for products that may pass 2^31.
 TENON_DEVICE int64_t block_index() { return blockIdx.x; }
 
 /// The `value` of lane `source`, for a type of whole words.

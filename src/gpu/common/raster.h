@@ -19,7 +19,7 @@ struct XcdOrder {
         longer(static_cast<int>(blocks % device.dies)) {}
 
   TENON_DEVICE int block() const {
-    const auto own = static_cast<int>(block_index());
+    const auto own = block_number();
     if (kWave == 32) return own;
     const int local = dies.divide(own);
     const int die = own - local * dies.value;

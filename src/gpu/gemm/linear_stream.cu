@@ -251,14 +251,6 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlockM <= 16 * sizeof(T) ? 2 : 1)
   stream.run();
 }
 
-template <class T, int kRowFrags, int kBlockM, bool kAligned>
-void launch_stream(const LinearProblem& problem, const ops::Launch& launch) {
-  const Schedule schedule{2 * launch.device->sms, is_framed(problem.x, problem.m, problem.k, sizeof(T)),
-                          is_framed(problem.weight, problem.n, problem.k, sizeof(T), problem.shuffled)};
-  launch_kernel(linear_stream_kernel<T, kRowFrags, kBlockM, kAligned>,
-                {ceil_div(problem.n, 16 * kRowFrags), kThreads}, launch, problem, schedule);
-}
-
 constexpr Config tile(int tokens, int row_tiles) {
   return {.block_m = tokens, .block_n = 16 * row_tiles, .splits = kWaves};
 }
@@ -270,11 +262,16 @@ bool reads_any_rows(const Config& config) { return config.block_m == 16 && confi
 
 void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    if (!problem.aligned()) return launch_stream<T, 2, 16, false>(problem, launch);
+    const Schedule schedule{2 * launch.device->sms, is_framed(problem.x, problem.m, problem.k, sizeof(T)),
+                            is_framed(problem.weight, problem.n, problem.k, sizeof(T), problem.shuffled)};
+    const auto run = [&](auto* kernel, int block_n) {
+      launch_kernel(kernel, {ceil_div(problem.n, block_n), kThreads}, launch, problem, schedule);
+    };
+    if (!problem.aligned()) return run(linear_stream_kernel<T, 2, 16, false>, 32);
     with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kBlockM> {
       if constexpr (kBlockM >= kLaneRows) {
-        if (launch.config.block_n == 32) return launch_stream<T, 2, kBlockM, true>(problem, launch);
-        if constexpr (kBlockM <= 16) launch_stream<T, 1, kBlockM, true>(problem, launch);
+        if (launch.config.block_n == 32) return run(linear_stream_kernel<T, 2, kBlockM, true>, 32);
+        if constexpr (kBlockM <= 16) run(linear_stream_kernel<T, 1, kBlockM, true>, 16);
       }
     });
   });

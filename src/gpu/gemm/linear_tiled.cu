@@ -83,26 +83,24 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
   });
 }
 
-template <class T, bool kBlockScales, class Shape>
+template <class T, bool kBlockScales>
 void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
-  const RasterOrder order(ceil_div(problem.m, Shape::kBlockM), ceil_div(problem.n, Shape::kBlockN),
+  const Config& config = launch.config;
+  const RasterOrder order(ceil_div(problem.m, config.block_m), ceil_div(problem.n, config.block_n),
                           kRasterGroup);
   const int64_t out_bytes = size_of(problem.out_dtype);
-  launch_kernel(linear_tiled_kernel<T, kBlockScales, Shape>,
-                {order.tiles, Shape::kThreads, sizeof(Smem<T, Shape>)}, launch, problem,
-                XcdOrder(order.tiles, *launch.device), order, problem.out.aligned(out_bytes, 16 / out_bytes));
-}
-
-template <class T, bool kBlockScales>
-void launch_in_shape(const LinearProblem& problem, const ops::Launch& launch) {
-  if (launch.config == SmallTile::kConfig) return launch_tiles<T, kBlockScales, SmallTile>(problem, launch);
-  if (launch.config == MediumTile::kConfig) return launch_tiles<T, kBlockScales, MediumTile>(problem, launch);
-  if constexpr (kTakesLargeTile<T>) launch_tiles<T, kBlockScales, LargeTile>(problem, launch);
+  using Largest = std::conditional_t<kTakesLargeTile<T>, LargeTile, MediumTile>;
+  with_tile<SmallTile, MediumTile, Largest>(config, [&]<class Shape>(Shape /*tag*/) {
+    launch_kernel(linear_tiled_kernel<T, kBlockScales, Shape>,
+                  {order.tiles, Shape::kThreads, sizeof(Smem<T, Shape>)}, launch, problem,
+                  XcdOrder(order.tiles, *launch.device), order,
+                  problem.out.aligned(out_bytes, 16 / out_bytes));
+  });
 }
 
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
-  if (problem.block_scales) return launch_in_shape<Fp8, true>(problem, launch);
-  with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) { launch_in_shape<T, false>(problem, launch); });
+  if (problem.block_scales) return launch_tiles<Fp8, true>(problem, launch);
+  with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) { launch_tiles<T, false>(problem, launch); });
 }
 
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {

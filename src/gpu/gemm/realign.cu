@@ -47,9 +47,8 @@ struct Schedule {
 
 __global__ void __launch_bounds__(kThreads)
     realign_kernel(const Copy x, const Copy weight, const Schedule schedule) {
-  const int group = schedule.row_blocks.divide(static_cast<int>(block_index()));
-  const int chunk =
-      (static_cast<int>(block_index()) - group * schedule.row_blocks.value) * kThreads + thread_index();
+  const int group = schedule.row_blocks.divide(block_number());
+  const int chunk = (block_number() - group * schedule.row_blocks.value) * kThreads + thread_index();
   const Copy copy = group < schedule.x_groups ? x : weight;
   const int first_row = (group < schedule.x_groups ? group : group - schedule.x_groups) * kRowsAtOnce;
   const int bytes = schedule.row_bytes - 16 * chunk;
@@ -78,12 +77,9 @@ LinearProblem copied(LinearProblem problem, Pack* x_target, Pack* weight_target,
   const int element_bytes = 16 / problem.chunk;
   const auto redirect = [&](ops::Rows& operand, int rows, bool shuffled, Pack* target) {
     if (target == nullptr) return Copy{};
-    const Copy copy{static_cast<const char*>(operand.data),
-                    (shuffled ? problem.weight_k : operand.outer_stride) * element_bytes,
-                    rows,
-                    shuffled,
-                    is_framed(operand, rows, problem.k, element_bytes, shuffled),
-                    target};
+    const int64_t stride = (shuffled ? problem.weight_k : operand.outer_stride) * element_bytes;
+    const bool framed = is_framed(operand, rows, problem.k, element_bytes, shuffled);
+    const Copy copy{static_cast<const char*>(operand.data), stride, rows, shuffled, framed, target};
     operand = {target, int64_t{copy_chunks(problem)} * problem.chunk, 0};
     return copy;
   };

@@ -35,6 +35,12 @@ using MediumTile = TileShape<128, 128, 256 / kWave, 2, kWave / 32, 1>;
 /// flight.
 using SmallTile = TileShape<64, 64, 4, 2, 2, kWave / 16>;
 
+/// Calls body(shape) with the first of Shapes that is `config`.
+template <class... Shapes, class Body>
+void with_tile(const Config& config, Body body) {
+  static_cast<void>(((config == Shapes::kConfig && (body(Shapes{}), true)) || ...));
+}
+
 /// Whether LargeTile is worth having for operands of type T. NVIDIA widens fp8, and has no registers for
 /// that.
 template <class T>

@@ -1,7 +1,6 @@
 // The warp tile: a wave's accumulators, and the mmas that add to them from planes in smem.
 #pragma once
 
-#include "gpu/arch/hints.h"
 #include "gpu/common/elements.h"
 #include "gpu/gemm/block_scales.h"
 

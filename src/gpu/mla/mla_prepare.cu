@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads)
     mla_prepare_kernel(const MlaPrepareProblem problem, const Schedule schedule) {
   const RopeProblem& rope = problem.rope;
   const ops::CacheSide& cache = rope.cache.k;
-  const int block = static_cast<int>(block_index());
+  const int block = block_number();
   const bool rotates = block < schedule.rope_blocks;
   const int wanted =
       rotates ? block * (kThreads / kRopeTeam) + thread_index() / kRopeTeam

@@ -11,8 +11,6 @@
 // QK and PV, and a quarter of the rope part's scores. The waves add their scores and share out the online
 // softmax (block_softmax.h). Meanwhile the next keys are on their way to the registers. A block prefetches
 // its first keys to L2 before the grid dependency wait.
-#include "core/kernel.h"
-#include "gpu/common/raster.h"
 #include "gpu/mla/block_softmax.h"
 #include "gpu/mla/rows.h"
 
@@ -24,12 +22,6 @@ constexpr int kThreads = kWaves * kWave;
 
 constexpr int kSlice = kMaxLatent / kWaves;
 constexpr int kRopeFrags = kKeyFrags / 2;  ///< A wave scores half of the keys, on half of the rope part.
-
-struct Schedule {
-  Partials partials;
-  ops::Divisor m_blocks;
-  XcdOrder order;
-};
 
 template <class Stored>
 using RowSoftmax = BlockSoftmax<Stored, kWaves, 16, kWaves>;
@@ -218,11 +210,9 @@ constexpr int blocks_per_sm(int shared_bytes) {
 template <class Stored>
 constexpr int kBlocksPerSm = blocks_per_sm<Stored>(kSmemBytes);
 
-int m_blocks(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, 16); }
-
 template <class Stored, bool kRegular>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm<Stored>)
-    mla_stream_kernel(const MlaProblem problem, const Schedule schedule) {
+    mla_stream_kernel(const MlaProblem problem, const MlaSchedule schedule) {
   auto& smem = large_smem<Smem<Stored>>();
   const Partials& partials = schedule.partials;
   const int block = schedule.order.block();
@@ -243,26 +233,22 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm<Stored>)
 }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  const Partials partials(problem, launch);
-  const int64_t blocks = int64_t{partials.workers} * m_blocks(problem);
   with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_kernel(problem.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
-                  {blocks, kThreads, sizeof(Smem<Stored>)}, launch, problem,
-                  Schedule{partials, ops::Divisor(m_blocks(problem)), XcdOrder(blocks, *launch.device)});
+    launch_workers(problem.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
+                   kThreads, sizeof(Smem<Stored>), problem, launch);
   });
-  attention_combine(problem, partials, launch);
 }
 
 void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
   const int blocks = ops::is_fp8(problem.kv.dtype) ? blocks_per_sm<Fp8>(device.shared_bytes)
                                                    : blocks_per_sm<Bf16>(device.shared_bytes);
-  derive_splits(problem, blocks * device.sms / m_blocks(problem), config);
+  derive_splits(problem, blocks * device.sms / m_blocks(problem, config), config);
 }
 
 /// The unit of MLA's costs is one pass of this kernel over the cache. Only the device knows the lengths, so
 /// the others are as measured on an H200 for 8 sequences of 8,192 keys.
-double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
-  return m_blocks(problem);
+double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
+  return m_blocks(problem, config);
 }
 
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};

@@ -9,8 +9,6 @@
 // elements. A step has two barriers. Before the first, the waves run QK and take V into registers. Between
 // the two, they share out the online softmax (block_softmax.h), replace the keys by the next ones and start
 // to load those after. Then they run PV.
-#include "core/kernel.h"
-#include "gpu/common/raster.h"
 #include "gpu/mla/block_softmax.h"
 #include "gpu/mla/rows.h"
 
@@ -28,12 +26,6 @@ constexpr int kOwnFrags = kBlockM / 16 * kPanels / kWaves;  ///< Of 16 rows, in 
 using Keys = KeyRows<(kMaxLatent + kMaxRope) / 8>;
 template <class Stored>
 using RowSoftmax = BlockSoftmax<Stored, kWaves, kBlockM, 2>;
-
-struct Schedule {
-  Partials partials;
-  ops::Divisor m_blocks;
-  XcdOrder order;
-};
 
 template <class Stored>
 struct Smem {
@@ -229,11 +221,9 @@ class SplitAttention {
   Fragment acc_[kOwnFrags][8] = {};
 };
 
-int m_blocks(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kBlockM); }
-
 template <class Stored>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
-    mla_tiled_kernel(const MlaProblem problem, const Schedule schedule) {
+    mla_tiled_kernel(const MlaProblem problem, const MlaSchedule schedule) {
   static_assert(sizeof(Smem<Stored>) <= kSmemBytes);
   const Partials& partials = schedule.partials;
   const int block = schedule.order.block();
@@ -253,34 +243,22 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
 }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  const Partials partials(problem, launch);
-  const int64_t blocks = int64_t{partials.workers} * m_blocks(problem);
   with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_kernel(mla_tiled_kernel<Stored>, {blocks, kThreads, sizeof(Smem<Stored>)}, launch, problem,
-                  Schedule{partials, ops::Divisor(m_blocks(problem)), XcdOrder(blocks, *launch.device)});
+    launch_workers(mla_tiled_kernel<Stored>, kThreads, sizeof(Smem<Stored>), problem, launch);
   });
-  attention_combine(problem, partials, launch);
-}
-
-ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
-  return ops::unless(problem.regular(), "aligned rows of 512 + 64");
-}
-
-void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  derive_splits(problem, device.sms / m_blocks(problem), config);
 }
 
 /// On NVIDIA the streaming kernel gains more from fp8, which this one widens in shared memory.
-double cost(const MlaProblem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
+double cost(const MlaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const bool loses_fp8 = ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia;
-  return (0.4 + 2.75 * m_blocks(problem)) * (loses_fp8 ? 1.35 : 1);
+  return (0.4 + 2.75 * m_blocks(problem, config)) * (loses_fp8 ? 1.35 : 1);
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
 const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_tiled",
                                      .configs = kConfigs,
-                                     .needs = needs,
-                                     .derive = derive,
+                                     .needs = regular_needs,
+                                     .derive = derive_workers,
                                      .cost = cost,
                                      .workspace = split_workspace,
                                      .launch = launch_mla});

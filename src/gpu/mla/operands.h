@@ -1,4 +1,4 @@
-// What the MLA kernels share: their queries, their mask and the rows of the cache.
+// What the MLA kernels share: their queries, their workers and the rows of the cache.
 #pragma once
 
 #include "gpu/attention/split_kv.h"
@@ -14,6 +14,20 @@ using ops::MlaProblem;
 template <class Body>
 void with_latent_type(const MlaProblem& problem, Body body) {
   ops::is_fp8(problem.kv.dtype) ? body(Fp8{}) : with_16_bit_type(problem.kv.dtype, body);
+}
+
+/// The blocks in a worker: one for each tile of query rows.
+inline int m_blocks(const MlaProblem& problem, const Config& config) {
+  return ceil_div(problem.max_queries * problem.heads, config.block_m);
+}
+
+/// For a kernel of which an SM holds one block.
+inline void derive_workers(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  derive_splits(problem, device.sms / m_blocks(problem, config), config);
+}
+
+inline ops::Need regular_needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
+  return ops::unless(problem.regular(), "aligned rows of 512 + 64");
 }
 
 /// A lane's share of a query row: kLatent packs of its latent part, and then the rest of its rope part.
@@ -63,15 +77,6 @@ struct LatentQuery {
     return fmaxf(fabsf(scale), 0x1p-126F);
   }
 };
-
-/// Hides the keys from limits[row] on. The key of a lane's score is first_key + key_offset(frag, column).
-template <int kFrags, class KeyOffset>
-TENON_DEVICE void mask_from(Fragment (&scores)[kFrags], const int (&limits)[kRowsPerLane], int first_key,
-                            KeyOffset key_offset) {
-  each_acc(scores, [&](float& z, int i, int t, int j) {
-    z = key_offset(t, j) < limits[i] - first_key ? z : -INFINITY;
-  });
-}
 
 /// A key whose entry in the table has been asked for. Loads come back in order, so that is done before the
 /// rows of its time are. One from `end` on stands in for the last before: it will be masked, and no unused

@@ -1,10 +1,26 @@
-// How the portable MLA kernels pass cache rows, and then results, through shared memory.
+// How the portable MLA kernels are launched, and pass cache rows, and then results, through shared memory.
 #pragma once
 
-#include "gpu/arch/hints.h"
+#include "gpu/common/raster.h"
 #include "gpu/mla/operands.h"
 
 namespace tenon::gpu {
+
+struct MlaSchedule {
+  Partials partials;
+  ops::Divisor m_blocks;
+  XcdOrder order;
+};
+
+inline void launch_workers(void (*kernel)(MlaProblem, MlaSchedule), int threads, int smem_bytes,
+                           const MlaProblem& problem, const ops::Launch& launch) {
+  const Partials partials(problem, launch);
+  const ops::Divisor each(m_blocks(problem, launch.config));
+  const int64_t blocks = int64_t{partials.workers} * each.value;
+  launch_kernel(kernel, {blocks, threads, smem_bytes}, launch, problem,
+                MlaSchedule{partials, each, XcdOrder(blocks, *launch.device)});
+  attention_combine(problem, partials, launch);
+}
 
 /// A panel's keys, each as kChunks chunks of 16 bytes. They are written, or read as key operands, four chunks
 /// of a key at a time, and read as value operands across the keys.

@@ -1,10 +1,176 @@
-// The order of the expert layer's launches (layer.h), for each slice of its tokens.
+// The steps before, between and after the expert layer's GEMMs, and the layout of its scratch (layer.h).
+// They run in that order for each slice of the tokens.
+//
+// Before: the first blocks sort the pairs (gpu/routing/sort.h). If x must be quantised, a further one takes
+// each row.
+//
+// Between: h becomes codes. For fp16 codes a team owns a row, and reads it twice.
+//
+// After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
+// columns, and has 128 bytes of rows in flight.
 #include "gpu/arch/ceiling.h"
 #include "gpu/moe/layer.h"
+#include "gpu/quant/row.h"
+#include "gpu/routing/sort.h"
 #include "ops/moe/slices.h"
 
 namespace tenon::gpu {
 namespace {
+
+constexpr int kSumThreads = 128;
+constexpr int kNarrowThreads = 512;
+/// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two
+/// launches.
+constexpr int64_t kSmallTensor = 1 << 19;
+
+template <class T>
+__global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
+    moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count,
+                       const QuantizeProblem x, QuantizeSchedule schedule) {
+  if (block_index() < sort.blocks) {
+    __shared__ Sorter::Smem smem;
+    Sorter sorter(sort, smem);
+    grid_dependency_wait();
+    for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
+         i += int64_t{sort.blocks} * kSortThreads)
+      raised[i] = 0;
+    if (block_index() == 0 && thread_index() < 2) tile_counters[thread_index()] = 0;
+    return sorter.run();
+  }
+  grid_dependency_wait();
+  __shared__ float amax_parts[kAmaxParts];
+  if (x.target.needs_tensor_amax()) {
+    const float amax = packs_amax<T>(x, thread_index(), kSortThreads, schedule.aligned);
+    const float both = group_max(amax, kSortThreads / kAmaxParts);
+    if (thread_index() % 2 == 0) amax_parts[thread_index() / 2] = both;
+    schedule.amax_parts = amax_parts;
+    __syncthreads();
+  }
+  quantize_row<T, RowSource::Plain, 0>(x, x.norm, x.target, x.width, schedule, block_index() - sort.blocks);
+}
+
+__global__ void __launch_bounds__(kNarrowThreads)
+    moe_narrow_kernel(const Layer layer, const int width, const Teams teams) {
+  __shared__ float partials[kWave];
+  const int64_t pair = teams.row(block_index());
+  const ops::Choices& choices = layer.sorted.choices;
+  grid_dependency_wait();
+  const int end = pair < choices.live() * choices.top_k && layer.kept[pair] != 0 ? width : 0;
+  const auto each_pack = [&](auto visit) {
+    for (int column = teams.column(0); column < end; column += 8 * teams.size.value)
+      visit(to_floats<float>(load(layer.h.row<float>(pair) + column, end - column, width % 8 == 0)), column);
+  };
+  float amax = 0;
+  each_pack([&](const Floats& h, int /*column*/) { amax = fmaxf(amax, largest_magnitude(h)); });
+  const float scale = ops::half_range_scale(teams.max(amax, partials));
+  const float inverse = 1 / scale;
+  each_pack([&](const Floats& h, int column) {
+    if (column == 0) *const_cast<float*>(layer.h_scale.address(static_cast<int>(pair))) = scale;
+    store(layer.h_codes.row<F16>(pair) + column, from_floats<F16>(scaled(h, inverse)), 8, true);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSumThreads)
+    moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Divisor row_blocks,
+                   const bool aligned) {
+  using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+  constexpr int kInFlight = 128 / sizeof(Raw<Y>);
+  const int token = row_blocks.divide(block_number());
+  const int column = 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
+  const int top_k = problem.choices.top_k;
+  grid_dependency_wait();
+  if (column >= problem.hidden() || token >= problem.choices.live()) return;
+  Floats sum{};
+  for (int first = 0; first < top_k; first += kInFlight) {
+    Raw<Y> rows[kInFlight];
+    float weights[kInFlight];
+    int kept[kInFlight];
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {  // A row that was not kept holds anything.
+      const int j = smaller(first + i, top_k - 1);
+      const Y* const row = layer.y.row<Y>(token * top_k + j) + column;
+      if constexpr (std::is_same_v<Y, float>) {
+        rows[i] = load(row, top_k - first - i, true);  // Its two loads share sectors, so they go through L1.
+      } else {
+        rows[i] = stream(row, top_k - first - i, true);
+      }
+      weights[i] = problem.weight_first ? 1 : problem.choices.weights.row<float>(token)[j];
+      kept[i] = layer.kept[token * top_k + j];
+    }
+    TENON_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i >= top_k || kept[i] == 0) continue;
+      const float weight = kept[i] == Layer::kSpoiled ? ops::kNan : weights[i];
+      const Floats y = to_floats<Y>(rows[i]);
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) sum.v[e] += weight * y.v[e];
+    }
+  }
+  store(problem.out.row<T>(token) + column, from_floats<T>(sum), problem.hidden() - column, aligned);
+}
+
+QuantizeProblem quantiser(const MoeProblem& problem, int rows, int width, const ops::Rows& source,
+                          const ops::Rows& codes, const ops::OperandScales& scales, bool scale_given) {
+  const int group = problem.scheme == MoeScheme::Block   ? ops::kScaleBlock
+                    : problem.scheme == MoeScheme::Token ? kPerToken
+                                                         : kPerTensor;
+  QuantizeProblem quantize;
+  quantize.dtype = problem.dtype;
+  quantize.rows = rows;
+  quantize.width = width;
+  quantize.x = source;
+  auto* const data = const_cast<float*>(scales.data);
+  quantize.target = {problem.weight_dtype, codes,      data, scales.row_stride, scales.block_stride, group,
+                     ScaleRule::Exact,     scale_given};
+  return quantize;
+}
+
+void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
+  QuantizeProblem x;
+  if (layer.x_codes.outer_stride != 0) {
+    x = quantiser(problem, problem.choices.tokens, problem.hidden(), problem.x, layer.x_codes, layer.x_scale,
+                  problem.x_scale.data != nullptr);
+    x.live_rows = problem.choices.live_tokens;
+    x.target.row_scales = layer.x_row_scales;
+    x.target.found_earlier = problem.found_x_scale;
+  }
+  if (x.rows * x.width > (x.target.needs_tensor_amax() ? kSmallTensor : 8 * kSmallTensor)) {
+    ops::Launch apart = launch;
+    apart.workspace = layer.amax_parts;
+    quantize(x, apart);
+    x.rows = 0;
+  }
+  const Sort sort(layer.sorted, layer.block_rows, layer.kept, launch.device->sms);
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, launch, sort,
+                  layer.tile_counters, const_cast<float*>(layer.h_scale.data),
+                  problem.found_h_scale ? 0 : layer.raised_scales, x,
+                  QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
+  });
+}
+
+/// Makes h_codes from h. A scale for the whole of h must be there already; any other is found here.
+void moe_quantize_h(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
+  if (!problem.quantises()) {
+    const Teams teams(smaller(ceil_div(problem.inner(), 8), kNarrowThreads));
+    return launch_kernel(moe_narrow_kernel, {teams.blocks(problem.choices.pairs()), teams.threads}, launch,
+                         layer, problem.inner(), teams);
+  }
+  QuantizeProblem h = quantiser(problem, problem.choices.pairs(), problem.inner(), layer.h, layer.h_codes,
+                                layer.h_scale, problem.scheme == MoeScheme::Tensor);
+  if (problem.dtype == DType::F16) h.dtype = DType::F32;
+  quantize(h, launch);
+}
+
+void moe_sum(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
+  const int row_blocks = ceil_div(problem.hidden(), 8 * kSumThreads);
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(moe_sum_kernel<T>, {int64_t{problem.choices.tokens} * row_blocks, kSumThreads}, launch,
+                  problem, layer, ops::Divisor(row_blocks),
+                  problem.hidden() % 8 == 0 && problem.out.aligned(2));
+  });
+}
 
 __global__ void __launch_bounds__(kWave) moe_live_kernel(int* own, const int* all, const int first) {
   grid_dependency_wait();
@@ -46,6 +212,59 @@ ops::MoeSlices slices(LayOut* lay_out, const MoeProblem& problem, const Config& 
 }
 
 }  // namespace
+
+Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_codes, void* workspace)
+    : sorted{problem.choices, block},
+      most_blocks(static_cast<int>(problem.choices.padded_pairs(block) / block)),
+      x_scale(problem.x_scale),
+      h_scale{problem.h_scale} {
+  const auto take = [&]<class V>(V*& array, int64_t count) {
+    if (workspace != nullptr) array = reinterpret_cast<V*>(static_cast<char*>(workspace) + bytes);
+    bytes += ceil_div(count * sizeof(V), 256) * 256;
+  };
+  const auto matrix = [&](int64_t rows, int columns, int element_bytes) {
+    char* data = nullptr;
+    const int64_t stride = int64_t{ceil_div(columns, 32)} * 32;
+    take(data, rows * stride * element_bytes);
+    return ops::Rows{data, stride, 0};
+  };
+  const auto scales = [&](int64_t rows, int columns, int64_t& count) {
+    const int blocks = problem.scheme == MoeScheme::Block ? ceil_div(columns, ops::kScaleBlock) : 1;
+    float* data = nullptr;
+    count = problem.scheme == MoeScheme::Tensor ? 1 : rows * blocks;
+    take(data, count);
+    return ops::OperandScales{data, problem.scheme == MoeScheme::Tensor ? 0 : blocks,
+                              problem.scheme == MoeScheme::Block ? 1 : 0};
+  };
+  const int pairs = problem.choices.pairs();
+  take(sorted.pairs, problem.choices.padded_pairs(block));
+  take(sorted.block_experts, most_blocks);
+  take(sorted.totals, 2);
+  take(block_rows, most_blocks);
+  take(kept, pairs);
+  take(tile_counters, 2);
+  take(amax_parts, kAmaxParts);
+  const int result_bytes = problem.dtype == DType::F16 ? 4 : 2;
+  y = matrix(pairs, problem.hidden(), result_bytes);
+  if (wants_h) h = matrix(pairs, problem.inner(), result_bytes);
+  if (wants_h_codes) h_codes = matrix(pairs, problem.inner(), problem.quantises() ? 1 : 2);
+  int64_t count = 0;
+  if (!problem.quantises()) {
+    if (wants_h_codes) h_scale = scales(pairs, problem.inner(), count);
+    return;
+  }
+  if (problem.x_dtype == problem.dtype) {
+    const int tokens = problem.choices.tokens;
+    x_codes = matrix(tokens, problem.hidden(), 1);
+    if (problem.x_scale.data == nullptr) x_scale = scales(tokens, problem.hidden(), count);
+    if (problem.scheme == MoeScheme::Tensor && problem.weight_dtype == DType::I8) take(x_row_scales, tokens);
+  }
+  // A scale that was found earlier is never raised further, but the attempt still marks an infinite row.
+  if (problem.found_h_scale) raised_scales = 1;
+  if (problem.h_scale != nullptr) return;
+  h_scale = scales(pairs, problem.inner(), count);
+  if (wants_h) raised_scales = count;
+}
 
 std::size_t layer_workspace(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
   return slices(lay_out, problem, config).bytes();

@@ -122,10 +122,4 @@ void launch_moe(const MoeProblem& problem, const ops::Launch& launch) {
   launch_layer(kLayOut, kLaunchGemm, problem, launch);
 }
 
-// In steps.cu.
-void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch);
-/// Makes h_codes from h. A scale for the whole of h must be there already; any other is found here.
-void moe_quantize_h(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch);
-void moe_sum(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch);
-
 }  // namespace tenon::gpu

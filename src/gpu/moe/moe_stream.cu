@@ -89,8 +89,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerSm<W, In, kBlockM>))
   __shared__ Smem<kBlockM> smem;
   const int wave = uniform(wave_index());
   const int splits = schedule.splits.value;
-  const int block = schedule.n_blocks.divide(static_cast<int>(block_index()));
-  const int first_column = (static_cast<int>(block_index()) - block * schedule.n_blocks.value) *
+  const int block = schedule.n_blocks.divide(block_number());
+  const int first_column = (block_number() - block * schedule.n_blocks.value) *
                            schedule.splits.divide(kWaves) * strip_columns(gemm);
   const int* const list = layer.sorted.pairs + int64_t{block} * kBlockM;
   grid_dependency_wait();
@@ -134,24 +134,16 @@ int most_splits(const ops::ExpertMatrices& w) {
       std::bit_floor<unsigned>(clamped(ceil_div(w.row_bytes, kKBlockBytes) / 3, 1, kWaves)));
 }
 
-template <class W, class In>
-void launch_strips(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
-                   const ops::Launch& launch) {
-  const int strips = ceil_div(gemm.columns, strip_columns(gemm));
-  const int splits = smaller(launch.config.splits, most_splits(gemm.w));
-  const int n_blocks = ceil_div(strips, kWaves / splits);
-  auto* kernel = moe_stream_kernel<W, In, 32, false>;
-  if (problem.aligned())
-    kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
-                                      : moe_stream_kernel<W, In, kLaneRows, true>;
-  launch_kernel(kernel, {int64_t{layer.most_blocks} * n_blocks, kThreads}, launch, problem, layer, gemm,
-                Schedule{ops::Divisor(splits), ops::Divisor(n_blocks)});
-}
-
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
+  const int splits = smaller(launch.config.splits, most_splits(gemm.w));
+  const int n_blocks = ceil_div(ceil_div(gemm.columns, strip_columns(gemm)), kWaves / splits);
   const auto multiply = [&]<class W, class In>(W /*weights*/, In /*input*/) {
-    launch_strips<W, In>(problem, layer, gemm, launch);
+    auto* kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
+                                            : moe_stream_kernel<W, In, kLaneRows, true>;
+    if (!problem.aligned()) kernel = moe_stream_kernel<W, In, 32, false>;
+    launch_kernel(kernel, {int64_t{layer.most_blocks} * n_blocks, kThreads}, launch, problem, layer, gemm,
+                  Schedule{ops::Divisor(splits), ops::Divisor(n_blocks)});
   };
   if (problem.quantises()) {
     const auto by = [&](auto codes) {

@@ -36,8 +36,8 @@ struct WorkTile {
   static TENON_DEVICE WorkTile find(const Layer& layer, const GroupedGemm& gemm, const Schedule& schedule) {
     const int blocks = layer.sorted.totals[0] / Shape::kBlockM;
     const int tiles = blocks * schedule.n_blocks;
-    const int local = schedule.dies.divide(static_cast<int>(block_index()));
-    const int die = static_cast<int>(block_index()) - local * schedule.dies.value;
+    const int local = schedule.dies.divide(block_number());
+    const int die = block_number() - local * schedule.dies.value;
     const int each = schedule.dies.divide(tiles + schedule.dies.value - 1);
     const int index = die * each + local;
     if (local >= each || index >= tiles) return {};
@@ -145,35 +145,28 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
 /// The large tile is left out where it is no taller than the medium one.
 using TallTile = std::conditional_t<(LargeTile::kBlockM > MediumTile::kBlockM), LargeTile, MediumTile>;
 
-template <class W, bool kBlockScales, class Shape>
-void launch_tiles(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
-                  const ops::Launch& launch) {
+void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
+                 const ops::Launch& launch) {
+  const Config& config = launch.config;
   const int dies = launch.device->dies;
   const Schedule schedule{
-      ops::Divisor(dies), ceil_div(gemm.columns, gemm.gated ? Shape::kBlockN / 2 : Shape::kBlockN),
-      clamped(ceil_div(problem.choices.pairs() / problem.choices.experts, Shape::kBlockM), 1, 8)};
+      ops::Divisor(dies), ceil_div(gemm.columns, gemm.gated ? config.block_n / 2 : config.block_n),
+      clamped(ceil_div(problem.choices.pairs() / problem.choices.experts, config.block_m), 1, 8)};
   const int64_t tiles = int64_t{layer.most_blocks} * schedule.n_blocks;
   if (tiles > ops::kMaxLength)
     throw ops::Error{StatusCode::Unsupported, "a product has more than 2^29 tiles"};
-  launch_kernel(moe_tiled_kernel<W, kBlockScales, Shape>,
-                {ceil_div(tiles, dies) * dies, Shape::kThreads, sizeof(Smem<W, Shape>)}, launch, problem,
-                layer, gemm, schedule);
-}
-
-template <class W, bool kBlockScales>
-void launch_in_shape(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
-                     const ops::Launch& launch) {
-  if (launch.config == TallTile::kConfig)
-    return launch_tiles<W, kBlockScales, TallTile>(problem, layer, gemm, launch);
-  launch_tiles<W, kBlockScales, MediumTile>(problem, layer, gemm, launch);
-}
-
-void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
-                 const ops::Launch& launch) {
-  if (problem.scheme == MoeScheme::Mxfp4) return launch_in_shape<Fp4, false>(problem, layer, gemm, launch);
-  if (problem.scheme == MoeScheme::Block) return launch_in_shape<Fp8, true>(problem, layer, gemm, launch);
-  with_operand_type(problem.weight_dtype,
-                    [&]<class W>(W /*tag*/) { launch_in_shape<W, false>(problem, layer, gemm, launch); });
+  with_tile<TallTile, MediumTile>(config, [&]<class Shape>(Shape /*tag*/) {
+    const auto run = [&](auto* kernel, int smem_bytes) {
+      launch_kernel(kernel, {ceil_div(tiles, dies) * dies, Shape::kThreads, smem_bytes}, launch, problem,
+                    layer, gemm, schedule);
+    };
+    const auto by = [&]<class W>(W /*tag*/) {
+      run(moe_tiled_kernel<W, false, Shape>, sizeof(Smem<W, Shape>));
+    };
+    if (problem.scheme == MoeScheme::Block)
+      return run(moe_tiled_kernel<Fp8, true, Shape>, sizeof(Smem<Fp8, Shape>));
+    problem.scheme == MoeScheme::Mxfp4 ? by(Fp4{}) : with_operand_type(problem.weight_dtype, by);
+  });
 }
 
 /// Only a scale for the whole of h is raised by the first GEMM; moe_quantize_h finds the others itself.

@@ -115,8 +115,8 @@ class Strip {
 
   struct Weights {
     Pack rows[2][kRowsPerLane];
-    uint32_t scales[2]
-                   [kRowsPerLane];  ///< An e8m0 byte, or in a K block's first step the bits of a block scale
+    /// An e8m0 byte, or in a K block's first step the bits of a block scale
+    uint32_t scales[2][kRowsPerLane];
   };
   struct Inputs {
     Pack chunks[kInputs];

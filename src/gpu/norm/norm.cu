@@ -83,18 +83,14 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   });
 }
 
-template <class T, int kPacks>
-void launch_teams(const NormProblem& problem, const ops::Launch& launch) {
-  const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
-  auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
-  launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
-                is_aligned(problem));
-}
-
 void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
   with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_value<0, 1, 2, 4>(kept_packs(launch.config),
-                           [&]<int kPacks> { launch_teams<T, kPacks>(problem, launch); });
+    with_value<0, 1, 2, 4>(kept_packs(launch.config), [&]<int kPacks> {
+      const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
+      auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
+      launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
+                    is_aligned(problem));
+    });
   });
 }
 

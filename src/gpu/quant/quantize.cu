@@ -54,31 +54,28 @@ int team_size(const QuantizeProblem& problem, int packs) {
   return larger(ceil_div(larger(problem.width, problem.second.width), 8 * packs), problem.target.group / 8);
 }
 
-template <class T, RowSource kSource>
-void launch_rows(const QuantizeProblem& problem, const ops::Launch& launch) {
-  with_value<0, 1, 2>(kept_packs(launch.config), [&]<int kPacks> {
-    if constexpr (kPacks != 1 || sizeof(T) == 2) {
-      const Teams teams(smaller(team_size(problem, kPacks == 1 ? 1 : 2), kMaxThreads));
-      launch_kernel(quantize_kernel<T, kSource, kPacks>,
-                    {teams.blocks(problem.rows) * (problem.second.width > 0 ? 2 : 1), teams.threads}, launch,
-                    problem,
-                    QuantizeSchedule{teams, is_aligned(problem), static_cast<float*>(launch.workspace)});
-    }
-  });
-}
-
 void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) {
+  const auto run = [&](auto* kernel, int64_t blocks, const Teams& teams) {
+    const QuantizeSchedule schedule{teams, is_aligned(problem), static_cast<float*>(launch.workspace)};
+    launch_kernel(kernel, {blocks, teams.threads}, launch, problem, schedule);
+  };
+  const int packs = kept_packs(launch.config);
+  const Teams teams(smaller(team_size(problem, packs == 1 ? 1 : 2), kMaxThreads));
+  const int64_t blocks = teams.blocks(problem.rows) * (problem.second.width > 0 ? 2 : 1);
   with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    if (problem.source == RowSource::Norm) return launch_rows<T, RowSource::Norm>(problem, launch);
-    if (problem.source == RowSource::Activation)
-      return launch_rows<T, RowSource::Activation>(problem, launch);
-    if (problem.target.needs_tensor_amax()) {
-      const int threads = problem.rows * problem.width > 8 * kAmaxParts * kMaxThreads ? kMaxThreads : 128;
-      launch_kernel(
-          tensor_amax_kernel<T>, {kAmaxParts, threads}, launch, problem,
-          QuantizeSchedule{Teams(threads), is_aligned(problem), static_cast<float*>(launch.workspace)});
+    if (problem.source == RowSource::Plain && problem.target.needs_tensor_amax()) {
+      const bool large = problem.rows * problem.width > 8 * kAmaxParts * kMaxThreads;
+      run(tensor_amax_kernel<T>, kAmaxParts, Teams(large ? kMaxThreads : 128));
     }
-    launch_rows<T, RowSource::Plain>(problem, launch);
+    with_value<0, 1, 2>(packs, [&]<int kPacks> {
+      if constexpr (kPacks != 1 || sizeof(T) == 2) {
+        auto* kernel = quantize_kernel<T, RowSource::Plain, kPacks>;
+        if (problem.source == RowSource::Norm) kernel = quantize_kernel<T, RowSource::Norm, kPacks>;
+        if (problem.source == RowSource::Activation)
+          kernel = quantize_kernel<T, RowSource::Activation, kPacks>;
+        run(kernel, blocks, teams);
+      }
+    });
   });
 }
 

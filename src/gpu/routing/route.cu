@@ -180,7 +180,7 @@ class Router {
       rescore_picks();
       total = sum_picks();
     }
-    const auto token = static_cast<int>(block_index());
+    const auto token = block_number();
     float* const weights = problem_.weights.row<float>(token);
     TENON_NO_UNROLL
     for (int j = lane(); j < problem_.top_k; j += kWave) {
@@ -264,7 +264,7 @@ __global__ void __launch_bounds__(kMostThreads)
   __shared__ typename Router<kSlots>::Memory smem;
   Router<kSlots> router(problem, schedule, smem);
   grid_dependency_wait();
-  const bool padding = problem.is_padding(static_cast<int>(block_index()));
+  const bool padding = problem.is_padding(block_number());
   router.score_experts();
   if (problem.kept_groups < problem.groups) router.drop_groups();
   router.list_candidates();

@@ -49,10 +49,7 @@ class Sorter {
   };
 
   TENON_DEVICE Sorter(const Sort& sort, Smem& smem)
-      : sort_(sort),
-        problem_(sort.problem),
-        smem_(smem),
-        begin_(static_cast<int>(block_index()) * sort.share) {
+      : sort_(sort), problem_(sort.problem), smem_(smem), begin_(block_number() * sort.share) {
     for (int e = thread_index(); e < ops::kMaxExperts; e += kSortThreads) smem.next[e] = smem.later[e] = 0;
     __syncthreads();
   }

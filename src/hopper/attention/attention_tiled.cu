@@ -12,7 +12,6 @@
 // next work tile, so the tensor cores do not idle between those.
 #include <numeric>
 
-#include "core/kernel.h"
 #include "hopper/attention/producer.h"
 #include "ops/attention/plan.h"
 
@@ -259,20 +258,10 @@ void launch_tiles(const AttentionProblem& problem, const ops::Launch& launch) {
                 {blocks, 3 * kWarpgroup, sizeof(Smem)}, launch, params);
 }
 
-/// Calls body<kDimQk, kDimV>() with the smallest head sizes that hold the problem's.
-template <class Body>
-void with_head_sizes(const AttentionProblem& problem, Body body) {
-  const auto fits = [&](int qk, int v) {
-    return problem.kv.k.head_size <= qk && problem.kv.v.head_size <= v;
-  };
-  if (fits(64, 64)) return body.template operator()<64, 64>();
-  if (fits(128, 128)) return body.template operator()<128, 128>();
-  fits(192, 128) ? body.template operator()<192, 128>() : body.template operator()<256, 256>();
-}
-
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_head_sizes(problem, [&]<int kDimQk, int kDimV> { launch_tiles<T, kDimQk, kDimV>(problem, launch); });
+    with_head_sizes(problem.kv, 0,
+                    [&]<int kDimQk, int kDimV> { launch_tiles<T, kDimQk, kDimV>(problem, launch); });
   });
 }
 
@@ -284,7 +273,7 @@ ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) 
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
-  with_head_sizes(problem, [&]<int kDimQk, int kDimV> {
+  with_head_sizes(problem.kv, 0, [&]<int kDimQk, int kDimV> {
     using Smem = AttentionSmem<kDimQk, kDimV>;
     config = {.block_m = kBlockM, .block_n = Smem::kBlockN, .stages = Smem::kStages};
   });

@@ -56,7 +56,7 @@ TENON_DEVICE void schedule_and_load_q(const AttentionParams& params, Smem& smem)
   for (uint32_t count = 0;; ++count) {
     Mbarrier& work_ready = smem.work_pipeline.acquire(count);
     const WorkTile& work = smem.work_tiles[count] = params.scheduler.work_tile<Smem::kBlockN>(
-        params.problem, count == 0 ? static_cast<int>(blockIdx.x) : params.scheduler.fetch_next());
+        params.problem, count == 0 ? block_number() : params.scheduler.fetch_next());
     work_ready.arrive();
     if (work.ends_list()) return;
     Mbarrier& full = smem.q_pipeline.acquire(count);

@@ -183,19 +183,16 @@ int64_t num_tiles(const LinearProblem& problem, const Config& config) {
 
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
-  const Params params{TokenMaps(problem, config.block_m),
-                      weight_map(problem, kBlockN, 1),
-                      problem,
-                      ops::num_k_blocks(problem),
-                      ops::Divisor(config.splits),
-                      ops::Divisor(ceil_div(problem.m, config.block_m))};
+  const TokenMaps x(problem, config.block_m);
+  const TensorMap weight = weight_map(problem, kBlockN, 1);
+  const ops::Divisor m_blocks(ceil_div(problem.m, config.block_m));
+  const Params params{x, weight, problem, ops::num_k_blocks(problem), ops::Divisor(config.splits), m_blocks};
+  const int64_t blocks = num_tiles(problem, config) * config.splits;
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
     with_value<32, 64, 128>(config.block_m, [&]<int kBlockM> {
       if constexpr (kBlockM < 128 || !kPromotes<T>) {
-        launch_kernel(
-            linear_stream_kernel<T, kBlockM>,
-            {num_tiles(problem, config) * config.splits, kThreads, sizeof(Smem<T, kBlockM>), config.cluster},
-            launch, params);
+        launch_kernel(linear_stream_kernel<T, kBlockM>,
+                      {blocks, kThreads, sizeof(Smem<T, kBlockM>), config.cluster}, launch, params);
       }
     });
   });

@@ -61,7 +61,7 @@ struct Params {
 /// The static persistent tile scheduler: calls visit(first_m, first_n) for each of the block's tiles.
 template <int kBlockN, class Visit>
 TENON_DEVICE void each_tile(const Params& params, Visit visit) {
-  const int block = static_cast<int>(blockIdx.x);
+  const int block = block_number();
   for (int index = block >> params.multicast; index < params.order.tiles;
        index += static_cast<int>(gridDim.x >> params.multicast)) {
     const TileCoord place = params.order.place(index);
@@ -72,7 +72,7 @@ TENON_DEVICE void each_tile(const Params& params, Visit visit) {
 /// For one warp.
 template <class T, int kBlockN>
 TENON_DEVICE void produce(const Params& params, Smem<T, kBlockN>& smem) {
-  const int half = static_cast<int>(blockIdx.x) & params.multicast;
+  const int half = block_number() & params.multicast;
   // On an H100, wider tiles lose by evict_first.
   const bool read_once = kBlockN == 128 && params.problem.m <= (kBlockM << params.multicast);
   PipelineState<Smem<T, kBlockN>::kStages> state;
@@ -200,14 +200,10 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const RasterOrder order(ceil_div(problem.m, kBlockM * cluster), ceil_div(problem.n, block_n),
                           kRasterGroup / cluster);
   const bool tma_out = problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2);
-  const Params params{TokenMaps(problem, kBlockM),
-                      weight_map(problem, block_n, cluster),
-                      tma_out ? matrix_map(problem.out, problem.m, problem.n, 16) : TensorMap{},
-                      problem,
-                      order,
-                      ops::num_k_blocks(problem),
-                      cluster - 1,
-                      tma_out};
+  const TokenMaps x(problem, kBlockM);
+  const TensorMap weight = weight_map(problem, block_n, cluster);
+  const TensorMap out = tma_out ? matrix_map(problem.out, problem.m, problem.n, 16) : TensorMap{};
+  const Params params{x, weight, out, problem, order, ops::num_k_blocks(problem), cluster - 1, tma_out};
   const int blocks = smaller(order.tiles, launch.device->sms / cluster) * cluster;
   with_variant(problem, launch.config, [&]<class T, int kBlockN> {
     launch_kernel(linear_tiled_kernel<T, kBlockN>,

@@ -41,11 +41,11 @@ struct TokenMaps {
 template <int kBlockM>
 class TokenLoader {
  public:
+  // ptxas 13.0 gets `rows_ == kBlockM` wrong after a clamp, so this divides.
   TENON_DEVICE TokenLoader(const TokenMaps& maps, int m, int first_m)
       : first_m_(first_m),
         rows_(clamped(m - first_m, 0, kBlockM)),
-        map_(maps.last_and_whole[rows_ / kBlockM]) {
-  }  // ptxas 13.0 gets `rows_ == kBlockM` wrong after a clamp.
+        map_(maps.last_and_whole[rows_ / kBlockM]) {}
 
   TENON_DEVICE void prefetch() const { prefetch_tensormap(map_); }
   TENON_DEVICE int bytes() const { return 128 * rows_; }
@@ -180,8 +180,8 @@ class RowScales {
   }
 
  private:
-  static constexpr int kRun =
-      kBlockN % ops::kScaleBlock == 0 ? ops::kScaleBlock : 16;  ///< Columns that share a scale
+  /// Columns that share a scale
+  static constexpr int kRun = kBlockN % ops::kScaleBlock == 0 ? ops::kScaleBlock : 16;
   const int skipped_;  ///< Rows of the first block that lie before the tile
   float factors_[kBlockN / kRun][2];
 };

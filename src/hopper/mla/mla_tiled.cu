@@ -12,7 +12,6 @@
 // refill the stage that they have finished, row by row with cp.async, so pages of any size cost the same.
 // 16-bit rows arrive on the stage's mbarrier as they land. An fp8 row lands packed, and is first widened to
 // fp16 where it lies.
-#include "core/kernel.h"
 #include "gpu/mla/operands.h"
 #include "hopper/common/box.h"
 #include "hopper/common/pipeline.h"
@@ -60,6 +59,15 @@ struct Params {
   Partials partials;
   int m_blocks;  ///< Blocks in a worker
 };
+
+/// Hides the keys from limits[row] on. The key of a lane's score is first_key + key_offset(frag, column).
+template <int kFrags, class KeyOffset>
+TENON_DEVICE void mask_from(Fragment (&scores)[kFrags], const int (&limits)[kRowsPerLane], int first_key,
+                            KeyOffset key_offset) {
+  each_acc(scores, [&](float& z, int i, int t, int j) {
+    z = key_offset(t, j) < limits[i] - first_key ? z : -INFINITY;
+  });
+}
 
 /// The stage that a split fills last, which first carries its Q to the QK warpgroup.
 TENON_DEVICE State q_stage(State first) { return first.stage + kStages - 1; }
@@ -398,10 +406,8 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
   }
 }
 
-int m_blocks(const MlaProblem& problem) { return ceil_div(problem.max_queries * problem.heads, kBlockM); }
-
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  const Params params{problem, Partials(problem, launch), m_blocks(problem)};
+  const Params params{problem, Partials(problem, launch), m_blocks(problem, launch.config)};
   with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
     launch_kernel(params.m_blocks == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
                   {int64_t{params.partials.workers} * params.m_blocks, kThreads, sizeof(Smem)}, launch,
@@ -411,16 +417,13 @@ void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
 }
 
 ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
-  return device.hopper ? ops::unless(problem.regular(), "aligned rows of 512 + 64") : "a Hopper GPU";
-}
-
-void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  derive_splits(problem, device.sms / m_blocks(problem), config);
+  return device.hopper ? regular_needs(problem, device) : "a Hopper GPU";
 }
 
 /// In passes of gpu.mla_stream over the same cache. Widening fp8 in shared memory is slow.
-double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
-  return ops::is_fp8(problem.kv.dtype) ? 0.7 + 2.35 * m_blocks(problem) : 0.1 + m_blocks(problem);
+double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
+  return ops::is_fp8(problem.kv.dtype) ? 0.7 + 2.35 * m_blocks(problem, config)
+                                       : 0.1 + m_blocks(problem, config);
 }
 
 constexpr Config kConfigs[] = {
@@ -428,7 +431,7 @@ constexpr Config kConfigs[] = {
 const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_tiled",
                                      .configs = kConfigs,
                                      .needs = needs,
-                                     .derive = derive,
+                                     .derive = derive_workers,
                                      .cost = cost,
                                      .workspace = split_workspace,
                                      .launch = launch_mla});

@@ -112,7 +112,7 @@ TENON_DEVICE void schedule(const Params& params, Smem<T>& smem) {
   PipelineState<kWorkStages> state;
   for (uint32_t count = 0;; ++count, state.advance()) {
     Mbarrier& full = smem.work_pipeline.acquire(state);
-    int index = static_cast<int>(blockIdx.x);
+    int index = block_number();
     if (count > 0) {
       if (params.k_blocks > kLookahead) smem.nearly_loaded.wait((count - 1) % 2);
       index =
@@ -261,19 +261,15 @@ TensorMap expert_map(const GroupedGemm& gemm, int experts) {
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
   const int n_blocks = ceil_div(gemm.columns, gemm.first ? kBlockN / 2 : kBlockN);
-  const int raster_group =
-      clamped(problem.choices.pairs() / (kBlockM * problem.choices.local_experts), 1, 16);
+  const int pairs = problem.choices.pairs();
+  const int experts = problem.choices.local_experts;
+  const int k_blocks = ceil_div(gemm.w.row_bytes, 128);
+  const int raster_group = clamped(pairs / (kBlockM * experts), 1, 16);
   const bool scales_acc =
       gemm.scales_rows || gemm.w.bias.data != nullptr || (gemm.first && problem.weight_first);
-  const Params params{expert_map(gemm, problem.choices.local_experts),
-                      problem,
-                      layer,
-                      gemm,
-                      ceil_div(gemm.w.row_bytes, 128),
-                      n_blocks,
-                      raster_group,
-                      scales_acc,
-                      problem.choices.pairs() <= kBlockM / 2 * problem.choices.local_experts};
+  const bool few_pairs = pairs <= kBlockM / 2 * experts;
+  const TensorMap weight = expert_map(gemm, experts);
+  const Params params{weight, problem, layer, gemm, k_blocks, n_blocks, raster_group, scales_acc, few_pairs};
   const int64_t blocks = smaller<int64_t>(int64_t{layer.most_blocks} * n_blocks, launch.device->sms);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Smem<T>)}, launch, params);

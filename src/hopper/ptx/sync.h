@@ -62,14 +62,6 @@ TENON_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-/// The policy of a copy that is `read_once`: L2 drops its lines first, which makes a stream a few percent
-/// faster on an H100. Where blocks read the same lines, a copy with any policy is slower than one with none.
-TENON_DEVICE std::uint64_t evict_first() {
-  std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 // cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void cp_async(Pack* target, const void* source, bool live = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem_address(target)),

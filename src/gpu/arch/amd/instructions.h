@@ -49,6 +49,17 @@ TENON_DEVICE int count_lanes(bool condition) {
   return __builtin_popcountll(__builtin_amdgcn_ballot_w64(condition));
 }
 
+// Hints, which change no result. The compiler tends to delay a load, or an addition, until its use, which
+// undoes a software pipeline.
+
+/// No instruction moves across this point.
+TENON_DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
+/// `value` is in a register at this point, and nothing is worked out from it any earlier.
+template <class Word>
+TENON_DEVICE void fence_operand(Word& value) {
+  asm volatile("" : "+v"(value));
+}
+
 // There is no PDL: kernels of one stream never overlap.
 TENON_DEVICE void grid_dependency_wait() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}

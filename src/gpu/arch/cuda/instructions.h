@@ -28,6 +28,11 @@ TENON_DEVICE void wave_sync() { __syncwarp(); }
 TENON_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
 TENON_DEVICE int count_lanes(bool condition) { return __popc(__ballot_sync(~0U, condition)); }
 
+// Hints that only AMD's compiler needs.
+TENON_DEVICE void sched_barrier() {}
+template <class Word>
+TENON_DEVICE void fence_operand(Word& /*value*/) {}
+
 /// PDL. The next kernel is released only after the wait, so that when it starts, all but this one have
 /// finished. Other libraries rely on that: FlashInfer's all-reduce loads its residual before its own wait.
 TENON_DEVICE void grid_dependency_wait() {
@@ -40,12 +45,18 @@ TENON_DEVICE void grid_dependency_wait() {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+/// The policy of a load that is read once: L2 drops its lines first, which makes a stream a few percent
+/// faster on an H100. Where blocks read the same lines, a copy with any policy is slower than one with none.
+TENON_DEVICE std::uint64_t evict_first() {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 #define TENON_LOAD_FIRST_OUT(l1)                                                            \
-  std::uint64_t policy = 0;                                                                 \
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));               \
   asm volatile("ld.global" l1 ".L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;" \
                : "=r"(r.word[0]), "=r"(r.word[1]), "=r"(r.word[2]), "=r"(r.word[3])         \
-               : "l"(address), "l"(policy))
+               : "l"(address), "l"(evict_first()))
 
 /// For data that is read once. It stays out of L1, and L2 fetches its whole line and drops it first.
 TENON_DEVICE Words<4> load_once(const Words<4>* address) {
