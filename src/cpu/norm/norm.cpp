@@ -7,14 +7,13 @@
 
 namespace tenon::cpu {
 
-void run_norm(const ops::NormProblem& p) {
+void run_norm(const ops::NormProblem& p, const ops::Launch& /*launch*/) {
   with_float_type(p.dtype, [&]<class T>(T) {
     parallel_for(p.rows, p.width,
                  [&](int64_t row) { RowNorm<T>(p, row).pass(0, p.width, true, [](int64_t, Floats) {}); });
   });
 }
 
-const ops::Entry<ops::NormProblem> kEntry(
-    {.name = "cpu.norm", .launch = [](const auto& p, const ops::Launch& /*launch*/) { run_norm(p); }});
+const ops::Entry<ops::NormProblem> kEntry({.name = "cpu.norm", .launch = run_norm});
 
 }  // namespace tenon::cpu

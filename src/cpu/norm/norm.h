@@ -5,6 +5,7 @@
 // width. Only the last pass writes, and only what it has just read, so an output may be an input.
 #pragma once
 
+#include "core/backend.h"
 #include "cpu/common/convert.h"
 #include "cpu/common/prefetch.h"
 #include "ops/norm/problem.h"
@@ -79,6 +80,6 @@ class RowNorm {
 };
 
 /// The kernel of norm.cpp, which the quantisers run too.
-void run_norm(const ops::NormProblem& p);
+void run_norm(const ops::NormProblem& p, const ops::Launch& launch = {});
 
 }  // namespace tenon::cpu

@@ -127,7 +127,7 @@ float tensor_inverse(const QuantizeProblem& p, int64_t rows) {
 
 }  // namespace
 
-void run_quantize(const QuantizeProblem& p) {
+void run_quantize(const QuantizeProblem& p, const ops::Launch& /*launch*/) {
   if (p.second.width > 0) run_norm(p.second);
   if (p.target.dtype == DType::Other) return run_norm(p.norm);
 
@@ -141,9 +141,6 @@ void run_quantize(const QuantizeProblem& p) {
   parallel_for(rows, 2 * int64_t{p.width}, [&](int64_t row) { quantise(p, row, inverse); });
 }
 
-const ops::Entry<ops::QuantizeProblem> kEntry({.name = "cpu.quantize",
-                                               .launch = [](const auto& p, const ops::Launch& /*launch*/) {
-                                                 run_quantize(p);
-                                               }});
+const ops::Entry<ops::QuantizeProblem> kEntry({.name = "cpu.quantize", .launch = run_quantize});
 
 }  // namespace tenon::cpu

@@ -276,19 +276,17 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
   attention_combine(problem, partials, launch);
 }
 
+void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  derive_splits(problem, kWavesPerSm * device.sms / items(problem), config);
+}
+
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
-const ops::Entry<AttentionProblem> kEntry({
-    .name = "gpu.attention_stream",
-    .configs = kConfigs,
-    .derive =
-        [](const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-          derive_splits(problem, kWavesPerSm * device.sms / items(problem), config);
-        },
-    .cost = [](const AttentionProblem& problem, const auto&,
-               const auto&) { return ops::stream_cost(problem); },
-    .workspace = split_workspace,
-    .launch = launch_attention,
-});
+const ops::Entry<AttentionProblem> kEntry({.name = "gpu.attention_stream",
+                                           .configs = kConfigs,
+                                           .derive = derive,
+                                           .cost = ops::stream_cost,
+                                           .workspace = split_workspace,
+                                           .launch = launch_attention});
 
 }  // namespace
 }  // namespace tenon::gpu

@@ -266,33 +266,24 @@ void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, 
   });
 }
 
-constexpr double kExtraCost = 0.5;
-
-const ops::Entry<AttentionProblem> kEntry({
-    .name = "gpu.attention_tiled",
-    .needs = [](const AttentionProblem& problem, const auto&) { return ops::tiled_needs(problem); },
-    .derive = derive,
-    .cost = [](const AttentionProblem& problem, const auto&,
-               const auto&) { return ops::tiled_cost(problem, kExtraCost); },
-    .launch = launch_attention,
-});
-
 /// A batch with no prompts is still mixed if it may hold both decodes and drafts.
-ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/) {
+ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
   if (problem.max_queries <= ops::kStreamQueries)
     return ops::mixed_needs(problem, ops::decode_queries(problem));
   const ops::Need mix = ops::mixed_needs(problem, ops::kStreamQueries);
-  return mix != nullptr ? mix : ops::tiled_needs(problem);
+  return mix != nullptr ? mix : ops::tiled_needs(problem, device);
 }
 
-const ops::Entry<AttentionProblem> kMixedEntry({
-    .name = "gpu.attention_mixed",
-    .needs = mixed_needs,
-    .cost = [](const AttentionProblem& problem, const auto&,
-               const auto&) { return ops::mixed_cost(problem, kExtraCost); },
-    .parts =
-        [](const AttentionProblem& problem) { return ops::parts_by_length(problem, "gpu.attention_tiled"); },
-});
+constexpr std::string_view kName = "gpu.attention_tiled";
+const ops::Entry<AttentionProblem> kEntry({.name = kName,
+                                           .needs = ops::tiled_needs,
+                                           .derive = derive,
+                                           .cost = ops::tiled_cost<false>,
+                                           .launch = launch_attention});
+const ops::Entry<AttentionProblem> kMixedEntry({.name = "gpu.attention_mixed",
+                                                .needs = mixed_needs,
+                                                .cost = ops::mixed_cost<false>,
+                                                .parts = ops::parts_by_length<kName>});
 
 }  // namespace
 }  // namespace tenon::gpu

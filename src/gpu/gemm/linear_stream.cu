@@ -300,24 +300,28 @@ double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, c
   return (config.block_n == 32) == suits_wide_tiles(problem, device) ? time : 1.2 * time;
 }
 
-const ops::Entry<LinearProblem> kEntry({
-    .name = "gpu.linear_stream",
-    .configs = kConfigs,
-    .needs = [](const LinearProblem& problem,
-                const auto&) { return ops::unless(problem.m <= 64, "at most 64 rows in x"); },
-    .cost =
-        [](const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-          return (reads_any_rows(config) ? tiles_cost : with_realigning<tiles_cost>)(problem, device, config);
-        },
-    .workspace =
-        [](const LinearProblem& problem, const ops::Launch& launch) {
-          return reads_any_rows(launch.config) ? 0 : realign_workspace(problem, launch);
-        },
-    .launch =
-        [](const LinearProblem& problem, const ops::Launch& launch) {
-          (reads_any_rows(launch.config) ? launch_tiles : realigned<launch_tiles>)(problem, launch);
-        },
-});
+ops::Need needs(const LinearProblem& problem, const ops::DeviceInfo& /*device*/) {
+  return ops::unless(problem.m <= 64, "at most 64 rows in x");
+}
+
+double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  return (reads_any_rows(config) ? tiles_cost : with_realigning<tiles_cost>)(problem, device, config);
+}
+
+std::size_t workspace(const LinearProblem& problem, const ops::Launch& launch) {
+  return reads_any_rows(launch.config) ? 0 : realign_workspace(problem, launch);
+}
+
+void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
+  (reads_any_rows(launch.config) ? launch_tiles : realigned<launch_tiles>)(problem, launch);
+}
+
+const ops::Entry<LinearProblem> kEntry({.name = "gpu.linear_stream",
+                                        .configs = kConfigs,
+                                        .needs = needs,
+                                        .cost = cost,
+                                        .workspace = workspace,
+                                        .launch = launch_linear});
 
 }  // namespace
 }  // namespace tenon::gpu

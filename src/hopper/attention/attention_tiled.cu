@@ -268,7 +268,7 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
 ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
   if (!device.hopper) return "a Hopper GPU";
   if (problem.max_keys == 0) return "at least one key";
-  const ops::Need tiles = ops::tiled_needs(problem);
+  const ops::Need tiles = ops::tiled_needs(problem, device);
   return tiles != nullptr ? tiles : ops::unless(size_of(problem.kv.dtype) == 2, "16-bit keys and values");
 }
 
@@ -279,33 +279,22 @@ void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, 
   });
 }
 
-constexpr double kExtraCost = 0.25;
-
-const ops::Entry<AttentionProblem> kEntry({
-    .name = "hopper.attention_tiled",
-    .needs = needs,
-    .derive = derive,
-    .cost = [](const AttentionProblem& problem, const auto&,
-               const auto&) { return ops::tiled_cost(problem, kExtraCost); },
-    .workspace = [](const AttentionProblem& problem, const auto&) { return TileScheduler::bytes(problem); },
-    .launch = launch_attention,
-});
-
 ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
   const ops::Need mix = ops::mixed_needs(problem, ops::kStreamQueries);
   return mix != nullptr ? mix : needs(problem, device);
 }
 
-const ops::Entry<AttentionProblem> kMixedEntry({
-    .name = "hopper.attention_mixed",
-    .needs = mixed_needs,
-    .cost = [](const AttentionProblem& problem, const auto&,
-               const auto&) { return ops::mixed_cost(problem, kExtraCost); },
-    .parts =
-        [](const AttentionProblem& problem) {
-          return ops::parts_by_length(problem, "hopper.attention_tiled");
-        },
-});
+constexpr std::string_view kName = "hopper.attention_tiled";
+const ops::Entry<AttentionProblem> kEntry({.name = kName,
+                                           .needs = needs,
+                                           .derive = derive,
+                                           .cost = ops::tiled_cost<true>,
+                                           .workspace = TileScheduler::bytes,
+                                           .launch = launch_attention});
+const ops::Entry<AttentionProblem> kMixedEntry({.name = "hopper.attention_mixed",
+                                                .needs = mixed_needs,
+                                                .cost = ops::mixed_cost<true>,
+                                                .parts = ops::parts_by_length<kName>});
 
 }  // namespace
 }  // namespace tenon::hopper

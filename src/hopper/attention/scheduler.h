@@ -26,7 +26,7 @@ struct WorkTile {
 struct TileScheduler {
   int* words;  ///< The counter, then the first work tile of each sequence, then the number of them
 
-  static std::size_t bytes(const AttentionProblem& problem) {
+  static std::size_t bytes(const AttentionProblem& problem, const ops::Launch& /*launch*/) {
     return (problem.batch + std::size_t{2}) * sizeof(int);
   }
   TENON_DEVICE int& first_work(int b) const { return words[1 + b]; }

@@ -16,22 +16,25 @@ namespace tenon::ops {
 /// The most queries of a sequence for which the streaming kernel beats the tiled ones, on an H100.
 inline constexpr int kStreamQueries = 16;
 
-inline double stream_cost(const AttentionProblem& p) { return p.max_queries; }
+inline double stream_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+  return p.max_queries;
+}
 
-/// `extra`, below 1, orders the tiled kernels among themselves.
-inline double tiled_cost(const AttentionProblem& p, double extra) {
-  return (kStreamQueries + extra) * ceil_div(p.max_queries, 128);
+template <bool kWgmma>
+double tiled_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+  return (kStreamQueries + (kWgmma ? 0.25 : 0.5)) * ceil_div(p.max_queries, 128);
 }
 
 /// The short sequences are taken to hold half of the keys.
-inline double mixed_cost(const AttentionProblem& p, double extra) {
-  return smaller(stream_cost(p), tiled_cost(p, extra)) / 2;
+template <bool kWgmma>
+double mixed_cost(const AttentionProblem& p, const DeviceInfo& device, const Config& config) {
+  return smaller(stream_cost(p, device, config), tiled_cost<kWgmma>(p, device, config)) / 2;
 }
 
 /// The most queries whose heads fit one tile of the streaming kernel, 16 rows.
 inline int decode_queries(const AttentionProblem& p) { return larger(16 / p.group, 1); }
 
-inline Need tiled_needs(const AttentionProblem& p) {
+inline Need tiled_needs(const AttentionProblem& p, const DeviceInfo& /*device*/) {
   const Cache& kv = p.kv;
   const int bytes = size_of(kv.dtype);
   if (is_fp8(p.out_dtype)) return "a 16-bit output";
@@ -50,14 +53,14 @@ inline Need mixed_needs(const AttentionProblem& p, int few) {
 
 /// The decodes, the drafts and the prompts of a batch. The first two go apart because the streaming kernel
 /// deals out its waves by its longest sequence.
-inline std::vector<Part<AttentionProblem>> parts_by_length(const AttentionProblem& p,
-                                                           std::string_view tiled) {
+template <const std::string_view& kTiled>
+std::vector<Part<AttentionProblem>> parts_by_length(const AttentionProblem& p) {
   std::vector<Part<AttentionProblem>> parts;
   AttentionProblem part = p;
   for (const int most : {decode_queries(p), kStreamQueries, p.max_queries}) {
     part.max_queries = smaller(most, p.max_queries);
     if (part.min_queries > part.max_queries) continue;
-    parts.push_back({part, part.max_queries <= kStreamQueries ? "gpu.attention_stream" : tiled});
+    parts.push_back({part, part.max_queries <= kStreamQueries ? "gpu.attention_stream" : kTiled});
     part.min_queries = part.max_queries + 1;
   }
   return parts;
