@@ -37,6 +37,7 @@ struct AttentionArgs {
   Tensor out_scale;            ///< One fp32 element; optional
   /// If false, every sequence is attended; those longer than max_query_len take a second pass.
   bool may_skip = true;
+  bool zero_out = false;  ///< First fill `out`, which must be contiguous, so that rows of no sequence are 0.
 };
 TENON_API Status attention(const AttentionArgs& args, const Context& context = {});
 

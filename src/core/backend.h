@@ -65,6 +65,7 @@ class Backend {
   virtual void on_device(int index, const std::function<void()>& work) const = 0;
   /// Copies device memory to the host once the stream has reached this point.
   virtual void read(void* host, const void* source, std::size_t bytes, const Launch& launch) const = 0;
+  virtual void zero(std::span<char> memory, const Launch& launch) const = 0;
 };
 
 }  // namespace tenon::ops

@@ -52,12 +52,17 @@ class Call {
   /// The values of an int32 or int64 tensor of rank 1 or 2 with dense rows. Waits for the stream.
   std::vector<int64_t> read_indices(const Argument& argument) const;
 
+  /// Makes `run` fill a contiguous output with zeros once the call is known to be valid.
+  void zero_first(const Argument& output) {
+    zeroed_ = {output.data<char>(), static_cast<std::size_t>(output.elements()) * size_of(output.dtype())};
+  }
+
   /// Plans and launches. A `second` problem runs afterwards, in the same workspace.
   template <class Problem>
   void run(const Problem& problem, bool has_work, const std::optional<Problem>& second = {}) {
     reject_overlaps();
     if (context_.plan != nullptr) context_.plan->backend = backend_->info.name;
-    if (!has_work) return;
+    if (!has_work) return fill_zeros();
     const Planner<Problem> planner(backend_->kernels_for(typeid(Problem)), *launch_.device);
     const auto chosen = planner.choose(problem, {context_.kernel, context_.config});
     const auto steps = planner.steps(problem, chosen, second);
@@ -70,6 +75,7 @@ class Call {
     if (context_.plan != nullptr) report(chosen.kernel->name, bytes, planner.configurations(problem));
     if (context_.plan_only) return;
     find_scratch(bytes);
+    fill_zeros();
     backend_->backend->on_device(launch_.device_index, [this, &steps] {
       for (const auto& [part, choice] : steps) {
         launch_.config = choice.config;
@@ -92,10 +98,14 @@ class Call {
   void report(std::string_view kernel, std::size_t workspace_bytes, std::vector<Step> configurations) const;
   /// Gives the launch its workspace and counters.
   void find_scratch(std::size_t bytes);
+  void fill_zeros() const {
+    if (!zeroed_.empty() && !context_.plan_only) backend_->backend->zero(zeroed_, launch_);
+  }
 
   const Context& context_;
   const LoadedBackend* backend_ = nullptr;
   Launch launch_;
+  std::span<char> zeroed_;
   std::array<Entry, 24> entries_;
   int count_ = 0;
 };

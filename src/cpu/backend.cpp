@@ -26,6 +26,9 @@ class CpuBackend final : public ops::Backend {
   void read(void* host, const void* source, std::size_t bytes, const ops::Launch& /*launch*/) const override {
     std::memcpy(host, source, bytes);
   }
+  void zero(std::span<char> memory, const ops::Launch& /*launch*/) const override {
+    std::memset(memory.data(), 0, memory.size());
+  }
 
  private:
   const ops::DeviceInfo processor_{.name = processor_name()};

@@ -26,6 +26,11 @@ class GpuBackend final : public ops::Backend {
     const DeviceScope scope(launch.device_index);
     copy_to_host(host, source, bytes, launch);
   }
+
+  void zero(std::span<char> memory, const ops::Launch& launch) const override {
+    const DeviceScope scope(launch.device_index);
+    set_to_zero(memory, launch);
+  }
 };
 
 }  // namespace

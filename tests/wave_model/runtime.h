@@ -43,6 +43,10 @@ struct DeviceScope {
   explicit DeviceScope(int /*index*/) {}
 };
 
+inline void set_to_zero(std::span<char> memory, const ops::Launch& /*launch*/) {
+  std::memset(memory.data(), 0, memory.size());
+}
+
 inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& /*launch*/) {
   std::memcpy(host, source, bytes);
 }

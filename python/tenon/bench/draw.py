@@ -33,6 +33,11 @@ def allocating(call: Call, *outputs: str) -> Call:
     return Call(call.operator, **call.without(*usual, *outputs))
 
 
+def into_out(call: Call) -> Call:
+    """`allocating`, but attention keeps its `out`, as in an engine. Without one it would first fill it."""
+    return allocating(call).but(out=call["out"])
+
+
 def twin(call: Call) -> Call:
     """Return the call on a copy of its operands. Lengths, tables and single scales are shared."""
     tensors = call.tensors()

@@ -18,6 +18,7 @@ import torch
 
 REPLAYS = 7
 BRIEF_REPLAYS = 3
+_HOST_REPLAYS = 101  # A host's speed varies far more from one millisecond to the next than a GPU's.
 
 Calls = Sequence[Callable[[], object]]
 _Key = TypeVar("_Key")
@@ -68,7 +69,7 @@ def measure(
     # replays are queued before any is read, so a GPU never waits for the host.
     readings: dict[_Key, list[Callable[[], float]]] = {key: [] for key in replays}
     order = list(replays)
-    for _ in range(BRIEF_REPLAYS if brief else REPLAYS):
+    for _ in range(BRIEF_REPLAYS if brief else _HOST_REPLAYS if kind is _LaunchReplay else REPLAYS):
         for key in order:
             readings[key].append(replays[key].start())
         order.reverse()

@@ -16,7 +16,7 @@ untouched, as is a token of no sequence. Without `out`, every sequence is attend
 from torch import Tensor
 
 from tenon.ops import _core
-from tenon.ops._outputs import like, new_result, size, with_width
+from tenon.ops._outputs import like, size, with_width
 from tenon.ops.cache import KvCache
 
 
@@ -45,13 +45,13 @@ def varlen_attention(
     """
     may_skip = out is not None
     if out is None:
-        out = new_result(q, with_width(q, size(v, -1)), q.dtype, gaps=True)
+        out = q.new_empty(size=with_width(q, size(v, -1)))
     window_left, window_right = window
     _core.attention(
         out=out, lse=lse, q=q, k=k, v=v, layout="nhd", block_table=block_table, cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k, min_query_len=min_query_len, max_query_len=max_query_len, scale=scale,
         causal=causal, window_left=window_left, window_right=window_right, soft_cap=soft_cap,
-        alibi_slopes=alibi_slopes, sinks=sinks, may_skip=may_skip,
+        alibi_slopes=alibi_slopes, sinks=sinks, may_skip=may_skip, zero_out=not may_skip,
     )  # fmt: skip
     return out
 
@@ -83,7 +83,7 @@ def paged_attention(
     may_skip = out is not None
     if out is None:
         dim = -1 if cache.layout in ("nhd", "hnd") else -2
-        out = new_result(q, with_width(q, size(cache.v, dim)), q.dtype, gaps=cu_seqlens_q is not None)
+        out = q.new_empty(size=with_width(q, size(cache.v, dim)))
     window_left, window_right = window
     _core.attention(
         out=out, lse=lse, q=q, k=cache.k, v=cache.v, layout=cache.layout, k_scale=cache.k_scale,
@@ -91,6 +91,7 @@ def paged_attention(
         min_query_len=min_query_len, max_query_len=max_query_len, scale=scale, causal=causal,
         window_left=window_left, window_right=window_right, soft_cap=soft_cap, alibi_slopes=alibi_slopes,
         sinks=sinks, out_scale=out_scale, may_skip=may_skip,
+        zero_out=not may_skip and cu_seqlens_q is not None,
     )  # fmt: skip
     return out
 

@@ -165,6 +165,7 @@ TENON_DEFINE(attention, AttentionArgs) {
   const std::optional<AttentionProblem> longer = longer_sequences(p, args.may_skip);
   if (call.checks_indices()) check_indices(call, batch, p);
   if (call.checks_indices() && longer) check_indices(call, batch, *longer);
+  if (args.zero_out) call.zero_first(out.contiguous());
   call.run(p, p.tokens > 0 && p.batch > 0, longer);
 }
 

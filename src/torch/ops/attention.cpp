@@ -33,6 +33,7 @@ TENON_OPERATOR(attention) {
   TENON_FIELD(sinks, .optional = true);
   TENON_FIELD(out_scale, .optional = true);
   TENON_FIELD(may_skip, .defaulted = true);
+  TENON_FIELD(zero_out, .defaulted = true);
 }
 
 TENON_OPERATOR(merge_attention) {

@@ -17,7 +17,7 @@ from tenon._testing.models import Heads
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import Check
-from tenon.bench.draw import allocating, log_uniform, own_fp8
+from tenon.bench.draw import into_out, log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work
 from tenon.bench.targets.batch import (
     Batch,
@@ -73,11 +73,11 @@ class Attention(NamedTuple):
             window = (self.window - 1, 0) if self.window else (-1, -1)
             options |= {"max_query_len": max(queries), "causal": True, "window": window}
         if self.layout == "unpaged":
-            return allocating(varlen_call(queries, keys, *sizes, **options))
+            return into_out(varlen_call(queries, keys, *sizes, **options))
         options |= {"page": PAGE, "spare_pages": 0, "fp8": self.fp8, "scales": "scalar" if self.fp8 else None}
         if self.layout == "packed":
-            return allocating(paged_call(own_fp8, keys, 1, *sizes, layout="packed", **options))
-        call = allocating(paged_call(own_fp8, keys, queries, *sizes, **options))
+            return into_out(paged_call(own_fp8, keys, 1, *sizes, layout="packed", **options))
+        call = into_out(paged_call(own_fp8, keys, queries, *sizes, **options))
         return call.but(q=call["q"].to(call["cache"].k.dtype).bfloat16())
 
     def judge(self, call: Call, thorough: bool) -> Check:

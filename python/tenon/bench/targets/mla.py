@@ -15,7 +15,7 @@ from tenon._testing.models import DEEPSEEK_V3, LATENT, ROPE
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
 from tenon.bench.check import Check
-from tenon.bench.draw import allocating, joined, log_uniform, own_fp8
+from tenon.bench.draw import into_out, joined, log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work
 from tenon.bench.targets.batch import Batch, Sequences, batch_of, bind_sdpa, judge_batch
 
@@ -53,7 +53,7 @@ class Decode(NamedTuple):
         )
         if self.page == 1:
             call = call.but(block_table=PageList(call["block_table"].flatten(), starts(keys)))
-        return allocating(call)
+        return into_out(call)
 
     def judge(self, call: Call, thorough: bool) -> Check:
         return judge_batch(call, thorough)

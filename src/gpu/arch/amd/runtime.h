@@ -134,6 +134,10 @@ class DeviceScope {
   int before_ = 0;
 };
 
+inline void set_to_zero(std::span<char> memory, const ops::Launch& launch) {
+  check(hipMemsetAsync(memory.data(), 0, memory.size(), static_cast<hipStream_t>(launch.stream)));
+}
+
 inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& launch) {
   auto* stream = static_cast<hipStream_t>(launch.stream);
   check(hipMemcpyAsync(host, source, bytes, hipMemcpyDeviceToHost, stream));

@@ -82,6 +82,10 @@ class DeviceScope {
   int before_ = 0;
 };
 
+inline void set_to_zero(std::span<char> memory, const ops::Launch& launch) {
+  check(cudaMemsetAsync(memory.data(), 0, memory.size(), static_cast<cudaStream_t>(launch.stream)));
+}
+
 inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& launch) {
   auto* stream = static_cast<cudaStream_t>(launch.stream);
   check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream));
