@@ -83,7 +83,7 @@ def test_all_warm_up_before_any_is_timed_and_the_sides_alternate(serve):
     assert serve("a.json", "--model", "b.json", "--skip", "decode,mixed", "--rounds", "3") == 0
     runs = [(entry["seeds"][0], entry["model"], entry["on"]) for entry in journal() if "seeds" in entry]
     assert {seed for seed, _, _ in runs[:4]} == {"prefill 0 0"}
-    turns = [(1, False), (1, True), (2, True), (2, False), (3, False), (3, True)]
+    turns = [(-2, False), (-2, True), (1, False), (1, True), (2, True), (2, False), (3, False), (3, True)]
     assert runs[4:] == [(f"prefill {turn} 0", model, on) for model in "ab" for turn, on in turns]
 
 

@@ -19,10 +19,11 @@ from tenon.bench.serve.host import Host
 from tenon.bench.serve.plan import Job, Settings, floor_and_goal
 from tenon.bench.serve.process import Process, settle
 from tenon.bench.serve.results import SIDES, Cell, EngineResult, Kernel, ModelResult, Side
-from tenon.bench.serve.workloads import Decode, Mixed, Task
+from tenon.bench.serve.workloads import Decode, Mixed, Prefill, Task
 
 ENGINE = [sys.executable, "-u", "-m", "tenon.bench.serve.engine"]
 
+_LEAD_IN = -2  # A turn that is not timed. Without it, the first side would have a cooler GPU to itself.
 _ROUNDS = 3
 _ENOUGH_SECONDS = 5  # So long a measurement is already the mean of many steps.
 _CENSUS_STEPS = 16
@@ -73,6 +74,8 @@ class Comparison:
             if not self._all_hold(task):
                 continue
             self._fill_prefix_cache(task)
+            for side in list(self.engines) if isinstance(task, Prefill) else ():
+                self._ask(side, "time", task.batches(_LEAD_IN), then=lambda _: None)
             turn = 0
             while self.engines and self._wants_round(cell, turn):
                 turn += 1
