@@ -124,7 +124,7 @@ def test_a_copied_set_has_its_own_operands_and_shares_its_tables():
     second = twin(first).tensors()
     assert all(x.stride() == second[name].stride() for name, x in first.tensors().items())
     moved = [name for name, x in first.tensors().items() if x.data_ptr() != second[name].data_ptr()]
-    assert moved == ["q", "cache.k", "cache.v"]
+    assert moved == ["q", "cache.k", "cache.v", "out"]
 
 
 @pytest.mark.parametrize("count", [1, 47, 48, 129, 8192])

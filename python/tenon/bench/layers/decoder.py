@@ -18,7 +18,7 @@ from tenon._testing.gemm import linear_call, scaled_linear_call
 from tenon._testing.memory import BF16, FP32, normal
 from tenon._testing.models import LATENT, ROPE, Model
 from tenon._testing.rope import make_rotation
-from tenon.bench.draw import own_fp8
+from tenon.bench.draw import allocating, own_fp8
 from tenon.bench.layers.steps import Attention, Eager, Prepare, Product, Route, RoutedExperts, Step
 from tenon.bench.targets import mla, moe_inputs, routing
 from tenon.bench.targets.batch import Sequences
@@ -89,7 +89,7 @@ class Decoder(abc.ABC):
         self._model = model
         self._quantizer = tenon.Scheme(own_fp8(), 128, column_major=True) if self._SCHEME == "block" else None
         self._x, self._residual = normal((batch, hidden)), normal((batch, hidden))
-        self._mla = mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).build()
+        self._mla = allocating(mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).build())
         self._slots = self._mla["block_table"][:, -1].long() * mla.PAGE + (length - 1) % mla.PAGE
         self._rotation: tenon.Rotation | None = None
 
