@@ -12,11 +12,12 @@ namespace tenon {
 ///   z = scale * q.k;  z = soft_cap * tanh(z / soft_cap);  z -= slope * |p - j|
 ///   j is visible when p - window_left <= j <= p + window_right
 ///   out = softmax(z, sink) v / out_scale;  lse = ln(sum exp z + exp sink)
-/// A row that sees no key gets zeros, and an lse of -inf (or its sink).
+/// A row that sees no key gets zeros, and an lse of -inf (or its sink). Those of q, kv and out that are
+/// not fp8 share one type; if all are, the call's 16-bit type is bf16.
 struct AttentionArgs {
-  Tensor out;  ///< [T, H, Dv]; q's type, or fp8
+  Tensor out;  ///< [T, H, Dv]; the call's 16-bit type, or fp8
   Tensor lse;  ///< [H, T]; fp32, any strides; optional
-  Tensor q;    ///< [T, H, D]; bf16 or fp16; D and Dv <= 256
+  Tensor q;    ///< [T, H, D]; bf16, fp16 or fp8; D and Dv <= 512
   /// With a block table, a paged cache. Without, kv.k is [Tk, Hk, D] and kv.v is [Tk, Hk, Dv].
   KvCache kv;
   Tensor block_table;   ///< [B, pages]; int32; entries that no visible key needs are never followed
@@ -38,6 +39,9 @@ struct AttentionArgs {
   /// If false, every sequence is attended; those longer than max_query_len take a second pass.
   bool may_skip = true;
   bool zero_out = false;  ///< First fill `out`, which must be contiguous, so that rows of no sequence are 0.
+  /// fp32, with any strides; only for an fp8 q, which it multiplies; 1 if absent. One element, [B, Hk] for
+  /// each sequence and KV head, or [T, H, 1] for each row.
+  Tensor q_scale;
 };
 TENON_API Status attention(const AttentionArgs& args, const Context& context = {});
 

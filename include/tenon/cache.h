@@ -28,7 +28,7 @@ struct KvCache {
 
 /// Stores token t at slots[t]. A slot that is negative or past the cache is skipped.
 struct WriteCacheArgs {
-  Tensor k;  ///< [T or more, heads, D]; bf16 or fp16; D <= 256
+  Tensor k;  ///< [T or more, heads, D]; bf16 or fp16; D <= 512
   Tensor v;  ///< [T or more, heads, Dv]
   KvCache cache;
   Tensor slots;  ///< [T]; int64

@@ -52,6 +52,8 @@ struct Plan {
   std::vector<Step> configurations{};          ///< All that can be forced, cheapest first
 };
 
+inline constexpr int kMaxCounters = 16384;
+
 struct Context {
   void* stream = nullptr;     ///< A cudaStream_t or hipStream_t; unused on the CPU.
   void* workspace = nullptr;  ///< Scratch on the tensors' device, 64-byte aligned, with any contents.
@@ -65,11 +67,15 @@ struct Context {
   Config config{};             ///< Force the fields that are not 0.
   /// Optional: called once, with the bytes needed, if `workspace` is too small. It returns one, or null.
   std::function<void*(std::size_t)> allocate{};
-  /// Optional: int32s on the tensors' device that are zero on entry, and again when the call has run. With
-  /// them a kernel may join its splits in one launch. Calls that can run at once must not share them.
+  /// Optional: int32s on the tensors' device that are zero on entry, and again when the call has run. Kernels
+  /// that join their splits in one launch need up to kMaxCounters. If these are too few, the call zeroes some
+  /// in its workspace, which costs a memset. Calls that can run at once must not share them.
   std::span<int> counters{};
   /// Optional: called once the kernel of that name has been launched.
   std::function<void(std::string_view)> launched{};
+  /// In place of `counters`, use those that the back end keeps for each stream and each captured graph. It
+  /// allocates them on first use, 2 MiB at a time and up to 64 MiB a device.
+  bool kept_counters = false;
 };
 
 struct BackendInfo {

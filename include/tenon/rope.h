@@ -26,7 +26,7 @@ struct Rotation {
 struct RopeArgs {
   Tensor q_out;  ///< Like q
   Tensor k_out;  ///< Like k; given exactly when k is
-  Tensor q;      ///< [T, H, D]; bf16 or fp16; D <= 256
+  Tensor q;      ///< [T, H, D]; bf16 or fp16; D <= 512
   Tensor k;      ///< [T, Hk, D], optional
   Rotation rotation;
 };

@@ -40,7 +40,7 @@ struct Launch {
   int device_index = 0;
   void* stream = nullptr;
   void* workspace = nullptr;  ///< 64-byte aligned, with any contents
-  std::span<int> counters{};  ///< Zero, and to be left so. There may be none.
+  std::span<int> counters{};  ///< At least as many as the entry asks for; zero, and to be left so
   Config config{};
 };
 
@@ -66,6 +66,8 @@ class Backend {
   /// Copies device memory to the host once the stream has reached this point.
   virtual void read(void* host, const void* source, std::size_t bytes, const Launch& launch) const = 0;
   virtual void zero(std::span<char> memory, const Launch& launch) const = 0;
+  /// At least `count` zeros that no launch shares which could run beside this one, or none.
+  virtual std::span<int> counters(int /*count*/, const Launch& /*launch*/) const { return {}; }
 };
 
 }  // namespace tenon::ops

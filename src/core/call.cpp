@@ -18,7 +18,7 @@ void Call::bind(const Argument& first) {
   if (backend_->info.memory != device.type || index < 0 || index >= std::ssize(backend_->devices)) {
     reject(first.name(), "is on " + describe(device), "a device of the back end " + backend_->info.name);
   }
-  launch_ = {&backend_->devices[index], index, context_.stream, context_.workspace, context_.counters};
+  launch_ = {&backend_->devices[index], index, context_.stream, context_.workspace};
 }
 
 Argument Call::input(const char* name, const Tensor& tensor, Presence presence) {
@@ -74,11 +74,11 @@ void Call::reject_overlaps() const {
   }
 }
 
-void Call::report(std::string_view kernel, std::size_t workspace_bytes,
-                  std::vector<Step> configurations) const {
+void Call::report(std::string_view kernel, const Scratch& scratch, std::vector<Step> configurations) const {
   Plan& plan = *context_.plan;
   plan.kernel = kernel;
-  plan.workspace_bytes = workspace_bytes;
+  plan.workspace_bytes =
+      std::ssize(context_.counters) < scratch.counters ? scratch.bytes_with_counters() : scratch.bytes;
   plan.configurations = std::move(configurations);
   int count = 0;
   for (const Step& step : plan.configurations) {
@@ -87,14 +87,32 @@ void Call::report(std::string_view kernel, std::size_t workspace_bytes,
   }
 }
 
-void Call::find_scratch(std::size_t bytes) {
-  if (context_.check_indices && !launch_.counters.empty()) {
-    std::vector<int> values(launch_.counters.size());
-    backend_->backend->read(values.data(), launch_.counters.data(), launch_.counters.size_bytes(), launch_);
+void Call::find_scratch(const Scratch& scratch) {
+  const Backend& backend = *backend_->backend;
+  if (scratch.counters > kMaxCounters)
+    throw Error{StatusCode::Unsupported, "its kernel needs too many counters"};
+  std::span<int> counters = context_.counters;
+  if (std::ssize(counters) < scratch.counters && context_.kept_counters)
+    counters = backend.counters(scratch.counters, launch_);
+  if (context_.check_indices && !counters.empty()) {
+    std::vector<int> values(counters.size());
+    backend.read(values.data(), counters.data(), counters.size_bytes(), launch_);
     for (const int value : values) {
       if (value != 0) reject("counters", "holds " + std::to_string(value), "only zeros");
     }
   }
+  if (std::ssize(counters) >= scratch.counters) {
+    find_workspace(scratch.bytes);
+    launch_.counters = counters.first(scratch.counters);
+    return;
+  }
+  find_workspace(scratch.bytes_with_counters());
+  char* const tail = static_cast<char*>(launch_.workspace) + scratch.counters_offset();
+  launch_.counters = std::span(reinterpret_cast<int*>(tail), scratch.counters);
+  backend.zero({tail, launch_.counters.size_bytes()}, launch_);
+}
+
+void Call::find_workspace(std::size_t bytes) {
   std::size_t given = launch_.workspace != nullptr ? context_.workspace_bytes : 0;
   if (given < bytes && context_.allocate) {
     launch_.workspace = context_.allocate(bytes);

@@ -66,15 +66,18 @@ class Call {
     const Planner<Problem> planner(backend_->kernels_for(typeid(Problem)), *launch_.device);
     const auto chosen = planner.choose(problem, {context_.kernel, context_.config});
     const auto steps = planner.steps(problem, chosen, second);
-    std::size_t bytes = 0;
+    Scratch scratch;
     for (const auto& [part, choice] : steps) {
       launch_.config = choice.config;
-      if (choice.kernel->workspace != nullptr) bytes = larger(bytes, choice.kernel->workspace(part, launch_));
-      if (context_.plan != nullptr) context_.plan->steps.push_back({choice.kernel->name, choice.config});
+      const Kernel<Problem>& kernel = *choice.kernel;
+      if (kernel.workspace != nullptr) scratch.bytes = larger(scratch.bytes, kernel.workspace(part, launch_));
+      if (kernel.counters != nullptr)
+        scratch.counters = larger(scratch.counters, kernel.counters(part, launch_));
+      if (context_.plan != nullptr) context_.plan->steps.push_back({kernel.name, choice.config});
     }
-    if (context_.plan != nullptr) report(chosen.kernel->name, bytes, planner.configurations(problem));
+    if (context_.plan != nullptr) report(chosen.kernel->name, scratch, planner.configurations(problem));
     if (context_.plan_only) return;
-    find_scratch(bytes);
+    find_scratch(scratch);
     fill_zeros();
     backend_->backend->on_device(launch_.device_index, [this, &steps] {
       for (const auto& [part, choice] : steps) {
@@ -92,12 +95,22 @@ class Call {
     std::array<const Tensor*, 2> in_place{};
   };
 
+  /// What the steps of a plan need. They run one after another, so they share it.
+  struct Scratch {
+    std::size_t bytes = 0;
+    int counters = 0;
+    /// In a workspace, the counters follow the rest.
+    std::size_t counters_offset() const { return (bytes + 63) / 64 * 64; }
+    std::size_t bytes_with_counters() const { return counters_offset() + sizeof(int) * counters; }
+  };
+
   explicit Call(const Context& context);
   void bind(const Argument& first);
   void reject_overlaps() const;
-  void report(std::string_view kernel, std::size_t workspace_bytes, std::vector<Step> configurations) const;
+  void report(std::string_view kernel, const Scratch& scratch, std::vector<Step> configurations) const;
   /// Gives the launch its workspace and counters.
-  void find_scratch(std::size_t bytes);
+  void find_scratch(const Scratch& scratch);
+  void find_workspace(std::size_t bytes);
   void fill_zeros() const {
     if (!zeroed_.empty() && !context_.plan_only) backend_->backend->zero(zeroed_, launch_);
   }

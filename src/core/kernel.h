@@ -42,8 +42,10 @@ struct Kernel {
   /// The modelled time, in a unit that all kernels for this type of problem share. The cheapest runs.
   double (*cost)(const Problem&, const DeviceInfo&, const Config&) = nullptr;
   std::size_t (*workspace)(const Problem&, const Launch&) = nullptr;
+  /// How many `Launch::counters` it needs, at most kMaxCounters.
+  int (*counters)(const Problem&, const Launch&) = nullptr;
   void (*launch)(const Problem&, const Launch&) = nullptr;
-  /// Instead of those two, for a kernel that runs others one after another.
+  /// Instead of those three, for a kernel that runs others one after another.
   std::vector<Part<Problem>> (*parts)(const Problem&) = nullptr;
 };
 

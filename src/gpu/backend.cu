@@ -2,6 +2,14 @@
 #include "core/kernel.h"
 #include "gpu/arch/arch.h"
 
+#if defined(TENON_WAVE_MODEL)
+#include "wave_model/counters.h"
+#elif defined(__HIP__)
+#include "gpu/arch/amd/counters.h"
+#else
+#include "gpu/arch/cuda/counters.h"
+#endif
+
 namespace tenon::gpu {
 namespace {
 
@@ -30,6 +38,11 @@ class GpuBackend final : public ops::Backend {
   void zero(std::span<char> memory, const ops::Launch& launch) const override {
     const DeviceScope scope(launch.device_index);
     set_to_zero(memory, launch);
+  }
+
+  std::span<int> counters(int count, const ops::Launch& launch) const override {
+    const DeviceScope scope(launch.device_index);
+    return kept_counters(count, launch);
   }
 };
 

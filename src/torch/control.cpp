@@ -93,15 +93,15 @@ void refuse(const std::string& message) {
 void invoke(Device device, const std::function<Status(const Context&)>& call) {
   ThreadState& state = thread_state;
   OwnedTensor workspace;
-  Context context{
-      .stream = current_stream(device),
-      .plan = state.plan_only ? &state.last_plan : nullptr,
-      .plan_only = state.plan_only,
-      .check_indices = state.check_indices,
-      .backend = state.backend,
-      .kernel = state.kernel,
-      .config = state.config,
-      .allocate = [&](std::size_t bytes) { return allocate_workspace(device, bytes, workspace); }};
+  Context context{.stream = current_stream(device),
+                  .plan = state.plan_only ? &state.last_plan : nullptr,
+                  .plan_only = state.plan_only,
+                  .check_indices = state.check_indices,
+                  .backend = state.backend,
+                  .kernel = state.kernel,
+                  .config = state.config,
+                  .allocate = [&](std::size_t bytes) { return allocate_workspace(device, bytes, workspace); },
+                  .kept_counters = true};
   if (counts().on.load(std::memory_order_relaxed)) {
     context.launched = [start = std::chrono::steady_clock::now()](std::string_view kernel) {
       const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;

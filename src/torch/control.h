@@ -1,5 +1,6 @@
-// Runs a core operator for PyTorch: on its stream, with a workspace from its allocator, under the settings
-// that python/tenon/_control.py chose for this thread. The core keeps no state: it gets them in each Context.
+// Runs a core operator for PyTorch: on its stream, with a workspace from its allocator and the back end's
+// counters, under the settings that python/tenon/_control.py chose for this thread. The core gets them in
+// each Context.
 #pragma once
 
 #include <functional>

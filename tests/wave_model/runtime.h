@@ -52,10 +52,13 @@ inline void copy_to_host(void* host, const void* source, std::size_t bytes, cons
 }
 
 template <class... Parameters>
-void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& /*launch*/,
+void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& launch,
                    const std::type_identity_t<Parameters>&... arguments) {
   model::run_grid({grid.blocks, grid.threads, kModelsAmd ? 64 : 32, grid.cluster, grid.dynamic_shared_bytes},
                   [&] { kernel(arguments...); });
+  for (const int counter : launch.counters) {
+    if (counter != 0) throw ops::Error{StatusCode::DeviceError, "the kernel left a counter that is not zero"};
+  }
 }
 
 }  // namespace tenon::gpu

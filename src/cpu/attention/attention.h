@@ -1,4 +1,4 @@
-// What the two attention kernels share. attention.cpp and cpu/mla/mla.cpp cut a call into jobs.
+// What the two attention kernels share. schedule.h cuts a call into jobs.
 #pragma once
 
 #include "cpu/common/functions.h"
@@ -8,10 +8,10 @@
 namespace tenon::cpu {
 
 using ops::AttentionProblem;
-using ops::kMaxHeadSize;
 
 inline constexpr int kMostKeySize = ops::kMaxLatent + ops::kMaxRope;
 inline constexpr int kMostValueSize = ops::kMaxLatent;
+static_assert(ops::kMaxHeadSize <= kMostValueSize);
 inline constexpr int kLatentPanels = 2;
 
 /// A panel of rows (for MLA, up to kLatentPanels) of one sequence and KV head, over a range of keys. A row is
@@ -74,9 +74,10 @@ class Scoring {
  public:
   explicit Scoring(const AttentionProblem& p)
       : p_(p),
-        scale_(p.scale * (p.kv.k.scale && !p.kv.k.token_scales ? *p.kv.k.scale : 1)),
-        plain_(p.soft_cap == 0 && !p.alibi_slopes && !p.kv.k.token_scales && scale_ > 1e-20F && scale_ <= 1) {
-  }
+        scale_(p.scale * (p.kv.k.scale && !p.kv.k.token_scales ? *p.kv.k.scale : 1) *
+               (p.one_query_scale() ? p.query_scale(0, 0, 0) : 1)),
+        plain_(p.soft_cap == 0 && !p.alibi_slopes && !p.kv.k.token_scales && p.one_query_scale() &&
+               scale_ > 1e-20F && scale_ <= 1) {}
 
   float unit() const { return plain_ ? scale_ : 1; }
   /// Whether `score` would change no product of the job's rows with the keys from begin to end.
@@ -84,11 +85,15 @@ class Scoring {
     return plain_ && job.position(job.rows - 1) - begin <= p_.window_left &&
            end - 1 - job.position(0) <= p_.window_right;
   }
-  /// `distance` is the query's position minus the key's.
-  TENON_INLINE Floats score(Floats product, Floats key_scale, Ints distance, Floats slope) const {
+  /// The row's own scale, or 1.
+  float row_scale(const AttentionJob& job, int row) const {
+    return p_.one_query_scale() ? 1 : p_.query_scale(job.sequence.index, job.token(row), job.head(row));
+  }
+  /// `own_scales` is the row's times the key's, and `distance` the query's position minus the key's.
+  TENON_INLINE Floats score(Floats product, Floats own_scales, Ints distance, Floats slope) const {
     Floats z = product;
     if (!plain_) {
-      z *= key_scale * scale_;
+      z *= own_scales * scale_;
       if (p_.soft_cap != 0) z = p_.soft_cap * tanh(z / p_.soft_cap);
       z -= slope * abs(to_floats(distance));
     }
@@ -103,8 +108,6 @@ class Scoring {
 };
 
 inline constexpr int kBlockKeys = 64;
-/// A call is split until it has about this many jobs, but into no parts shorter than this.
-inline constexpr int kWantedJobs = 48, kLeastSplitKeys = 4 * kBlockKeys;
 
 /// Where a block of keys, or of their values, is stored.
 struct KeyBlock {
@@ -121,7 +124,7 @@ struct KeyBlock {
   }
 
   using Buffer = uint16_t[kBlockKeys][kMostKeySize];
-  /// Makes each row contiguous, of q's type, and padded with zeros to whole runs. The rows of most caches
+  /// Makes each row contiguous, of p.dtype, and padded with zeros to whole runs. The rows of most caches
   /// are so already; others are copied to `buffer`.
   void make_readable(const AttentionProblem& p, const ops::CacheSide& side, Buffer& buffer);
 

@@ -69,11 +69,12 @@ class StreamAttention {
 
   void score(int row, int first_key) {
     const Floats slope = splat(p_.slope(job_.sequence.index, job_.head(row)));
+    const float row_scale = scoring_.row_scale(job_, row);
     const int distance = job_.position(row) - first_key;
     for (int key = 0; key < blocks_.keys.count; key += kLanes) {
       const Ints keys = lane_indices() + key;
-      const Floats z =
-          scoring_.score(load(scores_[row] + key), load(blocks_.keys.scales + key), distance - keys, slope);
+      const Floats z = scoring_.score(load(scores_[row] + key), load(blocks_.keys.scales + key) * row_scale,
+                                      distance - keys, slope);
       store(scores_[row] + key, keys < blocks_.keys.count ? z : splat(-kInfinity));
     }
   }

@@ -5,7 +5,7 @@
 //   scores[key][row] = K[key][d] * queries[d][row]
 //   outputs[d][row] += V[key][d] * weights[key][row]
 // So the softmax never sums across lanes, and keys and values are staged as they lie. With bf16 words the
-// weights are rounded to bf16, as on a GPU. The scratch is about 230 KiB, or for MLA 670; small heads touch
+// weights are rounded to bf16, as on a GPU. The scratch is about 380 KiB, or for MLA 670; small heads touch
 // little of it.
 #include <new>
 
@@ -19,8 +19,6 @@ class TiledAttention {
   using Words = WordsOf<T>;
   static constexpr int kElements = Words::kElements;
   static constexpr int kPanels = kLatent ? kLatentPanels : 1, kRows = kPanels * kPanel;
-  static constexpr int kKeySize = kLatent ? kMostKeySize : kMaxHeadSize;
-  static constexpr int kValueSize = kLatent ? kMostValueSize : kMaxHeadSize;
 
  public:
   TiledAttention(const AttentionProblem& p, const AttentionJob& job)
@@ -33,8 +31,9 @@ class TiledAttention {
         q[lane] = static_cast<const T*>(job.query_row(p, row, spare[lane]));
         positions_[first + lane] = job.position(row);
         slopes_[first + lane] = p.slope(job.sequence.index, head);
+        row_scales_[first + lane] = scoring_.row_scale(job, row);
       }
-      const int64_t ahead = kLatent ? 0 : 2 * p.q.outer_stride * (kLanes / job.group);
+      const int64_t ahead = kLatent || p.q_dtype != p.dtype ? 0 : 2 * p.q.outer_stride * (kLanes / job.group);
       pack_lanes(lanes(queries_, first)[0], q, p.kv.k.head_size, ahead);
       store(row_max_ + first, splat(kNoMax));
       store(sums_ + first, Floats{});
@@ -98,10 +97,10 @@ class TiledAttention {
   /// This and `softmax_step` take the kLanes rows from `row` on.
   void score(int row, int first_key) {
     const Ints distance = load_bytes<Ints>(positions_ + row) - first_key;
-    const Floats slope = load(slopes_ + row);
+    const Floats slope = load(slopes_ + row), row_scale = load(row_scales_ + row);
     for (int key = 0; key < blocks_.keys.count; ++key) {
       float* at = lanes(scores_, row)[key];
-      store(at, scoring_.score(load(at), splat(blocks_.keys.scales[key]), distance - key, slope));
+      store(at, scoring_.score(load(at), row_scale * blocks_.keys.scales[key], distance - key, slope));
     }
   }
 
@@ -171,7 +170,7 @@ class TiledAttention {
   }
 
   void deliver() {
-    alignas(kCacheLine) float by_row[kLanes][kValueSize];
+    alignas(kCacheLine) float by_row[kLanes][kMostValueSize];
     for (int first = 0; first < job_.rows; first += kLanes) {
       unpack_lanes(by_row, lanes(outputs_, first)[0], p_.kv.v.head_size);
       for (int row = first; row < smaller(first + kLanes, job_.rows); ++row) {
@@ -180,11 +179,11 @@ class TiledAttention {
     }
   }
 
-  alignas(kCacheLine) float queries_[kPanels][kKeySize / kElements][kPanel];
+  alignas(kCacheLine) float queries_[kPanels][kMostKeySize / kElements][kPanel];
   alignas(kCacheLine) float stage_[kBlockKeys][kStageWidth];
   alignas(kCacheLine) float scores_[kPanels][kBlockKeys][kPanel];
-  alignas(kCacheLine) float outputs_[kPanels][kValueSize][kPanel];
-  alignas(kCacheLine) float row_max_[kRows], sums_[kRows], slopes_[kRows];
+  alignas(kCacheLine) float outputs_[kPanels][kMostValueSize][kPanel];
+  alignas(kCacheLine) float row_max_[kRows], sums_[kRows], slopes_[kRows], row_scales_[kRows];
   alignas(kCacheLine) int positions_[kRows];
   BlockReader blocks_;
 

@@ -4,10 +4,10 @@
 //
 // q, k and v are [tokens, heads, D]; the cache has any layout of ops::CacheSide.
 //
-// A team of up to 32 lanes owns one head of one token, eight elements a lane, and finds the other element of
-// each pair by a shuffle. A head is wholly in registers before any of it is written, so outputs may be
-// inputs. kAligned says that every row, table and half of the rotated range starts on a multiple of eight
-// elements.
+// A team of up to 64 lanes owns one head of one token, eight elements a lane, and finds the other element of
+// each pair by a shuffle; with kTwoWaves, for NVIDIA's heads over 256, through shared memory. A head is
+// wholly in registers before any of it is written, so outputs may be inputs. kAligned says that every row,
+// table and half of the rotated range starts on a multiple of eight elements.
 #include <bit>
 
 #include "core/kernel.h"
@@ -19,7 +19,34 @@ namespace {
 
 constexpr int kThreads = 128;
 
-template <class T>
+template <bool kTwoWaves, class Combine>
+TENON_DEVICE float reduce_team(float value, int team, Combine combine) {
+  if constexpr (kTwoWaves) {
+    __shared__ float partials[kThreads / kWave];  // A kernel makes one reduction of each kind.
+    value = reduce_group(value, kWave, combine);
+    if (lane() == 0) partials[wave_index()] = value;
+    __syncthreads();
+    return combine(value, partials[wave_index() ^ 1]);
+  } else {
+    return reduce_group(value, team, combine);
+  }
+}
+
+template <class T, bool kAligned, bool kTwoWaves>
+TENON_DEVICE Raw<Held<T>> rotate_team(const Raw<Held<T>>& raw, const Angles& angles,
+                                      const RopeProblem& problem, int d) {
+  if constexpr (kTwoWaves) {
+    __shared__ Raw<Held<T>> packs[kThreads];
+    packs[thread_index()] = raw;
+    __syncthreads();
+    const Raw<Held<T>>* head = &packs[thread_index() - d / 8];
+    return rotate<T, kAligned>(raw, angles, problem, d, [&](int pack) { return head[pack]; });
+  } else {
+    return rotate<T, kAligned>(raw, angles, problem, d);
+  }
+}
+
+template <class T, bool kTwoWaves>
 TENON_DEVICE Raw<Held<T>> normalise(const Raw<Held<T>>& raw, const Pack& raw_weight,
                                     const RopeProblem& problem, int team) {
   Floats x = to_floats<Held<T>>(raw);
@@ -27,7 +54,8 @@ TENON_DEVICE Raw<Held<T>> normalise(const Raw<Held<T>>& raw, const Pack& raw_wei
   float squares = 0;
   TENON_UNROLL
   for (const float value : x.v) squares += value * value;
-  const float scale = rms_scale(group_sum(squares, team), problem.head_size, problem.norm_eps);
+  const float scale =
+      rms_scale(reduce_team<kTwoWaves>(squares, team, Sum{}), problem.head_size, problem.norm_eps);
   TENON_UNROLL
   for (int e = 0; e < 8; ++e) x.v[e] = x.v[e] * scale * weight.v[e];
   return held<T>(x);
@@ -72,7 +100,7 @@ struct Schedule {
   bool k_packs, v_packs;
 };
 
-template <class T, bool kAligned>
+template <class T, bool kAligned, bool kTwoWaves>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem problem, const Schedule schedule) {
   const int all_heads = problem.q_heads + problem.k_heads + problem.v_heads;
   const int64_t item = block_index() * (kThreads / schedule.team) + thread_index() / schedule.team;
@@ -99,15 +127,15 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem proble
   if (problem.rotary_width > 0) {
     const Angles angles = load_angles<T, kAligned>(problem, row, d);
     if (problem.q_norm_weight != nullptr || problem.k_norm_weight != nullptr) {
-      const auto normalised = normalise<T>(x, weight, problem, schedule.team);
+      const auto normalised = normalise<T, kTwoWaves>(x, weight, problem, schedule.team);
       if (norm_weight != nullptr) x = normalised;
     }
-    const auto rotated = rotate<T, kAligned>(x, angles, problem, d);
+    const auto rotated = rotate_team<T, kAligned, kTwoWaves>(x, angles, problem, d);
     if (!is_v) x = rotated;
   }
   float amax = 0;
   if (problem.cache.k.token_scales || problem.cache.v.token_scales) {
-    amax = group_amax(amax_of(to_floats<Held<T>>(x)), schedule.team);
+    amax = reduce_team<kTwoWaves>(amax_of(to_floats<Held<T>>(x)), schedule.team, Amax{});
   }
 
   if (!live) return;
@@ -141,7 +169,11 @@ void launch_rope(const RopeProblem& problem, const ops::Launch& launch) {
                           problem.caches && problem.cache.v.packs_dims(cache_bytes)};
   const int64_t items = int64_t{problem.tokens} * (problem.q_heads + problem.k_heads + problem.v_heads);
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    launch_kernel(is_aligned(problem) ? rope_kernel<T, true> : rope_kernel<T, false>,
+    constexpr bool kWide = 8 * kWave < ops::kMaxHeadSize;
+    const bool aligned = is_aligned(problem);
+    const auto narrow = aligned ? rope_kernel<T, true, false> : rope_kernel<T, false, false>;
+    const auto wide = aligned ? rope_kernel<T, true, kWide> : rope_kernel<T, false, kWide>;
+    launch_kernel(schedule.team > kWave ? wide : narrow,
                   {ceil_div(items, kThreads / schedule.team), kThreads}, launch, problem, schedule);
   });
 }

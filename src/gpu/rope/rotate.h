@@ -98,22 +98,22 @@ struct TokenIndices {
   }
 };
 
-template <class T, bool kAligned>
+/// `raw` holds elements d..d+7, and pack_of(i) gives the head's elements 8i..8i+7.
+template <class T, bool kAligned, class PackOf>
 TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, const RopeProblem& problem,
-                                 int d) {
-  const int leader = lane() - d / 8;
+                                 int d, PackOf pack_of) {
   Floats x = to_floats<Held<T>>(raw);
   Floats partners;
   if constexpr (kAligned) {
     const Floats other =
-        to_floats<Held<T>>(shuffle(raw, leader + RotaryPair(problem, d - problem.rotary_begin).partner / 8));
+        to_floats<Held<T>>(pack_of(RotaryPair(problem, d - problem.rotary_begin).partner / 8));
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) partners.v[e] = problem.neox ? other.v[e] : other.v[e ^ 1];
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
       const int partner = RotaryPair(problem, d + e - problem.rotary_begin).partner;
-      const Floats other = to_floats<Held<T>>(shuffle(raw, leader + partner / 8));
+      const Floats other = to_floats<Held<T>>(pack_of(partner / 8));
       partners.v[e] = other.v[0];
       TENON_UNROLL
       for (int i = 1; i < 8; ++i) partners.v[e] = i == partner % 8 ? other.v[i] : partners.v[e];
@@ -128,6 +128,14 @@ TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, 
     if (pair.rotated) x.v[e] = fmaf(x.v[e], angles.cos.v[e], sin * partners.v[e]);
   }
   return held<T>(x);
+}
+
+/// For a head within one wave.
+template <class T, bool kAligned>
+TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, const RopeProblem& problem,
+                                 int d) {
+  const int leader = lane() - d / 8;
+  return rotate<T, kAligned>(raw, angles, problem, d, [&](int pack) { return shuffle(raw, leader + pack); });
 }
 
 inline bool has_aligned_rotation(const RopeProblem& problem) {

@@ -31,7 +31,8 @@ struct KeyPlace {
 };
 
 struct AttentionProblem {
-  DType dtype = DType::Other;
+  DType dtype = DType::Other;    ///< The 16-bit type
+  DType q_dtype = DType::Other;  ///< `dtype`, or fp8
   DType out_dtype = DType::Other;
   int batch = 0, tokens = 0, heads = 0;
   int group = 0;  ///< Query heads for each KV head
@@ -57,6 +58,9 @@ struct AttentionProblem {
   int64_t alibi_batch_stride = 0;
   const float* sinks = nullptr;
   const float* out_scale = nullptr;
+  const float* q_scale = nullptr;  ///< Only with fp8 queries
+  int64_t q_scale_sequence_stride = 0, q_scale_token_stride = 0;
+  int64_t q_scale_kv_head_stride = 0, q_scale_head_stride = 0;
 
   /// A sequence without its keys.
   TENON_INLINE Sequence queries_of(int b) const {
@@ -96,6 +100,17 @@ struct AttentionProblem {
   TENON_INLINE KeyPlace place(const Sequence& s, int key) const { return place(s, key, table_entry(s, key)); }
   TENON_INLINE float slope(int b, int head) const {
     return alibi_slopes != nullptr ? alibi_slopes[b * alibi_batch_stride + head] : 0.0F;
+  }
+  /// What multiplies a row of q. `token` counts over the whole batch, and `head` over the query heads.
+  TENON_INLINE float query_scale(int sequence, int token, int head) const {
+    if (q_scale == nullptr) return 1;
+    return q_scale[sequence * q_scale_sequence_stride + token * q_scale_token_stride +
+                   by_group.divide(head) * q_scale_kv_head_stride + head * q_scale_head_stride];
+  }
+  /// Whether `query_scale` is the same for every row.
+  TENON_INLINE bool one_query_scale() const {
+    return (q_scale_sequence_stride | q_scale_token_stride | q_scale_kv_head_stride | q_scale_head_stride) ==
+           0;
   }
 };
 

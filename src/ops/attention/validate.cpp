@@ -19,9 +19,16 @@ Argument own_type_or_fp8(const Call& call, const Argument& tensor, DType own) {
   return tensor;
 }
 
-void require_queries(const Argument& q, int max_head_size) {
+void require_queries(const Call& call, const Argument& q, int max_head_size) {
+  call.require_native_fp8(q.type({DType::BF16, DType::F16, DType::E4M3FN, DType::E4M3FNUZ}));
   q.shape({kAny, kAny, kAny}).size_in(1, 1, kMaxLength).size_in(2, 1, max_head_size);
   if (q.row_count() > kMaxLength) q.reject_shape("at most 2^29 heads in all");
+}
+
+Argument scale_of_fp8(Call& call, const char* name, const Tensor& scale, const Argument& scaled) {
+  if (scale && !is_fp8(scaled.dtype()))
+    reject(name, "is given", std::string("none for a 16-bit ") + scaled.name());
+  return call.input(name, scale, kOptional);
 }
 
 Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int rank) {
@@ -52,6 +59,28 @@ namespace {
 
 const float* out_scale(Call& call, const Tensor& scale) {
   return call.input("out_scale", scale, kOptional).one_float().data<float>();
+}
+
+DType type_of_16_bits(const AttentionArgs& args) {
+  for (const DType type : {args.q.dtype, args.kv.k.dtype, args.out.dtype}) {
+    if (type == DType::BF16 || type == DType::F16) return type;
+  }
+  return DType::BF16;
+}
+
+void add_query_scale(Call& call, const Tensor& tensor, const Argument& q, AttentionProblem& p) {
+  const Argument scale = scale_of_fp8(call, "q_scale", tensor, q).type({DType::F32});
+  p.q_scale = scale.data<float>();
+  if (!scale || scale.elements() == 1) return;
+  if (tensor.rank == 2) {
+    p.q_scale_sequence_stride = scale.shape({p.batch, p.kv.heads}).stride(0);
+    p.q_scale_kv_head_stride = scale.stride(1);
+  } else if (tensor.rank == 3) {
+    p.q_scale_token_stride = scale.shape({p.tokens, p.heads, 1}).stride(0);
+    p.q_scale_head_stride = scale.stride(1);
+  } else {
+    scale.reject_shape("one element, [sequences, KV heads] or [tokens, heads, 1]");
+  }
 }
 
 int window_bound(const char* name, int bound) {
@@ -139,10 +168,11 @@ void check_indices(const Call& call, const Batch& batch, const AttentionProblem&
 }  // namespace ops
 
 TENON_DEFINE(attention, AttentionArgs) {
-  const Argument q = call.input("q", args.q).type({DType::BF16, DType::F16});
-  require_queries(q, kMaxHeadSize);
+  const Argument q = call.input("q", args.q);
+  require_queries(call, q, kMaxHeadSize);
   AttentionProblem p;
-  p.dtype = q.dtype();
+  p.dtype = type_of_16_bits(args);
+  p.q_dtype = q.dtype();
   p.tokens = q.size(0);
   p.heads = q.size(1);
   p.q = q.rows();
@@ -156,6 +186,7 @@ TENON_DEFINE(attention, AttentionArgs) {
   p.by_group = Divisor(p.group);
   const Batch batch = add_batch(call, args, q, p);
   add_scoring(call, args, p);
+  add_query_scale(call, args.q_scale, q, p);
 
   const Argument out = own_type_or_fp8(call, call.output("out", args.out), p.dtype);
   p.out = out.shape_of(q, p.kv.v.head_size).rows();

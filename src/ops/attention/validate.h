@@ -9,8 +9,10 @@ namespace tenon::ops {
 Lse lse_view(const Argument& lse, int heads, int tokens);
 /// Requires the type `own`, or the device's fp8.
 Argument own_type_or_fp8(const Call& call, const Argument& tensor, DType own);
-/// Requires [tokens, heads, D].
-void require_queries(const Argument& q, int max_head_size);
+/// Requires [tokens, heads, D], of a 16-bit type or the device's fp8.
+void require_queries(const Call& call, const Argument& q, int max_head_size);
+/// An optional scale, which only an fp8 tensor may have.
+Argument scale_of_fp8(Call& call, const char* name, const Tensor& scale, const Argument& scaled);
 /// An optional int32 tensor with dense rows.
 Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int rank);
 /// Deals the tokens of q to the problem's sequences.

@@ -4,7 +4,7 @@
 
 namespace tenon::ops {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 
 /// K or V in any layout. Element (block, head, token, d) is at offset(block, head, token) + dim_offset(d).
 /// An axis that the layout splits in runs of x elements has shift = log2(x); any other has shift 0.

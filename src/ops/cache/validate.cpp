@@ -21,7 +21,7 @@ struct Axes {
 
 CacheSide side(const Argument& tensor, Axes axes, int64_t head_size) {
   tensor.dense_rows();
-  if (head_size < 1 || head_size > kMaxHeadSize) tensor.reject_shape("a head size from 1 to 256");
+  if (head_size < 1 || head_size > kMaxHeadSize) tensor.reject_shape("a head size from 1 to 512");
   CacheSide side;
   side.data = tensor.data();
   side.block_stride = axes.token == 0 ? 0 : tensor.stride(0);

@@ -11,10 +11,8 @@ inline constexpr int kMaxRope = 64;
 /// Attention with one KV head. `q`, kv.k and kv.v are the latent parts, and a row's rope part follows its
 /// latent one in the cache. `dtype` is the output's. `sequence` and `visible` replace those of the base.
 struct MlaProblem : AttentionProblem {
-  DType q_dtype = DType::Other;
   Rows q_rope;
   int rope_size = 0;
-  const float* q_scale = nullptr;
 
   const int* cu_pages = nullptr;
   int table_size = 0;              ///< With cu_pages

@@ -11,9 +11,7 @@ namespace ops {
 namespace {
 
 float* fp8_scale(Call& call, const char* name, const Tensor& scale, const Argument& scaled) {
-  if (scale && !is_fp8(scaled.dtype()))
-    reject(name, "is given", std::string("none for a 16-bit ") + scaled.name());
-  return call.input(name, scale, kOptional).one_float().data<float>();
+  return scale_of_fp8(call, name, scale, scaled).one_float().data<float>();
 }
 
 Cache latent_cache(Call& call, const Argument& tensor, const Tensor& scale, DType dtype, int width) {
@@ -117,9 +115,7 @@ MlaPrepareProblem cache_write(Call& call, const WriteMlaCacheArgs& args) {
 
 TENON_DEFINE(mla_attention, MlaAttentionArgs) {
   const Argument q = call.input("q_latent", args.q_latent);
-  q.type({DType::BF16, DType::F16, DType::E4M3FN, DType::E4M3FNUZ});
-  require_queries(q, kMaxLatent);
-  call.require_native_fp8(q);
+  require_queries(call, q, kMaxLatent);
   const Argument rope =
       call.input("q_rope", args.q_rope).type({q.dtype()}).shape({q.size(0), q.size(1), kAny});
   const Argument out = call.output("out", args.out).type({DType::BF16, DType::F16}).shape_of(q);

@@ -34,6 +34,7 @@ TENON_OPERATOR(attention) {
   TENON_FIELD(out_scale, .optional = true);
   TENON_FIELD(may_skip, .defaulted = true);
   TENON_FIELD(zero_out, .defaulted = true);
+  TENON_FIELD(q_scale, .optional = true, .defaulted = true);
 }
 
 TENON_OPERATOR(merge_attention) {
