@@ -7,7 +7,7 @@ twice, even under `no_grad`. So this wraps the function that `torch.ops.tenon.<o
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +17,8 @@ from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_m
 from torch.autograd import forward_ad
 
 _Dispatch = Callable[..., object]
+Check = Callable[[Callable[[str], Any]], object]
+"""Raises if it refuses a call. It gets a function that gives an argument by its name."""
 
 
 class _Thread(threading.local):
@@ -100,13 +102,19 @@ def _is_below_autograd() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
 
 
-def _tracked(operator: str, schema: torch.FunctionSchema, dispatch: _Dispatch) -> _Dispatch:
+def tracked(
+    operator: str, dispatch: _Dispatch, check: Check | None = None, only_if: Collection[object] = ()
+) -> _Dispatch:
+    """Wrap the function behind an operator. `check` comes first, in each call while `only_if` has items."""
+    schema = getattr(torch.ops.tenon, operator).default._schema
     names = [argument.name for argument in schema.arguments]
     written = [place for place, argument in enumerate(schema.arguments) if argument.is_write]
 
     @functools.wraps(dispatch)
     def run(*args: object, **kwargs: object) -> object:
         values = args + tuple(map(kwargs.get, names[len(args) :])) if kwargs else args
+        if check and only_if:
+            check(dict(zip(names, values, strict=False)).get)
         if forward_ad._current_level >= 0 and any(map(_has_tangent, values)):
             _refuse(operator)
         wants_gradient = False
@@ -131,10 +139,3 @@ def _tracked(operator: str, schema: torch.FunctionSchema, dispatch: _Dispatch) -
         return result
 
     return run
-
-
-def track(operator: str) -> None:
-    """Make autograd see the calls of `torch.ops.tenon.<operator>`, and of its `default`."""
-    packet = getattr(torch.ops.tenon, operator)
-    for entry in (packet.default, packet):
-        entry._op = _tracked(operator, packet.default._schema, entry._op)

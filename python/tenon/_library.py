@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tenon._autograd import track
+from tenon._autograd import tracked
 
 DIRECTORY = Path(os.environ.get("TENON_LIBRARY_DIR") or Path(__file__).parent / "lib").resolve()
 _PATH = DIRECTORY / "libtenon_torch.so"
@@ -71,4 +71,6 @@ if _registered.startswith("!"):
 OPERATORS = _registered.split()
 for _operator in OPERATORS:
     torch.library.register_fake(f"tenon::{_operator}", functools.partial(_trace, _operator))
-    track(_operator)
+    _packet = getattr(ops, _operator)
+    for _entry in (_packet.default, _packet):
+        _entry._op = tracked(_operator, _entry._op)

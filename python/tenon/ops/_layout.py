@@ -4,13 +4,12 @@ The mark is on the tensor, where `deepcopy` and pickling keep it, and on the mem
 a `Parameter` find it. `_copies.py` knows new memory. `is_shuffled` is AITER's name, which programs also set.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from tenon._autograd import Check, tracked
 from tenon._library import ops
 from tenon.ops._copies import Order, order_of_copy, shuffles
 from tenon.ops._outputs import size
@@ -53,21 +52,10 @@ def check_layout(operator: str, name: str, weight: Tensor, layout: str, interlea
     return True
 
 
-def check_when_run(operator: str, check: Callable[[Callable[[str], Any]], object]) -> None:
-    """Make compiled code check layouts too: it was traced with no memory, and calls `torch.ops` itself.
-
-    `check` gets a function that gives an argument by its name.
-    """
+def check_when_run(operator: str, check: Check) -> None:
+    """Make compiled code check layouts too: it was traced with no memory, and calls `torch.ops` itself."""
     overload = getattr(ops, operator).default
-    names, dispatch = [argument.name for argument in overload._schema.arguments], overload._op
-
-    @functools.wraps(dispatch)
-    def run(*args: object, **kwargs: object) -> object:
-        if shuffles:
-            check(dict(zip(names, args, strict=False), **kwargs).get)
-        return dispatch(*args, **kwargs)
-
-    overload._op = run
+    overload._op = tracked(operator, overload._op.__wrapped__, check, only_if=shuffles)
 
 
 def _keeps_rows(weight: Tensor, order: Order, interleaved: bool) -> bool:
