@@ -5,16 +5,16 @@ dimensions and the CPU small ones. Exits with 1 unless every pattern fuses, laun
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from measure import Args, Verdicts, main, show_census, token_errors, verdict
 from torch import Tensor
 
 import tenon
+from tenon._testing.memory import for_timing
 from tenon._testing.models import QWEN3_8B, Heads, Model
-from tenon.bench.draw import fp8_type
+from tenon.bench.layers.decoder import Qwen3, Sizes
 from tenon.bench.targets.attention import PAGE
 from tenon.bench.timing import measure
 from tenon.fusion import FusionPass
@@ -29,114 +29,59 @@ MOST_ERROR_RATIO = 1.25
 
 SMALL = Model("small", 512, Heads(8, 2, 64, 64), 1024)
 
-
-class Step(NamedTuple):
-    """The inputs of a decode step. `x` is the output of the layer before, not yet added to `residual`."""
-
-    x: Tensor
-    residual: Tensor
-    kv: Tensor
-    positions: Tensor
-    slots: Tensor
-    block_table: Tensor
-    lengths: Tensor
-
-    def cache(self) -> tenon.KvCache:
-        k, v = self.kv.chunk(2, -1)
-        return tenon.KvCache(k, v, "hnd")
+Run = Callable[[], tuple[Tensor, Tensor]]
 
 
-Layer = Callable[[Step], tuple[Tensor, Tensor]]
+class Unfused:
+    """Stands for `tenon` in the layer, and takes each fused operator's steps one by one."""
+
+    quantize = staticmethod(tenon.quantize)
+    scaled_linear = staticmethod(tenon.scaled_linear)
+    paged_attention = staticmethod(tenon.paged_attention)
+
+    def rms_norm_quantize(self, x: Tensor, weight: Tensor, scheme: tenon.Scheme, **given: Tensor) -> Any:
+        total = torch.add(x, given["residual"], out=given["residual_out"])
+        return self.quantize(tenon.rms_norm(total, weight), scheme)
+
+    def gated_activation_quantize(self, x: Tensor, scheme: tenon.Scheme) -> Any:
+        return self.quantize(tenon.gated_activation(x), scheme)
+
+    def rope_and_cache(self, q: Any, k: Any, v: Any, rotation: Any, *place: Any, **norms: Tensor) -> Any:
+        q, k = tenon.rms_norm(q, norms["q_norm_weight"]), tenon.rms_norm(k, norms["k_norm_weight"])
+        q, k = tenon.rope(q, k, rotation)
+        tenon.write_cache(k, v, *place)
+        return q
 
 
-def fp8_linear(x: Tensor, weight: tenon.Quantized) -> Tensor:
-    return tenon.scaled_linear(tenon.quantize(x, tenon.Scheme(weight.codes.dtype)), weight)
+class Unquantised(Unfused):
+    """Leaves the products' inputs in bf16, as a yardstick."""
+
+    quantize = staticmethod(lambda x, scheme: x)
+    scaled_linear = staticmethod(lambda x, w: (x.float() @ (w.codes.float() * w.scales).T).to(x.dtype))
 
 
-def unquantised_linear(x: Tensor, weight: tenon.Quantized) -> Tensor:
-    """Leaves the input in bf16, as a yardstick."""
-    codes, scales = weight
-    return (x.float() @ (codes.float() * scales).T).to(x.dtype)
+def running_on(ops: Any, layer: Qwen3) -> Run:
+    return lambda: layer.forward(lambda step: step.run(ops))
 
 
-class Qwen3Layer(torch.nn.Module):
-    def __init__(self, sizes: Model, context: int, fp8: torch.dtype) -> None:
-        super().__init__()
-        self.head_size = size = sizes.heads.key_size
-        self.widths = [heads * size for heads in (sizes.heads.query, sizes.heads.kv, sizes.heads.kv)]
-        self.qkv, self.o, self.gate_up, self.down = (
-            tenon.quantize(torch.randn(n, k, dtype=torch.bfloat16) * k**-0.5, tenon.Scheme(fp8))
-            for n, k in sizes.weights().values()
-        )
-        self.input_norm, self.mlp_norm, self.q_norm, self.k_norm = (
-            torch.empty(width, dtype=torch.bfloat16).uniform_(0.75, 1.25)
-            for width in (sizes.hidden, sizes.hidden, size, size)
-        )
-        frequencies = 1e6 ** -(torch.arange(0, size, 2) / size)
-        angles = torch.outer(torch.arange(context), frequencies)
-        self.cos, self.sin = angles.cos(), angles.sin()
-
-    def forward(self, step: Step, linear: Callable[..., Tensor] = fp8_linear) -> tuple[Tensor, Tensor]:
-        residual = step.x + step.residual
-        qkv = linear(tenon.rms_norm(residual, self.input_norm), self.qkv)
-        q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in qkv.split(self.widths, -1))
-        q, k = tenon.rms_norm(q, self.q_norm), tenon.rms_norm(k, self.k_norm)
-        q, k = tenon.rope(q, k, tenon.Rotation(step.positions, self.cos, self.sin))
-        cache = step.cache()
-        tenon.write_cache(k, v, cache, step.slots)
-        attended = tenon.paged_attention(q, cache, step.block_table, step.lengths)
-
-        residual = linear(attended.flatten(1), self.o) + residual
-        gate_up = linear(tenon.rms_norm(residual, self.mlp_norm), self.gate_up)
-        return linear(tenon.gated_activation(gate_up), self.down), residual
+def results(layer: Qwen3, run: Run) -> tuple[dict[str, Tensor], bool]:
+    """Run, and restore the cache. Return a row for each token, and whether all other slots were unchanged."""
+    before = layer.kv.clone()
+    output, residual = run()
+    written = layer.slots // PAGE, slice(None), layer.slots % PAGE
+    rows = {"output": output, "residual": residual, "cache": layer.kv[written].flatten(1)}
+    layer.kv[written] = before[written]
+    return {name: tensor.float() for name, tensor in rows.items()}, torch.equal(layer.kv, before)
 
 
-def fused_by_hand(layer: Qwen3Layer, step: Step) -> tuple[Tensor, Tensor]:
-    """What the pass should make of the layer, bit for bit."""
-    scheme, residual = tenon.Scheme(layer.qkv.codes.dtype), step.residual.clone()
-    add_norm = partial(tenon.rms_norm_quantize, scheme=scheme, residual=residual, residual_out=residual)
-    qkv = tenon.scaled_linear(add_norm(step.x, layer.input_norm), layer.qkv)
-    cache = step.cache()
-    q = tenon.rope_and_cache(
-        *(part.unflatten(-1, (-1, layer.head_size)) for part in qkv.split(layer.widths, -1)),
-        *(tenon.Rotation(step.positions, layer.cos, layer.sin), cache, step.slots),
-        q_norm_weight=layer.q_norm,
-        k_norm_weight=layer.k_norm,
-    )
-    attended = tenon.paged_attention(q, cache, step.block_table, step.lengths)
-    normed = add_norm(fp8_linear(attended.flatten(1), layer.o), layer.mlp_norm)
-    gate_up = tenon.scaled_linear(normed, layer.gate_up)
-    return tenon.scaled_linear(tenon.gated_activation_quantize(gate_up, scheme), layer.down), residual
-
-
-def random_step(sizes: Model, context: int) -> Step:
-    pages = context // PAGE
-    x, residual = (torch.randn(TOKENS, sizes.hidden, dtype=torch.bfloat16) for _ in range(2))
-    kv = torch.randn(TOKENS * pages, sizes.heads.kv, PAGE, 2 * sizes.heads.key_size, dtype=torch.bfloat16)
-    block_table = torch.randperm(TOKENS * pages).view(TOKENS, pages)
-    positions = context - 1 - torch.arange(TOKENS)
-    slots = block_table[:, -1] * PAGE + positions % PAGE
-    return Step(x, residual, kv, positions, slots, block_table.int(), positions.int() + 1)
-
-
-def results(layer: Layer, step: Step) -> tuple[dict[str, Tensor], bool]:
-    """Run on a copy of the cache. Return a row for each token, and whether all other slots are unchanged."""
-    kv = step.kv.clone()
-    output, residual = layer(step._replace(kv=kv))
-    written = step.slots // PAGE, slice(None), step.slots % PAGE
-    rows = {"output": output, "residual": residual, "cache": kv[written].flatten(1)}
-    kv[written] = step.kv[written]
-    return {name: tensor.float() for name, tensor in rows.items()}, torch.equal(kv, step.kv)
-
-
-def compare(layer: Qwen3Layer, compiled: dict[str, Layer], step: Step) -> Verdicts:
-    unfused, _ = results(compiled["unfused"], step)
-    fused, unchanged = results(compiled["fused"], step)
+def compare(layer: Qwen3, compiled: dict[str, Run]) -> Verdicts:
+    by_hand, _ = results(layer, layer.forward)
+    exact, _ = results(layer, running_on(Unquantised(), layer))
+    fused, unchanged = results(layer, compiled["fused"])
+    unfused, _ = results(layer, compiled["unfused"])
     yield verdict("slots that the step does not own are unchanged", unchanged)
-    by_hand, _ = results(partial(fused_by_hand, layer), step)
     identical = all(torch.equal(fused[name], by_hand[name]) for name in fused)
     yield verdict("the fused layer has the bits of the fused operators called by hand", identical)
-    exact, _ = results(partial(layer, linear=unquantised_linear), step)
     for name, truth in exact.items():
         after, before = (float(token_errors(rows[name], truth).max()) for rows in (fused, unfused))
         finding = f"{name:9} error from unquantised activations: unfused {before:.2e}, fused {after:.2e}"
@@ -146,30 +91,30 @@ def compare(layer: Qwen3Layer, compiled: dict[str, Layer], step: Step) -> Verdic
 def decode(args: Args) -> Verdicts:
     device = torch.device(args.device)
     on_gpu = device.type != "cpu"
-    sizes, context = (QWEN3_8B, 1024) if on_gpu else (SMALL, 64)
-    fp8 = fp8_type(device)
     torch.manual_seed(0)
-    with device:
-        layer, step = Qwen3Layer(sizes, context, fp8), random_step(sizes, context)
+    with for_timing(device):
+        layer = Qwen3(Sizes(TOKENS, 1024, QWEN3_8B) if on_gpu else Sizes(TOKENS, 64, SMALL))
     fusion = FusionPass()
     options = {"fx_graph_cache": False, "compile_threads": 1}  # The pass counts only graphs that it sees.
     compiled = {
-        name: torch.compile(layer, fullgraph=True, dynamic=False, options=options | extra)
+        name: torch.compile(
+            running_on(Unfused(), layer), fullgraph=True, dynamic=False, options=options | extra
+        )
         for name, extra in (("unfused", {}), ("fused", {"post_grad_custom_post_pass": fusion}))
     }
-    yield from compare(layer, compiled, step)
+    yield from compare(layer, compiled)
     yield verdict(f"fused: {dict(fusion.counts)}", fusion.counts == EXPECTED)
 
     launches = {}
     for name, function in compiled.items():
         title = f"\n{name}{'' if on_gpu else ' (only kernels of Tenon)'}"
-        census = show_census(title, partial(function, step), CENSUS_STEPS, step.x.device)
+        census = show_census(title, function, CENSUS_STEPS, layer.kv.device)
         launches[name], seconds = (sum(each) / CENSUS_STEPS for each in zip(*census.values(), strict=True))
         print(f"{name}: {launches[name]:g} launches and {seconds * 1e6:.1f} µs of kernels a step")
     yield verdict("launches fall", launches["fused"] < launches["unfused"])
 
     if on_gpu:
-        replays = measure({name: [partial(function, step)] for name, function in compiled.items()}, device)
+        replays = measure({name: [function] for name, function in compiled.items()}, device)
         times = ", ".join(f"{name} {seconds * 1e6:.1f} µs" for name, seconds in replays.items())
         print(f"\nCUDA graph replay: {times} ({replays['unfused'] / replays['fused']:.2f}x)")
 

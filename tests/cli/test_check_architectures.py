@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tenon._check.cases import Step, list_cases
-from tenon._check.layers import Activation, Attention, CacheWrite, Mla, Moe, Norm, Rope, Routing
+from tenon._check.layers import Activation, Attention, CacheWrite, Experts, Mla, Norm, Rope, Routing
 from tenon._check.learn.model import read_model
 from tenon._check.outcome import run_case
 
@@ -85,7 +85,7 @@ def test_a_default_config_is_checked(kind, learn):
     ("kind", "settings", "operation", "facts"),
     [
         ("gpt_oss", {}, Attention, {"window": 16, "sinks": True}),
-        ("gpt_oss", {}, Moe, {"biased": True, "activation": {"activation": "swiglu", "limit": 7.0}}),
+        ("gpt_oss", {}, Experts, {"biased": True, "activation": {"activation": "swiglu", "limit": 7.0}}),
         ("gemma2", {}, Attention, {"soft_cap": 50.0, "scale": 1 / 16, "window": 0}),
         ("gemma2", {}, Norm, {"weight_offset": 1.0, "adds_residual": True}),
         ("gemma2", {}, Activation, {"options": {"activation": "gelu_tanh"}}),
@@ -94,7 +94,7 @@ def test_a_default_config_is_checked(kind, learn):
         ("smollm3", {}, CacheWrite, {"rope": None}),
         ("qwen3", {}, CacheWrite, {"rope": Rope("neox", 128), "norm_eps": 1e-6}),
         ("cohere", {}, Norm, {"centred": True}),
-        ("llama4_text", {}, Moe, {"weight_first": True}),
+        ("llama4_text", {}, Experts, {"weight_first": True}),
         (
             *("deepseek_v2", {"norm_topk_prob": True, "num_experts_per_tok": 2}, Routing),
             {"rule": {"scoring": "softmax", "renormalize": True, "scale": 1.0}},

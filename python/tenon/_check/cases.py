@@ -11,14 +11,13 @@ from tenon._check.layers import (
     Activation,
     Attention,
     CacheWrite,
+    Experts,
     Gemm,
-    Heads,
     Mla,
     MlaNorms,
     MlaUp,
     MlaWrite,
     Model,
-    Moe,
     Norm,
     Operation,
     Routing,
@@ -148,7 +147,7 @@ class _Calls:
             MlaUp: self._mla_up,
             Mla: self._mla,
             Routing: self._routing,
-            Moe: self._moe,
+            Experts: self._moe,
         }
         return makers[type(operation)](operation)
 
@@ -211,12 +210,8 @@ class _Calls:
         size = _bytes(format, n * layer.k)
         return Case(layer.part, _label(format, n, layer.k), build, limit, weight_bytes=size)
 
-    def _heads(self, heads: Heads) -> str:
-        values = "" if heads.value_size == heads.size else f"/{heads.value_size}"
-        return f"{heads.queries}/{heads.keys} x {heads.size}{values}{self._cache}"
-
     def _cache_write(self, layer: CacheWrite) -> Iterator[Case]:
-        (queries, keys, size, v_size), shape = layer.heads, self._heads(layer.heads)
+        (queries, keys, size, v_size), shape = layer.heads, f"{layer.heads}{self._cache}"
         settings = self._kv_cache | {"tokens": self._tokens, "size": size, "v_size": v_size}
         if layer.rope is None:
             build = self._with_fp8(cache.write_cache_call, heads=keys, **settings)
@@ -235,10 +230,10 @@ class _Calls:
             kv_lens=(*others, last + (layer.window if layer.window <= _LONGEST_WINDOW else 0)),
             q_lens=1 if step.name == "decode" else step.queries,
             max_query_len=max(step.queries),
-            heads=(heads.queries, heads.keys),
-            size=heads.size,
+            heads=(heads.query, heads.kv),
+            size=heads.key_size,
             v_size=heads.value_size,
-            q_std=attention.Q_STD / (layer.scale * heads.size**0.5),
+            q_std=attention.Q_STD / (layer.scale * heads.key_size**0.5),
             scale=layer.scale,
             causal=layer.causal,
             window=(layer.window - 1, -1),
@@ -253,7 +248,7 @@ class _Calls:
             "sinks": layer.sinks,
             "not causal": not layer.causal,
         }
-        shape = ", ".join([self._heads(heads), *(name for name, has in features.items() if has)])
+        shape = ", ".join([f"{heads}{self._cache}", *(name for name, has in features.items() if has)])
         yield Case("attention", shape, build, SEVERAL_ROUNDINGS)
 
     def _mla_norms(self, layer: MlaNorms) -> Iterator[Case]:
@@ -337,21 +332,22 @@ class _Calls:
         build = partial(routing.route_call, **sizes, dtype=FP32, bias=bias, **layer.rule)
         yield Case("routing", f"top {layer.top_k} of {layer.experts}", build, NO_ROUNDING)
 
-    def _moe(self, layer: Moe) -> Iterator[Case]:
+    def _moe(self, layer: Experts) -> Iterator[Case]:
         """Draw the experts that fit half of a GPU's free memory, or the CPU reference's time."""
-        format, weights = layer.format, 3 * layer.width * layer.inner
+        format, sizes = layer.format, layer.sizes
+        weights = 3 * sizes.hidden * sizes.inner
         if self._device.type == "cpu":
             affordable = _CPU_WEIGHTS // weights
         else:
             affordable = int(free_memory(self._device) / 2 / _bytes(format, weights))
-        experts = min(layer.experts, max(affordable, layer.top_k))
+        experts = min(sizes.experts, max(affordable, sizes.top_k))
         is_static = format.inputs == "static"
         build = self._with_fp8(
             moe.moe_call,
             tokens=self._tokens,
             experts=experts,
-            top_k=layer.top_k,
-            size=(layer.width, layer.inner + -layer.inner % format.granule),  # As the loader pads it
+            top_k=sizes.top_k,
+            size=(sizes.hidden, sizes.inner + -sizes.inner % format.granule),  # As the loader pads it
             dtype=self._dtype,
             scheme="none" if format == PLAIN else "tensor" if is_static else format.inputs or "mxfp4",
             codes=_codes(format),
@@ -363,10 +359,10 @@ class _Calls:
             **layer.activation,
         )
         noise = ONE_ROUNDING if format.inputs is None else _ROW_NOISE
-        note = f"The {format} expert layer ran with {experts} of its {layer.experts} experts."
+        note = f"The {format} expert layer ran with {experts} of its {sizes.experts} experts."
         yield Case(
-            *("experts", _label(format, experts, layer.width, layer.inner), build, 4 * noise),
+            *("experts", _label(format, experts, sizes.hidden, sizes.inner), build, 4 * noise),
             row_limit=noise,
             weight_bytes=_bytes(format, experts * weights),
-            note=note if experts < layer.experts else "",
+            note=note if experts < sizes.experts else "",
         )

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tenon._checkpoint.formats import PLAIN, Format
+from tenon._testing.models import Heads, Moe
 
 Style = Literal["neox", "gptj"]
 StepName = Literal["decode", "prefill"]
@@ -59,13 +60,6 @@ class Rope(NamedTuple):
     tail: bool = False
 
 
-class Heads(NamedTuple):
-    queries: int
-    keys: int
-    size: int
-    value_size: int
-
-
 class CacheWrite(NamedTuple):
     """With a `norm_eps`, the same launch first norms each q and k head."""
 
@@ -115,11 +109,8 @@ class Routing(NamedTuple):
     biased: bool
 
 
-class Moe(NamedTuple):
-    experts: int
-    top_k: int
-    width: int
-    inner: int
+class Experts(NamedTuple):
+    sizes: Moe
     activation: dict[str, Any]
     format: Format = PLAIN
     gated: bool = True
@@ -128,7 +119,7 @@ class Moe(NamedTuple):
 
 
 Operation = (Norm | MlaNorms | Gemm | Activation | CacheWrite | Attention | Mla | MlaWrite | MlaUp) | (
-    Routing | Moe
+    Routing | Experts
 )
 
 

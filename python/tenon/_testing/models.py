@@ -1,4 +1,4 @@
-"""The sizes of real models' decoder layers, for benchmarks and tests."""
+"""The sizes of real models' decoder layers, for benchmarks and tests. `tenon check` learns them too."""
 
 from typing import Any, NamedTuple
 

@@ -36,7 +36,7 @@ def attention_layers(ledger: Ledger, event: AttentionEvent) -> Iterator[Layer]:
     yield from _mla(ledger, event, module, own) if is_mla else _grouped(ledger, event, module)
     for output in (x for x in ledger.linears if event in x.flow.sources):
         linear = ledger.linears[output]
-        if linear.k == event.layer.heads.queries * event.layer.heads.value_size:
+        if linear.k == event.layer.heads.query * event.layer.heads.value_size:
             linear.k, linear.part = ledger.ranks.columns(linear.k, output.path, linear.format), "o"
             gates = origins_of(output.flow).difference(*map(origins_of, event.flows))
             for gate in (ledger.linears[x] for x in gates if parent(x.path) == event.path):
@@ -48,7 +48,7 @@ def _grouped(ledger: Ledger, event: AttentionEvent, module: Any) -> Iterator[Lay
     origins = [origins_of(flow) for flow in event.flows]
     for product in (x for x in set().union(*origins) if parent(x.path) == event.path):
         share, total = (
-            sum(n for n, each in zip((x.queries, x.keys, x.keys), origins, strict=True) if product in each)
+            sum(n for n, each in zip((x.query, x.kv, x.kv), origins, strict=True) if product in each)
             for x in (heads, whole)
         )
         linear = ledger.linears[product]
@@ -72,10 +72,10 @@ def _cache_write(ledger: Ledger, event: AttentionEvent, write: CacheWrite) -> It
     write = write._replace(rope=_rope(ledger, q))
     if identify.varies(q) and write.rope is None:
         yield Layer(event.path, "position encoding", gap="it is not RoPE as Tenon has it")
-    if write.rope and q_norm and k_norm and _is_plain(q_norm, write.heads.size) and k_norm.norm:
+    if write.rope and q_norm and k_norm and _is_plain(q_norm, write.heads.key_size) and k_norm.norm:
         # A rotation keeps a head's length, so a norm without weights may come before it or after.
         in_order = not turned_first or not any(True for _ in ledger.modules[q_norm.path].parameters())
-        if in_order and _is_plain(k_norm, write.heads.size):
+        if in_order and _is_plain(k_norm, write.heads.key_size):
             write = write._replace(norm_eps=k_norm.norm.eps)
             ledger.fused_norms |= {q_norm: write, k_norm: write}
     yield Layer(event.path, "RoPE, cache" if write.rope else "cache", 0, (write,))
@@ -86,7 +86,7 @@ def _rope(ledger: Ledger, x: Tensor) -> Rope | None:
 
 
 def _mla(ledger: Ledger, event: AttentionEvent, module: Any, own: dict[str, GemmEvent]) -> Iterator[Layer]:
-    heads = ledger.ranks.share(event.layer.heads.queries, "attention heads")
+    heads = ledger.ranks.share(event.layer.heads.query, "attention heads")
     query = max(origins_of(event.flows[0]), key=lambda x: x.out.shape[1])
     rank, nope, rope, value = (getattr(module, name) for name in _MLA_SIZES)
     turned = event.q[..., nope:]

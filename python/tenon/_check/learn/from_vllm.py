@@ -22,12 +22,11 @@ from tenon._check.layers import (
     Activation,
     Attention,
     CacheWrite,
+    Experts,
     Gemm,
-    Heads,
     Layer,
     Mla,
     MlaWrite,
-    Moe,
     Norm,
     Rope,
     Routing,
@@ -39,6 +38,7 @@ from tenon._check.learn.ranks import Ranks
 from tenon._checkpoint.config import reason_of, tidied
 from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.formats import Kind, Quantization
+from tenon._testing.models import Heads, Moe
 
 _COLUMNS = "ColumnParallelLinear", "MergedColumnParallelLinear"
 _LINEARS = *_COLUMNS, "QKVParallelLinear", "RowParallelLinear", "ReplicatedLinear"
@@ -163,8 +163,8 @@ class Walk:
             widths = (self._ranks.vocabulary(n),)
         elif kind == "QKVParallelLinear":
             heads = self._ranks.heads(Heads(module.total_num_heads, module.total_num_kv_heads, 0, 0))
-            sizes = heads.queries * module.head_size, heads.keys * module.head_size
-            widths = (*sizes, heads.keys * getattr(module, "v_head_size", module.head_size))
+            sizes = heads.query * module.head_size, heads.kv * module.head_size
+            widths = (*sizes, heads.kv * getattr(module, "v_head_size", module.head_size))
         elif kind in _COLUMNS and not module.disable_tp:
             widths = tuple(self._ranks.share(x, f"rows of {path}") for x in module.output_partition_sizes)
         elif kind == "RowParallelLinear" and not module.disable_tp:
@@ -231,7 +231,9 @@ class Walk:
             gap = f"their activation is {moe.activation.value}"
         inner = self._ranks.columns(moe.intermediate_size_per_partition, "an expert", format)
         activation = {"activation": moe.activation.value, "limit": moe.swiglu_limit or 0.0}
-        layer = Moe(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner, activation, format)
+        layer = Experts(
+            Moe(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner), activation, format
+        )
         layer = layer._replace(biased=moe.has_bias, weight_first=module.apply_router_weight_on_input)
         return Layer(path, f"experts, {format}", weights, () if gap else (layer,), gap)
 

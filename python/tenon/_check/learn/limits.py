@@ -1,7 +1,8 @@
 """Says which of the operators' limits a layer passes. An empty answer means none."""
 
-from tenon._check.layers import Heads, Mla
+from tenon._check.layers import Mla
 from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
+from tenon._testing.models import Heads
 
 
 def _first_excess(*limits: tuple[str, int, int]) -> str:
@@ -12,7 +13,7 @@ def _first_excess(*limits: tuple[str, int, int]) -> str:
 
 
 def of_heads(heads: Heads) -> str:
-    return _first_excess(("the head size", max(heads.size, heads.value_size), MAX_HEAD_SIZE))
+    return _first_excess(("the head size", max(heads.key_size, heads.value_size), MAX_HEAD_SIZE))
 
 
 def of_mla(sizes: Mla) -> str:

@@ -7,8 +7,8 @@ import torch
 
 from tenon._check.layers import (
     Activation,
+    Experts,
     Layer,
-    Moe,
     in_lacking_format,
 )
 from tenon._check.learn import identify, limits
@@ -20,6 +20,7 @@ from tenon._check.learn.trace import (
     expert_sizes,
 )
 from tenon._checkpoint.formats import PLAIN
+from tenon._testing.models import Moe
 
 
 def mlp_layers(ledger: Ledger, down: GemmEvent) -> Iterator[Layer]:
@@ -81,7 +82,8 @@ def moe_layer(ledger: Ledger, event: MoeEvent) -> Layer:
         return Layer(event.path, "experts", weights, gap=gap)
     inner = ledger.ranks.columns(inner, "an expert", format)
     biased, weight_first = getattr(module, "has_bias", False), not hasattr(module, "has_gate")
-    layer = Moe(count, event.ids.shape[1], width, inner, activation, format, gated, biased, weight_first)
+    sizes = Moe(count, event.ids.shape[1], width, inner)
+    layer = Experts(sizes, activation, format, gated, biased, weight_first)
     return Layer(event.path, f"experts, {format}", weights, (layer,))
 
 

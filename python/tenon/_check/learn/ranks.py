@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from tenon._check.layers import Heads
 from tenon._checkpoint.formats import Format
+from tenon._testing.models import Heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +17,9 @@ class Ranks:
 
     def heads(self, whole: Heads) -> Heads:
         """Ranks that outnumber the KV heads get one each."""
-        queries = self.share(whole.queries, "attention heads")
-        keys = 1 if self.count % whole.keys == 0 else self.share(whole.keys, "KV heads")
-        return whole._replace(queries=queries, keys=keys)
+        queries = self.share(whole.query, "attention heads")
+        keys = 1 if self.count % whole.kv == 0 else self.share(whole.kv, "KV heads")
+        return whole._replace(query=queries, kv=keys)
 
     def columns(self, size: int, name: str, format: Format) -> int:
         share = self.share(size, f"columns of {name}")

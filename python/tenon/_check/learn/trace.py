@@ -20,10 +20,11 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from tenon._check.layers import Attention, Heads, Norm
+from tenon._check.layers import Attention, Norm
 from tenon._check.learn import identify
 from tenon._check.learn.hollow import Flow, Hollow, fill_vectors, flow_of, set_flow, tensors_in
 from tenon._checkpoint.config import reason_of
+from tenon._testing.models import Heads
 
 _TOKENS = 8
 
@@ -208,11 +209,9 @@ class Trace:
             extent = next((known for each, known in self._masks if each is mask), None)
             extent = (False, 0) if mask is None else extent
             heads = Heads(query.shape[1], key.shape[1], query.shape[3], value.shape[3])
-            if heads.queries % heads.keys:
-                raise ValueError(
-                    f"there are {heads.keys} KV heads, expected a divisor of {heads.queries} heads"
-                )
-            scale, cap = kwargs.get("scaling") or heads.size**-0.5, kwargs.get("softcap") or 0.0
+            if heads.query % heads.kv:
+                raise ValueError(f"there are {heads.kv} KV heads, expected a divisor of {heads.query} heads")
+            scale, cap = kwargs.get("scaling") or heads.key_size**-0.5, kwargs.get("softcap") or 0.0
             layer = Attention(heads, scale, *(extent or (True, 0)), cap, kwargs.get("s_aux") is not None)
             gap = ""
             if any(kwargs.get(name) is not None for name in ("indices", "block_indices")):
@@ -225,7 +224,7 @@ class Trace:
                 gap = "Tenon's attention gives other results than the model's"
             flows = [flow_of(x) for x in (query, key, value)]
             event = AttentionEvent(self._paths[module], flows[0], flows, query[0].clone(), layer, gap)
-            out = self._hollow.random(len(query), query.shape[2], heads.queries, heads.value_size)
+            out = self._hollow.random(len(query), query.shape[2], heads.query, heads.value_size)
             return self._record(event, out), None
 
     def _is_ordinary(
@@ -235,10 +234,8 @@ class Trace:
         if eager is None or any(isinstance(x, Tensor) and x.is_meta for x in options.values()):
             return False
         q, k, v = (self._hollow.random(*x.shape) for x in like)
-        q *= 4 / (layer.scale * layer.heads.size**0.5)
-        module.num_key_value_groups = (
-            layer.heads.queries // layer.heads.keys
-        )  # MLA's configs may misstate it.
+        q *= 4 / (layer.scale * layer.heads.key_size**0.5)
+        module.num_key_value_groups = layer.heads.query // layer.heads.kv  # MLA's configs may misstate it.
         out = eager(module, q, k, v, mask, **options)[0]
         return identify.attends_as(layer, q[0], k[0], v[0], options.get("s_aux"), out[0])
 

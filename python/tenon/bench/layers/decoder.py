@@ -1,7 +1,6 @@
-"""One tensor-parallel rank's share of a decoder layer with MLA and experts, on random weights.
+"""One tensor-parallel rank's share of a decoder layer, on random weights.
 
-Each sequence has one new token. Attention is absorbed, with fp8 weights for the two absorbed products. The
-all-reduces between ranks are left out.
+Each sequence has one new token. The all-reduces between ranks are left out.
 """
 
 import abc
@@ -20,7 +19,7 @@ from tenon._testing.models import LATENT, ROPE, Model
 from tenon._testing.rope import make_rotation
 from tenon.bench.draw import allocating, own_fp8
 from tenon.bench.layers.steps import Attention, Eager, Prepare, Product, Route, RoutedExperts, Step
-from tenon.bench.targets import mla, moe_inputs, routing
+from tenon.bench.targets import attention, mla, moe_inputs, routing
 from tenon.bench.targets.batch import Sequences
 
 _HEAD = 128
@@ -78,33 +77,22 @@ def _paired_norm(
 
 
 class Decoder(abc.ABC):
-    """What the models have in common: a layer's weights, its cache and its inputs. Make it `for_timing`."""
+    """A layer's weights, its cache and its inputs: attention and an MLP, each after a norm.
 
-    _FP8_CACHE: ClassVar[bool]
+    Make it `for_timing`.
+    """
+
     _SCHEME: ClassVar[moe_inputs.Scheme]
 
     def __init__(self, sizes: Sizes) -> None:
-        batch, length, model = sizes
-        hidden, q_rank, heads, moe = model.hidden, model.q_rank, model.heads.query, model.moe
-        self._model = model
-        self._quantizer = tenon.Scheme(own_fp8(), 128, column_major=True) if self._SCHEME == "block" else None
-        self._x, self._residual = normal((batch, hidden)), normal((batch, hidden))
-        self._mla = allocating(mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).build())
-        self._slots = self._mla["block_table"][:, -1].long() * mla.PAGE + (length - 1) % mla.PAGE
-        self._rotation: tenon.Rotation | None = None
-
-        self._input_norm, self._q_norm, self._kv_norm, self._post_norm = map(
-            self._norm, (hidden, q_rank, LATENT, hidden)
-        )
-        weights = model.attention_weights()
-        self._down, self._q_up, self._output = (self._dense(*weights[name]) for name in ("qkv_a", "q_b", "o"))
-        self._key, self._value = self._absorbed(LATENT, _HEAD), self._absorbed(_HEAD, LATENT)
-
-        self._router = normal((moe.experts, hidden), std=hidden**-0.5)
-        self._bias = normal((moe.experts,), FP32, std=0.01)  # Small, to keep routing near uniform.
-        self._experts = moe_inputs.shared_layer(moe, self._SCHEME, self._x.device)
-        shared = moe.shared * moe.inner
-        self._shared_up, self._shared_down = self._dense(2 * shared, hidden), self._dense(hidden, shared)
+        self._model = model = sizes.model
+        self._quantizer = {
+            "token": tenon.Scheme(own_fp8()),
+            "block": tenon.Scheme(own_fp8(), 128, column_major=True),
+        }.get(self._SCHEME)
+        self._x, self._residual = (normal((sizes.batch, model.hidden)) for _ in range(2))
+        self._input_norm, self._post_norm = self._norm(model.hidden), self._norm(model.hidden)
+        self._output = self._dense(*model.attention_weights()["o"])
 
     def forward(self, do: Do = lambda step: step.run()) -> tuple[Tensor, Tensor]:
         """Return the two tensors whose sum is the layer's result, as the next layer's norm takes them."""
@@ -113,15 +101,96 @@ class Decoder(abc.ABC):
         heads = self._after_attention(do, self._attention(do, x), x)
         attended = do(Product("output projection", _linear, heads, self._output))
 
-        norm = attended, residual, self._post_norm, self._quantizer, True
+        norm = attended, residual, self._post_norm, self._quantizer, self._model.moe.experts > 0
         x, residual, normed = do(Step("post-attention norm", _add_norm, *norm))
-        normed = x if normed is None else normed
-        logits = do(Product("router", _logits, normed, self._router))
-        routed = self._routed(do, normed, *do(Route("routing", self._route, logits, self._bias)))
-        gate_up = do(Product("shared gate and up", _linear, x, self._shared_up))
-        h = do(Step("shared activation", self._activation, gate_up))
-        shared = do(Product("shared down", _linear, h, self._shared_down))
-        return do(Eager("shared + routed", torch.add, shared, routed)), residual
+        return self._mlp(do, x, x if normed is None else normed), residual
+
+    @abc.abstractmethod
+    def _attention(self, do: Do, x: Tensor | Quantized) -> Any:
+        """Return the heads of each token in a row."""
+
+    @abc.abstractmethod
+    def _mlp(self, do: Do, x: Tensor | Quantized, normed: Tensor) -> Any:
+        """Where there are experts, `normed` is x in bf16."""
+
+    def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
+        """Return the input of the output projection. x is that of the attention block."""
+        return do(Step("quantise", lambda ops, heads: ops.quantize(heads, self._quantizer), heads))
+
+    def _gated_mlp(self, do: Do, name: str, x: Tensor | Quantized, gate_up: Any, down: Any) -> Any:
+        h = do(Product(f"{name} gate and up", _linear, x, gate_up))
+        h = do(Step(f"{name} activation", self._activation, h))
+        return do(Product(f"{name} down", _linear, h, down))
+
+    def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
+        return ops.gated_activation_quantize(gate_up, self._quantizer)
+
+    def _norm(self, width: int) -> Tensor:
+        return normal((width,), mean=1, std=0.1)
+
+    def _dense(self, n: int, k: int) -> Any:
+        if self._quantizer is None:
+            return linear_call(1, n, k)["weight"]
+        scales = "block" if self._SCHEME == "block" else "weight"
+        return scaled_linear_call(own_fp8, 1, n, k, scales=scales)["weight"]
+
+
+class Qwen3(Decoder):
+    """A dense layer with a scale for each row of fp8. `kv` is vLLM's packed cache, and gains `slots`."""
+
+    _SCHEME = "token"
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        (batch, length, model), page = sizes, attention.PAGE
+        size, weights = model.heads.key_size, model.weights()
+        self._qkv, self._up, self._down = (self._dense(*weights[name]) for name in ("qkv", "gate_up", "down"))
+        self._head_norms = {f"{side}_norm_weight": self._norm(size) for side in "qk"}
+        self.kv = normal((batch * length // page, model.heads.kv, page, 2 * size))
+        self._table = torch.randperm(len(self.kv)).int().view(batch, -1)
+        positions = length - 1 - torch.arange(batch)
+        self._lengths, self.slots = positions.int() + 1, self._table[:, -1] * page + positions % page
+        self._rotation = make_rotation(batch, size, FP32, rows=length)._replace(positions=positions)
+
+    def _attention(self, do: Do, x: Tensor | Quantized) -> Any:
+        heads, kv_heads, size, _ = self._model.heads
+        qkv = do(Product("qkv", _linear, x, self._qkv)).split(
+            [n * size for n in (heads, kv_heads, kv_heads)], -1
+        )
+        return do(Step("attention", self._attend, *(part.unflatten(-1, (-1, size)) for part in qkv)))
+
+    def _attend(self, ops: ModuleType, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        keys, values = self.kv.chunk(2, -1)
+        cache = tenon.KvCache(keys, values, "hnd")
+        q = ops.rope_and_cache(q, k, v, self._rotation, cache, self.slots, **self._head_norms)
+        return ops.paged_attention(q, cache, self._table, self._lengths).flatten(1)
+
+    def _mlp(self, do: Do, x: Tensor | Quantized, normed: Tensor) -> Any:
+        return self._gated_mlp(do, "MLP", x, self._up, self._down)
+
+
+class MlaMoe(Decoder):
+    """MLA and experts. Attention is absorbed, with fp8 weights for the two absorbed products."""
+
+    _FP8_CACHE: ClassVar[bool]
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        batch, length, model = sizes
+        hidden, heads, moe = model.hidden, model.heads.query, model.moe
+        self._mla = allocating(mla.Decode(Sequences(batch, 1, length), heads, self._FP8_CACHE).build())
+        self._slots = self._mla["block_table"][:, -1].long() * mla.PAGE + (length - 1) % mla.PAGE
+        self._rotation: tenon.Rotation | None = None
+
+        self._q_norm, self._kv_norm = self._norm(model.q_rank), self._norm(LATENT)
+        self._down, self._q_up = (self._dense(*model.attention_weights()[name]) for name in ("qkv_a", "q_b"))
+        self._key, self._value = self._absorbed(LATENT, _HEAD), self._absorbed(_HEAD, LATENT)
+
+        self._router = normal((moe.experts, hidden), std=hidden**-0.5)
+        self._bias = normal((moe.experts,), FP32, std=0.01)  # Small, to keep routing near uniform.
+        self._experts = moe_inputs.shared_layer(moe, self._SCHEME, self._x.device)
+        shared = moe.shared * moe.inner
+        self._shared = self._dense(2 * shared, hidden), self._dense(hidden, shared)
 
     def _attention(self, do: Do, x: Tensor | Quantized) -> Tensor:
         down = do(Product("q and kv down", _linear, x, self._down))
@@ -134,35 +203,24 @@ class Decoder(abc.ABC):
         out: Tensor = do(Product("absorbed value", _by_head, attended, self._value))
         return out.flatten(1)
 
+    def _mlp(self, do: Do, x: Tensor | Quantized, normed: Tensor) -> Any:
+        logits = do(Product("router", _logits, normed, self._router))
+        routed = self._routed(do, normed, *do(Route("routing", self._route, logits, self._bias)))
+        shared = self._gated_mlp(do, "shared", x, *self._shared)
+        return do(Eager("shared + routed", torch.add, shared, routed))
+
     def _route(self, ops: ModuleType, logits: Tensor, bias: Tensor) -> Any:
         return ops.route(logits, self._model.moe.top_k, bias=bias, **routing.grouped_rule(self._model.moe))
 
     def _routed(self, do: Do, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
         return do(RoutedExperts("routed experts", self._experts.but(x=x, weights=weights, ids=ids)))
 
-    @abc.abstractmethod
-    def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
-        """Return the input of the output projection. x is that of the attention block."""
-
-    @abc.abstractmethod
-    def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
-        """Return the input of the shared experts' second product."""
-
-    def _norm(self, width: int) -> Tensor:
-        return normal((width,), mean=1, std=0.1)
-
-    def _dense(self, n: int, k: int) -> Any:
-        call = (
-            scaled_linear_call(own_fp8, 1, n, k, scales="block") if self._quantizer else linear_call(1, n, k)
-        )
-        return call["weight"]
-
     def _absorbed(self, n: int, k: int) -> Quantized:
         codes, scale = scaled_linear_call(own_fp8, 1, self._model.heads.query * n, k, scales="none")["weight"]
         return Quantized(codes.view(-1, n, k), scale)
 
 
-class DeepSeek(Decoder):
+class DeepSeek(MlaMoe):
     """Block fp8 throughout, but for a bf16 router and cache."""
 
     _FP8_CACHE, _SCHEME = False, "block"
@@ -172,14 +230,8 @@ class DeepSeek(Decoder):
         rotation = make_rotation(sizes.batch, ROPE, BF16, rows=sizes.length, style="gptj")
         self._rotation = rotation._replace(positions=self._mla["kv_lens"].long() - 1)
 
-    def _after_attention(self, do: Do, heads: Tensor, x: Any) -> Any:
-        return do(Step("quantise", lambda ops, heads: ops.quantize(heads, self._quantizer), heads))
 
-    def _activation(self, ops: ModuleType, gate_up: Tensor) -> Any:
-        return ops.gated_activation_quantize(gate_up, self._quantizer)
-
-
-class Kimi(Decoder):
+class Kimi(MlaMoe):
     """An MLA layer of Kimi-K3: no RoPE, a gate on the heads, and routed experts in a narrower latent space.
 
     Dense weights are bf16, and every rank holds the latent projections whole. A plain residual stands in for
