@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "core/kernel.h"
@@ -47,15 +48,14 @@ class Planner {
 
   /// All that `pin` allows, cheapest first.
   std::vector<Step> configurations(const Problem& problem, const Step& pin = {}) const {
-    std::vector<Choice> choices;
-    each_choice(problem, pin, [&](const Choice& choice) { choices.push_back(choice); });
+    // Ties keep their order. libstdc++ 12's stable_sort calls a deprecated function, of which clang warns.
+    std::multimap<double, Step> by_cost;
+    each_choice(problem, pin, [&](const Choice& choice) {
+      by_cost.emplace(choice.cost, Step{choice.kernel->name, choice.config});
+    });
     std::vector<Step> steps;
-    while (!choices.empty()) {
-      const auto cheapest = std::ranges::min_element(choices, {}, &Choice::cost);
-      const Step step{cheapest->kernel->name, cheapest->config};
+    for (const auto& [cost, step] : by_cost)
       if (std::ranges::find(steps, step) == steps.end()) steps.push_back(step);
-      choices.erase(cheapest);
-    }
     return steps;
   }
 
