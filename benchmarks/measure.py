@@ -106,7 +106,8 @@ def show_census(
     title: str, step: Callable[[], object], steps: int, device: torch.device
 ) -> dict[str, tuple[int, float]]:
     """Take one step to warm up. Then print and return the kernels of some more."""
-    from tenon.cli.census import census_table, take_census
+    from tenon._census import take_census
+    from tenon._console import census_table
 
     step()
     with take_census(device) as census:

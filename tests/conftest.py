@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -124,6 +125,23 @@ def target(request):
 def sample(request, target):
     """The sample call of each operator."""
     return SAMPLES[request.param](target.fp8_type)
+
+
+@pytest.fixture
+def complaint(capsys):
+    """Run `tenon`, which must end with `status` and print only one line, on standard error. Return that."""
+    from tenon import cli
+
+    def run(*arguments, status=1):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            sys.exit(cli.main(list(map(str, arguments))))
+        out, err = capsys.readouterr()
+        [line] = err.splitlines()
+        assert (stop.value.code, out) == (status, "")
+        return line
+
+    return run
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -63,11 +63,9 @@ def test_a_peer_that_cannot_run_fails_only_where_it_is_known_to(backend, hopper,
     ("module", "reason"),
     [(None, "cannot be imported"), (tenon.aiter, "Tenon's facade"), (types.ModuleType("aiter"), "<module")],
 )
-def test_only_the_real_aiter_will_do(module, reason, monkeypatch, capsys):
+def test_only_the_real_aiter_will_do(module, reason, monkeypatch, complaint):
     monkeypatch.setitem(sys.modules, "aiter", module)
-    assert main(["bench", "--device", "cpu", "--aiter", "norm-small"]) == 1
-    out, err = capsys.readouterr()
-    assert not out and reason in err and len(err.splitlines()) == 1
+    assert reason in complaint("bench", "--device", "cpu", "--aiter", "norm-small")
 
 
 def test_the_command_times_an_installed_aiter(monkeypatch, tmp_path, short_runs):

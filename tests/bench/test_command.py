@@ -97,12 +97,6 @@ def test_a_layer_that_cannot_run_fails_the_command(capsys):
     assert "FAILED input norm: " in out and "layer-deepseek failed" in err
 
 
-def test_layers_alone_cannot_be_plotted(tmp_path, capsys):
-    assert main(["bench", "layer-kimi", "--plot", "out.png"]) == 1
-    out, err = capsys.readouterr()
-    assert not out and "a layer has none" in err and not list(tmp_path.iterdir())
-
-
 def test_one_failure_is_reported_and_the_rest_runs(monkeypatch, tmp_path, capsys):
     def refuse(inputs):
         raise RuntimeError("no kernel image\nmore detail")
@@ -130,34 +124,28 @@ def test_a_forced_kernel_runs_only_the_calls_that_it_can(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "status", "message"),
     [
-        (["norm-small", "norm"], "unknown target 'norm', expected one of norm-large, "),
-        (["--json", "missing/out.json"], "the folder missing does not exist"),
-        (["--seed", "-1"], "expected a whole number from 0 up"),
-        (["--jobs", "0"], "expected a positive whole number"),
-        (["--json", "."], "is a folder"),
-        (["--plot", "out.txt"], "out.txt has no known suffix"),
-        (["--plot", "out"], "out has no known suffix"),
+        ("norm-small norm", 2, "unknown target 'norm', expected one of norm-large, "),
+        ("--json missing/out.json", 2, "the folder missing does not exist"),
+        ("--seed -1", 2, "expected a whole number from 0 up"),
+        ("--jobs 0", 2, "expected a positive whole number"),
+        ("--json .", 2, "is a folder"),
+        ("--plot out.txt", 2, "out.txt has no known suffix"),
+        ("--plot out", 2, "out has no known suffix"),
+        ("--json out.png --plot ./out.png", 1, "expected two files"),
+        ("layer-kimi --plot out.png", 1, "a layer has none"),
+        ("--sweep layer-kimi", 1, "a layer makes many"),
+        ("--sweep --jobs 2", 1, "no peer"),
+        ("--sweep --aiter", 1, "no peer"),
     ],
 )
-def test_bad_arguments_are_refused_before_anything_runs(arguments, message, tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["bench", *arguments])
-    out, err = capsys.readouterr()
-    assert message in err and err.count("\n") == 1
-    assert not out and not list(tmp_path.iterdir())
+def test_bad_arguments_are_refused_before_anything_runs(arguments, status, message, tmp_path, complaint):
+    assert message in complaint("bench", *arguments.split(), status=status)
+    assert not list(tmp_path.iterdir())
 
 
-def test_one_file_cannot_take_both_outputs(capsys):
-    assert main(["bench", "--json", "out.png", "--plot", "./out.png"]) == 1
-    out, err = capsys.readouterr()
-    assert not out and "expected two files" in err
-
-
-def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch, capsys):
+def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch, complaint):
     monkeypatch.delitem(sys.modules, "tenon.bench.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    with pytest.raises(SystemExit, match="2"):
-        main(["bench", "--plot", "out.png"])
-    assert "pip install matplotlib" in capsys.readouterr().err
+    assert "pip install matplotlib" in complaint("bench", "--plot", "out.png", status=2)

@@ -7,6 +7,7 @@ import torch
 
 import tenon
 from tenon._control import count_calls
+from tenon._testing.memory import tensors_in
 from tenon.bench import timing
 from tenon.bench.ceilings import Ceilings
 from tenon.bench.check import WrongResultError
@@ -43,7 +44,7 @@ def trace(layer):
 def test_every_output_of_every_step_is_checked(layer):
     for step, result in trace(layer).values():
         step.check(result)
-        for output in steps._tensors(result):
+        for output in tensors_in(result):
             last = (-1,) * output.dim()
             right = output[last].clone()
             size = output.float().abs().max()
@@ -62,7 +63,7 @@ def test_every_step_feeds_the_result(layer):
         def do(step, name=name):
             result = step.run()
             if step.name == name:
-                next(steps._tensors(result)).zero_()
+                tensors_in(result)[0].zero_()
             return result
 
         assert not torch.equal(right, sum(decoder.forward(do))), name

@@ -192,10 +192,9 @@ def test_bad_input_gets_one_line_and_changes_nothing(arguments, message, serve, 
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_it_needs_vllm(monkeypatch, capsys):
+def test_it_needs_vllm(monkeypatch, complaint):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    assert main(["bench", "serve", "qwen3-8b"]) == 1
-    assert "tenon bench serve: error: this command needs vLLM" in capsys.readouterr().err
+    assert "tenon bench serve: error: this command needs vLLM" in complaint("bench", "serve", "qwen3-8b")
 
 
 @pytest.mark.parametrize(

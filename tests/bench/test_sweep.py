@@ -94,13 +94,3 @@ def test_a_wrong_configuration_is_named_and_not_timed(device, splits, ratio):
     assert (result.failed(), case.ratio, case.trials[splits - 1].us) == (True, pytest.approx(ratio), None)
     [error] = case.errors
     assert error.startswith(f"{case.trials[splits - 1]}: out is wrong")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["layer-kimi"], "a layer makes many"), (["--jobs", "2"], "no peer"), (["--aiter"], "no peer")],
-)
-def test_what_cannot_be_swept_is_refused(arguments, message, capsys):
-    assert main(["bench", "--sweep", *arguments]) == 1
-    out, err = capsys.readouterr()
-    assert not out and message in err

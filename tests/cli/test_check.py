@@ -458,7 +458,7 @@ def test_without_transformers_it_says_what_to_install(check, monkeypatch):
     assert status == 1 and "pip install 'tenon-kernels[transformers]'" in err
 
 
-def test_of_a_model_on_the_hub_only_the_settings_are_fetched(monkeypatch, tmp_path, capsys):
+def test_of_a_model_on_the_hub_only_the_settings_are_fetched(monkeypatch, tmp_path, complaint):
     fetched = []
 
     def hf_hub_download(name, file):
@@ -479,6 +479,4 @@ def test_of_a_model_on_the_hub_only_the_settings_are_fetched(monkeypatch, tmp_pa
         (tmp_path, "not a folder with"),
         (tmp_path / "blob", "is a file"),
     ):
-        assert main(["check", "--device", "cpu", "--model", str(name)]) == 1
-        [line] = capsys.readouterr().err.splitlines()
-        assert reason in line
+        assert reason in complaint("check", "--device", "cpu", "--model", name)

@@ -31,10 +31,8 @@ def test_version(capsys):
 
 
 @pytest.mark.parametrize("argv", [[], ["frobnicate"], ["info", "--frobnicate"], ["bench", "--json"]])
-def test_a_usage_error_is_one_line(argv, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(argv)
-    [line] = capsys.readouterr().err.splitlines()
+def test_a_usage_error_is_one_line(argv, complaint):
+    line = complaint(*argv, status=2)
     assert "error:" in line and "--help" in line
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor import config
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -17,7 +18,6 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 # A page, text that only one of its examples holds, and why that example does not run here.
 LEFT_OUT = {
-    ("docs/fusion.md", "torch.compile("): "compiling is slow, and tests/fusion/test_pass.py runs it",
     ("docs/transformers.md", "from_pretrained("): "it downloads a model",
     ("docs/transformers.md", 'load("HuggingFaceTB/'): "it downloads a model",
 }
@@ -50,7 +50,8 @@ def test_the_example_runs(page, line, capsys):
         printed = child.stdout
     else:
         torch.manual_seed(0)
-        exec(compile("\n" * (line - 1) + code, ROOT / page, "exec"), {})
+        with config.patch(fx_graph_cache=False):  # It would hide a graph from the fusion pass.
+            exec(compile("\n" * (line - 1) + code, ROOT / page, "exec"), {})
         printed = capsys.readouterr().out
     assert printed.splitlines() == promised(code)
 

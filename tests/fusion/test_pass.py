@@ -1,11 +1,8 @@
-"""The cache key, the reasoning about views that the pass rests on, and the documented example."""
+"""The cache key, and the reasoning about views that the pass rests on."""
 
 import itertools
 import pickle
-import re
-from pathlib import Path
 
-import pytest
 import torch
 
 from tenon.fusion import FusionPass
@@ -47,14 +44,3 @@ def test_a_reshape_is_allowed_exactly_when_it_is_a_view():
         if a.numel() == b.numel():
             is_view = a.reshape(b.shape).data_ptr() == a.data_ptr()
             assert Region.of(a).reshapes_to(b.shape) == is_view
-
-
-@pytest.mark.once_per_device
-def test_the_example_in_the_docs_prints_what_it_says(target, capsys):
-    if target.is_gpu:
-        pytest.skip("the example runs on the CPU")
-    page = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text(encoding="utf-8")
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        exec(example, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", example, re.MULTILINE)

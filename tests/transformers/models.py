@@ -160,10 +160,6 @@ def calls_by_family(counts):
     return calls
 
 
-def fp8_of(device):
-    return next(b.fp8 for b in tenon.backends() if b.devices and b.device_type == device.type)
-
-
 def quantized_layers(model):
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
 

@@ -25,11 +25,12 @@ def save_model(folder, chat_template=None):
     return str(folder)
 
 
-def status_of(*arguments):
-    try:
-        return main(["generate", *arguments])
-    except SystemExit as stop:
-        return stop.code
+def assert_answers_as(model, prompt, count, folder, capsys, *options):
+    """Run the command on the words w7 w8, which become `prompt`. Return its report."""
+    assert main(["generate", "--model", str(folder), "--max-new-tokens", str(count), *options, "w7 w8"]) == 0
+    answer, report = capsys.readouterr()
+    assert answer.split() == answer_of(model, prompt, count)
+    return report
 
 
 @pytest.mark.parametrize(
@@ -38,10 +39,8 @@ def status_of(*arguments):
     ids=["base", "chat"],
 )
 def test_the_answer_is_greedy_and_the_report_follows(tmp_path, capsys, template, prompt):
-    assert status_of("--model", save_model(tmp_path, template), "--max-new-tokens", "12", "w7 w8") == 0
-    answer, report = capsys.readouterr()
     model = accelerate(build("llama", BACKEND.device_type))
-    assert answer.split() == answer_of(model, prompt, 12)
+    report = assert_answers_as(model, prompt, 12, save_model(tmp_path, template), capsys)
     assert f"prompt: {len(prompt)} tokens" in report
     assert re.search(r"answer: 12 tokens, [\d.]+ tokens/s", report)
     assert f"back end: {BACKEND.name} " in report
@@ -49,63 +48,54 @@ def test_the_answer_is_greedy_and_the_report_follows(tmp_path, capsys, template,
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "fp8-tensor", "fp8-block"])
 def test_quantize_runs_the_quantised_model(tmp_path, capsys, scheme):
-    options = ["--max-new-tokens", "12", "--census", "--quantize", scheme]
-    assert status_of("--model", save_model(tmp_path), *options, "w7 w8") == 0
-    answer, report = capsys.readouterr()
     model = accelerate(build("llama", BACKEND.device_type), quantize=scheme)
-    assert answer.split() == answer_of(model, [7, 8], 12)
+    report = assert_answers_as(
+        model, [7, 8], 12, save_model(tmp_path), capsys, "--census", "--quantize", scheme
+    )
     assert re.search(r"^[cg]pu\.quantize", report, re.MULTILINE)
 
 
 def test_a_deepseek_model_with_4_bit_experts_and_an_fp8_cache(tmp_path, capsys):
     build("deepseek_v3").save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
-    options = ["--max-new-tokens", "6", "--census", "--quantize", "mxfp4", "--kv-cache", "fp8"]
-    assert status_of("--model", str(tmp_path), *options, "w7 w8") == 0
-    answer, report = capsys.readouterr()
+    options = "--census", "--quantize", "mxfp4", "--kv-cache", "fp8"
     model = accelerate(build("deepseek_v3", BACKEND.device_type), quantize="mxfp4", kv_cache="fp8")
-    assert answer.split() == answer_of(model, [7, 8], 6)
+    report = assert_answers_as(model, [7, 8], 6, tmp_path, capsys, *options)
     assert f"torch.bmm, {2 * LAYERS} calls a decode step" in report
 
 
 @pytest.mark.parametrize("steps", [1, 5])
 def test_the_census_counts_every_step(tmp_path, capsys, steps):
-    assert (
-        status_of("--model", save_model(tmp_path), "--max-new-tokens", str(steps), "--census", "w7 w8") == 0
-    )
-    calls = dict(re.findall(r"^[cg]pu\.(\w+) +(\d+) ", capsys.readouterr().err, re.MULTILINE))
+    model = accelerate(build("llama", BACKEND.device_type))
+    report = assert_answers_as(model, [7, 8], steps, save_model(tmp_path), capsys, "--census")
+    calls = dict(re.findall(r"^[cg]pu\.(\w+) +(\d+) ", report, re.MULTILINE))
     assert int(calls["norm"]) == steps * (2 * LAYERS + 1)
     assert int(calls["rope"]) == int(calls["activation"]) == steps * LAYERS
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "status", "message"),
     [
-        (["--model", "{folder}/absent", "hi"], "absent is not a folder with a config.json"),
-        (["--model", "{folder}", "hi"], "is not a folder with a config.json"),
-        (["--model", "{folder}/broken", "hi"], "broken cannot be loaded"),
-        (["--model", "{folder}/gpt2", "hi"], "is of type gpt2, expected llama or"),
-        (["--model", "{folder}/no-weights", "hi"], "model.safetensors"),
-        (["--model", "not a name", "hi"], "not a name cannot be loaded"),
-        (["--model", "m", "--max-new-tokens", "0", "hi"], "expected a positive whole number"),
-        (["--model", "m", "--max-new-tokens", "many", "hi"], "expected a positive whole number"),
-        (["--model", "m", "--quantize", "int4", "hi"], "invalid choice: 'int4'"),
-        (["--model", "m", " "], "PROMPT: is empty"),
-        (["hi"], "--model"),
+        (["--model", "{folder}/absent", "hi"], 1, "absent is not a folder with a config.json"),
+        (["--model", "{folder}", "hi"], 1, "is not a folder with a config.json"),
+        (["--model", "{folder}/broken", "hi"], 1, "broken cannot be loaded"),
+        (["--model", "{folder}/gpt2", "hi"], 1, "is of type gpt2, expected llama or"),
+        (["--model", "{folder}/no-weights", "hi"], 1, "model.safetensors"),
+        (["--model", "not a name", "hi"], 1, "not a name cannot be loaded"),
+        (["--model", "m", "--max-new-tokens", "0", "hi"], 2, "expected a positive whole number"),
+        (["--model", "m", "--max-new-tokens", "many", "hi"], 2, "expected a positive whole number"),
+        (["--model", "m", "--quantize", "int4", "hi"], 2, "invalid choice: 'int4'"),
+        (["--model", "m", " "], 2, "PROMPT: is empty"),
+        (["hi"], 2, "--model"),
     ],
 )
-def test_a_mistake_gets_one_line(tmp_path, capsys, arguments, message):
+def test_a_mistake_gets_one_line(tmp_path, complaint, arguments, status, message):
     transformers.GPT2Config().save_pretrained(tmp_path / "gpt2")
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/config.json").write_text("{")
     save_model(tmp_path / "no-weights")
     (tmp_path / "no-weights/model.safetensors").unlink()
-    capsys.readouterr()
-    assert status_of(*(argument.format(folder=tmp_path) for argument in arguments)) != 0
-    answer, report = capsys.readouterr()
-    [line] = report.splitlines()
-    assert message in line
-    assert answer == ""
+    assert message in complaint("generate", *(x.format(folder=tmp_path) for x in arguments), status=status)
 
 
 @pytest.mark.parametrize(

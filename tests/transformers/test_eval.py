@@ -94,13 +94,12 @@ def test_a_number_scores_however_it_is_written(monkeypatch, data):
     assert Gsm8k(problems, None).scores(build(), None, 1) == ((1, 0), (1, 0))
 
 
-def test_a_checkpoint_whose_config_does_not_say_that_it_is_quantised(tmp_path, data, capsys):
+def test_a_checkpoint_whose_config_does_not_say_that_it_is_quantised(tmp_path, data, complaint):
     pytest.importorskip("lm_eval", reason="needs the eval extra")
     save_tokenizer(tmp_path)
     build().save_pretrained(tmp_path)
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    assert main(["eval", "--model", str(tmp_path), "--data", str(data)]) == 1
-    assert "is already quantised" in capsys.readouterr().err
+    assert "is already quantised" in complaint("eval", "--model", tmp_path, "--data", data)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
@@ -145,14 +144,11 @@ def with_answer(text):
         *((with_answer(text), f"line 2: the answer after #### is '{text}'") for text in NOT_NUMBERS),
     ],
 )
-def test_a_bad_file_gets_one_line(data, capsys, content, message):
+def test_a_bad_file_gets_one_line(data, complaint, content, message):
     data.write_bytes(content)
-    assert main(["eval", "--model", "unused", "--data", str(data)]) == 1
-    [line] = capsys.readouterr().err.splitlines()
-    assert message in line
+    assert message in complaint("eval", "--model", "unused", "--data", data)
 
 
-def test_the_results_do_not_overwrite_the_problems(data, capsys):
-    assert main(["eval", "--model", "unused", "--data", str(data), "--json", str(data)]) == 1
-    assert "two files" in capsys.readouterr().err
+def test_the_results_do_not_overwrite_the_problems(data, complaint):
+    assert "two files" in complaint("eval", "--model", "unused", "--data", data, "--json", data)
     assert read_problems(data) == PROBLEMS

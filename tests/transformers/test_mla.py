@@ -9,6 +9,7 @@ import torch
 
 import tenon
 from tenon._testing.simulate import RoundedCache, simulate
+from tenon.bench.draw import fp8_type
 from tenon.transformers import _forward, _mla, accelerate
 from tenon.transformers._forward import CACHE_FIELD
 from tests.support.work import Work
@@ -18,7 +19,6 @@ from tests.transformers.models import (
     assert_as_close,
     assert_as_close_to_simulation,
     build,
-    fp8_of,
     logits_of,
     padding_mask,
     quantized_layers,
@@ -94,7 +94,7 @@ def test_beams_copy_their_pages(device, kv_cache):
 def test_quantised_attention(device, scheme, rank):
     stock, ids = build("deepseek_v3", device, q_lora_rank=rank, **DENSE), tokens(4, 40, device)
     ours = accelerate(copy.deepcopy(stock), quantize=scheme)
-    simulated = simulate(copy.deepcopy(stock), scheme, fp8_of(device))
+    simulated = simulate(copy.deepcopy(stock), scheme, fp8_type(device))
     assert sum("kv_b_proj" in name for name in quantized_layers(ours)) == (scheme != "int8") * LAYERS
     assert_as_close_to_simulation(lambda model: stepwise(model, ids, [28, 12]), ours, simulated, stock)
 

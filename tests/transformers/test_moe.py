@@ -11,6 +11,7 @@ import transformers
 
 import tenon
 from tenon._testing.simulate import SCHEMES, simulate
+from tenon.bench.draw import fp8_type
 from tenon.transformers import accelerate, load
 from tests.transformers.models import (
     SPARSE,
@@ -21,7 +22,6 @@ from tests.transformers.models import (
     assert_matches_stock,
     build,
     dequantized,
-    fp8_of,
     logits_of,
     padding_mask,
     quantized_layers,
@@ -100,7 +100,7 @@ def test_weights_and_logits_match_the_simulation(device, kind, scheme):
     inner = "moe_intermediate_size" if "moe_intermediate_size" in SPARSE[kind] else "intermediate_size"
     stock = build(kind, device, **({"hidden_size": 160, inner: 160} if scheme == "fp8-block" else {}))
     ours = accelerate(copy.deepcopy(stock), quantize=scheme)
-    simulated = simulate(copy.deepcopy(stock), scheme, fp8_of(device))
+    simulated = simulate(copy.deepcopy(stock), scheme, fp8_type(device))
     layers = quantized_layers(ours)
     assert any(".experts." in name for name in layers)
     assert all(".experts." in name for name in layers) == (scheme == "mxfp4")

@@ -11,6 +11,7 @@ import torch
 import tenon
 from tenon._control import count_calls
 from tenon._testing.simulate import SCHEMES, simulate
+from tenon.bench.draw import fp8_type
 from tenon.transformers import _quantized, accelerate
 from tests.transformers.models import (
     LAYERS,
@@ -20,7 +21,6 @@ from tests.transformers.models import (
     build,
     calls_by_family,
     dequantized,
-    fp8_of,
     logits_of,
     padding_mask,
     quantized_layers,
@@ -43,10 +43,10 @@ every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 def test_weights_and_logits_match_the_simulation(device, scheme, kind, dtype, sizes):
     stock = build(kind, device, dtype, **sizes)
     ours = accelerate(copy.deepcopy(stock), quantize=scheme)
-    simulated = simulate(copy.deepcopy(stock), scheme, fp8_of(device))
+    simulated = simulate(copy.deepcopy(stock), scheme, fp8_type(device))
     assert len(quantized_layers(ours)) == 7 * LAYERS
     for name, layer in quantized_layers(ours).items():
-        assert layer.code_type == (torch.int8 if scheme == "int8" else fp8_of(device))
+        assert layer.code_type == (torch.int8 if scheme == "int8" else fp8_type(device))
         assert torch.equal(dequantized(layer), simulated.get_submodule(name).weight), name
     assert_runs_as(ours, simulated, stock, [17, 4, 1, 1, 1])
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tenon.reference._numbers import bits
 
@@ -112,6 +113,10 @@ def int64(values: Sequence[Any]) -> Tensor:
     return placed(torch.tensor(values, dtype=torch.int64))
 
 
+def tensors_in(*nests: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nests) if isinstance(leaf, Tensor)]
+
+
 def address(tensor: Tensor) -> int:
     """Return where the tensor's allocation starts."""
     return tensor.untyped_storage().data_ptr()
@@ -136,15 +141,7 @@ class Mirror:
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return same_view(value, self.memory(value))
-        if isinstance(value, dict):
-            return {key: self(item) for key, item in value.items()}
-        if hasattr(value, "_make"):
-            return value._make(map(self, value))
-        if isinstance(value, list | tuple):
-            return type(value)(map(self, value))
-        return value
+        return tree_map_only(Tensor, lambda tensor: same_view(tensor, self.memory(tensor)), value)
 
     def memory(self, tensor: Tensor) -> Tensor:
         key = address(tensor)

@@ -1,10 +1,9 @@
 """Prints results as tables that fit 100 columns."""
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
+from tenon._console import new_table
 from tenon.bench.results import (
     MISSING,
     Comparison,
@@ -42,7 +41,7 @@ def print_target(console: Console, name: str, target: TargetResult) -> None:
 
 def _print_shapes(console: Console, shapes: list[ShapeResult]) -> None:
     extra = next((shape.extra for shape in shapes if shape.extra), None)
-    table = _table(["shape", "kernel"], ["time us", "rate", "ceiling", "peer us", "ratio"])
+    table = new_table(["shape", "kernel"], ["time us", "rate", "ceiling", "peer us", "ratio"])
     if extra:
         table.add_column(extra.name, justify="right", overflow="fold")
     for shape in shapes:
@@ -58,7 +57,7 @@ def _print_shapes(console: Console, shapes: list[ShapeResult]) -> None:
 def _print_cases(console: Console, grid: TargetResult) -> None:
     """Where a grid has several peers, a column names each case's fastest."""
     several = any(case.peer and case.peer.name != grid.peer for case in grid.shapes)
-    table = _table(["case", "kernel"], ["time us", "ceiling", "peer us", "ratio", *["peer"] * several])
+    table = new_table(["case", "kernel"], ["time us", "ceiling", "peer us", "ratio", *["peer"] * several])
     for case in grid.shapes:
         us, _, share = _our_cells(case)
         cells = [case.shape + " *" * case.drawn, case.kernel or "-", us, share, *_peer_cells(case.peer)]
@@ -81,7 +80,7 @@ def _print_notes(console: Console, title: str, style: str, notes: list[tuple[str
 def _print_aiter(console: Console, shapes: list[ShapeResult]) -> None:
     if not any(shape.aiter for shape in shapes):
         return
-    table = _table(["shape"], ["Tenon us", "AITER us", "ratio"])
+    table = new_table(["shape"], ["Tenon us", "AITER us", "ratio"])
     for shape in shapes:
         ours = _number(shape.aiter.us / shape.aiter.ratio) if shape.aiter else "-"
         table.add_row(shape.shape, ours, *_peer_cells(shape.aiter))
@@ -91,7 +90,7 @@ def _print_aiter(console: Console, shapes: list[ShapeResult]) -> None:
 def print_sweep(console: Console, name: str, sweep: SweepResult) -> None:
     """Print a row for each case, with the best configuration if it was not chosen; then failures."""
     console.print(Text.assemble("\n", (name, "bold"), f": {sweep.description}"))
-    table = _table(["case", "chosen", "best"], ["of", "time us", "ratio"])
+    table = new_table(["case", "chosen", "best"], ["of", "time us", "ratio"])
     for case in sweep.cases:
         if case.ratio is not None and (chosen := case.trials[0]).us is not None:
             best = str(case.trials[case.best]).removeprefix(f"{chosen.kernel} ") if case.best else ""
@@ -102,7 +101,7 @@ def print_sweep(console: Console, name: str, sweep: SweepResult) -> None:
 
 
 def print_sweep_summary(console: Console, report: Report) -> None:
-    table = _table(["target", "worst case"], ["worst", "mean", "best chosen", "seconds", ""])
+    table = new_table(["target", "worst case"], ["worst", "mean", "best chosen", "seconds", ""])
     for name, sweep in report.sweeps.items():
         chosen = f"{sum(case.best == 0 for case in sweep.cases)} of {len(sweep.cases)}"
         numbers = _ratio(sweep.worst), _ratio(sweep.mean), chosen, f"{sweep.seconds:.1f}"
@@ -121,7 +120,7 @@ def print_layer(console: Console, name: str, layer: LayerResult) -> None:
     if layer.total is None:
         return
     alone = sum(operator.us for operator in layer.operators)
-    table = _table(["operator", "kernel"], ["time us", "of sum", "MB", "rate", "ceiling"])
+    table = new_table(["operator", "kernel"], ["time us", "of sum", "MB", "rate", "ceiling"])
     for part in (*layer.operators, layer.total):
         if part is layer.total:
             table.add_row("sum, each timed alone", "", _number(alone))
@@ -135,8 +134,8 @@ def print_layer(console: Console, name: str, layer: LayerResult) -> None:
 
 def print_summary(console: Console, report: Report) -> None:
     """Print a row for each named target, and one for each grid."""
-    named = _table(["target", "peer", "ratio over shapes"], ["ratio", "floor", "goal", "result"])
-    grids = _table(["grid", "worst case"], ["worst", "floor", "goal", "mean", "floor", "goal", "result"])
+    named = new_table(["target", "peer", "ratio over shapes"], ["ratio", "floor", "goal", "result"])
+    grids = new_table(["grid", "worst case"], ["worst", "floor", "goal", "mean", "floor", "goal", "result"])
     for name, target in report.targets.items():
         if worst := target.worst:
             cells = [*_grid_cells(worst), *_grid_cells(target)]
@@ -159,17 +158,6 @@ def print_summary(console: Console, report: Report) -> None:
 
 def _grid_cells(figure: TargetResult | WorstCase) -> list[str]:
     return [_ratio(figure.ratio), *("-" if x is None else f"{x:.2f}" for x in (figure.floor, figure.goal))]
-
-
-def _table(words: list[str], numbers: list[str]) -> Table:
-    return Table(
-        *(Column(header, overflow="fold") for header in words),
-        *(Column(header, justify="right", overflow="fold") for header in numbers),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
 
 
 def _our_cells(shape: ShapeResult) -> list[str]:

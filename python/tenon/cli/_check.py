@@ -6,17 +6,15 @@ a result is wrong, a call does not run, or Tenon lacks the model's quantisation 
 import argparse
 
 import torch
-from rich import box
 from rich.console import Console
 from rich.progress import track
-from rich.table import Column, Table
 
 from tenon._check.cases import Step, list_cases, steps
 from tenon._check.coverage import Kind, kinds_of, share_text
 from tenon._check.layers import Model
 from tenon._check.outcome import Outcome, run_case
+from tenon._console import new_table, stdout_console
 from tenon.bench.runner import find_machine
-from tenon.cli._console import stdout_console
 from tenon.cli._options import add_model, positive, require
 
 _WIDTH = 130
@@ -79,7 +77,8 @@ def _conclude(console: Console, model: Model, rows: list[Outcome]) -> None:
 
 def _print_step(console: Console, step: Step, rows: list[Outcome]) -> None:
     console.print(f"\n{step.name}: {step.tokens} tokens of {len(step.queries)} sequences", style="bold")
-    table = _table(("part", "operator", "shape", "kernel"), ("error", "limit"))
+    table = new_table(("part", "operator", "shape", "kernel"), ("error", "limit"))
+    table.add_column("result", no_wrap=True)
     for case, operator, kernel, error, failure in rows:
         numbers = (f"{error.size:.3%}", f"{error.limit:.1%}") if error else ("-", "-")
         cells = case.part, operator or "-", case.shape, kernel or "-", *numbers, "FAILED" if failure else "ok"
@@ -92,7 +91,8 @@ def _print_step(console: Console, step: Step, rows: list[Outcome]) -> None:
 
 def _print_layers(console: Console, kinds: list[Kind]) -> None:
     console.print("\nlayers", style="bold")
-    table = _table(("layer", "kind"), ("count", "weights"))
+    table = new_table(("layer", "kind"), ("count", "weights"))
+    table.add_column("result", no_wrap=True)
     for kind in kinds:
         result = "not covered" if kind.gap else "FAILED" if kind.failed else "checked"
         cells = kind.name, kind.kind, str(kind.layers), share_text(kind.share) if kind.share else "-", result
@@ -104,15 +104,3 @@ def _print_layers(console: Console, kinds: list[Kind]) -> None:
             reasons.setdefault(kind.gap, []).append(kind.name)
     for reason, names in reasons.items():
         console.print(f"Not covered: {', '.join(dict.fromkeys(names))}: {reason}.", soft_wrap=True)
-
-
-def _table(texts: tuple[str, ...], numbers: tuple[str, ...]) -> Table:
-    return Table(
-        *(Column(header, overflow="fold") for header in texts),
-        *(Column(header, justify="right", no_wrap=True) for header in numbers),
-        Column("result", no_wrap=True),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import tenon
+from tenon._console import stdout_console
 from tenon._control import build_commit
 from tenon.bench import _aiter, table
 from tenon.bench.ceilings import measure_ceilings
@@ -23,7 +24,6 @@ from tenon.bench.results import Report, SweepResult
 from tenon.bench.runner import find_machine
 from tenon.bench.suite import Suite, find
 from tenon.bench.targets import GRIDS, TARGETS
-from tenon.cli._console import stdout_console
 from tenon.cli._options import output_path, plot_path, positive, require_two_files
 
 _DEFAULT = [*TARGETS, *LAYERS]

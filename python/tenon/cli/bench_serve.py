@@ -11,10 +11,11 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tenon._console import stdout_console
 from tenon.bench.serve import results, runner, table
 from tenon.bench.serve.builtin import BUILT_IN
 from tenon.bench.serve.host import Host, find_host
@@ -22,7 +23,6 @@ from tenon.bench.serve.models import find_model
 from tenon.bench.serve.plan import Job, Settings, make_job
 from tenon.bench.serve.results import Report
 from tenon.bench.serve.workloads import ON_A_CPU, ON_A_GPU, PARTS, Workload
-from tenon.cli._console import stdout_console
 from tenon.cli._options import output_path, plot_path, positive, require_two_files, text
 
 _COUNTS = "tensor_parallel_size", "pipeline_parallel_size", "max_model_len", "kv_cache_memory_bytes"
@@ -43,14 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a name on the Hub, a folder, a config.json (seeded weights), or {', '.join(BUILT_IN)}",
     )
     parser.add_argument("--model", action="append", type=text, help="the same as MODEL")
-    _add_engine_arguments(parser.add_argument_group("engines").add_argument)
-    _add_workload_arguments(
-        parser.add_argument_group("workloads (defaults on a GPU; a CPU's are smaller)").add_argument
-    )
-    _add_output_arguments(parser.add_argument_group("output").add_argument)
 
-
-def _add_engine_arguments(add: Callable[..., object]) -> None:
+    add = parser.add_argument_group("engines").add_argument
     add("--kv-cache-dtype", type=text, metavar="TYPE", help="the cache's type on both sides, such as fp8")
     add("--tp", "--tensor-parallel-size", type=positive, metavar="N", help="tensor-parallel ranks")
     add("--disable", type=_families, metavar="FAMILIES", help="leave these to vLLM, such as norm,moe")
@@ -65,8 +59,7 @@ def _add_engine_arguments(add: Callable[..., object]) -> None:
     add("--alone", action="store_true", help="run one engine at a time, and let vLLM size its cache")
     add("--timeout", type=positive, default=1800, metavar="S", help="give up on a silent engine (1800)")
 
-
-def _add_workload_arguments(add: Callable[..., object]) -> None:
+    add = parser.add_argument_group("workloads (defaults on a GPU; a CPU's are smaller)").add_argument
     add("--batches", type=_batches, metavar="N,N", help="decode batch sizes (1,8,32,128)")
     add("--context", type=positive, metavar="N", help="tokens before the decode steps (1024)")
     add("--steps", type=positive, metavar="N", help="decode steps timed in a round (64)")
@@ -79,8 +72,7 @@ def _add_workload_arguments(add: Callable[..., object]) -> None:
     add("--skip", type=_parts, metavar="PARTS", help=f"leave out some of {','.join(PARTS)}")
     add("--rounds", type=positive, metavar="N", help="timed rounds (3, or fewer once they have taken 5 s)")
 
-
-def _add_output_arguments(add: Callable[..., object]) -> None:
+    add = parser.add_argument_group("output").add_argument
     add("--census", action="store_true", help="list each side's kernels in a decode step and in the prefill")
     add("--json", type=output_path, metavar="FILE", help="write the results as JSON, as they come")
     add("--plot", type=plot_path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")

@@ -12,14 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.table import Table
 from torch import Tensor
 
 from tenon._accuracy.divergence import CHUNK, divergence, predictions, with_window
 from tenon._accuracy.gsm8k import Gsm8k
 from tenon._accuracy.problems import read_problems
-from tenon.cli._console import stdout_console
+from tenon._console import new_table, stdout_console
 from tenon.cli._options import (
     SCHEMES,
     add_model,
@@ -34,7 +32,6 @@ _PASSAGE = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     add_model(parser)
     parser.add_argument(
         "--data", type=Path, metavar="FILE", help="GSM8K as JSON lines (default: the Hugging Face Hub's)"
@@ -138,7 +135,7 @@ def _print(report: dict[str, Any]) -> None:
     def percent(score: dict[str, Any]) -> str:
         return f"{score['mean']:.1%}" + ("" if score["error"] is None else f" ± {score['error']:.1%}")
 
-    table = Table("Tenon", "GSM8K, strict", "GSM8K, flexible", "KL, nats/token", "Top-1", box=box.SIMPLE_HEAD)
+    table = new_table(["Tenon"], ["GSM8K, strict", "GSM8K, flexible", "KL, nats/token", "Top-1"])
     for name, row in report["rows"].items():
         table.add_row(
             name, percent(row["strict"]), percent(row["flexible"]), f"{row['kl']:.2e}", f"{row['top1']:.1%}"

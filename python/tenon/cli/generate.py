@@ -13,12 +13,12 @@ import torch
 from rich.console import Console
 
 from tenon._accuracy.greedy import make_greedy
+from tenon._census import take_census
+from tenon._console import census_table
 from tenon.cli._options import SCHEMES, add_model, best_backend, config_and_tokenizer, positive, require, text
-from tenon.cli.census import census_table, take_census
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("prompt", metavar="PROMPT", type=text, help="the user's message")
     add_model(parser)
     parser.add_argument(

@@ -4,13 +4,11 @@ import argparse
 import platform
 
 import torch
-from rich import box
-from rich.table import Column, Table
 
 import tenon
+from tenon._console import new_table, stdout_console
 from tenon._control import build_commit
 from tenon._library import DIRECTORY
-from tenon.cli._console import stdout_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +21,7 @@ def run(args: argparse.Namespace) -> int:
     console.print(f"Library: {DIRECTORY}", soft_wrap=True)
     console.print(f"Python {platform.python_version()}, PyTorch {torch.__version__}\n")
 
-    headers = ("back end", "device type", "fp8", "status", "devices, or why it cannot run")
-    columns = (Column(header, overflow="fold") for header in headers)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = new_table(["back end", "device type", "fp8", "status", "devices, or why it cannot run"])
     served: set[str] = set()
     for backend in tenon.backends():
         status, detail = "cannot run", backend.problem

@@ -33,6 +33,7 @@ from tenon._check.layers import (
     in_lacking_format,
 )
 from tenon._check.learn import limits
+from tenon._check.learn.ledger import Tally
 from tenon._check.learn.names import experts_format
 from tenon._check.learn.ranks import Ranks
 from tenon._checkpoint.config import reason_of, tidied
@@ -110,7 +111,7 @@ class Walk:
 
     def __init__(self, model: Any, quantization: Quantization, ranks: Ranks) -> None:
         self._model, self._quantization, self._ranks = model, quantization, ranks
-        self._counted: set[int] = set()
+        self._count = Tally()
 
     def layers(self) -> Iterator[Layer]:
         modules = dict(self._model.named_modules())
@@ -118,13 +119,8 @@ class Walk:
         yield from (layer for path in modules for layer in found[path])
         yield Layer("(the model)", "forward", gap="vLLM's code between its layers is not traced")
 
-    def _count(self, module: nn.Module) -> int:
-        new = {id(x): x.numel() for x in module.parameters(recurse=False) if id(x) not in self._counted}
-        self._counted |= new.keys()
-        return sum(new.values())
-
     def _of(self, path: str, module: Any) -> Iterator[Layer]:
-        kind, weights = type(module).__name__, self._count(module)
+        kind, weights = type(module).__name__, self._count(module.parameters(recurse=False))
         parent = self._model.get_submodule(path.rpartition(".")[0])
         if kind in (*_LINEARS, "ParallelLMHead", "GateLinear"):
             yield self._linear(path, module, parent, weights)

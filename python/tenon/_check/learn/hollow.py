@@ -1,13 +1,16 @@
 """Lets a model run on the CPU although its matrices have no values, and follows where its data flows."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tenon._testing.memory import tensors_in
 
 # Functions that compute more than a sum, a product of elements or a copy. Some layer must account for each.
 _NOTABLE = {
@@ -44,14 +47,6 @@ def flow_of(x: Tensor) -> Flow:
 def set_flow(x: Tensor, flow: Flow) -> Tensor:
     vars(x.untyped_storage())["flow"] = flow
     return x
-
-
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from tensors_in(value)
 
 
 def _has_floats(inputs: list[Tensor]) -> bool:
@@ -113,7 +108,7 @@ class Hollow(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is Tensor.device:
             return torch.device("cpu")
-        inputs = list(tensors_in((*args, *kwargs.values())))
+        inputs = tensors_in(args, kwargs)
         if any(x.is_meta for x in inputs):
             if (out := self._linear(name, *args, **kwargs)) is not None:
                 return out
@@ -127,18 +122,13 @@ class Hollow(TorchFunctionMode):
 
     def _linear(self, function: str, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if function == "linear":
-            x, weight, *bias = tensors_in((*args, *kwargs.values()))
+            x, weight, *bias = tensors_in(args, kwargs)
             return self._product(x, weight, False, bool(bias))
         if function == "addmm":
             return self._product(args[1], args[2], True, True)
         return self._product(args[0], args[1], True, False) if function.strip("_") == "matmul" else None
 
     def _without_values(self, func: Any, name: str, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        def convert(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(convert(each, change) for each in value)
-            return change(value) if isinstance(value, Tensor) else value
-
         def fill(x: Tensor) -> Tensor:
             is_view = any(x.untyped_storage() is each.untyped_storage() for each in inputs)
             return x if is_view or x.numel() > _LARGEST_RESULT else self.random(*x.shape).to(x.dtype)
@@ -147,13 +137,13 @@ class Hollow(TorchFunctionMode):
             return args[0]
         if all(x.is_meta for x in inputs):
             return func(*args, **kwargs)
-        kwargs = {key: convert(value, lambda x: x.to("meta")) for key, value in kwargs.items()}
-        return convert(func(*convert(args, lambda x: x.to("meta")), **kwargs), fill)
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))
+        return tree_map_only(Tensor, fill, func(*args, **kwargs))
 
     def _follow(self, name: str, inputs: list[Tensor], out: Any) -> None:
         in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         storages = [x.untyped_storage() for x in inputs]
-        made = (x for x in tensors_in([out]) if all(x.untyped_storage() is not each for each in storages))
+        made = (x for x in tensors_in(out) if all(x.untyped_storage() is not each for each in storages))
         if not (outputs := inputs[:1] if in_place else list(made)):
             return
         only_a_model = name.startswith("new_") or name.endswith("_like")

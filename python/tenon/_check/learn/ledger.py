@@ -49,6 +49,14 @@ def origins_of(flow: Flow) -> set[GemmEvent]:
     return {each for each in flow.sources if isinstance(each, GemmEvent)}.union(*norms)
 
 
+class Tally(set[int]):
+    def __call__(self, weights: Iterable[Any]) -> int:
+        """Return how many values these parameters have, leaving out any that another layer has counted."""
+        new = {id(x): x.numel() for x in weights if isinstance(x, nn.Parameter) and id(x) not in self}
+        self.update(new)
+        return sum(new.values())
+
+
 class Ledger:
     """`readers` has each tensor's linear layers, and `explained` the steps that some layer stands for."""
 
@@ -63,15 +71,7 @@ class Ledger:
         self.rope_widths = {2 * table.shape[-1] for table in tables}
         self.fused_norms: dict[Event, Operation] = {}
         self.explained: set[Step] = set()
-        self._counted: set[int] = set()
-
-    def count(self, weights: Iterable[Any]) -> int:
-        """Return how many values these parameters have, leaving out any that another layer has counted."""
-        new = {
-            id(x): x.numel() for x in weights if isinstance(x, nn.Parameter) and id(x) not in self._counted
-        }
-        self._counted |= new.keys()
-        return sum(new.values())
+        self.count = Tally()
 
     def _whole(self, event: GemmEvent) -> Linear:
         module, n, k = self.modules[event.path], event.out.shape[1], len(event.x)

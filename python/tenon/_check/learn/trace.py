@@ -22,8 +22,9 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from tenon._check.layers import Attention, Norm
 from tenon._check.learn import identify
-from tenon._check.learn.hollow import Flow, Hollow, fill_vectors, flow_of, set_flow, tensors_in
+from tenon._check.learn.hollow import Flow, Hollow, fill_vectors, flow_of, set_flow
 from tenon._checkpoint.config import reason_of
+from tenon._testing.memory import tensors_in
 from tenon._testing.models import Heads
 
 _TOKENS = 8
@@ -166,7 +167,7 @@ class Trace:
 
     def _norm(self, path: str, module: Any, args: Any, kwargs: Any, out: Any) -> Any:
         with self._hollow.paused():
-            x = next(tensors_in((*args, *kwargs.values())))
+            x = tensors_in(args, kwargs)[0]
             if not isinstance(out, Tensor) or out.is_meta:
                 return None
             norm = None
@@ -183,7 +184,7 @@ class Trace:
 
     def _experts(self, path: str, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
         with self._hollow.paused():
-            choice = sorted(tensors_in((*args, *kwargs.values())), key=lambda y: y.is_floating_point())
+            choice = sorted(tensors_in(args, kwargs), key=lambda y: y.is_floating_point())
             if choice:
                 ids, weights = (y.reshape(-1, y.shape[-1]) for y in choice[:2])
                 flows = flow_of(ids), flow_of(weights)

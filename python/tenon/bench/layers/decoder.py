@@ -82,7 +82,7 @@ class Decoder(abc.ABC):
     Make it `for_timing`.
     """
 
-    _SCHEME: ClassVar[moe_inputs.Scheme]
+    _SCHEME: ClassVar[Any]  # The experts' scheme, or "token"
 
     def __init__(self, sizes: Sizes) -> None:
         self._model = model = sizes.model

@@ -1,6 +1,6 @@
 """The operator calls of a layer. Each can be run, checked and sized on its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,21 +10,14 @@ from torch import Tensor
 import tenon
 from tenon import Quantized, reference
 from tenon._testing.call import Call
+from tenon._testing.memory import tensors_in
 from tenon.bench.check import check_rows
 from tenon.bench.targets import moe_inputs, routing
 from tenon.bench.targets.batch import judge_batch
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _tensors(item)
-
-
 def _bytes(*values: object) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(values))
+    return sum(tensor.nbytes for tensor in tensors_in(values))
 
 
 class Step:
@@ -42,7 +35,7 @@ class Step:
 
     def check(self, result: Any) -> None:
         """Raise unless `result` is what the reference makes of the same arguments."""
-        pairs = zip(_tensors(result), _tensors(self.run(reference)), strict=True)
+        pairs = zip(tensors_in(result), tensors_in(self.run(reference)), strict=True)
         for index, (got, expected) in enumerate(pairs):
             check_rows(f"output {index}", got, expected)
 

@@ -1,10 +1,10 @@
 """Prints a model's results as tables that fit 100 columns."""
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
+from tenon._console import new_table
 from tenon.bench.serve.results import SIDES, Cell, Kernel, ModelResult
 from tenon.bench.serve.workloads import Workload
 
@@ -38,14 +38,11 @@ def _versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {versions[key]}" for key, name in names.items() if key in versions)
 
 
-def _table(first: str, *others: str) -> Table:
-    columns = [Column(Text(first), overflow="fold"), *(Column(each, justify="right") for each in others)]
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-
-
 def _speed_table(model: ModelResult) -> Table:
     has_floors = any(cell.floor for cell in model.cells)
-    table = _table("workload", "stock", "Tenon", "ratio", *(("floor", "goal", "") if has_floors else ()))
+    table = new_table(
+        ["workload"], ["stock", "Tenon", "ratio", *(("floor", "goal", "") if has_floors else ())]
+    )
     for cell in model.cells:
         row = [
             _describe(cell, model.workload),
@@ -79,7 +76,7 @@ def _number(value: float | None, spec: str, divisor: int = 1) -> str:
 
 
 def _engine_table(model: ModelResult) -> Table:
-    table = _table("engine", "start-up s", "weights MiB", "peak MiB", "KV cache tokens")
+    table = new_table(["engine"], ["start-up s", "weights MiB", "peak MiB", "KV cache tokens"])
     for side in SIDES:
         if engine := model.engines.get(side):
             memory = (_number(size, ",.0f", 1 << 20) for size in (engine.weight_bytes, engine.peak_bytes))
@@ -88,7 +85,7 @@ def _engine_table(model: ModelResult) -> Table:
 
 
 def _logprob_table(model: ModelResult) -> Table:
-    table = _table("log-probabilities", "tokens", "mean difference", "largest", "same top token")
+    table = new_table(["log-probabilities"], ["tokens", "mean difference", "largest", "same top token"])
     for step, gap in model.logprobs.items():
         numbers = f"{gap.tokens:,}", f"{gap.mean:.4f}", f"{gap.largest:.4f}", f"{gap.same_top_token:.1%}"
         table.add_row(Text(step), *numbers)
@@ -96,7 +93,7 @@ def _logprob_table(model: ModelResult) -> Table:
 
 
 def _census_table(title: str, kernels: list[Kernel]) -> Table:
-    table = _table(f"kernels of {title}", "calls", "us", "share")
+    table = new_table([f"kernels of {title}"], ["calls", "us", "share"])
     total = _sum("all", kernels)
     rest = kernels[_MOST_KERNELS:]
     for kernel in [*kernels[:_MOST_KERNELS], *([_sum(f"{len(rest)} more", rest)] if rest else []), total]:
