@@ -22,23 +22,24 @@ from tenon._check.layers import (
     Activation,
     Attention,
     CacheWrite,
+    Experts,
     Gemm,
-    Heads,
     Layer,
     Mla,
     MlaWrite,
-    Moe,
     Norm,
     Rope,
     Routing,
     in_lacking_format,
 )
 from tenon._check.learn import limits
+from tenon._check.learn.ledger import Tally
 from tenon._check.learn.names import experts_format
 from tenon._check.learn.ranks import Ranks
 from tenon._checkpoint.config import reason_of, tidied
 from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.formats import Kind, Quantization
+from tenon._testing.models import Heads, Moe
 
 _COLUMNS = "ColumnParallelLinear", "MergedColumnParallelLinear"
 _LINEARS = *_COLUMNS, "QKVParallelLinear", "RowParallelLinear", "ReplicatedLinear"
@@ -110,7 +111,7 @@ class Walk:
 
     def __init__(self, model: Any, quantization: Quantization, ranks: Ranks) -> None:
         self._model, self._quantization, self._ranks = model, quantization, ranks
-        self._counted: set[int] = set()
+        self._count = Tally()
 
     def layers(self) -> Iterator[Layer]:
         modules = dict(self._model.named_modules())
@@ -118,13 +119,8 @@ class Walk:
         yield from (layer for path in modules for layer in found[path])
         yield Layer("(the model)", "forward", gap="vLLM's code between its layers is not traced")
 
-    def _count(self, module: nn.Module) -> int:
-        new = {id(x): x.numel() for x in module.parameters(recurse=False) if id(x) not in self._counted}
-        self._counted |= new.keys()
-        return sum(new.values())
-
     def _of(self, path: str, module: Any) -> Iterator[Layer]:
-        kind, weights = type(module).__name__, self._count(module)
+        kind, weights = type(module).__name__, self._count(module.parameters(recurse=False))
         parent = self._model.get_submodule(path.rpartition(".")[0])
         if kind in (*_LINEARS, "ParallelLMHead", "GateLinear"):
             yield self._linear(path, module, parent, weights)
@@ -163,8 +159,8 @@ class Walk:
             widths = (self._ranks.vocabulary(n),)
         elif kind == "QKVParallelLinear":
             heads = self._ranks.heads(Heads(module.total_num_heads, module.total_num_kv_heads, 0, 0))
-            sizes = heads.queries * module.head_size, heads.keys * module.head_size
-            widths = (*sizes, heads.keys * getattr(module, "v_head_size", module.head_size))
+            sizes = heads.query * module.head_size, heads.kv * module.head_size
+            widths = (*sizes, heads.kv * getattr(module, "v_head_size", module.head_size))
         elif kind in _COLUMNS and not module.disable_tp:
             widths = tuple(self._ranks.share(x, f"rows of {path}") for x in module.output_partition_sizes)
         elif kind == "RowParallelLinear" and not module.disable_tp:
@@ -231,7 +227,9 @@ class Walk:
             gap = f"their activation is {moe.activation.value}"
         inner = self._ranks.columns(moe.intermediate_size_per_partition, "an expert", format)
         activation = {"activation": moe.activation.value, "limit": moe.swiglu_limit or 0.0}
-        layer = Moe(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner, activation, format)
+        layer = Experts(
+            Moe(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner), activation, format
+        )
         layer = layer._replace(biased=moe.has_bias, weight_first=module.apply_router_weight_on_input)
         return Layer(path, f"experts, {format}", weights, () if gap else (layer,), gap)
 
