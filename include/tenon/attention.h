@@ -18,7 +18,8 @@ struct AttentionArgs {
   Tensor out;  ///< [T, H, Dv]; the call's 16-bit type, or fp8
   Tensor lse;  ///< [H, T]; fp32, any strides; optional
   Tensor q;    ///< [T, H, D]; bf16, fp16 or fp8; D and Dv <= 512
-  /// With a block table, a paged cache. Without, kv.k is [Tk, Hk, D] and kv.v is [Tk, Hk, Dv].
+  /// With a block table, a paged cache. Without, kv.k is [Tk, Hk, D] and kv.v is [Tk, Hk, Dv], and their
+  /// scales are those of one block with a page of Tk.
   KvCache kv;
   Tensor block_table;   ///< [B, pages]; int32; entries that no visible key needs are never followed
   Tensor cu_seqlens_q;  ///< [B + 1]; int32; if absent, every sequence has T / B queries

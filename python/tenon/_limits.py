@@ -1,6 +1,6 @@
 """The sizes that the core fixes, for code that must know them before it calls. src/ops enforces them."""
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 MAX_LATENT, MAX_ROPE = 512, 64  # The two parts of a row of MLA's cache
 MAX_EXPERTS, MAX_TOP_K = 2048, 64
 

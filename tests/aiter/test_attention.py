@@ -258,6 +258,28 @@ def test_unified_attention(fp8):
     assert_attends(out, reference.paged_attention(q, dense._replace(**meant), table, lengths, **options))
 
 
+def test_unified_attention_takes_fp8_queries():
+    dense, (given, meant), out, (table, lengths) = dense_cache(True), scales(True), unwritten(6), batch()
+    q, q_scale, starts = qkv(6)[0].to(aiter.dtypes.fp8), torch.tensor(1.5), int32([0, 3, 4, 6])
+    options = 3, lengths, 40, 0.2, True, (-1, -1), table, 0.0
+    unified_attention(q, dense.k, dense.v, out, starts, *options, q_scale, *given)
+    meaning = {"cu_seqlens_q": starts, "scale": 0.2, "q_scale": q_scale}
+    assert_attends(out, reference.paged_attention(q, dense._replace(**meant), table, lengths, **meaning))
+
+
+def test_flash_attn_varlen_fp8_pertensor_func():
+    codes, starts = [x.to(aiter.dtypes.fp8) for x in qkv(12)], int32([0, 1, 10, 12])
+    descales = torch.tensor([1.5, 0.75, 0.5]).view(3, 1, 1, 1)
+    out = aiter.flash_attn_varlen_fp8_pertensor_func(
+        *codes, *descales, starts, starts, 9, 9, causal=True, window_size=(4, 0), softmax_scale=0.3
+    )
+    values = (x.double() * scale for x, scale in zip(codes, descales, strict=True))
+    assert out.dtype == torch.bfloat16
+    assert_attends(
+        out, reference.varlen_attention(*values, starts, starts, causal=True, window=(4, 0), scale=0.3)
+    )
+
+
 def test_merge_attn_states_joins_chunks_of_context():
     q, k, v = qkv(9)
     prefix, suffix, whole = (

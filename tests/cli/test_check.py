@@ -349,7 +349,7 @@ def test_the_report_has_each_kind_of_layer_and_its_share(check):
         ),
         (LLAMA | {"architectures": ["MineForCausalLM"]}, ["MineForCausalLM: only what it shares"], []),
         (LLAMA | {"hidden_act": "relu"}, ["mlp.act_fn: its own code computes relu"], ["gated_activation"]),
-        (LLAMA | {"head_dim": 512}, ["self_attn: the head size is 512"], ["paged_attention"]),
+        (LLAMA | {"head_dim": 576}, ["self_attn: the head size is 576"], ["paged_attention"]),
         (LLAMA | {"model_type": "phimoe"}, ["mlp: Tenon has no such rule"], [" route "]),
         (
             {"model_type": "llama4", "text_config": LLAMA4, "vision_config": {}},

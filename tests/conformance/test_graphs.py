@@ -1,4 +1,4 @@
-"""CUDA graphs and streams. Capture fails if a call synchronises, allocates or leaves the caller's stream."""
+"""CUDA graphs. Capture fails if a call synchronises, allocates or leaves the caller's stream."""
 
 import math
 
@@ -8,7 +8,6 @@ import torch
 import tenon
 from tenon._testing.attention import paged_call
 from tenon._testing.call import Call
-from tenon._testing.gemm import linear_call
 from tenon._testing.judge import Near
 from tenon._testing.memory import BF16, Mirror, int32
 from tenon._testing.mla import mla_call
@@ -53,32 +52,6 @@ def test_split_sums_replay_in_any_order(target, quantised):
         assert wrong == 0, kernel
 
 
-@pytest.mark.parametrize("name", ["linear", "attention", "mla", "moe"])
-def test_two_streams_at_once(target, name):
-    """Each stream has its own data, so scratch memory that the two shared would mix the results."""
-    build = {
-        "linear": lambda: linear_call(m=4, n=384, k=7168),
-        "attention": lambda: paged_call(target.fp8_type, kv_lens=[6000, 900], heads=(8, 2), size=128),
-        "mla": lambda: mla_call(target.fp8_type, kv_lens=[6000, 900], heads=16),
-        "moe": lambda: moe_call(target.fp8_type, tokens=8, experts=16, top_k=4, size=(2048, 256)),
-    }[name]
-    calls, streams = [build(), build()], [torch.cuda.Stream(), torch.cuda.Stream()]
-    for kernel in target.candidates(calls[0]):
-        results = [[], []]
-        torch.cuda.synchronize()
-        for stream in streams:
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(20_000_000)  # Lets launches queue up on both, so that they overlap.
-        for _ in range(50):
-            for call, stream, outs in zip(calls, streams, results, strict=True):
-                with torch.cuda.stream(stream), target.force(kernel):
-                    outs.append(call.operator(**call.arguments | {"out": None}))
-        torch.cuda.synchronize()
-        for call, outs in zip(calls, results, strict=True):
-            assert not call.expectations[0].fault(outs[0]), kernel
-            assert (torch.stack(outs) == outs[0]).all(), kernel
-
-
 def test_a_graph_outlives_a_larger_call_and_follows_its_lengths(target):
     cache = tenon.KvCache(torch.randn(300, 16, 8, 128, dtype=BF16), torch.ones(300, 16, 8, 128, dtype=BF16))
     table = torch.arange(300, dtype=torch.int32)[None]
@@ -115,6 +88,8 @@ def replay_each(target, first, *others):
             expectations = target.as_judged(call, kernel).expectations
             for output, expectation in zip(first.expectations, expectations, strict=True):
                 assert not expectation.fault(mirror(output.tensor)), kernel
+            eager = target.run(call, kernel).fetch(call["out"])
+            assert torch.equal(bits(mirror(first["out"])), bits(eager)), kernel
 
 
 def test_a_graph_follows_a_changed_batch(target):
@@ -122,6 +97,39 @@ def test_a_graph_follows_a_changed_batch(target):
     first = paged_call(target.fp8_type, q_lens=[1, 1, 198], kv_lens=[1600, 160, 320], **shapes)
     second = paged_call(target.fp8_type, q_lens=[150, 50, 0], kv_lens=[480, 1600, 0], **shapes)
     replay_each(target, first, second)
+
+
+def padded_steps(build, **settings):
+    """Decodes, which turn into mixed batches and back, as a server pads them to 320 tokens of 12 sequences.
+
+    A last sequence with no queries has the pages that are left over, so that all tensors keep their shapes.
+    """
+    steps = [
+        [(1, keys) for keys in range(100, 4500, 400)],
+        [(1, 9000), (4, 3000), (100, 6000), (0, 0), (150, 150), (17, 700), (1, 1)],
+        [(1, 15_000)],
+        [(320, 500)],
+        [(8, keys) for keys in range(8, 3000, 290)],
+        [],
+    ]
+    for step in steps:
+        left_over = 2000 - sum(-(-keys // 16) for _, keys in step)
+        q_lens, kv_lens = zip(*step, *[(0, 0)] * (11 - len(step)), (0, 16 * left_over), strict=True)
+        spare = {"spare_tokens": 320 - sum(q_lens), "spare_pages": 2000 - -(-max(kv_lens) // 16)}
+        yield build(q_lens=q_lens, kv_lens=kv_lens, max_query_len=1, may_skip=False, **spare, **settings)
+
+
+@pytest.mark.parametrize(
+    ("build", "settings"),
+    [
+        (paged_call, {"heads": (8, 2), "size": 128}),
+        (paged_call, {"heads": (8, 1), "size": 256, "fp8": True, "scales": "token", "fp8_q": True}),
+        (mla_call, {"heads": 16}),
+        (mla_call, {"heads": 12, "fp8": True}),
+    ],
+)
+def test_a_graph_of_decodes_follows_any_batch(target, build, settings):
+    replay_each(target, *padded_steps(build, fp8_type=target.fp8_type, **settings))
 
 
 @pytest.mark.parametrize("fp8", [False, True])

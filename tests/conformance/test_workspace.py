@@ -81,6 +81,25 @@ def test_attention_has_a_ceiling(target, batch, queries):
     assert max(paged + mla) <= CEILING
 
 
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (1, 200), (64, 64), (64, 2000)])
+def test_attentions_workspace_does_not_grow_with_the_context(target, batch, tokens):
+    def workspaces(pages):
+        with target.device:
+            sequences = vast((batch, pages), INT32), vast((batch,), INT32)
+            q, out = vast((tokens, 16, 576), BF16), vast((tokens, 16, 512), BF16)
+            latents, starts = vast((4, 256, 576), BF16), {"cu_seqlens_q": vast((batch + 1,), INT32)}
+        cache = KvCache(*latents[:, :, None, :256].chunk(2, -1))
+        paged = _workspaces(
+            target, tenon.paged_attention, q[..., :128], cache, *sequences, **starts, out=out[..., :128]
+        )
+        mla = _workspaces(
+            target, tenon.mla_attention, *q.split(512, -1), latents, *sequences, **starts, scale=1.0, out=out
+        )
+        return sorted(paged), sorted(mla)
+
+    assert workspaces(1 << 9) == workspaces(1 << 12) == workspaces(1 << 20)
+
+
 in_slices = pytest.mark.only_on("model", reason="only a wave model's ceiling can be lowered")
 
 SLICED_LAYERS = [

@@ -96,7 +96,7 @@ class Cases:
 
 def _call(build, settings, fp8_type):
     takes_fp8 = "fp8_type" in inspect.signature(build).parameters
-    return build(*[fp8_type] * takes_fp8, **settings)
+    return build(**settings, fp8_type=fp8_type) if takes_fp8 else build(**settings)
 
 
 def round_up(size, step):

@@ -149,8 +149,8 @@ def test_other_architectures_and_sizes():
         accelerate(build("llama").model)
     with pytest.raises(ValueError, match=r"model is a builtins\.str"):
         accelerate("a/name")
-    with pytest.raises(ValueError, match="has head size 264, expected at most 256"):
-        accelerate(build("llama", head_dim=264))
+    with pytest.raises(ValueError, match="has head size 520, expected at most 512"):
+        accelerate(build("llama", head_dim=520))
 
 
 def ones(*shape):

@@ -68,7 +68,7 @@ def test_a_layer_with_other_maths(site):
         (_activation, activation.SiluAndMulWithClamp(7.0, 2.0), "no SwiGLU with alpha 2.0"),
         (_norm, layernorm.RMSNorm(8, dtype=torch.float32), "its weight is torch.float32"),
         (_norm, layernorm.RMSNorm(8, var_hidden_size=4, dtype=BF16), "only part of a row"),
-        (_rope, rotary_embedding.RotaryEmbedding(512, 512, 8, 1e4, True, BF16), "over 256"),
+        (_rope, rotary_embedding.RotaryEmbedding(576, 576, 8, 1e4, True, BF16), "over 512"),
         (_rope, rotary_embedding.MRotaryEmbedding(8, 8, 8, 1e4, True, BF16), "no operator for MRotary"),
     ]
     for family, layer, reason in cases:
@@ -95,7 +95,7 @@ def backends(monkeypatch):
 @pytest.mark.parametrize(
     ("selected", "needs", "reason"),
     [
-        (None, {"head_size": 512}, "head_size not supported"),
+        (None, {"head_size": 576}, "head_size not supported"),
         (None, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
         (None, {"kv_cache_dtype": "float16"}, "its cache is float16"),
         (None, {"attn_type": "encoder_only"}, "encoder_only not supported"),

@@ -4,7 +4,7 @@ import pytest
 
 from tenon.bench.serve.builtin import BUILT_IN
 from tests.vllm.runs import Case, Runs
-from tests.vllm.serving import ON_GPU, table_rows
+from tests.vllm.serving import CHUNK, ON_GPU, table_rows
 
 DENSE = {"norm", "linear", "rope", "attention"}
 MOE = DENSE | {"route", "moe"}
@@ -13,6 +13,7 @@ QUANT = {"quantize"}
 TWO_LAYERS = {"num_hidden_layers": 2}
 DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
+FULL_GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 16, CHUNK]}}
 SLEEPS = {"enable_sleep_mode": True}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
@@ -21,6 +22,7 @@ CASES = {
     "qwen3-30b-fp8": Case("qwen3-30b-fp8", None, MOE | QUANT, stock=0.06, settings=TWO_LAYERS),
     "deepseek-tp8": Case("deepseek-tp8", None, MLA | QUANT, stock=0.2, settings=TWO_LAYERS),
     "fp8-cache": Case("qwen3", None, DENSE, stock=0.2, slack=0.1, options=FP8_CACHE),
+    "full-graphs": Case("qwen3", None, DENSE, stock=0.04, options=FULL_GRAPHS),
     "n-gram": Case("qwen3", None, DENSE, stock=0.04, options={"speculative_config": DRAFTS}),
     "gpt-oss-mxfp4": Case(
         *("gpt_oss", "mxfp4", MOE),
@@ -63,13 +65,18 @@ def test_new_weights_and_sleep_give_the_results_of_a_fresh_start(engines, name, 
 
 @pytest.mark.parametrize("name", CASES)
 def test_tenon_did_the_work(engines, name):
-    """A graph's calls are made once, as it is captured. Attention in a mixed step is outside the graphs."""
+    """A graph's calls are made once, as it is captured. By default a mixed step's attention is in none."""
     result = engines.result(name)
     called = result["calls"] | result["at_start"]
     assert {kernel.partition("_")[0] for kernel in called} >= CASES[name].kernels
-    assert "attention_mixed" in result["calls"]
+    if name != "full-graphs":
+        assert any(kernel.startswith("attention") for kernel in result["calls"])
     left = {detail for (_, owner), (_, detail) in table_rows(result["log"]).items() if owner != "Tenon"}
     assert left <= {"vLLM's router makes fp32 logits by itself"}
+
+
+def test_full_graphs_hold_the_mixed_steps(engines):
+    assert not any(kernel.startswith("attention") for kernel in engines.result("full-graphs")["calls"])
 
 
 def test_drafts_were_verified(engines):

@@ -129,12 +129,13 @@ def test_a_non_causal_draft_sees_all_its_keys_and_the_sinks_as_they_now_are(wrap
     )
 
 
-def test_attention_applies_the_caches_scales_and_alibi_and_leaves_padding_alone():
+@pytest.mark.parametrize("max_query_len", [TOKENS - 2, 1], ids=["eager", "as a graph captured it"])
+def test_attention_applies_the_caches_scales_and_alibi_and_leaves_padding_alone(max_query_len):
     slopes = [0.5, 0.25, 0.125, 0.0625]
     s, live = Step("fp8", alibi_slopes=slopes), TOKENS - 2
     s.impl.do_kv_cache_update(s.layer, s.k, s.v, s.cache, s.slots)
     s.assert_cached(s.k, s.v)
-    batch = TenonMetadata(live, live, int32([0, live]), int32([live]), int32([[2]]), causal=True)
+    batch = TenonMetadata(live, max_query_len, int32([0, live]), int32([live]), int32([[2]]), causal=True)
     out = s.impl.forward(s.layer, s.q, s.k, s.v, s.cache, batch, torch.ones_like(s.q))
 
     cache = KvCache(*s.cache.view(FP8).chunk(2, -1), "hnd", s.layer._k_scale, s.layer._v_scale)

@@ -25,10 +25,12 @@ from tenon._testing.memory import (
     scalar,
     stored_type,
 )
+from tenon.reference._numbers import narrow
 
 # Logits with a deviation of 2 give a few keys most of the weight, so that outputs stay well above the slack.
 Q_STD = 2.0
 HEADROOM = 2**11  # The least that a row's heaviest key weighs in fp16
+_Q_SCALE = 0.053
 
 
 def starts(lengths: Sequence[int], first: int = 0) -> Tensor:
@@ -116,14 +118,30 @@ def _attention_expectations(call: Call, longest: int, key_norm: float) -> Iterat
     oracle = getattr(reference, call.operator.__name__)
     lse = torch.full((q.shape[1], len(q)), math.nan, dtype=torch.float64)
     value = oracle(**inputs, lse=lse)
-    if cache := inputs.get("cache"):
-        magnitude = oracle(**inputs | {"cache": cache._replace(v=cache.v.float().abs().to(cache.v.dtype))})
-    else:
-        magnitude = oracle(**inputs | {"v": call["v"].abs()})
+    cache = inputs.get("cache")
+    v = cache.v if cache else call["v"]
+    sizes = v.float().abs().to(v.dtype)
+    magnitude = oracle(**inputs | ({"cache": cache._replace(v=sizes)} if cache else {"v": sizes}))
     scale = q.shape[-1] ** -0.5 if inputs.get("scale") is None else abs(inputs["scale"])
+    if (q_scale := inputs.get("q_scale")) is not None and q_scale.numel():
+        scale *= float(q_scale.nan_to_num().max())
     dot = scale * q.double().norm(dim=-1).T * key_norm
     logit_slack = sum_roundoff(q.shape[-1]) * dot + 8 * ROUNDOFF * inputs.get("soft_cap", 0.0)
-    return softmax_expectations(call, value, lse, magnitude, logit_slack, longest, q.dtype, q.dtype)
+    dtype = next((x.dtype for x in (q, v, call["out"]) if x.itemsize == 2), BF16)
+    return softmax_expectations(call, value, lse, magnitude, logit_slack, longest, dtype, dtype)
+
+
+def _fp8_queries(
+    q: Tensor, dtype: torch.dtype, scales: str | None, sequences: int, kv_heads: int, **placement: int
+) -> tuple[Tensor, Tensor | None]:
+    """Return codes of q and their `scales`: None, "scalar", "kv_head" or "row"."""
+    codes = placed(narrow(q.float() / (_Q_SCALE if scales else 1), dtype), **placement)
+    if scales in (None, "scalar"):
+        return codes, scalar(_Q_SCALE) if scales else None
+    gains = 0.25 + torch.rand({"kv_head": (sequences, kv_heads), "row": (*q.shape[:2], 1)}[scales])
+    if scales == "row":
+        gains[q[..., :1].isnan()] = math.nan
+    return codes, placed(_Q_SCALE * gains, pad=1)
 
 
 def _softmax_options(batch: int, heads: int, alibi: bool | str, sinks: bool) -> dict[str, Tensor]:
@@ -149,6 +167,10 @@ def varlen_call(
     v_size: int | None = None,
     dtype: torch.dtype = BF16,
     page: int | None = None,
+    fp8: bool | str = False,
+    scales: Scales = None,
+    fp8_q: bool | str = False,
+    q_scales: str | None = "scalar",
     alibi: bool | str = False,
     sinks: bool = False,
     lse: bool | str = True,
@@ -157,6 +179,7 @@ def varlen_call(
     q_std: float = Q_STD,
     pad: int = 0,
     offset: int = 0,
+    fp8_type: Fp8Type = lambda _: torch.float8_e4m3fn,
     **options: Any,
 ) -> Call:
     """`margin` tokens before and after the batch belong to no sequence. `qkv` slices one matrix."""
@@ -172,12 +195,20 @@ def varlen_call(
     live = [x[margin : len(x) - margin] for x in (q, k, v)]
     for x, std in zip(live, (q_std, 1.0, 1.0), strict=True):
         x.copy_(torch.randn(x.shape) * std)
+    stored = stored_type(fp8_type, fp8, dtype)
+    if fp8_q:
+        q_type = stored_type(fp8_type, fp8_q, dtype)
+        q, options["q_scale"] = _fp8_queries(q, q_type, q_scales, len(q_lens), heads[1], **placement)
     if page:
         left = options.get("window", (-1, -1))[0]
         cache, options["block_table"] = page_out(
-            live[1], live[2], q_lens, kv_lens, left, "nhd", dtype, page, **placement
+            live[1], live[2], q_lens, kv_lens, left, "nhd", stored, page, scales=scales, **placement
         )
-        k, v = cache.k, cache.v
+        k, v, _, options["k_scale"], options["v_scale"] = cache
+    elif fp8 or scales:
+        cache = empty_cache("nhd", stored, 1, keys, heads[1], size, v_size, scales, **placement)
+        reference.write_cache(live[1], live[2], cache, torch.arange(margin, keys - margin))
+        k, v, options["k_scale"], options["v_scale"] = cache.k[0], cache.v[0], cache.k_scale, cache.v_scale
 
     call = Call(
         tenon.varlen_attention,
@@ -204,6 +235,8 @@ def paged_call(
     spare_pages: int = 2,
     fp8: bool | str = False,
     scales: Scales = None,
+    fp8_q: bool | str = False,
+    q_scales: str | None = "scalar",
     fp8_out: bool | str = False,
     out_scale: float | None = None,
     alibi: bool | str = False,
@@ -226,6 +259,9 @@ def paged_call(
     tokens = sum(q_lens) + spare_tokens
     q = normal((tokens, heads[0] + 2 * heads[1] * qkv, size), dtype, std=q_std, **placement)[:, : heads[0]]
     q[sum(q_lens) :] = math.nan
+    if fp8_q:
+        q_type = stored_type(fp8_type, fp8_q, dtype)
+        q, options["q_scale"] = _fp8_queries(q, q_type, q_scales, len(kv_lens), heads[1], **placement)
     k, v = torch.randn(sum(kv_lens), heads[1], size), torch.randn(sum(kv_lens), heads[1], v_size) * v_std
     stored = stored_type(fp8_type, fp8, dtype)
     left = options.get("window", (-1, -1))[0]

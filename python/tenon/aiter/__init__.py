@@ -35,7 +35,7 @@ from tenon.aiter.ops.gemm_op_a8w8 import (
     gemm_a8w8_bpreshuffle,
     gemm_a8w8_CK,
 )
-from tenon.aiter.ops.mha import flash_attn_varlen_func
+from tenon.aiter.ops.mha import flash_attn_varlen_fp8_pertensor_func, flash_attn_varlen_func
 from tenon.aiter.ops.moe_op import ck_moe, topk_sigmoid, topk_softmax
 from tenon.aiter.ops.norm import layer_norm, layernorm2d_fwd, layernorm2d_fwd_with_add
 from tenon.aiter.ops.pos_encoding import rotary_embedding_fwd

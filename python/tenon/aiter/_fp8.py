@@ -28,3 +28,15 @@ def typed(x: Tensor) -> Tensor:
 def scale_if_fp8(x: Tensor, scale: Tensor | None) -> Tensor | None:
     """AITER takes a scale for a 16-bit tensor too, and does not use it."""
     return scale if x.element_size() == 1 else None
+
+
+def one_scale(operator: str, name: str, x: Tensor, descale: Tensor | None) -> Tensor | None:
+    """Return the scale of an fp8 x as one element. vLLM expands it to [sequences, heads]."""
+    descale = scale_if_fp8(x, descale)
+    if descale is None or descale.numel() == 0:
+        return None
+    if any(length > 1 and stride for length, stride in zip(descale.shape, descale.stride(), strict=True)):
+        raise NotImplementedError(
+            f"{operator}: {name} has shape {list(descale.shape)}, expected one value, perhaps expanded"
+        )
+    return descale[(0,) * descale.dim()].view(1)

@@ -32,6 +32,11 @@ def new_scales(x: Tensor, shape: Sequence[int], dtype: torch.dtype, *, gaps: boo
     return x.new_ones(size=shape, dtype=dtype)
 
 
+def first_16_bit_type(q: Tensor, keys: Tensor) -> torch.dtype:
+    """Return the type of attention's result: q's, or else that of the keys, or bf16 if both are fp8."""
+    return q.dtype if q.itemsize > 1 else keys.dtype if keys.itemsize == 2 else torch.bfloat16
+
+
 def size(x: Tensor, dim: int) -> int:
     """Return a size of x, or 0 if its rank is too low: the core then reports the rank."""
     shape = x.shape

@@ -8,11 +8,10 @@ given only for an fp8 tensor.
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tenon.ops import _core
-from tenon.ops._outputs import new_result, size, with_width
+from tenon.ops._outputs import first_16_bit_type, new_result, size, with_width
 from tenon.ops.rope import Rotation, rotation_fields
 
 _NO_ROTATION = {"style": "neox", "width": 0, "tail": False}
@@ -58,6 +57,7 @@ def mla_attention(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     clear_lse: bool = False,
+    may_skip: bool = True,
 ) -> Tensor:
     """Attend q_latent [T, H, L] and q_rope [T, H, R] to the cache, and return [T, H, L].
 
@@ -65,9 +65,8 @@ def mla_attention(
     tensor given as `lse` (fp32 [H, T]) is filled; with `clear_lse`, rows that are not attended get -inf in
     it. For fp8 queries and cache the result is bf16 by default.
     """
-    may_skip = out is not None
     if out is None:
-        dtype = next((x.dtype for x in (q_latent, cache) if x.dtype.itemsize > 1), torch.bfloat16)
+        may_skip, dtype = False, first_16_bit_type(q_latent, cache)
         out = new_result(q_latent, q_latent.shape, dtype, gaps=cu_seqlens_q is not None)
     pages, starts, last = block_table if isinstance(block_table, PageList) else (block_table, None, None)
     shard = Shard(0, 1) if shard is None else shard

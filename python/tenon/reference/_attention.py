@@ -49,8 +49,23 @@ class _Softmax:
         return torch.einsum("hgij,jhd->ihgd", p.unflatten(0, grouped.shape[1:3]), v).flatten(1, 2), lse
 
 
+def _dequantised(q: Tensor, q_scale: Tensor | None, b: int, rows: slice) -> Tensor:
+    """Return some queries of sequence b, times their scales."""
+    if q_scale is not None and q_scale.numel() > 1 and q_scale.dim() == 2:
+        q_scale = q_scale[b].repeat_interleave(q.shape[1] // q_scale.shape[1])[:, None]
+    elif q_scale is not None and q_scale.numel() > 1:
+        q_scale = q_scale[rows]
+    return q[rows].double() * wide(q_scale, 1.0)
+
+
+def _attended(q: Tensor, min_query_len: int, max_query_len: int, may_skip: bool) -> range:
+    """Return the numbers of queries with which a sequence is attended."""
+    return range(min_query_len, (max_query_len or len(q)) + 1) if may_skip else range(len(q) + 1)
+
+
 def _attend_batch(
     q: Tensor,
+    q_scale: Tensor | None,
     starts: list[int],
     lengths: list[int],
     read: Callable[[int, Tensor], tuple[Tensor, Tensor]],
@@ -74,7 +89,7 @@ def _attend_batch(
             last = min(first + step, queries)
             rows = slice(starts[b] + first, starts[b] + last)
             p = torch.arange(first, last, device=q.device) + keys - queries
-            out[rows], row_lse = softmax.attend(b, q[rows].double(), k, v, p[:, None] - j)
+            out[rows], row_lse = softmax.attend(b, _dequantised(q, q_scale, b, rows), k, v, p[:, None] - j)
             if lse is not None:
                 lse[:, rows] = row_lse
     return out
@@ -96,19 +111,23 @@ def varlen_attention(
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     lse: Tensor | None = None,
+    may_skip: bool = True,
 ) -> Tensor:
     """Return attention [T, H, Dv] over packed or paged keys, and fill `lse` [H, T] (of any float type)."""
 
     def read(b: int, j: Tensor) -> tuple[Tensor, Tensor]:
         if block_table is not None:
-            return _read_pages(KvCache(k, v), block_table[b], j)
-        return k[cu_seqlens_k[b] + j].double(), v[cu_seqlens_k[b] + j].double()
+            return _read_pages(KvCache(k, v, "nhd", k_scale, v_scale), block_table[b], j)
+        return read_cache(KvCache(k[None], v[None], "nhd", k_scale, v_scale), cu_seqlens_k[b] + j)
 
-    query_lens = range(min_query_len, (max_query_len or len(q)) + 1)
+    query_lens = _attended(q, min_query_len, max_query_len, may_skip)
     softmax = _Softmax(scale, causal, window, soft_cap, alibi_slopes, sinks)
     starts, lengths = cu_seqlens_q.tolist(), cu_seqlens_k.diff().tolist()
-    return _attend_batch(q, starts, lengths, read, v.shape[-1], query_lens, softmax, lse)
+    return _attend_batch(q, q_scale, starts, lengths, read, v.shape[-1], query_lens, softmax, lse)
 
 
 def _read_pages(cache: KvCache, blocks: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,8 +150,10 @@ def paged_attention(
     soft_cap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    q_scale: Tensor | None = None,
     out_scale: Tensor | None = None,
     lse: Tensor | None = None,
+    may_skip: bool = True,
 ) -> Tensor:
     """Return attention [T, H, Dv] over a paged cache, and fill `lse` [H, T] (of any float type)."""
 
@@ -141,13 +162,12 @@ def paged_attention(
 
     if cu_seqlens_q is None:
         starts = [b * len(q) // max(len(kv_lens), 1) for b in range(len(kv_lens) + 1)]
-        query_lens = range(len(q) + 1)
     else:
         starts = cu_seqlens_q.tolist()
-        query_lens = range(min_query_len, (max_query_len or len(q)) + 1)
+    query_lens = _attended(q, min_query_len, max_query_len, may_skip and cu_seqlens_q is not None)
     softmax = _Softmax(scale, causal, window, soft_cap, alibi_slopes, sinks)
     value_size = by_token(cache)[1].shape[-1]
-    out = _attend_batch(q, starts, kv_lens.tolist(), read, value_size, query_lens, softmax, lse)
+    out = _attend_batch(q, q_scale, starts, kv_lens.tolist(), read, value_size, query_lens, softmax, lse)
     return out / wide(out_scale, 1.0)
 
 

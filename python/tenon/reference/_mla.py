@@ -42,6 +42,7 @@ def mla_attention(
     shard: Shard | None = None,
     lse: Tensor | None = None,
     clear_lse: bool = False,
+    may_skip: bool = True,
 ) -> Tensor:
     """Return attention [T, H, L] over a latent cache, and fill `lse` [H, T] (of any float type)."""
     (tokens, heads, latent), page = q_latent.shape, cache.shape[1]
@@ -49,7 +50,7 @@ def mla_attention(
     if cu_seqlens_q is None:
         starts, longest = [b * tokens // max(len(sequences), 1) for b in range(len(sequences) + 1)], tokens
     else:
-        starts, longest = cu_seqlens_q.tolist(), max_query_len or tokens
+        starts, longest = cu_seqlens_q.tolist(), (may_skip and max_query_len) or tokens
     rank, ranks, global_lens, run = shard or Shard(0, 1)
     if global_lens is not None and len(global_lens) > len(sequences):
         global_lens = global_lens.diff()

@@ -107,7 +107,7 @@ class TenonMetadata:
 
 
 class TenonMetadataBuilder(AttentionMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH  # A graph fixes max_query_len.
+    _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
@@ -200,6 +200,7 @@ class TenonAttentionImpl(AttentionImpl):
             alibi_slopes=self.slopes,
             sinks=None if self.sinks is None else self.sinks.float(),
             out=output[:tokens],
+            may_skip=False,  # A graph is replayed with longer queries than it was captured with.
         )
         return output
 

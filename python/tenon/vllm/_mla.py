@@ -98,7 +98,7 @@ class TenonMlaBackend(MLACommonBackend):
 class TenonMlaMetadataBuilder(MLACommonMetadataBuilder):
     """Decodes all have the same number of queries, and under context parallelism vLLM makes it one."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH  # vLLM's common code plans prefills on the host.
     query_len_support = QueryLenSupport.UNIFORM
     supports_non_causal_multi_token_decode = True
 

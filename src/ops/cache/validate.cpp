@@ -32,9 +32,12 @@ CacheSide side(const Argument& tensor, Axes axes, int64_t head_size) {
   return side;
 }
 
-void attach_scale(Call& call, const char* name, const Tensor& tensor, const Cache& cache, bool written,
+/// Blocks, heads and tokens in a page.
+using Slots = std::initializer_list<int64_t>;
+
+void attach_scale(Call& call, const char* name, const Tensor& tensor, DType dtype, Slots slots, bool written,
                   CacheSide& side) {
-  side.token_scales = tensor.rank == 3 && is_fp8(cache.dtype);
+  side.token_scales = tensor.rank == 3 && is_fp8(dtype);
   const Argument scale =
       written && side.token_scales ? call.output(name, tensor) : call.input(name, tensor, kOptional);
   side.scale = scale.type({DType::F32}).data<float>();
@@ -42,15 +45,15 @@ void attach_scale(Call& call, const char* name, const Tensor& tensor, const Cach
     if (scale && scale.elements() != 1) scale.reject_shape("one element, or [blocks, heads, page] for fp8");
     return;
   }
-  scale.shape({cache.blocks, cache.heads, cache.page.value});
+  scale.shape(slots);
   side.scale_block_stride = scale.stride(0);
   side.scale_head_stride = scale.stride(1);
   side.scale_token_stride = scale.stride(2);
 }
 
-void attach_scales(Call& call, const KvCache& given, bool written, Cache& cache) {
-  attach_scale(call, "k_scale", given.k_scale, cache, written, cache.k);
-  attach_scale(call, "v_scale", given.v_scale, cache, written, cache.v);
+void attach_scales(Call& call, const KvCache& given, Slots slots, bool written, Cache& cache) {
+  attach_scale(call, "k_scale", given.k_scale, cache.dtype, slots, written, cache.k);
+  attach_scale(call, "v_scale", given.v_scale, cache.dtype, slots, written, cache.v);
 }
 
 }  // namespace
@@ -102,7 +105,7 @@ Cache paged_cache(Call& call, const KvCache& given, const CacheNeeds& needs) {
   if (page < 1 || page > kMaxLength) k.reject_shape("a page of 1 to 2^29 tokens");
   if (int64_t{cache.blocks} * page > INT_MAX) k.reject_shape("fewer than 2^31 slots");
   cache.page = Divisor(page);
-  attach_scales(call, given, needs.written, cache);
+  attach_scales(call, given, {cache.blocks, cache.heads, page}, needs.written, cache);
   return cache;
 }
 
@@ -119,7 +122,7 @@ Cache packed_keys(Call& call, const KvCache& given, const CacheNeeds& needs) {
   cache.blocks = k.size_in(0, 0, kMaxLength).size(0) > 0 ? 1 : 0;
   cache.heads = k.size(1);
   cache.page = Divisor(larger(k.size(0), 1));
-  attach_scales(call, given, false, cache);
+  attach_scales(call, given, {1, cache.heads, k.size(0)}, false, cache);
   return cache;
 }
 

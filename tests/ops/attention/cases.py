@@ -5,19 +5,40 @@ import math
 import torch
 
 from tenon._testing.attention import merge_call, paged_call, varlen_call
-from tenon._testing.memory import BF16, FP16, FP32, filled, int32
-from tests.ops.cache.cases import PAGED, cache_form, head_size, page_size
+from tenon._testing.memory import BF16, FP16, FP32, filled, int32, scalar
+from tests.ops.cache.cases import PAGED, cache_form, cache_scales, head_size, page_size
 from tests.support.cases import FAR_ROWS, INT_MAX, Cases, strides
-from tests.support.loudness import louden, louden_either, proportional
+from tests.support.loudness import louden_either, proportional
 
 
 def lse_form(draw):
     return draw.pick(False, True, True, "transposed")
 
 
+def mixed_lengths(draw, rows, logits):
+    """A server's step, with about so many queries in its longest prompt and so many logits for each head."""
+
+    def sequence():
+        kind = draw.pick("decode", "decode", "drafts", "turn", "chunk", "prompt", "no queries", "empty")
+        new = {"decode": 1, "drafts": draw.integer(2, 8), "no queries": 0, "empty": 0}.get(kind)
+        if new is None:
+            new = 16 + draw.size(min(240, rows / 2)) if kind == "turn" else draw.size(rows)
+        context = 0 if kind in ("prompt", "empty") else draw.size(logits / count / max(new, 16))
+        return new, new + context
+
+    count = 2 + draw.size(draw.limit(4, draw.pick(6, 40)))
+    rows /= max(count / 6, 1)
+    q_lens, kv_lens = zip(*draw.many(count, sequence), strict=True)
+    return {"q_lens": list(q_lens), "kv_lens": list(kv_lens)}
+
+
 def _batch(draw, prefill):
     """Return the heads, and each sequence's queries and keys."""
     kv_heads = draw.size(draw.limit(2, 4))
+    if prefill and draw.chance():
+        heads = kv_heads * draw.size(draw.limit(4, 16) / kv_heads)
+        lengths = mixed_lengths(draw, draw.limit(140, 3000) / heads, draw.limit(40_000, 3_000_000) / heads)
+        return {"heads": (heads, kv_heads)} | lengths
     heads = kv_heads * draw.size(draw.limit(2, 4) if prefill else draw.limit(20, 40) / kv_heads)
     count = draw.size(draw.limit(4, draw.pick(3, 8, 80 if prefill else 300)))
     if prefill:
@@ -34,10 +55,14 @@ def _batch(draw, prefill):
 
 
 def query_bounds(draw, q_lens):
-    """Usually none or the true one, and otherwise bounds that leave some sequences out."""
-    if draw.chance(0.8):
+    """Usually none or the true one, and otherwise bounds that leave some sequences out or are hints."""
+    if draw.chance(0.7):
         return {"max_query_len": draw.pick(0, max(q_lens))}
-    return {"min_query_len": draw.pick(*q_lens), "max_query_len": draw.pick(*q_lens)}
+    return {
+        "min_query_len": draw.pick(*q_lens),
+        "max_query_len": draw.pick(*q_lens),
+        "may_skip": draw.chance(),
+    }
 
 
 def _softmax(draw, kv_lens):
@@ -52,6 +77,8 @@ def _softmax(draw, kv_lens):
         "alibi": draw.sometimes(True, "batch", otherwise=False),
         "sinks": draw.chance(0.25),
         "q_std": draw.sometimes(0.1, 20.0, otherwise=2.0),
+        "fp8_q": draw.sometimes(True, "other", otherwise=False),
+        "q_scales": draw.pick("scalar", None, "kv_head", "row"),
         "lse": lse_form(draw),
     }
 
@@ -67,6 +94,8 @@ def draw_varlen_attention(draw):
         "page": draw.sometimes(page_size(draw)),
         "margin": draw.sometimes(1, 5, otherwise=0),
     }
+    if fp8 := draw.sometimes(True, "other"):
+        settings |= {"fp8": fp8, "scales": cache_scales(draw, fp8)}
     settings |= query_bounds(draw, settings["q_lens"])
     return settings | _softmax(draw, settings["kv_lens"]) | draw.placement()
 
@@ -77,7 +106,7 @@ def _output(draw):
 
 
 def draw_paged_attention(draw):
-    prefill = draw.chance(0.35)
+    prefill = draw.chance(0.5)
     settings = _batch(draw, prefill) | cache_form(draw) | _output(draw)
     if not prefill and draw.chance():
         settings["q_lens"] = settings["q_lens"][0]
@@ -103,8 +132,9 @@ def draw_merge_attention(draw):
 
 def loud_attention(build, settings):
     call = build(scale=settings["size"] ** -0.5 if settings["scale"] is None else settings["scale"])
-    call.arguments["scale"] /= louden(call, "q") * louden_either(call, "cache.k_scale", "k cache.k")
-    louden_either(call, "cache.v_scale", "v cache.v", "out")
+    queries = louden_either(call, "q_scale", "q")
+    call.arguments["scale"] /= queries * louden_either(call, "k_scale cache.k_scale", "k cache.k")
+    louden_either(call, "v_scale cache.v_scale", "v cache.v", "out")
     return call
 
 
@@ -115,7 +145,7 @@ ATTENTION = {
     "outputs": "out lse",
     "token_inputs": "q",
     "may_hide": "infinity",
-    "any_rank": "alibi_slopes",
+    "any_rank": "alibi_slopes q_scale",
 }
 
 # For a sample whose second sequence has three pages of 16 keys
@@ -130,6 +160,13 @@ WILD_BATCH = [
     ("cu_seqlens_q", (0,), -5),
 ]
 
+# Decodes, drafts, a turn on a longer context, a chunk, a prompt, and sequences with no queries
+MIXED_STEP = {"q_lens": [1, 4, 0, 20, 1, 70, 33, 0], "kv_lens": [900, 300, 0, 600, 7, 130, 33, 50]}
+FULL_STEP = {
+    "q_lens": [1, 4, 0, 100, 1, 700, 333, 0, 8, 17, *[1] * 20],
+    "kv_lens": [20_000, 3000, 0, 16_000, 7, 2500, 333, 50, 9000, 5000, *range(100, 4100, 200)],
+}
+
 CASES = [
     Cases(
         "varlen_attention",
@@ -138,12 +175,14 @@ CASES = [
         options={"causal": True, "scale": 0.25, "window": (1, 0), "soft_cap": 3.0},
         draw=draw_varlen_attention,
         tokens=("q k v out", "lse"),
-        strides=strides(free="lse"),
+        strides=strides(free="lse q_scale k_scale v_scale"),
         **ATTENTION,
+        fp8=[({"fp8_q": True}, "q"), ({"fp8": True}, "k")],
+        entangled={"fp8": {"fp8_q": True, "q_scales": "row", "fp8": True, "scales": "token"}},
         splits={"prefill": {"q_lens": [70, 9], "kv_lens": [200, 9], "heads": (2, 1), "causal": True}},
         full_size={"prefill": {"q_lens": [1500, 700], "heads": (16, 4), "size": 128, "causal": True}},
         threaded={"prefill": {"q_lens": [150, 1, 40], "kv_lens": [300, 90, 40], "causal": True}},
-        deepest={"prefill": {"q_lens": [40], "size": 256, "dtype": FP16}},
+        deepest={"prefill": {"q_lens": [40], "size": 512, "dtype": FP16, "fp8_q": True}},
         far_apart=({"q_lens": [40, FAR_ROWS - 40], "lse": False}, "q k v out"),
         bad_values=[
             ("window", (0, -2), "window_right is -2"),
@@ -152,8 +191,15 @@ CASES = [
             ("max_query_len", -1, "max_query_len is -1"),
         ],
         refused=[
-            ({"size": 264, "v_size": 64}, {}, "q has shape [14, 4, 264]"),
-            ({"v_size": 264}, {}, "v has shape [14, 2, 264]"),
+            ({"size": 520, "v_size": 64}, {}, "q has shape [14, 4, 520]"),
+            ({"v_size": 520}, {}, "v has shape [14, 2, 520]"),
+            ({}, {"q_scale": scalar(1)}, "q_scale is given"),
+            ({"fp8_q": True}, {"q_scale": filled((1,), 1)}, "q_scale has type"),
+            *(
+                ({"fp8_q": True}, {"q_scale": filled(shape, 1, FP32)}, "q_scale has shape")
+                for shape in [(4,), (2, 4), (14, 4), (14, 2, 1), (14, 4, 64)]
+            ),
+            ({"fp8_q": True}, {"out": filled((14, 4, 64), 1, FP16)}, "out has type"),
             # Query heads must be a multiple of KV heads.
             *(
                 ({}, dict.fromkeys("kv", filled((14, n, 64), 1)), "q has shape [14, 4, 64]")
@@ -179,16 +225,24 @@ CASES = [
         tokens=("q out", "lse"),
         free_sizes={("block_table", 1)},
         **ATTENTION,
-        **PAGED,
-        fp8=[({"fp8": True}, "cache.k"), ({"fp8_out": True}, "out")],
+        **PAGED | {"strides": strides(free="cache.k_scale cache.v_scale lse q_scale")},
+        fp8=[({"fp8": True}, "cache.k"), ({"fp8_q": True}, "q"), ({"fp8_out": True}, "out")],
         entangled={"packed fp8": {"layout": "packed", "fp8": True, "scales": "scalar"}},
-        splits={"decode": {"kv_lens": [2000, 3, 500], "heads": (4, 1)}},
-        full_size={"decode": {"kv_lens": [8192, 3, 5000], "heads": (32, 8), "size": 128}},
+        splits={
+            "decode": {"kv_lens": [2000, 3, 500], "heads": (4, 1)},
+            "mixed": MIXED_STEP | {"heads": (2, 1), "size": 32},
+        },
+        full_size={
+            "decode": {"kv_lens": [8192, 3, 5000], "heads": (32, 8), "size": 128},
+            "mixed": FULL_STEP | {"heads": (32, 8), "size": 128},
+            "mixed fp8": FULL_STEP
+            | {"heads": (8, 1), "size": 256, "fp8": True, "scales": "token", "fp8_q": True},
+        },
         threaded={
             "split decode": {"kv_lens": [1500, 0, 600], "heads": (3, 1), "sinks": True},
             "split panel": {"kv_lens": [1100], "q_lens": 5, "heads": (8, 1), "window": (900, -1)},
         },
-        deepest={"decode": {"size": 256, "dtype": FP16, "layout": "classic", "fp8": True}},
+        deepest={"decode": {"size": 512, "dtype": FP16, "layout": "classic", "fp8": True}},
         bad_values=[
             ("cache.layout", "shuffled", "cache.k has shape"),
             ("cu_seqlens_q", None, "q has shape [3, 4, 64]"),

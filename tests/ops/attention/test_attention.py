@@ -7,10 +7,11 @@ import pytest
 from tenon._testing.attention import merge_call, paged_call, varlen_call
 from tenon._testing.cache import LAYOUTS
 from tenon._testing.judge import Anything
-from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.memory import BF16, FP16, FP32, Mirror
+from tests.ops.attention.cases import FULL_STEP, MIXED_STEP
 from tests.support.cases import case, check_each, in_types, large
 
-HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 256)
+HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 256, 320, 512)
 PAGES = (1, 3, 8, 16, 48, 128, 256)
 
 VARLEN = [
@@ -36,7 +37,7 @@ VARLEN = [
     case(q_lens=[130, 9], kv_lens=[140, 70], heads=(2, 2), size=192, v_size=128, causal=True),
     case(q_lens=[40], size=64, v_size=128),
     case(q_lens=[40], size=128, v_size=40),
-    *(case(q_lens=[35, 3], size=size, heads=(2, 1), causal=True) for size in (1, 8, 36, 77, 250)),
+    *(case(q_lens=[35, 3], size=size, heads=(2, 1), causal=True) for size in (1, 8, 36, 77, 250, 509)),
     *(
         case(q_lens=[29, 2], kv_lens=[45, 70], heads=heads, causal=True)
         for heads in [(3, 3), (6, 2), (7, 1), (16, 2)]
@@ -67,6 +68,14 @@ VARLEN = [
     case(q_lens=[1, 70, 2, 1, 20], kv_lens=[30, 70, 9, 5, 66], size=128, causal=True, min_query_len=2),
     case(q_lens=[1, 70, 2, 1, 20], kv_lens=[30, 70, 9, 5, 66], causal=True, max_query_len=1),
     case(q_lens=[1, 70, 2, 21, 20], causal=True, min_query_len=2, max_query_len=20),
+    case(q_lens=[1, 70, 2, 21, 20], causal=True, min_query_len=2, max_query_len=20, may_skip=False),
+    *(
+        case(q_lens=[70, 1, 9], kv_lens=[80, 300, 9], size=128, fp8_q=True, q_scales=q, fp8=True, scales=kv)
+        for q, kv in [("scalar", "scalar"), ("kv_head", None), ("row", "token")]
+    ),
+    case(q_lens=[70, 9], fp8_q="other", q_scales=None, size=37, offset=1, margin=2),
+    case(q_lens=[70, 9], size=192, v_size=128, fp8="other", scales="token_by_head", page=16, causal=True),
+    case(q_lens=[3], kv_lens=[0], fp8=True, scales="token"),
     case(q_lens=[70, 9], size=128, causal=True, qkv=True, lse="transposed", margin=2),
     case(q_lens=[70, 9], size=128, causal=True, pad=8),
     case(q_lens=[70, 9], causal=True, pad=3),
@@ -82,6 +91,8 @@ VARLEN = [
         q_lens=[3000, 500], heads=(16, 8), size=256, causal=True, window=(1023, 0), soft_cap=50.0, dtype=BF16
     ),
     large(q_lens=[2500, 900], heads=(64, 8), causal=True, window=(127, 0), sinks=True, dtype=BF16),
+    large(q_lens=[3000, 500], heads=(8, 2), size=512, causal=True, dtype=BF16),
+    large(q_lens=[4096, 777], heads=(16, 4), size=128, fp8_q=True, fp8=True, scales="scalar", dtype=BF16),
     large(q_lens=[1500] * 3, heads=(20, 20), size=80, alibi=True, dtype=FP16),
     large(
         q_lens=[2048, 300], kv_lens=[6000, 4097], heads=(32, 8), size=128, page=16, causal=True, dtype=BF16
@@ -96,6 +107,21 @@ PAGED = [
     case(**MIXED, fp8=True, scales="scalar", window=(40, 0)),
     case(**MIXED, min_query_len=4, max_query_len=17),
     case(**MIXED, max_query_len=16),
+    # A wrong hint, as in a graph that was captured on another batch
+    *(case(**MIXED_STEP, heads=(2, 1), max_query_len=hint, may_skip=False, dtype=BF16) for hint in (1, 8)),
+    *(
+        case(**MIXED, fp8_q=True, q_scales=q, fp8=kv is not None, scales=kv, spare_tokens=2)
+        for q, kv in [("scalar", "scalar"), ("row", "token"), ("kv_head", None)]
+    ),
+    case(kv_lens=[700, 9], fp8_q=True, q_scales="kv_head", fp8=True, soft_cap=3.0, alibi=True, sinks=True),
+    case(kv_lens=[70, 9], fp8_q="other", fp8=True, fp8_out=True, out_scale=0.01, size=20),
+    case(kv_lens=[600, 40], q_lens=[1, 20], heads=(4, 1), size=512, fp8=True, scales="token", sinks=True),
+    case(kv_lens=[70, 40], q_lens=[2, 20], heads=(2, 1), size=512, v_size=64, layout="shuffled"),
+    *(
+        large(**FULL_STEP, heads=heads, size=size, max_query_len=1, may_skip=False, dtype=BF16, **types)
+        for heads, size in [((32, 8), 128), ((16, 16), 64), ((16, 1), 512)]
+        for types in [{}, {"fp8": True, "scales": "token"}, {"fp8": True, "scales": "scalar", "fp8_q": True}]
+    ),
     large(q_lens=[1] * 50 + [4] * 12 + [1024, 17], kv_lens=[4096] * 64, heads=(32, 4), size=128, dtype=BF16),
     *(case(layout=layout, kv_lens=[1, 31, 32, 33, 150], size=128) for layout in LAYOUTS),
     *(
@@ -211,3 +237,13 @@ def test_nan_stays_in_its_sequence(target, size):
     for name in "qkv":
         call[name][:5] = call[name][75:] = math.nan
     target.check(call.but().expect(clean[5:75], Anything(out[:5]), Anything(out[75:])))
+
+
+@pytest.mark.parametrize("build", [varlen_call, paged_call])
+@pytest.mark.parametrize(("fp8", "dtype"), [(False, FP16), (True, BF16)])
+def test_fp8_queries_give_the_type_of_the_keys_or_bf16(target, build, fp8, dtype):
+    call = build(fp8_type=target.fp8_type, fp8_q=True, fp8=fp8, dtype=dtype, lse=False)
+    with target.force():
+        out = call.operator(**Mirror(target.device)(call.without("out")))
+    assert out.dtype == dtype
+    assert not call.expectations[0].fault(out.cpu())

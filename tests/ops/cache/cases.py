@@ -11,18 +11,22 @@ from tests.support.loudness import louden, named
 
 
 def head_size(draw):
-    return draw.pick(64, 128, draw.size(256, 8), draw.size(256))
+    return draw.pick(64, 128, draw.size(512, 8), draw.size(512))
 
 
 def page_size(draw):
     return draw.pick(1, 16, 16, 32, 64, 128, draw.size(draw.limit(70, 300)))
 
 
+def cache_scales(draw, fp8):
+    kinds = [None, "scalar", *(["token", "token_by_head"] if fp8 else [None])]
+    return draw.sometimes((draw.pick(*kinds), draw.pick(*kinds)), otherwise=draw.pick(*kinds))
+
+
 def cache_form(draw):
     """The settings of a cache, with sizes that its layout can hold."""
     layout, fp8, size, page = draw.pick(*LAYOUTS), draw.fp8(), head_size(draw), page_size(draw)
     run = 16 if fp8 else 8
-    kinds = [None, "scalar", *(["token", "token_by_head"] if fp8 else [None])]
     return {
         "dtype": draw.half(),
         "layout": layout,
@@ -30,7 +34,7 @@ def cache_form(draw):
         "size": round_up(size, run if layout in ("classic", "shuffled") else 1),
         "v_size": draw.sometimes(head_size(draw)),
         "page": round_up(page, run if layout == "shuffled" else 1),
-        "scales": draw.sometimes((draw.pick(*kinds), draw.pick(*kinds)), otherwise=draw.pick(*kinds)),
+        "scales": cache_scales(draw, fp8),
     }
 
 
@@ -94,7 +98,7 @@ CASES = [
             ("cache.layout", "classic", "cache.k has shape [3, 16, 2, 64]"),
         ],
         refused=[
-            ({"v_size": 257}, {}, "cache.v has shape"),
+            ({"v_size": 513}, {}, "cache.v has shape"),
             ({}, dict.fromkeys("kv", filled((4, 2, 64), 1)), "slots has shape [5]"),
             ({}, {"cache": _cache("shuffled", page=12)}, "cache.k has shape"),
             ({}, {"cache": _cache("nhd", page=0)}, "cache.k has shape"),

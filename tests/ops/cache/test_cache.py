@@ -16,6 +16,8 @@ WRITE_CACHE = [
     case(page=128, size=256, fp8=True, scales="token_by_head", layout="classic"),
     case(page=256, size=21, fp8=True, scales="token"),
     case(size=32, v_size=256, fp8=True, scales="token", layout="packed"),
+    case(size=512, fp8=True, scales="token", layout="shuffled"),
+    case(size=64, v_size=300, fp8=True, scales="token", skips=True),
     case(fp8="other"),
     case(fp8=True, scales=("token", None)),
     case(fp8=True, scales=("scalar", "token")),

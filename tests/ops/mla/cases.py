@@ -6,7 +6,7 @@ import torch
 
 from tenon._testing.memory import BF16, FP16, FP32, int32, scalar
 from tenon._testing.mla import FULL, merge_parts_call, mla_call, prepare_call, write_mla_call
-from tests.ops.attention.cases import WILD_BATCH, lse_form, query_bounds
+from tests.ops.attention.cases import FULL_STEP, WILD_BATCH, lse_form, mixed_lengths, query_bounds
 from tests.ops.cache.cases import page_size, slot_settings
 from tests.ops.rope.cases import turn
 from tests.support.cases import FAR_ROWS, Cases, strides
@@ -43,7 +43,11 @@ def draw_mla_attention(draw):
     }
     if draw.chance():
         settings["q_lens"] = draw.lengths(count, count * queries)
-        settings["max_query_len"] = query_bounds(draw, settings["q_lens"])["max_query_len"]
+        if draw.chance():
+            heads = settings["heads"] = draw.size(draw.limit(3, 24))
+            settings |= mixed_lengths(draw, draw.limit(50, 600) / heads, draw.limit(6000, 400_000) / heads)
+        settings |= query_bounds(draw, settings["q_lens"])
+        settings.pop("min_query_len", None)
         settings["spare_tokens"] = draw.pick(0, 0, 2)
     if draw.chance(0.25):
         ranks = draw.integer(1, 4)
@@ -124,7 +128,10 @@ CASES = [
         fp8=[({"fp8": True}, "cache"), ({"fp8_q": True}, "q_latent")],
         entangled={"by a list of pages": {"table": "last_page", "joined": True}},
         splits={"decode": {"kv_lens": [400, 3, 70], "heads": 2}},
-        full_size={"decode": {"kv_lens": [8192, 3, 5000], "q_lens": 2, "heads": 16, "fp8": True}},
+        full_size={
+            "decode": {"kv_lens": [8192, 3, 5000], "q_lens": 2, "heads": 16, "fp8": True},
+            "mixed": FULL_STEP | {"heads": 16},
+        },
         threaded={
             "split and streamed": {"kv_lens": [1500, 0, 600, 9], "heads": 3, "fp8": True},
             "split jobs of two panels": {"kv_lens": [800, 2], "q_lens": 3, "heads": 67},

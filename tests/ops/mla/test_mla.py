@@ -38,6 +38,7 @@ ATTENTION = [
     case(kv_lens=[40, 2], q_lens=3, heads=6, causal=False),
     case(kv_lens=[9, 70, 33, 0, 40], q_lens=[1, 5, 0, 2, 3], heads=7, spare_tokens=2),
     case(kv_lens=[9, 70, 33], q_lens=[2, 5, 1], max_query_len=2, dtype=BF16),
+    case(kv_lens=[300, 70, 33], q_lens=[1, 20, 4], max_query_len=1, may_skip=False, dtype=BF16),
     case(kv_lens=[9, 50], q_lens=[2, 5], max_query_len=5, causal=False, dtype=FP16),
     case(kv_lens=[90], q_lens=[70], heads=1, dtype=BF16),
     *(case(kv_lens=[70, 130], page=page, dtype=BF16) for page in (1, 3, 48, 64, 256)),

@@ -71,7 +71,7 @@ CASES = [
             ("rotation.width", 66, "width is 66"),
             ("rotation.width", 48, "cos has shape [50, 32]"),
         ],
-        refused=[({"size": 258}, {}, "q has shape [5, 4, 258]")],
+        refused=[({"size": 514}, {}, "q has shape [5, 4, 514]")],
         bad_types=[
             ("q", FP32),
             ("rotation.positions", torch.int32),

@@ -11,13 +11,15 @@ from tenon._testing.rope import rope_and_cache_call, rope_call
 from tests.support.cases import case, check_each, in_types, large
 
 ROPE = [
-    *(case(size=size, style=style) for size in (2, 32, 80, 128, 256) for style in ("neox", "gptj")),
+    *(case(size=size, style=style) for size in (2, 32, 80, 128, 256, 512) for style in ("neox", "gptj")),
     case(tokens=1, heads=(32, 8), size=128, table=FP32),
     case(tokens=70, heads=(3, 1), size=96, table=FP32, style="gptj", in_place=True),
     case(heads=(3,)),
     case(size=128, width=64),
     case(size=128, width=32, tail=True, in_place=True),
     case(size=192, width=64, tail=True, style="gptj"),
+    case(size=512, width=64, tail=True, style="gptj", heads=(2, 1)),
+    case(size=301, width=270, tail=True, in_place=True),
     case(size=80, width=20),
     case(size=37, width=10, tail=True),
     case(size=37, width=10, tail=True, style="gptj", in_place=True),
@@ -53,6 +55,7 @@ FUSED_WITH_NORM = [
     case(norm="qk", size=256, fp8=True, scales="token", zeros=True, skips=True, table=FP32),
     case(norm="qk", size=80, width=32, style="gptj", norm_eps=0.1, layout="classic"),
     case(norm="qk", size=38, offset=1, fp8=True, scales="scalar", k_out=False),
+    case(norm="qk", size=512, heads=(3, 1), width=128, fp8=True, scales="token", skips=True),
     case(norm="q"),
     case(norm="k", size=32, v_size=128),
     large(norm="qk", tokens=4099, heads=(32, 8), size=128, fp8=True, scales="scalar", dtype=FP16),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tenon import varlen_attention
 from tenon.aiter._arguments import only
+from tenon.aiter._fp8 import one_scale, typed
 from tenon.ops._outputs import size
 
 
@@ -47,11 +48,7 @@ def flash_attn_varlen_func(
     only(operator, "return_attn_probs", return_attn_probs, False)
     only(operator, "cu_seqlens_q_padded", cu_seqlens_q_padded, None)
     only(operator, "cu_seqlens_k_padded", cu_seqlens_k_padded, None)
-    window = (-1, -1) if window_size is None else tuple(window_size)
-    if len(window) not in (2, 3):
-        raise ValueError(f"{operator}: window_size is {window}, expected (left, right[, sink keys])")
-    if len(window) == 3:
-        only(operator, "window_size[2]", window[2], 0)
+    window = _window(operator, window_size)
 
     # The 2025 call had no how_v3_bf16_cvt, so its last two positional arguments arrive one place early.
     if block_table is not None and block_table.is_floating_point() and out is None:
@@ -71,7 +68,7 @@ def flash_attn_varlen_func(
         min_query_len=min_seqlen_q + 1 if min_seqlen_q else 0,
         scale=softmax_scale,
         causal=causal,
-        window=(window[0], window[1]),
+        window=window,
         soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sink_ptr,
@@ -79,3 +76,44 @@ def flash_attn_varlen_func(
         lse=lse,
     )
     return out if lse is None else (out, lse)
+
+
+def flash_attn_varlen_fp8_pertensor_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    min_seqlen_q: int = 0,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1, 0),
+    softmax_scale: float | None = None,
+) -> Tensor:
+    """Return the attention [T, H, Dv] of fp8 q, k and v, in bf16. Every sequence is attended."""
+    operator = "flash_attn_varlen_fp8_pertensor_func"
+    return varlen_attention(
+        *(typed(q), typed(k), typed(v), cu_seqlens_q, cu_seqlens_k),
+        max_query_len=max_seqlen_q,
+        scale=softmax_scale,
+        causal=causal,
+        window=_window(operator, window_size),
+        soft_cap=logits_soft_cap,
+        q_scale=one_scale(operator, "q_descale", q, q_descale),
+        k_scale=one_scale(operator, "k_descale", k, k_descale),
+        v_scale=one_scale(operator, "v_descale", v, v_descale),
+    )
+
+
+def _window(operator: str, window_size: Sequence[int] | None) -> tuple[int, int]:
+    window = (-1, -1) if window_size is None else tuple(window_size)
+    if len(window) not in (2, 3):
+        raise ValueError(f"{operator}: window_size is {window}, expected (left, right[, sink keys])")
+    if len(window) == 3:
+        only(operator, "window_size[2]", window[2], 0)
+    return window[0], window[1]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tenon import paged_attention
 from tenon.aiter._arguments import only
-from tenon.aiter._fp8 import scale_if_fp8, typed
+from tenon.aiter._fp8 import one_scale, typed
 from tenon.aiter._kv_cache import kv_cache
 
 
@@ -33,11 +33,12 @@ def unified_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend q [T, H, D] to the caches k and v [blocks, page, heads, D], and write `out`."""
-    only("unified_attention", "q_descale", scale_if_fp8(q, q_descale), None)
-    only("unified_attention", "qq_bias", qq_bias, None)
+    operator = "unified_attention"
+    only(operator, "qq_bias", qq_bias, None)
+    scales = one_scale(operator, "k_descale", k, k_descale), one_scale(operator, "v_descale", v, v_descale)
     paged_attention(
-        q,
-        kv_cache(k, v, "nhd", _one_scale("k_descale", k, k_descale), _one_scale("v_descale", v, v_descale)),
+        typed(q),
+        kv_cache(k, v, "nhd", *scales),
         block_table,
         seqused_k,
         cu_seqlens_q=cu_seqlens_q,
@@ -48,19 +49,8 @@ def unified_attention(
         soft_cap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        q_scale=one_scale(operator, "q_descale", q, q_descale),
         out_scale=output_scale,
         out=typed(out),
     )
     return out
-
-
-def _one_scale(name: str, cache: Tensor, descale: Tensor | None) -> Tensor | None:
-    """vLLM expands a cache's one scale to [sequences, heads]."""
-    descale = scale_if_fp8(cache, descale)
-    if descale is None or descale.numel() == 0:
-        return None
-    if any(length > 1 and stride for length, stride in zip(descale.shape, descale.stride(), strict=True)):
-        raise NotImplementedError(
-            f"unified_attention: {name} has shape {list(descale.shape)}, expected one value, perhaps expanded"
-        )
-    return descale[(0,) * descale.dim()].view(1)
