@@ -107,9 +107,18 @@ void Call::find_scratch(const Scratch& scratch) {
     return;
   }
   find_workspace(scratch.bytes_with_counters());
-  char* const tail = static_cast<char*>(launch_.workspace) + scratch.counters_offset();
+  char* const tail = static_cast<char*>(launch_.workspace) + scratch.padded_bytes();
   launch_.counters = std::span(reinterpret_cast<int*>(tail), scratch.counters);
   backend.zero({tail, launch_.counters.size_bytes()}, launch_);
+}
+
+Launch Call::take(const Config& config, const Scratch& own) {
+  Launch launch = launch_;
+  launch.config = config;
+  launch.counters = launch_.counters.first(own.counters);
+  launch_.counters = launch_.counters.subspan(own.counters);
+  launch_.workspace = static_cast<char*>(launch_.workspace) + own.padded_bytes();
+  return launch;
 }
 
 void Call::find_workspace(std::size_t bytes) {

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <exception>
-#include <optional>
 #include <vector>
 
 #include "core/argument.h"
@@ -57,22 +56,22 @@ class Call {
     zeroed_ = {output.data<char>(), static_cast<std::size_t>(output.elements()) * size_of(output.dtype())};
   }
 
-  /// Plans and launches. A `second` problem runs afterwards, in the same workspace.
+  /// Plans and launches.
   template <class Problem>
-  void run(const Problem& problem, bool has_work, const std::optional<Problem>& second = {}) {
+  void run(const Problem& problem, bool has_work) {
     reject_overlaps();
     if (context_.plan != nullptr) context_.plan->backend = backend_->info.name;
     if (!has_work) return fill_zeros();
     const Planner<Problem> planner(backend_->kernels_for(typeid(Problem)), *launch_.device);
     const auto chosen = planner.choose(problem, {context_.kernel, context_.config});
-    const auto steps = planner.steps(problem, chosen, second);
+    auto steps = planner.steps(problem, chosen);
     Scratch scratch;
-    for (const auto& [part, choice] : steps) {
+    for (auto& [part, choice, own] : steps) {
       launch_.config = choice.config;
       const Kernel<Problem>& kernel = *choice.kernel;
-      if (kernel.workspace != nullptr) scratch.bytes = larger(scratch.bytes, kernel.workspace(part, launch_));
-      if (kernel.counters != nullptr)
-        scratch.counters = larger(scratch.counters, kernel.counters(part, launch_));
+      if (kernel.workspace != nullptr) own.bytes = kernel.workspace(part, launch_);
+      if (kernel.counters != nullptr) own.counters = kernel.counters(part, launch_);
+      scratch = {scratch.padded_bytes() + own.bytes, scratch.counters + own.counters};
       if (context_.plan != nullptr) context_.plan->steps.push_back({kernel.name, choice.config});
     }
     if (context_.plan != nullptr) report(chosen.kernel->name, scratch, planner.configurations(problem));
@@ -80,10 +79,7 @@ class Call {
     find_scratch(scratch);
     fill_zeros();
     backend_->backend->on_device(launch_.device_index, [this, &steps] {
-      for (const auto& [part, choice] : steps) {
-        launch_.config = choice.config;
-        choice.kernel->launch(part, launch_);
-      }
+      for (const auto& [part, choice, own] : steps) choice.kernel->launch(part, take(choice.config, own));
     });
     if (context_.launched) context_.launched(chosen.kernel->name);
   }
@@ -95,15 +91,6 @@ class Call {
     std::array<const Tensor*, 2> in_place{};
   };
 
-  /// What the steps of a plan need. They run one after another, so they share it.
-  struct Scratch {
-    std::size_t bytes = 0;
-    int counters = 0;
-    /// In a workspace, the counters follow the rest.
-    std::size_t counters_offset() const { return (bytes + 63) / 64 * 64; }
-    std::size_t bytes_with_counters() const { return counters_offset() + sizeof(int) * counters; }
-  };
-
   explicit Call(const Context& context);
   void bind(const Argument& first);
   void reject_overlaps() const;
@@ -111,6 +98,8 @@ class Call {
   /// Gives the launch its workspace and counters.
   void find_scratch(const Scratch& scratch);
   void find_workspace(std::size_t bytes);
+  /// The launch of the next step. Steps may run side by side, so each takes scratch of its own.
+  Launch take(const Config& config, const Scratch& own);
   void fill_zeros() const {
     if (!zeroed_.empty() && !context_.plan_only) backend_->backend->zero(zeroed_, launch_);
   }

@@ -45,7 +45,7 @@ struct Kernel {
   /// How many `Launch::counters` it needs, at most kMaxCounters.
   int (*counters)(const Problem&, const Launch&) = nullptr;
   void (*launch)(const Problem&, const Launch&) = nullptr;
-  /// Instead of those three, for a kernel that runs others one after another.
+  /// Instead of those three, for a kernel that gives parts of its problem to others.
   std::vector<Part<Problem>> (*parts)(const Problem&) = nullptr;
 };
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 
 #include "core/kernel.h"
 
@@ -17,6 +16,16 @@ bool matches(const Config& config, const Config& pinned);
 [[noreturn]] void reject_need(std::string_view name, Need need);
 [[noreturn]] void reject_config(const Config& pinned, std::span<const Step> able);
 
+/// What a step needs, or all the steps of a plan.
+struct Scratch {
+  std::size_t bytes = 0;
+  int counters = 0;
+
+  std::size_t padded_bytes() const { return (bytes + 63) / 64 * 64; }
+  /// In a workspace, the counters follow the rest.
+  std::size_t bytes_with_counters() const { return padded_bytes() + sizeof(int) * counters; }
+};
+
 template <class Problem>
 class Planner {
  public:
@@ -28,6 +37,7 @@ class Planner {
   struct Work {
     Problem problem;
     Choice choice;
+    Scratch scratch{};
   };
 
   /// `rows` are a table's kernels for this type of problem. On a tie in cost, the earlier one is chosen.
@@ -59,20 +69,12 @@ class Planner {
     return steps;
   }
 
-  /// What runs, in order. A `second` problem stays with the chosen kernel if that can run it.
-  std::vector<Work> steps(const Problem& problem, const Choice& chosen,
-                          const std::optional<Problem>& second) const {
+  /// What runs, in order.
+  std::vector<Work> steps(const Problem& problem, const Choice& chosen) const {
+    if (chosen.kernel->parts == nullptr) return {{problem, chosen}};
     std::vector<Work> steps;
-    const auto add = [&](const Problem& whole, const Choice& choice) {
-      if (choice.kernel->parts == nullptr) return steps.push_back({whole, choice});
-      for (const auto& [part, kernel] : choice.kernel->parts(whole))
-        steps.push_back({part, choose(part, {kernel})});
-    };
-    add(problem, chosen);
-    if (second) {
-      const bool stays = lacks(*chosen.kernel, *second) == nullptr;
-      add(*second, choose(*second, {stays ? chosen.kernel->name : ""}));
-    }
+    for (const auto& [part, kernel] : chosen.kernel->parts(problem))
+      steps.push_back({part, choose(part, {kernel})});
     return steps;
   }
 

@@ -131,7 +131,7 @@ void multiply(void* const* operands, int lanes) {
   const Wgmma& first = own(0);
   const int first_row = static_cast<Retiring*>(operands[0])->first_row;
   const std::int64_t time = static_cast<Retiring*>(operands[0])->time;
-  const Matrix a(first.a, false, time);
+  const Matrix a(first.a, first.a_transposed, time);
   const Matrix b(first.b, first.b_transposed, time);
   const auto pair = [](const Matrix& matrix, int index, int k) {
     return matrix.at(index, k) | std::uint32_t{matrix.at(index, k + 1)} << 16;
@@ -263,11 +263,16 @@ void wgmma_wait(int pending) {
   }
 }
 
-void stmatrix(void* const* operands, int lanes) {
-  const auto lane = [&](int l) { return static_cast<MatrixStore*>(operands[l]); };
+void move_matrices(void* const* operands, int lanes) {
+  const auto lane = [&](int l) -> MatrixMove& { return *static_cast<MatrixMove*>(operands[l]); };
   for (int l = 0; l < lanes; ++l) {
-    for (int matrix = 0; matrix < 4; ++matrix) {
-      static_cast<std::uint32_t*>(lane(8 * matrix + l / 4)->row)[l % 4] = lane(l)->words[matrix];
+    for (int i = 0; i < 8; ++i) {  // Half i % 2 of word i / 2
+      int row = l / 4;
+      int column = l % 4 * 2 + i % 2;
+      if (lane(l).transposed) std::swap(row, column);
+      char* const shared = static_cast<char*>(lane(i / 2 * 8 + row).row) + 2 * column;
+      char* const own = reinterpret_cast<char*>(lane(l).words) + 2 * i;
+      lane(l).stores ? std::memcpy(shared, own, 2) : std::memcpy(own, shared, 2);
     }
   }
 }

@@ -56,16 +56,18 @@ struct Wgmma {
   std::uint64_t a, b;
   const std::uint32_t* a_registers;  ///< Replaces `a`
   bool b_transposed;
+  bool a_transposed = false;
 };
 void start_wgmma(const Wgmma& wgmma);
 void wgmma_commit();
 void wgmma_wait(int pending);
 
-struct MatrixStore {
+struct MatrixMove {
   void* row;
-  const std::uint32_t* words;
+  std::uint32_t* words;
+  bool stores, transposed;
 };
-/// stmatrix.m8n8.x4
-void stmatrix(void* const* operands, int lanes);
+/// stmatrix and ldmatrix, .m8n8.x4
+void move_matrices(void* const* operands, int lanes);
 
 }  // namespace tenon::model

@@ -35,10 +35,15 @@ inline bool elect_one() {
   return lane() == 0;
 }
 
+inline uint32_t redux_or(uint32_t value) {
+  return reduce_group(value, kWave, [](uint32_t a, uint32_t b) { return a | b; });
+}
+
 inline void cp_async(Pack* target, const void* source, bool live = true) {
   model::start_copy(smem_address(target), live ? source : nullptr, sizeof(Pack));
 }
-template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce>
+inline void cp_async_once(Pack* target, const void* source, bool live) { cp_async(target, source, live); }
+template <int kCount, int kTargetStep, int kSourceStep>
 void cp_async_strided(Pack* target, const void* source) {
   for (int i = 0; i < kCount; ++i)
     cp_async(target + i * kTargetStep / 16, static_cast<const char*>(source) + i * kSourceStep);
@@ -50,6 +55,11 @@ using model::cp_async_commit;
 template <int kPending>
 void cp_async_wait() {
   model::cp_async_wait(kPending);
+}
+
+inline void cp_async_wait_all() {
+  cp_async_commit();
+  cp_async_wait<0>();
 }
 
 inline Four load_dsmem(const float* pointer, int rank) {
@@ -131,9 +141,23 @@ void wgmma_mn_major(Fragment (&d)[kFrags], const A& a, Descriptor b, bool accumu
   wgmma<T>(d, a, b, accumulate, true);
 }
 
-inline void stmatrix(Pack* row, const Pack& pack) {
-  model::MatrixStore operands{row, pack.word};
-  model::execute(model::stmatrix, &operands);
+template <class T, int kFrags>
+void wgmma_transposed_a(Fragment (&d)[kFrags], Descriptor a, Descriptor b) {
+  model::start_wgmma(
+      {kFormat<T>, 8 * kFrags, reinterpret_cast<float*>(d), true, a.bits, b.bits, nullptr, false, true});
+}
+
+inline void stmatrix(Pack* row, Pack pack, bool transposed = false) {
+  model::MatrixMove operands{row, pack.word, true, transposed};
+  model::execute(model::move_matrices, &operands);
+}
+inline void stmatrix_transposed(Pack* row, const Pack& pack) { stmatrix(row, pack, true); }
+template <bool kTransposed>
+Pack ldmatrix(const Pack* row) {
+  Pack pack{};
+  model::MatrixMove operands{const_cast<Pack*>(row), pack.word, false, kTransposed};
+  model::execute(model::move_matrices, &operands);
+  return pack;
 }
 
 }  // namespace tenon::hopper

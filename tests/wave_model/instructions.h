@@ -26,6 +26,7 @@ Word atomicMax(Word* word, Word value) {
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 #define TENON_DEVICE inline
 #define TENON_UNROLL
+#define TENON_UNROLL_BY(count)
 #define TENON_NO_UNROLL
 #define TENON_LAUNCH_BOUNDS(threads, blocks)
 
@@ -64,6 +65,16 @@ inline int count_lanes(bool condition) {
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 inline void grid_dependency_wait() {}
 inline void prefetch(const void* /*address*/) {}
+
+inline void device_fence() {}
+/// Other lanes run first, so that one which polls does not keep them from it.
+inline int load_counter(const int* counter) {
+  bool others_ran = false;
+  model::defer([&] { others_ran = true; });
+  model::wait_until([&] { return others_ran; });
+  return *counter;
+}
+inline int count_round(int* counter, int period) { return std::exchange(*counter, (*counter + 1) % period); }
 
 template <int kWords>
 Words<kWords> load_once(const Words<kWords>* address) {

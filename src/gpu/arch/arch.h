@@ -26,6 +26,10 @@
 // and reduce_row(value, combine) the four lanes of a row. combine must be commutative; all then get the same
 // bits.
 //
+// Counters in device memory. count_round(counter, period) adds 1 atomically, wraps to 0 at `period`, and returns
+// the old value. load_counter reads past the SM's own cache. device_fence() both releases and acquires, for the
+// whole device.
+//
 // kSmemBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //
 // Programmatic dependent launch (PDL). A kernel may start before its predecessor in the stream has finished.

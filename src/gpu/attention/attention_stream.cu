@@ -3,13 +3,14 @@
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
 // K and V have any layout, page size and element type, and go from memory to the matrix cores through
-// registers alone (panels.h). Smem, 8 KB a wave, holds Q and then the results.
+// registers alone (panels.h). Smem, 8 KB a wave up to heads of 256, holds Q and then the results.
 //
-// Waves work alone, with no barrier. A worker is one wave for each work item: a KV head, 16 packed query
-// rows, and 128 elements of the output. Workers take KV splits (split_kv.h), and run the online softmax 32
-// keys a step. A wave issues the loads of V before QK, and those of the next K before PV, so it always has
-// loads in flight. It prefetches to L2 its first rows, before the grid dependency wait, and the next ones of
-// an fp8 cache, whose loads alone are too few bytes to keep memory busy.
+// Each wave is a team of split_kv.h, and works alone, with no barrier. Its tile is 16 packed query rows by 128
+// elements of the output, and it runs the online softmax 32 keys a step. A wave issues the loads of V before QK,
+// and those of the next K before PV, so it always has loads in flight. It prefetches to L2 its first rows, before
+// the grid dependency wait, and the next ones of an fp8 cache, whose loads alone are too few bytes to keep memory
+// busy.
+#include "gpu/attention/panels.h"
 #include "gpu/attention/split_kv.h"
 #include "ops/attention/plan.h"
 
@@ -22,13 +23,17 @@ constexpr int kWavesPerSm = kWave == 32 ? 8 : 6;  ///< At 255 registers; on gfx9
 constexpr int kSlice = 128;                       ///< Elements of a head that are in registers at a time
 constexpr int kSliceSteps = kSlice / 32;
 
-struct WorkItem {
-  int kv_head, first_row, first_dim;
-};
+/// As measured on an H200.
+constexpr SplitKvShape kShape = {.teams_per_sm = kWavesPerSm, .block_m = 16, .block_n = kPanelKeys, .width = kSlice,
+                                 .overhead = 2, .join = 1, .alone = 1.06F};
 
-struct Schedule {
+struct Params {
+  AttentionProblem problem;
+  SplitKvParams schedule;
   Partials partials;
-  ops::Divisor items, slices, kv_heads;
+
+  Params(const AttentionProblem& whole, const ops::Launch& launch)
+      : problem(whole), schedule(whole, launch, kShape), partials(whole, launch, schedule.slots(), 16, kSlice) {}
 };
 
 /// For a cache of rows of at most 256 bytes, or their first 256.
@@ -43,28 +48,32 @@ TENON_DEVICE void prefetch_rows(const ops::Cache& kv, int head, ops::KeyPlace pl
   ask(kv.v);
 }
 
-union Smem {
-  StoredOperand<kWave> queries[ops::kMaxHeadSize / 32];
+template <int kMaxDim>
+union WaveSmem {
+  StoredOperand<kWave> queries[kMaxDim / 32];
   float results[16][kSlice + 4];  ///< Padded against bank conflicts
 };
 
-template <class T, class Stored, Access kAccess>
+template <int kMaxDim>
+struct Smem {
+  WaveSmem<kMaxDim> waves[kWaves];
+};
+
+/// For heads of Q and K of up to kMaxDim elements.
+template <class Stored, Access kAccess, int kMaxDim>
 class SplitAttention {
  public:
-  TENON_DEVICE SplitAttention(const AttentionProblem& problem, const Sequence& s, WorkItem item, Smem& smem)
-      : problem_(problem), s_(s), item_(item), smem_(smem), value_scale_(common_scale(problem.kv.v)) {}
+  TENON_DEVICE SplitAttention(const AttentionProblem& problem, const Work& work, WaveSmem<kMaxDim>& smem)
+      : problem_(problem), work_(work), s_(work.sequence), smem_(smem) {}
 
-  TENON_DEVICE void mainloop(KeyRange split) {
-    const int first_query = row(0).query;
-    const int last_query = row(15).query;
-    const KeyRange live = problem_.visible(s_, first_query, last_query);
-    const KeyRange unmasked = unmasked_keys(problem_, s_, first_query, last_query);
-    const int begin = larger(split.begin, live.begin / kPanelKeys * kPanelKeys);
-    const int end = smaller(split.end, live.end);
+  TENON_DEVICE void mainloop() {
+    const ops::Cache& kv = problem_.kv;
+    const KeyRange live = work_.visible(problem_, 16);
+    const KeyRange unmasked = work_.unmasked(problem_, 16);
+    const int begin = larger(work_.keys.begin, live.begin / kPanelKeys * kPanelKeys);
+    const int end = smaller(work_.keys.end, live.end);
     if (begin >= end || live.begin == live.end) return;
-    const bool token_scales =
-        std::is_same_v<Stored, Fp8> && (problem_.kv.k.token_scales || problem_.kv.v.token_scales);
-    if (problem_.kv.v.token_scales) value_scale_ = kTinyScale;
+    const bool token_scales = std::is_same_v<Stored, Fp8> && (kv.k.token_scales || kv.v.token_scales);
 
     Slice keys;
     Slice values;
@@ -73,94 +82,82 @@ class SplitAttention {
     PendingPlace pending(problem_, s_, begin + kPanelKeys, live);
     load_queries();
     ops::KeyPlace place = first.place(problem_, s_);
-    keys.load_keys(problem_.kv.k, item_.kv_head, place, 0);
+    keys.load_keys(kv.k, work_.kv_head, place, 0);
     for (int key = begin; key < end; key += kPanelKeys) {
       const ops::KeyPlace next = pending.place(problem_, s_);
       pending = PendingPlace(problem_, s_, key + 2 * kPanelKeys, live);
-      values.load_values(problem_.kv.v, item_.kv_head, place, item_.first_dim);
+      values.load_values(kv.v, work_.kv_head, place, work_.first_dim);
       if (kAccess == Access::Rows && sizeof(Stored) == 1 && key + kPanelKeys < end)
-        prefetch_rows<Stored>(problem_.kv, item_.kv_head, next);
-      const FloatPair scales = token_scales ? load_token_scales(place) : FloatPair{};
+        prefetch_rows<Stored>(kv, work_.kv_head, next);
+      const FloatPair scales = token_scales ? load_token_scales(kv, work_.kv_head, place) : FloatPair{};
 
       Fragment scores[kKeyFrags] = {};
       TENON_NO_UNROLL
-      for (int d = 0; d < problem_.kv.k.head_size; d += kSlice) {
+      for (int d = 0; d < kv.k.head_size; d += kSlice) {
         gemm_qk(scores, keys, d / 32);
-        const bool scored = d + kSlice >= problem_.kv.k.head_size;
+        const bool scored = d + kSlice >= kv.k.head_size;
         if (scored) place = next;
-        if (!scored || key + kPanelKeys < end)
-          keys.load_keys(problem_.kv.k, item_.kv_head, place, scored ? 0 : d + kSlice);
+        if (!scored || key + kPanelKeys < end) keys.load_keys(kv.k, work_.kv_head, place, scored ? 0 : d + kSlice);
       }
 
       const int own_key = key + 8 * lane_quad();
-      if (token_scales) scale_columns(scores, scales.low);
+      if (token_scales) scale_keys(scores, scales.low);
       to_logits(scores, problem_, rows_, own_key, PanelKeyOffset{});
       if (key < unmasked.begin || key + kPanelKeys > unmasked.end) {
         mask(scores, problem_, rows_, s_.keys, own_key, PanelKeyOffset{});
       }
-      softmax_.step(scores);
-      if (token_scales && problem_.kv.v.token_scales) apply_value_scales(scores, scales.high);
+      softmax_.step(scores, [](int /*row*/) { return 1.0F; });
+      if (token_scales && kv.v.token_scales) {
+        softmax_.rescale_by(value_unit_.move_to(group_max(fabsf(scales.high))));
+        scale_keys(scores, scales.high * fast_reciprocal(value_unit_.unit));
+      }
       gemm_pv(scores, values, live_keys(key, live));
     }
   }
 
-  TENON_DEVICE void epilogue(const Partials& partials, const KvSplit& split) {
+  TENON_DEVICE void epilogue(const Partials& partials) {
     wave_sync();
+    const int live_rows = smaller(16, work_.rows_left(problem_));
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const PackedRow own = row(i * kLaneRows + lane_row());
-      const float factor =
-          value_scale_ * partials.finalize<T>(problem_, split, own, softmax_.row_max[i],
-                                              quad_sum(softmax_.row_sum[i]), item_.first_dim == 0);
-      if (!own.live) continue;
+      const int row = i * kLaneRows + lane_row();
+      const float factor = value_unit_.of(problem_.kv.v) *
+                           partials.finalize<T>(problem_, work_, row, softmax_.row_max[i],
+                                                quad_sum(softmax_.row_sum[i]), lane_quad() == 0);
+      if (row >= live_rows) continue;
       TENON_UNROLL
       for (int c = 0; c < Slice::kOperands * kLaneColumns; ++c) {
         const int d = Slice::value_dim(c / kLaneColumns, kLaneColumns * lane_quad() + c % kLaneColumns);
-        smem_.results[i * kLaneRows + lane_row()][d] = acc_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
+        smem_.results[row][d] = acc_[c / kLaneColumns].v[i][c % kLaneColumns] * factor;
       }
     }
     wave_sync();
-
-    const int live_rows = smaller(16, s_.queries * problem_.group - item_.first_row);
     for (int index = 4 * lane(); index < live_rows * kSlice; index += 4 * kWave) {
-      const PackedRow out = row(index / kSlice);
-      const int d = item_.first_dim + index % kSlice;
-      if (d >= problem_.kv.v.head_size) continue;
-      const auto four = *reinterpret_cast<const Four*>(&smem_.results[index / kSlice][index % kSlice]);
-      if (split.whole()) {
-        write_four(problem_, out.token, out.head, d, four, 1);
-      } else {
-        *reinterpret_cast<Four*>(partials.o_accum +
-                                 partials.partial_row(problem_, split, out) * partials.width + d) = four;
-      }
+      partials.write(problem_, work_, index / kSlice, index % kSlice,
+                     *reinterpret_cast<const Four*>(&smem_.results[index / kSlice][index % kSlice]));
     }
     wave_sync();
   }
 
  private:
+  using T = Operand<Stored>;
   using Slice = Panels<Stored, kAccess, kSlice / kPanelDims>;
-  static constexpr float kTinyScale = 1e-30F;
-
-  TENON_DEVICE PackedRow row(int index) const {
-    return {problem_, s_, item_.kv_head, item_.first_row + index};
-  }
 
   /// Each lane reads back only what it stores here.
   TENON_DEVICE void load_queries() {
-    Pack rows[ops::kMaxHeadSize / 32][kRowsPerLane];
+    Pack rows[kMaxDim / 32][kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const PackedRow own = row(i * kLaneRows + lane_row());
+      const PackedRow own = work_.row(problem_, i * kLaneRows + lane_row());
+      Query<kMaxDim / 32> query(problem_, s_, own, kAccess != Access::Anything,
+                                [](int step) { return 32 * step + 8 * lane_quad(); });
       rows_.set(i, problem_, s_, own.query, own.head);
-      Pack steps[ops::kMaxHeadSize / 32];
-      rows_.scale[i] *=
-          load_query<T, Stored>(steps, problem_.q.row<T>(own.token, own.head),
-                                own.live ? problem_.kv.k.head_size : 0, kAccess != Access::Anything);
+      rows_.scale[i] = query.template finish<T>(problem_);
       TENON_UNROLL
-      for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) rows[step][i] = steps[step];
+      for (int step = 0; step < kMaxDim / 32; ++step) rows[step][i] = query.packs[step];
     }
     TENON_UNROLL
-    for (int step = 0; step < ops::kMaxHeadSize / 32; ++step) smem_.queries[step].write(lane(), rows[step]);
+    for (int step = 0; step < kMaxDim / 32; ++step) smem_.queries[step].write(lane(), rows[step]);
   }
 
   TENON_DEVICE void gemm_qk(Fragment (&scores)[kKeyFrags], const Slice& keys, int first_step) const {
@@ -169,8 +166,7 @@ class SplitAttention {
       Pack queries[kRowsPerLane];
       smem_.queries[first_step + step].read(lane(), queries);
       TENON_UNROLL
-      for (int t = 0; t < kKeyFrags; ++t)
-        mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
+      for (int t = 0; t < kKeyFrags; ++t) mma<T>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
     }
   }
 
@@ -179,113 +175,68 @@ class SplitAttention {
     pack_p<T>(p, operand);
     if (softmax_.rescaled()) softmax_.rescale_o(acc_);
     TENON_UNROLL
-    for (int c = 0; c < Slice::kOperands; ++c)
-      mma<T>(acc_[c], operand, values.template value_operand<T>(c, live));
-  }
-
-  TENON_DEVICE FloatPair load_token_scales(ops::KeyPlace place) const {
-    const auto scale = [&](const ops::CacheSide& side) {
-      return side.token_scales ? *side.scale_at(place.block, item_.kv_head, place.token) : 1.0F;
-    };
-    return {scale(problem_.kv.k), scale(problem_.kv.v)};
-  }
-
-  /// Lane l holds the factor of key l.
-  static TENON_DEVICE void scale_columns(Fragment (&scores)[kKeyFrags], float factor) {
-    each_acc(scores, [&](float& z, int, int t, int j) {
-      z *= shuffle(factor, 8 * lane_quad() + PanelKeyOffset{}(t, j));
-    });
-  }
-
-  /// The accumulators count in multiples of the largest scale so far. To keep an fp16 P in range it is the
-  /// step's own largest, as far down as the accumulators have room for.
-  TENON_DEVICE void apply_value_scales(Fragment (&p)[kKeyFrags], float scale) {
-    float largest = group_max(fabsf(scale));
-    if constexpr (kNarrow<T>) least_scale_ = fmaxf(least_scale_, largest * 0x1p-14F);
-    largest = fmaxf(kNarrow<T> ? least_scale_ : value_scale_, largest);
-    scale_columns(p, scale / largest);
-    TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) softmax_.rescale[i] *= value_scale_ / largest;
-    value_scale_ = largest;
+    for (int c = 0; c < Slice::kOperands; ++c) mma<T>(acc_[c], operand, values.value_operand(c, live));
   }
 
   const AttentionProblem& problem_;
+  const Work& work_;
   const Sequence& s_;
-  const WorkItem item_;
-  Smem& smem_;
-  float value_scale_;
-  float least_scale_ = kTinyScale;
+  WaveSmem<kMaxDim>& smem_;
+  ValueUnit value_unit_;
   QueryRows rows_{};
-  OnlineSoftmax<T, Stored> softmax_;
+  OnlineSoftmax<T> softmax_;
   Fragment acc_[Slice::kOperands] = {};
 };
 
-int slices(const AttentionProblem& problem) { return ceil_div(problem.kv.v.head_size, kSlice); }
-int items(const AttentionProblem& problem) {
-  return slices(problem) * problem.kv.heads * ceil_div(problem.max_queries * problem.group, 16);
-}
-
-template <class T, class Stored, Access kAccess>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kWavesPerSm / kWaves)
-    attention_stream_kernel(const AttentionProblem problem, const Schedule schedule) {
-  const Partials& partials = schedule.partials;
-  __shared__ Smem smem[kWaves];
+template <class Stored, Access kAccess, int kMaxDim>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kMaxDim <= 256 ? kWavesPerSm / kWaves : 1)
+    attention_stream_kernel(const Params params) {
+  const AttentionProblem& problem = params.problem;
   // Neighbouring waves take neighbouring heads of the same keys, so together they read whole pages.
-  const int own_wave = uniform(wave_index());
-  const int wave = block_number() * kWaves + own_wave;
-  const int worker = schedule.items.divide(wave);
-  const int index = wave - worker * schedule.items.value;
-  const int rest = schedule.slices.divide(index);
-  const int m_block = schedule.kv_heads.divide(rest);
-  const WorkItem item{rest - m_block * problem.kv.heads, m_block * 16,
-                      (index - rest * schedule.slices.value) * kSlice};
-  if (worker >= partials.workers) return;
-
-  const auto guess = [&](const KvSplit& split) {
-    const KeyRange live = problem.visible(split.sequence, 0, split.sequence.queries - 1);
+  const int wave = uniform(wave_index());
+  const auto guess = [&](const Work& work) {
+    const KeyRange live = problem.visible(work.sequence, 0, work.sequence.queries - 1);
     if (kAccess != Access::Rows || live.begin == live.end) return;
-    const PendingPlace first(problem, split.sequence, split.keys.begin, live);
-    prefetch_rows<Stored>(problem.kv, item.kv_head, first.place(problem, split.sequence));
+    const PendingPlace first(problem, work.sequence, work.keys.begin, live);
+    prefetch_rows<Stored>(problem.kv, work.kv_head, first.place(problem, work.sequence));
   };
-  each_split<kPanelKeys, 2>(problem, worker, partials, guess, [&](const KvSplit& split) {
-    if (index == 0 && lane() == 0) partials.record(split);
-    if (item.first_row >= split.sequence.queries * problem.group) return;
-    SplitAttention<T, Stored, kAccess> attention(problem, split.sequence, item, smem[own_wave]);
-    attention.mainloop(split.keys);
-    attention.epilogue(partials, split);
-  });
+  each_work<16, kPanelKeys>(problem, params.schedule, params.partials, block_number() * kWaves + wave, WaveTeam{},
+                            guess, [&](const Work& work) {
+                              SplitAttention<Stored, kAccess, kMaxDim> attention(problem, work, large_smem<Smem<kMaxDim>>().waves[wave]);
+                              attention.mainloop();
+                              attention.epilogue(params.partials);
+                            });
 }
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
-  const Partials partials(problem, launch);
+  const Params params(problem, launch);
   const ops::Cache& kv = problem.kv;
-  const Schedule schedule{partials, ops::Divisor(items(problem)), ops::Divisor(slices(problem)),
-                          ops::Divisor(kv.heads)};
-  const int64_t blocks = ceil_div(int64_t{partials.workers} * items(problem), kWaves);
-  with_cache_types(problem.dtype, kv.dtype, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    auto* kernel = attention_stream_kernel<T, Stored, Access::Anything>;
-    if (problem.q.aligned(sizeof(T)) && kv.k.packs_dims(sizeof(Stored))) {
-      if (kv.k.row_major() && kv.v.packs_dims(sizeof(Stored))) {
-        kernel = attention_stream_kernel<T, Stored, Access::Rows>;
-      } else if (kv.v.packs_tokens(sizeof(Stored), kv.page.value)) {
-        kernel = attention_stream_kernel<T, Stored, Access::Tokens>;
-      }
-    }
-    launch_kernel(kernel, {blocks, kThreads}, launch, problem, schedule);
+  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    const auto run = [&]<Access kAccess, int kMaxDim> {
+      launch_kernel(attention_stream_kernel<Stored, kAccess, kMaxDim>,
+                    {ceil_div(params.schedule.teams, kWaves), kThreads, sizeof(Smem<kMaxDim>)}, launch, params);
+    };
+    const bool packed = problem.q.aligned(size_of(problem.q_dtype)) && kv.k.packs_dims(sizeof(Stored));
+    const bool usual = kv.k.head_size <= 256;
+    if (packed && kv.k.row_major() && kv.v.packs_dims(sizeof(Stored)))
+      return usual ? run.template operator()<Access::Rows, 256>() : run.template operator()<Access::Rows, 512>();
+    if (packed && usual && kv.v.packs_tokens(sizeof(Stored), kv.page.value))
+      return run.template operator()<Access::Tokens, 256>();
+    run.template operator()<Access::Anything, 512>();
   });
-  attention_combine(problem, partials, launch);
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  derive_splits(problem, kWavesPerSm * device.sms / items(problem), config);
+  SplitKvParams::derive(problem, device, kShape, config);
 }
 
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
 const ops::Entry<AttentionProblem> kEntry({.name = "gpu.attention_stream",
                                            .configs = kConfigs,
                                            .derive = derive,
-                                           .cost = ops::stream_cost,
-                                           .workspace = split_workspace,
+                                           .cost = ops::portable_stream_cost,
+                                           .workspace = workspace_of<Params>,
+                                           .counters = counters_of<Params>,
                                            .launch = launch_attention});
 
 }  // namespace

@@ -10,12 +10,9 @@
 // then write the next step to the other buffer, load the one after, and read the page table for the third.
 // The others start on QK at once, so that one wave's softmax tends to run beside another's mmas.
 //
-// KV heads go in raster groups. Within one, the tiles with the most keys start first and the heads alternate;
-// as AMD's dies (XCDs) take blocks in turn too, a head's blocks run on one die if the group is a multiple of
-// the dies.
+// Each block takes the work of its own number (tile_scheduler.h).
 #include "gpu/attention/kv_loader.h"
-#include "gpu/attention/rows.h"
-#include "gpu/common/raster.h"
+#include "gpu/attention/tile_scheduler.h"
 #include "ops/attention/plan.h"
 
 namespace tenon::gpu {
@@ -50,31 +47,43 @@ struct HeadShape {
   using Smem = std::conditional_t<kQInSmem == 0, Buffers, BuffersAndQueries>;
 };
 
-/// A wave's rows.
-template <class T, class Stored, class Shape>
+struct Params {
+  AttentionProblem problem;
+  TileParams schedule;
+  Partials partials;
+  int sms;
+
+  Params(const AttentionProblem& whole, const ops::Launch& launch)
+      : problem(whole),
+        // The overheads are as measured on an H200.
+        schedule{.max_splits = launch.config.splits, .slices = 1, .width = 256, .key_alignment = 1,
+                 .dies = launch.device->dies, .overhead = 128, .join = 128},
+        partials(whole, launch, schedule.slots(*launch.device), launch.config.block_m, schedule.width),
+        sms(launch.device->sms) {}
+};
+
+/// A wave's rows: those of the block's tile from first_row.
+template <class Stored, class Shape>
 class WaveRows {
  public:
+  using T = Operand<Stored>;
   static constexpr int kRowFrags = Shape::kRowFrags;
   using Scores = Fragment[kRowFrags][Shape::kRuns * kKeyFrags];
 
-  TENON_DEVICE WaveRows(const AttentionProblem& problem, const Sequence& s, int kv_head, int first_row)
-      : problem_(problem), s_(s), kv_head_(kv_head), first_row_(first_row) {
-    bool positive = true;
+  TENON_DEVICE WaveRows(const AttentionProblem& problem, const Work& work, int first_row)
+      : problem_(problem), work_(work), first_row_(first_row) {
     TENON_UNROLL
     for (int r = 0; r < kRowFrags; ++r) {
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
-        const PackedRow own = own_row(r, i);
-        rows_[r].set(i, problem, s, own.query, own.head);
-        Pack steps[kSteps];
-        rows_[r].scale[i] *=
-            load_query<T, Stored>(steps, problem.q.row<T>(own.token, own.head), problem.kv.k.head_size, true);
-        positive &= rows_[r].scale[i] >= 0x1p-126F;
+        const PackedRow row = work.row(problem, own_row(r, i));
+        Query<kSteps> own(problem, work.sequence, row, true, [](int step) { return 32 * step + 8 * lane_quad(); });
+        rows_[r].set(i, problem, work.sequence, row.query, row.head);
+        rows_[r].scale[i] = own.template finish<T>(problem);
         TENON_UNROLL
-        for (int step = 0; step < kSteps; ++step) query(r, step, i) = steps[step];
+        for (int step = 0; step < kSteps; ++step) query(r, step, i) = own.packs[step];
       }
     }
-    plain_ = problem.soft_cap <= 0 && problem.alibi_slopes == nullptr && !any_lane(!positive);
   }
 
   TENON_DEVICE void gemm_qk(Scores& scores, const Shape::Operands& operands) {
@@ -89,26 +98,40 @@ class WaveRows {
         Pack queries[kRowsPerLane];
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i) queries[i] = query(r, n / kFrags, i);
-        mma<Operand<Stored>>(scores[r][n % kFrags], queries, keys);
+        mma<T>(scores[r][n % kFrags], queries, keys);
       }
     });
   }
 
-  /// Adds the step that starts at `key` to the accumulators.
-  TENON_DEVICE void step(const Shape::Operands& operands, int key, bool masked) {
+  /// Adds the step that starts at `key` to the accumulators. The block's rows see only the keys `live`.
+  TENON_DEVICE void step(const Shape::Operands& operands, int key, KeyRange live, bool masked) {
     Scores scores = {};
     gemm_qk(scores, operands);
-    Pack p[Shape::kRuns][kRowFrags][kRowsPerLane];
+    const bool biased = is_biased(problem_);
     const int own_key = key + 8 * lane_quad();
+    float value_scales[Shape::kRuns] = {};
+    if (std::is_same_v<Stored, Fp8> && (problem_.kv.k.token_scales || problem_.kv.v.token_scales)) {
+      TENON_UNROLL
+      for (int run = 0; run < Shape::kRuns; ++run) {
+        const PendingPlace own(problem_, work_.sequence, key + run * kPanelKeys, live);
+        const FloatPair scales = load_token_scales(problem_.kv, work_.kv_head, own.place(problem_, work_.sequence));
+        value_scales[run] = scales.high;
+        scale_run(scores, run, scales.low);
+      }
+    }
     TENON_UNROLL
     for (int r = 0; r < kRowFrags; ++r) {
-      if (!plain_) to_logits(scores[r], problem_, rows_[r], own_key, PanelKeyOffset{});
-      if (masked) mask(scores[r], problem_, rows_[r], s_.keys, own_key, PanelKeyOffset{});
+      if (biased) to_logits(scores[r], problem_, rows_[r], own_key, PanelKeyOffset{});
+      if (masked) mask(scores[r], problem_, rows_[r], work_.sequence.keys, own_key, PanelKeyOffset{});
     }
+    TENON_UNROLL
+    for (int r = 0; r < kRowFrags; ++r) softmax_[r].step(scores[r], [&](int i) { return biased ? 1 : rows_[r].scale[i]; });
+    if (std::is_same_v<Stored, Fp8> && problem_.kv.v.token_scales) apply_value_scales(scores, value_scales);
+
+    Pack p[Shape::kRuns][kRowFrags][kRowsPerLane];
     bool rescaled = false;
     TENON_UNROLL
     for (int r = 0; r < kRowFrags; ++r) {
-      softmax_[r].step_rows(scores[r], [&](int i) { return plain_ ? rows_[r].scale[i] * kLog2E : 1; });
       rescaled |= softmax_[r].rescaled();
       TENON_UNROLL
       for (int run = 0; run < Shape::kRuns; ++run) pack_p<T>(&scores[r][run * kKeyFrags], p[run][r]);
@@ -129,27 +152,25 @@ class WaveRows {
     });
   }
 
-  TENON_DEVICE void epilogue() {
+  TENON_DEVICE void epilogue(const Partials& partials) {
     // So that the rows are found again, and hold no registers in the mainloop
     first_row_ = uniform(first_row_);
     TENON_UNROLL
     for (int n = 0; n < kRowFrags * kRowsPerLane; ++n) {
       const int r = n / kRowsPerLane;
       const int i = n % kRowsPerLane;
-      const PackedRow own = own_row(r, i);
-      const float sum = quad_sum(softmax_[r].row_sum[i]);
-      const float factor =
-          common_scale(problem_.kv.v) * finalize_row<T>(problem_, own.token, own.head, softmax_[r].row_max[i],
-                                                        sum, own.live && lane_quad() == 0);
+      const float factor = value_unit_.of(problem_.kv.v) *
+                           partials.finalize<T>(problem_, work_, own_row(r, i), softmax_[r].row_max[i],
+                                                quad_sum(softmax_[r].row_sum[i]), lane_quad() == 0);
+      if (own_row(r, i) >= work_.rows_left(problem_)) continue;
       TENON_UNROLL
       for (int c = 0; c < kAccFrags / 8 * kLaneColumns; ++c) {
         const int panel = c / kLaneColumns;
-        const int d = panel * kPanelDims + 8 * (kLaneColumns * lane_quad() + c % kLaneColumns);
         Floats values;
         TENON_UNROLL
         for (int e = 0; e < 8; ++e) values.v[e] = acc_[r][8 * panel + e].v[i][c % kLaneColumns] * factor;
-        store(problem_.out.row<T>(own.token, own.head) + d, from_floats<T>(values),
-              own.live ? problem_.kv.v.head_size - d : 0, true);
+        partials.write(problem_, work_, own_row(r, i),
+                       panel * kPanelDims + 8 * (kLaneColumns * lane_quad() + c % kLaneColumns), values);
       }
     }
   }
@@ -158,8 +179,19 @@ class WaveRows {
   static constexpr int kSteps = Shape::kKeyDims / 32;
   static constexpr int kAccFrags = Shape::kValueDims / kLaneRows;
 
-  TENON_DEVICE PackedRow own_row(int r, int i) const {
-    return {problem_, s_, kv_head_, first_row_ + 16 * r + i * kLaneRows + lane_row()};
+  TENON_DEVICE int own_row(int r, int i) const { return first_row_ + 16 * r + i * kLaneRows + lane_row(); }
+
+  static TENON_DEVICE void scale_run(Scores& scores, int run, float factor) {
+    TENON_UNROLL
+    for (int r = 0; r < kRowFrags; ++r) scale_keys(&scores[r][run * kKeyFrags], factor);
+  }
+
+  TENON_DEVICE void apply_value_scales(Scores& p, const float (&scales)[Shape::kRuns]) {
+    const float rescale = value_unit_.move_to(uniform(group_max(fmaxf(fabsf(scales[0]), fabsf(scales[Shape::kRuns - 1])))));
+    TENON_UNROLL
+    for (int r = 0; r < kRowFrags; ++r) softmax_[r].rescale_by(rescale);
+    TENON_UNROLL
+    for (int run = 0; run < Shape::kRuns; ++run) scale_run(p, run, scales[run] * fast_reciprocal(value_unit_.unit));
   }
 
   TENON_DEVICE Pack& query(int r, int step, int i) {
@@ -185,105 +217,106 @@ class WaveRows {
   }
 
   const AttentionProblem& problem_;
-  const Sequence& s_;
-  const int kv_head_;
+  const Work& work_;
   int first_row_;
-  bool plain_;  ///< A logit is just a positive multiple of its score, so the scale can go into the exponent.
+  ValueUnit value_unit_;
   Pack queries_[kRowFrags][kSteps][kRowsPerLane];
   QueryRows rows_[kRowFrags];
-  OnlineSoftmax<T, Stored> softmax_[kRowFrags];
+  OnlineSoftmax<T> softmax_[kRowFrags];
   Fragment acc_[kRowFrags][kAccFrags] = {};
 };
 
-/// `order` has a row for each KV head, and a column for each slot of TileSlots, from the last.
-template <class T, class Stored, class Shape>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
-    attention_tiled_kernel(const AttentionProblem problem, const RasterOrder order) {
+template <class Stored, class Shape>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Params params) {
   constexpr int kBlockN = Shape::kRuns * kPanelKeys;
   constexpr int kWaveM = Shape::kBlockM / kWaves;
   static_assert(sizeof(typename Shape::Smem) <= kSmemBytes);
+  const AttentionProblem& problem = params.problem;
   auto& buffers = large_smem<typename Shape::Smem>().buffers;
-  const TileCoord place = order.place(block_number());
   grid_dependency_wait();
-  const TileSlots slots{problem.group, Shape::kBlockM};
-  const auto slot = static_cast<int>(slots.count(problem) - 1 - place.column);
-  const Sequence s = problem.sequence(slots.owner(problem, slot));
-  const int tile = slot - slots.first(problem, s.index);
-  const int rows = s.queries * problem.group;
-  if (tile < 0 || tile >= ceil_div(rows, Shape::kBlockM)) return;
+  const TileScheduler<Shape::kBlockM, kBlockN> scheduler(problem, params.schedule, params.sms);
+  const int size = smaller(scheduler.size(), static_cast<int>(gridDim.x));
+  if (block_number() >= size) return;
+  if (scheduler.splits() && thread_index() == 0) params.partials.announce(size);
+  const Work work = uniform(scheduler.work(problem, params.schedule, block_number()));
+  if (work.split.count == 0) return;
 
-  const auto query_of = [&](int row) { return problem.by_group.divide(smaller(row, rows - 1)); };
-  const KeyRange live =
-      problem.visible(s, query_of(tile * Shape::kBlockM), query_of((tile + 1) * Shape::kBlockM - 1));
-  const int first_row = tile * Shape::kBlockM + kWaveM * uniform(wave_index());
-  const int first_query = query_of(first_row);
-  const int last_query = query_of(first_row + kWaveM - 1);
-  const KeyRange seen = first_row < rows ? problem.visible(s, first_query, last_query) : KeyRange{};
-  const KeyRange unmasked = unmasked_keys(problem, s, first_query, last_query);
-  WaveRows<T, Stored, Shape> wave(problem, s, place.row, first_row);
+  const KeyRange visible = work.visible(problem, Shape::kBlockM);
+  const KeyRange live{work.keys.begin, smaller(work.keys.end, visible.end)};
+  const int first_row = kWaveM * uniform(wave_index());
+  const RowTile own{work.sequence, work.kv_head, work.first_row + first_row, 0};
+  const KeyRange seen = own.rows_left(problem) > 0 ? own.visible(problem, kWaveM) : KeyRange{};
+  const KeyRange unmasked = own.unmasked(problem, kWaveM);
+  WaveRows<Stored, Shape> wave(problem, work, first_row);
 
   if (live.begin < live.end) {
-    KvLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, s, place.row, live);
+    KvLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, work.sequence, work.kv_head, live);
     loader.load();
-    loader.template store<T>(buffers[0]);
+    loader.store(buffers[0]);
     if (live.begin + kBlockN < live.end) loader.load();
     int buffer = 0;
     TENON_NO_UNROLL
     for (int key = live.begin; key < live.end; key += kBlockN, buffer ^= 1) {
       __syncthreads();  // This buffer is full, and the other has been read.
-      if (key + kBlockN < live.end) loader.template store<T>(buffers[buffer ^ 1]);
+      if (key + kBlockN < live.end) loader.store(buffers[buffer ^ 1]);
       if (key + 2 * kBlockN < live.end) loader.load();
       if (key < seen.end && key + kBlockN > seen.begin)
-        wave.step(buffers[buffer], key, key < unmasked.begin || key + kBlockN > unmasked.end);
+        wave.step(buffers[buffer], key, live, key < unmasked.begin || key + kBlockN > unmasked.end);
     }
   }
-  wave.epilogue();
-}
-
-/// The KV heads in a raster group. Few heads at a time keep their keys in L2, but a group should fill the GPU
-/// twice, so that its short tiles even out its long ones.
-int raster_heads(int heads, int slots, const ops::DeviceInfo& device) {
-  const int groups = larger(heads / ceil_div(2 * device.sms, slots), 1);
-  return smaller(ceil_div(ceil_div(heads, groups), device.dies) * device.dies, heads);
+  wave.epilogue(params.partials);
+  if (!work.split.whole()) params.partials.join(problem, work, BlockTeam<kWaves>{*reinterpret_cast<int*>(buffers)}, true);
 }
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
-  const auto slots = static_cast<int>(TileSlots{problem.group, launch.config.block_m}.count(problem));
-  const RasterOrder order(problem.kv.heads, slots, raster_heads(problem.kv.heads, slots, *launch.device));
-  with_cache_types(problem.dtype, problem.kv.dtype, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    with_head_sizes(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
+  const Params params(problem, launch);
+  const int64_t blocks = most_tiles(problem, launch.config.block_m) + params.schedule.slots(*launch.device);
+  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
       using Shape = HeadShape<kDimQk, kDimV>;
-      launch_kernel(attention_tiled_kernel<T, Stored, Shape>,
-                    {order.tiles, kThreads, sizeof(typename Shape::Smem)}, launch, problem, order);
+      launch_kernel(attention_tiled_kernel<Stored, Shape>, {blocks, kThreads, sizeof(typename Shape::Smem)}, launch, params);
     });
   });
 }
 
-void derive(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, Config& config) {
-  with_head_sizes(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
+void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
     using Shape = HeadShape<kDimQk, kDimV>;
-    config = {.block_m = Shape::kBlockM, .block_n = Shape::kRuns * kPanelKeys, .stages = 2};
+    config.block_m = Shape::kBlockM;
+    config.block_n = Shape::kRuns * kPanelKeys;
   });
+  TileParams::derive(device, config);
 }
 
-/// A batch with no prompts is still mixed if it may hold both decodes and drafts.
-ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
-  if (problem.max_queries <= ops::kStreamQueries)
-    return ops::mixed_needs(problem, ops::decode_queries(problem));
-  const ops::Need mix = ops::mixed_needs(problem, ops::kStreamQueries);
-  return mix != nullptr ? mix : ops::tiled_needs(problem, device);
+ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/) {
+  if (larger(problem.kv.k.head_size, problem.kv.v.head_size) > 256) return "heads of at most 256";
+  return ops::needs_rows(problem, 8, true);
 }
 
-constexpr std::string_view kName = "gpu.attention_tiled";
-const ops::Entry<AttentionProblem> kEntry({.name = kName,
-                                           .needs = ops::tiled_needs,
+constexpr int kStreamRows = 32;  ///< The most for which the streaming kernel is the faster, on an H200
+
+ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/) {
+  return ops::needs_mix(problem, kStreamRows);
+}
+
+/// Even if both go to the streaming kernel they go apart, as it sizes its workers by the tallest sequence.
+std::vector<ops::Part<AttentionProblem>> parts(const AttentionProblem& problem) {
+  const auto [few, many] = ops::divided(problem, kStreamRows);
+  return {{few, "gpu.attention_stream"},
+          {many, needs(many, {}) == nullptr ? "gpu.attention_tiled" : "gpu.attention_stream"}};
+}
+
+constexpr Config kConfigs[] = {{.stages = 2, .splits = ops::kAnySplits}};
+const ops::Entry<AttentionProblem> kEntry({.name = "gpu.attention_tiled",
+                                           .configs = kConfigs,
+                                           .needs = needs,
                                            .derive = derive,
-                                           .cost = ops::tiled_cost<false>,
+                                           .cost = ops::portable_tiled_cost,
+                                           .workspace = workspace_of<Params>,
+                                           .counters = counters_of<Params>,
                                            .launch = launch_attention});
-const ops::Entry<AttentionProblem> kMixedEntry({.name = "gpu.attention_mixed",
-                                                .needs = mixed_needs,
-                                                .cost = ops::mixed_cost<false>,
-                                                .parts = ops::parts_by_length<kName>});
+const ops::Entry<AttentionProblem> kMixedEntry(
+    {.name = "gpu.attention_mixed", .needs = mixed_needs, .cost = ops::portable_mixed_cost, .parts = parts});
 
 }  // namespace
 }  // namespace tenon::gpu

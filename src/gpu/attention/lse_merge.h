@@ -9,17 +9,16 @@ namespace tenon::gpu {
 
 /// A lane's elements of a merged row, before they are divided by `sum`. Both are relative to exp(max). One
 /// result alone is {out, lse, 1}. Logarithms are natural, or with kBase2 base 2.
-template <class Values, bool kBase2>
+template <bool kBase2>
 struct Merged {
-  Values values;
+  Floats values;
   float max, sum;
 
   static TENON_DEVICE Merged empty() { return {{}, -INFINITY, 0}; }
 
-  /// Adds the first `count` of read(0) ... read(kInFlight - 1), in a fixed order. All are read, with no
-  /// branch between the loads.
+  /// Adds read(0) ... read(kInFlight - 1), in a fixed order. All are read before any is used.
   template <int kInFlight, class Read>
-  TENON_DEVICE void add(int count, Read read) {
+  TENON_DEVICE void add(Read read) {
     Merged parts[kInFlight + 1];
     parts[kInFlight] = *this;
     TENON_UNROLL
@@ -31,15 +30,27 @@ struct Merged {
     sum = 0;
     TENON_UNROLL
     for (int i = 0; i <= kInFlight; ++i) {
-      const float weight = i < count || i == kInFlight ? exp(parts[i].max - base) : 0;
+      const float weight = exp(parts[i].max - base);
       sum += parts[i].sum * weight;
       TENON_UNROLL
-      for (int e = 0; e < kElements; ++e) values.v[e] += parts[i].values.v[e] * weight;
+      for (int e = 0; e < 8; ++e) values.v[e] += parts[i].values.v[e] * weight;
     }
   }
 
+  /// Adds those of each aligned group of `lanes` lanes, a power of two. All of the group get the same bits.
+  TENON_DEVICE void add_lanes(int lanes) {
+    const float own = max;
+    max = group_max(max, lanes);
+    const float weight = exp(own - base_of(max));
+    sum = group_sum(sum * weight, lanes);
+    values = reduce_group(scaled(values, weight), lanes, [](Floats a, const Floats& b) {
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) a.v[e] += b.v[e];
+      return a;
+    });
+  }
+
  private:
-  static constexpr int kElements = sizeof(Values) / sizeof(float);
   static TENON_DEVICE float exp(float x) { return kBase2 ? fast_exp2(x) : expf(x); }
 };
 

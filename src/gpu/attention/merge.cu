@@ -16,7 +16,7 @@ constexpr int kMaxThreads = 256;
 template <class T, int kInFlight>
 __global__ void __launch_bounds__(kMaxThreads)
     merge_kernel(const MergeProblem problem, const Teams teams, const bool aligned) {
-  using Row = Merged<Floats, false>;
+  using Row = Merged<false>;
   const int64_t row = teams.row(block_index());
   const int64_t token = row / problem.heads;
   const auto head = static_cast<int>(row - token * problem.heads);
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int count = problem.head_size - d;
     Row merged = Row::empty();
     for (int first = 0; first < problem.parts; first += kInFlight) {
-      merged.template add<kInFlight>(kInFlight, [&](int i) {
+      merged.template add<kInFlight>([&](int i) {
         const float own = problem.part_lse(first + i, token, head);
         const T* const source = problem.part_row<T>(first + i, token, head) + d;
         return Row{to_floats<T>(load(source, own == -INFINITY ? 0 : count, aligned)), own, 1};

@@ -5,7 +5,7 @@
 // packed, they are its share of P, the operand of PV.
 #pragma once
 
-#include "gpu/attention/softmax.h"
+#include "gpu/attention/query.h"
 
 namespace tenon::gpu {
 
@@ -46,39 +46,26 @@ struct PendingPlace {
   }
 };
 
-/// The operand type of QK, and in MLA of PV too. fp8 widens to fp16 in one instruction, and to bf16 in four.
-template <class Stored>
-using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
-
-/// Moves a row of bf16 into fp16's range by a power of two, and returns what its products must be multiplied
-/// by.
-template <int kPacks>
-TENON_DEVICE float fit_to_fp16(Pack (&packs)[kPacks]) {
-  float amax = 0x1p-100F;
-  TENON_UNROLL
-  for (int i = 0; i < kPacks; ++i) amax = fmaxf(amax, largest_magnitude(to_floats<Bf16>(packs[i])));
-  const float scale =
-      __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, quad_max(amax)) & 0x7f800000) * 0x1p-14F;
-  const float inverse = fast_reciprocal(scale);
-  TENON_UNROLL
-  for (int i = 0; i < kPacks; ++i) packs[i] = from_floats<F16>(scaled(to_floats<Bf16>(packs[i]), inverse));
-  return scale;
+/// The token scales of K and V, or 1, for the key that a lane has found.
+TENON_DEVICE FloatPair load_token_scales(const ops::Cache& kv, int head, ops::KeyPlace place) {
+  const auto scale = [&](const ops::CacheSide& side) {
+    return side.token_scales ? *side.scale_at(place.block, head, place.token) : 1.0F;
+  };
+  return {scale(kv.k), scale(kv.v)};
 }
 
-/// Loads a lane's share of a query as operands, zero past `count` elements. Returns what its scores must be
-/// multiplied by.
-template <class T, class Stored, int kSteps>
-TENON_DEVICE float load_query(Pack (&steps)[kSteps], const T* query, int count, bool aligned) {
+/// Multiplies the scores of a panel's keys, the fragments from `first`. Lane l holds the factor of key l.
+TENON_DEVICE void scale_keys(Fragment* first, float factor) {
   TENON_UNROLL
-  for (int step = 0; step < kSteps; ++step) {
-    const int d = 32 * step + 8 * lane_quad();
-    steps[step] = load(query + d, count - d, aligned);
+  for (int n = 0; n < kKeyFrags * kLaneColumns; ++n) {
+    const float own = shuffle(factor, 8 * lane_quad() + n);
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) first[n / kLaneColumns].v[i][n % kLaneColumns] *= own;
   }
-  return std::is_same_v<T, Operand<Stored>> ? 1 : fit_to_fp16(steps);
 }
 
-/// Element e of each of eight rows, as T: an 8 x 8 transpose within the lane's registers.
-template <class Stored, class T = Operand<Stored>>
+/// Element e of each of eight rows, widened: an 8 x 8 transpose within the lane's registers.
+template <class Stored>
 TENON_DEVICE Pack column_of(const Raw<Stored>* rows, int e) {
   Pack column;
   TENON_UNROLL
@@ -86,7 +73,7 @@ TENON_DEVICE Pack column_of(const Raw<Stored>* rows, int e) {
     const Raw<Stored>& a = rows[2 * w];
     const Raw<Stored>& b = rows[2 * w + 1];
     if constexpr (std::is_same_v<Stored, Fp8>) {
-      column.word[w] = widen_pair<T>(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
+      column.word[w] = widen_fp8(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
     } else {
       column.word[w] = join_halves(a.word[e / 2], b.word[e / 2], e % 2);
     }
@@ -142,10 +129,9 @@ class Panels {
   }
 
   /// `live` is from `live_keys`: a run of tokens may reach into unused slots, and 0 * NaN is not 0.
-  template <class T>
   TENON_DEVICE Pack value_operand(int index, const Pack& live) const {
-    if constexpr (kAccess != Access::Tokens) return column_of<Stored, T>(&raw_[index / 8 * 8], index % 8);
-    Pack operand = widen<T>(raw_[index]);
+    if constexpr (kAccess != Access::Tokens) return column_of<Stored>(&raw_[index / 8 * 8], index % 8);
+    Pack operand = widen(raw_[index]);
     TENON_UNROLL
     for (int w = 0; w < 4; ++w) operand.word[w] &= live.word[w];
     return operand;

@@ -1,4 +1,4 @@
-// How query rows and heads map to tiles.
+// How query rows and heads map to tiles, and how finished rows are written.
 #pragma once
 
 #include "gpu/attention/softmax.h"
@@ -21,50 +21,63 @@ struct PackedRow {
   }
 };
 
-/// The last index below `count` whose start(index), which never falls, is at most `value`.
-template <class Start>
-TENON_DEVICE int last_at_most(int count, int value, Start start) {
-  int low = 0;
-  for (int high = count - 1; low < high;) {
-    const int middle = (low + high + 1) / 2;
-    if (start(middle) <= value) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low;
-}
+/// A tile of the output: packed rows from first_row, and elements of the head from first_dim.
+struct RowTile {
+  Sequence sequence;  ///< Has no queries in the tile that ends a list of them.
+  int kv_head, first_row, first_dim;
 
-/// Numbers the tiles of a ragged batch without a prefix sum: sequence b starts at slot (its first row) / rows
-/// + b, which leaves it room for all its tiles and at most one slot to spare.
-struct TileSlots {
-  int rows_per_query;
-  int tile_rows;
-
-  TENON_INLINE int64_t count(const AttentionProblem& problem) const {
-    return int64_t{problem.tokens} * rows_per_query / tile_rows + problem.batch;
+  TENON_DEVICE PackedRow row(const AttentionProblem& problem, int index) const {
+    return {problem, sequence, kv_head, first_row + index};
   }
-  TENON_DEVICE int first(const AttentionProblem& problem, int b) const {
-    const int query = problem.cu_seqlens_q != nullptr ? clamped(problem.cu_seqlens_q[b], 0, problem.tokens)
-                                                      : b * problem.max_queries;
-    return query * rows_per_query / tile_rows + b;
+  /// To the sequence's end, which may be past the tile's.
+  TENON_DEVICE int rows_left(const AttentionProblem& problem) const {
+    return sequence.queries * problem.group - first_row;
   }
-  TENON_DEVICE int owner(const AttentionProblem& problem, int slot) const {
-    return last_at_most(problem.batch, slot, [&](int b) { return first(problem, b); });
+  /// The keys that any of its first `rows` rows sees.
+  TENON_DEVICE KeyRange visible(const AttentionProblem& problem, int rows) const {
+    return problem.visible(sequence, row(problem, 0).query, row(problem, rows - 1).query);
+  }
+  /// The keys that they all see; a KV tile inside these needs no mask.
+  template <class Problem>
+  TENON_DEVICE KeyRange unmasked(const Problem& problem, int rows) const {
+    return {problem.seen_by(sequence, row(problem, rows - 1).query).begin,
+            problem.seen_by(sequence, row(problem, 0).query).end};
   }
 };
 
-/// Calls body<kDimQk, kDimV>() with the smallest head sizes of the tiled kernels that hold the problem's. A
-/// kernel pads V to at least `least_v`.
+/// Writes four neighbouring elements of a finished row. kRegular promises four aligned ones of 16 bits.
+template <bool kRegular = false>
+TENON_DEVICE void write_four(const AttentionProblem& problem, const PackedRow& row, int d, Four four) {
+  const Floats values{four.v[0], four.v[1], four.v[2], four.v[3]};
+  const int count = smaller(problem.kv.v.head_size - d, 4);
+  F16* const target = problem.out.row<F16>(row.token, row.head) + d;
+  if (!kRegular && ops::is_fp8(problem.out_dtype))
+    return scatter(problem.out.row<Fp8>(row.token, row.head) + d, from_floats<Fp8>(values), count);
+  const Pack rounded = from_floats(problem.out_dtype, values);
+  if (kRegular || (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0)) {
+    *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};
+  } else {
+    scatter(target, rounded, count);
+  }
+}
+
+/// Calls `body` with a value of the cache's element type.
 template <class Body>
+void with_cache_type(const AttentionProblem& problem, Body body) {
+  ops::is_fp8(problem.kv.dtype) ? body(Fp8{}) : with_16_bit_type(problem.kv.dtype, body);
+}
+
+/// Calls body<kDimQk, kDimV>() with the smallest head sizes, up to kMost, that kernels are compiled for and
+/// that hold the problem's. A kernel pads V to at least `least_v`.
+template <int kMost, class Body>
 void with_head_sizes(const ops::Cache& kv, int least_v, Body body) {
   const auto fits = [&](int qk, int v) {
     return kv.k.head_size <= qk && kv.v.head_size <= larger(v, least_v);
   };
   if (fits(64, 64)) return body.template operator()<64, 64>();
   if (fits(128, 128)) return body.template operator()<128, 128>();
-  fits(192, 128) ? body.template operator()<192, 128>() : body.template operator()<256, 256>();
+  if (fits(192, 128)) return body.template operator()<192, 128>();
+  fits(256, 256) ? body.template operator()<256, 256>() : body.template operator()<kMost, kMost>();
 }
 
 }  // namespace tenon::gpu

@@ -22,30 +22,32 @@ TENON_DEVICE float common_scale(const ops::CacheSide& side) {
 struct QueryRows {
   int position[kRowsPerLane];
   float slope[kRowsPerLane];
-  float scale[kRowsPerLane];  ///< Of the row's dot products
+  float scale[kRowsPerLane];  ///< Turns the row's dot products into logits, and is positive.
 
   TENON_DEVICE void set(int i, const AttentionProblem& problem, const Sequence& s, int query, int head) {
     position[i] = s.position(query);
     slope[i] = problem.slope(s.index, head) * kLog2E;
-    scale[i] = problem.scale * common_scale(problem.kv.k);
   }
 };
 
 // Below, the key of a lane's score is first_key + key_offset(frag, column), and the offsets are constants.
 
+TENON_DEVICE bool is_biased(const AttentionProblem& problem) {
+  return problem.soft_cap > 0 || problem.alibi_slopes != nullptr;
+}
+
+/// cap * tanh(logit / cap)
+TENON_DEVICE float soft_capped(const AttentionProblem& problem, float logit) {
+  const float cap = problem.soft_cap * kLog2E;
+  return cap - 2 * cap * fast_reciprocal(fast_exp2(logit * (2 * fast_reciprocal(problem.soft_cap))) + 1);
+}
+
 /// Turns dot products into logits: scale, soft cap and ALiBi.
 template <int kFrags, class KeyOffset>
 TENON_DEVICE void to_logits(Fragment (&scores)[kFrags], const AttentionProblem& problem,
                             const QueryRows& rows, int first_key, KeyOffset key_offset) {
-  if (problem.soft_cap > 0) {
-    const float inner = 2 * kLog2E * fast_reciprocal(problem.soft_cap);
-    const float cap = problem.soft_cap * kLog2E;
-    each_acc(scores, [&](float& z, int i, int, int) {
-      z = cap - 2 * cap * fast_reciprocal(fast_exp2(z * (rows.scale[i] * inner)) + 1);  // cap * tanh
-    });
-  } else {
-    each_acc(scores, [&](float& z, int i, int, int) { z *= rows.scale[i] * kLog2E; });
-  }
+  each_acc(scores, [&](float& z, int i, int, int) { z *= rows.scale[i]; });
+  if (problem.soft_cap > 0) each_acc(scores, [&](float& z, int, int, int) { z = soft_capped(problem, z); });
   if (problem.alibi_slopes != nullptr) {
     each_acc(scores, [&](float& z, int i, int t, int j) {
       const auto distance = static_cast<float>(rows.position[i] - first_key);
@@ -65,12 +67,6 @@ TENON_DEVICE void mask(Fragment (&scores)[kFrags], const AttentionProblem& probl
   });
 }
 
-/// The keys that every one of the queries first..last sees; a tile inside them needs no mask.
-TENON_DEVICE KeyRange unmasked_keys(const AttentionProblem& problem, const Sequence& s, int first, int last) {
-  return {s.position(last) - problem.window_left,
-          smaller(s.position(first) + problem.window_right + 1, s.keys)};
-}
-
 /// What P is counted from. For a row that has seen no key, 0 keeps it from being NaN.
 TENON_DEVICE float base_of(float row_max) { return row_max == -INFINITY ? 0 : row_max; }
 
@@ -80,6 +76,10 @@ inline constexpr bool kNarrow = std::is_same_v<P, F16>;
 
 /// The floor of log2, for a positive number; -127 for 0.
 TENON_DEVICE int exponent_of(float value) { return (__builtin_bit_cast(int, value) >> 23 & 0xff) - 127; }
+
+TENON_DEVICE float power_of_two_below(float value) {
+  return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, value) & 0x7f800000);
+}
 
 /// What turns a row's accumulators into its result.
 struct RowTotal {
@@ -115,30 +115,49 @@ TENON_DEVICE float finalize_row(const AttentionProblem& problem, int token, int 
   return problem.out_scale != nullptr ? total.factor / *problem.out_scale : total.factor;
 }
 
+/// How far a logit may lie above the row max.
+template <class P>
+inline constexpr float kHeadroom = kNarrow<P> ? 15 : 3;
+
 /// The row max, the logit whose P is 1, after a step whose largest is step_max. largest_sum() gives the
 /// largest of the lanes' row sums so far. For a whole wave.
 ///
-/// bf16 has the range of fp32, so the largest logit so far will do. fp16 would lose a faint key, and many
-/// faint keys may outweigh a heavy one. So there the row max is not a true maximum: it follows the logits
-/// down as well as up, and gives the heaviest key of each step a P from 1 to 2^15. It moves only when it
-/// must, because each move costs a rescale; for that reason it also lags for an fp8 cache, whose widening
-/// leaves no time to spare.
-template <class P, class Stored, class Sum>
+/// It is not a true maximum: it moves only when it must, because each move costs a rescale. In bf16, which has
+/// the range of fp32, it lags just so little that a key which outweighs the rest still gets an exact 1. fp16
+/// would lose a faint key, and many faint keys may outweigh a heavy one. So there it follows the logits down as
+/// well as up, and gives the heaviest key of each step a P from 1 to 2^15.
+template <class P, class Sum>
 TENON_DEVICE float next_row_max(float row_max, float step_max, Sum largest_sum) {
-  if constexpr (!kNarrow<P> && !std::is_same_v<Stored, Fp8>) return fmaxf(row_max, step_max);
-  const auto is_fine = [](float logit) { return fabsf(logit) < 0x1p20F; };  // Coarser floats could overshoot.
-  const auto wanted = [&] { return is_fine(step_max) ? step_max - 11 : step_max; };
-  const bool rises = step_max - row_max > 15;
-  if constexpr (!kNarrow<P>) return rises ? wanted() : row_max;
+  const bool rises = step_max - row_max > kHeadroom<P>;
+  if constexpr (!kNarrow<P>) return rises ? step_max : row_max;
 
+  const auto is_fine = [](float logit) { return fabsf(logit) < 0x1p20F; };  // Coarser floats could overshoot.
   const bool moves = rises || (step_max < row_max && step_max != -INFINITY && is_fine(row_max));
   if (!any_lane(moves)) return row_max;
   // The accumulators must stay within fp32's range.
   const float lowest = row_max + static_cast<float>(exponent_of(largest_sum()) - 80);
-  return moves ? fmaxf(wanted(), lowest) : row_max;
+  return moves ? fmaxf(is_fine(step_max) ? step_max - 11 : step_max, lowest) : row_max;
 }
 
-template <class P, class Stored>
+/// With a scale for each token of V, P carries the scale, and the accumulators count in multiples of `unit`. To
+/// keep P within fp16 that is near the step's largest scale, as far down as the accumulators have room for.
+struct ValueUnit {
+  float unit = 0x1p-100F;
+  float least = 0x1p-100F;
+
+  /// Returns what the accumulators must be multiplied by.
+  TENON_DEVICE float move_to(float largest_scale) {
+    const float wanted = power_of_two_below(largest_scale * 1.9999999F);
+    const float before = unit;
+    least = fmaxf(least, wanted * 0x1p-14F);
+    unit = fmaxf(least, wanted);
+    return before * fast_reciprocal(unit);
+  }
+  /// What multiplies the accumulators in the end
+  TENON_DEVICE float of(const ops::CacheSide& v) const { return v.token_scales ? unit : common_scale(v); }
+};
+
+template <class P>
 struct OnlineSoftmax {
   float row_max[kRowsPerLane];  ///< See `next_row_max`.
   float row_sum[kRowsPerLane];  ///< This lane's share of the sum of P
@@ -153,14 +172,9 @@ struct OnlineSoftmax {
     }
   }
 
-  /// Replaces the scores by P. A logit is score * scale, with scale > 0.
-  template <int kFrags>
-  TENON_DEVICE void step(Fragment (&scores)[kFrags], float scale = 1) {
-    step_rows(scores, [&](int /*row*/) { return scale; });
-  }
-  /// The same with a scale(row).
+  /// Replaces the scores by P. A logit is its score times scale(row), which is positive.
   template <int kFrags, class Scale>
-  TENON_DEVICE void step_rows(Fragment (&scores)[kFrags], Scale scale) {
+  TENON_DEVICE void step(Fragment (&scores)[kFrags], Scale scale) {
     float step_max[kRowsPerLane] = {};
     float base[kRowsPerLane];
     each_acc(scores,
@@ -170,7 +184,7 @@ struct OnlineSoftmax {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const float new_max =
-          next_row_max<P, Stored>(row_max[i], step_max[i], [&] { return quad_max(row_sum[i]); });
+          next_row_max<P>(row_max[i], step_max[i], [&] { return quad_max(row_sum[i]); });
       base[i] = base_of(new_max);
       rescale[i] = fast_exp2(row_max[i] - base[i]);
       row_max[i] = new_max;
@@ -182,14 +196,19 @@ struct OnlineSoftmax {
     });
     if constexpr (kNarrow<P>) {
       // Added one by one to a heavy key's, faint terms would be rounded away, as fp16 results show.
-      static_assert(kFrags * kLaneColumns % 8 == 0);
       float run[kRowsPerLane] = {};
       each_acc(scores, [&](float& z, int i, int t, int j) {
         const int place = (t * kLaneColumns + j) % 8;
         run[i] = place == 0 ? z : run[i] + z;
-        if (place == 7) row_sum[i] += run[i];
+        if (place == 7 || t * kLaneColumns + j == kFrags * kLaneColumns - 1) row_sum[i] += run[i];
       });
     }
+  }
+
+  /// Makes the next rescale of the accumulators, but not of the sums, multiply by this too.
+  TENON_DEVICE void rescale_by(float factor) {
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) rescale[i] *= factor;
   }
 
   /// False once the largest logits have been seen, which is most of the time in a long sequence.

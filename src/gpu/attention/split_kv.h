@@ -1,230 +1,206 @@
-// Split-KV: how the decode kernels divide a ragged batch, and where they leave partial results.
+// The schedule of the kernels that stream keys past few rows: decodes, drafts and MLA. It is stream-K.
 //
 // The KV tiles of all sequences are laid end to end, each sequence after a few tiles' worth of overhead, and
-// every worker takes an equal share, as in stream-K. Each worker derives its share from the lengths on the
-// device, so there is no planning launch and a captured graph stays balanced when lengths change.
+// every worker takes an equal share. A worker has a team for each tile of the batch's tallest sequence, over all
+// its KV heads, so teams that read the same pages read them together. Each team derives all this from the
+// lengths on the device: there is no planning launch, and a captured graph stays balanced when they change.
 //
-// If the sequences are so alike that handing them out whole costs a worker little more, that is done instead.
+// If handing the sequences out whole takes no longer than to split and combine them, that is done instead.
 //
 // A sequence that lies within one share is finished there. Any other has a KV split in each worker that it
-// touches, which leaves a partial result. A worker holds at most two: one that it continues, and one that it
-// starts.
+// touches (combine.h). A team needs two slots: for a split that it continues, and one that it starts.
 #pragma once
 
-#include "core/kernel.h"
-#include "gpu/attention/panels.h"
-#include "gpu/attention/rows.h"
+#include "gpu/attention/combine.h"
 
 namespace tenon::gpu {
 
-/// The workers that hold a sequence's splits.
-struct SplitRange {
-  int first, count;
+/// How a kernel divides the work, and what that costs it.
+struct SplitKvShape {
+  int teams_per_sm;
+  int block_m, block_n, width;  ///< A team's tile: packed rows, keys in a step, and elements of the output
+  int overhead;                 ///< To begin and end a sequence takes as long as so many steps,
+  int join;                     ///< and the combine as so many.
+  float alone;                  ///< How many times as fast a team runs when memory has no others to serve
 };
 
-/// A worker's part of one sequence.
-struct KvSplit {
-  Sequence sequence;
-  KeyRange keys;  ///< Whole tiles; it may be empty, and may overhang the visible keys.
-  SplitRange range;
-  int worker;
+struct SplitKvParams {
+  SplitKvShape shape;
+  int teams, max_workers;
+  ops::Divisor slices, kv_heads;
 
-  TENON_DEVICE bool whole() const { return range.count == 1; }
-};
-
-struct Partials {
-  int workers;
-  ops::Divisor by_workers;
-  int width;                     ///< Floats in a row of `o_accum`
-  SplitRange* ranges = nullptr;  ///< [batch]
-  float* lse_accum = nullptr;    ///< [2 * workers, max_queries, heads], in base 2
-  float* o_accum = nullptr;      ///< [2 * workers, max_queries, heads, width], normalised
-
-  /// With a worker for each of the launch's splits. Its workspace may be null.
-  Partials(const AttentionProblem& problem, const ops::Launch& launch)
-      : workers(launch.config.splits), by_workers(workers), width(ceil_div(problem.kv.v.head_size, 4) * 4) {
-    if (workers == 1 || launch.workspace == nullptr) return;
-    o_accum = static_cast<float*>(launch.workspace);
-    lse_accum = o_accum + rows(problem) * width;
-    ranges = reinterpret_cast<SplitRange*>(lse_accum + rows(problem));
+  SplitKvParams(const AttentionProblem& problem, const ops::Launch& launch, const SplitKvShape& kernel)
+      : shape(kernel),
+        max_workers(launch.config.splits),
+        slices(ceil_div(problem.kv.v.head_size, shape.width)),
+        kv_heads(problem.kv.heads) {
+    const int64_t tallest = int64_t{slices.value} * kv_heads.value * ceil_div(problem.max_queries * problem.group, shape.block_m);
+    teams = static_cast<int>(smaller<int64_t>(shape.teams_per_sm * launch.device->sms, max_workers * tallest));
+    if (const char* k = getenv("KA")) shape.alone = atof(k);  // KNOB
+    if (const char* k = getenv("KJ")) shape.join = atoi(k);  // KNOB
+    if (const char* k = getenv("KO")) shape.overhead = atoi(k);  // KNOB
   }
 
-  std::size_t rows(const AttentionProblem& problem) const {
-    return std::size_t{2} * workers * problem.max_queries * problem.heads;
-  }
+  int slots() const { return max_workers > 1 ? 2 * teams : 0; }
 
-  TENON_DEVICE int64_t partial_row(const AttentionProblem& problem, int worker, bool starts, int query,
-                                   int head) const {
-    return (int64_t{2 * worker + (starts ? 1 : 0)} * problem.max_queries + query) * problem.heads + head;
-  }
-  TENON_DEVICE int64_t partial_row(const AttentionProblem& problem, const KvSplit& split,
-                                   const PackedRow& row) const {
-    return partial_row(problem, split.worker, split.worker == split.range.first, row.query, row.head);
-  }
-
-  /// For one thread of each worker.
-  TENON_DEVICE void record(const KvSplit& split) const {
-    if (workers > 1 && split.worker == split.range.first) ranges[split.sequence.index] = split.range;
-  }
-
-  /// `finalize_row`, for a row that has seen all the keys of a split.
-  template <class P>
-  TENON_DEVICE float finalize(const AttentionProblem& problem, const KvSplit& split, const PackedRow& row,
-                              float row_max, float row_sum, bool writes_lse) const {
-    writes_lse = writes_lse && row.live && lane_quad() == 0;
-    if (split.whole()) return finalize_row<P>(problem, row.token, row.head, row_max, row_sum, writes_lse);
-    const RowTotal total = row_total<P>(row_max, row_sum, -INFINITY);
-    if (writes_lse) lse_accum[partial_row(problem, split, row)] = total.lse;
-    return total.factor;
+  /// Sets the splits to the most workers that can run at once, unless fewer are pinned.
+  static void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, const SplitKvShape& shape,
+                     Config& config) {
+    const int most = shape.teams_per_sm * device.sms / ceil_div(problem.kv.v.head_size, shape.width) / problem.kv.heads;
+    config.splits = clamped(most, 1, config.splits == ops::kAnySplits ? kMaxSplits : smaller(config.splits, kMaxSplits));
   }
 };
 
-/// Sets the splits to `capacity`, the workers that run at once, unless fewer are pinned or there are too few
-/// tiles of keys.
-inline void derive_splits(const AttentionProblem& problem, int capacity, Config& config) {
-  if (config.splits != ops::kAnySplits) capacity = smaller(capacity, config.splits);
-  const int64_t tiles = int64_t{problem.batch} * ceil_div(problem.max_keys, config.block_n);
-  config.splits = static_cast<int>(larger<int64_t>(smaller<int64_t>(capacity, tiles), 1));
-}
-
-template <class Problem>
-std::size_t split_workspace(const Problem& problem, const ops::Launch& launch) {
-  const Partials partials(problem, {.config = launch.config});
-  if (partials.workers == 1) return 0;
-  return partials.rows(problem) * (partials.width + 1) * sizeof(float) + problem.batch * sizeof(SplitRange);
-}
-
-/// Joins the partial results. The launcher is in combine.cu.
-void attention_combine(const AttentionProblem& problem, const Partials& partials, const ops::Launch& launch);
-
-/// Goes through a worker's splits, in tiles of kBlockN keys. To begin and end one takes as long as kOverhead
-/// tiles.
-template <int kBlockN, int kOverhead>
+/// Goes through a team's work. For a whole wave, whose lanes all get the same.
+template <int kBlockM, int kBlockN>
 class SplitKvScheduler {
  public:
   SplitKvScheduler() = default;
 
-  /// Each lane adds up a run of sequences; `next` then starts at the run that holds the share's start.
-  struct Run {
-    int64_t cost = 0;
-    int longest = 0;
+  /// Runs wait(), the grid dependency wait, and returns the first work of team `team` of `teams`.
+  ///
+  /// That is worked out beforehand, from lengths that may yet change, and given to guess(work), which may
+  /// prefetch. It stands if all that it was worked out from is still the same after the wait.
+  template <class Problem, class Guess, class Wait>
+  TENON_DEVICE Work start(const Problem& problem, const SplitKvParams& params, int team, int teams, Guess guess,
+                          Wait wait) {
+    Run run(problem, params);
+    Work work;
+    TENON_NO_UNROLL
+    for (bool waited = false;; waited = true) {
+      plan(problem, params, run, team, teams);
+      const int upcoming = next_;
+      work = next(problem, params);
+      if (waited) return work;
+      const Sequence& guessed = work.sequence;
+      if (guessed.keys > 0) guess(work);
+      wait();
 
-    template <class Problem>
-    TENON_DEVICE explicit Run(const Problem& problem) {
-      const int length = ceil_div(problem.batch, kWave);
-      for (int b = lane() * length; b < smaller((lane() + 1) * length, problem.batch); ++b) {
-        const int own = SplitKvScheduler::cost(problem, problem.sequence(b));
-        cost += own;
-        longest = larger(longest, own);
-      }
-    }
-  };
-
-  /// For a whole wave, whose lanes all get the same.
-  TENON_DEVICE SplitKvScheduler(const AttentionProblem& problem, Run run, int worker,
-                                const Partials& partials)
-      : worker_(worker), end_(problem.batch) {
-    const int64_t run_end = problem.batch > 1 ? inclusive_scan(run.cost) : uniform(run.cost);
-    const int64_t padded = shuffle(run_end, kWave - 1) + partials.workers - 1;
-    share_ = padded <= INT32_MAX ? partials.by_workers.divide(static_cast<int>(padded))
-                                 : padded / partials.workers;
-    const int holder = first_lane(run_end > worker * share_);
-    next_ = holder * ceil_div(problem.batch, kWave);
-    start_ = shuffle(run_end - run.cost, holder % kWave) - worker * share_;
-
-    // Whole sequences leave nothing to combine, which is taken to be worth a sixteenth of a share.
-    const int each = partials.by_workers.divide(problem.batch + partials.workers - 1);
-    if (const int64_t most = int64_t{each} * wave_max(run.longest); 16 * most <= 17 * share_) {
-      next_ = worker * each;
-      end_ = smaller(next_ + each, problem.batch);
-      start_ = 0;
-      share_ = most;
+      const Sequence s = problem.sequence(guessed.index);
+      const Run early = run;
+      run = Run(problem, params);
+      const bool stands = run.cost == early.cost && run.longest == early.longest && run.queries == early.queries &&
+                          guessed.index == upcoming && s.queries > 0 && s.first_query == guessed.first_query &&
+                          s.queries == guessed.queries && s.first_key == guessed.first_key && s.keys == guessed.keys;
+      if (!any_lane(!stands)) return work;
     }
   }
 
-  /// The sequence that `next` looks at first.
-  TENON_DEVICE int upcoming() const { return next_; }
-
-  /// After the last split comes one with no queries.
+  /// After the last comes work with no queries.
   template <class Problem>
-  TENON_DEVICE KvSplit next(const Problem& problem) {
-    while (next_ < end_ && start_ < share_) {
+  TENON_DEVICE Work next(const Problem& problem, const SplitKvParams& params) {
+    while (!ended()) {
+      if (next_ == end_) {  // There are fewer teams than a worker needs, so each goes round again.
+        member_ += teams_;
+        next_ = 0;
+        start_ = 0;
+      }
       const Sequence s = problem.sequence(next_++);
-      const int tiles = cost(problem, s);
-      const int64_t start = start_;
-      start_ += tiles;
-      if (tiles == 0 || start_ <= 0) continue;
-      const int origin = problem.visible(s, 0, s.queries - 1).begin / kBlockN - kOverhead;
-      const auto first = static_cast<int>(larger<int64_t>(-start, kOverhead));
-      const auto end = static_cast<int>(smaller<int64_t>(share_ - start, tiles));
-      const auto span =
-          static_cast<uint32_t>(smaller<int64_t>(share_, ops::kMaxLength));  // No cost is longer.
-      const auto before = static_cast<int>(start < 0 ? ceil_div(static_cast<uint32_t>(-start), span) : 0);
-      const auto after = static_cast<int>(ceil_div(static_cast<uint32_t>(tiles - end), span));
-      return {s,
+      const int steps = steps_of(problem, s);
+      if (steps == 0) continue;
+      const int64_t start = start_ + params.shape.overhead;
+      start_ = start + steps;
+      const int rest = params.slices.divide(member_);
+      const int m_block = params.kv_heads.divide(rest);
+      if (start >= share_ || start_ <= 0 || m_block * kBlockM >= s.queries * problem.group) continue;
+
+      const int origin = problem.visible(s, 0, s.queries - 1).begin / kBlockN;
+      const auto first = static_cast<int>(larger<int64_t>(-start, 0));
+      const auto end = static_cast<int>(smaller<int64_t>(share_ - start, steps));
+      const auto span = static_cast<uint32_t>(smaller<int64_t>(share_, ops::kMaxLength));  // No sequence is longer.
+      const auto before = static_cast<int>(ceil_div(static_cast<uint32_t>(first), span));
+      const auto after = static_cast<int>(ceil_div(static_cast<uint32_t>(steps - end), span));
+      return {{s, rest - m_block * problem.kv.heads, m_block * kBlockM, (member_ - rest * params.slices.value) * params.shape.width},
               {(origin + first) * kBlockN, (origin + end) * kBlockN},
-              {worker_ - before, before + 1 + after},
-              worker_};
+              {before, before + 1 + after, 2 * ((worker_ - before) * members_ + member_), 2 * members_, 1}};
     }
     return {};
   }
 
+  /// Whether it is known that no work follows.
+  TENON_DEVICE bool ended() const { return next_ >= end_ ? member_ + teams_ >= members_ : start_ >= share_; }
+
+  /// The teams that must `announce` themselves, or 0 if this is not one of them.
+  TENON_DEVICE int announcing() const { return announcing_; }
+
  private:
+  /// Each lane adds up a run of sequences; `next` then starts at the run that holds the share's start.
+  struct Run {
+    int64_t cost = 0;
+    int longest = 0, queries = 0;
+
+    template <class Problem>
+    TENON_DEVICE Run(const Problem& problem, const SplitKvParams& params) {
+      const int length = ceil_div(problem.batch, kWave);
+      for (int b = lane() * length; b < smaller((lane() + 1) * length, problem.batch); ++b) {
+        const Sequence s = problem.sequence(b);
+        const int own = s.queries == 0 ? 0 : params.shape.overhead + steps_of(problem, s);
+        cost += own;
+        longest = larger(longest, own);
+        queries = larger(queries, s.queries);
+      }
+    }
+  };
+
+  /// A sequence with no keys takes one, in which its rows are cleared.
   template <class Problem>
-  static TENON_DEVICE int cost(const Problem& problem, const Sequence& s) {
+  static TENON_DEVICE int steps_of(const Problem& problem, const Sequence& s) {
     const KeyRange keys = problem.visible(s, 0, s.queries - 1);
-    return s.queries == 0 ? 0 : kOverhead + ceil_div(keys.end, kBlockN) - keys.begin / kBlockN;
+    return s.queries == 0 ? 0 : larger(ceil_div(keys.end, kBlockN) - keys.begin / kBlockN, 1);
   }
 
-  int worker_, next_, end_;
+  TENON_DEVICE void plan(const AttentionProblem& problem, const SplitKvParams& params, const Run& run, int team,
+                         int teams) {
+    const auto queries = larger(static_cast<int>(wave_max(run.queries)), 1);
+    teams_ = teams;
+    members_ = params.slices.value * problem.kv.heads * ceil_div(queries * problem.group, kBlockM);
+    const int workers = clamped(divide(teams, members_), 1, params.max_workers);
+    worker_ = divide(team, members_);
+    member_ = team - worker_ * members_;
+
+    const int64_t run_end = problem.batch > 1 ? inclusive_scan(run.cost) : uniform(run.cost);
+    const int64_t padded = shuffle(run_end, kWave - 1) + workers - 1;
+    share_ = padded <= INT32_MAX ? divide(static_cast<int>(padded), workers) : padded / workers;
+    const int holder = first_lane(run_end > worker_ * share_);
+    next_ = holder * ceil_div(problem.batch, kWave);
+    end_ = problem.batch;
+    start_ = shuffle(run_end - run.cost, holder % kWave) - worker_ * share_;
+    announcing_ = workers * members_;
+
+    const int each = divide(problem.batch + workers - 1, workers);
+    const float most = static_cast<float>(each) * static_cast<float>(wave_max(run.longest));
+    if (workers == 1 || most <= params.shape.alone * (static_cast<float>(share_) + static_cast<float>(params.shape.join))) {
+      next_ = smaller(worker_ * each, problem.batch);
+      end_ = smaller(next_ + each, problem.batch);
+      start_ = 0;
+      share_ = INT64_MAX / 2;
+      announcing_ = 0;
+    }
+    if (worker_ >= workers || team >= teams) next_ = end_ = members_ = announcing_ = 0;
+  }
+
+  static TENON_DEVICE int divide(int a, int b) {
+    return static_cast<int>(static_cast<uint32_t>(a) / static_cast<uint32_t>(b));
+  }
+
+  int teams_, members_;  ///< In the launch, and in a worker
+  int worker_, member_, announcing_;
+  int next_, end_;
   int64_t start_;  ///< Of the next sequence, counted from the start of the share
   int64_t share_;
 };
 
-/// Runs the grid dependency wait, and calls visit(split) for each of a worker's splits. For a whole wave.
-///
-/// The first split is worked out beforehand, from lengths that may yet change, and given to guess(split),
-/// which may prefetch. It stands if all that it was worked out from is still the same after the wait.
-template <int kBlockN, int kOverhead, class Problem, class Guess, class Visit>
-TENON_DEVICE void each_split(const Problem& problem, int worker, const Partials& partials, Guess guess,
-                             Visit visit) {
-  using Scheduler = SplitKvScheduler<kBlockN, kOverhead>;
-  const typename Scheduler::Run early(problem);
-  Scheduler scheduler(problem, early, worker, partials);
-  const int upcoming = scheduler.upcoming();
-  KvSplit split = scheduler.next(problem);
-  const Sequence guessed = split.sequence;
-  if (guessed.keys > 0) guess(split);
-  grid_dependency_wait();
-
-  const Sequence s = problem.sequence(guessed.index);
-  const typename Scheduler::Run run(problem);
-  const bool stands = run.cost == early.cost && run.longest == early.longest && guessed.index == upcoming &&
-                      s.queries > 0 && s.first_query == guessed.first_query && s.queries == guessed.queries &&
-                      s.first_key == guessed.first_key && s.keys == guessed.keys;
-  if (any_lane(!stands)) {
-    scheduler = Scheduler(problem, run, worker, partials);
-    split = scheduler.next(problem);
-  }
-  for (; split.sequence.queries > 0; split = scheduler.next(problem)) visit(split);
-}
-
-/// Writes four neighbouring elements of a finished row. kRegular promises four aligned ones of 16 bits.
-template <bool kRegular = false>
-TENON_DEVICE void write_four(const AttentionProblem& problem, int token, int head, int d, Four acc,
-                             float factor) {
-  Floats values{};
-  TENON_UNROLL
-  for (int e = 0; e < 4; ++e) values.v[e] = acc.v[e] * factor;
-  const int count = smaller(problem.kv.v.head_size - d, 4);
-  F16* const target = problem.out.row<F16>(token, head) + d;
-  if (!kRegular && ops::is_fp8(problem.out_dtype))
-    return scatter(problem.out.row<Fp8>(token, head) + d, from_floats<Fp8>(values), count);
-  const Pack rounded = from_floats(problem.out_dtype, values);
-  if (kRegular || (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0)) {
-    *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};
-  } else {
-    scatter(target, rounded, count);
+/// Runs the grid dependency wait, and calls visit(work) for each work of a team, which it then joins. Each wave
+/// of the team does so.
+template <int kBlockM, int kBlockN, class Problem, class Team, class Guess, class Visit>
+TENON_DEVICE void each_work(const Problem& problem, const SplitKvParams& params, const Partials& partials,
+                            int number, const Team& team, Guess guess, Visit visit) {
+  SplitKvScheduler<kBlockM, kBlockN> scheduler;
+  Work work = scheduler.start(problem, params, number, params.teams, guess, [] { grid_dependency_wait(); });
+  if (scheduler.announcing() > 0 && team.wave() == 0 && lane() == 0) partials.announce(scheduler.announcing());
+  for (; work.sequence.queries > 0; work = scheduler.next(problem, params)) {
+    visit(work);
+    if (!work.split.whole()) partials.join(problem, work, team, scheduler.ended());
   }
 }
 

@@ -263,12 +263,6 @@ void with_float_type(DType type, Body body) {
   type == DType::F32 ? body(float{}) : with_16_bit_type(type, body);
 }
 
-/// Calls body(T, Stored), for 16-bit activations and a cache of the same type or of fp8.
-template <class Body>
-void with_cache_types(DType type, DType cache, Body body) {
-  with_16_bit_type(type, [&](auto tag) { ops::is_fp8(cache) ? body(tag, Fp8{}) : body(tag, tag); });
-}
-
 /// Calls body<value>(), for a `value` that is one of kValues.
 template <int... kValues, class Body>
 void with_value(int value, Body body) {

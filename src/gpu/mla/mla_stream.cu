@@ -6,8 +6,7 @@
 // are its key operands as they are; it then leaves them in shared memory, and reads them back across the keys
 // as value operands. fp8 stays packed until it is in registers for an mma.
 //
-// A worker is one block for each 16 query rows (token, head). Workers take KV splits
-// (gpu/attention/split_kv.h), 32 keys a step. Each of a block's four waves owns 128 latent elements, for both
+// A block is a team of gpu/attention/split_kv.h. Its tile is 16 query rows (token, head), and a step 32 keys. Each of a block's four waves owns 128 latent elements, for both
 // QK and PV, and a quarter of the rope part's scores. The waves add their scores and share out the online
 // softmax (block_softmax.h). Meanwhile the next keys are on their way to the registers. A block prefetches
 // its first keys to L2 before the grid dependency wait.
@@ -35,17 +34,17 @@ struct Smem {
   Rows rows[kWaves];
   StoredOperand<kWave> queries[kWaves][kQueryPacks];
   RowSoftmax<Stored>::Smem softmax;
+  int mailbox;
 };
 
 template <class Stored, bool kRegular>
 class SplitAttention {
  public:
-  TENON_DEVICE SplitAttention(const MlaProblem& problem, const KvSplit& split, int first_row,
+  TENON_DEVICE SplitAttention(const MlaProblem& problem, const Work& work,
                               Smem<Stored>& smem)
       : problem_(problem),
-        split_(split),
-        s_(split.sequence),
-        first_row_(first_row),
+        work_(work),
+        s_(work.sequence),
         wave_(uniform(wave_index())),
         smem_(smem),
         softmax_(smem.softmax) {
@@ -53,16 +52,16 @@ class SplitAttention {
   }
 
   TENON_DEVICE void mainloop() {
-    const int begin = split_.keys.begin;
-    const int end = smaller(split_.keys.end, s_.keys);
+    const int begin = work_.keys.begin;
+    const int end = smaller(work_.keys.end, s_.keys);
     if (begin >= end) return;
     const int own = lane() % kPanelKeys;
     const LatentKey first(problem_, s_, begin + own, end);
     int entry = LatentKey(problem_, s_, begin + kPanelKeys + own, end).entry;
-    LatentQuery<4, 5> queries[kRowsPerLane];
+    Query<5, 1> queries[kRowsPerLane];
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      queries[i] = LatentQuery<4, 5>(problem_, row(i * kLaneRows + lane_row()), kRegular, [&](int pack) {
+      queries[i] = Query<5, 1>(problem_, s_, row(i * kLaneRows + lane_row()), kRegular, [&](int pack) {
         return pack < 4 ? latent_dim(pack / kPacks) + pack % kPacks * 8 : rope_dim();
       });
     }
@@ -88,8 +87,8 @@ class SplitAttention {
   TENON_DEVICE void epilogue(const Partials& partials) const {
     softmax_.finish();
     float factors[kRowsPerLane];
-    softmax_.finalize(problem_, partials, split_, first_row_, 0, wave_ == 0, factors);
-    write_latent_rows<kRegular>(problem_, partials, split_, first_row_, wave_ * kSlice, acc_, factors,
+    softmax_.finalize(problem_, partials, work_, 0, wave_ == 0, factors);
+    write_latent_rows<kRegular>(problem_, partials, work_, 0, wave_ * kSlice, acc_, factors,
                                 reinterpret_cast<StagedRows<8 * kPanels>&>(smem_.rows[wave_]));
   }
 
@@ -101,16 +100,16 @@ class SplitAttention {
   static constexpr int kHeldPacks = sizeof(Stored) == 1 || kRowsPerLane == 1 ? 5 : 1;
   static constexpr int kPanels = kSlice / kPanelDims;
 
-  TENON_DEVICE PackedRow row(int index) const { return {problem_, s_, 0, first_row_ + index}; }
+  TENON_DEVICE PackedRow row(int index) const { return work_.row(problem_, index); }
   TENON_DEVICE int latent_dim(int load) const {
     return wave_ * kSlice + 8 * kPacks * (4 * load + lane_quad());
   }
   TENON_DEVICE int rope_dim() const { return wave_ % 2 * 32 + 8 * lane_quad(); }
 
-  TENON_DEVICE void keep_queries(LatentQuery<4, 5> (&queries)[kRowsPerLane]) {
+  TENON_DEVICE void keep_queries(Query<5, 1> (&queries)[kRowsPerLane]) {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      scales_[i] = queries[i].template finish<Stored>(problem_);
+      scales_[i] = queries[i].template finish<Operand<Stored>>(problem_);
       TENON_UNROLL
       for (int pack = 0; pack < 5; ++pack) queries_[pack][i] = queries[i].packs[pack];
     }
@@ -190,9 +189,9 @@ class SplitAttention {
   }
 
   const MlaProblem& problem_;
-  const KvSplit& split_;
+  const Work& work_;
   const Sequence& s_;
-  const int first_row_, wave_;
+  const int wave_;
   Smem<Stored>& smem_;
   RowSoftmax<Stored> softmax_;
   float scales_[kRowsPerLane];
@@ -210,53 +209,52 @@ constexpr int blocks_per_sm(int shared_bytes) {
 template <class Stored>
 constexpr int kBlocksPerSm = blocks_per_sm<Stored>(kSmemBytes);
 
+/// The costs are as measured on an H200.
+SplitKvShape shape_of(const MlaProblem& problem, const ops::DeviceInfo& device) {
+  const int blocks = ops::is_fp8(problem.kv.dtype) ? blocks_per_sm<Fp8>(device.shared_bytes)
+                                                   : blocks_per_sm<Bf16>(device.shared_bytes);
+  return {.teams_per_sm = blocks, .block_m = 16, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 2, .join = 1, .alone = 1.06F};
+}
+using Params = MlaParams<shape_of>;
+
 template <class Stored, bool kRegular>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm<Stored>)
-    mla_stream_kernel(const MlaProblem problem, const MlaSchedule schedule) {
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm<Stored>) mla_stream_kernel(const Params params) {
   auto& smem = large_smem<Smem<Stored>>();
-  const Partials& partials = schedule.partials;
-  const int block = schedule.order.block();
-  const int worker = schedule.m_blocks.divide(block);
-  const int first_row = (block - worker * schedule.m_blocks.value) * 16;
-  const auto guess = [&](const KvSplit& split) {
+  const MlaProblem& problem = params.problem;
+  const auto guess = [&](const Work& work) {
     if (!kRegular) return;
-    LatentKey(problem, split.sequence, split.keys.begin + lane(), split.sequence.keys)
-        .prefetch_row<Stored>(problem, wave_index());
+    LatentKey(problem, work.sequence, work.keys.begin + lane(), work.sequence.keys).prefetch_row<Stored>(problem, wave_index());
   };
-  each_split<kPanelKeys, 2>(problem, worker, partials, guess, [&](const KvSplit& split) {
-    if (first_row == 0 && thread_index() == 0) partials.record(split);
-    if (first_row >= split.sequence.queries * problem.heads) return;
-    SplitAttention<Stored, kRegular> attention(problem, split, first_row, smem);
-    attention.mainloop();
-    attention.epilogue(partials);
-  });
+  each_work<16, kPanelKeys>(problem, params.schedule, params.partials, params.order.block(), BlockTeam<kWaves>{smem.mailbox},
+                            guess, [&](const Work& work) {
+                              SplitAttention<Stored, kRegular> attention(problem, work, smem);
+                              attention.mainloop();
+                              attention.epilogue(params.partials);
+                            });
+  if (wave_index() == 0) clear_unattended_lse(problem);
 }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_workers(problem.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
-                   kThreads, sizeof(Smem<Stored>), problem, launch);
+  const Params params(problem, launch);
+  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    launch_kernel(problem.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
+                  {params.schedule.teams, kThreads, sizeof(Smem<Stored>)}, launch, params);
   });
-}
-
-void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  const int blocks = ops::is_fp8(problem.kv.dtype) ? blocks_per_sm<Fp8>(device.shared_bytes)
-                                                   : blocks_per_sm<Bf16>(device.shared_bytes);
-  derive_splits(problem, blocks * device.sms / m_blocks(problem, config), config);
 }
 
 /// The unit of MLA's costs is one pass of this kernel over the cache. Only the device knows the lengths, so
 /// the others are as measured on an H200 for 8 sequences of 8,192 keys.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
-  return m_blocks(problem, config);
+  return typical_m_blocks(problem, config.block_m);
 }
 
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
 const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_stream",
                                      .configs = kConfigs,
-                                     .derive = derive,
+                                     .derive = Params::derive,
                                      .cost = cost,
-                                     .workspace = split_workspace,
+                                     .workspace = workspace_of<Params>,
+                                     .counters = counters_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

@@ -4,7 +4,7 @@
 //
 // Rows are aligned, and have 512 + 64 elements. Shared memory holds a step's 32 of them, widened to 16 bits.
 //
-// A worker is one block for each 64 query rows (token, head), and takes KV splits (gpu/attention/split_kv.h).
+// A block is a team of gpu/attention/split_kv.h, and its tile is 64 query rows (token, head).
 // Each of eight waves runs QK for 16 query rows on half of a cache row, and PV for one panel of the output's
 // elements. A step has two barriers. Before the first, the waves run QK and take V into registers. Between
 // the two, they share out the online softmax (block_softmax.h), replace the keys by the next ones and start
@@ -34,6 +34,7 @@ struct Smem {
     StagedRows<8> results[kWaves];
   };
   RowSoftmax<Stored>::Smem softmax;
+  int mailbox;
   StoredOperand<kQInSmem == 0 ? 1 : kThreads> queries[larger(kQInSmem, 1)];
 };
 
@@ -90,19 +91,18 @@ class KeyLoader {
 template <class Stored>
 class SplitAttention {
  public:
-  TENON_DEVICE SplitAttention(const MlaProblem& problem, const KvSplit& split, int first_row,
+  TENON_DEVICE SplitAttention(const MlaProblem& problem, const Work& work,
                               Smem<Stored>& smem)
       : problem_(problem),
-        split_(split),
-        s_(split.sequence),
-        first_row_(first_row),
+        work_(work),
+        s_(work.sequence),
         wave_(uniform(wave_index())),
         smem_(smem),
         softmax_(smem.softmax) {}
 
   TENON_DEVICE void mainloop() {
-    const int begin = uniform(split_.keys.begin);
-    const int end = uniform(smaller(split_.keys.end, s_.keys));
+    const int begin = uniform(work_.keys.begin);
+    const int end = uniform(smaller(work_.keys.end, s_.keys));
     if (begin >= end) return;
     KeyLoader<Stored> loader(problem_, s_, begin, end);
     loader.load(begin);
@@ -133,8 +133,8 @@ class SplitAttention {
     for (int t = 0; t < kOwnFrags; ++t) {
       if (!is_live(pv_row(t))) break;
       float factors[kRowsPerLane];
-      softmax_.finalize(problem_, partials, split_, first_row_, pv_row(t), panel() == 0, factors);
-      write_latent_rows<true>(problem_, partials, split_, first_row_ + pv_row(t), panel() * kPanelDims,
+      softmax_.finalize(problem_, partials, work_, pv_row(t), panel() == 0, factors);
+      write_latent_rows<true>(problem_, partials, work_, pv_row(t), panel() * kPanelDims,
                               acc_[t], factors, smem_.results[wave_]);
     }
   }
@@ -142,8 +142,8 @@ class SplitAttention {
  private:
   using T = Operand<Stored>;
 
-  TENON_DEVICE PackedRow row(int index) const { return {problem_, s_, 0, first_row_ + index}; }
-  TENON_DEVICE bool is_live(int index) const { return first_row_ + index < s_.queries * problem_.heads; }
+  TENON_DEVICE PackedRow row(int index) const { return work_.row(problem_, index); }
+  TENON_DEVICE bool is_live(int index) const { return index < work_.rows_left(problem_); }
   TENON_DEVICE int half() const { return wave_ % 2; }
   TENON_DEVICE int qk_row() const { return wave_ / 2 * 16; }
   TENON_DEVICE int panel() const { return wave_ % kPanels; }
@@ -152,11 +152,10 @@ class SplitAttention {
   TENON_DEVICE void load_queries() {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      LatentQuery<kSteps - 1, kSteps> own(
-          problem_, row(qk_row() + i * kLaneRows + lane_row()), true, [&](int step) {
+      Query<kSteps, 1> own(problem_, s_, row(qk_row() + i * kLaneRows + lane_row()), true, [&](int step) {
             return (step < kSteps - 1 ? half() * kMaxLatent / 2 + 32 * step : half() * 32) + 8 * lane_quad();
           });
-      scales_[i] = own.template finish<Stored>(problem_);
+      scales_[i] = own.template finish<Operand<Stored>>(problem_);
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) queries_[step][i] = own.packs[step];
     }
@@ -211,9 +210,9 @@ class SplitAttention {
   }
 
   const MlaProblem& problem_;
-  const KvSplit& split_;
+  const Work& work_;
   const Sequence& s_;
-  const int first_row_, wave_;
+  const int wave_;
   Smem<Stored>& smem_;
   RowSoftmax<Stored> softmax_;
   float scales_[kRowsPerLane];
@@ -221,46 +220,51 @@ class SplitAttention {
   Fragment acc_[kOwnFrags][8] = {};
 };
 
+/// The costs are as measured on an H200.
+SplitKvShape shape_of(const MlaProblem& /*problem*/, const ops::DeviceInfo& /*device*/) {
+  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 6, .join = 2, .alone = 1.06F};
+}
+using Params = MlaParams<shape_of>;
+
 template <class Stored>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, 1)
-    mla_tiled_kernel(const MlaProblem problem, const MlaSchedule schedule) {
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) mla_tiled_kernel(const Params params) {
   static_assert(sizeof(Smem<Stored>) <= kSmemBytes);
-  const Partials& partials = schedule.partials;
-  const int block = schedule.order.block();
-  const int worker = schedule.m_blocks.divide(block);
-  const int first_row = (block - worker * schedule.m_blocks.value) * kBlockM;
-  const auto guess = [&](const KvSplit& split) {
-    LatentKey(problem, split.sequence, split.keys.begin + thread_index() / 4, split.sequence.keys)
+  auto& smem = large_smem<Smem<Stored>>();
+  const MlaProblem& problem = params.problem;
+  const auto guess = [&](const Work& work) {
+    LatentKey(problem, work.sequence, work.keys.begin + thread_index() / 4, work.sequence.keys)
         .prefetch_row<Stored>(problem, thread_index() % 4);
   };
-  each_split<kPanelKeys, 6>(problem, worker, partials, guess, [&](const KvSplit& split) {
-    if (first_row == 0 && thread_index() == 0) partials.record(split);
-    if (first_row >= split.sequence.queries * problem.heads) return;
-    SplitAttention<Stored> attention(problem, split, first_row, large_smem<Smem<Stored>>());
-    attention.mainloop();
-    attention.epilogue(partials);
-  });
+  each_work<kBlockM, kPanelKeys>(problem, params.schedule, params.partials, params.order.block(),
+                                 BlockTeam<kWaves>{smem.mailbox}, guess, [&](const Work& work) {
+                                   SplitAttention<Stored> attention(problem, work, smem);
+                                   attention.mainloop();
+                                   attention.epilogue(params.partials);
+                                 });
+  if (wave_index() == 0) clear_unattended_lse(problem);
 }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_workers(mla_tiled_kernel<Stored>, kThreads, sizeof(Smem<Stored>), problem, launch);
+  const Params params(problem, launch);
+  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    launch_kernel(mla_tiled_kernel<Stored>, {params.schedule.teams, kThreads, sizeof(Smem<Stored>)}, launch, params);
   });
 }
 
 /// On NVIDIA the streaming kernel gains more from fp8, which this one widens in shared memory.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const bool loses_fp8 = ops::is_fp8(problem.kv.dtype) && device.vendor == ops::Vendor::Nvidia;
-  return (0.4 + 2.75 * m_blocks(problem, config)) * (loses_fp8 ? 1.35 : 1);
+  return (0.4 + 2.75 * typical_m_blocks(problem, config.block_m)) * (loses_fp8 ? 1.35 : 1);
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
 const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_tiled",
                                      .configs = kConfigs,
                                      .needs = regular_needs,
-                                     .derive = derive_workers,
+                                     .derive = Params::derive,
                                      .cost = cost,
-                                     .workspace = split_workspace,
+                                     .workspace = workspace_of<Params>,
+.counters = counters_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

@@ -1,7 +1,9 @@
-// What the MLA kernels share: their queries, their workers and the rows of the cache.
+// What the MLA kernels share: their parameters, their costs and the rows of the cache.
 #pragma once
 
+#include "gpu/attention/panels.h"
 #include "gpu/attention/split_kv.h"
+#include "gpu/common/raster.h"
 #include "ops/mla/problem.h"
 
 namespace tenon::gpu {
@@ -10,73 +12,53 @@ using ops::kMaxLatent;
 using ops::kMaxRope;
 using ops::MlaProblem;
 
-/// Calls `body` with a value of the cache's element type.
-template <class Body>
-void with_latent_type(const MlaProblem& problem, Body body) {
-  ops::is_fp8(problem.kv.dtype) ? body(Fp8{}) : with_16_bit_type(problem.kv.dtype, body);
-}
-
-/// The blocks in a worker: one for each tile of query rows.
-inline int m_blocks(const MlaProblem& problem, const Config& config) {
-  return ceil_div(problem.max_queries * problem.heads, config.block_m);
-}
-
-/// For a kernel of which an SM holds one block.
-inline void derive_workers(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  derive_splits(problem, device.sms / m_blocks(problem, config), config);
+/// The tiles of query rows that a sequence is expected to have. Only the device knows the lengths, and
+/// max_queries may be a loose bound.
+inline int typical_m_blocks(const MlaProblem& problem, int block_m) {
+  return ceil_div(smaller(ceil_div(problem.tokens, problem.batch), problem.max_queries) * problem.heads, block_m);
 }
 
 inline ops::Need regular_needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
   return ops::unless(problem.regular(), "aligned rows of 512 + 64");
 }
 
-/// A lane's share of a query row: kLatent packs of its latent part, and then the rest of its rope part.
-template <int kLatent, int kPacks>
-struct LatentQuery {
-  Pack packs[kPacks];
-  float q_scale, kv_scale;
+/// For a kernel whose teams are blocks, and whose shape is shape_of(problem, device).
+template <auto kShapeOf>
+struct MlaParams {
+  MlaProblem problem;
+  SplitKvParams schedule;
+  Partials partials;
+  XcdOrder order;
 
-  LatentQuery() = default;
-  /// Starts to load pack i from element dim(i).
-  template <class Dim>
-  TENON_DEVICE LatentQuery(const MlaProblem& problem, const PackedRow& row, bool regular, Dim dim) {
-    const auto read = [&]<class Q>(Q /*tag*/) {
-      const Q* latent = problem.q.row<Q>(row.token, row.head);
-      const Q* rope = problem.q_rope.row<Q>(row.token, row.head);
-      TENON_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        const int count = regular ? 8 : (i < kLatent ? problem.latent_size() : problem.rope_size) - dim(i);
-        const Raw<Q> raw = load((i < kLatent ? latent : rope) + dim(i), row.live ? count : 0, regular);
-        if constexpr (sizeof(Q) == 1) {
-          packs[i] = {raw.word[0], raw.word[1], 0, 0};
-        } else {
-          packs[i] = raw;
-        }
-      }
-    };
-    q_scale = problem.q_scale != nullptr ? *problem.q_scale : 1;
-    kv_scale = common_scale(problem.kv.k);
-    ops::is_fp8(problem.q_dtype) ? read(Fp8{}) : read(F16{});
-  }
+  MlaParams(const MlaProblem& whole, const ops::Launch& launch)
+      : problem(whole),
+        schedule(whole, launch, kShapeOf(whole, *launch.device)),
+        partials(whole, launch, schedule.slots(), schedule.shape.block_m, kMaxLatent),
+        order(schedule.teams, *launch.device) {}
 
-  /// Makes them operands for a cache of Stored. Returns the positive factor that turns products into base-2
-  /// logits.
-  template <class Stored>
-  TENON_DEVICE float finish(const MlaProblem& problem) {
-    float scale = problem.scale * kLog2E * q_scale * kv_scale;
-    if (ops::is_fp8(problem.q_dtype)) {
-      TENON_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        packs[i] = widen<Operand<Stored>>(Raw<Fp8>{packs[i].word[0], packs[i].word[1]});
-      }
-    } else if (std::is_same_v<Stored, Fp8> && problem.q_dtype == DType::BF16) {
-      scale *= fit_to_fp16(packs);
-    }
-    TENON_UNROLL
-    for (int i = 0; i < 4 * kPacks; ++i) packs[i / 4].word[i % 4] ^= scale < 0 ? 0x80008000U : 0;
-    return fmaxf(fabsf(scale), 0x1p-126F);
+  static void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
+    SplitKvParams::derive(problem, device, kShapeOf(problem, device), config);
   }
 };
+
+/// Gives an LSE of -inf to the rows that are not attended, if the problem asks for that. For a wave of each block.
+/// The first sequence takes the tokens before the batch, and the last those after.
+TENON_DEVICE void clear_unattended_lse(const AttentionProblem& problem) {
+  const auto clear = [&](int begin, int end) {
+    TENON_NO_UNROLL
+    for (int row = begin * problem.heads + lane(); row < end * problem.heads; row += kWave) {
+      const int token = problem.by_group.divide(row);
+      problem.lse.at(token, row - token * problem.heads) = -INFINITY;
+    }
+  };
+  for (int b = block_number(); problem.clears_lse && b < problem.batch; b += static_cast<int>(gridDim.x)) {
+    const Sequence s = problem.queries_of(b);
+    const int end = clamped(problem.cu_seqlens_q[b + 1], 0, problem.tokens);
+    if (b == 0) clear(0, s.first_query);
+    if (s.queries == 0) clear(s.first_query, end);
+    if (b == problem.batch - 1) clear(end, problem.tokens);
+  }
+}
 
 /// A key whose entry in the table has been asked for. Loads come back in order, so that is done before the
 /// rows of its time are. One from `end` on stands in for the last before: it will be masked, and no unused

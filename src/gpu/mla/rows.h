@@ -1,26 +1,9 @@
-// How the portable MLA kernels are launched, and pass cache rows, and then results, through shared memory.
+// How the portable MLA kernels pass cache rows, and then results, through shared memory.
 #pragma once
 
-#include "gpu/common/raster.h"
 #include "gpu/mla/operands.h"
 
 namespace tenon::gpu {
-
-struct MlaSchedule {
-  Partials partials;
-  ops::Divisor m_blocks;
-  XcdOrder order;
-};
-
-inline void launch_workers(void (*kernel)(MlaProblem, MlaSchedule), int threads, int smem_bytes,
-                           const MlaProblem& problem, const ops::Launch& launch) {
-  const Partials partials(problem, launch);
-  const ops::Divisor each(m_blocks(problem, launch.config));
-  const int64_t blocks = int64_t{partials.workers} * each.value;
-  launch_kernel(kernel, {blocks, threads, smem_bytes}, launch, problem,
-                MlaSchedule{partials, each, XcdOrder(blocks, *launch.device)});
-  attention_combine(problem, partials, launch);
-}
 
 /// A panel's keys, each as kChunks chunks of 16 bytes. They are written, or read as key operands, four chunks
 /// of a key at a time, and read as value operands across the keys.
@@ -42,24 +25,20 @@ class KeyRows {
 template <int kFrags>
 using StagedRows = Four[8][kFrags * kLaneRows / 4];
 
-/// The epilogue: writes acc * factors, for the 16 query rows from first_row and whole panels from first_dim.
+/// The epilogue: writes acc * factors, for the 16 rows of the tile from first_row and whole panels from first_dim.
 /// They pass through shared memory, eight rows at a time, so that they leave in whole lines.
 template <bool kRegular, int kFrags>
-TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Partials& partials, const KvSplit& split,
+TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Partials& partials, const Work& work,
                                     int first_row, int first_dim, const Fragment (&acc)[kFrags],
                                     const float (&factors)[kRowsPerLane], StagedRows<kFrags>& staged) {
   constexpr int kFours = kFrags * kLaneRows / 4;
-  const auto row = [&](int index) { return PackedRow(problem, split.sequence, 0, first_row + index); };
   int written_row = lane_row() % 8;
   unsigned reader = lane();
   fence_operand(written_row);  // Or the addresses below would hold registers throughout the kernel.
   fence_operand(reader);
   const auto own_four = static_cast<int>(reader % kFours);
   const int d = first_dim + 4 * own_four;
-  const int live_rows =
-      kRegular || d < problem.latent_size() ? split.sequence.queries * problem.heads - first_row : 0;
-  const int width = kRegular ? kMaxLatent : partials.width;
-  float* const partial = partials.o_accum + partials.partial_row(problem, split, row(0)) * width + d;
+  const int live_rows = work.rows_left(problem) - first_row;
   TENON_UNROLL
   for (int first = 0; first < 16; first += 8) {
     const int i = first / kLaneRows;
@@ -75,20 +54,11 @@ TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Partials& p
           acc[frag + 2].v[i][j] * factors[i], acc[frag + 3].v[i][j] * factors[i]};
     }
     wave_sync();
-    const auto each_row = [&](auto visit) {
-      TENON_UNROLL
-      for (int step = 0; step < 8; step += kWave / kFours) {
-        const int r = step + static_cast<int>(reader % kWave / kFours);
-        const Four values = staged[r][own_four ^ r];
-        if (first + r < live_rows) visit(first + r, values);
-      }
-    };
-    if (split.whole()) {
-      each_row([&](int r, Four values) {
-        write_four<kRegular>(problem, row(r).token, row(r).head, d, values, 1);
-      });
-    } else {
-      each_row([&](int r, Four values) { *reinterpret_cast<Four*>(partial + r * width) = values; });
+    TENON_UNROLL
+    for (int step = 0; step < 8; step += kWave / kFours) {
+      const int r = step + static_cast<int>(reader % kWave / kFours);
+      const Four values = staged[r][own_four ^ r];
+      if (first + r < live_rows) partials.write<kRegular>(problem, work, first_row + first + r, d, values);
     }
   }
 }

@@ -6,13 +6,13 @@
 // PV MN-major. That leaves no room for Q, so nearly all of its latent part stays in registers. After a
 // stage's QK, its P takes the place of its rope part.
 //
-// A worker is one block for each 64 query rows (token, head), and takes KV splits from
-// gpu/attention/split_kv.h. The QK warpgroup computes a stage's scores and runs the online softmax, while two
+// A block is a team of gpu/attention/split_kv.h, and its tile is 64 query rows (token, head). The QK warpgroup computes a stage's scores and runs the online softmax, while two
 // PV warpgroups work on the stage before, 256 output columns each. Those two are also the producers: they
 // refill the stage that they have finished, row by row with cp.async, so pages of any size cost the same.
 // 16-bit rows arrive on the stage's mbarrier as they land. An fp8 row lands packed, and is first widened to
 // fp16 where it lies.
 #include "gpu/mla/operands.h"
+#include "hopper/attention/team.h"
 #include "hopper/common/box.h"
 #include "hopper/common/pipeline.h"
 
@@ -28,12 +28,12 @@ constexpr int kPvThreads = 2 * kWarpgroup;
 constexpr int kThreads = kWarpgroup + kPvThreads;
 
 using State = PipelineState<kStages>;
-using Scheduler = SplitKvScheduler<kBlockN, 4>;  ///< A split costs its stages' first fill and an epilogue.
+using Scheduler = SplitKvScheduler<kBlockM, kBlockN>;
 
 /// The last four share one hardware barrier: all three warpgroups meet them in this order.
-enum NamedBarrier : std::uint8_t {
+enum Event : std::uint8_t {
   kRopeRead = 1,      ///< Every QK warp has read a stage's rope part, so P may overwrite it.
-  kStageFree = 2,     ///< Both PV warpgroups have read a stage, so it may be refilled.
+  kStageFree = 2,     ///< Both PV warpgroups have read a stage, so it may be refilled. Also their team's.
   kQReady = 3,        ///< Q is in a stage.
   kQRead = 3,         ///< Q is in the QK warpgroup's registers, so that stage may be filled.
   kFactorsReady = 3,  ///< The final factors of the rows are in smem.
@@ -50,15 +50,16 @@ struct Smem {
   Ring<float[kBlockM], kStages> rescales;
   // Neither role has registers to spare for these.
   Scheduler scheduler;
-  Ring<KvSplit, 3> splits;
+  Ring<Work, 3> works;
+  int mailbox;
   Ring<Mbarrier, kStages> kv_ready, p_ready;
 };
 
-struct Params {
-  MlaProblem problem;
-  Partials partials;
-  int m_blocks;  ///< Blocks in a worker
-};
+/// A split costs its stages' first fill and an epilogue. As measured on an H200.
+SplitKvShape shape_of(const MlaProblem& /*problem*/, const ops::DeviceInfo& /*device*/) {
+  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kBlockN, .width = kMaxLatent, .overhead = 4, .join = 3, .alone = 1.03F};
+}
+using Params = MlaParams<shape_of>;
 
 /// Hides the keys from limits[row] on. The key of a lane's score is first_key + key_offset(frag, column).
 template <int kFrags, class KeyOffset>
@@ -72,35 +73,25 @@ TENON_DEVICE void mask_from(Fragment (&scores)[kFrags], const int (&limits)[kRow
 /// The stage that a split fills last, which first carries its Q to the QK warpgroup.
 TENON_DEVICE State q_stage(State first) { return first.stage + kStages - 1; }
 
-/// What both roles know of a split.
+/// What both roles know of some work.
 struct Task {
   const Params& params;
-  const KvSplit& split;
+  const Work& work;
   Smem& smem;
-  uint32_t number;  ///< The block's splits before this one
-  int first_row;
-  int warp;  ///< In its warpgroup
+  uint32_t number;  ///< The block's work before this
+  int warp;         ///< In its warpgroup
 
-  TENON_DEVICE int end() const { return smaller(split.keys.end, split.sequence.keys); }
+  TENON_DEVICE int end() const { return smaller(work.keys.end, work.sequence.keys); }
   TENON_DEVICE int row_index(int i) const { return 16 * warp + 8 * i + lane_row(); }
-  TENON_DEVICE PackedRow row(int i) const {
-    return {params.problem, split.sequence, 0, first_row + row_index(i)};
-  }
+  TENON_DEVICE PackedRow row(int i) const { return work.row(params.problem, row_index(i)); }
 };
 
-/// For one warp: finds the next split that has any of the block's rows.
-TENON_DEVICE void post_split(const Params& params, Smem& smem, Scheduler scheduler, int first_row,
-                             uint32_t number) {
-  KvSplit split;
-  do {
-    split = scheduler.next(params.problem);
-    if (first_row == 0 && split.sequence.queries > 0) params.partials.record(split);
-  } while (
-      any_lane(split.sequence.queries > 0 && first_row >= split.sequence.queries * params.problem.heads));
+/// For one warp.
+TENON_DEVICE void post(Smem& smem, const Scheduler& scheduler, const Work& work, uint32_t number) {
   wave_sync();  // Every lane has read the scheduler.
   if (!elect_one()) return;
   smem.scheduler = scheduler;
-  smem.splits[number] = split;
+  smem.works[number] = work;
 }
 
 template <class Stored>
@@ -109,15 +100,15 @@ class QkWarpgroup {
   TENON_DEVICE void run(const Task& task) {
     const MlaProblem& problem = task.params.problem;
     Smem& smem = task.smem;
-    const int begin = uniform(task.split.keys.begin);
+    const int begin = uniform(task.work.keys.begin);
     const int end = uniform(task.end());
-    OnlineSoftmax<T, Stored> softmax;
+    OnlineSoftmax<T> softmax;
     if (begin < end) mainloop(task, begin, end, softmax);
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const float factor = task.params.partials.finalize<T>(
-          problem, task.split, task.row(i), softmax.row_max[i], quad_sum(softmax.row_sum[i]), true);
+          problem, task.work, task.row_index(i), softmax.row_max[i], quad_sum(softmax.row_sum[i]), lane_quad() == 0);
       if (lane_quad() == 0) smem.factors[task.row_index(i)] = factor * common_scale(problem.kv.v);
     }
     named_barrier_sync(kFactorsReady, kThreads);
@@ -127,11 +118,11 @@ class QkWarpgroup {
  private:
   using T = Operand<Stored>;
 
-  TENON_DEVICE void mainloop(const Task& task, int begin, int end, OnlineSoftmax<T, Stored>& softmax) {
+  TENON_DEVICE void mainloop(const Task& task, int begin, int end, OnlineSoftmax<T>& softmax) {
     const MlaProblem& problem = task.params.problem;
     Smem& smem = task.smem;
     load_q(task);
-    const int unmasked = uniform(problem.limit(task.split.sequence, problem.by_group.divide(task.first_row)));
+    const int unmasked = uniform(task.work.unmasked(problem, kBlockM).end);
     State last = state_;
     for (int key = begin; key < end; key += kBlockN, state_.advance()) {
       Fragment scores[kBlockN / 8];
@@ -144,7 +135,7 @@ class QkWarpgroup {
       fence_operands(scores);
       if (key + kBlockN > unmasked)
         mask_from(scores, limits_, key + 2 * lane_quad(), [](int t, int j) { return 8 * t + j; });
-      softmax.step_rows(scores, [&](int i) { return scales_[i]; });
+      softmax.step(scores, [&](int i) { return scales_[i]; });
 
       named_barrier_sync(kRopeRead, kWarpgroup);
       TENON_UNROLL
@@ -164,7 +155,7 @@ class QkWarpgroup {
   TENON_DEVICE void load_q(const Task& task) {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i)
-      limits_[i] = task.params.problem.limit(task.split.sequence, task.row(i).query);
+      limits_[i] = task.params.problem.limit(task.work.sequence, task.row(i).query);
     named_barrier_sync(kQReady, kThreads);
     auto& boxes = task.smem.stages[q_stage(state_)];
     TENON_UNROLL
@@ -198,7 +189,7 @@ class QkWarpgroup {
 
 /// The PV warpgroups' work as producers. A row's 64 elements in a box are copied by kLanes neighbouring
 /// lanes.
-template <class Stored, bool kReadOnce>
+template <class Stored>
 class KvProducer {
   static constexpr bool kPacked = sizeof(Stored) == 1;
   static constexpr int kLanes = kBoxWidth * sizeof(Stored) / 16;
@@ -214,7 +205,7 @@ class KvProducer {
     Entries entries;
     TENON_UNROLL
     for (int i = 0; i < kOwnRows; ++i)
-      entries.of_row[i] = LatentKey(task.params.problem, task.split.sequence, first_key + row(i), end).entry;
+      entries.of_row[i] = LatentKey(task.params.problem, task.work.sequence, first_key + row(i), end).entry;
     return entries;
   }
 
@@ -225,7 +216,7 @@ class KvProducer {
       for (int i = 0; i < kOwnRows; ++i) {
         const int64_t offset =
             task.params.problem.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
-        cp_async_strided<kLatentBoxes + 1, sizeof(Box<kBlockN>), kBoxWidth * sizeof(Stored), kReadOnce>(
+        cp_async_strided<kLatentBoxes + 1, sizeof(Box<kBlockN>), kBoxWidth * sizeof(Stored)>(
             &task.smem.stages[copied_][0].chunk(row(i), part() * (8 / kLanes)),
             static_cast<const Stored*>(task.params.problem.kv.k.data) + offset +
                 part() * (kBoxWidth / kLanes));
@@ -269,16 +260,19 @@ class KvProducer {
   State copied_, published_;
 };
 
-template <class Stored, bool kReadOnce>
+template <class Stored>
 class PvWarpgroup {
  public:
   TENON_DEVICE void run(const Task& task, int half) {
     Smem& smem = task.smem;
-    const int begin = uniform(task.split.keys.begin);
+    const int begin = uniform(task.work.keys.begin);
     const int end = uniform(task.end());
     Entries next = begin < end ? prologue(task, begin, end) : Entries{};
-    if (half == 0 && task.warp == 0)
-      post_split(task.params, smem, smem.scheduler, task.first_row, task.number + 1);
+    if (half == 0 && task.warp == 0) {
+      Scheduler scheduler = smem.scheduler;
+      const Work following = scheduler.next(task.params.problem, task.params.schedule);
+      post(smem, scheduler, following, task.number + 1);
+    }
 
     Fragment acc[kFrags];
     each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
@@ -310,10 +304,13 @@ class PvWarpgroup {
     named_barrier_sync(kFactorsRead, kThreads);
     each_acc(acc, [&](float& sum, int i, int, int) { sum *= factors[i]; });
     epilogue(task, acc, half * 8 * kFrags);
+    if (task.work.split.whole()) return;
+    task.params.partials.join(task.params.problem, task.work, WarpgroupTeam<2>{smem.mailbox, {kStageFree}},
+                              smem.works[task.number + 1].sequence.queries == 0);
   }
 
  private:
-  using Entries = KvProducer<Stored, kReadOnce>::Entries;
+  using Entries = KvProducer<Stored>::Entries;
   static constexpr int kFrags = kMaxLatent / 2 / 8;
 
   /// Fills the stages, and hands Q to the QK warpgroup. Returns the page table's entries of the next keys.
@@ -322,13 +319,12 @@ class PvWarpgroup {
     TENON_UNROLL
     for (int i = 0; i <= kStages; ++i) entries[i] = producer_.look_up(task, begin + i * kBlockN, end);
     const int row = thread_index() / 4;
-    LatentQuery<kPacks, kPacks + 2> query(
-        task.params.problem, {task.params.problem, task.split.sequence, 0, task.first_row + row}, true,
+    Query<kPacks + 2, 2> query(task.params.problem, task.work.sequence, task.work.row(task.params.problem, row), true,
         [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
     producer_.copy(task, entries[0], begin, end);
 
     Smem& smem = task.smem;
-    const float scale = query.template finish<Stored>(task.params.problem);
+    const float scale = query.template finish<Operand<Stored>>(task.params.problem);
     if (lane_quad() == 0) smem.rescales[q_stage(state_)][row] = scale;
     if (lane_quad() < 2) smem.q_first[lane_quad()][row] = query.packs[0];
     TENON_UNROLL
@@ -351,7 +347,7 @@ class PvWarpgroup {
     for (int i = 0; i < 2; ++i) {
       const PackedRow row = task.row(i);
       if (!any_lane(row.live)) continue;
-      if (task.split.whole()) {
+      if (task.work.split.whole()) {
         F16* const out = problem.out.row<F16>(row.token, row.head) + first_dim + 8 * lane_quad();
         TENON_UNROLL
         for (int t = 0; t < kFrags; t += 4) {
@@ -361,9 +357,7 @@ class PvWarpgroup {
           store(out + 8 * t, transpose_in_row(from_floats(problem.out_dtype, pairs)), row.live ? 8 : 0, true);
         }
       } else if (row.live) {
-        const Partials& partials = task.params.partials;
-        auto* const partial = reinterpret_cast<FloatPair*>(
-            partials.o_accum + partials.partial_row(problem, task.split, row) * kMaxLatent + first_dim);
+        auto* const partial = reinterpret_cast<FloatPair*>(task.params.partials.partial_row(task.work, task.row_index(i)) + first_dim);
         TENON_UNROLL
         for (int t = 0; t < kFrags; ++t) partial[4 * t + lane_quad()] = {acc[t].v[i][0], acc[t].v[i][1]};
       }
@@ -371,33 +365,37 @@ class PvWarpgroup {
   }
 
   State state_;
-  KvProducer<Stored, kReadOnce> producer_;
+  KvProducer<Stored> producer_;
 };
 
-/// kReadOnce promises that a worker is a single block.
-template <class Stored, bool kReadOnce>
+template <class Stored>
 __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_constant__ Params params) {
   auto& smem = dynamic_smem<Smem>();
+  const MlaProblem& problem = params.problem;
   const int warp = uniform(wave_index());
-  const int worker = static_cast<int>(blockIdx.x) / params.m_blocks;
-  const int first_row = static_cast<int>(blockIdx.x) % params.m_blocks * kBlockM;
   if (thread_index() < kStages) {
     smem.kv_ready[thread_index()].init(kPvThreads);
     smem.p_ready[thread_index()].init(kWarpgroup);
     Mbarrier::fence_init();
   }
-  grid_dependency_wait();
-  if (warp == 0)
-    post_split(params, smem, {params.problem, Scheduler::Run(params.problem), worker, params.partials},
-               first_row, 0);
+  const auto guess = [&](const Work& work) {
+    if (warp >= kPvThreads / kWave) return;
+    LatentKey(problem, work.sequence, work.keys.begin + thread_index() / 4, work.sequence.keys)
+        .prefetch_row<Stored>(problem, thread_index() % 4);
+  };
+  Scheduler scheduler;
+  const Work first = scheduler.start(problem, params.schedule, block_number(), params.schedule.teams, guess, [] { grid_dependency_wait(); });
+  if (thread_index() == 0 && scheduler.announcing() > 0) params.partials.announce(scheduler.announcing());
+  if (warp == 0) post(smem, scheduler, first, 0);
   __syncthreads();
+  if (warp == kPvThreads / kWave) clear_unattended_lse(problem);
   const auto each_task = [&](auto run) {
-    for (uint32_t number = 0; uniform(smem.splits[number].sequence.queries) > 0; ++number)
-      run(Task{params, smem.splits[number], smem, number, first_row, warp % 4});
+    for (uint32_t number = 0; uniform(smem.works[number].sequence.queries) > 0; ++number)
+      run(Task{params, smem.works[number], smem, number, warp % 4});
   };
   if (warp < kPvThreads / kWave) {
     setmaxnreg_dec<160>();  // Gives 2 * 8 of the 168 to the QK warpgroup, where Q takes 124.
-    PvWarpgroup<Stored, kReadOnce> pv;
+    PvWarpgroup<Stored> pv;
     each_task([&](const Task& task) { pv.run(task, warp / 4); });
   } else {
     setmaxnreg_inc<184>();
@@ -407,13 +405,10 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
 }
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
-  const Params params{problem, Partials(problem, launch), m_blocks(problem, launch.config)};
-  with_latent_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_kernel(params.m_blocks == 1 ? mla_tiled_kernel<Stored, true> : mla_tiled_kernel<Stored, false>,
-                  {int64_t{params.partials.workers} * params.m_blocks, kThreads, sizeof(Smem)}, launch,
-                  params);
+  const Params params(problem, launch);
+  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    launch_kernel(mla_tiled_kernel<Stored>, {params.schedule.teams, kThreads, sizeof(Smem)}, launch, params);
   });
-  attention_combine(problem, params.partials, launch);
 }
 
 ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
@@ -422,8 +417,8 @@ ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
 
 /// In passes of gpu.mla_stream over the same cache. Widening fp8 in shared memory is slow.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
-  return ops::is_fp8(problem.kv.dtype) ? 0.7 + 2.35 * m_blocks(problem, config)
-                                       : 0.1 + m_blocks(problem, config);
+  return ops::is_fp8(problem.kv.dtype) ? 0.7 + 2.35 * typical_m_blocks(problem, config.block_m)
+                                       : 0.1 + typical_m_blocks(problem, config.block_m);
 }
 
 constexpr Config kConfigs[] = {
@@ -431,9 +426,10 @@ constexpr Config kConfigs[] = {
 const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_tiled",
                                      .configs = kConfigs,
                                      .needs = needs,
-                                     .derive = derive_workers,
+                                     .derive = Params::derive,
                                      .cost = cost,
-                                     .workspace = split_workspace,
+                                     .workspace = workspace_of<Params>,
+.counters = counters_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

@@ -62,27 +62,28 @@ TENON_DEVICE bool elect_one() {
   return elected != 0;
 }
 
+/// The bitwise OR over a warp.
+TENON_DEVICE uint32_t redux_or(uint32_t value) { return __reduce_or_sync(~0U, value); }
+
 // cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void cp_async(Pack* target, const void* source, bool live = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem_address(target)),
                "l"(source), "r"(live ? 16 : 0)
                : "memory");
 }
+/// The same for data that is read once.
+TENON_DEVICE void cp_async_once(Pack* target, const void* source, bool live) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(smem_address(target)),
+               "l"(source), "r"(live ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
 /// kCount of them, so many bytes apart. The offsets go into the instructions.
-template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce>
+template <int kCount, int kTargetStep, int kSourceStep>
 TENON_DEVICE void cp_async_strided(Pack* target, const void* source) {
-  if constexpr (kCount > 1) cp_async_strided<kCount - 1, kTargetStep, kSourceStep, kReadOnce>(target, source);
-#define TENON_PLACES \
-  "r"(smem_address(target)), "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep)
-  if constexpr (kReadOnce) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0 + %2], [%1 + %3], 16, %4;" ::TENON_PLACES,
-        "l"(evict_first())
-        : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16;" ::TENON_PLACES : "memory");
-  }
-#undef TENON_PLACES
+  if constexpr (kCount > 1) cp_async_strided<kCount - 1, kTargetStep, kSourceStep>(target, source);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16;" ::"r"(smem_address(target)), "l"(source),
+               "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep)
+               : "memory");
 }
 TENON_DEVICE void cp_async(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(target)), "l"(source)
@@ -94,6 +95,8 @@ template <int kPending>
 TENON_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+TENON_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Where `pointer` is in block `rank` of the cluster, as an address in distributed shared memory (DSMEM).
 TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {

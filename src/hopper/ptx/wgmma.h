@@ -54,7 +54,17 @@ TENON_DEVICE void wgmma_wait() {
 #define TENON_D32(B, i) TENON_D16(B, i), TENON_D16(B, (i) + 2)
 #define TENON_D64(B, i) TENON_D32(B, i), TENON_D32(B, (i) + 4)
 #define TENON_D128(B, i) TENON_D64(B, i), TENON_D64(B, (i) + 8)
-#define TENON_D176(B, i) TENON_D128(B, i), TENON_D32(B, (i) + 16), TENON_D16(B, (i) + 20)
+#define TENON_D48(B, i) TENON_D32(B, i), TENON_D16(B, (i) + 4)
+#define TENON_D80(B, i) TENON_D64(B, i), TENON_D16(B, (i) + 8)
+#define TENON_D96(B, i) TENON_D64(B, i), TENON_D32(B, (i) + 8)
+#define TENON_D112(B, i) TENON_D64(B, i), TENON_D48(B, (i) + 8)
+#define TENON_D144(B, i) TENON_D128(B, i), TENON_D16(B, (i) + 16)
+#define TENON_D160(B, i) TENON_D128(B, i), TENON_D32(B, (i) + 16)
+#define TENON_D176(B, i) TENON_D128(B, i), TENON_D48(B, (i) + 16)
+#define TENON_D192(B, i) TENON_D128(B, i), TENON_D64(B, (i) + 16)
+#define TENON_D208(B, i) TENON_D128(B, i), TENON_D80(B, (i) + 16)
+#define TENON_D224(B, i) TENON_D128(B, i), TENON_D96(B, (i) + 16)
+#define TENON_D240(B, i) TENON_D128(B, i), TENON_D112(B, (i) + 16)
 #define TENON_D256(B, i) TENON_D128(B, i), TENON_D128(B, (i) + 16)
 
 #define TENON_WGMMA_OF(types, bind, n, flag, operands, options, ...)                                       \
@@ -79,12 +89,22 @@ TENON_DEVICE void wgmma_wait() {
 /// d = (d if `accumulate`) + a b^T, with both K-major in smem. For I8, d holds the bits of int32 sums.
 template <class T, int kFrags>
 TENON_DEVICE void wgmma(Fragment (&d)[kFrags], Descriptor a, Descriptor b, bool accumulate) {
-  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8 || kFrags == 16 || kFrags == 22 || kFrags == 32);
+  static_assert(kFrags % 2 == 0 && kFrags <= 32);
   TENON_WGMMA(16, "%8", "%9, %10", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(32, "%16", "%17, %18", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(48, "%24", "%25, %26", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(64, "%32", "%33, %34", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(80, "%40", "%41, %42", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(96, "%48", "%49, %50", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(112, "%56", "%57, %58", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(128, "%64", "%65, %66", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(144, "%72", "%73, %74", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(160, "%80", "%81, %82", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(176, "%88", "%89, %90", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(192, "%96", "%97, %98", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(208, "%104", "%105, %106", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(224, "%112", "%113, %114", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(240, "%120", "%121, %122", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(256, "%128", "%129, %130", "0, 0", "l"(a.bits), "l"(b.bits))
 }
 
@@ -93,7 +113,9 @@ TENON_DEVICE void wgmma(Fragment (&d)[kFrags], Descriptor a, Descriptor b, bool 
 /// The same with a in registers, in the order of `pack_fragments`.
 template <class T, int kFrags>
 TENON_DEVICE void wgmma(Fragment (&d)[kFrags], const Pack& a, Descriptor b, bool accumulate) {
-  static_assert(kFrags == 8);
+  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8);
+  TENON_WGMMA(16, "%8", "{%9, %10, %11, %12}, %13", "0", TENON_INPUTS)
+  TENON_WGMMA(32, "%16", "{%17, %18, %19, %20}, %21", "0", TENON_INPUTS)
   TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "0", TENON_INPUTS)
 }
 
@@ -112,11 +134,46 @@ TENON_DEVICE void wgmma_mn_major(Fragment (&d)[kFrags], const Pack& a, Descripto
 }
 #undef TENON_INPUTS
 
+/// d += a^T b^T, with a MN-major and b K-major, as V and P are in the transposed PV.
+template <class T, int kFrags>
+TENON_DEVICE void wgmma_transposed_a(Fragment (&d)[kFrags], Descriptor a, Descriptor b) {
+  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8);
+  const bool accumulate = true;
+  TENON_WGMMA(16, "%8", "%9, %10", "1, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(32, "%16", "%17, %18", "1, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(64, "%32", "%33, %34", "1, 0", "l"(a.bits), "l"(b.bits))
+}
+
 /// Word i of each lane's pack is its share of 8 x 8 matrix i, and lane 8 * i + r names that one's row r.
 TENON_DEVICE void stmatrix(Pack* row, const Pack& pack) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(smem_address(row)),
                "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
                : "memory");
 }
+/// The same, but each matrix is stored transposed.
+TENON_DEVICE void stmatrix_transposed(Pack* row, const Pack& pack) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(smem_address(row)),
+               "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
+               : "memory");
+}
+
+#define TENON_LDMATRIX(trans)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"    \
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]) \
+               : "r"(smem_address(row))                                                       \
+               : "memory")
+
+/// The reverse of those two.
+template <bool kTransposed>
+TENON_DEVICE Pack ldmatrix(const Pack* row) {
+  Pack pack;
+  if constexpr (kTransposed) {
+    TENON_LDMATRIX(".trans");
+  } else {
+    TENON_LDMATRIX("");
+  }
+  return pack;
+}
+#undef TENON_LDMATRIX
 
 }  // namespace tenon::hopper

@@ -1,68 +1,62 @@
 // What the entries of the GPU's attention kernels share.
 //
-// The streaming kernel reads the keys once for every 16 query rows of a KV head. The tiled ones read them
-// once for every 128 queries of a query head, and never split a sequence. So one long sequence must not
-// decide for the short ones beside it: a mixed kernel gives each to the kernel that suits it.
+// A streaming kernel is bound by memory, and takes sequences with few packed rows. A tiled one is bound by
+// arithmetic. One long sequence must not decide for the short ones beside it, so a mixed kernel launches both, and
+// on the device each takes the sequences that suit it.
 //
-// Only the device knows the lengths, so a cost is that of the longest sequence allowed, for each of its keys.
-// The unit is what the streaming kernel takes for one query.
+// Only the device knows the lengths, so a cost is that of the tallest sequence allowed, for each of its keys. The
+// unit is one pass of the portable streaming kernel over them.
 #pragma once
+
+#include <utility>
 
 #include "core/kernel.h"
 #include "ops/attention/problem.h"
 
 namespace tenon::ops {
 
-/// The most queries of a sequence for which the streaming kernel beats the tiled ones, on an H100.
-inline constexpr int kStreamQueries = 16;
+/// Tiles of that many rows
+inline double passes(const AttentionProblem& p, int rows) { return ceil_div(p.max_queries * p.group, rows); }
 
-inline double stream_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
-  return p.max_queries;
+inline double portable_stream_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+  return passes(p, 16);
+}
+inline double portable_tiled_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+  return 2.5 * passes(p, 128);
+}
+inline double portable_mixed_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+  return 2 * passes(p, 128);
 }
 
-template <bool kWgmma>
-double tiled_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
-  return (kStreamQueries + (kWgmma ? 0.25 : 0.5)) * ceil_div(p.max_queries, 128);
+/// Heads of q, K and V that are contiguous, and aligned to 8 elements, or to `fp8_elements` in fp8.
+inline Need needs_rows(const AttentionProblem& p, int fp8_elements, bool out_too) {
+  const auto aligned = [&](const Rows& rows, int size, DType type) {
+    const int elements = is_fp8(type) ? fp8_elements : 8;
+    return size % elements == 0 && rows.aligned(size_of(type), elements);
+  };
+  const auto in_rows = [&](const CacheSide& side) {
+    return side.row_major() && aligned({side.data, side.block_stride, side.head_stride}, side.head_size, p.kv.dtype) &&
+           aligned({side.data, side.token_stride, 0}, side.head_size, p.kv.dtype);
+  };
+  return unless(aligned(p.q, p.kv.k.head_size, p.q_dtype) && in_rows(p.kv.k) && in_rows(p.kv.v) &&
+                    (!out_too || p.out.aligned(size_of(p.out_dtype))),
+                fp8_elements == 8 ? "heads that are contiguous and aligned to 8 elements"
+                                  : "heads that are contiguous and aligned to 16 bytes");
 }
 
-/// The short sequences are taken to hold half of the keys.
-template <bool kWgmma>
-double mixed_cost(const AttentionProblem& p, const DeviceInfo& device, const Config& config) {
-  return smaller(stream_cost(p, device, config), tiled_cost<kWgmma>(p, device, config)) / 2;
-}
-
-/// The most queries whose heads fit one tile of the streaming kernel, 16 rows.
-inline int decode_queries(const AttentionProblem& p) { return larger(16 / p.group, 1); }
-
-inline Need tiled_needs(const AttentionProblem& p, const DeviceInfo& /*device*/) {
-  const Cache& kv = p.kv;
-  const int bytes = size_of(kv.dtype);
-  if (is_fp8(p.out_dtype)) return "a 16-bit output";
-  if (kv.k.token_scales || kv.v.token_scales) return "one scale for the whole cache";
-  return unless(p.q.aligned(2) && p.out.aligned(2) && kv.k.packs_dims(bytes) && kv.v.packs_dims(bytes) &&
-                    kv.k.row_major() && kv.v.row_major(),
-                "heads that are contiguous and aligned to 8 elements");
-}
-
-/// Some sequences may have at most `few` queries, and others more.
-inline Need mixed_needs(const AttentionProblem& p, int few) {
-  const int64_t shortest = larger<int64_t>(p.tokens - int64_t{p.batch - 1} * p.max_queries, p.min_queries);
+/// Some sequences may have at most `rows` packed rows, and others more.
+inline Need needs_mix(const AttentionProblem& p, int rows) {
+  const int64_t shortest = larger<int64_t>(p.tokens - int64_t{p.batch - 1} * p.max_queries, larger(p.min_queries, 1));
+  const int few = rows / p.group;
   return unless(p.cu_seqlens_q != nullptr && shortest <= few && few < p.max_queries,
                 "a batch that may hold both short and long queries");
 }
 
-/// The decodes, the drafts and the prompts of a batch. The first two go apart because the streaming kernel
-/// deals out its waves by its longest sequence.
-template <const std::string_view& kTiled>
-std::vector<Part<AttentionProblem>> parts_by_length(const AttentionProblem& p) {
-  std::vector<Part<AttentionProblem>> parts;
-  AttentionProblem part = p;
-  for (const int most : {decode_queries(p), kStreamQueries, p.max_queries}) {
-    part.max_queries = smaller(most, p.max_queries);
-    if (part.min_queries > part.max_queries) continue;
-    parts.push_back({part, part.max_queries <= kStreamQueries ? "gpu.attention_stream" : kTiled});
-    part.min_queries = part.max_queries + 1;
-  }
+/// The sequences with at most `rows` packed rows, and the others.
+inline std::pair<AttentionProblem, AttentionProblem> divided(const AttentionProblem& p, int rows) {
+  std::pair parts(p, p);
+  parts.first.max_queries = rows / p.group;
+  parts.second.min_queries = parts.first.max_queries + 1;
   return parts;
 }
 

@@ -48,7 +48,9 @@ struct AttentionProblem {
   const int* kv_lens = nullptr;
   bool paged = false;
   bool clears_lse = false;  ///< For MLA: a row that is not attended gets an LSE of -inf.
-  int min_queries = 0, max_queries = 0;
+  int min_queries = 0, max_queries = 0;  ///< A sequence outside these bounds is skipped.
+  /// If not 0, another launch runs beside this one and takes the sequences within these bounds.
+  int other_min_queries = 0, other_max_queries = 0;
   int max_keys = 0;  ///< What the block table, or the packed keys, can hold
 
   float scale = 0;
@@ -62,18 +64,20 @@ struct AttentionProblem {
   int64_t q_scale_sequence_stride = 0, q_scale_token_stride = 0;
   int64_t q_scale_kv_head_stride = 0, q_scale_head_stride = 0;
 
-  /// A sequence without its keys.
-  TENON_INLINE Sequence queries_of(int b) const {
+  /// A sequence without its keys. With `or_other`, one that the other launch takes is not skipped.
+  TENON_INLINE Sequence queries_of(int b, bool or_other = false) const {
     Sequence s{b, b * (cu_seqlens_q != nullptr ? 0 : max_queries), max_queries, 0, 0};
     if (cu_seqlens_q != nullptr) {
       s.first_query = clamped(cu_seqlens_q[b], 0, tokens);
       s.queries = clamped(cu_seqlens_q[b + 1], s.first_query, tokens) - s.first_query;
-      if (s.queries < min_queries || s.queries > max_queries) s.queries = 0;
+      const bool other = or_other && s.queries >= other_min_queries && s.queries <= other_max_queries;
+      if (!takes(s) && !other) s.queries = 0;
     }
     return s;
   }
-  TENON_INLINE Sequence sequence(int b) const {
-    Sequence s = queries_of(b);
+  TENON_INLINE bool takes(const Sequence& s) const { return s.queries >= min_queries && s.queries <= max_queries; }
+  TENON_INLINE Sequence sequence(int b, bool or_other = false) const {
+    Sequence s = queries_of(b, or_other);
     if (kv_lens != nullptr) {
       s.keys = clamped(kv_lens[b], 0, max_keys);
     } else {
@@ -88,6 +92,8 @@ struct AttentionProblem {
     const int end = clamped(s.position(last) + window_right + 1, 0, s.keys);
     return {clamped(s.position(first) - window_left, 0, end), end};
   }
+  /// Those that one query sees.
+  TENON_INLINE KeyRange seen_by(const Sequence& s, int query) const { return visible(s, query, query); }
   // Finding a key takes two steps, so that a kernel can work while the table is being read.
   TENON_INLINE int table_entry(const Sequence& s, int key) const {
     return paged ? block_table[s.index * block_table_stride + s.first_key + kv.page.divide(key)] : 0;

@@ -35,11 +35,11 @@ Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int ra
   return call.input(name, tensor, kOptional).type({DType::I32}).rank(rank, rank).dense_rows();
 }
 
-void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, AttentionProblem& p) {
+void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, bool may_skip, AttentionProblem& p) {
   require_at_least("max_query_len", max_query_len, 0);
   p.cu_seqlens_q = cu_seqlens_q.shape({p.batch + 1}).data<int>();
   if (cu_seqlens_q) {
-    p.max_queries = max_query_len == 0 ? p.tokens : smaller(max_query_len, p.tokens);
+    p.max_queries = max_query_len == 0 || !may_skip ? p.tokens : smaller(max_query_len, p.tokens);
     return;
   }
   p.max_queries = p.batch > 0 ? p.tokens / p.batch : 0;
@@ -107,7 +107,7 @@ Batch add_batch(Call& call, const AttentionArgs& args, const Argument& q, Attent
     p.batch = batch.cu_seqlens_k.size_in(0, 1, kMaxLength).size(0) - 1;
   }
   batch.block_table.shape({p.batch, kAny});
-  add_queries(q, batch.cu_seqlens_q, args.max_query_len, p);
+  add_queries(q, batch.cu_seqlens_q, args.max_query_len, args.may_skip, p);
   require_at_least("min_query_len", args.min_query_len, 0);
   if (batch.cu_seqlens_q && args.may_skip) p.min_queries = args.min_query_len;
 
@@ -193,11 +193,9 @@ TENON_DEFINE(attention, AttentionArgs) {
   p.out_dtype = out.dtype();
   p.out_scale = out_scale(call, args.out_scale);
   p.lse = lse_view(call.output("lse", args.lse, kOptional), p.heads, p.tokens);
-  const std::optional<AttentionProblem> longer = longer_sequences(p, args.may_skip);
   if (call.checks_indices()) check_indices(call, batch, p);
-  if (call.checks_indices() && longer) check_indices(call, batch, *longer);
   if (args.zero_out) call.zero_first(out.contiguous());
-  call.run(p, p.tokens > 0 && p.batch > 0, longer);
+  call.run(p, p.tokens > 0 && p.batch > 0);
 }
 
 TENON_DEFINE(merge_attention, MergeAttentionArgs) {

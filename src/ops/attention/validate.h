@@ -15,18 +15,8 @@ void require_queries(const Call& call, const Argument& q, int max_head_size);
 Argument scale_of_fp8(Call& call, const char* name, const Tensor& scale, const Argument& scaled);
 /// An optional int32 tensor with dense rows.
 Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int rank);
-/// Deals the tokens of q to the problem's sequences.
-void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, AttentionProblem& p);
-/// The pass over the sequences that are too long for `p`, unless they are skipped or there can be none. The
-/// kernels deal out their work by the longest sequence, so `p` itself keeps its bound.
-template <class Problem>
-std::optional<Problem> longer_sequences(Problem p, bool skipped) {
-  if (skipped || p.cu_seqlens_q == nullptr || p.max_queries == p.tokens) return {};
-  p.min_queries = p.max_queries + 1;
-  p.max_queries = p.tokens;
-  p.clears_lse = false;
-  return p;
-}
+/// Deals the tokens of q to the problem's sequences. Unless `may_skip`, none is too long.
+void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, bool may_skip, AttentionProblem& p);
 /// Debug mode: reads a running sum, and reports an entry that falls or passes `limit`.
 std::vector<int64_t> read_running_sum(const Call& call, const Argument& sums, int64_t limit);
 

@@ -9,7 +9,7 @@ inline constexpr int kMaxLatent = 512;
 inline constexpr int kMaxRope = 64;
 
 /// Attention with one KV head. `q`, kv.k and kv.v are the latent parts, and a row's rope part follows its
-/// latent one in the cache. `dtype` is the output's. `sequence` and `visible` replace those of the base.
+/// latent one in the cache. `dtype` is the output's. `sequence`, `visible` and `seen_by` replace those of the base.
 struct MlaProblem : AttentionProblem {
   Rows q_rope;
   int rope_size = 0;
@@ -51,6 +51,9 @@ struct MlaProblem : AttentionProblem {
     return smaller(seen / round * interleave + clamped(seen % round - rank * interleave, 0, interleave),
                    s.keys);
   }
+
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as above
+  TENON_INLINE KeyRange seen_by(const Sequence& s, int query) const { return {0, limit(s, query)}; }
 
   TENON_INLINE int64_t row_offset(int entry, int key) const {
     return clamped(entry, 0, kv.blocks - 1) * kv.k.block_stride +

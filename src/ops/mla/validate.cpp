@@ -43,7 +43,7 @@ Batch add_batch(Call& call, const MlaAttentionArgs& args, const Argument& q, Mla
                                         : index_tensor(call, "kv_lens", args.kv_lens, 1),
                     index_tensor(call, "cu_seqlens_q", args.cu_seqlens_q, 1)};
   p.batch = batch.lens.size_in(0, 0, kMaxLength).size(0);
-  add_queries(q, batch.cu_seqlens_q, args.max_query_len, p);
+  add_queries(q, batch.cu_seqlens_q, args.max_query_len, args.may_skip, p);
   p.paged = true;
   p.kv_lens = batch.lens.data<int>();
   p.cu_pages = batch.cu_pages.shape({p.batch + 1}).data<int>();
@@ -141,7 +141,7 @@ TENON_DEFINE(mla_attention, MlaAttentionArgs) {
   add_shard(call, args.shard, p);
   p.clears_lse = args.clear_lse && args.lse && args.cu_seqlens_q;
   if (call.checks_indices()) check_indices(call, batch, p);
-  call.run(p, p.tokens > 0 && p.batch > 0, longer_sequences(p, args.may_skip));
+  call.run(p, p.tokens > 0 && p.batch > 0);
 }
 
 TENON_DEFINE(write_mla_cache, WriteMlaCacheArgs) {

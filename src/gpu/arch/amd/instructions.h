@@ -9,7 +9,9 @@
 
 #define TENON_DEVICE __device__ inline __attribute__((always_inline))
 #define TENON_UNROLL _Pragma("unroll")
-#define TENON_NO_UNROLL _Pragma("unroll 1")
+#define TENON_PRAGMA(text) _Pragma(#text)
+#define TENON_UNROLL_BY(count) TENON_PRAGMA(unroll count)
+#define TENON_NO_UNROLL TENON_UNROLL_BY(1)
 /// HIP's second bound counts waves on each of a CU's four SIMDs.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) + 255) / 256)
 
@@ -63,6 +65,15 @@ TENON_DEVICE void fence_operand(Word& value) {
 // There is no PDL: kernels of one stream never overlap.
 TENON_DEVICE void grid_dependency_wait() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
+
+TENON_DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+TENON_DEVICE int load_counter(const int* counter) {
+  return __hip_atomic_load(counter, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+TENON_DEVICE int count_round(int* counter, int period) {
+  return static_cast<int>(
+      __builtin_amdgcn_atomic_inc32(reinterpret_cast<unsigned*>(counter), period - 1, __ATOMIC_RELAXED, "agent"));
+}
 
 /// Names the address space, or a pointer that came from another lane gives a flat load, which every wait for
 /// shared memory then waits for too.

@@ -10,7 +10,9 @@
 
 #define TENON_DEVICE __device__ __forceinline__
 #define TENON_UNROLL _Pragma("unroll")
-#define TENON_NO_UNROLL _Pragma("unroll 1")
+#define TENON_PRAGMA(text) _Pragma(#text)
+#define TENON_UNROLL_BY(count) TENON_PRAGMA(unroll count)
+#define TENON_NO_UNROLL TENON_UNROLL_BY(1)
 /// Keeps registers low enough for `blocks` blocks on an SM.
 #define TENON_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
@@ -40,6 +42,16 @@ TENON_DEVICE void grid_dependency_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+TENON_DEVICE void device_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+TENON_DEVICE int load_counter(const int* counter) {
+  int value = 0;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+TENON_DEVICE int count_round(int* counter, int period) {
+  return static_cast<int>(atomicInc(reinterpret_cast<unsigned*>(counter), period - 1));
 }
 
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.

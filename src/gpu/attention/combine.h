@@ -1,0 +1,226 @@
+// The combine of KV splits, inside the kernel that computed them, for every attention and MLA kernel.
+//
+//   out = sum_s exp2(lse_s) o_s / (sum_s exp2(lse_s) + exp(sink))      over a tile's KV splits s
+//
+// A team is the threads that compute a split: a wave, a warpgroup or a block. It leaves its normalised rows
+// and their LSEs, in fp32, in a slot of the workspace, and then arrives at the tile's counter.
+//
+// The last to arrive could combine them all, but one SM takes 40 us to read a slot from each of the others. So
+// a team with nothing else to do stays, waits for the rest, and takes a share. It stays only if every team of
+// the launch has started, for then none that it waits for can be waiting for its SM. If none stays, the last
+// does it all. Each sum has a fixed order, whichever team takes it.
+#pragma once
+
+#include "core/kernel.h"
+#include "gpu/attention/lse_merge.h"
+#include "gpu/attention/rows.h"
+
+namespace tenon::gpu {
+
+/// A tile's counter has three fields of 10 bits: the teams that have arrived, that stay, and that have left.
+inline constexpr int kMaxSplits = 1023;
+
+/// Which of a tile's KV splits a team has, and the slots of them all.
+struct Split {
+  int index, count;
+  int first_slot, slot_stride;
+  int first_offset;  ///< Moves the slot of split 0 alone.
+
+  TENON_DEVICE bool whole() const { return count == 1; }
+  TENON_DEVICE int slot(int split) const { return first_slot + (split == 0 ? first_offset : split * slot_stride); }
+};
+
+/// What a team computes at a time.
+struct Work : RowTile {
+  KeyRange keys;  ///< Whole KV tiles, which may overhang the visible keys
+  Split split;
+
+  /// For team `member` of `members`, which take `rows` rows each.
+  TENON_DEVICE Work share(int member, int members, int rows) const {
+    Work own = *this;
+    own.first_row += member * rows;
+    own.split = {split.index, split.count, split.first_slot * members + member, split.slot_stride * members,
+                 split.first_offset * members};
+    return own;
+  }
+};
+
+struct WaveTeam {
+  static constexpr int kWaves = 1;
+  static TENON_DEVICE int wave() { return 0; }
+  static TENON_DEVICE void sync() { wave_sync(); }
+  /// From its first thread
+  static TENON_DEVICE int broadcast(int value) {
+    wave_sync();
+    return uniform(value);
+  }
+};
+
+/// kCount waves, from a multiple of that, for which barrier() is a barrier.
+template <int kCount, class Barrier>
+struct BarrierTeam {
+  static constexpr int kWaves = kCount;
+  int& mailbox;  ///< In smem
+  Barrier barrier{};
+
+  static TENON_DEVICE int wave() { return wave_index() % kWaves; }
+  TENON_DEVICE void sync() const { barrier(); }
+  TENON_DEVICE int broadcast(int value) const {
+    if (thread_index() % (kWaves * kWave) == 0) mailbox = value;
+    barrier();
+    return mailbox;
+  }
+};
+
+struct BlockBarrier {
+  TENON_DEVICE void operator()() const { __syncthreads(); }
+};
+template <int kWaves>
+using BlockTeam = BarrierTeam<kWaves, BlockBarrier>;
+
+/// The scratch of a launch: the slots, and the counters.
+class Partials {
+ public:
+  /// For teams whose tiles are `rows` by `width`. The launch may have no scratch yet.
+  Partials(const AttentionProblem& problem, const ops::Launch& launch, int slots, int rows, int width)
+      : slots_(slots),
+        rows_(smaller(rows, problem.max_queries * problem.group)),
+        width_(smaller(width, ceil_div(problem.kv.v.head_size, 8) * 8)),
+        strips_(width_ / 8),
+        o_accum_(static_cast<float*>(launch.workspace)),
+        counters_(launch.counters.data()) {}
+
+  std::size_t bytes() const { return sizeof(float) * slots_ * rows_ * (width_ + 1); }
+  int counters() const { return slots_ == 0 ? 0 : 1 + slots_; }
+
+  /// In a launch that splits, one thread of each of its `teams` calls this first: the one that leads `join`.
+  TENON_DEVICE void announce(int teams) const { count_round(counters_, teams); }
+
+  /// Turns the state of the online softmax into the factor of a row's accumulators, and with `writes_lse` writes
+  /// its LSE: the final one if the split is whole. P is the type that the softmax rounded to.
+  template <class P>
+  TENON_DEVICE float finalize(const AttentionProblem& problem, const Work& work, int index, float row_max,
+                              float row_sum, bool writes_lse) const {
+    const PackedRow row = work.row(problem, index);
+    writes_lse = writes_lse && row.live;
+    if (work.split.whole())
+      return finalize_row<P>(problem, row.token, row.head, row_max, row_sum, writes_lse && work.first_dim == 0);
+    const RowTotal total = row_total<P>(row_max, row_sum, -INFINITY);
+    if (writes_lse) *lse(work.split.slot(work.split.index), index) = total.lse;
+    return total.factor;
+  }
+
+  /// Where a live row of a split that is not whole goes, from the tile's first_dim
+  TENON_DEVICE float* partial_row(const Work& work, int index) const {
+    return o(work.split.slot(work.split.index), index);
+  }
+  TENON_DEVICE int width() const { return width_; }
+
+  /// Writes four elements of a live row, from the tile's first_dim + d, to the output or to the team's slot.
+  template <bool kRegular = false>
+  TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d, Four four) const {
+    if (!kRegular && work.first_dim + d >= problem.kv.v.head_size) return;
+    if (work.split.whole()) return write_four<kRegular>(problem, work.row(problem, index), work.first_dim + d, four);
+    *reinterpret_cast<Four*>(partial_row(work, index) + d) = four;
+  }
+
+  /// The same for eight, in an output whose heads are aligned to that many.
+  TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d, const Floats& values) const {
+    const PackedRow row = work.row(problem, index);
+    const int dim = work.first_dim + d;
+    if (dim >= problem.kv.v.head_size) return;
+    if (!work.split.whole()) return store(partial_row(work, index) + d, from_floats<float>(values), 8, true);
+    if (ops::is_fp8(problem.out_dtype))
+      return store(problem.out.row<Fp8>(row.token, row.head) + dim, from_floats<Fp8>(values), 8, true);
+    store(problem.out.row<F16>(row.token, row.head) + dim, from_floats(problem.out_dtype, values), 8, true);
+  }
+
+  /// For all of a team that has filled its slot. It `may_stay` if this is its last work.
+  template <class Team>
+  TENON_DEVICE void join(const AttentionProblem& problem, const Work& work, const Team& team, bool may_stay) const {
+    int* const counter = counters_ + 1 + work.split.slot(0);
+    const bool leads = team.wave() == 0 && lane() == 0;
+    // This thread has counted itself, so 0 means that the count has gone round.
+    const bool stays = leads && may_stay && load_counter(counters_) == 0;
+    team.sync();
+    const int share = team.broadcast(leads ? arrive(counter, work.split.count, stays) : 0);
+    const int helpers = share / kField;
+    if (helpers == 0) return;
+    const int left = leads && helpers > 1 ? atomicAdd(counter, kField * kField) / (kField * kField) : 0;
+    combine(problem, work, team.wave() * helpers + share % kField, Team::kWaves * helpers);
+    if (leads && left == helpers - 1) *counter = 0;
+  }
+
+ private:
+  static constexpr int kField = kMaxSplits + 1;
+  static constexpr int kInFlight = 5;  ///< So a wave takes 160 splits at once: one from each SM of an H100
+
+  TENON_DEVICE float* o(int slot, int row) const { return o_accum_ + (slot * rows_ + row) * width_; }
+  TENON_DEVICE float* lse(int slot, int row) const { return o(slots_, 0) + (slot * rows_ + row); }
+
+  /// Returns kField * (the teams that combine) + (this one's place among them), or 0 if it is not one of them.
+  static TENON_DEVICE int arrive(int* counter, int splits, bool stays) {
+    device_fence();
+    const int own = stays ? 1 + kField : 1;
+    const int before = atomicAdd(counter, own);
+    if (!stays && before != splits - 1) return 0;
+    int now = before + own;
+    while (now % kField < splits) now = load_counter(counter);
+    device_fence();
+    return larger(now / kField % kField, 1) * kField + before / kField;
+  }
+
+  /// For wave `wave` of `waves`. A strip is eight elements of a row; neighbouring lanes share its splits.
+  TENON_DEVICE void combine(const AttentionProblem& problem, const Work& work, int wave, int waves) const {
+    using Acc = Merged<true>;
+    const Split& split = work.split;
+    int shift = 0;
+    while (kInFlight << shift < split.count && 1 << shift < 32) ++shift;
+    const int sharers = 1 << shift;
+    const int member = lane() & (sharers - 1);
+    const int strips = smaller(rows_, work.rows_left(problem)) * strips_.value;
+    TENON_NO_UNROLL
+    for (int first = wave * kWave >> shift; first < strips; first += waves * kWave >> shift) {
+      const int strip = first + (lane() >> shift);
+      const int index = strips_.divide(smaller(strip, strips - 1));
+      const int d = 8 * (smaller(strip, strips - 1) - index * strips_.value);
+      Acc acc = Acc::empty();
+      TENON_NO_UNROLL
+      for (int from = member; from < split.count; from += kInFlight * sharers) {
+        acc.add<kInFlight>([&](int i) {
+          Acc part = Acc::empty();
+          if (const int own = from + i * sharers; own < split.count) {
+            const auto* const words = reinterpret_cast<const Raw<float>*>(o(split.slot(own), index) + d);
+            part = {to_floats<float>(*words), *lse(split.slot(own), index), 1};
+          }
+          return part;
+        });
+      }
+      if (sharers > 1) acc.add_lanes(sharers);
+      if (member > 0 || strip >= strips) continue;
+      const PackedRow row = work.row(problem, index);
+      const int dim = work.first_dim + d;
+      const Floats result = scaled(acc.values, finalize_row(problem, row.token, row.head, acc.max, acc.sum, dim == 0));
+      TENON_UNROLL
+      for (int e = 0; e < 8; e += 4)
+        write_four(problem, row, dim + e, {result.v[e], result.v[e + 1], result.v[e + 2], result.v[e + 3]});
+    }
+  }
+
+  int slots_, rows_, width_;
+  ops::Divisor strips_;
+  float* o_accum_;  ///< [slots, rows, width], and then the base-2 LSEs [slots, rows]
+  int* counters_;   ///< The teams that have started, and then one for each slot
+};
+
+// For the entry of a kernel whose Params are made from the problem and the launch, and have `partials`.
+template <class Params, class Problem>
+std::size_t workspace_of(const Problem& problem, const ops::Launch& launch) {
+  return Params(problem, launch).partials.bytes();
+}
+template <class Params, class Problem>
+int counters_of(const Problem& problem, const ops::Launch& launch) {
+  return Params(problem, launch).partials.counters();
+}
+
+}  // namespace tenon::gpu
