@@ -27,7 +27,7 @@ struct Runtime {
 struct Counters : testing::Test {
   CounterPool<Runtime> pool;
 
-  void TearDown() override {
+  ~Counters() override {
     Runtime::slabs.clear();
     Runtime::at_graph_end.clear();
     Runtime::out_of_memory = false;

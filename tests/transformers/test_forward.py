@@ -32,6 +32,7 @@ MODELS = {
     "qwen2": ("qwen2", {}),
     "qwen2-window": ("qwen2", WINDOWED),
     "qwen3": ("qwen3", {"head_dim": 128}),
+    "qwen3-widest-heads": ("qwen3", {"head_dim": 512}),
     "qwen3-window-biases": ("qwen3", {**WINDOWED, "attention_bias": True}),
 }
 ORIGINAL = {"original_max_position_embeddings": 32}

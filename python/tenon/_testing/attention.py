@@ -135,7 +135,7 @@ def _fp8_queries(
     q: Tensor, dtype: torch.dtype, scales: str | None, sequences: int, kv_heads: int, **placement: int
 ) -> tuple[Tensor, Tensor | None]:
     """Return codes of q and their `scales`: None, "scalar", "kv_head" or "row"."""
-    codes = placed(narrow(q.float() / (_Q_SCALE if scales else 1), dtype), **placement)
+    codes = placed(narrow(q.float() / (_Q_SCALE if scales else 1), dtype), dtype, **placement)
     if scales in (None, "scalar"):
         return codes, scalar(_Q_SCALE) if scales else None
     gains = 0.25 + torch.rand({"kv_head": (sequences, kv_heads), "row": (*q.shape[:2], 1)}[scales])

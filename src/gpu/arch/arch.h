@@ -1,7 +1,8 @@
-// The vendor layer: all that the kernels of src/gpu/ know about the hardware. Each vendor has three files:
+// The vendor layer: all that the kernels of src/gpu/ know about the hardware. Each vendor has four files:
 //
 //   instructions.h  one function for each instruction used; the host wave model replaces this file
 //   runtime.h       devices, launches and copies; the model replaces this one too
+//   counters.h      the counters that the back end keeps, by counter_pool.h; and this one
 //   wave.h          the vocabulary below, built from those instructions
 //
 // Words. A wave is a warp on NVIDIA and a wavefront on AMD. SM also stands for AMD's CU, and smem for LDS. A
