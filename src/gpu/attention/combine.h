@@ -49,11 +49,8 @@ struct WaveTeam {
   static constexpr int kWaves = 1;
   static TENON_DEVICE int wave() { return 0; }
   static TENON_DEVICE void sync() { wave_sync(); }
-  /// From its first thread
-  static TENON_DEVICE int broadcast(int value) {
-    wave_sync();
-    return uniform(value);
-  }
+  /// From its first wave
+  static TENON_DEVICE int broadcast(int value) { return value; }
 };
 
 /// kCount waves, from a multiple of that, for which barrier() is a barrier.
@@ -93,7 +90,7 @@ class Partials {
   std::size_t bytes() const { return sizeof(float) * slots_ * rows_ * (width_ + 1); }
   int counters() const { return slots_ == 0 ? 0 : 1 + slots_; }
 
-  /// In a launch that splits, one thread of each of its `teams` calls this first: the one that leads `join`.
+  /// In a launch that splits, each of its `teams` calls this first, with one thread. Teams that share a block may count as one.
   TENON_DEVICE void announce(int teams) const { count_round(counters_, teams); }
 
   /// Turns the state of the online softmax into the factor of a row's accumulators, and with `writes_lse` writes
@@ -120,7 +117,7 @@ class Partials {
   template <bool kRegular = false>
   TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d, Four four) const {
     if (!kRegular && work.first_dim + d >= problem.kv.v.head_size) return;
-    if (work.split.whole()) return write_four<kRegular>(problem, work.row(problem, index), work.first_dim + d, four);
+    if (work.split.whole()) return write_elements<4, kRegular>(problem, work.row(problem, index), work.first_dim + d, {four.v[0], four.v[1], four.v[2], four.v[3]});
     *reinterpret_cast<Four*>(partial_row(work, index) + d) = four;
   }
 
@@ -136,19 +133,23 @@ class Partials {
   }
 
   /// For all of a team that has filled its slot. It `may_stay` if this is its last work.
+  ///
+  /// Every branch is on a `uniform` value. After a wait by one lane, ptxas would take all of the caller's loop to
+  /// be divergent, and keep no wgmma descriptor in a uniform register.
   template <class Team>
   TENON_DEVICE void join(const AttentionProblem& problem, const Work& work, const Team& team, bool may_stay) const {
     int* const counter = counters_ + 1 + work.split.slot(0);
-    const bool leads = team.wave() == 0 && lane() == 0;
-    // This thread has counted itself, so 0 means that the count has gone round.
-    const bool stays = leads && may_stay && load_counter(counters_) == 0;
+    const int wave = uniform(team.wave());
+    // This team has been counted, so 0 means that the count has gone round.
+    const bool stays = wave == 0 && uniform(may_stay ? load_counter(counters_) : 1) == 0;
     team.sync();
-    const int share = team.broadcast(leads ? arrive(counter, work.split.count, stays) : 0);
+    const int share = uniform(team.broadcast(wave == 0 ? arrive(counter, uniform(work.split.count), stays) : 0));
     const int helpers = share / kField;
     if (helpers == 0) return;
-    const int left = leads && helpers > 1 ? atomicAdd(counter, kField * kField) / (kField * kField) : 0;
-    combine(problem, work, team.wave() * helpers + share % kField, Team::kWaves * helpers);
-    if (leads && left == helpers - 1) *counter = 0;
+    const bool leads = wave == 0 && lane() == 0;
+    const int left = leads && helpers > 1 ? atomicAdd(counter, kField * kField) : 0;
+    combine(problem, uniform(work), wave * helpers + share % kField, Team::kWaves * helpers);
+    if (leads && left / (kField * kField) == helpers - 1) *counter = 0;
   }
 
  private:
@@ -158,14 +159,14 @@ class Partials {
   TENON_DEVICE float* o(int slot, int row) const { return o_accum_ + (slot * rows_ + row) * width_; }
   TENON_DEVICE float* lse(int slot, int row) const { return o(slots_, 0) + (slot * rows_ + row); }
 
-  /// Returns kField * (the teams that combine) + (this one's place among them), or 0 if it is not one of them.
+  /// For a wave. Returns kField * (the teams that combine) + (this one's place among them), or 0 if it is not one of them.
   static TENON_DEVICE int arrive(int* counter, int splits, bool stays) {
     device_fence();
     const int own = stays ? 1 + kField : 1;
-    const int before = atomicAdd(counter, own);
+    const int before = uniform(lane() == 0 ? atomicAdd(counter, own) : 0);
     if (!stays && before != splits - 1) return 0;
     int now = before + own;
-    while (now % kField < splits) now = load_counter(counter);
+    while (now % kField < splits) now = uniform(load_counter(counter));
     device_fence();
     return larger(now / kField % kField, 1) * kField + before / kField;
   }
@@ -186,10 +187,10 @@ class Partials {
       const int d = 8 * (smaller(strip, strips - 1) - index * strips_.value);
       Acc acc = Acc::empty();
       TENON_NO_UNROLL
-      for (int from = member; from < split.count; from += kInFlight * sharers) {
+      for (int from = 0; from < split.count; from += kInFlight * sharers) {
         acc.add<kInFlight>([&](int i) {
           Acc part = Acc::empty();
-          if (const int own = from + i * sharers; own < split.count) {
+          if (const int own = from + i * sharers + member; own < split.count) {
             const auto* const words = reinterpret_cast<const Raw<float>*>(o(split.slot(own), index) + d);
             part = {to_floats<float>(*words), *lse(split.slot(own), index), 1};
           }
@@ -201,9 +202,7 @@ class Partials {
       const PackedRow row = work.row(problem, index);
       const int dim = work.first_dim + d;
       const Floats result = scaled(acc.values, finalize_row(problem, row.token, row.head, acc.max, acc.sum, dim == 0));
-      TENON_UNROLL
-      for (int e = 0; e < 8; e += 4)
-        write_four(problem, row, dim + e, {result.v[e], result.v[e + 1], result.v[e + 2], result.v[e + 3]});
+      write_elements<8>(problem, row, dim, result);
     }
   }
 

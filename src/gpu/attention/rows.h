@@ -45,19 +45,22 @@ struct RowTile {
   }
 };
 
-/// Writes four neighbouring elements of a finished row. kRegular promises four aligned ones of 16 bits.
-template <bool kRegular = false>
-TENON_DEVICE void write_four(const AttentionProblem& problem, const PackedRow& row, int d, Four four) {
-  const Floats values{four.v[0], four.v[1], four.v[2], four.v[3]};
-  const int count = smaller(problem.kv.v.head_size - d, 4);
-  F16* const target = problem.out.row<F16>(row.token, row.head) + d;
+/// Writes the first kCount of `values`, 4 or 8, to a finished row from element d. kRegular promises that they are all
+/// within it, aligned, and of 16 bits.
+template <int kCount, bool kRegular = false>
+TENON_DEVICE void write_elements(const AttentionProblem& problem, const PackedRow& row, int d, const Floats& values) {
+  const int count = smaller(problem.kv.v.head_size - d, kCount);
+  const int64_t first = problem.out.offset(row.token, row.head) + d;
   if (!kRegular && ops::is_fp8(problem.out_dtype))
-    return scatter(problem.out.row<Fp8>(row.token, row.head) + d, from_floats<Fp8>(values), count);
+    return scatter(static_cast<Fp8*>(problem.out.data) + first, from_floats<Fp8>(values), count);
+  F16* const target = static_cast<F16*>(problem.out.data) + first;
   const Pack rounded = from_floats(problem.out_dtype, values);
-  if (kRegular || (count == 4 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0)) {
-    *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};
+  if (!kRegular && (count < kCount || reinterpret_cast<std::uintptr_t>(target) % (2 * kCount) != 0))
+    return scatter(target, rounded, count);
+  if constexpr (kCount == 8) {
+    *reinterpret_cast<Pack*>(target) = rounded;
   } else {
-    scatter(target, rounded, count);
+    *reinterpret_cast<Words<2>*>(target) = {rounded.word[0], rounded.word[1]};
   }
 }
 

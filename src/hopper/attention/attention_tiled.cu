@@ -11,6 +11,9 @@
 // load them (tiled_producer.h). The consumers play ping-pong at the tensor cores: in its turn, a warpgroup issues QK of
 // the next KV tile and PV of the last, then runs the online softmax under the others' wgmmas. The next KV tile may
 // belong to the next work, so the tensor cores do not idle between those.
+#ifndef TENON_WAVE_MODEL  // KNOB
+#define VARIANTS  // KNOB
+#endif  // KNOB
 #include <numeric>
 
 #include "hopper/attention/stream_smem.h"
@@ -37,22 +40,13 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
   __syncthreads();
   grid_dependency_wait();
 
-  // Each warp works out the same schedule, while it still has the registers.
-  const int share = params.share.tiled_sms(params.problem);
-  const int sms = smaller(share > 0 ? share : params.share.sms, static_cast<int>(gridDim.x));
-  if (block_number() >= sms) return;
-  const TileScheduler<Shape::kBlockM, Shape::kBlockN> scheduler(params.problem, params.schedule, sms);
-  const int blocks = smaller(sms, scheduler.size());
-  if (block_number() >= blocks) return;
-
   if (warp < Smem::kConsumerWarps) {
-    if (scheduler.splits() && thread_index() % kWarpgroup == 0) params.partials.announce(blocks * Shape::kWarpgroups);
-    if constexpr (Shape::kWarpgroups > 1) setmaxnreg_inc<Shape::kWarpgroups == 2 ? 224 : 152>();
+    if constexpr (Shape::kWarpgroups > 1) setmaxnreg_inc<Shape::kConsumerRegisters>();
     return TiledConsumer<Shape>(params, smem, warp).run();
   }
-  if constexpr (Shape::kWarpgroups > 1) setmaxnreg_dec<56>();
+  if constexpr (Shape::kWarpgroups > 1) setmaxnreg_dec<Shape::kProducerRegisters>();
   const int role = warp - Smem::kConsumerWarps;
-  if (role == 0) schedule(params, scheduler, blocks, smem);
+  if (role == 0) schedule(params, smem);
   if constexpr (Shape::kFp8) {
     if (role == 1) widen_side<true>(params.problem, smem);
     if (role == 2) widen_side<false>(params.problem, smem);
@@ -67,6 +61,9 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+#ifdef VARIANTS  // KNOB
+    if constexpr (!std::is_same_v<Stored, F16>) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 64) return atoi(k) == 1 ? body(TiledShape<Stored, 64, 64, 1>{}) : body(TiledShape<Stored, 64, 64, 2>{});  // KNOB
+#endif  // KNOB
     with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(TiledShape<Stored, kDimQk, kDimV>{}); });
   });
 }

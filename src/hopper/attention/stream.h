@@ -12,7 +12,6 @@
 // heads its two consumers divide the rows.
 #pragma once
 
-#include "gpu/attention/split_kv.h"
 #include "hopper/attention/sm_share.h"
 #include "hopper/attention/stream_consumer.h"
 #include "hopper/attention/stream_producer.h"
@@ -64,55 +63,92 @@ TENON_DEVICE void pass_over(const Problem& problem, const Work& work, StreamSmem
 template <class Shape>
 inline constexpr int kStreamThreads = (Shape::kWarpgroups + 1) * kWarpgroup;
 
-template <class Shape, class Problem>
-TENON_DEVICE void stream(const StreamParams<Problem>& params) {
-  auto& smem = dynamic_smem<StreamSmem<Shape>>();
-  const Problem& problem = params.problem;
-  const int warpgroup = uniform(thread_index() / kWarpgroup);
-  const bool produces = warpgroup == Shape::kWarpgroups;
-  if (thread_index() == 0) smem.init();
-  __syncthreads();
+/// For one warp. The scheduler lives in smem, as no role has registers to spare for it.
+template <class Shape>
+TENON_DEVICE void post(StreamSmem<Shape>& smem, const typename StreamSmem<Shape>::Scheduler& scheduler, const Work& work, uint32_t count) {
+  Mbarrier& posted = smem.work_pipeline.acquire(count);
+  wave_sync();  // Every lane has read the scheduler.
+  if (lane() == 0) {
+    smem.scheduler = scheduler;
+    smem.works[count] = work;
+    posted.arrive();
+  }
+  wave_sync();
+}
 
-  // Beside the tiled kernel, the inputs are ready: that one let this start only after its own wait.
-  const bool beside = !Shape::kLatent && problem.other_max_queries > 0;
+/// For one warp, which also runs the grid dependency wait. Beside the tiled kernel there is none: that one let this
+/// start only after its own.
+template <class Shape, class Problem>
+TENON_DEVICE void post_first(const StreamParams<Problem>& params, StreamSmem<Shape>& smem, bool beside) {
+  const Problem& problem = params.problem;
   const int sms = params.share.sms - (beside ? params.share.tiled_sms(problem) : 0);
-  SplitKvScheduler<Shape::kBlockM, kStreamKeys> scheduler;
-  Work work = scheduler.start(
+  typename StreamSmem<Shape>::Scheduler scheduler;
+  const Work work = scheduler.start(
       problem, params.schedule, block_number(), smaller(params.schedule.teams, sms * Shape::kBlocksPerSm),
-      [&](const Work& guess) {
-        if (produces) StreamProducer<Shape>::prefetch_first(problem, guess);
-      },
+      [&](const Work& guess) { StreamProducer<Shape>::prefetch_first(problem, guess); },
       [&] {
         if (!beside) grid_dependency_wait();
       });
+  if (scheduler.announcing() > 0 && lane() == 0) params.partials.announce(scheduler.announcing());
+  post(smem, scheduler, work, 0);
+}
 
-  if (produces) {
-    setmaxnreg_dec<56>();
-    StreamProducer<Shape> producer;
-    for (; work.sequence.queries > 0; work = scheduler.next(problem, params.schedule)) producer.run(problem, work, smem);
-    cp_async_wait_all();
-    // So that whatever waits for this launch has waited for the tiled one too
-    if (beside && block_number() == 0) grid_dependency_wait();
-    return;
+template <class Shape, class Problem>
+TENON_DEVICE void produce(const StreamParams<Problem>& params, StreamSmem<Shape>& smem, bool schedules) {
+  StreamProducer<Shape> producer;
+  for (uint32_t count = 0; smem.wait_work(count).sequence.queries > 0; ++count) {
+    producer.run(params.problem, smem.works[count], smem);
+    smem.work_pipeline.release_lanes(count);
+    if (!schedules) continue;
+    auto scheduler = smem.scheduler;
+    const Work work = scheduler.next(params.problem, params.schedule);
+    post(smem, scheduler, work, count + 1);
   }
-  setmaxnreg_inc<Shape::kWarpgroups == 1 ? 200 : 224>();
+  cp_async_wait_all();
+}
+
+template <class Shape, class Problem>
+TENON_DEVICE void consume(const StreamParams<Problem>& params, StreamSmem<Shape>& smem, int warpgroup) {
+  const Problem& problem = params.problem;
   const WarpgroupTeam<> team{smem.softmax[warpgroup].mailbox, {1 + warpgroup}};
-  if (scheduler.announcing() > 0 && thread_index() % kWarpgroup == 0)
-    params.partials.announce(scheduler.announcing() * Shape::kWarpgroups);
   PipelineState<StreamSmem<Shape>::kSlots> state;
-  for (; work.sequence.queries > 0; work = scheduler.next(problem, params.schedule)) {
-    const Work own = work.share(warpgroup, Shape::kWarpgroups, Shape::kTallRows);
-    if (Shape::kWarpgroups > 1 && own.rows_left(problem) <= 0) {
-      pass_over(problem, own, smem, state);
-      continue;
-    }
-    if (Shape::kTallRows == kShortRows || own.rows_left(problem) <= kShortRows) {
+  for (uint32_t count = 0; smem.wait_work(count).sequence.queries > 0; ++count) {
+    const auto own = [&] { return smem.works[count].share(warpgroup, Shape::kWarpgroups, Shape::kTallRows); };
+    const int rows = uniform(own().rows_left(problem));
+    if (Shape::kWarpgroups > 1 && rows <= 0) {
+      pass_over(problem, own(), smem, state);
+    } else if (Shape::kTallRows == kShortRows || rows <= kShortRows) {
       StreamConsumer<Shape, kShortRows>(smem, warpgroup, team).run(problem, params.partials, own, state);
     } else {
       StreamConsumer<Shape, Shape::kTallRows>(smem, warpgroup, team).run(problem, params.partials, own, state);
     }
-    if (!own.split.whole()) params.partials.join(problem, own, team, scheduler.ended());
+    if (rows > 0 && !own().split.whole())
+      params.partials.join(problem, own(), team, smem.wait_work(count + 1).sequence.queries == 0);
+    smem.work_pipeline.release_lanes(count);
   }
+}
+
+template <class Shape, class Problem>
+TENON_DEVICE void stream(const StreamParams<Problem>& params) {
+  auto& smem = dynamic_smem<StreamSmem<Shape>>();
+  const int warp = uniform(wave_index());
+  const bool schedules = warp == 4 * Shape::kWarpgroups;
+  const bool beside = !Shape::kLatent && params.problem.other_max_queries > 0;
+  if (thread_index() == 0) smem.init();
+  __syncthreads();
+  if (schedules) {
+    post_first(params, smem, beside);
+  } else if (!beside) {
+    grid_dependency_wait();
+  }
+  if (warp < 4 * Shape::kWarpgroups) {
+    setmaxnreg_inc<Shape::kWarpgroups == 1 ? 200 : 224>();
+    return consume(params, smem, warp / 4);
+  }
+  setmaxnreg_dec<56>();
+  produce(params, smem, schedules);
+  // So that whatever waits for this launch has waited for the tiled one too
+  if (beside && block_number() == 0) grid_dependency_wait();
 }
 
 }  // namespace tenon::hopper

@@ -14,17 +14,18 @@ class StreamConsumer {
   TENON_DEVICE StreamConsumer(Smem& smem, int warpgroup, const WarpgroupTeam<>& team)
       : smem_(smem), own_(smem.rows[warpgroup]), softmax_smem_(smem.softmax[warpgroup]), team_(team), softmax_(softmax_smem_, team) {}
 
-  template <class Problem>
-  TENON_DEVICE void run(const Problem& problem, const Partials& partials, const Work& work, State& state) {
-    load_queries(problem, work);
-    const StreamKeys keys(problem, work);
-    const KeyRange unmasked = work.unmasked(problem, kRows);
+  /// work() reads it from smem, so that it holds no registers meanwhile.
+  template <class Problem, class Read>
+  TENON_DEVICE void run(const Problem& problem, const Partials& partials, Read work, State& state) {
+    load_queries(problem, work());
+    const StreamKeys keys = uniform(StreamKeys(problem, work()));
+    const KeyRange unmasked = uniform(work().unmasked(problem, kRows));
     TENON_UNROLL
     for (auto& panel : acc_) each_acc(panel, [](float& sum, int, int, int) { sum = 0; });
     TENON_NO_UNROLL
     for (int key = keys.begin; key < keys.end; key += kStreamKeys)
       step(problem, state, key, key < unmasked.begin || key + kStreamKeys > unmasked.end);
-    epilogue(problem, partials, work);
+    epilogue(problem, partials, work());
   }
 
  private:
@@ -223,7 +224,7 @@ class StreamConsumer {
         }
       }
       team_.sync();
-      TENON_UNROLL_BY(2)
+      TENON_NO_UNROLL
       for (int n = thread(); n < live_rows * kFours; n += kWarpgroup) {
         const int row = n / kFours;
         partials.write<Shape::kLatent>(problem, work, first + row, n % kFours * 4, own_.results[row][n % kFours ^ (row & 6)]);

@@ -45,19 +45,21 @@ class StreamProducer {
     }
   }
 
-  /// Brings the first step to L2. The lengths and the table may yet change.
+  /// For one warp: brings the first step to L2. The lengths and the table may yet change.
   template <class Problem>
   static TENON_DEVICE void prefetch_first(const Problem& problem, const Work& work) {
     const StreamKeys keys(problem, work);
     if (keys.begin >= keys.end) return;
-    const int key = clamped(keys.begin + thread() / 2, keys.live.begin, keys.live.end - 1);
-    const ops::KeyPlace place = problem.place(work.sequence, key);
-    const auto ask = [&](const ops::CacheSide& side, int size) {
-      const Stored* const first = row_of(side, work.kv_head, place);
-      for (int d = thread() % 2 * 128 / sizeof(Stored); d < size; d += 256 / sizeof(Stored)) prefetch(first + d);
-    };
-    ask(problem.kv.k, Shape::kLatent ? Shape::kKeyPanels * kBoxWidth : problem.kv.k.head_size);
-    if (!Shape::kLatent) ask(problem.kv.v, problem.kv.v.head_size);
+    TENON_UNROLL
+    for (int first = 0; first < kStreamKeys; first += kWave) {
+      const int key = clamped(keys.begin + first + lane(), keys.live.begin, keys.live.end - 1);
+      const ops::KeyPlace place = problem.place(work.sequence, key);
+      TENON_UNROLL
+      for (int d = 0; d < Shape::kKeyPanels * kBoxWidth; d += 128 / sizeof(Stored)) {
+        if (Shape::kLatent || d < problem.kv.k.head_size) prefetch(row_of(problem.kv.k, work.kv_head, place) + d);
+        if (!Shape::kLatent && d < problem.kv.v.head_size) prefetch(row_of(problem.kv.v, work.kv_head, place) + d);
+      }
+    }
   }
 
  private:

@@ -1,8 +1,8 @@
 // The shapes and the shared memory of the streaming kernel (stream.h).
 #pragma once
 
-#include "gpu/attention/combine.h"
 #include "gpu/attention/query.h"
+#include "gpu/attention/split_kv.h"
 #include "hopper/common/box.h"
 #include "hopper/common/pipeline.h"
 
@@ -69,11 +69,12 @@ struct StreamSoftmaxSmem {
 
 template <class Shape>
 struct StreamSmem {
+  using Scheduler = SplitKvScheduler<Shape::kBlockM, kStreamKeys>;
   using Slot = Shape::Panel[Shape::kKeyPanels];
   using TokenScales = FloatPair[sizeof(typename Shape::Stored) == 1 && !Shape::kLatent ? kStreamKeys : 1];
-  /// The hardware keeps 1 KB for each block, and the barriers take less than 256 bytes.
+  /// The hardware keeps 1 KB for each block, and the work and the barriers take less than 512 bytes.
   static constexpr int kSlots = smaller<int>(
-      ((kMaxSmemBytes + 1024) / Shape::kBlocksPerSm - 1024 - 256 -
+      ((kMaxSmemBytes + 1024) / Shape::kBlocksPerSm - 1024 - 512 -
        Shape::kWarpgroups * (sizeof(StreamRows<Shape>) + sizeof(StreamSoftmaxSmem<Shape>))) /
           (sizeof(Slot) + sizeof(TokenScales)),
       14);
@@ -83,11 +84,20 @@ struct StreamSmem {
   Ring<TokenScales, kSlots> token_scales;  ///< Of K and V, with K's slot
   StreamSoftmaxSmem<Shape> softmax[Shape::kWarpgroups];
   Pipeline<kSlots> pipeline;
+  Scheduler scheduler;
+  Ring<Work, 3> works;
+  Pipeline<3> work_pipeline;
 
   /// wgmma reads 16-bit slots, and each warp releases them. The lanes read fp8 themselves.
   TENON_DEVICE void init() {
     pipeline.init(Shape::kWarpgroups * (sizeof(typename Shape::Stored) == 1 ? kWarpgroup : 4), kWarpgroup);
+    work_pipeline.init((Shape::kWarpgroups + 1) * kWarpgroup);
     Mbarrier::fence_init();
+  }
+  /// Waits for the block's work number `count`.
+  TENON_DEVICE const Work& wait_work(uint32_t count) {
+    work_pipeline.wait(count);
+    return works[count];
   }
   TENON_DEVICE void release(PipelineState<kSlots> state) {
     sizeof(typename Shape::Stored) == 1 ? pipeline.release_lanes(state) : pipeline.release(state);

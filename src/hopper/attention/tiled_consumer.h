@@ -20,7 +20,7 @@ class TiledConsumer {
       const bool split = run_of_work();
       const Work work = own_work(work_count_ - 1);
       epilogue(work, softmax_, value_unit_, split);
-      if (split && work.rows_left(problem_) > 0) {
+      if (split && uniform(work.rows_left(problem_)) > 0) {
         const WarpgroupTeam<> team{smem_.mailboxes[warpgroup()], {kFirstTeam + warpgroup()}};
         params_.partials.join(problem_, work, team, smem_.wait_work(work_count_).work.sequence.queries == 0);
       }
@@ -110,7 +110,7 @@ class TiledConsumer {
     key_ = uniform(posted.work.keys.begin);
     end_ = uniform(posted.work.keys.end);
     unmasked_ = uniform(posted.unmasked);
-    const float scale = problem_.scale * kLog2E * common_scale(problem_.kv.k);
+    const float scale = uniform(problem_.scale * kLog2E * common_scale(problem_.kv.k));
     smem_.q_pipeline.wait(work_count_);
     if (problem_.q_dtype == (std::is_same_v<T, Bf16> ? DType::BF16 : DType::F16) && scale >= 0x1p-126F) {
       scales_[0] = scales_[1] = scale;

@@ -29,12 +29,16 @@ TENON_DEVICE void load_q(const AttentionProblem& problem, const RowTile& tile,
   }
 }
 
-/// Each of `blocks` blocks starts with the work of its own number, and then draws numbers from a counter. It does so
+/// Each block starts with the work of its own number, and then draws numbers from a counter. It does so
 /// as late as it can, so that the work goes to whichever is free first.
-template <class Shape, class Scheduler>
-TENON_DEVICE void schedule(const TiledParams& params, const Scheduler& scheduler, int blocks, TiledSmem<Shape>& smem) {
+template <class Shape>
+TENON_DEVICE void schedule(const TiledParams& params, TiledSmem<Shape>& smem) {
   const AttentionProblem& problem = params.problem;
-  const int size = scheduler.size();
+  const int share = params.share.tiled_sms(problem);
+  const int blocks = share > 0 ? share : params.share.sms;
+  const TileScheduler<Shape::kBlockM, Shape::kBlockN> scheduler(problem, params.schedule, blocks);
+  const int size = block_number() < blocks ? scheduler.size() : 0;
+  if (scheduler.splits() && block_number() < size && lane() == 0) params.partials.announce(smaller(blocks, size));
   uint32_t count = 0;
   for (int number = block_number(); number < size;) {
     const Work work = scheduler.work(problem, params.schedule, number);

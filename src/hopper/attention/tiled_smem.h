@@ -10,7 +10,7 @@
 namespace tenon::hopper {
 
 /// For heads padded to kDimQk and kDimAll elements.
-template <class StoredType, int kQk, int kDimAll>
+template <class StoredType, int kQk, int kDimAll, int kVariant = 0>
 struct TiledShape {
   using Stored = StoredType;
   static constexpr bool kFp8 = sizeof(Stored) == 1;
@@ -19,10 +19,13 @@ struct TiledShape {
 
   /// With heads of 64 the softmax takes longer than the products, so a third consumer keeps the tensor cores
   /// busier. With 512 and fp8, smem holds the Q of just one.
-  static constexpr int kWarpgroups = kDimQk == 64 ? 3 : kDimQk == 512 && kFp8 ? 1 : 2;
+  static constexpr int kWarpgroups = kDimQk == 64 && kVariant == 0 ? 3 : kDimQk == 512 && kFp8 ? 1 : 2;
   static constexpr int kBlockM = 64 * kWarpgroups;
   /// The most keys that smem holds two stages of, and for fp8 a packed one too
-  static constexpr int kBlockN = kDimQk <= 128 ? 128 : kDimQk == 192 ? (kFp8 ? 96 : 128) : kDimQk == 256 ? (kFp8 ? 64 : 80) : 32;
+  static constexpr int kBlockN = kWarpgroups == 3 ? 96 : kVariant == 2 ? 192 : kDimQk <= 128 ? 128 : kDimQk == 192 ? (kFp8 ? 96 : 128) : kDimQk == 256 ? (kFp8 ? 64 : 80) : 32;
+  /// They share what the block began with.
+  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : 224;
+  static constexpr int kProducerRegisters = kDimV == 256 ? 40 : 56;
   static constexpr int kQueryStages = kDimQk <= 128 ? 2 : 1;
 };
 
