@@ -50,7 +50,7 @@ struct Smem {
   Ring<float[kBlockM], kStages> rescales;
   // Neither role has registers to spare for these.
   Scheduler scheduler;
-  Ring<Work, 3> works;
+  Ring<Work, 2> works;
   int mailbox;
   Ring<Mbarrier, kStages> kv_ready, p_ready;
 };
@@ -268,6 +268,7 @@ class PvWarpgroup {
     const int begin = uniform(task.work.keys.begin);
     const int end = uniform(task.end());
     Entries next = begin < end ? prologue(task, begin, end) : Entries{};
+    if (begin >= end) named_barrier_sync(kStageFree, kPvThreads);  // As in the prologue, all have left the last work.
     if (half == 0 && task.warp == 0) {
       Scheduler scheduler = smem.scheduler;
       const Work following = scheduler.next(task.params.problem, task.params.schedule);
