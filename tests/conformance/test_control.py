@@ -102,8 +102,8 @@ def test_a_pin_must_be_positive_ints(pin):
 @pytest.mark.only_on("gpu", "model", reason="the CPU has one kernel for attention")
 def test_a_mixed_batch_has_a_step_for_each_kind_of_sequence(target):
     plan = target.plan(paged_call(target.fp8_type, kv_lens=[9, 30, 40], q_lens=[1, 12, 17], heads=(8, 2)))
-    tiled = plan.kernel.replace("mixed", "tiled")
-    assert [step.kernel for step in plan.steps][:3] == ["gpu.attention_stream"] * 2 + [tiled]
+    kernels = sorted(step.kernel for step in plan.steps)
+    assert kernels == [plan.kernel.replace("mixed", kind) for kind in ("stream", "tiled")]
 
 
 def backend_now():

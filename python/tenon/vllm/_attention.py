@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -112,6 +112,8 @@ class TenonMetadataBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # A graph of a mixed step is replayed with other queries than it was captured with.
+        self._bound_holds = vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.FULL
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -123,7 +125,7 @@ class TenonMetadataBuilder(AttentionMetadataBuilder):
             )
         return TenonMetadata(
             batch.num_actual_tokens,
-            batch.max_query_len,
+            batch.max_query_len if self._bound_holds else 0,
             batch.query_start_loc,
             batch.seq_lens,
             batch.block_table_tensor,
@@ -200,7 +202,6 @@ class TenonAttentionImpl(AttentionImpl):
             alibi_slopes=self.slopes,
             sinks=None if self.sinks is None else self.sinks.float(),
             out=output[:tokens],
-            may_skip=False,  # A graph is replayed with longer queries than it was captured with.
         )
         return output
 

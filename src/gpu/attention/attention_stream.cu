@@ -60,7 +60,7 @@ struct Smem {
 };
 
 /// For heads of Q and K of up to kMaxDim elements.
-template <class Stored, Access kAccess, int kMaxDim>
+template <class T, class Stored, Access kAccess, int kMaxDim>
 class SplitAttention {
  public:
   TENON_DEVICE SplitAttention(const AttentionProblem& problem, const Work& work, WaveSmem<kMaxDim>& smem)
@@ -140,7 +140,6 @@ class SplitAttention {
   }
 
  private:
-  using T = Operand<Stored>;
   using Slice = Panels<Stored, kAccess, kSlice / kPanelDims>;
 
   /// Each lane reads back only what it stores here.
@@ -152,7 +151,7 @@ class SplitAttention {
       Query<kMaxDim / 32> query(problem_, s_, own, kAccess != Access::Anything,
                                 [](int step) { return 32 * step + 8 * lane_quad(); });
       rows_.set(i, problem_, s_, own.query, own.head);
-      rows_.scale[i] = query.template finish<T>(problem_);
+      rows_.scale[i] = query.template finish<Operand<Stored>>(problem_);
       TENON_UNROLL
       for (int step = 0; step < kMaxDim / 32; ++step) rows[step][i] = query.packs[step];
     }
@@ -166,7 +165,7 @@ class SplitAttention {
       Pack queries[kRowsPerLane];
       smem_.queries[first_step + step].read(lane(), queries);
       TENON_UNROLL
-      for (int t = 0; t < kKeyFrags; ++t) mma<T>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
+      for (int t = 0; t < kKeyFrags; ++t) mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
     }
   }
 
@@ -175,7 +174,7 @@ class SplitAttention {
     pack_p<T>(p, operand);
     if (softmax_.rescaled()) softmax_.rescale_o(acc_);
     TENON_UNROLL
-    for (int c = 0; c < Slice::kOperands; ++c) mma<T>(acc_[c], operand, values.value_operand(c, live));
+    for (int c = 0; c < Slice::kOperands; ++c) mma<T>(acc_[c], operand, values.template value_operand<T>(c, live));
   }
 
   const AttentionProblem& problem_;
@@ -188,7 +187,7 @@ class SplitAttention {
   Fragment acc_[Slice::kOperands] = {};
 };
 
-template <class Stored, Access kAccess, int kMaxDim>
+template <class T, class Stored, Access kAccess, int kMaxDim>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kMaxDim <= 256 ? kWavesPerSm / kWaves : 1)
     attention_stream_kernel(const Params params) {
   const AttentionProblem& problem = params.problem;
@@ -202,7 +201,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kMaxDim <= 256 ? kWavesPerSm / kWa
   };
   each_work<16, kPanelKeys>(problem, params.schedule, params.partials, block_number() * kWaves + wave, WaveTeam{},
                             guess, [&](const Work& work) {
-                              SplitAttention<Stored, kAccess, kMaxDim> attention(problem, work, large_smem<Smem<kMaxDim>>().waves[wave]);
+                              SplitAttention<T, Stored, kAccess, kMaxDim> attention(problem, work, large_smem<Smem<kMaxDim>>().waves[wave]);
                               attention.mainloop();
                               attention.epilogue(params.partials);
                             });
@@ -211,9 +210,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kMaxDim <= 256 ? kWavesPerSm / kWa
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   const Params params(problem, launch);
   const ops::Cache& kv = problem.kv;
-  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
     const auto run = [&]<Access kAccess, int kMaxDim> {
-      launch_kernel(attention_stream_kernel<Stored, kAccess, kMaxDim>,
+      launch_kernel(attention_stream_kernel<T, Stored, kAccess, kMaxDim>,
                     {ceil_div(params.schedule.teams, kWaves), kThreads, sizeof(Smem<kMaxDim>)}, launch, params);
     };
     const bool packed = problem.q.aligned(size_of(problem.q_dtype)) && kv.k.packs_dims(sizeof(Stored));

@@ -63,10 +63,9 @@ struct Params {
 };
 
 /// A wave's rows: those of the block's tile from first_row.
-template <class Stored, class Shape>
+template <class T, class Stored, class Shape>
 class WaveRows {
  public:
-  using T = Operand<Stored>;
   static constexpr int kRowFrags = Shape::kRowFrags;
   using Scores = Fragment[kRowFrags][Shape::kRuns * kKeyFrags];
 
@@ -79,7 +78,7 @@ class WaveRows {
         const PackedRow row = work.row(problem, own_row(r, i));
         Query<kSteps> own(problem, work.sequence, row, true, [](int step) { return 32 * step + 8 * lane_quad(); });
         rows_[r].set(i, problem, work.sequence, row.query, row.head);
-        rows_[r].scale[i] = own.template finish<T>(problem);
+        rows_[r].scale[i] = own.template finish<Operand<Stored>>(problem);
         TENON_UNROLL
         for (int step = 0; step < kSteps; ++step) query(r, step, i) = own.packs[step];
       }
@@ -98,7 +97,7 @@ class WaveRows {
         Pack queries[kRowsPerLane];
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i) queries[i] = query(r, n / kFrags, i);
-        mma<T>(scores[r][n % kFrags], queries, keys);
+        mma<Operand<Stored>>(scores[r][n % kFrags], queries, keys);
       }
     });
   }
@@ -226,7 +225,7 @@ class WaveRows {
   Fragment acc_[kRowFrags][kAccFrags] = {};
 };
 
-template <class Stored, class Shape>
+template <class T, class Stored, class Shape>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Params params) {
   constexpr int kBlockN = Shape::kRuns * kPanelKeys;
   constexpr int kWaveM = Shape::kBlockM / kWaves;
@@ -247,18 +246,18 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
   const RowTile own{work.sequence, work.kv_head, work.first_row + first_row, 0};
   const KeyRange seen = own.rows_left(problem) > 0 ? own.visible(problem, kWaveM) : KeyRange{};
   const KeyRange unmasked = own.unmasked(problem, kWaveM);
-  WaveRows<Stored, Shape> wave(problem, work, first_row);
+  WaveRows<T, Stored, Shape> wave(problem, work, first_row);
 
   if (live.begin < live.end) {
     KvLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, work.sequence, work.kv_head, live);
     loader.load();
-    loader.store(buffers[0]);
+    loader.template store<T>(buffers[0]);
     if (live.begin + kBlockN < live.end) loader.load();
     int buffer = 0;
     TENON_NO_UNROLL
     for (int key = live.begin; key < live.end; key += kBlockN, buffer ^= 1) {
       __syncthreads();  // This buffer is full, and the other has been read.
-      if (key + kBlockN < live.end) loader.store(buffers[buffer ^ 1]);
+      if (key + kBlockN < live.end) loader.template store<T>(buffers[buffer ^ 1]);
       if (key + 2 * kBlockN < live.end) loader.load();
       if (key < seen.end && key + kBlockN > seen.begin)
         wave.step(buffers[buffer], key, live, key < unmasked.begin || key + kBlockN > unmasked.end);
@@ -271,10 +270,10 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   const Params params(problem, launch);
   const int64_t blocks = most_tiles(problem, launch.config.block_m) + params.schedule.slots(*launch.device);
-  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
     with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
       using Shape = HeadShape<kDimQk, kDimV>;
-      launch_kernel(attention_tiled_kernel<Stored, Shape>, {blocks, kThreads, sizeof(typename Shape::Smem)}, launch, params);
+      launch_kernel(attention_tiled_kernel<T, Stored, Shape>, {blocks, kThreads, sizeof(typename Shape::Smem)}, launch, params);
     });
   });
 }

@@ -74,12 +74,14 @@ class KvLoader {
     entry_ = problem_.table_entry(s_, live_key());
   }
 
+  /// The values become T.
+  template <class T>
   TENON_DEVICE void store(Operands& operands) const {
     if (wave_ >= kPanels) return;
     if (of_values()) {
       TENON_UNROLL
       for (int e = 0; e < 8; ++e)
-        operands.values[run()][8 * value_panel() + e][lane()] = column_of<Stored>(raw_, e);
+        operands.values[run()][8 * value_panel() + e][lane()] = column_of<Stored, T>(raw_, e);
     } else if (kKeyDims % kPanelDims == 0 || key_plane() < kKeyDims / 32) {
       Pack* const plane = operands.keys[run()][key_plane()];
       TENON_UNROLL

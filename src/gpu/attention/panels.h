@@ -64,8 +64,8 @@ TENON_DEVICE void scale_keys(Fragment* first, float factor) {
   }
 }
 
-/// Element e of each of eight rows, widened: an 8 x 8 transpose within the lane's registers.
-template <class Stored>
+/// Element e of each of eight rows, as T: an 8 x 8 transpose within the lane's registers.
+template <class Stored, class T = Operand<Stored>>
 TENON_DEVICE Pack column_of(const Raw<Stored>* rows, int e) {
   Pack column;
   TENON_UNROLL
@@ -73,7 +73,7 @@ TENON_DEVICE Pack column_of(const Raw<Stored>* rows, int e) {
     const Raw<Stored>& a = rows[2 * w];
     const Raw<Stored>& b = rows[2 * w + 1];
     if constexpr (std::is_same_v<Stored, Fp8>) {
-      column.word[w] = widen_fp8(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
+      column.word[w] = widen_pair<T>(zip_bytes(a.word[e / 4], b.word[e / 4], e / 2 % 2), e % 2);
     } else {
       column.word[w] = join_halves(a.word[e / 2], b.word[e / 2], e % 2);
     }
@@ -129,9 +129,10 @@ class Panels {
   }
 
   /// `live` is from `live_keys`: a run of tokens may reach into unused slots, and 0 * NaN is not 0.
+  template <class T>
   TENON_DEVICE Pack value_operand(int index, const Pack& live) const {
-    if constexpr (kAccess != Access::Tokens) return column_of<Stored>(&raw_[index / 8 * 8], index % 8);
-    Pack operand = widen(raw_[index]);
+    if constexpr (kAccess != Access::Tokens) return column_of<Stored, T>(&raw_[index / 8 * 8], index % 8);
+    Pack operand = widen<T>(raw_[index]);
     TENON_UNROLL
     for (int w = 0; w < 4; ++w) operand.word[w] &= live.word[w];
     return operand;

@@ -5,7 +5,8 @@
 
 namespace tenon::gpu {
 
-/// The operand type of QK and PV. fp8 widens to fp16 in one instruction, and to bf16 in four.
+/// The operand type of QK, and in MLA of PV too: fp8 widens to fp16 in one instruction, and to bf16 in four.
+/// Attention's PV is in the type of its activations, so that bf16 keeps a key that is far fainter than the rest.
 template <class Stored>
 using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 

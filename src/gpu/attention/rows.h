@@ -64,10 +64,10 @@ TENON_DEVICE void write_elements(const AttentionProblem& problem, const PackedRo
   }
 }
 
-/// Calls `body` with a value of the cache's element type.
+/// Calls body(T, Stored), for 16-bit activations and a cache of the same type or of fp8.
 template <class Body>
-void with_cache_type(const AttentionProblem& problem, Body body) {
-  ops::is_fp8(problem.kv.dtype) ? body(Fp8{}) : with_16_bit_type(problem.kv.dtype, body);
+void with_cache_types(const AttentionProblem& problem, Body body) {
+  with_16_bit_type(problem.dtype, [&](auto tag) { ops::is_fp8(problem.kv.dtype) ? body(tag, Fp8{}) : body(tag, tag); });
 }
 
 /// Calls body<kDimQk, kDimV>() with the smallest head sizes, up to kMost, that kernels are compiled for and

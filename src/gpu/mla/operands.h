@@ -12,6 +12,12 @@ using ops::kMaxLatent;
 using ops::kMaxRope;
 using ops::MlaProblem;
 
+/// Calls `body` with a value of the cache's element type.
+template <class Body>
+void with_cache_type(const AttentionProblem& problem, Body body) {
+  ops::is_fp8(problem.kv.dtype) ? body(Fp8{}) : with_16_bit_type(problem.kv.dtype, body);
+}
+
 /// The tiles of query rows that a sequence is expected to have. Only the device knows the lengths, and
 /// max_queries may be a loose bound.
 inline int typical_m_blocks(const MlaProblem& problem, int block_m) {

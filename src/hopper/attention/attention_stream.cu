@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kStreamThreads<Shape>, Shape::kBlocksPerSm)
 /// Calls `body` with a value of the problem's StreamShape.
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
-  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(StreamShape<Stored, kDimQk, kDimV>{}); });
+  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
+    with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(StreamShape<T, Stored, kDimQk, kDimV>{}); });
   });
 }
 

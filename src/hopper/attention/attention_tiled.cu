@@ -3,8 +3,8 @@
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
 // K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. Smem holds two stages each of K and V
-// in 16 bits, and up to two of Q (tiled_smem.h). fp8 lands in a buffer of its own and is widened to fp16 from there,
-// once for all the rows of a tile; Q then moves to fp16 too, each row scaled by a power of two.
+// in 16 bits, and up to two of Q (tiled_smem.h). fp8 lands in a buffer of its own and is widened from there,
+// once for all the rows of a tile. K becomes fp16, so Q moves to fp16 too, each row scaled by a power of two.
 //
 // The kernel is warp-specialised, with one persistent block on each SM. A tile is 64 packed query rows for each
 // consumer warpgroup, and gpu/attention/tile_scheduler.h orders the tiles and splits their keys. Four producer warps
@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
   const int role = warp - Smem::kConsumerWarps;
   if (role == 0) schedule(params, smem);
   if constexpr (Shape::kFp8) {
-    if (role == 1) widen_side<true>(params.problem, smem);
-    if (role == 2) widen_side<false>(params.problem, smem);
+    if (role == 1 || role == 2) widen_tiles(params.problem, smem, role - 1);
     if (role == 3) load_packed(params, smem);
   } else {
     if (role == 1) load_k(params, smem);
@@ -60,11 +59,11 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
 /// Calls `body` with a value of the problem's TiledShape.
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
-  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
 #ifdef VARIANTS  // KNOB
-    if constexpr (!std::is_same_v<Stored, F16>) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 64) return atoi(k) == 1 ? body(TiledShape<Stored, 64, 64, 1>{}) : body(TiledShape<Stored, 64, 64, 2>{});  // KNOB
+    if constexpr (!std::is_same_v<T, F16>) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 64) return atoi(k) == 1 ? body(TiledShape<T, Stored, 64, 64, 1>{}) : body(TiledShape<T, Stored, 64, 64, 2>{});  // KNOB
 #endif  // KNOB
-    with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(TiledShape<Stored, kDimQk, kDimV>{}); });
+    with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(TiledShape<T, Stored, kDimQk, kDimV>{}); });
   });
 }
 
@@ -126,7 +125,7 @@ double cost(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, 
 /// The most that the streaming kernel takes in one tile
 int stream_rows(const AttentionProblem& problem) {
   int rows = 0;
-  with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { rows = StreamShape<F16, kDimQk, kDimV>::kBlockM; });
+  with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { rows = StreamShape<F16, F16, kDimQk, kDimV>::kBlockM; });
   return rows;
 }
 

@@ -4,7 +4,7 @@
 //
 // The products are transposed, so that a step's 64 keys take wgmma's fixed M and the packed query rows its N. Each
 // sequence gets the narrow N of 16 or the widest that the registers hold, and pays for no more. A 16-bit cache is
-// multiplied where it lies in smem. fp8 stays packed there, and widens to fp16 on its way to wgmma's registers.
+// multiplied where it lies in smem. fp8 stays packed there, and widens on its way to wgmma's registers.
 //
 // Smem is mostly a ring of slots for K and V (stream_smem.h), which a producer warpgroup keeps full, across the ends
 // of sequences too (stream_producer.h). A block is a team of gpu/attention/split_kv.h. With heads of up to 128 it has

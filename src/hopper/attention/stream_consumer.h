@@ -30,7 +30,8 @@ class StreamConsumer {
 
  private:
   using Stored = Shape::Stored;
-  using T = Operand<Stored>;
+  using Qk = Shape::Qk;
+  using Pv = Shape::Pv;
   static constexpr int kFrags = kRows / 8;
   using Softmax = TransposedSoftmax<Shape, kFrags>;
   static constexpr bool kFp8 = sizeof(Stored) == 1;
@@ -52,7 +53,7 @@ class StreamConsumer {
       const PackedRow row = work.row(problem, index);
       Query<kPacks, kRopePacks> query(problem, work.sequence, row, true,
                                       [](int pack) { return pack % (kPacks - kRopePacks) * 32 + 8 * lane_quad(); });
-      const float scale = query.template finish<T>(problem);
+      const float scale = query.template finish<Qk>(problem);
       if (lane_quad() == 0) Softmax::begin_row(softmax_smem_, problem, work.sequence, row, index, scale);
       TENON_UNROLL
       for (int pack = 0; pack < kPacks; ++pack) {
@@ -95,7 +96,7 @@ class StreamConsumer {
     TENON_UNROLL
     for (int t = 0; t < kFrags; t += 2) {
       stmatrix_transposed(&own_.p.chunk(8 * t + lane() / 16 * 8 + lane() % 8, 2 * team_.wave() + lane() / 8 % 2),
-                          pack_fragments<T>(scores[t], scores[t + 1]));
+                          pack_fragments<Pv>(scores[t], scores[t + 1]));
     }
     if (!Shape::kLatent) smem_.pipeline.wait(state);
     fence_proxy_async();
@@ -155,7 +156,7 @@ class StreamConsumer {
         for (int n = 0; n < 8; ++n) two[n / 4].word[n % 4] = widen_fp8(raw.word[n / 4 * 2 + n % 2], n / 2 % 2);
       };
       each_widened<Shape::kKeyPanels>(widen, [&](int panel, int step, const Pack& a) {
-        wgmma<T>(scores, a, q_at(panel, step), panel + step > 0);
+        wgmma<Qk>(scores, a, q_at(panel, step), panel + step > 0);
       });
     } else {
       const Descriptor k = k_major(keys);
@@ -163,7 +164,7 @@ class StreamConsumer {
       wgmma_fence();
       TENON_UNROLL
       for (int n = 0; n < 4 * Shape::kKeyPanels; ++n)
-        wgmma<T>(scores, k + (n / 4 * sizeof(keys[0]) + n % 4 * 32), q_at(n / 4, n % 4), n > 0);
+        wgmma<Qk>(scores, k + (n / 4 * sizeof(keys[0]) + n % 4 * 32), q_at(n / 4, n % 4), n > 0);
       wgmma_commit();
       wgmma_wait<0>();
     }
@@ -180,10 +181,10 @@ class StreamConsumer {
       const auto widen = [&](int panel, int half, Pack* two) {
         const Pack raw = ldmatrix<true>(&values[panel].chunk(32 * half + lane(), team_.wave()));
         TENON_UNROLL
-        for (int n = 0; n < 8; ++n) two[n / 4].word[n % 4] = widen_fp8(ptx::prmt(raw.word[n / 2], 0, 0x3120), n % 2);
+        for (int n = 0; n < 8; ++n) two[n / 4].word[n % 4] = widen_pair<Pv>(ptx::prmt(raw.word[n / 2], 0, 0x3120), n % 2);
       };
       each_widened<Shape::kValuePanels>(widen, [&](int panel, int step, const Pack& a) {
-        wgmma<T>(acc_[panel], a, p + 32 * step, true);
+        wgmma<Pv>(acc_[panel], a, p + 32 * step, true);
       });
     } else {
       const Descriptor v = mn_major(values, sizeof(values[0]));
@@ -192,7 +193,7 @@ class StreamConsumer {
       for (int step = 0; step < 4; ++step) {
         TENON_UNROLL
         for (int panel = 0; panel < Shape::kValuePanels; ++panel)
-          wgmma_transposed_a<T>(acc_[panel], v + (panel * sizeof(values[0]) + 2048 * step), p + 32 * step);
+          wgmma_transposed_a<Pv>(acc_[panel], v + (panel * sizeof(values[0]) + 2048 * step), p + 32 * step);
       }
       wgmma_commit();
       wgmma_wait<0>();
@@ -206,7 +207,7 @@ class StreamConsumer {
     constexpr int kAtOnce = smaller(kRows, Shape::kTallRows / 2);
     constexpr int kFours = 16 * Shape::kValuePanels;
     const float unit = value_unit_.of(problem.kv.v);
-    softmax_.finish([&](int row, float max, float sum) { return unit * partials.finalize<T>(problem, work, row, max, sum, true); });
+    softmax_.finish([&](int row, float max, float sum) { return unit * partials.finalize<Pv>(problem, work, row, max, sum, true); });
     TENON_UNROLL
     for (int first = 0; first < kRows; first += kAtOnce) {
       const int live_rows = smaller(kAtOnce, work.rows_left(problem) - first);

@@ -19,9 +19,11 @@ struct Fp8Panel {
 };
 
 /// For heads padded to kDimQk and kDimV elements. With kLatent, V is the start of K's row.
-template <class StoredType, int kDimQk, int kDimV, bool kLatentRows = false>
+template <class PvType, class StoredType, int kDimQk, int kDimV, bool kLatentRows = false>
 struct StreamShape {
   using Stored = StoredType;
+  using Qk = Operand<Stored>;
+  using Pv = PvType;
   using Panel = std::conditional_t<sizeof(Stored) == 1, Fp8Panel, Box<kStreamKeys>>;
   static constexpr bool kLatent = kLatentRows;
   static constexpr int kKeyPanels = kDimQk / kBoxWidth, kValuePanels = kDimV / kBoxWidth;

@@ -15,7 +15,7 @@ template <class Shape, int kFrags>
 class TransposedSoftmax {
  public:
   using Smem = StreamSoftmaxSmem<Shape>;
-  using P = Operand<typename Shape::Stored>;
+  using P = Shape::Pv;
   using Scores = Fragment[kFrags];
 
   TENON_DEVICE TransposedSoftmax(Smem& smem, const WarpgroupTeam<>& team) : smem_(smem), team_(team) {}

@@ -19,7 +19,7 @@ class TiledConsumer {
     while (begin_work()) {
       const bool split = run_of_work();
       const Work work = own_work(work_count_ - 1);
-      epilogue(work, softmax_, value_unit_, split);
+      epilogue(work, softmax_, split);
       if (split && uniform(work.rows_left(problem_)) > 0) {
         const WarpgroupTeam<> team{smem_.mailboxes[warpgroup()], {kFirstTeam + warpgroup()}};
         params_.partials.join(problem_, work, team, smem_.wait_work(work_count_).work.sequence.queries == 0);
@@ -30,7 +30,8 @@ class TiledConsumer {
   }
 
  private:
-  using T = Operand<typename Shape::Stored>;
+  using Qk = Shape::Qk;
+  using T = Shape::Pv;
   using RowSoftmax = OnlineSoftmax<T>;
   static constexpr int kBlockN = Shape::kBlockN;
   static constexpr int kWarpgroups = Shape::kWarpgroups;
@@ -63,6 +64,7 @@ class TiledConsumer {
     pass_turn();
     wgmma_wait<0>();
     finish_qk();
+    apply_value_scales();
     pack_p();
 
     bool continued = false;  // Whether `acc_` holds earlier KV tiles of the work that `p_` is of
@@ -82,20 +84,17 @@ class TiledConsumer {
       pass_turn();
 
       const RowSoftmax finished = softmax_;
-      const ValueUnit finished_unit = value_unit_;
-      if (work_ends) {
-        softmax_ = RowSoftmax();
-        value_unit_ = {};
-      }
+      if (work_ends) softmax_ = RowSoftmax();
       wgmma_wait<1>();
       finish_qk();
       finish_pv();
       if (work_ends) {
-        epilogue(own_work(work_count_ - 1), finished, finished_unit, false);
+        epilogue(own_work(work_count_ - 1), finished, false);
         smem_.work_pipeline.release_lanes(work_count_ - 1);
-      } else if (softmax_.rescaled()) {
-        softmax_.rescale_o(acc_);
+        value_unit_ = {};
       }
+      apply_value_scales();
+      if (!work_ends && softmax_.rescaled()) softmax_.rescale_o(acc_);
       continued = !work_ends;
       pack_p();
     }
@@ -112,7 +111,7 @@ class TiledConsumer {
     unmasked_ = uniform(posted.unmasked);
     const float scale = uniform(problem_.scale * kLog2E * common_scale(problem_.kv.k));
     smem_.q_pipeline.wait(work_count_);
-    if (problem_.q_dtype == (std::is_same_v<T, Bf16> ? DType::BF16 : DType::F16) && scale >= 0x1p-126F) {
+    if (problem_.q_dtype == (std::is_same_v<Qk, Bf16> ? DType::BF16 : DType::F16) && scale >= 0x1p-126F) {
       scales_[0] = scales_[1] = scale;
     } else {
       convert_q();
@@ -139,7 +138,7 @@ class TiledConsumer {
         if (fp8 && lane_quad() % 2 != 0) query.packs[pack] = {words[2], words[3], 0, 0};
       }
       scales_[0] = scales_[1];
-      scales_[1] = query.template finish<T>(problem_);
+      scales_[1] = query.template finish<Qk>(problem_);
       wave_sync();
       TENON_UNROLL
       for (int pack = 0; pack < Shape::kDimQk / 32; ++pack) chunk(pack, lane_quad()) = query.packs[pack];
@@ -153,7 +152,7 @@ class TiledConsumer {
     wgmma_fence();
     TENON_UNROLL
     for (int step = 0; step < Shape::kDimQk / 16; ++step) {
-      wgmma<T>(scores_, q + (step / 4 * sizeof(Box<Shape::kBlockM>) + step % 4 * 32),
+      wgmma<Qk>(scores_, q + (step / 4 * sizeof(Box<Shape::kBlockM>) + step % 4 * 32),
                k + (step / 4 * sizeof(Box<kBlockN>) + step % 4 * 32), step > 0);
     }
     wgmma_commit();
@@ -181,10 +180,6 @@ class TiledConsumer {
       if (masked) mask(scores_, problem_, rows, work.sequence.keys, own_key, KeyOffset{});
     }
     softmax_.step(scores_, [&](int i) { return biased ? 1 : scales_[i]; });
-    if (token_scales) {
-      if (problem_.kv.v.token_scales) apply_value_scales(smem_.token_scales[kv_count_].v);
-      smem_.k_pipeline.release_lanes(kv_count_);
-    }
     fence_operands(scores_);
   }
 
@@ -197,12 +192,16 @@ class TiledConsumer {
     }
   }
 
-  TENON_DEVICE void apply_value_scales(const float* scales) {
+  /// Not a part of `finish_qk`, where its branch would cost registers while PV is in flight.
+  TENON_DEVICE void apply_value_scales() {
+    if (!smem_.has_token_scales(problem_.kv)) return;
+    const float* const scales = smem_.token_scales[kv_count_].v;
     float largest = 0;
     TENON_UNROLL
     for (int first = 0; first < kBlockN; first += kWave) largest = fmaxf(largest, fabsf(scales[first + lane()]));
     softmax_.rescale_by(value_unit_.move_to(__builtin_bit_cast(float, wave_max(__builtin_bit_cast(uint32_t, largest)))));
     scale_keys(scales, fast_reciprocal(value_unit_.unit));
+    smem_.k_pipeline.release_lanes(kv_count_);
   }
 
   TENON_DEVICE void pack_p() {
@@ -230,12 +229,12 @@ class TiledConsumer {
     smem_.v_pipeline.release(kv_count_ - 1);
   }
 
-  TENON_DEVICE void epilogue(Work work, const RowSoftmax& softmax, const ValueUnit& unit, bool split) {
+  TENON_DEVICE void epilogue(Work work, const RowSoftmax& softmax, bool split) {
     if (!split) work.split.count = 1;  // Tells the compiler
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const PackedRow row = work.row(problem_, own_row(i));
-      const float factor = unit.of(problem_.kv.v) *
+      const float factor = value_unit_.of(problem_.kv.v) *
                            params_.partials.template finalize<T>(problem_, work, own_row(i), softmax.row_max[i],
                                                                  quad_sum(softmax.row_sum[i]), lane_quad() == 0);
       const int size = row.live ? problem_.kv.v.head_size - work.first_dim : 0;
@@ -253,14 +252,13 @@ class TiledConsumer {
           if (8 * t < size) out[4 * t] = static_cast<std::uint16_t>(narrow_fp8(pair(t).low, pair(t).high));
         }
       } else {
-        const DType type = Shape::kFp8 ? problem_.out_dtype : std::is_same_v<T, Bf16> ? DType::BF16 : DType::F16;
         T* const out = problem_.out.row<T>(row.token, row.head) + work.first_dim + 8 * lane_quad();
         TENON_UNROLL
         for (int t = 0; t < Shape::kDimV / 8; t += 4) {
           Floats values;
           TENON_UNROLL
           for (int e = 0; e < 8; ++e) values.v[e] = e % 2 == 0 ? pair(t + e / 2).low : pair(t + e / 2).high;
-          store(out + 8 * t, transpose_in_row(from_floats(type, values)), size - 8 * (t + lane_quad()), true);
+          store(out + 8 * t, transpose_in_row(from_floats<T>(values)), size - 8 * (t + lane_quad()), true);
         }
       }
     }

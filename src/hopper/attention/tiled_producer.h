@@ -2,10 +2,12 @@
 //
 //   Warp   16-bit cache              fp8 cache
 //   0      schedules and loads Q     the same
-//   1      loads K                   widens K
-//   2      loads V                   widens V
+//   1      loads K                   widens half of K and of V
+//   2      loads V                   widens the other half
 //   3                                loads K and V, packed
 #pragma once
+
+#include <climits>
 
 #include "hopper/attention/tiled_smem.h"
 
@@ -151,28 +153,32 @@ TENON_DEVICE void load_packed(const TiledParams& params, TiledSmem<Shape>& smem)
   });
 }
 
-/// Eight lanes take a chunk of eight rows, which the swizzle spreads over the banks. Rows outside `rows` become zeros.
-template <int kBlockN, int kPacked, int kBoxes>
-TENON_DEVICE void widen_tile(Box<kBlockN> (&packed)[kPacked], Box<kBlockN> (&wide)[kBoxes], KeyRange rows) {
-  constexpr int kAtOnce = kBoxes == 1 ? 4 : kBoxes == 2 ? 2 : 1;  // Eights of rows, for up to four loads in flight
+/// Widens every other eight rows, from 8 * half. Eight lanes take a chunk of those rows, which the swizzle spreads
+/// over the banks. Rows outside `rows` become zeros.
+template <class T, int kBlockN, int kPacked, int kBoxes>
+TENON_DEVICE void widen_tile(Box<kBlockN> (&packed)[kPacked], Box<kBlockN> (&wide)[kBoxes], int half, KeyRange rows) {
+  constexpr int kRows = kBoxes <= 2 ? 2 : 1;  // By these boxes, for up to four loads in flight
+  constexpr int kAcross = smaller(kBoxes, 4);
   const int own_row = lane() % 8;
   const int column = lane() / 8;
   TENON_NO_UNROLL
-  for (int first = 0; first < kBlockN; first += 8 * kAtOnce) {
+  for (int first = 8 * half; first < kBlockN; first += 16 * kRows) {
     TENON_UNROLL
-    for (int first_box = 0; first_box < kBoxes; first_box += 4) {
-      constexpr int kGroup = smaller(kBoxes, 4);
-      Pack raw[kAtOnce * kGroup] = {};
+    for (int first_box = 0; first_box < kBoxes; first_box += kAcross) {
+      const auto row = [&](int n) { return first + n / kAcross * 16 + own_row; };
+      const auto box = [&](int n) { return first_box + n % kAcross; };
+      Pack raw[kRows * kAcross] = {};
       TENON_UNROLL
-      for (int n = 0; n < kAtOnce * kGroup; ++n) {
-        const int row = first + n / kGroup * 8 + own_row;
-        const int box = first_box + n % kGroup;
-        if (row >= rows.begin && row < rows.end) raw[n] = packed[box / 2].chunks[row][(box % 2 * 4 + column) ^ own_row];
+      for (int n = 0; n < kRows * kAcross; ++n) {
+        if (row(n) >= rows.begin && row(n) < rows.end) raw[n] = packed[box(n) / 2].chunks[row(n)][(box(n) % 2 * 4 + column) ^ own_row];
       }
       TENON_UNROLL
-      for (int n = 0; n < 2 * kAtOnce * kGroup; ++n) {
-        wide[first_box + n / 2 % kGroup].chunks[first + n / 2 / kGroup * 8 + own_row][(2 * column + n % 2) ^ own_row] =
-            widen_part<Fp8>(raw[n / 2], n % 2);
+      for (int n = 0; n < kRows * kAcross; ++n) {
+        TENON_UNROLL
+        for (int part = 0; part < 2; ++part) {
+          wide[box(n)].chunks[row(n)][(2 * column + part) ^ own_row] =
+              widen<T>(Raw<Fp8>{raw[n].word[2 * part], raw[n].word[2 * part + 1]});
+        }
       }
     }
   }
@@ -180,40 +186,40 @@ TENON_DEVICE void widen_tile(Box<kBlockN> (&packed)[kPacked], Box<kBlockN> (&wid
 
 template <class Shape>
 TENON_DEVICE void copy_token_scales(const AttentionProblem& problem, const typename TiledSmem<Shape>::Posted& posted, int key,
-                                    typename TiledSmem<Shape>::TokenScales& scales) {
+                                    int half, typename TiledSmem<Shape>::TokenScales& scales) {
+  const ops::CacheSide& side = half == 0 ? problem.kv.k : problem.kv.v;
+  float* const targets = half == 0 ? scales.k : scales.v;
   TENON_NO_UNROLL
   for (int row = lane(); row < Shape::kBlockN; row += kWave) {
     const ops::KeyPlace place = live_place(problem, posted, key + row, 1);
-    const auto copy = [&](const ops::CacheSide& side, float& target) {
-      if (side.token_scales && posted.live.begin < posted.live.end) {
-        cp_async(&target, side.scale_at(place.block, posted.work.kv_head, place.token));
-      } else {
-        target = 1;
-      }
-    };
-    copy(problem.kv.k, scales.k[row]);
-    copy(problem.kv.v, scales.v[row]);
+    if (side.token_scales && posted.live.begin < posted.live.end) {
+      cp_async(&targets[row], side.scale_at(place.block, posted.work.kv_head, place.token));
+    } else {
+      targets[row] = 1;
+    }
   }
 }
 
-/// For K, which also brings the token scales, or for V.
-template <bool kKeys, class Shape>
-TENON_DEVICE void widen_side(const AttentionProblem& problem, TiledSmem<Shape>& smem) {
-  Pipeline<1>& packed = kKeys ? smem.packed_k_pipeline : smem.packed_v_pipeline;
-  each_kv_tile(smem, kKeys, [&](const auto& posted, int key, uint32_t count) {
-    Mbarrier& full = (kKeys ? smem.k_pipeline : smem.v_pipeline).acquire(count);
-    const bool scales = kKeys && smem.has_token_scales(problem.kv);
-    if (scales) copy_token_scales<Shape>(problem, posted, key, smem.token_scales[count]);
-    packed.wait(count);
-    if constexpr (kKeys) {
-      widen_tile(smem.k.packed, smem.k.tiles[count], {0, Shape::kBlockN});
-    } else {
-      widen_tile(smem.v.packed, smem.v.tiles[count], {posted.live.begin - key, posted.live.end - key});
-    }
-    packed.release_lanes(count);
+/// For each of two warps. One also brings the token scales of K, and the other those of V.
+template <class Shape>
+TENON_DEVICE void widen_tiles(const AttentionProblem& problem, TiledSmem<Shape>& smem, int half) {
+  each_kv_tile(smem, half == 0, [&](const auto& posted, int key, uint32_t count) {
+    Mbarrier& k_full = smem.k_pipeline.acquire(count);
+    const bool scales = smem.has_token_scales(problem.kv);
+    if (scales) copy_token_scales<Shape>(problem, posted, key, half, smem.token_scales[count]);
+    smem.packed_k_pipeline.wait(count);
+    widen_tile<typename Shape::Qk>(smem.k.packed, smem.k.tiles[count], half, {INT_MIN, INT_MAX});
+    smem.packed_k_pipeline.release_lanes(count);
     if (scales) cp_async_wait_all();
     fence_proxy_async();
-    full.arrive();
+    k_full.arrive();
+
+    Mbarrier& v_full = smem.v_pipeline.acquire(count);
+    smem.packed_v_pipeline.wait(count);
+    widen_tile<typename Shape::Pv>(smem.v.packed, smem.v.tiles[count], half, {posted.live.begin - key, posted.live.end - key});
+    smem.packed_v_pipeline.release_lanes(count);
+    fence_proxy_async();
+    v_full.arrive();
   });
 }
 

@@ -10,9 +10,11 @@
 namespace tenon::hopper {
 
 /// For heads padded to kDimQk and kDimAll elements.
-template <class StoredType, int kQk, int kDimAll, int kVariant = 0>
+template <class PvType, class StoredType, int kQk, int kDimAll, int kVariant = 0>
 struct TiledShape {
   using Stored = StoredType;
+  using Qk = Operand<Stored>;
+  using Pv = PvType;
   static constexpr bool kFp8 = sizeof(Stored) == 1;
   static constexpr int kDimQk = kQk;
   static constexpr int kDimV = smaller(kDimAll, 256);  ///< Of a tile: its accumulators take 128 registers.
@@ -82,10 +84,10 @@ struct TiledSmem {
 
   TENON_DEVICE void init(const ops::Cache& kv) {
     q_pipeline.init(kConsumerWarps, kWave);
-    k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1), Shape::kFp8 ? kWave : 1);
-    v_pipeline.init(kConsumerWarps, Shape::kFp8 ? kWave : 1);
-    packed_k_pipeline.init(kWave);
-    packed_v_pipeline.init(kWave);
+    k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1), Shape::kFp8 ? 2 * kWave : 1);
+    v_pipeline.init(kConsumerWarps, Shape::kFp8 ? 2 * kWave : 1);
+    packed_k_pipeline.init(2 * kWave);
+    packed_v_pipeline.init(2 * kWave);
     work_pipeline.init((kConsumerWarps + (Shape::kFp8 ? 3 : 2)) * kWave);
     v_edge_landed.init(1);
     work_wanted.init(1);

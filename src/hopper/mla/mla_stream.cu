@@ -11,7 +11,7 @@ namespace tenon::hopper {
 namespace {
 
 template <class Stored>
-using Shape = StreamShape<Stored, kMaxLatent + kMaxRope, kMaxLatent, true>;
+using Shape = StreamShape<Operand<Stored>, Stored, kMaxLatent + kMaxRope, kMaxLatent, true>;
 using Params = StreamParams<MlaProblem>;
 
 template <class Stored>

@@ -220,7 +220,7 @@ CASES = [
         "paged_attention",
         paged_call,
         sample={"q_lens": [1, 2], "scales": "scalar", "out_scale": 0.5, "alibi": True, "sinks": True},
-        configurations={"a prompt among decodes": {"kv_lens": [700, 40], "q_lens": [1, 17]}},
+        configurations={"a prompt among decodes": {"kv_lens": [700, 40], "q_lens": [1, 35]}},
         draw=draw_paged_attention,
         tokens=("q out", "lse"),
         free_sizes={("block_table", 1)},
