@@ -42,11 +42,10 @@ inline uint32_t redux_or(uint32_t value) {
 inline void cp_async(Pack* target, const void* source, bool live = true) {
   model::start_copy(smem_address(target), live ? source : nullptr, sizeof(Pack));
 }
-inline void cp_async_once(Pack* target, const void* source, bool live) { cp_async(target, source, live); }
-template <int kCount, int kTargetStep, int kSourceStep>
-void cp_async_strided(Pack* target, const void* source) {
+template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce, class Live>
+void cp_async_row(Pack* target, const void* source, Live live) {
   for (int i = 0; i < kCount; ++i)
-    cp_async(target + i * kTargetStep / 16, static_cast<const char*>(source) + i * kSourceStep);
+    cp_async(target + i * kTargetStep / 16, static_cast<const char*>(source) + i * kSourceStep, live(i));
 }
 inline void cp_async(float* target, const float* source) {
   model::start_copy(smem_address(target), source, sizeof(float));

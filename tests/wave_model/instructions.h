@@ -66,7 +66,7 @@ inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 inline void grid_dependency_wait() {}
 inline void prefetch(const void* /*address*/) {}
 
-inline void device_fence() {}
+inline int count_arrival(int* counter, int term) { return atomicAdd(counter, term); }
 /// Other lanes run first, so that one which polls does not keep them from it.
 inline int load_counter(const int* counter) {
   bool others_ran = false;

@@ -30,8 +30,8 @@ DECODE = (
     Workload("MLA on an fp8 cache", r"mla_stream<Fp8, true>"),
     Workload("bf16 linear", r"linear_stream<Bf16, 1, 16, true>"),
     Workload("block-fp8 linear", r"linear_stream<Fp8, 1, 16, true>"),
-    Workload("attention on a bf16 cache", r"attention_stream<Bf16, Bf16, Access 0>"),
-    Workload("attention on an fp8 cache", r"attention_stream<Bf16, Fp8, Access 0>"),
+    Workload("attention on a bf16 cache", r"attention_stream<Bf16, Bf16, Access 0, 256>"),
+    Workload("attention on an fp8 cache", r"attention_stream<Bf16, Fp8, Access 0, 256>"),
 )
 _LARGE_TILE = r"TileShape<256, 256, .*>"
 COMPUTE_BOUND = (

@@ -28,8 +28,8 @@
 // bits.
 //
 // Counters in device memory. count_round(counter, period) adds 1 atomically, wraps to 0 at `period`, and returns
-// the old value. load_counter reads past the SM's own cache. device_fence() both releases and acquires, for the
-// whole device.
+// the old value. count_arrival(counter, term) adds, and both releases and acquires for the whole device;
+// load_counter acquires.
 //
 // kSmemBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //

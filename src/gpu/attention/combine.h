@@ -20,6 +20,9 @@ namespace tenon::gpu {
 /// A tile's counter has three fields of 10 bits: the teams that have arrived, that stay, and that have left.
 inline constexpr int kMaxSplits = 1023;
 
+/// For numbers that are not negative, which takes fewer instructions.
+TENON_DEVICE int quotient(int a, int b) { return static_cast<int>(static_cast<uint32_t>(a) / static_cast<uint32_t>(b)); }
+
 /// Which of a tile's KV splits a team has, and the slots of them all.
 struct Split {
   int index, count;
@@ -111,7 +114,12 @@ class Partials {
   TENON_DEVICE float* partial_row(const Work& work, int index) const {
     return o(work.split.slot(work.split.index), index);
   }
-  TENON_DEVICE int width() const { return width_; }
+#ifdef __CUDACC__  // KNOB
+  unsigned* dbg = getenv("KD") ? (unsigned*)atoll(getenv("KD")) : nullptr;  // KNOB
+  TENON_DEVICE void stamp(int i) const { if (dbg && lane() == 0) { unsigned t; asm volatile("mov.u32 %0, %globaltimer_lo;" : "=r"(t)); dbg[block_number() * 16 + i] = t; } }  // KNOB
+#else  // KNOB
+  TENON_DEVICE void stamp(int) const {}  // KNOB
+#endif  // KNOB
 
   /// Writes four elements of a live row, from the tile's first_dim + d, to the output or to the team's slot.
   template <bool kRegular = false>
@@ -140,15 +148,18 @@ class Partials {
   TENON_DEVICE void join(const AttentionProblem& problem, const Work& work, const Team& team, bool may_stay) const {
     int* const counter = counters_ + 1 + work.split.slot(0);
     const int wave = uniform(team.wave());
+    stamp(6);  // KNOB
     // This team has been counted, so 0 means that the count has gone round.
     const bool stays = wave == 0 && uniform(may_stay ? load_counter(counters_) : 1) == 0;
     team.sync();
     const int share = uniform(team.broadcast(wave == 0 ? arrive(counter, uniform(work.split.count), stays) : 0));
     const int helpers = share / kField;
+    stamp(7);  // KNOB
     if (helpers == 0) return;
     const bool leads = wave == 0 && lane() == 0;
     const int left = leads && helpers > 1 ? atomicAdd(counter, kField * kField) : 0;
     combine(problem, uniform(work), wave * helpers + share % kField, Team::kWaves * helpers);
+    stamp(8);  // KNOB
     if (leads && left / (kField * kField) == helpers - 1) *counter = 0;
   }
 
@@ -161,13 +172,11 @@ class Partials {
 
   /// For a wave. Returns kField * (the teams that combine) + (this one's place among them), or 0 if it is not one of them.
   static TENON_DEVICE int arrive(int* counter, int splits, bool stays) {
-    device_fence();
     const int own = stays ? 1 + kField : 1;
-    const int before = uniform(lane() == 0 ? atomicAdd(counter, own) : 0);
+    const int before = uniform(lane() == 0 ? count_arrival(counter, own) : 0);
     if (!stays && before != splits - 1) return 0;
     int now = before + own;
     while (now % kField < splits) now = uniform(load_counter(counter));
-    device_fence();
     return larger(now / kField % kField, 1) * kField + before / kField;
   }
 

@@ -154,20 +154,20 @@ class SplitKvScheduler {
     const auto queries = larger(static_cast<int>(wave_max(run.queries)), 1);
     teams_ = teams;
     members_ = params.slices.value * problem.kv.heads * ceil_div(queries * problem.group, kBlockM);
-    const int workers = clamped(divide(teams, members_), 1, params.max_workers);
-    worker_ = divide(team, members_);
+    const int workers = clamped(quotient(teams, members_), 1, params.max_workers);
+    worker_ = quotient(team, members_);
     member_ = team - worker_ * members_;
 
     const int64_t run_end = problem.batch > 1 ? inclusive_scan(run.cost) : uniform(run.cost);
     const int64_t padded = shuffle(run_end, kWave - 1) + workers - 1;
-    share_ = padded <= INT32_MAX ? divide(static_cast<int>(padded), workers) : padded / workers;
+    share_ = padded <= INT32_MAX ? quotient(static_cast<int>(padded), workers) : padded / workers;
     const int holder = first_lane(run_end > worker_ * share_);
     next_ = holder * ceil_div(problem.batch, kWave);
     end_ = problem.batch;
     start_ = shuffle(run_end - run.cost, holder % kWave) - worker_ * share_;
     announcing_ = workers * members_;
 
-    const int each = divide(problem.batch + workers - 1, workers);
+    const int each = quotient(problem.batch + workers - 1, workers);
     const float most = static_cast<float>(each) * static_cast<float>(wave_max(run.longest));
     if (workers == 1 || most <= params.shape.alone * (static_cast<float>(share_) + static_cast<float>(params.shape.join))) {
       next_ = smaller(worker_ * each, problem.batch);
@@ -177,10 +177,6 @@ class SplitKvScheduler {
       announcing_ = 0;
     }
     if (worker_ >= workers || team >= teams) next_ = end_ = members_ = announcing_ = 0;
-  }
-
-  static TENON_DEVICE int divide(int a, int b) {
-    return static_cast<int>(static_cast<uint32_t>(a) / static_cast<uint32_t>(b));
   }
 
   int teams_, members_;  ///< In the launch, and in a worker

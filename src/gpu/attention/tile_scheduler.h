@@ -75,24 +75,28 @@ class TileScheduler {
     const Load load(problem, params, s);
     const int splits = splits_of(load, params, splits_per_step_);
     const int per_head = load.m_blocks * splits;
-    const int all_heads = problem.kv.heads * params.slices;
-    const int section = smaller(ceil_div(ceil_div(2 * sms_, per_head), params.dies) * params.dies, all_heads);
-    // The first section is the short one, as the last must end evenly.
-    const int missing = (section - all_heads % section) % section;
-    const int section_end = ((within / per_head + missing) / section + 1) * section - missing;
-    const int first_head = larger(section_end - section, 0);
-    const int heads = section_end - first_head;
-    within -= first_head * per_head;
-    const int head = first_head + within % heads;
-    const int split = within / heads % splits;
-    const int m_block = load.m_blocks - 1 - within / heads / splits;
-
-    const RowTile tile{s, head / params.slices, m_block * kBlockM, head % params.slices * params.width};
+    int first_head = 0;
+    int heads = load.heads;
+    if (int64_t{per_head} * (heads - 1) >= 2 * sms_) {
+      // The first section is the short one, as the last must end evenly.
+      const int section = quotient(quotient(2 * sms_ - 1, per_head) + params.dies, params.dies) * params.dies;
+      const int end = heads - quotient(heads - 1 - quotient(within, per_head), section) * section;
+      first_head = larger(end - section, 0);
+      heads = end - first_head;
+      within -= first_head * per_head;
+    }
+    const int rest = quotient(within, heads);
+    const int head = first_head + within - rest * heads;
+    const int from_last = splits > 1 ? quotient(rest, splits) : rest;
+    const int kv_head = params.slices > 1 ? quotient(head, params.slices) : head;
+    const RowTile tile{s, kv_head, (load.m_blocks - 1 - from_last) * kBlockM, (head - kv_head * params.slices) * params.width};
     const Keys keys(problem, params, tile);
+    if (splits == 1) return {tile, {keys.begin, keys.begin + keys.steps * kBlockN}, {0, 1, 0, 0, 0}};
+
+    const int split = rest - from_last * splits;
     const int count = smaller(splits, keys.steps);
-    const auto start = [&](int i) {
-      return keys.begin + (keys.steps / count * i + smaller(keys.steps % count, i)) * kBlockN;
-    };
+    const int each = quotient(keys.steps, count);
+    const auto start = [&](int i) { return keys.begin + (each * i + smaller(keys.steps - each * count, i)) * kBlockN; };
     return {tile, {start(split), start(split + 1)}, {split, split < count ? count : 0, number - split * heads, heads, 0}};
   }
 

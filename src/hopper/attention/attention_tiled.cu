@@ -12,7 +12,7 @@
 // the next KV tile and PV of the last, then runs the online softmax under the others' wgmmas. The next KV tile may
 // belong to the next work, so the tensor cores do not idle between those.
 #ifndef TENON_WAVE_MODEL  // KNOB
-#define VARIANTS  // KNOB
+#undef VARIANTS  // KNOB
 #endif  // KNOB
 #include <numeric>
 
@@ -38,7 +38,9 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
     smem.init(params.problem.kv);
   }
   __syncthreads();
+  if (warp == 0) params.partials.stamp(1);  // KNOB
   grid_dependency_wait();
+  if (warp == 0) params.partials.stamp(2);  // KNOB
 
   if (warp < Smem::kConsumerWarps) {
     if constexpr (Shape::kWarpgroups > 1) setmaxnreg_inc<Shape::kConsumerRegisters>();
@@ -48,11 +50,11 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
   const int role = warp - Smem::kConsumerWarps;
   if (role == 0) schedule(params, smem);
   if constexpr (Shape::kFp8) {
-    if (role == 1 || role == 2) widen_tiles(params.problem, smem, role - 1);
-    if (role == 3) load_packed(params, smem);
+    if (role > 0) widen_tiles(params.problem, smem, role - 1);
   } else {
     if (role == 1) load_k(params, smem);
     if (role == 2) load_v(params, smem);
+    if (role == 3) load_queries(params.problem, smem);
   }
 }
 

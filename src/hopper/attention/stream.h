@@ -41,7 +41,9 @@ struct StreamParams {
 
   template <class Shape>
   static void derive(const Problem& problem, const ops::DeviceInfo& device, Config& config) {
-    config = {.block_m = Shape::kBlockM, .block_n = kStreamKeys, .stages = StreamSmem<Shape>::kSlots, .splits = config.splits};
+    config.block_m = Shape::kBlockM;
+    config.block_n = kStreamKeys;
+    config.stages = StreamSmem<Shape>::kSlots;
     SplitKvParams::derive(problem, device, shape_of<Shape>(), config);
   }
 };
@@ -87,8 +89,11 @@ TENON_DEVICE void post_first(const StreamParams<Problem>& params, StreamSmem<Sha
       problem, params.schedule, block_number(), smaller(params.schedule.teams, sms * Shape::kBlocksPerSm),
       [&](const Work& guess) { StreamProducer<Shape>::prefetch_first(problem, guess); },
       [&] {
+        params.partials.stamp(1);  // KNOB
         if (!beside) grid_dependency_wait();
+        params.partials.stamp(2);  // KNOB
       });
+  params.partials.stamp(3);  // KNOB
   if (scheduler.announcing() > 0 && lane() == 0) params.partials.announce(scheduler.announcing());
   post(smem, scheduler, work, 0);
 }
@@ -96,7 +101,7 @@ TENON_DEVICE void post_first(const StreamParams<Problem>& params, StreamSmem<Sha
 template <class Shape, class Problem>
 TENON_DEVICE void produce(const StreamParams<Problem>& params, StreamSmem<Shape>& smem, bool schedules) {
   StreamProducer<Shape> producer;
-  for (uint32_t count = 0; smem.wait_work(count).sequence.queries > 0; ++count) {
+  for (uint32_t count = 0; uniform(smem.wait_work(count).sequence.queries) > 0; ++count) {
     producer.run(params.problem, smem.works[count], smem);
     smem.work_pipeline.release_lanes(count);
     if (!schedules) continue;
@@ -112,7 +117,7 @@ TENON_DEVICE void consume(const StreamParams<Problem>& params, StreamSmem<Shape>
   const Problem& problem = params.problem;
   const WarpgroupTeam<> team{smem.softmax[warpgroup].mailbox, {1 + warpgroup}};
   PipelineState<StreamSmem<Shape>::kSlots> state;
-  for (uint32_t count = 0; smem.wait_work(count).sequence.queries > 0; ++count) {
+  for (uint32_t count = 0; uniform(smem.wait_work(count).sequence.queries) > 0; ++count) {
     const auto own = [&] { return smem.works[count].share(warpgroup, Shape::kWarpgroups, Shape::kTallRows); };
     const int rows = uniform(own().rows_left(problem));
     if (Shape::kWarpgroups > 1 && rows <= 0) {
@@ -134,6 +139,7 @@ TENON_DEVICE void stream(const StreamParams<Problem>& params) {
   const int warp = uniform(wave_index());
   const bool schedules = warp == 4 * Shape::kWarpgroups;
   const bool beside = !Shape::kLatent && params.problem.other_max_queries > 0;
+  if (schedules) params.partials.stamp(0);  // KNOB
   if (thread_index() == 0) smem.init();
   __syncthreads();
   if (schedules) {

@@ -18,6 +18,7 @@ class StreamConsumer {
   template <class Problem, class Read>
   TENON_DEVICE void run(const Problem& problem, const Partials& partials, Read work, State& state) {
     load_queries(problem, work());
+    partials.stamp(4);  // KNOB
     const StreamKeys keys = uniform(StreamKeys(problem, work()));
     const KeyRange unmasked = uniform(work().unmasked(problem, kRows));
     TENON_UNROLL
@@ -25,7 +26,9 @@ class StreamConsumer {
     TENON_NO_UNROLL
     for (int key = keys.begin; key < keys.end; key += kStreamKeys)
       step(problem, state, key, key < unmasked.begin || key + kStreamKeys > unmasked.end);
+    partials.stamp(5);  // KNOB
     epilogue(problem, partials, work());
+    partials.stamp(9);  // KNOB
   }
 
  private:

@@ -2,8 +2,13 @@
 //
 // It copies each key's row by itself, with cp.async, so pages of any size cost the same. Where a row lies is up to
 // the problem alone: `table_entry` and `place`. A row that is not live, and the padding of a head, arrive as zeros.
+//
+// Each warp takes 16 keys of a step. Half of its lanes find one row of K each, and the other half those of V.
 #pragma once
 
+#include <climits>
+
+#include "hopper/attention/gathered_row.h"
 #include "hopper/attention/stream_smem.h"
 
 namespace tenon::hopper {
@@ -15,31 +20,33 @@ class StreamProducer {
 
   template <class Problem>
   TENON_DEVICE void run(const Problem& problem, const Work& work, Smem& smem) {
-    const StreamKeys keys(problem, work);
+    const StreamKeys keys = uniform(StreamKeys(problem, work));
     if (keys.begin >= keys.end) return;
-    const auto own_key = [&](int first, int i) { return clamped(first + row(i), keys.live.begin, keys.live.end - 1); };
-    int entries[kOwnRows];
-    TENON_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) entries[i] = problem.table_entry(work.sequence, own_key(keys.begin, i));
+    const Sequence s = uniform(work.sequence);
+    const bool of_values = !Shape::kLatent && lane() >= kWarpKeys;
+    const ops::CacheSide& side = of_values ? problem.kv.v : problem.kv.k;
+    const Rows rows(side, work.kv_head);
+    const int own = first_key() + lane() % kWarpKeys;
+    const auto nearest_live = [&](int key) { return clamped(key, keys.live.begin, keys.live.end - 1); };
+    int entry = problem.table_entry(s, nearest_live(keys.begin + own));
 
     TENON_NO_UNROLL
-    for (int key = keys.begin; key < keys.end; key += kStreamKeys) {
-      Row rows[kOwnRows];
-      TENON_UNROLL
-      for (int i = 0; i < kOwnRows; ++i) {
-        rows[i] = {problem.place(work.sequence, own_key(key, i), entries[i]), own_key(key, i) == key + row(i)};
-        entries[i] = problem.table_entry(work.sequence, own_key(key + kStreamKeys, i));
-      }
+    for (int first = keys.begin; first < keys.end; first += kStreamKeys) {
+      const int key = first + own;
+      const ops::KeyPlace place = problem.place(s, nearest_live(key), entry);
+      entry = problem.table_entry(s, nearest_live(key + kStreamKeys));
+      const auto live = static_cast<uint32_t>(key - keys.live.begin) < static_cast<uint32_t>(keys.live.end - keys.live.begin);
+      const GatheredRow row{rows.at(place), live};
       Mbarrier& k_full = smem.pipeline.acquire(state_);
-      copy<Shape::kKeyPanels>(smem.slots[state_], problem.kv.k, work.kv_head, rows);
-      if constexpr (sizeof(Stored) == 1 && !Shape::kLatent) {
-        copy_scales(&smem.token_scales[state_][0].low, problem.kv.k, work.kv_head, rows);
-        copy_scales(&smem.token_scales[state_][0].high, problem.kv.v, work.kv_head, rows);
+      copy<Shape::kKeyPanels>(smem.slots[state_], row, 0, problem.kv.k.head_size);
+      if (sizeof(Stored) == 1 && !Shape::kLatent && side.token_scales) {
+        FloatPair& scales = smem.token_scales[state_][own];
+        cp_async(of_values ? &scales.high : &scales.low, side.scale_at(place.block, work.kv_head, place.token));
       }
       publish(k_full);
       if constexpr (!Shape::kLatent) {
         Mbarrier& v_full = smem.pipeline.acquire(state_);
-        copy<Shape::kValuePanels>(smem.slots[state_], problem.kv.v, work.kv_head, rows);
+        copy<Shape::kValuePanels>(smem.slots[state_], row, kWarpKeys, problem.kv.v.head_size);
         publish(v_full);
       }
     }
@@ -56,50 +63,46 @@ class StreamProducer {
       const ops::KeyPlace place = problem.place(work.sequence, key);
       TENON_UNROLL
       for (int d = 0; d < Shape::kKeyPanels * kBoxWidth; d += 128 / sizeof(Stored)) {
-        if (Shape::kLatent || d < problem.kv.k.head_size) prefetch(row_of(problem.kv.k, work.kv_head, place) + d);
-        if (!Shape::kLatent && d < problem.kv.v.head_size) prefetch(row_of(problem.kv.v, work.kv_head, place) + d);
+        if (Shape::kLatent || d < problem.kv.k.head_size) prefetch(Rows(problem.kv.k, work.kv_head).at(place) + d);
+        if (!Shape::kLatent && d < problem.kv.v.head_size) prefetch(Rows(problem.kv.v, work.kv_head).at(place) + d);
       }
     }
   }
 
  private:
   using Stored = Shape::Stored;
-  static constexpr int kChunk = 16 / sizeof(Stored);     ///< Elements in one copy
-  static constexpr int kLanes = kBoxWidth / kChunk;      ///< Neighbours that copy a row of a panel
-  static constexpr int kOwnRows = kStreamKeys * kLanes / kWarpgroup;
+  static constexpr int kWarpKeys = kStreamKeys / 4;
+  static constexpr int kChunk = 16 / sizeof(Stored);  ///< Elements in one copy
+  static constexpr int kLanes = kBoxWidth / kChunk;   ///< Neighbours that copy a row of a panel
 
-  struct Row {
-    ops::KeyPlace place;
-    bool live;
+  /// One head's rows of K or V
+  struct Rows {
+    const Stored* first;
+    int64_t block_stride, token_stride;
+
+    TENON_DEVICE Rows(const ops::CacheSide& side, int head)
+        : first(static_cast<const Stored*>(side.data) + head * side.head_stride),
+          block_stride(side.block_stride),
+          token_stride(side.token_stride) {}
+    TENON_DEVICE const Stored* at(ops::KeyPlace place) const {
+      return first + static_cast<uint32_t>(place.block) * block_stride + static_cast<uint32_t>(place.token) * token_stride;
+    }
   };
 
-  static TENON_DEVICE int thread() { return static_cast<int>(threadIdx.x % kWarpgroup); }
-  static TENON_DEVICE int part() { return static_cast<int>(threadIdx.x % kLanes); }
-  static TENON_DEVICE int row(int i) { return thread() / kLanes + i * (kWarpgroup / kLanes); }
+  static TENON_DEVICE int first_key() { return static_cast<int>(threadIdx.x / kWave % 4) * kWarpKeys; }
 
-  static TENON_DEVICE const Stored* row_of(const ops::CacheSide& side, int head, ops::KeyPlace place) {
-    return static_cast<const Stored*>(side.data) + head * side.head_stride + place.block * side.block_stride +
-           place.token * side.token_stride;
-  }
-
+  /// Lane first_lane + i has the row of the warp's key i.
   template <int kPanels>
-  static TENON_DEVICE void copy(Smem::Slot& slot, const ops::CacheSide& side, int head, const Row (&rows)[kOwnRows]) {
+  static TENON_DEVICE void copy(Smem::Slot& slot, GatheredRow rows, int first_lane, int head_size) {
+    const int part = lane() % kLanes;
     TENON_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) {
-      const Stored* const source = row_of(side, head, rows[i].place) + part() * kChunk;
-      TENON_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        cp_async_once(&slot[panel].chunk(row(0), part()) + i * kWarpgroup, source + panel * kBoxWidth,
-                      rows[i].live && (Shape::kLatent || panel * kBoxWidth + part() * kChunk < side.head_size));
-      }
+    for (int first = 0; first < kWarpKeys; first += kWave / kLanes) {
+      const int own = first + lane() / kLanes;
+      const GatheredRow row = shuffle(rows, first_lane + own);
+      const int size = !row.live() ? 0 : Shape::kLatent ? INT_MAX : head_size - part * kChunk;
+      cp_async_row<kPanels, sizeof(slot[0]), kBoxWidth * sizeof(Stored), true>(
+          &slot[0].chunk(first_key() + own, part), row.chunk(part), [&](int panel) { return panel * kBoxWidth < size; });
     }
-  }
-
-  /// To every other float from `first`
-  static TENON_DEVICE void copy_scales(float* first, const ops::CacheSide& side, int head, const Row (&rows)[kOwnRows]) {
-    if (!side.token_scales || part() != 0) return;
-    TENON_UNROLL
-    for (int i = 0; i < kOwnRows; ++i) cp_async(first + 2 * row(i), side.scale_at(rows[i].place.block, head, rows[i].place.token));
   }
 
   TENON_DEVICE void publish(Mbarrier& full) {

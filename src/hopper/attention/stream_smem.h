@@ -56,13 +56,13 @@ struct StreamSoftmaxSmem {
   struct alignas(16) TwoRows {
     float scale[2], max[2];
   };
-  struct Place {
-    KeyRange seen;
+  struct Bias {
     int position;
     float slope;
   };
   TwoRows pairs[kRows / 2];
-  Place places[kRows];
+  KeyRange seen[kRows];
+  Bias biases[Shape::kLatent ? 1 : kRows];
   Four of_warps[kRows];  ///< A number from each warp
   alignas(8) float factors[kRows];
   Pack votes[3];
@@ -80,6 +80,8 @@ struct StreamSmem {
        Shape::kWarpgroups * (sizeof(StreamRows<Shape>) + sizeof(StreamSoftmaxSmem<Shape>))) /
           (sizeof(Slot) + sizeof(TokenScales)),
       14);
+
+  static_assert(kSlots >= 2);
 
   StreamRows<Shape> rows[Shape::kWarpgroups];
   Ring<Slot, kSlots> slots;  ///< Each step takes one for K and then one for V, or in MLA one for both.

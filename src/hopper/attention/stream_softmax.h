@@ -29,7 +29,8 @@ class TransposedSoftmax {
                                      int index, float scale) {
     smem.pairs[index / 2].scale[index % 2] = scale;
     smem.pairs[index / 2].max[index % 2] = -INFINITY;
-    smem.places[index] = {problem.seen_by(s, row.query), s.position(row.query), problem.slope(s.index, row.head) * kLog2E};
+    smem.seen[index] = problem.seen_by(s, row.query);
+    if (!Shape::kLatent) smem.biases[index] = {s.position(row.query), problem.slope(s.index, row.head) * kLog2E};
   }
 
   /// Replaces the dot products of the keys from `key` by P. Returns whether the accumulators must be rescaled by
@@ -85,10 +86,13 @@ class TransposedSoftmax {
   TENON_DEVICE void bias_and_mask(const AttentionProblem& problem, Scores& scores, int first_key) const {
     if (!Shape::kLatent && problem.soft_cap > 0) each_acc(scores, [&](float& z, int, int, int) { z = soft_capped(problem, z); });
     each_acc(scores, [&](float& z, int i, int t, int j) {
-      const typename Smem::Place place = smem_.places[row(t, j)];
       const int key = first_key + 8 * i;
-      if (!Shape::kLatent) z -= place.slope * fabsf(static_cast<float>(place.position - key));
-      z = key >= place.seen.begin && key < place.seen.end ? z : -INFINITY;
+      if constexpr (!Shape::kLatent) {
+        const typename Smem::Bias bias = smem_.biases[row(t, j)];
+        z -= bias.slope * fabsf(static_cast<float>(bias.position - key));
+      }
+      const KeyRange seen = smem_.seen[row(t, j)];
+      z = key >= seen.begin && key < seen.end ? z : -INFINITY;
     });
   }
 

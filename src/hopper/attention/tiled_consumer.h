@@ -17,7 +17,9 @@ class TiledConsumer {
   TENON_DEVICE void run() {
     if (warpgroup() == kWarpgroups - 1) pass_turn();
     while (begin_work()) {
+      params_.partials.stamp(4);  // KNOB
       const bool split = run_of_work();
+      params_.partials.stamp(5);  // KNOB
       const Work work = own_work(work_count_ - 1);
       epilogue(work, softmax_, split);
       if (split && uniform(work.rows_left(problem_)) > 0) {

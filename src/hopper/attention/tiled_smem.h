@@ -9,6 +9,8 @@
 
 namespace tenon::hopper {
 
+inline constexpr int kWideningWarps = 3;
+
 /// For heads padded to kDimQk and kDimAll elements.
 template <class PvType, class StoredType, int kQk, int kDimAll, int kVariant = 0>
 struct TiledShape {
@@ -24,11 +26,12 @@ struct TiledShape {
   static constexpr int kWarpgroups = kDimQk == 64 && kVariant == 0 ? 3 : kDimQk == 512 && kFp8 ? 1 : 2;
   static constexpr int kBlockM = 64 * kWarpgroups;
   /// The most keys that smem holds two stages of, and for fp8 a packed one too
-  static constexpr int kBlockN = kWarpgroups == 3 ? 96 : kVariant == 2 ? 192 : kDimQk <= 128 ? 128 : kDimQk == 192 ? (kFp8 ? 96 : 128) : kDimQk == 256 ? (kFp8 ? 64 : 80) : 32;
+  static constexpr int kBlockN = kWarpgroups == 3 ? 96 : kVariant == 2 ? 176 : kDimQk <= 128 ? 128 : kDimQk == 192 ? (kFp8 ? 96 : 128) : kDimQk == 256 ? (kFp8 ? 64 : 80) : 32;
   /// They share what the block began with.
   static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : 224;
   static constexpr int kProducerRegisters = kDimV == 256 ? 40 : 56;
   static constexpr int kQueryStages = kDimQk <= 128 ? 2 : 1;
+  static constexpr int kPackedStages = kDimQk == 64 ? 2 : 1;
 };
 
 struct TiledParams {
@@ -49,7 +52,7 @@ struct TiledSide {
   };
   /// As TMA brings it, 128 elements in a row of a box
   struct WideAndPacked : Wide {
-    Box<Shape::kBlockN> packed[ceil_div(kDim, 2 * kBoxWidth)];
+    Ring<Box<Shape::kBlockN>[ceil_div(kDim, 2 * kBoxWidth)], Shape::kPackedStages> packed;
   };
   using Type = std::conditional_t<Shape::kFp8, WideAndPacked, Wide>;
 };
@@ -73,7 +76,7 @@ struct TiledSmem {
   Ring<Posted, 4> posted;
   Pipeline<Shape::kQueryStages> q_pipeline;
   Pipeline<2> k_pipeline, v_pipeline;
-  Pipeline<1> packed_k_pipeline, packed_v_pipeline;
+  Pipeline<Shape::kPackedStages> packed_k_pipeline, packed_v_pipeline;
   Pipeline<4> work_pipeline;
   Mbarrier v_edge_landed, work_wanted;
   int mailboxes[Shape::kWarpgroups];
@@ -84,11 +87,11 @@ struct TiledSmem {
 
   TENON_DEVICE void init(const ops::Cache& kv) {
     q_pipeline.init(kConsumerWarps, kWave);
-    k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1), Shape::kFp8 ? 2 * kWave : 1);
-    v_pipeline.init(kConsumerWarps, Shape::kFp8 ? 2 * kWave : 1);
-    packed_k_pipeline.init(2 * kWave);
-    packed_v_pipeline.init(2 * kWave);
-    work_pipeline.init((kConsumerWarps + (Shape::kFp8 ? 3 : 2)) * kWave);
+    k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1), Shape::kFp8 ? kWideningWarps * kWave : 1);
+    v_pipeline.init(kConsumerWarps, Shape::kFp8 ? kWideningWarps * kWave : 1);
+    packed_k_pipeline.init(kWideningWarps * kWave);
+    packed_v_pipeline.init(kWideningWarps * kWave);
+    work_pipeline.init((kConsumerWarps + 3) * kWave);
     v_edge_landed.init(1);
     work_wanted.init(1);
     Mbarrier::fence_init();

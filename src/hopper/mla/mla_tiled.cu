@@ -216,10 +216,10 @@ class KvProducer {
       for (int i = 0; i < kOwnRows; ++i) {
         const int64_t offset =
             task.params.problem.row_offset(entries.of_row[i], smaller(first_key + row(i), end - 1));
-        cp_async_strided<kLatentBoxes + 1, sizeof(Box<kBlockN>), kBoxWidth * sizeof(Stored)>(
+        cp_async_row<kLatentBoxes + 1, sizeof(Box<kBlockN>), kBoxWidth * sizeof(Stored), false>(
             &task.smem.stages[copied_][0].chunk(row(i), part() * (8 / kLanes)),
             static_cast<const Stored*>(task.params.problem.kv.k.data) + offset +
-                part() * (kBoxWidth / kLanes));
+                part() * (kBoxWidth / kLanes), [](int /*box*/) { return true; });
       }
       if (!kPacked) task.smem.kv_ready[copied_].cp_async_arrive();
       copied_.advance();

@@ -71,19 +71,21 @@ TENON_DEVICE void cp_async(Pack* target, const void* source, bool live = true) {
                "l"(source), "r"(live ? 16 : 0)
                : "memory");
 }
-/// The same for data that is read once.
-TENON_DEVICE void cp_async_once(Pack* target, const void* source, bool live) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(smem_address(target)),
-               "l"(source), "r"(live ? 16 : 0), "l"(evict_first())
-               : "memory");
-}
-/// kCount of them, so many bytes apart. The offsets go into the instructions.
-template <int kCount, int kTargetStep, int kSourceStep>
-TENON_DEVICE void cp_async_strided(Pack* target, const void* source) {
-  if constexpr (kCount > 1) cp_async_strided<kCount - 1, kTargetStep, kSourceStep>(target, source);
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16;" ::"r"(smem_address(target)), "l"(source),
-               "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep)
-               : "memory");
+/// kCount of them, so many bytes apart, of which number i is live(i). The offsets go into the instructions.
+template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce, class Live>
+TENON_DEVICE void cp_async_row(Pack* target, const void* source, Live live) {
+  if constexpr (kCount > 1) cp_async_row<kCount - 1, kTargetStep, kSourceStep, kReadOnce>(target, source, live);
+#define TENON_PLACES \
+  "r"(smem_address(target)), "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep), "r"(live(kCount - 1) ? 16 : 0)
+  if constexpr (kReadOnce) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0 + %2], [%1 + %3], 16, %4, %5;" ::TENON_PLACES,
+        "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16, %4;" ::TENON_PLACES : "memory");
+  }
+#undef TENON_PLACES
 }
 TENON_DEVICE void cp_async(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(smem_address(target)), "l"(source)

@@ -66,9 +66,11 @@ TENON_DEVICE void fence_operand(Word& value) {
 TENON_DEVICE void grid_dependency_wait() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
 
-TENON_DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
 TENON_DEVICE int load_counter(const int* counter) {
-  return __hip_atomic_load(counter, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  return __hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
+}
+TENON_DEVICE int count_arrival(int* counter, int term) {
+  return __hip_atomic_fetch_add(counter, term, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
 TENON_DEVICE int count_round(int* counter, int period) {
   return static_cast<int>(

@@ -44,11 +44,14 @@ TENON_DEVICE void grid_dependency_wait() {
 #endif
 }
 
-TENON_DEVICE void device_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 TENON_DEVICE int load_counter(const int* counter) {
   int value = 0;
-  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
+}
+TENON_DEVICE int count_arrival(int* counter, int term) {
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %0;" : "+r"(term) : "l"(counter) : "memory");
+  return term;
 }
 TENON_DEVICE int count_round(int* counter, int period) {
   return static_cast<int>(atomicInc(reinterpret_cast<unsigned*>(counter), period - 1));
