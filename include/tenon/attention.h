@@ -37,7 +37,7 @@ struct AttentionArgs {
   Tensor alibi_slopes;         ///< [H] or [B, H]; fp32; optional
   Tensor sinks;                ///< [H]; fp32; optional
   Tensor out_scale;            ///< One fp32 element; optional
-  /// If false, every sequence is attended; those longer than max_query_len take a second pass.
+  /// If false, every sequence is attended, whatever its length.
   bool may_skip = true;
   bool zero_out = false;  ///< First fill `out`, which must be contiguous, so that rows of no sequence are 0.
   /// fp32, with any strides; only for an fp8 q, which it multiplies; 1 if absent. One element, [B, Hk] for

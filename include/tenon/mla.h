@@ -39,7 +39,7 @@ struct MlaAttentionArgs {
   Tensor q_scale;   ///< One fp32 element, only for fp8 queries; 1 if absent
   Tensor kv_scale;  ///< Likewise for an fp8 cache
   Shard shard;
-  /// If false, every sequence is attended; those longer than max_query_len take a second pass.
+  /// If false, every sequence is attended, whatever its length.
   bool may_skip = true;
   /// Gives an lse of -inf to a sequence that is skipped, and in a batch that is not empty to a token of none.
   bool clear_lse = false;

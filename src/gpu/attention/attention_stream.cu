@@ -25,7 +25,7 @@ constexpr int kSliceSteps = kSlice / 32;
 
 /// As measured on an H200.
 constexpr SplitKvShape kShape = {.teams_per_sm = kWavesPerSm, .block_m = 16, .block_n = kPanelKeys, .width = kSlice,
-                                 .overhead = 2, .join = 1, .alone = 1.06F};
+                                 .overhead = 2, .join = 1, .alone = 0.95F};
 
 struct Params {
   AttentionProblem problem;

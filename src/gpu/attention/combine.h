@@ -85,8 +85,8 @@ class Partials {
   Partials(const AttentionProblem& problem, const ops::Launch& launch, int slots, int rows, int width)
       : slots_(slots),
         rows_(smaller(rows, problem.max_queries * problem.group)),
-        width_(smaller(width, ceil_div(problem.kv.v.head_size, 8) * 8)),
-        strips_(width_ / 8),
+        width_(smaller(width, ceil_div(problem.kv.v.head_size, 16) * 16)),
+        strips_(width_ / 16),
         o_accum_(static_cast<float*>(launch.workspace)),
         counters_(launch.counters.data()) {}
 
@@ -180,9 +180,9 @@ class Partials {
     return larger(now / kField % kField, 1) * kField + before / kField;
   }
 
-  /// For wave `wave` of `waves`. A strip is eight elements of a row; neighbouring lanes share its splits.
+  /// For wave `wave` of `waves`. A strip is eight elements from each half of a row; neighbouring lanes share its splits.
   TENON_DEVICE void combine(const AttentionProblem& problem, const Work& work, int wave, int waves) const {
-    using Acc = Merged<true>;
+    using Acc = Merged<2, true>;
     const Split& split = work.split;
     int shift = 0;
     while (kInFlight << shift < split.count && 1 << shift < 32) ++shift;
@@ -201,7 +201,7 @@ class Partials {
           Acc part = Acc::empty();
           if (const int own = from + i * sharers + member; own < split.count) {
             const auto* const words = reinterpret_cast<const Raw<float>*>(o(split.slot(own), index) + d);
-            part = {to_floats<float>(*words), *lse(split.slot(own), index), 1};
+            part = {{to_floats<float>(words[0]), to_floats<float>(words[strips_.value])}, *lse(split.slot(own), index), 1};
           }
           return part;
         });
@@ -210,8 +210,12 @@ class Partials {
       if (member > 0 || strip >= strips) continue;
       const PackedRow row = work.row(problem, index);
       const int dim = work.first_dim + d;
-      const Floats result = scaled(acc.values, finalize_row(problem, row.token, row.head, acc.max, acc.sum, dim == 0));
-      write_elements<8>(problem, row, dim, result);
+      const float factor = finalize_row(problem, row.token, row.head, acc.max, acc.sum, dim == 0);
+      TENON_NO_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        write_elements<8>(problem, row, dim + half * width_ / 2, scaled(acc.values[0], factor));
+        acc.values[0] = acc.values[1];
+      }
     }
   }
 

@@ -7,11 +7,11 @@
 
 namespace tenon::gpu {
 
-/// A lane's elements of a merged row, before they are divided by `sum`. Both are relative to exp(max). One
-/// result alone is {out, lse, 1}. Logarithms are natural, or with kBase2 base 2.
-template <bool kBase2>
+/// A lane's kEights * 8 elements of a merged row, before they are divided by `sum`. Both are relative to exp(max).
+/// One result alone is {out, lse, 1}. Logarithms are natural, or with kBase2 base 2.
+template <int kEights, bool kBase2>
 struct Merged {
-  Floats values;
+  Floats values[kEights];
   float max, sum;
 
   static TENON_DEVICE Merged empty() { return {{}, -INFINITY, 0}; }
@@ -19,39 +19,41 @@ struct Merged {
   /// Adds read(0) ... read(kInFlight - 1), in a fixed order. All are read before any is used.
   template <int kInFlight, class Read>
   TENON_DEVICE void add(Read read) {
-    Merged parts[kInFlight + 1];
-    parts[kInFlight] = *this;
+    Merged parts[kInFlight];
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) parts[i] = read(i);
+    float largest = max;
     TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i) max = fmaxf(max, parts[i].max);
-    const float base = base_of(max);
-    values = {};
-    sum = 0;
+    for (int i = 0; i < kInFlight; ++i) largest = fmaxf(largest, parts[i].max);
+    rebase(largest);
     TENON_UNROLL
-    for (int i = 0; i <= kInFlight; ++i) {
-      const float weight = exp(parts[i].max - base);
-      sum += parts[i].sum * weight;
-      TENON_UNROLL
-      for (int e = 0; e < 8; ++e) values.v[e] += parts[i].values.v[e] * weight;
-    }
+    for (int i = 0; i < kInFlight; ++i) plus(parts[i], exp(parts[i].max - base_of(max)));
   }
 
   /// Adds those of each aligned group of `lanes` lanes, a power of two. All of the group get the same bits.
   TENON_DEVICE void add_lanes(int lanes) {
-    const float own = max;
-    max = group_max(max, lanes);
-    const float weight = exp(own - base_of(max));
-    sum = group_sum(sum * weight, lanes);
-    values = reduce_group(scaled(values, weight), lanes, [](Floats a, const Floats& b) {
-      TENON_UNROLL
-      for (int e = 0; e < 8; ++e) a.v[e] += b.v[e];
+    rebase(group_max(max, lanes));
+    *this = reduce_group(*this, lanes, [](Merged a, const Merged& b) {
+      a.plus(b, 1);
       return a;
     });
   }
 
  private:
   static TENON_DEVICE float exp(float x) { return kBase2 ? fast_exp2(x) : expf(x); }
+
+  TENON_DEVICE void rebase(float new_max) {
+    const float weight = exp(max - base_of(new_max));
+    max = new_max;
+    sum *= weight;
+    TENON_UNROLL
+    for (Floats& eight : values) eight = scaled(eight, weight);
+  }
+  TENON_DEVICE void plus(const Merged& other, float weight) {
+    sum += other.sum * weight;
+    TENON_UNROLL
+    for (int e = 0; e < 8 * kEights; ++e) values[e / 8].v[e % 8] += other.values[e / 8].v[e % 8] * weight;
+  }
 };
 
 }  // namespace tenon::gpu

@@ -16,7 +16,7 @@ constexpr int kMaxThreads = 256;
 template <class T, int kInFlight>
 __global__ void __launch_bounds__(kMaxThreads)
     merge_kernel(const MergeProblem problem, const Teams teams, const bool aligned) {
-  using Row = Merged<false>;
+  using Row = Merged<1, false>;
   const int64_t row = teams.row(block_index());
   const int64_t token = row / problem.heads;
   const auto head = static_cast<int>(row - token * problem.heads);
@@ -31,12 +31,12 @@ __global__ void __launch_bounds__(kMaxThreads)
       merged.template add<kInFlight>([&](int i) {
         const float own = problem.part_lse(first + i, token, head);
         const T* const source = problem.part_row<T>(first + i, token, head) + d;
-        return Row{to_floats<T>(load(source, own == -INFINITY ? 0 : count, aligned)), own, 1};
+        return Row{{to_floats<T>(load(source, own == -INFINITY ? 0 : count, aligned))}, own, 1};
       });
     }
     lse = merged.max + logf(merged.sum);
     const float divisor = problem.out_scale != nullptr ? merged.sum * *problem.out_scale : merged.sum;
-    const Floats result = scaled(merged.values, merged.sum == 0 ? 0 : 1 / divisor);
+    const Floats result = scaled(merged.values[0], merged.sum == 0 ? 0 : 1 / divisor);
     if (ops::is_fp8(problem.out_dtype)) {
       store(problem.out.row<Fp8>(token, head) + d, from_floats<Fp8>(result), count, aligned);
     } else {

@@ -68,10 +68,11 @@ struct Query {
   /// Moves a row of bf16 into fp16's range by a power of two, and returns what its products must be
   /// multiplied by.
   TENON_DEVICE float fit_to_fp16() {
-    float amax = 0x1p-100F;
+    uint32_t largest = 0;  // Magnitudes order like their bits, here moved up past the sign.
     TENON_UNROLL
-    for (int i = 0; i < kPacks; ++i) amax = fmaxf(amax, largest_magnitude(to_floats<Bf16>(packs[i])));
-    const float scale = power_of_two_below(quad_max(amax)) * 0x1p-14F;
+    for (int i = 0; i < 4 * kPacks; ++i) largest = larger(largest, larger(packs[i / 4].word[i % 4] << 1, packs[i / 4].word[i % 4] << 17));
+    const float amax = power_of_two_below(__builtin_bit_cast(float, largest >> 1));
+    const float scale = fmaxf(quad_max(amax), 0x1p-100F) * 0x1p-14F;
     const float inverse = fast_reciprocal(scale);
     TENON_UNROLL
     for (int i = 0; i < kPacks; ++i) packs[i] = from_floats<F16>(scaled(to_floats<Bf16>(packs[i]), inverse));

@@ -67,11 +67,7 @@ TENON_DEVICE void write_elements(const AttentionProblem& problem, const PackedRo
 /// Calls body(T, Stored), for 16-bit activations and a cache of the same type or of fp8.
 template <class Body>
 void with_cache_types(const AttentionProblem& problem, Body body) {
-#ifdef __CUDACC__  // KNOB
-  ops::is_fp8(problem.kv.dtype) ? body(Bf16{}, Fp8{}) : body(Bf16{}, Bf16{});  // KNOB
-#else  // KNOB
   with_16_bit_type(problem.dtype, [&](auto tag) { ops::is_fp8(problem.kv.dtype) ? body(tag, Fp8{}) : body(tag, tag); });
-#endif  // KNOB
 }
 
 /// Calls body<kDimQk, kDimV>() with the smallest head sizes, up to kMost, that kernels are compiled for and

@@ -5,7 +5,8 @@
 // its KV heads, so teams that read the same pages read them together. Each team derives all this from the
 // lengths on the device: there is no planning launch, and a captured graph stays balanced when they change.
 //
-// If handing the sequences out whole takes no longer than to split and combine them, that is done instead.
+// If the sequences are alike, it may be quicker to give each the same number of workers, or to hand them out whole,
+// which leaves fewer splits or none to combine.
 //
 // A sequence that lies within one share is finished there. Any other has a KV split in each worker that it
 // touches (combine.h). A team needs two slots: for a split that it continues, and one that it starts.
@@ -21,7 +22,7 @@ struct SplitKvShape {
   int block_m, block_n, width;  ///< A team's tile: packed rows, keys in a step, and elements of the output
   int overhead;                 ///< To begin and end a sequence takes as long as so many steps,
   int join;                     ///< and the combine as so many.
-  float alone;                  ///< How many times as fast a team runs when memory has no others to serve
+  float alone;                  ///< What a step takes when memory has no other teams to serve
 };
 
 struct SplitKvParams {
@@ -167,16 +168,34 @@ class SplitKvScheduler {
     start_ = shuffle(run_end - run.cost, holder % kWave) - worker_ * share_;
     announcing_ = workers * members_;
 
+    // Times are in steps, at the pace of a full GPU.
+    const SplitKvShape& shape = params.shape;
+    const auto longest = static_cast<int>(wave_max(run.longest));
+    const auto join = static_cast<float>(shape.join);
+    float time = static_cast<float>(share_ + shape.overhead) + 1.5F * join;
+    if (const int parts = quotient(workers, problem.batch); parts > 1) {
+      const int steps = larger(quotient(larger(longest - shape.overhead, 0) + parts - 1, parts), 1);
+      const float aligned = fmaxf(static_cast<float>(share_), static_cast<float>(shape.overhead + steps) * shape.alone) + join;
+      if (aligned <= time) {
+        time = aligned;
+        const int b = quotient(worker_, parts);
+        take(problem, b, 1, -shape.overhead - (worker_ - b * parts) * steps, steps);
+      }
+    }
     const int each = quotient(problem.batch + workers - 1, workers);
-    const float most = static_cast<float>(each) * static_cast<float>(wave_max(run.longest));
-    if (workers == 1 || most <= params.shape.alone * (static_cast<float>(share_) + static_cast<float>(params.shape.join))) {
-      next_ = smaller(worker_ * each, problem.batch);
-      end_ = smaller(next_ + each, problem.batch);
-      start_ = 0;
-      share_ = INT64_MAX / 2;
+    if (workers == 1 || static_cast<float>(each) * static_cast<float>(longest) * shape.alone <= time) {
+      take(problem, worker_ * each, each, 0, INT64_MAX / 2);
       announcing_ = 0;
     }
     if (worker_ >= workers || team >= teams) next_ = end_ = members_ = announcing_ = 0;
+  }
+
+  /// Makes the share lie in `count` sequences from `first`.
+  TENON_DEVICE void take(const AttentionProblem& problem, int first, int count, int64_t start, int64_t share) {
+    next_ = smaller(first, problem.batch);
+    end_ = smaller(first + count, problem.batch);
+    start_ = start;
+    share_ = share;
   }
 
   int teams_, members_;  ///< In the launch, and in a worker
@@ -195,6 +214,10 @@ TENON_DEVICE void each_work(const Problem& problem, const SplitKvParams& params,
   Work work = scheduler.start(problem, params, number, params.teams, guess, [] { grid_dependency_wait(); });
   if (scheduler.announcing() > 0 && team.wave() == 0 && lane() == 0) partials.announce(scheduler.announcing());
   for (; work.sequence.queries > 0; work = scheduler.next(problem, params)) {
+    if (kWave == 64) {  // So that they hold no vector registers meanwhile
+      scheduler = uniform(scheduler);
+      work = uniform(work);
+    }
     visit(work);
     if (!work.split.whole()) partials.join(problem, work, team, scheduler.ended());
   }

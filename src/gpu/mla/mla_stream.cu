@@ -213,7 +213,7 @@ constexpr int kBlocksPerSm = blocks_per_sm<Stored>(kSmemBytes);
 SplitKvShape shape_of(const MlaProblem& problem, const ops::DeviceInfo& device) {
   const int blocks = ops::is_fp8(problem.kv.dtype) ? blocks_per_sm<Fp8>(device.shared_bytes)
                                                    : blocks_per_sm<Bf16>(device.shared_bytes);
-  return {.teams_per_sm = blocks, .block_m = 16, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 2, .join = 1, .alone = 1.06F};
+  return {.teams_per_sm = blocks, .block_m = 16, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 2, .join = 1, .alone = 0.95F};
 }
 using Params = MlaParams<shape_of>;
 

@@ -222,7 +222,7 @@ class SplitAttention {
 
 /// The costs are as measured on an H200.
 SplitKvShape shape_of(const MlaProblem& /*problem*/, const ops::DeviceInfo& /*device*/) {
-  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 6, .join = 2, .alone = 1.06F};
+  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 6, .join = 2, .alone = 0.95F};
 }
 using Params = MlaParams<shape_of>;
 

@@ -36,7 +36,7 @@ struct StreamParams {
   template <class Shape>
   static SplitKvShape shape_of() {
     return {.teams_per_sm = Shape::kBlocksPerSm, .block_m = Shape::kBlockM, .block_n = kStreamKeys,
-            .width = Shape::kValuePanels * kBoxWidth, .overhead = 1, .join = 2, .alone = 1.5F};
+            .width = Shape::kValuePanels * kBoxWidth, .overhead = 1, .join = 2, .alone = 0.65F};
   }
 
   template <class Shape>

@@ -57,7 +57,7 @@ struct Smem {
 
 /// A split costs its stages' first fill and an epilogue. As measured on an H200.
 SplitKvShape shape_of(const MlaProblem& /*problem*/, const ops::DeviceInfo& /*device*/) {
-  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kBlockN, .width = kMaxLatent, .overhead = 4, .join = 3, .alone = 1.03F};
+  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kBlockN, .width = kMaxLatent, .overhead = 4, .join = 6, .alone = 1};
 }
 using Params = MlaParams<shape_of>;
 
