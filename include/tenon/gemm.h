@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tenon/context.h"
+#include "tenon/packed.h"
 
 namespace tenon {
 
@@ -33,6 +34,15 @@ struct ScaledLinearArgs {
   WeightLayout layout = WeightLayout::Plain;
 };
 TENON_API Status scaled_linear(const ScaledLinearArgs& args, const Context& context = {});
+
+/// `linear` with a packed weight.
+struct PackedLinearArgs {
+  Tensor out;  ///< [..., N]; bf16, fp16 or fp32
+  Tensor x;    ///< [..., K], its rows one stride apart; bf16 or fp16
+  PackedWeight weight;
+  Tensor bias;  ///< [N]; bf16, fp16 or fp32; optional
+};
+TENON_API Status packed_linear(const PackedLinearArgs& args, const Context& context = {});
 
 /// out[b] = (Q(x[b]) * weight[b]^T + bias[b]) / out_scale, as for MLA's W_UK and W_UV. Q quantises each
 /// `group` elements of a row to the weight's format: fp8 by ScaleRule::Exact, fp4 by ScaleRule::Even. The

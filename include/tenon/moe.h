@@ -53,4 +53,18 @@ struct MoeArgs {
 };
 TENON_API Status moe(const MoeArgs& args, const Context& context = {});
 
+/// `moe` with packed weights, both of one format. x and h are not quantised. The rest is as in MoeArgs.
+struct PackedMoeArgs {
+  Tensor out, x, weights, ids;
+  PackedWeight w1, w2;
+  Tensor w1_bias, w2_bias;  ///< [E, N]; bf16, fp16 or fp32; optional
+  Activation activation = Activation::Silu;
+  float limit = 0;
+  float beta = 1;
+  float linear_beta = 0;
+  bool weight_first = false;
+  Tensor expert_mask, live_tokens;
+};
+TENON_API Status packed_moe(const PackedMoeArgs& args, const Context& context = {});
+
 }  // namespace tenon

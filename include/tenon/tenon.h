@@ -8,6 +8,7 @@
 #include "tenon/mla.h"
 #include "tenon/moe.h"
 #include "tenon/norm.h"
+#include "tenon/packed.h"
 #include "tenon/quant.h"
 #include "tenon/rope.h"
 #include "tenon/routing.h"

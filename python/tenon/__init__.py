@@ -4,10 +4,11 @@ from tenon._control import Backend, Plan, Step, backends, check_indices, force, 
 from tenon.ops.activation import gated_activation
 from tenon.ops.attention import merge_attention, paged_attention, varlen_attention
 from tenon.ops.cache import KvCache, write_cache
-from tenon.ops.gemm import batched_linear, linear, scaled_linear, shuffle_weight
+from tenon.ops.gemm import batched_linear, linear, packed_linear, scaled_linear, shuffle_weight
 from tenon.ops.mla import PageList, Shard, merge_parts, mla_attention, mla_prepare, write_mla_cache
-from tenon.ops.moe import Experts, moe
+from tenon.ops.moe import Experts, moe, packed_moe
 from tenon.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from tenon.ops.packed import PackedWeight, pack_weight
 from tenon.ops.quant import (
     Quantized,
     Scheme,
@@ -19,6 +20,7 @@ from tenon.ops.quant import (
     shuffle_scales,
 )
 from tenon.ops.rope import Rotation, rope, rope_and_cache
+from tenon.ops.rounding import quantize_weight
 from tenon.ops.routing import route, sort_experts
 
 __version__ = "0.1.0"
@@ -27,6 +29,7 @@ __all__ = [
     "Backend",
     "Experts",
     "KvCache",
+    "PackedWeight",
     "PageList",
     "Plan",
     "Quantized",
@@ -51,9 +54,13 @@ __all__ = [
     "mla_attention",
     "mla_prepare",
     "moe",
+    "pack_weight",
+    "packed_linear",
+    "packed_moe",
     "paged_attention",
     "plan",
     "quantize",
+    "quantize_weight",
     "rms_norm",
     "rms_norm_quantize",
     "rope",

@@ -18,7 +18,9 @@ def _layout(draw, tensor, freedom, unit):
         axes = draw.shuffled(axes)
     elif freedom in ("any", "rows"):
         axes[:-1] = draw.shuffled(axes[:-1])
-    gapped = {"contiguous": [], "in order": axes[-2:-1], "rows": axes[:-1], "any": axes}[freedom]
+    gapped = {"aligned": [], "contiguous": [], "in order": axes[-2:-1], "rows": axes[:-1], "any": axes}[
+        freedom
+    ]
     strides, reach = [0] * tensor.dim(), 1
     for axis in reversed(axes):
         if axis in gapped and (axis != axes[-1] or draw.chance(0.1)):
@@ -71,8 +73,9 @@ def scattered(call, draw):
     for memory, views in sharers.items():
         name, home = next(iter(views.items()))
         if all(view is home for view in views.values()):
-            unit = draw.pick(1, 1, 2, 4) if memory in odd else 16 // home.itemsize
-            moves[memory] = home, _copy(home, *_layout(draw, home, cases_of(call).strides(call, name), unit))
+            freedom = cases_of(call).strides(call, name)
+            unit = draw.pick(1, 1, 2, 4) if memory in odd and freedom != "aligned" else 16 // home.itemsize
+            moves[memory] = home, _copy(home, *_layout(draw, home, freedom, unit))
             for alias in views:
                 result = result.with_field(alias, moves[memory][1])
     if call.on_hopper:

@@ -57,7 +57,7 @@ class Cases:
     tokens: Sequence[str] = ("x out",)  # The tensors whose first axis, second axis and so on counts tokens
     token_inputs: str = "x"  # Those that reach only their own token's results
     may_hide: str = ""  # "infinity", or "all" for NaN too, in such an input may give a finite result.
-    strides: Callable = field(default_factory=strides)  # "any", "rows", "in order", "contiguous"
+    strides: Callable = field(default_factory=strides)  # "any", "rows", "in order", "contiguous", "aligned"
     free_sizes: Collection[tuple[str, int]] = ()  # The axes that nothing else has to agree with
     scalars: str = ""  # The tensors that may also have rank 0
     any_rank: str = ""  # Those that have forms of several ranks

@@ -215,6 +215,18 @@ inline uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   return pack_pair<Bf16>(half(a, 0) * half(b, 0), half(a, 16) * half(b, 16));
 }
 
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto value = [&](uint32_t word) {
+      return model::decode(model::Format::Bf16, word >> shift & 0xffff);
+    };
+    return fmaf(value(a), value(b), value(c));
+  };
+  return pack_pair<Bf16>(half(0), half(16));
+}
+
+inline uint32_t and_or(uint32_t a, uint32_t b, uint32_t c) { return (a & b) | c; }
+
 inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](int shift) {
     return half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift);

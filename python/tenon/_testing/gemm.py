@@ -22,7 +22,7 @@ from tenon.reference._quant import E8M0, FP4
 _WIDE_WEIGHTS = 2**21  # About so many of a weight's elements are in float64 at a time.
 
 
-def _by_rows(out: Tensor, k: int, part: Callable[[slice], tuple[Tensor, Tensor]]) -> Near:
+def by_rows(out: Tensor, k: int, part: Callable[[slice], tuple[Tensor, Tensor]]) -> Near:
     """Expect the values and slacks that `part` gives for runs of a weight's rows, each of whole blocks."""
     step = max(_WIDE_WEIGHTS // max(k, 1) // BLOCK, 1) * BLOCK
     value, slack = torch.empty((2, *out.shape), dtype=torch.float64)  # Kept parts would fragment the heap.
@@ -31,7 +31,7 @@ def _by_rows(out: Tensor, k: int, part: Callable[[slice], tuple[Tensor, Tensor]]
     return Near(out, value, slack)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def product_and_slack(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the linear layer's result, and the slack of its sums in fp32."""
     x, weight = x.double(), weight.double()
     magnitude = reference.linear(x.abs(), weight.abs(), None if bias is None else bias.abs())
@@ -59,10 +59,10 @@ def linear_call(
     result = poisoned((*rows, n), out or dtype, pad=out_pad, offset=out_pad % 2)
 
     def part(run: slice) -> tuple[Tensor, Tensor]:
-        return _product(x, plain[run], None if b is None else b[run])
+        return product_and_slack(x, plain[run], None if b is None else b[run])
 
     call = Call(tenon.linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
-    return call.expect_later(lambda _: [_by_rows(result, k, part)])
+    return call.expect_later(lambda _: [by_rows(result, k, part)])
 
 
 def shuffle_call(
@@ -107,12 +107,12 @@ def _scaled_product(
     def part(run: slice) -> tuple[Tensor, Tensor]:
         w = reference.dequantize(Quantized(weight.codes[run], scales[scale_row[run]]))
         b = None if bias is None else bias[run].double()
-        value, slack = _product(a, w, b)
+        value, slack = product_and_slack(a, w, b)
         if x.codes.dtype == torch.int8:  # The sum is exact, which leaves the scales, bias and float64's sum.
             slack = 6 * ROUNDOFF * (value.abs() + (0 if b is None else b.abs())) + 2.0**-29 * slack
         return value, slack + short_sum_slack(a, w) if short_sums else slack
 
-    return _by_rows(out, k, part)
+    return by_rows(out, k, part)
 
 
 def scaled_linear_call(

@@ -8,8 +8,8 @@ gets exactly, so that hardly any of h is in doubt and the judgement is as tight 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,16 +114,26 @@ def _stored(w: Experts, shuffled: bool, shuffled_scales: bool, interleaved: bool
     return Experts(bits(weight), bits(scales), w.bias) if as_bytes else Experts(weight, scales, w.bias)
 
 
-def _matrix(w: Experts, e: int) -> Tensor:
-    return (
-        w.weight[e].double()
-        if w.scales is None
-        else reference.dequantize(Quantized(w.weight[e], w.scales[e]))
-    )
+class Matrices(NamedTuple):
+    """What the slack needs to know of w1 or w2. `of` gives an expert's matrix in float64."""
+
+    of: Callable[[int], Tensor]
+    bias: Tensor | None
+    experts: int
+    k: int
+
+
+def _matrices(w: Experts) -> Matrices:
+    def matrix(e: int) -> Tensor:
+        if w.scales is None:
+            return w.weight[e].double()
+        return reference.dequantize(Quantized(w.weight[e], w.scales[e]))
+
+    return Matrices(matrix, w.bias, len(w.weight), w.weight.shape[2] * (2 if w.weight.dtype == FP4 else 1))
 
 
 def _quantiser(call: Call, static: str) -> Scheme | None:
-    group = _GROUPS.get(call["scheme"])
+    group = _GROUPS.get(call.arguments.get("scheme", ""))
     return Scheme(call["w1"].weight.dtype, group, static_scale=call[static]) if group else None
 
 
@@ -133,7 +143,13 @@ def _sum_slack(a: Tensor, matrix: Tensor, short_sums: bool) -> Tensor:
 
 
 def _hidden(
-    call: Call, w1: Experts, lists: list[tuple[int, Tensor, Tensor]], live: int, exact: bool, short_sums: bool
+    call: Call,
+    w1: Matrices,
+    inner: int,
+    lists: list[tuple[int, Tensor, Tensor]],
+    live: int,
+    exact: bool,
+    short_sums: bool,
 ) -> list[Tensor]:
     """Return h for the pairs of `lists`: as the reference has it, at its least and at its most."""
     x, quantiser, dtype = call["x"][:live], _quantiser(call, "x_scale"), call["out"].dtype
@@ -146,7 +162,7 @@ def _hidden(
     )
     sums, slacks = [], []
     for e, t, j in lists:
-        matrix, factor = _matrix(w1, e), factors[t, j, None]
+        matrix, factor = w1.of(e), factors[t, j, None]
         z = a[t] @ matrix.T * factor
         bias = torch.zeros(()) if w1.bias is None else w1.bias[e].double()
         slack = 0.0 if exact else _sum_slack(a[t], matrix, short_sums) * factor.abs()
@@ -154,7 +170,7 @@ def _hidden(
         slacks.append(slack + 4 * ROUNDOFF * (z.abs() + bias.abs()))
 
     z, slack = torch.cat(sums), torch.cat(slacks)
-    if z.shape[1] == call["w2"].weight.shape[2] * (2 if call["scheme"] == "mxfp4" else 1):
+    if z.shape[1] == inner:
         z, slack = padded(z, (0, z.shape[1]), value=1.0), padded(slack, (0, z.shape[1]))
     options = {k: v for k, v in call.arguments.items() if k in ("activation", "limit", "beta", "linear_beta")}
     h, h_slack = activated(z, **options)
@@ -166,15 +182,15 @@ def _hidden(
     return [rounded(value, dtype) for value in (h, h - moved, h + moved)]
 
 
-def _out_slack(call: Call, w1: Experts, w2: Experts, exact: bool, short_sums: bool) -> Tensor:
-    """w1 and w2 are plain. `short_sums` is for Hopper's fp8 instruction."""
+def out_slack(call: Call, w1: Matrices, w2: Matrices, exact: bool, short_sums: bool) -> Tensor:
+    """`short_sums` is for Hopper's fp8 instruction."""
     out = call["out"]
     total = torch.zeros(out.shape, dtype=torch.float64)
-    local = local_ids(call["ids"], len(w1.weight), call["expert_mask"], call["live_tokens"])
+    local = local_ids(call["ids"], w1.experts, call["expert_mask"], call["live_tokens"])
     lists = pairs_by_expert(local)
     if not lists:
         return total
-    h, *ends = _hidden(call, w1, lists, len(local), exact, short_sums)
+    h, *ends = _hidden(call, w1, w2.k, lists, len(local), exact, short_sums)
     if quantiser := _quantiser(call, "h_scale"):
         codes, scales = code_range(quantiser, *ends)
         ends = [code * spread(scale, h.shape) for code in codes for scale in scales]
@@ -187,7 +203,7 @@ def _out_slack(call: Call, w1: Experts, w2: Experts, exact: bool, short_sums: bo
     factors = torch.ones(local.shape) if call.arguments.get("weight_first") else call["weights"].abs()
     counts = [len(t) for _, t, _ in lists]
     for (e, t, j), rows, doubt in zip(lists, h.split(counts), doubts.split(counts), strict=True):
-        matrix = _matrix(w2, e)
+        matrix = w2.of(e)
         bias = torch.zeros(()) if w2.bias is None else w2.bias[e].double()
         y = rows @ matrix.T + bias
         # The signs in w2 are independent of h, so by Hoeffding's bound the chance that its errors add up to
@@ -273,6 +289,7 @@ def moe_call(
     call = Call(tenon.moe, **inputs, out=out)
     plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
     value = functools.cache(lambda: reference.moe(**inputs, out_dtype=dtype))
+    slack = functools.partial(out_slack, plain, _matrices(w1), _matrices(w2), exact)
     if in_fp8:
-        call.on_hopper = functools.cache(lambda: [Near(out, value(), _out_slack(plain, w1, w2, exact, True))])
-    return call.expect_later(lambda _: [Near(out, value(), _out_slack(plain, w1, w2, exact, False))])
+        call.on_hopper = functools.cache(lambda: [Near(out, value(), slack(True))])
+    return call.expect_later(lambda _: [Near(out, value(), slack(False))])

@@ -9,6 +9,7 @@ from tenon.ops import _core
 from tenon.ops._copies import Order, note
 from tenon.ops._layout import check_layout, check_when_run, mark
 from tenon.ops._outputs import e8m0_as_bytes, like, size, with_width
+from tenon.ops.packed import PackedWeight
 from tenon.ops.quant import Quantized
 
 WeightLayout = Literal["plain", "shuffled"]
@@ -69,6 +70,29 @@ def scaled_linear(
     _core.scaled_linear(
         out=out, x=x.codes, weight=weight.codes, x_scale=x.scales, weight_scale=weight.scales, bias=bias,
         layout=layout,
+    )  # fmt: skip
+    return out
+
+
+def packed_linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `linear` of a bf16 or fp16 x [..., K] and a weight from `pack_weight` or `quantize_weight`."""
+    if out is None:
+        out = x.new_empty(size=with_width(x, weight.n), dtype=out_dtype)
+        if x.dim() > 2 and not x.is_contiguous():
+            x = x.flatten(0, -2).view(x.shape)
+    else:
+        _check_out_dtype("packed_linear", out, out_dtype)
+    _core.packed_linear(
+        out=out, x=x, weight_codes=weight.codes, weight_scales=weight.scales, weight_zeros=weight.zeros,
+        weight_row_scales=weight.row_scales, weight_format=weight.format, weight_group=weight.group,
+        weight_n=weight.n, weight_k=weight.k, bias=bias,
     )  # fmt: skip
     return out
 

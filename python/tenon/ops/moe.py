@@ -10,6 +10,7 @@ from tenon.ops._layout import check_layout, check_when_run
 from tenon.ops._outputs import e8m0_as_bytes, new_result
 from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
+from tenon.ops.packed import PackedWeight
 
 MoeScheme = Literal["none", "tensor", "token", "block", "mxfp4"]
 
@@ -81,6 +82,41 @@ def moe(
         w2=w2.weight, w2_scales=_scales(w2), w2_bias=w2.bias, scheme=scheme, layout=layout,
         shuffled_scales=shuffled_scales, interleaved=interleaved, activation=activation, limit=limit,
         beta=beta, linear_beta=linear_beta, weight_first=weight_first, x_scale=x_scale, h_scale=h_scale,
+        expert_mask=expert_mask, live_tokens=live_tokens,
+    )  # fmt: skip
+    return out
+
+
+def packed_moe(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    w1: PackedWeight,
+    w2: PackedWeight,
+    *,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: Activation = "silu",
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+    weight_first: bool = False,
+    expert_mask: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `moe` of a bf16 or fp16 x, with experts of one format from `pack_weight` or `quantize_weight`.
+
+    The biases are [E, N]. x and h are not quantised.
+    """
+    if out is None:
+        out = new_result(x, x.shape, x.dtype, gaps=live_tokens is not None)
+    _core.packed_moe(
+        out=out, x=x, weights=weights, ids=ids, w1_codes=w1.codes, w1_scales=w1.scales, w1_zeros=w1.zeros,
+        w1_row_scales=w1.row_scales, w1_format=w1.format, w1_group=w1.group, w1_n=w1.n, w1_k=w1.k,
+        w2_codes=w2.codes, w2_scales=w2.scales, w2_zeros=w2.zeros, w2_row_scales=w2.row_scales,
+        w2_format=w2.format, w2_group=w2.group, w2_n=w2.n, w2_k=w2.k, w1_bias=w1_bias, w2_bias=w2_bias,
+        activation=activation, limit=limit, beta=beta, linear_beta=linear_beta, weight_first=weight_first,
         expert_mask=expert_mask, live_tokens=live_tokens,
     )  # fmt: skip
     return out

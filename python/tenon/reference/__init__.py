@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import tenon
 
 # Each family's module gives the functions that are named like an operator, and these.
-_PUBLIC = {*tenon.__all__, "dequantize", "read_cache"}
+_PUBLIC = {*tenon.__all__, "dequantize", "read_cache", "unpack_weight"}
 _functions = {
     name: value
     for module in pkgutil.iter_modules(__path__, f"{__name__}.")
@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # Typed code can import a family that is not here from its ow
     from tenon.reference._mla import *  # noqa: F403
     from tenon.reference._moe import *  # noqa: F403
     from tenon.reference._norm import *  # noqa: F403
+    from tenon.reference._packed import *  # noqa: F403
     from tenon.reference._quant import *  # noqa: F403
     from tenon.reference._rope import *  # noqa: F403
     from tenon.reference._routing import *  # noqa: F403

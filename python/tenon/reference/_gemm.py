@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from tenon.ops.gemm import WeightLayout
+from tenon.ops.packed import PackedWeight
 from tenon.ops.quant import Quantized, Scheme
 from tenon.reference._numbers import bits, wide
+from tenon.reference._packed import unpack_weight
 from tenon.reference._quant import FP4, dequantize, quantize
 
 
@@ -31,6 +33,11 @@ def scaled_linear(
     """Return `linear` of the dequantised operands."""
     codes = plain_weight(weight.codes, layout)[:, : x.codes.shape[1]]
     return linear(dequantize(x), dequantize(Quantized(codes, weight.scales)), bias)
+
+
+def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """Return `linear` of the unpacked weight."""
+    return linear(x, unpack_weight(weight), bias)
 
 
 def batched_linear(

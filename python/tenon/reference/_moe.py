@@ -1,7 +1,9 @@
 """The expert layer. Only one expert's matrix is in float64 at a time."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +11,12 @@ from torch import Tensor
 from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
 from tenon.ops.moe import Experts, MoeScheme
+from tenon.ops.packed import PackedWeight
 from tenon.ops.quant import Quantized, Scheme
 from tenon.reference._activation import gated_activation
 from tenon.reference._gemm import plain_weight
 from tenon.reference._numbers import bits, rounded
+from tenon.reference._packed import unpack_weight
 from tenon.reference._quant import E8M0, FP4, dequantize, quantize
 from tenon.reference._routing import local_ids, pairs_by_expert
 
@@ -65,6 +69,48 @@ def _operand(x: Tensor, scheme: MoeScheme, dtype: torch.dtype, scale: Tensor | N
     return x.double()
 
 
+class _Product(NamedTuple):
+    """`matrix` gives an expert's, and `operand` the values that stand for all the rows that meet them."""
+
+    matrix: Callable[[int], Tensor]
+    bias: Tensor | None
+    operand: Callable[[Tensor], Tensor]
+
+    def __call__(self, rows: Tensor, e: int, factor: Tensor | float = 1.0) -> Tensor:
+        return rows @ self.matrix(e).T * factor + (0.0 if self.bias is None else self.bias[e].double())
+
+
+def _layer(
+    x: Tensor,
+    weights: Tensor,
+    local: Tensor,
+    first: _Product,
+    second: _Product,
+    activate: Callable[[Tensor], Tensor],
+    *,
+    gated: bool,
+    weight_first: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`local` has the local ids of the live tokens."""
+    live, lists = len(local), pairs_by_expert(local)
+    out = x.new_full(x.shape, math.nan, dtype=torch.float64)
+    out[:live] = 0
+    if not lists:
+        return out
+
+    a, rows = first.operand(x[:live]), []
+    for e, t, j in lists:
+        z = first(a[t], e, weights[t, j, None].double() if weight_first else 1.0)
+        rows.append(rounded(activate(z if gated else torch.cat([z, torch.ones_like(z)], 1)), dtype))
+
+    hidden = second.operand(torch.cat(rows))
+    for (e, t, j), h in zip(lists, hidden.split([len(row) for row in rows]), strict=True):
+        y = rounded(second(h, e), dtype)
+        out.index_add_(0, t, y if weight_first else y * weights[t, j, None].double())
+    return out
+
+
 def moe(
     x: Tensor,
     weights: Tensor,
@@ -91,30 +137,65 @@ def moe(
 
     h and y are rounded to the precision of `out_dtype`: by default x's type, or bf16 if x is quantised.
     """
-    dtype = out_dtype or (x.dtype if x.dtype.itemsize > 1 else torch.bfloat16)
     local = local_ids(ids, len(w1.weight), expert_mask, live_tokens)
-    live, lists = len(local), pairs_by_expert(local)
-    out = x.new_full(x.shape, math.nan, dtype=torch.float64)
-    out[:live] = 0
-    if not lists:
-        return out
-
-    first = _matrices(w1, scheme, layout, shuffled_scales, interleaved)
-    second = _matrices(w2, scheme, layout, shuffled_scales, False)
-    gated = w1.weight.shape[1] != w2.weight.shape[2] * (2 if scheme == "mxfp4" else 1)
     if x_scale is not None and scheme != "tensor":
-        x_scale = x_scale[:live]
-    a = _operand(x[:live], scheme, w1.weight.dtype, x_scale)
-    rows = []
-    for e, t, j in lists:
-        z = a[t] @ first(e).T * (weights[t, j, None].double() if weight_first else 1.0)
-        z += 0.0 if w1.bias is None else w1.bias[e].double()
-        z = z if gated else torch.cat([z, torch.ones_like(z)], 1)
-        h = gated_activation(z, activation, limit=limit, beta=beta, linear_beta=linear_beta)
-        rows.append(rounded(h, dtype))
+        x_scale = x_scale[: len(local)]
+    return _layer(
+        x,
+        weights,
+        local,
+        _Product(
+            _matrices(w1, scheme, layout, shuffled_scales, interleaved),
+            w1.bias,
+            lambda rows: _operand(rows, scheme, w1.weight.dtype, x_scale),
+        ),
+        _Product(
+            _matrices(w2, scheme, layout, shuffled_scales, False),
+            w2.bias,
+            lambda rows: _operand(rows, scheme, w2.weight.dtype, h_scale),
+        ),
+        functools.partial(
+            gated_activation, activation=activation, limit=limit, beta=beta, linear_beta=linear_beta
+        ),
+        gated=w1.weight.shape[1] != w2.weight.shape[2] * (2 if scheme == "mxfp4" else 1),
+        weight_first=weight_first,
+        dtype=out_dtype or (x.dtype if x.dtype.itemsize > 1 else torch.bfloat16),
+    )
 
-    hidden = _operand(torch.cat(rows), scheme, w2.weight.dtype, h_scale)
-    for (e, t, j), h in zip(lists, hidden.split([len(row) for row in rows]), strict=True):
-        y = rounded(h @ second(e).T + (0.0 if w2.bias is None else w2.bias[e].double()), dtype)
-        out.index_add_(0, t, y if weight_first else y * weights[t, j, None].double())
-    return out
+
+def expert_matrix(w: PackedWeight, e: int) -> Tensor:
+    """Return the matrix of one of the packed experts."""
+    return unpack_weight(w.map(lambda tensor: tensor[e]))
+
+
+def packed_moe(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    w1: PackedWeight,
+    w2: PackedWeight,
+    *,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: Activation = "silu",
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+    weight_first: bool = False,
+    expert_mask: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+) -> Tensor:
+    """Return `moe` of the unpacked experts."""
+    return _layer(
+        x,
+        weights,
+        local_ids(ids, len(w1.codes), expert_mask, live_tokens),
+        _Product(functools.partial(expert_matrix, w1), w1_bias, Tensor.double),
+        _Product(functools.partial(expert_matrix, w2), w2_bias, Tensor.double),
+        functools.partial(
+            gated_activation, activation=activation, limit=limit, beta=beta, linear_beta=linear_beta
+        ),
+        gated=w1.n != w2.k,
+        weight_first=weight_first,
+        dtype=x.dtype,
+    )

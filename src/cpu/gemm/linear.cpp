@@ -108,10 +108,30 @@ const ops::Entry<ops::LinearProblem> kEntry({.name = "cpu.linear",
                                              .workspace = linear_workspace_bytes,
                                              .launch = run_linear});
 
+std::size_t packed_workspace_bytes(const ops::PackedLinearProblem& problem, const ops::Launch& /*launch*/) {
+  const LinearProblem p{problem};
+  return streams(p.m) ? sizeof(float) * p.m * scratch_width(p.k) : tiled_workspace_bytes(p);
+}
+
+void run_packed(const ops::PackedLinearProblem& problem, const ops::Launch& launch) {
+  const LinearProblem p{problem};
+  auto* const scratch = static_cast<float*>(launch.workspace);
+  if (!streams(p.m)) return run_tiled(p, scratch);
+  const LinearSteps steps = packed_stream_steps(p);
+  steps.pack(p, scratch, 0);
+  parallel_for(ceil_div(p.n, kStreamBlock), int64_t{kStreamBlock} * p.k,
+               [&](int64_t block) { steps.multiply(p, scratch, static_cast<int>(block)); });
+}
+
+const ops::Entry<ops::PackedLinearProblem> kPackedEntry({.name = "cpu.packed_linear",
+                                                         .workspace = packed_workspace_bytes,
+                                                         .launch = run_packed});
+
 }  // namespace
 
 LinearSteps linear_steps(const LinearProblem& p) {
   if (!streams(p.m)) return tiled_steps(p);
+  if (p.packed) return packed_stream_steps(p);
   if (p.fp4) return fp4_stream_steps();
   if (quantised(p)) return scaled_stream_steps(p);
   return {.multiply = p.dtype == DType::BF16 ? multiply<Bf16> : multiply<F16>};

@@ -45,7 +45,7 @@ LinearSteps linear_steps(const LinearProblem& p);
 inline bool streams(int tokens) { return tokens <= kMostStreamTokens; }
 /// The steps' scratch is scratch_rows(m) * scratch_width(k) floats.
 inline int scratch_rows(int tokens) { return streams(tokens) ? tokens : round_up(tokens, kPanel); }
-inline int64_t scratch_width(int k) { return round_up(k, 128) + 16; }
+inline int64_t scratch_width(int k) { return round_up(k, 128) * int64_t{17} / 16 + 16; }
 
 /// The stored bits of a vector of weights from `column` on, in a row that has `count` left.
 template <bool kShuffled, class T>
@@ -80,6 +80,9 @@ LinearSteps scaled_stream_steps(const LinearProblem& p);
 
 /// Streaming, for MXFP4
 LinearSteps fp4_stream_steps();
+
+/// Streaming, for packed weights
+LinearSteps packed_stream_steps(const LinearProblem& p);
 
 /// Tiled, for every type
 std::size_t tiled_workspace_bytes(const LinearProblem& p);

@@ -7,6 +7,7 @@
 #include "cpu/common/parallel.h"
 #include "cpu/gemm/code_words.h"
 #include "cpu/gemm/linear.h"
+#include "cpu/gemm/packed.h"
 
 namespace tenon::cpu {
 namespace {
@@ -67,7 +68,9 @@ class BlockProduct {
     for (int64_t word = 0; word == 0 || word < words; word += kStageWidth) {
       const int64_t column = word * Words::kElements;
       const bool last_step = word + kStageWidth >= words;
-      if (p_.fp4) {
+      if (p_.packed) {
+        if constexpr (!kQuantised) stage_packed(column);
+      } else if (p_.fp4) {
         stage_fp4(column);
       } else {
         p_.shuffled ? stage<true>(column) : stage<false>(column);
@@ -94,15 +97,19 @@ class BlockProduct {
       if constexpr (kQuantised) {
         if (!p_.block_scales) dequantise(token, load_bytes<Bits>(excess + token));
       }
+      if (p_.packed.row_scales) scale_rows(token);
       write(token);
     }
   }
 
  private:
   const char* weight_row(int row) const {
+    if (p_.packed) return reinterpret_cast<const char*>(p_.packed.first_chunk(p_.expert, row));
     return static_cast<const char*>(p_.weight.data) + p_.row_offset(row) * (p_.fp4 ? 1 : int64_t{sizeof(T)});
   }
-  int64_t weight_bytes(int64_t columns) const { return p_.fp4 ? columns / 2 : columns * int64_t{sizeof(T)}; }
+  int64_t weight_bytes(int64_t columns) const {
+    return columns * (p_.packed ? ops::code_bits(p_.packed.format) : p_.fp4 ? 4 : 8 * int64_t{sizeof(T)}) / 8;
+  }
   void* out_row(int token) const {
     return element(p_.out.data, p_.out_dtype, p_.out.offset(first_token_ + token) + first_row_);
   }
@@ -112,8 +119,8 @@ class BlockProduct {
     const int64_t bytes = weight_bytes(smaller(kStepColumns, p_.k - column)), offset = weight_bytes(column);
     for (int r = 0; r < rows; ++r) {
       const char* row = first_row == first_row_ ? weights_[r] : weight_row(first_row + r);
-      // In the shuffled layout the pieces of 16 rows are one range, which is wanted in 16 parts.
-      wanted_[r] = row + (p_.shuffled ? 16 * offset + r % 16 * (bytes - kChunkBytes) : offset);
+      // In shuffled and packed weights the pieces of 16 rows are one range, which is wanted in 16 parts.
+      wanted_[r] = row + (p_.shuffled || p_.packed ? 16 * offset + r % 16 * (bytes - kChunkBytes) : offset);
     }
     return {wanted_, wanted_ + rows, bytes};
   }
@@ -155,6 +162,25 @@ class BlockProduct {
                         weights_[r] + int64_t{first + g} * stride,
                         kE8m0[e8m0_rows_[r][w.e8m0_offset(first + g)]]);
       }
+    }
+  }
+
+  void stage_packed(int64_t column) {
+    using Element = std::conditional_t<Words::kElements == 2, Bf16, float>;
+    const auto count = static_cast<int>(smaller(kStepColumns, p_.k - column));
+    with_codes(p_.packed, [&]<class Codes>(Codes /*tag*/) {
+      for (int r = 0; r < rows_; r += ops::kStripRows) {
+        const Strip<Codes, T> strip(p_.packed, p_.expert, first_row_ + r);
+        strip.widen(reinterpret_cast<Element*>(stage_[r]), kStepColumns, static_cast<int>(column), count);
+      }
+    });
+  }
+
+  /// Applies a packed weight's row scales to the sums of the kLanes tokens from `first` on.
+  void scale_rows(int first) {
+    for (int r = 0; r < rows_; ++r) {
+      float* sum = &sums_[first / kPanel][r][first % kPanel];
+      store(sum, load(sum) * p_.packed.row_scale(p_.expert, first_row_ + r));
     }
   }
 

@@ -89,6 +89,8 @@ class Wave {
     p.n = w.n;
     p.k = w.k;
     p.x = {element(x.rows.data, x.dtype, x.rows.offset(group.first)), x.rows.outer_stride};
+    p.packed = w.packed;
+    if (p.packed) return p;
     p.weight = {const_cast<uint8_t*>(w.data) + group.expert * w.expert_stride, w.row_stride / bytes};
     p.shuffled = w.shuffled;
     p.weight_k = w.row_bytes / bytes;

@@ -247,15 +247,22 @@ ops::MoeSlices slices(const MoeProblem& p) {
   return {p, ops::kWorkspaceCeiling, [](const MoeProblem& part) { return Buffers(part, nullptr).bytes; }};
 }
 
-std::size_t moe_workspace_bytes(const MoeProblem& p, const ops::Launch& /*launch*/) {
+template <class Problem>
+std::size_t moe_workspace_bytes(const Problem& p, const ops::Launch& /*launch*/) {
   return slices(p).bytes();
 }
 
-void run_moe(const MoeProblem& p, const ops::Launch& launch) { slices(p).run(launch.workspace, Steps{}); }
+template <class Problem>
+void run_moe(const Problem& p, const ops::Launch& launch) {
+  slices(p).run(launch.workspace, Steps{});
+}
 
 const ops::Entry<ops::MoeProblem> kEntry({.name = "cpu.moe",
                                           .workspace = moe_workspace_bytes,
                                           .launch = run_moe});
+const ops::Entry<ops::PackedMoeProblem> kPackedEntry({.name = "cpu.packed_moe",
+                                                      .workspace = moe_workspace_bytes,
+                                                      .launch = run_moe});
 
 }  // namespace
 }  // namespace tenon::cpu

@@ -130,7 +130,7 @@ struct Copies {
       x_rows = static_cast<int>(ceil_div(problem.m, ceil_div(problem.m, larger<int64_t>(room, 1))));
     const int64_t wanted = ceil_div(larger<int64_t>(problem.m, kLeastSlab / row_bytes), kSlabStep);
     const int64_t rows = clamped<int64_t>(room / kSlabStep, 1, wanted) * kSlabStep;
-    if (!problem.in_chunks(problem.weight)) weight_rows = static_cast<int>(smaller<int64_t>(rows, problem.n));
+    if (!problem.weight_aligned()) weight_rows = static_cast<int>(smaller<int64_t>(rows, problem.n));
   }
 };
 

@@ -47,7 +47,7 @@ struct GroupedGemm {
     return scale * problem.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
   }
   TENON_DEVICE float column_factor(const MoeProblem& problem, int expert, int row) const {
-    return problem.has_late_scales() ? *w.scale(expert, row) : 1;
+    return problem.has_late_scales() ? *w.scale(expert, row) : w.packed.row_scale(expert, row);
   }
   TENON_DEVICE float bias(int expert, int row) const {
     return w.bias.data != nullptr ? load_as(w.bias_dtype, w.bias.data, w.bias.offset(expert) + row) : 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/views.h"
+#include "ops/gemm/packed.h"
 
 namespace tenon::ops {
 
@@ -36,6 +37,7 @@ struct LinearProblem {
   int chunk = 8;  ///< Elements in 16 bytes
   OperandScales x_scale, weight_scale;
   bool block_scales = false;
+  PackedMatrices packed;  ///< In a PackedLinearProblem, in the place of `weight`
 
   /// Weight (row, column) is at weight_row(row) + (column / chunk) * weight_chunk_stride() + column % chunk.
   TENON_INLINE int64_t weight_row(int row) const {
@@ -47,8 +49,12 @@ struct LinearProblem {
   bool in_chunks(const Rows& operand) const {
     return k == 0 || (k % chunk == 0 && operand.aligned(16 / chunk, chunk));
   }
-  bool aligned() const { return in_chunks(x) && in_chunks(weight); }
+  bool weight_aligned() const { return packed || in_chunks(weight); }
+  bool aligned() const { return in_chunks(x) && weight_aligned(); }
 };
+
+/// `dtype` is 16-bit and k is positive. The weight is `packed`.
+struct PackedLinearProblem : LinearProblem {};
 
 /// Element (batch, row, column) of a tensor with any strides.
 struct Strided3 {

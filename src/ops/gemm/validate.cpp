@@ -1,27 +1,40 @@
 #include "tenon/gemm.h"
 
-#include "core/call.h"
 #include "ops/gemm/problem.h"
+#include "ops/gemm/validate.h"
 
 namespace tenon {
 
 namespace ops {
 namespace {
 
-/// All but the scales. `pad` allows a shuffled weight more columns than x.
-template <class Args>
-LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bool pad) {
+void add_input(const Argument& x, LinearProblem& p) {
   x.size_in(-1, 0, kMaxLength);
   if (x.row_count() > kMaxLength) x.reject_shape("at most 2^29 rows");
-  require_enum("layout", args.layout, WeightLayout::Shuffled);
-  LinearProblem p;
   p.dtype = x.dtype();
   p.chunk = 16 / size_of(p.dtype);
-  p.shuffled = args.layout == WeightLayout::Shuffled;
   p.m = static_cast<int>(x.row_count());
   p.k = x.size(-1);
   p.x = x.flat_rows();
+}
 
+template <class Args>
+void add_output(Call& call, const Argument& x, const Args& args, LinearProblem& p) {
+  const Argument bias = call.vector("bias", args.bias, kFloats, p.n);
+  p.bias = bias.data();
+  p.bias_dtype = bias.dtype();
+  const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
+  p.out = out.flat_rows();
+  p.out_dtype = out.dtype();
+}
+
+/// All but the scales. `pad` allows a shuffled weight more columns than x.
+template <class Args>
+LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bool pad) {
+  LinearProblem p;
+  add_input(x, p);
+  require_enum("layout", args.layout, WeightLayout::Shuffled);
+  p.shuffled = args.layout == WeightLayout::Shuffled;
   const Argument weight = call.input("weight", args.weight).type({p.dtype});
   weight.shape({kAny, pad && p.shuffled ? kAny : p.k}).size_in(1, p.k, kMaxLength);
   p.n = weight.size_in(0, 0, kMaxLength).size(0);
@@ -30,13 +43,7 @@ LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bo
   if (p.shuffled && (weight.contiguous().size(0) % 16 != 0 || p.weight_k % p.chunk != 0)) {
     weight.reject_shape("multiples of [16, " + std::to_string(p.chunk) + "] when shuffled");
   }
-
-  const Argument bias = call.vector("bias", args.bias, kFloats, p.n);
-  p.bias = bias.data();
-  p.bias_dtype = bias.dtype();
-  const Argument out = call.output("out", args.out).type(kFloats).shape_of(x, p.n);
-  p.out = out.flat_rows();
-  p.out_dtype = out.dtype();
+  add_output(call, x, args, p);
   return p;
 }
 
@@ -92,6 +99,18 @@ TENON_DEFINE(scaled_linear, ScaledLinearArgs) {
   LinearProblem p = linear_problem(call, x, args, true);
   add_scales(call, args, p);
   call.run(p, p.m > 0 && p.n > 0);
+}
+
+TENON_DEFINE(packed_linear, PackedLinearArgs) {
+  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
+  PackedLinearProblem p;
+  add_input(x, p);
+  p.packed = packed_matrices(call, args.weight, TENON_PACKED_NAMES("weight"), p.dtype);
+  if (p.k != args.weight.k)
+    x.reject_shape("a last size of " + std::to_string(args.weight.k) + ", the weight's K");
+  p.n = args.weight.n;
+  add_output(call, x, args, p);
+  call.run(p, p.m > 0);
 }
 
 TENON_DEFINE(batched_linear, BatchedLinearArgs) {

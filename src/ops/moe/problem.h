@@ -22,6 +22,7 @@ struct ExpertMatrices {
   int shuffled_scale_columns = 0;  ///< 0 unless e8m0 scales are shuffled
   Rows bias;
   DType bias_dtype = DType::Other;
+  PackedMatrices packed;  ///< In a PackedMoeProblem, in the place of `data` and `scales`
 
   TENON_INLINE int stored_row(int row) const {
     if (!interleaved) return row;
@@ -84,5 +85,8 @@ struct MoeProblem {
   /// Whether scales apply to whole sums, after a product.
   TENON_INLINE bool has_late_scales() const { return quantises() && scheme != MoeScheme::Block; }
 };
+
+/// The scheme is MoeScheme::None, and both weights are `packed`, in one format.
+struct PackedMoeProblem : MoeProblem {};
 
 }  // namespace tenon::ops

@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "ops/activation/validate.h"
+#include "ops/gemm/validate.h"
 #include "ops/moe/problem.h"
 #include "ops/routing/validate.h"
 
@@ -51,6 +52,11 @@ void add_scales(const Argument& scales, const MoeArgs& args, int experts, Expert
   w.scales = {scales.data(), scales.stride(0), scales.stride(1), scales.stride(2)};
 }
 
+void add_bias(const Argument& bias, int experts, ExpertMatrices& w) {
+  w.bias = bias.type(kFloats).shape({experts, w.n}).flat_rows();
+  w.bias_dtype = bias.dtype();
+}
+
 /// `weight` has the right shape, and rows of k elements.
 ExpertMatrices matrices(Call& call, const Argument& weight, int k, const Experts& given, Names names,
                         const MoeArgs& args) {
@@ -72,9 +78,7 @@ ExpertMatrices matrices(Call& call, const Argument& weight, int k, const Experts
     weight.reject_shape("rows of whole groups of 32 elements");
   add_scales(call.input(names.scales, given.scales, args.scheme == MoeScheme::None ? kOptional : kRequired),
              args, experts, w);
-  const Argument bias = call.input(names.bias, given.bias, kOptional);
-  w.bias = bias.type(kFloats).shape({experts, w.n}).flat_rows();
-  w.bias_dtype = bias.dtype();
+  add_bias(call.input(names.bias, given.bias, kOptional), experts, w);
   return w;
 }
 
@@ -121,6 +125,35 @@ void add_input_scales(Call& call, const MoeArgs& args, const Argument& x, MoePro
   }
 }
 
+template <class Args>
+void add_routing(Call& call, const Args& args, int tokens, int experts, MoeProblem& p) {
+  p.activation = activation_function(args.activation, args.limit, args.beta, args.linear_beta);
+  p.weight_first = args.weight_first;
+  const Argument ids = call.input("ids", args.ids).shape({tokens, kAny});
+  p.choices = read_choices(call, ids, args.weights, experts,
+                           call.input("expert_mask", args.expert_mask, kOptional), args.live_tokens);
+}
+
+ExpertMatrices packed_experts(Call& call, const PackedWeight& weight, const PackedNames& names, DType dtype,
+                              int experts) {
+  ExpertMatrices w;
+  w.packed = packed_matrices(call, weight, names, dtype, experts);
+  w.n = weight.n;
+  w.k = weight.k;
+  w.row_bytes = w.packed.row_bytes();
+  return w;
+}
+
+void check_packed_pair(const Argument& x, const MoeProblem& p) {
+  const auto text = [](int size) { return std::to_string(size); };
+  if (x.size(1) != p.w1.k) x.reject_shape("a last size of " + text(p.w1.k) + ", w1's K");
+  if (p.w2.n != p.w1.k) reject("w2.n", "is " + text(p.w2.n), text(p.w1.k) + ", w1's K");
+  if (p.w1.n != 2 * p.w2.k && p.w1.n != p.w2.k)
+    reject("w1.n", "is " + text(p.w1.n),
+           text(2 * p.w2.k) + ", or " + text(p.w2.k) + " with no gate, to match w2");
+  if (p.w2.packed.format != p.w1.packed.format) reject("w2.format", "is not w1's", "one format for both");
+}
+
 }  // namespace
 }  // namespace ops
 
@@ -140,11 +173,25 @@ TENON_DEFINE(moe, MoeArgs) {
   p.out = out.shape_of(x).flat_rows();
   const int experts = add_weights(call, args, x.size(1), p);
   add_input_scales(call, args, x, p);
-  p.activation = activation_function(args.activation, args.limit, args.beta, args.linear_beta);
-  p.weight_first = args.weight_first;
-  const Argument ids = call.input("ids", args.ids).shape({x.size(0), kAny});
-  p.choices = read_choices(call, ids, args.weights, experts,
-                           call.input("expert_mask", args.expert_mask, kOptional), args.live_tokens);
+  add_routing(call, args, x.size(0), experts, p);
+  call.run(p, p.choices.tokens > 0);
+}
+
+TENON_DEFINE(packed_moe, PackedMoeArgs) {
+  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).shape({kAny, kAny});
+  const Argument out = call.output("out", args.out, kRequired, {&args.x}).type({x.dtype()});
+  PackedMoeProblem p;
+  p.dtype = p.x_dtype = p.weight_dtype = x.dtype();
+  p.x = x.flat_rows();
+  p.out = out.shape_of(x).flat_rows();
+  const int experts =
+      Argument("w1.codes", args.w1.codes).well_formed().rank(4, 4).size_in(0, 1, kMaxExperts).size(0);
+  p.w1 = packed_experts(call, args.w1, TENON_PACKED_NAMES("w1"), p.dtype, experts);
+  p.w2 = packed_experts(call, args.w2, TENON_PACKED_NAMES("w2"), p.dtype, experts);
+  check_packed_pair(x, p);
+  add_bias(call.input("w1_bias", args.w1_bias, kOptional), experts, p.w1);
+  add_bias(call.input("w2_bias", args.w2_bias, kOptional), experts, p.w2);
+  add_routing(call, args, x.size(0), experts, p);
   call.run(p, p.choices.tokens > 0);
 }
 

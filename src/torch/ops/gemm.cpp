@@ -23,6 +23,13 @@ TENON_OPERATOR(scaled_linear) {
   TENON_FIELD(layout);
 }
 
+TENON_OPERATOR(packed_linear) {
+  TENON_FIELD(out, .written = 'a');
+  TENON_FIELD(x);
+  TENON_PACKED_FIELDS(weight);
+  TENON_FIELD(bias, .optional = true);
+}
+
 TENON_OPERATOR(batched_linear) {
   TENON_FIELD(out, .written = 'a');
   TENON_FIELD(x);

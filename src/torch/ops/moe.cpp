@@ -32,5 +32,20 @@ TENON_OPERATOR(moe) {
   TENON_FIELD(live_tokens, .optional = true);
 }
 
+TENON_OPERATOR(packed_moe) {
+  TENON_FIELD(out, .written = 'a');
+  TENON_FIELD(x);
+  TENON_FIELD(weights);
+  TENON_FIELD(ids);
+  TENON_PACKED_FIELDS(w1);
+  TENON_PACKED_FIELDS(w2);
+  TENON_FIELD(w1_bias, .optional = true);
+  TENON_FIELD(w2_bias, .optional = true);
+  activation_fields(fields, args);
+  TENON_FIELD(weight_first);
+  TENON_FIELD(expert_mask, .optional = true);
+  TENON_FIELD(live_tokens, .optional = true);
+}
+
 }  // namespace
 }  // namespace tenon::torch

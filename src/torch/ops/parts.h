@@ -16,6 +16,19 @@ template <>
 inline constexpr auto kChoices<RopeStyle> = std::array{"neox", "gptj"};
 template <>
 inline constexpr auto kChoices<WeightLayout> = std::array{"plain", "shuffled"};
+template <>
+inline constexpr auto kChoices<WeightFormat> = std::array{"int4", "fp4", "int8", "fp8"};
+
+/// The members of the PackedWeight `w`, which the schema calls w_codes, w_scales and so on.
+#define TENON_PACKED_FIELDS(w)                                           \
+  TENON_FIELD(w.codes, .name = #w "_codes");                             \
+  TENON_FIELD(w.scales, .name = #w "_scales", .optional = true);         \
+  TENON_FIELD(w.zeros, .name = #w "_zeros", .optional = true);           \
+  TENON_FIELD(w.row_scales, .name = #w "_row_scales", .optional = true); \
+  TENON_FIELD(w.format, .name = #w "_format");                           \
+  TENON_FIELD(w.group, .name = #w "_group");                             \
+  TENON_FIELD(w.n, .name = #w "_n", .symbolic = true);                   \
+  TENON_FIELD(w.k, .name = #w "_k", .symbolic = true)
 
 void activation_fields(auto& fields, auto& args) {
   TENON_FIELD(activation);

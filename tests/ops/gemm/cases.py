@@ -4,6 +4,7 @@ import torch
 
 from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call, shuffle_call
 from tenon._testing.memory import BF16, FP16, FP32, poisoned
+from tenon._testing.packed import packed_linear_call
 from tenon.reference._quant import FP4
 from tests.support.cases import FAR_ROWS, Cases, round_up, strides
 from tests.support.loudness import louden, proportional
@@ -56,6 +57,45 @@ def draw_scaled_linear(draw):
         "out": draw.floating(),
         "out_pad": draw.pad(),
         **draw.placement(),
+    }
+
+
+def packed_format(draw):
+    kind = draw.pick("int4", "int4", "mxfp4", "nvfp4", "int8", "fp8")
+    return {
+        "format": kind,
+        "group": None if kind.endswith("fp4") else draw.pick(32, 64, 128, 128, 512, 0),
+        "zeros": kind.startswith("int") and draw.chance(),
+        "other_fp8": draw.chance(0.3),
+        "dtype": draw.half(),
+    }
+
+
+def draw_packed_linear(draw):
+    (m, n, k), form = _product(draw), packed_format(draw)
+    return form | {
+        "m": tuple(draw.sizes(m, m, m)) if draw.chance(0.1) else m,
+        "n": max(n, 1),
+        "k": round_up(max(k, 1), 2 if form["format"].endswith("fp4") else 1),
+        "exact": draw.chance(0.7),
+        "bias": draw.pick(None, None, BF16, FP16, FP32),
+        "out": draw.pick(None, None, BF16, FP16, FP32),
+        "out_pad": draw.pad(),
+        **draw.placement(),
+    }
+
+
+def packed_strides(call, name):
+    if "." in name:
+        return "contiguous" if name.endswith(".row_scales") else "aligned"
+    return strides(merged_rank=3)(call, name)
+
+
+def packed_names(*weights):
+    return {
+        f"{w}.{field}": f"{w}.{field}"
+        for w in weights
+        for field in ("codes", "scales", "zeros", "row_scales")
     }
 
 
@@ -167,6 +207,62 @@ CASES = [
         bad_values=[("out_dtype", FP32, "out has type")],
         refused=[({"m": 1, "n": 1, "k": 2**17, "codes": torch.int8}, {}, "x has shape")],
         bad_types=[("x.codes", BF16), ("weight.codes", torch.float8_e4m3fn), ("weight.scales", BF16)],
+    ),
+    Cases(
+        "packed_linear",
+        packed_linear_call,
+        sample={"zeros": True, "bias": BF16},
+        options={"out": FP32},
+        configurations={
+            "few rows": {"m": 5, "n": 72, "k": 1120, "zeros": True},
+            "many rows": {"m": 140, "n": 144, "k": 512, "format": "nvfp4"},
+        },
+        draw=draw_packed_linear,
+        share=3,
+        loud=proportional("x bias", "out"),
+        strides=packed_strides,
+        reported=packed_names("weight"),
+        fp8=[({"format": "fp8"}, "weight.codes")],
+        splits={"long rows": {"m": 4, "n": 48, "k": 4096, "out": FP32}},
+        full_size={
+            "decode": {"m": 16, "n": 2112, "k": 7168, "out": FP32},
+            "prefill": {"m": 2048, "n": 512, "k": 4096, "out": FP32},
+        },
+        threaded={
+            "streamed": {"m": 3, "n": 300, "k": 530, "zeros": True, "out": FP32},
+            "several slabs": {"m": 270, "n": 80, "k": 2104, "format": "mxfp4"},
+        },
+        deepest={"tiled": {"m": 40}},
+        far_apart=({"m": FAR_ROWS}, "x out"),
+        bad_values=[
+            ("weight.format", "mxfp4", "weight.format is 'mxfp4'"),
+            ("weight.format", "int8", "weight.codes has shape"),
+            ("weight.format", "fp8", "weight.codes has type uint8"),
+            ("weight.format", "fp4", "weight.group is 128"),
+            ("weight.group", 96, "weight.group is 96"),
+            ("weight.group", 16, "weight.group is 16"),
+            ("weight.group", -1, "weight.group is -1"),
+            ("weight.group", 64, "weight.scales has shape"),
+            ("weight.group", 0, "weight.scales is given"),
+            ("weight.scales", None, "weight.scales is missing"),
+            ("weight.n", 0, "weight.n is 0"),
+            ("weight.n", 33, "weight.codes has shape"),
+            ("weight.k", 250, "x has shape [3, 256]"),
+            ("out_dtype", FP32, "out has type"),
+        ],
+        refused=[
+            (
+                {"format": "mxfp4"},
+                {"weight.zeros": poisoned((2, 8, 16), torch.uint8)},
+                "weight.zeros is given",
+            )
+        ],
+        bad_types=[
+            ("x", FP32),
+            ("weight.scales", FP16),
+            ("weight.codes", torch.int8),
+            ("weight.row_scales", BF16),
+        ],
     ),
     Cases(
         "batched_linear",

@@ -4,7 +4,9 @@ import torch
 
 from tenon._testing.memory import BF16, FP16, FP32, scalar
 from tenon._testing.moe import moe_call
+from tenon._testing.packed import packed_moe_call
 from tests.ops.activation.cases import activation_options
+from tests.ops.gemm.cases import packed_format, packed_names, packed_strides
 from tests.ops.routing.cases import choices
 from tests.support.cases import FAR_ROWS, INT_MAX, Cases, round_up
 from tests.support.loudness import with_settings
@@ -50,6 +52,20 @@ def draw_moe(draw):
             "static": draw.pick("", "x", "h", "xh") if scheme == "tensor" else "",
         }
     return settings | draw.placement() | activation_options(draw)
+
+
+def draw_packed_moe(draw):
+    form = packed_format(draw)
+    tokens, experts, top_k, *size = _layer_sizes(draw)
+    step = draw.pick(2 if form["format"].endswith("fp4") else 1, 16, 32)
+    settings = choices(draw, draw.size(tokens), draw.size(experts), top_k) | {
+        "size": tuple(round_up(draw.size(high), step) for high in size),
+        "gated": draw.chance(0.85),
+        "bias": draw.sometimes(BF16, FP16, FP32),
+        "weight_first": draw.chance(0.2),
+        "in_place": draw.chance(0.2),
+    }
+    return settings | form | draw.placement() | activation_options(draw)
 
 
 def strides(call, name):
@@ -153,5 +169,39 @@ CASES = [
             ("w1.scales", BF16),
         ],
         wild=[("ids", (0, 1), 6), ("ids", (3, 0), -INT_MAX - 1)],
-    )
+    ),
+    Cases(
+        "packed_moe",
+        packed_moe_call,
+        sample={"size": (64, 32), "group": 32, "zeros": True, "bias": BF16, "among": 6, "live": 5},
+        configurations={"long rows": layer(5, 2, 2, (1024, 64), format="mxfp4")},
+        draw=draw_packed_moe,
+        share=2,
+        loud=with_settings(loud=True),
+        tokens=("x weights ids out",),
+        strides=packed_strides,
+        free_sizes={("expert_mask", 0)},
+        reported=packed_names("w1", "w2"),
+        fp8=[({"format": "fp8"}, "w1.codes")],
+        entangled={"in place": {"in_place": True}},
+        splits={"long rows": layer(4, 2, 2, (1024, 32), skips=True)},
+        full_size={
+            f"{kind} {tokens}": layer(tokens, 16, 8, (3584, 384), format=kind)
+            for kind in ("int4", "mxfp4")
+            for tokens in (8, 300)
+        },
+        threaded={"streamed and tiled": layer(24, 3, 1, (288, 96), routing=[1, 3, 20], zeros=True)},
+        deepest={"tiled": layer(40, 2, 2, (64, 32))},
+        far_apart=({"tokens": FAR_ROWS, "size": (64, 32)}, "x out"),
+        bad_values=[
+            ("w1.n", 63, "w1.row_scales has shape"),
+            ("w1.k", 63, "x has shape [5, 64]"),
+            ("w2.k", 31, "w1.n is 64"),
+            ("w2.group", 48, "w2.group is 48"),
+            ("w2.scales", None, "w2.scales is missing"),
+            ("activation", "relu", "activation is 'relu'"),
+        ],
+        bad_types=[("x", FP32), ("out", FP16), ("ids", torch.int64), ("w2.scales", FP16)],
+        wild=[("ids", (0, 1), 6), ("ids", (3, 0), -INT_MAX - 1)],
+    ),
 ]

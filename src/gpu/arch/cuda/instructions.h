@@ -129,6 +129,17 @@ TENON_DEVICE uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   return a;
 }
 
+TENON_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+/// (a & b) | c. Given two constants, the compiler would make two instructions of it.
+TENON_DEVICE uint32_t and_or(uint32_t a, uint32_t b, uint32_t c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 TENON_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
