@@ -2,7 +2,7 @@
 
   memory       the bytes of the weights under each scheme, beside bf16
   perplexity   on real text under each scheme, beside the same scheme simulated in fp32 PyTorch
-  speed        int8 decode through `generate` beside Tenon's bf16, the two models taking turns
+  speed        int8 and int4 decode through `generate` beside Tenon's bf16, the models taking turns
 
 Runs all three unless one is named, and exits with 1 if a target is missed.
 """
@@ -22,6 +22,7 @@ from tenon._testing.text import SMOLLM2, text_for
 from tenon.transformers import load
 
 WINDOW = 512
+DENSE_SCHEMES = *SCHEMES, "int4"
 
 
 def mebibytes(module: nn.Module) -> float:
@@ -31,11 +32,11 @@ def mebibytes(module: nn.Module) -> float:
 
 def memory(args: Args) -> Verdicts:
     bf16 = load(args.model)
-    for scheme in SCHEMES:
+    for scheme in DENSE_SCHEMES:
         model = load(args.model, quantize=scheme)
         print(f"whole model, MiB: {scheme} {mebibytes(model):.1f}, bf16 {mebibytes(bf16):.1f}")
         layers = {scheme: mebibytes(model.model.layers), "bf16": mebibytes(bf16.model.layers)}
-        yield judge_ratio("decoder layers, MiB", layers, at_most=0.51)
+        yield judge_ratio("decoder layers, MiB", layers, at_most=0.27 if scheme == "int4" else 0.51)
 
 
 def perplexity_of(model: Any, ids: Tensor) -> float:
@@ -48,17 +49,21 @@ def perplexity_of(model: Any, ids: Tensor) -> float:
 def perplexity(args: Args) -> Verdicts:
     ids = text_for(args.model, args.tokens)
     print(f"perplexity, bf16: {perplexity_of(load(args.model), ids):.3f}")
-    for scheme in SCHEMES:
+    for scheme in DENSE_SCHEMES:
         ours = perplexity_of(load(args.model, quantize=scheme), ids)
-        simulated = perplexity_of(simulate(cpu_model.load(args.model, dtype=torch.float32), scheme), ids)
+        simulated = perplexity_of(
+            simulate(cpu_model.load(args.model, dtype=torch.bfloat16), scheme).float(), ids
+        )
         yield judge_ratio(f"perplexity, {scheme}", {"Tenon": ours, "simulated": simulated}, 0.99, 1.01)
 
 
 def speed(args: Args) -> Verdicts:
-    models, prompt = (load(args.model, quantize="int8"), load(args.model)), text_for(args.model, args.prompt)
+    models = [load(args.model, quantize=scheme) for scheme in ("int8", "int4", None)]
+    prompt, what = text_for(args.model, args.prompt), f"decode after {args.prompt}, tokens/s"
     runs = [partial(time_generate, model, prompt, args.steps) for model in models]
-    _, (int8, bf16) = median_rates(runs, prompt, args.rounds)
-    yield judge_ratio(f"decode after {args.prompt}, tokens/s", {"int8": int8, "bf16": bf16}, at_least=1)
+    _, (int8, int4, bf16) = median_rates(runs, prompt, args.rounds)
+    yield judge_ratio(what, {"int8": int8, "bf16": bf16}, at_least=1)
+    yield judge_ratio(what, {"int4": int4, "bf16": bf16}, at_least=1.4)
 
 
 if __name__ == "__main__":

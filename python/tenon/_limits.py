@@ -6,3 +6,5 @@ MAX_EXPERTS, MAX_TOP_K = 2048, 64
 
 BLOCK = 128  # The side of a block of fp8 weights that share a scale
 MXFP4_GROUP = 32  # The run of a row that shares an e8m0 scale
+NVFP4_GROUP = 16  # And an e4m3 one
+WEIGHT_GROUPS = 32, 64, 128, 256, 512, 1024  # The runs of other packed weights that may share a scale

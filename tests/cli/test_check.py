@@ -106,6 +106,12 @@ def check(tmp_path, capsys, monkeypatch):
         (quantized(DEEPSEEK, {"quant_method": "fp8"}), "moe 16 x 128 x 128, fp8 tensor/tensor"),
         (quantized(DEEPSEEK, BLOCK | FP8_CACHE), "mla_attention 4 x (64 + 16), fp8 cache cpu.mla"),
         (quantized(DEEPSEEK, {"quant_method": "mxfp4"}), "moe 16 x 128 x 128, mxfp4"),
+        (quantized(LLAMA4, {"quant_method": "awq"}), "packed_moe 4 x 128 x 256, int4 16-bit/128 with zero"),
+        (
+            quantized(LLAMA, {"quant_method": "gptq", "bits": 8}),
+            "qkv packed_linear 256 x 128, int8 16-bit/128",
+        ),
+        (quantized(DEEPSEEK, {"quant_algo": "NVFP4"}), "packed_moe 16 x 128 x 128, nvfp4"),
         (quantized(LLAMA, {"quant_method": "fbgemm_fp8"}), "qkv scaled_linear 256 x 128, fp8 token/channel"),
     ],
 )
@@ -378,8 +384,8 @@ def test_fields_that_agree_with_the_model_are_no_gap(check):
 @pytest.mark.parametrize(
     ("settings", "modelopt", "name"),
     [
-        (None, {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}, "NVFP4"),
-        ({"quant_method": "awq", "bits": 4}, None, "awq"),
+        (None, {"quant_algo": "W4A8_AWQ", "group_size": 128, "exclude_modules": ["lm_head"]}, "W4A8_AWQ"),
+        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, None, "weights in act-order"),
         (
             {"quant_method": "fp8", "weight_block_size": [1, 32]},
             None,

@@ -8,12 +8,11 @@ import tokenizers
 import torch
 import transformers
 
-import tenon
 from tenon import reference
 from tenon._testing.pinning import Pinned, near_tie, recorded_choices
 from tenon.transformers import _forward, accelerate
 from tenon.transformers._forward import CACHE_FIELD
-from tenon.transformers._quantized import QuantizedLinear
+from tenon.transformers._quantized import CodedLinear, PackedLinear
 
 VOCAB = 101
 LAYERS = 2
@@ -161,13 +160,13 @@ def calls_by_family(counts):
 
 
 def quantized_layers(model):
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, CodedLinear)}
 
 
 def dequantized(layer):
-    codes, scales = layer.quantized()
-    scales = scales.view(torch.float8_e8m0fnu) if layer.input_group is None else scales
-    return reference.dequantize(tenon.Quantized(codes, scales)).float()
+    if isinstance(layer, PackedLinear):
+        return reference.unpack_weight(layer.packed()).float()
+    return reference.dequantize(layer.quantized()).float()
 
 
 def row_errors(rows, exact):

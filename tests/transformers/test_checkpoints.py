@@ -119,10 +119,10 @@ def inputs_of(config):
 
 
 FAULTS = {
-    "no kernel for awq": lambda c, _: c.update(quant_method="awq"),
+    "no kernel for hqq": lambda c, _: c.update(quant_method="hqq"),
     r"no kernel for .* \[64, 64\]": lambda c, _: c.update(quant_method="fp8", weight_block_size=[64, 64]),
     "no kernel for an int8 KV cache": lambda c, _: c.update(kv_cache_scheme={"num_bits": 8}),
-    "no kernel for fp8 weights with 16-bit inputs": lambda c, _: inputs_of(c).clear(),
+    r"input_scale.* are in the checkpoint": lambda c, _: inputs_of(c).clear(),
     "no kernel for fp8 with zero points": lambda c, _: inputs_of(c).update(symmetric=False),
     "up_proj.weight_scale is missing": lambda _, t: t.pop(f"{UP}.weight_scale"),
     "up_proj.input_scale is missing": lambda _, t: t.pop(f"{UP}.input_scale"),

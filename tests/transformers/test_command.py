@@ -84,7 +84,7 @@ def test_the_census_counts_every_step(tmp_path, capsys, steps):
         (["--model", "not a name", "hi"], 1, "not a name cannot be loaded"),
         (["--model", "m", "--max-new-tokens", "0", "hi"], 2, "expected a positive whole number"),
         (["--model", "m", "--max-new-tokens", "many", "hi"], 2, "expected a positive whole number"),
-        (["--model", "m", "--quantize", "int4", "hi"], 2, "invalid choice: 'int4'"),
+        (["--model", "m", "--quantize", "int3", "hi"], 2, "invalid choice: 'int3'"),
         (["--model", "m", " "], 2, "PROMPT: is empty"),
         (["hi"], 2, "--model"),
     ],

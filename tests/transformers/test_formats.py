@@ -252,6 +252,9 @@ def test_a_model_type_by_another_name(tmp_path, name):
     assert torch.equal(logits_of(load(tmp_path)), logits_of(accelerate(stock)))
 
 
+GPTQ = {"quant_method": "gptq", "bits": 4}
+
+
 def weights(**settings):
     group = {"weights": {"strategy": "group", **settings}}
     return {"quant_method": "compressed-tensors", "config_groups": {"0": group}}
@@ -260,15 +263,25 @@ def weights(**settings):
 @pytest.mark.parametrize(
     ("settings", "modelopt", "name"),
     [
-        (None, {"quant_algo": "NVFP4"}, "NVFP4"),
+        (None, {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (None, {"quant_algo": "NVFP4", "group_size": 32}, "fp4 in groups of 32"),
         (None, {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (None, {"quant_algo": None, "kv_cache_quant_algo": "INT8"}, "a KV cache in INT8"),
-        ({"quant_method": "gptq", "bits": 4}, None, "gptq"),
+        (GPTQ | {"desc_act": True}, None, "weights in act-order"),
+        (GPTQ | {"bits": 3}, None, "3-bit integer weights"),
+        (GPTQ | {"group_size": 16}, None, "int4 weights in groups of 16"),
+        (GPTQ | {"checkpoint_format": "marlin"}, None, "GPTQ stored for marlin"),
+        ({"quant_method": "awq", "version": "GEMV"}, None, "AWQ stored for gemv"),
         ({"bits": 4, "group_size": 64}, None, "4-bit integer weights"),
         ({"load_in_8bit": True}, None, "bitsandbytes"),
         (STATIC | {"fmt": "e5m2"}, None, "fp8 in e5m2"),
-        (weights(num_bits=4, group_size=128, actorder="group"), None, "int4 weights with 16-bit inputs"),
-        (weights(num_bits=4, type="float", group_size=16), None, "NVFP4"),
+        (weights(num_bits=4, group_size=128, actorder="group"), None, "weights in act-order"),
+        (
+            weights(num_bits=4, group_size=128) | {"format": "marlin-24"},
+            None,
+            "int4 weights stored as marlin-24",
+        ),
+        (weights(num_bits=4, type="float", group_size=64), None, "fp4 in groups of 64"),
         (FORMATS["int8"] | {"format": "pack-quantized"}, None, "int8 stored as pack-quantized"),
         (FORMATS["fp8"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "sparse-24-bitmask"),
     ],

@@ -30,7 +30,7 @@ from tests.transformers.models import (
 )
 
 every_kind = pytest.mark.parametrize("kind", SPARSE)
-every_scheme = pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4"])
+every_scheme = pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4", "int4"])
 
 VARIANTS = [
     ("mixtral", {"sliding_window": 9}),
@@ -128,7 +128,7 @@ def test_the_16_bit_experts_are_freed(device, kind, scheme):
     accelerate(model, quantize=scheme)
     assert all(storage() is None for storage in storages)
     held = sum(p.untyped_storage().nbytes() for p in expert_weights())
-    assert held < (0.27 if scheme == "mxfp4" else 0.55) * before
+    assert held < (0.33 if scheme.endswith("4") else 0.55) * before
 
 
 @pytest.mark.parametrize("scheme", [None, "fp8-block", "mxfp4"])

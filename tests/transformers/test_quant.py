@@ -31,7 +31,7 @@ from tests.transformers.models import (
 # As in SmolLM2, q, k and v end inside a block of 128, and gate and up do not.
 RAGGED = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3, "num_key_value_heads": 1}
 ALIGNED = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+every_scheme = pytest.mark.parametrize("scheme", [*SCHEMES, "int4"])
 
 
 @every_scheme
@@ -46,7 +46,7 @@ def test_weights_and_logits_match_the_simulation(device, scheme, kind, dtype, si
     simulated = simulate(copy.deepcopy(stock), scheme, fp8_type(device))
     assert len(quantized_layers(ours)) == 7 * LAYERS
     for name, layer in quantized_layers(ours).items():
-        assert layer.code_type == (torch.int8 if scheme == "int8" else fp8_type(device))
+        assert layer.code_type == {"int8": torch.int8, "int4": torch.uint8}.get(scheme, fp8_type(device))
         assert torch.equal(dequantized(layer), simulated.get_submodule(name).weight), name
     assert_runs_as(ours, simulated, stock, [17, 4, 1, 1, 1])
 
@@ -107,7 +107,7 @@ def test_the_16_bit_weights_are_freed(device, scheme, accelerated_first):
     accelerate(model, quantize=scheme)
     assert all(storage() is None for storage in storages)
     held = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in layers.parameters()}
-    assert sum(held.values()) < 0.52 * before
+    assert sum(held.values()) < (0.28 if scheme == "int4" else 0.52) * before
     assert model.lm_head.weight is model.model.embed_tokens.weight is embedding
     assert model.dtype == embedding.dtype == torch.bfloat16
 
@@ -164,9 +164,10 @@ def test_what_needs_the_16_bit_weights_is_refused(device, tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "value", "message"),
     [
-        ("int4", 0, "quantize is 'int4', expected 'int8', 'fp8', 'fp8-tensor', 'fp8-block', 'mxfp4' or None"),
+        ("int3", 0, "quantize is 'int3', expected 'int8', 'fp8', .*, 'int4' or None"),
         (True, 0, "quantize is True"),
         ("int8", torch.nan, "model.layers.1.mlp.down_proj.weight holds NaN or infinity"),
+        ("int4", torch.inf, "model.layers.1.mlp.down_proj.weight holds NaN or infinity"),
         ("fp8", -torch.inf, "model.layers.1.mlp.down_proj.weight holds NaN or infinity"),
     ],
 )

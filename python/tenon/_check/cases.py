@@ -23,12 +23,13 @@ from tenon._check.layers import (
     Routing,
     StepName,
 )
-from tenon._checkpoint.formats import FP8_CACHE, MXFP4, PLAIN, Format
+from tenon._checkpoint.formats import FP8_CACHE, PLAIN, Format
 from tenon._control import backend_of
 from tenon._limits import BLOCK
-from tenon._testing import activation, attention, cache, gemm, mla, moe, norm, quant, rope, routing
+from tenon._testing import activation, attention, cache, gemm, mla, moe, norm, packed, quant, rope, routing
 from tenon._testing.call import Call
 from tenon._testing.memory import FP32
+from tenon.ops.packed import STRIP_ROWS
 
 _PAGE = 64
 _LONGEST_WINDOW = 32768  # A sequence is made to outgrow a sliding window up to this size.
@@ -109,11 +110,15 @@ def _label(format: Format, *sizes: int) -> str:
 
 def _fused(format: Format) -> Format:
     """Return what the operator before a layer writes. A whole tensor's scale is known only afterwards."""
-    return PLAIN if format.inputs == "tensor" or format.cap else format
+    return PLAIN if format.inputs in (None, "tensor") or format.cap else format
 
 
 def _bytes(format: Format, weights: int) -> float:
-    return weights * {PLAIN: 2, MXFP4: 0.54}.get(format, 1)
+    return weights * (format.bits / 8 + (2 / format.group if format.group else 0))
+
+
+def _packing(format: Format) -> dict[str, Any]:
+    return {"format": format.codes, "group": format.group, "zeros": format.zeros}
 
 
 def _codes(format: Format) -> torch.dtype | str:
@@ -183,14 +188,14 @@ class _Calls:
         if layer.only_in not in (None, self._step.name):
             return
         format = layer.format
-        if format != PLAIN and not (layer.comes_quantized and _fused(format) == format):
+        if format.inputs and not (layer.comes_quantized and _fused(format) == format):
             shape = self._tokens, layer.k
             build = self._with_fp8(quant.quantize_call, shape=shape, dtype=self._dtype, **_scheme(format))
             yield Case(layer.part, _label(format, layer.k), build)
-        n = 0
+        n, height = 0, STRIP_ROWS if format.is_weight_only else BLOCK if format.weights == "block" else 1
         for index, width in enumerate(layer.widths, 1):
             n += width
-            if index == len(layer.widths) or (format.weights == "block" and width % BLOCK):
+            if index == len(layer.widths) or width % height:
                 yield self._product(layer, n)
                 n = 0
 
@@ -200,6 +205,9 @@ class _Calls:
         if format == PLAIN:
             build = partial(gemm.linear_call, **sizes, dtype=self._dtype, out=layer.out_dtype)
             limit = NO_ROUNDING if layer.out_dtype == FP32 else ONE_ROUNDING
+        elif format.is_weight_only:
+            build = self._with_fp8(packed.packed_linear_call, **sizes, dtype=self._dtype, **_packing(format))
+            limit = ONE_ROUNDING
         else:
             by_token, by_channel = format.inputs == "token", format.weights == "channel"
             scales = [["none", "weight"], ["x", "rows"]][by_token][by_channel]
@@ -341,18 +349,24 @@ class _Calls:
         else:
             affordable = int(free_memory(self._device) / 2 / _bytes(format, weights))
         experts = min(sizes.experts, max(affordable, sizes.top_k))
-        is_static = format.inputs == "static"
+        builder: Callable[..., Call] = packed.packed_moe_call
+        settings = _packing(format) | {"size": (sizes.hidden, sizes.inner)}
+        if not format.is_weight_only:
+            builder, is_static = moe.moe_call, format.inputs == "static"
+            settings = {
+                "size": (sizes.hidden, sizes.inner + -sizes.inner % format.granule),  # As the loader pads it
+                "scheme": "tensor" if is_static else format.inputs or "none",
+                "codes": _codes(format),
+                "row_scales": format.weights == "channel",
+                "static": "xh" if is_static else "",
+            }
         build = self._with_fp8(
-            moe.moe_call,
+            builder,
             tokens=self._tokens,
             experts=experts,
             top_k=sizes.top_k,
-            size=(sizes.hidden, sizes.inner + -sizes.inner % format.granule),  # As the loader pads it
             dtype=self._dtype,
-            scheme="none" if format == PLAIN else "tensor" if is_static else format.inputs or "mxfp4",
-            codes=_codes(format),
-            row_scales=format.weights == "channel",
-            static="xh" if is_static else "",
+            **settings,
             gated=layer.gated,
             bias=self._dtype if layer.biased else None,
             weight_first=layer.weight_first,

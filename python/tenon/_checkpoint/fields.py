@@ -20,6 +20,9 @@ class Fields:
     def __iter__(self) -> Iterator[str]:
         return (key for key in self.values if key in self)
 
+    def __or__(self, changes: "Fields") -> "Fields":
+        return Fields(self.values | {key: changes.values[key] for key in changes}, self._path)
+
     def first_of(self, *keys: str) -> str:
         """Return the first of a field's spellings that is present, or else the first."""
         return next((key for key in keys if key in self), keys[0])
@@ -67,6 +70,13 @@ class Fields:
         if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
             self.refuse(key, "a list of names")
         return values
+
+    def flattened(self, key: str) -> list[str]:
+        """Return `names`, which may come in lists of their own."""
+        values = self.get(key, [])
+        if isinstance(values, list):
+            values = [name for each in values for name in (each if isinstance(each, list) else [each])]
+        return Fields({key: values}, self._path).names(key)
 
     def section(self, key: str, default: dict[str, Any] | None = None) -> "Fields":
         values = self.get(key, default)

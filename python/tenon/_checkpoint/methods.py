@@ -15,8 +15,18 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.files import Files, text_fields
-from tenon._checkpoint.formats import BLOCK_FP8, FP8_CACHE, MXFP4, PLAIN, Format, Quantization
-from tenon._limits import BLOCK, MXFP4_GROUP
+from tenon._checkpoint.formats import (
+    BLOCK_FP8,
+    FP8_CACHE,
+    MXFP4,
+    NVFP4,
+    PLAIN,
+    Format,
+    Quantization,
+    fp8_weights,
+    integers,
+)
+from tenon._limits import BLOCK
 
 SETTINGS_KEYS = "quantization_config", "compression_config", "quantization"  # The last is MLX's.
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -26,8 +36,12 @@ _MODELOPT_FORMATS = {
     "fp8_per_channel_per_token": Format("fp8", "channel", "token"),
     "fp8_pb_wo": BLOCK_FP8,
     "fp8_block_scales": BLOCK_FP8,
+    "nvfp4": NVFP4,
+    "w4a16_nvfp4": NVFP4,
 }
 _UNPACKED = "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"
+_IN_WORDS = "pack-quantized", "mixed-precision", "dense"
+_ACT_ORDER = Format("weights in act-order")
 
 
 def read_quantization(files: Files) -> Quantization:
@@ -117,13 +131,19 @@ def _eight_bit(codes: str, weights: str, inputs: str) -> Format:
     return Format(f"{codes} with a scale for each {weights} of the weights and each {inputs} of the inputs")
 
 
+def _block(settings: Fields, key: str) -> list[int] | None:
+    if not (block := settings.get(key)):
+        return None
+    if not isinstance(block, list) or len(block) != 2 or not all(type(x) in (int, float) for x in block):
+        settings.refuse(key, "two whole numbers")
+    return list(map(int, block))
+
+
 def _fp8(settings: Fields) -> Quantization:
     static = settings.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
     format = Format("fp8", "tensor", "static" if static else "tensor")
-    if block := settings.get("weight_block_size"):
-        if not isinstance(block, list) or len(block) != 2 or not all(type(x) in (int, float) for x in block):
-            settings.refuse("weight_block_size", "two whole numbers")
-        rows, columns = map(int, block)
+    if block := _block(settings, "weight_block_size"):
+        rows, columns = block
         format = _eight_bit(
             "fp8", f"block of {[rows, columns]}", "tensor" if static else f"group of {columns}"
         )
@@ -144,9 +164,62 @@ def _mxfp4(settings: Fields) -> Quantization:
     return Quantization(PLAIN, MXFP4, **_unconverted(settings))
 
 
+def _group_size(settings: Fields, key: str, default: int | None) -> int | None:
+    size = settings.get(key, default)
+    return None if size in (None, -1) else settings.count(key, default)
+
+
+def _awq(settings: Fields) -> Quantization:
+    """Its tensors always hold zero points, even if they are all 8."""
+    group = _group_size(settings, settings.first_of("group_size", "q_group_size"), 128)
+    format = integers(settings.count(settings.first_of("bits", "w_bit"), 4), group, True, "awq")
+    layouts = [settings.name(key, "gemm").rpartition(".")[2] for key in ("version", "format")]
+    layouts += ["llm-awq"] * (settings.name("backend", "autoawq") == "llm-awq")
+    if layout := next((x for x in layouts if x != "gemm"), None):
+        format = Format(f"AWQ stored for {layout}")
+    return Quantization(format, format, **_unconverted(settings))
+
+
+def _gptq(settings: Fields) -> Quantization:
+    """Each key of `dynamic` is a regular expression: "-:" leaves layers out, and others change settings."""
+    format, rules, targets = _gptq_format(settings), settings.section("dynamic", {}), []
+    for rule in rules.values:
+        pattern = rule[2:] if rule.startswith(("+:", "-:")) else rule
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            settings.refuse("dynamic", f"regular expressions, but in {rule!r}: {error}")
+        left_out = rule.startswith("-:")
+        targets.append((pattern, PLAIN if left_out else _gptq_format(settings | rules.section(rule, {}))))
+    listed = settings.flattened("modules_in_block_to_quantize")
+    named = [*listed, *["lm_head"] * settings.flag("lm_head")]
+    targets += [(rf"(.*\.)?{re.escape(name)}$", format) for name in named]
+    return Quantization(
+        PLAIN if listed else format, format, targets, matches=lambda name, rule: bool(re.match(rule, name))
+    )
+
+
+def _gptq_format(settings: Fields) -> Format:
+    layout = settings.name(settings.first_of("checkpoint_format", "format"), "gptq")
+    layout = "marlin" if settings.flag("is_marlin_format") else layout
+    if layout not in ("gptq", "gptq_v2"):
+        return Format(f"GPTQ stored for {layout}")
+    if (word := settings.name("pack_dtype", "int32")) != "int32":
+        return Format(f"GPTQ in words of {word}")
+    group = _group_size(settings, "group_size", 128)
+    if settings.flag("desc_act") and group and not settings.flag("static_groups"):
+        return _ACT_ORDER
+    zeros = not settings.flag("sym", True)
+    return integers(settings.count("bits"), group, zeros, "gptq" if layout == "gptq" else "gptq_v2")
+
+
 def _modelopt(settings: Fields) -> Quantization:
     def format_in(section: Fields, default: str | None = None) -> Format:
         algorithm = section.name("quant_algo", default)
+        if _MODELOPT_FORMATS.get(algorithm) == NVFP4:
+            if "weight_scale_encoding" in section:
+                return Format(f"NVFP4 with its scales in {section.name('weight_scale_encoding')}")
+            return _fp4(section.count("group_size", NVFP4.group), NVFP4)
         return _MODELOPT_FORMATS.get(algorithm, Format(algorithm.upper()))
 
     settings = settings.section("quantization") if "quantization" in settings else settings
@@ -248,13 +321,33 @@ def _sharing(side: Fields) -> str:
     return strategy if extent is None else f"{strategy} of {extent}"
 
 
+def _fp4(group: int, *known: Format) -> Format:
+    return next((format for format in known if format.group == group), Format(f"fp4 in groups of {group}"))
+
+
+def _weight_only(weights: Fields, codes: str, packing: str) -> Format:
+    strategy, zeros = _sharing(weights).partition(" ")[0], not weights.flag("symmetric", True)
+    if codes == "fp8" and not zeros and packing in _UNPACKED:
+        return fp8_weights(strategy, _block(weights, "block_structure"))
+    if not codes.startswith("int") or packing not in _IN_WORDS:
+        return Format(f"{codes} weights{' with zero points' * zeros} stored as {packing}")
+    if strategy not in ("group", "channel"):
+        return Format(f"{codes} with 16-bit inputs and a scale for each {_sharing(weights)}")
+    if strategy == "group" and str(weights.get("actorder")).lower() in ("true", "group", "dynamic"):
+        return _ACT_ORDER
+    group = weights.count("group_size") if strategy == "group" else None
+    return integers(weights.count("num_bits", 8), group, zeros)
+
+
 def _group_format(group: Fields, packing: str) -> Format:
     if not group.get("weights"):
         return PLAIN
     weights, inputs = group.section("weights"), group.section("input_activations", {})
     codes, input_codes = _number_type(weights), _number_type(inputs) if inputs.values else "16-bit"
-    if codes == "fp4":  # As in the plugin, MXFP4 takes 16-bit inputs whatever the checkpoint says of them.
-        return MXFP4 if _sharing(weights) == f"group of {MXFP4_GROUP}" else Format("NVFP4")
+    if codes == "fp4":  # As in the plugin, fp4 takes 16-bit inputs whatever the checkpoint says of them.
+        return _fp4(weights.count("group_size"), MXFP4, NVFP4)
+    if not inputs.values and not group.get("output_activations"):
+        return _weight_only(weights, codes, packing)
     if codes != input_codes or codes not in ("int8", "fp8"):
         return Format(f"{codes} weights with {input_codes} inputs")
     if not (weights.flag("symmetric", True) and inputs.flag("symmetric", True)):
@@ -266,6 +359,8 @@ def _group_format(group: Fields, packing: str) -> Format:
 
 
 _METHODS: dict[str, Callable[[Fields], Quantization]] = {
+    "awq": _awq,
+    "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm-fp8": _fbgemm,

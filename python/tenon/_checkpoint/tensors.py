@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 import tenon
-from tenon._checkpoint.formats import MXFP4, Format
-from tenon._limits import BLOCK, MXFP4_GROUP
+from tenon._checkpoint.formats import MXFP4, NVFP4, Format
+from tenon._checkpoint.packing import Stored, by_row, shapes_of
+from tenon._limits import BLOCK
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
-_CODES = {
-    "int8": (torch.int8,),
-    "fp8": (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
-    "mxfp4": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2),
-}
+_CODES = {"int8": (torch.int8,), "fp8": (torch.float8_e4m3fn, torch.float8_e4m3fnuz)}
+_PAIRS = torch.uint8, torch.int8, torch.float4_e2m1fn_x2  # Of fp4 codes
+_POWERS = torch.uint8, torch.float8_e8m0fnu
+_WORDS = (torch.int32,)
 # Each tool's name for the part. Whatever their names, scales multiply the codes.
-_WEIGHT = "weight", "weight_packed"
+_WEIGHT = "weight", "weight_packed", "qweight"
 _WEIGHT_SCALE = "weight_scale", "weight_scale_inv", "scale"
+_GLOBAL_SCALE = "weight_scale_2", "weight_global_scale"  # But the last of these divides.
 _INPUT_SCALE = "input_scale", "activation_scale", "act_scale"
 _STACK = re.compile(r"\.experts\.[a-z_]+$")  # One matrix of every expert, as one tensor
 _NAMES_SHOWN = 3
@@ -29,7 +30,7 @@ Shape = tuple[int, ...]
 
 
 class Matrix(NamedTuple):
-    """A quantised layer, or a stack of them. `input_scale` is there if the format's inputs are static."""
+    """A layer with quantised inputs, or a stack of them. `input_scale` is there if they are static."""
 
     format: Format
     weight: tenon.Quantized
@@ -42,6 +43,7 @@ class Tensors:
     def __init__(self, stored: dict[str, Tensor], rename: Callable[[str], str]) -> None:
         self._left: dict[str, Tensor] = {}
         self._stored_names: dict[str, str] = {}
+        self._spare: set[str] = set()  # These may go unused.
         for name, tensor in stored.items():
             if (key := rename(name)) in self._left:
                 self.refuse(key, f"is also there as {name}", "it once")
@@ -66,7 +68,7 @@ class Tensors:
 
     def stored_module(self, module: str) -> str:
         weight = self.stored_name(self._spelling(module, _WEIGHT))
-        return weight.removesuffix("_packed").removesuffix(".weight")
+        return weight.removesuffix("_packed").removesuffix(".weight").removesuffix(".qweight")
 
     def refuse(self, key: str, came: str, expected: str) -> NoReturn:
         raise ValueError(f"{self.stored_name(key)} {came}, expected {expected}")
@@ -75,7 +77,7 @@ class Tensors:
         self._left = {key: x for key, x in self._left.items() if not is_harmless(key)}
 
     def expect_none_left(self) -> None:
-        if names := sorted(map(self.stored_name, self._left)):
+        if names := sorted(map(self.stored_name, self._left.keys() - self._spare)):
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
             raise ValueError(
                 f"{', '.join(names[:_NAMES_SHOWN])}{more} {'are' if names[1:] else 'is'} in the checkpoint, "
@@ -102,29 +104,78 @@ class Tensors:
                 self.refuse(key, f"is {value}", "a positive, finite scale")
         return float(max(values))
 
-    def matrix(self, module: str, shape: Shape, format: Format, transposed: bool = False) -> Matrix:
+    def matrix(self, module: str, shape: Shape, format: Format, transposed: bool = False) -> Matrix | Stored:
         """`shape` is [N, K], or [experts, N, K]. The checkpoint may hold each matrix `transposed`."""
         key, (*stack, rows, columns) = self._spelling(module, _WEIGHT), shape
         if format.is_lacking:
             raise ValueError(f"{self.stored_name(key)}: Tenon has no kernel for {format}")
-        if format.codes not in _CODES:
+        if format.weights is None:
             came = f"has type {self._left[key].dtype}"
             self.refuse(key, came, "16-bit floats, as no quantisation settings cover it")
-        if format == MXFP4 and columns % MXFP4_GROUP:
-            self.refuse(key, f"stands for {columns} columns", f"a multiple of {MXFP4_GROUP} in MXFP4")
+        if format in (MXFP4, NVFP4) and columns % format.group:
+            self.refuse(key, f"stands for {columns} columns", f"a multiple of {format.group} in {format}")
         parts = 2 if module.endswith(".gate_up_proj") else 1
         if format.weights == "block" and parts == 2 and rows // 2 % BLOCK:
             self.refuse(key, f"has {rows // 2} gate rows", f"a multiple of {BLOCK}, or gate and up apart")
-        packed = rows, columns // 2 if format == MXFP4 else columns
-        codes = self._take(key, _CODES[format.codes], [(*stack, *packed[:: -1 if transposed else 1])])
-        codes = codes.view(torch.float4_e2m1fn_x2) if format == MXFP4 else codes
-        scales = self._weight_scales(self._spelling(module, _WEIGHT_SCALE), shape, format, parts, transposed)
-        input_scale = None
-        if format.inputs == "static":
-            shapes = (*stack,), (*stack, 1), (*stack, parts)
-            input_scale = self.scale(self._spelling(module, _INPUT_SCALE), *shapes)
+        matrix: Matrix | Stored
+        if format.is_weight_only and format.is_integer:
+            matrix = self._integers(module, shape, format, transposed)
+        elif format.bits == 4:
+            matrix = self._fp4(module, shape, format, parts, transposed)
+        else:
+            codes = self._matrices(key, _CODES[format.codes], shape, transposed)
+            scales = self._weight_scales(
+                self._spelling(module, _WEIGHT_SCALE), shape, format, parts, transposed
+            )
+            input_scale = None
+            if format.inputs == "static":
+                shapes = (*stack,), (*stack, 1), (*stack, parts)
+                input_scale = self.scale(self._spelling(module, _INPUT_SCALE), *shapes)
+            matrix = Matrix(format, tenon.Quantized(codes, scales), input_scale)
+            matrix = Stored(format, rows, columns, codes, scales) if format.is_weight_only else matrix
         self._drop_defaults(module, shape, format)
-        return Matrix(format, tenon.Quantized(codes.mT if transposed else codes, scales), input_scale)
+        return matrix
+
+    def _integers(self, module: str, shape: Shape, format: Format, transposed: bool) -> Stored:
+        *stack, rows, columns = shape
+        if format.packing:
+            keys = [f"{module}.{part}" for part in ("qweight", "scales", "qzeros")]
+        else:
+            keys = [
+                self._spelling(module, x) for x in (["weight_packed"], _WEIGHT_SCALE, ["weight_zero_point"])
+            ]
+        shapes = [(*stack, *each) for each in shapes_of(format, rows, columns)]
+        codes = self._matrices(keys[0], _WORDS, shapes[0], transposed)
+        scales = self._matrices(keys[1], _FLOATS, shapes[1], transposed)
+        if not scales.isfinite().all():  # AutoRound's may be negative.
+            self.refuse(keys[1], "holds NaN or infinity", "scales")
+        zeros = None
+        if format.zeros or format.packing:
+            zeros = self._matrices(keys[2], _WORDS, shapes[2], transposed)
+        if zeros is not None and not format.zeros:  # Tools disagree on whether the middle is stored less one.
+            middles = (0x77, 0x88) if format.bits == 4 else (0x7F, 0x80)
+            if not any((zeros.flatten().view(torch.uint8) == middle).all() for middle in middles):
+                self.refuse(keys[2], "holds other zero points", "the middle code, as sym is true")
+            zeros = None
+        return Stored(format, rows, columns, codes, scales, zeros)
+
+    def _fp4(self, module: str, shape: Shape, format: Format, parts: int, transposed: bool) -> Stored:
+        *stack, rows, columns = shape
+        shapes, key = shapes_of(format, rows, columns), self._spelling(module, _WEIGHT_SCALE)
+        codes = self._matrices(self._spelling(module, _WEIGHT), _PAIRS, (*stack, *shapes.codes), transposed)
+        types = _POWERS if format == MXFP4 else (torch.float8_e4m3fn,)
+        scales = self._matrices(key, types, (*stack, *shapes.scales), transposed).view(types[-1])
+        self._check_scales(key, scales.float())
+        self._spare |= {self._spelling(module, [part]) for part in ("input_scale", "input_global_scale")}
+        if format == MXFP4:
+            return Stored(format, rows, columns, codes.view(torch.uint8), scales.view(torch.uint8))
+        key = self._spelling(module, _GLOBAL_SCALE)
+        whole = self.floats(key, (), (1,), (*stack,), (*stack, 1), (*stack, parts)).float()
+        whole = 1 / whole if key.endswith("global_scale") else whole
+        self._check_scales(key, whole)
+        whole = (whole.expand(stack) if stack and whole.dim() < 2 else whole).reshape(*stack, -1)
+        row_scales = by_row(whole, [rows // whole.shape[-1]] * whole.shape[-1])
+        return Stored(format, rows, columns, codes.view(torch.uint8), scales, row_scales=row_scales)
 
     def _spelling(self, module: str, parts: Sequence[str]) -> str:
         keys = [f"{module}.{part}" for part in parts]
@@ -144,8 +195,17 @@ class Tensors:
             self.refuse(key, f"has shape {list(tensor.shape)}", expected)
         return tensor
 
+    def _matrices(self, key: str, dtypes: Iterable[torch.dtype], shape: Shape, transposed: bool) -> Tensor:
+        if transposed:
+            return self._take(key, dtypes, [(*shape[:-2], shape[-1], shape[-2])]).mT
+        return self._take(key, dtypes, [shape])
+
+    def _check_scales(self, key: str, scales: Tensor) -> None:
+        if not (scales.isfinite() & (scales >= 0)).all():
+            self.refuse(key, "holds NaN, infinity or a negative number", "scales")
+
     def _weight_scales(self, key: str, shape: Shape, format: Format, parts: int, transposed: bool) -> Tensor:
-        """Return e8m0 scales for MXFP4, and otherwise fp32 ones for each block or row.
+        """Return the fp32 scales of 8-bit codes, for each block or row.
 
         A matrix of several `parts`, as gate and up, may have a scale for each.
         """
@@ -153,13 +213,11 @@ class Tensors:
         shapes: list[Shape]
         if format.weights == "block" and key not in self._left:
             self.refuse(f"{key}_inv", f"(or {key.rpartition('.')[2]}) is missing", "it in the checkpoint")
-        if format.granule > 1:
-            grid = rows if format == MXFP4 else -(-rows // BLOCK), -(-columns // format.granule)
-            down, across = grid[:: -1 if transposed else 1]
+        if format.weights == "block":
+            down, across = (-(-rows // BLOCK), -(-columns // BLOCK))[:: -1 if transposed else 1]
             shapes = [(*stack, down, across), (*stack, down, 1, across, 1)]
-            powers = torch.uint8, torch.float8_e8m0fnu
-            scales = self._take(key, powers if format == MXFP4 else (*_FLOATS, *powers), shapes)
-            scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in powers else scales
+            scales = self._take(key, (*_FLOATS, *_POWERS), shapes)
+            scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in _POWERS else scales
             scales = scales.reshape(*stack, down, across)
             scales = scales.mT if transposed else scales
         else:
@@ -171,10 +229,8 @@ class Tensors:
             scales = scales.expand(shape[:-2]) if stack and scales.dim() < 2 else scales
             scales = scales.reshape(*stack, -1, 1)
             scales = scales.repeat_interleave(rows // scales.shape[-2], -2)
-        wide = scales.float()
-        if not (wide.isfinite() & (wide >= 0)).all():
-            self.refuse(key, "holds NaN, infinity or a negative number", "scales")
-        return scales if format == MXFP4 else wide
+        self._check_scales(key, scales := scales.float())
+        return scales
 
     def _drop_defaults(self, module: str, shape: Shape, format: Format) -> None:
         """Some tools store parts that say nothing new."""
@@ -184,3 +240,9 @@ class Tensors:
         for part, values in (("weight_shape", list(shape)), ("input_scale_ub", [format.cap])):
             if (key := f"{module}.{part}") in self._left and self._left[key].flatten().tolist() == values:
                 del self._left[key]
+        if format.packing and (key := f"{module}.bias") in self._left and not self._left[key].any():
+            self._spare.add(key)  # AutoGPTQ gives every layer one.
+        if format.is_weight_only and (key := self._spelling(module, ["g_idx", "weight_g_idx"])) in self._left:
+            groups = self._take(key, (torch.int32, torch.int64), [(*shape[:-2], shape[-1])])
+            if (groups != torch.arange(shape[-1]) // (format.group or shape[-1])).any():
+                self.refuse(key, "is in act-order", "groups that are runs of a row")

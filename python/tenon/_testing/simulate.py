@@ -32,17 +32,15 @@ def rounded(x: Tensor, dtype: torch.dtype, tile: Tile, scale: Tensor | None = No
 
 
 class SimulatedLinear(nn.Module):
-    """A linear layer with an fp32 weight that is already rounded. It rounds its inputs."""
+    """A linear layer with an fp32 weight that is already rounded. It rounds its inputs, if given how."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tile: Tile, scale: Tensor | None = None
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, *rounding: Any) -> None:
         super().__init__()
         self.weight, self.bias = weight, None if bias is None else bias.detach().float()
-        self._rounding = (dtype, tile, scale)
+        self._rounding = rounding
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = rounded(x.flatten(0, -2), *self._rounding).reshape(x.shape)
+        inputs = rounded(x.flatten(0, -2), *self._rounding).reshape(x.shape) if self._rounding else x.float()
         return nn.functional.linear(inputs, self.weight, self.bias).to(x.dtype)
 
 
@@ -54,6 +52,20 @@ def rounded_to_mxfp4(x: Tensor) -> Tensor:
     codes = (groups / scale).clamp(-6, 6)
     spacing = torch.where(codes.abs() < 2, 0.5, torch.where(codes.abs() < 4, 1.0, 2.0))
     return torch.flatten((codes / spacing).round() * spacing * scale, 1)
+
+
+def rounded_to_int4(x: Tensor) -> Tensor:
+    """Return the matrix x in fp32, after a trip through 16 steps that span each 128 elements and hold 0.
+
+    The steps are kept in x's type.
+    """
+    parts = []
+    for part in x.float().split(128, 1):
+        low, high = part.amin(1, keepdim=True).clamp(max=0), part.amax(1, keepdim=True).clamp(min=0)
+        step = ((high - low) / 15).to(x.dtype).float().clamp(min=1e-30)
+        zero = (-low / step).round().clamp(0, 15)
+        parts.append(((part / step).round().add(zero).clamp(0, 15) - zero) * step)
+    return torch.cat(parts, 1)
 
 
 class SimulatedExperts(nn.Module):
@@ -104,10 +116,12 @@ def set_experts(model: nn.Module, name: str, experts: SimulatedExperts) -> None:
 def simulate(model: Any, scheme: str, fp8: torch.dtype = torch.float8_e4m3fn) -> Any:
     """Put the decoder layers' linear layers and experts of a stock model under the scheme, in place."""
     dtype = torch.int8 if scheme == "int8" else fp8
-    tiles = None if scheme == "mxfp4" else SCHEMES[scheme]
+    tiles = SCHEMES.get(scheme)
 
     def rounded_weight(x: Tensor) -> Tensor:
-        return rounded_to_mxfp4(x) if tiles is None else rounded(x, dtype, tiles[1])
+        if tiles is None:
+            return {"mxfp4": rounded_to_mxfp4, "int4": rounded_to_int4}[scheme](x)
+        return rounded(x, dtype, tiles[1])
 
     layers = model.model.layers
     for name, layer in list(layers.named_modules()):
@@ -123,9 +137,12 @@ def simulate(model: Any, scheme: str, fp8: torch.dtype = torch.float8_e4m3fn) ->
             if scheme.startswith("fp8"):
                 weight = rounded(layer.weight.detach(), dtype, (None, None))
                 layers.set_submodule(name, SimulatedLinear(weight, None, dtype, (1, None)))
-        elif type(layer) is nn.Linear and tiles is not None:
-            weight = rounded_weight(layer.weight.detach())
-            layers.set_submodule(name, SimulatedLinear(weight, layer.bias, dtype, tiles[0]))
+        elif type(layer) is nn.Linear and scheme != "mxfp4":
+            weight, rounding = (
+                rounded_weight(layer.weight.detach()),
+                () if tiles is None else (dtype, tiles[0]),
+            )
+            layers.set_submodule(name, SimulatedLinear(weight, layer.bias, *rounding))
     return model
 
 

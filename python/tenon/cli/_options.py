@@ -11,7 +11,7 @@ import torch
 
 import tenon
 
-SCHEMES = "int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4"
+SCHEMES = "int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4", "int4"
 
 
 def text(value: str) -> str:

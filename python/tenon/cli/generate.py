@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize",
         choices=SCHEMES,
-        help="run the decoder layers' linear layers and experts in 8 bits, or (mxfp4) the experts alone in 4",
+        help="quantise the decoder layers' linear layers and experts, or (mxfp4) the experts alone",
     )
     parser.add_argument("--kv-cache", choices=("fp8",), help="keep a DeepSeek model's latent cache in fp8")
     parser.add_argument(

@@ -8,7 +8,7 @@ modules and experts, and so ends saving.
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from torch import Tensor, nn
 from transformers.generation.candidate_generator import EarlyExitCandidateGenerator
@@ -32,10 +32,10 @@ def accelerate(
     The model is changed in place, for inference only. It must be in bf16 or fp16, in eval mode and on one
     device. Otherwise, or if any layer cannot be served, a ValueError names it and nothing is changed.
 
-    `quantize` turns the decoder layers' linear layers and experts to 8 bits for good, and frees their 16-bit
+    `quantize` quantises the decoder layers' linear layers and experts for good, and frees their 16-bit
     weights: "int8" and "fp8" have a scale for each token and output channel, "fp8-tensor" for each tensor,
-    and "fp8-block" for each 128 inputs and 128 x 128 weights. "mxfp4" turns only the routed experts' weights,
-    to 4 bits. The embedding, the routers and `lm_head` stay as they are.
+    and "fp8-block" for each 128 inputs and 128 x 128 weights. "int4" turns only the weights to 4 bits, and
+    "mxfp4" only those of the routed experts. The embedding, the routers and `lm_head` stay as they are.
 
     `kv_cache="fp8"` keeps a DeepSeek model's latent cache in fp8 from now on.
     """
@@ -85,7 +85,8 @@ def _guard_checkpoints(model: nn.Module, stack: nn.Module) -> None:
 
 def check_options(function: str, quantize: object, kv_cache: object) -> None:
     """Raise ValueError unless each is None or one of its names."""
-    for option, value, names in (("quantize", quantize, _quant.GROUPS), ("kv_cache", kv_cache, ["fp8"])):
+    options = ("quantize", quantize, get_args(SchemeName)), ("kv_cache", kv_cache, ("fp8",))
+    for option, value, names in options:
         if value not in (None, *names):
             raise ValueError(
                 f"{function}: {option} is {value!r}, expected {', '.join(map(repr, names))} or None"

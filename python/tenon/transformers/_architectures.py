@@ -40,8 +40,8 @@ def _classes(part: str, families: dict[str, Any] = _DENSE | _SPARSE) -> tuple[An
 
 
 MODELS: tuple[Any, ...] = (*_classes("ForCausalLM"), llama4.Llama4ForCausalLM)
-# Of a "llama4" checkpoint, which also has a vision model, the text model is loaded.
-MODEL_TYPES = [*(model.config_class.model_type for model in MODELS), "llama4"]
+# Of the last two, which also have a vision model, the text model is loaded.
+MODEL_TYPES = [*(model.config_class.model_type for model in MODELS), "llama4", "kimi_k25"]
 STACKS = _classes("Model")
 SPARSE_STACKS = _classes("Model", _SPARSE)
 LAYERS = _classes("DecoderLayer")

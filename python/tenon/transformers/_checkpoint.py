@@ -14,12 +14,15 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 import tenon
 from tenon._checkpoint.config import empty_model
 from tenon._checkpoint.formats import EXPERT_MATRICES, Quantization, expert_names
+from tenon._checkpoint.packing import Stored, pack, widen
 from tenon._checkpoint.tensors import Matrix, Shape, Tensors
 from tenon._limits import BLOCK
+from tenon.ops.packed import stack_experts
 from tenon.transformers._mla import is_mla
 from tenon.transformers._moe import expert_matrices
 from tenon.transformers._quant import MLA_UP, weight_holders
-from tenon.transformers._quantized import Group, QuantizedExperts, QuantizedLinear
+from tenon.transformers._quantized import Group, PackedLinear, QuantizedExperts, QuantizedLinear
+from tenon.transformers._weights import page_out
 
 _FP32 = ".e_score_correction_bias"  # DeepSeek-V3's routing turns on its small differences.
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -40,13 +43,8 @@ _CACHE_SCALE = re.compile(
     r"|([qkv]_proj\.|prob_)output_scale|[qkv]_bmm_quantizer\._amax)$"
 )
 _SHARE_AN_INPUT = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa"), ("gate_proj", "up_proj")
-_GROUPS: dict[str | None, Group | None] = {
-    "static": "tensor",
-    "tensor": "tensor",
-    "token": "token",
-    "block": BLOCK,
-    None: None,
-}
+_GROUPS: dict[str | None, Group] = {"static": "tensor", "tensor": "tensor", "token": "token", "block": BLOCK}
+_VISION = re.compile(r"(model\.)?(vision_model|vision_tower|multi_modal_projector|mm_projector)\.")
 
 
 class _Part(NamedTuple):
@@ -75,9 +73,10 @@ def _model_name(stored: str) -> str:
 
 
 def _is_harmless(key: str, config: Any) -> bool:
-    if config.model_type == "llama4" and key.startswith(("vision_model.", "multi_modal_projector.")):
+    text = config.get_text_config()
+    if text is not config and _VISION.match(key):
         return True
-    return bool(_ROPE_TABLE.search(key) or _CACHE_SCALE.search(key)) or _only_drafts_tokens(key, config)
+    return bool(_ROPE_TABLE.search(key) or _CACHE_SCALE.search(key)) or _only_drafts_tokens(key, text)
 
 
 def _only_drafts_tokens(key: str, config: Any) -> bool:
@@ -125,13 +124,13 @@ class _Filler:
         return len(copies) == 1 or torch.equal(*copies)
 
     def _weight(self, key: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-        """A matrix that Tenon applies in 16 bits is widened, if it is stored in 8."""
+        """A matrix that Tenon applies in 16 bits is widened, if it is stored in fewer."""
         module, _, part = key.rpartition(".")
         if part == "weight" and len(shape) == 2 and self._tensors.holds_codes(module):
             return _widened(self._matrix(module, shape)).to(dtype)
         return self._tensors.floats(key, shape).to(dtype)
 
-    def _matrix(self, path: str, shape: Shape) -> Matrix:
+    def _matrix(self, path: str, shape: Shape) -> Matrix | Stored:
         """The tensors show that it is quantised, so no list of ignored layers is asked."""
         format = self._quantization.format_of_codes([self._tensors.stored_module(path), path], "linear")
         return self._tensors.matrix(path, shape, format)
@@ -142,8 +141,11 @@ class _Filler:
             return self._experts(path, module)
         if path.endswith(MLA_UP) or not self._tensors.holds_codes(path):
             return None
-        format, weight, input_scale = self._matrix(path, module.weight.shape)
+        matrix = self._matrix(path, module.weight.shape)
         bias = None if module.bias is None else self._weight(f"{path}.bias", module.bias.shape, self._dtype)
+        if isinstance(matrix, Stored):
+            return PackedLinear(_packed(matrix, self._dtype), bias)
+        format, weight, input_scale = matrix
         return QuantizedLinear(weight, bias, _GROUPS[format.inputs], input_scale, format.cap)
 
     def _experts(self, path: str, module: Any) -> QuantizedExperts | None:
@@ -154,11 +156,18 @@ class _Filler:
             self._state[f"{path}.gate_up_proj"] = self._stack(gate_up, count, transposed)
             self._state[f"{path}.down_proj"] = self._stack(down, count, transposed)
             return None
-        matrices = [self._expert_matrix(path, part, transposed) for part in parts]
-        for part, (format, weight, _) in zip(parts, matrices, strict=True):
-            if (format, weight.codes.dtype) != (matrices[0].format, matrices[0].weight.codes.dtype):
-                came = f"is {format} in {weight.codes.dtype}"
-                self._tensors.refuse(part.module, came, "one format for a layer")
+        matrices: list[Any] = [self._expert_matrix(path, part, transposed) for part in parts]
+        kinds = [(x.format, (x if isinstance(x, Stored) else x.weight).codes.dtype) for x in matrices]
+        for part, (format, dtype) in zip(parts, kinds, strict=True):
+            if (format, dtype) != kinds[0]:
+                self._tensors.refuse(part.module, f"is {format} in {dtype}", "one format for a layer")
+        if matrices[0].format.is_weight_only:
+            first, second = matrices[: len(gate_up)], matrices[len(gate_up) :]
+            return QuantizedExperts(
+                _packed_experts(first, count, self._dtype),
+                _packed_experts(second, count, self._dtype),
+                module.act_fn,
+            )
         # Gate and up each have their own blocks, so up must start on a boundary. Zeros change no result.
         padding = -inner % matrices[0].format.granule
         return QuantizedExperts(
@@ -179,7 +188,7 @@ class _Filler:
             for each in shapes
         ]
 
-    def _expert_matrix(self, path: str, part: _Part, transposed: bool) -> Matrix:
+    def _expert_matrix(self, path: str, part: _Part, transposed: bool) -> Matrix | Stored:
         """Only a stack has the model's own orientation."""
         stored, leaf = self._tensors.stored_module(part.module), part.module.rpartition(".")[2]
         layers = stored.rpartition(".experts.")[0] + ".experts", path
@@ -216,7 +225,28 @@ def _share_static_scales(module: nn.Module) -> None:
                 layer.input_scale = max(x.input_scale or 0.0 for x in static)
 
 
-def _widened(matrix: Matrix) -> Tensor:
+def _packed(matrix: Stored, dtype: torch.dtype) -> tenon.PackedWeight:
+    weight = pack([matrix], dtype)
+    page_out(matrix.codes)
+    return weight
+
+
+def _packed_experts(matrices: list[Stored], count: int, dtype: torch.dtype) -> PackedLinear:
+    """`matrices` is one stack, or has each expert's in turn."""
+    if matrices[0].codes.dim() == 3:
+        experts = [[matrices[0].select(e)] for e in range(count)]
+    else:
+        each = len(matrices) // count
+        experts = [matrices[e * each : (e + 1) * each] for e in range(count)]
+    weight = stack_experts(count, lambda e: pack(experts[e], dtype))
+    for matrix in matrices:
+        page_out(matrix.codes)
+    return PackedLinear(weight, None)
+
+
+def _widened(matrix: Matrix | Stored) -> Tensor:
+    if isinstance(matrix, Stored):
+        return widen(matrix)
     codes, scales = matrix.weight
     if matrix.format.weights == "block":
         scales = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
@@ -230,7 +260,7 @@ def _joined(matrices: list[Matrix], experts: int, padding: tuple[int, ...]) -> Q
     for _, weight, _ in matrices:
         rows = weight.codes.view(torch.int8).flatten(0, -2)
         codes.append(nn.functional.pad(rows, padding) if any(padding) else rows)
-        scales.append((weight.scales if format.inputs else weight.scales.view(torch.uint8)).flatten(0, -2))
+        scales.append(weight.scales.flatten(0, -2))
     parts = torch.cat(codes).view(first.codes.dtype), torch.cat(scales)
     static = max((x.input_scale for x in matrices if x.input_scale is not None), default=None)
     weight = tenon.Quantized(*(x.unflatten(0, (experts, -1)) for x in parts))

@@ -1,13 +1,14 @@
 """Linear layers with the same input, fused into as few products as their format allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 import tenon
 from tenon._limits import BLOCK
-from tenon.transformers._quantized import QuantizedLinear
+from tenon.ops.packed import STRIP_ROWS
+from tenon.transformers._quantized import PackedLinear, QuantizedLinear
 from tenon.transformers._step import Step
 from tenon.transformers._weights import fuse, is_shared
 
@@ -31,6 +32,8 @@ def make_linear(layers: Sequence[Any]) -> Linear:
     formats = {_input_format(layer) for layer in layers}
     if len(formats) > 1 or (len(layers) > 1 and any(map(is_shared, layers))):
         return MixedLinear(layers)
+    if isinstance(layers[0], PackedLinear):
+        return WeightOnlyLinear(layers)
     return DenseLinear(layers) if formats == {None} else ScaledLinear(layers)
 
 
@@ -49,13 +52,45 @@ class DenseLinear:
 
 
 class _Product(NamedTuple):
-    weight: tenon.Quantized
+    weight: Any
     bias: Tensor | None
     columns: slice
 
 
+def _products(layers: Sequence[Any], height: int, join: Callable[[list[Any]], Any]) -> Iterator[_Product]:
+    """A weight's rows come `height` at a time, so a layer that ends between two such ends its product too."""
+    run, start = [], 0
+    for layer in layers:
+        run.append(layer)
+        if layer.out_features % height != 0 or layer is layers[-1]:
+            end = start + sum(each.out_features for each in run)
+            yield _Product(join(run), _fuse_biases(run), slice(start, end))
+            run, start = [], end
+
+
+class WeightOnlyLinear:
+    """Linear layers with packed weights as one product."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._products = list(_products(layers, STRIP_ROWS, self._join))
+        self.width = self._products[-1].columns.stop
+        self.scheme: tenon.Scheme | None = None
+
+    @staticmethod
+    def _join(run: list[Any]) -> Any:
+        parts = zip(*(layer.parts() for layer in run), strict=True)
+        fused = [None if each[0] is None else fuse(each) for each in parts]
+        return run[0].packed(fused, sum(layer.out_features for layer in run))
+
+    def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
+        assert isinstance(x, Tensor)
+        for weight, bias, columns in self._products:
+            tenon.packed_linear(x, weight, bias, out=out if len(self._products) == 1 else out[:, columns])
+        return out
+
+
 class ScaledLinear:
-    """8-bit linear layers as one product. A layer that ends inside a block ends its product too."""
+    """8-bit linear layers as one product."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         first = layers[0]
@@ -64,20 +99,12 @@ class ScaledLinear:
         # The scale of a whole tensor is known only after the operator that makes the tensor.
         needs_whole_input = self._input.group == "tensor" and self._input.static_scale is None
         self.scheme = None if needs_whole_input or self._cap else self._input
+        self._products = list(_products(layers, BLOCK if first.input_group == BLOCK else 1, self._join))
+        self.width = self._products[-1].columns.stop
 
-        runs: list[list[QuantizedLinear]] = [[]]
-        for layer in layers:
-            runs[-1].append(layer)
-            if layer.input_group == BLOCK and layer.out_features % BLOCK != 0:
-                runs.append([])
-        self._products: list[_Product] = []
-        self.width = 0
-        for run in filter(None, runs):
-            codes = fuse([layer.codes for layer in run]).view(self._input.dtype)
-            weight = tenon.Quantized(codes, fuse([layer.scales for layer in run]))
-            columns = slice(self.width, self.width + len(codes))
-            self._products.append(_Product(weight, _fuse_biases(run), columns))
-            self.width = columns.stop
+    def _join(self, run: list[Any]) -> tenon.Quantized:
+        codes = fuse([layer.codes for layer in run]).view(self._input.dtype)
+        return tenon.Quantized(codes, fuse([layer.scales for layer in run]))
 
     def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
         if isinstance(x, Tensor):
@@ -104,9 +131,11 @@ class MixedLinear:
 
 
 def _input_format(layer: Any) -> object:
-    if not isinstance(layer, QuantizedLinear):
+    if not isinstance(layer, QuantizedLinear | PackedLinear):
         return None
     layer.suit_device()
+    if isinstance(layer, PackedLinear):
+        return layer.format, layer.code_type, layer.group, *(x is None for x in layer.parts())
     return layer.code_type, layer.input_group, layer.input_scale, layer.input_cap
 
 

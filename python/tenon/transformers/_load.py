@@ -89,6 +89,7 @@ def _served_config(fields: Fields) -> Any:
     config = make_config(fields, kind) if kind in MODEL_TYPES else None
     if config is None or (kind := config.model_type) not in MODEL_TYPES:  # transformers may choose another.
         raise ValueError(f"it is of type {kind}, expected {' or '.join(MODEL_TYPES)}")
+    kind = config.get_text_config().model_type
     fixed, text = _ALWAYS_FIXED | _FIXED.get(kind, {}), with_rope_fields(text_fields(fields))
     if config.get_text_config().rope_parameters.get("rope_type", "default") == "default":
         fixed["partial_rotary_factor"] = 1  # transformers' other types of RoPE read it.

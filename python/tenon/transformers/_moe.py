@@ -1,5 +1,7 @@
 """A mixture-of-experts layer: its router, its routed experts and its shared ones."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,16 +15,11 @@ from tenon._limits import BLOCK
 from tenon.ops.moe import MoeScheme
 from tenon.transformers._blocks import GatedMlp, activation_of
 from tenon.transformers._gemm import Input
-from tenon.transformers._quantized import Group, QuantizedExperts
+from tenon.transformers._quantized import Group, PackedLinear, QuantizedExperts
 from tenon.transformers._step import Step
 from tenon.transformers._weights import fuse, transpose
 
-_SCHEMES: dict[Group | None, MoeScheme] = {
-    "tensor": "tensor",
-    "token": "token",
-    BLOCK: "block",
-    None: "mxfp4",
-}
+_SCHEMES: dict[Group, MoeScheme] = {"tensor": "tensor", "token": "token", BLOCK: "block"}
 
 
 def router_of(module: Any) -> Any:
@@ -67,6 +64,30 @@ class _Router:
         return tenon.route(logits, self._top_k, **self._rule)
 
 
+def _routed_experts(experts: Any) -> Callable[..., Tensor]:
+    """Return the operator for these experts, with their weights."""
+    if not isinstance(experts, QuantizedExperts):
+        w1, w2 = (
+            tenon.Experts(transpose(weight) if isinstance(experts, Llama4TextExperts) else fuse([weight]))
+            for weight in (experts.gate_up_proj, experts.down_proj)
+        )
+        return functools.partial(tenon.moe, w1=w1, w2=w2)
+    gate_up: Any = experts.gate_up
+    down: Any = experts.down
+    gate_up.suit_device()
+    down.suit_device()
+    if isinstance(gate_up, PackedLinear):
+        return functools.partial(tenon.packed_moe, w1=gate_up.packed(), w2=down.packed())
+    return functools.partial(
+        tenon.moe,
+        w1=tenon.Experts(*gate_up.quantized()),
+        w2=tenon.Experts(*down.quantized()),
+        scheme=_SCHEMES[gate_up.input_group],
+        x_scale=gate_up.static_scale(),
+        h_scale=down.static_scale(),
+    )
+
+
 class Moe:
     """The weighted sum of each token's experts, plus the shared experts."""
 
@@ -78,21 +99,10 @@ class Moe:
 
         experts, weight_first = module.experts, isinstance(module, Llama4TextMoe)
         self._options: dict[str, Any] = {"activation": activation_of(experts), "weight_first": weight_first}
-        if isinstance(experts, QuantizedExperts):
-            gate_up, down = experts.gate_up, experts.down
-            gate_up.suit_device()
-            down.suit_device()
-            self._matrices = [tenon.Experts(*gate_up.quantized()), tenon.Experts(*down.quantized())]
-            self._options["scheme"] = _SCHEMES[gate_up.input_group]
-            self._options |= {"x_scale": gate_up.static_scale(), "h_scale": down.static_scale()}
-        else:
-            self._matrices = [
-                tenon.Experts(transpose(weight) if isinstance(experts, Llama4TextExperts) else fuse([weight]))
-                for weight in (experts.gate_up_proj, experts.down_proj)
-            ]
+        self._experts = _routed_experts(experts)
 
     def __call__(self, x: Input, step: Step) -> Tensor:
         assert isinstance(x, Tensor)
         out = step.scratch("routed", x.shape[1])
-        tenon.moe(x, *self._router(x), *self._matrices, out=out, **self._options)
+        self._experts(x, *self._router(x), out=out, **self._options)
         return out if self._shared is None else out.add_(self._shared(x, step))

@@ -1,6 +1,5 @@
 """Quantises the 16-bit linear layers and experts of a model."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -8,22 +7,26 @@ from torch import Tensor, nn
 
 import tenon
 from tenon._limits import BLOCK, MXFP4_GROUP
+from tenon.ops.quant import ScaleRule
 from tenon.transformers._architectures import EXPERTS
 from tenon.transformers._moe import expert_matrices
-from tenon.transformers._quantized import Group, QuantizedExperts, QuantizedLinear, fp8_type
+from tenon.transformers._quantized import (
+    CodedLinear,
+    Group,
+    PackedLinear,
+    QuantizedExperts,
+    QuantizedLinear,
+    fp8_type,
+)
 from tenon.transformers._weights import page_out
 
-SchemeName = Literal["int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4"]
+SchemeName = Literal["int8", "fp8", "fp8-tensor", "fp8-block", "mxfp4", "int4"]
 
 # What shares a scale, in the inputs and the weights alike. A weight's "token" is its output channel.
-GROUPS: dict[str, Group | None] = {
-    "int8": "token",
-    "fp8": "token",
-    "fp8-tensor": "tensor",
-    "fp8-block": BLOCK,
-    "mxfp4": None,
-}
-_MXFP4 = tenon.Scheme(torch.float4_e2m1fn_x2, MXFP4_GROUP, "even")
+_GROUPS: dict[str, Group] = {"int8": "token", "fp8": "token", "fp8-tensor": "tensor", "fp8-block": BLOCK}
+_INT4_GROUP = 128
+# The schemes whose inputs stay in 16 bits: a packed weight's format and group, and whether it has zero points
+_PACKED = {"mxfp4": ("fp4", MXFP4_GROUP, False), "int4": ("int4", _INT4_GROUP, True)}
 
 # Latent attention applies this layer's weight along its rows and along its columns. So it is quantised only
 # as `batched_linear` takes it: to fp8, with one scale.
@@ -44,7 +47,7 @@ def modules_to_quantize(stack: Any, scheme: str) -> list[str]:
             "expected a model with its 16-bit weights"
         )
     names = weight_holders(stack)
-    if scheme == "int8":
+    if scheme in ("int8", "int4"):
         names = [name for name in names if not name.endswith(MLA_UP)]
     elif scheme == "mxfp4":
         if not any(type(module) in (*EXPERTS, QuantizedExperts) for module in stack.modules()):
@@ -57,12 +60,18 @@ def modules_to_quantize(stack: Any, scheme: str) -> list[str]:
 
 def _has_scheme(stack: nn.Module, scheme: str) -> bool:
     """Say whether every quantised layer is of the named scheme."""
-    wanted = (scheme == "int8", GROUPS[scheme], None)
+    wanted = _PACKED.get(scheme) or (scheme == "int8", _GROUPS[scheme], None)
     return all(
-        (layer.code_type == torch.int8, layer.input_group, layer.input_scale) == wanted
+        _scheme_of(layer) == wanted
         for name, layer in stack.named_modules()
-        if isinstance(layer, QuantizedLinear) and not name.endswith(MLA_UP)
+        if isinstance(layer, CodedLinear) and not name.endswith(MLA_UP)
     )
+
+
+def _scheme_of(layer: Any) -> tuple[object, ...]:
+    if isinstance(layer, PackedLinear):
+        return layer.format, layer.group, layer.zeros is not None
+    return layer.code_type == torch.int8, layer.input_group, layer.input_scale
 
 
 def _check_weights(name: str, module: Any, scheme: str) -> None:
@@ -82,34 +91,42 @@ def _check_weights(name: str, module: Any, scheme: str) -> None:
 def quantize_modules(stack: Any, names: list[str], scheme: str) -> None:
     """Replace the named modules one by one, so that memory falls as it goes."""
     dtype = torch.int8 if scheme == "int8" else fp8_type(stack.norm.weight.device)
-    group = GROUPS[scheme]
 
-    def quantize(weight: Tensor, group: Group | None = group) -> tenon.Quantized:
-        weight = weight.detach().contiguous()
-        if group == BLOCK:
-            return _quantize_blocks(weight, dtype)
-        return tenon.quantize(weight, _MXFP4 if group is None else tenon.Scheme(dtype, group))
+    def coded(weight: Tensor, bias: Tensor | None = None) -> CodedLinear:
+        if scheme == "int4":
+            return PackedLinear(
+                tenon.quantize_weight(weight, "int4", group=_INT4_GROUP, zero_points=True), bias
+            )
+        if scheme == "mxfp4":
+            codes, scales = _quantize(weight, torch.float4_e2m1fn_x2, MXFP4_GROUP)
+            return PackedLinear(tenon.pack_weight(codes, scales, format="mxfp4"), bias)
+        group = _GROUPS[scheme]
+        return QuantizedLinear(_quantize(weight, dtype, group), bias, group)
 
     for name in names:
         module = stack.get_submodule(name)
         quantized: nn.Module
         if type(module) in EXPERTS:
-            gate_up, down = (
-                QuantizedLinear(_quantize_each(x, quantize), None, group) for x in expert_matrices(module)
-            )
+            gate_up, down = map(coded, expert_matrices(module))
             quantized = QuantizedExperts(gate_up, down, module.act_fn)
         elif name.endswith(MLA_UP):
-            quantized = QuantizedLinear(quantize(module.weight, "tensor"), None, "token")
+            quantized = QuantizedLinear(_quantize(module.weight.detach(), dtype, "tensor"), None, "token")
         else:
-            quantized = QuantizedLinear(quantize(module.weight), module.bias, group)
+            quantized = coded(module.weight.detach(), module.bias)
         stack.set_submodule(name, quantized.eval())
         for weight in module.parameters():
             page_out(weight.detach())
 
 
-def _quantize_each(matrices: Tensor, quantize: Callable[[Tensor], tenon.Quantized]) -> tenon.Quantized:
-    codes, scales = zip(*map(quantize, matrices), strict=True)
-    return tenon.Quantized(_stack(codes), _stack(scales))
+def _quantize(weight: Tensor, dtype: torch.dtype, group: Group) -> tenon.Quantized:
+    """Each matrix of a stack gets its own scales."""
+    if weight.dim() == 3:
+        codes, scales = zip(*(_quantize(matrix, dtype, group) for matrix in weight), strict=True)
+        return tenon.Quantized(_stack(codes), _stack(scales))
+    if group == BLOCK:
+        return _quantize_blocks(weight.contiguous(), dtype)
+    rule: ScaleRule = "even" if dtype == torch.float4_e2m1fn_x2 else "exact"
+    return tenon.quantize(weight.contiguous(), tenon.Scheme(dtype, group, rule))
 
 
 def _stack(parts: tuple[Tensor, ...]) -> Tensor:

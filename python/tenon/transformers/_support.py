@@ -15,9 +15,9 @@ from tenon.transformers._blocks import ACTIVATIONS, epsilon_of
 from tenon.transformers._mla import is_mla
 from tenon.transformers._moe import router_of, routing_rule
 from tenon.transformers._pages import PAGE
-from tenon.transformers._quantized import QuantizedExperts, QuantizedLinear
+from tenon.transformers._quantized import PackedLinear, QuantizedExperts, QuantizedLinear
 
-_LINEARS = (nn.Linear, QuantizedLinear)
+_LINEARS = (nn.Linear, QuantizedLinear, PackedLinear)
 
 # The classes that a submodule may have, by its attribute name. A subclass may compute anything, so it does
 # not count.
@@ -33,7 +33,8 @@ _CLASSES: dict[str, Collection[type]] = {
     **dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm"), served.NORMS),
     **dict.fromkeys(("q_norm", "k_norm", "q_a_layernorm", "kv_a_layernorm"), served.NORMS),
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"), _LINEARS),
-    **dict.fromkeys(("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"), _LINEARS),
+    **dict.fromkeys(("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"), _LINEARS),
+    "kv_b_proj": (nn.Linear, QuantizedLinear),
 }
 # The operators' limits, by the attribute that must keep to each.
 _MLA_LIMITS = {
@@ -149,7 +150,9 @@ def _parameter_problems(prefix: str, module: nn.Module, like: torch.Tensor) -> l
     problems = []
     quantized = [each for each in module.modules() if isinstance(each, QuantizedLinear)]
     own_types = {id(each.codes): torch.int8 for each in quantized}
-    own_types |= {id(each.scales): torch.float32 if each.input_group else torch.uint8 for each in quantized}
+    own_types |= {id(each.scales): torch.float32 for each in quantized}
+    packed = [x for each in module.modules() if isinstance(each, PackedLinear) for x in each.parameters()]
+    own_types |= {id(x): x.dtype for x in packed if not x.is_floating_point()}
     routers = [each.weight for each in module.modules() if type(each) in served.ROUTERS]
     own_types |= {id(weight): torch.float32 for weight in routers if weight.dtype == torch.float32}
     for name, parameter in module.named_parameters(prefix):

@@ -123,7 +123,7 @@ def _mla_products(ledger: Ledger, own: dict[str, GemmEvent], query: GemmEvent, s
     up.options = {"only_in": "prefill", "comes_quantized": False}
     # vLLM keeps this layer's codes, and `tenon.transformers.load` widens them.
     up.others = (Gemm(up.part, (up.n,), up.k, only_in="prefill"),)
-    up.others += (MlaUp(sizes),) if up.format.codes == "fp8" else ()
+    up.others += (MlaUp(sizes),) if up.format.codes == "fp8" and up.format.inputs else ()
 
 
 def _mla_norms(ledger: Ledger, query: GemmEvent, up: GemmEvent, sizes: Mla) -> None:

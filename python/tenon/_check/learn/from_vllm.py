@@ -225,7 +225,7 @@ class Walk:
         gap = limits.of_moe(moe.num_experts, moe.experts_per_token)
         if moe.activation.value not in ("silu", "gelu", "gelu_tanh"):
             gap = f"their activation is {moe.activation.value}"
-        inner = self._ranks.columns(moe.intermediate_size_per_partition, "an expert", format)
+        inner, format = self._ranks.expert(moe.intermediate_size_per_partition, format)
         activation = {"activation": moe.activation.value, "limit": moe.swiglu_limit or 0.0}
         layer = Experts(
             Moe(moe.num_experts, moe.experts_per_token, moe.hidden_dim, inner), activation, format

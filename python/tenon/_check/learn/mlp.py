@@ -80,7 +80,7 @@ def moe_layer(ledger: Ledger, event: MoeEvent) -> Layer:
         gap = "Tenon's experts are only two products and an activation"
     if gap or activation is None:
         return Layer(event.path, "experts", weights, gap=gap)
-    inner = ledger.ranks.columns(inner, "an expert", format)
+    inner, format = ledger.ranks.expert(inner, format)
     biased, weight_first = getattr(module, "has_bias", False), not hasattr(module, "has_gate")
     sizes = Moe(count, event.ids.shape[1], width, inner)
     layer = Experts(sizes, activation, format, gated, biased, weight_first)

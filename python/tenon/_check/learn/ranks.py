@@ -30,5 +30,11 @@ class Ranks:
             )
         return share
 
+    def expert(self, inner: int, format: Format) -> tuple[int, Format]:
+        """The plugin splits the groups of an expert's integer weights, where ranks would share them."""
+        if self.count > 1:
+            format = format.in_shares_of(self.share(inner, "columns of an expert"))
+        return self.columns(inner, "an expert", format), format
+
     def vocabulary(self, size: int) -> int:
         return -(-size // self.count)  # Engines pad it.
