@@ -3,8 +3,9 @@
 import torch
 
 from tenon import reference
-from tests.transformers.checkpoints import FORMATS, Writer, mxfp4_tensors, save, to_mxfp4
+from tests.transformers.checkpoints import FORMATS, Writer, save, to_mxfp4
 from tests.transformers.models import EXPERTS, VOCAB, build
+from tests.transformers.weight_only import TOOLS, quantised_tensors
 
 # vLLM's own CPU kernels take only some head sizes, and in MLA only DeepSeek's 512 + 64.
 _SIZES = {"hidden_size": 256, "intermediate_size": 256}
@@ -52,8 +53,10 @@ def write(folder, kind, scheme=None, **settings):
     _settle_routing(model)
     if scheme is None:
         model.save_pretrained(folder)
+    elif scheme in TOOLS:
+        save(folder, model, quantised_tensors(model, TOOLS[scheme]), TOOLS[scheme].settings)
     elif scheme == "mxfp4":
-        (_save_gpt_oss if kind == "gpt_oss" else _save_packed_experts)(model, folder)
+        _save_gpt_oss(model, folder)
     else:
         writer = Writer(model, scheme, "cpu")
         model = writer.simulated
@@ -107,10 +110,10 @@ def _choice(config, router, logits):
     return reference.route(logits, config.num_experts_per_tok, **options)[1].sort().values
 
 
-def _with_targets(settings, targets=("Linear",)):
+def _with_targets(settings):
     if "config_groups" not in settings:
         return settings
-    groups = {name: group | {"targets": targets} for name, group in settings["config_groups"].items()}
+    groups = {name: group | {"targets": ["Linear"]} for name, group in settings["config_groups"].items()}
     return settings | {"config_groups": groups, "ignore": ["lm_head", "re:.*mlp.gate$"]}
 
 
@@ -120,14 +123,3 @@ def _save_gpt_oss(model, folder):
         codes, tensors[f"{name}_scales"] = to_mxfp4(tensors.pop(name).mT)
         tensors[f"{name}_blocks"] = codes.unflatten(-1, (-1, 16))
     save(folder, model, tensors, {"quant_method": "mxfp4"})
-
-
-def _save_packed_experts(model, folder):
-    """compressed-tensors' form, with only the experts quantised."""
-    weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32}
-    settings = {
-        "quant_method": "compressed-tensors",
-        "format": "mxfp4-pack-quantized",
-        "config_groups": {"0": {"weights": weights}},
-    }
-    save(folder, model, mxfp4_tensors(model, "weight_packed"), _with_targets(settings, ["re:.*experts.*"]))

@@ -17,12 +17,14 @@ from tests.vllm.prompts import VOCAB, largest_error, log_probabilities
 DENSE = {"norm", "linear", "rope", "attention", "activation"}
 MOE = DENSE - {"activation"} | {"route", "moe"}
 MLA = DENSE | MOE | {"mla", "mla_prepare"}
+PACKED = {"packed_linear", "packed_moe"}
 
 _SECONDS = 1200
 _VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
     "VLLM_USE_DEEP_GEMM": "0",  # It compiles for minutes, and vLLM's other kernels are as good a reference.
+    "VLLM_TENON_ENABLE": "quant,moe",  # Every format is tested, whether or not it is faster on this card.
     "OMP_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }

@@ -8,13 +8,14 @@ import pytest
 
 from tests.transformers.models import LAYERS
 from tests.vllm.prompts import PROMPTS
-from tests.vllm.runs import DENSE, MLA, MOE, Case, Runs
+from tests.vllm.runs import DENSE, MLA, MOE, PACKED, Case, Runs
 from tests.vllm.serving import BLOCK, ON_GPU, table_rows
 
 QUANT = {"quantize"}
+PACKED_MOE = MOE - {"moe"} | PACKED
 UNCHUNKED = {"max_num_batched_tokens": 256}
 COMPILED = {"enforce_eager": False}
-RELOAD, BOTH = ("reload",), ("load_weights", "reload")
+RELOAD = ("reload",)
 WITHOUT_GPU_PASSES = {"fuse_norm_quant": False, "fuse_act_quant": False}
 
 
@@ -28,8 +29,14 @@ CASES = {
     "qwen3-moe-fp8": Case("qwen3_moe", "fp8", MOE | QUANT),
     "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, updates=RELOAD),
     "qwen3-moe-static-fnuz": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, as_on_a_gpu="fnuz", updates=RELOAD),
-    "qwen3-moe-mxfp4": Case("qwen3_moe", "mxfp4", MOE),
-    "gpt-oss-mxfp4": Case("gpt_oss", "mxfp4", MOE, updates=BOTH),
+    "awq": Case("qwen3_moe", "awq", PACKED_MOE, updates=RELOAD),
+    "gptq": Case("qwen3_moe", "gptq", PACKED_MOE),
+    "w4a16-zeros": Case("deepseek_v3", "w4a16-zeros", MLA - {"moe"} | PACKED, updates=RELOAD),
+    "mxfp4": Case("qwen3_moe", "mxfp4-a16", PACKED_MOE),
+    "nvfp4": Case("qwen3_moe", "nvfp4", PACKED_MOE),
+    "modelopt": Case("qwen3_moe", "modelopt", PACKED_MOE, updates=RELOAD),
+    "fp8-a16-fnuz": Case("qwen3_moe", "fp8-a16-tensor", PACKED_MOE, as_on_a_gpu="fnuz"),
+    "gpt-oss-mxfp4": Case("gpt_oss", "mxfp4", PACKED_MOE - {"packed_linear"}, updates=RELOAD),
     "gpt-oss": Case("gpt_oss", None, MOE, updates=("load_weights",)),
     "deepseek-v3": Case("deepseek_v3", None, MLA, stock=0.06),
     "deepseek-v3-block-fp8": Case("deepseek_v3", "fp8-block", MLA | QUANT, updates=RELOAD),
@@ -49,6 +56,7 @@ CASES = {
         caches_prefixes=False,
     ),
     "compiled": Case("qwen3", "fp8-block", DENSE - {"activation"} | QUANT, options=COMPILED),
+    "compiled-gptq": Case("qwen2", "gptq-int8", DENSE | {"packed_linear"}, options=COMPILED),
     "compiled-deepseek": Case("deepseek_v3", None, MLA, options=COMPILED),
     "compiled-with-blas": Case("qwen3", None, DENSE, options=COMPILED, as_on_a_gpu="portable"),
     "compiled-as-on-a-gpu": Case(

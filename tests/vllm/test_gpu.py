@@ -3,13 +3,14 @@
 import pytest
 
 from tenon.bench.serve.builtin import BUILT_IN
-from tests.vllm.runs import Case, Runs
+from tests.vllm.runs import PACKED, Case, Runs
 from tests.vllm.serving import ON_GPU, table_rows
 
 DENSE = {"norm", "linear", "rope", "attention"}
 MOE = DENSE | {"route", "moe"}
 MLA = MOE | {"mla"}
 QUANT = {"quantize"}
+PACKED_MOE = MOE - {"moe"} | PACKED
 TWO_LAYERS = {"num_hidden_layers": 2}
 DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
@@ -23,10 +24,10 @@ CASES = {
     "fp8-cache": Case("qwen3", None, DENSE, stock=0.2, slack=0.1, options=FP8_CACHE),
     "n-gram": Case("qwen3", None, DENSE, stock=0.04, options={"speculative_config": DRAFTS}),
     "gpt-oss-mxfp4": Case(
-        *("gpt_oss", "mxfp4", MOE),
+        *("gpt_oss", "mxfp4", PACKED_MOE - {"packed_linear"}),
         stock=0.06,
         options=SLEEPS,
-        updates=("load_weights", "reload", "sleep", "deep_sleep"),
+        updates=("reload", "sleep", "deep_sleep"),
     ),
     "deepseek-v3-block-fp8": Case(
         *("deepseek_v3", "fp8-block", MLA | QUANT),
@@ -35,6 +36,15 @@ CASES = {
         updates=("reload", "deep_sleep"),
     ),
     "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, updates=("reload",)),
+    "qwen3-8b-int4": Case("qwen3-8b-int4", None, DENSE | {"packed_linear"}, stock=0.04, settings=TWO_LAYERS),
+    "awq": Case("qwen3_moe", "awq", PACKED_MOE, stock=0.06, options=SLEEPS, updates=("reload", "deep_sleep")),
+    "gptq": Case("qwen3_moe", "gptq", PACKED_MOE, stock=0.06),
+    "w4a16-zeros": Case(
+        "deepseek_v3", "w4a16-zeros", PACKED_MOE | {"mla"}, settings=DEEPSEEK_HEADS, updates=("reload",)
+    ),
+    # Stock vLLM gives q, k and v one global scale, which is not these checkpoints' model.
+    "modelopt": Case("qwen3_moe", "modelopt", PACKED_MOE, updates=("reload",)),
+    "fp8-a16": Case("qwen3", "fp8-a16", DENSE | {"packed_linear"}, stock=0.04),
 }
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="it needs a GPU and vLLM's CUDA build")
@@ -66,7 +76,7 @@ def test_tenon_did_the_work(engines, name):
     """A graph's calls are made once, as it is captured. Attention in a mixed step is outside the graphs."""
     result = engines.result(name)
     called = result["calls"] | result["at_start"]
-    assert {kernel.partition("_")[0] for kernel in called} >= CASES[name].kernels
+    assert all(any(kernel.startswith(wanted) for kernel in called) for wanted in CASES[name].kernels)
     assert "attention_mixed" in result["calls"]
     left = {detail for (_, owner), (_, detail) in table_rows(result["log"]).items() if owner != "Tenon"}
     assert left <= {"vLLM's router makes fp32 logits by itself"}

@@ -1,9 +1,11 @@
 """`vllm serve` with a small DeepSeek-V3 on two ranks, which split its MLA, dense layers and experts."""
 
+import pytest
+
 from tests.transformers.models import save_tokenizer
 from tests.vllm.checkpoints import write
 from tests.vllm.prompts import FORCED, NEW_TOKENS, PROMPTS, VOCAB, largest_error, log_probabilities
-from tests.vllm.runs import MLA
+from tests.vllm.runs import MLA, PACKED
 from tests.vllm.serving import BLOCK, ask_together, start
 
 
@@ -17,9 +19,13 @@ def completion(prompt, token):
     }
 
 
-def test_two_ranks_match_transformers(tmp_path):
+@pytest.mark.parametrize(
+    ("scheme", "kernels"), [(None, MLA), ("gptq", MLA - {"moe"} | PACKED)], ids=["bf16", "gptq"]
+)
+def test_two_ranks_match_transformers(tmp_path, scheme, kernels):
+    """In GPTQ, the two ranks share each group of an expert's down projection."""
     folder = tmp_path / "model"
-    model = write(folder, "deepseek_v3")
+    model = write(folder, "deepseek_v3", scheme)
     save_tokenizer(folder)
     options = ["--tensor-parallel-size=2", f"--max-logprobs={VOCAB}"]
     with start(str(folder), *options, tenon=True, log=tmp_path / "log") as server:
@@ -32,4 +38,4 @@ def test_two_ranks_match_transformers(tmp_path):
     assert run.metric("prefix_cache_hits_total") >= (len(PROMPTS) - 1) * BLOCK
     first, second = run.calls
     assert first == second
-    assert set(first) == MLA
+    assert set(first) == kernels

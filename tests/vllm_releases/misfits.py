@@ -128,7 +128,7 @@ class Release(Program):
         line = self.mro(kind)
         bases = list(filter(is_vllm, line))
         subclassed = {ast.unparse(base) for s in self._nodes(ast.ClassDef) for base in s.node.bases}
-        built_here = any(_name(s) == str(kind) for s in self._nodes(ast.Call))
+        built_here = str(kind) in subclassed or any(_name(s) == str(kind) for s in self._nodes(ast.Call))
         inherited = {n.attr for base in bases for n in ast.walk(base.node) if isinstance(n, ast.Attribute)}
         for name in {name for owner in line for name in self.bindings(owner.node)} if bases else ():
             ours, stock = self._definition(line, name), self._definition(bases, name)

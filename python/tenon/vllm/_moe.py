@@ -9,10 +9,11 @@ from torch import nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
-from tenon._limits import BLOCK, MXFP4_GROUP
 from tenon.vllm import _paired_rows
 from tenon.vllm._moe_formats import format_of
-from tenon.vllm._moe_method import TenonMoeMethod
+from tenon.vllm._moe_method import PlainMoeMethod, TenonMoeMethod
+from tenon.vllm._packed import Parts
+from tenon.vllm._packed_moe import PackedMoeMethod
 from tenon.vllm._releases import Declined, check_overrides, check_replacement, declining_drift
 from tenon.vllm._support import (
     Site,
@@ -26,7 +27,7 @@ from tenon.vllm._support import (
 
 def register() -> None:
     """Wrap the base class's choice. Replacing the class would miss the models that subclass it."""
-    check_overrides(TenonMoeMethod)
+    check_overrides(PlainMoeMethod, PackedMoeMethod)
     choose = RoutedExperts._get_quant_method
 
     def choose_tenon_first(
@@ -57,9 +58,11 @@ def take(layer: RoutedExperts, site: Site) -> str:
     # As a buffer, the mask keeps its address through a reload and its values through sleep.
     mask = None if layer.expert_map is None else (layer.expert_map >= 0).int()
     layer.register_buffer("tenon_expert_mask", mask, persistent=False)
+    if isinstance(layer.quant_method, PackedMoeMethod):
+        return f"packed_moe ({layer.quant_method.label})"
     if layer.quant_method.paired_rows:
         _paired_rows.hide_from_loaders(layer, site.model)
-    return f"moe ({layer.quant_method.stored})"
+    return f"moe ({layer.quant_method.label})"
 
 
 def _method_for(layer: RoutedExperts, quant_config: Any, moe: FusedMoEConfig) -> TenonMoeMethod:
@@ -75,16 +78,11 @@ def _method_for(layer: RoutedExperts, quant_config: Any, moe: FusedMoEConfig) ->
     require(not layer.expert_map_manager.num_fused_shared_experts, "shared experts are fused with the routed")
     require_expert_counts(moe.num_experts, moe.experts_per_token)
 
-    activation = _activation(moe)
-    stored, inner = format_of(layer, quant_config), moe.intermediate_size_per_partition
-    if stored.scheme == "block":
-        require(inner % BLOCK == 0, f"its inner size on a rank, {inner}, is not a multiple of {BLOCK}")
-    if stored.scheme == "mxfp4":
-        whole = inner % MXFP4_GROUP == moe.hidden_dim % MXFP4_GROUP == 0
-        require(whole, f"its sizes on a rank are not multiples of {MXFP4_GROUP}")
+    activation, stored = _activation(moe), format_of(layer, quant_config)
     paired_rows = moe.activation.value == "swigluoai"
-    require(not paired_rows or stored.scheme in ("none", "mxfp4"), f"its {stored} gate and up rows alternate")
-    return TenonMoeMethod(moe, stored, activation, paired_rows)
+    if isinstance(stored, Parts):
+        return PackedMoeMethod(moe, stored, activation, paired_rows)
+    return PlainMoeMethod(moe, stored, activation, paired_rows)
 
 
 def _activation(moe: FusedMoEConfig) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Holds an expert layer's weights under the names that vLLM's loaders fill, and runs them on `tenon.moe`."""
+"""Holds an expert layer's weights under the names that vLLM's loaders fill, and runs them."""
 
 import functools
 from collections.abc import Callable
@@ -7,27 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 import tenon
-from tenon._limits import BLOCK, MXFP4_GROUP
+from tenon._limits import BLOCK
 from tenon.vllm import _paired_rows
 from tenon.vllm._moe_formats import FP8, Format
-from tenon.vllm._support import as_rows, to_device_fp8
+from tenon.vllm._support import as_rows, require, to_device_fp8
 
 _MATRICES = {"w13": 2, "w2": 1}  # Each is this many of the checkpoint's: gate and up, or down.
 
 
 class TenonMoeMethod(FusedMoEMethodBase):
-    """`activation` has `tenon.moe`'s options for it. With `paired_rows`, gate and up rows alternate."""
+    """`activation` has the operator's options for it. With `paired_rows`, gate and up rows alternate.
 
-    def __init__(
-        self, moe: FusedMoEConfig, stored: Format, activation: dict[str, Any], paired_rows: bool
-    ) -> None:
+    A subclass's constructor raises Declined for sizes that it cannot take, and its `label` names the format.
+    """
+
+    label: str
+
+    def __init__(self, moe: FusedMoEConfig, activation: dict[str, Any], paired_rows: bool) -> None:
         super().__init__(moe)
-        self.stored, self._activation, self.paired_rows = stored, activation, paired_rows
-        self.weight_dtype = stored.scheme  # gpt-oss's loader looks here for "mxfp4".
+        self._activation, self.paired_rows = activation, paired_rows
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
@@ -35,6 +36,40 @@ class TenonMoeMethod(FusedMoEMethodBase):
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own expert kernels read one."""
+
+    def run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> Tensor:
+        raise NotImplementedError
+
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: object = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """vLLM runs the shared experts itself, and sums the ranks' results."""
+        return self.run(
+            *(layer, as_rows(x), topk_weights.float(), topk_ids),
+            weight_first=layer.apply_router_weight_on_input,
+            expert_mask=layer.tenon_expert_mask,
+            **self._activation,
+        )
+
+
+class PlainMoeMethod(TenonMoeMethod):
+    """Weights and inputs of one type, 16-bit or 8-bit. The weights stay as the checkpoint has them."""
+
+    def __init__(
+        self, moe: FusedMoEConfig, stored: Format, activation: dict[str, Any], paired_rows: bool
+    ) -> None:
+        super().__init__(moe, activation, paired_rows)
+        inner = moe.intermediate_size_per_partition
+        if stored.scheme == "block":
+            require(inner % BLOCK == 0, f"its inner size on a rank, {inner}, is not a multiple of {BLOCK}")
+        require(not paired_rows or stored.scheme == "none", f"its {stored} gate and up rows alternate")
+        self.stored, self.label = stored, str(stored)
 
     def create_weights(
         self,
@@ -46,19 +81,13 @@ class TenonMoeMethod(FusedMoEMethodBase):
         **attributes: Any,
     ) -> None:
         def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, **more: Any) -> None:
-            parameter = nn.Parameter(torch.zeros((num_experts, *shape), dtype=dtype), requires_grad=False)
-            set_weight_attrs(parameter, attributes | more)
-            layer.register_parameter(name, parameter)
+            add_parameter(layer, name, (num_experts, *shape), dtype, attributes | more)
 
         stored, inner = self.stored, intermediate_size_per_partition
         for matrix, n, k in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
-            columns = k // 2 if stored.scheme == "mxfp4" else k
-            add(f"{matrix}_{stored.weight_name}", (n, columns), stored.dtype or params_dtype)
+            add(f"{matrix}_weight", (n, k), stored.dtype or params_dtype)
             name = f"{matrix}_{stored.scale_name}"
-            if stored.scales == "group":
-                loader = Mxfp4MoEMethod.get_scale_weight_loader(attributes["weight_loader"])
-                add(name, (n, k // MXFP4_GROUP), torch.uint8, quant_method="group", weight_loader=loader)
-            elif stored.scales is not None:
+            if stored.scales is not None:
                 shapes = {
                     "tensor": (2,) if matrix == "w13" else (),
                     "channel": (n, 1),
@@ -66,7 +95,7 @@ class TenonMoeMethod(FusedMoEMethodBase):
                 }
                 add(name, shapes[stored.scales], torch.float32, quant_method=stored.scales)
             if stored.static_inputs:
-                loader = _loading_by_part(attributes["weight_loader"])
+                loader = loading_by_part(attributes["weight_loader"])
                 add(f"{matrix}_input_scale", (_MATRICES[matrix],), torch.float32, weight_loader=loader)
             if self.moe.has_bias:
                 add(f"{matrix}_bias", (n,), params_dtype)
@@ -74,7 +103,7 @@ class TenonMoeMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self.paired_rows:
             _paired_rows.put_gates_first(layer)
-        if self.stored.scheme not in ("none", "mxfp4"):
+        if self.stored.scheme != "none":
             for matrix, parts in _MATRICES.items():
                 self._process_scales(layer, matrix, parts)
 
@@ -92,36 +121,32 @@ class TenonMoeMethod(FusedMoEMethodBase):
             replace_parameter(layer, f"{matrix}_input_scale", input_scale.max())
 
     def _names(self, matrix: str) -> tuple[str, str, str]:
-        return f"{matrix}_{self.stored.weight_name}", f"{matrix}_{self.stored.scale_name}", f"{matrix}_bias"
+        return f"{matrix}_weight", f"{matrix}_{self.stored.scale_name}", f"{matrix}_bias"
 
     def _experts(self, layer: RoutedExperts, matrix: str) -> tenon.Experts:
         weight, scales, bias = self._names(matrix)
         return tenon.Experts(getattr(layer, weight), getattr(layer, scales, None), getattr(layer, bias, None))
 
-    def apply(
-        self,
-        layer: RoutedExperts,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        shared_experts: object = None,
-        shared_experts_input: Tensor | None = None,
-    ) -> Tensor:
-        """vLLM runs the shared experts itself, and sums the ranks' results."""
+    def run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> Tensor:
         return tenon.moe(
-            *(as_rows(x), topk_weights.float(), topk_ids),
-            *(self._experts(layer, "w13"), self._experts(layer, "w2")),
+            *(x, weights, ids, self._experts(layer, "w13"), self._experts(layer, "w2")),
             scheme=self.stored.scheme,
-            weight_first=layer.apply_router_weight_on_input,
             x_scale=getattr(layer, "w13_input_scale", None),
             h_scale=getattr(layer, "w2_input_scale", None),
-            expert_mask=layer.tenon_expert_mask,
-            **self._activation,
+            **options,
         )
 
 
-def _loading_by_part(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Give gate and up an input scale each: a reload ends early if it counts an element twice."""
+def add_parameter(
+    layer: nn.Module, name: str, shape: tuple[int, ...], dtype: torch.dtype, attributes: dict[str, Any]
+) -> None:
+    parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+    set_weight_attrs(parameter, attributes)
+    layer.register_parameter(name, parameter)
+
+
+def loading_by_part(load: Callable[..., Any]) -> Callable[..., Any]:
+    """Give gate and up a place each: a reload ends early if it counts an element twice."""
 
     @functools.wraps(load)
     def load_part(

@@ -1,6 +1,6 @@
 """gpt-oss's experts alternate gate and up rows, and Tenon's kernels want the gates first.
 
-The rows are reordered in place. Whatever loads or saves the weights later still sees the checkpoint's order.
+16-bit rows are reordered in place. Whatever loads or saves them later still sees the checkpoint's order.
 """
 
 import functools
@@ -58,7 +58,7 @@ def _save_paired(layer: nn.Module, state: dict[str, Tensor], prefix: str, metada
 
 
 def _first_product(layer: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the weight [E, 2I, K], and its scales and bias."""
+    """Return the weight [E, 2I, K], and its bias."""
     return {name: p for name, p in layer.named_parameters(recurse=False) if name.startswith("w13_")}
 
 

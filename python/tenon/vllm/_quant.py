@@ -1,4 +1,7 @@
-"""Puts Tenon's kernels first among vLLM's for int8 and fp8 linear layers, and fits them into its fusions."""
+"""Puts Tenon's kernels first among vLLM's for int8 and fp8 linear layers, and fits them into its fusions.
+
+Layers whose inputs stay in 16 bits go to `_packed_linear`.
+"""
 
 import dataclasses
 import functools
@@ -16,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.platforms import current_platform
 
 import tenon
+from tenon.vllm import _packed_linear
 from tenon.vllm._passes import is_on
 from tenon.vllm._releases import Declined, check_overrides, find
 from tenon.vllm._scaled_kernels import (
@@ -40,6 +44,7 @@ def register() -> None:
         TenonBlockFp8Kernel: kernels._POSSIBLE_FP8_BLOCK_KERNELS,
     }
     check_overrides(*lists)
+    _packed_linear.register()
     producers = fused_act_quant._FUSED_ACT_QUANT
     for (activation, key), stock in producers.items():
         if activation is SiluAndMul:
@@ -54,7 +59,9 @@ def owns(layer: nn.Module, site: Site) -> bool:
 
 
 def take(layer: LinearBase, site: Site) -> str:
-    """The layer chose its kernel as it was built."""
+    """An 8-bit layer chose its kernel as it was built."""
+    if (parts := _packed_linear.parts_of(layer)) is not None:
+        return _packed_linear.take(layer, parts, site)
     method, kernel = method_of(layer), kernel_of(layer)
     ours = _kernel_for(getattr(kernel, "config", None))
     if ours is None:

@@ -58,7 +58,7 @@ def _groups(router: Any) -> dict[str, int]:
 
 def _may_skip_padding(layer: MoERunner) -> bool:
     """Tenon's experts take the id -1. vLLM's are sure to only where its own router would give it."""
-    if type(layer.routed_experts.quant_method).__name__ == "TenonMoeMethod":
+    if any(kind.__name__ == "TenonMoeMethod" for kind in type(layer.routed_experts.quant_method).__mro__):
         return True
     return bool(getattr(layer.router, "masks_padding", getattr(layer.router, "skip_padding", False)))
 
