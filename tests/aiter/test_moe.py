@@ -12,7 +12,13 @@ from tenon.aiter import ActivationType, QuantType
 from tenon.aiter.fused_moe import fused_moe
 from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1, ck_moe_2stages
 from tenon.aiter.ops.flydsl.moe_common import GateMode
-from tenon.aiter.ops.shuffle import shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
+from tenon.aiter.ops.shuffle import (
+    pack_int8_to_packed_int4,
+    shuffle_scale_a16w4,
+    shuffle_scale_for_int4,
+    shuffle_weight,
+    shuffle_weight_a16w4,
+)
 from tenon.aiter.utility.fp4_utils import e8m0_shuffle
 from tests.aiter.forms import assert_near, assert_same
 from tests.support.work import Work
@@ -197,6 +203,34 @@ def test_mxfp4_as_vllm_loads_it(route):
         x, *weights, *routed, quant_type=QuantType.per_1x32, w1_scale=given[0], w2_scale=given[1], **options
     )
     assert_as_reference(out, reference.moe(x, *routed, *plain, scheme="mxfp4", **meaning))
+
+
+def test_int4_is_laid_out_as_in_aiter():
+    values = torch.tensor([0, 1, 2, 3, 4, -8, -1, 7], dtype=torch.int8)
+    assert pack_int8_to_packed_int4(values).view(torch.uint8).tolist() == [0x40, 0x81, 0xF2, 0x73]
+    scales = torch.arange(6.0).view(1, 2, 3)
+    assert shuffle_scale_for_int4(scales.bfloat16()).tolist() == [[[[0, 3], [1, 4], [2, 5]]]]
+    assert torch.equal(shuffle_scale_for_int4(scales), scales)
+    with pytest.raises(ValueError, match="group_size is 128"):
+        shuffle_scale_for_int4(scales, 128)
+
+
+@pytest.mark.parametrize("scale_type", [BF16, torch.float32])
+def test_int4_as_vllm_loads_it(scale_type):
+    x, routed, ours, theirs, given = normal((TOKENS, HIDDEN)), choices(), [], [], {}
+    for name, (n, k) in zip(("w1_scale", "w2_scale"), SHAPES, strict=True):
+        values = torch.randint(-8, 8, (EXPERTS, n, k), dtype=torch.int8)
+        scales = (torch.rand(EXPERTS, n, k // 32) / 32).bfloat16()
+        ours.append(tenon.pack_weight((values + 8).byte(), scales, format="int4", group=32))
+        pairs = pack_int8_to_packed_int4(shuffle_weight(values, (16, 16)))
+        theirs.append(pairs.view(EXPERTS, n, k // 2).view(aiter.dtypes.i4x2))
+        given[name] = shuffle_scale_for_int4(scales.mT.to(scale_type))
+    out = fused_moe(x, *theirs, *routed, quant_type=QuantType.per_1x32, **given)
+    assert_same(out, tenon.packed_moe(x, *routed, *ours))
+    with pytest.raises(ValueError, match="w2_scale has shape"):
+        fused_moe(
+            x, *theirs, *routed, quant_type=QuantType.per_1x32, **dict.fromkeys(given, given["w1_scale"])
+        )
 
 
 def test_mxfp4_refuses():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tenon import Quantized, Scheme, aiter, batched_linear, quantize
+from tenon import Quantized, Scheme, aiter, batched_linear, quantize, reference
 from tenon._testing.memory import BF16, normal
 from tenon.aiter.ops.shuffle import shuffle_weight
 from tenon.aiter.ops.triton.batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant import (
@@ -11,6 +11,8 @@ from tenon.aiter.ops.triton.batched_gemm_a8w8_a_per_token_group_prequant_w_per_b
 )
 from tenon.aiter.ops.triton.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
 from tenon.aiter.ops.triton.gemm_a8w8_blockscale import gemm_a8w8_blockscale as triton_blockscale
+from tenon.aiter.ops.triton.gemm_a16wfp4 import gemm_a16wfp4
+from tenon.aiter.ops.triton.gemm_afp4wfp4 import gemm_afp4wfp4
 from tenon.aiter.tuned_gemm import tgemm
 from tests.aiter.forms import assert_near, assert_same, transposed
 
@@ -144,3 +146,31 @@ def test_batched_fp4(transpose_bm):
     assert_same(y, got / 4)
     with pytest.raises(NotImplementedError, match="prequant is False"):
         batched_gemm_a16wfp4(x, w, scales, prequant=False)
+
+
+def test_fp4_with_an_input_to_quantise():
+    x, weight = normal((5, 96)), quantize(normal((24, 96)), Scheme(aiter.dtypes.fp4x2, 32, "even"))
+    expected = batched_linear(x[None], Quantized(*(part[None] for part in weight)))[0]
+    w, scales = (part.view(torch.uint8) for part in weight)
+    assert_same(gemm_a16wfp4(x, w, scales), expected)
+    y = torch.ones_like(expected)
+    assert gemm_a16wfp4(x, w, scales, y=y) is y
+    assert_same(y, expected)
+    assert gemm_a16wfp4(x, w, scales, True, BF16, y) is y
+    torch.testing.assert_close(y, 2 * expected)
+
+
+def test_fp4_with_a_quantised_input():
+    """Rows whose largest code is small show that quantising x again changes nothing."""
+    x, w = (torch.randint(256, (rows, 48), dtype=torch.uint8) for rows in (5, 24))
+    x[1:4] &= torch.tensor([[0x99], [0xBB], [0xDD]], dtype=torch.uint8)
+    scales = [torch.randint(124, 129, (3, rows), dtype=torch.uint8).T for rows in (5, 24)]
+    a, b = (
+        reference.dequantize(Quantized(codes.view(aiter.dtypes.fp4x2), own.view(aiter.dtypes.fp8_e8m0)))
+        for codes, own in zip((x, w), scales, strict=True)
+    )
+    assert torch.equal(gemm_afp4wfp4(x, w, *scales, torch.float32).double(), a @ b.T)
+    with pytest.raises(ValueError, match=r"x_scales has shape \[24, 3\], expected \[5, 3\]"):
+        gemm_afp4wfp4(x, w, *reversed(scales))
+    with pytest.raises(NotImplementedError, match="skip_reduce"):
+        gemm_afp4wfp4(x, w, *scales, skip_reduce=True)

@@ -34,7 +34,9 @@ def experts(
     """View the scales in the native shape. The native operator judges one that is not known here."""
     if scheme == "mxfp4":
         if weight.dtype not in (torch.float4_e2m1fn_x2, torch.uint8):
-            raise NotImplementedError(f"fused_moe: {name} is {weight.dtype}, expected fp4 for per_1x32")
+            raise NotImplementedError(
+                f"fused_moe: {name} is {weight.dtype}, expected fp4 for per_1x32, or both weights in i4x2"
+            )
         return Experts(weight, None if scales is None else matrix("fused_moe", f"{name}_scale", scales), bias)
     if scales is not None and weight.dim() == 3:
         count, n, k = weight.shape

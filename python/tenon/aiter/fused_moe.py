@@ -1,14 +1,18 @@
 """The expert layer, and the two steps that may come before it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tenon import moe, route, sort_experts
+from tenon import moe, packed_moe, route, sort_experts
 from tenon.aiter._arguments import formerly_at, leading, only
 from tenon.aiter._fp8 import typed
+from tenon.aiter._int4 import int4_experts
 from tenon.aiter._moe import experts, weight_layout
 from tenon.aiter.ops.enum import ActivationType, QuantType
 from tenon.aiter.ops.flydsl.moe_common import GateMode
+from tenon.aiter.utility import dtypes
 from tenon.ops._outputs import new_result, size
 from tenon.ops.activation import Activation
 from tenon.ops.moe import MoeScheme
@@ -68,7 +72,7 @@ def fused_moe(
     """Return the weighted sum of each token's experts, [T, D], for w1 [E, 2I, D] and w2 [E, D, I].
 
     The weights come from `shuffle_weight`, and e8m0 scales from `shuffle_scale`. `per_1x32` does not
-    quantise the activations.
+    quantise the activations. It also takes `i4x2` weights, which it must reorder in every call.
     """
     operator = "fused_moe"
     only(operator, "shared_w1", shared_w1, None)
@@ -94,6 +98,25 @@ def fused_moe(
     if scheme == "token" and a1_scale is not None and a1_scale.dim() == 1:
         a1_scale = a1_scale[:, None]
     gaps = num_local_tokens is not None
+    options: dict[str, Any] = {
+        "activation": function,
+        "limit": swiglu_limit or (7.0 if function == "swiglu" else 0.0),
+        "beta": 1.0 if beta is None else beta,
+        "linear_beta": 1.0 if linear_beta is None else linear_beta,
+        "weight_first": doweight_stage1,
+        "expert_mask": expert_mask,
+        "live_tokens": num_local_tokens,
+        "out": None if dtype is None else new_result(hidden_states, hidden_states.shape, dtype, gaps=gaps),
+    }
+    if scheme == "mxfp4" and w1.dtype == w2.dtype == dtypes.i4x2:
+        for name, value in (("a1_scale", a1_scale), ("a2_scale", a2_scale)):
+            only(operator, name, value, None)
+        only(operator, "gate_mode for int4", "interleave" if interleaved else "separated", "separated")
+        first = int4_experts("w1", w1, w1_scale, hidden_states.dtype)
+        second = int4_experts("w2", w2, w2_scale, hidden_states.dtype)
+        return packed_moe(
+            hidden_states, topk_weight, topk_ids, first, second, w1_bias=bias1, w2_bias=bias2, **options
+        )
     return moe(
         typed(hidden_states),
         topk_weight,
@@ -104,16 +127,9 @@ def fused_moe(
         layout=weight_layout(w1, w2, scheme, function, interleaved),
         shuffled_scales=scheme == "mxfp4",
         interleaved=interleaved,
-        activation=function,
-        limit=swiglu_limit or (7.0 if function == "swiglu" else 0.0),
-        beta=1.0 if beta is None else beta,
-        linear_beta=1.0 if linear_beta is None else linear_beta,
-        weight_first=doweight_stage1,
         x_scale=a1_scale,
         h_scale=a2_scale,
-        expert_mask=expert_mask,
-        live_tokens=num_local_tokens,
-        out=None if dtype is None else new_result(hidden_states, hidden_states.shape, dtype, gaps=gaps),
+        **options,
     )
 
 

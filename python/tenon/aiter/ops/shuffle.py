@@ -86,3 +86,27 @@ def shuffle_scale(
 def shuffle_scale_a16w4(src: _Scale, experts_cnt: int, gate_up: bool) -> _Scale:
     """Shuffle the scales [E * N, K/32] that go with `shuffle_weight_a16w4`."""
     return shuffle_scale(src, experts_cnt, True, gate_up)
+
+
+def pack_int8_to_packed_int4(x_shuf_i8: Tensor) -> Tensor:
+    """Return values from -8 to 7 as flat int8 bytes. Of each eight, byte i has values i and then i + 4."""
+    if x_shuf_i8.is_floating_point() or x_shuf_i8.numel() % 8:
+        raise ValueError(
+            f"pack_int8_to_packed_int4: x_shuf_i8 is {x_shuf_i8.dtype} {list(x_shuf_i8.shape)}, "
+            "expected a multiple of 8 integers"
+        )
+    low, high = x_shuf_i8.to(torch.int8).reshape(-1, 2, 4).unbind(1)
+    return (low & 15 | high << 4).flatten()
+
+
+def shuffle_scale_for_int4(scale: Tensor, group_size: int = 32) -> Tensor:
+    """Return bf16 scales [E, K/32, N] as [E, K/64, N, 2]. Other types keep their order."""
+    if group_size != 32:
+        raise ValueError(f"shuffle_scale_for_int4: group_size is {group_size}, expected 32")
+    if scale.dtype != torch.bfloat16:
+        return scale.contiguous()
+    if scale.dim() != 3 or scale.shape[1] % 2:
+        raise ValueError(
+            f"shuffle_scale_for_int4: scale has shape {list(scale.shape)}, expected [E, G, N] with an even G"
+        )
+    return torch.unflatten(scale, 1, (-1, 2)).mT.contiguous()
