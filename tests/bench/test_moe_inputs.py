@@ -10,7 +10,7 @@ from tenon.bench.targets.moe_inputs import Routed, judge_tokens
 
 CPU = torch.device("cpu")
 MODEL = Model("top 16", moe=Moe(20, 16, 256, 128))
-SCHEMES = ["none", "block", "mxfp4", "mxfp4-plain"]
+SCHEMES = ["none", "block", "mxfp4", "mxfp4-packed"]
 
 
 @pytest.fixture(autouse=True)

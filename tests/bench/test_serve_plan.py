@@ -98,11 +98,12 @@ def test_memory_is_estimated_from_the_config(name, weights_gib, per_token):
 
 
 def test_as_many_pairs_start_together_as_fit():
-    assert waves_of([job_of(name) for name in BUILT_IN], H200) == [
+    names = "qwen3-8b", "qwen3-30b-fp8", "deepseek-tp8"
+    assert waves_of([job_of(name) for name in names], H200) == [
         [("qwen3-8b", "stock", "tenon"), ("qwen3-30b-fp8", "stock", "tenon")],
         [("deepseek-tp8", "stock", "tenon")],
     ]
-    assert len(make_waves([job_of(name, H100) for name in BUILT_IN], H100)) == 3
+    assert len(make_waves([job_of(name, H100) for name in names], H100)) == 3
 
 
 @pytest.mark.parametrize(

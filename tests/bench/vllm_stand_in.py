@@ -6,7 +6,7 @@ import torch
 
 from tenon import Experts, KvCache, Quantized, reference
 
-FP4_ID, PLAN = 4, "plan"
+FP4_ID, UINT4B8, PLAN = 4, "uint4b8", "plan"
 
 
 def flash_attn_varlen_func(
@@ -100,6 +100,42 @@ def marlin_make_workspace_new(device, max_blocks_per_sm=1):
     return torch.zeros(max_blocks_per_sm, dtype=torch.int32, device=device)
 
 
+def _int4_product(a, words, scales, group):
+    """`words` [K/8, N] are GPTQ's, and `scales` [K/group, N]."""
+    codes = (words[:, None] >> 4 * torch.arange(8)[:, None] & 15).flatten(0, 1)
+    return (a.float() @ ((codes - 8) * scales.float().repeat_interleave(group, 0))).to(a.dtype)
+
+
+def gptq_marlin_repack(b_q_weight, size_k, size_n, num_bits):
+    """Flips stand for Marlin's layouts."""
+    assert b_q_weight.is_contiguous() and b_q_weight.shape == (size_k * num_bits // 32, size_n)
+    return b_q_weight.flip(0)
+
+
+def marlin_permute_scales(s, size_k, size_n, group_size):
+    assert s.shape == (size_k // group_size, size_n)
+    return s.flip(1)
+
+
+def apply_gptq_marlin_linear(
+    input, weight, weight_scale, weight_zp, workspace, wtype, output_size_per_partition,
+    input_size_per_partition,
+):  # fmt: skip
+    assert (wtype, weight_zp.numel(), workspace.dtype) == (UINT4B8, 0, torch.int32)
+    assert (input_size_per_partition, output_size_per_partition) == (input.shape[1], weight.shape[1])
+    return _int4_product(input, weight.flip(0), weight_scale.flip(1), input.shape[1] // len(weight_scale))
+
+
+def machete_prepack_B(b_q_weight, a_type, b_type, group_scales_type):
+    assert b_q_weight.stride(0) == 1 and b_type == UINT4B8 and a_type == group_scales_type
+    return b_q_weight.flip(1)
+
+
+def machete_mm(a, b_q, b_type, *, b_group_scales, b_group_size):
+    assert b_type == UINT4B8 and b_group_scales.is_contiguous() and b_q.shape[1] % 128 == 0
+    return _int4_product(a, b_q.flip(1), b_group_scales, b_group_size)
+
+
 def moe_sum(input, output):
     output.copy_(input.sum(1))
 
@@ -138,8 +174,11 @@ _MOE, _UTILS = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.laye
 MODULES = {
     "vllm": _module(__version__="0.0.1"),
     "vllm.platforms": _module(current_platform=_module(is_cuda=lambda: True)),
-    "vllm.scalar_type": _module(scalar_types=_module(float4_e2m1f=_module(id=FP4_ID))),
-    "vllm._custom_ops": _module(cutlass_scaled_mm, moe_sum, fused_add_rms_norm, grouped_topk, topk_softmax),
+    "vllm.scalar_type": _module(scalar_types=_module(float4_e2m1f=_module(id=FP4_ID), uint4b8=UINT4B8)),
+    "vllm._custom_ops": _module(
+        *(cutlass_scaled_mm, moe_sum, fused_add_rms_norm, grouped_topk, topk_softmax),
+        *(gptq_marlin_repack, machete_prepack_B, machete_mm),
+    ),
     "vllm.vllm_flash_attn": _module(
         flash_attn_varlen_func, get_scheduler_metadata, is_fa_version_supported=lambda version: version == 3
     ),
@@ -154,5 +193,7 @@ MODULES = {
     f"{_MOE}.fused_moe": _module(fused_experts_impl),
     f"{_MOE}.experts.marlin_moe": _module(fused_marlin_moe),
     f"{_UTILS}.marlin_utils_fp4": _module(prepare_moe_mxfp4_layer_for_marlin),
-    f"{_UTILS}.marlin_utils": _module(marlin_make_workspace_new),
+    f"{_UTILS}.marlin_utils": _module(
+        marlin_make_workspace_new, marlin_permute_scales, apply_gptq_marlin_linear
+    ),
 }

@@ -107,20 +107,21 @@ def triton_experts() -> Any:
 
 
 class Marlin(NamedTuple):
-    """The expert layer, what prepares MXFP4 weights and locks for it, and its number for that format."""
+    """The expert layer, what prepares MXFP4 weights for it, its other helpers, and vLLM's names for types."""
 
     experts: Callable[..., Any]
-    repack: Callable[..., Any]
-    make_workspace: Callable[..., Any]
-    fp4: int
+    repack_experts: Callable[..., Any]
+    utils: Any
+    types: Any
 
 
 @functools.cache
 def marlin() -> Marlin:
+    """Machete comes with it, among `vllm_ops`."""
     vllm_ops()
     return Marlin(
         _vllm(f"{_MOE}.experts.marlin_moe").fused_marlin_moe,
         _vllm(f"{_QUANTIZATION}.marlin_utils_fp4").prepare_moe_mxfp4_layer_for_marlin,
-        _vllm(f"{_QUANTIZATION}.marlin_utils").marlin_make_workspace_new,
-        _vllm("scalar_type").scalar_types.float4_e2m1f.id,
+        _vllm(f"{_QUANTIZATION}.marlin_utils"),
+        _vllm("scalar_type").scalar_types,
     )

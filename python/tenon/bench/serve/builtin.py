@@ -30,6 +30,23 @@ _BLOCK_FP8 = {
     "fmt": "e4m3",
     "weight_block_size": [128, 128],
 }
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {
+                "num_bits": 4,
+                "type": "int",
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": 128,
+            },
+        }
+    },
+    "ignore": ["lm_head"],
+}
 _QWEN3 = {
     **_COMMON,
     **QWEN3_8B._replace(layers=24).config(),
@@ -78,5 +95,12 @@ BUILT_IN = {
         cache_gib=3,
         floors=(1.8, 1.35, 1.2, 1.07, 1.25, 1.12),
         goals=(3.0, 1.6, 1.35, 1.25, 1.5, 1.4),
+    ),
+    "qwen3-8b-int4": BuiltIn(
+        "Qwen3-8B, int4 in groups of 128, 24 of 36 layers",
+        _QWEN3 | {"quantization_config": _INT4},
+        cache_gib=14,
+        floors=(GENERAL_FLOOR,) * len(CELLS),
+        goals=(1.33, 1.33, 1.28, 1.25, 1.12, 1.25),
     ),
 }

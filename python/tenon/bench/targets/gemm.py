@@ -1,4 +1,4 @@
-"""Linear layers in bf16, fp8, int8 and block fp8. The 8-bit contenders start from quantised inputs."""
+"""Linear layers in bf16, fp8, int8, block fp8 and int4. The 8-bit contenders start from quantised inputs."""
 
 import dataclasses
 import functools
@@ -8,9 +8,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tenon import Quantized, reference
+import tenon
+from tenon import PackedWeight, Quantized, reference
 from tenon._testing.call import Call
 from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.memory import normal
 from tenon._testing.models import DEEPSEEK_V3, LLAMA_70B, QWEN3_8B, QWEN3_30B
 from tenon.bench import peers
 from tenon.bench._aiter import aiter
@@ -18,8 +20,13 @@ from tenon.bench.check import Check, judge_rows
 from tenon.bench.draw import allocating, log_uniform, own_fp8
 from tenon.bench.target import Cases, Grid, Peer, Ratios, Run, Setup, Target, Work, calling
 
-Format = Literal["bf16", "int8", "fp8", "block"]
-"""Codes have a scale for each token and channel, or in "block" for 1 x 128 of x and 128 x 128 of weight."""
+Format = Literal["bf16", "int8", "fp8", "block", "w4"]
+"""Codes have a scale for each token and channel, or in "block" for 1 x 128 of x and 128 x 128 of weight.
+
+In "w4" x is bf16, and the weight symmetric int4 with a scale for each 128 of a row.
+"""
+
+_W4_GROUP = 128
 
 
 class Product(NamedTuple):
@@ -38,6 +45,8 @@ class Product(NamedTuple):
         m, n, k = self[:3]
         if self.format == "bf16":
             return Work(2 * (m + n) * k, 2 * m * n, 2 * m * n * k)
+        if self.format == "w4":
+            return Work(2 * m * k + n * (k // 2 + 2 * -(-k // _W4_GROUP)), 2 * m * n, 2 * m * n * k)
         rows, blocks = (-(-n // 128), -(-k // 128)) if self.format == "block" else (n, 1)
         return Work((m + n) * k + 4 * (m + rows) * blocks, 2 * m * n, 2 * m * n * k)
 
@@ -50,6 +59,8 @@ class Product(NamedTuple):
         m, n, k, format, scaled = self
         if format == "bf16":
             return allocating(linear_call(m, n, k))
+        if format == "w4":
+            return Call(tenon.packed_linear, normal((m, k)), _int4_weight(n, k))
         codes, scales = (
             torch.int8 if format == "int8" else own_fp8(),
             "block" if format == "block" else "rows",
@@ -64,14 +75,60 @@ class Product(NamedTuple):
         return call.with_field("x.scales", columns.copy_(call["x"].scales))
 
     def judge(self, call: Call, thorough: bool) -> Check:
-        return judge_rows(call, thorough, *(["x"] if self.format == "bf16" else ["x.codes", "x.scales"]))
+        return judge_rows(
+            call, thorough, *(["x"] if self.format in ("bf16", "w4") else ["x.codes", "x.scales"])
+        )
+
+
+def _int4_weight(n: int, k: int) -> PackedWeight:
+    scales = torch.empty(n, -(-k // _W4_GROUP)).uniform_(0.1, 0.4) * k**-0.5
+    codes = torch.randint(16, (n, k), dtype=torch.uint8)
+    return tenon.pack_weight(codes, scales.bfloat16(), format="int4", group=_W4_GROUP)
+
+
+def _in_bf16(x: Tensor | Quantized | PackedWeight) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    return (reference.dequantize(x) if isinstance(x, Quantized) else reference.unpack_weight(x)).bfloat16()
 
 
 def _linear(call: Call) -> Run:
     """Quantised operands are widened to bf16 beforehand."""
-    operands = call["x"], call["weight"]
-    wide = (reference.dequantize(x).bfloat16() if isinstance(x, Quantized) else x for x in operands)
-    return functools.partial(torch.nn.functional.linear, *wide)
+    return functools.partial(torch.nn.functional.linear, _in_bf16(call["x"]), _in_bf16(call["weight"]))
+
+
+def _as_gptq(weight: PackedWeight) -> tuple[Tensor, Tensor]:
+    """Return int32 words [K/8, N] and scales [K/128, N], from which vLLM's kernels make their own layouts."""
+    assert weight.scales is not None
+    unscaled = reference.unpack_weight(weight._replace(scales=torch.ones_like(weight.scales)))
+    codes = unscaled.add_(8).to(torch.uint8)
+    words = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+    return words.T, weight.scales.transpose(0, 1).flatten(1)[:, : weight.n].contiguous()
+
+
+def _marlin(call: Call) -> Run:
+    x, weight, marlin = call["x"], call["weight"], peers.marlin()
+    (words, scales), sizes = _as_gptq(weight), {"size_k": weight.k, "size_n": weight.n}
+    return functools.partial(
+        marlin.utils.apply_gptq_marlin_linear,
+        input=x,
+        weight=peers.vllm_ops().gptq_marlin_repack(words.contiguous(), **sizes, num_bits=4),
+        weight_scale=marlin.utils.marlin_permute_scales(scales, **sizes, group_size=weight.group),
+        weight_zp=words.new_empty(0),
+        workspace=marlin.utils.marlin_make_workspace_new(x.device),
+        wtype=marlin.types.uint4b8,
+        output_size_per_partition=weight.n,
+        input_size_per_partition=weight.k,
+    )
+
+
+def _machete(call: Call) -> Run:
+    x, weight, ops, kind = call["x"], call["weight"], peers.vllm_ops(), peers.marlin().types.uint4b8
+    if weight.n % 128:
+        raise ValueError("it needs N in multiples of 128")
+    words, scales = _as_gptq(weight)
+    codes = ops.machete_prepack_B(words, x.dtype, kind, scales.dtype)
+    return functools.partial(ops.machete_mm, x, codes, kind, b_group_scales=scales, b_group_size=weight.group)
 
 
 def _cutlass(x: Quantized, weight: Quantized) -> Any:
@@ -124,12 +181,14 @@ _INT_MM = Peer(
 )
 _DEEP_GEMM = Peer("DeepGEMM", calling(_deep_gemm), peers.deep_gemm, compiles=True)
 _CUTLASS = Peer("vLLM's CUTLASS", calling(_cutlass), peers.vllm_ops)
+_MARLIN, _MACHETE = Peer("Marlin", _marlin, peers.marlin), Peer("Machete", _machete, peers.marlin)
 
 _DESCRIPTIONS: dict[Format, str] = {
     "bf16": "bf16 linear, M x N x K",
     "int8": "int8, token x channel scales, M x N x K",
     "fp8": "fp8, token x channel scales, M x N x K",
     "block": "fp8, block scales, M x N x K",
+    "w4": "int4 weights in groups of 128, M x N x K",
 }
 _WHOLE, _ONE_RANK = DEEPSEEK_V3.attention_weights(), DEEPSEEK_V3.rank(8).attention_weights()
 _TARGET_WEIGHTS = [_ONE_RANK["o"], _WHOLE["qkv_a"], _WHOLE["q_b"], _WHOLE["o"]]
@@ -185,7 +244,7 @@ def _cliffs(name: str, description: str, cpu: Product, unusual: list[Product]) -
     )
 
 
-def _grid(format: Format, peer: Peer, floor: Ratios, goal: Ratios) -> Grid:
+def _grid(format: Format, gpu_peers: list[Peer], floor: Ratios, goal: Ratios) -> Grid:
     def draw_shape(rows: int, least: int, most: int, random: Random) -> Product:
         m = log_uniform(random, 1, rows)
         return Product(m, 128 * random.randint(least, most), 128 * random.randint(least, most), format)
@@ -193,12 +252,12 @@ def _grid(format: Format, peer: Peer, floor: Ratios, goal: Ratios) -> Grid:
     gpu = _products(format, [1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192], _GRID_WEIGHTS)
     if format == "block":
         gpu.append(Product(4096, *_ONE_RANK["q_b"], format))
-    cpu = _products(format, [1, 48], [(768, 512), (320, 1024)])
+    cpu = _products(format, [1, 48], [(768, 512), (384 if format == "w4" else 320, 1024)])
     eager = _EAGER if format == "bf16" else Peer("PyTorch eager, bf16", _linear)
     return Grid(
         f"{format}-grid",
         _DESCRIPTIONS[format],
-        gpu=Cases(gpu, functools.partial(draw_shape, 4096, 8, 128), [peer]),
+        gpu=Cases(gpu, functools.partial(draw_shape, 4096, 8, 128), gpu_peers),
         cpu=Cases(cpu, functools.partial(draw_shape, 64, 1, 8), [eager]),
         floor=floor,
         goal=goal,
@@ -221,9 +280,10 @@ TARGETS = [
 
 GRIDS = [
     # PyTorch lets the vendor's library add the parts of a split K in bf16.
-    _grid("bf16", dataclasses.replace(_VENDOR, slack=2), Ratios(1.05, 0.92), Ratios(1.2, 1.0)),
+    _grid("bf16", [dataclasses.replace(_VENDOR, slack=2)], Ratios(1.05, 0.92), Ratios(1.2, 1.0)),
     # In fp8, CUTLASS sums all of K in the matrix instruction's accumulators, which keep about 14 bits.
-    _grid("fp8", dataclasses.replace(_CUTLASS, slack=4), Ratios(1.15, 0.88), Ratios(1.3, 1.0)),
-    _grid("int8", _CUTLASS, Ratios(1.25, 0.93), Ratios(1.4, 1.0)),
-    _grid("block", _DEEP_GEMM, Ratios(1.05, 0.9), Ratios(1.25, 1.0)),
+    _grid("fp8", [dataclasses.replace(_CUTLASS, slack=4)], Ratios(1.15, 0.88), Ratios(1.3, 1.0)),
+    _grid("int8", [_CUTLASS], Ratios(1.25, 0.93), Ratios(1.4, 1.0)),
+    _grid("block", [_DEEP_GEMM], Ratios(1.05, 0.9), Ratios(1.25, 1.0)),
+    _grid("w4", [_MARLIN, _MACHETE], Ratios(1.25, 0.93), Ratios(1.6, 1.1)),
 ]

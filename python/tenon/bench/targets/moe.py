@@ -1,6 +1,7 @@
 """The whole expert layer after routing: sorting, quantising, both products and the weighted sum."""
 
 import functools
+import operator
 import types
 from random import Random
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tenon import Experts, Quantized, reference
+import tenon
+from tenon import Experts, PackedWeight, Quantized, reference
 from tenon._testing.call import Call
 from tenon._testing.gemm import scaled_linear_call
 from tenon._testing.models import (
@@ -33,7 +35,7 @@ _PADDED_GPT_OSS = GPT_OSS_20B._replace(moe=GPT_OSS_20B.moe._replace(hidden=3072,
 _SMALL = Model("top 4 of 32, 1024 x 256", moe=Moe(32, 4, 1024, 256))
 _TINY = Model("top 2 of 8", moe=Moe(8, 2, 256, 128))
 
-_FORMATS = {"none": "bf16", "block": "block fp8", "mxfp4-plain": "MXFP4"}
+_FORMATS = {"none": "bf16", "block": "block fp8", "mxfp4-packed": "MXFP4"}
 _MARLIN_BLOCKS_PER_SM = 4
 
 _Stage = tuple[Quantized, Quantized, Tensor]
@@ -106,12 +108,12 @@ def _grouped_mm(call: Call) -> Run:
     return run
 
 
-def _in_bf16(matrices: Experts) -> Experts:
+def _in_bf16(matrices: Experts | PackedWeight) -> Experts:
+    if isinstance(matrices, PackedWeight):
+        return Experts(reference.unpack_weight(matrices).bfloat16())
     codes, scales, _ = matrices
     if scales is None:
         return matrices
-    if codes.dtype == torch.uint8:
-        codes, scales = codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
     return Experts(reference.dequantize(Quantized(codes, scales)).bfloat16())
 
 
@@ -137,16 +139,25 @@ def _marlin(call: Call) -> Run:
 
     return functools.partial(
         marlin.experts,
-        *(x, w1, w2, None, None, scales1, scales2, weights, ids, marlin.fp4),
+        *(x, w1, w2, None, None, scales1, scales2, weights, ids, marlin.types.float4_e2m1f.id),
         moe_sum=add_up,
-        workspace=marlin.make_workspace(x.device, _MARLIN_BLOCKS_PER_SM),
+        workspace=marlin.utils.marlin_make_workspace_new(x.device, _MARLIN_BLOCKS_PER_SM),
     )
 
 
 @functools.lru_cache(maxsize=1)
-def _repacked(w1: Experts, w2: Experts) -> Any:
+def _repacked(*matrices: PackedWeight) -> Any:
+    (w1, scales1), (w2, scales2) = map(_as_stored, matrices)
     layer = types.SimpleNamespace(params_dtype=torch.bfloat16)
-    return peers.marlin().repack(layer, w1.weight, w2.weight, w1.scales, w2.scales, None, None)
+    return peers.marlin().repack_experts(layer, w1, w2, scales1, scales2, None, None)
+
+
+def _as_stored(weight: PackedWeight) -> list[Tensor]:
+    """Return MXFP4 codes and scales as a checkpoint has them. Quantising again changes no value."""
+    scheme = tenon.Scheme(torch.float4_e2m1fn_x2, weight.group, "even")
+    each = (weight.map(operator.itemgetter(e)) for e in range(len(weight.codes)))
+    experts = [tenon.quantize(reference.unpack_weight(matrix).bfloat16(), scheme) for matrix in each]
+    return [torch.stack([x.view(torch.uint8) for x in parts]) for parts in zip(*experts, strict=True)]
 
 
 def _aiter(call: Call) -> Run:
@@ -252,8 +263,8 @@ GRIDS = [
     ),
     _grid(
         "moe-w4-grid",
-        gpu=_cases(["mxfp4-plain"], [_KIMI, _PADDED_GPT_OSS], _TOKENS, _MARLIN),
-        cpu=_cases(["mxfp4-plain"], [_TINY], [1, 4, 16, 32], _DEQUANTIZED),
+        gpu=_cases(["mxfp4-packed"], [_KIMI, _PADDED_GPT_OSS], _TOKENS, _MARLIN),
+        cpu=_cases(["mxfp4-packed"], [_TINY], [1, 4, 16, 32], _DEQUANTIZED),
         floor=Ratios(1.35, 1.05),
         goal=Ratios(1.8, 1.2),
     ),

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+import tenon
 from tenon._testing.call import Call
 from tenon._testing.memory import for_timing, normal
 from tenon._testing.models import Model, Moe
@@ -18,12 +19,12 @@ from tenon.bench.check import Check, check_finite, check_noisy_rows, expected_of
 from tenon.bench.draw import allocating, own_fp8
 from tenon.bench.target import Work
 
-Scheme = Literal["none", "block", "mxfp4", "mxfp4-plain"]
-"""With "mxfp4" come Kimi-K3's SiTU, and AITER's shuffled weights and scales; "mxfp4-plain" has neither."""
+Scheme = Literal["none", "block", "mxfp4", "mxfp4-packed"]
+"""With "mxfp4" come Kimi-K3's SiTU, and AITER's shuffled weights and scales; "mxfp4-packed" has neither."""
 
 SITU: dict[str, Any] = {"activation": "situ", "beta": 4.0, "linear_beta": 25.0}
 
-_BYTES_PER_WEIGHT = {"none": 2, "block": 1 + 4 / 128**2, "mxfp4": 17 / 32, "mxfp4-plain": 17 / 32}
+_BYTES_PER_WEIGHT = {"none": 2, "block": 1 + 4 / 128**2, "mxfp4": 17 / 32, "mxfp4-packed": 17 / 32}
 # PyTorch's layer rounds to bf16 seven times, for 0.5% in all. If every fp8 code of h were rounded afresh, a
 # row would move by 3.7%. Losing one expert of 16 moves it by over 10%.
 _NOISE = {"none": 0.01, "block": 0.04, "mxfp4": 0.01}
@@ -81,7 +82,7 @@ def judge_tokens(call: Call) -> Check:
     def check(out: Tensor, slack: float) -> None:
         check_finite(out)
         for t, row in zip(tokens, expected, strict=True):
-            check_noisy_rows(f"token {t}", out[t], row, slack * _NOISE[call["scheme"]])
+            check_noisy_rows(f"token {t}", out[t], row, slack * _NOISE[call.arguments.get("scheme", "none")])
 
     return check
 
@@ -101,10 +102,16 @@ def _routing(experts: int, top_k: int, tokens: int, skewed: bool) -> Tensor:
 @functools.lru_cache(maxsize=2)  # Tenon's, and those of a peer in another scheme.
 def shared_layer(moe: Moe, scheme: Scheme, device: torch.device) -> Call:
     """Return a call that uses each of the model's experts once, so that all of them are drawn."""
-    options: dict[str, Any] = {"scheme": scheme.removesuffix("-plain"), "as_bytes": "mxfp4" in scheme}
+    options: dict[str, Any] = {"scheme": scheme.removesuffix("-packed"), "as_bytes": "mxfp4" in scheme}
     if scheme == "mxfp4":
         options |= SITU | {"shuffled": True, "shuffled_scales": True}
     sizes = moe.experts, moe.experts, 1, (moe.hidden, moe.inner)
     with torch.random.fork_rng([device] if device.type == "cuda" else []), for_timing(device):
         torch.manual_seed(1)  # The weights, and what is drawn next, do not depend on what ran before.
-        return allocating(moe_call(own_fp8, *sizes, exact=False, routing=[1] * moe.experts, **options))
+        call = allocating(moe_call(own_fp8, *sizes, exact=False, routing=[1] * moe.experts, **options))
+    if scheme != "mxfp4-packed":
+        return call
+    matrices = (
+        tenon.pack_weight(call[name].weight, call[name].scales, format="mxfp4") for name in ("w1", "w2")
+    )
+    return Call(tenon.packed_moe, call["x"], call["weights"], call["ids"], *matrices)
