@@ -69,7 +69,7 @@ def gptq(bits, group, sym, version="gptq"):
 
 def compress(layout, settings, weight):
     from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.quantization import QuantizationScheme, dequantize
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = QuantizationScheme(targets=["Linear"], weights=settings)
@@ -86,6 +86,8 @@ def compress(layout, settings, weight):
     state |= {} if args.symmetric else {"weight_zero_point": zeros}
     compressor = BaseCompressor.get_value_from_registry(layout)
     stored = compressor.compress(state, scheme)
+    if args.strategy == "block":  # Older releases' `decompress` guesses the block from the shapes.
+        return stored, dequantize(stored["weight"], scales, args=args)
     return stored, compressor.decompress(stored, scheme)["weight"].float()
 
 

@@ -35,6 +35,7 @@ CASES = {
     "mxfp4": Case("qwen3_moe", "mxfp4-a16", PACKED_MOE),
     "nvfp4": Case("qwen3_moe", "nvfp4", PACKED_MOE),
     "modelopt": Case("qwen3_moe", "modelopt", PACKED_MOE, updates=RELOAD),
+    "fp8-a16-block": Case("qwen3_moe", "fp8-a16-block", PACKED_MOE, settings={"head_dim": 64}),
     "fp8-a16-fnuz": Case("qwen3_moe", "fp8-a16-tensor", PACKED_MOE, as_on_a_gpu="fnuz"),
     "gpt-oss-mxfp4": Case("gpt_oss", "mxfp4", PACKED_MOE - {"packed_linear"}, updates=RELOAD),
     "gpt-oss": Case("gpt_oss", None, MOE, updates=("load_weights",)),
@@ -56,7 +57,7 @@ CASES = {
         caches_prefixes=False,
     ),
     "compiled": Case("qwen3", "fp8-block", DENSE - {"activation"} | QUANT, options=COMPILED),
-    "compiled-gptq": Case("qwen2", "gptq-int8", DENSE | {"packed_linear"}, options=COMPILED),
+    "compiled-w8a16": Case("qwen2", "w8a16-zeros", DENSE | {"packed_linear"}, options=COMPILED),
     "compiled-deepseek": Case("deepseek_v3", None, MLA, options=COMPILED),
     "compiled-with-blas": Case("qwen3", None, DENSE, options=COMPILED, as_on_a_gpu="portable"),
     "compiled-as-on-a-gpu": Case(

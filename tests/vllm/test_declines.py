@@ -12,6 +12,7 @@ from vllm.model_executor.layers import activation, layernorm, rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -20,6 +21,7 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Names
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from tenon._checkpoint.formats import integers
 from tenon._control import count_calls
 from tenon.vllm import (
     _activation,
@@ -27,6 +29,8 @@ from tenon.vllm import (
     _card,
     _mla,
     _norm,
+    _packed,
+    _packed_linear,
     _quant,
     _rope,
     _routing,
@@ -225,6 +229,47 @@ def test_other_nvidia_cards_keep_what_is_bound_by_arithmetic(config, monkeypatch
                 _support.require_family(family, config)
         else:
             _support.require_family(family, config)
+
+
+def test_an_nvidia_card_takes_only_the_listed_weight_only_formats(monkeypatch):
+    monkeypatch.setattr(_packed, "card", lambda: _card.Card("H200", "cuda", is_portable=False))
+    monkeypatch.setitem(_packed.NO_SLOWER_ON_CUDA, "quant", ("int4",))
+    _packed.require_format("quant", integers(4, 128, False))
+    with declined("as fast in int8"):
+        _packed.require_format("quant", integers(8, 128, False))
+    monkeypatch.setenv("VLLM_TENON_ENABLE", "quant")
+    _packed.require_format("quant", integers(8, 128, False))
+    with declined("no kernel for int4 weights in groups of 16"):
+        _packed.require_format("quant", integers(4, 16, False))
+
+
+@pytest.mark.parametrize(
+    ("k", "bypassed", "reason"),
+    [(256, True, "own kernels read its weight"), (192, False, "not in whole groups")],
+)
+def test_a_weight_only_layer_keeps_vllms_method(site, k, bypassed, reason):
+    layer, stock = (
+        mock.Mock(LinearBase, output_partition_sizes=[64], input_size=k, params_dtype=BF16),
+        object(),
+    )
+    layer.qweight, layer.scales, layer.quant_method = (
+        torch.empty(k // 8, 64),
+        torch.empty(k // 128, 64),
+        stock,
+    )
+    here = site(bypassed=[layer] * bypassed)
+    with declined(reason):
+        _packed_linear.take(layer, _packed.gptq(4, 128), here)
+    assert layer.quant_method is stock
+
+
+def test_a_layer_that_neither_has_a_kernel_for_gets_vllms_error(monkeypatch):
+    choose = _packed_linear._or_no_kernel(mock.Mock(side_effect=ValueError("no NVFP4 kernel")))
+    with pytest.raises(ValueError, match="no NVFP4 kernel"):
+        choose().process_weights_after_loading(None)
+    monkeypatch.setenv("VLLM_TENON_DISABLE", "quant")
+    with pytest.raises(ValueError, match="no NVFP4 kernel"):
+        choose()
 
 
 class HandFused(nn.Module):

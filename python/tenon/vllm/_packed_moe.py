@@ -79,10 +79,11 @@ class PackedMoeMethod(TenonMoeMethod):
                 add(name, shape, torch.float32, weight_loader=loading_by_part(load))
             else:
                 add(name, by_matrix, torch.float32, quant_method="tensor")
-        if self.moe.has_bias:
+        if self.moe.has_bias or format.packing == "gptq":  # AutoGPTQ stores one for every matrix.
             add("bias", (sum(slots.widths),), dtype)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        self._is_biased = self.moe.has_bias or bool(layer._loaded_expert_biases)
         _pack(layer, self._w13, self.paired_rows)
         _pack(layer, self._w2, paired_rows=False)
         if self.paired_rows and self.moe.has_bias:
@@ -91,8 +92,8 @@ class PackedMoeMethod(TenonMoeMethod):
     def run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> Tensor:
         return tenon.packed_moe(
             *(x, weights, ids, self._w13.packed(layer), self._w2.packed(layer)),
-            w1_bias=getattr(layer, "w13_bias", None),
-            w2_bias=getattr(layer, "w2_bias", None),
+            w1_bias=layer.w13_bias if self._is_biased else None,
+            w2_bias=layer.w2_bias if self._is_biased else None,
             **options,
         )
 
