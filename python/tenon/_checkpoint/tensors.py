@@ -211,9 +211,9 @@ class Tensors:
         """
         *stack, rows, columns = shape
         shapes: list[Shape]
-        if format.weights == "block" and key not in self._left:
-            self.refuse(f"{key}_inv", f"(or {key.rpartition('.')[2]}) is missing", "it in the checkpoint")
         if format.weights == "block":
+            if key not in self._left:
+                self.refuse(f"{key}_inv", f"(or {key.rpartition('.')[2]}) is missing", "it in the checkpoint")
             down, across = (-(-rows // BLOCK), -(-columns // BLOCK))[:: -1 if transposed else 1]
             shapes = [(*stack, down, across), (*stack, down, 1, across, 1)]
             scales = self._take(key, (*_FLOATS, *_POWERS), shapes)

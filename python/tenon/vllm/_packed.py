@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
@@ -31,9 +30,6 @@ class Parts(NamedTuple):
     zeros: str = ""
     global_scale: str = ""
     unused: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return str(self.format)
 
 
 PLAIN_MXFP4 = Parts(MXFP4)
@@ -99,7 +95,7 @@ class Slots:
         self._packed_names, self._form = [], weight[len(names) :]
         for name, tensor in zip(names, weight, strict=False):
             self._packed_names.append(None if tensor is None else self.prefix + name)
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, Tensor):
                 replace_parameter(layer, self.prefix + name, tensor)
 
     def packed(self, layer: nn.Module) -> tenon.PackedWeight:
