@@ -6,10 +6,11 @@ from pathlib import Path
 
 import tenon
 
+_AT_LOAD = ("pack_weight", "quantize_weight")  # Plain PyTorch, with no kernel
 OPERATORS = [
     name
     for name in tenon.__all__
-    if getattr(tenon, name).__module__.startswith("tenon.ops") and name.islower()
+    if getattr(tenon, name).__module__.startswith("tenon.ops") and name.islower() and name not in _AT_LOAD
 ]
 
 CASES = {

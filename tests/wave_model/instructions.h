@@ -64,6 +64,7 @@ inline int count_lanes(bool condition) {
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 inline void grid_dependency_wait() {}
 inline void prefetch(const void* /*address*/) {}
+inline void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 
 template <int kWords>
 Words<kWords> load_once(const Words<kWords>* address) {

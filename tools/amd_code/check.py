@@ -17,6 +17,8 @@ MATRIX_FAMILIES = (
     "mla_tiled",
     "moe_tiled",
     "moe_stream",
+    "packed_linear_stream",
+    "packed_moe_stream",
 )
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tenon._limits import MXFP4_GROUP, NVFP4_GROUP, WEIGHT_GROUPS
+
 WeightFormat = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
 
 STRIP_ROWS = 16
@@ -18,8 +20,7 @@ RUN_COLUMNS = 32  # K is padded to a multiple of this.
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _HALVES = (torch.bfloat16, torch.float16)
-_FP4_GROUPS = {"mxfp4": 32, "nvfp4": 16}
-_GROUPS = (0, 32, 64, 128, 256, 512, 1024)
+_FP4_GROUPS = {"mxfp4": MXFP4_GROUP, "nvfp4": NVFP4_GROUP}
 _CODE_TYPES = {
     "int4": (torch.uint8,),
     "int8": (torch.uint8, torch.int8),
@@ -47,7 +48,8 @@ class PackedWeight(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         """Return the weight with each of its tensors changed."""
-        return self._make(change(field) if isinstance(field, Tensor) else field for field in self)
+        fields: list[Any] = [change(field) if isinstance(field, Tensor) else field for field in self]
+        return PackedWeight(*fields)
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         """Return the weight on that device."""
@@ -75,7 +77,7 @@ def checked_group(function: str, format: str, group: int | None) -> int:
         _refuse("format", f"is {format!r}", ", ".join(map(repr, _CODE_TYPES)), function)
     own = _FP4_GROUPS.get(format)
     group = own if group is None else group
-    if group is None or group not in ((own,) if own else _GROUPS):
+    if group is None or group not in ((own,) if own else (0, *WEIGHT_GROUPS)):
         expected = own or "a power of two from 32 to 1024, or 0 for the whole row"
         _refuse("group", f"is {group}", f"{expected} for {format}", function)
     return group
@@ -95,7 +97,7 @@ def stack_experts(experts: int, matrix: Callable[[int], PackedWeight]) -> Packed
 def _in_strips(rows: Tensor, columns: int, filler: int = 0) -> Tensor:
     """Turn [N, C, ...] into [strips, columns, 16, ...]."""
     padding = (0, 0) * (rows.dim() - 2) + (0, columns - rows.shape[1], 0, -len(rows) % STRIP_ROWS)
-    strips = pad(rows, padding, value=filler).unflatten(0, (-1, STRIP_ROWS)).transpose(1, 2)
+    strips: Tensor = pad(rows, padding, value=filler).unflatten(0, (-1, STRIP_ROWS)).transpose(1, 2)
     return strips.clone(memory_format=torch.contiguous_format)
 
 
@@ -110,17 +112,16 @@ def _pack_codes(codes: Tensor, four_bits: bool) -> Tensor:
 
 def _rebase_fp4(codes: Tensor, scales: Tensor, group: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the codes, scale bytes and row scales, with each row's largest scale in the top octave."""
+    groups = pad(codes, (0, -codes.shape[1] % group)).unflatten(1, (-1, group))
     if scales.dtype == torch.float8_e4m3fn:
         values = scales.float()
-        if not values.is_meta and (values < 0).any():
-            _refuse("scales", "has negative values", "none")
+        groups = groups ^ (scales.view(torch.uint8) >> 7 << 3)[..., None]  # The codes take a scale's sign.
         lost, levels = (
             values.isnan(),
             values.abs().view(torch.int32) >> 20,
         )  # The exponent and three more bits
     else:
         lost, levels = scales.view(torch.uint8) == 255, scales.view(torch.uint8).int() * 8
-    groups = pad(codes, (0, -codes.shape[1] % group)).unflatten(1, (-1, group))
     levels = levels.masked_fill(lost | ((groups & 7).amax(2) == 0), 0)
     top = (levels.amax(1) // 8).clamp(min=31)  # A scale of 0 then falls out of range.
     levels = levels - 8 * (top[:, None] - 30)

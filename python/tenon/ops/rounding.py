@@ -49,8 +49,9 @@ def _round_matrix(
         largest = torch.finfo(fp8).max
         scales = amax / largest
         codes = _quotient(groups, scales).clamp(-largest, largest).to(fp8).view(torch.uint8)
-    elif format == "mxfp4":  # The least power of two under which nothing saturates
-        powers = (amax / _LARGEST_FP4).log2().ceil().clamp(-126, 127)
+    elif format == "mxfp4":  # The rule "even"
+        fraction, exponent = (amax / 4).frexp()
+        powers = (exponent - 1.0 + (fraction >= 0.875)).clamp(-126, 127)
         scales = (powers + 127).masked_fill(~amax.isfinite(), 255).to(torch.uint8)
         codes = _e2m1(_quotient(groups, powers.exp2()))
     else:

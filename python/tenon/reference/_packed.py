@@ -10,7 +10,7 @@ from tenon.reference._quant import FP4, decode
 
 def _rows(strips: Tensor) -> Tensor:
     """Turn [..., strips, C, 16 * B] into [..., N, C * B]."""
-    return strips.unflatten(-1, (16, -1)).transpose(-3, -2).flatten(-4, -3).flatten(-2)
+    return torch.unflatten(strips, -1, (16, -1)).transpose(-3, -2).flatten(-4, -3).flatten(-2)
 
 
 def _codes(w: PackedWeight) -> Tensor:
@@ -27,7 +27,7 @@ def _codes(w: PackedWeight) -> Tensor:
         places = 8 * word + pair + 4 * second
     else:
         places = pair // 2 * 16 + 4 * word + pair % 2 * 2 + second
-    return elements.double().unflatten(-1, (-1, RUN_COLUMNS))[..., places].flatten(-2)
+    return torch.unflatten(elements.double(), -1, (-1, RUN_COLUMNS))[..., places].flatten(-2)
 
 
 def unpack_weight(weight: PackedWeight) -> Tensor:

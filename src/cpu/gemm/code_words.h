@@ -57,6 +57,18 @@ struct Int8Words {
 #endif
 };
 
+/// Moves fp8 codes, each widened as a signed byte, into the fields of fp16 numbers. That divides them by 2^8,
+/// or in e4m3fnuz by 2^7.
+template <class Fp8>
+TENON_INLINE Bits fp8_as_f16(Shorts codes) {
+  // The sign lands in the top two bits, the lower of which must be set for NaN alone. In e4m3fn, only a NaN
+  // carries into that bit.
+  using Codes = uint16_t __attribute__((vector_size(4 * kLanes)));
+  const Codes moved = as<Codes>(codes) << 7;
+  return as<Bits>(std::is_same_v<Fp8, E4m3fnuz> ? (moved & 0xBFFF) | as<Codes>(moved == 0xC000)
+                                                : moved ^ ((moved + 0x80) & 0x4000));
+}
+
 /// fp8 widens exactly to the words of bf16. A weight is left divided by kUnit, as it is when moved into the
 /// fields of an fp16, and a token is multiplied by it.
 template <class Fp8>
@@ -91,12 +103,7 @@ struct Fp8Words {
 
   /// Two vectors of codes, divided by kUnit.
   TENON_INLINE static void decode_pair(Floats (&values)[2], Halves stored) {
-    // The sign lands in the top two bits, the lower of which must be set for NaN alone. In e4m3fn, only a NaN
-    // carries into that bit.
-    using Codes = uint16_t __attribute__((vector_size(4 * kLanes)));
-    const Codes moved = as<Codes>(widen_signed(stored)) << 7;
-    const Bits f16 =
-        as<Bits>(kFnuz ? (moved & 0xBFFF) | as<Codes>(moved == 0xC000) : moved ^ ((moved + 0x80) & 0x4000));
+    const Bits f16 = fp8_as_f16<Fp8>(widen_signed(stored));
     values[0] = decode(half_of<0>(f16), F16{});
     values[1] = decode(half_of<1>(f16), F16{});
   }

@@ -1,21 +1,17 @@
 // The streaming linear kernel for packed weights (packed.h) and 16-bit tokens:
-//   out[m, n] = row_scale[n] * the sum over spans g of scale[n, g] *
-//               (the sum over g's columns of x[m, k] * code[n, k] - zero[n, g] * the sum over them of x[m,
-//               k])
-// plus bias[n]. A span is a group, or 128 columns of a longer one. An item is a strip of 16 rows, which lies
-// in memory in the order that it is read. An int4 weight costs a mask, a conversion and a multiply-add.
+//   out[m, n] = row_scale[n] * sum_g scale[n, g] * (sum_k x[m, k] * code[n, k] - zero[n, g] * sum_k x[m, k])
+// plus bias[n], where k runs over a span g: a group, or 128 columns of a longer one. An item is a strip of 16
+// rows, which lies in memory in the order that it is read.
 //
 // The few tokens are made into floats once, in the order of a chunk's elements and divided by their gains.
-// The sum of each span follows them.
+// For integer codes, two numbers for each span follow them: their sum, and their product with the offsets.
 #include "cpu/gemm/linear.h"
 #include "cpu/gemm/packed.h"
 
 namespace tenon::cpu {
 namespace {
 
-/// With half the lanes and half the registers of AVX-512, a pass takes a quarter of its sums.
 constexpr int kPassTokens = kLanes == 16 ? 4 : 2;
-constexpr int kPassVectors = 4;
 
 int padded_columns(const LinearProblem& p) { return round_up(p.k, ops::kRunColumns); }
 int span_columns(const LinearProblem& p) { return 1 << smaller(p.packed.group_shift, 7); }
@@ -50,8 +46,12 @@ void pack(const LinearProblem& p, float* scratch, int /*first_token*/) {
               run[e / 2 * 8 + 2 * j + e % 2] * (1 / Codes::gain(e % Codes::kElements));
       }
       const int end = first + ops::kRunColumns;
-      if (end % span == 0 || end == columns)
-        scratch[columns + first / span] = sum_lanes(std::exchange(sum, Floats{}));
+      if (!ops::is_integer(Codes::kFormat) || (end % span != 0 && end != columns)) continue;
+      float* const sums = scratch + columns + first / span * 2;
+      sums[0] = sum_lanes(sum);
+      sums[1] =
+          sum_lanes(sum * (lane_indices() % 2 == 0 ? splat(Codes::offset(0)) : splat(Codes::offset(1))));
+      sum = Floats{};
     }
   }
 }
@@ -74,7 +74,7 @@ class Pass {
       } else {
         add<0, Codes::kElements>(first, smaller(first + span, columns), scales);
       }
-      if constexpr (Strip<Codes, T>::kInteger) take_zeros(scales, strip_.zeros(group), columns + index);
+      if constexpr (kInteger) take_zeros(scales, strip_.zeros(group), columns + 2 * index);
     }
     for (int t = 0; t < kTokens; ++t) {
       for (int v = 0; v < kStripVectors; ++v) {
@@ -90,24 +90,33 @@ class Pass {
 
  private:
   static constexpr int kChunkColumns = Strip<Codes, T>::kChunkColumns;
+  static constexpr bool kInteger = Strip<Codes, T>::kInteger;
+  /// Half the registers hold sums, or sums and what the elements of a word of floats share.
+  static constexpr int kPassVectors = kInteger ? smaller(kStripVectors, 4 * kPassTokens / kTokens) : 4;
 
   /// Adds elements kBegin ... kEnd - 1 of the chunks of those columns.
   template <int kBegin, int kEnd>
   TENON_INLINE void add(int first, int end, const RowValues& scales) {
+    TENON_UNROLL
     for (int part = 0; part < kStripVectors; part += kPassVectors) {
       Floats sums[kTokens][kPassVectors] = {};
-      for (int column = first; column < end; column += kChunkColumns) {
+      const uint8_t* chunks = strip_.chunks(first) + part * sizeof(Bits);
+      for (int64_t column = first; column < end; column += kChunkColumns, chunks += kPieceBytes) {
         TENON_UNROLL
-        for (int v = 0; v < kPassVectors; ++v) {
-          if (kBegin == 0 && v * sizeof(Bits) % kCacheLine == 0)
-            prefetch(strip_.chunks(column) + (part + v) * sizeof(Bits), kPrefetchDistance);
-          const Bits words = strip_.words(column, part + v);
+        for (int line = 0; kBegin == 0 && line < kPassVectors * 4 * kLanes; line += kCacheLine)
+          prefetch(chunks + line, kPrefetchDistance);
+        TENON_UNROLL
+        for (int e = kBegin; e < kEnd; ++e) {
+          // Hides that the words were loaded before: the compiler would keep them, and spill the sums.
+          if constexpr (kInteger) asm volatile("" : "+r"(chunks));
+          Floats x[kTokens];
           TENON_UNROLL
-          for (int e = kBegin; e < kEnd; ++e) {
-            const Floats codes = Codes::element(words, e);
+          for (int t = 0; t < kTokens; ++t) x[t] = repeat_four(tokens_ + t * width_ + column + 4 * e);
+          TENON_UNROLL
+          for (int v = 0; v < kPassVectors; ++v) {
+            const Floats codes = Codes::element(load_bytes<Bits>(chunks + v * sizeof(Bits)), e);
             TENON_UNROLL
-            for (int t = 0; t < kTokens; ++t)
-              sums[t][v] = fma(repeat_four(tokens_ + t * width_ + column + 4 * e), codes, sums[t][v]);
+            for (int t = 0; t < kTokens; ++t) sums[t][v] = fma(x[t], codes, sums[t][v]);
           }
         }
       }
@@ -120,20 +129,21 @@ class Pass {
     }
   }
 
-  /// Each token's sum over the span is its element `place`.
+  /// Each token's two numbers for the span start at its element `place`.
   TENON_INLINE void take_zeros(const RowValues& scales, const RowValues& zeros, int place) {
     TENON_UNROLL
     for (int t = 0; t < kTokens; ++t) {
+      const float* const sums = tokens_ + t * width_ + place;
       TENON_UNROLL
       for (int i = 0; i < kStreamBlock / kLanes; ++i) {
-        excess_[t].parts[i] =
-            fma(scales.parts[i] * zeros.parts[i], splat(tokens_[t * width_ + place]), excess_[t].parts[i]);
+        Floats& excess = excess_[t].parts[i];
+        excess = fma(scales.parts[i], fma(zeros.parts[i], splat(sums[0]), splat(sums[1])), excess);
       }
     }
   }
 
   Floats totals_[kTokens][kStripVectors] = {};
-  RowValues excess_[kTokens] = {};  ///< What the zero points take off
+  RowValues excess_[kTokens] = {};  ///< What the zero points and offsets take off
   const LinearProblem& p_;
   const Strip<Codes, T> strip_;
   const float* tokens_;

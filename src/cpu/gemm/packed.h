@@ -3,52 +3,71 @@
 // e % 2.
 #pragma once
 
-#include "cpu/common/convert.h"
+#include "cpu/gemm/code_words.h"
 #include "ops/gemm/packed.h"
 
 namespace tenon::cpu {
 
 inline constexpr int kVectorRows = kLanes / 4;
 inline constexpr int kStripVectors = ops::kStripRows / kVectorRows;
+inline constexpr int64_t kPieceBytes = kChunkBytes * ops::kStripRows;  ///< One chunk of each row of a strip
 
-// Each kind of code gives element e of every word as a float, times gain(e), which is a power of two.
+/// Where element e of a word of 4-bit codes starts.
+constexpr int nibble_bit(int e) { return e / 2 * 4 + e % 2 * 16; }
+
+// Each kind of code gives element e of every word as a float: (code + offset(e)) * gain(e), where the gain is
+// a power of two, and the offset depends only on whether e is odd.
 
 template <int kBits>
 struct IntegerCodes {
   static constexpr WeightFormat kFormat = kBits == 4 ? WeightFormat::Int4 : WeightFormat::Int8;
   static constexpr int kElements = 32 / kBits;
 
+  static constexpr float offset(int e) { return in_mantissa(e) ? 16 : 0; }
   /// A code is masked where it lies, which spares a shift. Only the last would be taken for a sign.
   static constexpr float gain(int e) {
-    return e + 1 == kElements ? 1 : static_cast<float>(1U << first_bit(e));
+    return in_mantissa(e) || e + 1 == kElements ? 1 : static_cast<float>(1U << first_bit(e));
   }
   TENON_INLINE static Floats element(Bits words, int e) {
-    return to_floats(
-        as<Ints>(e + 1 == kElements ? words >> first_bit(e) : words & ((1U << kBits) - 1) << first_bit(e)));
+    const int bit = first_bit(e);
+    if (in_mantissa(e))
+      return as<Floats>(((bit < 19 ? words << (19 - bit) : words >> (bit - 19)) & 15 << 19) |
+                        as<uint32_t>(16.0F));
+    return to_floats(as<Ints>(e + 1 == kElements ? words >> bit : words & ((1U << kBits) - 1) << bit));
   }
 
  private:
-  static constexpr int first_bit(int e) { return kBits == 8 ? 8 * e : e / 2 * 4 + e % 2 * 16; }
+  static constexpr int first_bit(int e) { return kBits == 8 ? 8 * e : nibble_bit(e); }
+  /// Zen 2 has one pipe for conversions, so with AVX2 some codes go to the top of 16's mantissa instead.
+  static constexpr bool in_mantissa(int e) { return kLanes == 8 && kBits == 4 && e % 2 == 1; }
 };
 
 struct Fp4Codes {
   static constexpr WeightFormat kFormat = WeightFormat::Fp4;
   static constexpr int kElements = 8;
 
+  static constexpr float offset(int /*e*/) { return 0; }
+#if defined(__AVX512F__)
   static constexpr float gain(int /*e*/) { return 1; }
   TENON_INLINE static Floats element(Bits words, int e) {
-    const int first_bit = e / 2 * 4 + e % 2 * 16;
-    const Bits code = words >> first_bit;
-#if defined(__AVX512F__)
     const Floats table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps(as<__m512i>(code), table);
-#elif defined(__AVX2__)
-    const Floats magnitude = _mm256_permutevar8x32_ps(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}, as<__m256i>(code));
-    return as<Floats>(as<Bits>(magnitude) | (words << (28 - first_bit) & kSignBit));
-#else
-    return from_e2m1(code);
-#endif
+    return _mm512_permutexvar_ps(as<__m512i>(words >> nibble_bit(e)), table);
   }
+#elif defined(__AVX2__)
+  static constexpr float gain(int /*e*/) { return 0x1p25F; }
+  /// One lookup gives four elements as twice their value, in signed bytes. A second moves one to a lane's
+  /// top.
+  TENON_INLINE static Floats element(Bits words, int e) {
+    const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+    const Bits codes = words >> nibble_bit(e) % 8 & 0x0F0F0F0F;
+    const __m256i doubled = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), as<__m256i>(codes));
+    const Ints to_top = (lane_indices() % 4 * 4 + nibble_bit(e) / 8) << 24 | 0x808080;
+    return to_floats(as<Ints>(_mm256_shuffle_epi8(doubled, as<__m256i>(to_top))));
+  }
+#else
+  static constexpr float gain(int /*e*/) { return 1; }
+  TENON_INLINE static Floats element(Bits words, int e) { return from_e2m1(words >> nibble_bit(e)); }
+#endif
 };
 
 template <class Fp8>
@@ -56,12 +75,12 @@ struct Fp8Codes {
   static constexpr WeightFormat kFormat = WeightFormat::Fp8;
   static constexpr int kElements = 4;
 
+  static constexpr float offset(int /*e*/) { return 0; }
   static constexpr float gain(int /*e*/) { return kFnuz ? 0x1p-7F : 0x1p-8F; }
   /// By way of the fields of an fp16, which leave the number times its gain.
   TENON_INLINE static Floats element(Bits words, int e) {
-    const Bits code = words >> (8 * e) & 0xFF;
-    const auto nan = as<Bits>(kFnuz ? code == 0x80 : (code & 0x7F) == 0x7F);
-    return as<Floats>(as<Bits>(decode(narrow((code + (code & 0x80)) << 7), F16{})) | nan);
+    const Bits halves = fp8_as_f16<Fp8>(as<Shorts>(e % 2 == 0 ? words << 8 : words) >> 8);
+    return decode(narrow(e < 2 ? halves & 0xFFFF : halves >> 16), F16{});
   }
 
  private:
@@ -103,7 +122,7 @@ class Strip {
       : w_(w), codes_(w.first_chunk(matrix, first_row)), first_group_(w.first_group(matrix, first_row)) {}
 
   TENON_INLINE const uint8_t* chunks(int column) const {
-    return codes_ + column / kChunkColumns * kChunkBytes * ops::kStripRows;
+    return codes_ + column / kChunkColumns * kPieceBytes;
   }
   TENON_INLINE Bits words(int column, int v) const {
     return load_bytes<Bits>(chunks(column) + v * sizeof(Bits));
@@ -140,7 +159,7 @@ class Strip {
         const Bits own = words(k, v) >> (8 * half);  // The next four elements take the place of the first.
         const Floats s = scale.of_vector(v), z = zero.of_vector(v);
         const auto value = [&](int e) __attribute__((always_inline)) {
-          return (Codes::element(own, e) * (1 / Codes::gain(e)) - z) * s;
+          return (Codes::element(own, e) * (1 / Codes::gain(e)) - (z + Codes::offset(e))) * s;
         };
         Element* const target = rows + v * kVectorRows * stride + column;
         TENON_UNROLL

@@ -39,6 +39,14 @@ class alignas(8) Column {
   float scale_, bias_;
 };
 
+/// For a packed weight.
+template <class T>
+TENON_DEVICE Column<T> packed_column(const ops::LinearProblem& problem, int n) {
+  const int row = smaller(n, problem.n - 1);
+  return {problem.packed.row_scale(0, row),
+          problem.bias != nullptr ? load_as(problem.bias_dtype, problem.bias, row) : 0.0F};
+}
+
 /// Writes out[m, n], if there is such an element.
 TENON_DEVICE void write_output(const ops::LinearProblem& problem, int m, int n, float result) {
   if (m < problem.m && n < problem.n)

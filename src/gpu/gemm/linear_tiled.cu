@@ -2,8 +2,8 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
-// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem. The weight is plain or shuffled,
-// and rows are aligned (realign.cu). Rows past the last of either operand repeat it.
+// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem. The weight is plain, shuffled
+// or packed, and rows are aligned (realign.cu). Rows past the last of either operand repeat it.
 //
 // A block computes one tile by the double-buffered mainloop of mainloop.h, and in the epilogue a lane stores
 // eight adjacent outputs at a time. Of the three tiles in tile_shape.h, a call gets the one that should
@@ -39,22 +39,33 @@ TENON_DEVICE void write_eight(const LinearProblem& problem, int m, int n, const 
   }
 }
 
-template <class T, bool kBlockScales, class Shape>
+template <class W, class Shape, class Row>
+TENON_DEVICE auto weight_loader(const LinearProblem& problem, int chunks, Row n_of) {
+  if constexpr (kIsPacked<W>) {
+    static_assert(Shape::kThreads == 2 * Shape::kBlockN, "two threads share a row");
+    return PackedLoader<Operand<W>>(problem.packed, 0, n_of);
+  } else {
+    return ChunkLoader<Shape::kBlockN, Shape::kThreads, true>(chunks, problem.shuffled, [&](int column) {
+      return static_cast<const W*>(problem.weight.data) + problem.weight_row(n_of(column));
+    });
+  }
+}
+
+template <class W, bool kBlockScales, class Shape>
 __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
     linear_tiled_kernel(const LinearProblem problem, const XcdOrder dies, const RasterOrder order,
                         const bool aligned_out) {
+  using T = Operand<W>;
   auto& smem = large_smem<Smem<T, Shape>>();
   const TileCoord place = order.place(dies.block());
   const int first_m = place.row * Shape::kBlockM;
   const int first_n = place.column * Shape::kBlockN;
   const auto m_of = [&](int row) { return smaller(first_m + row, problem.m - 1); };
   const auto n_of = [&](int column) { return smaller(first_n + column, problem.n - 1); };
-  const int chunks = problem.k / kChunk<T>;
+  const int chunks = kIsPacked<W> ? ceil_div(problem.k, kChunk<T>) : problem.k / kChunk<T>;
   const ChunkLoader<Shape::kBlockM, Shape::kThreads, false> x(
       chunks, false, [&](int row) { return problem.x.row<T>(m_of(row)); });
-  const ChunkLoader<Shape::kBlockN, Shape::kThreads, true> weight(chunks, problem.shuffled, [&](int column) {
-    return static_cast<const T*>(problem.weight.data) + problem.weight_row(n_of(column));
-  });
+  const auto weight = weight_loader<W, Shape>(problem, chunks, n_of);
   grid_dependency_wait();
 
   Accumulators<T, Shape> acc;
@@ -71,8 +82,10 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
 
   if (thread_index() < Shape::kBlockM)
     smem.factors.rows[thread_index()] = row_scale<T>(problem, first_m + thread_index());
-  if (thread_index() < Shape::kBlockN)
-    smem.factors.columns[thread_index()] = {problem, first_n + thread_index()};
+  if (thread_index() < Shape::kBlockN) {
+    smem.factors.columns[thread_index()] = kIsPacked<W> ? packed_column<T>(problem, first_n + thread_index())
+                                                        : Column<T>(problem, first_n + thread_index());
+  }
   __syncthreads();
   const int own_n = first_n + Shape::wave_column() + 8 * lane_quad();
   acc.drain(problem.m - first_m, [&](int row, const auto& groups) {
@@ -83,22 +96,27 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
   });
 }
 
-template <class T, bool kBlockScales>
+template <class W, bool kBlockScales>
 void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
   const RasterOrder order(ceil_div(problem.m, config.block_m), ceil_div(problem.n, config.block_n),
                           kRasterGroup);
   const int64_t out_bytes = size_of(problem.out_dtype);
-  using Largest = std::conditional_t<kTakesLargeTile<T>, LargeTile, MediumTile>;
-  with_tile<SmallTile, MediumTile, Largest>(config, [&]<class Shape>(Shape /*tag*/) {
-    launch_kernel(linear_tiled_kernel<T, kBlockScales, Shape>,
-                  {order.tiles, Shape::kThreads, sizeof(Smem<T, Shape>)}, launch, problem,
+  using Smallest = std::conditional_t<kIsPacked<W>, MediumTile, SmallTile>;
+  using Largest = std::conditional_t<kTakesLargeTile<W> && !kIsPacked<W>, LargeTile, TallTile>;
+  with_tile<Smallest, MediumTile, Largest>(config, [&]<class Shape>(Shape /*tag*/) {
+    launch_kernel(linear_tiled_kernel<W, kBlockScales, Shape>,
+                  {order.tiles, Shape::kThreads, sizeof(Smem<Operand<W>, Shape>)}, launch, problem,
                   XcdOrder(order.tiles, *launch.device), order,
                   problem.out.aligned(out_bytes, 16 / out_bytes));
   });
 }
 
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
+  if (problem.packed) {
+    return with_16_bit_type(problem.dtype,
+                            [&]<class T>(T /*tag*/) { launch_tiles<Packed<T>, false>(problem, launch); });
+  }
   if (problem.block_scales) return launch_tiles<Fp8, true>(problem, launch);
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) { launch_tiles<T, false>(problem, launch); });
 }
@@ -117,6 +135,18 @@ const ops::Entry<LinearProblem> kEntry({.name = "gpu.linear_tiled",
                                         .cost = with_realigning<cost>,
                                         .workspace = realign_workspace,
                                         .launch = realigned<launch_linear>});
+
+double packed_cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const int64_t tiles = int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, config.block_n);
+  return 3 + ceil_div(tiles, device.sms) * (ops::num_k_blocks(problem) + 1) * tile_work(config) * 38e-6;
+}
+
+constexpr Config kPackedConfigs[] = {TallTile::kConfig, MediumTile::kConfig};
+const ops::Entry<ops::PackedLinearProblem> kPackedEntry({.name = "gpu.packed_linear_tiled",
+                                                         .configs = kPackedConfigs,
+                                                         .cost = with_realigning<packed_cost>,
+                                                         .workspace = realign_workspace,
+                                                         .launch = realigned<launch_linear>});
 
 }  // namespace
 }  // namespace tenon::gpu

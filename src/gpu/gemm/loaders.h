@@ -6,6 +6,7 @@
 
 #include "gpu/common/elements.h"
 #include "gpu/gemm/tile_shape.h"
+#include "gpu/gemm/widen.h"
 #include "ops/moe/problem.h"
 
 namespace tenon::gpu {
@@ -56,6 +57,70 @@ class ChunkLoader {
  private:
   const Pack* sources_[kRows / kSweep];
   int chunk_stride_, chunks_left_, slot_;
+};
+
+/// For a packed weight, which is widened to T on its way. Two threads share a row, and each takes 16 columns
+/// of a step. A step's branch on the format is a small part of its work, so one kernel serves them all.
+template <class T>
+class PackedLoader {
+ public:
+  struct Staged {
+    Pack codes;
+    uint32_t scale, zero;
+  };
+
+  /// weight_row(r) is the matrix's row that is the tile's row r.
+  template <class Row>
+  TENON_DEVICE PackedLoader(const ops::PackedMatrices& w, int matrix, Row weight_row)
+      : w_(w), steps_(ops::code_bits(w.format) == 4 ? w.chunks : w.chunks / 2) {
+    const int row = weight_row(unpermuted_row(thread_index() / 2));
+    const int64_t group = w.first_group(matrix, row);
+    const bool fp4 = w.format == WeightFormat::Fp4;
+    codes_ = reinterpret_cast<const Pack*>(w.first_chunk(matrix, row));
+    // So that no load needs a branch, what is absent is read from the codes, and a byte with its neighbour.
+    scales_ = w.scales != nullptr ? static_cast<const std::uint16_t*>(w.scales) + (fp4 ? group / 2 : group)
+                                  : reinterpret_cast<const std::uint16_t*>(codes_);
+    zeros_ = w.zeros != nullptr ? w.zeros + group : reinterpret_cast<const std::uint8_t*>(codes_);
+    scale_shift_ = fp4 ? row % 2 * 8 : 0;
+  }
+
+  TENON_DEVICE Staged load(int step) const {
+    const unsigned column = ops::kRunColumns * step + 16 * (thread_index() % 2);
+    const unsigned group = (column >> w_.group_shift) * ops::kStripRows;
+    return {codes_[(column >> (ops::code_bits(w_.format) == 4 ? 5 : 4)) * ops::kStripRows],
+            scales_[group >> (w_.format == WeightFormat::Fp4 ? 1 : 0)], zeros_[group]};
+  }
+  /// Past the end of K it repeats the last step, which meets zeros in x.
+  TENON_DEVICE Staged load_tail(int step) const { return load(smaller(step, steps_ - 1)); }
+  TENON_DEVICE void store(Pack* plane, const Staged& staged) const {
+    if (w_.format == WeightFormat::Int4) return widen_to<WeightFormat::Int4>(plane, staged);
+    if (w_.format == WeightFormat::Fp4) return widen_to<WeightFormat::Fp4>(plane, staged);
+    if (w_.format == WeightFormat::Int8) return widen_to<WeightFormat::Int8>(plane, staged);
+    widen_to<WeightFormat::Fp8>(plane, staged);
+  }
+
+ private:
+  template <WeightFormat kFormat>
+  TENON_DEVICE void widen_to(Pack* plane, const Staged& staged) const {
+    using Own = Widener<kFormat, T>;
+    const int half = thread_index() % 2;
+    const uint32_t scale = kFormat == WeightFormat::Fp4 ? staged.scale >> scale_shift_ & 0xff
+                           : w_.scales != nullptr       ? staged.scale
+                                                        : Own::kOne;
+    const Own widener(scale, w_.zeros != nullptr ? staged.zero : ops::default_zero(kFormat));
+    const Pack chunk = map_words(staged.codes, [&](uint32_t word) {  // Pairs 2 and 3 move to 0 and 1.
+      return ops::code_bits(kFormat) == 4 ? word >> 8 * half : word;
+    });
+    TENON_UNROLL
+    for (int i = 0; i < 2; ++i)
+      plane[plane_slot(thread_index() / 2, 2 * half + i)] = widen_columns(widener, chunk, i);
+  }
+
+  const ops::PackedMatrices& w_;
+  const Pack* codes_;
+  const std::uint16_t* scales_;
+  const std::uint8_t* zeros_;
+  int steps_, scale_shift_;
 };
 
 /// For an expert's MXFP4 weight, which is scaled and widened to bf16 on its way. A step is 32 elements with

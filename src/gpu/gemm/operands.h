@@ -15,6 +15,17 @@ inline constexpr int kStep = 4 * kChunk<T>;
 template <class T>
 inline constexpr bool kPromotes = std::is_same_v<T, Fp8>;
 
+/// In the place of a weight's type: a packed weight of any format, which widens to T.
+template <class T>
+struct Packed {};
+template <class W>
+inline constexpr bool kIsPacked = std::is_same_v<W, Packed<Bf16>> || std::is_same_v<W, Packed<F16>>;
+
+/// What the matrix cores get for weights of type W.
+template <class W>
+using Operand = std::conditional_t<std::is_same_v<W, Fp4> || std::is_same_v<W, Packed<Bf16>>, Bf16,
+                                   std::conditional_t<kIsPacked<W>, F16, W>>;
+
 template <class Body>
 void with_operand_type(DType type, Body body) {
   if (type == DType::I8) return body(I8{});

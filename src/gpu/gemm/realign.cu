@@ -23,7 +23,8 @@ constexpr int kSlabStep = 256;            ///< Rows in whole tiles and whole blo
 constexpr int64_t kLeastSlab = 16 << 20;  ///< Bytes: enough to hide a launch, and still within L2
 
 /// Rows of a copy start on whole cache lines.
-int copy_chunks(const LinearProblem& problem) { return ceil_div(ceil_div(problem.k, problem.chunk), 8) * 8; }
+int copy_chunks(int k, int chunk) { return ceil_div(ceil_div(k, chunk), 8) * 8; }
+int copy_chunks(const LinearProblem& problem) { return copy_chunks(problem.k, problem.chunk); }
 
 /// The copying of one operand. Sizes are in bytes.
 struct Copy {
@@ -152,7 +153,17 @@ void multiply_slice(LinearLauncher* launcher, LinearProblem problem, const Copie
 
 }  // namespace
 
-std::size_t realign_workspace(const LinearProblem& problem, const ops::Launch& /*launch*/) {
+std::size_t aligned_copy_bytes(int rows, int k) { return sizeof(Pack) * rows * copy_chunks(k, 8); }
+
+ops::Rows aligned_copy(const ops::Rows& source, int rows, int k, void* target, const ops::Launch& launch) {
+  LinearProblem problem;
+  problem.m = rows;
+  problem.k = k;
+  problem.x = source;
+  return copied(problem, static_cast<Pack*>(target), nullptr, launch).x;
+}
+
+std::size_t realigned_bytes(const LinearProblem& problem) {
   const Copies copies(problem);
   return (copies.x_rows + copies.weight_rows) * copies.row_bytes;
 }

@@ -31,6 +31,8 @@ struct TileShape {
 using LargeTile = TileShape<4 * kWave, 256, 8, 4, 1, 1>;
 /// 64 accumulators in each lane; three quarters as long.
 using MediumTile = TileShape<128, 128, 256 / kWave, 2, kWave / 32, 1>;
+/// The large tile, unless it is no taller than the medium one.
+using TallTile = std::conditional_t<(LargeTile::kBlockM > MediumTile::kBlockM), LargeTile, MediumTile>;
 /// For outputs too small to fill the GPU. A K block takes less than a load's latency, so several are in
 /// flight.
 using SmallTile = TileShape<64, 64, 4, 2, 2, kWave / 16>;

@@ -9,6 +9,7 @@
 // After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
 // columns, and has 128 bytes of rows in flight.
 #include "gpu/arch/ceiling.h"
+#include "gpu/gemm/realign.h"
 #include "gpu/moe/layer.h"
 #include "gpu/quant/row.h"
 #include "gpu/routing/sort.h"
@@ -191,12 +192,19 @@ struct Steps {
     const Layer layer = lay_out(problem, launch.config, workspace);
     moe_prepare(problem, layer, launch);
     if (goal == ops::MoeGoal::XScale) return layer.x_scale.data;
-    launch_gemm(problem, layer, layer.first(problem), launch);
+    multiply(problem, layer, layer.first(problem));
     if (goal == ops::MoeGoal::HScale) return layer.h_scale.data;
     if (layer.has_h() && layer.has_h_codes()) moe_quantize_h(problem, layer, launch);
-    launch_gemm(problem, layer, layer.second(problem), launch);
+    multiply(problem, layer, layer.second(problem));
     moe_sum(problem, layer, launch);
     return nullptr;
+  }
+  void multiply(const MoeProblem& problem, const Layer& layer, GroupedGemm gemm) const {
+    if (Layer::copies_input(problem, gemm.first)) {
+      const int rows = gemm.first ? problem.choices.tokens : problem.choices.pairs();
+      gemm.in = aligned_copy(gemm.in, rows, gemm.w.k, layer.realigned, launch);
+    }
+    launch_gemm(problem, layer, gemm, launch);
   }
   void count_live(int* own, const int* all, int first) const {
     launch_kernel(moe_live_kernel, {1, kWave}, launch, own, all, first);
@@ -248,6 +256,10 @@ Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_co
   y = matrix(pairs, problem.hidden(), result_bytes);
   if (wants_h) h = matrix(pairs, problem.inner(), result_bytes);
   if (wants_h_codes) h_codes = matrix(pairs, problem.inner(), problem.quantises() ? 1 : 2);
+  take(realigned,
+       static_cast<int64_t>(larger(
+           aligned_copy_bytes(copies_input(problem, true) ? problem.choices.tokens : 0, problem.hidden()),
+           aligned_copy_bytes(copies_input(problem, false) ? pairs : 0, problem.inner()))));
   int64_t count = 0;
   if (!problem.quantises()) {
     if (wants_h_codes) h_scale = scales(pairs, problem.inner(), count);

@@ -70,6 +70,7 @@ struct Layer {
   float* x_row_scales = nullptr;  ///< Of int8 codes under one scale: see QuantTarget
   int64_t raised_scales = 0;      ///< Those of h that start at 0, for `raise_scale`
   float* amax_parts = nullptr;
+  char* realigned = nullptr;  ///< Room for a copy of the input of either GEMM, if `copies_input`
   std::size_t bytes = 0;
 
   /// For blocks of `block` pairs. `workspace` may be null, to learn `bytes`.
@@ -77,6 +78,12 @@ struct Layer {
 
   TENON_INLINE bool has_h() const { return h.outer_stride != 0; }
   TENON_INLINE bool has_h_codes() const { return h_codes.outer_stride != 0; }
+
+  /// Packed weights meet only rows of whole aligned chunks, with zeros past K.
+  static bool copies_input(const MoeProblem& problem, bool first) {
+    if (!problem.w1.packed) return false;
+    return first ? problem.hidden() % 8 != 0 || !problem.x.aligned(2) : problem.inner() % 8 != 0;
+  }
 
   GroupedGemm first(const MoeProblem& problem) const {
     const ops::Rows& in = x_codes.outer_stride != 0 ? x_codes : problem.x;
@@ -113,12 +120,12 @@ void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, const MoeProblem& 
                   const ops::Launch& launch);
 
 // The same as functions of an entry.
-template <LayOut* kLayOut>
-std::size_t moe_workspace(const MoeProblem& problem, const ops::Launch& launch) {
+template <LayOut* kLayOut, class Problem = MoeProblem>
+std::size_t moe_workspace(const Problem& problem, const ops::Launch& launch) {
   return layer_workspace(kLayOut, problem, launch.config);
 }
-template <LayOut* kLayOut, GemmLauncher* kLaunchGemm>
-void launch_moe(const MoeProblem& problem, const ops::Launch& launch) {
+template <LayOut* kLayOut, GemmLauncher* kLaunchGemm, class Problem = MoeProblem>
+void launch_moe(const Problem& problem, const ops::Launch& launch) {
   launch_layer(kLayOut, kLaunchGemm, problem, launch);
 }
 

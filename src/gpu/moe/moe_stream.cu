@@ -5,71 +5,15 @@
 // Weights are plain or shuffled. A bf16 h needs no launch of its own: the first grouped GEMM raises its
 // scales, and the second quantises it as it loads.
 //
-// A block takes up to kBlockM pairs of one expert. Its waves each own a strip of 32 weight rows (strip.h), or
-// if K is long, several run split-K on one strip and reduce their accumulators through smem in a fixed order.
-// Blocks past the end of the sorted list end at once.
-#include <bit>
-
-#include "gpu/gemm/epilogue.h"
-#include "gpu/moe/epilogue.h"
+// stream_block.h has the schedule and the epilogue, and strip.h the mainloop.
 #include "gpu/moe/strip.h"
 #include "ops/moe/plan.h"
 
 namespace tenon::gpu {
 namespace {
 
-constexpr int kWaves = 4;
-constexpr int kThreads = kWaves * kWave;
+constexpr int kWaves = StreamSchedule::kWaves;
 constexpr int kKBlockBytes = 128;
-
-struct Schedule {
-  ops::Divisor splits;  ///< Waves on a strip; a power of two
-  ops::Divisor n_blocks;
-};
-
-TENON_INLINE int strip_columns(const GroupedGemm& gemm) { return gemm.gated ? 16 : 32; }
-
-template <int kBlockM>
-struct Smem {
-  alignas(16) float acc[kWaves][kBlockM][32 + 4];
-  alignas(16) FloatPair columns[kWaves][32];  ///< Each row's factor and bias
-  float rows[kBlockM];
-  int pairs[kBlockM];
-};
-
-/// A thread finishes eight columns of one token at a time.
-template <class W, int kBlockM>
-TENON_DEVICE void epilogue(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
-                           const Schedule& schedule, const Smem<kBlockM>& smem, int tokens,
-                           int first_column) {
-  const int splits = schedule.splits.value;
-  const int packs = strip_columns(gemm) / 8;
-  const int strip = thread_index() % 16 / 4;
-  const int pack = thread_index() % 4;
-  const int column = first_column + strip * strip_columns(gemm) + 8 * pack;
-  if (strip * splits >= kWaves || pack >= packs || column >= gemm.columns) return;
-  for (int token = thread_index() / 16; token < tokens; token += kThreads / 16) {
-    const auto results = [&](int first_row) {
-      Floats acc{};
-      TENON_NO_UNROLL
-      for (int wave = strip * splits; wave < (strip + 1) * splits; ++wave) {
-        const Floats terms =
-            to_floats<float>(*reinterpret_cast<const Raw<float>*>(&smem.acc[wave][token][first_row]));
-        TENON_UNROLL
-        for (int e = 0; e < 8; ++e) acc.v[e] = add_acc<W>(acc.v[e], terms.v[e]);
-      }
-      TENON_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        const FloatPair own = smem.columns[strip * splits][first_row + e];
-        acc.v[e] = Column<W>(own.low, own.high).result(acc.v[e], smem.rows[token]);
-      }
-      return acc;
-    };
-    // Columns past the last repeat it.
-    write_results<W>(problem, layer, gemm, smem.pairs[token], column, results(8 * pack),
-                     [&] { return results(16 + 8 * pack); });
-  }
-}
 
 /// The blocks that an SM's registers hold.
 template <class W, class In, int kBlockM>
@@ -82,68 +26,34 @@ template <class W, class In, int kBlockM>
 constexpr int kBlocksPerSm = blocks_per_sm<W, In, kBlockM>();
 
 template <class W, class In, int kBlockM, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerSm<W, In, kBlockM>))
+__global__ void TENON_LAUNCH_BOUNDS(kWaves* kWave, (kBlocksPerSm<W, In, kBlockM>))
     moe_stream_kernel(const MoeProblem problem, const Layer layer, const GroupedGemm gemm,
-                      const Schedule schedule) {
-  using Work = Strip<W, In, kBlockM, kAligned>;
-  __shared__ Smem<kBlockM> smem;
-  const int wave = uniform(wave_index());
-  const int splits = schedule.splits.value;
-  const int block = schedule.n_blocks.divide(block_number());
-  const int first_column = (block_number() - block * schedule.n_blocks.value) *
-                           schedule.splits.divide(kWaves) * strip_columns(gemm);
-  const int* const list = layer.sorted.pairs + int64_t{block} * kBlockM;
-  grid_dependency_wait();
-  const int listed = layer.sorted.totals[0];
-  const StripPlace place{layer.sorted.block_experts[block], layer.block_rows[block],
-                         first_column + schedule.splits.divide(wave) * strip_columns(gemm)};
-  int entries[Work::kTokenFrags];
-  TENON_UNROLL
-  for (int t = 0; t < Work::kTokenFrags; ++t) entries[t] = list[t * kLaneRows + lane_row()];
-  const int own_entry = list[thread_index() % kBlockM];
-  if (block * kBlockM >= listed) return;
-
-  const int line = lane() % 32;
-  const FloatPair column{gemm.column_factor(problem, place.expert, place.row(gemm, line)),
-                         gemm.bias(place.expert, place.row(gemm, line))};
-  const float row_factor = thread_index() < place.tokens ? gemm.row_factor(problem, own_entry) : 0;
-
-  const Work work(problem, gemm, place, entries);
-  typename Work::Acc acc = {};
-  if (place.first_column < gemm.columns) work.multiply(acc, wave & (splits - 1), splits);
-
-  TENON_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    each_acc(acc[r], [&](float& sum, int i, int t, int j) {
-      smem.acc[wave][t * kLaneRows + kLaneColumns * lane_quad() + j][16 * r + i * kLaneRows + lane_row()] =
-          sum;
-    });
+                      const StreamSchedule schedule) {
+  const StreamBlock<W, kBlockM> block(problem, layer, gemm, schedule);
+  if (const int expert = block.early_expert(); expert >= 0) {
+    // A line is a K block of the lane's row, or if shuffled, a sixteenth of that of 16 rows.
+    const int row = StripPlace{expert, 0, block.wave_column()}.row(gemm, lane() % 32);
+    const std::uint8_t* const first =
+        gemm.w.row(expert, row) + (gemm.w.shuffled ? gemm.w.stored_row(row) % 16 * (128 - 16) : 0);
+    TENON_NO_UNROLL
+    for (int k_block = block.split(); (k_block + 1) * kKBlockBytes <= schedule.early_bytes;
+         k_block += block.splits())
+      prefetch(first + k_block * 8 * gemm.w.chunk_stride());
   }
-  if (lane() < 32) smem.columns[wave][line] = column;
-  if (thread_index() < place.tokens) {
-    smem.rows[thread_index()] = row_factor;
-    smem.pairs[thread_index()] = GroupedGemm::pair(problem, own_entry);
-  }
-  __syncthreads();
-  epilogue<W>(problem, layer, gemm, schedule, smem, place.tokens, first_column);
-}
-
-/// The most splits that leave each wave three K blocks.
-int most_splits(const ops::ExpertMatrices& w) {
-  return static_cast<int>(
-      std::bit_floor<unsigned>(clamped(ceil_div(w.row_bytes, kKBlockBytes) / 3, 1, kWaves)));
+  block.run([&](auto& acc, const StripPlace& place, const auto& entries) {
+    Strip<W, In, kBlockM, kAligned>(problem, gemm, place, entries)
+        .multiply(acc, block.split(), block.splits());
+  });
 }
 
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
-  const int splits = smaller(launch.config.splits, most_splits(gemm.w));
-  const int n_blocks = ceil_div(ceil_div(gemm.columns, strip_columns(gemm)), kWaves / splits);
+  const StreamSchedule schedule(problem, gemm, launch);
   const auto multiply = [&]<class W, class In>(W /*weights*/, In /*input*/) {
     auto* kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
                                             : moe_stream_kernel<W, In, kLaneRows, true>;
     if (!problem.aligned()) kernel = moe_stream_kernel<W, In, 32, false>;
-    launch_kernel(kernel, {int64_t{layer.most_blocks} * n_blocks, kThreads}, launch, problem, layer, gemm,
-                  Schedule{ops::Divisor(splits), ops::Divisor(n_blocks)});
+    launch_kernel(kernel, schedule.grid(layer), launch, problem, layer, gemm, schedule);
   };
   if (problem.quantises()) {
     const auto by = [&](auto codes) {
@@ -167,12 +77,12 @@ Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) 
 /// time by itself, so there the further reductions show.
 double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   if (config.block_m < 32 && !problem.aligned()) return ops::kUnfit;
-  if (config.splits > larger(most_splits(problem.w1), most_splits(problem.w2))) return ops::kUnfit;
+  if (!StreamSchedule::takes_splits(problem, config.splits)) return ops::kUnfit;
   const bool fp4 = problem.scheme == MoeScheme::Mxfp4;
   double turns = 0;  // Of all strips, for one block of the list
   double tail = 0;   // Of one wave, in both products
   for (const ops::ExpertMatrices* w : {&problem.w1, &problem.w2}) {
-    const double splits = smaller(config.splits, most_splits(*w));
+    const double splits = StreamSchedule::splits_of(*w, config.splits);
     turns += w->n / 32.0 * (1.0 * w->row_bytes / kKBlockBytes + (fp4 ? 0.88 : 0.122) * splits);
     tail += w->row_bytes / (kKBlockBytes * splits);
   }

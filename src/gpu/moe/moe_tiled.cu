@@ -2,8 +2,8 @@
 //
 //   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of layer.h
 //
-// Weights are 16-bit, int8, fp8 or MXFP4, plain or shuffled, and rows are aligned. With int8 or fp8, one more
-// launch quantises h between the GEMMs.
+// Weights are 16-bit, int8, fp8 or MXFP4, plain or shuffled, or else packed. Rows are aligned. With int8 or
+// fp8, one more launch quantises h between the GEMMs.
 //
 // A block multiplies one block of the sorted list, whose rows it gathers as it loads, by a tile of that
 // expert's weight (gpu/gemm/mainloop.h). In a gated GEMM each wave has 32 gate rows and their up rows, so a
@@ -69,15 +69,11 @@ union Smem {
   } epilogue;
 };
 
-/// The mma operand type for weights of type W.
-template <class W>
-using Operand = std::conditional_t<std::is_same_v<W, Fp4>, Bf16, W>;
-
 template <class W, bool kBlockScales, class Shape>
 TENON_DEVICE void multiply(Accumulators<Operand<W>, Shape>& acc, OperandBuffers<Shape>& buffers,
                            const MoeProblem& problem, const GroupedGemm& gemm, const WorkTile& work) {
   const ops::ExpertMatrices& w = gemm.w;
-  const int chunks = w.k / kChunk<Operand<W>>;
+  const int chunks = kIsPacked<W> ? ceil_div(w.k, 8) : w.k / kChunk<Operand<W>>;
   const int k_blocks = ceil_div(chunks, 8);
   const int columns_left = gemm.columns - work.column(gemm, Shape::wave_column());
   const int columns = uniform(Shape::wave_row() < work.rows ? columns_left + (gemm.gated ? 32 : 0) : 0);
@@ -85,7 +81,10 @@ TENON_DEVICE void multiply(Accumulators<Operand<W>, Shape>& acc, OperandBuffers<
   const auto weight_row = [&](int c) { return work.weight_row(gemm, c); };
   const ChunkLoader<Shape::kBlockM, Shape::kThreads, false> rows(
       chunks, false, [&](int row) { return gemm.in.row<Operand<W>>(in_row(row)); });
-  if constexpr (std::is_same_v<W, Fp4>) {
+  if constexpr (kIsPacked<W>) {
+    const PackedLoader<Operand<W>> weight(w.packed, work.expert, weight_row);
+    mainloop(acc, buffers, rows, weight, NoBlockScales{}, k_blocks, columns);
+  } else if constexpr (std::is_same_v<W, Fp4>) {
     const Fp4Loader weight(w, work.expert, weight_row);
     Fp4InputLoader<Shape::kBlockM, Shape::kThreads> x{rows, problem.dtype == DType::F16};
     TENON_NO_UNROLL
@@ -111,7 +110,7 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
     moe_tiled_kernel(const MoeProblem problem, const Layer layer, const GroupedGemm gemm,
                      const Schedule schedule) {
   static_assert(Shape::kWaveN == 64, "a wave has a group of gate rows and one of up rows");
-  static_assert(Shape::kThreads == 2 * Shape::kBlockN, "two threads share a row of an MXFP4 weight");
+  static_assert(Shape::kThreads == 2 * Shape::kBlockN, "two threads share a row of a weight that is widened");
   auto& smem = large_smem<Smem<W, Shape>>();
   grid_dependency_wait();
   const WorkTile work = WorkTile::find<Shape>(layer, gemm, schedule);
@@ -142,9 +141,6 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
   });
 }
 
-/// The large tile is left out where it is no taller than the medium one.
-using TallTile = std::conditional_t<(LargeTile::kBlockM > MediumTile::kBlockM), LargeTile, MediumTile>;
-
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
   const Config& config = launch.config;
@@ -163,6 +159,7 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
     const auto by = [&]<class W>(W /*tag*/) {
       run(moe_tiled_kernel<W, false, Shape>, sizeof(Smem<W, Shape>));
     };
+    if (gemm.w.packed) return with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) { by(Packed<T>{}); });
     if (problem.scheme == MoeScheme::Block)
       return run(moe_tiled_kernel<Fp8, true, Shape>, sizeof(Smem<Fp8, Shape>));
     problem.scheme == MoeScheme::Mxfp4 ? by(Fp4{}) : with_operand_type(problem.weight_dtype, by);
@@ -196,6 +193,17 @@ const ops::Entry<MoeProblem> kEntry({.name = "gpu.moe_tiled",
                                      .cost = cost,
                                      .workspace = moe_workspace<lay_out>,
                                      .launch = launch_moe<lay_out, launch_gemm>});
+
+double packed_cost(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& device,
+                   const Config& config) {
+  return 1.3 * cost(problem, device, config);
+}
+
+const ops::Entry<ops::PackedMoeProblem> kPackedEntry({.name = "gpu.packed_moe_tiled",
+                                                      .configs = kConfigs,
+                                                      .cost = packed_cost,
+                                                      .workspace = moe_workspace<lay_out>,
+                                                      .launch = launch_moe<lay_out, launch_gemm>});
 
 }  // namespace
 }  // namespace tenon::gpu

@@ -6,20 +6,9 @@
 #pragma once
 
 #include "gpu/gemm/operands.h"
-#include "gpu/moe/layer.h"
+#include "gpu/moe/stream_block.h"
 
 namespace tenon::gpu {
-
-/// Where a wave works. Of a gated GEMM it has 16 gate rows and their 16 up rows.
-struct StripPlace {
-  int expert, tokens, first_column;
-
-  /// The weight's row that is the strip's row r; one past the last repeats that.
-  TENON_DEVICE int row(const GroupedGemm& gemm, int r) const {
-    if (!gemm.gated) return smaller(first_column + r, gemm.columns - 1);
-    return r / 16 * gemm.columns + smaller(first_column + r % 16, gemm.columns - 1);
-  }
-};
 
 /// W is the weights' type and In the input's.
 template <class W, class In, int kBlockM, bool kAligned>

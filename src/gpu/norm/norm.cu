@@ -9,8 +9,8 @@
 // too long, each pass reads the row again; outputs are written only in the last, so they may be the inputs.
 //
 // kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block
-// prefetches its row to L2 before the grid dependency wait, and stores s before the reduction. With kPlain,
-// the options that a plain RMSNorm lacks are compiled out.
+// prefetches its row to L2 before the grid dependency wait, as the first blocks of any launch do, and stores
+// s before the reduction. With kPlain, the options that a plain RMSNorm lacks are compiled out.
 #include "core/kernel.h"
 #include "gpu/norm/row.h"
 
@@ -22,14 +22,17 @@ constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
 
 template <class T, int kPacks, bool kPlain>
 __global__ void __launch_bounds__(max_threads(kPacks))
-    norm_kernel(const NormProblem given, const Teams teams, const bool aligned) {
+    norm_kernel(const NormProblem given, const Teams teams, const bool aligned, const int early_blocks) {
   const NormProblem problem = kPlain ? as_plain(given) : given;
   __shared__ float partials[2][kWave];
   const int64_t index = teams.row(block_index());
   const NormRow<T> row{problem, index / problem.inner_rows, index % problem.inner_rows,
                        index < problem.rows ? problem.width : 0, kPacks > 0 || aligned};
   const auto column_of = [&](int pack) { return teams.column(pack); };
-  if constexpr (kPacks == 1) row.prefetch_pack(column_of(0));
+  if (kPacks == 1 || block_number() < early_blocks) {
+    TENON_UNROLL
+    for (int i = 0; i < kPacks; ++i) row.prefetch_pack(column_of(i));
+  }
   grid_dependency_wait();
 
   constexpr int kSlots = kPacks > 0 ? kPacks : 1;
@@ -89,7 +92,7 @@ void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
       const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
       auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
       launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
-                    is_aligned(problem));
+                    is_aligned(problem), 4 * launch.device->sms);
     });
   });
 }

@@ -3,8 +3,7 @@
 //   score = softmax or sigmoid(logit)
 //   ids = the k best score + bias in the best groups;   weights = their scores
 //
-// The logits are [tokens, experts]. What is ranked is held as keys: integers that order like the floats, with
-// 0 for an expert that is out.
+// The logits are [tokens, experts]. What is ranked is held as keys (keys.h).
 //
 // At decode the time is that of the longest chain of instructions, so nothing is picked in turn. A block owns
 // a token, and a thread kSlots experts. The threads form at least k classes, and the least of the classes'
@@ -13,9 +12,8 @@
 #include <bit>
 
 #include "core/kernel.h"
-#include "gpu/common/elements.h"
 #include "gpu/common/teams.h"
-#include "ops/routing/problem.h"
+#include "gpu/routing/keys.h"
 
 namespace tenon::gpu {
 namespace {
@@ -50,24 +48,6 @@ struct Smem {
   int picks[kMaxTopK];
   float partials[2][kWave];
   int listed;
-};
-
-TENON_DEVICE uint32_t key_of(float value) {
-  const auto bits = __builtin_bit_cast(uint32_t, value + 0.0F);  // -0 ties with 0.
-  return bits >> 31 != 0 ? ~bits : bits | 1U << 31;
-}
-TENON_DEVICE float value_of(uint32_t key) {
-  return __builtin_bit_cast(float, key >> 31 != 0 ? key << 1 >> 1 : ~key);
-}
-
-TENON_DEVICE float logistic(float x) { return fast_reciprocal(1 + expf(-x)); }
-
-struct BestTwo {
-  uint32_t best, second;
-
-  static TENON_DEVICE BestTwo of(BestTwo a, BestTwo b) {
-    return {larger(a.best, b.best), larger(smaller(a.best, b.best), larger(a.second, b.second))};
-  }
 };
 
 template <int kSlots>
@@ -284,7 +264,12 @@ void launch_route(const RouteProblem& problem, const ops::Launch& launch) {
                          static_cast<int>(std::bit_ceil<unsigned>(problem.top_k))});
 }
 
-const ops::Entry<RouteProblem> kEntry({.name = "gpu.route", .launch = launch_route<1>});
+/// In microseconds, as measured on an H100.
+double cost(const RouteProblem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
+  return 2.3 + 0.0013 * problem.experts + (0.15 + 0.001 * problem.experts) * problem.tokens / device.sms;
+}
+
+const ops::Entry<RouteProblem> kEntry({.name = "gpu.route", .cost = cost, .launch = launch_route<1>});
 
 }  // namespace
 }  // namespace tenon::gpu

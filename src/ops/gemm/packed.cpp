@@ -6,8 +6,8 @@ namespace tenon::ops {
 namespace {
 
 constexpr int kWholeRowShift = 30;
-/// So that an int counts a matrix's chunks, and its groups.
-constexpr int64_t kMostElements = int64_t{1} << 34;
+/// Of N and K, so that 32 bits count the bytes of a strip, and the strips of all experts.
+constexpr int kMostSize = 1 << 24;
 
 int group_shift(const PackedWeight& weight, const char* name) {
   const auto group = static_cast<unsigned>(weight.group);
@@ -25,8 +25,8 @@ int group_shift(const PackedWeight& weight, const char* name) {
 PackedMatrices packed_matrices(Call& call, const PackedWeight& weight, const PackedNames& names, DType dtype,
                                std::optional<int> experts) {
   require_enum(names.format, weight.format, WeightFormat::Fp8);
-  require_between(names.n, weight.n, 1, kMaxLength / 2);
-  require_between(names.k, weight.k, 1, kMaxLength / 2);
+  require_between(names.n, weight.n, 1, kMostSize);
+  require_between(names.k, weight.k, 1, kMostSize);
   const int columns = ceil_div(weight.k, kRunColumns) * kRunColumns;
   PackedMatrices w;
   w.format = weight.format;
@@ -34,8 +34,6 @@ PackedMatrices packed_matrices(Call& call, const PackedWeight& weight, const Pac
   w.chunks = columns / (128 / code_bits(w.format));
   w.group_shift = group_shift(weight, names.group);
   w.groups = ((columns - 1) >> w.group_shift) + 1;
-  if (int64_t{w.strips()} * kStripRows * columns > kMostElements)
-    reject(names.n, "is " + std::to_string(weight.n), "at most 2^34 elements in a matrix");
 
   const auto in_strips = [&](const Argument& tensor, int count, int width) {
     experts ? tensor.shape({*experts, w.strips(), count, width}) : tensor.shape({w.strips(), count, width});

@@ -36,7 +36,7 @@ struct PackedMatrices {
   DType code_dtype = DType::Other;  ///< Tells the flavours of fp8 apart
 
   TENON_INLINE explicit operator bool() const { return codes != nullptr; }
-  TENON_INLINE int strips() const { return ceil_div(n, kStripRows); }
+  TENON_INLINE int strips() const { return static_cast<int>(ceil_div<unsigned>(n, kStripRows)); }
   TENON_INLINE const std::uint8_t* first_chunk(int matrix, int row) const {
     return codes + 16 * place(matrix, row, chunks);
   }
@@ -52,8 +52,9 @@ struct PackedMatrices {
   }
 
  private:
-  TENON_INLINE int64_t place(int matrix, int row, int per_row) const {
-    return (int64_t{matrix} * strips() + row / kStripRows) * per_row * kStripRows + row % kStripRows;
+  TENON_INLINE int64_t place(unsigned matrix, unsigned row, unsigned per_row) const {
+    const std::uint64_t strip = matrix * strips() + row / kStripRows;
+    return static_cast<int64_t>(strip * (per_row * kStripRows) + row % kStripRows);
   }
 };
 

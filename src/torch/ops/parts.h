@@ -19,6 +19,7 @@ inline constexpr auto kChoices<WeightLayout> = std::array{"plain", "shuffled"};
 template <>
 inline constexpr auto kChoices<WeightFormat> = std::array{"int4", "fp4", "int8", "fp8"};
 
+// NOLINTBEGIN(bugprone-macro-parentheses): w is part of a member's path
 /// The members of the PackedWeight `w`, which the schema calls w_codes, w_scales and so on.
 #define TENON_PACKED_FIELDS(w)                                           \
   TENON_FIELD(w.codes, .name = #w "_codes");                             \
@@ -29,6 +30,7 @@ inline constexpr auto kChoices<WeightFormat> = std::array{"int4", "fp4", "int8",
   TENON_FIELD(w.group, .name = #w "_group");                             \
   TENON_FIELD(w.n, .name = #w "_n", .symbolic = true);                   \
   TENON_FIELD(w.k, .name = #w "_k", .symbolic = true)
+// NOLINTEND(bugprone-macro-parentheses)
 
 void activation_fields(auto& fields, auto& args) {
   TENON_FIELD(activation);

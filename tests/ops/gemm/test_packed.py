@@ -71,9 +71,9 @@ def test_every_code_in_every_column(target, kind, dtype):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_every_nvfp4_scale_is_exact(target, dtype):
-    scales = torch.arange(128, dtype=torch.uint8).clamp(max=126).view(torch.float8_e4m3fn).float()
+    scales = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
     scales = torch.stack([scales, torch.full_like(scales, 448)], 1).to(torch.float8_e4m3fn)
-    codes = torch.full((128, 16), 0x71, dtype=torch.uint8)  # 0.5 and 6
+    codes = torch.full((256, 16), 0x71, dtype=torch.uint8)  # 0.5 and 6
     value = torch.tensor([[0.5], [6.0]]).double() * scales[:, 0].double()
     gives(target, placed(torch.eye(2, 32), dtype), tenon.pack_weight(codes, scales, format="nvfp4"), value)
 
@@ -167,10 +167,6 @@ def test_quantize_weight_loses_what_its_format_must(kind, options, error):
         ({"scales": torch.full((4, 2), 1e5), "dtype": FP16}, "scales has values past"),
         ({"row_scales": torch.ones(3)}, "row_scales has shape [3]"),
         ({"format": "mxfp4"}, "scales has type torch.bfloat16"),
-        (
-            {"format": "nvfp4", "group": 16, "scales": torch.full((4, 8), -1).to(torch.float8_e4m3fn)},
-            "scales has negative",
-        ),
     ],
 )
 def test_pack_weight_refuses(changes, complaint):

@@ -174,7 +174,7 @@ CASES = [
         "packed_moe",
         packed_moe_call,
         sample={"size": (64, 32), "group": 32, "zeros": True, "bias": BF16, "among": 6, "live": 5},
-        configurations={"long rows": layer(5, 2, 2, (1024, 64), format="mxfp4")},
+        configurations={"long rows": layer(5, 2, 2, (3072, 32), format="mxfp4")},
         draw=draw_packed_moe,
         share=2,
         loud=with_settings(loud=True),

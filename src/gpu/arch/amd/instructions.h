@@ -63,6 +63,7 @@ TENON_DEVICE void fence_operand(Word& value) {
 // There is no PDL: kernels of one stream never overlap.
 TENON_DEVICE void grid_dependency_wait() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
+TENON_DEVICE void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 
 /// Names the address space, or a pointer that came from another lane gives a flat load, which every wait for
 /// shared memory then waits for too.

@@ -45,6 +45,13 @@ TENON_DEVICE void grid_dependency_wait() {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+/// The same for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does it.
+TENON_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 /// The policy of a load that is read once: L2 drops its lines first, which makes a stream a few percent
 /// faster on an H100. Where blocks read the same lines, a copy with any policy is slower than one with none.
 TENON_DEVICE std::uint64_t evict_first() {

@@ -1,0 +1,99 @@
+// The expert layer with packed weights at decode, where the time is that of reading the active experts once.
+//
+//   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of layer.h
+//
+// stream_block.h has the schedule and the epilogue, and gpu/gemm/packed_stream.h the mainloop. A wave's 32
+// rows are two of the weight's strips.
+#include "gpu/gemm/packed_stream.h"
+#include "gpu/moe/stream_block.h"
+#include "ops/moe/plan.h"
+
+namespace tenon::gpu {
+namespace {
+
+/// With a token or two, twice the waves halve each one's chain of loads.
+template <int kTokenFrags>
+constexpr int kMostWaves = kTokenFrags == 1 ? 8 : StreamSchedule::kWaves;
+
+/// The bound is the waves that an SM's registers, or on AMD its smem, hold.
+template <WeightFormat kFormat, class T, int kTokenFrags>
+__global__ void TENON_LAUNCH_BOUNDS(kMostWaves<kTokenFrags>* kWave,
+                                    kWave == 32 ? 2 + kTokenFrags : 1 + kTokenFrags)
+    packed_moe_stream_kernel(const MoeProblem problem, const Layer layer, const GroupedGemm gemm,
+                             const StreamSchedule schedule) {
+  const ops::PackedMatrices& w = gemm.w.packed;
+  const StreamBlock<T, kTokenFrags * kLaneRows, kMostWaves<kTokenFrags>> block(problem, layer, gemm,
+                                                                               schedule);
+  const int last_row = (w.strips() - 1) * ops::kStripRows;
+  const int first_rows[] = {
+      smaller(block.wave_column(), last_row),
+      smaller(block.wave_column() + (gemm.gated ? gemm.columns : ops::kStripRows), last_row)};
+  if (const int expert = block.early_expert(); expert >= 0 && block.split() == 0 && lane() == 0) {
+    TENON_UNROLL
+    for (const int row : first_rows)
+      prefetch_strip(w, expert, row, smaller(ceil_div(schedule.early_bytes, 16), w.chunks));
+  }
+  block.run([&](auto& acc, const StripPlace& place, const auto& entries) {
+    const int first_entry = uniform(entries[0]);
+    const T* tokens[kTokenFrags];
+    TENON_UNROLL
+    for (int t = 0; t < kTokenFrags; ++t) {  // A token past the last repeats the first.
+      const int entry = t * kLaneRows + lane_row() < place.tokens ? entries[t] : first_entry;
+      tokens[t] = gemm.in.row<T>(gemm.in_row(problem, entry));
+    }
+    PackedStream<kFormat, T, 2, kTokenFrags>(w, place.expert, first_rows, tokens, block.split(),
+                                             block.splits())
+        .multiply(acc, gemm.w.k);
+  });
+}
+
+void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
+                 const ops::Launch& launch) {
+  const StreamSchedule schedule(problem, gemm, launch);
+  with_format(gemm.w.packed.format, [&]<WeightFormat kFormat> {
+    with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+      auto* kernel = launch.config.block_m > kLaneRows ? packed_moe_stream_kernel<kFormat, T, 2>
+                                                       : packed_moe_stream_kernel<kFormat, T, 1>;
+      launch_kernel(kernel, schedule.grid(layer), launch, problem, layer, gemm, schedule);
+    });
+  });
+}
+
+Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) {
+  return {problem, config.block_m, true, problem.dtype == DType::F16, workspace};
+}
+
+ops::Need needs(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& /*device*/) {
+  return ops::unless(!problem.gated() || problem.inner() % ops::kStripRows == 0,
+                     "an intermediate size that is a multiple of 16");
+}
+
+double cost(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  if (!StreamSchedule::takes_splits(problem, config.splits)) return ops::kUnfit;
+  double steps = 0;  // Of all waves, for one block of the list
+  double tail = 0;   // Of one wave, in both products
+  for (const ops::ExpertMatrices* w : {&problem.w1, &problem.w2}) {
+    const double splits = StreamSchedule::splits_of(*w, config.splits);
+    steps += w->n / 32.0 * (packed_steps(w->packed) + 0.105 * splits);
+    tail += packed_steps(w->packed) / splits;
+  }
+  const ops::MoeLoad load(problem, device);
+  const double busy = load.blocks(config.block_m) * steps * (0.0555 + 3.77e-3 * config.block_m) / device.sms;
+  return 12.4 + ops::well_overlapped(load.reading, busy) + 0.362 * tail;
+}
+
+constexpr Config tile(int token_frags, int splits) {
+  return {.block_m = token_frags * kLaneRows, .block_n = 32, .splits = splits};
+}
+/// The splits are those of the GEMM with the longer K.
+constexpr Config kConfigs[] = {tile(1, 1), tile(1, 2), tile(1, 4), tile(1, 8),
+                               tile(2, 1), tile(2, 2), tile(2, 4)};
+const ops::Entry<ops::PackedMoeProblem> kEntry({.name = "gpu.packed_moe_stream",
+                                                .configs = kConfigs,
+                                                .needs = needs,
+                                                .cost = cost,
+                                                .workspace = moe_workspace<lay_out>,
+                                                .launch = launch_moe<lay_out, launch_gemm>});
+
+}  // namespace
+}  // namespace tenon::gpu
