@@ -60,6 +60,13 @@ TENON_DEVICE int count_round(int* counter, int period) {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+/// The same for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does it.
+TENON_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 /// The policy of a load that is read once: L2 drops its lines first, which makes a stream a few percent
 /// faster on an H100. Where blocks read the same lines, a copy with any policy is slower than one with none.
 TENON_DEVICE std::uint64_t evict_first() {
@@ -141,6 +148,17 @@ TENON_DEVICE uint32_t redux_max(uint32_t value) { return __reduce_max_sync(~0U, 
 /// Adds -0, because sm_80 has no plain product.
 TENON_DEVICE uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
+  return a;
+}
+
+TENON_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+/// (a & b) | c. Given two constants, the compiler would make two instructions of it.
+TENON_DEVICE uint32_t and_or(uint32_t a, uint32_t b, uint32_t c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 
