@@ -22,6 +22,8 @@ inline Need unless(bool met, Need need) { return met ? nullptr : need; }
 inline constexpr double kUnfit = std::numeric_limits<double>::infinity();
 /// In a shipped configuration: any number of splits runs, and `derive` picks one unless it is pinned.
 inline constexpr int kAnySplits = -1;
+/// Likewise for `block_n`, among the widths that the cost admits.
+inline constexpr int kAnyWidth = -1;
 inline constexpr std::array<Config, 1> kOneConfig{};
 
 /// Some of a problem, for the kernel of that name.

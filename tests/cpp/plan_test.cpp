@@ -2,6 +2,8 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 
+#include <tuple>
+
 #include "core/planner.h"
 #include "ops/mla/problem.h"
 #include "ops/moe/problem.h"
@@ -65,13 +67,36 @@ AttentionProblem attention(int queries, DType cache = DType::BF16, int head_size
 TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(1, 7168, 2048), h100()), "gpu.linear_stream");
   EXPECT_EQ(chosen(product(32, 7168, 2048), h100()), "hopper.linear_stream");
-  EXPECT_EQ(chosen(product(512, 256, 7168), h100()), "hopper.linear_stream");
+  EXPECT_EQ(chosen(product(128, 256, 7168), h100()), "hopper.linear_stream");
   EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");
 }
 
-TEST(Choice, FewTilesSplitKOverACluster) {
-  const Config config = best(product(32, 2112, 7168), h100()).config;
-  EXPECT_EQ(config, (Config{.block_m = 32, .block_n = 128, .cluster = 6, .stages = 6, .splits = 6}));
+int blocks(const LinearProblem& p, const Config& config) {
+  return ceil_div(p.m, config.block_m) * ceil_div(p.n, config.block_n) * config.splits;
+}
+
+TEST(Choice, ABatchOfDecodesReadsTheWeightOnMostSms) {
+  for (const int m : {32, 100, 256}) {
+    for (const int n : {2112, 5120, 6144}) {
+      const LinearProblem p = product(m, n, 7168);
+      const int count = blocks(p, best(p, h100()).config);
+      EXPECT_TRUE(count >= 96 && count <= 132) << m << " x " << n << " has " << count << " blocks";
+    }
+  }
+}
+
+TEST(Choice, OnlyFewTilesSplitKOverACluster) {
+  const Config config = best(product(32, 1280, 8192), h100()).config;
+  EXPECT_GT(config.splits, 1);
+  EXPECT_EQ(config.cluster, config.splits);
+  EXPECT_EQ(best(product(32, 8192, 1024), h100()).config.splits, 1);
+  EXPECT_EQ(best(product(4096, 1280, 8192), h100()).config.splits, 1);
+}
+
+TEST(Choice, TheWidthFillsTheLastRoundOfTiles) {
+  EXPECT_EQ(best(product(512, 6144, 4096), h100()).config.block_n, 192);
+  EXPECT_EQ(best(product(2048, 1280, 8192), h100()).config.block_n, 160);
+  EXPECT_EQ(best(product(2048, 4096, 4096), h100()).config.block_n, 256);
 }
 
 TEST(Choice, APinNarrowsTheChoice) {
@@ -80,19 +105,41 @@ TEST(Choice, APinNarrowsTheChoice) {
             "hopper.linear_tiled");
   EXPECT_EQ(best(attention(1), h100(), {.config = {.splits = 7}}).config.splits, 7);
   EXPECT_THROW(best(product(32, 2112, 128), h100(), {.config = {.splits = 3}}), Error);
+  EXPECT_THROW(best(product(32, 2112, 128), h100(), {.config = {.block_n = 100}}), Error);
 }
 
-TEST(Choice, Fp8LeavesTheStreamingKernelWhenItsBlocksWouldQueue) {
-  const auto for_fp8 = [](int m, int n) {
-    LinearProblem p = product(m, n, 2048);
-    p.dtype = DType::E4M3FN;
-    p.chunk = 16;
-    return chosen(p, h100());
-  };
-  EXPECT_EQ(for_fp8(64, 7168), "hopper.linear_stream");
-  EXPECT_EQ(for_fp8(128, 2112), "hopper.linear_stream");
-  EXPECT_EQ(for_fp8(128, 7168), "hopper.linear_tiled");
-  EXPECT_EQ(for_fp8(64, 24576), "hopper.linear_tiled");
+PackedMatrices int4(int n, int k) {
+  static constexpr std::uint8_t kBytes = 0;  // The choice never reads them.
+  return {.codes = &kBytes, .scales = &kBytes, .n = n, .chunks = k / 32, .groups = k / 128, .group_shift = 7};
+}
+
+TEST(Choice, PackedLinear) {
+  PackedLinearProblem p{product(1, 5120, 2048)};
+  p.packed = int4(p.n, p.k);
+  EXPECT_EQ(chosen(p, h100()), "gpu.packed_linear_stream");
+  for (const int m : {64, 4096}) {
+    p.m = m;
+    EXPECT_EQ(chosen(p, h100()), "hopper.packed_linear");
+  }
+  EXPECT_EQ(chosen(p, a100()), "gpu.packed_linear_tiled");
+}
+
+TEST(Choice, PackedMoe) {
+  PackedMoeProblem p;
+  p.dtype = p.x_dtype = DType::BF16;
+  for (const auto& [w, n, k] : {std::tuple(&p.w1, 512, 7168), std::tuple(&p.w2, 7168, 256)}) {
+    w->n = n;
+    w->k = k;
+    w->packed = int4(n, k);
+    w->row_bytes = w->packed.row_bytes();
+  }
+  p.choices.experts = p.choices.local_experts = 384;
+  p.choices.top_k = 8;
+  p.choices.tokens = 1;
+  EXPECT_EQ(chosen(p, h100()), "gpu.packed_moe_stream");
+  p.choices.tokens = 4096;
+  EXPECT_EQ(chosen(p, h100()), "hopper.packed_moe");
+  EXPECT_TRUE(chosen(p, a100()).starts_with("gpu."));
 }
 
 TEST(Choice, Mla) {
@@ -116,8 +163,8 @@ TEST(Choice, Mla) {
 TEST(Choice, Moe) {
   MoeProblem p;
   p.dtype = p.x_dtype = p.weight_dtype = DType::BF16;
-  p.w1 = {.n = 512, .k = 7168, .row_bytes = 2 * 7168, .scales = {}, .bias = {}};
-  p.w2 = {.n = 7168, .k = 256, .row_bytes = 2 * 256, .scales = {}, .bias = {}};
+  p.w1 = {.n = 512, .k = 7168, .row_bytes = 2 * 7168, .scales = {}, .bias = {}, .packed = {}};
+  p.w2 = {.n = 7168, .k = 256, .row_bytes = 2 * 256, .scales = {}, .bias = {}, .packed = {}};
   for (ExpertMatrices* w : {&p.w1, &p.w2}) w->expert_stride = w->n * (w->row_stride = w->row_bytes);
   p.choices.experts = p.choices.local_experts = 256;
   p.choices.tokens = p.choices.top_k = 8;

@@ -61,10 +61,6 @@ inline void cp_async_wait_all() {
   cp_async_wait<0>();
 }
 
-inline Four load_dsmem(const float* pointer, int rank) {
-  return in_block(*reinterpret_cast<const Four*>(pointer), rank);
-}
-
 class alignas(8) Mbarrier {
  public:
   void init(int arrivals) {
@@ -76,6 +72,10 @@ class alignas(8) Mbarrier {
   void cp_async_arrive() { model::cp_async_arrive(state_); }
   void arrive_remote(int rank) { in_block(*this, rank).arrive(); }
   void arrive_expect_tx(int bytes) { state_.arrive(bytes); }
+  void store_remote(Four* target, const Four& value, int rank) {
+    in_block(*target, rank) = value;
+    in_block(*this, rank).state_.complete(sizeof(Four));
+  }
   bool test(uint32_t parity) const { return state_.phase != parity; }
   void wait(uint32_t parity) {
     model::wait_until([&] { return state_.phase != parity; });
@@ -99,6 +99,7 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
 }
 
 inline void prefetch_tensormap(const TensorMap& /*map*/) {}
+inline void tma_prefetch(const TensorMap& /*map*/, Coord /*coord*/) {}
 
 inline void tma_load_to(int rank, void* target, const TensorMap& map, Coord c, Mbarrier& barrier) {
   model::tma_load(smem_address(target), map, {c.x, c.y, c.z, c.w}, smem_address(&barrier), rank);
@@ -118,6 +119,7 @@ using model::tma_store_wait;
 
 template <class T = float, int kFrags>
 void fence_operands(Fragment (& /*d*/)[kFrags]) {}
+inline Descriptor descriptor(uint32_t low, uint32_t high) { return {std::uint64_t{high} << 32 | low}; }
 inline void wgmma_fence() { wave_sync(); }
 using model::wgmma_commit;
 template <int kPending>

@@ -13,8 +13,9 @@ struct PipelineState {
 
   TENON_DEVICE PipelineState(uint32_t count = 0)  // NOLINT(google-explicit-constructor)
       : stage(count % kStages), phase(count / kStages & 1) {}
-  TENON_DEVICE void advance() {
-    const bool wraps = stage == kStages - 1;
+  /// A ring may use only its first `stages`.
+  TENON_DEVICE void advance(uint32_t stages = kStages) {
+    const bool wraps = stage == stages - 1;
     stage = wraps ? 0 : stage + 1;
     phase ^= wraps ? 1 : 0;
   }
@@ -47,9 +48,9 @@ class Pipeline {
   TENON_DEVICE void release(PipelineState<kStages> state) {
     if (lane() == 0) empty_[state.stage].arrive();
   }
-  /// The same in each of the cluster's first `blocks`, for a stage that they all multicast to.
-  TENON_DEVICE void release_to(int blocks, PipelineState<kStages> state) {
-    if (lane() < blocks) empty_[state.stage].arrive_remote(lane());
+  /// The same in `blocks` of the cluster from rank `first`, for a stage that they all multicast to.
+  TENON_DEVICE void release_to(int blocks, PipelineState<kStages> state, int first = 0) {
+    if (lane() < blocks) empty_[state.stage].arrive_remote(first + lane());
   }
   /// One release for each lane, for what lanes read with ordinary loads. compute-sanitizer's racecheck can
   /// follow that, and not a warp's barrier with one arrival after it.

@@ -1,4 +1,4 @@
-// The epilogue of Hopper's prefill GEMM: each warp stores its own 16 rows through smem.
+// The epilogue of Hopper's dense GEMM: each warp stores its own 16 rows through boxes of smem.
 #pragma once
 
 #include "gpu/common/elements.h"
@@ -7,37 +7,74 @@
 
 namespace tenon::hopper {
 
-/// Stores 16-bit results, and does not wait for the stores. All SMs finish their tiles at once, so smem is
-/// slow to drain. The warp keeps the columns that do not fit there in registers, and defers their stores to
-/// the next tile's mainloop.
-template <int kFrags, int kOutBoxes>
+/// An `aligned` 16-bit output, for TMA stores of 16 x 64. If a tile is no whole number of boxes, `inner` has
+/// the tiles as an axis, so that TMA cuts a box at its tile's edge. `whole` serves the last tile of a row.
+struct OutputMaps {
+  TensorMap whole{}, inner{};
+  int inner_tiles = 0;
+  ops::Divisor width;
+  bool aligned, usable;
+
+  OutputMaps(const ops::LinearProblem& problem, int block_n, bool wanted)
+      : width(block_n),
+        aligned(problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2)),
+        usable(wanted && aligned) {
+    if (!usable) return;
+    whole = matrix_map(problem.out, problem.m, problem.n, 16);
+    if (block_n % kBoxWidth != 0) inner_tiles = (problem.n - 1) / block_n;
+    if (inner_tiles == 0) return;
+    inner = tensor_map(
+        problem.out.data,
+        {{{block_n, 1, kBoxWidth}, {problem.m, problem.out.outer_stride, 16}, {inner_tiles, block_n, 1}}});
+  }
+};
+
+/// Stores up to kFrags of results, and does not wait for TMA's stores. All SMs finish their tiles at once, so
+/// smem is slow to drain. If kDefers, a warp has only two boxes: it keeps the columns past them in registers,
+/// and defers their stores to the next tile's mainloop.
+template <int kFrags, bool kDefers>
 class Epilogue {
  public:
-  /// `map` describes the output if its rows are aligned, and is otherwise null.
-  TENON_DEVICE Epilogue(const ops::LinearProblem& problem, const TensorMap* map, Box<16> (&boxes)[kOutBoxes])
-      : problem_(problem), map_(map), boxes_(boxes) {}
+  /// Of one warp, for tiles of that width.
+  static constexpr int boxes(int width) { return kDefers ? 2 : larger(ceil_div(width, kBoxWidth), 2); }
 
-  TENON_DEVICE void convert(const Fragment (&results)[kFrags]) {
-    problem_.out_dtype == DType::BF16 ? pack<Bf16>(results) : pack<F16>(results);
-  }
+  TENON_DEVICE Epilogue(const ops::LinearProblem& problem, const OutputMaps& maps, Box<16>* boxes)
+      : problem_(problem), maps_(maps), boxes_(boxes) {}
 
-  TENON_DEVICE void store(int first_m, int first_n) {
+  TENON_DEVICE void store(const Fragment (&results)[kFrags], int first_m, int first_n, int width) {
     first_m_ = first_m;
     first_n_ = first_n;
-    store_frags<0, kAtOnce>();
-    deferred_ = kFrags > kAtOnce;
+    columns_ = smaller(width, problem_.n - first_n);
+    // On every path, or the last tile's results would hold registers until here.
+    problem_.out_dtype == DType::BF16 ? pack<Bf16>(results) : pack<F16>(results);
+    if (maps_.usable) {
+      store_by_tma<0, kAtOnce>();
+      deferred_ = columns_ > kAtOnce * kBoxWidth;
+    } else if (maps_.aligned) {
+      store_pairs();
+    } else if (problem_.out_dtype == DType::F32) {
+      store_by_lanes<2>([&](int box, Box<16>& target) { stage_floats(&results[4 * box], target); });
+    } else {
+      store_by_lanes<1>([&](int box, Box<16>& target) { stage(box, target); });
+    }
   }
 
   TENON_DEVICE void store_deferred() {
-    if constexpr (kFrags > kAtOnce) {
-      if (deferred_) store_frags<kAtOnce, kFrags>();
+    if constexpr (kBoxes > kAtOnce) {
+      if (deferred_) store_by_tma<kAtOnce, kBoxes>();
       deferred_ = false;
     }
   }
 
+  /// Before the block ends.
+  TENON_DEVICE void finish() {
+    store_deferred();
+    if (lane() == 0) tma_store_wait();
+  }
+
  private:
-  static constexpr int kAtOnce = smaller(kFrags, 8 * kOutBoxes);
-  static_assert(kFrags <= 2 * kAtOnce);
+  static constexpr int kBoxes = kFrags / 8;
+  static constexpr int kAtOnce = kDefers ? 2 : kBoxes;
 
   template <class Out>
   TENON_DEVICE void pack(const Fragment (&results)[kFrags]) {
@@ -45,131 +82,131 @@ class Epilogue {
     for (int t = 0; t < kFrags; t += 2) packed_[t / 2] = pack_fragments<Out>(results[t], results[t + 1]);
   }
 
-  /// The lane's two columns of a fragment, in row lane_row() + 8 * i.
-  TENON_DEVICE uint32_t pair(int frag, int i) const { return packed_[frag / 2].word[frag % 2 * 2 + i]; }
+  TENON_DEVICE void stage(int box, Box<16>& target) const {
+    TENON_UNROLL
+    for (int i = 0; i < 4; ++i) stmatrix_16x16(target, i, packed_[4 * box + i]);
+  }
+  static TENON_DEVICE void stage_floats(const Fragment* results, Box<16>& box) {
+    TENON_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      Pack& chunk = box.chunk(lane_row() + i % 2 * 8, i / 2 * 2 + lane_quad() / 2);
+      reinterpret_cast<FloatPair*>(&chunk)[lane_quad() % 2] = {results[i / 2].v[i % 2][0],
+                                                               results[i / 2].v[i % 2][1]};
+    }
+  }
 
   template <int kFirst, int kEnd>
-  TENON_DEVICE void store_frags() {
+  TENON_DEVICE void store_by_tma() {
     if (lane() == 0) tma_store_wait();
     wave_sync();
-    map_ != nullptr ? store_tma<kFirst, kEnd>() : store_unaligned<kFirst, kEnd>();
-  }
-
-  /// By stmatrix and TMA store, in boxes of 64 columns. If the width is no multiple of 64, the last two
-  /// overlap.
-  template <int kFirst, int kEnd>
-  TENON_DEVICE void store_tma() {
-    constexpr int kBoxes = ceil_div(kEnd - kFirst, 8);
-    const auto first_frag = [](int box) { return smaller(kFirst + 8 * box, kEnd - 8); };
     TENON_UNROLL
-    for (int i = 0; i < 4 * kBoxes; ++i)
-      stmatrix_16x16(boxes_[i / 4], i % 4, packed_[first_frag(i / 4) / 2 + i % 4]);
+    for (int i = 0; i < kEnd - kFirst; ++i) {
+      if ((kFirst + i) * kBoxWidth < columns_) stage(kFirst + i, boxes_[i]);
+    }
     fence_proxy_async();
     wave_sync();
+    if (lane() > 0) return;
+    const int tile = maps_.width.divide(first_n_);
+    const bool inner = tile < maps_.inner_tiles;
     TENON_UNROLL
-    for (int i = 0; i < kBoxes; ++i) {
-      if (lane() == 0) tma_store(&boxes_[i], *map_, {first_n_ + 8 * first_frag(i), first_m_});
+    for (int box = kFirst; box < kEnd; ++box) {
+      if (box * kBoxWidth >= columns_) break;
+      tma_store(&boxes_[box - kFirst], inner ? maps_.inner : maps_.whole,
+                {(inner ? 0 : first_n_) + box * kBoxWidth, first_m_, inner ? tile : 0});
     }
   }
 
-  /// For rows that start anywhere. A row is laid in shared memory from its first aligned column, its head,
-  /// so that it leaves in chunks of 16 bytes. The columns before the head wrap round into the last chunk.
-  /// Narrow stores are slow in L2, so only that chunk, and one that the output ends in, take them.
-  template <int kFirst, int kEnd>
-  TENON_DEVICE void store_unaligned() {
-    const auto chunk = [&](int row, int c) -> Pack& { return boxes_[(c - kFirst) / 8].chunk(row, c % 8); };
-    const auto elements = [&](int row, int c) { return reinterpret_cast<std::uint16_t*>(&chunk(row, c)); };
-    const int own_head = head_of(target(lane_row()));
+  /// A share of a split K is so narrow that it leaves soonest straight from the registers.
+  TENON_DEVICE void store_pairs() const {
+    auto* const target =
+        reinterpret_cast<uint32_t*>(problem_.out.row<F16>(first_m_ + lane_row()) + first_n_) + lane_quad();
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) {
-      const int column = 2 * lane_quad() + e % 2;
+    for (int t = 0; t < 16; ++t) {
+      if (8 * t >= columns_) break;
       TENON_UNROLL
-      for (int c = kFirst; c < kEnd; ++c) {
-        const uint32_t near = pair(c, e / 2);
-        const uint32_t far = pair((c + 1) % kFrags, e / 2);
-        elements(lane_row() + e / 2 * 8, c)[(column - own_head) & 7] =
-            static_cast<std::uint16_t>((column < own_head ? far : near) >> (e % 2 * 16));
+      for (int i = 0; i < 2; ++i) {
+        if (first_m_ + lane_row() + 8 * i < problem_.m)
+          target[4 * i * problem_.out.outer_stride + 4 * t] = packed_[t / 2].word[t % 2 * 2 + i];
       }
     }
-    wave_sync();
+  }
 
-    constexpr int kPlain = smaller(kEnd, kFrags - 1);  // The end of the chunks that do not wrap
-    const int columns = problem_.n - first_n_;
-    const auto has = [&](int row, int column) { return first_m_ + row < problem_.m && column < columns; };
-    // Every lane reads, so that the reads need no branch and are all in flight together.
-    each_row<kEnd - kFirst <= 16 ? 16 : 32>([&](int row, int head, int place) {
-      const int c = smaller(kFirst + place, kPlain - 1);
-      const Pack results = chunk(row, c);
-      if (kFirst + place < kPlain && has(row, head + 8 * c + 7))
-        reinterpret_cast<Pack*>(target(row) + head)[c] = results;
-    });
-    if constexpr (kEnd == kFrags) {
-      each_row<8>([&](int row, int head, int e) {
-        const int column = head + e < 8 ? 8 * kPlain + head + e : head + e - 8;
-        const std::uint16_t result = elements(row, kPlain)[e];
-        if (has(row, column)) target(row)[column] = result;
+  /// For rows that start anywhere, of results that are kWords 16-bit words each. Boxes of 64 words are staged
+  /// in two by turns. Eight lanes take a row, and store the aligned chunks that end in the box. Narrow stores
+  /// are slow in L2, so only the words before a row's first chunk and after its last take them.
+  template <int kWords, class Stage>
+  TENON_DEVICE void store_by_lanes(Stage stage_box) {
+    const int words = kWords * columns_;
+    const int place = lane() % 8;
+    auto* const first_row = static_cast<std::uint16_t*>(problem_.out.data) +
+                            kWords * (problem_.out.offset(first_m_ + lane() / 8) + first_n_);
+    // Every lane reads, so that the reads need no branch and are in flight together.
+    const auto each_row = [&](auto visit) {
+      TENON_UNROLL
+      for (int first = 0; first < 16; first += 4) {
+        std::uint16_t* const target = first_row + kWords * first * problem_.out.outer_stride;
+        const int row = first + lane() / 8;
+        visit(row, target, static_cast<int>(reinterpret_cast<std::uintptr_t>(target) / 2 % 8),
+              first_m_ + row < problem_.m);
+      }
+    };
+    const auto chunk = [&](int row, uint32_t word) -> const Pack& {
+      return boxes_[word / kBoxWidth % 2].chunk(row, word / 8 % 8);
+    };
+    const auto store_words_near = [&](bool end) {
+      each_row([&](int row, std::uint16_t* target, int lag, bool live) {
+        const int word = (end ? (words + lag) / 8 * 8 : 0) - lag + place;
+        const std::uint16_t value = reinterpret_cast<const std::uint16_t*>(&chunk(row, word))[word & 7];
+        if (live && word >= 0 && word < words && (end || lag > 0)) target[word] = value;
       });
+    };
+    TENON_NO_UNROLL
+    for (int box = 0; box * kBoxWidth < words; ++box) {
+      wave_sync();
+      stage_one<kWords * kBoxes - 1>(box, stage_box);
+      wave_sync();
+      each_row([&](int row, std::uint16_t* target, int lag, bool live) {
+        const int start = box * kBoxWidth + 8 * place - lag;
+        const Pack results = cut(chunk(row, start), chunk(row, start + 8), start & 7);
+        if (live && start >= 0 && start + 8 <= words) *reinterpret_cast<Pack*>(target + start) = results;
+      });
+      if (box == 0) store_words_near(false);
     }
-    if (columns >= 8 * kFrags) return;
-    each_row<8>([&](int row, int head, int e) {
-      const int c = (columns - head) / 8;
-      const int column = head + 8 * c + e;
-      if (c >= kFirst && c < kPlain && has(row, column)) target(row)[column] = elements(row, c)[e];
-    });
+    if (words > 0) store_words_near(true);
   }
 
-  TENON_DEVICE std::uint16_t* target(int row) const {
-    return problem_.out.row<std::uint16_t>(first_m_ + row) + first_n_;
-  }
-  /// Rows eight apart have the same.
-  static TENON_DEVICE int head_of(const std::uint16_t* row) {
-    return static_cast<int>((0 - reinterpret_cast<std::uintptr_t>(row)) / 2 % 8);
+  /// Registers can only be named by constants.
+  template <int kLast, class Stage>
+  TENON_DEVICE void stage_one(int box, Stage stage_box) const {
+    if constexpr (kLast > 0) {
+      if (box < kLast) return stage_one<kLast - 1>(box, stage_box);
+    }
+    stage_box(kLast, boxes_[kLast % 2]);
   }
 
-  /// kLanes lanes take a row of the output, and each calls visit(row, head, its place among them).
-  template <int kLanes, class Visit>
-  TENON_DEVICE void each_row(Visit visit) const {
+  /// The eight words from `skip` on.
+  static TENON_DEVICE Pack cut(const Pack& low, const Pack& high, int skip) {
+    uint32_t pairs[8];
     TENON_UNROLL
-    for (int first = 0; first < 8; first += kWave / kLanes) {
-      const int row = first + lane() / kLanes;
-      const int head = head_of(target(row));
-      visit(row, head, lane() % kLanes);
-      visit(row + 8, head, lane() % kLanes);
-    }
+    for (int i = 0; i < 8; ++i) pairs[i] = i < 4 ? low.word[i % 4] : high.word[i % 4];
+    TENON_UNROLL
+    for (int i = 0; i < 6; ++i) pairs[i] = (skip & 4) != 0 ? pairs[i + 2] : pairs[i];
+    TENON_UNROLL
+    for (int i = 0; i < 5; ++i) pairs[i] = (skip & 2) != 0 ? pairs[i + 1] : pairs[i];
+    Pack chunk;
+    TENON_UNROLL
+    for (int i = 0; i < 4; ++i)
+      chunk.word[i] =
+          static_cast<uint32_t>((std::uint64_t{pairs[i + 1]} << 32 | pairs[i]) >> (skip % 2 * 16));
+    return chunk;
   }
 
   const ops::LinearProblem& problem_;
-  const TensorMap* const map_;
-  Box<16> (&boxes_)[kOutBoxes];
-  int first_m_ = 0, first_n_ = 0;
+  const OutputMaps& maps_;
+  Box<16>* const boxes_;
+  int first_m_ = 0, first_n_ = 0, columns_ = 0;
   bool deferred_ = false;
   Pack packed_[kFrags / 2];
 };
-
-/// For an fp32 output: 32 columns at a time pass through shared memory, and leave row by row.
-template <int kFrags>
-TENON_DEVICE void epilogue_fp32(const ops::LinearProblem& problem, const Fragment (&acc)[kFrags],
-                                Box<16>& box, int first_m, int first_n) {
-  auto& rows = reinterpret_cast<float (&)[16][32]>(box);
-  TENON_UNROLL
-  for (int first = 0; first < kFrags; first += 4) {
-    wave_sync();
-    TENON_UNROLL
-    for (int i = 0; i < 2 * smaller(4, kFrags - first); ++i) {
-      const int row = lane_row() + i % 2 * 8;
-      const float* pair = acc[first + i / 2].v[i % 2];
-      *reinterpret_cast<FloatPair*>(&rows[row][(i / 2 ^ row % 4) * 8 + 2 * lane_quad()]) = {pair[0], pair[1]};
-    }
-    wave_sync();
-    const int n = first_n + 8 * first + lane();
-    if (lane() >= 8 * (kFrags - first) || n >= problem.n) continue;
-    float* target = problem.out.row<float>(first_m) + n;
-    TENON_UNROLL
-    for (int row = 0; row < 16; ++row, target += problem.out.outer_stride) {
-      const float value = rows[row][lane() ^ row % 4 * 8];
-      if (row < problem.m - first_m) *target = value;
-    }
-  }
-}
 
 }  // namespace tenon::hopper

@@ -16,17 +16,32 @@ struct EpilogueScales {
     return problem.bias != nullptr || (sizeof(T) == 1 && !problem.block_scales);
   }
 
-  TENON_DEVICE void load(const ops::LinearProblem& problem, int first_m, int first_n, int thread,
-                         int threads) {
-    for (int c = thread; c < kBlockN; c += threads) columns[c] = Column<T>(problem, first_n + c);
-    for (int r = thread; r < kBlockM; r += threads) rows[r] = row_scale<T>(problem, first_m + r);
+  /// For one warp. All of its loads are in flight together.
+  TENON_DEVICE void load(const ops::LinearProblem& problem, int first_m, int first_n) {
+    float own_rows[kBlockM / kWave];
+    Column<T> own_columns[kBlockN / kWave];
+    TENON_UNROLL
+    for (int i = 0; i < kBlockM / kWave; ++i)
+      own_rows[i] = row_scale<T>(problem, first_m + i * kWave + lane());
+    TENON_UNROLL
+    for (int i = 0; i < kBlockN / kWave; ++i)
+      own_columns[i] = Column<T>(problem, first_n + i * kWave + lane());
+    TENON_UNROLL
+    for (int i = 0; i < kBlockM / kWave; ++i) rows[i * kWave + lane()] = own_rows[i];
+    TENON_UNROLL
+    for (int i = 0; i < kBlockN / kWave; ++i) columns[i * kWave + lane()] = own_columns[i];
   }
 
-  TENON_DEVICE void apply(Fragment (&acc)[kBlockN / 8], int warp) const {
+  /// To at least the first `width` columns.
+  TENON_DEVICE void apply(Fragment (&acc)[kBlockN / 8], int warp, int width = kBlockN) const {
     const float own[2] = {rows[16 * warp + lane_row()], rows[16 * warp + 8 + lane_row()]};
-    each_acc(acc, [&](float& sum, int i, int t, int j) {
-      sum = columns[8 * t + 2 * lane_quad() + j].result(sum, own[i]);
-    });
+    TENON_UNROLL
+    for (int first = 0; first < kBlockN; first += 64) {
+      if (first >= width) break;
+      each_acc(reinterpret_cast<Fragment(&)[8]>(acc[first / 8]), [&](float& sum, int i, int t, int j) {
+        sum = columns[first + 8 * t + 2 * lane_quad() + j].result(sum, own[i]);
+      });
+    }
   }
 };
 

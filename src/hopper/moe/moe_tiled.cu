@@ -8,159 +8,64 @@
 // (epilogue.h). A scale that covers more than that takes one more launch, to quantise h.
 //
 // The kernel is warp-specialised, with one persistent block on each SM. One warp schedules tiles from the
-// sorted list. Of the producers, one loads the weights by TMA and two gather the rows by cp.async. Two
-// consumer warpgroups take 64 rows each. Tiles of at most 64 rows go to the two in turn (ping-pong), which at
-// decode leaves the loads as the only limit.
-//
-// The tile scheduler is dynamic: blocks take tiles from an atomic counter, and as late as they can. So tiles
-// that share weights start together, and L2 still has what the first of them has read.
-#include "hopper/gemm/epilogue_scales.h"
-#include "hopper/gemm/mainloop.h"
+// sorted list (scheduler.h). Of the producers, one loads the weights by TMA and two gather the rows by
+// cp.async. Two consumer warpgroups take 64 rows each. Tiles of at most 64 rows go to the two in turn
+// (ping-pong), which at decode leaves the loads as the only limit.
+#include "hopper/gemm/loaders.h"
 #include "hopper/moe/epilogue.h"
+#include "hopper/moe/scheduler.h"
 #include "ops/moe/plan.h"
 
 namespace tenon::hopper {
 namespace {
 
-constexpr int kBlockM = 128;
-constexpr int kBlockN = 256;
+constexpr int kBlockM = GroupedScheduler::kBlockM;
+constexpr int kBlockN = GroupedScheduler::kBlockN;
 constexpr int kStages = 4;  ///< Of 48 KB each: all that smem holds
-constexpr int kWorkStages = 4;
-/// K blocks still to be loaded when the next tile is taken: time for the scheduler's dependent loads.
-constexpr int kLookahead = 6;
 constexpr int kConsumerWarps = 8;
-constexpr int kProducerWarps = 3;
 constexpr int kGatherers = 2 * kWave;
 
-/// A tile, once it has been looked up. One with no rows ends the list.
-template <class T>
-struct WorkTile {
-  EpilogueScales<T, kBlockM, kBlockN> scales;
-  int in_rows[kBlockM], pairs[kBlockM];
-  int expert, rows, first_column;
+struct Stage {
+  Box<kBlockM> x;
+  Box<kBlockN> weight;
 };
 
 template <class T>
 struct Smem {
-  Ring<Stage<kBlockM, kBlockN>, kStages> stages;
+  Ring<Stage, kStages> stages;
   Box<16> out[kConsumerWarps];
-  Ring<StageScales<kBlockM>, kStages> block_scales;
-  Ring<WorkTile<T>, kWorkStages> work_tiles;
+  Ring<StageScales, kStages> block_scales;
+  WorkQueue<T> queue;
   Pipeline<kStages> pipeline;
-  Pipeline<kWorkStages> work_pipeline;
-  Mbarrier nearly_loaded;
 };
 
 struct Params {
   TensorMap weight;
-  MoeProblem problem;
-  Layer layer;
-  GroupedGemm gemm;
-  int k_blocks, n_blocks;
-  int raster_group;  ///< In blocks of the list, which share an expert's weights in L2
-  bool scales_acc;
-  bool few_pairs;  ///< Most experts have a single tile of rows.
+  GroupedScheduler scheduler;
 };
-
-/// The weight's row that is row r of a tile; one past the last repeats that.
-TENON_DEVICE int weight_row(const GroupedGemm& gemm, int first_column, int r) {
-  if (!gemm.first) return smaller(first_column + r, gemm.columns - 1);
-  return r / 128 * gemm.columns + smaller(first_column + r % 128, gemm.columns - 1);
-}
-
-/// For one warp.
-template <class T>
-TENON_DEVICE void look_up(const Params& params, WorkTile<T>& work, int index, int blocks) {
-  const int first_block = index / (params.raster_group * params.n_blocks) * params.raster_group;
-  const int within = index - first_block * params.n_blocks;
-  const int height = smaller(params.raster_group, blocks - first_block);
-  const int block = first_block + within % height;
-  const int first_column = within / height * (params.gemm.first ? kBlockN / 2 : kBlockN);
-  const int expert = params.layer.sorted.block_experts[block];
-  const int rows = params.layer.block_rows[block];
-  int entries[kBlockM / kWave];
-  TENON_UNROLL
-  for (int i = 0; i < kBlockM / kWave; ++i)
-    entries[i] = params.layer.sorted.pairs[int64_t{block} * kBlockM + i * kWave + lane()];
-  TENON_UNROLL
-  for (int i = 0; i < kBlockM / kWave; ++i) {
-    const int r = i * kWave + lane();
-    if (r >= rows) break;
-    work.in_rows[r] = params.gemm.in_row(params.problem, entries[i]);
-    work.pairs[r] = GroupedGemm::pair(params.problem, entries[i]);
-    if (params.scales_acc) work.scales.rows[r] = params.gemm.row_factor(params.problem, entries[i]);
-  }
-  for (int first = 0; first < kBlockN && params.scales_acc; first += 4 * kWave) {
-    Column<T> columns[4];
-    TENON_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int row = weight_row(params.gemm, first_column, first + i * kWave + lane());
-      columns[i] = {params.gemm.column_factor(params.problem, expert, row), params.gemm.bias(expert, row)};
-    }
-    TENON_UNROLL
-    for (int i = 0; i < 4; ++i) work.scales.columns[first + i * kWave + lane()] = columns[i];
-  }
-  if (lane() > 0) return;
-  work.expert = expert;
-  work.rows = rows;
-  work.first_column = first_column;
-}
-
-template <class T>
-TENON_DEVICE void schedule(const Params& params, Smem<T>& smem) {
-  const int blocks = params.layer.sorted.totals[0] / kBlockM;
-  PipelineState<kWorkStages> state;
-  for (uint32_t count = 0;; ++count, state.advance()) {
-    Mbarrier& full = smem.work_pipeline.acquire(state);
-    int index = block_number();
-    if (count > 0) {
-      if (params.k_blocks > kLookahead) smem.nearly_loaded.wait((count - 1) % 2);
-      index =
-          uniform(lane() == 0 ? atomicAdd(&params.layer.tile_counters[params.gemm.first ? 0 : 1], 1) : 0) +
-          static_cast<int>(gridDim.x);
-    }
-    const bool more = index < blocks * params.n_blocks;
-    if (more) look_up(params, smem.work_tiles[state], index, blocks);
-    if (!more && lane() == 0) smem.work_tiles[state].rows = 0;
-    full.arrive();
-    if (!more) return;
-  }
-}
-
-/// Calls visit(work, rows) for each of the block's tiles.
-template <class T, class Visit>
-TENON_DEVICE void each_work_tile(Smem<T>& smem, Visit visit) {
-  for (PipelineState<kWorkStages> state;; state.advance()) {
-    smem.work_pipeline.wait(state);
-    const int rows = uniform(smem.work_tiles[state].rows);
-    if (rows == 0) return;
-    visit(smem.work_tiles[state], rows);
-    smem.work_pipeline.release_lanes(state);
-  }
-}
 
 /// Eight threads copy a row. Rows past a tile's last hold anything, and so do their results.
 template <class T>
 TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
   constexpr int kPass = kGatherers / 8;
-  const auto row_chunks = static_cast<uint32_t>(params.gemm.in.outer_stride / kChunk<T>);
+  const auto row_chunks = static_cast<uint32_t>(params.scheduler.gemm.in.outer_stride / kChunk<T>);
   PipelineState<kStages> state;
-  each_work_tile(smem, [&](const WorkTile<T>& work, int rows) {
+  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
     uint32_t starts[kBlockM / kPass];  // In chunks
     TENON_UNROLL
     for (int i = 0; i < kBlockM / kPass; ++i)
       starts[i] = work.in_rows[smaller(thread / 8 + i * kPass, rows - 1)] * row_chunks;
     TENON_NO_UNROLL
-    for (int k_block = 0; k_block < params.k_blocks; ++k_block, state.advance()) {
-      const bool live = 128 * k_block + thread % 8 * 16 < params.gemm.w.row_bytes;
+    for (int k_block = 0; k_block < params.scheduler.k_blocks; ++k_block, state.advance()) {
+      const bool live = 128 * k_block + thread % 8 * 16 < params.scheduler.gemm.w.row_bytes;
       const uint32_t chunk = live ? 8 * k_block + thread % 8 : 0;
       Pack* const target = &smem.stages[state].x.chunk(thread / 8, thread % 8);
       Mbarrier& full = smem.pipeline.acquire(state);
       TENON_UNROLL
       for (int i = 0; i < kBlockM / kPass; ++i) {
         if (i % 2 == 0 && i * kPass >= rows) break;
-        cp_async(target + i * kPass * 8, static_cast<const Pack*>(params.gemm.in.data) + (starts[i] + chunk),
-                 live);
+        cp_async(target + i * kPass * 8,
+                 static_cast<const Pack*>(params.scheduler.gemm.in.data) + (starts[i] + chunk), live);
       }
       full.cp_async_arrive();
     }
@@ -170,23 +75,23 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
 /// For one warp.
 template <class T>
 TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
-  const GroupedGemm& gemm = params.gemm;
-  const bool block_scales = kPromotes<T> && params.problem.scheme == MoeScheme::Block;
+  const GroupedGemm& gemm = params.scheduler.gemm;
+  const bool block_scales = kPromotes<T> && params.scheduler.problem.scheme == MoeScheme::Block;
   PipelineState<kStages> state;
-  each_work_tile(smem, [&](const WorkTile<T>& work, int rows) {
-    WeightIterator weight(gemm.w.shuffled, uniform(work.expert * gemm.w.n + work.first_column), 0);
-    const bool read_once = params.few_pairs && rows < kBlockM;
-    const int row = weight_row(gemm, work.first_column, lane() % 2 * 128);
+  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+    KIterator weight(gemm.w.shuffled, uniform(work.expert * gemm.w.n + work.first_column), 0);
+    const bool read_once = params.scheduler.reads_once(rows);
+    const int row = params.scheduler.weight_row(work.first_column, lane() % 16 * 16);
     ScaleLoader<kBlockM> scales(gemm.w.scale(work.expert, row / ops::kScaleBlock),
                                 gemm.w.scales.column_stride, gemm.in_scale, 0,
                                 [&](int r) { return work.in_rows[smaller(r, rows - 1)]; });
     TENON_NO_UNROLL
-    for (int k_block = 0; k_block < params.k_blocks; ++k_block, state.advance(), weight.advance()) {
+    for (int k_block = 0; k_block < params.scheduler.k_blocks; ++k_block, state.advance(), weight.advance()) {
       Mbarrier& full = smem.pipeline.acquire(state);
       if (elect_one()) {
         full.arrive_expect_tx(sizeof(Box<kBlockN>));
         tma_load(&smem.stages[state].weight, params.weight, weight.coord, full, read_once);
-        if (k_block + kLookahead + 1 == params.k_blocks) smem.nearly_loaded.arrive();
+        params.scheduler.note_loaded(smem.queue, k_block);
       }
       if (block_scales) scales.load(smem.block_scales[state], full);
     }
@@ -195,26 +100,30 @@ TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
 
 template <class T>
 TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
-  const bool block_scales = kPromotes<T> && params.problem.scheme == MoeScheme::Block;
-  Mainloop<T, sizeof(smem.stages[0]), kStages, Loads::CpAsync> mainloop{
-      {}, weight_operand(params.gemm.w.shuffled, smem.stages[0].weight, 0), smem.pipeline, block_scales};
+  const bool block_scales = kPromotes<T> && params.scheduler.problem.scheme == MoeScheme::Block;
+  Mainloop<T, kStages, 232, Loads::CpAsync> mainloop{
+      {},
+      weight_operand(params.scheduler.gemm.w.shuffled, &smem.stages[0].weight, kBlockN),
+      smem.pipeline,
+      kStages,
+      sizeof(Stage),
+      block_scales,
+      smem.block_scales.buffers};
   Fragment acc[kBlockN / 8] = {};
   int turn = 0;
-  each_work_tile(smem, [&](const WorkTile<T>& work, int rows) {
+  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
     const bool cooperative = rows > kBlockM / 2;
     turn ^= 1;
-    if (!cooperative && turn == warp / 4) return mainloop.skip(params.k_blocks);
+    if (!cooperative && turn == warp / 4) return mainloop.skip(params.scheduler.k_blocks);
     const int strip = cooperative ? warp : warp % 4;
-    mainloop.a = activation_operand(smem.stages[0].x, strip / 4 * 64);
-    RowScales<kBlockN> scale;
-    mainloop.run(acc, params.k_blocks, scale, [&](int /*k_block*/) {
-      if (block_scales) scale.read(smem.block_scales[mainloop.state], 16 * strip);
-    });
+    mainloop.a = swizzled_operand(smem.stages[0].x.chunks[strip / 4 * 64]);
+    mainloop.first_row = 16 * strip;
+    mainloop.run(acc, params.scheduler.k_blocks, [](int /*k_block*/) {});
     if (16 * strip >= rows) return;
-    if (params.scales_acc) work.scales.apply(acc, strip);
-    ScatterEpilogue epilogue(params.problem, params.layer, params.gemm, smem.out[warp],
-                             &work.pairs[16 * strip], rows - 16 * strip, work.first_column);
-    params.gemm.first ? epilogue.write_h<T>(acc) : epilogue.write<T, kBlockN / 8>(acc);
+    if (params.scheduler.scales_acc) work.scales.apply(acc, strip);
+    ScatterEpilogue epilogue(params.scheduler.problem, params.scheduler.layer, params.scheduler.gemm,
+                             smem.out[warp], &work.pairs[16 * strip], rows - 16 * strip, work.first_column);
+    params.scheduler.gemm.first ? epilogue.write_h<T>(acc) : epilogue.write<T, kBlockN / 8>(acc);
   });
 }
 
@@ -224,9 +133,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
     prefetch_tensormap(params.weight);
-    init_stages(smem.pipeline, kConsumerWarps, params.problem.scheme == MoeScheme::Block, 1 + kGatherers);
-    smem.work_pipeline.init((kConsumerWarps + kProducerWarps) * kWave, kWave);
-    smem.nearly_loaded.init(1);
+    smem.pipeline.init(kConsumerWarps,
+                       1 + kGatherers + (params.scheduler.problem.scheme == MoeScheme::Block ? kWave : 0));
+    smem.queue.init(kConsumerWarps);
     Mbarrier::fence_init();
   }
   __syncthreads();
@@ -236,7 +145,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
     const int role = warp - kConsumerWarps;
     if (role < 2) gather_rows(params, smem, role * kWave + lane());
     if (role == 2) load_weights_and_scales(params, smem);
-    if (role == 3) schedule(params, smem);
+    if (role == 3) params.scheduler.run(smem.queue);
   } else {
     setmaxnreg_inc<232>();
     consume(params, smem, warp);
@@ -260,17 +169,9 @@ TensorMap expert_map(const GroupedGemm& gemm, int experts) {
 
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
-  const int n_blocks = ceil_div(gemm.columns, gemm.first ? kBlockN / 2 : kBlockN);
-  const int pairs = problem.choices.pairs();
-  const int experts = problem.choices.local_experts;
-  const int k_blocks = ceil_div(gemm.w.row_bytes, 128);
-  const int raster_group = clamped(pairs / (kBlockM * experts), 1, 16);
-  const bool scales_acc =
-      gemm.scales_rows || gemm.w.bias.data != nullptr || (gemm.first && problem.weight_first);
-  const bool few_pairs = pairs <= kBlockM / 2 * experts;
-  const TensorMap weight = expert_map(gemm, experts);
-  const Params params{weight, problem, layer, gemm, k_blocks, n_blocks, raster_group, scales_acc, few_pairs};
-  const int64_t blocks = smaller<int64_t>(int64_t{layer.most_blocks} * n_blocks, launch.device->sms);
+  const Params params{expert_map(gemm, problem.choices.local_experts),
+                      {problem, layer, gemm, ceil_div(gemm.w.row_bytes, 128)}};
+  const int64_t blocks = params.scheduler.blocks(*launch.device);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Smem<T>)}, launch, params);
   });

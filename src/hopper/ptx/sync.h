@@ -107,15 +107,6 @@ TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {
   return address;
 }
 
-TENON_DEVICE Four load_dsmem(const float* pointer, int rank) {
-  Four r;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(r.v[0]), "=f"(r.v[1]), "=f"(r.v[2]), "=f"(r.v[3])
-               : "r"(cluster_address(pointer, rank))
-               : "memory");
-  return r;
-}
-
 /// A phase ends when its arrivals, and the transaction bytes expected for it, have all come.
 class Mbarrier {
  public:
@@ -160,6 +151,14 @@ class Mbarrier {
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra retry;\n}" ::"r"(address()),
         "r"(parity)
+        : "memory");
+  }
+  /// st.async: writes to block `rank` of the cluster, and counts the bytes on this barrier there.
+  TENON_DEVICE void store_remote(Four* target, const Four& value, int rank) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
+            "r"(cluster_address(target, rank)),
+        "f"(value.v[0]), "f"(value.v[1]), "f"(value.v[2]), "f"(value.v[3]), "r"(cluster_address(this, rank))
         : "memory");
   }
   TENON_DEVICE uint32_t address() const { return smem_address(this); }

@@ -49,6 +49,12 @@ TENON_DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+/// Brings a box to L2, which like `prefetch` is harmless while another kernel writes it.
+TENON_DEVICE void tma_prefetch(const TensorMap& map, Coord coord) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               TENON_COORD(coord));
+}
+
 #define TENON_TMA_LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define TENON_BOX "r"(smem_address(target)), "l"(&map), TENON_COORD(coord), "r"(barrier.address())
 

@@ -21,6 +21,14 @@ TENON_DEVICE void fence_operands(Fragment (&d)[kFrags]) {
   }
 }
 
+/// From its halves. Written as arithmetic, a step along K becomes a 64-bit sum, which takes three
+/// instructions.
+TENON_DEVICE Descriptor descriptor(uint32_t low, uint32_t high) {
+  Descriptor joined{};
+  asm("mov.b64 %0, {%1, %2};" : "=l"(joined.bits) : "r"(low), "r"(high));
+  return joined;
+}
+
 // A group of wgmmas lies between wgmma_fence() and wgmma_commit().
 TENON_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TENON_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -113,10 +121,12 @@ TENON_DEVICE void wgmma(Fragment (&d)[kFrags], Descriptor a, Descriptor b, bool 
 /// The same with a in registers, in the order of `pack_fragments`.
 template <class T, int kFrags>
 TENON_DEVICE void wgmma(Fragment (&d)[kFrags], const Pack& a, Descriptor b, bool accumulate) {
-  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8);
+  static_assert(kFrags == 2 || kFrags == 4 || kFrags == 8 || kFrags == 12 || kFrags == 16);
   TENON_WGMMA(16, "%8", "{%9, %10, %11, %12}, %13", "0", TENON_INPUTS)
   TENON_WGMMA(32, "%16", "{%17, %18, %19, %20}, %21", "0", TENON_INPUTS)
   TENON_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37", "0", TENON_INPUTS)
+  TENON_WGMMA(96, "%48", "{%49, %50, %51, %52}, %53", "0", TENON_INPUTS)
+  TENON_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69", "0", TENON_INPUTS)
 }
 
 // d = (d if `accumulate`) + a b, with b MN-major, as V is in PV.
@@ -152,15 +162,16 @@ TENON_DEVICE void stmatrix(Pack* row, const Pack& pack) {
 }
 /// The same, but each matrix is stored transposed.
 TENON_DEVICE void stmatrix_transposed(Pack* row, const Pack& pack) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(smem_address(row)),
-               "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(smem_address(row)),
+      "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
+      : "memory");
 }
 
-#define TENON_LDMATRIX(trans)                                                                 \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"    \
+#define TENON_LDMATRIX(trans)                                                                   \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"      \
                : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]) \
-               : "r"(smem_address(row))                                                       \
+               : "r"(smem_address(row))                                                         \
                : "memory")
 
 /// The reverse of those two.

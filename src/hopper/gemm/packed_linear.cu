@@ -1,0 +1,245 @@
+// Linear layers with packed weights on wgmma.
+//
+//   out[m, n] = row_scale[n] * sum_k x[m, k] * (code[n, k] - zero[n, k / group]) * scale[n, k / group] +
+//   bias[n]
+//
+// A tile is up to 128 rows of x by 64 rows of the weight for each consumer warpgroup (packed.h). The tile
+// scheduler and split-K are those of linear.cu. One producer warp loads both operands by TMA. Smem holds the
+// barriers, the stages and any partial sums. Results leave from the registers: the eight lanes of a token
+// fill a sector.
+#include "gpu/gemm/realign.h"
+#include "hopper/gemm/loaders.h"
+#include "hopper/gemm/packed.h"
+#include "hopper/gemm/scheduler.h"
+#include "hopper/gemm/split_k.h"
+#include "ops/gemm/plan.h"
+
+namespace tenon::hopper {
+namespace {
+
+using ops::LinearProblem;
+
+constexpr int kMaxStages = 16;
+
+struct alignas(1024) Smem {
+  Pipeline<kMaxStages> pipeline;
+  Mbarrier partials_arrived[16];
+
+  TENON_DEVICE char* first_stage() { return reinterpret_cast<char*>(this + 1); }
+};
+
+/// What follows Smem.
+struct Layout {
+  PackedStage stage;
+  SplitK split_k;
+  int partial_bytes, stages;
+
+  Layout(const LinearProblem& problem, const Config& config)
+      : stage(problem.packed, smaller(problem.m, config.block_m), config.block_n),
+        split_k(ceil_div(smaller(problem.m, config.block_m), 8) * 8, config.splits),
+        partial_bytes(config.block_n / 16 * split_k.bytes()),
+        stages(smaller((kMaxSmemBytes - static_cast<int>(sizeof(Smem)) - partial_bytes) / stage.bytes,
+                       kMaxStages)) {}
+
+  int bytes() const { return static_cast<int>(sizeof(Smem)) + stages * stage.bytes + partial_bytes; }
+};
+
+struct Params {
+  TileMaps x;
+  PackedLoader weight;
+  LinearProblem problem;
+  DenseScheduler scheduler;
+  Layout layout;
+  bool read_once;
+  bool stores_pairs;  ///< The output has x's type, and rows of whole words.
+  int prefetched;     ///< K blocks of the weight
+};
+
+/// For one thread, while the kernel before this one may still run.
+TENON_DEVICE void prefetch_operands(const Params& params) {
+  params.weight.prefetch_maps();
+  params.scheduler.first_tile([&](int first_m, int first_n) {
+    TileLoader(params.x, first_m, 0).prefetch_map();
+    const int k_blocks = first_m == 0 ? smaller(params.prefetched, params.scheduler.k_blocks()) : 0;
+    TENON_NO_UNROLL
+    for (int i = 0; i < k_blocks; ++i)
+      params.weight.prefetch(first_n / ops::kStripRows, params.scheduler.first_k_block() + i);
+  });
+}
+
+/// For one warp.
+TENON_DEVICE void produce(const Params& params, Smem& smem) {
+  const PackedStage& layout = params.layout.stage;
+  const int first = params.scheduler.first_k_block();
+  const int end = first + params.scheduler.k_blocks();
+  PipelineState<kMaxStages> state;
+  params.scheduler.each_tile([&](int first_m, int first_n) {
+    TENON_NO_UNROLL
+    for (int k_block = first; k_block < end; ++k_block, state.advance(params.layout.stages)) {
+      TileLoader x(params.x, first_m, 2 * k_block);
+      Mbarrier& full = smem.pipeline.acquire(state);
+      char* const stage = smem.first_stage() + state.stage * layout.bytes;
+      if (!elect_one()) continue;
+      full.arrive_expect_tx(2 * x.bytes() + layout.weight_bytes);
+      params.weight.load(stage, first_n / ops::kStripRows, k_block, full, params.read_once);
+      x.load(stage, full);
+      x.advance();
+      x.load(stage + layout.box_bytes, full);
+    }
+  });
+}
+
+template <class T, int kFrags>
+TENON_DEVICE void store_results(const Params& params, const Fragment (&acc)[kFrags], int first_m, int tokens,
+                                int first_n, WarpRows rows) {
+  const LinearProblem& problem = params.problem;
+  const int n[2] = {first_n + rows(lane_row(), 0), first_n + rows(lane_row(), 1)};
+  Column<T> columns[2];
+  TENON_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const int row = smaller(n[i], problem.n - 1);
+    columns[i] = {problem.packed.row_scale(0, row),
+                  problem.bias != nullptr ? load_as(problem.bias_dtype, problem.bias, row) : 0};
+  }
+  if (!params.stores_pairs) {
+    return each_token(acc, tokens, [&](FloatPair sums, int token) {
+      write_output(problem, first_m + token, n[0], columns[0].result(sums.low, 1));
+      write_output(problem, first_m + token, n[1], columns[1].result(sums.high, 1));
+    });
+  }
+  T* const target = problem.out.row<T>(first_m) + (n[0] & ~1);
+  each_token_unrolled(acc, tokens, [&](FloatPair sums, int token, bool live) {
+    const uint32_t pair = WarpRows::pack<T>(columns[0].result(sums.low, 1), columns[1].result(sums.high, 1));
+    if (live && n[0] < problem.n)
+      *reinterpret_cast<uint32_t*>(target + token * problem.out.outer_stride) = pair;
+  });
+}
+
+template <class T>
+TENON_DEVICE void consume(const Params& params, Smem& smem, int warp) {
+  const LinearProblem& problem = params.problem;
+  const DenseScheduler& scheduler = params.scheduler;
+  const Layout& layout = params.layout;
+  const WarpRows rows{warp, false};
+  const LanePlaces places(problem.packed, layout.stage, smem.first_stage(), rows);
+  Mainloop<T, kMaxStages, kPackedRegisters> mainloop{{},
+                                                     swizzled_operand(smem.first_stage()),
+                                                     smem.pipeline,
+                                                     layout.stages,
+                                                     static_cast<uint32_t>(layout.stage.bytes)};
+
+  scheduler.each_tile([&](int first_m, int first_n) __attribute__((always_inline)) {
+    if (first_n + warp / 4 * 64 >= problem.n) return mainloop.skip(scheduler.k_blocks());
+    const int first_row = smaller(first_n + 16 * warp, problem.n - 1);
+    if (problem.packed.row_scales != nullptr) prefetch(problem.packed.row_scales + first_row);
+    int tokens =
+        scheduler.splits() > 1 ? 8 * layout.split_k.frags : smaller(problem.m - first_m, params.x.block);
+    with_accumulators(tokens, [&](auto& acc) __attribute__((always_inline)) {
+      multiply_packed(mainloop, acc, scheduler.k_blocks(), problem.packed, layout.stage, places);
+      if (scheduler.splits() > 1) {
+        // A few tokens are fewer shares than there are blocks, so the warps start at different ones.
+        const int first_owner = warp % scheduler.splits();
+        const int place = layout.split_k.place_of(scheduler.rank(), first_owner);
+        layout.split_k.reduce<T>(
+            acc, smem.first_stage() + layout.stages * layout.stage.bytes + warp * layout.split_k.bytes(),
+            smem.partials_arrived[warp], scheduler.rank(), first_owner);
+        first_m += layout.split_k.first_column(place);
+        tokens = smaller(problem.m - first_m, layout.split_k.columns(place));
+      }
+      if (tokens > 0) store_results<T>(params, acc, first_m, tokens, first_n, rows);
+    });
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kPackedThreads, 1)
+    packed_linear_kernel(const __grid_constant__ Params params) {
+  auto& smem = dynamic_smem<Smem>();
+  const int warp = uniform(wave_index());
+  if (warp == 0 && elect_one()) prefetch_operands(params);
+  if (thread_index() == kWave) smem.pipeline.init(static_cast<int>(blockDim.x) / kWave - 4);
+  if (warp == 2 && lane() < 16) smem.partials_arrived[lane()].init(1);
+  if (warp == 1 || warp == 2) Mbarrier::fence_init();
+  params.scheduler.sync();
+  grid_dependency_wait();
+  if (warp < 4) {
+    setmaxnreg_dec<kPackedProducerRegisters>();
+    if (warp == 0) produce(params, smem);
+  } else {
+    setmaxnreg_inc<kPackedRegisters>();
+    consume<T>(params, smem, warp - 4);
+  }
+}
+
+void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
+  const Config& config = launch.config;
+  const Layout layout(problem, config);
+  const DenseScheduler scheduler(problem.m, problem.n, ceil_div(problem.k, kPackedKBlock), config,
+                                 *launch.device);
+  const Params params{{problem, problem.x, problem.m, config.block_m},
+                      {problem.packed, 1, config.block_n, 0, layout.stage},
+                      problem,
+                      scheduler,
+                      layout,
+                      scheduler.reads_weight_once(),
+                      problem.out_dtype == problem.dtype && problem.n % 2 == 0 && problem.out.aligned(2, 2),
+                      ceil_div(kPrefetchBytes, layout.stage.weight_bytes)};
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(packed_linear_kernel<T>,
+                  {scheduler.blocks(), kWarpgroup + 2 * config.block_n, layout.bytes(), config.cluster},
+                  launch, params);
+  });
+}
+
+ops::Need needs(const ops::PackedLinearProblem& /*problem*/, const ops::DeviceInfo& device) {
+  return ops::unless(device.hopper, "a Hopper GPU");
+}
+
+/// Fitted on an H100, with int4 in groups of 128.
+double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const int k_blocks = ceil_div(problem.k, kPackedKBlock);
+  if (config.block_n % 64 != 0 || config.block_n > 256 || config.splits > k_blocks ||
+      Layout(problem, config).stages < 2)
+    return ops::kUnfit;
+  const int rows = smaller(problem.m, config.block_m);
+  const int64_t tiles = int64_t{ceil_div(problem.m, config.block_m)} * ceil_div(problem.n, config.block_n);
+  const auto rounds = static_cast<double>(ceil_div(tiles, resident_clusters(device, config.splits)));
+  const double results = rows * config.block_n;
+  const double tile =
+      ceil_div(k_blocks, config.splits) * packed_stage_time(config.block_n, packed_width(rows)) + 0.214 +
+      87.4e-6 * results;
+  const double bytes =
+      1.0 * problem.n * problem.packed.row_bytes() + 2.0 * problem.m * (problem.k + problem.n);
+  const double exchange = config.splits > 1 ? rounds * (0.903 + 77e-6 * results) : 0;
+  return 1.93 + ops::well_overlapped(ops::memory_time(bytes, device), rounds * tile) + exchange;
+}
+
+void derive(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  config.cluster = config.splits;
+  if (config.block_n == ops::kAnyWidth) {
+    config.block_n = 64;
+    double least = cost(problem, device, config);
+    for (Config wider = config; (wider.block_n += 64) <= 256;) {
+      const double time = cost(problem, device, wider);
+      if (time < least) config = wider;
+      least = smaller(least, time);
+    }
+  }
+  if (config.block_n <= 256) config.stages = Layout(problem, config).stages;
+}
+
+constexpr auto kConfigs = ops::with_splits(
+    {{.block_m = 64, .block_n = ops::kAnyWidth}, {.block_m = 128, .block_n = ops::kAnyWidth}},
+    {1, 2, 3, 4, 5, 6, 8});
+const ops::Entry<ops::PackedLinearProblem> kEntry({
+    .name = "hopper.packed_linear",
+    .configs = kConfigs,
+    .needs = needs,
+    .derive = derive,
+    .cost = with_realigning<cost>,
+    .workspace = realign_workspace,
+    .launch = realigned<launch_linear>,
+});
+
+}  // namespace
+}  // namespace tenon::hopper

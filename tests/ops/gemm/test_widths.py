@@ -1,0 +1,69 @@
+"""Hopper's GEMMs hold a mainloop for each width of wgmma, and a plan reaches only one of them."""
+
+import pytest
+import torch
+
+import tenon
+from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.memory import BF16, FP16, FP32
+from tenon._testing.packed import packed_linear_call, packed_moe_call
+from tests.ops.gemm.test_packed import FORMATS
+
+TILES = [(64, width) for width in range(16, 129, 16)] + [(128, width) for width in range(48, 257, 16)]
+TOKENS = (9, 27, 50, 90, 121)
+
+pytestmark = pytest.mark.only_on("gpu", "model", reason="only Hopper has wgmma")
+
+
+def check_pinned(target, call, kernel, **pins):
+    if kernel not in target.kernels:
+        pytest.skip("only Hopper has wgmma")
+    with tenon.force(**pins):
+        steps = [step for step in target.configurations(call, every=True) if step.kernel == kernel]
+    assert steps
+    target.check(call, steps)
+
+
+def check_tile(target, call, tile, **pins):
+    check_pinned(
+        target, call, "hopper.linear_stream" if tile[0] == 64 else "hopper.linear_tiled", tile=tile, **pins
+    )
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_every_width_in_16_bits(target, tile):
+    """With one SM, a block stores a tile while it multiplies the next."""
+    width = tile[1]
+    with target.sms(1):
+        check_tile(target, linear_call(19, 3 * width - 8, 72, BF16, bias=True), tile, cluster=1)
+    check_tile(target, linear_call(3, width + 16, 136, FP16, shuffled=True), tile, cluster=2)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_every_width_in_8_bits(target, tile):
+    """Tiles start inside blocks of scales, and K is an odd and an even number of blocks."""
+    width = tile[1]
+    for k in (256, 272):
+        check_tile(
+            target,
+            scaled_linear_call(target.fp8_type, 11, 2 * width + 120, k, scales="block"),
+            tile,
+            cluster=1,
+        )
+    call = scaled_linear_call(target.fp8_type, 5, width + 3, 144, torch.int8, bias=FP32, out=FP32)
+    check_tile(target, call, tile, cluster=2)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: f"{form['format']}-{form.get('group')}")
+def test_every_width_of_packed_weights(target, form, dtype):
+    for m, rows in zip(TOKENS, (256, 192, 128, 64, 64), strict=True):
+        call = packed_linear_call(target.fp8_type, m=m, n=rows + 6, k=160, dtype=dtype, **form)
+        check_pinned(target, call, "hopper.packed_linear", tile=(128, rows), splits=1 + m % 2)
+    layer = {"tokens": sum(TOKENS), "experts": len(TOKENS), "top_k": 1, "routing": TOKENS, "size": (40, 16)}
+    check_pinned(
+        target,
+        packed_moe_call(target.fp8_type, dtype=dtype, **layer, **form),
+        "hopper.packed_moe",
+        tile=(128, 256),
+    )
