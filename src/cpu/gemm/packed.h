@@ -129,21 +129,19 @@ class Strip {
   }
 
   TENON_INLINE RowValues scales(int group) const {
-    return of_rows(
-        group, [&](int64_t index) __attribute__((always_inline)) {
-          if constexpr (Codes::kFormat == WeightFormat::Fp4) {
-            return as<Floats>((bytes(w_.scales, index) << 20) + as<uint32_t>(ops::fp4_scale(0)));
-          } else {
-            return w_.scales ? load(static_cast<const T*>(w_.scales) + index) : splat(1);
-          }
-        });
+    return of_rows(group, [&](int64_t index) __attribute__((always_inline)) {
+      if constexpr (Codes::kFormat == WeightFormat::Fp4) {
+        return as<Floats>((bytes(w_.scales, index) << 20) + as<uint32_t>(ops::fp4_scale(0)));
+      } else {
+        return w_.scales ? load(static_cast<const T*>(w_.scales) + index) : splat(1);
+      }
+    });
   }
   TENON_INLINE RowValues zeros(int group) const {
-    return of_rows(
-        group, [&](int64_t index) __attribute__((always_inline)) {
-          return w_.zeros ? to_floats(as<Ints>(bytes(w_.zeros, index)))
-                          : splat(ops::default_zero(Codes::kFormat));
-        });
+    return of_rows(group, [&](int64_t index) __attribute__((always_inline)) {
+      return w_.zeros ? to_floats(as<Ints>(bytes(w_.zeros, index)))
+                      : splat(ops::default_zero(Codes::kFormat));
+    });
   }
 
   /// Stores `count` columns from `first` on, rounded up to whole chunks, in rows that are `stride` apart. The
@@ -197,8 +195,7 @@ class Strip {
     return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
       return __builtin_shufflevector(a, b,
                                      (kLane / 4 * 4 + 2 * kWhich + kLane % 4 / 2 + kLane % 2 * kLanes)...);
-    }
-    (EveryLane{});
+    }(EveryLane{});
   }
 
   /// Each four lanes go to their own row.
@@ -208,8 +205,7 @@ class Strip {
       (store_bytes(target + kRow * stride,
                    __builtin_shufflevector(x, x, 4 * kRow, 4 * kRow + 1, 4 * kRow + 2, 4 * kRow + 3)),
        ...);
-    }
-    (std::make_integer_sequence<int, kVectorRows>{});
+    }(std::make_integer_sequence<int, kVectorRows>{});
   }
 
   const ops::PackedMatrices& w_;

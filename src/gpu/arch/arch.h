@@ -27,9 +27,9 @@
 // and reduce_row(value, combine) the four lanes of a row. combine must be commutative; all then get the same
 // bits.
 //
-// Counters in device memory. count_round(counter, period) adds 1 atomically, wraps to 0 at `period`, and returns
-// the old value. count_arrival(counter, term) adds, and both releases and acquires for the whole device;
-// load_counter acquires.
+// Counters in device memory. count_round(counter, period) adds 1 atomically, wraps to 0 at `period`, and
+// returns the old value. count_arrival(counter, term) adds, and both releases and acquires for the whole
+// device; load_counter acquires.
 //
 // kSmemBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //

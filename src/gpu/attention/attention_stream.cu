@@ -5,11 +5,11 @@
 // K and V have any layout, page size and element type, and go from memory to the matrix cores through
 // registers alone (panels.h). Smem, 8 KB a wave up to heads of 256, holds Q and then the results.
 //
-// Each wave is a team of split_kv.h, and works alone, with no barrier. Its tile is 16 packed query rows by 128
-// elements of the output, and it runs the online softmax 32 keys a step. A wave issues the loads of V before QK,
-// and those of the next K before PV, so it always has loads in flight. It prefetches to L2 its first rows, before
-// the grid dependency wait, and the next ones of an fp8 cache, whose loads alone are too few bytes to keep memory
-// busy.
+// Each wave is a team of split_kv.h, and works alone, with no barrier. Its tile is 16 packed query rows by
+// 128 elements of the output, and it runs the online softmax 32 keys a step. A wave issues the loads of V
+// before QK, and those of the next K before PV, so it always has loads in flight. It prefetches to L2 its
+// first rows, before the grid dependency wait, and the next ones of an fp8 cache, whose loads alone are too
+// few bytes to keep memory busy.
 #include "gpu/attention/panels.h"
 #include "gpu/attention/split_kv.h"
 #include "ops/attention/plan.h"
@@ -24,8 +24,13 @@ constexpr int kSlice = 128;                       ///< Elements of a head that a
 constexpr int kSliceSteps = kSlice / 32;
 
 /// As measured on an H200.
-constexpr SplitKvShape kShape = {.teams_per_sm = kWavesPerSm, .block_m = 16, .block_n = kPanelKeys, .width = kSlice,
-                                 .overhead = 2, .join = 1, .alone = 0.95F};
+constexpr SplitKvShape kShape = {.teams_per_sm = kWavesPerSm,
+                                 .block_m = 16,
+                                 .block_n = kPanelKeys,
+                                 .width = kSlice,
+                                 .overhead = 2,
+                                 .join = 1,
+                                 .alone = 0.95F};
 
 struct Params {
   AttentionProblem problem;
@@ -33,7 +38,9 @@ struct Params {
   Partials partials;
 
   Params(const AttentionProblem& whole, const ops::Launch& launch)
-      : problem(whole), schedule(whole, launch, kShape), partials(whole, launch, schedule.slots(), 16, kSlice) {}
+      : problem(whole),
+        schedule(whole, launch, kShape),
+        partials(whole, launch, schedule.slots(), 16, kSlice) {}
 };
 
 /// For a cache of rows of at most 256 bytes, or their first 256.
@@ -97,7 +104,8 @@ class SplitAttention {
         gemm_qk(scores, keys, d / 32);
         const bool scored = d + kSlice >= kv.k.head_size;
         if (scored) place = next;
-        if (!scored || key + kPanelKeys < end) keys.load_keys(kv.k, work_.kv_head, place, scored ? 0 : d + kSlice);
+        if (!scored || key + kPanelKeys < end)
+          keys.load_keys(kv.k, work_.kv_head, place, scored ? 0 : d + kSlice);
       }
 
       const int own_key = key + 8 * lane_quad();
@@ -165,7 +173,8 @@ class SplitAttention {
       Pack queries[kRowsPerLane];
       smem_.queries[first_step + step].read(lane(), queries);
       TENON_UNROLL
-      for (int t = 0; t < kKeyFrags; ++t) mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
+      for (int t = 0; t < kKeyFrags; ++t)
+        mma<Operand<Stored>>(scores[t], queries, keys.key_operand(step * kKeyFrags + t));
     }
   }
 
@@ -174,7 +183,8 @@ class SplitAttention {
     pack_p<T>(p, operand);
     if (softmax_.rescaled()) softmax_.rescale_o(acc_);
     TENON_UNROLL
-    for (int c = 0; c < Slice::kOperands; ++c) mma<T>(acc_[c], operand, values.template value_operand<T>(c, live));
+    for (int c = 0; c < Slice::kOperands; ++c)
+      mma<T>(acc_[c], operand, values.template value_operand<T>(c, live));
   }
 
   const AttentionProblem& problem_;
@@ -199,9 +209,10 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kMaxDim <= 256 ? kWavesPerSm / kWa
     const PendingPlace first(problem, work.sequence, work.keys.begin, live);
     prefetch_rows<Stored>(problem.kv, work.kv_head, first.place(problem, work.sequence));
   };
-  each_work<16, kPanelKeys>(problem, params.schedule, params.partials, block_number() * kWaves + wave, WaveTeam{},
-                            guess, [&](const Work& work) {
-                              SplitAttention<T, Stored, kAccess, kMaxDim> attention(problem, work, large_smem<Smem<kMaxDim>>().waves[wave]);
+  each_work<16, kPanelKeys>(problem, params.schedule, params.partials, block_number() * kWaves + wave,
+                            WaveTeam{}, guess, [&](const Work& work) {
+                              SplitAttention<T, Stored, kAccess, kMaxDim> attention(
+                                  problem, work, large_smem<Smem<kMaxDim>>().waves[wave]);
                               attention.mainloop();
                               attention.epilogue(params.partials);
                             });
@@ -213,12 +224,14 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
     const auto run = [&]<Access kAccess, int kMaxDim> {
       launch_kernel(attention_stream_kernel<T, Stored, kAccess, kMaxDim>,
-                    {ceil_div(params.schedule.teams, kWaves), kThreads, sizeof(Smem<kMaxDim>)}, launch, params);
+                    {ceil_div(params.schedule.teams, kWaves), kThreads, sizeof(Smem<kMaxDim>)}, launch,
+                    params);
     };
     const bool packed = problem.q.aligned(size_of(problem.q_dtype)) && kv.k.packs_dims(sizeof(Stored));
     const bool usual = kv.k.head_size <= 256;
     if (packed && kv.k.row_major() && kv.v.packs_dims(sizeof(Stored)))
-      return usual ? run.template operator()<Access::Rows, 256>() : run.template operator()<Access::Rows, 512>();
+      return usual ? run.template operator()<Access::Rows, 256>()
+                   : run.template operator()<Access::Rows, 512>();
     if (packed && usual && kv.v.packs_tokens(sizeof(Stored), kv.page.value))
       return run.template operator()<Access::Tokens, 256>();
     run.template operator()<Access::Anything, 512>();

@@ -56,8 +56,13 @@ struct Params {
   Params(const AttentionProblem& whole, const ops::Launch& launch)
       : problem(whole),
         // The overheads are as measured on an H200.
-        schedule{.max_splits = launch.config.splits, .slices = 1, .width = 256, .key_alignment = 1,
-                 .dies = launch.device->dies, .overhead = 128, .join = 128},
+        schedule{.max_splits = launch.config.splits,
+                 .slices = 1,
+                 .width = 256,
+                 .key_alignment = 1,
+                 .dies = launch.device->dies,
+                 .overhead = 128,
+                 .join = 128},
         partials(whole, launch, schedule.slots(*launch.device), launch.config.block_m, schedule.width),
         sms(launch.device->sms) {}
 };
@@ -76,7 +81,8 @@ class WaveRows {
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
         const PackedRow row = work.row(problem, own_row(r, i));
-        Query<kSteps> own(problem, work.sequence, row, true, [](int step) { return 32 * step + 8 * lane_quad(); });
+        Query<kSteps> own(problem, work.sequence, row, true,
+                          [](int step) { return 32 * step + 8 * lane_quad(); });
         rows_[r].set(i, problem, work.sequence, row.query, row.head);
         rows_[r].scale[i] = own.template finish<Operand<Stored>>(problem);
         TENON_UNROLL
@@ -113,7 +119,8 @@ class WaveRows {
       TENON_UNROLL
       for (int run = 0; run < Shape::kRuns; ++run) {
         const PendingPlace own(problem_, work_.sequence, key + run * kPanelKeys, live);
-        const FloatPair scales = load_token_scales(problem_.kv, work_.kv_head, own.place(problem_, work_.sequence));
+        const FloatPair scales =
+            load_token_scales(problem_.kv, work_.kv_head, own.place(problem_, work_.sequence));
         value_scales[run] = scales.high;
         scale_run(scores, run, scales.low);
       }
@@ -124,7 +131,8 @@ class WaveRows {
       if (masked) mask(scores[r], problem_, rows_[r], work_.sequence.keys, own_key, PanelKeyOffset{});
     }
     TENON_UNROLL
-    for (int r = 0; r < kRowFrags; ++r) softmax_[r].step(scores[r], [&](int i) { return biased ? 1 : rows_[r].scale[i]; });
+    for (int r = 0; r < kRowFrags; ++r)
+      softmax_[r].step(scores[r], [&](int i) { return biased ? 1 : rows_[r].scale[i]; });
     if (std::is_same_v<Stored, Fp8> && problem_.kv.v.token_scales) apply_value_scales(scores, value_scales);
 
     Pack p[Shape::kRuns][kRowFrags][kRowsPerLane];
@@ -186,11 +194,13 @@ class WaveRows {
   }
 
   TENON_DEVICE void apply_value_scales(Scores& p, const float (&scales)[Shape::kRuns]) {
-    const float rescale = value_unit_.move_to(uniform(group_max(fmaxf(fabsf(scales[0]), fabsf(scales[Shape::kRuns - 1])))));
+    const float rescale =
+        value_unit_.move_to(uniform(group_max(fmaxf(fabsf(scales[0]), fabsf(scales[Shape::kRuns - 1])))));
     TENON_UNROLL
     for (int r = 0; r < kRowFrags; ++r) softmax_[r].rescale_by(rescale);
     TENON_UNROLL
-    for (int run = 0; run < Shape::kRuns; ++run) scale_run(p, run, scales[run] * fast_reciprocal(value_unit_.unit));
+    for (int run = 0; run < Shape::kRuns; ++run)
+      scale_run(p, run, scales[run] * fast_reciprocal(value_unit_.unit));
   }
 
   TENON_DEVICE Pack& query(int r, int step, int i) {
@@ -249,7 +259,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
   WaveRows<T, Stored, Shape> wave(problem, work, first_row);
 
   if (live.begin < live.end) {
-    KvLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, work.sequence, work.kv_head, live);
+    KvLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, work.sequence,
+                                                                              work.kv_head, live);
     loader.load();
     loader.template store<T>(buffers[0]);
     if (live.begin + kBlockN < live.end) loader.load();
@@ -264,7 +275,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
     }
   }
   wave.epilogue(params.partials);
-  if (!work.split.whole()) params.partials.join(problem, work, BlockTeam<kWaves>{*reinterpret_cast<int*>(buffers)}, true);
+  if (!work.split.whole())
+    params.partials.join(problem, work, BlockTeam<kWaves>{*reinterpret_cast<int*>(buffers)}, true);
 }
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
@@ -273,7 +285,8 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
     with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
       using Shape = HeadShape<kDimQk, kDimV>;
-      launch_kernel(attention_tiled_kernel<T, Stored, Shape>, {blocks, kThreads, sizeof(typename Shape::Smem)}, launch, params);
+      launch_kernel(attention_tiled_kernel<T, Stored, Shape>,
+                    {blocks, kThreads, sizeof(typename Shape::Smem)}, launch, params);
     });
   });
 }

@@ -7,8 +7,8 @@
 
 namespace tenon::gpu {
 
-/// A lane's kEights * 8 elements of a merged row, before they are divided by `sum`. Both are relative to exp(max).
-/// One result alone is {out, lse, 1}. Logarithms are natural, or with kBase2 base 2.
+/// A lane's kEights * 8 elements of a merged row, before they are divided by `sum`. Both are relative to
+/// exp(max). One result alone is {out, lse, 1}. Logarithms are natural, or with kBase2 base 2.
 template <int kEights, bool kBase2>
 struct Merged {
   Floats values[kEights];

@@ -6,7 +6,8 @@
 namespace tenon::gpu {
 
 /// The operand type of QK, and in MLA of PV too: fp8 widens to fp16 in one instruction, and to bf16 in four.
-/// Attention's PV is in the type of its activations, so that bf16 keeps a key that is far fainter than the rest.
+/// Attention's PV is in the type of its activations, so that bf16 keeps a key that is far fainter than the
+/// rest.
 template <class Stored>
 using Operand = std::conditional_t<std::is_same_v<Stored, Fp8>, F16, Stored>;
 
@@ -18,7 +19,8 @@ struct Query {
   float q_scale, k_scale;
 
   Query() = default;
-  /// Starts to load pack i from element dim(i). Past the head's end, and in a row that is not live, are zeros.
+  /// Starts to load pack i from element dim(i). Past the head's end, and in a row that is not live, are
+  /// zeros.
   template <class Problem, class Dim>
   TENON_DEVICE Query(const Problem& problem, const Sequence& s, const PackedRow& row, bool aligned, Dim dim) {
     const auto read = [&]<class Q>(Q /*tag*/) {
@@ -70,7 +72,8 @@ struct Query {
   TENON_DEVICE float fit_to_fp16() {
     uint32_t largest = 0;  // Magnitudes order like their bits, here moved up past the sign.
     TENON_UNROLL
-    for (int i = 0; i < 4 * kPacks; ++i) largest = larger(largest, larger(packs[i / 4].word[i % 4] << 1, packs[i / 4].word[i % 4] << 17));
+    for (int i = 0; i < 4 * kPacks; ++i)
+      largest = larger(largest, larger(packs[i / 4].word[i % 4] << 1, packs[i / 4].word[i % 4] << 17));
     const float amax = power_of_two_below(__builtin_bit_cast(float, largest >> 1));
     const float scale = fmaxf(quad_max(amax), 0x1p-100F) * 0x1p-14F;
     const float inverse = fast_reciprocal(scale);

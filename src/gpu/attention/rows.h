@@ -45,10 +45,11 @@ struct RowTile {
   }
 };
 
-/// Writes the first kCount of `values`, 4 or 8, to a finished row from element d. kRegular promises that they are all
-/// within it, aligned, and of 16 bits.
+/// Writes the first kCount of `values`, 4 or 8, to a finished row from element d. kRegular promises that they
+/// are all within it, aligned, and of 16 bits.
 template <int kCount, bool kRegular = false>
-TENON_DEVICE void write_elements(const AttentionProblem& problem, const PackedRow& row, int d, const Floats& values) {
+TENON_DEVICE void write_elements(const AttentionProblem& problem, const PackedRow& row, int d,
+                                 const Floats& values) {
   const int count = smaller(problem.kv.v.head_size - d, kCount);
   const int64_t first = problem.out.offset(row.token, row.head) + d;
   if (!kRegular && ops::is_fp8(problem.out_dtype))
@@ -67,7 +68,8 @@ TENON_DEVICE void write_elements(const AttentionProblem& problem, const PackedRo
 /// Calls body(T, Stored), for 16-bit activations and a cache of the same type or of fp8.
 template <class Body>
 void with_cache_types(const AttentionProblem& problem, Body body) {
-  with_16_bit_type(problem.dtype, [&](auto tag) { ops::is_fp8(problem.kv.dtype) ? body(tag, Fp8{}) : body(tag, tag); });
+  with_16_bit_type(problem.dtype,
+                   [&](auto tag) { ops::is_fp8(problem.kv.dtype) ? body(tag, Fp8{}) : body(tag, tag); });
 }
 
 /// Calls body<kDimQk, kDimV>() with the smallest head sizes, up to kMost, that kernels are compiled for and

@@ -122,10 +122,10 @@ inline constexpr float kHeadroom = kNarrow<P> ? 15 : 3;
 /// The row max, the logit whose P is 1, after a step whose largest is step_max. largest_sum() gives the
 /// largest of the lanes' row sums so far. For a whole wave.
 ///
-/// It is not a true maximum: it moves only when it must, because each move costs a rescale. In bf16, which has
-/// the range of fp32, it lags just so little that a key which outweighs the rest still gets an exact 1. fp16
-/// would lose a faint key, and many faint keys may outweigh a heavy one. So there it follows the logits down as
-/// well as up, and gives the heaviest key of each step a P from 1 to 2^15.
+/// It is not a true maximum: it moves only when it must, because each move costs a rescale. In bf16, which
+/// has the range of fp32, it lags just so little that a key which outweighs the rest still gets an exact 1.
+/// fp16 would lose a faint key, and many faint keys may outweigh a heavy one. So there it follows the logits
+/// down as well as up, and gives the heaviest key of each step a P from 1 to 2^15.
 template <class P, class Sum>
 TENON_DEVICE float next_row_max(float row_max, float step_max, Sum largest_sum) {
   const bool rises = step_max - row_max > kHeadroom<P>;
@@ -139,8 +139,9 @@ TENON_DEVICE float next_row_max(float row_max, float step_max, Sum largest_sum) 
   return moves ? fmaxf(is_fine(step_max) ? step_max - 11 : step_max, lowest) : row_max;
 }
 
-/// With a scale for each token of V, P carries the scale, and the accumulators count in multiples of `unit`. To
-/// keep P within fp16 that is near the step's largest scale, as far down as the accumulators have room for.
+/// With a scale for each token of V, P carries the scale, and the accumulators count in multiples of `unit`.
+/// To keep P within fp16 that is near the step's largest scale, as far down as the accumulators have room
+/// for.
 struct ValueUnit {
   float unit = 0x1p-100F;
   float least = 0x1p-100F;
@@ -183,8 +184,7 @@ struct OnlineSoftmax {
     for (int i = 0; i < kRowsPerLane; ++i) step_max[i] = quad_max(step_max[i]) * scale(i);
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      const float new_max =
-          next_row_max<P>(row_max[i], step_max[i], [&] { return quad_max(row_sum[i]); });
+      const float new_max = next_row_max<P>(row_max[i], step_max[i], [&] { return quad_max(row_sum[i]); });
       base[i] = base_of(new_max);
       rescale[i] = fast_exp2(row_max[i] - base[i]);
       row_max[i] = new_max;

@@ -1,14 +1,14 @@
-// The schedule of the tiled attention kernels, which take the sequences with many rows. It numbers their work,
-// and blocks take it in that order as they come free. The order varies, but no result depends on it.
+// The schedule of the tiled attention kernels, which take the sequences with many rows. It numbers their
+// work, and blocks take it in that order as they come free. The order varies, but no result depends on it.
 //
 // Splits. If the tiles are too few, or a few too long, to keep the SMs evenly busy, their keys are split so
-// that all the work makes one, two or three rounds of the SMs: whichever is modelled to end first. So there are
-// at most 3 slots for each SM, and as the work that is split comes first, its number is its slot.
+// that all the work makes one, two or three rounds of the SMs: whichever is modelled to end first. So there
+// are at most 3 slots for each SM, and as the work that is split comes first, its number is its slot.
 //
 // Order. Then come the sequences with long tiles, and the rest fill the gaps. Within a sequence, KV heads are
-// taken in sections, so that the blocks that run together read the same keys from L2. A section has two rounds
-// of work, longest first, so that its short tiles even out its long ones. Its heads alternate; as AMD's dies
-// (XCDs) take blocks in turn too, a head's blocks run on one die.
+// taken in sections, so that the blocks that run together read the same keys from L2. A section has two
+// rounds of work, longest first, so that its short tiles even out its long ones. Its heads alternate; as
+// AMD's dies (XCDs) take blocks in turn too, a head's blocks run on one die.
 #pragma once
 
 #include "gpu/attention/combine.h"
@@ -28,7 +28,8 @@ struct TileParams {
 
   /// Sets the splits to the most that a tile may have, unless fewer are pinned.
   static void derive(const ops::DeviceInfo& device, Config& config) {
-    config.splits = smaller(smaller(device.sms, kMaxSplits), config.splits == ops::kAnySplits ? kMaxSplits : config.splits);
+    config.splits = smaller(smaller(device.sms, kMaxSplits),
+                            config.splits == ops::kAnySplits ? kMaxSplits : config.splits);
   }
 };
 
@@ -36,7 +37,8 @@ struct TileParams {
 inline int64_t most_tiles(const AttentionProblem& problem, int block_m) {
   const int sequences = smaller(problem.batch, problem.tokens / larger(problem.min_queries, 1));
   const int64_t if_ragged = int64_t{problem.tokens} * problem.group / block_m + sequences;
-  return problem.kv.heads * smaller(if_ragged, int64_t{sequences} * ceil_div(problem.max_queries * problem.group, block_m));
+  return problem.kv.heads *
+         smaller(if_ragged, int64_t{sequences} * ceil_div(problem.max_queries * problem.group, block_m));
 }
 
 /// For a whole wave, whose lanes all get the same. Lane l looks after the sequences l, l + kWave and so on.
@@ -46,7 +48,8 @@ class TileScheduler {
   /// For `sms` blocks that run at once
   TENON_DEVICE TileScheduler(const AttentionProblem& problem, const TileParams& params, int sms) : sms_(sms) {
     float steps = 0;
-    each_own(problem, params, [&](const Load& load) { steps += load.tiles * static_cast<float>(load.typical); });
+    each_own(problem, params,
+             [&](const Load& load) { steps += load.tiles * static_cast<float>(load.typical); });
     steps = group_sum(steps);
     long_steps_ = steps / static_cast<float>(4 * sms);
     splits_per_step_ = steps > 0 && params.max_splits > 1 ? best_splits_per_step(problem, params, steps) : 0;
@@ -89,15 +92,20 @@ class TileScheduler {
     const int head = first_head + within - rest * heads;
     const int from_last = splits > 1 ? quotient(rest, splits) : rest;
     const int kv_head = params.slices > 1 ? quotient(head, params.slices) : head;
-    const RowTile tile{s, kv_head, (load.m_blocks - 1 - from_last) * kBlockM, (head - kv_head * params.slices) * params.width};
+    const RowTile tile{s, kv_head, (load.m_blocks - 1 - from_last) * kBlockM,
+                       (head - kv_head * params.slices) * params.width};
     const Keys keys(problem, params, tile);
     if (splits == 1) return {tile, {keys.begin, keys.begin + keys.steps * kBlockN}, {0, 1, 0, 0, 0}};
 
     const int split = rest - from_last * splits;
     const int count = smaller(splits, keys.steps);
     const int each = quotient(keys.steps, count);
-    const auto start = [&](int i) { return keys.begin + (each * i + smaller(keys.steps - each * count, i)) * kBlockN; };
-    return {tile, {start(split), start(split + 1)}, {split, split < count ? count : 0, number - split * heads, heads, 0}};
+    const auto start = [&](int i) {
+      return keys.begin + (each * i + smaller(keys.steps - each * count, i)) * kBlockN;
+    };
+    return {tile,
+            {start(split), start(split + 1)},
+            {split, split < count ? count : 0, number - split * heads, heads, 0}};
   }
 
  private:
@@ -142,18 +150,22 @@ class TileScheduler {
     return static_cast<int>(clamped(static_cast<float>(load.typical) * per_step, 1.0F, most));
   }
 
-  TENON_DEVICE float best_splits_per_step(const AttentionProblem& problem, const TileParams& params, float steps) const {
+  TENON_DEVICE float best_splits_per_step(const AttentionProblem& problem, const TileParams& params,
+                                          float steps) const {
     constexpr int kChoices = TileParams::kMaxRounds + 1;
     const auto sms = static_cast<float>(sms_);
-    const float per_round = 1.0001F * sms * fast_reciprocal(steps);  // So that an exact share is not rounded down
+    const float per_round =
+        1.0001F * sms * fast_reciprocal(steps);  // So that an exact share is not rounded down
     float pieces[kChoices] = {};
     float longest[kChoices] = {};
     each_own(problem, params, [&](const Load& load) {
       TENON_UNROLL
       for (int rounds = 0; rounds < kChoices; ++rounds) {
-        const auto splits = static_cast<float>(splits_of(load, params, static_cast<float>(rounds) * per_round));
+        const auto splits =
+            static_cast<float>(splits_of(load, params, static_cast<float>(rounds) * per_round));
         pieces[rounds] += load.tiles * splits;
-        longest[rounds] = fmaxf(longest[rounds], ceilf(0.9999F * static_cast<float>(load.longest) * fast_reciprocal(splits)));
+        longest[rounds] = fmaxf(longest[rounds],
+                                ceilf(0.9999F * static_cast<float>(load.longest) * fast_reciprocal(splits)));
       }
     });
     float best = 0;
@@ -181,7 +193,8 @@ class TileScheduler {
   TENON_DEVICE int end_of(int kind) const { return shuffle(ends_[kind], kWave - 1); }
 
   /// Also gives the work's number within the sequence.
-  TENON_DEVICE int find_sequence(const AttentionProblem& problem, const TileParams& params, int number, int& within) const {
+  TENON_DEVICE int find_sequence(const AttentionProblem& problem, const TileParams& params, int number,
+                                 int& within) const {
     const int split_end = end_of(0);
     const int long_end = end_of(1);
     const int kind = number < split_end ? 0 : number < long_end ? 1 : 2;

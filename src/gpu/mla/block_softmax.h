@@ -68,14 +68,15 @@ class BlockSoftmax {
   }
 
   /// `Partials::finalize`, with the cache's scale, for 16 rows.
-  TENON_DEVICE void finalize(const AttentionProblem& problem, const Partials& partials, const Work& work, int row,
-                             bool writes_lse, float (&factors)[kRowsPerLane]) const {
+  TENON_DEVICE void finalize(const AttentionProblem& problem, const Partials& partials, const Work& work,
+                             int row, bool writes_lse, float (&factors)[kRowsPerLane]) const {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int own = row + i * kLaneRows + lane_row();
       const Total total = smem_.totals[own];
-      factors[i] = common_scale(problem.kv.v) *
-                   partials.finalize<P>(problem, work, own, total.row_max, total.row_sum, writes_lse && lane_quad() == 0);
+      factors[i] =
+          common_scale(problem.kv.v) * partials.finalize<P>(problem, work, own, total.row_max, total.row_sum,
+                                                            writes_lse && lane_quad() == 0);
     }
   }
 
@@ -110,7 +111,7 @@ class BlockSoftmax {
     TENON_UNROLL
     for (int e = 1; e < kOwnKeys; ++e) step_max = fmaxf(step_max, logits.v[e]);
     const float row_max = next_row_max<P>(row_max_, group_max(step_max, kRowLanes),
-                                                  [&] { return group_max(row_sum_, kRowLanes); });
+                                          [&] { return group_max(row_sum_, kRowLanes); });
     const float base = base_of(row_max);
     const float rescale = fast_exp2(row_max_ - base);
     row_max_ = row_max;

@@ -6,10 +6,11 @@
 // are its key operands as they are; it then leaves them in shared memory, and reads them back across the keys
 // as value operands. fp8 stays packed until it is in registers for an mma.
 //
-// A block is a team of gpu/attention/split_kv.h. Its tile is 16 query rows (token, head), and a step 32 keys. Each of a block's four waves owns 128 latent elements, for both
-// QK and PV, and a quarter of the rope part's scores. The waves add their scores and share out the online
-// softmax (block_softmax.h). Meanwhile the next keys are on their way to the registers. A block prefetches
-// its first keys to L2 before the grid dependency wait.
+// A block is a team of gpu/attention/split_kv.h. Its tile is 16 query rows (token, head), and a step 32 keys.
+// Each of a block's four waves owns 128 latent elements, for both QK and PV, and a quarter of the rope part's
+// scores. The waves add their scores and share out the online softmax (block_softmax.h). Meanwhile the next
+// keys are on their way to the registers. A block prefetches its first keys to L2 before the grid dependency
+// wait.
 #include "gpu/mla/block_softmax.h"
 #include "gpu/mla/rows.h"
 
@@ -40,8 +41,7 @@ struct Smem {
 template <class Stored, bool kRegular>
 class SplitAttention {
  public:
-  TENON_DEVICE SplitAttention(const MlaProblem& problem, const Work& work,
-                              Smem<Stored>& smem)
+  TENON_DEVICE SplitAttention(const MlaProblem& problem, const Work& work, Smem<Stored>& smem)
       : problem_(problem),
         work_(work),
         s_(work.sequence),
@@ -213,7 +213,13 @@ constexpr int kBlocksPerSm = blocks_per_sm<Stored>(kSmemBytes);
 SplitKvShape shape_of(const MlaProblem& problem, const ops::DeviceInfo& device) {
   const int blocks = ops::is_fp8(problem.kv.dtype) ? blocks_per_sm<Fp8>(device.shared_bytes)
                                                    : blocks_per_sm<Bf16>(device.shared_bytes);
-  return {.teams_per_sm = blocks, .block_m = 16, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 2, .join = 1, .alone = 0.95F};
+  return {.teams_per_sm = blocks,
+          .block_m = 16,
+          .block_n = kPanelKeys,
+          .width = kMaxLatent,
+          .overhead = 2,
+          .join = 1,
+          .alone = 0.95F};
 }
 using Params = MlaParams<shape_of>;
 
@@ -223,10 +229,11 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm<Stored>) mla_stream_k
   const MlaProblem& problem = params.problem;
   const auto guess = [&](const Work& work) {
     if (!kRegular) return;
-    LatentKey(problem, work.sequence, work.keys.begin + lane(), work.sequence.keys).prefetch_row<Stored>(problem, wave_index());
+    LatentKey(problem, work.sequence, work.keys.begin + lane(), work.sequence.keys)
+        .prefetch_row<Stored>(problem, wave_index());
   };
-  each_work<16, kPanelKeys>(problem, params.schedule, params.partials, params.order.block(), BlockTeam<kWaves>{smem.mailbox},
-                            guess, [&](const Work& work) {
+  each_work<16, kPanelKeys>(problem, params.schedule, params.partials, params.order.block(),
+                            BlockTeam<kWaves>{smem.mailbox}, guess, [&](const Work& work) {
                               SplitAttention<Stored, kRegular> attention(problem, work, smem);
                               attention.mainloop();
                               attention.epilogue(params.partials);

@@ -91,8 +91,7 @@ class KeyLoader {
 template <class Stored>
 class SplitAttention {
  public:
-  TENON_DEVICE SplitAttention(const MlaProblem& problem, const Work& work,
-                              Smem<Stored>& smem)
+  TENON_DEVICE SplitAttention(const MlaProblem& problem, const Work& work, Smem<Stored>& smem)
       : problem_(problem),
         work_(work),
         s_(work.sequence),
@@ -134,8 +133,8 @@ class SplitAttention {
       if (!is_live(pv_row(t))) break;
       float factors[kRowsPerLane];
       softmax_.finalize(problem_, partials, work_, pv_row(t), panel() == 0, factors);
-      write_latent_rows<true>(problem_, partials, work_, pv_row(t), panel() * kPanelDims,
-                              acc_[t], factors, smem_.results[wave_]);
+      write_latent_rows<true>(problem_, partials, work_, pv_row(t), panel() * kPanelDims, acc_[t], factors,
+                              smem_.results[wave_]);
     }
   }
 
@@ -153,8 +152,8 @@ class SplitAttention {
     TENON_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       Query<kSteps, 1> own(problem_, s_, row(qk_row() + i * kLaneRows + lane_row()), true, [&](int step) {
-            return (step < kSteps - 1 ? half() * kMaxLatent / 2 + 32 * step : half() * 32) + 8 * lane_quad();
-          });
+        return (step < kSteps - 1 ? half() * kMaxLatent / 2 + 32 * step : half() * 32) + 8 * lane_quad();
+      });
       scales_[i] = own.template finish<Operand<Stored>>(problem_);
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) queries_[step][i] = own.packs[step];
@@ -222,7 +221,13 @@ class SplitAttention {
 
 /// The costs are as measured on an H200.
 SplitKvShape shape_of(const MlaProblem& /*problem*/, const ops::DeviceInfo& /*device*/) {
-  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kPanelKeys, .width = kMaxLatent, .overhead = 6, .join = 2, .alone = 0.95F};
+  return {.teams_per_sm = 1,
+          .block_m = kBlockM,
+          .block_n = kPanelKeys,
+          .width = kMaxLatent,
+          .overhead = 6,
+          .join = 2,
+          .alone = 0.95F};
 }
 using Params = MlaParams<shape_of>;
 
@@ -247,7 +252,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) mla_tiled_kernel(const Params p
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
   const Params params(problem, launch);
   with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
-    launch_kernel(mla_tiled_kernel<Stored>, {params.schedule.teams, kThreads, sizeof(Smem<Stored>)}, launch, params);
+    launch_kernel(mla_tiled_kernel<Stored>, {params.schedule.teams, kThreads, sizeof(Smem<Stored>)}, launch,
+                  params);
   });
 }
 
@@ -264,7 +270,7 @@ const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_tiled",
                                      .derive = Params::derive,
                                      .cost = cost,
                                      .workspace = workspace_of<Params>,
-.counters = counters_of<Params>,
+                                     .counters = counters_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

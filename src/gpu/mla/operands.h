@@ -21,7 +21,8 @@ void with_cache_type(const AttentionProblem& problem, Body body) {
 /// The tiles of query rows that a sequence is expected to have. Only the device knows the lengths, and
 /// max_queries may be a loose bound.
 inline int typical_m_blocks(const MlaProblem& problem, int block_m) {
-  return ceil_div(smaller(ceil_div(problem.tokens, problem.batch), problem.max_queries) * problem.heads, block_m);
+  return ceil_div(smaller(ceil_div(problem.tokens, problem.batch), problem.max_queries) * problem.heads,
+                  block_m);
 }
 
 inline ops::Need regular_needs(const MlaProblem& problem, const ops::DeviceInfo& /*device*/) {
@@ -47,8 +48,8 @@ struct MlaParams {
   }
 };
 
-/// Gives an LSE of -inf to the rows that are not attended, if the problem asks for that. For a wave of each block.
-/// The first sequence takes the tokens before the batch, and the last those after.
+/// Gives an LSE of -inf to the rows that are not attended, if the problem asks for that. For a wave of each
+/// block. The first sequence takes the tokens before the batch, and the last those after.
 TENON_DEVICE void clear_unattended_lse(const AttentionProblem& problem) {
   const auto clear = [&](int begin, int end) {
     TENON_NO_UNROLL

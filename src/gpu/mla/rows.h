@@ -25,8 +25,8 @@ class KeyRows {
 template <int kFrags>
 using StagedRows = Four[8][kFrags * kLaneRows / 4];
 
-/// The epilogue: writes acc * factors, for the 16 rows of the tile from first_row and whole panels from first_dim.
-/// They pass through shared memory, eight rows at a time, so that they leave in whole lines.
+/// The epilogue: writes acc * factors, for the 16 rows of the tile from first_row and whole panels from
+/// first_dim. They pass through shared memory, eight rows at a time, so that they leave in whole lines.
 template <bool kRegular, int kFrags>
 TENON_DEVICE void write_latent_rows(const MlaProblem& problem, const Partials& partials, const Work& work,
                                     int first_row, int first_dim, const Fragment (&acc)[kFrags],

@@ -19,15 +19,16 @@ __global__ void __launch_bounds__(kStreamThreads<Shape>, Shape::kBlocksPerSm)
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(StreamShape<T, Stored, kDimQk, kDimV>{}); });
+    with_head_sizes<512>(problem.kv, 0,
+                         [&]<int kDimQk, int kDimV> { body(StreamShape<T, Stored, kDimQk, kDimV>{}); });
   });
 }
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   with_shape(problem, [&]<class Shape>(Shape shape) {
     const Params params(problem, launch, shape);
-    launch_kernel(attention_stream_kernel<Shape>, {params.schedule.teams, kStreamThreads<Shape>, sizeof(StreamSmem<Shape>)},
-                  launch, params);
+    launch_kernel(attention_stream_kernel<Shape>,
+                  {params.schedule.teams, kStreamThreads<Shape>, sizeof(StreamSmem<Shape>)}, launch, params);
   });
 }
 

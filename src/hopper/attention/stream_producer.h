@@ -1,7 +1,8 @@
 // The producer warpgroup of the streaming kernel (stream.h).
 //
-// It copies each key's row by itself, with cp.async, so pages of any size cost the same. Where a row lies is up to
-// the problem alone: `table_entry` and `place`. A row that is not live, and the padding of a head, arrive as zeros.
+// It copies each key's row by itself, with cp.async, so pages of any size cost the same. Where a row lies is
+// up to the problem alone: `table_entry` and `place`. A row that is not live, and the padding of a head,
+// arrive as zeros.
 //
 // Each warp takes 16 keys of a step. Half of its lanes find one row of K each, and the other half those of V.
 #pragma once
@@ -35,13 +36,15 @@ class StreamProducer {
       const int key = first + own;
       const ops::KeyPlace place = problem.place(s, nearest_live(key), entry);
       entry = problem.table_entry(s, nearest_live(key + kStreamKeys));
-      const auto live = static_cast<uint32_t>(key - keys.live.begin) < static_cast<uint32_t>(keys.live.end - keys.live.begin);
+      const auto live = static_cast<uint32_t>(key - keys.live.begin) <
+                        static_cast<uint32_t>(keys.live.end - keys.live.begin);
       const GatheredRow row{rows.at(place), live};
       Mbarrier& k_full = smem.pipeline.acquire(state_);
       copy<Shape::kKeyPanels>(smem.slots[state_], row, 0, problem.kv.k.head_size);
       if (sizeof(Stored) == 1 && !Shape::kLatent && side.token_scales) {
         FloatPair& scales = smem.token_scales[state_][own];
-        cp_async(of_values ? &scales.high : &scales.low, side.scale_at(place.block, work.kv_head, place.token));
+        cp_async(of_values ? &scales.high : &scales.low,
+                 side.scale_at(place.block, work.kv_head, place.token));
       }
       publish(k_full);
       if constexpr (!Shape::kLatent) {
@@ -63,8 +66,10 @@ class StreamProducer {
       const ops::KeyPlace place = problem.place(work.sequence, key);
       TENON_UNROLL
       for (int d = 0; d < Shape::kKeyPanels * kBoxWidth; d += 128 / sizeof(Stored)) {
-        if (Shape::kLatent || d < problem.kv.k.head_size) prefetch(Rows(problem.kv.k, work.kv_head).at(place) + d);
-        if (!Shape::kLatent && d < problem.kv.v.head_size) prefetch(Rows(problem.kv.v, work.kv_head).at(place) + d);
+        if (Shape::kLatent || d < problem.kv.k.head_size)
+          prefetch(Rows(problem.kv.k, work.kv_head).at(place) + d);
+        if (!Shape::kLatent && d < problem.kv.v.head_size)
+          prefetch(Rows(problem.kv.v, work.kv_head).at(place) + d);
       }
     }
   }
@@ -85,7 +90,8 @@ class StreamProducer {
           block_stride(side.block_stride),
           token_stride(side.token_stride) {}
     TENON_DEVICE const Stored* at(ops::KeyPlace place) const {
-      return first + static_cast<uint32_t>(place.block) * block_stride + static_cast<uint32_t>(place.token) * token_stride;
+      return first + static_cast<uint32_t>(place.block) * block_stride +
+             static_cast<uint32_t>(place.token) * token_stride;
     }
   };
 
@@ -101,7 +107,8 @@ class StreamProducer {
       const GatheredRow row = shuffle(rows, first_lane + own);
       const int size = !row.live() ? 0 : Shape::kLatent ? INT_MAX : head_size - part * kChunk;
       cp_async_row<kPanels, sizeof(slot[0]), kBoxWidth * sizeof(Stored), true>(
-          &slot[0].chunk(first_key() + own, part), row.chunk(part), [&](int panel) { return panel * kBoxWidth < size; });
+          &slot[0].chunk(first_key() + own, part), row.chunk(part),
+          [&](int panel) { return panel * kBoxWidth < size; });
     }
   }
 

@@ -75,11 +75,11 @@ struct StreamSmem {
   using Slot = Shape::Panel[Shape::kKeyPanels];
   using TokenScales = FloatPair[sizeof(typename Shape::Stored) == 1 && !Shape::kLatent ? kStreamKeys : 1];
   /// The hardware keeps 1 KB for each block, and the work and the barriers take less than 512 bytes.
-  static constexpr int kSlots = smaller<int>(
-      ((kMaxSmemBytes + 1024) / Shape::kBlocksPerSm - 1024 - 512 -
-       Shape::kWarpgroups * (sizeof(StreamRows<Shape>) + sizeof(StreamSoftmaxSmem<Shape>))) /
-          (sizeof(Slot) + sizeof(TokenScales)),
-      14);
+  static constexpr int kSlots =
+      smaller<int>(((kMaxSmemBytes + 1024) / Shape::kBlocksPerSm - 1024 - 512 -
+                    Shape::kWarpgroups * (sizeof(StreamRows<Shape>) + sizeof(StreamSoftmaxSmem<Shape>))) /
+                       (sizeof(Slot) + sizeof(TokenScales)),
+                   14);
 
   static_assert(kSlots >= 2);
 

@@ -1,9 +1,9 @@
-// The online softmax of the streaming kernel (stream.h), whose scores are transposed: a Fragment's rows are keys
-// and its columns are query rows, so a row's scores are spread over all four warps.
+// The online softmax of the streaming kernel (stream.h), whose scores are transposed: a Fragment's rows are
+// keys and its columns are query rows, so a row's scores are spread over all four warps.
 //
-// To find each row's largest would cost a step more than its exponentials do. But the row max need only be near
-// it (`next_row_max`). So the warps vote on whether every row's still is, and look for the largest only if not.
-// Thread r keeps row r's max, in smem.
+// To find each row's largest would cost a step more than its exponentials do. But the row max need only be
+// near it (`next_row_max`). So the warps vote on whether every row's still is, and look for the largest only
+// if not. Thread r keeps row r's max, in smem.
 #pragma once
 
 #include "hopper/attention/stream_smem.h"
@@ -25,16 +25,17 @@ class TransposedSoftmax {
 
   /// For one thread of each row, before a barrier.
   template <class Problem>
-  static TENON_DEVICE void begin_row(Smem& smem, const Problem& problem, const Sequence& s, const PackedRow& row,
-                                     int index, float scale) {
+  static TENON_DEVICE void begin_row(Smem& smem, const Problem& problem, const Sequence& s,
+                                     const PackedRow& row, int index, float scale) {
     smem.pairs[index / 2].scale[index % 2] = scale;
     smem.pairs[index / 2].max[index % 2] = -INFINITY;
     smem.seen[index] = problem.seen_by(s, row.query);
-    if (!Shape::kLatent) smem.biases[index] = {s.position(row.query), problem.slope(s.index, row.head) * kLog2E};
+    if (!Shape::kLatent)
+      smem.biases[index] = {s.position(row.query), problem.slope(s.index, row.head) * kLog2E};
   }
 
-  /// Replaces the dot products of the keys from `key` by P. Returns whether the accumulators must be rescaled by
-  /// `factors`. Every warp has finished all that it did before when this returns.
+  /// Replaces the dot products of the keys from `key` by P. Returns whether the accumulators must be rescaled
+  /// by `factors`. Every warp has finished all that it did before when this returns.
   TENON_DEVICE bool step(const AttentionProblem& problem, Scores& scores, int key, bool masked) {
     float max[kFrags][2];
     TENON_UNROLL
@@ -63,12 +64,15 @@ class TransposedSoftmax {
   TENON_DEVICE void finish(FactorOf factor_of) {
     const Four sums = gather([&](int t, int j) { return sums_[t][j]; }, Sum{});
     if (thread() < kRows)
-      smem_.factors[thread()] = factor_of(thread(), own_max(), (sums.v[0] + sums.v[1]) + (sums.v[2] + sums.v[3]));
+      smem_.factors[thread()] =
+          factor_of(thread(), own_max(), (sums.v[0] + sums.v[1]) + (sums.v[2] + sums.v[3]));
     team_.sync();
   }
 
   /// Of the lane's two rows in fragment t
-  TENON_DEVICE FloatPair factors(int t) const { return *reinterpret_cast<const FloatPair*>(&smem_.factors[row(t, 0)]); }
+  TENON_DEVICE FloatPair factors(int t) const {
+    return *reinterpret_cast<const FloatPair*>(&smem_.factors[row(t, 0)]);
+  }
 
  private:
   static constexpr int kRows = 8 * kFrags;
@@ -84,7 +88,8 @@ class TransposedSoftmax {
   }
 
   TENON_DEVICE void bias_and_mask(const AttentionProblem& problem, Scores& scores, int first_key) const {
-    if (!Shape::kLatent && problem.soft_cap > 0) each_acc(scores, [&](float& z, int, int, int) { z = soft_capped(problem, z); });
+    if (!Shape::kLatent && problem.soft_cap > 0)
+      each_acc(scores, [&](float& z, int, int, int) { z = soft_capped(problem, z); });
     each_acc(scores, [&](float& z, int i, int t, int j) {
       const int key = first_key + 8 * i;
       if constexpr (!Shape::kLatent) {
@@ -122,12 +127,15 @@ class TransposedSoftmax {
   }
 
   TENON_DEVICE void move(const Scores& scores, float (&max)[kFrags][2]) {
-    const Four largest = gather([&](int t, int j) { return fmaxf(scores[t].v[0][j], scores[t].v[1][j]); }, Max{});
+    const Four largest =
+        gather([&](int t, int j) { return fmaxf(scores[t].v[0][j], scores[t].v[1][j]); }, Max{});
     if (team_.wave() * kWave < kRows) {
       const float before = thread() < kRows ? own_max() : 0;
-      // A sum of 2^20 at the highest row max so far stands in for the true one, which is spread over the lanes.
-      const float after = next_row_max<P>(before, fmaxf(fmaxf(largest.v[0], largest.v[1]), fmaxf(largest.v[2], largest.v[3])),
-                                          [&] { return fast_exp2(highest_ - before + 20); });
+      // A sum of 2^20 at the highest row max so far stands in for the true one, which is spread over the
+      // lanes.
+      const float after =
+          next_row_max<P>(before, fmaxf(fmaxf(largest.v[0], largest.v[1]), fmaxf(largest.v[2], largest.v[3])),
+                          [&] { return fast_exp2(highest_ - before + 20); });
       highest_ = fmaxf(highest_, after);
       if (thread() < kRows) {
         own_max() = after;

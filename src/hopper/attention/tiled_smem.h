@@ -26,7 +26,12 @@ struct TiledShape {
   static constexpr int kWarpgroups = kDimQk == 64 && kVariant == 0 ? 3 : kDimQk == 512 && kFp8 ? 1 : 2;
   static constexpr int kBlockM = 64 * kWarpgroups;
   /// The most keys that smem holds two stages of, and for fp8 a packed one too
-  static constexpr int kBlockN = kWarpgroups == 3 ? 96 : kVariant == 2 ? 176 : kDimQk <= 128 ? 128 : kDimQk == 192 ? (kFp8 ? 96 : 128) : kDimQk == 256 ? (kFp8 ? 64 : 80) : 32;
+  static constexpr int kBlockN = kWarpgroups == 3 ? 96
+                                 : kVariant == 2  ? 176
+                                 : kDimQk <= 128  ? 128
+                                 : kDimQk == 192  ? (kFp8 ? 96 : 128)
+                                 : kDimQk == 256  ? (kFp8 ? 64 : 80)
+                                                  : 32;
   /// They share what the block began with.
   static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : 224;
   static constexpr int kProducerRegisters = kDimV == 256 ? 40 : 56;
@@ -87,7 +92,8 @@ struct TiledSmem {
 
   TENON_DEVICE void init(const ops::Cache& kv) {
     q_pipeline.init(kConsumerWarps, kWave);
-    k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1), Shape::kFp8 ? kWideningWarps * kWave : 1);
+    k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1),
+                    Shape::kFp8 ? kWideningWarps * kWave : 1);
     v_pipeline.init(kConsumerWarps, Shape::kFp8 ? kWideningWarps * kWave : 1);
     packed_k_pipeline.init(kWideningWarps * kWave);
     packed_v_pipeline.init(kWideningWarps * kWave);

@@ -2,8 +2,8 @@
 //
 //   out = softmax(scale * q . row) row[:512]      with the options of ops::MlaProblem
 //
-// A slot holds 64 whole cache rows, and serves as both K and V. Q takes 72 KB, which leaves two slots of 16-bit rows
-// or four of fp8.
+// A slot holds 64 whole cache rows, and serves as both K and V. Q takes 72 KB, which leaves two slots of
+// 16-bit rows or four of fp8.
 #include "gpu/mla/operands.h"
 #include "hopper/attention/stream.h"
 
@@ -15,31 +15,40 @@ using Shape = StreamShape<Operand<Stored>, Stored, kMaxLatent + kMaxRope, kMaxLa
 using Params = StreamParams<MlaProblem>;
 
 template <class Stored>
-__global__ void __launch_bounds__(kStreamThreads<Shape<Stored>>, 1) mla_stream_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kStreamThreads<Shape<Stored>>, 1)
+    mla_stream_kernel(const __grid_constant__ Params params) {
   stream<Shape<Stored>>(params);
   if (wave_index() == 4) clear_unattended_lse(params.problem);
 }
 
 /// The type of the cache does not change them.
-Params params_of(const MlaProblem& problem, const ops::Launch& launch) { return {problem, launch, Shape<F16>{}}; }
+Params params_of(const MlaProblem& problem, const ops::Launch& launch) {
+  return {problem, launch, Shape<F16>{}};
+}
 
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
   const Params params = params_of(problem, launch);
   with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
     launch_kernel(mla_stream_kernel<Stored>,
-                  {params.schedule.teams, kStreamThreads<Shape<Stored>>, sizeof(StreamSmem<Shape<Stored>>)}, launch, params);
+                  {params.schedule.teams, kStreamThreads<Shape<Stored>>, sizeof(StreamSmem<Shape<Stored>>)},
+                  launch, params);
   });
 }
 
-std::size_t workspace(const MlaProblem& problem, const ops::Launch& launch) { return params_of(problem, launch).partials.bytes(); }
-int counters(const MlaProblem& problem, const ops::Launch& launch) { return params_of(problem, launch).partials.counters(); }
+std::size_t workspace(const MlaProblem& problem, const ops::Launch& launch) {
+  return params_of(problem, launch).partials.bytes();
+}
+int counters(const MlaProblem& problem, const ops::Launch& launch) {
+  return params_of(problem, launch).partials.counters();
+}
 
 ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
   return device.hopper ? regular_needs(problem, device) : "a Hopper GPU";
 }
 
 void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) { Params::derive<Shape<Stored>>(problem, device, config); });
+  with_cache_type(
+      problem, [&]<class Stored>(Stored /*tag*/) { Params::derive<Shape<Stored>>(problem, device, config); });
 }
 
 /// In passes of gpu.mla_stream over the same cache.

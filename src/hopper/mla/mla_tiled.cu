@@ -6,11 +6,11 @@
 // PV MN-major. That leaves no room for Q, so nearly all of its latent part stays in registers. After a
 // stage's QK, its P takes the place of its rope part.
 //
-// A block is a team of gpu/attention/split_kv.h, and its tile is 64 query rows (token, head). The QK warpgroup computes a stage's scores and runs the online softmax, while two
-// PV warpgroups work on the stage before, 256 output columns each. Those two are also the producers: they
-// refill the stage that they have finished, row by row with cp.async, so pages of any size cost the same.
-// 16-bit rows arrive on the stage's mbarrier as they land. An fp8 row lands packed, and is first widened to
-// fp16 where it lies.
+// A block is a team of gpu/attention/split_kv.h, and its tile is 64 query rows (token, head). The QK
+// warpgroup computes a stage's scores and runs the online softmax, while two PV warpgroups work on the stage
+// before, 256 output columns each. Those two are also the producers: they refill the stage that they have
+// finished, row by row with cp.async, so pages of any size cost the same. 16-bit rows arrive on the stage's
+// mbarrier as they land. An fp8 row lands packed, and is first widened to fp16 where it lies.
 #include "gpu/mla/operands.h"
 #include "hopper/attention/team.h"
 #include "hopper/common/box.h"
@@ -57,7 +57,13 @@ struct Smem {
 
 /// A split costs its stages' first fill and an epilogue. As measured on an H200.
 SplitKvShape shape_of(const MlaProblem& /*problem*/, const ops::DeviceInfo& /*device*/) {
-  return {.teams_per_sm = 1, .block_m = kBlockM, .block_n = kBlockN, .width = kMaxLatent, .overhead = 4, .join = 6, .alone = 1};
+  return {.teams_per_sm = 1,
+          .block_m = kBlockM,
+          .block_n = kBlockN,
+          .width = kMaxLatent,
+          .overhead = 4,
+          .join = 6,
+          .alone = 1};
 }
 using Params = MlaParams<shape_of>;
 
@@ -107,8 +113,9 @@ class QkWarpgroup {
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float factor = task.params.partials.finalize<T>(
-          problem, task.work, task.row_index(i), softmax.row_max[i], quad_sum(softmax.row_sum[i]), lane_quad() == 0);
+      const float factor =
+          task.params.partials.finalize<T>(problem, task.work, task.row_index(i), softmax.row_max[i],
+                                           quad_sum(softmax.row_sum[i]), lane_quad() == 0);
       if (lane_quad() == 0) smem.factors[task.row_index(i)] = factor * common_scale(problem.kv.v);
     }
     named_barrier_sync(kFactorsReady, kThreads);
@@ -154,8 +161,7 @@ class QkWarpgroup {
 
   TENON_DEVICE void load_q(const Task& task) {
     TENON_UNROLL
-    for (int i = 0; i < 2; ++i)
-      limits_[i] = task.params.problem.limit(task.work.sequence, task.row(i).query);
+    for (int i = 0; i < 2; ++i) limits_[i] = task.params.problem.limit(task.work.sequence, task.row(i).query);
     named_barrier_sync(kQReady, kThreads);
     auto& boxes = task.smem.stages[q_stage(state_)];
     TENON_UNROLL
@@ -219,7 +225,8 @@ class KvProducer {
         cp_async_row<kLatentBoxes + 1, sizeof(Box<kBlockN>), kBoxWidth * sizeof(Stored), false>(
             &task.smem.stages[copied_][0].chunk(row(i), part() * (8 / kLanes)),
             static_cast<const Stored*>(task.params.problem.kv.k.data) + offset +
-                part() * (kBoxWidth / kLanes), [](int /*box*/) { return true; });
+                part() * (kBoxWidth / kLanes),
+            [](int /*box*/) { return true; });
       }
       if (!kPacked) task.smem.kv_ready[copied_].cp_async_arrive();
       copied_.advance();
@@ -268,7 +275,8 @@ class PvWarpgroup {
     const int begin = uniform(task.work.keys.begin);
     const int end = uniform(task.end());
     Entries next = begin < end ? prologue(task, begin, end) : Entries{};
-    if (begin >= end) named_barrier_sync(kStageFree, kPvThreads);  // As in the prologue, all have left the last work.
+    if (begin >= end)
+      named_barrier_sync(kStageFree, kPvThreads);  // As in the prologue, all have left the last work.
     if (half == 0 && task.warp == 0) {
       Scheduler scheduler = smem.scheduler;
       const Work following = scheduler.next(task.params.problem, task.params.schedule);
@@ -320,8 +328,9 @@ class PvWarpgroup {
     TENON_UNROLL
     for (int i = 0; i <= kStages; ++i) entries[i] = producer_.look_up(task, begin + i * kBlockN, end);
     const int row = thread_index() / 4;
-    Query<kPacks + 2, 2> query(task.params.problem, task.work.sequence, task.work.row(task.params.problem, row), true,
-        [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
+    Query<kPacks + 2, 2> query(task.params.problem, task.work.sequence,
+                               task.work.row(task.params.problem, row), true,
+                               [](int pack) { return pack % kPacks * 32 + 8 * lane_quad(); });
     producer_.copy(task, entries[0], begin, end);
 
     Smem& smem = task.smem;
@@ -358,7 +367,8 @@ class PvWarpgroup {
           store(out + 8 * t, transpose_in_row(from_floats(problem.out_dtype, pairs)), row.live ? 8 : 0, true);
         }
       } else if (row.live) {
-        auto* const partial = reinterpret_cast<FloatPair*>(task.params.partials.partial_row(task.work, task.row_index(i)) + first_dim);
+        auto* const partial = reinterpret_cast<FloatPair*>(
+            task.params.partials.partial_row(task.work, task.row_index(i)) + first_dim);
         TENON_UNROLL
         for (int t = 0; t < kFrags; ++t) partial[4 * t + lane_quad()] = {acc[t].v[i][0], acc[t].v[i][1]};
       }
@@ -385,7 +395,8 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
         .prefetch_row<Stored>(problem, thread_index() % 4);
   };
   Scheduler scheduler;
-  const Work first = scheduler.start(problem, params.schedule, block_number(), params.schedule.teams, guess, [] { grid_dependency_wait(); });
+  const Work first = scheduler.start(problem, params.schedule, block_number(), params.schedule.teams, guess,
+                                     [] { grid_dependency_wait(); });
   if (thread_index() == 0 && scheduler.announcing() > 0) params.partials.announce(scheduler.announcing());
   if (warp == 0) post(smem, scheduler, first, 0);
   __syncthreads();
@@ -430,7 +441,7 @@ const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_tiled",
                                      .derive = Params::derive,
                                      .cost = cost,
                                      .workspace = workspace_of<Params>,
-.counters = counters_of<Params>,
+                                     .counters = counters_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

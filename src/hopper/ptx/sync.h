@@ -74,16 +74,19 @@ TENON_DEVICE void cp_async(Pack* target, const void* source, bool live = true) {
 /// kCount of them, so many bytes apart, of which number i is live(i). The offsets go into the instructions.
 template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce, class Live>
 TENON_DEVICE void cp_async_row(Pack* target, const void* source, Live live) {
-  if constexpr (kCount > 1) cp_async_row<kCount - 1, kTargetStep, kSourceStep, kReadOnce>(target, source, live);
-#define TENON_PLACES \
-  "r"(smem_address(target)), "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep), "r"(live(kCount - 1) ? 16 : 0)
+  if constexpr (kCount > 1)
+    cp_async_row<kCount - 1, kTargetStep, kSourceStep, kReadOnce>(target, source, live);
+#define TENON_PLACES                                                                                        \
+  "r"(smem_address(target)), "l"(source), "n"((kCount - 1) * kTargetStep), "n"((kCount - 1) * kSourceStep), \
+      "r"(live(kCount - 1) ? 16 : 0)
   if constexpr (kReadOnce) {
     asm volatile(
         "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0 + %2], [%1 + %3], 16, %4, %5;" ::TENON_PLACES,
         "l"(evict_first())
         : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16, %4;" ::TENON_PLACES : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0 + %2], [%1 + %3], 16, %4;" ::TENON_PLACES
+                 : "memory");
   }
 #undef TENON_PLACES
 }

@@ -1,11 +1,11 @@
 // What the entries of the GPU's attention kernels share.
 //
 // A streaming kernel is bound by memory, and takes sequences with few packed rows. A tiled one is bound by
-// arithmetic. One long sequence must not decide for the short ones beside it, so a mixed kernel launches both, and
-// on the device each takes the sequences that suit it.
+// arithmetic. One long sequence must not decide for the short ones beside it, so a mixed kernel launches
+// both, and on the device each takes the sequences that suit it.
 //
-// Only the device knows the lengths, so a cost is that of the tallest sequence allowed, for each of its keys. The
-// unit is one pass of the portable streaming kernel over them.
+// Only the device knows the lengths, so a cost is that of the tallest sequence allowed, for each of its keys.
+// The unit is one pass of the portable streaming kernel over them.
 #pragma once
 
 #include <utility>
@@ -18,13 +18,16 @@ namespace tenon::ops {
 /// Tiles of that many rows
 inline double passes(const AttentionProblem& p, int rows) { return ceil_div(p.max_queries * p.group, rows); }
 
-inline double portable_stream_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+inline double portable_stream_cost(const AttentionProblem& p, const DeviceInfo& /*device*/,
+                                   const Config& /*config*/) {
   return passes(p, 16);
 }
-inline double portable_tiled_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+inline double portable_tiled_cost(const AttentionProblem& p, const DeviceInfo& /*device*/,
+                                  const Config& /*config*/) {
   return 2.5 * passes(p, 128);
 }
-inline double portable_mixed_cost(const AttentionProblem& p, const DeviceInfo& /*device*/, const Config& /*config*/) {
+inline double portable_mixed_cost(const AttentionProblem& p, const DeviceInfo& /*device*/,
+                                  const Config& /*config*/) {
   return 2 * passes(p, 128);
 }
 
@@ -35,7 +38,8 @@ inline Need needs_rows(const AttentionProblem& p, int fp8_elements, bool out_too
     return size % elements == 0 && rows.aligned(size_of(type), elements);
   };
   const auto in_rows = [&](const CacheSide& side) {
-    return side.row_major() && aligned({side.data, side.block_stride, side.head_stride}, side.head_size, p.kv.dtype) &&
+    return side.row_major() &&
+           aligned({side.data, side.block_stride, side.head_stride}, side.head_size, p.kv.dtype) &&
            aligned({side.data, side.token_stride, 0}, side.head_size, p.kv.dtype);
   };
   return unless(aligned(p.q, p.kv.k.head_size, p.q_dtype) && in_rows(p.kv.k) && in_rows(p.kv.v) &&
@@ -46,7 +50,8 @@ inline Need needs_rows(const AttentionProblem& p, int fp8_elements, bool out_too
 
 /// Some sequences may have at most `rows` packed rows, and others more.
 inline Need needs_mix(const AttentionProblem& p, int rows) {
-  const int64_t shortest = larger<int64_t>(p.tokens - int64_t{p.batch - 1} * p.max_queries, larger(p.min_queries, 1));
+  const int64_t shortest =
+      larger<int64_t>(p.tokens - int64_t{p.batch - 1} * p.max_queries, larger(p.min_queries, 1));
   const int few = rows / p.group;
   return unless(p.cu_seqlens_q != nullptr && shortest <= few && few < p.max_queries,
                 "a batch that may hold both short and long queries");

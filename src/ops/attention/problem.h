@@ -47,7 +47,7 @@ struct AttentionProblem {
   const int* cu_seqlens_k = nullptr;
   const int* kv_lens = nullptr;
   bool paged = false;
-  bool clears_lse = false;  ///< For MLA: a row that is not attended gets an LSE of -inf.
+  bool clears_lse = false;               ///< For MLA: a row that is not attended gets an LSE of -inf.
   int min_queries = 0, max_queries = 0;  ///< A sequence outside these bounds is skipped.
   /// If not 0, another launch runs beside this one and takes the sequences within these bounds.
   int other_min_queries = 0, other_max_queries = 0;
@@ -75,7 +75,9 @@ struct AttentionProblem {
     }
     return s;
   }
-  TENON_INLINE bool takes(const Sequence& s) const { return s.queries >= min_queries && s.queries <= max_queries; }
+  TENON_INLINE bool takes(const Sequence& s) const {
+    return s.queries >= min_queries && s.queries <= max_queries;
+  }
   TENON_INLINE Sequence sequence(int b, bool or_other = false) const {
     Sequence s = queries_of(b, or_other);
     if (kv_lens != nullptr) {

@@ -35,7 +35,8 @@ Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int ra
   return call.input(name, tensor, kOptional).type({DType::I32}).rank(rank, rank).dense_rows();
 }
 
-void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, bool may_skip, AttentionProblem& p) {
+void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, bool may_skip,
+                 AttentionProblem& p) {
   require_at_least("max_query_len", max_query_len, 0);
   p.cu_seqlens_q = cu_seqlens_q.shape({p.batch + 1}).data<int>();
   if (cu_seqlens_q) {

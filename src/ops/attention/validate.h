@@ -16,7 +16,8 @@ Argument scale_of_fp8(Call& call, const char* name, const Tensor& scale, const A
 /// An optional int32 tensor with dense rows.
 Argument index_tensor(Call& call, const char* name, const Tensor& tensor, int rank);
 /// Deals the tokens of q to the problem's sequences. Unless `may_skip`, none is too long.
-void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, bool may_skip, AttentionProblem& p);
+void add_queries(const Argument& q, const Argument& cu_seqlens_q, int max_query_len, bool may_skip,
+                 AttentionProblem& p);
 /// Debug mode: reads a running sum, and reports an entry that falls or passes `limit`.
 std::vector<int64_t> read_running_sum(const Call& call, const Argument& sums, int64_t limit);
 

@@ -10,11 +10,9 @@ namespace tenon::ops {
 struct PackedNames {
   const char *codes, *scales, *zeros, *row_scales, *format, *group, *n, *k;
 };
-#define TENON_PACKED_NAMES(name)                                                                     \
-  {                                                                                                  \
-    name ".codes", name ".scales", name ".zeros", name ".row_scales", name ".format", name ".group", \
-        name ".n", name ".k"                                                                         \
-  }
+#define TENON_PACKED_NAMES(name)                                      \
+  {name ".codes",  name ".scales", name ".zeros", name ".row_scales", \
+   name ".format", name ".group",  name ".n",     name ".k"}
 
 /// For an x of type `dtype`. Without `experts` the tensors have no leading axis.
 PackedMatrices packed_matrices(Call& call, const PackedWeight& weight, const PackedNames& names, DType dtype,

@@ -9,7 +9,8 @@ inline constexpr int kMaxLatent = 512;
 inline constexpr int kMaxRope = 64;
 
 /// Attention with one KV head. `q`, kv.k and kv.v are the latent parts, and a row's rope part follows its
-/// latent one in the cache. `dtype` is the output's. `sequence`, `visible` and `seen_by` replace those of the base.
+/// latent one in the cache. `dtype` is the output's. `sequence`, `visible` and `seen_by` replace those of the
+/// base.
 struct MlaProblem : AttentionProblem {
   Rows q_rope;
   int rope_size = 0;

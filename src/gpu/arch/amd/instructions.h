@@ -74,8 +74,8 @@ TENON_DEVICE int count_arrival(int* counter, int term) {
   return __hip_atomic_fetch_add(counter, term, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
 TENON_DEVICE int count_round(int* counter, int period) {
-  return static_cast<int>(
-      __builtin_amdgcn_atomic_inc32(reinterpret_cast<unsigned*>(counter), period - 1, __ATOMIC_RELAXED, "agent"));
+  return static_cast<int>(__builtin_amdgcn_atomic_inc32(reinterpret_cast<unsigned*>(counter), period - 1,
+                                                        __ATOMIC_RELAXED, "agent"));
 }
 
 /// Names the address space, or a pointer that came from another lane gives a flat load, which every wait for
