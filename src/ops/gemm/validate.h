@@ -1,6 +1,8 @@
 // The validation of a packed weight, which linear layers share with experts.
 #pragma once
 
+#include <optional>
+
 #include "core/call.h"
 #include "ops/gemm/packed.h"
 
