@@ -22,7 +22,7 @@ inline Need unless(bool met, Need need) { return met ? nullptr : need; }
 inline constexpr double kUnfit = std::numeric_limits<double>::infinity();
 /// In a shipped configuration: any number of splits runs, and `derive` picks one unless it is pinned.
 inline constexpr int kAnySplits = -1;
-/// Likewise for `block_n`, among the widths that the cost admits.
+/// Likewise for a side of the tile, among the widths that the cost admits.
 inline constexpr int kAnyWidth = -1;
 inline constexpr std::array<Config, 1> kOneConfig{};
 

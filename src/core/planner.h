@@ -94,6 +94,7 @@ class Planner {
       if ((!pin.kernel.empty() && kernel.name != pin.kernel) || lacks(kernel, problem) != nullptr) continue;
       for (Config config : kernel.configs) {
         if (config.splits == kAnySplits && pin.config.splits > 0) config.splits = pin.config.splits;
+        if (config.block_m == kAnyWidth && pin.config.block_m > 0) config.block_m = pin.config.block_m;
         if (config.block_n == kAnyWidth && pin.config.block_n > 0) config.block_n = pin.config.block_n;
         if (kernel.derive != nullptr) kernel.derive(problem, device_, config);
         config = completed(config);

@@ -68,6 +68,7 @@ void open_module(const std::string& path, LoadedBackend& loaded) try {
                     [](const TableRow& row) { return std::pair(row.problem_type, row.name); });
   for (const TableRow& row : loaded.table) {
     for (Config config : row.configs) {
+      config.block_m = larger(config.block_m, 0);
       config.block_n = larger(config.block_n, 0);
       config.splits = larger(config.splits, 0);
       loaded.info.kernels.push_back({row.name, config});

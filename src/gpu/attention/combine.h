@@ -85,8 +85,8 @@ class Partials {
   Partials(const AttentionProblem& problem, const ops::Launch& launch, int slots, int rows, int width)
       : slots_(slots),
         rows_(smaller(rows, problem.max_queries * problem.group)),
-        width_(smaller(width, ceil_div(problem.kv.v.head_size, 16) * 16)),
-        strips_(width_ / 16),
+        width_(smaller(width, ceil_div(problem.kv.v.head_size, 32) * 32)),
+        eights_(width_ / 8),
         o_accum_(static_cast<float*>(launch.workspace)),
         counters_(launch.counters.data()) {}
 
@@ -158,14 +158,14 @@ class Partials {
     if (helpers == 0) return;
     const bool leads = wave == 0 && lane() == 0;
     const int left = leads && helpers > 1 ? atomicAdd(counter, kField * kField) : 0;
-    combine(problem, uniform(work), wave * helpers + share % kField, Team::kWaves * helpers);
+    combine<Team::kWaves>(problem, uniform(work), wave * helpers + share % kField, Team::kWaves * helpers);
     stamp(8);  // KNOB
     if (leads && left / (kField * kField) == helpers - 1) *counter = 0;
   }
 
  private:
   static constexpr int kField = kMaxSplits + 1;
-  static constexpr int kInFlight = 5;  ///< So a wave takes 160 splits at once: one from each SM of an H100
+  static constexpr int kInFlight = 8;  ///< A lane's loads, of eight elements each
 
   TENON_DEVICE float* o(int slot, int row) const { return o_accum_ + (slot * rows_ + row) * width_; }
   TENON_DEVICE float* lse(int slot, int row) const { return o(slots_, 0) + (slot * rows_ + row); }
@@ -180,47 +180,63 @@ class Partials {
     return larger(now / kField % kField, 1) * kField + before / kField;
   }
 
-  /// For wave `wave` of `waves`. A strip is eight elements from each half of a row; neighbouring lanes share its splits.
+  /// For wave `wave` of `waves`. The time is that of one lane's instructions, so the work is cut to give a
+  /// lane one turn if all teams help. The cut does not depend on how many do.
+  template <int kTeamWaves>
   TENON_DEVICE void combine(const AttentionProblem& problem, const Work& work, int wave, int waves) const {
-    using Acc = Merged<2, true>;
-    const Split& split = work.split;
+    const int splits = work.split.count;
+    const int lanes = splits * kTeamWaves * kWave;
+    const int eights = smaller(rows_, work.rows_left(problem)) * eights_.value;
+    if (splits <= 4 && eights > lanes) return combine_strips<4>(problem, work, eights / 4, 0, wave, waves);
     int shift = 0;
-    while (kInFlight << shift < split.count && 1 << shift < 32) ++shift;
+    while (kInFlight << shift < splits && 1 << shift < 32 && 2 * eights << shift <= lanes) ++shift;
+    combine_strips<1>(problem, work, eights, shift, wave, waves);
+  }
+
+  /// A strip is eight elements from each of kParts parts of a row. 2^shift neighbouring lanes share its splits.
+  template <int kParts>
+  TENON_DEVICE void combine_strips(const AttentionProblem& problem, const Work& work, int strips, int shift, int wave, int waves) const {
+    using Acc = Merged<kParts, true>;
+    const Split& split = work.split;
     const int sharers = 1 << shift;
     const int member = lane() & (sharers - 1);
-    const int strips = smaller(rows_, work.rows_left(problem)) * strips_.value;
     TENON_NO_UNROLL
     for (int first = wave * kWave >> shift; first < strips; first += waves * kWave >> shift) {
       const int strip = first + (lane() >> shift);
-      const int index = strips_.divide(smaller(strip, strips - 1));
-      const int d = 8 * (smaller(strip, strips - 1) - index * strips_.value);
+      const int index = eights_.divide(kParts * smaller(strip, strips - 1));
+      const int d = 8 * (smaller(strip, strips - 1) - index * (eights_.value / kParts));
       Acc acc = Acc::empty();
       TENON_NO_UNROLL
-      for (int from = 0; from < split.count; from += kInFlight * sharers) {
-        acc.add<kInFlight>([&](int i) {
+      for (int from = 0; from < split.count; from += kInFlight / kParts * sharers) {
+        acc.template add<kInFlight / kParts>([&](int i) {
           Acc part = Acc::empty();
           if (const int own = from + i * sharers + member; own < split.count) {
-            const auto* const words = reinterpret_cast<const Raw<float>*>(o(split.slot(own), index) + d);
-            part = {{to_floats<float>(words[0]), to_floats<float>(words[strips_.value])}, *lse(split.slot(own), index), 1};
+            const float* const source = o(split.slot(own), index) + d;
+            TENON_UNROLL
+            for (int p = 0; p < kParts; ++p)
+              part.values[p] = to_floats<float>(*reinterpret_cast<const Raw<float>*>(source + p * (width_ / kParts)));
+            part.max = *lse(split.slot(own), index);
+            part.sum = 1;
           }
           return part;
         });
       }
-      if (sharers > 1) acc.add_lanes(sharers);
+      if (kParts == 1 && sharers > 1) acc.add_lanes(sharers);
       if (member > 0 || strip >= strips) continue;
       const PackedRow row = work.row(problem, index);
       const int dim = work.first_dim + d;
       const float factor = finalize_row(problem, row.token, row.head, acc.max, acc.sum, dim == 0);
       TENON_NO_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        write_elements<8>(problem, row, dim + half * width_ / 2, scaled(acc.values[0], factor));
-        acc.values[0] = acc.values[1];
+      for (int p = 0; p < kParts; ++p) {
+        write_elements<8>(problem, row, dim + p * (width_ / kParts), scaled(acc.values[0], factor));
+        TENON_UNROLL
+        for (int next = 1; next < kParts; ++next) acc.values[next - 1] = acc.values[next];
       }
     }
   }
 
   int slots_, rows_, width_;
-  ops::Divisor strips_;
+  ops::Divisor eights_;  ///< In a row
   float* o_accum_;  ///< [slots, rows, width], and then the base-2 LSEs [slots, rows]
   int* counters_;   ///< The teams that have started, and then one for each slot
 };

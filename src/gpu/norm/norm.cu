@@ -90,7 +90,7 @@ void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
   with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
     with_value<0, 1, 2, 4>(kept_packs(launch.config), [&]<int kPacks> {
       const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
-      auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks == 1> : norm_kernel<T, kPacks, false>;
+      auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks != 0> : norm_kernel<T, kPacks, false>;
       launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
                     is_aligned(problem), 4 * launch.device->sms);
     });
@@ -101,7 +101,10 @@ double cost(const NormProblem& problem, const ops::DeviceInfo& device, const Con
   const int packs = kept_packs(config);
   if (packs > 0 && (problem.width > 8 * packs * max_threads(packs) || !is_aligned(problem)))
     return ops::kUnfit;
-  return row_cost(packs, problem.rows <= 2 * device.sms);
+  const bool few_rows = problem.rows <= 2 * device.sms;
+  // With many rows, blocks of over 256 threads are slower: by 4% at a width of 7,168 on an H200.
+  const bool large_blocks = !few_rows && packs > 0 && packs < 4 && problem.width > 8 * packs * 256;
+  return row_cost(packs, few_rows) + (large_blocks ? 3 : 0);
 }
 
 constexpr Config kConfigs[] = {keeping(1), keeping(2), keeping(4), keeping(0)};

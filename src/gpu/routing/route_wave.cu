@@ -19,6 +19,7 @@ constexpr int kMostSlots = 16;
 
 struct Schedule {
   int group_lanes;  ///< A power of two, if groups are dropped
+  int pick_lanes;   ///< The power of two that holds the picks
   bool logits_aligned, bias_aligned;
 };
 
@@ -88,8 +89,8 @@ class WaveRouter {
     const bool picked = j < problem_.top_k;
     const float own = logit(id);
     float weight = picked ? score(own) : 0;
-    float total = problem_.renormalize ? group_sum(weight) : 1;
-    if (total < ops::kFaintScores) {
+    float total = problem_.renormalize ? group_sum(weight, schedule_.pick_lanes) : 1;
+    if (any_lane(picked && total < ops::kFaintScores)) {
       const float max = group_max(picked ? own : -INFINITY);
       weight = picked ? ops::faint_score(own, max) : 0;
       total = group_sum(weight);
@@ -167,7 +168,7 @@ int group_lanes(const RouteProblem& problem) { return problem.experts / problem.
 
 void launch_route(const RouteProblem& problem, const ops::Launch& launch) {
   const bool whole = problem.experts % 8 == 0;
-  const Schedule schedule{group_lanes(problem), whole && problem.logits.aligned(size_of(problem.dtype)),
+  const Schedule schedule{group_lanes(problem), static_cast<int>(std::bit_ceil<unsigned>(problem.top_k)), whole && problem.logits.aligned(size_of(problem.dtype)),
                           whole && ops::is_aligned(problem.bias, 16)};
   with_value<4, 8, kMostSlots>(slots(problem), [&]<int kSlots> {
     launch_kernel(route_wave_kernel<kSlots>, {ceil_div(problem.tokens, kWaves), kWaves * kWave}, launch,

@@ -11,9 +11,6 @@
 // load them (tiled_producer.h). The consumers play ping-pong at the tensor cores: in its turn, a warpgroup issues QK of
 // the next KV tile and PV of the last, then runs the online softmax under the others' wgmmas. The next KV tile may
 // belong to the next work, so the tensor cores do not idle between those.
-#ifndef TENON_WAVE_MODEL  // KNOB
-#undef VARIANTS  // KNOB
-#endif  // KNOB
 #include <numeric>
 
 #include "hopper/attention/stream_smem.h"
@@ -62,8 +59,9 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-#ifdef VARIANTS  // KNOB
+#ifdef __CUDACC__  // KNOB
     if constexpr (!std::is_same_v<T, F16>) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 64) return atoi(k) == 1 ? body(TiledShape<T, Stored, 64, 64, 1>{}) : body(TiledShape<T, Stored, 64, 64, 2>{});  // KNOB
+    if constexpr (!std::is_same_v<T, F16> && sizeof(Stored) == 1) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 128) return atoi(k) == 1 ? body(TiledShape<T, Stored, 128, 128, 1>{}) : body(TiledShape<T, Stored, 128, 128, 2>{});  // KNOB
 #endif  // KNOB
     with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(TiledShape<T, Stored, kDimQk, kDimV>{}); });
   });
@@ -81,6 +79,7 @@ TiledParams params_of(const AttentionProblem& problem, const ops::Launch& launch
                       .dies = 1,
                       .overhead = 0.75F * step,  // As measured on an H200
                       .join = 2 * step};
+  if (const char* k = getenv("KW")) schedule.dies = 1, const_cast<AttentionProblem&>(problem).clears_lse = atoi(k);  // KNOB
   if (const char* k = getenv("KTO")) schedule.overhead = atof(k) * step;  // KNOB
   if (const char* k = getenv("KTJ")) schedule.join = atof(k) * step;  // KNOB
   const Partials partials(problem, launch, config.block_m / 64 * schedule.slots(*launch.device), 64, kWidth);

@@ -38,17 +38,19 @@ struct SmShare {
     }
     const auto heads = static_cast<float>(problem.kv.heads);
     const auto width = static_cast<float>(problem.kv.k.head_size + problem.kv.v.head_size);
-    const float key_bytes = ops::is_fp8(problem.kv.dtype) ? width : 2 * width;
+    const bool fp8 = ops::is_fp8(problem.kv.dtype);
+    const float key_bytes = fp8 ? width : 2 * width;
     keys = group_sum(keys) * heads;
     // Microseconds: of one SM, of one SM, and of the whole GPU
-    const float tiled = group_sum(pairs) * heads * (width + 64) * (1 / kPairRate);
-    const float streamed = keys * fmaxf(key_bytes * fast_reciprocal(sm_rate), kKeyTime);
+    const float tiled = group_sum(pairs) * heads * (width + 64) * ((fp8 ? kWidening : 1) / kPairRate);
+    const float streamed = keys * fmaxf(key_bytes * fast_reciprocal(sm_rate) + (fp8 ? 0.004F : 0), kKeyTime);
     const float memory = keys * key_bytes * fast_reciprocal(memory_rate);
 
     const float each = fast_reciprocal(static_cast<float>(sms));
     const float together = fmaxf(memory, (tiled + streamed) * each);
     const float in_turn = tiled * each + fmaxf(memory, streamed * each);
-    const auto wanted = static_cast<int>(ceilf(tiled * fast_reciprocal(together)));
+    // Where memory is the bound, both kernels get the same share of SMs to spare.
+    const auto wanted = static_cast<int>(ceilf(tiled * fast_reciprocal((tiled + streamed) * each)));
     return together < 0.95F * in_turn && wanted < sms ? wanted : 0;
   }
 
@@ -56,7 +58,8 @@ struct SmShare {
   // As measured on an H200
   static constexpr int kOverheadKeys = 192;   ///< To begin and end a tile takes as long as so many keys.
   static constexpr float kPairRate = 3e6F;    ///< (Row, key) pairs times (D + Dv + 64), in a microsecond
-  static constexpr float kKeyTime = 0.0035F;  ///< The least microseconds that an SM takes to stream a key
+  static constexpr float kWidening = 1.25F;   ///< How many times as long those take on an fp8 cache
+  static constexpr float kKeyTime = 0.006F;  ///< The least microseconds that an SM takes to stream a key
 };
 
 }  // namespace tenon::hopper

@@ -3,7 +3,7 @@
 //   S^T = K Q^T;  P = softmax(scale * S);  O^T = V^T P^T      with the options of the problem
 //
 // The products are transposed, so that a step's 64 keys take wgmma's fixed M and the packed query rows its N. Each
-// sequence gets the narrow N of 16 or the widest that the registers hold, and pays for no more. A 16-bit cache is
+// sequence gets an N of 16, 32 or 64, and pays for no more. A 16-bit cache is
 // multiplied where it lies in smem. fp8 stays packed there, and widens on its way to wgmma's registers.
 //
 // Smem is mostly a ring of slots for K and V (stream_smem.h), which a producer warpgroup keeps full, across the ends
@@ -32,11 +32,12 @@ struct StreamParams {
         partials(whole, launch, Shape::kWarpgroups * schedule.slots(), Shape::kTallRows, schedule.shape.width),
         share(*launch.device) {}
 
-  /// The costs are as measured on an H200.
+  /// As measured on an H200. A team is quicker alone only if it is bound by memory and shares its SM.
   template <class Shape>
   static SplitKvShape shape_of() {
     return {.teams_per_sm = Shape::kBlocksPerSm, .block_m = Shape::kBlockM, .block_n = kStreamKeys,
-            .width = Shape::kValuePanels * kBoxWidth, .overhead = 1, .join = 2, .alone = 0.65F};
+            .width = Shape::kValuePanels * kBoxWidth, .overhead = Shape::kLatent ? 3 : 2, .join = 2,
+ .alone = Shape::kBlocksPerSm == 2 && sizeof(typename Shape::Stored) == 2 ? 0.7F : 0.9F};
   }
 
   template <class Shape>
@@ -112,6 +113,15 @@ TENON_DEVICE void produce(const StreamParams<Problem>& params, StreamSmem<Shape>
   cp_async_wait_all();
 }
 
+/// Calls body<kRows>() with the narrowest wgmma that holds `rows`: 16, 32 or 64, and at most kMost.
+template <int kMost, int kRows = 16, class Body>
+TENON_DEVICE void with_height(int rows, Body body) {
+  if constexpr (kRows < kMost) {
+    if (rows > kRows) return with_height<kMost, 2 * kRows>(rows, body);
+  }
+  body.template operator()<kRows>();
+}
+
 template <class Shape, class Problem>
 TENON_DEVICE void consume(const StreamParams<Problem>& params, StreamSmem<Shape>& smem, int warpgroup) {
   const Problem& problem = params.problem;
@@ -122,10 +132,10 @@ TENON_DEVICE void consume(const StreamParams<Problem>& params, StreamSmem<Shape>
     const int rows = uniform(own().rows_left(problem));
     if (Shape::kWarpgroups > 1 && rows <= 0) {
       pass_over(problem, own(), smem, state);
-    } else if (Shape::kTallRows == kShortRows || rows <= kShortRows) {
-      StreamConsumer<Shape, kShortRows>(smem, warpgroup, team).run(problem, params.partials, own, state);
     } else {
-      StreamConsumer<Shape, Shape::kTallRows>(smem, warpgroup, team).run(problem, params.partials, own, state);
+      with_height<Shape::kTallRows>(rows, [&]<int kRows>() __attribute__((always_inline)) {
+        StreamConsumer<Shape, kRows>(smem, warpgroup, team).run(problem, params.partials, own, state);
+      });
     }
     if (rows > 0 && !own().split.whole())
       params.partials.join(problem, own(), team, smem.wait_work(count + 1).sequence.queries == 0);

@@ -97,10 +97,8 @@ class StreamConsumer {
       for (int t = 0; t < kFrags; ++t) scale_rows(t, {unit_rescale, unit_rescale});
     }
     TENON_UNROLL
-    for (int t = 0; t < kFrags; t += 2) {
-      stmatrix_transposed(&own_.p.chunk(8 * t + lane() / 16 * 8 + lane() % 8, 2 * team_.wave() + lane() / 8 % 2),
-                          pack_fragments<Pv>(scores[t], scores[t + 1]));
-    }
+    for (int t = 0; t < kFrags; t += 2)
+      stmatrix_16x16_transposed(own_.p, team_.wave(), pack_fragments<Pv>(scores[t], scores[t + 1]), 8 * t);
     if (!Shape::kLatent) smem_.pipeline.wait(state);
     fence_proxy_async();
     team_.sync();
@@ -208,7 +206,6 @@ class StreamConsumer {
   /// The results are transposed through Q's place, which holds half of the tallest tile.
   TENON_DEVICE void epilogue(const AttentionProblem& problem, const Partials& partials, const Work& work) {
     constexpr int kAtOnce = smaller(kRows, Shape::kTallRows / 2);
-    constexpr int kFours = 16 * Shape::kValuePanels;
     const float unit = value_unit_.of(problem.kv.v);
     softmax_.finish([&](int row, float max, float sum) { return unit * partials.finalize<Pv>(problem, work, row, max, sum, true); });
     TENON_UNROLL
@@ -228,11 +225,24 @@ class StreamConsumer {
         }
       }
       team_.sync();
-      TENON_NO_UNROLL
-      for (int n = thread(); n < live_rows * kFours; n += kWarpgroup) {
-        const int row = n / kFours;
-        partials.write<Shape::kLatent>(problem, work, first + row, n % kFours * 4, own_.results[row][n % kFours ^ (row & 6)]);
-      }
+      write_rows(problem, partials, work, first, live_rows);
+    }
+  }
+
+  /// From Q's place. A split's rows are plain copies, whose loads can be in flight together.
+  TENON_DEVICE void write_rows(const AttentionProblem& problem, const Partials& partials, const Work& work, int first, int rows) const {
+    constexpr int kFours = 16 * Shape::kValuePanels;  // In a row
+    constexpr int kRowsAtOnce = kWarpgroup / kFours;
+    const int column = thread() % kFours;
+    const auto result = [&](int row) { return own_.results[row][column ^ (row & 6)]; };
+    if (work.split.whole()) {
+      TENON_UNROLL_BY(Shape::kLatent ? 4 : 1)
+      for (int row = thread() / kFours; row < rows; row += kRowsAtOnce)
+        partials.write<Shape::kLatent>(problem, work, first + row, 4 * column, result(row));
+    } else if (Shape::kLatent || 4 * column < problem.kv.v.head_size) {
+      TENON_UNROLL_BY(4)
+      for (int row = thread() / kFours; row < rows; row += kRowsAtOnce)
+        reinterpret_cast<Four*>(partials.partial_row(work, first + row))[column] = result(row);
     }
   }
 

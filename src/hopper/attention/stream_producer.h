@@ -55,7 +55,7 @@ class StreamProducer {
     }
   }
 
-  /// For one warp: brings the first step to L2. The lengths and the table may yet change.
+  /// For one warp: brings the first step and queries to L2. The lengths and the table may yet change.
   template <class Problem>
   static TENON_DEVICE void prefetch_first(const Problem& problem, const Work& work) {
     const StreamKeys keys(problem, work);
@@ -72,6 +72,10 @@ class StreamProducer {
           prefetch(Rows(problem.kv.v, work.kv_head).at(place) + d);
       }
     }
+    const PackedRow row = work.row(problem, lane());
+    const int bytes = ops::is_fp8(problem.q_dtype) ? 1 : 2;
+    const char* const query = static_cast<const char*>(problem.q.data) + problem.q.offset(row.token, row.head) * bytes;
+    for (int offset = 0; row.live && offset < problem.kv.k.head_size * bytes; offset += 128) prefetch(query + offset);
   }
 
  private:

@@ -9,7 +9,6 @@
 namespace tenon::hopper {
 
 inline constexpr int kStreamKeys = 64;  ///< In a step: wgmma's M
-inline constexpr int kShortRows = 16;
 
 /// 64 fp8 elements of each key of a step. Only ldmatrix reads it, and eight rows of a chunk fill the banks.
 struct Fp8Panel {

@@ -240,6 +240,7 @@ TENON_DEVICE void widen_tiles(const AttentionProblem& problem, TiledSmem<Shape>&
     const KeyRange live = posted.live;
     Mbarrier& v_full = smem.v_pipeline.acquire(count);
     smem.packed_v_pipeline.wait(count);
+    if (!problem.clears_lse)  // KNOB
     widen_tile<typename Shape::Pv>(smem.v.packed[count], smem.v.tiles[count], third,
                                    [&](int row) { return key + row >= live.begin && key + row < live.end; });
     smem.packed_v_pipeline.release_lanes(count);

@@ -27,7 +27,8 @@ struct TiledShape {
   static constexpr int kBlockM = 64 * kWarpgroups;
   /// The most keys that smem holds two stages of, and for fp8 a packed one too
   static constexpr int kBlockN = kWarpgroups == 3 ? 96
-                                 : kVariant == 2  ? 176
+                                 : kDimQk == 64 && kVariant == 2  ? 176
+                                 : kDimQk == 128 && kVariant == 1  ? 96
                                  : kDimQk <= 128  ? 128
                                  : kDimQk == 192  ? (kFp8 ? 96 : 128)
                                  : kDimQk == 256  ? (kFp8 ? 64 : 80)
@@ -35,8 +36,8 @@ struct TiledShape {
   /// They share what the block began with.
   static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : 224;
   static constexpr int kProducerRegisters = kDimV == 256 ? 40 : 56;
-  static constexpr int kQueryStages = kDimQk <= 128 ? 2 : 1;
-  static constexpr int kPackedStages = kDimQk == 64 ? 2 : 1;
+  static constexpr int kQueryStages = kDimQk <= 128 && !(kDimQk == 128 && kVariant == 2) ? 2 : 1;
+  static constexpr int kPackedStages = kDimQk == 64 || kVariant > 0 ? 2 : 1;
 };
 
 struct TiledParams {

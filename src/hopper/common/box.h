@@ -51,6 +51,12 @@ TENON_DEVICE void stmatrix_16x16(Box<kRows>& box, int step, const Pack& packed, 
   stmatrix(&box.chunk(first_row + lane() % 16, 2 * step + lane() / 16), packed);
 }
 
+/// The same, but the results' columns become rows.
+template <int kRows>
+TENON_DEVICE void stmatrix_16x16_transposed(Box<kRows>& box, int step, const Pack& packed, int first_row = 0) {
+  stmatrix_transposed(&box.chunk(first_row + lane() / 16 * 8 + lane() % 8, 2 * step + lane() / 8 % 2), packed);
+}
+
 /// Lane i of a row gets word i of each of the row's four lanes.
 TENON_DEVICE Pack transpose_in_row(Pack pack) {
   TENON_UNROLL

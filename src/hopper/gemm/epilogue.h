@@ -15,9 +15,13 @@ struct OutputMaps {
   ops::Divisor width;
   bool aligned, usable;
 
+  static bool is_aligned(const ops::LinearProblem& problem) {
+    return problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2);
+  }
+
   OutputMaps(const ops::LinearProblem& problem, int block_n, bool wanted)
       : width(block_n),
-        aligned(problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2)),
+        aligned(is_aligned(problem)),
         usable(wanted && aligned) {
     if (!usable) return;
     whole = matrix_map(problem.out, problem.m, problem.n, 16);
@@ -29,6 +33,12 @@ struct OutputMaps {
   }
 };
 
+template <class Out, int kFrags>
+TENON_DEVICE void pack_results(Pack (&packed)[kFrags / 2], const Fragment (&results)[kFrags]) {
+  TENON_UNROLL
+  for (int t = 0; t < kFrags; t += 2) packed[t / 2] = pack_fragments<Out>(results[t], results[t + 1]);
+}
+
 /// Stores up to kFrags of results, and does not wait for TMA's stores. All SMs finish their tiles at once, so
 /// smem is slow to drain. If kDefers, a warp has only two boxes: it keeps the columns past them in registers,
 /// and defers their stores to the next tile's mainloop.
@@ -38,6 +48,7 @@ class Epilogue {
   /// Of one warp, for tiles of that width.
   static constexpr int boxes(int width) { return kDefers ? 2 : larger(ceil_div(width, kBoxWidth), 2); }
 
+  /// `boxes` are the warp's.
   TENON_DEVICE Epilogue(const ops::LinearProblem& problem, const OutputMaps& maps, Box<16>* boxes)
       : problem_(problem), maps_(maps), boxes_(boxes) {}
 
@@ -46,7 +57,7 @@ class Epilogue {
     first_n_ = first_n;
     columns_ = smaller(width, problem_.n - first_n);
     // On every path, or the last tile's results would hold registers until here.
-    problem_.out_dtype == DType::BF16 ? pack<Bf16>(results) : pack<F16>(results);
+    problem_.out_dtype == DType::BF16 ? pack_results<Bf16>(packed_, results) : pack_results<F16>(packed_, results);
     if (maps_.usable) {
       store_by_tma<0, kAtOnce>();
       deferred_ = columns_ > kAtOnce * kBoxWidth;
@@ -75,12 +86,6 @@ class Epilogue {
  private:
   static constexpr int kBoxes = kFrags / 8;
   static constexpr int kAtOnce = kDefers ? 2 : kBoxes;
-
-  template <class Out>
-  TENON_DEVICE void pack(const Fragment (&results)[kFrags]) {
-    TENON_UNROLL
-    for (int t = 0; t < kFrags; t += 2) packed_[t / 2] = pack_fragments<Out>(results[t], results[t + 1]);
-  }
 
   TENON_DEVICE void stage(int box, Box<16>& target) const {
     TENON_UNROLL

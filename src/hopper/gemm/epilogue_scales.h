@@ -43,6 +43,18 @@ struct EpilogueScales {
       });
     }
   }
+
+  /// The same where the accumulators' rows are those of the weight.
+  TENON_DEVICE void apply_transposed(Fragment (&acc)[kBlockM / 8], int warp, int width) const {
+    const Column<T> own[2] = {columns[16 * warp + lane_row()], columns[16 * warp + 8 + lane_row()]};
+    TENON_UNROLL
+    for (int first = 0; first < kBlockM; first += 64) {
+      if (first >= width) break;
+      each_acc(reinterpret_cast<Fragment(&)[8]>(acc[first / 8]), [&](float& sum, int i, int t, int j) {
+        sum = own[i].result(sum, sizeof(T) == 1 ? rows[first + 8 * t + 2 * lane_quad() + j] : 1);
+      });
+    }
+  }
 };
 
 }  // namespace tenon::hopper

@@ -3,23 +3,22 @@
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]
 //
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem. Both are K-major, and the weight
-// is plain or shuffled (loaders.h). x is wgmma's operand A, and the weight is B.
+// is plain or shuffled (loaders.h).
 //
 // A tile is 64 rows of x (linear_stream) or 128 (linear_tiled), by any multiple of 16 rows of the weight: the
-// width that wastes least of the last round of tiles over the SMs (wave quantisation). scheduler.h deals them
-// out.
+// width that wastes least of the last round of tiles over the SMs (wave quantisation). linear_transposed swaps
+// the operands, so that the free width fits an M that is far from a multiple of 128. linear_plan.h chooses
+// the tile, and scheduler.h deals them out.
 //
-// The kernel is warp-specialised. One producer warp loads the operands by TMA and one the scales, and each
-// consumer warpgroup takes 64 rows (mainloop.h). Every consumer warp runs its own epilogue, and starts the
-// next tile. Smem holds the barriers, the stages, the epilogue's boxes, any split-K partial sums and the
+// The kernel is warp-specialised. A producer warp loads each operand by TMA and a third the scales, and each
+// consumer warpgroup takes 64 rows of operand A (mainloop.h). The consumers run their own epilogues, and start
+// the next tile. Smem holds the barriers, the stages, the epilogue's boxes, any split-K partial sums and the
 // block scales.
 #include "gpu/gemm/realign.h"
-#include "hopper/gemm/epilogue.h"
 #include "hopper/gemm/epilogue_scales.h"
+#include "hopper/gemm/epilogue_transposed.h"
+#include "hopper/gemm/linear_plan.h"
 #include "hopper/gemm/loaders.h"
-#include "hopper/gemm/scheduler.h"
-#include "hopper/gemm/split_k.h"
-#include "ops/gemm/plan.h"
 
 namespace tenon::hopper {
 namespace {
@@ -29,22 +28,24 @@ using ops::LinearProblem;
 constexpr int kMaxStages = 16;
 
 /// What a kernel fixes. Its configurations choose the rest at run time.
-template <class Type, int kRows>
+template <class Type, int kRows, bool kWeightIsA = false>
 struct Shape {
   using T = Type;
+  static constexpr bool kTransposed = kWeightIsA;
   static constexpr int kBlockM = kRows;
   static constexpr int kConsumerWarps = kRows / 16;
   static constexpr int kLeastWidth = kRows == 64 ? 16 : 48;
   static constexpr int kMostWidth = 2 * kRows;
   static constexpr int kRegisters = kRows == 64 ? 255 : 232;
   /// setmaxnreg takes a whole warpgroup of producers.
-  static constexpr int kThreads = kRows == 64 ? kWarpgroup + 2 * kWave : 3 * kWarpgroup;
+  static constexpr int kThreads = kRows == 64 ? kWarpgroup + 3 * kWave : 3 * kWarpgroup;
   /// fp8 promotion leaves no registers in which to defer stores.
-  using Output = Epilogue<kMostWidth / 8, !kPromotes<T>>;
+  using Output = std::conditional_t<kTransposed, TransposedEpilogue<kMostWidth / 8, !kPromotes<T>>,
+                                    Epilogue<kMostWidth / 8, !kPromotes<T>>>;
 
   /// The start of smem.
   struct alignas(1024) Smem {
-    EpilogueScales<T, kBlockM, kMostWidth> scales;
+    EpilogueScales<T, kTransposed ? kMostWidth : kBlockM, kTransposed ? kBlockM : kMostWidth> scales;
     Pipeline<kMaxStages> pipeline;
     Pipeline<1> scale_pipeline;
     Mbarrier partials_arrived[kConsumerWarps];
@@ -56,25 +57,30 @@ struct Shape {
   };
 };
 
+SplitK split_k_of(const Product& product) {
+  return {product.config.block_n, product.config.splits, product.transposed ? 2 : 1};
+}
+
 /// The rest of smem, in bytes from its start. A stage holds only the rows that x has; wgmma then reads on
 /// into what follows, for rows that are not stored.
 struct Layout {
   int stages, stage_bytes, boxes;
-  int x, weight, out, partials, block_scales, bytes;
+  int a, b, out, partials, block_scales, bytes;
 
   template <class S>
-  static Layout of(const LinearProblem& problem, const Config& config) {
+  static Layout of(const LinearProblem& problem, const Product& product) {
+    const Config& config = product.config;
     Layout layout{};
-    layout.x = sizeof(typename S::Smem);
-    layout.weight = layout.x + 128 * smaller(ceil_div(problem.m, 8) * 8, S::kBlockM);
-    layout.stage_bytes = layout.weight - layout.x + 128 * config.block_n;
+    layout.a = sizeof(typename S::Smem);
+    layout.b = layout.a + 128 * (S::kTransposed ? S::kBlockM : smaller(ceil_div(problem.m, 8) * 8, S::kBlockM));
+    layout.stage_bytes = layout.b - layout.a + 128 * config.block_n;
     layout.boxes = S::Output::boxes(config.block_n);
     const int out_bytes = S::kConsumerWarps * layout.boxes * sizeof(Box<16>);
-    const int partial_bytes = S::kConsumerWarps * SplitK(config.block_n, config.splits).bytes();
+    const int partial_bytes = S::kConsumerWarps * split_k_of(product).bytes();
     const int scale_bytes = problem.block_scales ? sizeof(StageScales) : 0;
-    const int room = kMaxSmemBytes - layout.x - out_bytes - partial_bytes;
+    const int room = kMaxSmemBytes - layout.a - out_bytes - partial_bytes;
     layout.stages = smaller(room / (layout.stage_bytes + scale_bytes), kMaxStages);
-    layout.out = layout.x + layout.stages * layout.stage_bytes;
+    layout.out = layout.a + layout.stages * layout.stage_bytes;
     layout.partials = layout.out + out_bytes;
     layout.block_scales = layout.partials + partial_bytes;
     // Over half of smem, or two blocks of a launch may share an SM while another has none.
@@ -83,71 +89,74 @@ struct Layout {
   }
 };
 
+/// How an operand reaches smem.
+struct Feed {
+  TileMaps maps;
+  bool shared;  ///< The blocks of a pair take turns to multicast a K block.
+  bool read_once;
+};
+
 struct Params {
-  TileMaps x, weight;
+  Feed a, b;
   OutputMaps out;
   LinearProblem problem;
   DenseScheduler scheduler;
   SplitK split_k;
   Layout layout;
-  bool read_once;
   int prefetched;  ///< K blocks of the weight that go to L2 before the kernel before this one has ended
 };
 
-/// For one warp. The blocks of a pair take turns to multicast a K block.
-template <class S>
+/// For one warp, and operand A or B. On an H200, one warp takes 0.17 us to issue a stage's loads of both.
+template <class S, bool kOfA>
 TENON_DEVICE void produce(const Params& params, typename S::Smem& smem) {
   const DenseScheduler& scheduler = params.scheduler;
   const Layout& layout = params.layout;
+  const Feed& feed = kOfA ? params.a : params.b;
+  const bool read_once = kOfA == S::kTransposed && feed.read_once;
   const int k_blocks = scheduler.k_blocks();
   PipelineState<kMaxStages> state;
-  scheduler.each_tile([&](int first_m, int first_n) {
-    TileLoader x(params.x, first_m, scheduler.first_k_block());
-    TileLoader weight(params.weight, first_n, scheduler.first_k_block());
-    TENON_NO_UNROLL
-    for (int k_block = 0; k_block < k_blocks;
-         ++k_block, state.advance(layout.stages), x.advance(), weight.advance()) {
-      Mbarrier& full = smem.pipeline.acquire(state);
-      char* const stage = smem.at(state.stage * layout.stage_bytes);
-      const bool turn = ((k_block ^ block_number()) & 1) == 0;
-      if (!elect_one()) continue;
-      full.arrive_expect_tx(x.bytes() + weight.bytes());
-      if (!scheduler.shares_weight()) {
-        weight.load(stage + layout.weight, full, params.read_once);
-      } else if (turn) {
-        weight.multicast(stage + layout.weight, full, params.read_once);
+  scheduler.each_tile([&](int first_a, int first_b) {
+    TileLoader tile(feed.maps, kOfA ? first_a : first_b, scheduler.first_k_block());
+    const auto each_stage = [&](auto load) {
+      TENON_NO_UNROLL
+      for (int k_block = 0; k_block < k_blocks; ++k_block, state.advance(layout.stages), tile.advance()) {
+        Mbarrier& full = smem.pipeline.acquire(state);
+        if (!elect_one()) continue;
+        full.arrive_expect_tx(tile.bytes());
+        load(k_block, smem.at(state.stage * layout.stage_bytes + (kOfA ? layout.a : layout.b)), full);
       }
-      if (!scheduler.shares_x()) {
-        x.load(stage + layout.x, full);
-      } else if (turn) {
-        x.multicast(stage + layout.x, full);
-      }
-    }
+    };
+    if (!feed.shared) return each_stage([&](int /*k_block*/, char* target, Mbarrier& full) { tile.load(target, full, read_once); });
+    each_stage([&](int k_block, char* target, Mbarrier& full) {
+      if (((k_block ^ block_number()) & 1) == 0) tile.multicast(target, full, read_once);
+    });
   });
 }
 
 /// For one thread, while the kernel before this one may still run.
+template <class S>
 TENON_DEVICE void prefetch_operands(const Params& params) {
-  params.scheduler.first_tile([&](int first_m, int first_n) {
-    TileLoader(params.x, first_m, 0).prefetch_map();
-    TileLoader weight(params.weight, first_n, params.scheduler.first_k_block());
-    weight.prefetch_map();
-    const int k_blocks = first_m == 0 ? smaller(params.prefetched, params.scheduler.k_blocks()) : 0;
+  params.scheduler.first_tile([&](int first_a, int first_b) {
+    TileLoader a(params.a.maps, first_a, params.scheduler.first_k_block());
+    TileLoader b(params.b.maps, first_b, params.scheduler.first_k_block());
+    a.prefetch_map();
+    b.prefetch_map();
+    TileLoader& weight = S::kTransposed ? a : b;
+    const int k_blocks = (S::kTransposed ? first_b : first_a) == 0 ? smaller(params.prefetched, params.scheduler.k_blocks()) : 0;
     TENON_NO_UNROLL
     for (int k_block = 0; k_block < k_blocks; ++k_block, weight.advance()) weight.prefetch();
   });
 }
 
-/// For a warp of its own: one warp would take nearly as long over both loops as the tensor cores over a
-/// stage.
+/// For one warp.
 template <class S>
 TENON_DEVICE void load_scales(const Params& params, typename S::Smem& smem) {
   const DenseScheduler& scheduler = params.scheduler;
   PipelineState<kMaxStages> state;
   uint32_t count = 0;
-  scheduler.each_tile([&](int first_m, int first_n) {
-    if (kPromotes<typename S::T> && params.problem.block_scales) {
-      ScaleLoader<S::kBlockM> scales(params.problem, first_m, first_n, scheduler.first_k_block());
+  scheduler.each_tile([&](int first_a, int first_b) {
+    if (kPromotes<typename S::T> && !S::kTransposed && params.problem.block_scales) {
+      ScaleLoader<S::kBlockM> scales(params.problem, first_a, first_b, scheduler.first_k_block());
       auto* const ring = smem.template at<StageScales>(params.layout.block_scales);
       TENON_NO_UNROLL
       for (int left = scheduler.k_blocks(); left > 0; --left, state.advance(params.layout.stages))
@@ -155,10 +164,20 @@ TENON_DEVICE void load_scales(const Params& params, typename S::Smem& smem) {
     }
     if (!smem.scales.needed(params.problem)) return;
     Mbarrier& full = smem.scale_pipeline.acquire(count++);
-    smem.scales.load(params.problem, first_m,
-                     first_n + (scheduler.splits() > 1 ? params.split_k.first_column(scheduler.rank()) : 0));
+    if (scheduler.splits() > 1) first_b += params.split_k.first_column(scheduler.rank());
+    smem.scales.load(params.problem, S::kTransposed ? first_b : first_a, S::kTransposed ? first_a : first_b);
     full.arrive();
   });
+}
+
+template <class S>
+TENON_DEVICE typename S::Output output_of(const Params& params, typename S::Smem& smem, int warp) {
+  Box<16>* const boxes = smem.template at<Box<16>>(params.layout.out);
+  if constexpr (S::kTransposed) {
+    return {params.problem, params.out, boxes + warp / 4 * 4 * params.layout.boxes, warp};
+  } else {
+    return {params.problem, params.out, boxes + warp * params.layout.boxes};
+  }
 }
 
 template <class S>
@@ -168,25 +187,25 @@ TENON_DEVICE void consume(const Params& params, typename S::Smem& smem, int warp
   const DenseScheduler& scheduler = params.scheduler;
   const Layout& layout = params.layout;
   const int k_blocks = scheduler.k_blocks();
+  const int a_rows = S::kTransposed ? problem.n : problem.m;
   Mainloop<T, kMaxStages, S::kRegisters, Loads::TmaMulticast> mainloop{
-      swizzled_operand(smem.at(layout.x + warp / 4 * sizeof(Box<64>))),
-      weight_operand(problem.shuffled, smem.at(layout.weight), params.weight.block),
+      weight_operand(S::kTransposed && problem.shuffled, smem.at(layout.a), S::kBlockM).from_row(warp / 4 * 64),
+      weight_operand(!S::kTransposed && problem.shuffled, smem.at(layout.b), params.b.maps.block),
       smem.pipeline,
       layout.stages,
       static_cast<uint32_t>(layout.stage_bytes),
-      problem.block_scales,
+      !S::kTransposed && problem.block_scales,
       smem.template at<StageScales>(layout.block_scales),
       16 * warp,
       scheduler.multicasts() ? 2 : 1,
       scheduler.multicasts() ? 0 : scheduler.rank()};
 
-  typename S::Output epilogue(problem, params.out,
-                              smem.template at<Box<16>>(layout.out) + warp * layout.boxes);
+  auto epilogue = output_of<S>(params, smem, warp);
   Fragment acc[S::kMostWidth / 8] = {};
   PipelineState<1> scale_state;
-  scheduler.each_tile([&](int first_m, int first_n) __attribute__((always_inline)) {
-    int width = params.weight.block;
-    if (S::kBlockM > 64 && first_m + warp / 4 * 64 >= problem.m) {
+  scheduler.each_tile([&](int first_a, int first_b) __attribute__((always_inline)) {
+    int width = params.b.maps.block;
+    if (S::kBlockM > 64 && first_a + warp / 4 * 64 >= a_rows) {
       mainloop.skip(k_blocks);
     } else {
       with_width<S::kLeastWidth, S::kMostWidth>(acc, width, [&](auto& part) __attribute__((always_inline)) {
@@ -198,21 +217,25 @@ TENON_DEVICE void consume(const Params& params, typename S::Smem& smem, int warp
         for (int t = sizeof(part) / sizeof(Fragment); kPromotes<T> && t < S::kMostWidth / 8; ++t) acc[t] = {};
       });
     }
-    const bool has_rows = first_m + 16 * warp < problem.m;
-    if (scheduler.splits() > 1 && has_rows) {
+    first_a += S::kTransposed ? warp / 4 * 64 : 16 * warp;  // Of those that store together
+    if (scheduler.splits() > 1 && first_a < a_rows) {
       const SplitK& split_k = params.split_k;
       split_k.reduce<T>(acc, smem.at(layout.partials + warp * split_k.bytes()), smem.partials_arrived[warp],
                         scheduler.rank());
-      first_n += split_k.first_column(scheduler.rank());
+      first_b += split_k.first_column(scheduler.rank());
       width = split_k.columns(scheduler.rank());
     }
     if (smem.scales.needed(problem)) {
       smem.scale_pipeline.wait(scale_state);
-      smem.scales.apply(acc, warp, width);
+      if constexpr (S::kTransposed) {
+        smem.scales.apply_transposed(acc, warp, width);
+      } else {
+        smem.scales.apply(acc, warp, width);
+      }
       smem.scale_pipeline.release_lanes(scale_state);
     }
     scale_state.advance();
-    if (has_rows) epilogue.store(acc, first_m + 16 * warp, first_n, width);
+    if (first_a < a_rows) epilogue.store(acc, first_a, first_b, width);
   });
   epilogue.finish();
 }
@@ -221,10 +244,10 @@ template <class S>
 TENON_DEVICE void run_block(const Params& params) {
   auto& smem = dynamic_smem<typename S::Smem>();
   const int warp = uniform(wave_index());
-  if (warp == S::kConsumerWarps && elect_one()) prefetch_operands(params);
+  if (warp == S::kConsumerWarps && elect_one()) prefetch_operands<S>(params);
   if (thread_index() == 0) {
     smem.pipeline.init(S::kConsumerWarps * (params.scheduler.multicasts() ? 2 : 1),
-                       params.problem.block_scales ? 1 + kWave : 1);
+                       params.problem.block_scales ? 2 + kWave : 2);
     smem.scale_pipeline.init(S::kConsumerWarps * kWave, kWave);
     for (Mbarrier& barrier : smem.partials_arrived) barrier.init(1);
     Mbarrier::fence_init();
@@ -237,8 +260,9 @@ TENON_DEVICE void run_block(const Params& params) {
   grid_dependency_wait();
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kBlockM > 64) setmaxnreg_dec<40>();
-    if (warp == S::kConsumerWarps) produce<S>(params, smem);
-    if (warp == S::kConsumerWarps + 1) load_scales<S>(params, smem);
+    if (warp == S::kConsumerWarps) produce<S, true>(params, smem);
+    if (warp == S::kConsumerWarps + 1) produce<S, false>(params, smem);
+    if (warp == S::kConsumerWarps + 2) load_scales<S>(params, smem);
   } else {
     if constexpr (S::kBlockM > 64) setmaxnreg_inc<S::kRegisters>();
     consume<S>(params, smem, warp);
@@ -259,29 +283,38 @@ __global__ void __launch_bounds__(Shape<T, 128>::kThreads, 1)
   run_block<Shape<T, 128>>(params);
 }
 
+template <class T>
+__global__ void __launch_bounds__(Shape<T, 128>::kThreads, 1)
+    linear_transposed_kernel(const __grid_constant__ Params params) {
+  run_block<Shape<T, 128, true>>(params);
+}
+
 /// Calls body(a Shape, its kernel).
 template <class Body>
-void with_variant(const LinearProblem& problem, const Config& config, Body body) {
+void with_variant(const LinearProblem& problem, const Product& product, Body body) {
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    config.block_m == 64 ? body(Shape<T, 64>{}, linear_stream_kernel<T>)
-                         : body(Shape<T, 128>{}, linear_tiled_kernel<T>);
+    if (product.transposed) return body(Shape<T, 128, true>{}, linear_transposed_kernel<T>);
+    product.config.block_m == 64 ? body(Shape<T, 64>{}, linear_stream_kernel<T>)
+                                 : body(Shape<T, 128>{}, linear_tiled_kernel<T>);
   });
 }
 
+template <bool kTransposed>
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
-
-  with_variant(problem, config, [&]<class S>(S /*shape*/, auto kernel) {
-    const DenseScheduler scheduler(problem.m, problem.n, ops::num_k_blocks(problem), config, *launch.device);
-    const Params params{{problem, problem.x, problem.m, config.block_m},
-                        problem.shuffled ? TileMaps(problem, config.block_n)
-                                         : TileMaps(problem, problem.weight, problem.n, config.block_n),
-                        {problem, config.block_n, config.splits == 1},
+  const Product product(problem, config, kTransposed);
+  const DenseScheduler scheduler(product.m, product.n, ops::num_k_blocks(problem), product.config, *launch.device);
+  const TileMaps x(problem, problem.x, problem.m, config.block_m);
+  const TileMaps weight = problem.shuffled ? TileMaps(problem, config.block_n)
+                                           : TileMaps(problem, problem.weight, problem.n, config.block_n);
+  with_variant(problem, product, [&]<class S>(S /*shape*/, auto kernel) {
+    const Params params{{kTransposed ? weight : x, scheduler.shares_m(), scheduler.reads_m_once()},
+                        {kTransposed ? x : weight, scheduler.shares_n(), scheduler.reads_n_once()},
+                        {problem, config.block_n, kTransposed || config.splits == 1},
                         problem,
                         scheduler,
-                        {config.block_n, config.splits},
-                        Layout::of<S>(problem, config),
-                        scheduler.reads_weight_once(),
+                        split_k_of(product),
+                        Layout::of<S>(problem, product),
                         ceil_div(kPrefetchBytes, 128 * config.block_n)};
     launch_kernel(kernel, {scheduler.blocks(), S::kThreads, params.layout.bytes, config.cluster}, launch,
                   params);
@@ -292,85 +325,58 @@ ops::Need needs(const LinearProblem& problem, const ops::DeviceInfo& device) {
   return device.hopper ? ops::unless(problem.k > 0, "at least one column in x") : "a Hopper GPU";
 }
 
-int least_width(const Config& config) { return config.block_m == 64 ? 16 : 48; }
-int most_width(const Config& config) {
-  return config.splits > 1 ? 8 * SplitK::kMaxFrags : 2 * config.block_m;
+ops::Need transposed_needs(const LinearProblem& problem, const ops::DeviceInfo& device) {
+  if (const ops::Need need = needs(problem, device)) return need;
+  if (problem.block_scales) return "no block scales";
+  return ops::unless(problem.aligned() && OutputMaps::is_aligned(problem), "aligned rows, and a 16-bit result");
 }
 
-/// Fitted on an H100. A stage takes the time of the tensor cores or of its loads from L2, which a pair shares
-/// in part. Device memory falls short of its rate if SMs are idle, or if several clusters read each weight.
+template <bool kTransposed>
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  const int width = config.block_n;
-  const int k_blocks = ops::num_k_blocks(problem);
-  if (width % 16 != 0 || width < least_width(config) || width > most_width(config) ||
-      config.splits > k_blocks)
-    return ops::kUnfit;
-  const ClusterShape shape(problem.m, config);
-  const double row_tiles = ceil_div(problem.m, config.block_m * shape.m);
-  const double tiles = row_tiles * ceil_div(problem.n, width * shape.n);
-  const double rounds = std::ceil(tiles / resident_clusters(device, config.cluster));
-  const double rows = smaller(problem.m, config.block_m);
-  const bool fp8 = ops::is_fp8(problem.dtype);
-  const double wgmma = fp8 ? 0.0497 + 23.8e-6 * config.block_m * width : 18.8e-6 * config.block_m * width;
-  const double loads = 0.109 + 570e-6 * (rows * (shape.n > 1 ? 0.5 : 1) + width * (shape.m > 1 ? 0.5 : 1));
-  const double tile =
-      ceil_div(k_blocks, config.splits) * ops::well_overlapped(wgmma, loads) + 0.978 + 2.13e-3 * width;
-  const double idle = larger(1 - tiles * config.cluster / (rounds * device.sms), 0.0);
-  const double reread = 1 - 1 / row_tiles;
-  const double memory = ops::memory_time(problem, device) * (1 + 0.332 * idle + 0.202 * reread);
-  const double exchange = config.splits > 1 ? 307e-6 * rounds * rows * width : 0;
-  // At up to 16 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
-  // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
-  // quicker.
-  const double start = (problem.m <= 16 ? 3 : 0) + 1.65 + (config.cluster > 1 ? 0.872 : 0);
-  return start + ops::well_overlapped(memory, rounds * tile) + exchange;
+  return linear_time(problem, device, {problem, config, kTransposed});
 }
 
-/// The narrowest with which all tiles run at once, since wider ones leave SMs idle. If there is none, the
-/// cheapest.
-int best_width(const LinearProblem& problem, const ops::DeviceInfo& device, Config config) {
-  const ClusterShape shape(problem.m, config);
-  const int row_tiles = ceil_div(problem.m, config.block_m * shape.m);
-  const int columns = larger(resident_clusters(device, config.cluster) / row_tiles, 1) * shape.n;
-  const int widest = clamped(16 * ceil_div(problem.n, 16 * columns), least_width(config), most_width(config));
-  if (config.splits > 1 || widest < most_width(config)) return widest;
-  int best = widest;
-  double least = ops::kUnfit;
-  for (config.block_n = widest; config.block_n >= widest / 2; config.block_n -= 16) {
-    const double time = cost(problem, device, config);
-    if (time < least) best = config.block_n;
-    least = smaller(least, time);
-  }
-  return best;
-}
-
+template <bool kTransposed>
 void derive(const LinearProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  if (config.block_n == ops::kAnyWidth) config.block_n = best_width(problem, device, config);
-  if (config.block_n > most_width(config)) return;
-  with_variant(problem, config, [&]<class S>(S /*shape*/, auto /*kernel*/) {
-    config.stages = Layout::of<S>(problem, config).stages;
+  int& width = kTransposed ? config.block_m : config.block_n;
+  if (width == ops::kAnyWidth) width = best_width(problem, device, {problem, config, kTransposed});
+  const Product product(problem, config, kTransposed);
+  if (!product.is_built()) return;
+  with_variant(problem, product, [&]<class S>(S /*shape*/, auto /*kernel*/) {
+    config.stages = Layout::of<S>(problem, product).stages;
   });
 }
 
 constexpr Config tile(int block_m, int cluster, int splits) {
   return {.block_m = block_m, .block_n = ops::kAnyWidth, .cluster = cluster, .splits = splits};
 }
+constexpr Config transposed_tile(int cluster, int splits) {
+  return {.block_m = ops::kAnyWidth, .block_n = 128, .cluster = cluster, .splits = splits};
+}
 constexpr Config kStreamConfigs[] = {tile(64, 1, 1), tile(64, 2, 1), tile(64, 2, 2), tile(64, 3, 3),
                                      tile(64, 4, 4), tile(64, 6, 6), tile(64, 8, 8)};
 constexpr Config kTiledConfigs[] = {tile(128, 1, 1), tile(128, 2, 1), tile(128, 2, 2),
                                     tile(128, 3, 3), tile(128, 4, 4), tile(128, 6, 6)};
+constexpr Config kTransposedConfigs[] = {transposed_tile(1, 1), transposed_tile(2, 1), transposed_tile(2, 2),
+                                         transposed_tile(3, 3), transposed_tile(4, 4)};
 
 constexpr ops::Kernel<LinearProblem> entry(std::string_view name, std::span<const Config> configs) noexcept {
   return {.name = name,
           .configs = configs,
           .needs = needs,
-          .derive = derive,
-          .cost = with_realigning<cost>,
+          .derive = derive<false>,
+          .cost = with_realigning<cost<false>>,
           .workspace = realign_workspace,
-          .launch = realigned<launch_linear>};
+          .launch = realigned<launch_linear<false>>};
 }
 const ops::Entry<LinearProblem> kStreamEntry(entry("hopper.linear_stream", kStreamConfigs));
 const ops::Entry<LinearProblem> kTiledEntry(entry("hopper.linear_tiled", kTiledConfigs));
+const ops::Entry<LinearProblem> kTransposedEntry({.name = "hopper.linear_transposed",
+                                                  .configs = kTransposedConfigs,
+                                                  .needs = transposed_needs,
+                                                  .derive = derive<true>,
+                                                  .cost = cost<true>,
+                                                  .launch = launch_linear<true>});
 
 }  // namespace
 }  // namespace tenon::hopper

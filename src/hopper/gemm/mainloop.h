@@ -38,6 +38,12 @@ struct Operand {
         high(first.bits >> 32),
         step(step_bytes / 16),
         row(row_bytes / 16) {}
+
+  TENON_DEVICE Operand from_row(int first) const {
+    Operand rest = *this;
+    rest.low += first * row;
+    return rest;
+  }
 };
 
 TENON_DEVICE Operand swizzled_operand(const void* first_row) { return {k_major(first_row), 32, 128}; }

@@ -1,10 +1,9 @@
 // Linear layers with packed weights on wgmma.
 //
-//   out[m, n] = row_scale[n] * sum_k x[m, k] * (code[n, k] - zero[n, k / group]) * scale[n, k / group] +
-//   bias[n]
+//   out[m, n] = row_scale[n] * sum_k x[m, k] * (code[n, k] - zero[n, g]) * scale[n, g] + bias[n],   g = k / group
 //
 // A tile is up to 128 rows of x by 64 rows of the weight for each consumer warpgroup (packed.h). The tile
-// scheduler and split-K are those of linear.cu. One producer warp loads both operands by TMA. Smem holds the
+// scheduler and split-K are those of linear.cu. A producer warp loads each operand by TMA. Smem holds the
 // barriers, the stages and any partial sums. Results leave from the registers: the eight lanes of a token
 // fill a sector.
 #include "gpu/gemm/realign.h"
@@ -67,25 +66,35 @@ TENON_DEVICE void prefetch_operands(const Params& params) {
   });
 }
 
-/// For one warp.
-TENON_DEVICE void produce(const Params& params, Smem& smem) {
-  const PackedStage& layout = params.layout.stage;
+/// For one warp. In one lane, calls load(first_m, first_n, k_block, stage, full) for each stage of the block.
+template <class Load>
+TENON_DEVICE void produce(const Params& params, Smem& smem, Load load) {
   const int first = params.scheduler.first_k_block();
   const int end = first + params.scheduler.k_blocks();
   PipelineState<kMaxStages> state;
   params.scheduler.each_tile([&](int first_m, int first_n) {
     TENON_NO_UNROLL
     for (int k_block = first; k_block < end; ++k_block, state.advance(params.layout.stages)) {
-      TileLoader x(params.x, first_m, 2 * k_block);
       Mbarrier& full = smem.pipeline.acquire(state);
-      char* const stage = smem.first_stage() + state.stage * layout.bytes;
-      if (!elect_one()) continue;
-      full.arrive_expect_tx(2 * x.bytes() + layout.weight_bytes);
-      params.weight.load(stage, first_n / ops::kStripRows, k_block, full, params.read_once);
-      x.load(stage, full);
-      x.advance();
-      x.load(stage + layout.box_bytes, full);
+      if (elect_one()) load(first_m, first_n, k_block, smem.first_stage() + state.stage * params.layout.stage.bytes, full);
     }
+  });
+}
+
+TENON_DEVICE void load_weight(const Params& params, Smem& smem) {
+  produce(params, smem, [&](int /*first_m*/, int first_n, int k_block, char* stage, Mbarrier& full) {
+    full.arrive_expect_tx(params.layout.stage.weight_bytes);
+    params.weight.load(stage, first_n / ops::kStripRows, k_block, full, params.read_once);
+  });
+}
+
+TENON_DEVICE void load_x(const Params& params, Smem& smem) {
+  produce(params, smem, [&](int first_m, int /*first_n*/, int k_block, char* stage, Mbarrier& full) {
+    TileLoader x(params.x, first_m, 2 * k_block);
+    full.arrive_expect_tx(2 * x.bytes());
+    x.load(stage, full);
+    x.advance();
+    x.load(stage + params.layout.stage.box_bytes, full);
   });
 }
 
@@ -157,14 +166,15 @@ __global__ void __launch_bounds__(kPackedThreads, 1)
   auto& smem = dynamic_smem<Smem>();
   const int warp = uniform(wave_index());
   if (warp == 0 && elect_one()) prefetch_operands(params);
-  if (thread_index() == kWave) smem.pipeline.init(static_cast<int>(blockDim.x) / kWave - 4);
+  if (thread_index() == kWave) smem.pipeline.init(static_cast<int>(blockDim.x) / kWave - 4, 2);
   if (warp == 2 && lane() < 16) smem.partials_arrived[lane()].init(1);
   if (warp == 1 || warp == 2) Mbarrier::fence_init();
   params.scheduler.sync();
   grid_dependency_wait();
   if (warp < 4) {
     setmaxnreg_dec<kPackedProducerRegisters>();
-    if (warp == 0) produce(params, smem);
+    if (warp == 0) load_weight(params, smem);
+    if (warp == 1) load_x(params, smem);
   } else {
     setmaxnreg_inc<kPackedRegisters>();
     consume<T>(params, smem, warp - 4);
@@ -181,7 +191,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
                       problem,
                       scheduler,
                       layout,
-                      scheduler.reads_weight_once(),
+                      scheduler.reads_n_once(),
                       problem.out_dtype == problem.dtype && problem.n % 2 == 0 && problem.out.aligned(2, 2),
                       ceil_div(kPrefetchBytes, layout.stage.weight_bytes)};
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
@@ -229,7 +239,7 @@ void derive(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& devi
 }
 
 constexpr auto kConfigs = ops::with_splits(
-    {{.block_m = 64, .block_n = ops::kAnyWidth}, {.block_m = 128, .block_n = ops::kAnyWidth}},
+    {{.block_m = 64, .block_n = ops::kAnyWidth}, {.block_m = 96, .block_n = ops::kAnyWidth}, {.block_m = 128, .block_n = ops::kAnyWidth}},
     {1, 2, 3, 4, 5, 6, 8});
 const ops::Entry<ops::PackedLinearProblem> kEntry({
     .name = "hopper.packed_linear",

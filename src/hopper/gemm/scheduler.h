@@ -45,12 +45,14 @@ class DenseScheduler {
         k_blocks_(k_blocks) {}
 
   int64_t blocks() const { return int64_t{clusters_} * cluster_.value; }
-  /// Whether each weight is loaded by just one cluster.
-  bool reads_weight_once() const { return order_.rows == 1; }
+  /// Whether each row of the operand along M, or along N, is loaded by just one cluster.
+  bool reads_m_once() const { return order_.tiles == order_.rows; }
+  bool reads_n_once() const { return order_.rows == 1; }
 
   TENON_INLINE int splits() const { return splits_.value; }
-  TENON_INLINE bool shares_weight() const { return shape_.m > 1; }
-  TENON_INLINE bool shares_x() const { return shape_.n > 1; }
+  /// Whether the blocks of a pair have the same rows of that operand.
+  bool shares_m() const { return shape_.n > 1; }
+  bool shares_n() const { return shape_.m > 1; }
   TENON_INLINE bool multicasts() const { return cluster_.value > splits_.value; }
   TENON_DEVICE int rank() const { return block_number() - cluster() * cluster_.value; }
 
@@ -75,8 +77,8 @@ class DenseScheduler {
   TENON_DEVICE void sync() const { cluster_.value > 1 ? cluster_sync() : __syncthreads(); }
 
  private:
-  static constexpr int kGroupRows =
-      2048;  ///< Of x in a raster group: 132 tiles of 128 x 256 then form a square.
+  /// Along M in a raster group: 132 tiles of 128 x 256 then form a square.
+  static constexpr int kGroupRows = 2048;
 
   TENON_DEVICE int cluster() const { return cluster_.divide(block_number()); }
   template <class Visit>

@@ -17,7 +17,9 @@ struct SplitK {
   int splits, frags;
   int share;  ///< The Fragments of each owner but the last
 
-  SplitK(int width, int blocks) : splits(blocks), frags(width / 8), share(ceil_div(frags, blocks)) {}
+  /// A share is a multiple of `unit` Fragments.
+  SplitK(int width, int blocks, int unit = 1)
+      : splits(blocks), frags(width / 8), share(ceil_div(frags, unit * blocks) * unit) {}
 
   /// Of the smem that one warp receives in.
   TENON_INLINE int bytes() const {

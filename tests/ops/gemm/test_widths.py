@@ -54,6 +54,18 @@ def test_every_width_in_8_bits(target, tile):
     check_tile(target, call, tile, cluster=2)
 
 
+@pytest.mark.parametrize("width", range(48, 257, 16))
+def test_every_width_with_the_operands_swapped(target, width):
+    def check(call, **pins):
+        check_pinned(target, call, "hopper.linear_transposed", tile=(width, 128), **pins)
+
+    with target.sms(1):
+        check(linear_call(2 * width - 3, 136, 72, BF16, bias=True), cluster=1)
+    check(linear_call(width + 1, 208, 136, FP16, shuffled=True), cluster=2)
+    check(scaled_linear_call(target.fp8_type, width - 7, 24, 272, bias=FP32))
+    check(scaled_linear_call(target.fp8_type, width + 9, 72, 144, torch.int8), cluster=2)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: f"{form['format']}-{form.get('group')}")
 def test_every_width_of_packed_weights(target, form, dtype):

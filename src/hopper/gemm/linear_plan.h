@@ -1,0 +1,77 @@
+// The choice of a tile for Hopper's dense GEMM (linear.cu).
+#pragma once
+
+#include "hopper/gemm/scheduler.h"
+#include "hopper/gemm/split_k.h"
+#include "ops/gemm/plan.h"
+
+namespace tenon::hopper {
+
+/// A product as wgmma sees it: operand A has m rows and B has n, and the tile is of those two.
+struct Product {
+  int m, n;
+  Config config;
+  bool transposed;  ///< A is the weight, and B is x.
+
+  Product(const ops::LinearProblem& problem, const Config& given, bool weight_is_a)
+      : m(problem.m), n(problem.n), config(given), transposed(weight_is_a) {
+    if (!transposed) return;
+    std::swap(m, n);
+    std::swap(config.block_m, config.block_n);
+  }
+
+  int least_width() const { return config.block_m == 64 ? 16 : 48; }
+  int most_width() const { return config.splits > 1 ? 8 * SplitK::kMaxFrags : 2 * config.block_m; }
+  bool is_built() const {
+    return config.block_n % 16 == 0 && config.block_n >= least_width() && config.block_n <= most_width();
+  }
+};
+
+inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceInfo& device, const Product& product) {
+  const Config& config = product.config;
+  const int width = config.block_n;
+  const int k_blocks = ops::num_k_blocks(problem);
+  if (!product.is_built() || config.splits > k_blocks) return ops::kUnfit;
+  const ClusterShape shape(product.m, config);
+  const double row_tiles = ceil_div(product.m, config.block_m * shape.m);
+  const double column_tiles = ceil_div(product.n, width * shape.n);
+  const double tiles = row_tiles * column_tiles;
+  const double rounds = std::ceil(tiles / resident_clusters(device, config.cluster));
+  const double rows = smaller(product.m, config.block_m);
+  const bool fp8 = ops::is_fp8(problem.dtype);
+  const double wgmma = fp8 ? 0.0497 + 23.8e-6 * config.block_m * width : 20e-6 * config.block_m * width;
+  const double loads = 480e-6 * (config.block_m / 64 * (64 + width) + rows + width);
+  const double tile =
+      ceil_div(k_blocks, config.splits) * ops::well_overlapped(wgmma, loads) + 0.978 + 2.13e-3 * width;
+  const double idle = larger(1 - tiles * config.cluster / (rounds * device.sms), 0.0);
+  const double reread = 1 - 1 / (product.transposed ? column_tiles : row_tiles);
+  const double memory = ops::memory_time(problem, device) * (1 + 0.332 * idle + 0.202 * reread);
+  const double exchange = config.splits > 1 ? 307e-6 * rounds * rows * width : 0;
+  // At up to 8 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
+  // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
+  // quicker.
+  const double start = (problem.m <= 8 ? 3 : 0) + 1.65 + (config.cluster > 1 ? 0.872 : 0);
+  return start + ops::well_overlapped(memory, rounds * tile) + exchange;
+}
+
+/// The narrowest with which all tiles run at once, since wider ones leave SMs idle. If there is none, the
+/// cheapest.
+inline int best_width(const ops::LinearProblem& problem, const ops::DeviceInfo& device, Product product) {
+  Config& config = product.config;
+  const ClusterShape shape(product.m, config);
+  const int row_tiles = ceil_div(product.m, config.block_m * shape.m);
+  const int at_once = resident_clusters(device, config.cluster);
+  const int columns = larger(at_once / row_tiles, 1) * shape.n;
+  const int widest = clamped(16 * ceil_div(product.n, 16 * columns), product.least_width(), product.most_width());
+  if (config.splits > 1 || (row_tiles <= at_once && widest < product.most_width())) return widest;
+  int best = widest;
+  double least = ops::kUnfit;
+  for (config.block_n = widest; config.block_n >= widest / 2; config.block_n -= 16) {
+    const double time = linear_time(problem, device, product);
+    if (time < least) best = config.block_n;
+    least = smaller(least, time);
+  }
+  return best;
+}
+
+}  // namespace tenon::hopper
