@@ -95,7 +95,7 @@ def overlapping_output(draw, call):
     for key, tensor in views.items():
         rest = memory[half - _offset(tensor, places[key]) * tensor.itemsize :].view(tensor.dtype)
         call = call.with_field(key, rest.as_strided(tensor.shape, tensor.stride()))
-    return call, f"these elements share an address: {places}", "overlaps|has a misaligned"
+    return call, f"these elements share an address: {places}", "overlaps|.*misaligned"
 
 
 def output_over_itself(draw, call):

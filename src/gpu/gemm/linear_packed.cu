@@ -103,13 +103,14 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   const double blocks = std::ceil(1.0 * ceil_div(problem.m, config.block_m) *
                                   ceil_div(problem.n, config.block_n) / device.sms);  // Of an SM
   const double step =
-      (1.43e-3 * config.block_n + 2.45e-3 * smaller(problem.m, config.block_m) + 19e-6 * area) * 4 /
+      (0.509e-3 * config.block_n + 0.913e-3 * smaller(problem.m, config.block_m) + 21.3e-6 * area) * 4 /
       ops::code_bits(problem.packed.format);
-  const double busy = blocks * (steps + 0.24 * config.splits) * step;
-  const double rounds = larger(1.0, blocks * config.splits / (config.block_m > kLaneRows ? 16 : 24));
-  const double latency = rounds * std::ceil(steps / config.splits) * (0.395 + 578e-6 * area);
+  const double busy = blocks * (steps + 0.838 * config.splits) * step;
+  const int resident_waves = config.block_m > kLaneRows ? 16 : config.block_n == ops::kStripRows ? 32 : 24;
+  const double rounds = larger(1.0, blocks * config.splits / resident_waves);
+  const double latency = rounds * std::ceil(steps / config.splits) * (0.58 + 450e-6 * area);
   const double reading = ops::memory_time(1.0 * problem.n * problem.packed.row_bytes(), device);
-  return 2.2 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 0.351 * busy;
+  return 1.1 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 1.85 * busy;
 }
 
 constexpr Config tile(int token_frags, int strips, int waves) {

@@ -74,12 +74,12 @@ double cost(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& device,
   double tail = 0;   // Of one wave, in both products
   for (const ops::ExpertMatrices* w : {&problem.w1, &problem.w2}) {
     const double splits = StreamSchedule::splits_of(*w, config.splits);
-    steps += w->n / 32.0 * (packed_steps(w->packed) + 0.105 * splits);
+    steps += w->n / 32.0 * (packed_steps(w->packed) + 2 * splits);
     tail += packed_steps(w->packed) / splits;
   }
   const ops::MoeLoad load(problem, device);
-  const double busy = load.blocks(config.block_m) * steps * (0.0555 + 3.77e-3 * config.block_m) / device.sms;
-  return 12.4 + ops::well_overlapped(load.reading, busy) + 0.362 * tail;
+  const double busy = load.blocks(config.block_m) * steps * (0.028 + 3.73e-3 * config.block_m) / device.sms;
+  return 8.4 + ops::well_overlapped(load.reading, busy) + 0.717 * tail;
 }
 
 constexpr Config tile(int token_frags, int splits) {

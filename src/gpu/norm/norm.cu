@@ -101,7 +101,7 @@ double cost(const NormProblem& problem, const ops::DeviceInfo& device, const Con
   const int packs = kept_packs(config);
   if (packs > 0 && (problem.width > 8 * packs * max_threads(packs) || !is_aligned(problem)))
     return ops::kUnfit;
-  const bool few_rows = problem.rows <= 2 * device.sms;
+  const bool few_rows = problem.rows <= (problem.width <= 2048 ? 4 : 2) * device.sms;
   // With many rows, blocks of over 256 threads are slower: by 4% at a width of 7,168 on an H200.
   const bool large_blocks = !few_rows && packs > 0 && packs < 4 && problem.width > 8 * packs * 256;
   return row_cost(packs, few_rows) + (large_blocks ? 3 : 0);

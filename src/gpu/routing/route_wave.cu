@@ -68,6 +68,7 @@ class WaveRouter {
 
   /// Returns pick j to lane j, and expert 0 to the lanes past the last.
   TENON_DEVICE int pick() {
+    if (problem_.bias == nullptr && problem_.dtype != DType::F32) return pick_tagged();
     int own = 0;
     TENON_NO_UNROLL
     for (int j = 0; j < problem_.top_k; ++j) {
@@ -108,6 +109,22 @@ class WaveRouter {
   }
 
  private:
+  /// The key of a 16-bit logit has low bits to spare for its id, so that one reduction finds both.
+  TENON_DEVICE int pick_tagged() {
+    constexpr uint32_t kTag = kMostSlots * kWave - 1;
+    TENON_UNROLL
+    for (int i = 0; i < kSlots; ++i) keys_[i] = (keys_[i] | kTag) - (first_ + i);
+    uint32_t own = kTag;
+    TENON_NO_UNROLL
+    for (int j = 0; j < problem_.top_k; ++j) {
+      const uint32_t best = wave_max(best_key());
+      TENON_UNROLL
+      for (uint32_t& key : keys_) key = key == best ? 0 : key;
+      if (lane() == j) own = best;
+    }
+    return static_cast<int>(~own & kTag);
+  }
+
   TENON_DEVICE void read(float (&values)[kSlots], DType type, const void* data, int64_t offset,
                          bool aligned) const {
     with_stored_type(type, [&]<class T>(T /*tag*/) {

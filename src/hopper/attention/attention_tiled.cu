@@ -7,7 +7,7 @@
 // once for all the rows of a tile. K becomes fp16, so Q moves to fp16 too, each row scaled by a power of two.
 //
 // The kernel is warp-specialised, with one persistent block on each SM. A tile is 64 packed query rows for each
-// consumer warpgroup, and gpu/attention/tile_scheduler.h orders the tiles and splits their keys. Four producer warps
+// consumer warpgroup, and gpu/attention/tile_scheduler.h orders the tiles and splits their keys. Producer warps
 // load them (tiled_producer.h). The consumers play ping-pong at the tensor cores: in its turn, a warpgroup issues QK of
 // the next KV tile and PV of the last, then runs the online softmax under the others' wgmmas. The next KV tile may
 // belong to the next work, so the tensor cores do not idle between those.
@@ -22,7 +22,7 @@ namespace tenon::hopper {
 namespace {
 
 template <class Shape>
-constexpr int kThreads = (Shape::kWarpgroups + 1) * kWarpgroup;
+constexpr int kThreads = Shape::kWarpgroups * kWarpgroup + Shape::kProducerWarps * kWave;
 
 template <class Shape>
 __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(const __grid_constant__ TiledParams params) {
@@ -43,11 +43,17 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
     if constexpr (Shape::kWarpgroups > 1) setmaxnreg_inc<Shape::kConsumerRegisters>();
     return TiledConsumer<Shape>(params, smem, warp).run();
   }
-  if constexpr (Shape::kWarpgroups > 1) setmaxnreg_dec<Shape::kProducerRegisters>();
   const int role = warp - Smem::kConsumerWarps;
-  if (role == 0) schedule(params, smem);
-  if constexpr (Shape::kFp8) {
-    if (role > 0) widen_tiles(params.problem, smem, role - 1);
+  if constexpr (Shape::kWideningGroup) {
+    if (role >= 4) {
+      setmaxnreg_dec<Shape::kWideningRegisters>();
+      return widen_tiles(params.problem, smem, role - 4);
+    }
+  }
+  if constexpr (Shape::kWarpgroups > 1) setmaxnreg_dec<Shape::kProducerRegisters>();
+  if (role == 0) return schedule(params, smem);
+  if constexpr (Shape::kQueryWarps > 1) {
+    widen_tiles(params.problem, smem, role - 1);
   } else {
     if (role == 1) load_k(params, smem);
     if (role == 2) load_v(params, smem);
@@ -59,10 +65,6 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-#ifdef __CUDACC__  // KNOB
-    if constexpr (!std::is_same_v<T, F16>) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 64) return atoi(k) == 1 ? body(TiledShape<T, Stored, 64, 64, 1>{}) : body(TiledShape<T, Stored, 64, 64, 2>{});  // KNOB
-    if constexpr (!std::is_same_v<T, F16> && sizeof(Stored) == 1) if (const char* k = getenv("KV"); k && problem.kv.k.head_size == 128) return atoi(k) == 1 ? body(TiledShape<T, Stored, 128, 128, 1>{}) : body(TiledShape<T, Stored, 128, 128, 2>{});  // KNOB
-#endif  // KNOB
     with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(TiledShape<T, Stored, kDimQk, kDimV>{}); });
   });
 }
@@ -79,9 +81,6 @@ TiledParams params_of(const AttentionProblem& problem, const ops::Launch& launch
                       .dies = 1,
                       .overhead = 0.75F * step,  // As measured on an H200
                       .join = 2 * step};
-  if (const char* k = getenv("KW")) schedule.dies = 1, const_cast<AttentionProblem&>(problem).clears_lse = atoi(k);  // KNOB
-  if (const char* k = getenv("KTO")) schedule.overhead = atof(k) * step;  // KNOB
-  if (const char* k = getenv("KTJ")) schedule.join = atof(k) * step;  // KNOB
   const Partials partials(problem, launch, config.block_m / 64 * schedule.slots(*launch.device), 64, kWidth);
   return {{}, {}, problem, schedule, partials, SmShare(*launch.device), launch.counters.empty() ? nullptr : &launch.counters.back()};
 }

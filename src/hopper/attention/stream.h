@@ -30,7 +30,9 @@ struct StreamParams {
       : problem(whole),
         schedule(whole, launch, shape_of<Shape>()),
         partials(whole, launch, Shape::kWarpgroups * schedule.slots(), Shape::kTallRows, schedule.shape.width),
-        share(*launch.device) {}
+        share(*launch.device) {
+    if (whole.other_max_queries > 0) schedule.shape.alone = 1;  // Beside the tiled kernel, its SMs are the bound.
+  }
 
   /// As measured on an H200. A team is quicker alone only if it is bound by memory and shares its SM.
   template <class Shape>

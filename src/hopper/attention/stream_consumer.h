@@ -37,42 +37,52 @@ class StreamConsumer {
   using Pv = Shape::Pv;
   static constexpr int kFrags = kRows / 8;
   using Softmax = TransposedSoftmax<Shape, kFrags>;
+  static constexpr int kPacks = 2 * Shape::kKeyPanels, kRopePacks = Shape::kLatent ? 2 : 0;
+  using RowQuery = Query<kPacks, kRopePacks>;
   static constexpr bool kFp8 = sizeof(Stored) == 1;
   static constexpr bool kMayHaveTokenScales = kFp8 && !Shape::kLatent;
 
   static TENON_DEVICE int thread() { return static_cast<int>(threadIdx.x % kWarpgroup); }
 
-  /// Q becomes wgmma's B. An fp8 key reaches a lane four neighbouring elements at a time, where wgmma wants two
-  /// pairs that are 8 apart, so for such a cache Q's pairs are dealt out likewise.
+  /// Four lanes take a row. With 64 rows each has two, whose loads are in flight together.
   template <class Problem>
   TENON_DEVICE void load_queries(const Problem& problem, const Work& work) {
-    constexpr int kPacks = 2 * Shape::kKeyPanels;
-    constexpr int kRopePacks = Shape::kLatent ? 2 : 0;
+    const auto load = [&](int index) {
+      return RowQuery(problem, work.sequence, work.row(problem, index), true,
+                      [](int pack) { return pack % (kPacks - kRopePacks) * 32 + 8 * lane_quad(); });
+    };
     team_.sync();  // The last results have left.
-    TENON_UNROLL
-    for (int first = 0; first < kRows; first += kWarpgroup / 4) {
-      if (first + 8 * team_.wave() >= kRows) break;
-      const int index = first + thread() / 4;
-      const PackedRow row = work.row(problem, index);
-      Query<kPacks, kRopePacks> query(problem, work.sequence, row, true,
-                                      [](int pack) { return pack % (kPacks - kRopePacks) * 32 + 8 * lane_quad(); });
-      const float scale = query.template finish<Qk>(problem);
-      if (lane_quad() == 0) Softmax::begin_row(softmax_smem_, problem, work.sequence, row, index, scale);
-      TENON_UNROLL
-      for (int pack = 0; pack < kPacks; ++pack) {
-        const int column = pack % 2 * 4 + lane_quad();
-        const auto& words = query.packs[pack].word;
-        if constexpr (kFp8) {
-          TENON_UNROLL
-          for (int odd = 0; odd < 2; ++odd)
-            reinterpret_cast<Words<2>*>(&own_.q[pack / 2].chunk(index, (column & 6) + odd))[column % 2] = {words[odd], words[2 + odd]};
-        } else {
-          own_.q[pack / 2].chunk(index, column) = query.packs[pack];
-        }
+    if (8 * team_.wave() < kRows) {
+      const int index = thread() / 4;
+      RowQuery query = load(index);
+      if constexpr (kRows > kWarpgroup / 4) {
+        RowQuery second = load(index + kWarpgroup / 4);
+        store_query(problem, work, index + kWarpgroup / 4, second);
       }
+      store_query(problem, work, index, query);
     }
     fence_proxy_async();
     team_.sync();
+  }
+
+  /// Q becomes wgmma's B. An fp8 key reaches a lane four neighbouring elements at a time, where wgmma wants two
+  /// pairs that are 8 apart, so for such a cache Q's pairs are dealt out likewise.
+  template <class Problem>
+  TENON_DEVICE void store_query(const Problem& problem, const Work& work, int index, RowQuery& query) {
+    const float scale = query.template finish<Qk>(problem);
+    if (lane_quad() == 0) Softmax::begin_row(softmax_smem_, problem, work.sequence, work.row(problem, index), index, scale);
+    TENON_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int column = pack % 2 * 4 + lane_quad();
+      const auto& words = query.packs[pack].word;
+      if constexpr (kFp8) {
+        TENON_UNROLL
+        for (int odd = 0; odd < 2; ++odd)
+          reinterpret_cast<Words<2>*>(&own_.q[pack / 2].chunk(index, (column & 6) + odd))[column % 2] = {words[odd], words[2 + odd]};
+      } else {
+        own_.q[pack / 2].chunk(index, column) = query.packs[pack];
+      }
+    }
   }
 
   TENON_DEVICE void step(const AttentionProblem& problem, State& state, int key, bool masked) {

@@ -78,7 +78,7 @@ class TiledConsumer {
       const bool work_ends = key_ + kBlockN >= end_;
       key_ += kBlockN;
       ++kv_count_;
-      if (work_ends) {
+      if (work_ends) [[unlikely]] {
         split = uniform(smem_.posted[work_count_++].work.split.count) > 1;
         if (Shape::kQueryStages == 1 || split || !begin_work()) break;
       }
@@ -93,13 +93,13 @@ class TiledConsumer {
       wgmma_wait<1>();
       finish_qk();
       finish_pv();
-      if (work_ends) {
+      if (work_ends) [[unlikely]] {
         epilogue(own_work(work_count_ - 1), finished, false);
         smem_.work_pipeline.release_lanes(work_count_ - 1);
         value_unit_ = {};
       }
       apply_value_scales();
-      if (!work_ends && softmax_.rescaled()) softmax_.rescale_o(acc_);
+      if (!work_ends && softmax_.rescaled()) [[unlikely]] softmax_.rescale_o(acc_);
       continued = !work_ends;
       pack_p();
     }
@@ -168,10 +168,10 @@ class TiledConsumer {
     const bool token_scales = smem_.has_token_scales(problem_.kv);
     if (!token_scales) smem_.k_pipeline.release(kv_count_);
     if (key_ + kBlockN >= end_) smem_.q_pipeline.release(work_count_);
-    if (token_scales) scale_keys(smem_.token_scales[kv_count_].k, 1);
+    if (token_scales) [[unlikely]] scale_keys(smem_.token_scales[kv_count_].k, 1);
     const bool biased = is_biased(problem_);
     const bool masked = key_ < unmasked_.begin || key_ + kBlockN > unmasked_.end;
-    if (biased || masked) {
+    if (biased || masked) [[unlikely]] {
       const Work& work = smem_.posted[work_count_].work;
       const int own_key = key_ + 2 * lane_quad();
       QueryRows rows;
@@ -199,7 +199,7 @@ class TiledConsumer {
 
   /// Not a part of `finish_qk`, where its branch would cost registers while PV is in flight.
   TENON_DEVICE void apply_value_scales() {
-    if (!smem_.has_token_scales(problem_.kv)) return;
+    if (!smem_.has_token_scales(problem_.kv)) [[likely]] return;
     const float* const scales = smem_.token_scales[kv_count_].v;
     float largest = 0;
     TENON_UNROLL

@@ -1,10 +1,11 @@
-// The four producer warps of the tiled kernel (attention_tiled.cu).
+// The producer warps of the tiled kernel (attention_tiled.cu).
 //
-//   Warp   16-bit cache   fp8 cache
-//   0      schedules      schedules, and loads Q, and K and V packed
-//   1      loads K        widens a third of K and V
-//   2      loads V        likewise
-//   3      loads Q        likewise
+//   Warp   16-bit cache, or fp8 with a widening group   Other fp8 caches
+//   0      schedules                                    schedules, and loads K and V
+//   1      loads K                                      loads a third of Q, and widens a third of K and V
+//   2      loads V                                      likewise
+//   3      loads Q                                      likewise
+//   4-7    each widen a quarter of K and V
 #pragma once
 
 #include "hopper/attention/gathered_row.h"
@@ -12,16 +13,16 @@
 
 namespace tenon::hopper {
 
-/// Gathers a tile's packed rows as they are. 16 fp8 elements take the first of their two chunks.
+/// Gathers that warp's share of a tile's packed rows, as they are. 16 fp8 elements take the first of their two chunks.
 template <class Shape>
-TENON_DEVICE void load_q(const AttentionProblem& problem, const RowTile& tile, TiledSmem<Shape>& smem, uint32_t count) {
+TENON_DEVICE void load_q(const AttentionProblem& problem, const RowTile& tile, TiledSmem<Shape>& smem, uint32_t count, int warp) {
   constexpr int kBoxes = Shape::kDimQk / kBoxWidth;
   const bool fp8 = ops::is_fp8(problem.q_dtype);
   const int column = lane() % 8;
   const int size = !fp8 || column % 2 == 0 ? problem.kv.k.head_size - 8 * column : 0;
   Mbarrier& full = smem.q_pipeline.acquire(count);
   TENON_NO_UNROLL
-  for (int first = 0; first < Shape::kBlockM; first += kWave) {
+  for (int first = warp * kWave; first < Shape::kBlockM; first += Shape::kQueryWarps * kWave) {
     const PackedRow own = tile.row(problem, first + lane());
     const GatheredRow rows(static_cast<const char*>(problem.q.data) + problem.q.offset(own.token, own.head) * (fp8 ? 1 : 2), own.live);
     TENON_UNROLL_BY(4)
@@ -68,17 +69,20 @@ TENON_DEVICE void load_kv_tile(const TiledParams& params, const TensorMap& map, 
   wave_sync();
 }
 
-/// Some work's Q and packed tiles. The first tile does not wait for a stage of Q.
-template <class Shape>
-TENON_DEVICE void load_packed(const TiledParams& params, TiledSmem<Shape>& smem, uint32_t count, uint32_t& tiles) {
-  const auto& posted = smem.posted[count];
-  const KeyRange keys = uniform(posted.work.keys);
-  for (int key = keys.begin; key < keys.end; key += Shape::kBlockN, ++tiles) {
-    load_kv_tile(params, params.k, posted, key, 0, smem.k.packed[tiles], [&]() -> Mbarrier& { return smem.packed_k_pipeline.acquire(tiles); });
-    load_kv_tile(params, params.v, posted, key, posted.work.first_dim / 2, smem.v.packed[tiles],
-                 [&]() -> Mbarrier& { return smem.packed_v_pipeline.acquire(tiles); });
-    if (key == keys.begin) load_q(params.problem, posted.work, smem, count);
+/// As it is stored. It is the block's KV tile number `count`.
+template <class Shape, class Posted>
+TENON_DEVICE void load_k_tile(const TiledParams& params, TiledSmem<Shape>& smem, const Posted& posted, int key, uint32_t count) {
+  if constexpr (Shape::kFp8) {
+    load_kv_tile(params, params.k, posted, key, 0, smem.k.packed[count], [&]() -> Mbarrier& { return smem.packed_k_pipeline.acquire(count); });
+  } else {
+    load_kv_tile(params, params.k, posted, key, 0, smem.k.tiles[count], [&]() -> Mbarrier& { return smem.k_pipeline.acquire(count); });
   }
+}
+
+template <class Shape, class Posted>
+TENON_DEVICE void load_packed_v_tile(const TiledParams& params, TiledSmem<Shape>& smem, const Posted& posted, int key, uint32_t count) {
+  load_kv_tile(params, params.v, posted, key, posted.work.first_dim / 2, smem.v.packed[count],
+               [&]() -> Mbarrier& { return smem.packed_v_pipeline.acquire(count); });
 }
 
 /// Each block starts with the work of its own number, and then draws numbers from a counter. It does so only as its
@@ -104,8 +108,12 @@ TENON_DEVICE void schedule(const TiledParams& params, TiledSmem<Shape>& smem) {
         posted.arrive();
       }
       wave_sync();
-      if constexpr (Shape::kFp8) {
-        load_packed(params, smem, count, tiles);
+      if constexpr (Shape::kQueryWarps > 1) {
+        const KeyRange keys = uniform(smem.posted[count].work.keys);
+        for (int key = keys.begin; key < keys.end; key += Shape::kBlockN, ++tiles) {
+          load_k_tile(params, smem, smem.posted[count], key, tiles);
+          load_packed_v_tile(params, smem, smem.posted[count], key, tiles);
+        }
       } else if (size > blocks) {
         smem.work_wanted.wait(count % 2);
       }
@@ -143,7 +151,7 @@ TENON_DEVICE void each_kv_tile(TiledSmem<Shape>& smem, Visit visit) {
 
 template <class Shape>
 TENON_DEVICE void load_queries(const AttentionProblem& problem, TiledSmem<Shape>& smem) {
-  each_posted(smem, [&](const auto& posted, uint32_t count) { load_q(problem, posted.work, smem, count); });
+  each_posted(smem, [&](const auto& posted, uint32_t count) { load_q(problem, posted.work, smem, count, 0); });
   cp_async_wait_all();
 }
 
@@ -152,8 +160,14 @@ TENON_DEVICE void load_k(const TiledParams& params, TiledSmem<Shape>& smem) {
   each_kv_tile(smem, [&](const auto& posted, int key, uint32_t count) {
     const KeyRange keys = posted.work.keys;
     if (lane() == 0 && key == larger(keys.begin, keys.end - 2 * Shape::kBlockN)) smem.work_wanted.arrive();
-    load_kv_tile(params, params.k, posted, key, 0, smem.k.tiles[count], [&]() -> Mbarrier& { return smem.k_pipeline.acquire(count); });
+    load_k_tile(params, smem, posted, key, count);
   });
+}
+
+template <class Shape>
+  requires Shape::kFp8
+TENON_DEVICE void load_v(const TiledParams& params, TiledSmem<Shape>& smem) {
+  each_kv_tile(smem, [&](const auto& posted, int key, uint32_t count) { load_packed_v_tile(params, smem, posted, key, count); });
 }
 
 /// A masked P is 0, but 0 * NaN is not, so a tile that reaches outside the live keys lands on an mbarrier of its own
@@ -181,15 +195,15 @@ TENON_DEVICE void load_v(const TiledParams& params, TiledSmem<Shape>& smem) {
   });
 }
 
-/// Widens every third eight rows, from 8 * third. Eight lanes take a chunk of those rows, which the swizzle spreads
+/// Widens one in each kWarps runs of eight rows, from 8 * warp. Eight lanes take a chunk of those rows, which the swizzle spreads
 /// over the banks. Rows for which `live` is false become zeros.
-template <class T, int kBlockN, int kPacked, int kBoxes, class Live>
-TENON_DEVICE void widen_tile(Box<kBlockN> (&packed)[kPacked], Box<kBlockN> (&wide)[kBoxes], int third, Live live) {
-  constexpr int kChunks = ceil_div(kBlockN, 8 * kWideningWarps) * kBoxes;
+template <class T, int kWarps, int kBlockN, int kPacked, int kBoxes, class Live>
+TENON_DEVICE void widen_tile(Box<kBlockN> (&packed)[kPacked], Box<kBlockN> (&wide)[kBoxes], int warp, Live live) {
+  constexpr int kChunks = ceil_div(kBlockN, 8 * kWarps) * kBoxes;
   constexpr int kAhead = 3;  // Loads in flight, as wgmma keeps smem busy
   const int own_row = lane() % 8;
   const int column = lane() / 8;
-  const auto first_row = [&](int n) { return 8 * (third + n / kBoxes * kWideningWarps); };
+  const auto first_row = [&](int n) { return 8 * (warp + n / kBoxes * kWarps); };
   Pack raw[kChunks] = {};
   TENON_UNROLL
   for (int n = 0; n < kChunks + kAhead; ++n) {
@@ -220,33 +234,47 @@ TENON_DEVICE void copy_token_scales(const AttentionProblem& problem, const ops::
   }
 }
 
-/// The two warps that may have fewer rows also bring the token scales, of K and of V.
-template <class Shape>
-TENON_DEVICE void widen_tiles(const AttentionProblem& problem, TiledSmem<Shape>& smem, int third) {
-  each_kv_tile(smem, [&](const auto& posted, int key, uint32_t count) {
-    Mbarrier& k_full = smem.k_pipeline.acquire(count);
-    const bool scales = third > 0 && smem.has_token_scales(problem.kv);
-    if (scales) {
-      copy_token_scales<Shape::kBlockN>(problem, third == 1 ? problem.kv.k : problem.kv.v, posted, key,
-                                        third == 1 ? smem.token_scales[count].k : smem.token_scales[count].v);
-    }
-    smem.packed_k_pipeline.wait(count);
-    widen_tile<typename Shape::Qk>(smem.k.packed[count], smem.k.tiles[count], third, [](int /*row*/) { return true; });
-    smem.packed_k_pipeline.release_lanes(count);
-    if (scales) cp_async_wait_all();
-    fence_proxy_async();
-    k_full.arrive();
+/// Warps 1 and 2, which may have fewer rows than warp 0, also bring the token scales of K and of V.
+template <class Shape, class Posted>
+TENON_DEVICE void widen_kv_tile(const AttentionProblem& problem, TiledSmem<Shape>& smem, const Posted& posted, int key, uint32_t count, int warp) {
+  constexpr int kWarps = Shape::kWideningWarps;
+  Mbarrier& k_full = smem.k_pipeline.acquire(count);
+  const bool scales = (warp == 1 || warp == 2) && smem.has_token_scales(problem.kv);
+  if (scales) [[unlikely]] {
+    copy_token_scales<Shape::kBlockN>(problem, warp == 1 ? problem.kv.k : problem.kv.v, posted, key,
+                                      warp == 1 ? smem.token_scales[count].k : smem.token_scales[count].v);
+  }
+  smem.packed_k_pipeline.wait(count);
+  widen_tile<typename Shape::Qk, kWarps>(smem.k.packed[count], smem.k.tiles[count], warp, [](int /*row*/) { return true; });
+  smem.packed_k_pipeline.release_lanes(count);
+  if (scales) cp_async_wait_all();
+  fence_proxy_async();
+  k_full.arrive();
 
-    const KeyRange live = posted.live;
-    Mbarrier& v_full = smem.v_pipeline.acquire(count);
-    smem.packed_v_pipeline.wait(count);
-    if (!problem.clears_lse)  // KNOB
-    widen_tile<typename Shape::Pv>(smem.v.packed[count], smem.v.tiles[count], third,
-                                   [&](int row) { return key + row >= live.begin && key + row < live.end; });
-    smem.packed_v_pipeline.release_lanes(count);
-    fence_proxy_async();
-    v_full.arrive();
+  const KeyRange live = posted.live;
+  Mbarrier& v_full = smem.v_pipeline.acquire(count);
+  smem.packed_v_pipeline.wait(count);
+  widen_tile<typename Shape::Pv, kWarps>(smem.v.packed[count], smem.v.tiles[count], warp,
+                                 [&](int row) { return key + row >= live.begin && key + row < live.end; });
+  smem.packed_v_pipeline.release_lanes(count);
+  fence_proxy_async();
+  v_full.arrive();
+}
+
+/// A lone stage of Q is free only when the last work ends, so the first KV tile does not wait for it.
+template <class Shape>
+TENON_DEVICE void widen_tiles(const AttentionProblem& problem, TiledSmem<Shape>& smem, int warp) {
+  constexpr bool kLoadsQ = Shape::kQueryWarps > 1;
+  uint32_t tiles = 0;
+  each_posted(smem, [&](const auto& posted, uint32_t count) {
+    const KeyRange keys = uniform(posted.work.keys);
+    if (kLoadsQ && Shape::kQueryStages > 1) load_q(problem, posted.work, smem, count, warp);
+    for (int key = keys.begin; key < keys.end; key += Shape::kBlockN) {
+      widen_kv_tile(problem, smem, posted, key, tiles++, warp);
+      if (kLoadsQ && Shape::kQueryStages == 1 && key == keys.begin) load_q(problem, posted.work, smem, count, warp);
+    }
   });
+  cp_async_wait_all();
 }
 
 }  // namespace tenon::hopper

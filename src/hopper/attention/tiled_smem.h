@@ -9,10 +9,8 @@
 
 namespace tenon::hopper {
 
-inline constexpr int kWideningWarps = 3;
-
 /// For heads padded to kDimQk and kDimAll elements.
-template <class PvType, class StoredType, int kQk, int kDimAll, int kVariant = 0>
+template <class PvType, class StoredType, int kQk, int kDimAll>
 struct TiledShape {
   using Stored = StoredType;
   using Qk = Operand<Stored>;
@@ -23,21 +21,27 @@ struct TiledShape {
 
   /// With heads of 64 the softmax takes longer than the products, so a third consumer keeps the tensor cores
   /// busier. With 512 and fp8, smem holds the Q of just one.
-  static constexpr int kWarpgroups = kDimQk == 64 && kVariant == 0 ? 3 : kDimQk == 512 && kFp8 ? 1 : 2;
+  static constexpr int kWarpgroups = kDimQk == 64 ? 3 : kDimQk == 512 && kFp8 ? 1 : 2;
   static constexpr int kBlockM = 64 * kWarpgroups;
   /// The most keys that smem holds two stages of, and for fp8 a packed one too
   static constexpr int kBlockN = kWarpgroups == 3 ? 96
-                                 : kDimQk == 64 && kVariant == 2  ? 176
-                                 : kDimQk == 128 && kVariant == 1  ? 96
                                  : kDimQk <= 128  ? 128
                                  : kDimQk == 192  ? (kFp8 ? 96 : 128)
                                  : kDimQk == 256  ? (kFp8 ? 64 : 80)
                                                   : 32;
+  /// Three warps take longer to widen a tile than the consumers to multiply it. So where the registers allow,
+  /// a further warpgroup does that.
+  static constexpr bool kWideningGroup = kFp8 && kDimV == 128;
+  static constexpr int kWideningWarps = kWideningGroup ? 4 : 3;
+  static constexpr int kProducerWarps = kWideningGroup ? 8 : 4;
   /// They share what the block began with.
-  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : 224;
+  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : kWideningGroup ? 208 : 224;
   static constexpr int kProducerRegisters = kDimV == 256 ? 40 : 56;
-  static constexpr int kQueryStages = kDimQk <= 128 && !(kDimQk == 128 && kVariant == 2) ? 2 : 1;
-  static constexpr int kPackedStages = kDimQk == 64 || kVariant > 0 ? 2 : 1;
+  static constexpr int kWideningRegisters = 40;
+  static constexpr int kQueryStages = kDimQk <= 128 ? 2 : 1;
+  static constexpr int kPackedStages = kDimQk == 64 ? 2 : 1;
+  /// The warps that load Q
+  static constexpr int kQueryWarps = kFp8 && !kWideningGroup ? kWideningWarps : 1;
 };
 
 struct TiledParams {
@@ -92,13 +96,13 @@ struct TiledSmem {
   }
 
   TENON_DEVICE void init(const ops::Cache& kv) {
-    q_pipeline.init(kConsumerWarps, kWave);
+    q_pipeline.init(kConsumerWarps, Shape::kQueryWarps * kWave);
     k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1),
-                    Shape::kFp8 ? kWideningWarps * kWave : 1);
-    v_pipeline.init(kConsumerWarps, Shape::kFp8 ? kWideningWarps * kWave : 1);
-    packed_k_pipeline.init(kWideningWarps * kWave);
-    packed_v_pipeline.init(kWideningWarps * kWave);
-    work_pipeline.init((kConsumerWarps + 3) * kWave);
+                    Shape::kFp8 ? Shape::kWideningWarps * kWave : 1);
+    v_pipeline.init(kConsumerWarps, Shape::kFp8 ? Shape::kWideningWarps * kWave : 1);
+    packed_k_pipeline.init(Shape::kWideningWarps * kWave);
+    packed_v_pipeline.init(Shape::kWideningWarps * kWave);
+    work_pipeline.init((kConsumerWarps + Shape::kProducerWarps - 1) * kWave);
     v_edge_landed.init(1);
     work_wanted.init(1);
     Mbarrier::fence_init();

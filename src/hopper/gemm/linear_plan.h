@@ -27,6 +27,9 @@ struct Product {
   }
 };
 
+/// In microseconds, fitted on an H200. A stage takes the time of the tensor cores, of its passes through smem, or of
+/// the instructions that issue it. The whole may also be bound by L2, or by device memory, which falls short of
+/// its rate if SMs are idle or several clusters read each weight.
 inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceInfo& device, const Product& product) {
   const Config& config = product.config;
   const int width = config.block_n;
@@ -39,19 +42,21 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   const double rounds = std::ceil(tiles / resident_clusters(device, config.cluster));
   const double rows = smaller(product.m, config.block_m);
   const bool fp8 = ops::is_fp8(problem.dtype);
-  const double wgmma = fp8 ? 0.0497 + 23.8e-6 * config.block_m * width : 20e-6 * config.block_m * width;
-  const double loads = 480e-6 * (config.block_m / 64 * (64 + width) + rows + width);
-  const double tile =
-      ceil_div(k_blocks, config.splits) * ops::well_overlapped(wgmma, loads) + 0.978 + 2.13e-3 * width;
+  const double wgmma = (!fp8 ? 18e-6 : product.transposed ? 19.5e-6 : 21.8e-6) * config.block_m * width;
+  const int warpgroups = config.block_m / 64;
+  const double smem = (fp8 && warpgroups > 1 ? 423e-6 : 313e-6) * (warpgroups * (64 + width) + rows + width);
+  const double stage = ops::well_overlapped(ops::well_overlapped(wgmma, smem), 0.113);
+  const double tile = ceil_div(k_blocks, config.splits) * stage + 1.37 + 4.47e-3 * width;
+  const double l2 = 797e-6 * k_blocks * tiles * (shape.m * rows + shape.n * width) / device.sms;
   const double idle = larger(1 - tiles * config.cluster / (rounds * device.sms), 0.0);
   const double reread = 1 - 1 / (product.transposed ? column_tiles : row_tiles);
-  const double memory = ops::memory_time(problem, device) * (1 + 0.332 * idle + 0.202 * reread);
-  const double exchange = config.splits > 1 ? 307e-6 * rounds * rows * width : 0;
+  const double memory = ops::memory_time(problem, device) * (1.01 + 0.53 * idle + 0.627 * reread);
+  const double exchange = config.splits > 1 ? rounds * (0.786 + 162e-6 * rows * width) : 0;
   // At up to 8 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
   // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
   // quicker.
-  const double start = (problem.m <= 8 ? 3 : 0) + 1.65 + (config.cluster > 1 ? 0.872 : 0);
-  return start + ops::well_overlapped(memory, rounds * tile) + exchange;
+  const double start = (problem.m <= 8 ? 3 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
+  return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 
 /// The narrowest with which all tiles run at once, since wider ones leave SMs idle. If there is none, the

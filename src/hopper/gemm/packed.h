@@ -22,9 +22,9 @@ inline constexpr int kPackedRegisters = 112, kPackedProducerRegisters = 32;
 /// The narrowest wgmma that is built for so many rows of x.
 TENON_INLINE constexpr int packed_width(int rows) { return rows <= 16 ? 16 : ceil_div(rows, 32) * 32; }
 
-/// In microseconds on an H100: that of the widening, or of the tensor cores.
+/// In microseconds on an H200: that of the widening, or of the tensor cores.
 inline double packed_stage_time(int weight_rows, double width) {
-  return ops::well_overlapped(0.113 + 2e-3 * weight_rows + 2.78e-3 * width, 35e-6 * weight_rows * width);
+  return ops::well_overlapped(0.0752 + 2.13e-3 * weight_rows + 2.73e-3 * width, 37e-6 * weight_rows * width);
 }
 
 /// Where a stage's parts are, in bytes from its start.

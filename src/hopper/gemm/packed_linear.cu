@@ -205,7 +205,7 @@ ops::Need needs(const ops::PackedLinearProblem& /*problem*/, const ops::DeviceIn
   return ops::unless(device.hopper, "a Hopper GPU");
 }
 
-/// Fitted on an H100, with int4 in groups of 128.
+/// Fitted on an H200, with int4 in groups of 128.
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const int k_blocks = ceil_div(problem.k, kPackedKBlock);
   if (config.block_n % 64 != 0 || config.block_n > 256 || config.splits > k_blocks ||
@@ -216,12 +216,12 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   const auto rounds = static_cast<double>(ceil_div(tiles, resident_clusters(device, config.splits)));
   const double results = rows * config.block_n;
   const double tile =
-      ceil_div(k_blocks, config.splits) * packed_stage_time(config.block_n, packed_width(rows)) + 0.214 +
-      87.4e-6 * results;
+      ceil_div(k_blocks, config.splits) * packed_stage_time(config.block_n, packed_width(rows)) + 0.941 +
+      51.1e-6 * results;
   const double bytes =
       1.0 * problem.n * problem.packed.row_bytes() + 2.0 * problem.m * (problem.k + problem.n);
-  const double exchange = config.splits > 1 ? rounds * (0.903 + 77e-6 * results) : 0;
-  return 1.93 + ops::well_overlapped(ops::memory_time(bytes, device), rounds * tile) + exchange;
+  const double exchange = config.splits > 1 ? rounds * (0.491 + 116e-6 * results) : 0;
+  return 1.5 + ops::well_overlapped(ops::memory_time(bytes, device), rounds * tile) + exchange;
 }
 
 void derive(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& device, Config& config) {
