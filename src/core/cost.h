@@ -16,7 +16,9 @@ inline double memory_time(double bytes, const DeviceInfo& device) {
 /// The share of an SM's places for `resident` blocks that stay empty while it runs `blocks`. The next launch
 /// then fills the SMs unevenly.
 inline double empty_places(int64_t blocks, int resident) {
-  return blocks > 1 ? 1 - static_cast<double>(blocks) / static_cast<double>(ceil_div(blocks, resident) * resident) : 0;
+  return blocks > 1
+             ? 1 - static_cast<double>(blocks) / static_cast<double>(ceil_div(blocks, resident) * resident)
+             : 0;
 }
 
 /// For two kinds of work that run side by side, but not perfectly: 1.41 times either if they take equally

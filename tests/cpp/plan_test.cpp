@@ -99,6 +99,13 @@ TEST(Choice, TheWidthFillsTheLastRoundOfTiles) {
   EXPECT_EQ(best(product(2048, 4096, 4096), h100()).config.block_n, 256);
 }
 
+TEST(Choice, TheOperandsSwapIfATileOfXWouldBeMostlyEmpty) {
+  const Step step = best(product(150, 16384, 4096), h100());
+  EXPECT_EQ(step.kernel, "hopper.linear_transposed");
+  EXPECT_EQ(step.config.block_m, 160);
+  EXPECT_EQ(chosen(product(150, 16383, 4096), h100()), "hopper.linear_tiled");
+}
+
 TEST(Choice, APinNarrowsTheChoice) {
   EXPECT_EQ(best(product(32, 2112, 7168), h100(), {.config = {.splits = 3}}).config.cluster, 3);
   EXPECT_EQ(best(product(32, 2112, 7168), h100(), {.config = {.block_n = 176}}).kernel,
@@ -147,14 +154,20 @@ TEST(Choice, Mla) {
   p.q_dtype = p.kv.dtype = DType::BF16;
   p.kv.k.head_size = kMaxLatent;
   p.rope_size = kMaxRope;
-  p.max_queries = 1;
+  p.batch = p.tokens = p.max_queries = p.kv.heads = 1;
+  p.kv.v.head_size = kMaxLatent;
   p.heads = 12;
-  EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
+  EXPECT_EQ(chosen(p, h100()), "hopper.mla_stream");
+  EXPECT_EQ(chosen(p, a100()), "gpu.mla_stream");
   p.heads = 128;
   EXPECT_EQ(chosen(p, h100()), "hopper.mla_tiled");
   EXPECT_EQ(chosen(p, mi300x()), "gpu.mla_tiled");
   p.heads = 48;
   EXPECT_EQ(chosen(p, mi300x()), "gpu.mla_stream");
+  p.kv.dtype = DType::E4M3FN;
+  EXPECT_EQ(chosen(p, h100()), "hopper.mla_stream");
+  p.heads = 12;
+  EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
   p.heads = 128;
   p.rope_size = 32;
   EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
@@ -191,11 +204,12 @@ TEST(Choice, LinearElsewhere) {
 }
 
 TEST(Choice, Attention) {
-  EXPECT_EQ(chosen(attention(1), h100()), "gpu.attention_stream");
-  EXPECT_EQ(chosen(attention(4), h100()), "gpu.attention_stream");
+  EXPECT_EQ(chosen(attention(1), h100()), "hopper.attention_stream");
+  EXPECT_EQ(chosen(attention(16), h100()), "hopper.attention_stream");
+  EXPECT_EQ(chosen(attention(4), a100()), "gpu.attention_stream");
   EXPECT_EQ(chosen(attention(1024), h100()), "hopper.attention_tiled");
   EXPECT_EQ(chosen(attention(1024), mi300x()), "gpu.attention_tiled");
-  EXPECT_EQ(chosen(attention(1024, DType::E4M3FN), h100()), "gpu.attention_tiled");
+  EXPECT_EQ(chosen(attention(1024, DType::E4M3FN), h100()), "hopper.attention_tiled");
   EXPECT_EQ(chosen(attention(1024, DType::BF16, 100), h100()), "gpu.attention_stream");
 }
 
@@ -209,10 +223,10 @@ TEST(Choice, OneLongSequenceDoesNotDecideForTheDecodesBesideIt) {
   };
   EXPECT_EQ(chosen(ragged(7 + 17, 17), h100()), "hopper.attention_mixed");
   EXPECT_EQ(chosen(ragged(7 + 1024, 1024), mi300x()), "gpu.attention_mixed");
-  EXPECT_EQ(chosen(ragged(7 + 1024, 1024, DType::E4M3FN), h100()), "gpu.attention_mixed");
-  EXPECT_EQ(chosen(ragged(7 + 12, 12), h100()), "gpu.attention_mixed");
-  EXPECT_EQ(chosen(ragged(7 + 4, 4), h100()), "gpu.attention_stream");
-  EXPECT_EQ(chosen(ragged(8 * 12, 12), h100()), "gpu.attention_stream");
+  EXPECT_EQ(chosen(ragged(7 + 1024, 1024, DType::E4M3FN), h100()), "hopper.attention_mixed");
+  EXPECT_EQ(chosen(ragged(7 + 12, 12), h100()), "hopper.attention_stream");
+  EXPECT_EQ(chosen(ragged(7 + 12, 12), a100()), "gpu.attention_mixed");
+  EXPECT_EQ(chosen(ragged(7 + 4, 4), a100()), "gpu.attention_stream");
   EXPECT_EQ(chosen(ragged(7 * 1024 + 17, 1024), h100()), "hopper.attention_tiled");
 
   AttentionProblem prompts_only = ragged(7 + 1024, 1024);

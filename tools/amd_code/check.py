@@ -31,7 +31,9 @@ class Exemption(NamedTuple):
 
 
 NARROW_LOADS = (
-    Exemption(r"attention_stream<.*Access 2, 512>", 1, "It takes a cache of any layout, an element at a time."),
+    Exemption(
+        r"attention_stream<.*Access 2, 512>", 1, "It takes a cache of any layout, an element at a time."
+    ),
     Exemption(r"mla_stream<\w+, false>", 1, "It takes rows of any width and alignment."),
     Exemption(r"moe_stream<.*false>", 1, "It takes rows of any length and alignment."),
     Exemption(

@@ -5,10 +5,10 @@
 // A team is the threads that compute a split: a wave, a warpgroup or a block. It leaves its normalised rows
 // and their LSEs, in fp32, in a slot of the workspace, and then arrives at the tile's counter.
 //
-// The last to arrive could combine them all, but one SM takes 40 us to read a slot from each of the others. So
-// a team with nothing else to do stays, waits for the rest, and takes a share. It stays only if every team of
-// the launch has started, for then none that it waits for can be waiting for its SM. If none stays, the last
-// does it all. Each sum has a fixed order, whichever team takes it.
+// The last to arrive could combine them all, but one SM takes 40 us to read a slot from each of the others.
+// So a team with nothing else to do stays, waits for the rest, and takes a share. It stays only if every team
+// of the launch has started, for then none that it waits for can be waiting for its SM. If none stays, the
+// last does it all. Each sum has a fixed order, whichever team takes it.
 #pragma once
 
 #include "core/kernel.h"
@@ -21,7 +21,9 @@ namespace tenon::gpu {
 inline constexpr int kMaxSplits = 1023;
 
 /// For numbers that are not negative, which takes fewer instructions.
-TENON_DEVICE int quotient(int a, int b) { return static_cast<int>(static_cast<uint32_t>(a) / static_cast<uint32_t>(b)); }
+TENON_DEVICE int quotient(int a, int b) {
+  return static_cast<int>(static_cast<uint32_t>(a) / static_cast<uint32_t>(b));
+}
 
 /// Which of a tile's KV splits a team has, and the slots of them all.
 struct Split {
@@ -30,7 +32,9 @@ struct Split {
   int first_offset;  ///< Moves the slot of split 0 alone.
 
   TENON_DEVICE bool whole() const { return count == 1; }
-  TENON_DEVICE int slot(int split) const { return first_slot + (split == 0 ? first_offset : split * slot_stride); }
+  TENON_DEVICE int slot(int split) const {
+    return first_slot + (split == 0 ? first_offset : split * slot_stride);
+  }
 };
 
 /// What a team computes at a time.
@@ -93,18 +97,20 @@ class Partials {
   std::size_t bytes() const { return sizeof(float) * slots_ * rows_ * (width_ + 1); }
   int counters() const { return slots_ == 0 ? 0 : 1 + slots_; }
 
-  /// In a launch that splits, each of its `teams` calls this first, with one thread. Teams that share a block may count as one.
+  /// In a launch that splits, each of its `teams` calls this first, with one thread. Teams that share a block
+  /// may count as one.
   TENON_DEVICE void announce(int teams) const { count_round(counters_, teams); }
 
-  /// Turns the state of the online softmax into the factor of a row's accumulators, and with `writes_lse` writes
-  /// its LSE: the final one if the split is whole. P is the type that the softmax rounded to.
+  /// Turns the state of the online softmax into the factor of a row's accumulators, and with `writes_lse`
+  /// writes its LSE: the final one if the split is whole. P is the type that the softmax rounded to.
   template <class P>
   TENON_DEVICE float finalize(const AttentionProblem& problem, const Work& work, int index, float row_max,
                               float row_sum, bool writes_lse) const {
     const PackedRow row = work.row(problem, index);
     writes_lse = writes_lse && row.live;
     if (work.split.whole())
-      return finalize_row<P>(problem, row.token, row.head, row_max, row_sum, writes_lse && work.first_dim == 0);
+      return finalize_row<P>(problem, row.token, row.head, row_max, row_sum,
+                             writes_lse && work.first_dim == 0);
     const RowTotal total = row_total<P>(row_max, row_sum, -INFINITY);
     if (writes_lse) *lse(work.split.slot(work.split.index), index) = total.lse;
     return total.factor;
@@ -114,23 +120,21 @@ class Partials {
   TENON_DEVICE float* partial_row(const Work& work, int index) const {
     return o(work.split.slot(work.split.index), index);
   }
-#ifdef __CUDACC__  // KNOB
-  unsigned* dbg = getenv("KD") ? (unsigned*)atoll(getenv("KD")) : nullptr;  // KNOB
-  TENON_DEVICE void stamp(int i) const { if (dbg && lane() == 0) { unsigned t; asm volatile("mov.u32 %0, %globaltimer_lo;" : "=r"(t)); dbg[block_number() * 16 + i] = t; } }  // KNOB
-#else  // KNOB
-  TENON_DEVICE void stamp(int) const {}  // KNOB
-#endif  // KNOB
 
   /// Writes four elements of a live row, from the tile's first_dim + d, to the output or to the team's slot.
   template <bool kRegular = false>
-  TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d, Four four) const {
+  TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d,
+                          Four four) const {
     if (!kRegular && work.first_dim + d >= problem.kv.v.head_size) return;
-    if (work.split.whole()) return write_elements<4, kRegular>(problem, work.row(problem, index), work.first_dim + d, {four.v[0], four.v[1], four.v[2], four.v[3]});
+    if (work.split.whole())
+      return write_elements<4, kRegular>(problem, work.row(problem, index), work.first_dim + d,
+                                         {four.v[0], four.v[1], four.v[2], four.v[3]});
     *reinterpret_cast<Four*>(partial_row(work, index) + d) = four;
   }
 
   /// The same for eight, in an output whose heads are aligned to that many.
-  TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d, const Floats& values) const {
+  TENON_DEVICE void write(const AttentionProblem& problem, const Work& work, int index, int d,
+                          const Floats& values) const {
     const PackedRow row = work.row(problem, index);
     const int dim = work.first_dim + d;
     if (dim >= problem.kv.v.head_size) return;
@@ -142,24 +146,23 @@ class Partials {
 
   /// For all of a team that has filled its slot. It `may_stay` if this is its last work.
   ///
-  /// Every branch is on a `uniform` value. After a wait by one lane, ptxas would take all of the caller's loop to
-  /// be divergent, and keep no wgmma descriptor in a uniform register.
+  /// Every branch is on a `uniform` value. After a wait by one lane, ptxas would take all of the caller's
+  /// loop to be divergent, and keep no wgmma descriptor in a uniform register.
   template <class Team>
-  TENON_DEVICE void join(const AttentionProblem& problem, const Work& work, const Team& team, bool may_stay) const {
+  TENON_DEVICE void join(const AttentionProblem& problem, const Work& work, const Team& team,
+                         bool may_stay) const {
     int* const counter = counters_ + 1 + work.split.slot(0);
     const int wave = uniform(team.wave());
-    stamp(6);  // KNOB
     // This team has been counted, so 0 means that the count has gone round.
     const bool stays = wave == 0 && uniform(may_stay ? load_counter(counters_) : 1) == 0;
     team.sync();
-    const int share = uniform(team.broadcast(wave == 0 ? arrive(counter, uniform(work.split.count), stays) : 0));
+    const int share =
+        uniform(team.broadcast(wave == 0 ? arrive(counter, uniform(work.split.count), stays) : 0));
     const int helpers = share / kField;
-    stamp(7);  // KNOB
     if (helpers == 0) return;
     const bool leads = wave == 0 && lane() == 0;
     const int left = leads && helpers > 1 ? atomicAdd(counter, kField * kField) : 0;
     combine<Team::kWaves>(problem, uniform(work), wave * helpers + share % kField, Team::kWaves * helpers);
-    stamp(8);  // KNOB
     if (leads && left / (kField * kField) == helpers - 1) *counter = 0;
   }
 
@@ -170,7 +173,8 @@ class Partials {
   TENON_DEVICE float* o(int slot, int row) const { return o_accum_ + (slot * rows_ + row) * width_; }
   TENON_DEVICE float* lse(int slot, int row) const { return o(slots_, 0) + (slot * rows_ + row); }
 
-  /// For a wave. Returns kField * (the teams that combine) + (this one's place among them), or 0 if it is not one of them.
+  /// For a wave. Returns kField * (the teams that combine) + (this one's place among them), or 0 if it is not
+  /// one of them.
   static TENON_DEVICE int arrive(int* counter, int splits, bool stays) {
     const int own = stays ? 1 + kField : 1;
     const int before = uniform(lane() == 0 ? count_arrival(counter, own) : 0);
@@ -193,9 +197,11 @@ class Partials {
     combine_strips<1>(problem, work, eights, shift, wave, waves);
   }
 
-  /// A strip is eight elements from each of kParts parts of a row. 2^shift neighbouring lanes share its splits.
+  /// A strip is eight elements from each of kParts parts of a row. 2^shift neighbouring lanes share its
+  /// splits.
   template <int kParts>
-  TENON_DEVICE void combine_strips(const AttentionProblem& problem, const Work& work, int strips, int shift, int wave, int waves) const {
+  TENON_DEVICE void combine_strips(const AttentionProblem& problem, const Work& work, int strips, int shift,
+                                   int wave, int waves) const {
     using Acc = Merged<kParts, true>;
     const Split& split = work.split;
     const int sharers = 1 << shift;
@@ -214,7 +220,8 @@ class Partials {
             const float* const source = o(split.slot(own), index) + d;
             TENON_UNROLL
             for (int p = 0; p < kParts; ++p)
-              part.values[p] = to_floats<float>(*reinterpret_cast<const Raw<float>*>(source + p * (width_ / kParts)));
+              part.values[p] =
+                  to_floats<float>(*reinterpret_cast<const Raw<float>*>(source + p * (width_ / kParts)));
             part.max = *lse(split.slot(own), index);
             part.sum = 1;
           }
@@ -237,8 +244,8 @@ class Partials {
 
   int slots_, rows_, width_;
   ops::Divisor eights_;  ///< In a row
-  float* o_accum_;  ///< [slots, rows, width], and then the base-2 LSEs [slots, rows]
-  int* counters_;   ///< The teams that have started, and then one for each slot
+  float* o_accum_;       ///< [slots, rows, width], and then the base-2 LSEs [slots, rows]
+  int* counters_;        ///< The teams that have started, and then one for each slot
 };
 
 // For the entry of a kernel whose Params are made from the problem and the launch, and have `partials`.

@@ -1,12 +1,12 @@
 // The schedule of the kernels that stream keys past few rows: decodes, drafts and MLA. It is stream-K.
 //
 // The KV tiles of all sequences are laid end to end, each sequence after a few tiles' worth of overhead, and
-// every worker takes an equal share. A worker has a team for each tile of the batch's tallest sequence, over all
-// its KV heads, so teams that read the same pages read them together. Each team derives all this from the
+// every worker takes an equal share. A worker has a team for each tile of the batch's tallest sequence, over
+// all its KV heads, so teams that read the same pages read them together. Each team derives all this from the
 // lengths on the device: there is no planning launch, and a captured graph stays balanced when they change.
 //
-// If the sequences are alike, it may be quicker to give each the same number of workers, or to hand them out whole,
-// which leaves fewer splits or none to combine.
+// If the sequences are alike, it may be quicker to give each the same number of workers, or to hand them out
+// whole, which leaves fewer splits or none to combine.
 //
 // A sequence that lies within one share is finished there. Any other has a KV split in each worker that it
 // touches (combine.h). A team needs two slots: for a split that it continues, and one that it starts.
@@ -35,20 +35,21 @@ struct SplitKvParams {
         max_workers(launch.config.splits),
         slices(ceil_div(problem.kv.v.head_size, shape.width)),
         kv_heads(problem.kv.heads) {
-    const int64_t tallest = int64_t{slices.value} * kv_heads.value * ceil_div(problem.max_queries * problem.group, shape.block_m);
-    teams = static_cast<int>(smaller<int64_t>(shape.teams_per_sm * launch.device->sms, max_workers * tallest));
-    if (const char* k = getenv("KA")) shape.alone = atof(k);  // KNOB
-    if (const char* k = getenv("KJ")) shape.join = atoi(k);  // KNOB
-    if (const char* k = getenv("KO")) shape.overhead = atoi(k);  // KNOB
+    const int64_t tallest =
+        int64_t{slices.value} * kv_heads.value * ceil_div(problem.max_queries * problem.group, shape.block_m);
+    teams =
+        static_cast<int>(smaller<int64_t>(shape.teams_per_sm * launch.device->sms, max_workers * tallest));
   }
 
   int slots() const { return max_workers > 1 ? 2 * teams : 0; }
 
   /// Sets the splits to the most workers that can run at once, unless fewer are pinned.
-  static void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, const SplitKvShape& shape,
-                     Config& config) {
-    const int most = shape.teams_per_sm * device.sms / ceil_div(problem.kv.v.head_size, shape.width) / problem.kv.heads;
-    config.splits = clamped(most, 1, config.splits == ops::kAnySplits ? kMaxSplits : smaller(config.splits, kMaxSplits));
+  static void derive(const AttentionProblem& problem, const ops::DeviceInfo& device,
+                     const SplitKvShape& shape, Config& config) {
+    const int most =
+        shape.teams_per_sm * device.sms / ceil_div(problem.kv.v.head_size, shape.width) / problem.kv.heads;
+    config.splits =
+        clamped(most, 1, config.splits == ops::kAnySplits ? kMaxSplits : smaller(config.splits, kMaxSplits));
   }
 };
 
@@ -63,8 +64,8 @@ class SplitKvScheduler {
   /// That is worked out beforehand, from lengths that may yet change, and given to guess(work), which may
   /// prefetch. It stands if all that it was worked out from is still the same after the wait.
   template <class Problem, class Guess, class Wait>
-  TENON_DEVICE Work start(const Problem& problem, const SplitKvParams& params, int team, int teams, Guess guess,
-                          Wait wait) {
+  TENON_DEVICE Work start(const Problem& problem, const SplitKvParams& params, int team, int teams,
+                          Guess guess, Wait wait) {
     Run run(problem, params);
     Work work;
     TENON_NO_UNROLL
@@ -80,9 +81,10 @@ class SplitKvScheduler {
       const Sequence s = problem.sequence(guessed.index);
       const Run early = run;
       run = Run(problem, params);
-      const bool stands = run.cost == early.cost && run.longest == early.longest && run.queries == early.queries &&
-                          guessed.index == upcoming && s.queries > 0 && s.first_query == guessed.first_query &&
-                          s.queries == guessed.queries && s.first_key == guessed.first_key && s.keys == guessed.keys;
+      const bool stands = run.cost == early.cost && run.longest == early.longest &&
+                          run.queries == early.queries && guessed.index == upcoming && s.queries > 0 &&
+                          s.first_query == guessed.first_query && s.queries == guessed.queries &&
+                          s.first_key == guessed.first_key && s.keys == guessed.keys;
       if (!any_lane(!stands)) return work;
     }
   }
@@ -108,10 +110,12 @@ class SplitKvScheduler {
       const int origin = problem.visible(s, 0, s.queries - 1).begin / kBlockN;
       const auto first = static_cast<int>(larger<int64_t>(-start, 0));
       const auto end = static_cast<int>(smaller<int64_t>(share_ - start, steps));
-      const auto span = static_cast<uint32_t>(smaller<int64_t>(share_, ops::kMaxLength));  // No sequence is longer.
+      const auto span =
+          static_cast<uint32_t>(smaller<int64_t>(share_, ops::kMaxLength));  // No sequence is longer.
       const auto before = static_cast<int>(ceil_div(static_cast<uint32_t>(first), span));
       const auto after = static_cast<int>(ceil_div(static_cast<uint32_t>(steps - end), span));
-      return {{s, rest - m_block * problem.kv.heads, m_block * kBlockM, (member_ - rest * params.slices.value) * params.shape.width},
+      return {{s, rest - m_block * problem.kv.heads, m_block * kBlockM,
+               (member_ - rest * params.slices.value) * params.shape.width},
               {(origin + first) * kBlockN, (origin + end) * kBlockN},
               {before, before + 1 + after, 2 * ((worker_ - before) * members_ + member_), 2 * members_, 1}};
     }
@@ -150,8 +154,8 @@ class SplitKvScheduler {
     return s.queries == 0 ? 0 : larger(ceil_div(keys.end, kBlockN) - keys.begin / kBlockN, 1);
   }
 
-  TENON_DEVICE void plan(const AttentionProblem& problem, const SplitKvParams& params, const Run& run, int team,
-                         int teams) {
+  TENON_DEVICE void plan(const AttentionProblem& problem, const SplitKvParams& params, const Run& run,
+                         int team, int teams) {
     const auto queries = larger(static_cast<int>(wave_max(run.queries)), 1);
     teams_ = teams;
     members_ = params.slices.value * problem.kv.heads * ceil_div(queries * problem.group, kBlockM);
@@ -175,7 +179,8 @@ class SplitKvScheduler {
     float time = static_cast<float>(share_ + shape.overhead) + 1.5F * join;
     if (const int parts = quotient(workers, problem.batch); parts > 1) {
       const int steps = larger(quotient(larger(longest - shape.overhead, 0) + parts - 1, parts), 1);
-      const float aligned = fmaxf(static_cast<float>(share_), static_cast<float>(shape.overhead + steps) * shape.alone) + join;
+      const float aligned =
+          fmaxf(static_cast<float>(share_), static_cast<float>(shape.overhead + steps) * shape.alone) + join;
       if (aligned <= time) {
         time = aligned;
         const int b = quotient(worker_, parts);
@@ -191,7 +196,8 @@ class SplitKvScheduler {
   }
 
   /// Makes the share lie in `count` sequences from `first`.
-  TENON_DEVICE void take(const AttentionProblem& problem, int first, int count, int64_t start, int64_t share) {
+  TENON_DEVICE void take(const AttentionProblem& problem, int first, int count, int64_t start,
+                         int64_t share) {
     next_ = smaller(first, problem.batch);
     end_ = smaller(first + count, problem.batch);
     start_ = start;
@@ -205,14 +211,15 @@ class SplitKvScheduler {
   int64_t share_;
 };
 
-/// Runs the grid dependency wait, and calls visit(work) for each work of a team, which it then joins. Each wave
-/// of the team does so.
+/// Runs the grid dependency wait, and calls visit(work) for each work of a team, which it then joins. Each
+/// wave of the team does so.
 template <int kBlockM, int kBlockN, class Problem, class Team, class Guess, class Visit>
 TENON_DEVICE void each_work(const Problem& problem, const SplitKvParams& params, const Partials& partials,
                             int number, const Team& team, Guess guess, Visit visit) {
   SplitKvScheduler<kBlockM, kBlockN> scheduler;
   Work work = scheduler.start(problem, params, number, params.teams, guess, [] { grid_dependency_wait(); });
-  if (scheduler.announcing() > 0 && team.wave() == 0 && lane() == 0) partials.announce(scheduler.announcing());
+  if (scheduler.announcing() > 0 && team.wave() == 0 && lane() == 0)
+    partials.announce(scheduler.announcing());
   for (; work.sequence.queries > 0; work = scheduler.next(problem, params)) {
     if (kWave == 64) {  // So that they hold no vector registers meanwhile
       scheduler = uniform(scheduler);

@@ -294,13 +294,15 @@ double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, c
   const double mainloop = row_blocks * (963e-6 + (fp8 ? 116e-6 * tokens : 40.5e-6 * (tokens + problem.m)));
   const int blocks = ceil_div(ceil_div(problem.n, config.block_n), device.sms);  // Of an SM
   const double busy = blocks * (mainloop + 0.06 * tokens);
-  const double empty = config.block_m > 16 ? 0 : ops::empty_places(blocks, config.block_m == 8 && !fp8 ? 3 : 2);
+  const double empty =
+      config.block_m > 16 ? 0 : ops::empty_places(blocks, config.block_m == 8 && !fp8 ? 3 : 2);
   const double latency =
       std::ceil(row_blocks / 256) * (0.463 + 0.0322 * tokens);  // A turn is a trip to memory.
   const double drain = 0.16 + 0.488 * mainloop;
   const double time =
       ops::well_overlapped(ops::well_overlapped(ops::memory_time(problem, device), busy), latency) + drain;
-  return 0.8 + time * (1 + 0.7 * empty) * ((config.block_n == 32) == suits_wide_tiles(problem, device) ? 1 : 1.2);
+  return 0.8 +
+         time * (1 + 0.7 * empty) * ((config.block_n == 32) == suits_wide_tiles(problem, device) ? 1 : 1.2);
 }
 
 ops::Need needs(const LinearProblem& problem, const ops::DeviceInfo& /*device*/) {

@@ -2,15 +2,17 @@
 //
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
-// K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. Smem holds two stages each of K and V
-// in 16 bits, and up to two of Q (tiled_smem.h). fp8 lands in a buffer of its own and is widened from there,
-// once for all the rows of a tile. K becomes fp16, so Q moves to fp16 too, each row scaled by a power of two.
+// K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. Smem holds two stages each of K
+// and V in 16 bits, and up to two of Q (tiled_smem.h). fp8 lands in a buffer of its own and is widened from
+// there, once for all the rows of a tile. K becomes fp16, so Q moves to fp16 too, each row scaled by a power
+// of two.
 //
-// The kernel is warp-specialised, with one persistent block on each SM. A tile is 64 packed query rows for each
-// consumer warpgroup, and gpu/attention/tile_scheduler.h orders the tiles and splits their keys. Producer warps
-// load them (tiled_producer.h). The consumers play ping-pong at the tensor cores: in its turn, a warpgroup issues QK of
-// the next KV tile and PV of the last, then runs the online softmax under the others' wgmmas. The next KV tile may
-// belong to the next work, so the tensor cores do not idle between those.
+// The kernel is warp-specialised, with one persistent block on each SM. A tile is 64 packed query rows for
+// each consumer warpgroup, and gpu/attention/tile_scheduler.h orders the tiles and splits their keys.
+// Producer warps load them (tiled_producer.h). The consumers play ping-pong at the tensor cores: in its turn,
+// a warpgroup issues QK of the next KV tile and PV of the last, then runs the online softmax under the
+// others' wgmmas. The next KV tile may belong to the next work, so the tensor cores do not idle between
+// those.
 #include <numeric>
 
 #include "hopper/attention/stream_smem.h"
@@ -25,7 +27,8 @@ template <class Shape>
 constexpr int kThreads = Shape::kWarpgroups * kWarpgroup + Shape::kProducerWarps * kWave;
 
 template <class Shape>
-__global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(const __grid_constant__ TiledParams params) {
+__global__ void __launch_bounds__(kThreads<Shape>, 1)
+    attention_tiled_kernel(const __grid_constant__ TiledParams params) {
   using Smem = TiledSmem<Shape>;
   auto& smem = dynamic_smem<Smem>();
   const int warp = uniform(wave_index());
@@ -35,9 +38,7 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
     smem.init(params.problem.kv);
   }
   __syncthreads();
-  if (warp == 0) params.partials.stamp(1);  // KNOB
   grid_dependency_wait();
-  if (warp == 0) params.partials.stamp(2);  // KNOB
 
   if (warp < Smem::kConsumerWarps) {
     if constexpr (Shape::kWarpgroups > 1) setmaxnreg_inc<Shape::kConsumerRegisters>();
@@ -65,7 +66,8 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1) attention_tiled_kernel(con
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { body(TiledShape<T, Stored, kDimQk, kDimV>{}); });
+    with_head_sizes<512>(problem.kv, 0,
+                         [&]<int kDimQk, int kDimV> { body(TiledShape<T, Stored, kDimQk, kDimV>{}); });
   });
 }
 
@@ -74,15 +76,22 @@ TiledParams params_of(const AttentionProblem& problem, const ops::Launch& launch
   const Config& config = launch.config;
   constexpr int kWidth = 256;
   const auto step = static_cast<float>(config.block_n);
-  TileParams schedule{.max_splits = config.splits,
-                      .slices = ceil_div(problem.kv.v.head_size, kWidth),
-                      .width = kWidth,
-                      .key_alignment = problem.paged ? std::gcd(problem.kv.page.value, config.block_n & -config.block_n) : 1,
-                      .dies = 1,
-                      .overhead = 0.75F * step,  // As measured on an H200
-                      .join = 2 * step};
+  TileParams schedule{
+      .max_splits = config.splits,
+      .slices = ceil_div(problem.kv.v.head_size, kWidth),
+      .width = kWidth,
+      .key_alignment = problem.paged ? std::gcd(problem.kv.page.value, config.block_n & -config.block_n) : 1,
+      .dies = 1,
+      .overhead = 0.75F * step,  // As measured on an H200
+      .join = 2 * step};
   const Partials partials(problem, launch, config.block_m / 64 * schedule.slots(*launch.device), 64, kWidth);
-  return {{}, {}, problem, schedule, partials, SmShare(*launch.device), launch.counters.empty() ? nullptr : &launch.counters.back()};
+  return {{},
+          {},
+          problem,
+          schedule,
+          partials,
+          SmShare(*launch.device),
+          launch.counters.empty() ? nullptr : &launch.counters.back()};
 }
 
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
@@ -91,19 +100,25 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
   const int per_word = 2 / size_of(kv.dtype);
   const auto side_map = [&](const ops::CacheSide& side) {
     return tensor_map(side.data, {{{side.head_size / per_word, 1, kBoxWidth},
-                                   {kv.page.value, side.token_stride / per_word, problem.paged ? params.schedule.key_alignment : launch.config.block_n},
+                                   {kv.page.value, side.token_stride / per_word,
+                                    problem.paged ? params.schedule.key_alignment : launch.config.block_n},
                                    {kv.heads, side.head_stride / per_word},
                                    {kv.blocks, side.block_stride / per_word}}});
   };
   params.k = side_map(kv.k);
   params.v = side_map(kv.v);
   with_shape(problem, [&]<class Shape>(Shape /*tag*/) {
-    launch_kernel(attention_tiled_kernel<Shape>, {launch.device->sms, kThreads<Shape>, sizeof(TiledSmem<Shape>)}, launch, params);
+    launch_kernel(attention_tiled_kernel<Shape>,
+                  {launch.device->sms, kThreads<Shape>, sizeof(TiledSmem<Shape>)}, launch, params);
   });
 }
 
-std::size_t workspace(const AttentionProblem& problem, const ops::Launch& launch) { return params_of(problem, launch).partials.bytes(); }
-int counters(const AttentionProblem& problem, const ops::Launch& launch) { return params_of(problem, launch).partials.counters() + 1; }
+std::size_t workspace(const AttentionProblem& problem, const ops::Launch& launch) {
+  return params_of(problem, launch).partials.bytes();
+}
+int counters(const AttentionProblem& problem, const ops::Launch& launch) {
+  return params_of(problem, launch).partials.counters() + 1;
+}
 
 ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
   if (!device.hopper) return "a Hopper GPU";
@@ -125,7 +140,8 @@ double cost(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, 
 /// The most that the streaming kernel takes in one tile
 int stream_rows(const AttentionProblem& problem) {
   int rows = 0;
-  with_head_sizes<512>(problem.kv, 0, [&]<int kDimQk, int kDimV> { rows = StreamShape<F16, F16, kDimQk, kDimV>::kBlockM; });
+  with_head_sizes<512>(problem.kv, 0,
+                       [&]<int kDimQk, int kDimV> { rows = StreamShape<F16, F16, kDimQk, kDimV>::kBlockM; });
   return rows;
 }
 
@@ -157,7 +173,8 @@ const ops::Entry<AttentionProblem> kEntry({.name = "hopper.attention_tiled",
                                            .workspace = workspace,
                                            .counters = counters,
                                            .launch = launch_attention});
-const ops::Entry<AttentionProblem> kMixedEntry({.name = "hopper.attention_mixed", .needs = mixed_needs, .cost = mixed_cost, .parts = parts});
+const ops::Entry<AttentionProblem> kMixedEntry(
+    {.name = "hopper.attention_mixed", .needs = mixed_needs, .cost = mixed_cost, .parts = parts});
 
 }  // namespace
 }  // namespace tenon::hopper

@@ -1,15 +1,16 @@
-// The streaming kernel of attention and MLA: few query rows, where the time is that of reading the cache once.
+// The streaming kernel of attention and MLA: few query rows, where the time is that of reading the cache
+// once.
 //
 //   S^T = K Q^T;  P = softmax(scale * S);  O^T = V^T P^T      with the options of the problem
 //
-// The products are transposed, so that a step's 64 keys take wgmma's fixed M and the packed query rows its N. Each
-// sequence gets an N of 16, 32 or 64, and pays for no more. A 16-bit cache is
-// multiplied where it lies in smem. fp8 stays packed there, and widens on its way to wgmma's registers.
+// The products are transposed, so that a step's 64 keys take wgmma's fixed M and the packed query rows its N.
+// Each sequence gets an N of 16, 32 or 64, and pays for no more. A 16-bit cache is multiplied where it lies
+// in smem. fp8 stays packed there, and widens on its way to wgmma's registers.
 //
-// Smem is mostly a ring of slots for K and V (stream_smem.h), which a producer warpgroup keeps full, across the ends
-// of sequences too (stream_producer.h). A block is a team of gpu/attention/split_kv.h. With heads of up to 128 it has
-// one consumer warpgroup, and an SM holds two blocks, so that one streams while the other ends a sequence. With wider
-// heads its two consumers divide the rows.
+// Smem is mostly a ring of slots for K and V (stream_smem.h), which a producer warpgroup keeps full, across
+// the ends of sequences too (stream_producer.h). A block is a team of gpu/attention/split_kv.h. With heads of
+// up to 128 it has one consumer warpgroup, and an SM holds two blocks, so that one streams while the other
+// ends a sequence. With wider heads its two consumers divide the rows.
 #pragma once
 
 #include "hopper/attention/sm_share.h"
@@ -29,17 +30,23 @@ struct StreamParams {
   StreamParams(const Problem& whole, const ops::Launch& launch, Shape /*tag*/)
       : problem(whole),
         schedule(whole, launch, shape_of<Shape>()),
-        partials(whole, launch, Shape::kWarpgroups * schedule.slots(), Shape::kTallRows, schedule.shape.width),
+        partials(whole, launch, Shape::kWarpgroups * schedule.slots(), Shape::kTallRows,
+                 schedule.shape.width),
         share(*launch.device) {
-    if (whole.other_max_queries > 0) schedule.shape.alone = 1;  // Beside the tiled kernel, its SMs are the bound.
+    if (whole.other_max_queries > 0)
+      schedule.shape.alone = 1;  // Beside the tiled kernel, its SMs are the bound.
   }
 
   /// As measured on an H200. A team is quicker alone only if it is bound by memory and shares its SM.
   template <class Shape>
   static SplitKvShape shape_of() {
-    return {.teams_per_sm = Shape::kBlocksPerSm, .block_m = Shape::kBlockM, .block_n = kStreamKeys,
-            .width = Shape::kValuePanels * kBoxWidth, .overhead = Shape::kLatent ? 3 : 2, .join = 2,
- .alone = Shape::kBlocksPerSm == 2 && sizeof(typename Shape::Stored) == 2 ? 0.7F : 0.9F};
+    return {.teams_per_sm = Shape::kBlocksPerSm,
+            .block_m = Shape::kBlockM,
+            .block_n = kStreamKeys,
+            .width = Shape::kValuePanels * kBoxWidth,
+            .overhead = Shape::kLatent ? 3 : 2,
+            .join = 2,
+            .alone = Shape::kBlocksPerSm == 2 && sizeof(typename Shape::Stored) == 2 ? 0.7F : 0.9F};
   }
 
   template <class Shape>
@@ -70,7 +77,8 @@ inline constexpr int kStreamThreads = (Shape::kWarpgroups + 1) * kWarpgroup;
 
 /// For one warp. The scheduler lives in smem, as no role has registers to spare for it.
 template <class Shape>
-TENON_DEVICE void post(StreamSmem<Shape>& smem, const typename StreamSmem<Shape>::Scheduler& scheduler, const Work& work, uint32_t count) {
+TENON_DEVICE void post(StreamSmem<Shape>& smem, const typename StreamSmem<Shape>::Scheduler& scheduler,
+                       const Work& work, uint32_t count) {
   Mbarrier& posted = smem.work_pipeline.acquire(count);
   wave_sync();  // Every lane has read the scheduler.
   if (lane() == 0) {
@@ -81,8 +89,8 @@ TENON_DEVICE void post(StreamSmem<Shape>& smem, const typename StreamSmem<Shape>
   wave_sync();
 }
 
-/// For one warp, which also runs the grid dependency wait. Beside the tiled kernel there is none: that one let this
-/// start only after its own.
+/// For one warp, which also runs the grid dependency wait. Beside the tiled kernel there is none: that one
+/// let this start only after its own.
 template <class Shape, class Problem>
 TENON_DEVICE void post_first(const StreamParams<Problem>& params, StreamSmem<Shape>& smem, bool beside) {
   const Problem& problem = params.problem;
@@ -92,11 +100,8 @@ TENON_DEVICE void post_first(const StreamParams<Problem>& params, StreamSmem<Sha
       problem, params.schedule, block_number(), smaller(params.schedule.teams, sms * Shape::kBlocksPerSm),
       [&](const Work& guess) { StreamProducer<Shape>::prefetch_first(problem, guess); },
       [&] {
-        params.partials.stamp(1);  // KNOB
         if (!beside) grid_dependency_wait();
-        params.partials.stamp(2);  // KNOB
       });
-  params.partials.stamp(3);  // KNOB
   if (scheduler.announcing() > 0 && lane() == 0) params.partials.announce(scheduler.announcing());
   post(smem, scheduler, work, 0);
 }
@@ -151,7 +156,6 @@ TENON_DEVICE void stream(const StreamParams<Problem>& params) {
   const int warp = uniform(wave_index());
   const bool schedules = warp == 4 * Shape::kWarpgroups;
   const bool beside = !Shape::kLatent && params.problem.other_max_queries > 0;
-  if (schedules) params.partials.stamp(0);  // KNOB
   if (thread_index() == 0) smem.init();
   __syncthreads();
   if (schedules) {

@@ -12,13 +12,16 @@ class StreamConsumer {
   using State = PipelineState<Smem::kSlots>;
 
   TENON_DEVICE StreamConsumer(Smem& smem, int warpgroup, const WarpgroupTeam<>& team)
-      : smem_(smem), own_(smem.rows[warpgroup]), softmax_smem_(smem.softmax[warpgroup]), team_(team), softmax_(softmax_smem_, team) {}
+      : smem_(smem),
+        own_(smem.rows[warpgroup]),
+        softmax_smem_(smem.softmax[warpgroup]),
+        team_(team),
+        softmax_(softmax_smem_, team) {}
 
   /// work() reads it from smem, so that it holds no registers meanwhile.
   template <class Problem, class Read>
   TENON_DEVICE void run(const Problem& problem, const Partials& partials, Read work, State& state) {
     load_queries(problem, work());
-    partials.stamp(4);  // KNOB
     const StreamKeys keys = uniform(StreamKeys(problem, work()));
     const KeyRange unmasked = uniform(work().unmasked(problem, kRows));
     TENON_UNROLL
@@ -26,9 +29,7 @@ class StreamConsumer {
     TENON_NO_UNROLL
     for (int key = keys.begin; key < keys.end; key += kStreamKeys)
       step(problem, state, key, key < unmasked.begin || key + kStreamKeys > unmasked.end);
-    partials.stamp(5);  // KNOB
     epilogue(problem, partials, work());
-    partials.stamp(9);  // KNOB
   }
 
  private:
@@ -65,12 +66,13 @@ class StreamConsumer {
     team_.sync();
   }
 
-  /// Q becomes wgmma's B. An fp8 key reaches a lane four neighbouring elements at a time, where wgmma wants two
-  /// pairs that are 8 apart, so for such a cache Q's pairs are dealt out likewise.
+  /// Q becomes wgmma's B. An fp8 key reaches a lane four neighbouring elements at a time, where wgmma wants
+  /// two pairs that are 8 apart, so for such a cache Q's pairs are dealt out likewise.
   template <class Problem>
   TENON_DEVICE void store_query(const Problem& problem, const Work& work, int index, RowQuery& query) {
     const float scale = query.template finish<Qk>(problem);
-    if (lane_quad() == 0) Softmax::begin_row(softmax_smem_, problem, work.sequence, work.row(problem, index), index, scale);
+    if (lane_quad() == 0)
+      Softmax::begin_row(softmax_smem_, problem, work.sequence, work.row(problem, index), index, scale);
     TENON_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
       const int column = pack % 2 * 4 + lane_quad();
@@ -78,7 +80,8 @@ class StreamConsumer {
       if constexpr (kFp8) {
         TENON_UNROLL
         for (int odd = 0; odd < 2; ++odd)
-          reinterpret_cast<Words<2>*>(&own_.q[pack / 2].chunk(index, (column & 6) + odd))[column % 2] = {words[odd], words[2 + odd]};
+          reinterpret_cast<Words<2>*>(&own_.q[pack / 2].chunk(index, (column & 6) + odd))[column % 2] = {
+              words[odd], words[2 + odd]};
       } else {
         own_.q[pack / 2].chunk(index, column) = query.packs[pack];
       }
@@ -91,7 +94,8 @@ class StreamConsumer {
     gemm_qk(scores, smem_.slots[state]);
     float value_scales[2] = {};
     float unit_rescale = 1;
-    if (kMayHaveTokenScales) read_token_scales(problem.kv, smem_.token_scales[state], scores, value_scales, unit_rescale);
+    if (kMayHaveTokenScales)
+      read_token_scales(problem.kv, smem_.token_scales[state], scores, value_scales, unit_rescale);
     if (!Shape::kLatent) {
       smem_.release(state);
       state.advance();
@@ -117,12 +121,14 @@ class StreamConsumer {
     state.advance();
   }
 
-  TENON_DEVICE void read_token_scales(const ops::Cache& kv, const FloatPair* scales, Fragment (&scores)[kFrags],
-                                      float (&value_scales)[2], float& unit_rescale) {
+  TENON_DEVICE void read_token_scales(const ops::Cache& kv, const FloatPair* scales,
+                                      Fragment (&scores)[kFrags], float (&value_scales)[2],
+                                      float& unit_rescale) {
     const FloatPair* const own = scales + Softmax::own_key();
     if (kv.k.token_scales) each_acc(scores, [&](float& z, int i, int, int) { z *= own[8 * i].low; });
     if (!kv.v.token_scales) return;
-    unit_rescale = value_unit_.move_to(group_max(fmaxf(fabsf(scales[lane()].high), fabsf(scales[kWave + lane()].high))));
+    unit_rescale =
+        value_unit_.move_to(group_max(fmaxf(fabsf(scales[lane()].high), fabsf(scales[kWave + lane()].high))));
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) value_scales[i] = own[8 * i].high * fast_reciprocal(value_unit_.unit);
   }
@@ -138,8 +144,8 @@ class StreamConsumer {
     }
   }
 
-  /// Calls issue(panel, step, a) for the four wgmmas of each panel, whose operands widen(panel, half, two) gives
-  /// two at a time. One panel is widened while the last is multiplied.
+  /// Calls issue(panel, step, a) for the four wgmmas of each panel, whose operands widen(panel, half, two)
+  /// gives two at a time. One panel is widened while the last is multiplied.
   template <int kPanels, class Widen, class Issue>
   static TENON_DEVICE void each_widened(Widen widen, Issue issue) {
     Pack operands[2][4];
@@ -162,9 +168,11 @@ class StreamConsumer {
     const auto q_at = [&](int panel, int step) { return q + (panel * sizeof(own_.q[0]) + 32 * step); };
     if constexpr (kFp8) {
       const auto widen = [&](int panel, int half, Pack* two) {
-        const Pack raw = ldmatrix<false>(&keys[panel].chunk(16 * team_.wave() + lane() % 16, 2 * half + lane() / 16));
+        const Pack raw =
+            ldmatrix<false>(&keys[panel].chunk(16 * team_.wave() + lane() % 16, 2 * half + lane() / 16));
         TENON_UNROLL
-        for (int n = 0; n < 8; ++n) two[n / 4].word[n % 4] = widen_fp8(raw.word[n / 4 * 2 + n % 2], n / 2 % 2);
+        for (int n = 0; n < 8; ++n)
+          two[n / 4].word[n % 4] = widen_fp8(raw.word[n / 4 * 2 + n % 2], n / 2 % 2);
       };
       each_widened<Shape::kKeyPanels>(widen, [&](int panel, int step, const Pack& a) {
         wgmma<Qk>(scores, a, q_at(panel, step), panel + step > 0);
@@ -182,8 +190,8 @@ class StreamConsumer {
     fence_operands(scores);
   }
 
-  /// O^T += V^T P^T. From fp8, ldmatrix gives a lane two neighbouring elements of the head, which become its two
-  /// rows of the product.
+  /// O^T += V^T P^T. From fp8, ldmatrix gives a lane two neighbouring elements of the head, which become its
+  /// two rows of the product.
   TENON_DEVICE void gemm_pv(Smem::Slot& values) {
     const Descriptor p = k_major(&own_.p);
     TENON_UNROLL
@@ -192,11 +200,11 @@ class StreamConsumer {
       const auto widen = [&](int panel, int half, Pack* two) {
         const Pack raw = ldmatrix<true>(&values[panel].chunk(32 * half + lane(), team_.wave()));
         TENON_UNROLL
-        for (int n = 0; n < 8; ++n) two[n / 4].word[n % 4] = widen_pair<Pv>(ptx::prmt(raw.word[n / 2], 0, 0x3120), n % 2);
+        for (int n = 0; n < 8; ++n)
+          two[n / 4].word[n % 4] = widen_pair<Pv>(ptx::prmt(raw.word[n / 2], 0, 0x3120), n % 2);
       };
-      each_widened<Shape::kValuePanels>(widen, [&](int panel, int step, const Pack& a) {
-        wgmma<Pv>(acc_[panel], a, p + 32 * step, true);
-      });
+      each_widened<Shape::kValuePanels>(
+          widen, [&](int panel, int step, const Pack& a) { wgmma<Pv>(acc_[panel], a, p + 32 * step, true); });
     } else {
       const Descriptor v = mn_major(values, sizeof(values[0]));
       wgmma_fence();
@@ -217,7 +225,9 @@ class StreamConsumer {
   TENON_DEVICE void epilogue(const AttentionProblem& problem, const Partials& partials, const Work& work) {
     constexpr int kAtOnce = smaller(kRows, Shape::kTallRows / 2);
     const float unit = value_unit_.of(problem.kv.v);
-    softmax_.finish([&](int row, float max, float sum) { return unit * partials.finalize<Pv>(problem, work, row, max, sum, true); });
+    softmax_.finish([&](int row, float max, float sum) {
+      return unit * partials.finalize<Pv>(problem, work, row, max, sum, true);
+    });
     TENON_UNROLL
     for (int first = 0; first < kRows; first += kAtOnce) {
       const int live_rows = smaller(kAtOnce, work.rows_left(problem) - first);
@@ -231,7 +241,8 @@ class StreamConsumer {
           const int i = n % 2;
           const int j = n / 2 % 2;
           const int d = 16 * team_.wave() + (kFp8 ? 2 * lane_row() + i : lane_row() + 8 * i);
-          own_.results[8 * t - first + 2 * lane_quad() + j][n / 4 * 16 + (d / 4 ^ 2 * lane_quad())].v[d % 4] = acc_[n / 4][t].v[i][j];
+          own_.results[8 * t - first + 2 * lane_quad() + j][n / 4 * 16 + (d / 4 ^ 2 * lane_quad())].v[d % 4] =
+              acc_[n / 4][t].v[i][j];
         }
       }
       team_.sync();
@@ -240,7 +251,8 @@ class StreamConsumer {
   }
 
   /// From Q's place. A split's rows are plain copies, whose loads can be in flight together.
-  TENON_DEVICE void write_rows(const AttentionProblem& problem, const Partials& partials, const Work& work, int first, int rows) const {
+  TENON_DEVICE void write_rows(const AttentionProblem& problem, const Partials& partials, const Work& work,
+                               int first, int rows) const {
     constexpr int kFours = 16 * Shape::kValuePanels;  // In a row
     constexpr int kRowsAtOnce = kWarpgroup / kFours;
     const int column = thread() % kFours;

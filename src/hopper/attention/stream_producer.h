@@ -74,8 +74,10 @@ class StreamProducer {
     }
     const PackedRow row = work.row(problem, lane());
     const int bytes = ops::is_fp8(problem.q_dtype) ? 1 : 2;
-    const char* const query = static_cast<const char*>(problem.q.data) + problem.q.offset(row.token, row.head) * bytes;
-    for (int offset = 0; row.live && offset < problem.kv.k.head_size * bytes; offset += 128) prefetch(query + offset);
+    const char* const query =
+        static_cast<const char*>(problem.q.data) + problem.q.offset(row.token, row.head) * bytes;
+    for (int offset = 0; row.live && offset < problem.kv.k.head_size * bytes; offset += 128)
+      prefetch(query + offset);
   }
 
  private:

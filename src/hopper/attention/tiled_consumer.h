@@ -17,9 +17,7 @@ class TiledConsumer {
   TENON_DEVICE void run() {
     if (warpgroup() == kWarpgroups - 1) pass_turn();
     while (begin_work()) {
-      params_.partials.stamp(4);  // KNOB
       const bool split = run_of_work();
-      params_.partials.stamp(5);  // KNOB
       const Work work = own_work(work_count_ - 1);
       epilogue(work, softmax_, split);
       if (split && uniform(work.rows_left(problem_)) > 0) {
@@ -47,16 +45,23 @@ class TiledConsumer {
   TENON_DEVICE int warpgroup() const { return warp_ / 4; }
   /// In its warpgroup
   TENON_DEVICE int own_row(int i) const { return warp_ % 4 * 16 + 8 * i + lane_row(); }
-  TENON_DEVICE Work own_work(uint32_t count) const { return smem_.posted[count].work.share(warpgroup(), kWarpgroups, 64); }
-
-  // The ping-pong: a warpgroup waits for its own turn at the tensor cores, and arrives at the next one's.
-  TENON_DEVICE void take_turn() const { named_barrier_sync(kFirstTurn + warpgroup(), smaller(kWarpgroups, 2) * kWarpgroup); }
-  TENON_DEVICE void pass_turn() const {
-    if (kWarpgroups > 1) named_barrier_arrive(kFirstTurn + (warpgroup() + 1 == kWarpgroups ? 0 : warpgroup() + 1), 2 * kWarpgroup);
+  TENON_DEVICE Work own_work(uint32_t count) const {
+    return smem_.posted[count].work.share(warpgroup(), kWarpgroups, 64);
   }
 
-  /// Goes on from the work that has begun until the tensor cores must drain: at the end of the list, after work that
-  /// is split, or for want of a second stage of Q. Leaves the last work's epilogue, and returns whether it is split.
+  // The ping-pong: a warpgroup waits for its own turn at the tensor cores, and arrives at the next one's.
+  TENON_DEVICE void take_turn() const {
+    named_barrier_sync(kFirstTurn + warpgroup(), smaller(kWarpgroups, 2) * kWarpgroup);
+  }
+  TENON_DEVICE void pass_turn() const {
+    if (kWarpgroups > 1)
+      named_barrier_arrive(kFirstTurn + (warpgroup() + 1 == kWarpgroups ? 0 : warpgroup() + 1),
+                           2 * kWarpgroup);
+  }
+
+  /// Goes on from the work that has begun until the tensor cores must drain: at the end of the list, after
+  /// work that is split, or for want of a second stage of Q. Leaves the last work's epilogue, and returns
+  /// whether it is split.
   TENON_DEVICE bool run_of_work() {
     softmax_ = RowSoftmax();
     value_unit_ = {};
@@ -99,7 +104,8 @@ class TiledConsumer {
         value_unit_ = {};
       }
       apply_value_scales();
-      if (!work_ends && softmax_.rescaled()) [[unlikely]] softmax_.rescale_o(acc_);
+      if (!work_ends && softmax_.rescaled()) [[unlikely]]
+        softmax_.rescale_o(acc_);
       continued = !work_ends;
       pack_p();
     }
@@ -158,7 +164,7 @@ class TiledConsumer {
     TENON_UNROLL
     for (int step = 0; step < Shape::kDimQk / 16; ++step) {
       wgmma<Qk>(scores_, q + (step / 4 * sizeof(Box<Shape::kBlockM>) + step % 4 * 32),
-               k + (step / 4 * sizeof(Box<kBlockN>) + step % 4 * 32), step > 0);
+                k + (step / 4 * sizeof(Box<kBlockN>) + step % 4 * 32), step > 0);
     }
     wgmma_commit();
   }
@@ -168,7 +174,8 @@ class TiledConsumer {
     const bool token_scales = smem_.has_token_scales(problem_.kv);
     if (!token_scales) smem_.k_pipeline.release(kv_count_);
     if (key_ + kBlockN >= end_) smem_.q_pipeline.release(work_count_);
-    if (token_scales) [[unlikely]] scale_keys(smem_.token_scales[kv_count_].k, 1);
+    if (token_scales) [[unlikely]]
+      scale_keys(smem_.token_scales[kv_count_].k, 1);
     const bool biased = is_biased(problem_);
     const bool masked = key_ < unmasked_.begin || key_ + kBlockN > unmasked_.end;
     if (biased || masked) [[unlikely]] {
@@ -199,19 +206,23 @@ class TiledConsumer {
 
   /// Not a part of `finish_qk`, where its branch would cost registers while PV is in flight.
   TENON_DEVICE void apply_value_scales() {
-    if (!smem_.has_token_scales(problem_.kv)) [[likely]] return;
+    if (!smem_.has_token_scales(problem_.kv)) [[likely]]
+      return;
     const float* const scales = smem_.token_scales[kv_count_].v;
     float largest = 0;
     TENON_UNROLL
-    for (int first = 0; first < kBlockN; first += kWave) largest = fmaxf(largest, fabsf(scales[first + lane()]));
-    softmax_.rescale_by(value_unit_.move_to(__builtin_bit_cast(float, wave_max(__builtin_bit_cast(uint32_t, largest)))));
+    for (int first = 0; first < kBlockN; first += kWave)
+      largest = fmaxf(largest, fabsf(scales[first + lane()]));
+    softmax_.rescale_by(
+        value_unit_.move_to(__builtin_bit_cast(float, wave_max(__builtin_bit_cast(uint32_t, largest)))));
     scale_keys(scales, fast_reciprocal(value_unit_.unit));
     smem_.k_pipeline.release_lanes(kv_count_);
   }
 
   TENON_DEVICE void pack_p() {
     TENON_UNROLL
-    for (int step = 0; step < kBlockN / 16; ++step) p_[step] = pack_fragments<T>(scores_[2 * step], scores_[2 * step + 1]);
+    for (int step = 0; step < kBlockN / 16; ++step)
+      p_[step] = pack_fragments<T>(scores_[2 * step], scores_[2 * step + 1]);
   }
 
   /// For the KV tile before `kv_count_`.
@@ -221,7 +232,8 @@ class TiledConsumer {
     fence_operands(acc_);
     wgmma_fence();
     TENON_UNROLL
-    for (int step = 0; step < kBlockN / 16; ++step) wgmma_mn_major<T>(acc_, p_[step], v + step * 2048, accumulate || step > 0);
+    for (int step = 0; step < kBlockN / 16; ++step)
+      wgmma_mn_major<T>(acc_, p_[step], v + step * 2048, accumulate || step > 0);
     wgmma_commit();
   }
 
@@ -239,19 +251,23 @@ class TiledConsumer {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
       const PackedRow row = work.row(problem_, own_row(i));
-      const float factor = value_unit_.of(problem_.kv.v) *
-                           params_.partials.template finalize<T>(problem_, work, own_row(i), softmax.row_max[i],
-                                                                 quad_sum(softmax.row_sum[i]), lane_quad() == 0);
+      const float factor =
+          value_unit_.of(problem_.kv.v) *
+          params_.partials.template finalize<T>(problem_, work, own_row(i), softmax.row_max[i],
+                                                quad_sum(softmax.row_sum[i]), lane_quad() == 0);
       const int size = row.live ? problem_.kv.v.head_size - work.first_dim : 0;
       const auto pair = [&](int t) { return FloatPair{acc_[t].v[i][0] * factor, acc_[t].v[i][1] * factor}; };
       if (split) {
-        auto* const partial = reinterpret_cast<FloatPair*>(params_.partials.partial_row(work, own_row(i))) + lane_quad();
+        auto* const partial =
+            reinterpret_cast<FloatPair*>(params_.partials.partial_row(work, own_row(i))) + lane_quad();
         TENON_UNROLL
         for (int t = 0; t < Shape::kDimV / 8; ++t) {
           if (8 * t < size) partial[4 * t] = pair(t);
         }
       } else if (ops::is_fp8(problem_.out_dtype)) {
-        auto* const out = reinterpret_cast<std::uint16_t*>(problem_.out.row<Fp8>(row.token, row.head) + work.first_dim) + lane_quad();
+        auto* const out =
+            reinterpret_cast<std::uint16_t*>(problem_.out.row<Fp8>(row.token, row.head) + work.first_dim) +
+            lane_quad();
         TENON_UNROLL
         for (int t = 0; t < Shape::kDimV / 8; ++t) {
           if (8 * t < size) out[4 * t] = static_cast<std::uint16_t>(narrow_fp8(pair(t).low, pair(t).high));

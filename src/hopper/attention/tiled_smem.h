@@ -35,7 +35,10 @@ struct TiledShape {
   static constexpr int kWideningWarps = kWideningGroup ? 4 : 3;
   static constexpr int kProducerWarps = kWideningGroup ? 8 : 4;
   /// They share what the block began with.
-  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152 : kDimV == 256 ? 232 : kWideningGroup ? 208 : 224;
+  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 152
+                                            : kDimV == 256   ? 232
+                                            : kWideningGroup ? 208
+                                                             : 224;
   static constexpr int kProducerRegisters = kDimV == 256 ? 40 : 56;
   static constexpr int kWideningRegisters = 40;
   static constexpr int kQueryStages = kDimQk <= 128 ? 2 : 1;

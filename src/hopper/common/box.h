@@ -53,8 +53,10 @@ TENON_DEVICE void stmatrix_16x16(Box<kRows>& box, int step, const Pack& packed, 
 
 /// The same, but the results' columns become rows.
 template <int kRows>
-TENON_DEVICE void stmatrix_16x16_transposed(Box<kRows>& box, int step, const Pack& packed, int first_row = 0) {
-  stmatrix_transposed(&box.chunk(first_row + lane() / 16 * 8 + lane() % 8, 2 * step + lane() / 8 % 2), packed);
+TENON_DEVICE void stmatrix_16x16_transposed(Box<kRows>& box, int step, const Pack& packed,
+                                            int first_row = 0) {
+  stmatrix_transposed(&box.chunk(first_row + lane() / 16 * 8 + lane() % 8, 2 * step + lane() / 8 % 2),
+                      packed);
 }
 
 /// Lane i of a row gets word i of each of the row's four lanes.

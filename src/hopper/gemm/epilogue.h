@@ -20,9 +20,7 @@ struct OutputMaps {
   }
 
   OutputMaps(const ops::LinearProblem& problem, int block_n, bool wanted)
-      : width(block_n),
-        aligned(is_aligned(problem)),
-        usable(wanted && aligned) {
+      : width(block_n), aligned(is_aligned(problem)), usable(wanted && aligned) {
     if (!usable) return;
     whole = matrix_map(problem.out, problem.m, problem.n, 16);
     if (block_n % kBoxWidth != 0) inner_tiles = (problem.n - 1) / block_n;
@@ -57,7 +55,8 @@ class Epilogue {
     first_n_ = first_n;
     columns_ = smaller(width, problem_.n - first_n);
     // On every path, or the last tile's results would hold registers until here.
-    problem_.out_dtype == DType::BF16 ? pack_results<Bf16>(packed_, results) : pack_results<F16>(packed_, results);
+    problem_.out_dtype == DType::BF16 ? pack_results<Bf16>(packed_, results)
+                                      : pack_results<F16>(packed_, results);
     if (maps_.usable) {
       store_by_tma<0, kAtOnce>();
       deferred_ = columns_ > kAtOnce * kBoxWidth;

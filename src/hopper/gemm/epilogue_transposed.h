@@ -21,7 +21,8 @@ class TransposedEpilogue {
     first_m_ = first_m;
     first_n_ = first_n;
     rows_ = smaller(width, problem_.m - first_m);
-    problem_.out_dtype == DType::BF16 ? pack_results<Bf16>(packed_, results) : pack_results<F16>(packed_, results);
+    problem_.out_dtype == DType::BF16 ? pack_results<Bf16>(packed_, results)
+                                      : pack_results<F16>(packed_, results);
     store_by_tma<0, kAtOnce>();
     deferred_ = rows_ > 16 * kAtOnce;
   }

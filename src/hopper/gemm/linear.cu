@@ -6,14 +6,14 @@
 // is plain or shuffled (loaders.h).
 //
 // A tile is 64 rows of x (linear_stream) or 128 (linear_tiled), by any multiple of 16 rows of the weight: the
-// width that wastes least of the last round of tiles over the SMs (wave quantisation). linear_transposed swaps
-// the operands, so that the free width fits an M that is far from a multiple of 128. linear_plan.h chooses
-// the tile, and scheduler.h deals them out.
+// width that wastes least of the last round of tiles over the SMs (wave quantisation). linear_transposed
+// swaps the operands, so that the free width fits an M that is far from a multiple of 128. linear_plan.h
+// chooses the tile, and scheduler.h deals them out.
 //
 // The kernel is warp-specialised. A producer warp loads each operand by TMA and a third the scales, and each
-// consumer warpgroup takes 64 rows of operand A (mainloop.h). The consumers run their own epilogues, and start
-// the next tile. Smem holds the barriers, the stages, the epilogue's boxes, any split-K partial sums and the
-// block scales.
+// consumer warpgroup takes 64 rows of operand A (mainloop.h). The consumers run their own epilogues, and
+// start the next tile. Smem holds the barriers, the stages, the epilogue's boxes, any split-K partial sums
+// and the block scales.
 #include "gpu/gemm/realign.h"
 #include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/epilogue_transposed.h"
@@ -72,7 +72,8 @@ struct Layout {
     const Config& config = product.config;
     Layout layout{};
     layout.a = sizeof(typename S::Smem);
-    layout.b = layout.a + 128 * (S::kTransposed ? S::kBlockM : smaller(ceil_div(problem.m, 8) * 8, S::kBlockM));
+    layout.b =
+        layout.a + 128 * (S::kTransposed ? S::kBlockM : smaller(ceil_div(problem.m, 8) * 8, S::kBlockM));
     layout.stage_bytes = layout.b - layout.a + 128 * config.block_n;
     layout.boxes = S::Output::boxes(config.block_n);
     const int out_bytes = S::kConsumerWarps * layout.boxes * sizeof(Box<16>);
@@ -126,7 +127,9 @@ TENON_DEVICE void produce(const Params& params, typename S::Smem& smem) {
         load(k_block, smem.at(state.stage * layout.stage_bytes + (kOfA ? layout.a : layout.b)), full);
       }
     };
-    if (!feed.shared) return each_stage([&](int /*k_block*/, char* target, Mbarrier& full) { tile.load(target, full, read_once); });
+    if (!feed.shared)
+      return each_stage(
+          [&](int /*k_block*/, char* target, Mbarrier& full) { tile.load(target, full, read_once); });
     each_stage([&](int k_block, char* target, Mbarrier& full) {
       if (((k_block ^ block_number()) & 1) == 0) tile.multicast(target, full, read_once);
     });
@@ -142,7 +145,9 @@ TENON_DEVICE void prefetch_operands(const Params& params) {
     a.prefetch_map();
     b.prefetch_map();
     TileLoader& weight = S::kTransposed ? a : b;
-    const int k_blocks = (S::kTransposed ? first_b : first_a) == 0 ? smaller(params.prefetched, params.scheduler.k_blocks()) : 0;
+    const int k_blocks = (S::kTransposed ? first_b : first_a) == 0
+                             ? smaller(params.prefetched, params.scheduler.k_blocks())
+                             : 0;
     TENON_NO_UNROLL
     for (int k_block = 0; k_block < k_blocks; ++k_block, weight.advance()) weight.prefetch();
   });
@@ -189,7 +194,8 @@ TENON_DEVICE void consume(const Params& params, typename S::Smem& smem, int warp
   const int k_blocks = scheduler.k_blocks();
   const int a_rows = S::kTransposed ? problem.n : problem.m;
   Mainloop<T, kMaxStages, S::kRegisters, Loads::TmaMulticast> mainloop{
-      weight_operand(S::kTransposed && problem.shuffled, smem.at(layout.a), S::kBlockM).from_row(warp / 4 * 64),
+      weight_operand(S::kTransposed && problem.shuffled, smem.at(layout.a), S::kBlockM)
+          .from_row(warp / 4 * 64),
       weight_operand(!S::kTransposed && problem.shuffled, smem.at(layout.b), params.b.maps.block),
       smem.pipeline,
       layout.stages,
@@ -303,7 +309,8 @@ template <bool kTransposed>
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
   const Product product(problem, config, kTransposed);
-  const DenseScheduler scheduler(product.m, product.n, ops::num_k_blocks(problem), product.config, *launch.device);
+  const DenseScheduler scheduler(product.m, product.n, ops::num_k_blocks(problem), product.config,
+                                 *launch.device);
   const TileMaps x(problem, problem.x, problem.m, config.block_m);
   const TileMaps weight = problem.shuffled ? TileMaps(problem, config.block_n)
                                            : TileMaps(problem, problem.weight, problem.n, config.block_n);
@@ -328,7 +335,8 @@ ops::Need needs(const LinearProblem& problem, const ops::DeviceInfo& device) {
 ops::Need transposed_needs(const LinearProblem& problem, const ops::DeviceInfo& device) {
   if (const ops::Need need = needs(problem, device)) return need;
   if (problem.block_scales) return "no block scales";
-  return ops::unless(problem.aligned() && OutputMaps::is_aligned(problem), "aligned rows, and a 16-bit result");
+  return ops::unless(problem.aligned() && OutputMaps::is_aligned(problem),
+                     "aligned rows, and a 16-bit result");
 }
 
 template <bool kTransposed>

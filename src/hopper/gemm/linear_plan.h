@@ -27,10 +27,11 @@ struct Product {
   }
 };
 
-/// In microseconds, fitted on an H200. A stage takes the time of the tensor cores, of its passes through smem, or of
-/// the instructions that issue it. The whole may also be bound by L2, or by device memory, which falls short of
-/// its rate if SMs are idle or several clusters read each weight.
-inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceInfo& device, const Product& product) {
+/// In microseconds, fitted on an H200. A stage takes the time of the tensor cores, of its passes through
+/// smem, or of the instructions that issue it. The whole may also be bound by L2, or by device memory, which
+/// falls short of its rate if SMs are idle or several clusters read each weight.
+inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceInfo& device,
+                          const Product& product) {
   const Config& config = product.config;
   const int width = config.block_n;
   const int k_blocks = ops::num_k_blocks(problem);
@@ -42,9 +43,14 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   const double rounds = std::ceil(tiles / resident_clusters(device, config.cluster));
   const double rows = smaller(product.m, config.block_m);
   const bool fp8 = ops::is_fp8(problem.dtype);
-  const double wgmma = (!fp8 ? 18e-6 : product.transposed ? 19.5e-6 : 21.8e-6) * config.block_m * width;
   const int warpgroups = config.block_m / 64;
-  const double smem = (fp8 && warpgroups > 1 ? 423e-6 : 313e-6) * (warpgroups * (64 + width) + rows + width);
+  const bool short_runs =
+      fp8 && !product.transposed && warpgroups > 1 && width % 32 != 0;  // Of PromotionScales
+  const double wgmma = (!fp8                 ? 18e-6
+                        : product.transposed ? 19.6e-6
+                                             : 21.8e-6) *
+                       config.block_m * (width + (short_runs ? 8 : 0));
+  const double smem = (fp8 && warpgroups > 1 ? 403e-6 : 313e-6) * (warpgroups * (64 + width) + rows + width);
   const double stage = ops::well_overlapped(ops::well_overlapped(wgmma, smem), 0.113);
   const double tile = ceil_div(k_blocks, config.splits) * stage + 1.37 + 4.47e-3 * width;
   const double l2 = 797e-6 * k_blocks * tiles * (shape.m * rows + shape.n * width) / device.sms;
@@ -55,7 +61,8 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   // At up to 8 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
   // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
   // quicker.
-  const double start = (problem.m <= 8 ? 3 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
+  const double start =
+      (problem.m <= 8 ? 3 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
   return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 
@@ -67,7 +74,8 @@ inline int best_width(const ops::LinearProblem& problem, const ops::DeviceInfo& 
   const int row_tiles = ceil_div(product.m, config.block_m * shape.m);
   const int at_once = resident_clusters(device, config.cluster);
   const int columns = larger(at_once / row_tiles, 1) * shape.n;
-  const int widest = clamped(16 * ceil_div(product.n, 16 * columns), product.least_width(), product.most_width());
+  const int widest =
+      clamped(16 * ceil_div(product.n, 16 * columns), product.least_width(), product.most_width());
   if (config.splits > 1 || (row_tiles <= at_once && widest < product.most_width())) return widest;
   int best = widest;
   double least = ops::kUnfit;

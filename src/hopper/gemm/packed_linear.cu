@@ -1,6 +1,7 @@
 // Linear layers with packed weights on wgmma.
 //
-//   out[m, n] = row_scale[n] * sum_k x[m, k] * (code[n, k] - zero[n, g]) * scale[n, g] + bias[n],   g = k / group
+//   out[m, n] = row_scale[n] * sum_k x[m, k] * (code[n, k] - zero[n, g]) * scale[n, g] + bias[n],   g = k /
+//   group
 //
 // A tile is up to 128 rows of x by 64 rows of the weight for each consumer warpgroup (packed.h). The tile
 // scheduler and split-K are those of linear.cu. A producer warp loads each operand by TMA. Smem holds the
@@ -76,7 +77,8 @@ TENON_DEVICE void produce(const Params& params, Smem& smem, Load load) {
     TENON_NO_UNROLL
     for (int k_block = first; k_block < end; ++k_block, state.advance(params.layout.stages)) {
       Mbarrier& full = smem.pipeline.acquire(state);
-      if (elect_one()) load(first_m, first_n, k_block, smem.first_stage() + state.stage * params.layout.stage.bytes, full);
+      if (elect_one())
+        load(first_m, first_n, k_block, smem.first_stage() + state.stage * params.layout.stage.bytes, full);
     }
   });
 }
@@ -238,9 +240,10 @@ void derive(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& devi
   if (config.block_n <= 256) config.stages = Layout(problem, config).stages;
 }
 
-constexpr auto kConfigs = ops::with_splits(
-    {{.block_m = 64, .block_n = ops::kAnyWidth}, {.block_m = 96, .block_n = ops::kAnyWidth}, {.block_m = 128, .block_n = ops::kAnyWidth}},
-    {1, 2, 3, 4, 5, 6, 8});
+constexpr auto kConfigs = ops::with_splits({{.block_m = 64, .block_n = ops::kAnyWidth},
+                                            {.block_m = 96, .block_n = ops::kAnyWidth},
+                                            {.block_m = 128, .block_n = ops::kAnyWidth}},
+                                           {1, 2, 3, 4, 5, 6, 8});
 const ops::Entry<ops::PackedLinearProblem> kEntry({
     .name = "hopper.packed_linear",
     .configs = kConfigs,

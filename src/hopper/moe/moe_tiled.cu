@@ -42,7 +42,6 @@ struct Smem {
 struct Params {
   TensorMap weight;
   GroupedScheduler scheduler;
-  int early = getenv("KP") ? atoi(getenv("KP")) / (scheduler.gemm.first ? 1 : 10) % 10 : 4;  // KNOB
 };
 
 /// Eight threads copy a row. Rows past a tile's last hold anything, and so do their results.
@@ -71,16 +70,6 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
       full.cp_async_arrive();
     }
   });
-}
-
-/// For one thread. Memory is idle while the pairs are sorted, and while the first GEMM's last tiles end.
-TENON_DEVICE void prefetch_weights(const Params& params) {
-  const int row = params.scheduler.guess_first_row();
-  if (row < 0) return;
-  KIterator weight(params.scheduler.gemm.w.shuffled, row, 0);
-  TENON_NO_UNROLL
-  for (int left = smaller(params.early, params.scheduler.k_blocks); left > 0; --left, weight.advance())
-    tma_prefetch(params.weight, weight.coord);
 }
 
 /// For one warp.
@@ -149,7 +138,6 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
     smem.queue.init(kConsumerWarps);
     Mbarrier::fence_init();
   }
-  if (warp == 1 && elect_one()) prefetch_weights(params);
   __syncthreads();
   grid_dependency_wait();
   if (warp >= kConsumerWarps) {

@@ -82,15 +82,6 @@ class GroupedScheduler {
   /// Whether a tile is likely to be the only one that reads its weights.
   TENON_DEVICE bool reads_once(int rows) const { return few_pairs_ && rows < layer.sorted.block; }
 
-  /// The weights' row, over all experts, at which the block's first tile starts if each expert has one block of
-  /// the list; or -1 where that is unlikely.
-  TENON_DEVICE int guess_first_row() const {
-    const ops::Choices& choices = problem.choices;
-    const int expert = block_number() / n_blocks_;
-    if (!few_pairs_ || choices.pairs() < 2 * choices.experts || expert >= choices.local_experts) return -1;
-    return expert * gemm.w.n + block_number() % n_blocks_ * (gemm.first ? kBlockN / 2 : kBlockN);
-  }
-
   /// The weight's row that is row r of a tile; one past the last repeats that.
   TENON_DEVICE int weight_row(int first_column, int r) const {
     if (!gemm.first) return smaller(first_column + r, gemm.columns - 1);
