@@ -29,6 +29,10 @@ struct RopeArgs {
   Tensor q;      ///< [T, H, D]; bf16 or fp16; D <= 512
   Tensor k;      ///< [T, Hk, D], optional
   Rotation rotation;
+  Tensor
+      q_norm_weight;  ///< [D], of q's type; optional. Each head first gets an RMSNorm, rounded to that type.
+  Tensor k_norm_weight;  ///< Likewise
+  float norm_eps = 1e-6F;
 };
 TENON_API Status rope(const RopeArgs& args, const Context& context = {});
 

@@ -14,7 +14,7 @@ struct Field {
   char written = 0;            ///< For an output, its letter in `Tensor(a!)`, unique in the operator
   bool optional = false;       ///< A tensor that may be None
   bool symbolic = false;       ///< An integer that may change without a new trace
-  bool defaulted = false;      ///< A last flag or optional tensor, which a call may leave out
+  bool defaulted = false;      ///< A last flag, float or optional tensor, which a call may leave out
 };
 
 template <class T>

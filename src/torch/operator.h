@@ -10,6 +10,7 @@
 // value reaches the member of its own name, whatever the order.
 #pragma once
 
+#include <charconv>
 #include <string>
 #include <type_traits>
 
@@ -26,6 +27,10 @@ class Schema {
     text_ += (text_.empty() ? "" : ", ") + type_of(initial, field) + " " + field.name;
     if constexpr (std::is_same_v<T, bool>) {
       if (field.defaulted) text_ += initial ? "=True" : "=False";
+    } else if constexpr (std::is_same_v<T, float>) {
+      std::array<char, 32> digits{};
+      std::to_chars(digits.data(), &digits.back(), initial, std::chars_format::scientific);
+      if (field.defaulted) text_ += std::string("=") + digits.data();
     } else if (field.defaulted) {
       text_ += "=None";
     }

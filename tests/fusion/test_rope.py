@@ -85,6 +85,27 @@ def test_one_inductor_graph_serves_every_token_count(compiler, function):
     assert compiler.fusion.counts == WHOLE_CHAIN
 
 
+@pytest.mark.usefixtures("both_wrappers")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_norms_join_rope_where_the_cache_is_written_outside_the_graph(compiler, in_place):
+    def layer(qkv, *rest):
+        state, (q, k, _) = State(*rest), heads(qkv)
+        q, k = tenon.rms_norm(q, state.q_gain), tenon.rms_norm(k, state.k_gain)
+        return tenon.rope(q, k, state.rotation, **({"q_out": q, "k_out": k} if in_place else {}))
+
+    compiler.check(layer, inputs(), fused={"head_norm_rope": 2}, launches={"rope": 1}, inductor=True)
+
+
+def test_norms_that_rope_was_given_by_hand_follow_it_into_the_write(compiler):
+    def layer(qkv, *rest):
+        state, (q, k, v) = State(*rest), heads(qkv)
+        q, k = tenon.rope(q, k, state.rotation, k_norm_weight=state.k_gain, norm_eps=0.5)
+        state.write(k, v)
+        return q
+
+    compiler.check(layer, inputs(), fused={"rope_cache": 1}, launches={"rope": 1})
+
+
 def test_an_fp8_cache_with_scales_for_each_token(compiler, target):
     def layer(qkv, k_scale, v_scale, *rest):
         state = State(*rest)

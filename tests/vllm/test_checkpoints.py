@@ -117,12 +117,12 @@ def test_the_table_says_why_a_layer_stayed(engines):
 
 
 @pytest.mark.parametrize("name", ["compiled", "compiled-as-on-a-gpu"])
-def test_the_pass_folds_norms_and_activations_into_the_quantisers(engines, name):
+def test_the_pass_folds_norms_and_activations_into_the_quantisers_and_rope(engines, name):
     eager, fused = engines.result("block-fp8")["calls"], engines.result(name)["calls"]
     layer_steps = eager["attention"]
     assert eager["activation"] == layer_steps
     del eager["activation"]
-    assert fused == eager | {"norm": eager["norm"] - 2 * layer_steps}
+    assert fused == eager | {"norm": eager["norm"] - 4 * layer_steps}
     assert table_rows(engines.result(name)["log"])["fusion", "Tenon"] == (1, "FusionPass")
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fusion import fused_act_quant
@@ -18,7 +19,12 @@ from tenon import KvCache, Quantized, Rotation, reference
 from tenon._control import count_calls
 from tenon._testing.memory import BF16, int32, normal
 from tenon.vllm import _activation, _norm, _paired_rows, _rope, _routing
-from tenon.vllm._attention import TenonAttentionBackend, TenonAttentionImpl, TenonMetadata
+from tenon.vllm._attention import (
+    TenonAttentionBackend,
+    TenonAttentionImpl,
+    TenonMetadata,
+    TenonMetadataBuilder,
+)
 from tenon.vllm._mla import TenonMlaBackend, TenonMlaImpl
 from tenon.vllm._quant import _silu_and_quantise
 from tenon.vllm._releases import find
@@ -129,7 +135,15 @@ def test_a_non_causal_draft_sees_all_its_keys_and_the_sinks_as_they_now_are(wrap
     )
 
 
-@pytest.mark.parametrize("max_query_len", [TOKENS - 2, 1], ids=["eager", "as a graph captured it"])
+@pytest.mark.parametrize(("mode", "bound"), [("FULL_AND_PIECEWISE", 3), ("FULL", 0)])
+def test_a_full_graph_of_a_mixed_step_sets_no_bound_on_its_queries(mode, bound):
+    config = SimpleNamespace(compilation_config=SimpleNamespace(cudagraph_mode=CUDAGraphMode[mode]))
+    unread = dict.fromkeys(("num_actual_tokens", "query_start_loc", "seq_lens", "block_table_tensor"))
+    batch = SimpleNamespace(max_query_len=3, causal=True, **unread)
+    assert TenonMetadataBuilder(None, [], config, "cpu").build(0, batch).max_query_len == bound
+
+
+@pytest.mark.parametrize("max_query_len", [TOKENS - 2, 0], ids=["eager", "in a full graph"])
 def test_attention_applies_the_caches_scales_and_alibi_and_leaves_padding_alone(max_query_len):
     slopes = [0.5, 0.25, 0.125, 0.0625]
     s, live = Step("fp8", alibi_slopes=slopes), TOKENS - 2

@@ -70,19 +70,26 @@ def rope_call(
     size: int = 64,
     dtype: torch.dtype = BF16,
     table: torch.dtype | None = None,
+    norm: str = "",
+    norm_eps: float = 1e-6,
     in_place: bool = False,
     qkv: bool = False,
     pad: int = 0,
     offset: int = 0,
     **turn: Any,
 ) -> Call:
-    """`heads` has one entry for a call with no k. `turn` holds settings of `make_rotation`."""
+    """`heads` has one entry for a call with no k. `norm` is "q", "k" or "qk"; `turn` is for `make_rotation`."""
     inputs = make_heads(tokens, heads, [size] * len(heads), dtype, qkv, pad=pad, offset=offset)
     outputs = inputs if in_place else [poisoned(x.shape, dtype, pad=pad, offset=offset) for x in inputs]
     rotation = make_rotation(tokens, size, table or dtype, **turn)
     k, k_out = (inputs[1], outputs[1]) if len(heads) == 2 else (None, None)
-    return Call(tenon.rope, inputs[0], k, rotation, q_out=outputs[0], k_out=k_out).expect_later(
-        lambda _: (Near(out, *rotated(x, rotation)) for x, out in zip(inputs, outputs, strict=True))
+    weights = [normal((size,), dtype, offset=offset) if side in norm else None for side in "qk"]
+    norms = {"q_norm_weight": weights[0], "k_norm_weight": weights[1], "norm_eps": norm_eps}
+    return Call(tenon.rope, inputs[0], k, rotation, **norms, q_out=outputs[0], k_out=k_out).expect_later(
+        lambda _: (
+            Near(out, *rotated(x, rotation, weight, norm_eps))
+            for x, weight, out in zip(inputs, weights, outputs, strict=False)
+        )
     )
 
 

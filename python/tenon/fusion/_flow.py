@@ -114,7 +114,9 @@ class _Search:
         touching = {key: out for key, out in call.outputs(node).items() if not out.region.avoids(value)}
         if touching:
             # RoPE in place ends the value's life. Other outputs may keep some of their rows.
-            self.escapes |= not (list(touching) == ["q_out"] and touching["q_out"].region.matches(value))
+            (key, out), *others = touching.items()
+            is_whole = key == "q_out" or (call.name, key) == ("rope", "k_out")
+            self.escapes |= bool(others) or not (is_whole and out.region.matches(value))
             return
         for version, base in call.versions().items():
             if base is node:

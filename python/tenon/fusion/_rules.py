@@ -31,19 +31,23 @@ def _rope_into_cache_write(node: Node) -> bool:
     write = link.consumer
     if not equal(fake(rope["k"]).shape, fake(write["k"]).shape):
         return False
-    late = write.without("k") | {"v": as_before(rope, write["v"], write.node), "norm_eps": 0.0}
+    late = write.without("k") | {"v": as_before(rope, write["v"], write.node)}
     return _merge(ops.rope_and_cache.default, rope, link, rope.without("k_out"), late)
 
 
 def _head_norm_into_rope(node: Node) -> bool:
-    """`rope_and_cache` has one plain, weighted norm for q and one for k, and they share an epsilon."""
+    """`rope` and `rope_and_cache` have one plain, weighted norm for q and one for k, and they share an epsilon."""
     norm = Call.parse(node, "rms_norm")
     if norm is None or norm["weight"] is None or norm["residual"] is not None:
         return False
     if norm["weight_offset"] != 0 or norm["round_steps"]:
         return False
     link = only_reader(norm, "out")
-    if link is None or link.consumer.name != "rope_and_cache" or link.argument not in ("q", "k"):
+    if (
+        link is None
+        or link.consumer.name not in ("rope", "rope_and_cache")
+        or link.argument not in ("q", "k")
+    ):
         return False
     rope, side = link.consumer, link.argument
     has_norm = rope["q_norm_weight"] is not None or rope["k_norm_weight"] is not None
@@ -53,7 +57,7 @@ def _head_norm_into_rope(node: Node) -> bool:
     if heads is None:
         return False
     early = {side: heads, f"{side}_norm_weight": norm["weight"], "norm_eps": norm["eps"]}
-    return _merge(ops.rope_and_cache.default, norm, link, early, rope.without(*early))
+    return _merge(getattr(ops, rope.name).default, norm, link, early, rope.without(*early))
 
 
 def _norm_into_quantiser(node: Node) -> bool:

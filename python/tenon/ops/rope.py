@@ -39,14 +39,23 @@ def rope(
     k: Tensor | None,
     rotation: Rotation,
     *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
     q_out: Tensor | None = None,
     k_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return q [T, H, D] and k [T, Hk, D] rotated. Pass them as the outputs too, to rotate in place."""
+    """Return q [T, H, D] and k [T, Hk, D] rotated, after an RMSNorm of each head if its weight is given.
+
+    Pass q and k as the outputs too, to rotate in place.
+    """
     q_out = like(q, q_out)
     if k is not None:
         k_out = like(k, k_out)
-    _core.rope(q_out=q_out, k_out=k_out, q=q, k=k, **rotation_fields(rotation))
+    _core.rope(
+        q_out=q_out, k_out=k_out, q=q, k=k, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight,
+        norm_eps=norm_eps, **rotation_fields(rotation),
+    )  # fmt: skip
     return q_out, k_out
 
 

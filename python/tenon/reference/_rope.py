@@ -27,9 +27,22 @@ def _rotate(x: Tensor, r: Rotation) -> Tensor:
     return out
 
 
-def rope(q: Tensor, k: Tensor | None, rotation: Rotation) -> tuple[Tensor, Tensor | None]:
-    """Return q and k rotated."""
-    return _rotate(q, rotation), None if k is None else _rotate(k, rotation)
+def _normalise(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else rounded(rms_norm(x, weight, eps), x.dtype)
+
+
+def rope(
+    q: Tensor,
+    k: Tensor | None,
+    rotation: Rotation,
+    *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor | None]:
+    """Return q and k normalised, where there is a weight, and rotated."""
+    rotated_k = None if k is None else _rotate(_normalise(k, k_norm_weight, norm_eps), rotation)
+    return _rotate(_normalise(q, q_norm_weight, norm_eps), rotation), rotated_k
 
 
 def rope_and_cache(
@@ -45,10 +58,5 @@ def rope_and_cache(
     norm_eps: float = 1e-6,
 ) -> Tensor:
     """Normalise and rotate q and k, write k and v to the cache, and return q. Each step rounds its input."""
-    dtype = q.dtype
-    if q_norm_weight is not None:
-        q = rounded(rms_norm(q, q_norm_weight, norm_eps), dtype)
-    if k_norm_weight is not None:
-        k = rounded(rms_norm(k, k_norm_weight, norm_eps), dtype)
-    write_cache(rounded(_rotate(k, rotation), dtype), v, cache, slots)
-    return _rotate(q, rotation)
+    write_cache(rounded(_rotate(_normalise(k, k_norm_weight, norm_eps), rotation), q.dtype), v, cache, slots)
+    return _rotate(_normalise(q, q_norm_weight, norm_eps), rotation)

@@ -176,7 +176,7 @@ TENON_DEVICE void load_scales(const Params& params, typename S::Smem& smem) {
 }
 
 template <class S>
-TENON_DEVICE typename S::Output output_of(const Params& params, typename S::Smem& smem, int warp) {
+TENON_DEVICE S::Output output_of(const Params& params, typename S::Smem& smem, int warp) {
   Box<16>* const boxes = smem.template at<Box<16>>(params.layout.out);
   if constexpr (S::kTransposed) {
     return {params.problem, params.out, boxes + warp / 4 * 4 * params.layout.boxes, warp};

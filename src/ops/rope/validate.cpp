@@ -93,6 +93,14 @@ RopeProblem query_and_key(Call& call, const Args& args, Presence key) {
 }
 
 template <class Args>
+void add_norms(Call& call, const Args& args, RopeProblem& p) {
+  p.q_norm_weight = call.vector("q_norm_weight", args.q_norm_weight, {p.dtype}, p.head_size).data();
+  p.k_norm_weight = call.vector("k_norm_weight", args.k_norm_weight, {p.dtype}, p.head_size).data();
+  require_at_least("norm_eps", args.norm_eps, 0);
+  p.norm_eps = args.norm_eps;
+}
+
+template <class Args>
 void add_cache_write(Call& call, const Args& args, RopeProblem& p) {
   const Argument v = call.input("v", args.v);
   p.v = heads(v, p, p.k_heads, kAny);
@@ -109,6 +117,7 @@ void run(Call& call, const RopeProblem& p) { call.run(p, p.tokens > 0 && p.q_hea
 TENON_DEFINE(rope, RopeArgs) {
   RopeProblem p = query_and_key(call, args, kOptional);
   add_rotation(call, args.rotation, p);
+  add_norms(call, args, p);
   run(call, p);
 }
 
@@ -127,10 +136,7 @@ TENON_DEFINE(rope_and_cache, RopeAndCacheArgs) {
   add_rotation(call, args.rotation, p);
   add_cache_write(call, args, p);
   p.zeros = heads(call.output("zeros", args.zeros, kOptional), p, p.q_heads, p.head_size);
-  p.q_norm_weight = call.vector("q_norm_weight", args.q_norm_weight, {p.dtype}, p.head_size).data();
-  p.k_norm_weight = call.vector("k_norm_weight", args.k_norm_weight, {p.dtype}, p.head_size).data();
-  require_at_least("norm_eps", args.norm_eps, 0);
-  p.norm_eps = args.norm_eps;
+  add_norms(call, args, p);
   run(call, p);
 }
 

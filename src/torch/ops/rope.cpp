@@ -11,6 +11,9 @@ TENON_OPERATOR(rope) {
   TENON_FIELD(q);
   TENON_FIELD(k, .optional = true);
   rotation_fields(fields, args.rotation, /*optional=*/false);
+  TENON_FIELD(q_norm_weight, .optional = true, .defaulted = true);
+  TENON_FIELD(k_norm_weight, .optional = true, .defaulted = true);
+  TENON_FIELD(norm_eps, .defaulted = true);
 }
 
 TENON_OPERATOR(rope_and_cache) {

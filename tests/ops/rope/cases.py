@@ -1,5 +1,7 @@
 """RoPE's cases for the shared tests."""
 
+from functools import partial
+
 import torch
 
 from tenon._testing.memory import FP16, FP32
@@ -25,7 +27,8 @@ def draw_rope(draw):
     (tokens, heads), size = tokens_and_heads(draw), max(head_size(draw), 2)
     settings = {"tokens": tokens, "heads": heads[: draw.pick(1, 2, 2)], "size": size, "dtype": draw.half()}
     views = {"in_place": draw.chance(), "qkv": draw.chance(0.3)} | draw.placement()
-    return settings | views | turn(draw, tokens, size)
+    norms = {"norm": draw.pick("", "", "qk", "q", "k"), "norm_eps": draw.pick(1e-6, 0.1)}
+    return settings | views | norms | turn(draw, tokens, size)
 
 
 def draw_rope_and_cache(draw):
@@ -53,10 +56,10 @@ CASES = [
     Cases(
         "rope",
         rope_call,
-        sample={"offsets": True},
+        sample={"offsets": True, "norm": "qk"},
         options={"heads": (4,), "style": "gptj", "width": 16, "tail": True},
         draw=draw_rope,
-        loud=proportional("q k", "q_out k_out"),
+        loud=lambda build, settings: proportional("q k", "q_out k_out")(partial(build, norm=""), settings),
         outputs="q_out k_out",
         returned="q_out k_out",
         tokens=("q k q_out k_out rotation.positions rotation.offsets",),
@@ -65,6 +68,7 @@ CASES = [
         far_apart=({"tokens": FAR_ROWS}, "q k q_out k_out"),
         bad_values=[
             ("k", None, "k_out is given"),
+            ("norm_eps", -1.0, "norm_eps is -1"),
             ("rotation.style", "llama", "style is 'llama'"),
             ("rotation.width", 31, "width is 31"),
             ("rotation.width", -2, "width is -2"),
@@ -74,6 +78,7 @@ CASES = [
         refused=[({"size": 514}, {}, "q has shape [5, 4, 514]")],
         bad_types=[
             ("q", FP32),
+            ("k_norm_weight", FP32),
             ("rotation.positions", torch.int32),
             ("rotation.cos", FP16),
             ("rotation.sin", FP32),
