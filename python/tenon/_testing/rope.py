@@ -78,7 +78,7 @@ def rope_call(
     offset: int = 0,
     **turn: Any,
 ) -> Call:
-    """`heads` has one entry for a call with no k. `norm` is "q", "k" or "qk"; `turn` is for `make_rotation`."""
+    """`heads` has one entry for a call with no k. `norm` is "q", "k" or "qk"; `turn` sets the rotation."""
     inputs = make_heads(tokens, heads, [size] * len(heads), dtype, qkv, pad=pad, offset=offset)
     outputs = inputs if in_place else [poisoned(x.shape, dtype, pad=pad, offset=offset) for x in inputs]
     rotation = make_rotation(tokens, size, table or dtype, **turn)

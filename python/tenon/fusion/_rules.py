@@ -36,7 +36,7 @@ def _rope_into_cache_write(node: Node) -> bool:
 
 
 def _head_norm_into_rope(node: Node) -> bool:
-    """`rope` and `rope_and_cache` have one plain, weighted norm for q and one for k, and they share an epsilon."""
+    """RoPE has one plain, weighted norm for q and one for k, and they share an epsilon."""
     norm = Call.parse(node, "rms_norm")
     if norm is None or norm["weight"] is None or norm["residual"] is not None:
         return False

@@ -173,7 +173,7 @@ class TiledConsumer {
     fence_operands(scores_);
     const bool token_scales = smem_.has_token_scales(problem_.kv);
     if (!token_scales) smem_.k_pipeline.release(kv_count_);
-    if (key_ + kBlockN >= end_) smem_.q_pipeline.release(work_count_);
+    if (key_ + kBlockN >= end_) smem_.q_pipeline.release_lanes(work_count_);
     if (token_scales) [[unlikely]]
       scale_keys(smem_.token_scales[kv_count_].k, 1);
     const bool biased = is_biased(problem_);

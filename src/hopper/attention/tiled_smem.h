@@ -99,7 +99,7 @@ struct TiledSmem {
   }
 
   TENON_DEVICE void init(const ops::Cache& kv) {
-    q_pipeline.init(kConsumerWarps, Shape::kQueryWarps * kWave);
+    q_pipeline.init(kConsumerWarps * kWave, Shape::kQueryWarps * kWave);
     k_pipeline.init(kConsumerWarps * (has_token_scales(kv) ? kWave : 1),
                     Shape::kFp8 ? Shape::kWideningWarps * kWave : 1);
     v_pipeline.init(kConsumerWarps, Shape::kFp8 ? Shape::kWideningWarps * kWave : 1);
