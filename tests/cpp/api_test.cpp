@@ -109,7 +109,7 @@ struct Decode : testing::Test {
 TEST_F(Decode, StaysWithinThePlannedWorkspaceWhateverItHolds) {
   workspace.fill(-1);
   ASSERT_TRUE(attention(args, context).ok());
-  EXPECT_EQ(plan.kernel, "gpu.attention_stream");
+  EXPECT_EQ(plan.kernel, "hopper.attention_stream");
   EXPECT_EQ(out, std::vector<std::uint16_t>(32, kBf16Three));
   for (std::size_t i = plan.workspace_bytes; i < workspace.size(); ++i) ASSERT_EQ(workspace[i], char(-1));
 }
@@ -136,6 +136,7 @@ TEST_F(Decode, AsksOnceForAWorkspaceThatItLacks) {
 
 TEST_F(Decode, NeedsNoWorkspaceForOneSplit) {
   context.workspace = nullptr;
+  context.kernel = "gpu.attention_stream";
   context.config.splits = 1;
   ASSERT_TRUE(attention(args, context).ok());
   EXPECT_EQ(plan.steps, (std::vector<Step>{{"gpu.attention_stream", {16, 32, 1, 1, 1}}}));

@@ -51,7 +51,7 @@ LinearProblem product(int m, int n, int k) {
 
 AttentionProblem attention(int queries, DType cache = DType::BF16, int head_size = 128) {
   AttentionProblem p;
-  p.dtype = p.out_dtype = DType::BF16;
+  p.dtype = p.q_dtype = p.out_dtype = DType::BF16;
   p.kv.dtype = cache;
   p.kv.k.head_size = p.kv.v.head_size = head_size;
   p.batch = 8;
