@@ -131,6 +131,12 @@ TEST(Choice, PackedLinear) {
   EXPECT_EQ(chosen(p, a100()), "gpu.packed_linear_tiled");
 }
 
+TEST(Choice, EighteenClustersOfSixDoNotRunAtOnce) {
+  PackedLinearProblem p{product(1, 18 * 256, 16384)};
+  p.packed = int4(p.n, p.k);
+  EXPECT_NE(best(p, h100(), {"hopper.packed_linear"}).config.splits, 6);
+}
+
 TEST(Choice, PackedMoe) {
   PackedMoeProblem p;
   p.dtype = p.x_dtype = DType::BF16;

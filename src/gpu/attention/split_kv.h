@@ -46,8 +46,9 @@ struct SplitKvParams {
   /// Sets the splits to the most workers that can run at once, unless fewer are pinned.
   static void derive(const AttentionProblem& problem, const ops::DeviceInfo& device,
                      const SplitKvShape& shape, Config& config) {
-    const int most =
+    int most =
         shape.teams_per_sm * device.sms / ceil_div(problem.kv.v.head_size, shape.width) / problem.kv.heads;
+    if (problem.max_keys <= shape.block_n) most = smaller(most, problem.batch);  // No sequence has two steps.
     config.splits =
         clamped(most, 1, config.splits == ops::kAnySplits ? kMaxSplits : smaller(config.splits, kMaxSplits));
   }

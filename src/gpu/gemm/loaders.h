@@ -79,8 +79,8 @@ class PackedLoader {
     codes_ = reinterpret_cast<const Pack*>(w.first_chunk(matrix, row));
     // So that no load needs a branch, what is absent is read from the codes, and a byte with its neighbour.
     scales_ = w.scales != nullptr ? static_cast<const std::uint16_t*>(w.scales) + (fp4 ? group / 2 : group)
-                                  : reinterpret_cast<const std::uint16_t*>(codes_);
-    zeros_ = w.zeros != nullptr ? w.zeros + group : reinterpret_cast<const std::uint8_t*>(codes_);
+                                  : reinterpret_cast<const std::uint16_t*>(w.codes);
+    zeros_ = w.zeros != nullptr ? w.zeros + group : w.codes;
     scale_shift_ = fp4 ? row % 2 * 8 : 0;
   }
 

@@ -52,7 +52,9 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
                        config.block_m * (width + (short_runs ? 8 : 0));
   const double smem = (fp8 && warpgroups > 1 ? 403e-6 : 313e-6) * (warpgroups * (64 + width) + rows + width);
   const double stage = ops::well_overlapped(ops::well_overlapped(wgmma, smem), 0.113);
-  const double tile = ceil_div(k_blocks, config.splits) * stage + 1.37 + 4.47e-3 * width;
+  // Many rounds of tiles of 64 rows take longer than the terms above say.
+  const double slack = warpgroups == 1 && row_tiles > 1 && rounds > 1 ? 1.15 : 1;
+  const double tile = ceil_div(k_blocks, config.splits) * stage * slack + 1.37 + 4.47e-3 * width;
   const double l2 = 797e-6 * k_blocks * tiles * (shape.m * rows + shape.n * width) / device.sms;
   const double idle = larger(1 - tiles * config.cluster / (rounds * device.sms), 0.0);
   const double reread = 1 - 1 / (product.transposed ? column_tiles : row_tiles);

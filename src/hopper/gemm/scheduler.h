@@ -24,10 +24,11 @@ struct ClusterShape {
   }
 };
 
-/// The clusters that run at once. Each lies within one GPC, so those of more than two blocks leave about one
-/// SM in seven unused.
+/// The clusters that run at once on any card. Each lies within one GPC, which has about 16 SMs, so those of
+/// more than two blocks leave at least one SM in seven unused.
 inline int resident_clusters(const ops::DeviceInfo& device, int cluster) {
-  return larger((cluster <= 2 ? device.sms : 6 * device.sms / 7) / cluster, 1);
+  if (cluster <= 2) return larger(device.sms / cluster, 1);
+  return larger(smaller(6 * device.sms / 7 / cluster, ceil_div(device.sms - 8, 16) * (16 / cluster)), 1);
 }
 
 class DenseScheduler {

@@ -30,14 +30,14 @@ constexpr int kThreads = kWarpgroup + kPvThreads;
 using State = PipelineState<kStages>;
 using Scheduler = SplitKvScheduler<kBlockM, kBlockN>;
 
-/// The last four share one hardware barrier: all three warpgroups meet them in this order.
+/// Named barriers. All three warpgroups meet the last four, in this order.
 enum Event : std::uint8_t {
   kRopeRead = 1,      ///< Every QK warp has read a stage's rope part, so P may overwrite it.
   kStageFree = 2,     ///< Both PV warpgroups have read a stage, so it may be refilled. Also their team's.
   kQReady = 3,        ///< Q is in a stage.
-  kQRead = 3,         ///< Q is in the QK warpgroup's registers, so that stage may be filled.
-  kFactorsReady = 3,  ///< The final factors of the rows are in smem.
-  kFactorsRead = 3,   ///< The next split's Q may overwrite them.
+  kQRead = 4,         ///< Q is in the QK warpgroup's registers, so that stage may be filled.
+  kFactorsReady = 5,  ///< The final factors of the rows are in smem.
+  kFactorsRead = 6,   ///< The next split's Q may overwrite them.
 };
 
 struct Smem {
