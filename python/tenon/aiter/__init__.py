@@ -4,13 +4,16 @@
 
 from tenon.aiter import mla
 from tenon.aiter._install import install
+from tenon.aiter._sglang import placeholder_for_sglang as __getattr__
 from tenon.aiter._vllm import merge_attn_states
 from tenon.aiter.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul, situ_and_mul
 from tenon.aiter.ops.attention import (
+    get_mla_decode_shape_support,
     get_mla_metadata_info_v1,
     get_mla_metadata_v1,
     pa_fwd_asm,
     paged_attention_common,
+    paged_attention_ragged,
     paged_attention_rocm,
     paged_attention_v1,
 )
@@ -35,7 +38,11 @@ from tenon.aiter.ops.gemm_op_a8w8 import (
     gemm_a8w8_bpreshuffle,
     gemm_a8w8_CK,
 )
-from tenon.aiter.ops.mha import flash_attn_varlen_fp8_pertensor_func, flash_attn_varlen_func
+from tenon.aiter.ops.mha import (
+    flash_attn_varlen_fp8_pertensor_func,
+    flash_attn_varlen_func,
+    mha_batch_prefill_func,
+)
 from tenon.aiter.ops.moe_op import ck_moe, topk_sigmoid, topk_softmax
 from tenon.aiter.ops.norm import layer_norm, layernorm2d_fwd, layernorm2d_fwd_with_add
 from tenon.aiter.ops.pos_encoding import rotary_embedding_fwd
@@ -51,14 +58,20 @@ from tenon.aiter.ops.quant import (
     static_per_tensor_quant,
 )
 from tenon.aiter.ops.rmsnorm import (
+    add_rmsnorm_quant,
     rms_norm,
     rmsnorm2d_fwd,
     rmsnorm2d_fwd_with_add,
     rmsnorm2d_fwd_with_add_dynamicquant,
     rmsnorm2d_fwd_with_dynamicquant,
+    rmsnorm_quant,
 )
 from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace
-from tenon.aiter.ops.topk import biased_grouped_topk, grouped_topk
+from tenon.aiter.ops.topk import biased_grouped_topk, grouped_topk, topk_gating
 from tenon.aiter.utility import dtypes
 
-__all__ = [name for name, value in list(globals().items()) if callable(value) or name in ("dtypes", "mla")]
+__all__ = [
+    name
+    for name, value in list(globals().items())
+    if name[0] != "_" and (callable(value) or name in ("dtypes", "mla"))
+]

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from tenon.ops._outputs import size
@@ -18,6 +19,20 @@ def only(operator: str, argument: str, value: object, supported: object) -> None
     if is_tensor or value != supported:
         came = "a tensor" if is_tensor else repr(value)
         raise NotImplementedError(f"{operator}: {argument} is {came}, expected {supported!r}")
+
+
+def placeholder(name: str, lacking: str) -> Callable[..., NoReturn]:
+    """Stand for a function that an engine imports beside served ones, and by default does not call."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"{name}: Tenon has no {lacking}")
+
+    return refuse
+
+
+def as_type(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Convert an optional argument that AITER takes in more types than the native operator does."""
+    return None if x is None else x.to(dtype)
 
 
 def leading(x: Tensor, count: int, dim: int = 0) -> Tensor:

@@ -1,8 +1,10 @@
 """Turns AITER's ways of describing a paged cache into a `KvCache`."""
 
+import torch
 from torch import Tensor
 
 from tenon import KvCache
+from tenon.aiter._arguments import leading
 from tenon.aiter._fp8 import typed
 from tenon.ops.cache import CacheLayout
 
@@ -50,6 +52,11 @@ def expect_type(operator: str, kv_cache_dtype: str, cache: Tensor) -> None:
         )
 
 
+def slots(slot_mapping: Tensor) -> Tensor:
+    """Widen int32 slots. The native operator judges any other type."""
+    return slot_mapping.long() if slot_mapping.dtype == torch.int32 else slot_mapping
+
+
 def headless(x: Tensor, rank: int) -> Tensor:
     """Drop the dimension that AITER may give MLA's one KV head, from a tensor that should have this rank."""
     return x.squeeze(-2) if x.dim() == rank + 1 else x
@@ -73,3 +80,22 @@ def _scale(scale: Tensor | None, k: Tensor) -> Tensor | None:
     if scale.shape == (heads, blocks * page):
         return scale.view(heads, blocks, page).transpose(0, 1)
     return scale.squeeze(3) if scale.dim() == 4 else scale
+
+
+def page_table(
+    operator: str, starts: Tensor, pages: Tensor, last_page_lens: Tensor | None, page: int, max_length: int
+) -> tuple[Tensor, Tensor]:
+    """Return the block table and the lengths of sequences whose pages are listed end to end."""
+    if starts.dim() != 1 or pages.dim() != 1 or page < 1:
+        raise ValueError(
+            f"{operator}: kv_indptr has shape {list(starts.shape)} and kv_page_indices {list(pages.shape)} "
+            f"for pages of {page}, expected two vectors and pages of 1 or more"
+        )
+    lengths = starts.diff()
+    if page > 1:
+        if last_page_lens is None:
+            raise ValueError(f"{operator}: kv_last_page_lens is None, expected it for pages of {page}")
+        lengths = ((lengths - 1) * page + leading(last_page_lens, len(lengths))).clamp_(min=0)
+    width = min((max_length + page - 1) // page, len(pages))
+    places = starts[:-1, None] + torch.arange(width, dtype=starts.dtype, device=starts.device)
+    return pages[places.clamp_(max=len(pages) - 1)], lengths

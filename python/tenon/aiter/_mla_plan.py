@@ -5,11 +5,40 @@ tensors of the right ranks and types to pass along.
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tenon.aiter._arguments import only
+from tenon.aiter._fp8 import device_fp8
+
+_MAX_LATENT = 512
+
+
+class ShapeSupport(NamedTuple):
+    """`native` says that the heads need no padding."""
+
+    supported: bool
+    native: bool
+
+
+def get_mla_decode_shape_support(
+    num_heads: int,
+    max_seqlen_q: int,
+    q_dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    *,
+    v_head_dim: int = 512,
+    return_lse: bool = False,
+    causal: bool = True,
+) -> ShapeSupport:
+    """Say whether `mla_decode_fwd` takes a shape. It takes any number of heads and queries."""
+    narrow = (torch.uint8, device_fp8())
+    wide = {dtype for dtype in (q_dtype, kv_dtype) if dtype not in narrow}
+    takes_types = wide <= {torch.bfloat16} or wide == {torch.float16}
+    supported = takes_types and num_heads > 0 and max_seqlen_q > 0 and 0 < v_head_dim <= _MAX_LATENT
+    return ShapeSupport(supported, supported)
 
 
 def get_mla_metadata_info_v1(

@@ -68,11 +68,13 @@ def fused_moe(
     shared_w2_scale: Tensor | None = None,
     shared_expert_id: int = -1,
     stage2_scatter: object = None,
+    quant_dtype_a: torch.dtype | None = None,
 ) -> Tensor:
     """Return the weighted sum of each token's experts, [T, D], for w1 [E, 2I, D] and w2 [E, D, I].
 
     The weights come from `shuffle_weight`, and e8m0 scales from `shuffle_scale`. `per_1x32` does not
-    quantise the activations. It also takes `i4x2` weights, which it must reorder in every call.
+    quantise the activations, even if `quant_dtype_a` allows it. It also takes `i4x2` weights, which it must
+    reorder in every call.
     """
     operator = "fused_moe"
     only(operator, "shared_w1", shared_w1, None)
@@ -95,6 +97,8 @@ def fused_moe(
         raise NotImplementedError(
             f"{operator}: hidden_states is {hidden_states.dtype}, expected a 16-bit type for per_1x32"
         )
+    if quant_dtype_a is not None and scheme != "mxfp4":
+        only(operator, "quant_dtype_a", quant_dtype_a, typed(w1).dtype)
     if scheme == "token" and a1_scale is not None and a1_scale.dim() == 1:
         a1_scale = a1_scale[:, None]
     gaps = num_local_tokens is not None
@@ -171,8 +175,12 @@ def moe_sorting(
     accumulate: bool = True,
     flat: bool = False,
     output_aux: bool = False,
+    output: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the four tensors of `sort_experts`, in AITER's lengths, and zeros [T, model_dim] to sum into."""
+    """Return the four tensors of `sort_experts`, in AITER's lengths, and zeros [T, model_dim] to sum into.
+
+    A given `output` holds those zeros.
+    """
     operator = "moe_sorting"
     only(operator, "return_local_topk_ids", return_local_topk_ids, False)
     only(operator, "flat", flat, False)
@@ -181,6 +189,12 @@ def moe_sorting(
         raise ValueError(
             f"{operator}: num_experts, block_size and model_dim are {num_experts}, {block_size} and "
             f"{model_dim}, expected at least 1, 1 and 0"
+        )
+    shape = size(topk_ids, 0), model_dim
+    if output is not None and (output.shape, output.dtype) != (shape, moebuf_dtype):
+        raise ValueError(
+            f"{operator}: output is {output.dtype} {list(output.shape)}, "
+            f"expected {moebuf_dtype} {list(shape)}"
         )
     length = topk_ids.numel() + num_experts * block_size - min(size(topk_ids, 1), num_experts)
     lists = empty_lists(topk_ids, length, (length + block_size - 1) // block_size)
@@ -193,5 +207,6 @@ def moe_sorting(
         live_tokens=num_local_tokens,
         out=lists,
     )
-    shape = (topk_ids.shape[0], model_dim) if accumulate or expert_mask is not None else (0, 0)
-    return *lists, topk_ids.new_zeros(shape, dtype=moebuf_dtype)
+    if not accumulate and expert_mask is None:
+        return *lists, topk_ids.new_zeros((0, 0), dtype=moebuf_dtype)
+    return *lists, topk_ids.new_zeros(shape, dtype=moebuf_dtype) if output is None else output.zero_()

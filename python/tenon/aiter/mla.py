@@ -10,7 +10,7 @@ from tenon.aiter._kv_cache import headless
 from tenon.aiter._mla_plan import get_meta_param
 from tenon.ops._outputs import size
 
-__all__ = ["get_meta_param", "mla_decode_fwd"]
+__all__ = ["get_meta_param", "mla_decode_fwd", "mla_prefill_fwd"]
 
 
 @formerly_at(8, ("sm_scale", "logit_cap", "num_kv_splits"), lambda x: x is None or isinstance(x, float))
@@ -93,3 +93,23 @@ def mla_decode_fwd(
         clear_lse=True,
     )
     return o, lse
+
+
+def mla_prefill_fwd(
+    q: Tensor,
+    kv_buffer: Tensor,
+    o: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    kv_last_page_lens: Tensor,
+    max_seqlen_q: int,
+    sm_scale: float | None = None,
+    logit_cap: float = 0.0,
+    num_kv_splits: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return a causal `mla_decode_fwd`, and its LSE as [T, 1, H, 1]."""
+    batch = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q
+    _, lse = mla_decode_fwd(q, kv_buffer, o, *batch, sm_scale=sm_scale, logit_cap=logit_cap, return_lse=True)
+    assert lse is not None
+    return o, lse[:, None, :, None]

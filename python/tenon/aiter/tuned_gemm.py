@@ -51,3 +51,7 @@ class TunedGemm:
 
 
 tgemm = TunedGemm()
+
+
+def get_GEMM_A16W16_tuned_config(M: int, N: int, K: int, bias: bool, dtype: str, otype: str) -> None:
+    """Say that no shape has a tuned kernel. SGLang then keeps to the general products."""

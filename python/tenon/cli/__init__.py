@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tenon
-from tenon.cli import _check, bench, bench_serve, evaluate, generate, info
+from tenon.cli import _check, aiter, bench, bench_serve, evaluate, generate, info
 
 __all__ = ["main"]
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "bench": (bench, "time the operators beside their peers"),
     "bench serve": (bench_serve, "time a model in vLLM with Tenon off and on"),
     "eval": (evaluate, "measure a model's accuracy with Tenon on and off"),
+    "aiter": (aiter, "run an engine with Tenon in the place of AITER"),
     "info": (info, "show the build, its back ends and their devices"),
 }
 

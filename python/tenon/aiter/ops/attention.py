@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tenon import KvCache, paged_attention
-from tenon.aiter._arguments import formerly, only
+from tenon.aiter._arguments import formerly, leading, only
 from tenon.aiter._fp8 import scale_if_fp8, typed
-from tenon.aiter._kv_cache import kv_cache, named_kv_cache, split_layout
+from tenon.aiter._kv_cache import kv_cache, named_kv_cache, page_table, split_layout
+from tenon.aiter._mla_plan import get_mla_decode_shape_support as get_mla_decode_shape_support
 from tenon.aiter._mla_plan import get_mla_metadata_info_v1 as get_mla_metadata_info_v1
 from tenon.aiter._mla_plan import get_mla_metadata_v1 as get_mla_metadata_v1
 from tenon.ops._outputs import new_result, size
@@ -43,9 +44,7 @@ def paged_attention_v1(
 ) -> Tensor:
     """Decode from an "NHD" or "HND" cache. With `cu_query_lens`, a sequence of several queries is skipped."""
     operator = "paged_attention_v1"
-    if kv_cache_layout not in _LAYOUTS:
-        raise ValueError(f"{operator}: kv_cache_layout is {kv_cache_layout!r}, expected 'NHD' or 'HND'")
-    layout = _LAYOUTS[kv_cache_layout]
+    layout = _layout(operator, kv_cache_layout)
     cache = named_kv_cache(operator, kv_cache_dtype, key_cache, value_cache, layout, k_scale, v_scale)
     live_out = out
     if cu_query_lens is None:
@@ -69,6 +68,44 @@ def paged_attention_v1(
         out=typed(live_out),
     )
     return out
+
+
+def paged_attention_ragged(
+    out: Tensor,
+    workspace_buffer: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scale: float,
+    kv_indptr: Tensor,
+    kv_page_indices: Tensor,
+    kv_last_page_lens: Tensor | None,
+    block_size: int,
+    max_num_partitions: int,
+    alibi_slopes: Tensor | None,
+    kv_cache_dtype: str,
+    kv_cache_layout: str,
+    logits_soft_cap: float,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    fp8_out_scale: Tensor | None = None,
+    partition_size: int = 256,
+    mtp: int = 1,
+) -> Tensor:
+    """`paged_attention_v1` over a list of pages. `max_num_partitions * partition_size` bounds the lengths."""
+    operator = "paged_attention_ragged"
+    page = size(key_cache, 1 if _layout(operator, kv_cache_layout) == "nhd" else 2)
+    if block_size != page:
+        raise ValueError(
+            f"{operator}: block_size is {block_size}, expected that of key_cache, which is {page}"
+        )
+    starts, bound = leading(kv_indptr, size(query, 0) // max(mtp, 1) + 1), max_num_partitions * partition_size
+    table, lengths = page_table(operator, starts, kv_page_indices, kv_last_page_lens, page, bound)
+    return paged_attention_v1(
+        *(out, workspace_buffer, query, key_cache, value_cache, scale, table, None, lengths, bound),
+        *(alibi_slopes, kv_cache_dtype, kv_cache_layout, logits_soft_cap, k_scale, v_scale, fp8_out_scale),
+        mtp=mtp,
+    )
 
 
 def paged_attention_rocm(
@@ -173,6 +210,12 @@ def paged_attention_common(
     cache = named_kv_cache(operator, kv_cache_dtype, K, V, split_layout(V), *scales)
     batch = block_tables, context_lens, block_tables_stride0, max_qlen, qo_indptr
     return _decode(operator, Q, cache, *batch, scale, out_)
+
+
+def _layout(operator: str, name: str) -> CacheLayout:
+    if name not in _LAYOUTS:
+        raise ValueError(f"{operator}: kv_cache_layout is {name!r}, expected 'NHD' or 'HND'")
+    return _LAYOUTS[name]
 
 
 def _decode(

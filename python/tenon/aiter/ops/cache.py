@@ -3,12 +3,14 @@
 from torch import Tensor
 
 from tenon import mla_prepare, write_cache, write_mla_cache
-from tenon.aiter._arguments import leading
+from tenon.aiter._arguments import leading, placeholder
 from tenon.aiter._fp8 import scale_if_fp8, typed
-from tenon.aiter._kv_cache import expect_scales, expect_type, headless, kv_cache, named_kv_cache
+from tenon.aiter._kv_cache import expect_scales, expect_type, headless, kv_cache, named_kv_cache, slots
 from tenon.aiter._rotation import rotation
 from tenon.ops._outputs import size
 from tenon.ops.cache import CacheLayout
+
+indexer_k_quant_and_cache = placeholder("indexer_k_quant_and_cache", "indexer for sparse attention")
 
 
 def reshape_and_cache(
@@ -26,7 +28,7 @@ def reshape_and_cache(
     operator, layout = "reshape_and_cache", _layout(asm_layout)
     cache = named_kv_cache(operator, kv_cache_dtype, key_cache, value_cache, layout, k_scale, v_scale)
     expect_scales(operator, False, k_scale=cache.k_scale, v_scale=cache.v_scale)
-    write_cache(key, value, cache, slot_mapping)
+    write_cache(key, value, cache, slots(slot_mapping))
 
 
 def reshape_and_cache_flash(
@@ -43,7 +45,7 @@ def reshape_and_cache_flash(
     operator = "reshape_and_cache_flash"
     cache = named_kv_cache(operator, kv_cache_dtype, key_cache, value_cache, "nhd", k_scale, v_scale)
     expect_scales(operator, False, k_scale=cache.k_scale, v_scale=cache.v_scale)
-    write_cache(key, value, cache, slot_mapping)
+    write_cache(key, value, cache, slots(slot_mapping))
 
 
 def reshape_and_cache_with_pertoken_quant(
@@ -63,7 +65,7 @@ def reshape_and_cache_with_pertoken_quant(
     operator = "reshape_and_cache_with_pertoken_quant"
     expect_scales(operator, True, k_dequant_scales=k_dequant_scales, v_dequant_scales=v_dequant_scales)
     cache = kv_cache(key_cache, value_cache, _layout(asm_layout), k_dequant_scales, v_dequant_scales)
-    write_cache(key, value, cache, slot_mapping)
+    write_cache(key, value, cache, slots(slot_mapping))
 
 
 def concat_and_cache_mla(
@@ -80,7 +82,7 @@ def concat_and_cache_mla(
         headless(kv_c, 2),
         headless(k_pe, 2),
         typed(headless(kv_cache, 3)),
-        slot_mapping,
+        slots(slot_mapping),
         kv_scale=scale_if_fp8(kv_cache, scale),
     )
 
@@ -114,7 +116,7 @@ def fused_qk_rope_concat_and_cache_mla(
         leading(headless(k_pe, 2), tokens),
         rotation(leading(positions, tokens), cos_cache, sin_cache, neox=is_neox),
         typed(headless(kv_cache, 3)),
-        slot_mapping,
+        slots(slot_mapping),
         q_scale=scale_if_fp8(q_out, q_scale),
         kv_scale=scale_if_fp8(kv_cache, k_scale),
         rope_first=not is_nope_first,

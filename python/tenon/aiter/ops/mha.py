@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tenon import varlen_attention
-from tenon.aiter._arguments import only
+from tenon import paged_attention, varlen_attention
+from tenon.aiter._arguments import as_type, leading, only
 from tenon.aiter._fp8 import one_scale, typed
+from tenon.aiter._kv_cache import kv_cache, page_table
 from tenon.ops._outputs import size
 
 
@@ -56,7 +57,7 @@ def flash_attn_varlen_func(
     if isinstance(how_v3_bf16_cvt, Tensor):
         block_table = how_v3_bf16_cvt
 
-    lse = q.new_full((size(q, 1), size(q, 0)), -math.inf, dtype=torch.float32) if return_lse else None
+    lse = _empty_lse(q) if return_lse else None
     out = varlen_attention(
         q,
         k,
@@ -71,7 +72,7 @@ def flash_attn_varlen_func(
         window=window,
         soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
-        sinks=sink_ptr,
+        sinks=as_type(sink_ptr, torch.float32),
         out=out,
         lse=lse,
     )
@@ -108,6 +109,80 @@ def flash_attn_varlen_fp8_pertensor_func(
         k_scale=one_scale(operator, "k_descale", k, k_descale),
         v_scale=one_scale(operator, "v_descale", v, v_descale),
     )
+
+
+def mha_batch_prefill_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    kv_indptr: Tensor,
+    kv_page_indices: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    logits_soft_cap: float = 0.0,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1),
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    return_attn_probs: bool = False,
+    out: Tensor | None = None,
+    kv_last_page_lens: Tensor | None = None,
+    block_table: Tensor | None = None,
+    seqlen_k: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    kv_block_descale: Tensor | None = None,
+    sink_ptr: Tensor | None = None,
+    sink_size: int = 0,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attend to a cache that is [slots, heads, D], [blocks, page, heads, D] or, with 5 dimensions, shuffled.
+
+    `block_table` and `seqlen_k` together take the place of the list of pages.
+    """
+    operator = "mha_batch_prefill_func"
+    only(operator, "dropout_p", dropout_p, 0.0)
+    only(operator, "return_attn_probs", return_attn_probs, False)
+    only(operator, "kv_block_descale", kv_block_descale, None)
+    only(operator, "sink_size", sink_size, 0)
+    if k.dim() == v.dim() == 3:
+        k, v = k[:, None], v[:, None]
+    shuffled = k.dim() == 5
+    if block_table is None:
+        page = size(k, 3 if shuffled else 1)
+        block_table, seqlen_k = page_table(
+            operator, kv_indptr, kv_page_indices, kv_last_page_lens, page, max_seqlen_k
+        )
+    elif seqlen_k is None:
+        raise ValueError(f"{operator}: seqlen_k is None, expected it with block_table")
+    scales = one_scale(operator, "k_descale", k, k_descale), one_scale(operator, "v_descale", v, v_descale)
+    lse = _empty_lse(q) if return_lse else None
+    out = paged_attention(
+        typed(q),
+        kv_cache(k, v, "shuffled" if shuffled else "nhd", *scales),
+        leading(block_table, size(cu_seqlens_q, 0) - 1),
+        leading(seqlen_k, size(cu_seqlens_q, 0) - 1),
+        cu_seqlens_q=cu_seqlens_q,
+        max_query_len=max_seqlen_q,
+        scale=softmax_scale,
+        causal=causal,
+        window=_window(operator, window_size),
+        soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=as_type(sink_ptr, torch.float32),
+        q_scale=one_scale(operator, "q_descale", q, q_descale),
+        out=out,
+        lse=lse,
+    )
+    return out if lse is None else (out, lse)
+
+
+def _empty_lse(q: Tensor) -> Tensor:
+    return q.new_full((size(q, 1), size(q, 0)), -math.inf, dtype=torch.float32)
 
 
 def _window(operator: str, window_size: Sequence[int] | None) -> tuple[int, int]:

@@ -1,5 +1,8 @@
 """RMSNorm. A non-zero `use_model_sensitive_rmsnorm` rounds after each step, as transformers does."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 import tenon
@@ -48,11 +51,7 @@ def rmsnorm2d_fwd_with_dynamicquant(
     shuffle_scale: bool = False,
 ) -> None:
     """Write the RMSNorm's codes, and a scale for each row or group. A one-byte `yscale` holds e8m0."""
-
-    def run(scheme: tenon.Scheme, target: tenon.Quantized) -> None:
-        round_steps = bool(use_model_sensitive_rmsnorm)
-        tenon.rms_norm_quantize(input, weight, scheme, epsilon, round_steps=round_steps, out=target)
-
+    run = _quantizer(input, weight, epsilon, round_steps=bool(use_model_sensitive_rmsnorm))
     fill("rmsnorm2d_fwd_with_dynamicquant", run, out, yscale, group_size, shuffle_scale)
 
 
@@ -69,17 +68,49 @@ def rmsnorm2d_fwd_with_add_dynamicquant(
     shuffle_scale: bool = False,
 ) -> None:
     """Write input + residual_in to `residual_out`, and the codes and scales of its RMSNorm."""
-
-    def run(scheme: tenon.Scheme, target: tenon.Quantized) -> None:
-        tenon.rms_norm_quantize(
-            input,
-            weight,
-            scheme,
-            epsilon,
-            residual=residual_in,
-            round_steps=bool(use_model_sensitive_rmsnorm),
-            residual_out=residual_out,
-            out=target,
-        )
-
+    round_steps = bool(use_model_sensitive_rmsnorm)
+    run = _quantizer(
+        input, weight, epsilon, residual=residual_in, residual_out=residual_out, round_steps=round_steps
+    )
     fill("rmsnorm2d_fwd_with_add_dynamicquant", run, out, yscale, group_size, shuffle_scale)
+
+
+def rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    group_size: int = 0,
+    shuffle_scale: bool = False,
+    gemma_norm: bool = False,
+) -> None:
+    """`rmsnorm2d_fwd_with_dynamicquant`, with Gemma's weights as an option."""
+    run = _quantizer(input, weight, epsilon, weight_offset=float(gemma_norm))
+    fill("rmsnorm_quant", run, out, scale, group_size, shuffle_scale)
+
+
+def add_rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    residual_in: Tensor,
+    residual_out: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    group_size: int = 0,
+    shuffle_scale: bool = False,
+    gemma_norm: bool = False,
+) -> None:
+    """`rmsnorm2d_fwd_with_add_dynamicquant`, with Gemma's weights as an option."""
+    offset = float(gemma_norm)
+    run = _quantizer(
+        input, weight, epsilon, residual=residual_in, residual_out=residual_out, weight_offset=offset
+    )
+    fill("add_rmsnorm_quant", run, out, scale, group_size, shuffle_scale)
+
+
+def _quantizer(
+    x: Tensor, weight: Tensor, eps: float, **options: Any
+) -> Callable[[tenon.Scheme, tenon.Quantized], object]:
+    return lambda scheme, target: tenon.rms_norm_quantize(x, weight, scheme, eps, out=target, **options)

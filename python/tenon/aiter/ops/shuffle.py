@@ -110,3 +110,17 @@ def shuffle_scale_for_int4(scale: Tensor, group_size: int = 32) -> Tensor:
             f"shuffle_scale_for_int4: scale has shape {list(scale.shape)}, expected [E, G, N] with an even G"
         )
     return torch.unflatten(scale, 1, (-1, 2)).mT.contiguous()
+
+
+def moe_shuffle_weight(
+    src: Tensor,
+    experts_cnt: int | None = None,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+    layout: tuple[int, int] = (16, 16),
+) -> Tensor:
+    """Return `shuffle_weight`, which is what experts get on gfx942 and gfx950."""
+    return shuffle_weight(src, layout, is_guinterleave=is_guinterleave, gate_up=gate_up)
+
+
+moe_shuffle_scale = shuffle_scale

@@ -1,4 +1,4 @@
-"""Routing among groups of experts. The outputs are [T, k], and may be columns of wider buffers."""
+"""Routing with a bias or groups. The outputs are [T, k], and may be columns of wider buffers."""
 
 from torch import Tensor
 
@@ -61,4 +61,33 @@ def biased_grouped_topk(
         kept_groups=topk_group,
         weights=leading(topk_weights, top_k, 1),
         ids=topk_ids,
+    )
+
+
+def topk_gating(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    gating_output: Tensor,
+    correction_bias: Tensor | None = None,
+    need_renorm: bool = True,
+    routed_scaling_factor: float = 1.0,
+    score_func: str = "sqrtsoftplus",
+    num_shared_experts: int = 0,
+) -> None:
+    """Pick by score + bias, with no groups. The sigmoids of the last `num_shared_experts` logits follow."""
+    if score_func not in ("softmax", "sigmoid"):
+        raise NotImplementedError(
+            f"topk_gating: score_func is {score_func!r}, expected 'softmax' or 'sigmoid'"
+        )
+    top_k = size(topk_indices, 1)
+    route(
+        gating_output,
+        top_k,
+        scoring="softmax" if score_func == "softmax" else "sigmoid",
+        bias=None if correction_bias is None or correction_bias.numel() == 0 else correction_bias,
+        renormalize=need_renorm,
+        scale=routed_scaling_factor,
+        shared=num_shared_experts,
+        weights=leading(topk_weights, top_k + num_shared_experts, 1),
+        ids=topk_indices,
     )

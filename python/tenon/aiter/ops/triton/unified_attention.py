@@ -1,56 +1,5 @@
-"""Paged attention for any mix of prefills and decodes, which vLLM uses for windows, sinks and drafts."""
+"""The older path of `attention.unified_attention`."""
 
-from collections.abc import Sequence
+from tenon.aiter.ops.triton.attention.unified_attention import unified_attention
 
-from torch import Tensor
-
-from tenon import paged_attention
-from tenon.aiter._arguments import only
-from tenon.aiter._fp8 import one_scale, typed
-from tenon.aiter._kv_cache import kv_cache
-
-
-def unified_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    cu_seqlens_q: Tensor,
-    max_seqlen_q: int,
-    seqused_k: Tensor,
-    max_seqlen_k: int,
-    softmax_scale: float,
-    causal: bool,
-    window_size: Sequence[int],
-    block_table: Tensor,
-    softcap: float,
-    q_descale: Tensor | None,
-    k_descale: Tensor | None,
-    v_descale: Tensor | None,
-    alibi_slopes: Tensor | None = None,
-    output_scale: Tensor | None = None,
-    qq_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """Attend q [T, H, D] to the caches k and v [blocks, page, heads, D], and write `out`."""
-    operator = "unified_attention"
-    only(operator, "qq_bias", qq_bias, None)
-    scales = one_scale(operator, "k_descale", k, k_descale), one_scale(operator, "v_descale", v, v_descale)
-    paged_attention(
-        typed(q),
-        kv_cache(k, v, "nhd", *scales),
-        block_table,
-        seqused_k,
-        cu_seqlens_q=cu_seqlens_q,
-        max_query_len=max_seqlen_q,
-        scale=softmax_scale,
-        causal=causal,
-        window=(window_size[0], window_size[1]),
-        soft_cap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        q_scale=one_scale(operator, "q_descale", q, q_descale),
-        out_scale=output_scale,
-        out=typed(out),
-    )
-    return out
+__all__ = ["unified_attention"]

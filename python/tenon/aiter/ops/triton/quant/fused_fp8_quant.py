@@ -1,11 +1,12 @@
-"""Two RMSNorms in one launch, the first quantised in groups."""
+"""Quantisers to fp8 that first normalise or flatten."""
 
 import torch
 from torch import Tensor
 
-from tenon import Scheme, SecondNorm, rms_norm_quantize
+from tenon import Scheme, quantize
+from tenon.aiter._arguments import only
 from tenon.aiter._fp8 import device_fp8
-from tenon.ops._outputs import like
+from tenon.aiter.ops.triton.quant._norms import quantized_norms
 
 
 def fused_rms_fp8_group_quant(
@@ -27,25 +28,39 @@ def fused_rms_fp8_group_quant(
     `dtype_quant` defaults to the device's fp8. `transpose_scale` stores the scales column by column, but
     their strides show that only with `is_x_scale_strided`.
     """
-    normed = like(inp1, None) if output_unquantized_inp1 else None
-    total = None if res1 is None else like(inp1, None)
-    second = None
-    if inp2 is not None:
-        eps = inp1_epsilon if inp2_epsilon is None else inp2_epsilon
-        second = SecondNorm(inp2, inp2_weight, like(inp2, None), eps)
     scheme = Scheme(dtype_quant or device_fp8(), group_size, column_major=transpose_scale)
-    result = rms_norm_quantize(
-        inp1,
-        inp1_weight,
-        scheme,
-        inp1_epsilon,
-        residual=res1,
-        second=second,
-        residual_out=total,
-        normed=normed,
-    )
-    assert result is not None
-    codes, scales = result
+    norms = (inp1, inp1_weight, inp1_epsilon), (inp2, inp2_weight, inp2_epsilon)
+    (codes, scales), normed, second, total = quantized_norms(scheme, *norms, res1, output_unquantized_inp1)
     if transpose_scale and not is_x_scale_strided:
         scales = scales.T.view(scales.shape)
-    return (codes, scales), normed, None if second is None else second.out, total
+    return (codes, scales), normed, second, total
+
+
+def fused_rms_fp8_per_tensor_static_quant(
+    inp1: Tensor,
+    inp1_weight: Tensor,
+    inp1_epsilon: float,
+    inp1_scale: Tensor,
+    inp2: Tensor | None = None,
+    inp2_weight: Tensor | None = None,
+    inp2_epsilon: float | None = None,
+    dtype_quant: torch.dtype | None = None,
+    res1: Tensor | None = None,
+    output_unquantized_inp1: bool = False,
+    rmsnorm_convert_to_inp1_type: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """`fused_rms_fp8_group_quant` with one given scale, so the first item is the codes alone."""
+    operator = "fused_rms_fp8_per_tensor_static_quant"
+    only(operator, "rmsnorm_convert_to_inp1_type", rmsnorm_convert_to_inp1_type, False)
+    scheme = Scheme(dtype_quant or device_fp8(), "tensor", static_scale=inp1_scale)
+    norms = (inp1, inp1_weight, inp1_epsilon), (inp2, inp2_weight, inp2_epsilon)
+    result, normed, second, total = quantized_norms(scheme, *norms, res1, output_unquantized_inp1)
+    return result.codes, normed, second, total
+
+
+def fused_flatten_fp8_group_quant(
+    x: Tensor, group_size: int, dtype_quant: torch.dtype | None = None, transpose_scale: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Quantise x [M, A, B] as [M, A * B]. With `transpose_scale`, the scales are a column-major view."""
+    scheme = Scheme(dtype_quant or device_fp8(), group_size, column_major=transpose_scale)
+    return quantize(x.flatten(1), scheme)

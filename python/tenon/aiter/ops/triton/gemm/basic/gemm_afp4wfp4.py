@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from tenon._limits import MXFP4_GROUP
-from tenon.aiter._arguments import only
+from tenon.aiter._arguments import only, placeholder
 from tenon.aiter._scales import e8m0
 from tenon.aiter.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4
+
+gemm_afp4wfp4_preshuffle = placeholder("gemm_afp4wfp4_preshuffle", "dense product on shuffled MXFP4")
 
 
 def gemm_afp4wfp4(

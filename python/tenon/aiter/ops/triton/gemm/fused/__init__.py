@@ -1,0 +1,1 @@
+"""Products with another step joined to them."""

@@ -1,0 +1,1 @@
+"""What engines ask of AITER's Triton helpers."""

@@ -1,0 +1,1 @@
+"""What SGLang's own Triton kernels borrow from AITER."""
