@@ -61,8 +61,8 @@ test-vllm-gpu: $(if $(PREBUILT),,build)
 	  PYTHONPATH="$(CURDIR)/python:$(dir $(PLUGIN_INFO))$${PYTHONPATH:+:$$PYTHONPATH}" \
 	  $(PYTHON) -m pytest tests/vllm/test_gpu.py tests/vllm/test_smollm2.py $(VLLM_GPU_FLAGS)
 
-# These tests only read source, so they do without tests/conftest.py and the libraries that it loads.
-test-vllm-releases: $(VENV)/has-test
+# These tests only read source and the facade's signatures, so they do without tests/conftest.py.
+test-vllm-releases: $(VENV)/has-test build
 	$(VENV)/bin/python -m tests.vllm_releases.sources $(BUILD)/vllm-sources
 	TENON_VLLM_SOURCES=$(BUILD)/vllm-sources $(VENV)/bin/pytest --confcutdir tests/vllm_releases tests/vllm_releases
 

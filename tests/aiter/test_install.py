@@ -1,18 +1,24 @@
 """The package as `aiter`. Installing cannot be undone, so each case has a process of its own."""
 
 import inspect
+import os
 import re
 import subprocess
 import sys
 import textwrap
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 import tenon
 from tenon import aiter
 from tenon.aiter.ops.flydsl.moe_common import GateMode
+from tenon.aiter.ops.triton.utils import types
+from tenon.aiter.ops.triton.utils._triton.kernel_repr import make_kernel_repr
+from tenon.aiter.tuned_gemm import get_GEMM_A16W16_tuned_config
+from tenon.cli import main
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "aiter.md").read_text(encoding="utf-8")
 
@@ -109,3 +115,49 @@ def test_enums_have_aiters_values():
 def test_functions_with_old_keywords_show_the_current_signature():
     assert list(inspect.signature(aiter.layer_norm).parameters)[3] == "epsilon"
     assert list(inspect.signature(aiter.pa_fwd_asm).parameters)[:3] == ["Q", "K", "V"]
+
+
+def test_the_command_reaches_a_programs_workers_and_keeps_its_settings():
+    worker = """
+        import importlib.util, os, sys, types, pytest
+        assert importlib.util.find_spec("aiter") and "tenon" not in sys.modules
+        from aiter.ops.topk import topk_gating
+        import aiter, tenon.aiter
+        assert aiter is tenon.aiter and topk_gating is aiter.topk_gating
+        assert os.environ["VLLM_ROCM_USE_AITER"] == "1" and os.environ["VLLM_ROCM_USE_AITER_CUSTOM_AR"] == "0"
+        assert os.environ["SGLANG_USE_AITER"] == "0" and sys.argv[1:] == ["--help"]
+
+        assert not hasattr(aiter, "mla_reduce_v1")
+        sys.modules["sglang"] = types.ModuleType("sglang")
+        with pytest.raises(NotImplementedError, match="SGLANG_AITER_FP8_PREFILL_ATTN=0"):
+            aiter.mla_reduce_v1()
+        sys.exit(7)
+    """
+    engine = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', *sys.argv[1:]]))"
+    command = [
+        sys.executable,
+        "-m",
+        "tenon",
+        "aiter",
+        sys.executable,
+        "-c",
+        engine,
+        textwrap.dedent(worker),
+        "--help",
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"SGLANG_USE_AITER": "0"}, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 7, done.stderr
+
+
+def test_the_command_names_a_missing_program(capsys):
+    assert main(["aiter", "./no-such-engine"]) == 1
+    assert "cannot run ./no-such-engine: No such file" in capsys.readouterr().err
+
+
+def test_what_sglangs_own_kernels_ask_for():
+    name = make_kernel_repr("decode", ["TILE", "SCALE"])
+    assert name(SimpleNamespace(constants={"TILE": 16, "SCALE": 0.5})) == "decode_TILE_16_SCALE_0_5"
+    assert types.e4m3_dtype == aiter.dtypes.fp8
+    assert get_GEMM_A16W16_tuned_config(1, 7168, 1536, False, "torch.bfloat16", "torch.bfloat16") is None

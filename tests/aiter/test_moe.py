@@ -13,6 +13,8 @@ from tenon.aiter.fused_moe import fused_moe
 from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1, ck_moe_2stages
 from tenon.aiter.ops.flydsl.moe_common import GateMode
 from tenon.aiter.ops.shuffle import (
+    moe_shuffle_scale,
+    moe_shuffle_weight,
     pack_int8_to_packed_int4,
     shuffle_scale_a16w4,
     shuffle_scale_for_int4,
@@ -281,3 +283,21 @@ def test_wrong_weights_and_scales_are_refused():
         fused_moe(x, w1, w2, *routed, *options, *scales(1))
     with pytest.raises(ValueError, match="w2 is shuffled in another order"):
         fused_moe(x, w1, shuffle_weight(w2, (32, 16)), *routed, *options, *scales(128, 128))
+
+
+def test_quant_dtype_a_leaves_mxfp4_activations_in_16_bits(device):
+    def shuffled(n, gate_up):
+        codes, scales = aiter.per_1x32_f4_quant(normal((2 * n, 256)) / 16)
+        order = {"experts_cnt": 2, "is_guinterleave": True, "gate_up": gate_up}
+        return moe_shuffle_weight(codes.view(2, n, -1), **order), moe_shuffle_scale(scales, **order)
+
+    x, (w1, w1_scale), (w2, w2_scale) = normal((3, 256)), shuffled(512, True), shuffled(256, False)
+    routing = torch.ones(3, 1), torch.tensor([[0], [1], [0]], dtype=torch.int32)
+    options = {"w1_scale": w1_scale, "w2_scale": w2_scale, "gate_mode": "interleave"}
+    layer = x, w1, w2, *routing, None, aiter.ActivationType.Silu, aiter.QuantType.per_1x32
+    expected = fused_moe(*layer, **options)
+    assert expected.any() and torch.equal(
+        fused_moe(*layer, **options, quant_dtype_a=aiter.dtypes.fp8), expected
+    )
+    with pytest.raises(NotImplementedError, match="quant_dtype_a"):
+        fused_moe(x, normal((2, 32, 256)), normal((2, 256, 16)), *routing, quant_dtype_a=aiter.dtypes.fp8)

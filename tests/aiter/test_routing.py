@@ -126,3 +126,29 @@ def test_moe_sorting():
 def test_moe_sorting_refuses(option):
     with pytest.raises(NotImplementedError, match=option):
         moe_sorting(int32([[0]]), torch.ones(1, 1), 4, 8, BF16, **{option: True})
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize(("biased", "shared"), [(False, 0), (True, 0), (False, 1)])
+def test_topk_gating(device, scoring, biased, shared):
+    logits, bias = torch.randn(5, 32 + shared), torch.randn(32) if biased else None
+    weights, ids = torch.empty(5, 4 + shared), torch.empty(5, 4, dtype=torch.int32)
+    aiter.topk_gating(weights, ids, logits, bias, True, 2.5, scoring, num_shared_experts=shared)
+    expected = reference.route(
+        logits, 4, scoring=scoring, bias=bias, renormalize=True, scale=2.5, shared=shared
+    )
+    torch.testing.assert_close(weights, expected[0].float())
+    assert torch.equal(ids, expected[1].int())
+    with pytest.raises(NotImplementedError, match="sqrtsoftplus"):
+        aiter.topk_gating(weights, ids, logits)
+
+
+def test_moe_sorting_clears_the_callers_output(device):
+    weights, ids = fused_topk(torch.empty(5, 8), torch.randn(5, 4), 2, True)
+    output = torch.ones(5, 8, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="output is"):
+        moe_sorting(ids, weights, 4, 16, output.dtype, output=output)
+    assert output.all()
+    *lists, cleared = moe_sorting(ids, weights, 4, 8, output.dtype, output=output)
+    assert cleared is output and not output.any()
+    assert all(map(torch.equal, lists, moe_sorting(ids, weights, 4, 8, output.dtype, output=None)))

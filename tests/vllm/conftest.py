@@ -83,3 +83,17 @@ def quantised(config):
         return layer
 
     return make
+
+
+@pytest.fixture(scope="module")
+def ops():
+    """vLLM's `rocm_aiter_ops`, as on an AMD card."""
+    from vllm import _aiter_ops
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_aiter_ops, "is_aiter_found_and_supported", lambda: True)
+        patch.setattr(_aiter_ops, "FP8_DTYPE", torch.float8_e4m3fn)
+        patch.setattr(_aiter_ops.rocm_aiter_ops, "_AITER_ENABLED", True)
+        _aiter_ops.rocm_aiter_ops.register_ops_once()
+        torch.manual_seed(0)
+        yield _aiter_ops.rocm_aiter_ops

@@ -1,17 +1,13 @@
 """The plugin fits the source of each release of vLLM that it supports."""
 
 import functools
-import os
-from pathlib import Path
 
 import pytest
 
 from tests.vllm_releases.misfits import Release, Replacement
-from tests.vllm_releases.sources import PYTHON, constant, is_complete
+from tests.vllm_releases.sources import NAMED, PYTHON, SOURCES, constant, is_complete
 
 SUPPORTED, MOVED = constant("SUPPORTED"), constant("MOVED")
-NAMED = os.environ.get("TENON_VLLM_SOURCES")  # Whoever names the sources wants a failure if they are absent.
-SOURCES = Path(NAMED or PYTHON.parent / "build/vllm-sources")
 
 LAYERS, SELECTOR = "vllm.model_executor.layers", "vllm.v1.attention.selector"
 MOE, LOADER = f"{LAYERS}.fused_moe", "vllm.model_executor.model_loader"

@@ -2,7 +2,7 @@
 
 import sys
 
-from tenon.aiter import install
+from tenon.aiter._install import install
 
 del sys.modules[__name__]
 install()

@@ -10,7 +10,9 @@ from tenon.aiter._rotation import rotation
 from tenon.ops._outputs import size
 from tenon.ops.cache import CacheLayout
 
-indexer_k_quant_and_cache = placeholder("indexer_k_quant_and_cache", "indexer for sparse attention")
+# SGLang imports these for every DeepSeek model.
+indexer_k_quant_and_cache = placeholder("indexer_k_quant_and_cache", "indexer")
+cp_gather_indexer_k_quant_cache = placeholder("cp_gather_indexer_k_quant_cache", "indexer")
 
 
 def reshape_and_cache(

@@ -37,12 +37,13 @@ def mla_gluon(
     only(operator, "has_pe", has_pe, True)
     only(operator, "attn_sink", attn_sink, None)
     batch, heads = size(q_nope, 0), size(q_nope, -2)
+    starts = leading(seq_info, batch + 1)
     out = o.view(-1, *o.shape[-2:])
     lse = o.new_empty(out.shape[:2], dtype=torch.float32) if return_lse else None
     scaled = kv_c.element_size() == 1 and kv_scale != 1
     mla_attention(
         *(q_nope.flatten(0, -3), q_pe.flatten(0, -3), typed(kv_c).unsqueeze(1)),
-        page_table if use_2d_view else PageList(page_table, leading(seq_info, batch + 1)),
+        page_table if use_2d_view else PageList(page_table, starts, starts.new_ones(batch)),
         seq_info if use_2d_view else None,
         scale=sm_scale,
         kv_scale=o.new_full((1,), kv_scale, dtype=torch.float32) if scaled else None,
