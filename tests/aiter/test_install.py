@@ -46,14 +46,16 @@ def run(script):
 def test_install_gives_every_path_and_opens_no_back_end():
     assert len(IN_THE_PACKAGE) > 50 and len(IN_MODULES) > 40
     run(f"""
-        import importlib, importlib.util, operator, pathlib, sys, torch, tenon.aiter
+        import importlib, importlib.util, inspect, operator, pathlib, sys, torch, tenon.aiter
         assert "aiter" not in sys.modules and not hasattr(torch.ops.aiter, "paged_attention_v1")
         tenon.aiter.install()
         tenon.aiter.install()
 
         import aiter
         assert aiter is tenon.aiter and importlib.util.find_spec("aiter")
-        assert hasattr(torch.ops.aiter, "paged_attention_v1")
+        for function in (aiter.paged_attention_v1, aiter.paged_attention_ragged):
+            schema = getattr(torch.ops.aiter, function.__name__).default._schema
+            assert [each.name for each in schema.arguments] == list(inspect.signature(function).parameters)
         for path, name in {IN_THE_PACKAGE + IN_MODULES}:
             module = importlib.import_module(path)
             assert module is importlib.import_module("tenon." + path), path

@@ -3,17 +3,25 @@
 import importlib
 import pkgutil
 import sys
+from collections.abc import Callable
 
 import torch
 
-from tenon.aiter.ops.attention import paged_attention_v1
+from tenon.aiter.ops.attention import paged_attention_ragged, paged_attention_v1
 
-_PAGED_ATTENTION_V1 = """(
-    Tensor(a!) out, Tensor workspace_buffer, Tensor query, Tensor key_cache, Tensor value_cache, float scale,
-    Tensor block_tables, Tensor? cu_query_lens, Tensor context_lens, SymInt max_context_len,
-    Tensor? alibi_slopes, str kv_cache_dtype, str kv_cache_layout, float logits_soft_cap, Tensor? k_scale,
-    Tensor? v_scale, Tensor? fp8_out_scale=None, int partition_size=256, int mtp=1, int sliding_window=0
-) -> Tensor(a!)""".replace("\n", "")
+_OPERANDS = (
+    "Tensor(a!) out, Tensor workspace_buffer, Tensor query, Tensor key_cache, Tensor value_cache, float scale"
+)
+_OPTIONS = (
+    "Tensor? alibi_slopes, str kv_cache_dtype, str kv_cache_layout, float logits_soft_cap, Tensor? k_scale, "
+    "Tensor? v_scale, Tensor? fp8_out_scale=None, int partition_size=256, int mtp=1"
+)
+_ARGUMENTS: dict[Callable[..., torch.Tensor], str] = {
+    paged_attention_v1: f"{_OPERANDS}, Tensor block_tables, Tensor? cu_query_lens, Tensor context_lens, "
+    f"SymInt max_context_len, {_OPTIONS}, int sliding_window=0",
+    paged_attention_ragged: f"{_OPERANDS}, Tensor kv_indptr, Tensor kv_page_indices, "
+    f"Tensor? kv_last_page_lens, int block_size, int max_num_partitions, {_OPTIONS}",
+}
 
 
 def install() -> None:
@@ -30,7 +38,8 @@ def install() -> None:
 
     names = [module.name for module in pkgutil.walk_packages(facade.__path__, "tenon.aiter.")]
     modules = {name.removeprefix("tenon."): importlib.import_module(name) for name in names}
-    torch.library.define("aiter::paged_attention_v1", _PAGED_ATTENTION_V1)
-    # A composite operator is traced through, so the compiler sees the native operator inside.
-    torch.library.impl("aiter::paged_attention_v1", "CompositeImplicitAutograd", paged_attention_v1)
+    for function, arguments in _ARGUMENTS.items():
+        torch.library.define(f"aiter::{function.__name__}", f"({arguments}) -> Tensor(a!)")
+        # A composite operator is traced through, so the compiler sees the native operator inside.
+        torch.library.impl(f"aiter::{function.__name__}", "CompositeImplicitAutograd", function)
     sys.modules.update(modules, aiter=facade)
