@@ -54,7 +54,7 @@ def _meanings(node, names):
     return set()
 
 
-def _scan(scope, outer, file, found):
+def _scan(scope, outer, file, lines, found):
     nodes, own = _own_nodes(scope), defaultdict(set)
     for node in nodes:
         for local, meaning, imported in _imports(node):
@@ -68,7 +68,9 @@ def _scan(scope, outer, file, found):
         for name in _meanings(node.func, names) if isinstance(node, ast.Call) else ():
             found[name].append((file, node))
         if isinstance(node, _FUNCTIONS):
-            _scan(node, names, file, found)
+            text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+            if "aiter" in text or any(local in text for local, meanings in names.items() if meanings):
+                _scan(node, names, file, lines, found)
 
 
 def uses(folder):
@@ -77,7 +79,7 @@ def uses(folder):
     for path in sorted(folder.rglob("*.py")):
         source = path.read_bytes()
         if b"aiter" in source and _MENTION.search(source) and "test" not in path.relative_to(folder).parts:
-            _scan(ast.parse(source), {}, path.relative_to(folder), found)
+            _scan(ast.parse(source), {}, path.relative_to(folder), source.decode().split("\n"), found)
     parents = {name.rpartition(".")[0] for name in found}
     return {
         name: places
