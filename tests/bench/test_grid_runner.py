@@ -79,6 +79,12 @@ def test_a_wrong_peer_costs_its_case_and_the_verdict_but_not_the_figures():
     assert not run(Peer("A", wrong_at_two_rows, slack=6)).failed()
 
 
+def test_a_peer_sits_out_a_shape_that_it_never_takes():
+    result = run(A, Peer("B", wrong_at_two_rows, takes=lambda shape: shape.m != 2))
+    assert [[peer.name for peer in case.peers] for case in result.shapes] == [["A", "B"], ["A"], ["A", "B"]]
+    assert not result.failed()
+
+
 def test_nothing_is_timed_where_tenon_is_wrong(monkeypatch):
     monkeypatch.setattr(runner, "TENON", Peer("Tenon", wrong_at_two_rows))
     monkeypatch.setattr("tenon.plan", lambda _: type("Plan", (), {"kernel": "k"}))

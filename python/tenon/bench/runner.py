@@ -197,7 +197,7 @@ def _contenders(
         result.kernel = case.plan().kernel
         contenders["Tenon"] = case.checked(TENON)
     optional = machine.peers_are_optional
-    for peer in peers if contenders else ():
+    for peer in (peer for peer in peers if contenders and peer.takes(shape)):
         with recording(result.unavailable if optional else result.errors, peer.name):
             if isinstance(target, Target):
                 case = Case(target, peer.shape(shape), machine.device)

@@ -57,7 +57,7 @@ class Peer:
 
     In a named target, `shape` maps our shape to the peer's. A peer outside PyTorch names its `library`, which
     may be missing, and says whether it `compiles` a kernel at the first call of a shape. `slack` multiplies
-    the tolerance, for one that rounds more coarsely.
+    the tolerance, for one that rounds more coarsely. It sits out a shape that it never `takes`.
     """
 
     name: str
@@ -66,6 +66,7 @@ class Peer:
     shape: Callable[[Any], Shape] = lambda shape: shape
     compiles: bool = False
     slack: float = 1
+    takes: Callable[[Any], bool] = lambda shape: True
 
 
 TENON = Peer("Tenon")

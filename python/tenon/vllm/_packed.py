@@ -14,7 +14,7 @@ from tenon.vllm._card import card
 from tenon.vllm._support import require
 from tenon.vllm._switches import ENABLE, Family, families
 
-# The codes with which Tenon leaves an engine on Hopper no slower, by `tenon bench w4-grid moe-w4-grid`
+# On Hopper the 4-bit codes share their kernels, which lead in w4-grid (int4) and moe-w4-grid (MXFP4).
 NO_SLOWER_ON_CUDA: dict[Family, tuple[str, ...]] = {
     "quant": ("int4", "mxfp4", "nvfp4"),
     "moe": ("int4", "mxfp4", "nvfp4"),

@@ -124,8 +124,6 @@ def _marlin(call: Call) -> Run:
 
 def _machete(call: Call) -> Run:
     x, weight, ops, kind = call["x"], call["weight"], peers.vllm_ops(), peers.marlin().types.uint4b8
-    if weight.n % 128:
-        raise ValueError("it needs N in multiples of 128")
     words, scales = _as_gptq(weight)
     codes = ops.machete_prepack_B(words, x.dtype, kind, scales.dtype)
     return functools.partial(ops.machete_mm, x, codes, kind, b_group_scales=scales, b_group_size=weight.group)
@@ -181,7 +179,8 @@ _INT_MM = Peer(
 )
 _DEEP_GEMM = Peer("DeepGEMM", calling(_deep_gemm), peers.deep_gemm, compiles=True)
 _CUTLASS = Peer("vLLM's CUTLASS", calling(_cutlass), peers.vllm_ops)
-_MARLIN, _MACHETE = Peer("Marlin", _marlin, peers.marlin), Peer("Machete", _machete, peers.marlin)
+_MARLIN = Peer("Marlin", _marlin, peers.marlin)
+_MACHETE = Peer("Machete", _machete, peers.marlin, takes=lambda shape: shape.n % 128 == 0)
 
 _DESCRIPTIONS: dict[Format, str] = {
     "bf16": "bf16 linear, M x N x K",
