@@ -47,7 +47,7 @@ struct Plan {
   std::string_view backend;
   std::string_view kernel;  ///< Empty when the call has no work to do.
   std::size_t workspace_bytes = 0;
-  std::array<std::string_view, 6> candidates;  ///< Every kernel able to run the call; the rest are empty.
+  std::array<std::string_view, 8> candidates;  ///< Every kernel able to run the call; the rest are empty.
   std::vector<Step> steps{};                   ///< What runs, in order
   std::vector<Step> configurations{};          ///< All that can be forced, cheapest first
 };

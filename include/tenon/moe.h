@@ -50,6 +50,9 @@ struct MoeArgs {
   Tensor h_scale;      ///< Under MoeScheme::Tensor, an optional static scale for h
   Tensor expert_mask;  ///< As in SortExpertsArgs: `ids` are then global. At most 2048 entries
   Tensor live_tokens;  ///< One int32 on the device; later rows are neither read nor written; optional
+  /// Optional: one more expert, [1, N, K] and stored like the others, that every token chooses last with a
+  /// weight of 1. It goes with neither MoeScheme::Mxfp4, a bias nor `expert_mask`.
+  Experts shared_w1, shared_w2;
 };
 TENON_API Status moe(const MoeArgs& args, const Context& context = {});
 

@@ -4,7 +4,15 @@ from tenon._control import Backend, Plan, Step, backends, check_indices, force, 
 from tenon.ops.activation import gated_activation
 from tenon.ops.attention import merge_attention, paged_attention, varlen_attention
 from tenon.ops.cache import KvCache, write_cache
-from tenon.ops.gemm import batched_linear, linear, packed_linear, scaled_linear, shuffle_weight
+from tenon.ops.gemm import (
+    batched_linear,
+    gated_linear,
+    linear,
+    packed_linear,
+    quantizing_linear,
+    scaled_linear,
+    shuffle_weight,
+)
 from tenon.ops.mla import PageList, Shard, merge_parts, mla_attention, mla_prepare, write_mla_cache
 from tenon.ops.moe import Experts, moe, packed_moe
 from tenon.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -47,6 +55,7 @@ __all__ = [
     "force",
     "gated_activation",
     "gated_activation_quantize",
+    "gated_linear",
     "layer_norm",
     "linear",
     "merge_attention",
@@ -61,6 +70,7 @@ __all__ = [
     "plan",
     "quantize",
     "quantize_weight",
+    "quantizing_linear",
     "rms_norm",
     "rms_norm_quantize",
     "rope",

@@ -6,6 +6,15 @@
 #include "core/overlap.h"
 
 namespace tenon::ops {
+namespace {
+
+/// Counters that are not among `held` follow the rest in the workspace.
+std::size_t workspace_bytes(const Scratch& scratch, std::span<const int> held) {
+  return std::ssize(held) >= scratch.counters ? scratch.bytes
+                                              : scratch.padded_bytes() + sizeof(int) * scratch.counters;
+}
+
+}  // namespace
 
 Call::Call(const Context& context) : context_(context) {
   if (context.plan != nullptr) *context.plan = {};
@@ -74,11 +83,17 @@ void Call::reject_overlaps() const {
   }
 }
 
+bool Call::start(bool has_work) {
+  reject_overlaps();
+  if (context_.plan != nullptr) context_.plan->backend = backend_->info.name;
+  if (!has_work) fill_zeros();
+  return has_work;
+}
+
 void Call::report(std::string_view kernel, const Scratch& scratch, std::vector<Step> configurations) const {
   Plan& plan = *context_.plan;
   plan.kernel = kernel;
-  plan.workspace_bytes =
-      std::ssize(context_.counters) < scratch.counters ? scratch.bytes_with_counters() : scratch.bytes;
+  plan.workspace_bytes = workspace_bytes(scratch, context_.counters);
   plan.configurations = std::move(configurations);
   int count = 0;
   for (const Step& step : plan.configurations) {
@@ -101,12 +116,11 @@ void Call::find_scratch(const Scratch& scratch) {
       if (value != 0) reject("counters", "holds " + std::to_string(value), "only zeros");
     }
   }
+  find_workspace(workspace_bytes(scratch, counters));
   if (std::ssize(counters) >= scratch.counters) {
-    find_workspace(scratch.bytes);
     launch_.counters = counters.first(scratch.counters);
     return;
   }
-  find_workspace(scratch.bytes_with_counters());
   char* const tail = static_cast<char*>(launch_.workspace) + scratch.padded_bytes();
   launch_.counters = std::span(reinterpret_cast<int*>(tail), scratch.counters);
   backend.zero({tail, launch_.counters.size_bytes()}, launch_);

@@ -59,30 +59,55 @@ class Call {
   /// Plans and launches.
   template <class Problem>
   void run(const Problem& problem, bool has_work) {
-    reject_overlaps();
-    if (context_.plan != nullptr) context_.plan->backend = backend_->info.name;
-    if (!has_work) return fill_zeros();
-    const Planner<Problem> planner(backend_->kernels_for(typeid(Problem)), *launch_.device);
-    const auto chosen = planner.choose(problem, {context_.kernel, context_.config});
-    auto steps = planner.steps(problem, chosen);
+    if (!start(has_work)) return;
+    const Planner<Problem> kernels = planner<Problem>();
+    const auto chosen = kernels.choose(problem, pin());
+    auto steps = kernels.steps(problem, chosen);
     Scratch scratch;
     for (auto& [part, choice, own] : steps) {
-      launch_.config = choice.config;
-      const Kernel<Problem>& kernel = *choice.kernel;
-      if (kernel.workspace != nullptr) own.bytes = kernel.workspace(part, launch_);
-      if (kernel.counters != nullptr) own.counters = kernel.counters(part, launch_);
-      scratch = {scratch.padded_bytes() + own.bytes, scratch.counters + own.counters};
-      if (context_.plan != nullptr) context_.plan->steps.push_back({kernel.name, choice.config});
+      own = add_step(part, choice);
+      scratch = scratch + own;
     }
-    if (context_.plan != nullptr) report(chosen.kernel->name, scratch, planner.configurations(problem));
+    execute(
+        chosen.kernel->name, scratch, [&] { return kernels.configurations(problem); },
+        [this, &steps] {
+          for (const auto& [part, choice, own] : steps) choice.kernel->launch(part, take(choice.config, own));
+        });
+  }
+
+  // The parts of `run`, for a plan over several types of problem (fused.h)
+
+  /// The last checks. Returns `has_work`.
+  bool start(bool has_work);
+  const DeviceInfo& device() const { return *launch_.device; }
+  Step pin() const { return {context_.kernel, context_.config}; }
+  template <class Problem>
+  Planner<Problem> planner() const {
+    return {backend_->kernels_for(typeid(Problem)), device()};
+  }
+
+  /// Adds a step to the plan that is reported, and returns what it needs.
+  template <class Problem, class Choice>
+  Scratch add_step(const Problem& problem, const Choice& choice) {
+    if (context_.plan != nullptr) context_.plan->steps.push_back({choice.kernel->name, choice.config});
+    launch_.config = choice.config;
+    return choice.kernel->scratch != nullptr ? choice.kernel->scratch(problem, launch_) : Scratch{};
+  }
+
+  /// Reports the plan, finds the scratch, and calls launches(), which `take`s it.
+  template <class Configurations, class Launches>
+  void execute(std::string_view kernel, const Scratch& scratch, Configurations configurations,
+               Launches launches) {
+    if (context_.plan != nullptr) report(kernel, scratch, configurations());
     if (context_.plan_only) return;
     find_scratch(scratch);
     fill_zeros();
-    backend_->backend->on_device(launch_.device_index, [this, &steps] {
-      for (const auto& [part, choice, own] : steps) choice.kernel->launch(part, take(choice.config, own));
-    });
-    if (context_.launched) context_.launched(chosen.kernel->name);
+    backend_->backend->on_device(launch_.device_index, launches);
+    if (context_.launched) context_.launched(kernel);
   }
+
+  /// The launch of the next step. Steps may run side by side, so each takes scratch of its own.
+  Launch take(const Config& config, const Scratch& own);
 
  private:
   struct Entry {
@@ -98,8 +123,6 @@ class Call {
   /// Gives the launch its workspace and counters.
   void find_scratch(const Scratch& scratch);
   void find_workspace(std::size_t bytes);
-  /// The launch of the next step. Steps may run side by side, so each takes scratch of its own.
-  Launch take(const Config& config, const Scratch& own);
   void fill_zeros() const {
     if (!zeroed_.empty() && !context_.plan_only) backend_->backend->zero(zeroed_, launch_);
   }
@@ -108,7 +131,7 @@ class Call {
   const LoadedBackend* backend_ = nullptr;
   Launch launch_;
   std::span<char> zeroed_;
-  std::array<Entry, 24> entries_;
+  std::array<Entry, 28> entries_;
   int count_ = 0;
 };
 

@@ -26,6 +26,18 @@ inline constexpr int kAnySplits = -1;
 inline constexpr int kAnyWidth = -1;
 inline constexpr std::array<Config, 1> kOneConfig{};
 
+/// What a step needs, or all the steps of a plan: a workspace, and zeroed counters (at most kMaxCounters).
+struct Scratch {
+  std::size_t bytes = 0;
+  int counters = 0;
+
+  std::size_t padded_bytes() const { return (bytes + 63) / 64 * 64; }
+  /// For both, side by side.
+  Scratch operator+(const Scratch& next) const {
+    return {padded_bytes() + next.bytes, counters + next.counters};
+  }
+};
+
 /// Some of a problem, for the kernel of that name.
 template <class Problem>
 struct Part {
@@ -43,11 +55,9 @@ struct Kernel {
   void (*derive)(const Problem&, const DeviceInfo&, Config&) = nullptr;
   /// The modelled time, in a unit that all kernels for this type of problem share. The cheapest runs.
   double (*cost)(const Problem&, const DeviceInfo&, const Config&) = nullptr;
-  std::size_t (*workspace)(const Problem&, const Launch&) = nullptr;
-  /// How many `Launch::counters` it needs, at most kMaxCounters.
-  int (*counters)(const Problem&, const Launch&) = nullptr;
+  Scratch (*scratch)(const Problem&, const Launch&) = nullptr;
   void (*launch)(const Problem&, const Launch&) = nullptr;
-  /// Instead of those three, for a kernel that gives parts of its problem to others.
+  /// Instead of those two, for a kernel that gives parts of its problem to others.
   std::vector<Part<Problem>> (*parts)(const Problem&) = nullptr;
 };
 

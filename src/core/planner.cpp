@@ -38,6 +38,13 @@ bool matches(const Config& config, const Config& pinned) {
   });
 }
 
+std::vector<Step> cheapest_first(const std::multimap<double, Step>& by_cost) {
+  std::vector<Step> steps;
+  for (const auto& [cost, step] : by_cost)
+    if (std::ranges::find(steps, step) == steps.end()) steps.push_back(step);
+  return steps;
+}
+
 void reject_kernel(std::string_view name, std::span<const TableRow> rows) {
   std::string names;
   for (const TableRow& row : rows) names += (names.empty() ? "" : ", ") + std::string(row.name);

@@ -12,19 +12,11 @@ namespace tenon::ops {
 Config completed(Config config);
 /// Whether `config` has every value that `pinned` sets.
 bool matches(const Config& config, const Config& pinned);
+/// Each step once. Ties keep their order. (libstdc++ 12's stable_sort calls a function that clang warns of.)
+std::vector<Step> cheapest_first(const std::multimap<double, Step>& by_cost);
 [[noreturn]] void reject_kernel(std::string_view name, std::span<const TableRow> rows);
 [[noreturn]] void reject_need(std::string_view name, Need need);
 [[noreturn]] void reject_config(const Config& pinned, std::span<const Step> able);
-
-/// What a step needs, or all the steps of a plan.
-struct Scratch {
-  std::size_t bytes = 0;
-  int counters = 0;
-
-  std::size_t padded_bytes() const { return (bytes + 63) / 64 * 64; }
-  /// In a workspace, the counters follow the rest.
-  std::size_t bytes_with_counters() const { return padded_bytes() + sizeof(int) * counters; }
-};
 
 template <class Problem>
 class Planner {
@@ -43,11 +35,16 @@ class Planner {
   /// `rows` are a table's kernels for this type of problem. On a tie in cost, the earlier one is chosen.
   Planner(std::span<const TableRow> rows, const DeviceInfo& device) : rows_(rows), device_(device) {}
 
-  /// The cheapest that `pin` allows. Throws if there is none.
-  Choice choose(const Problem& problem, const Step& pin = {}) const {
+  /// The cheapest that `pin` allows. It may have no kernel.
+  Choice cheapest(const Problem& problem, const Step& pin = {}) const {
     Choice best;
     each_choice(problem, pin, [&](const Choice& choice) { best = choice.cost < best.cost ? choice : best; });
-    if (best.kernel != nullptr) return best;
+    return best;
+  }
+
+  /// The same, but throws if there is none.
+  Choice choose(const Problem& problem, const Step& pin = {}) const {
+    if (const Choice best = cheapest(problem, pin); best.kernel != nullptr) return best;
     if (!pin.kernel.empty()) {
       const auto row = std::ranges::find(rows_, pin.kernel, &TableRow::name);
       if (row == rows_.end()) reject_kernel(pin.kernel, rows_);
@@ -58,15 +55,21 @@ class Planner {
 
   /// All that `pin` allows, cheapest first.
   std::vector<Step> configurations(const Problem& problem, const Step& pin = {}) const {
-    // Ties keep their order. libstdc++ 12's stable_sort calls a deprecated function, of which clang warns.
     std::multimap<double, Step> by_cost;
+    list(problem, pin, 0, by_cost);
+    return cheapest_first(by_cost);
+  }
+
+  /// Adds them to `by_cost`, each at `extra` more than its own.
+  void list(const Problem& problem, const Step& pin, double extra,
+            std::multimap<double, Step>& by_cost) const {
     each_choice(problem, pin, [&](const Choice& choice) {
-      by_cost.emplace(choice.cost, Step{choice.kernel->name, choice.config});
+      by_cost.emplace(choice.cost + extra, Step{choice.kernel->name, choice.config});
     });
-    std::vector<Step> steps;
-    for (const auto& [cost, step] : by_cost)
-      if (std::ranges::find(steps, step) == steps.end()) steps.push_back(step);
-    return steps;
+  }
+
+  bool has(std::string_view kernel) const {
+    return std::ranges::find(rows_, kernel, &TableRow::name) != rows_.end();
   }
 
   /// What runs, in order.

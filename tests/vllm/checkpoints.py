@@ -30,7 +30,7 @@ _SETTINGS = {
     "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
     "deepseek_v2": _MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _MLA
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "n_shared_experts": 1}
     | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "gpt_oss": {
         "head_dim": 64,

@@ -16,7 +16,7 @@ from tests.vllm.prompts import VOCAB, largest_error, log_probabilities
 # The kernels that run each kind of model on the CPU
 DENSE = {"norm", "linear", "rope", "attention", "activation"}
 MOE = DENSE - {"activation"} | {"route", "moe"}
-MLA = DENSE | MOE | {"mla", "mla_prepare"}
+MLA = DENSE | MOE | {"mla", "batched_linear"}
 PACKED = {"packed_linear", "packed_moe"}
 
 _SECONDS = 1200

@@ -23,7 +23,7 @@ CASES = {
     "gemma2": Case("gemma2", None, DENSE, stock=0.04),
     "int8": Case("qwen2", "int8", DENSE | QUANT, stock=0.25, updates=RELOAD),
     "fp8": Case("qwen2", "fp8", DENSE | QUANT, stock=0.2),
-    "block-fp8": Case("qwen3", "fp8-block", DENSE | QUANT),
+    "block-fp8": Case("qwen3", "fp8-block", DENSE),
     "fp8-cache": Case("gemma2", None, DENSE, slack=0.1, options={"kv_cache_dtype": "fp8"}),
     "qwen3-moe": Case("qwen3_moe", None, MOE, stock=0.04),
     "qwen3-moe-fp8": Case("qwen3_moe", "fp8", MOE | QUANT),
@@ -40,10 +40,10 @@ CASES = {
     "gpt-oss-mxfp4": Case("gpt_oss", "mxfp4", PACKED_MOE - {"packed_linear"}, updates=RELOAD),
     "gpt-oss": Case("gpt_oss", None, MOE, updates=("load_weights",)),
     "deepseek-v3": Case("deepseek_v3", None, MLA, stock=0.06),
-    "deepseek-v3-block-fp8": Case("deepseek_v3", "fp8-block", MLA | QUANT, updates=RELOAD),
+    "deepseek-v3-block-fp8": Case("deepseek_v3", "fp8-block", MLA, updates=RELOAD),
     "deepseek-v3-static-fp8": Case("deepseek_v3", "fp8-tensor", MLA | QUANT, updates=RELOAD),
     "deepseek-v2-int8": Case("deepseek_v2", "int8", MLA | QUANT),
-    # vLLM makes the query fp8 too, and the result must then be fp16, which is not Tenon's default.
+    # Beside a prompt vLLM makes the query fp8 too, and the result must then be fp16, which is not Tenon's default.
     "deepseek-v3-fp8-cache": Case(
         *("deepseek_v3", None, MLA),
         slack=0.12,
@@ -58,7 +58,7 @@ CASES = {
     ),
     "compiled": Case("qwen3", "fp8-block", DENSE - {"activation"} | QUANT, options=COMPILED),
     "compiled-w8a16": Case("qwen2", "w8a16-zeros", DENSE | {"packed_linear"}, options=COMPILED),
-    "compiled-deepseek": Case("deepseek_v3", None, MLA, options=COMPILED),
+    "compiled-deepseek": Case("deepseek_v3", None, MLA - {"activation"} | QUANT, options=COMPILED),
     "compiled-with-blas": Case("qwen3", None, DENSE, options=COMPILED, as_on_a_gpu="portable"),
     "compiled-as-on-a-gpu": Case(
         *("qwen3", "fp8-block", DENSE - {"activation"} | QUANT),
@@ -120,10 +120,19 @@ def test_the_table_says_why_a_layer_stayed(engines):
 def test_the_pass_folds_norms_and_activations_into_the_quantisers_and_rope(engines, name):
     eager, fused = engines.result("block-fp8")["calls"], engines.result(name)["calls"]
     layer_steps = eager["attention"]
-    assert eager["activation"] == layer_steps
-    del eager["activation"]
-    assert fused == eager | {"norm": eager["norm"] - 4 * layer_steps}
+    assert (eager.pop("activation"), eager["rope"]) == (layer_steps, 2 * layer_steps)
+    assert fused == eager | {"norm": eager["norm"] - 4 * layer_steps, "quantize": 3 * layer_steps, "rope": layer_steps}
     assert table_rows(engines.result(name)["log"])["fusion", "Tenon"] == (1, "FusionPass")
+
+
+def test_an_mla_layer_with_a_shared_expert_makes_few_calls(engines):
+    """Attention has three products, and one more at prefill. The dense MLP, router and head have four."""
+    result = engines.result("compiled-deepseek")
+    calls, steps = result["calls"], result["calls"]["moe"]
+    assert calls["rope"] == calls["quantize"] == LAYERS * steps  # With the cache write; both latents' norms
+    assert calls["norm"] == (2 * LAYERS + 1) * steps
+    assert calls["linear"] <= (3 * LAYERS + 4) * steps + calls["attention"]
+    assert table_rows(result["log"])["routing", "Tenon"][1].endswith("the shared expert runs with the routed")
 
 
 def test_a_portable_card_sends_large_products_to_blas_and_says_so(engines):

@@ -9,7 +9,7 @@ from tests.vllm.serving import CHUNK, ON_GPU, table_rows
 DENSE = {"norm", "linear", "rope", "attention"}
 MOE = DENSE | {"route", "moe"}
 MLA = MOE | {"mla"}
-QUANT = {"quantize"}
+QUANT = {"quantiz"}  # Alone, or in a product
 PACKED_MOE = MOE - {"moe"} | PACKED
 TWO_LAYERS = {"num_hidden_layers": 2}
 DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}

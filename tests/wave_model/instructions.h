@@ -65,6 +65,7 @@ inline int count_lanes(bool condition) {
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 inline void grid_dependency_wait() {}
 inline void prefetch(const void* /*address*/) {}
+inline void pause(int /*nanoseconds*/) {}
 inline void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 
 inline int count_arrival(int* counter, int term) { return atomicAdd(counter, term); }

@@ -1,5 +1,6 @@
 """Builds calls of the gated activations."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,15 @@ def activated(x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
     """Return the activation of x, and its slack."""
     value = reference.gated_activation(x, **options)
     return value, activation_slack(x, value, **options)
+
+
+def activated_between(x: Tensor, low: Tensor, high: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """The same where each element of x may be as low and as high as those."""
+    value, slack = activated(x, **options)
+    moved = torch.zeros_like(value)
+    for corner in itertools.product(*zip(low.tensor_split(2, -1), high.tensor_split(2, -1), strict=True)):
+        moved = moved.maximum((reference.gated_activation(torch.cat(corner, -1), **options) - value).abs())
+    return value, moved + slack
 
 
 def activation_call(

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 import tenon
-from tenon import Quantized, reference
+from tenon import Quantized, Scheme, reference
 from tenon._limits import BLOCK
+from tenon._testing.activation import activated_between
 from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Near, Same, sum_roundoff
 from tenon._testing.memory import BF16, Fp8Type, drawn, normal, placed, poisoned, scalar
 from tenon._testing.quant import code_type, uneven
-from tenon.reference._gemm import as_quantized
+from tenon.reference._gemm import batched_operands, plain_weight
 from tenon.reference._numbers import bits, narrow
 from tenon.reference._quant import E8M0, FP4
 
@@ -63,6 +64,35 @@ def linear_call(
 
     call = Call(tenon.linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
     return call.expect_later(lambda _: [by_rows(result, k, part)])
+
+
+def gated_linear_call(
+    m: int | tuple[int, ...] = 3,
+    n: int = 16,
+    k: int = 64,
+    dtype: torch.dtype = BF16,
+    bias: torch.dtype | bool | None = None,
+    gain: float = 2.0,
+    pad: int = 0,
+    offset: int = 0,
+    out_pad: int = 0,
+    **options: Any,
+) -> Call:
+    """`n` is the result's width, and `gain` the deviation of the gate and up halves."""
+    rows = m if isinstance(m, tuple) else (m,)
+    x = normal((*rows, k), dtype, std=gain, pad=pad, offset=offset)
+    weight = normal((2 * n, k), dtype, std=max(k, 1) ** -0.5, pad=2 * pad, offset=offset)
+    b = normal((2 * n,), dtype if bias is True else bias, offset=out_pad % 2) if bias else None
+    result = poisoned((*rows, n), dtype, pad=out_pad, offset=out_pad % 2)
+
+    def part(run: slice) -> tuple[Tensor, Tensor]:
+        both = torch.arange(2 * n).view(2, n)[:, run].flatten()
+        value, slack = product_and_slack(x, weight[both], None if b is None else b[both])
+        halves, low, high = (narrow(z, dtype).double() for z in (value, value - slack, value + slack))
+        return activated_between(halves, low, high, **options)
+
+    call = Call(tenon.gated_linear, x, weight, b, out=result, **options)
+    return call.expect_later(lambda _: [by_rows(result, 2 * k, part)])
 
 
 def shuffle_call(
@@ -161,6 +191,28 @@ def scaled_linear_call(
     return call.expect_later(lambda _: [_scaled_product(result, x, plain, b, short_sums=False)])
 
 
+def quantizing_linear_call(
+    fp8_type: Fp8Type, dtype: torch.dtype = BF16, pad: int = 0, offset: int = 0, **settings: Any
+) -> Call:
+    """The other settings are those of `scaled_linear_call`."""
+    scaled = scaled_linear_call(fp8_type, scales="block", pad=pad, offset=offset, **settings)
+    weight, bias, out = scaled["weight"], scaled["bias"], scaled["out"]
+    x = placed(uneven(scaled["x"].codes.shape), dtype, pad=pad, offset=offset)
+
+    def expected(short_sums: bool) -> list[Near]:
+        plain = weight._replace(codes=plain_weight(weight.codes, scaled["layout"])[:, : x.shape[1]])
+        return [
+            _scaled_product(
+                out, reference.quantize(x, Scheme(plain.codes.dtype, BLOCK)), plain, bias, short_sums
+            )
+        ]
+
+    call = Call(tenon.quantizing_linear, x, weight, bias, layout=scaled["layout"], out=out)
+    if x.shape[1] > 0:
+        call.on_hopper = functools.cache(lambda: expected(True))
+    return call.expect_later(lambda _: expected(False))
+
+
 def _stored(values: Tensor, order: Sequence[int]) -> Tensor:
     """The same tensor, with its axes stored in this order."""
     return placed(values.permute(*order)).permute([order.index(axis) for axis in range(len(order))])
@@ -168,9 +220,8 @@ def _stored(values: Tensor, order: Sequence[int]) -> Tensor:
 
 def _batched_expectations(call: Call) -> Iterator[Near]:
     x, weight, bias, out_scale = (call[name] for name in ("x", "weight", "bias", "out_scale"))
-    magnitude = (
-        as_quantized(x, weight.codes.dtype, call["group"]).abs() @ reference.dequantize(weight).abs().mT
-    )
+    a, w = batched_operands(x, weight, call["group"])
+    magnitude = a.abs() @ w.abs().mT
     magnitude += 0 if bias is None else bias.double().abs()[:, None]
     slack = sum_roundoff(x.shape[-1]) * magnitude / (1 if out_scale is None else out_scale)
     yield Near(call["out"], reference.batched_linear(**call.without("out")), slack)
@@ -189,11 +240,17 @@ def batched_linear_call(
     weight_order: Sequence[int] = (0, 1, 2),
     out_order: Sequence[int] = (0, 1, 2),
 ) -> Call:
-    """`shape` is (B, M, N, K). An order lists a tensor's axes from the slowest in memory to the fastest."""
+    """`shape` is (B, M, N, K). An order lists a tensor's axes from the slowest in memory to the fastest.
+
+    With `codes` of "none" the weight has x's type.
+    """
     batch, m, n, k = shape
-    weight_type = code_type(fp8_type, codes)
+    weight_type = dtype if codes == "none" else code_type(fp8_type, codes)
+    weight: Quantized | Tensor
     x = _stored(uneven((batch, m, k)).to(dtype), x_order)
-    if weight_type == FP4:
+    if weight_type == dtype:
+        weight = _stored((0.02 * torch.randn(batch, n, k)).to(dtype), weight_order)
+    elif weight_type == FP4:
         scales = torch.randint(118, 123, (batch, n, -(-k // 32)), dtype=torch.uint8)
         stored = _stored(bits(_codes((batch, n, k // 2), FP4)), weight_order)
         weight = Quantized(stored.view(FP4), _stored(scales, weight_order).view(E8M0))

@@ -6,7 +6,6 @@ gets exactly, so that hardly any of h is in doubt and the judgement is as tight 
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from torch.nn.functional import pad as padded
 import tenon
 from tenon import Experts, Quantized, Scheme, reference
 from tenon._limits import BLOCK
-from tenon._testing.activation import activated
+from tenon._testing.activation import activated_between
 from tenon._testing.call import Call
 from tenon._testing.gemm import short_sum_slack
 from tenon._testing.judge import ROUNDOFF, Near, rounding_doubt, sum_roundoff
@@ -114,6 +113,16 @@ def _stored(w: Experts, shuffled: bool, shuffled_scales: bool, interleaved: bool
     return Experts(bits(weight), bits(scales), w.bias) if as_bytes else Experts(weight, scales, w.bias)
 
 
+def _some(w: Experts, experts: slice, apart: bool = False) -> Experts:
+    """Those that are `apart` get memory, and so strides, of their own."""
+    weight, scales = w.weight[experts], None if w.scales is None else w.scales[experts]
+    return (
+        Experts(placed(weight), None if scales is None else placed(scales))
+        if apart
+        else Experts(weight, scales)
+    )
+
+
 class Matrices(NamedTuple):
     """What the slack needs to know of w1 or w2. `of` gives an expert's matrix in float64."""
 
@@ -173,12 +182,7 @@ def _hidden(
     if z.shape[1] == inner:
         z, slack = padded(z, (0, z.shape[1]), value=1.0), padded(slack, (0, z.shape[1]))
     options = {k: v for k, v in call.arguments.items() if k in ("activation", "limit", "beta", "linear_beta")}
-    h, h_slack = activated(z, **options)
-    moved = torch.zeros_like(h)
-    for signs in itertools.product((-1, 1), repeat=2):
-        corner = z + slack * torch.tensor(signs).repeat_interleave(h.shape[1])
-        moved = moved.maximum((reference.gated_activation(corner, **options) - h).abs())
-    moved += h_slack
+    h, moved = activated_between(z, z - slack, z + slack, **options)
     return [rounded(value, dtype) for value in (h, h - moved, h + moved)]
 
 
@@ -239,6 +243,7 @@ def moe_call(
     routing: str | list[int] = "even",
     among: int | None = None,
     skips: bool = False,
+    shared: bool = False,
     live: int | None = None,
     pad: int = 0,
     offset: int = 0,
@@ -262,13 +267,23 @@ def moe_call(
     gain, quiet = (2.0**9 if gated else 2.0**14, 2.0**-13) if loud else (1.0, 1.0)
     w2_gain, weight_gain = (quiet, 1.0) if options.get("weight_first") else (1.0, quiet)
     inputs["weights"].mul_(weight_gain)
+    if shared:  # It is built as the last expert, and then taken apart.
+        active, experts = [*active, experts], experts + 1
     w1 = _experts(
         (experts, inner * (1 + gated), hidden), active, scheme, weight_type, exact, gain / x_gain, *form
     )
     w2 = _experts((experts, hidden, inner), active, scheme, weight_type, False, w2_gain, *form)
     for name, w in {"w1": w1, "w2": w2}.items():
         interleaved = name == "w1" and options.get("interleaved", False)
-        inputs[name] = _stored(w, shuffled, options.get("shuffled_scales", False), interleaved, as_bytes)
+        parts = (
+            {name: _some(w, slice(-1)), f"shared_{name}": _some(w, slice(-1, None), apart=True)}
+            if shared
+            else {name: w}
+        )
+        for key, part in parts.items():
+            inputs[key] = _stored(
+                part, shuffled, options.get("shuffled_scales", False), interleaved, as_bytes
+            )
 
     x = placed(_tokens((tokens, hidden), scheme, weight_type, exact) * x_gain, dtype, **placement)
     # Static scales make the largest elements saturate.
@@ -288,6 +303,11 @@ def moe_call(
     out = x if in_place else poisoned(x.shape, dtype, pad=2 * pad, offset=offset)
     call = Call(tenon.moe, **inputs, out=out)
     plain = call.but()  # Not `call`, which would then hold itself and keep its memory.
+    if shared:
+        routed = call["ids"].masked_fill(call["ids"] >= experts - 1, -1)
+        plain = call.but(
+            ids=padded(routed, (0, 1), value=experts - 1), weights=padded(call["weights"], (0, 1), value=1.0)
+        )
     value = functools.cache(lambda: reference.moe(**inputs, out_dtype=dtype))
     slack = functools.partial(out_slack, plain, _matrices(w1), _matrices(w2), exact)
     if in_fp8:

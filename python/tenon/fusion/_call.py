@@ -21,6 +21,7 @@ from tenon.fusion._graph import fake, insert, region
 from tenon.fusion._region import Region
 
 _VIEW_FIELDS = ("alias", "size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end")
+_NAMESPACES = ("tenon", "tenon_vllm")  # The plugin has cache writes that find their cache by a layer's name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Call:
         if node.target not in (auto_functionalized, auto_functionalized_v2):
             return None
         target = node.args[0]
-        if not isinstance(target, OpOverload) or target.namespace != "tenon":
+        if not isinstance(target, OpOverload) or target.namespace not in _NAMESPACES:
             return None
         if name not in (None, target._opname) or not _keeps_traced_layouts(node):
             return None
@@ -102,6 +103,11 @@ class Call:
         # Inductor gives an operator exactly these strides; without them it may choose its own.
         node.meta["eager_input_vals"] = fake((node.args, node.kwargs))
         return cls(node, target._opname, arguments, bases)
+
+    def sibling(self, name: str) -> Any:
+        """Return the operator of that name in this one's namespace."""
+        target: Any = self.node.args[0]
+        return getattr(getattr(torch.ops, target.namespace), name).default
 
     def __getitem__(self, key: str) -> Any:
         return self.arguments[key]

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from tenon._library import ops
+from tenon._limits import BLOCK
 from tenon.fusion._call import Call, Output
 from tenon.fusion._flow import Link, as_before, buffer, only_reader
 from tenon.fusion._graph import aten, fake, insert, is_view, region, reshaped_like, size
@@ -32,15 +33,13 @@ def _rope_into_cache_write(node: Node) -> bool:
     if not equal(fake(rope["k"]).shape, fake(write["k"]).shape):
         return False
     late = write.without("k") | {"v": as_before(rope, write["v"], write.node)}
-    return _merge(ops.rope_and_cache.default, rope, link, rope.without("k_out"), late)
+    return _merge(write.sibling("rope_and_cache"), rope, link, rope.without("k_out"), late)
 
 
 def _head_norm_into_rope(node: Node) -> bool:
     """RoPE has one plain, weighted norm for q and one for k, and they share an epsilon."""
     norm = Call.parse(node, "rms_norm")
-    if norm is None or norm["weight"] is None or norm["residual"] is not None:
-        return False
-    if norm["weight_offset"] != 0 or norm["round_steps"]:
+    if norm is None or norm["weight"] is None or not _is_plain(norm):
         return False
     link = only_reader(norm, "out")
     if (
@@ -57,7 +56,7 @@ def _head_norm_into_rope(node: Node) -> bool:
     if heads is None:
         return False
     early = {side: heads, f"{side}_norm_weight": norm["weight"], "norm_eps": norm["eps"]}
-    return _merge(getattr(ops, rope.name).default, norm, link, early, rope.without(*early))
+    return _merge(rope.sibling(rope.name), norm, link, early, rope.without(*early))
 
 
 def _norm_into_quantiser(node: Node) -> bool:
@@ -101,13 +100,90 @@ def _activation_into_quantiser(node: Node) -> bool:
     return _merge(ops.gated_activation_quantize.default, activation, link, early, late)
 
 
+def _activation_into_linear(node: Node) -> bool:
+    linear = Call.parse(node, "linear")
+    if linear is None or linear["layout"] != "plain" or (link := only_reader(linear, "out")) is None:
+        return False
+    activation, x = link.consumer, fake(linear["x"])
+    if activation.name != "gated_activation" or fake(activation["x"]).dtype != x.dtype:
+        return False
+    same_rows = equal(fake(activation["x"]).shape, linear["out"].region.shape)
+    if not same_rows or (x.dim() > 2 and not activation["out"].region.is_contiguous()):
+        return False
+    return _merge(
+        ops.gated_linear.default, linear, link, linear.pick("x", "weight", "bias"), activation.without("x")
+    )
+
+
+def _quantiser_into_linear(node: Node) -> bool:
+    """Only in groups of 128, for a weight with block scales."""
+    quantiser = Call.parse(node, "quantize")
+    if quantiser is None or (quantiser["group"], quantiser["rule"], quantiser["live_rows"]) != (
+        BLOCK,
+        "exact",
+        None,
+    ):
+        return False
+    codes, scales = only_reader(quantiser, "codes"), only_reader(quantiser, "scales")
+    if codes is None or scales is None or codes.consumer.node is not scales.consumer.node or scales.scatters:
+        return False
+    linear, x = codes.consumer, fake(quantiser["x"])
+    if (linear.name, codes.argument, scales.argument) != ("scaled_linear", "x", "x_scale"):
+        return False
+    weight = fake(linear["weight"])
+    blocks = [(length + BLOCK - 1) // BLOCK for length in (weight.shape[0], x.shape[-1])]
+    if (
+        x.itemsize != 2
+        or not weight.is_floating_point()
+        or not equal(fake(linear["weight_scale"]).shape, blocks)
+    ):
+        return False
+    if not equal(x.shape, fake(linear["x"]).shape):
+        return False
+    return _merge(
+        ops.quantizing_linear.default, quantiser, codes, quantiser.pick("x"), linear.without("x", "x_scale")
+    )
+
+
+def _norm_beside_norm(node: Node) -> bool:
+    """Two norms of one matrix's columns, such as MLA's latents. The earlier waits for the later."""
+    norm = Call.parse(node, "rms_norm")
+    if norm is None or not _is_plain(norm) or fake(norm["x"]).dim() != 2:
+        return False
+    later = node.next
+    while later.op != "output" and Call.parse(later) is None:
+        later = later.next
+    other = Call.parse(later, "rms_norm") or Call.parse(later, "rms_norm_quantize")
+    if (
+        other is None
+        or other.arguments.get("second_x") is not None
+        or buffer(other["x"]) is not buffer(norm["x"])
+    ):
+        return False
+    first, second = fake(other["x"]), fake(norm["x"])
+    if first.dim() != 2 or first.dtype != second.dtype or not equal(first.shape[:1], second.shape[:1]):
+        return False
+    late = other.without("second_x", "second_weight", "second_out", "second_eps")
+    if other.name == "rms_norm":
+        late = other.without("out") | {"normed": other["out"], "group": 0, "rule": "exact"}
+    early = {f"second_{key}": norm[key] for key in ("x", "weight", "out", "eps")}
+    return Merge(ops.rms_norm_quantize.default, node, other, early, late, norm.versions()).apply()
+
+
 RULES: dict[str, Callable[[Node], bool]] = {
     "rope_cache": _rope_into_cache_write,
     "head_norm_rope": _head_norm_into_rope,
     "norm_quantize": _norm_into_quantiser,
     "add_norm": _add_into_norm,
     "activation_quantize": _activation_into_quantiser,
+    "linear_activation": _activation_into_linear,
+    "quantize_linear": _quantiser_into_linear,
+    "two_norms": _norm_beside_norm,
 }
+
+
+def _is_plain(norm: Call) -> bool:
+    return norm["residual"] is None and norm["weight_offset"] == 0 and not norm["round_steps"]
 
 
 def _merge(target: Any, producer: Call, link: Link, early: dict[str, Any], late: dict[str, Any]) -> bool:

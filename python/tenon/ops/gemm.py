@@ -9,6 +9,7 @@ from tenon.ops import _core
 from tenon.ops._copies import Order, note
 from tenon.ops._layout import check_layout, check_when_run, mark
 from tenon.ops._outputs import e8m0_as_bytes, like, size, with_width
+from tenon.ops.activation import Activation
 from tenon.ops.packed import PackedWeight
 from tenon.ops.quant import Quantized
 
@@ -17,6 +18,10 @@ WeightLayout = Literal["plain", "shuffled"]
 check_when_run("linear", lambda at: check_layout("linear", "weight", at("weight"), at("layout")))
 check_when_run(
     "scaled_linear", lambda at: check_layout("scaled_linear", "weight", at("weight"), at("layout"))
+)
+check_when_run("gated_linear", lambda at: check_layout("gated_linear", "weight", at("weight"), "plain"))
+check_when_run(
+    "quantizing_linear", lambda at: check_layout("quantizing_linear", "weight", at("weight"), at("layout"))
 )
 check_when_run("batched_linear", lambda at: check_layout("batched_linear", "weight", at("weight"), "plain"))
 
@@ -37,8 +42,7 @@ def linear(
     """
     if out is None:
         out = x.new_empty(size=with_width(x, size(weight, 0)), dtype=out_dtype)
-        if x.dim() > 2 and not x.is_contiguous():
-            x = x.flatten(0, -2).view(x.shape)  # Copies only if no single stride walks the rows.
+        x = _evenly_spaced(x)
     else:
         _check_out_dtype("linear", out, out_dtype)
     check_layout("linear", "weight", weight, layout)
@@ -74,6 +78,53 @@ def scaled_linear(
     return out
 
 
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation = "silu",
+    *,
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `gated_activation` of `linear`, for a weight [2N, K], in one launch where that is quicker."""
+    if out is None:
+        out = x.new_empty(size=with_width(x, size(weight, 0) // 2))
+        x = _evenly_spaced(x)
+    check_layout("gated_linear", "weight", weight, "plain")
+    _core.gated_linear(
+        out=out, x=x, weight=weight, bias=bias, activation=activation, limit=limit, beta=beta,
+        linear_beta=linear_beta,
+    )  # fmt: skip
+    return out
+
+
+def quantizing_linear(
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    *,
+    layout: WeightLayout = "plain",
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Return `scaled_linear` of a block-fp8 weight and a 16-bit x [M, K], quantised in groups of 128.
+
+    It is one launch where that is quicker. The result has x's type by default.
+    """
+    if out is None:
+        out = x.new_empty(size=(size(x, 0), size(weight.codes, 0)), dtype=out_dtype)
+    else:
+        _check_out_dtype("quantizing_linear", out, out_dtype)
+    check_layout("quantizing_linear", "weight", weight.codes, layout)
+    _core.quantizing_linear(
+        out=out, x=x, weight=weight.codes, weight_scale=weight.scales, bias=bias, layout=layout
+    )
+    return out
+
+
 def packed_linear(
     x: Tensor,
     weight: PackedWeight,
@@ -85,8 +136,7 @@ def packed_linear(
     """Return `linear` of a bf16 or fp16 x [..., K] and a weight from `pack_weight` or `quantize_weight`."""
     if out is None:
         out = x.new_empty(size=with_width(x, weight.n), dtype=out_dtype)
-        if x.dim() > 2 and not x.is_contiguous():
-            x = x.flatten(0, -2).view(x.shape)
+        x = _evenly_spaced(x)
     else:
         _check_out_dtype("packed_linear", out, out_dtype)
     _core.packed_linear(
@@ -99,7 +149,7 @@ def packed_linear(
 
 def batched_linear(
     x: Tensor,
-    weight: Quantized,
+    weight: Quantized | Tensor,
     bias: Tensor | None = None,
     *,
     group: int = 0,
@@ -111,18 +161,26 @@ def batched_linear(
 
     The weight is fp8 [B, N, K] with one fp32 scale, or fp4 [B, N, K/2] with e8m0 scales [B, N, ceil(K / 32)].
     Q quantises each `group` elements of a row to that format: 128 by default and the "exact" rule for fp8, 32
-    and the "even" rule for fp4. The inputs may have any strides.
+    and the "even" rule for fp4. A plain tensor [B, N, K] of x's type is a weight too, and then Q does nothing.
+    The inputs may have any strides.
     """
+    codes, scales = (
+        (weight, None) if isinstance(weight, Tensor) else (weight.codes, e8m0_as_bytes(weight.scales))
+    )
     if out is None:
-        out = x.new_empty(size=with_width(x, size(weight.codes, 1)), dtype=out_dtype)
+        out = x.new_empty(size=with_width(x, size(codes, 1)), dtype=out_dtype)
     else:
         _check_out_dtype("batched_linear", out, out_dtype)
-    check_layout("batched_linear", "weight", weight.codes, "plain")
+    check_layout("batched_linear", "weight", codes, "plain")
     _core.batched_linear(
-        out=out, x=x, weight=weight.codes, weight_scale=e8m0_as_bytes(weight.scales), bias=bias,
-        out_scale=out_scale, group=group,
+        out=out, x=x, weight=codes, weight_scale=scales, bias=bias, out_scale=out_scale, group=group,
     )  # fmt: skip
     return out
+
+
+def _evenly_spaced(x: Tensor) -> Tensor:
+    """Copy only if no single stride walks the rows."""
+    return x.flatten(0, -2).view(x.shape) if x.dim() > 2 and not x.is_contiguous() else x
 
 
 def _check_out_dtype(operator: str, out: Tensor, out_dtype: torch.dtype | None) -> None:

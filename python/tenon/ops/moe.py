@@ -1,5 +1,6 @@
 """The expert layer of a mixture of experts."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -27,12 +28,21 @@ def _scales(experts: Experts) -> Tensor | None:
     return None if experts.scales is None else e8m0_as_bytes(experts.scales)
 
 
-def _check_layouts(w1: Tensor, w2: Tensor, layout: WeightLayout, interleaved: bool) -> None:
-    check_layout("moe", "w1.weight", w1, layout, interleaved)
-    check_layout("moe", "w2.weight", w2, layout)
+def _shared(name: str, expert: Experts | None) -> dict[str, Tensor | None]:
+    if expert is None:
+        return {}
+    if expert.bias is not None:
+        raise ValueError(f"moe: {name}.bias is given, expected none")
+    return {name: expert.weight, f"{name}_scales": expert.scales}
 
 
-check_when_run("moe", lambda at: _check_layouts(at("w1"), at("w2"), at("layout"), at("interleaved")))
+def _check_layouts(at: Callable[[str], Tensor | None], layout: WeightLayout, interleaved: bool) -> None:
+    for name in ("w1", "w2", "shared_w1", "shared_w2"):
+        if (weight := at(name)) is not None:
+            check_layout("moe", f"{name}.weight", weight, layout, interleaved and name.endswith("w1"))
+
+
+check_when_run("moe", lambda at: _check_layouts(at, at("layout"), at("interleaved")))
 
 
 def moe(
@@ -55,6 +65,8 @@ def moe(
     h_scale: Tensor | None = None,
     expert_mask: Tensor | None = None,
     live_tokens: Tensor | None = None,
+    shared_w1: Experts | None = None,
+    shared_w2: Experts | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Return the sum over each token's experts `ids` [T, k] of `weights` times w2(f(w1(x))), for x [T, D].
@@ -71,9 +83,11 @@ def moe(
     x may come quantised, with its scales in `x_scale`; the result is then bf16 by default. `weight_first`
     applies the weights to w1's product instead. With `expert_mask` (int32, 0 or 1), ids are global and the
     experts with a 1 are the local ones, in order. An id that is masked or -1 adds nothing. Rows from
-    `live_tokens` (one int32) on are zeros, or in a caller's `out` left as they are.
+    `live_tokens` (one int32) on are zeros, or in a caller's `out` left as they are. `shared_w1` [1, 2I, D] and
+    `shared_w2` [1, D, I] are one more expert, which every token chooses with a weight of 1.
     """
-    _check_layouts(w1.weight, w2.weight, layout, interleaved)
+    shared = _shared("shared_w1", shared_w1) | _shared("shared_w2", shared_w2)
+    _check_layouts({"w1": w1.weight, "w2": w2.weight, **shared}.get, layout, interleaved)
     if out is None:
         dtype = x.dtype if x.dtype.itemsize > 1 else torch.bfloat16
         out = new_result(x, x.shape, dtype, gaps=live_tokens is not None)
@@ -82,7 +96,7 @@ def moe(
         w2=w2.weight, w2_scales=_scales(w2), w2_bias=w2.bias, scheme=scheme, layout=layout,
         shuffled_scales=shuffled_scales, interleaved=interleaved, activation=activation, limit=limit,
         beta=beta, linear_beta=linear_beta, weight_first=weight_first, x_scale=x_scale, h_scale=h_scale,
-        expert_mask=expert_mask, live_tokens=live_tokens,
+        expert_mask=expert_mask, live_tokens=live_tokens, **shared,
     )  # fmt: skip
     return out
 

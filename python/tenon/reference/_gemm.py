@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
 from tenon.ops.packed import PackedWeight
 from tenon.ops.quant import Quantized, Scheme
-from tenon.reference._numbers import bits, wide
+from tenon.reference._activation import gated_activation
+from tenon.reference._numbers import bits, narrow, wide
 from tenon.reference._packed import unpack_weight
 from tenon.reference._quant import FP4, dequantize, quantize
 
@@ -35,6 +37,28 @@ def scaled_linear(
     return linear(dequantize(x), dequantize(Quantized(codes, weight.scales)), bias)
 
 
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation = "silu",
+    *,
+    limit: float = 0.0,
+    beta: float = 1.0,
+    linear_beta: float = 0.0,
+) -> Tensor:
+    """Return the activation of `linear`'s result, which is first rounded to x's type."""
+    halves = narrow(linear(x, weight, bias), x.dtype)
+    return gated_activation(halves, activation, limit=limit, beta=beta, linear_beta=linear_beta)
+
+
+def quantizing_linear(
+    x: Tensor, weight: Quantized, bias: Tensor | None = None, *, layout: WeightLayout = "plain"
+) -> Tensor:
+    """Return `scaled_linear` of x, quantised in groups of 128."""
+    return scaled_linear(quantize(x, Scheme(weight.codes.dtype, 128)), weight, bias, layout=layout)
+
+
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """Return `linear` of the unpacked weight."""
     return linear(x, unpack_weight(weight), bias)
@@ -42,15 +66,23 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
 
 def batched_linear(
     x: Tensor,
-    weight: Quantized,
+    weight: Quantized | Tensor,
     bias: Tensor | None = None,
     *,
     group: int = 0,
     out_scale: Tensor | None = None,
 ) -> Tensor:
     """Return (Q(x[b]) times weight[b] transposed + bias[b]) / out_scale."""
-    product = as_quantized(x, weight.codes.dtype, group) @ dequantize(weight).mT
+    a, w = batched_operands(x, weight, group)
+    product = a @ w.mT
     return (product + (0.0 if bias is None else bias.double()[:, None])) / wide(out_scale, 1.0)
+
+
+def batched_operands(x: Tensor, weight: Quantized | Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """Return the values that `batched_linear` multiplies."""
+    if isinstance(weight, Tensor):
+        return x.double(), weight.double()
+    return as_quantized(x, weight.codes.dtype, group), dequantize(weight)
 
 
 def as_quantized(x: Tensor, dtype: torch.dtype, group: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tenon.ops.activation import Activation
 from tenon.ops.gemm import WeightLayout
@@ -131,6 +132,8 @@ def moe(
     h_scale: Tensor | None = None,
     expert_mask: Tensor | None = None,
     live_tokens: Tensor | None = None,
+    shared_w1: Experts | None = None,
+    shared_w2: Experts | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return the weighted sum of each token's experts, and NaN for a token that is not live.
@@ -138,6 +141,15 @@ def moe(
     h and y are rounded to the precision of `out_dtype`: by default x's type, or bf16 if x is quantised.
     """
     local = local_ids(ids, len(w1.weight), expert_mask, live_tokens)
+    if shared_w1 is not None:
+        local, weights = pad(local, (0, 1), value=len(w1.weight)), pad(weights, (0, 1), value=1.0)
+
+    def matrices(routed: Experts, shared: Experts | None, alternating: bool) -> Callable[[int], Tensor]:
+        own, extra = (
+            _matrices(w, scheme, layout, shuffled_scales, alternating) for w in (routed, shared or routed)
+        )
+        return lambda e: own(e) if e < len(routed.weight) else extra(0)
+
     if x_scale is not None and scheme != "tensor":
         x_scale = x_scale[: len(local)]
     return _layer(
@@ -145,12 +157,12 @@ def moe(
         weights,
         local,
         _Product(
-            _matrices(w1, scheme, layout, shuffled_scales, interleaved),
+            matrices(w1, shared_w1, interleaved),
             w1.bias,
             lambda rows: _operand(rows, scheme, w1.weight.dtype, x_scale),
         ),
         _Product(
-            _matrices(w2, scheme, layout, shuffled_scales, False),
+            matrices(w2, shared_w2, False),
             w2.bias,
             lambda rows: _operand(rows, scheme, w2.weight.dtype, h_scale),
         ),

@@ -13,7 +13,7 @@ from transformers import activations
 
 import tenon
 from tenon.ops.activation import Activation
-from tenon.transformers._gemm import Input, make_linear
+from tenon.transformers._gemm import DenseLinear, Input, make_linear
 from tenon.transformers._step import Step
 
 
@@ -80,15 +80,17 @@ class GatedMlp:
         self._activation = activation_of(module)
 
     def __call__(self, x: Input, step: Step) -> Tensor:
-        width = self._gate_up.width
+        return self._down(self._gated(x, step), step, step.scratch("update", self._down.width))
+
+    def _gated(self, x: Input, step: Step) -> Input:
+        width, scheme = self._gate_up.width, self._down.scheme
+        if scheme is None and isinstance(self._gate_up, DenseLinear):
+            return self._gate_up.gated(x, self._activation, step.scratch("gated", width // 2))
         gate_up = self._gate_up(x, step, step.scratch("gate_up", width))
-        gated: Input
-        if (scheme := self._down.scheme) is None:
-            gated = tenon.gated_activation(gate_up, self._activation, out=step.scratch("gated", width // 2))
-        else:
-            out = step.scratch_quantized(width // 2, scheme)
-            gated = tenon.gated_activation_quantize(gate_up, scheme, self._activation, out=out)
-        return self._down(gated, step, step.scratch("update", self._down.width))
+        if scheme is None:
+            return tenon.gated_activation(gate_up, self._activation, out=step.scratch("gated", width // 2))
+        out = step.scratch_quantized(width // 2, scheme)
+        return tenon.gated_activation_quantize(gate_up, scheme, self._activation, out=out)
 
 
 def activation_of(module: Any) -> Activation:

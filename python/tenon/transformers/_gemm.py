@@ -7,6 +7,7 @@ from torch import Tensor
 
 import tenon
 from tenon._limits import BLOCK
+from tenon.ops.activation import Activation
 from tenon.ops.packed import STRIP_ROWS
 from tenon.transformers._quantized import PackedLinear, QuantizedLinear
 from tenon.transformers._step import Step
@@ -49,6 +50,11 @@ class DenseLinear:
     def __call__(self, x: Input, step: Step, out: Tensor) -> Tensor:
         assert isinstance(x, Tensor)
         return tenon.linear(x, self._weight, self._bias, out=out)
+
+    def gated(self, x: Input, activation: Activation, out: Tensor) -> Tensor:
+        """Return the activation of the product's two halves."""
+        assert isinstance(x, Tensor)
+        return tenon.gated_linear(x, self._weight, self._bias, activation, out=out)
 
 
 class _Product(NamedTuple):

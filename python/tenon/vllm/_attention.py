@@ -1,6 +1,7 @@
 """The attention back end: prefill, decode and cache writes, on vLLM's packed cache."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -19,9 +21,9 @@ from vllm.v1.attention.backend import (
 
 import tenon
 from tenon._limits import MAX_HEAD_SIZE
-from tenon.vllm import _selector
-from tenon.vllm._passes import require_off
-from tenon.vllm._releases import check_overrides
+from tenon.vllm import _cache_write, _selector  # noqa: F401  (The first defines operators.)
+from tenon.vllm._passes import has_fusion_pass, is_on, require_off
+from tenon.vllm._releases import check_overrides, check_replacement
 from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, require, rotation
 
 # The options of vLLM's layer that Tenon computes, or that do not concern a back end.
@@ -58,7 +60,45 @@ def take(layer: Attention, site: Site) -> str:
     _selector.require_chosen(layer, TenonAttentionBackend)
     if layer.impl.slopes is not None:  # Sleep keeps a layer's buffers, and may discard its other tensors.
         layer.register_buffer("tenon_slopes", layer.impl.slopes, persistent=False)
+    if _may_write_in_graph(layer, site.config):
+        forward = functools.partial(_write_and_attend, layer)
+        check_replacement(forward, layer.forward)
+        layer.forward = forward
     return "paged_attention, write_cache"
+
+
+def _may_write_in_graph(layer: Attention, config: VllmConfig) -> bool:
+    """vLLM's own fusions look for its own write."""
+    return (
+        has_fusion_pass(config)
+        and not (is_on("fuse_rope_kvcache", config) or is_on("fuse_qk_norm_rope_kvcache", config))
+        and type(layer).forward is Attention.forward
+        and type(layer.impl) is TenonAttentionImpl
+        and not (layer.use_direct_call or layer.attn_backend.forward_includes_kv_cache_update)
+        and layer.kv_sharing_target_layer_name is None
+    )
+
+
+def _write_and_attend(
+    layer: Attention,
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    output_shape: torch.Size | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Attention reads only the cache, so the write is the one reader of the keys, as the pass needs."""
+    name, written = _encode_layer_name(layer.layer_name), query.new_empty(1)
+    if key is not None and value is not None:
+        k, v = (
+            key.view(-1, layer.num_kv_heads, layer.head_size),
+            value.view(-1, layer.num_kv_heads, layer.head_size_v),
+        )
+        torch.ops.tenon_vllm.write_cache(written, k, v, name)
+    q = query.view(-1, layer.num_heads, layer.head_size)
+    out = q.new_empty((q.shape[0], layer.num_heads, layer.head_size_v), dtype=output_dtype)
+    torch.ops.vllm.unified_attention_with_output(q, written, written, out, name)
+    return out.view(-1, layer.num_heads * layer.head_size_v if output_shape is None else output_shape[-1])
 
 
 class TenonAttentionBackend(AttentionBackend):
@@ -164,7 +204,7 @@ class TenonAttentionImpl(AttentionImpl):
         self._soft_cap = logits_soft_cap or 0.0
         self._fp8 = current_platform.fp8_dtype() if kv_cache_dtype in FP8_CACHE_TYPES else None
 
-    def _cache(self, layer: Attention, kv_cache: Tensor) -> tenon.KvCache:
+    def cache_view(self, layer: Attention, kv_cache: Tensor) -> tenon.KvCache:
         """View [blocks, heads, page, K | V]. vLLM keeps fp8 as bytes."""
         if self._fp8 is None:
             return tenon.KvCache(kv_cache[..., : self.head_size], kv_cache[..., self.head_size :], "hnd")
@@ -190,7 +230,7 @@ class TenonAttentionImpl(AttentionImpl):
         tokens = attn_metadata.num_actual_tokens
         tenon.paged_attention(
             query[:tokens],
-            self._cache(layer, kv_cache),
+            self.cache_view(layer, kv_cache),
             attn_metadata.block_table,
             attn_metadata.seq_lens,
             cu_seqlens_q=attn_metadata.query_start_loc,
@@ -208,7 +248,7 @@ class TenonAttentionImpl(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Attention, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        tenon.write_cache(key, value, self._cache(layer, kv_cache), slot_mapping)
+        tenon.write_cache(key, value, self.cache_view(layer, kv_cache), slot_mapping)
 
     def fused_rope_kvcache_supported(self) -> bool:
         return True
@@ -230,7 +270,7 @@ class TenonAttentionImpl(AttentionImpl):
         """Rotate the query and key, by default in place, and write the cache, in one launch."""
         tenon.rope_and_cache(
             *(query, key, value, rotation(positions, cos_sin_cache, is_neox)),
-            *(self._cache(layer, kv_cache), layer_slot_mapping),
+            *(self.cache_view(layer, kv_cache), layer_slot_mapping),
             q_out=query if query_out is None else query_out,
             k_out=key if key_out is None else key_out,
         )
@@ -266,7 +306,11 @@ class TenonAttentionImpl(AttentionImpl):
         v = v.unflatten(-1, (self.num_kv_heads, -1))
         tenon.rope_and_cache(
             *(q, k, tenon.rms_norm(v, None, rms_norm_eps) if v_norm else v),
-            *(rotation(positions, cos_sin_cache, is_neox), self._cache(layer, kv_cache), layer_slot_mapping),
+            *(
+                rotation(positions, cos_sin_cache, is_neox),
+                self.cache_view(layer, kv_cache),
+                layer_slot_mapping,
+            ),
             q_norm_weight=q_weight,
             k_norm_weight=k_weight,
             norm_eps=rms_norm_eps,

@@ -26,7 +26,7 @@ def _linear_or_blas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 # vLLM compiles one graph for all batch sizes, so a choice by rows must hide inside an operator.
-_library = torch.library.Library("tenon_vllm", "DEF")
+_library = torch.library.Library("tenon_vllm", "FRAGMENT")
 _library.define("linear_or_blas(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 _library.impl("linear_or_blas", _linear_or_blas, "CompositeExplicitAutograd")
 _library.impl("linear_or_blas", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")

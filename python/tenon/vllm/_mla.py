@@ -24,8 +24,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import tenon
 from tenon._limits import MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE
-from tenon.vllm import _selector
-from tenon.vllm._passes import is_on
+from tenon.vllm import _mla_layer, _selector
 from tenon.vllm._releases import check_overrides
 from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, require
 
@@ -60,9 +59,7 @@ def take(layer: MLAAttention, site: Site) -> str:
         return "mla_attention; the model has its own prefill"
     _selector.require_chosen(layer, TenonMlaBackend)
     config, settings = site.config, site.config.attention_config
-    decode = (
-        "mla_attention" if is_on("fuse_rope_kvcache_cat_mla", config) else "mla_attention, write_mla_cache"
-    )
+    decode = ", ".join(["mla_attention", *_mla_layer.take(layer, site)])
     if settings.mla_prefill_backend is not None or settings.use_prefill_query_quantization:
         return f"{decode}; vLLM's prefill was asked for"
     sizes = {name: getattr(layer, name) for name in _SIZES}
@@ -133,6 +130,16 @@ class TenonMlaImpl(MLACommonImpl):
         super().__init__(kv_b_proj=_Projection(kv_b_proj, self._dtype), **settings)
         self._fp8 = current_platform.fp8_dtype() if self.kv_cache_dtype in FP8_CACHE_TYPES else None
 
+    def typed(self, kv_cache: Tensor) -> Tensor:
+        """vLLM keeps fp8 as bytes."""
+        return kv_cache if self._fp8 is None else kv_cache.view(self._fp8)
+
+    def cache_view(self, layer: MLAAttention, kv_cache: Tensor) -> tenon.KvCache:
+        """View the rope parts as the keys of one head, and the latents as its values."""
+        latents, ropes = self.typed(kv_cache)[:, :, None].tensor_split([self.kv_lora_rank], -1)
+        scale = None if self._fp8 is None else layer._k_scale
+        return tenon.KvCache(ropes, latents, "nhd", scale, scale)
+
     def do_kv_cache_update(
         self,
         kv_c_normed: Tensor,
@@ -146,7 +153,7 @@ class TenonMlaImpl(MLACommonImpl):
         """`skip_scale` says that the scale is 1, so to apply it changes nothing."""
         if kv_cache.numel() == 0:  # vLLM is measuring memory, and has no cache yet.
             return
-        cache, scale = (kv_cache, None) if self._fp8 is None else (kv_cache.view(self._fp8), k_scale)
+        cache, scale = self.typed(kv_cache), None if self._fp8 is None else k_scale
         tenon.write_mla_cache(kv_c_normed, k_pe.squeeze(1), cache, slot_mapping.flatten(), kv_scale=scale)
 
     def forward_mqa(
@@ -156,7 +163,7 @@ class TenonMlaImpl(MLACommonImpl):
         attn_metadata: MLACommonMetadata,
         layer: MLAAttention,
     ) -> tuple[Tensor, Tensor | None]:
-        """With an fp8 cache the query comes in fp8 too. The result has the model's type all the same."""
+        """With an fp8 cache, vLLM's query comes in fp8 too. The result has the model's type all the same."""
         q_latent, q_rope = q if isinstance(q, tuple) else q.tensor_split([self.kv_lora_rank], -1)
         tokens, heads, _ = q_latent.shape
         lse = None

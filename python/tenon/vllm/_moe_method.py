@@ -28,7 +28,7 @@ class TenonMoeMethod(FusedMoEMethodBase):
 
     def __init__(self, moe: FusedMoEConfig, activation: dict[str, Any], paired_rows: bool) -> None:
         super().__init__(moe)
-        self._activation, self.paired_rows = activation, paired_rows
+        self.activation, self.paired_rows = activation, paired_rows
 
     @property
     def topk_indices_dtype(self) -> torch.dtype:
@@ -49,12 +49,12 @@ class TenonMoeMethod(FusedMoEMethodBase):
         shared_experts: object = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        """vLLM runs the shared experts itself, and sums the ranks' results."""
+        """vLLM runs the shared experts that it passes, and sums the ranks' results."""
         return self.run(
             *(layer, as_rows(x), topk_weights.float(), topk_ids),
             weight_first=layer.apply_router_weight_on_input,
             expert_mask=layer.tenon_expert_mask,
-            **self._activation,
+            **self.activation,
         )
 
 
@@ -70,6 +70,7 @@ class PlainMoeMethod(TenonMoeMethod):
             require(inner % BLOCK == 0, f"its inner size on a rank, {inner}, is not a multiple of {BLOCK}")
         require(not paired_rows or stored.scheme == "none", f"its {stored} gate and up rows alternate")
         self.stored, self.label = stored, str(stored)
+        self.shared_expert: Callable[[], dict[str, Any]] = dict  # Gives `tenon.moe` its options for one.
 
     def create_weights(
         self,
@@ -133,6 +134,7 @@ class PlainMoeMethod(TenonMoeMethod):
             scheme=self.stored.scheme,
             x_scale=getattr(layer, "w13_input_scale", None),
             h_scale=getattr(layer, "w2_input_scale", None),
+            **self.shared_expert(),
             **options,
         )
 

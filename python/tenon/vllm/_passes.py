@@ -1,7 +1,9 @@
 """vLLM's own fusions, which find only vLLM's own layers. Tenon leaves them the layers that they look for."""
 
 from vllm.config import CompilationMode, VllmConfig
+from vllm.platforms import current_platform
 
+from tenon.fusion import FusionPass
 from tenon.vllm._support import Site, kernel_of, require
 
 
@@ -10,6 +12,11 @@ def is_on(name: str, config: VllmConfig) -> bool:
     # Models that are not compiled fuse the all-reduce by hand, where the pass would.
     runs = compilation.mode == CompilationMode.VLLM_COMPILE or name == "fuse_allreduce_rms"
     return runs and bool(getattr(compilation.pass_config, name, False))
+
+
+def has_fusion_pass(config: VllmConfig) -> bool:
+    passes = config.compilation_config.inductor_compile_config
+    return isinstance(passes.get(current_platform.pass_key), FusionPass)
 
 
 def require_off(config: VllmConfig, *names: str) -> None:

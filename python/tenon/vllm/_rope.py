@@ -29,6 +29,7 @@ def take(layer: RotaryEmbedding, site: Site) -> str:
     # Where vLLM's own layer promises to rotate in place, a caller may discard the result.
     promised = layer.enabled() and getattr(layer, "rope_is_inplace", True)
     replace_forward(layer, functools.partial(_forward, layer, promised))
+    layer.tenon_rotates = True
     return "rope"
 
 

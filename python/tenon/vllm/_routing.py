@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import tenon
+from tenon.vllm import _shared_expert
 from tenon.vllm._releases import check_replacement, find
 from tenon.vllm._support import Site, as_rows, require, require_expert_counts
 
@@ -44,8 +45,12 @@ def take(layer: MoERunner, site: Site) -> str:
         options["scale"] = router.routed_scaling_factor
     route = functools.partial(_route, router, options, _may_skip_padding(layer))
     check_replacement(route, router._compute_routing)
+    joins = _shared_expert.can_join(layer, site)
+    if joins:
+        options["scale"] = options.get("scale", 1.0) * _shared_expert.join(layer)
     router._compute_routing = route
-    return f"route ({router.scoring_func}{', in groups' if grouped else ''})"
+    detail = f"route ({router.scoring_func}{', in groups' if grouped else ''})"
+    return f"{detail}; the shared expert runs with the routed" if joins else detail
 
 
 def _groups(router: Any) -> dict[str, int]:

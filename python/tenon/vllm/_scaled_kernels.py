@@ -27,7 +27,7 @@ import tenon
 from tenon._limits import BLOCK
 from tenon.vllm._passes import require_off
 from tenon.vllm._releases import Declined, declining_drift, find
-from tenon.vllm._support import as_rows, require, require_family, to_device_fp8
+from tenon.vllm._support import HALF_TYPES, as_rows, require, require_family, to_device_fp8
 
 LinearKernel: Any = find("LinearKernel")
 
@@ -80,6 +80,9 @@ class TenonKernel(LinearKernel):
         """Return the weight [N, K], and how to quantise the input."""
         raise NotImplementedError
 
+    def weight(self, layer: LinearBase) -> tenon.Quantized:
+        return self._get_layer_params(layer)[0]
+
     def input_scheme(self, layer: LinearBase) -> tenon.Scheme:
         return self._get_layer_params(layer)[1]
 
@@ -87,6 +90,13 @@ class TenonKernel(LinearKernel):
         self, layer: LinearBase, x: Tensor | QuantizedActivation, bias: Tensor | None = None
     ) -> Tensor:
         weight, scheme = self._get_layer_params(layer)
+        # In a compiled graph the pass decides whether the quantiser joins this step or the one before.
+        may_join = (
+            scheme.group == BLOCK and self.stock_quantiser is None and not torch.compiler.is_compiling()
+        )
+        if isinstance(x, Tensor) and may_join and x.dtype in HALF_TYPES:
+            out = tenon.quantizing_linear(as_rows(x.reshape(-1, x.shape[-1])), weight, bias)
+            return out.view(*x.shape[:-1], out.shape[1])
         if isinstance(x, Tensor):
             shape, dtype, rows = x.shape, x.dtype, self._quantise(x.reshape(-1, x.shape[-1]), scheme)
         else:

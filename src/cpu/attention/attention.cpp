@@ -33,8 +33,8 @@ void finish_row(const AttentionProblem& p, int token, int head, const float* val
   write_row(out, p.out_dtype, values, v.head_size, factor);
 }
 
-std::size_t attention_workspace_bytes(const AttentionProblem& p, const ops::Launch& /*launch*/) {
-  return Schedule(p, p).workspace_bytes();
+ops::Scratch attention_scratch(const AttentionProblem& p, const ops::Launch& /*launch*/) {
+  return {Schedule(p, p).workspace_bytes()};
 }
 
 void run_attention(const AttentionProblem& p, const ops::Launch& launch) {
@@ -42,7 +42,7 @@ void run_attention(const AttentionProblem& p, const ops::Launch& launch) {
 }
 
 const ops::Entry<ops::AttentionProblem> kEntry({.name = "cpu.attention",
-                                                .workspace = attention_workspace_bytes,
+                                                .scratch = attention_scratch,
                                                 .launch = run_attention});
 
 }  // namespace

@@ -1,5 +1,6 @@
 // out[b, m, n] = (sum over k of Q(x[b, m, k]) * weight[b, n, k] + bias[b, n]) / out_scale, where Q quantises
-// a group of a row and gives what the codes stand for. The weight is fp8 or fp4, and inputs have any strides.
+// a group of a row and gives what the codes stand for. The weight is fp8 or fp4; or 16-bit, and then Q does
+// nothing. Inputs have any strides.
 //
 // An item is a few tokens times a block of weight rows, of one batch. It walks along K in pieces, widening
 // both operands to fp32 on the stack: the tokens once, and then a vector's worth of rows at a time.
@@ -43,6 +44,7 @@ void read_strided(float* target, const Strided3& tensor, DType type, int batch, 
 template <class Code>
 class BatchProduct {
   static constexpr bool kFp4 = std::is_same_v<Code, E2m1x2>;
+  static constexpr bool kQuantises = !std::is_same_v<Code, float>;
 
  public:
   BatchProduct(const BatchedLinearProblem& p, int batch, int first_token, int first_row)
@@ -84,12 +86,12 @@ class BatchProduct {
 
   void widen_token(int t, int column, int count) {
     read_strided(x_[t], p_.x, p_.dtype, batch_, first_token_ + t, column, count);
-    for (int i = 0; i < count; i += kLanes) {
+    for (int i = 0; kQuantises && i < count; i += kLanes) {
       if (i % kFp4Group == 0 && (column + i) % p_.group == 0) scales_[t] = group_scale(t, column + i);
       const Floats scaled = load(x_[t] + i) * scales_[t].inverse;
       if constexpr (kFp4) {
         store(x_[t] + i, from_e2m1(to_e2m1(scaled)) * scales_[t].value);
-      } else {
+      } else if constexpr (kQuantises) {
         store(x_[t] + i, rounded<Code>(scaled) * scales_[t].value);
       }
     }
@@ -130,7 +132,7 @@ class BatchProduct {
     static_assert(kRows <= kPiece);
     alignas(kCacheLine) float bias[kRows] = {};
     if (p_.bias.data) read_strided(bias, p_.bias, p_.bias_dtype, batch_, 0, first_row_, rows_);
-    const float weight_scale = kFp4 ? 1 : *static_cast<const float*>(p_.weight_scale.data);
+    const float weight_scale = kFp4 || !kQuantises ? 1 : *static_cast<const float*>(p_.weight_scale.data);
     const float out_scale = p_.out_scale ? *p_.out_scale : 1;
     for (int t = 0; t < tokens_; ++t) {
       for (int r = 0; r < rows_; r += kLanes) {
@@ -159,6 +161,7 @@ void run_batched_linear(const BatchedLinearProblem& p, const ops::Launch& /*laun
           .run();
     });
   };
+  if (p.weight_dtype == p.dtype) return run(float{});
   p.weight_dtype == DType::E2M1X2 ? run(E2m1x2{}) : with_fp8_type(p.weight_dtype, run);
 }
 

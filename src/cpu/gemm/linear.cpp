@@ -89,10 +89,10 @@ void multiply(const LinearProblem& p, const float* /*scratch*/, int block) {
   p.shuffled ? stream_block<T, true>(p, first_row) : stream_block<T, false>(p, first_row);
 }
 
-std::size_t linear_workspace_bytes(const ops::LinearProblem& problem, const ops::Launch& /*launch*/) {
+ops::Scratch linear_scratch(const ops::LinearProblem& problem, const ops::Launch& /*launch*/) {
   const LinearProblem p{problem};
-  if (!streams(p.m)) return tiled_workspace_bytes(p);
-  return quantised(p) ? scaled_stream_workspace_bytes(p) : 0;
+  if (!streams(p.m)) return {tiled_workspace_bytes(p)};
+  return {quantised(p) ? scaled_stream_workspace_bytes(p) : 0};
 }
 
 void run_linear(const ops::LinearProblem& problem, const ops::Launch& launch) {
@@ -105,12 +105,12 @@ void run_linear(const ops::LinearProblem& problem, const ops::Launch& launch) {
 }
 
 const ops::Entry<ops::LinearProblem> kEntry({.name = "cpu.linear",
-                                             .workspace = linear_workspace_bytes,
+                                             .scratch = linear_scratch,
                                              .launch = run_linear});
 
-std::size_t packed_workspace_bytes(const ops::PackedLinearProblem& problem, const ops::Launch& /*launch*/) {
+ops::Scratch packed_scratch(const ops::PackedLinearProblem& problem, const ops::Launch& /*launch*/) {
   const LinearProblem p{problem};
-  return streams(p.m) ? sizeof(float) * p.m * scratch_width(p.k) : tiled_workspace_bytes(p);
+  return {streams(p.m) ? sizeof(float) * p.m * scratch_width(p.k) : tiled_workspace_bytes(p)};
 }
 
 void run_packed(const ops::PackedLinearProblem& problem, const ops::Launch& launch) {
@@ -124,7 +124,7 @@ void run_packed(const ops::PackedLinearProblem& problem, const ops::Launch& laun
 }
 
 const ops::Entry<ops::PackedLinearProblem> kPackedEntry({.name = "cpu.packed_linear",
-                                                         .workspace = packed_workspace_bytes,
+                                                         .scratch = packed_scratch,
                                                          .launch = run_packed});
 
 }  // namespace

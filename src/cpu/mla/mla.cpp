@@ -9,8 +9,8 @@
 namespace tenon::cpu {
 namespace {
 
-std::size_t mla_workspace_bytes(const ops::MlaProblem& p, const ops::Launch& /*launch*/) {
-  return Schedule(p, p).workspace_bytes();
+ops::Scratch mla_scratch(const ops::MlaProblem& p, const ops::Launch& /*launch*/) {
+  return {Schedule(p, p).workspace_bytes()};
 }
 
 void run_mla(const ops::MlaProblem& p, const ops::Launch& launch) {
@@ -24,9 +24,7 @@ void run_mla(const ops::MlaProblem& p, const ops::Launch& launch) {
   Schedule(p, plain).run(launch.workspace);
 }
 
-const ops::Entry<ops::MlaProblem> kEntry({.name = "cpu.mla",
-                                          .workspace = mla_workspace_bytes,
-                                          .launch = run_mla});
+const ops::Entry<ops::MlaProblem> kEntry({.name = "cpu.mla", .scratch = mla_scratch, .launch = run_mla});
 
 }  // namespace
 }  // namespace tenon::cpu

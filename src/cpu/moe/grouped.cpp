@@ -91,14 +91,14 @@ class Wave {
     p.x = {element(x.rows.data, x.dtype, x.rows.offset(group.first)), x.rows.outer_stride};
     p.packed = w.packed;
     if (p.packed) return p;
-    p.weight = {const_cast<uint8_t*>(w.data) + group.expert * w.expert_stride, w.row_stride / bytes};
+    p.weight = {const_cast<uint8_t*>(w.matrix(group.expert)), w.row_stride_of(group.expert) / bytes};
     p.shuffled = w.shuffled;
     p.weight_k = w.row_bytes / bytes;
     p.chunk = kChunkBytes / bytes;
     if (product_.p.quantises()) {
       p.x_scale = x.scales;
       p.x_scale.data += group.first * x.scales.row_stride;
-      p.weight_scale = {w.scale(group.expert, 0), w.scales.row_stride, w.scales.column_stride};
+      p.weight_scale = w.scales_of(group.expert);
       p.block_scales = product_.p.scheme == MoeScheme::Block;
     }
     return p;

@@ -80,7 +80,7 @@ class ExpertLayer {
     const ops::Choices& c = p_.choices;
     sort_.place([&](int token, int column, int place) {
       buffers_.places[token * c.top_k + column] = place;
-      if (place >= 0) buffers_.weights[place] = c.weights.row<float>(token)[column];
+      if (place >= 0) buffers_.weights[place] = c.weight(token, column);
     });
     const Operand x = p_.x_dtype == p_.dtype ? quantised(p_.dtype, p_.x, live_, p_.hidden(), p_.x_scale.data)
                                              : Operand{p_.x_dtype, p_.x, p_.x_scale};
@@ -248,8 +248,8 @@ ops::MoeSlices slices(const MoeProblem& p) {
 }
 
 template <class Problem>
-std::size_t moe_workspace_bytes(const Problem& p, const ops::Launch& /*launch*/) {
-  return slices(p).bytes();
+ops::Scratch moe_scratch(const Problem& p, const ops::Launch& /*launch*/) {
+  return {slices(p).bytes()};
 }
 
 template <class Problem>
@@ -257,11 +257,9 @@ void run_moe(const Problem& p, const ops::Launch& launch) {
   slices(p).run(launch.workspace, Steps{});
 }
 
-const ops::Entry<ops::MoeProblem> kEntry({.name = "cpu.moe",
-                                          .workspace = moe_workspace_bytes,
-                                          .launch = run_moe});
+const ops::Entry<ops::MoeProblem> kEntry({.name = "cpu.moe", .scratch = moe_scratch, .launch = run_moe});
 const ops::Entry<ops::PackedMoeProblem> kPackedEntry({.name = "cpu.packed_moe",
-                                                      .workspace = moe_workspace_bytes,
+                                                      .scratch = moe_scratch,
                                                       .launch = run_moe});
 
 }  // namespace

@@ -17,7 +17,7 @@ void run_sort(const ops::SortProblem& p, const ops::Launch& /*launch*/) {
   sort.place([&](int token, int column, int place) {
     if (place < 0) return;
     p.pairs[place] = column << ops::kTokenBits | token;
-    p.pair_weights[place] = c.weights.row<float>(token)[column];
+    p.pair_weights[place] = c.weight(token, column);
   });
   for (int expert = 0; expert < c.local_experts; ++expert) {
     const int begin = sort.start(expert), used = begin + sort.count(expert), end = sort.start(expert + 1);

@@ -39,8 +39,8 @@ class ExpertSort {
       const auto boundary = [&](int64_t i) { return static_cast<int>(live_ * i / shares_); };
       for (int token = boundary(share), end = boundary(share + 1); token < end; ++token) {
         for (int column = 0; column < c.top_k; ++column) {
-          const int id = c.ids.row<int>(token)[column];
-          const int expert = id >= 0 && id < c.experts ? local_[id] : -1;
+          const int id = c.id(token, column);
+          const int expert = id >= 0 ? local_[id] : -1;
           body(expert >= 0 ? next + expert : nullptr, token, column);
         }
       }

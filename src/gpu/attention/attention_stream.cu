@@ -247,8 +247,7 @@ const ops::Entry<AttentionProblem> kEntry({.name = "gpu.attention_stream",
                                            .configs = kConfigs,
                                            .derive = derive,
                                            .cost = ops::portable_stream_cost,
-                                           .workspace = workspace_of<Params>,
-                                           .counters = counters_of<Params>,
+                                           .scratch = scratch_of<Params>,
                                            .launch = launch_attention});
 
 }  // namespace

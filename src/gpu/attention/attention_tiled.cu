@@ -324,8 +324,7 @@ const ops::Entry<AttentionProblem> kEntry({.name = "gpu.attention_tiled",
                                            .needs = needs,
                                            .derive = derive,
                                            .cost = ops::portable_tiled_cost,
-                                           .workspace = workspace_of<Params>,
-                                           .counters = counters_of<Params>,
+                                           .scratch = scratch_of<Params>,
                                            .launch = launch_attention});
 const ops::Entry<AttentionProblem> kMixedEntry(
     {.name = "gpu.attention_mixed", .needs = mixed_needs, .cost = ops::portable_mixed_cost, .parts = parts});

@@ -94,8 +94,9 @@ class Partials {
         o_accum_(static_cast<float*>(launch.workspace)),
         counters_(launch.counters.data()) {}
 
-  std::size_t bytes() const { return sizeof(float) * slots_ * rows_ * (width_ + 1); }
-  int counters() const { return slots_ == 0 ? 0 : 1 + slots_; }
+  ops::Scratch scratch() const {
+    return {sizeof(float) * slots_ * rows_ * (width_ + 1), slots_ == 0 ? 0 : 1 + slots_};
+  }
 
   /// In a launch that splits, each of its `teams` calls this first, with one thread. Teams that share a block
   /// may count as one.
@@ -250,12 +251,8 @@ class Partials {
 
 // For the entry of a kernel whose Params are made from the problem and the launch, and have `partials`.
 template <class Params, class Problem>
-std::size_t workspace_of(const Problem& problem, const ops::Launch& launch) {
-  return Params(problem, launch).partials.bytes();
-}
-template <class Params, class Problem>
-int counters_of(const Problem& problem, const ops::Launch& launch) {
-  return Params(problem, launch).partials.counters();
+ops::Scratch scratch_of(const Problem& problem, const ops::Launch& launch) {
+  return Params(problem, launch).partials.scratch();
 }
 
 }  // namespace tenon::gpu

@@ -85,4 +85,13 @@ void with_head_sizes(const ops::Cache& kv, int least_v, Body body) {
   fits(256, 256) ? body.template operator()<256, 256>() : body.template operator()<kMost, kMost>();
 }
 
+/// Calls `body` with a value of the Shape<T, Stored, kDimQk, kDimV> for the problem's types and head sizes.
+template <template <class, class, int, int> class Shape, class Body>
+void with_shape(const AttentionProblem& problem, Body body) {
+  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
+    with_head_sizes<512>(problem.kv, 0,
+                         [&]<int kDimQk, int kDimV> { body(Shape<T, Stored, kDimQk, kDimV>{}); });
+  });
+}
+
 }  // namespace tenon::gpu

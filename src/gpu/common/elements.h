@@ -120,6 +120,14 @@ TENON_DEVICE Raw<T> from_floats(const Floats& floats) {
   return raw;
 }
 
+/// Sixteen values, times the inverse of their scale, as int8 or fp8.
+template <class Code>
+TENON_DEVICE Pack chunk_of_codes(const Floats& low, const Floats& high, float inverse) {
+  const Raw<Code> first = from_floats<Code>(scaled(low, inverse)),
+                  second = from_floats<Code>(scaled(high, inverse));
+  return {first.word[0], first.word[1], second.word[0], second.word[1]};
+}
+
 /// Element e of a pack; e must be known at compile time, or the pack leaves its registers.
 template <class T>
 TENON_DEVICE T element(const Raw<T>& raw, int e) {
@@ -229,11 +237,18 @@ TENON_DEVICE Pack from_floats(DType type, const Floats& floats) {
   return type == DType::BF16 ? from_floats<Bf16>(floats) : from_floats<F16>(floats);
 }
 
-/// For a bf16, fp16 or fp32 tensor whose type is known only at run time.
+// For a bf16, fp16 or fp32 tensor whose type is known only at run time. Converting waits for the load, so the
+// two can be taken apart.
+TENON_DEVICE uint32_t load_bits(DType type, const void* data, int64_t index) {
+  return type == DType::F32 ? static_cast<const uint32_t*>(data)[index]
+                            : static_cast<const std::uint16_t*>(data)[index];
+}
+TENON_DEVICE float from_bits(DType type, uint32_t bits) {
+  return type == DType::F16 ? unpack_pair<F16>(bits).low
+                            : __builtin_bit_cast(float, bits << (type == DType::BF16 ? 16 : 0));
+}
 TENON_DEVICE float load_as(DType type, const void* data, int64_t index) {
-  if (type == DType::F32) return static_cast<const float*>(data)[index];
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
-  return type == DType::BF16 ? to_float(Bf16{bits}) : to_float(F16{bits});
+  return from_bits(type, load_bits(type, data, index));
 }
 
 TENON_DEVICE void store_as(DType type, void* data, int64_t index, float value) {

@@ -1,16 +1,16 @@
-// MLA's small batched GEMMs, on fp8 or MXFP4 weights.
+// MLA's small batched GEMMs, on fp8, MXFP4 or 16-bit weights.
 //
 //   out[b, m, n] = (sum over groups g of s[b, m, g] * ws[b, n, g] * sum_{k in g} Q(x)[b, m, k] * w[b, n, k] +
 //   bias) / out_scale
 //
 // x, the weight and its scales have any strides. The codes of both formats are exact in fp16, so that is what
-// the matrix cores multiply.
+// the matrix cores multiply. 16-bit weights have no Q and no scales.
 //
 // A wave computes 16 rows by 32 columns of one batch. If that leaves the GPU idle, a block instead runs
 // split-K: its waves take the groups of one such tile in turn, and reduce their accumulators in a fixed
-// order. With aligned fp8 operands a wave loads 128 columns at once, so a usual group costs one trip to
-// memory. The rest of a longer group is read once for its amax and again, from cache, to be quantised. The
-// scales are applied in fp32.
+// order. With aligned fp8 or 16-bit operands a wave loads 128 columns at once, so a usual group costs one
+// trip to memory. The rest of a longer group is read once for its amax and again, from cache, to be
+// quantised. The scales are applied in fp32.
 #include "core/kernel.h"
 #include "gpu/common/elements.h"
 #include "ops/gemm/problem.h"
@@ -48,17 +48,23 @@ TENON_DEVICE Pack to_codes(Floats x) {
   }
 }
 
+template <class W>
+using Stored = std::conditional_t<std::is_same_v<W, Fp4>, Fp8, W>;
+
 /// The bytes of eight weights from column k. They are zero from column `end`.
-template <bool kFp4>
-TENON_DEVICE Raw<Fp8> load_weights(const BatchedLinearProblem& problem, int batch, int n, int k, int end,
-                                   bool aligned) {
-  if constexpr (!kFp4) return load_strided<Fp8>(problem.weight, batch, n, k, end - k, aligned);
-  return load_strided<Fp8>(problem.weight, batch, n, k / 2, smaller((end - k) / 2, 4), false);
+template <class W>
+TENON_DEVICE Raw<Stored<W>> load_weights(const BatchedLinearProblem& problem, int batch, int n, int k,
+                                         int end, bool aligned) {
+  if constexpr (std::is_same_v<W, Fp4>) {
+    return load_strided<Fp8>(problem.weight, batch, n, k / 2, smaller((end - k) / 2, 4), false);
+  } else {
+    return load_strided<W>(problem.weight, batch, n, k, end - k, aligned);
+  }
 }
 
-template <bool kFp4>
-TENON_DEVICE Pack widen_weights(const Raw<Fp8>& bytes) {
-  if constexpr (kFp4) {
+template <class W>
+TENON_DEVICE Pack widen_weights(const Raw<Stored<W>>& bytes) {
+  if constexpr (std::is_same_v<W, Fp4>) {
     Floats values;
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) values.v[e] = ops::from_e2m1(static_cast<int>(bytes.word[0] >> (4 * e) & 15));
@@ -68,10 +74,30 @@ TENON_DEVICE Pack widen_weights(const Raw<Fp8>& bytes) {
   }
 }
 
+/// For a 16-bit weight whose rows are neighbours in memory, as W_UK is stored. A lane loads kFrags rows from
+/// `n` in each of eight columns, and transposes them.
+TENON_DEVICE void load_transposed(Pack (&rows)[kFrags], const BatchedLinearProblem& problem, int batch, int n,
+                                  int k, int end) {
+  Words<kFrags / 2> columns[8] = {};
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) {
+    const auto* const source =
+        static_cast<const F16*>(problem.weight.data) + problem.weight.offset(batch, n, k + e);
+    if (k < end && n < problem.n) columns[e] = *reinterpret_cast<const Words<kFrags / 2>*>(source);
+  }
+  TENON_UNROLL
+  for (int t = 0; t < kFrags; ++t) {
+    TENON_UNROLL
+    for (int w = 0; w < 4; ++w)
+      rows[t].word[w] = join_halves(columns[2 * w].word[t / 2], columns[2 * w + 1].word[t / 2], t % 2);
+  }
+}
+
 /// kSteps of 32 columns are loaded at once. More than one takes aligned operands.
-template <class T, bool kFp4, int kSteps>
-__global__ void __launch_bounds__(kThreads)
+template <class T, class W, int kSteps, bool kTransposes = false>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, 3)
     batched_linear_kernel(const BatchedLinearProblem problem, const Alignment aligned, const bool splits) {
+  constexpr bool kFp4 = std::is_same_v<W, Fp4>, kQuantises = !std::is_same_v<W, T>;
   const int64_t wave = splits ? block_index() : block_index() * kWaves + wave_index();
   const int first_n = static_cast<int>(wave % ceil_div(problem.n, kBlockN)) * kBlockN;
   const int64_t strip = wave / ceil_div(problem.n, kBlockN);
@@ -81,13 +107,19 @@ __global__ void __launch_bounds__(kThreads)
   const int first_k = splits ? wave_index() * problem.group : 0;
   const auto row_of = [&](int i) { return first_m + i * kLaneRows + lane_row(); };
   const auto column_of = [&](int t, int j) {
-    return first_n + t * kLaneRows + kLaneColumns * lane_quad() + j;
+    const int place = kLaneColumns * lane_quad() + j;
+    return first_n + (kTransposes ? place * kFrags + t : t * kLaneRows + place);
   };
-  if (kSteps > 1 && lane() < kBlockN && first_n + lane() < problem.n && first_k < problem.k)
-    prefetch(static_cast<const Fp8*>(problem.weight.data) +
-             problem.weight.offset(batch, first_n + lane(), first_k));
+  constexpr int kLine = 128 / sizeof(Stored<W>);
+  TENON_UNROLL
+  for (int line = lane(); kSteps > 1 && line < (kTransposes ? 128 : kBlockN * 128 / kLine); line += kWave) {
+    const int n = first_n + (kTransposes ? 0 : line % kBlockN),
+              k = first_k + (kTransposes ? line : line / kBlockN * kLine);
+    if (n < problem.n && k < problem.k)
+      prefetch(static_cast<const Stored<W>*>(problem.weight.data) + problem.weight.offset(batch, n, k));
+  }
   grid_dependency_wait();
-  const float tensor_scale = kFp4 ? 1 : *static_cast<const float*>(problem.weight_scale.data);
+  const float tensor_scale = kFp4 || !kQuantises ? 1 : *static_cast<const float*>(problem.weight_scale.data);
   const float out_scale = problem.out_scale != nullptr ? *problem.out_scale : 1;
 
   Fragment acc[kFrags] = {};
@@ -103,21 +135,24 @@ __global__ void __launch_bounds__(kThreads)
     TENON_NO_UNROLL
     for (int k = first; k < end; k += 32 * kSteps) {
       Raw<T> x[kSteps][kRowsPerLane];
-      Raw<Fp8> weights[kSteps][kFrags];
+      Raw<Stored<W>> weights[kSteps][kFrags];
       TENON_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i) x[step][i] = load_x(i, k + 32 * step);
+        if constexpr (kTransposes)
+          load_transposed(weights[step], problem, batch, first_n + kFrags * lane_row(),
+                          k + 32 * step + 8 * lane_quad(), end);
         TENON_UNROLL
-        for (int t = 0; t < kFrags; ++t) {
+        for (int t = 0; t < (kTransposes ? 0 : kFrags); ++t) {
           weights[step][t] =
-              load_weights<kFp4>(problem, batch, smaller(first_n + t * kLaneRows + lane_row(), problem.n - 1),
-                                 k + 32 * step + 8 * lane_quad(), end, kSteps > 1 || aligned.weight);
+              load_weights<W>(problem, batch, smaller(first_n + t * kLaneRows + lane_row(), problem.n - 1),
+                              k + 32 * step + 8 * lane_quad(), end, kSteps > 1 || aligned.weight);
         }
       }
       TENON_UNROLL
       for (int i = 0; i < kRowsPerLane; ++i) {
-        if (k > first) continue;
+        if (k > first || !kQuantises) continue;
         float amax = 0;
         TENON_UNROLL
         for (int step = 0; step < kSteps; ++step) amax = amax_of(to_floats<T>(x[step][i]), amax);
@@ -132,9 +167,11 @@ __global__ void __launch_bounds__(kThreads)
         Pack codes[kRowsPerLane];
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i)
-          codes[i] = to_codes<kFp4>(scaled(to_floats<T>(x[step][i]), scales[i].inverse));
+          codes[i] =
+              kQuantises ? to_codes<kFp4>(scaled(to_floats<T>(x[step][i]), scales[i].inverse)) : x[step][i];
         TENON_UNROLL
-        for (int t = 0; t < kFrags; ++t) mma<F16>(partial[t], codes, widen_weights<kFp4>(weights[step][t]));
+        for (int t = 0; t < kFrags; ++t)
+          mma<std::conditional_t<kQuantises, F16, T>>(partial[t], codes, widen_weights<W>(weights[step][t]));
       }
     }
     each_acc(acc, [&](float& sum, int i, int t, int j) {
@@ -143,7 +180,7 @@ __global__ void __launch_bounds__(kThreads)
       const float weight_scale =
           kFp4 ? ops::from_e8m0(static_cast<const std::uint8_t*>(problem.weight_scale.data)[offset])
                : tensor_scale;
-      sum += partial[t].v[i][j] * scales[i].value * weight_scale;
+      sum += kQuantises ? partial[t].v[i][j] * scales[i].value * weight_scale : partial[t].v[i][j];
     });
   }
 
@@ -185,6 +222,12 @@ double cost(const BatchedLinearProblem& problem, const ops::DeviceInfo& device, 
   return divides ? static_cast<double>(tiles(problem)) / (4 * device.sms) : ops::kUnfit;
 }
 
+bool is_transposed(const BatchedLinearProblem& problem) {
+  const ops::Strided3& w = problem.weight;
+  return w.row_stride == 1 && problem.n % 8 == 0 && ops::is_aligned(w.data, 16) && w.batch_stride % 8 == 0 &&
+         w.column_stride % 8 == 0;
+}
+
 void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launch& launch) {
   const auto packs = [&](const ops::Strided3& tensor, int bytes) {
     return problem.k % 8 == 0 && tensor.column_stride == 1 && ops::is_aligned(tensor.data, 8 * bytes) &&
@@ -192,11 +235,15 @@ void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launc
   };
   const int64_t waves = tiles(problem);
   const bool splits = launch.config.splits > 1;
-  const Alignment aligned{packs(problem.x, 2), packs(problem.weight, 1)};
+  const Alignment aligned{packs(problem.x, 2), packs(problem.weight, size_of(problem.weight_dtype))};
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    auto* kernel =
-        aligned.x && aligned.weight ? batched_linear_kernel<T, false, 4> : batched_linear_kernel<T, false, 1>;
-    if (!ops::is_fp8(problem.weight_dtype)) kernel = batched_linear_kernel<T, true, 1>;
+    const bool wide = aligned.x && aligned.weight;
+    auto* kernel = wide ? batched_linear_kernel<T, Fp8, 4> : batched_linear_kernel<T, Fp8, 1>;
+    if (problem.weight_dtype == DType::E2M1X2) kernel = batched_linear_kernel<T, Fp4, 1>;
+    if (problem.weight_dtype == problem.dtype)
+      kernel = wide ? batched_linear_kernel<T, T, 4> : batched_linear_kernel<T, T, 1>;
+    if (problem.weight_dtype == problem.dtype && aligned.x && is_transposed(problem))
+      kernel = batched_linear_kernel<T, T, 4, true>;
     launch_kernel(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, launch, problem, aligned,
                   splits);
   });

@@ -39,6 +39,23 @@ class alignas(8) Column {
   float scale_, bias_;
 };
 
+/// A Column whose loads stay in flight through a mainloop.
+template <class T>
+class LateColumn {
+ public:
+  TENON_DEVICE LateColumn(const ops::LinearProblem& problem, int n)
+      : scale_(sizeof(T) == 1 && !problem.block_scales ? problem.weight_scale.at(n) : 1.0F),
+        bias_(problem.bias != nullptr ? load_bits(problem.bias_dtype, problem.bias, n) : 0) {}
+
+  TENON_DEVICE Column<T> arrived(const ops::LinearProblem& problem) const {
+    return {scale_, from_bits(problem.bias_dtype, bias_)};
+  }
+
+ private:
+  float scale_;
+  uint32_t bias_;
+};
+
 /// For a packed weight.
 template <class T>
 TENON_DEVICE Column<T> packed_column(const ops::LinearProblem& problem, int n) {

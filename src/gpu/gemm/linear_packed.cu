@@ -3,12 +3,12 @@
 //   out[m, n] = row_scale[n] * sum_k x[m, k] * widened[n, k] + bias[n]
 //
 // A block owns one or two strips of the weight, and kBlockM rows of x. Its waves run split-K, taking the
-// steps of packed_stream.h in turn, and the epilogue reduces their accumulators through smem in a fixed
+// steps of stream.h in turn, and the epilogue reduces their accumulators through smem in a fixed
 // order. Before the grid dependency wait, the first blocks prefetch the start of their strips to L2. Blocks
 // that share weights are neighbours.
 #include "gpu/gemm/epilogue.h"
-#include "gpu/gemm/packed_stream.h"
 #include "gpu/gemm/realign.h"
+#include "gpu/gemm/stream_packed.h"
 #include "ops/gemm/plan.h"
 
 namespace tenon::gpu {
@@ -36,30 +36,28 @@ template <WeightFormat kFormat, class T, int kStrips, int kTokenFrags>
 __global__ void TENON_LAUNCH_BOUNDS(kMostWaves<kStrips>* kWave,
                                     kStrips == 1 ? 2 : (kWave == 32 ? 4 : 3) - kTokenFrags)
     packed_linear_stream_kernel(const LinearProblem problem, const Schedule schedule) {
-  using Work = PackedStream<kFormat, T, kStrips, kTokenFrags>;
+  using Weights = PackedWeights<kFormat, T, kStrips>;
   constexpr int kBlockM = kTokenFrags * kLaneRows, kBlockN = kStrips * ops::kStripRows;
   __shared__ float partials[kMostWaves<kStrips>][kBlockM][kBlockN + 4];
   const int n_block = schedule.m_blocks.divide(block_number());
   const int first_m = (block_number() - n_block * schedule.m_blocks.value) * kBlockM;
   const int wave = uniform(wave_index());
-  int first_rows[kStrips];
-  TENON_UNROLL
-  for (int s = 0; s < kStrips; ++s)
-    first_rows[s] = smaller(n_block * kStrips + s, problem.packed.strips() - 1) * ops::kStripRows;
-  const T* tokens[kTokenFrags];
-  TENON_UNROLL
-  for (int t = 0; t < kTokenFrags; ++t)
-    tokens[t] = problem.x.row<T>(smaller(first_m + t * kLaneRows + lane_row(), problem.m - 1));
+  const auto first_row = [&](int s) {
+    return smaller(n_block * kStrips + s, problem.packed.strips() - 1) * ops::kStripRows;
+  };
   if (block_number() < schedule.early_blocks && first_m == 0 && wave < kStrips && lane() == 0)
-    prefetch_strip(problem.packed, 0, wave == 0 ? first_rows[0] : first_rows[kStrips - 1],
-                   schedule.early_chunks);
-  Work work(problem.packed, 0, first_rows, tokens, wave, schedule.waves);
+    prefetch_strip(problem.packed, 0, first_row(wave), schedule.early_chunks);
+  const SplitOfK split{wave, schedule.waves};
+  const Weights weights(problem.packed, 0, first_row, split);
+  const StreamTokens<T, kTokenFrags, Weights> tokens(
+      [&](int t) { return problem.x.row<T>(smaller(first_m + t * kLaneRows + lane_row(), problem.m - 1)); },
+      problem.k, split);
   grid_dependency_wait();
 
   const int row = thread_index() % kBlockN;
   const Column<T> column = packed_column<T>(problem, n_block * kBlockN + row);
-  typename Work::Acc acc = {};
-  work.multiply(acc, problem.k);
+  Fragment acc[kStrips][kTokenFrags] = {};
+  stream_mainloop(acc, weights, tokens, problem.k, split);
 
   TENON_UNROLL
   for (int s = 0; s < kStrips; ++s) {
@@ -122,7 +120,7 @@ constexpr Config kConfigs[] = {tile(1, 1, 4), tile(1, 1, 8), tile(1, 1, most_wav
 const ops::Entry<ops::PackedLinearProblem> kEntry({.name = "gpu.packed_linear_stream",
                                                    .configs = kConfigs,
                                                    .cost = with_realigning<cost>,
-                                                   .workspace = realign_workspace,
+                                                   .scratch = realign_scratch,
                                                    .launch = realigned<launch_tiles>});
 
 }  // namespace

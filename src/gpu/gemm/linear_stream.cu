@@ -2,20 +2,20 @@
 //
 //   out[m, n] = sum_k x[m, k] * weight[n, k] + bias[n]      for at most kBlockM rows of x
 //
-// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem.
+// Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem. The weight is plain or shuffled.
+// The kernel also takes the step after or before the product: a gated activation of the result, for which a
+// block has gate rows and their up rows; or the quantisation of x, which each block does into smem.
 //
-// The weight is plain or shuffled. Either way a lane's 16-byte load is already its share of a matrix operand,
-// so weights go from memory to the matrix cores without passing through shared memory. Rows that are not
-// aligned are cut from aligned loads (gpu/common/unaligned.h).
-//
-// A block owns kBlockN rows of the weight. Its waves run split-K, taking K blocks in turn, each with 4 KB of
-// weights in flight, and the epilogue reduces their accumulators through smem in a fixed order. Before the
-// grid dependency wait, a block prefetches its first weights to L2, so that memory does not idle between
-// layers.
-#include "gpu/common/unaligned.h"
+// A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the
+// epilogue reduces their accumulators through smem in a fixed order. Until the grid dependency wait ends, a
+// block prefetches its weights to L2, so that memory does not idle while a kernel that is bound by latency
+// runs.
+#include "gpu/activation/activate.h"
 #include "gpu/gemm/epilogue.h"
-#include "gpu/gemm/operands.h"
 #include "gpu/gemm/realign.h"
+#include "gpu/gemm/stream.h"
+#include "gpu/knob.h"
+#include "gpu/quant/groups.h"
 #include "ops/gemm/plan.h"
 
 namespace tenon::gpu {
@@ -25,182 +25,113 @@ using ops::LinearProblem;
 
 constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
+using QuantizedX = QuantizedRows<256>;
 
 struct Schedule {
   int early_blocks;              ///< Those that may start before the previous kernel has ended
+  int early_lines;               ///< The most that each prefetches,
+  int pause;                     ///< and the nanoseconds between a wave's worth and the next
   bool x_framed, weight_framed;  ///< See `is_framed`.
+  bool gated = false;
+  SigmoidGate activation{};
+  ops::Divisor groups{};  ///< Of a row that is quantised
 };
 
-template <class T, int kRowFrags, int kBlockM, bool kAligned>
+/// In is x's type.
+template <class T, class In, int kRowFrags, int kBlockM, bool kAligned>
 class Stream {
  public:
   static constexpr int kBlockN = 16 * kRowFrags;
 
-  TENON_DEVICE Stream(const LinearProblem& problem, Schedule schedule)
+  TENON_DEVICE Stream(const LinearProblem& problem, const Schedule& schedule)
       : problem_(problem),
         schedule_(schedule),
-        first_row_(static_cast<int>(block_index()) * kBlockN),
-        k_(uniform(wave_index()) * kBlockK) {
-    const int k = k_ + own_k();
-    TENON_UNROLL
-    for (int i = 0; i < kRowLoads; ++i) weights_[i] = weight_at(i * kLaneRows + lane_row(), k);
-    TENON_UNROLL
-    for (int t = 0; t < kTokenFrags; ++t)
-      tokens_[t] = problem.x.row<T>(smaller(t * kLaneRows + lane_row(), problem.m - 1)) + k;
-  }
+        gated_(sizeof(T) == 2 && kAligned && schedule.gated),
+        first_column_(block_number() * (gated_ ? kBlockN / 2 : kBlockN)) {}
 
-  /// A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
-  TENON_DEVICE void prefetch_weights() const {
-    const int row = thread_index() % kBlockN;
-    const int k = thread_index() / kBlockN * 8 * kChunk<T>;
-    if (k < problem_.k)
-      prefetch(problem_.shuffled ? weight_at(row & ~7, k + row % 8 * kChunk<T>) : weight_at(row, k));
-  }
-
-  TENON_DEVICE void run() {
-    Fragment acc[kRowFrags][kTokenFrags] = {};
-    KBlock k_block;
-    if (kAligned) load(k_block);
-    const Column<T> column(problem_, first_row_ + thread_index() % kBlockN);
-    const float token_scale = row_scale<T>(problem_, thread_index());
-    while (k_ < problem_.k) {
-      if (!kAligned) load(k_block);  // This waits for its loads, to cut them.
-      multiply(acc, k_block);
-      advance();
-      if (kAligned && k_ < problem_.k) load(k_block);
+  /// The first lines go at once. One wave sends the rest at about memory's rate, while the others wait.
+  TENON_DEVICE void prefetch_and_wait() const {
+    __shared__ int waited;
+    const bool early = block_number() < schedule_.early_blocks;
+    const bool paces = early && schedule_.early_lines > kThreads;
+    if (early) prefetch_line(thread_index());
+    if (paces) {
+      if (thread_index() == 0) waited = 0;
+      __syncthreads();
+      TENON_NO_UNROLL
+      for (int line = kThreads; line < schedule_.early_lines && wave_index() == 0; line += kWave) {
+        pause(schedule_.pause);
+        if (uniform(lane() == 0 ? atomicAdd(&waited, 0) : 0) != 0) break;
+        prefetch_line(line + lane());
+      }
     }
-    split_k_epilogue(acc, column, token_scale);
+    grid_dependency_wait();
+    if (paces && thread_index() == kWave) atomicAdd(&waited, 1);
+  }
+
+  TENON_DEVICE void run() const {
+    const SplitOfK split{uniform(wave_index()), kWaves};
+    const Weights weights(
+        [&](int r) { return weight_at(r, 0); },
+        {problem_.k, problem_.weight_chunk_stride(), schedule_.weight_framed}, problem_.block_scales,
+        [&](int /*r*/) { return problem_.weight_scale.address(first_column_ / ops::kScaleBlock); },
+        problem_.weight_scale.block_stride, split);
+    const LateColumn<T> column(problem_, weight_row(thread_index() % kBlockN));
+    const float token_scale = row_scale<T>(problem_, thread_index());
+    Fragment acc[kRowFrags][kTokenFrags] = {};
+    stream_mainloop(acc, weights, tokens(split), problem_.k, split);
+    split_k_epilogue(acc, column.arrived(problem_), token_scale);
   }
 
  private:
   static constexpr int kTokenFrags = kBlockM / kLaneRows;
-  static constexpr int kRowLoads = kRowFrags * kRowsPerLane;
-  static constexpr int kSteps = 4 / kRowFrags;  ///< Along K, in a K block
-  static constexpr int kBlockK = kStep<T> * kSteps;
-  static constexpr int kScaleBlocks = (kSteps + 1) / 2;  ///< Of fp8 scales in a K block
-  static constexpr int kScaleLoads = ceil_div(kBlockM, kWave);
   static constexpr int kSlab = smaller(kBlockM, 16);  ///< Tokens reduced at a time
+  using Weights = PlainWeights<T, kRowFrags, kAligned, 32>;
+  using Tokens = StreamTokens<T, kTokenFrags, Weights>;
 
-  struct KBlock {
-    Pack weights[kSteps][kRowFrags][kRowsPerLane];
-    Pack tokens[kSteps][kTokenFrags];
-    float weight_scales[kScaleBlocks];
-    float token_scales[kScaleBlocks][kScaleLoads];  ///< Lane l has those of tokens l, l + kWave and so on.
-  };
-
-  /// Where a lane starts in a K block. In unaligned rows its chunks are neighbours, so that three loads give
-  /// two.
-  static TENON_DEVICE int own_k() { return (kAligned ? 1 : kSteps) * kChunk<T> * lane_quad(); }
-
-  TENON_DEVICE const T* weight_at(int row, int k) const {
-    return static_cast<const T*>(problem_.weight.data) +
-           problem_.weight_row(smaller(first_row_ + row, problem_.n - 1)) +
+  /// Of the block's row r. One past the last repeats that.
+  TENON_DEVICE int weight_row(int r) const {
+    if (!gated_) return smaller(first_column_ + r, problem_.n - 1);
+    const int gates = problem_.n / 2;
+    return r / (kBlockN / 2) * gates + smaller(first_column_ + r % (kBlockN / 2), gates - 1);
+  }
+  TENON_DEVICE const T* weight_at(int r, int k) const {
+    return static_cast<const T*>(problem_.weight.data) + problem_.weight_row(weight_row(r)) +
            int64_t{k / kChunk<T>} * problem_.weight_chunk_stride();
   }
 
-  TENON_DEVICE void advance() {
-    k_ += kWaves * kBlockK;
-    TENON_UNROLL
-    for (int i = 0; i < kRowLoads; ++i) weights_[i] += kWaves * kSteps * 4 * problem_.weight_chunk_stride();
-    TENON_UNROLL
-    for (int t = 0; t < kTokenFrags; ++t) tokens_[t] += kWaves * kBlockK;
+  /// A 128-byte line is eight chunks of one row, or if shuffled, one chunk of eight rows.
+  TENON_DEVICE void prefetch_line(int line) const {
+    const int r = line % kBlockN;
+    const int k = line / kBlockN * 8 * kChunk<T>;
+    if (k < problem_.k)
+      prefetch(problem_.shuffled ? weight_at(r & ~7, k + r % 8 * kChunk<T>) : weight_at(r, k));
   }
 
-  /// What lies past the end of K is zeros, and is not read.
-  TENON_DEVICE void load(KBlock& k_block) const {
-    if constexpr (kAligned) {
-      k_ + kBlockK <= problem_.k ? load_chunks(k_block, kBlockK)
-                                 : load_chunks(k_block, problem_.k - k_ - own_k());
-      load_scales(k_block);
+  /// A token past the last repeats that.
+  TENON_DEVICE Tokens tokens(SplitOfK split) const {
+    const auto token = [&](int index) { return smaller(index, problem_.m - 1); };
+    const auto own = [&](int t) { return token(t * kLaneRows + lane_row()); };
+    if constexpr (std::is_same_v<T, In>) {
+      return {[&](int t) { return problem_.x.row<T>(own(t)); },
+              problem_.k,
+              schedule_.x_framed,
+              problem_.x_scale,
+              problem_.block_scales,
+              token,
+              split};
     } else {
-      load_scales(k_block);
-      load_windows(k_block);
-    }
-  }
-
-  /// `left` is the elements from the lane's first. In a whole K block it is a constant, and no bound is
-  /// tested.
-  TENON_DEVICE void load_chunks(KBlock& k_block, int left) const {
-    TENON_UNROLL
-    for (int i = 0; i < kSteps * kRowLoads; ++i) {
-      const int step = i % kSteps;
-      k_block.weights[step][i / kSteps / kRowsPerLane][i / kSteps % kRowsPerLane] = load_chunk<true>(
-          weights_[i / kSteps] + step * 4 * problem_.weight_chunk_stride(), left - step * kStep<T>, true);
-    }
-    TENON_UNROLL
-    for (int i = 0; i < kSteps * kTokenFrags; ++i) {
-      const int step = i % kSteps;
-      k_block.tokens[step][i / kSteps] =
-          load_chunk<false>(tokens_[i / kSteps] + step * kStep<T>, left - step * kStep<T>, true);
-    }
-  }
-
-  TENON_DEVICE void load_windows(KBlock& k_block) const {
-    static_assert(kSteps == 2);
-    constexpr int kBytes = sizeof(T);
-    const int bytes = (problem_.k - k_ - own_k()) * kBytes;
-    const bool not_last = k_ + kBlockK + kChunk<T> <= problem_.k;
-    Window<2> windows[kRowLoads + kTokenFrags];
-    const auto open = [&](Window<2>* own, const auto& rows, int apart, bool framed, bool once) {
-      const auto each_row = [&](auto read) {
-        TENON_UNROLL
-        for (int i = 0; i < static_cast<int>(sizeof(rows) / sizeof(T*)); ++i) read(own[i], rows[i]);
-      };
-      if (not_last && apart == 16 && (framed || k_ > 0)) {
-        each_row([&](Window<2>& window, const T* row) { window.load_whole(row, once); });
-      } else if (framed) {
-        each_row([&](Window<2>& window, const T* row) { window.load(row, bytes, apart); });
-      } else {
-        each_row([&](Window<2>& window, const T* row) { window.gather(row, bytes, apart); });
-      }
-    };
-    open(windows, weights_, problem_.weight_chunk_stride() * kBytes, schedule_.weight_framed, true);
-    open(windows + kRowLoads, tokens_, 16, schedule_.x_framed, false);
-    TENON_UNROLL
-    for (Window<2>& window : windows) window.cut();
-    if (k_ + kBlockK > problem_.k) {
-      TENON_UNROLL
-      for (Window<2>& window : windows) window.trim(bytes);
-    }
-    TENON_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      TENON_UNROLL
-      for (int i = 0; i < kRowLoads; ++i)
-        k_block.weights[step][i / kRowsPerLane][i % kRowsPerLane] = windows[i].chunk(step);
-      TENON_UNROLL
-      for (int t = 0; t < kTokenFrags; ++t) k_block.tokens[step][t] = windows[kRowLoads + t].chunk(step);
-    }
-  }
-
-  TENON_DEVICE void load_scales(KBlock& k_block) const {
-    TENON_UNROLL
-    for (int b = 0; b < (kPromotes<T> ? kScaleBlocks : 0); ++b) {
-      const int k = k_ + b * ops::kScaleBlock;
-      k_block.weight_scales[b] = weight_block_scale(problem_, first_row_, k);
-      TENON_UNROLL
-      for (int i = 0; i < kScaleLoads; ++i)
-        k_block.token_scales[b][i] = x_block_scale(problem_, i * kWave + lane(), k);
-    }
-  }
-
-  TENON_DEVICE void multiply(Fragment (&acc)[kRowFrags][kTokenFrags], const KBlock& k_block) const {
-    TENON_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      TENON_UNROLL
-      for (int t = 0; t < kTokenFrags; ++t) {
-        float scales[kLaneColumns] = {};
-        TENON_UNROLL
-        for (int j = 0; j < (kPromotes<T> ? kLaneColumns : 0); ++j) {
-          scales[j] =
-              shuffle(k_block.weight_scales[step / 2] * k_block.token_scales[step / 2][t * kLaneRows / kWave],
-                      t * kLaneRows % kWave + kLaneColumns * lane_quad() + j);
-        }
-        TENON_UNROLL
-        for (int r = 0; r < kRowFrags; ++r) {
-          mma_step<T>(acc[r][t], k_block.weights[step][r], k_block.tokens[step][t],
-                      [&](int /*i*/, int j) { return scales[j]; });
-        }
-      }
+      __shared__ QuantizedX x;
+      const int groups = schedule_.groups.value;
+      x.template fill<In>(problem_.dtype, problem_.m, problem_.k, schedule_.groups, kThreads,
+                          [&](int m) { return problem_.x.row<In>(m); });
+      return {[&](int t) { return x.row(own(t), groups); },
+              problem_.k,
+              false,
+              x.scales(groups),
+              true,
+              token,
+              split};
     }
   }
 
@@ -218,36 +149,64 @@ class Stream {
         const int t = c / kLaneColumns;
         const int j = c % kLaneColumns;
         TENON_UNROLL
-        for (int i = 0; i < kRowLoads; ++i) {
+        for (int i = 0; i < kRowFrags * kRowsPerLane; ++i) {
           partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
               acc[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
         }
       }
       __syncthreads();
-      const int row = thread_index() % kBlockN;
-      for (int m = thread_index() / kBlockN; m < smaller(kSlab, problem_.m - slab); m += kThreads / kBlockN) {
+      const int r = thread_index() % kBlockN;
+      const int end = smaller(kSlab, problem_.m - slab);
+      TENON_NO_UNROLL
+      for (int first = wave_index() * (kWave / kBlockN); first < end; first += kThreads / kBlockN) {
+        const int m = first + lane() / kBlockN;
         float sum = 0;
         TENON_UNROLL
-        for (int wave = 0; wave < kWaves; ++wave) sum = add_acc<T>(sum, partials[wave][m][row]);
-        write_output(problem_, slab + m, first_row_ + row, column.result(sum, token_scales[slab + m]));
+        for (int wave = 0; wave < kWaves; ++wave) sum = add_acc<T>(sum, partials[wave][m][r]);
+        write(slab + m, r, column.result(sum, token_scales[slab + m]));
       }
     }
   }
 
+  /// For a whole wave, whose lanes hold the block's rows in order.
+  TENON_DEVICE void write(int m, int r, float result) const {
+    if constexpr (sizeof(T) == 2) {
+      if (gated_) {
+        const float gate = to_float(from_float<T>(result));
+        const float up = shuffle(gate, lane() ^ kBlockN / 2);
+        if (r >= kBlockN / 2 || m >= problem_.m || first_column_ + r >= problem_.n / 2) return;
+        problem_.out.row<T>(m)[first_column_ + r] = from_float<T>(schedule_.activation(gate, up));
+        return;
+      }
+    }
+    write_output(problem_, m, first_column_ + r, result);
+  }
+
   const LinearProblem& problem_;
-  const Schedule schedule_;
-  const int first_row_;
-  int k_;  ///< Where the wave's K block starts
-  const T* weights_[kRowLoads];
-  const T* tokens_[kTokenFrags];
+  const Schedule& schedule_;
+  const bool gated_;
+  const int first_column_;
 };
 
+/// Those that an SM's registers hold
+template <class T, int kBlockM>
+constexpr int kBlocksPerSm = kBlockM == 8 && !kPromotes<T> ? 3
+                             : kBlockM <= 16 * sizeof(T)   ? 2
+                                                           : 1;
+
 template <class T, int kRowFrags, int kBlockM, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlockM <= 16 * sizeof(T) ? 2 : 1)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerSm<T, kBlockM>))
     linear_stream_kernel(const LinearProblem problem, const Schedule schedule) {
-  Stream<T, kRowFrags, kBlockM, kAligned> stream(problem, schedule);
-  if (block_index() < schedule.early_blocks) stream.prefetch_weights();
-  grid_dependency_wait();
+  const Stream<T, T, kRowFrags, kBlockM, kAligned> stream(problem, schedule);
+  stream.prefetch_and_wait();
+  stream.run();
+}
+
+template <class In, int kRowFrags>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kWave == 32 ? 2 : 1)
+    quantizing_linear_kernel(const LinearProblem problem, const Schedule schedule) {
+  const Stream<Fp8, In, kRowFrags, kLaneRows, true> stream(problem, schedule);
+  stream.prefetch_and_wait();
   stream.run();
 }
 
@@ -260,21 +219,41 @@ constexpr Config kConfigs[] = {tile(kLaneRows, 1), tile(kLaneRows, 2), tile(16, 
 /// One tile also has a kernel for rows that are not aligned.
 bool reads_any_rows(const Config& config) { return config.block_m == 16 && config.block_n == 32; }
 
-void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
+Grid grid_of(const LinearProblem& problem, const Config& config) {
+  return {ceil_div(problem.n, config.block_n), kThreads};
+}
+
+Schedule schedule_of(const LinearProblem& problem, const ops::Launch& launch) {
+  const ops::DeviceInfo& device = *launch.device;
+  const int bytes = 16 / problem.chunk;
+  const int early = KNOB("EB", 2) * device.sms;
+  const int64_t blocks = smaller<int64_t>(grid_of(problem, launch.config).blocks, early);
+  const int64_t lines = smaller(int64_t{launch.config.block_n} * ops::num_k_blocks(problem),
+                                (int64_t{KNOB("EMB", 32)} << 20) / 128 / blocks);
+  const double pause =
+      10.0 * KNOB("PAUSE", 100) * ops::memory_time(128.0 * kWave * static_cast<double>(blocks), device);
+  return {early, device.hopper ? static_cast<int>(lines) : 0, static_cast<int>(pause),
+          is_framed(problem.x, problem.m, problem.k, bytes),
+          is_framed(problem.weight, problem.n, problem.k, bytes, problem.shuffled)};
+}
+
+void launch_scheduled(const LinearProblem& problem, const Schedule& schedule, const ops::Launch& launch) {
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    const Schedule schedule{2 * launch.device->sms, is_framed(problem.x, problem.m, problem.k, sizeof(T)),
-                            is_framed(problem.weight, problem.n, problem.k, sizeof(T), problem.shuffled)};
-    const auto run = [&](auto* kernel, int block_n) {
-      launch_kernel(kernel, {ceil_div(problem.n, block_n), kThreads}, launch, problem, schedule);
+    const auto run = [&](auto* kernel) {
+      launch_kernel(kernel, grid_of(problem, launch.config), launch, problem, schedule);
     };
-    if (!problem.aligned()) return run(linear_stream_kernel<T, 2, 16, false>, 32);
+    if (!problem.aligned()) return run(linear_stream_kernel<T, 2, 16, false>);
     with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kBlockM> {
       if constexpr (kBlockM >= kLaneRows) {
-        if (launch.config.block_n == 32) return run(linear_stream_kernel<T, 2, kBlockM, true>, 32);
-        if constexpr (kBlockM <= 16) run(linear_stream_kernel<T, 1, kBlockM, true>, 16);
+        if (launch.config.block_n == 32) return run(linear_stream_kernel<T, 2, kBlockM, true>);
+        if constexpr (kBlockM <= 16) run(linear_stream_kernel<T, 1, kBlockM, true>);
       }
     });
   });
+}
+
+void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
+  launch_scheduled(problem, schedule_of(problem, launch), launch);
 }
 
 /// Narrow tiles spread most evenly. Wide ones share each load of x, and let the blocks that start early
@@ -313,8 +292,8 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   return (reads_any_rows(config) ? tiles_cost : with_realigning<tiles_cost>)(problem, device, config);
 }
 
-std::size_t workspace(const LinearProblem& problem, const ops::Launch& launch) {
-  return reads_any_rows(launch.config) ? 0 : realign_workspace(problem, launch);
+ops::Scratch scratch(const LinearProblem& problem, const ops::Launch& launch) {
+  return reads_any_rows(launch.config) ? ops::Scratch{} : realign_scratch(problem, launch);
 }
 
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
@@ -325,8 +304,59 @@ const ops::Entry<LinearProblem> kEntry({.name = "gpu.linear_stream",
                                         .configs = kConfigs,
                                         .needs = needs,
                                         .cost = cost,
-                                        .workspace = workspace,
+                                        .scratch = scratch,
                                         .launch = launch_linear});
+
+ops::Need gated_needs(const ops::GatedLinearProblem& problem, const ops::DeviceInfo& device) {
+  if (!SigmoidGate::computes(problem.activation)) return SigmoidGate::kNeed;
+  return problem.aligned() ? needs(problem, device) : "aligned rows";
+}
+
+void launch_gated(const ops::GatedLinearProblem& problem, const ops::Launch& launch) {
+  Schedule schedule = schedule_of(problem, launch);
+  schedule.gated = true;
+  schedule.activation = SigmoidGate(problem.activation);
+  launch_scheduled(problem, schedule, launch);
+}
+
+const ops::Entry<ops::GatedLinearProblem> kGatedEntry(
+    {.name = "gpu.gated_linear_stream",
+     .configs = kConfigs,
+     .needs = gated_needs,
+     .cost = [](const ops::GatedLinearProblem& problem, const ops::DeviceInfo& device,
+                const Config& config) { return tiles_cost(problem, device, config); },
+     .launch = launch_gated});
+
+ops::Need quantizing_needs(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& /*device*/) {
+  if (problem.k == 0 || !problem.weight_aligned() || !problem.x.aligned(2)) return "aligned rows";
+  return ops::unless(problem.m <= kLaneRows && QuantizedX::holds(problem.m, problem.k),
+                     "few rows in x, of at most 32,768 elements in all");
+}
+
+/// Every block quantises all of x.
+double quantizing_cost(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& device,
+                       const Config& config) {
+  const int blocks = ceil_div(ceil_div(problem.n, config.block_n), device.sms);  // Of an SM
+  return tiles_cost(problem, device, config) + 0.2 +
+         KNOB("QC", 40) * 1e-4 * blocks * problem.m * ops::num_k_blocks(problem);
+}
+
+void launch_quantizing(const ops::QuantizingLinearProblem& problem, const ops::Launch& launch) {
+  Schedule schedule = schedule_of(problem, launch);
+  schedule.groups = ops::Divisor(ceil_div(problem.k, ops::kScaleBlock));
+  with_16_bit_type(problem.x_dtype, [&]<class In>(In /*tag*/) {
+    launch_kernel(
+        launch.config.block_n == 32 ? quantizing_linear_kernel<In, 2> : quantizing_linear_kernel<In, 1>,
+        grid_of(problem, launch.config), launch, problem, schedule);
+  });
+}
+
+constexpr Config kQuantizingConfigs[] = {tile(kLaneRows, 1), tile(kLaneRows, 2)};
+const ops::Entry<ops::QuantizingLinearProblem> kQuantizingEntry({.name = "gpu.quantizing_linear_stream",
+                                                                 .configs = kQuantizingConfigs,
+                                                                 .needs = quantizing_needs,
+                                                                 .cost = quantizing_cost,
+                                                                 .launch = launch_quantizing});
 
 }  // namespace
 }  // namespace tenon::gpu

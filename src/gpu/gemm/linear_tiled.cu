@@ -133,7 +133,7 @@ constexpr Config kConfigs[] = {LargeTile::kConfig, MediumTile::kConfig, SmallTil
 const ops::Entry<LinearProblem> kEntry({.name = "gpu.linear_tiled",
                                         .configs = kConfigs,
                                         .cost = with_realigning<cost>,
-                                        .workspace = realign_workspace,
+                                        .scratch = realign_scratch,
                                         .launch = realigned<launch_linear>});
 
 double packed_cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
@@ -145,7 +145,7 @@ constexpr Config kPackedConfigs[] = {TallTile::kConfig, MediumTile::kConfig};
 const ops::Entry<ops::PackedLinearProblem> kPackedEntry({.name = "gpu.packed_linear_tiled",
                                                          .configs = kPackedConfigs,
                                                          .cost = with_realigning<packed_cost>,
-                                                         .workspace = realign_workspace,
+                                                         .scratch = realign_scratch,
                                                          .launch = realigned<launch_linear>});
 
 }  // namespace

@@ -32,17 +32,6 @@ void with_operand_type(DType type, Body body) {
   ops::is_fp8(type) ? body(Fp8{}) : with_16_bit_type(type, body);
 }
 
-// The block scales for column k, of a row that may be past the last. They are 1 if there are none.
-TENON_DEVICE float x_block_scale(const ops::LinearProblem& problem, int m, int k) {
-  return problem.block_scales && m < problem.m && k < problem.k ? problem.x_scale.at(m, k / ops::kScaleBlock)
-                                                                : 1.0F;
-}
-TENON_DEVICE float weight_block_scale(const ops::LinearProblem& problem, int n, int k) {
-  return problem.block_scales && k < problem.k
-             ? problem.weight_scale.at(n / ops::kScaleBlock, k / ops::kScaleBlock)
-             : 1.0F;
-}
-
 /// Adds partial.v[i][j] * scale(i, j) to each accumulator.
 template <class Scale>
 TENON_DEVICE void promote(Fragment& acc, const Fragment& partial, Scale scale) {

@@ -23,8 +23,8 @@ double realigned_cost(LinearCost* cost, const ops::LinearProblem& problem, const
 
 // The same as functions of an entry.
 template <class Problem>
-std::size_t realign_workspace(const Problem& problem, const ops::Launch& /*launch*/) {
-  return realigned_bytes(problem);
+ops::Scratch realign_scratch(const Problem& problem, const ops::Launch& /*launch*/) {
+  return {realigned_bytes(problem)};
 }
 template <LinearLauncher* kLauncher, class Problem = ops::LinearProblem>
 void realigned(const Problem& problem, const ops::Launch& launch) {

@@ -260,8 +260,7 @@ const ops::Entry<MlaProblem> kEntry({.name = "gpu.mla_stream",
                                      .configs = kConfigs,
                                      .derive = Params::derive,
                                      .cost = cost,
-                                     .workspace = workspace_of<Params>,
-                                     .counters = counters_of<Params>,
+                                     .scratch = scratch_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

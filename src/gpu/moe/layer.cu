@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kSumThreads)
       } else {
         rows[i] = stream(row, top_k - first - i, true);
       }
-      weights[i] = problem.weight_first ? 1 : problem.choices.weights.row<float>(token)[j];
+      weights[i] = problem.weight_first ? 1 : problem.choices.weight(token, j);
       kept[i] = layer.kept[token * top_k + j];
     }
     TENON_UNROLL
@@ -278,8 +278,8 @@ Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_co
   if (wants_h) raised_scales = count;
 }
 
-std::size_t layer_workspace(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
-  return slices(lay_out, problem, config).bytes();
+ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
+  return {slices(lay_out, problem, config).bytes()};
 }
 
 void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, const MoeProblem& problem,

@@ -44,10 +44,10 @@ struct GroupedGemm {
   TENON_DEVICE float row_factor(const MoeProblem& problem, int entry) const {
     const float scale = scales_rows ? in_scale.at(in_row(problem, entry)) : 1;
     if (!first || !problem.weight_first) return scale;
-    return scale * problem.choices.weights.row<float>(token(entry))[entry >> ops::kTokenBits];
+    return scale * problem.choices.weight(token(entry), entry >> ops::kTokenBits);
   }
   TENON_DEVICE float column_factor(const MoeProblem& problem, int expert, int row) const {
-    return problem.has_late_scales() ? *w.scale(expert, row) : w.packed.row_scale(expert, row);
+    return problem.has_late_scales() ? w.scales_of(expert).at(row) : w.packed.row_scale(expert, row);
   }
   TENON_DEVICE float bias(int expert, int row) const {
     return w.bias.data != nullptr ? load_as(w.bias_dtype, w.bias.data, w.bias.offset(expert) + row) : 0;
@@ -115,14 +115,14 @@ struct Layer {
 using LayOut = Layer(const MoeProblem&, const Config&, void* workspace);
 using GemmLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm&, const ops::Launch&);
 
-std::size_t layer_workspace(LayOut* lay_out, const MoeProblem& problem, const Config& config);
+ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Config& config);
 void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, const MoeProblem& problem,
                   const ops::Launch& launch);
 
 // The same as functions of an entry.
 template <LayOut* kLayOut, class Problem = MoeProblem>
-std::size_t moe_workspace(const Problem& problem, const ops::Launch& launch) {
-  return layer_workspace(kLayOut, problem, launch.config);
+ops::Scratch moe_scratch(const Problem& problem, const ops::Launch& launch) {
+  return layer_scratch(kLayOut, problem, launch.config);
 }
 template <LayOut* kLayOut, GemmLauncher* kLaunchGemm, class Problem = MoeProblem>
 void launch_moe(const Problem& problem, const ops::Launch& launch) {

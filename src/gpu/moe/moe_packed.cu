@@ -2,9 +2,7 @@
 //
 //   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of layer.h
 //
-// stream_block.h has the schedule and the epilogue, and gpu/gemm/packed_stream.h the mainloop. A wave's 32
-// rows are two of the weight's strips.
-#include "gpu/gemm/packed_stream.h"
+// stream_block.h has the schedule and the epilogue. A wave's 32 rows are two of the weight's strips.
 #include "gpu/moe/stream_block.h"
 #include "ops/moe/plan.h"
 
@@ -21,30 +19,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves<kTokenFrags>* kWave,
                                     kWave == 32 ? 2 + kTokenFrags : 1 + kTokenFrags)
     packed_moe_stream_kernel(const MoeProblem problem, const Layer layer, const GroupedGemm gemm,
                              const StreamSchedule schedule) {
-  const ops::PackedMatrices& w = gemm.w.packed;
-  const StreamBlock<T, kTokenFrags * kLaneRows, kMostWaves<kTokenFrags>> block(problem, layer, gemm,
-                                                                               schedule);
-  const int last_row = (w.strips() - 1) * ops::kStripRows;
-  const int first_rows[] = {
-      smaller(block.wave_column(), last_row),
-      smaller(block.wave_column() + (gemm.gated ? gemm.columns : ops::kStripRows), last_row)};
-  if (const int expert = block.early_expert(); expert >= 0 && block.split() == 0 && lane() == 0) {
-    TENON_UNROLL
-    for (const int row : first_rows)
-      prefetch_strip(w, expert, row, smaller(ceil_div(schedule.early_bytes, 16), w.chunks));
-  }
-  block.run([&](auto& acc, const StripPlace& place, const auto& entries) {
-    const int first_entry = uniform(entries[0]);
-    const T* tokens[kTokenFrags];
-    TENON_UNROLL
-    for (int t = 0; t < kTokenFrags; ++t) {  // A token past the last repeats the first.
-      const int entry = t * kLaneRows + lane_row() < place.tokens ? entries[t] : first_entry;
-      tokens[t] = gemm.in.row<T>(gemm.in_row(problem, entry));
-    }
-    PackedStream<kFormat, T, 2, kTokenFrags>(w, place.expert, first_rows, tokens, block.split(),
-                                             block.splits())
-        .multiply(acc, gemm.w.k);
-  });
+  StreamBlock<PackedAs<kFormat>, T, kTokenFrags * kLaneRows, true, kMostWaves<kTokenFrags>>(problem, layer,
+                                                                                            gemm, schedule)
+      .run();
 }
 
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
@@ -92,7 +69,7 @@ const ops::Entry<ops::PackedMoeProblem> kEntry({.name = "gpu.packed_moe_stream",
                                                 .configs = kConfigs,
                                                 .needs = needs,
                                                 .cost = cost,
-                                                .workspace = moe_workspace<lay_out>,
+                                                .scratch = moe_scratch<lay_out>,
                                                 .launch = launch_moe<lay_out, launch_gemm>});
 
 }  // namespace

@@ -5,8 +5,8 @@
 // Weights are plain or shuffled. A bf16 h needs no launch of its own: the first grouped GEMM raises its
 // scales, and the second quantises it as it loads.
 //
-// stream_block.h has the schedule and the epilogue, and strip.h the mainloop.
-#include "gpu/moe/strip.h"
+// stream_block.h has the schedule and the epilogue.
+#include "gpu/moe/stream_block.h"
 #include "ops/moe/plan.h"
 
 namespace tenon::gpu {
@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kWaves = StreamSchedule::kWaves;
 constexpr int kKBlockBytes = 128;
+constexpr int kTall = 2 * kLaneRows;
 
 /// The blocks that an SM's registers hold.
 template <class W, class In, int kBlockM>
@@ -26,33 +27,19 @@ template <class W, class In, int kBlockM>
 constexpr int kBlocksPerSm = blocks_per_sm<W, In, kBlockM>();
 
 template <class W, class In, int kBlockM, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kWaves* kWave, (kBlocksPerSm<W, In, kBlockM>))
+__global__ void TENON_LAUNCH_BOUNDS(kWaves* kWave, (kAligned ? kBlocksPerSm<W, In, kBlockM> : 2))
     moe_stream_kernel(const MoeProblem problem, const Layer layer, const GroupedGemm gemm,
                       const StreamSchedule schedule) {
-  const StreamBlock<W, kBlockM> block(problem, layer, gemm, schedule);
-  if (const int expert = block.early_expert(); expert >= 0) {
-    // A line is a K block of the lane's row, or if shuffled, a sixteenth of that of 16 rows.
-    const int row = StripPlace{expert, 0, block.wave_column()}.row(gemm, lane() % 32);
-    const std::uint8_t* const first =
-        gemm.w.row(expert, row) + (gemm.w.shuffled ? gemm.w.stored_row(row) % 16 * (128 - 16) : 0);
-    TENON_NO_UNROLL
-    for (int k_block = block.split(); (k_block + 1) * kKBlockBytes <= schedule.early_bytes;
-         k_block += block.splits())
-      prefetch(first + k_block * 8 * gemm.w.chunk_stride());
-  }
-  block.run([&](auto& acc, const StripPlace& place, const auto& entries) {
-    Strip<W, In, kBlockM, kAligned>(problem, gemm, place, entries)
-        .multiply(acc, block.split(), block.splits());
-  });
+  StreamBlock<W, In, kBlockM, kAligned>(problem, layer, gemm, schedule).run();
 }
 
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
   const StreamSchedule schedule(problem, gemm, launch);
   const auto multiply = [&]<class W, class In>(W /*weights*/, In /*input*/) {
-    auto* kernel = layer.sorted.block == 32 ? moe_stream_kernel<W, In, 32, true>
-                                            : moe_stream_kernel<W, In, kLaneRows, true>;
-    if (!problem.aligned()) kernel = moe_stream_kernel<W, In, 32, false>;
+    auto* kernel = layer.sorted.block == kTall ? moe_stream_kernel<W, In, kTall, true>
+                                               : moe_stream_kernel<W, In, kLaneRows, true>;
+    if (!problem.aligned()) kernel = moe_stream_kernel<W, In, kLaneRows, false>;
     launch_kernel(kernel, schedule.grid(layer), launch, problem, layer, gemm, schedule);
   };
   if (problem.quantises()) {
@@ -76,7 +63,7 @@ Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) 
 /// Split-K makes blocks short, so that the last ones leave little of the GPU idle. Widening fp4 bounds the
 /// time by itself, so there the further reductions show.
 double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  if (config.block_m < 32 && !problem.aligned()) return ops::kUnfit;
+  if (config.block_m == kTall && !problem.aligned()) return ops::kUnfit;
   if (!StreamSchedule::takes_splits(problem, config.splits)) return ops::kUnfit;
   const bool fp4 = problem.scheme == MoeScheme::Mxfp4;
   double turns = 0;  // Of all strips, for one block of the list
@@ -93,12 +80,12 @@ double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Conf
 }
 
 /// The splits are those of the GEMM with the longer K.
-constexpr auto kConfigs =
-    ops::with_splits({{.block_m = kLaneRows, .block_n = 32}, {.block_m = 32, .block_n = 32}}, {1, 2, kWaves});
+constexpr auto kConfigs = ops::with_splits(
+    {{.block_m = kLaneRows, .block_n = 32}, {.block_m = kTall, .block_n = 32}}, {1, 2, kWaves});
 const ops::Entry<MoeProblem> kEntry({.name = "gpu.moe_stream",
                                      .configs = kConfigs,
                                      .cost = cost,
-                                     .workspace = moe_workspace<lay_out>,
+                                     .scratch = moe_scratch<lay_out>,
                                      .launch = launch_moe<lay_out, launch_gemm>});
 
 }  // namespace

@@ -96,8 +96,8 @@ TENON_DEVICE void multiply(Accumulators<Operand<W>, Shape>& acc, OperandBuffers<
     if constexpr (kBlockScales) {
       const BlockScales<Shape> scales(
           [&](int row) { return gemm.in_scale.address(in_row(row)); }, gemm.in_scale.block_stride,
-          [&](int c) { return w.scale(work.expert, weight_row(c) / ops::kScaleBlock); },
-          w.scales.column_stride);
+          [&](int c) { return w.scales_of(work.expert).address(weight_row(c) / ops::kScaleBlock); },
+          w.scales_of(work.expert).block_stride);
       mainloop(acc, buffers, rows, weight, scales, k_blocks, columns);
     } else {
       mainloop(acc, buffers, rows, weight, NoBlockScales{}, k_blocks, columns);
@@ -191,7 +191,7 @@ const ops::Entry<MoeProblem> kEntry({.name = "gpu.moe_tiled",
                                      .configs = kConfigs,
                                      .needs = needs,
                                      .cost = cost,
-                                     .workspace = moe_workspace<lay_out>,
+                                     .scratch = moe_scratch<lay_out>,
                                      .launch = launch_moe<lay_out, launch_gemm>});
 
 double packed_cost(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& device,
@@ -202,7 +202,7 @@ double packed_cost(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& 
 const ops::Entry<ops::PackedMoeProblem> kPackedEntry({.name = "gpu.packed_moe_tiled",
                                                       .configs = kConfigs,
                                                       .cost = packed_cost,
-                                                      .workspace = moe_workspace<lay_out>,
+                                                      .scratch = moe_scratch<lay_out>,
                                                       .launch = launch_moe<lay_out, launch_gemm>});
 
 }  // namespace

@@ -1,8 +1,8 @@
 // The scheduler and epilogue of the streaming grouped GEMMs.
 //
-// A block takes up to kBlockM pairs of one expert. Its waves each own a strip of 32 weight rows, or if K is
-// long, several run split-K on one strip and reduce their accumulators through smem in a fixed order. Blocks
-// past the end of the sorted list end at once.
+// The mainloop is that of gpu/gemm/stream.h. A block takes up to kBlockM pairs of one expert. Its waves each
+// own a strip of 32 weight rows, or if K is long, several run split-K on one strip and reduce their
+// accumulators through smem in a fixed order. Blocks past the end of the sorted list end at once.
 //
 // With a token or two, memory would idle through the sort and between the GEMMs. So before the grid
 // dependency wait, block b of the list prefetches its columns of the expert that pair b chose. That is seldom
@@ -13,21 +13,11 @@
 
 #include "gpu/gemm/epilogue.h"
 #include "gpu/moe/epilogue.h"
+#include "gpu/moe/stream_weights.h"
 
 namespace tenon::gpu {
 
 TENON_INLINE int strip_columns(const GroupedGemm& gemm) { return gemm.gated ? 16 : 32; }
-
-/// Where a wave works. Of a gated GEMM it has 16 gate rows and their 16 up rows.
-struct StripPlace {
-  int expert, tokens, first_column;
-
-  /// The weight's row that is the strip's row r; one past the last repeats that.
-  TENON_DEVICE int row(const GroupedGemm& gemm, int r) const {
-    if (!gemm.gated) return smaller(first_column + r, gemm.columns - 1);
-    return r / 16 * gemm.columns + smaller(first_column + r % 16, gemm.columns - 1);
-  }
-};
 
 struct StreamSchedule {
   static constexpr int kWaves = 4;                  ///< In a block, unless there are more splits
@@ -61,13 +51,10 @@ struct StreamSchedule {
   Grid grid(const Layer& layer) const { return {int64_t{layer.most_blocks} * n_blocks.value, waves * kWave}; }
 };
 
-/// W is the weights' type, or for packed ones what they widen to.
-template <class W, int kBlockM, int kMostWaves = StreamSchedule::kWaves>
+/// Stored is the weights' type, and In the input's.
+template <class Stored, class In, int kBlockM, bool kAligned, int kMostWaves = StreamSchedule::kWaves>
 class StreamBlock {
  public:
-  static constexpr int kTokenFrags = kBlockM / kLaneRows;
-  using Acc = Fragment[2][kTokenFrags];
-
   TENON_DEVICE StreamBlock(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                            const StreamSchedule& schedule)
       : problem_(problem),
@@ -79,41 +66,25 @@ class StreamBlock {
         first_column_((block_number() - block_ * schedule.n_blocks.value) * schedule.splits.divide(waves()) *
                       strip_columns(gemm)) {}
 
-  /// The expert to prefetch before the wait, or -1.
-  TENON_DEVICE int early_expert() const {
-    const ops::Choices& choices = problem_.choices;
-    if (schedule_.early_bytes == 0 || block_ >= choices.pairs() || wave_column() >= gemm_.columns) return -1;
-    const int id = choices.ids.row<int>(block_ / choices.top_k)[block_ % choices.top_k];
-    return id < choices.local_experts ? id : -1;
-  }
-  TENON_DEVICE int splits() const { return schedule_.splits.value; }
-  TENON_DEVICE int split() const { return wave_ & (splits() - 1); }
-  TENON_DEVICE int wave_column() const {
-    return first_column_ + schedule_.splits.divide(wave_) * strip_columns(gemm_);
-  }
-
-  /// Waits for the grid dependency. multiply(acc, place, entries) adds the wave's split, where `entries` are
-  /// those of the sorted list for the lane's row in each fragment.
-  template <class Multiply>
-  TENON_DEVICE void run(Multiply multiply) const {
+  TENON_DEVICE void run() const {
     __shared__ Smem smem;
-    const int* const list = layer_.sorted.pairs + int64_t{block_} * kBlockM;
+    prefetch_early();
     grid_dependency_wait();
     const int listed = layer_.sorted.totals[0];
-    const StripPlace place{layer_.sorted.block_experts[block_], layer_.block_rows[block_], wave_column()};
-    int entries[kTokenFrags];
-    TENON_UNROLL
-    for (int t = 0; t < kTokenFrags; ++t) entries[t] = list[t * kLaneRows + lane_row()];
-    const int own_entry = list[thread_index() % kBlockM];
+    const StripPlace place{layer_.sorted.block_experts[block_], wave_column()};
+    const int tokens = layer_.block_rows[block_];
+    const int own_entry = layer_.sorted.pairs[int64_t{block_} * kBlockM + lane() % kBlockM];
     if (block_ * kBlockM >= listed) return;
 
     const int line = lane() % 32;
     const FloatPair column{gemm_.column_factor(problem_, place.expert, place.row(gemm_, line)),
                            gemm_.bias(place.expert, place.row(gemm_, line))};
-    const float row_factor = thread_index() < place.tokens ? gemm_.row_factor(problem_, own_entry) : 0;
+    const float row_factor = thread_index() < tokens ? gemm_.row_factor(problem_, own_entry) : 0;
 
     Acc acc = {};
-    if (place.first_column < gemm_.columns) multiply(acc, place, entries);
+    const int first_entry = uniform(own_entry);  // A token past the last repeats the first.
+    if (place.first_column < gemm_.columns)
+      multiply(acc, place, gemm_.in_row(problem_, lane() < tokens ? own_entry : first_entry));
 
     TENON_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -123,15 +94,43 @@ class StreamBlock {
       });
     }
     if (lane() < 32) smem.columns[wave_][line] = column;
-    if (thread_index() < place.tokens) {
+    if (thread_index() < tokens) {
       smem.rows[thread_index()] = row_factor;
       smem.pairs[thread_index()] = GroupedGemm::pair(problem_, own_entry);
     }
     __syncthreads();
-    epilogue(smem, place.tokens);
+    epilogue(smem, tokens);
   }
 
  private:
+  static constexpr int kTokenFrags = kBlockM / kLaneRows;
+  using W = std::conditional_t<PackedType<Stored>, In, Stored>;
+  using Acc = Fragment[2][kTokenFrags];
+
+  TENON_DEVICE SplitOfK split() const {
+    return {wave_ & (schedule_.splits.value - 1), schedule_.splits.value};
+  }
+  TENON_DEVICE int wave_column() const {
+    return first_column_ + schedule_.splits.divide(wave_) * strip_columns(gemm_);
+  }
+
+  TENON_DEVICE void prefetch_early() const {
+    const ops::Choices& choices = problem_.choices;
+    if (schedule_.early_bytes == 0 || block_ >= choices.pairs() || wave_column() >= gemm_.columns) return;
+    const int id = choices.id(block_ / choices.top_k, block_ % choices.top_k);
+    if (id >= 0) prefetch_expert<Stored, 2>(gemm_, {id, wave_column()}, split(), schedule_.early_bytes);
+  }
+
+  /// Lane l has the input's row for token l.
+  TENON_DEVICE void multiply(Acc& acc, StripPlace place, int in_row) const {
+    auto weights = expert_weights<Stored, In, 2, kAligned, 1>(problem_, gemm_, place, split());
+    const StreamTokens<In, kTokenFrags, decltype(weights)> tokens(
+        [&](int t) { return gemm_.in.row<In>(shuffle(in_row, t * kLaneRows + lane_row())); }, gemm_.w.k,
+        false, gemm_.in_scale, problem_.scheme == MoeScheme::Block, [&](int /*token*/) { return in_row; },
+        split());
+    stream_mainloop(acc, weights, tokens, gemm_.w.k, split());
+  }
+
   TENON_DEVICE int waves() const {
     return kMostWaves == StreamSchedule::kWaves ? kMostWaves : schedule_.waves;
   }

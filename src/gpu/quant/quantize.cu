@@ -7,10 +7,11 @@
 // A team owns a row (gpu/common/teams.h), and a group's amax is a shuffle among its lanes. Each thread keeps
 // kPacks packs in registers, so memory is crossed once; with kPacks = 0, each pass computes y again, and only
 // the last writes. A second norm takes further blocks of the same launch. Only the whole tensor's amax needs
-// a launch before.
+// a launch before. Plain rows that become fp8 in groups of 128 need no teams: see groups.h.
 #include <algorithm>
 
 #include "core/kernel.h"
+#include "gpu/quant/groups.h"
 #include "gpu/quant/row.h"
 
 namespace tenon::gpu {
@@ -50,11 +51,63 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (thread_index() == 0) schedule.amax_parts[block_index()] = amax;
 }
 
+constexpr int kGroupThreads = 128;
+constexpr int kShares = 2;  ///< Of groups, for each thread
+constexpr Config kInGroups = keeping(2 * kShares);
+
+template <class T>
+__global__ void __launch_bounds__(kGroupThreads)
+    quantize_groups_kernel(const QuantizeProblem problem, const ops::Divisor groups) {
+  const QuantTarget& target = problem.target;
+  grid_dependency_wait();
+  const auto rows = static_cast<int>(problem.live());
+  GroupShare<T> shares[kShares];
+  TENON_UNROLL
+  for (int i = 0; i < kShares; ++i) {
+    shares[i].load((block_number() * kShares + i) * kGroupThreads + thread_index(), rows, problem.width,
+                   groups, [&](int row) { return problem.x.row<T>(row); });
+  }
+  TENON_UNROLL
+  for (const GroupShare<T>& own : shares) {
+    own.quantize(
+        target.dtype,
+        [&](const Pack& chunk) {
+          *reinterpret_cast<Pack*>(target.codes.row<Fp8>(own.row) + own.column()) = chunk;
+        },
+        [&](float scale) {
+          static_cast<float*>(
+              target.scales)[own.row * target.scale_row_stride + own.group * target.scale_group_stride] =
+              scale;
+        });
+  }
+}
+
+int64_t group_shares(const QuantizeProblem& problem) {
+  return problem.rows * ceil_div(problem.width, ops::kScaleBlock) * kGroupLanes;
+}
+
+bool is_in_groups(const QuantizeProblem& problem) {
+  const QuantTarget& target = problem.target;
+  return problem.source == RowSource::Plain && problem.dtype != DType::F32 && ops::is_fp8(target.dtype) &&
+         target.group == ops::kScaleBlock && target.rule == ScaleRule::Exact && problem.width > 0 &&
+         problem.width % 16 == 0 && problem.x.aligned(2) && target.codes.aligned(1, 16) &&
+         group_shares(problem) <= ops::kMaxLength;
+}
+
+void launch_groups(const QuantizeProblem& problem, const ops::Launch& launch) {
+  with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
+    launch_kernel(quantize_groups_kernel<T>,
+                  {ceil_div(group_shares(problem), kShares * kGroupThreads), kGroupThreads}, launch, problem,
+                  ops::Divisor(ceil_div(problem.width, ops::kScaleBlock)));
+  });
+}
+
 int team_size(const QuantizeProblem& problem, int packs) {
   return larger(ceil_div(larger(problem.width, problem.second.width), 8 * packs), problem.target.group / 8);
 }
 
 void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) {
+  if (launch.config.block_n == kInGroups.block_n) return launch_groups(problem, launch);
   const auto run = [&](auto* kernel, int64_t blocks, const Teams& teams) {
     const QuantizeSchedule schedule{teams, is_aligned(problem), static_cast<float*>(launch.workspace)};
     launch_kernel(kernel, {blocks, teams.threads}, launch, problem, schedule);
@@ -80,21 +133,22 @@ void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) 
 }
 
 double cost(const QuantizeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  if (config.block_n == kInGroups.block_n) return is_in_groups(problem) ? 0.5 : ops::kUnfit;
   const int packs = kept_packs(config);
   if (packs == 1 && problem.dtype == DType::F32) return ops::kUnfit;
   if (packs > 0 && (team_size(problem, packs) > kMaxThreads || !is_aligned(problem))) return ops::kUnfit;
   return row_cost(packs, problem.rows <= device.sms);
 }
 
-std::size_t workspace(const QuantizeProblem& problem, const ops::Launch& /*launch*/) {
-  return problem.target.needs_tensor_amax() ? kAmaxParts * sizeof(float) : 0;
+ops::Scratch scratch(const QuantizeProblem& problem, const ops::Launch& /*launch*/) {
+  return {problem.target.needs_tensor_amax() ? kAmaxParts * sizeof(float) : 0};
 }
 
-constexpr Config kConfigs[] = {keeping(1), keeping(2), keeping(0)};
+constexpr Config kConfigs[] = {keeping(1), keeping(2), kInGroups, keeping(0)};
 const ops::Entry<QuantizeProblem> kEntry({.name = "gpu.quantize",
                                           .configs = kConfigs,
                                           .cost = cost,
-                                          .workspace = workspace,
+                                          .scratch = scratch,
                                           .launch = launch_quantize});
 
 }  // namespace

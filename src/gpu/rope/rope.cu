@@ -4,10 +4,12 @@
 //
 // q, k and v are [tokens, heads, D]; the cache has any layout of ops::CacheSide.
 //
-// A team of up to 64 lanes owns one head of one token, eight elements a lane, and finds the other element of
-// each pair by a shuffle; with kTwoWaves, for NVIDIA's heads over 256, through shared memory. A head is
-// wholly in registers before any of it is written, so outputs may be inputs. kAligned says that every row,
-// table and half of the rotated range starts on a multiple of eight elements.
+// A team of up to 64 lanes takes a head, eight elements a lane, and finds the other element of each pair by a
+// shuffle; with kTwoWaves, for NVIDIA's heads over 256, through shared memory. A wider head of v is cut into
+// slices, unless its scale needs all of it. With many tokens, a team goes through several heads of one token
+// and one of q, k and v, which share their angles. A head is wholly in registers before any of it is written,
+// so outputs may be inputs. kAligned says that every row, table and half of the rotated range starts on a
+// multiple of eight elements.
 #include <bit>
 
 #include "core/kernel.h"
@@ -96,59 +98,89 @@ TENON_DEVICE void write_cache(const ops::Cache& cache, const ops::CacheSide& sid
 }
 
 struct Schedule {
-  int team;  ///< Lanes for a head; a power of two
+  int team_shift;   ///< A head has 2^team_shift lanes,
+  int slice_shift;  ///< and one of v is 2^slice_shift slices, which count as heads.
+  int run;          ///< The heads of a team
+  int q_runs, k_runs;
+  ops::Divisor runs;  ///< Of a token
   bool k_packs, v_packs;
 };
 
 template <class T, bool kAligned, bool kTwoWaves>
-__global__ void __launch_bounds__(kThreads) rope_kernel(const RopeProblem problem, const Schedule schedule) {
-  const int all_heads = problem.q_heads + problem.k_heads + problem.v_heads;
-  const int64_t item = block_index() * (kThreads / schedule.team) + thread_index() / schedule.team;
-  // Every lane takes part in the shuffles, so those past the last token repeat it and write nothing.
-  const bool live = item / all_heads < problem.tokens;
-  const int token = live ? static_cast<int>(item / all_heads) : problem.tokens - 1;
-  int head = static_cast<int>(item % all_heads);
-  const bool is_q = head < problem.q_heads;
-  const bool is_v = head >= problem.q_heads + problem.k_heads;
-  head -= is_q ? 0 : is_v ? problem.q_heads + problem.k_heads : problem.q_heads;
-  const int d = 8 * (thread_index() % schedule.team);
-  const int count = (is_v ? problem.cache.v.head_size : problem.head_size) - d;
-  const T* source = is_q   ? problem.q.row<T>(token, head)
-                    : is_v ? problem.v.row<T>(token, head)
-                           : problem.k.row<T>(token, head);
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 6 : 3)
+    rope_kernel(const RopeProblem problem, const Schedule schedule) {
+  const int team = 1 << schedule.team_shift;
+  const int64_t item = (block_index() * kThreads + thread_index()) >> schedule.team_shift;
+  const int64_t wanted =
+      item <= INT32_MAX ? schedule.runs.divide(static_cast<int>(item)) : item / schedule.runs.value;
+  const auto run = static_cast<int>(item - wanted * schedule.runs.value);
+  // Every lane takes part in the shuffles, so those past the last token or head go on, and move nothing.
+  const auto token = static_cast<int>(smaller<int64_t>(wanted, problem.tokens - 1));
+  const bool is_q = run < schedule.q_runs;
+  const bool is_v = run >= schedule.q_runs + schedule.k_runs;
+  const int first = (run - (is_q   ? 0
+                            : is_v ? schedule.q_runs + schedule.k_runs
+                                   : schedule.q_runs)) *
+                    schedule.run;
+  const int shift = is_v ? schedule.slice_shift : 0;
+  const int end = wanted > token ? 0
+                  : is_q         ? problem.q_heads
+                  : is_v         ? problem.v_heads << shift
+                                 : problem.k_heads;
+  const int d = 8 * (thread_index() & (team - 1));
+  const int width = is_v ? problem.cache.v.head_size : problem.head_size;
+  const ops::Rows source = is_q ? problem.q : is_v ? problem.v : problem.k;
+  const auto dim_of = [&](int unit) { return d + 8 * team * (unit & ((1 << shift) - 1)); };
+  const auto read = [&](int unit) {
+    return load(source.row<T>(token, unit >> shift) + dim_of(unit), unit < end ? width - dim_of(unit) : 0,
+                kAligned);
+  };
   const auto* norm_weight = static_cast<const T*>(is_v   ? nullptr
                                                   : is_q ? problem.q_norm_weight
                                                          : problem.k_norm_weight);
   grid_dependency_wait();
 
-  auto x = converted<Held<T>, T>(load(source + d, count, kAligned));
-  const Pack weight = load(norm_weight + d, norm_weight != nullptr ? count : 0, kAligned);
+  Pack next = read(first);
+  TENON_NO_UNROLL
+  for (int unit = first + 2; unit < smaller(first + schedule.run, end); ++unit) {
+    if (dim_of(unit) < width) prefetch(source.row<T>(token, unit >> shift) + dim_of(unit));
+  }
+  const Pack weight = load(norm_weight + d, norm_weight != nullptr ? width - d : 0, kAligned);
   const auto [slot, row] = TokenIndices(problem, token);
-  if (problem.rotary_width > 0) {
-    const Angles angles = load_angles<T, kAligned>(problem, row, d);
-    if (problem.q_norm_weight != nullptr || problem.k_norm_weight != nullptr) {
-      const auto normalised = normalise<T, kTwoWaves>(x, weight, problem, schedule.team);
-      if (norm_weight != nullptr) x = normalised;
+  const Angles angles = problem.rotary_width > 0 ? load_angles<T, kAligned>(problem, row, d) : Angles{};
+  const int last = first + (kTwoWaves ? 0 : schedule.run - 1);
+  TENON_NO_UNROLL
+  for (int unit = first; unit <= last; ++unit) {
+    auto x = converted<Held<T>, T>(next);
+    if (unit < last) next = read(unit + 1);
+    if (problem.rotary_width > 0) {
+      if (problem.q_norm_weight != nullptr || problem.k_norm_weight != nullptr) {
+        const auto normalised = normalise<T, kTwoWaves>(x, weight, problem, team);
+        if (norm_weight != nullptr) x = normalised;
+      }
+      const auto rotated = rotate_team<T, kAligned, kTwoWaves>(x, angles, problem, d);
+      if (!is_v) x = rotated;
     }
-    const auto rotated = rotate_team<T, kAligned, kTwoWaves>(x, angles, problem, d);
-    if (!is_v) x = rotated;
-  }
-  float amax = 0;
-  if (problem.cache.k.token_scales || problem.cache.v.token_scales) {
-    amax = reduce_team<kTwoWaves>(amax_of(to_floats<Held<T>>(x)), schedule.team, Amax{});
-  }
+    float amax = 0;
+    if (problem.cache.k.token_scales || problem.cache.v.token_scales)
+      amax = reduce_team<kTwoWaves>(amax_of(to_floats<Held<T>>(x)), team, Amax{});
 
-  if (!live) return;
-  const Pack result = converted<T, Held<T>>(x);
-  if (is_q) {
-    store(problem.q_out.row<T>(token, head) + d, result, count, kAligned);
-    if (problem.zeros.data != nullptr) store(problem.zeros.row<T>(token, head) + d, Pack{}, count, kAligned);
-  } else if (is_v) {
-    if (slot >= 0) write_cache<T>(problem.cache, problem.cache.v, schedule.v_packs, slot, head, d, x, amax);
-  } else if (slot >= 0 || !problem.caches) {
-    if (problem.k_out.data != nullptr) store(problem.k_out.row<T>(token, head) + d, result, count, kAligned);
-    if (problem.caches)
-      write_cache<T>(problem.cache, problem.cache.k, schedule.k_packs, slot, head, d, x, amax);
+    if (unit >= end) continue;
+    const Pack result = converted<T, Held<T>>(x);
+    if (is_q) {
+      store(problem.q_out.row<T>(token, unit) + d, result, width - d, kAligned);
+      if (problem.zeros.data != nullptr)
+        store(problem.zeros.row<T>(token, unit) + d, Pack{}, width - d, kAligned);
+    } else if (is_v) {
+      if (slot >= 0)
+        write_cache<T>(problem.cache, problem.cache.v, schedule.v_packs, slot, unit >> shift, dim_of(unit), x,
+                       amax);
+    } else if (slot >= 0 || !problem.caches) {
+      if (problem.k_out.data != nullptr)
+        store(problem.k_out.row<T>(token, unit) + d, result, width - d, kAligned);
+      if (problem.caches)
+        write_cache<T>(problem.cache, problem.cache.k, schedule.k_packs, slot, unit, d, x, amax);
+    }
   }
 }
 
@@ -161,24 +193,51 @@ bool is_aligned(const RopeProblem& problem) {
   return aligned && has_aligned_rotation(problem);
 }
 
+/// Of the lanes that hold so many elements, rounded up to a power of two
+int lane_shift(int width) { return std::bit_width<unsigned>(larger(ceil_div(width, 8), 1) - 1); }
+
+int team_shift(const RopeProblem& problem) {
+  const ops::CacheSide& v = problem.cache.v;
+  return lane_shift(v.token_scales ? larger(problem.head_size, v.head_size) : problem.head_size);
+}
+
 void launch_rope(const RopeProblem& problem, const ops::Launch& launch) {
   const int cache_bytes = size_of(problem.cache.dtype);
-  const int widest = larger(problem.head_size, problem.cache.v.head_size);
-  const Schedule schedule{static_cast<int>(std::bit_ceil<unsigned>(ceil_div(widest, 8))),
+  const int shift = team_shift(problem), run = launch.config.block_m;
+  const int slice_shift = larger(lane_shift(problem.cache.v.head_size) - shift, 0);
+  const int q_runs = ceil_div(problem.q_heads, run), k_runs = ceil_div(problem.k_heads, run);
+  const Schedule schedule{shift,
+                          slice_shift,
+                          run,
+                          q_runs,
+                          k_runs,
+                          ops::Divisor(q_runs + k_runs + ceil_div(problem.v_heads << slice_shift, run)),
                           problem.caches && problem.cache.k.packs_dims(cache_bytes),
                           problem.caches && problem.cache.v.packs_dims(cache_bytes)};
-  const int64_t items = int64_t{problem.tokens} * (problem.q_heads + problem.k_heads + problem.v_heads);
+  const int64_t threads = int64_t{problem.tokens} * schedule.runs.value << shift;
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     constexpr bool kWide = 8 * kWave < ops::kMaxHeadSize;
     const bool aligned = is_aligned(problem);
     const auto narrow = aligned ? rope_kernel<T, true, false> : rope_kernel<T, false, false>;
     const auto wide = aligned ? rope_kernel<T, true, kWide> : rope_kernel<T, false, kWide>;
-    launch_kernel(schedule.team > kWave ? wide : narrow,
-                  {ceil_div(items, kThreads / schedule.team), kThreads}, launch, problem, schedule);
+    launch_kernel(1 << shift > kWave ? wide : narrow, {ceil_div(threads, kThreads), kThreads}, launch,
+                  problem, schedule);
   });
 }
 
-const ops::Entry<ops::RopeProblem> kEntry({.name = "gpu.rope", .launch = launch_rope});
+/// Longer runs save instructions, once single heads would more than fill the SMs.
+double cost(const RopeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const int team = 1 << team_shift(problem);
+  if (config.block_m == 1) return 1;
+  if (team > kWave) return ops::kUnfit;
+  return 2048.0 * device.sms /
+         (1.0 * team * problem.tokens * (problem.q_heads + problem.k_heads + problem.v_heads));
+}
+
+/// block_m is the heads of a team.
+constexpr Config kConfigs[] = {{.block_m = 1}, {.block_m = 4}};
+const ops::Entry<ops::RopeProblem> kEntry(
+    {.name = "gpu.rope", .configs = kConfigs, .cost = cost, .launch = launch_rope});
 
 }  // namespace
 }  // namespace tenon::gpu

@@ -212,10 +212,6 @@ class Router {
     type == DType::F32 ? read(static_cast<const uint32_t*>(data))
                        : read(static_cast<const std::uint16_t*>(data));
   }
-  static TENON_DEVICE float from_bits(DType type, uint32_t bits) {
-    return type == DType::F16 ? unpack_pair<F16>(bits).low
-                              : __builtin_bit_cast(float, bits << (type == DType::BF16 ? 16 : 0));
-  }
 
   TENON_DEVICE void softmax(float (&scores)[kSlots], const float (&logits)[kSlots]) const {
     float max = logits[0];

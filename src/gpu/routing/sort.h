@@ -34,8 +34,7 @@ struct Sort {
   /// -1 if it is out of range.
   TENON_DEVICE int expert_of(int pair) const {
     const int token = top_k.divide(pair);
-    const int id = problem.choices.ids.row<int>(token)[pair - token * top_k.value];
-    return id < problem.choices.experts ? larger(id, -1) : -1;
+    return problem.choices.id(token, pair - token * top_k.value);
   }
 };
 
@@ -165,7 +164,7 @@ class Sorter {
     const int token = sort_.top_k.divide(pair);
     const int column = pair - token * sort_.top_k.value;
     problem_.pairs[ordered ? slot : drawn] = column << ops::kTokenBits | token;
-    if (ordered) problem_.pair_weights[slot] = problem_.choices.weights.row<float>(token)[column];
+    if (ordered) problem_.pair_weights[slot] = problem_.choices.weight(token, column);
   }
 
   const Sort& sort_;

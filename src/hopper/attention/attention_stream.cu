@@ -8,6 +8,8 @@ namespace tenon::hopper {
 namespace {
 
 using Params = StreamParams<AttentionProblem>;
+template <class T, class Stored, int kDimQk, int kDimV>
+using HeadShape = StreamShape<T, Stored, kDimQk, kDimV>;
 
 template <class Shape>
 __global__ void __launch_bounds__(kStreamThreads<Shape>, Shape::kBlocksPerSm)
@@ -15,33 +17,19 @@ __global__ void __launch_bounds__(kStreamThreads<Shape>, Shape::kBlocksPerSm)
   stream<Shape>(params);
 }
 
-/// Calls `body` with a value of the problem's StreamShape.
-template <class Body>
-void with_shape(const AttentionProblem& problem, Body body) {
-  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    with_head_sizes<512>(problem.kv, 0,
-                         [&]<int kDimQk, int kDimV> { body(StreamShape<T, Stored, kDimQk, kDimV>{}); });
-  });
-}
-
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
-  with_shape(problem, [&]<class Shape>(Shape shape) {
+  with_shape<HeadShape>(problem, [&]<class Shape>(Shape shape) {
     const Params params(problem, launch, shape);
     launch_kernel(attention_stream_kernel<Shape>,
                   {params.schedule.teams, kStreamThreads<Shape>, sizeof(StreamSmem<Shape>)}, launch, params);
   });
 }
 
-std::size_t workspace(const AttentionProblem& problem, const ops::Launch& launch) {
-  std::size_t bytes = 0;
-  with_shape(problem, [&](auto shape) { bytes = Params(problem, launch, shape).partials.bytes(); });
-  return bytes;
-}
-
-int counters(const AttentionProblem& problem, const ops::Launch& launch) {
-  int count = 0;
-  with_shape(problem, [&](auto shape) { count = Params(problem, launch, shape).partials.counters(); });
-  return count;
+ops::Scratch scratch(const AttentionProblem& problem, const ops::Launch& launch) {
+  ops::Scratch own;
+  with_shape<HeadShape>(problem,
+                        [&](auto shape) { own = Params(problem, launch, shape).partials.scratch(); });
+  return own;
 }
 
 ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
@@ -49,7 +37,8 @@ ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) 
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  with_shape(problem, [&]<class Shape>(Shape /*tag*/) { Params::derive<Shape>(problem, device, config); });
+  with_shape<HeadShape>(problem,
+                        [&]<class Shape>(Shape /*tag*/) { Params::derive<Shape>(problem, device, config); });
 }
 
 double cost(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
@@ -62,8 +51,7 @@ const ops::Entry<AttentionProblem> kEntry({.name = "hopper.attention_stream",
                                            .needs = needs,
                                            .derive = derive,
                                            .cost = cost,
-                                           .workspace = workspace,
-                                           .counters = counters,
+                                           .scratch = scratch,
                                            .launch = launch_attention});
 
 }  // namespace

@@ -62,15 +62,6 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1)
   }
 }
 
-/// Calls `body` with a value of the problem's TiledShape.
-template <class Body>
-void with_shape(const AttentionProblem& problem, Body body) {
-  with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    with_head_sizes<512>(problem.kv, 0,
-                         [&]<int kDimQk, int kDimV> { body(TiledShape<T, Stored, kDimQk, kDimV>{}); });
-  });
-}
-
 /// Without the tensor maps. The tickets are the last counter.
 TiledParams params_of(const AttentionProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
@@ -107,17 +98,16 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
   };
   params.k = side_map(kv.k);
   params.v = side_map(kv.v);
-  with_shape(problem, [&]<class Shape>(Shape /*tag*/) {
+  with_shape<TiledShape>(problem, [&]<class Shape>(Shape /*tag*/) {
     launch_kernel(attention_tiled_kernel<Shape>,
                   {launch.device->sms, kThreads<Shape>, sizeof(TiledSmem<Shape>)}, launch, params);
   });
 }
 
-std::size_t workspace(const AttentionProblem& problem, const ops::Launch& launch) {
-  return params_of(problem, launch).partials.bytes();
-}
-int counters(const AttentionProblem& problem, const ops::Launch& launch) {
-  return params_of(problem, launch).partials.counters() + 1;
+ops::Scratch scratch(const AttentionProblem& problem, const ops::Launch& launch) {
+  ops::Scratch own = params_of(problem, launch).partials.scratch();
+  ++own.counters;
+  return own;
 }
 
 ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) {
@@ -126,7 +116,7 @@ ops::Need needs(const AttentionProblem& problem, const ops::DeviceInfo& device) 
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  with_shape(problem, [&]<class Shape>(Shape /*tag*/) {
+  with_shape<TiledShape>(problem, [&]<class Shape>(Shape /*tag*/) {
     config.block_m = Shape::kBlockM;
     config.block_n = Shape::kBlockN;
   });
@@ -170,8 +160,7 @@ const ops::Entry<AttentionProblem> kEntry({.name = "hopper.attention_tiled",
                                            .needs = needs,
                                            .derive = derive,
                                            .cost = cost,
-                                           .workspace = workspace,
-                                           .counters = counters,
+                                           .scratch = scratch,
                                            .launch = launch_attention});
 const ops::Entry<AttentionProblem> kMixedEntry(
     {.name = "hopper.attention_mixed", .needs = mixed_needs, .cost = mixed_cost, .parts = parts});

@@ -29,6 +29,13 @@ struct OutputMaps {
         problem.out.data,
         {{{block_n, 1, kBoxWidth}, {problem.m, problem.out.outer_stride, 16}, {inner_tiles, block_n, 1}}});
   }
+
+  /// For one thread: box number `index` of the tile that starts at (first_m, first_n).
+  TENON_DEVICE void store(const Box<16>& box, int first_m, int first_n, int index) const {
+    const int tile = width.divide(first_n);
+    const bool cut = tile < inner_tiles;
+    tma_store(&box, cut ? inner : whole, {(cut ? 0 : first_n) + index * kBoxWidth, first_m, cut ? tile : 0});
+  }
 };
 
 template <class Out, int kFrags>
@@ -110,13 +117,10 @@ class Epilogue {
     fence_proxy_async();
     wave_sync();
     if (lane() > 0) return;
-    const int tile = maps_.width.divide(first_n_);
-    const bool inner = tile < maps_.inner_tiles;
     TENON_UNROLL
     for (int box = kFirst; box < kEnd; ++box) {
       if (box * kBoxWidth >= columns_) break;
-      tma_store(&boxes_[box - kFirst], inner ? maps_.inner : maps_.whole,
-                {(inner ? 0 : first_n_) + box * kBoxWidth, first_m_, inner ? tile : 0});
+      maps_.store(boxes_[box - kFirst], first_m_, first_n_, box);
     }
   }
 

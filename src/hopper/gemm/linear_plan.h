@@ -1,6 +1,7 @@
-// The choice of a tile for Hopper's dense GEMM (linear.cu).
+// The choice of a tile for Hopper's dense GEMM (linear.h).
 #pragma once
 
+#include "core/kernel.h"
 #include "hopper/gemm/scheduler.h"
 #include "hopper/gemm/split_k.h"
 #include "ops/gemm/plan.h"

@@ -8,13 +8,17 @@
 
 namespace tenon::hopper {
 
+/// How an operand's rows reach smem. Gated alternates eight rows from its first half with eight from its
+/// second.
+enum class TileOrder : std::uint8_t { Plain, Shuffled, Gated };
+
 /// An operand in tiles of `block` rows. On an H100, TMA is several times slower at filling rows past the end
 /// with zeros than at loading them, so the last tile has a box of just its own rows. The rest of its stage
 /// may hold anything: a row touches no accumulators but its own, and those are not stored.
 struct TileMaps {
   TensorMap last_and_whole[2];
   int rows, block;
-  bool shuffled = false;
+  TileOrder order = TileOrder::Plain;
 
   /// For x or a plain weight.
   TileMaps(const ops::LinearProblem& problem, const ops::Rows& matrix, int all_rows, int block_rows)
@@ -33,7 +37,7 @@ struct TileMaps {
       : last_and_whole{},
         rows(ceil_div(problem.n, block_rows) * block_rows),
         block(block_rows),
-        shuffled(true) {
+        order(TileOrder::Shuffled) {
     last_and_whole[1] =
         tensor_map(problem.weight.data,
                    {{{128, 1, 128},
@@ -42,6 +46,20 @@ struct TileMaps {
                      {problem.k / problem.chunk, 128, 8}}},
                    false);
   }
+
+  /// For a 16-bit weight whose halves are whole eights of rows.
+  TileMaps(const ops::GatedLinearProblem& problem, int block_rows)
+      : last_and_whole{}, rows(problem.n), block(block_rows), order(TileOrder::Gated) {
+    const int64_t stride = problem.weight.outer_stride;
+    const auto map = [&](int box_rows) {
+      return tensor_map(problem.weight.data, {{{problem.k, 1, kBoxWidth},
+                                               {8, stride, 8},
+                                               {2, rows / 2 * stride, 2},
+                                               {rows / 16, 8 * stride, box_rows / 16}}});
+    };
+    if (rows % block != 0) last_and_whole[0] = map(rows % block);
+    if (rows >= block) last_and_whole[1] = map(block);
+  }
 };
 
 /// Walks along K through a tensor map.
@@ -49,9 +67,14 @@ struct KIterator {
   Coord coord;
   int x_step, w_step;
 
-  TENON_DEVICE KIterator(bool shuffled, int first_row, int first_k_block)
-      : x_step(shuffled ? 0 : kBoxWidth), w_step(shuffled ? 8 : 0) {
-    coord = {first_k_block * x_step, shuffled ? first_row / 16 : first_row, 0, first_k_block * w_step};
+  TENON_DEVICE KIterator(TileOrder order, int first_row, int first_k_block)
+      : x_step(order == TileOrder::Shuffled ? 0 : kBoxWidth), w_step(order == TileOrder::Shuffled ? 8 : 0) {
+    const bool gated = order == TileOrder::Gated;
+    coord = {first_k_block * x_step,
+             order == TileOrder::Plain ? first_row
+             : gated                   ? 0
+                                       : first_row / 16,
+             0, gated ? first_row / 16 : first_k_block * w_step};
   }
   TENON_DEVICE void advance() {
     coord.x += x_step;
@@ -64,7 +87,7 @@ class TileLoader {
  public:
   // ptxas 13.0 gets `rows_ == block` wrong after a clamp, so this compares what was clamped.
   TENON_DEVICE TileLoader(const TileMaps& maps, int first_row, int first_k_block)
-      : at_(maps.shuffled, first_row, first_k_block),
+      : at_(maps.order, first_row, first_k_block),
         rows_(clamped(maps.rows - first_row, 0, maps.block)),
         map_(maps.last_and_whole[static_cast<uint32_t>(maps.block - 1 - maps.rows + first_row) >> 31]) {}
 

@@ -250,7 +250,7 @@ const ops::Entry<ops::PackedLinearProblem> kEntry({
     .needs = needs,
     .derive = derive,
     .cost = with_realigning<cost>,
-    .workspace = realign_workspace,
+    .scratch = realign_scratch,
     .launch = realigned<launch_linear>,
 });
 

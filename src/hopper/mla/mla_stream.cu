@@ -35,11 +35,8 @@ void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
   });
 }
 
-std::size_t workspace(const MlaProblem& problem, const ops::Launch& launch) {
-  return params_of(problem, launch).partials.bytes();
-}
-int counters(const MlaProblem& problem, const ops::Launch& launch) {
-  return params_of(problem, launch).partials.counters();
+ops::Scratch scratch(const MlaProblem& problem, const ops::Launch& launch) {
+  return params_of(problem, launch).partials.scratch();
 }
 
 ops::Need needs(const MlaProblem& problem, const ops::DeviceInfo& device) {
@@ -65,8 +62,7 @@ const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_stream",
                                      .needs = needs,
                                      .derive = derive,
                                      .cost = cost,
-                                     .workspace = workspace,
-                                     .counters = counters,
+                                     .scratch = scratch,
                                      .launch = launch_mla});
 
 }  // namespace

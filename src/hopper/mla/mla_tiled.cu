@@ -30,14 +30,12 @@ constexpr int kThreads = kWarpgroup + kPvThreads;
 using State = PipelineState<kStages>;
 using Scheduler = SplitKvScheduler<kBlockM, kBlockN>;
 
-/// Named barriers. All three warpgroups meet the last four, in this order.
+/// Named barriers. All three warpgroups meet the last two, in this order.
 enum Event : std::uint8_t {
   kRopeRead = 1,      ///< Every QK warp has read a stage's rope part, so P may overwrite it.
   kStageFree = 2,     ///< Both PV warpgroups have read a stage, so it may be refilled. Also their team's.
-  kQReady = 3,        ///< Q is in a stage.
-  kQRead = 4,         ///< Q is in the QK warpgroup's registers, so that stage may be filled.
-  kFactorsReady = 5,  ///< The final factors of the rows are in smem.
-  kFactorsRead = 6,   ///< The next split's Q may overwrite them.
+  kFactorsReady = 3,  ///< The final factors of the rows are in smem.
+  kFactorsRead = 4,   ///< The next split's Q may overwrite them.
 };
 
 struct Smem {
@@ -53,6 +51,9 @@ struct Smem {
   Ring<Work, 2> works;
   int mailbox;
   Ring<Mbarrier, kStages> kv_ready, p_ready;
+  Mbarrier
+      q_ready;  ///< Q is in a stage. This and the next complete once for each work, even one with no keys.
+  Mbarrier q_read;  ///< Q is in the QK warpgroup's registers, so that stage may be filled.
 };
 
 /// A split costs its stages' first fill and an epilogue. As measured on an H200.
@@ -109,7 +110,12 @@ class QkWarpgroup {
     const int begin = uniform(task.work.keys.begin);
     const int end = uniform(task.end());
     OnlineSoftmax<T> softmax;
-    if (begin < end) mainloop(task, begin, end, softmax);
+    if (begin < end) {
+      mainloop(task, begin, end, softmax);
+    } else {
+      smem.q_ready.wait(task.number % 2);
+      smem.q_read.arrive();
+    }
 
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -162,7 +168,7 @@ class QkWarpgroup {
   TENON_DEVICE void load_q(const Task& task) {
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) limits_[i] = task.params.problem.limit(task.work.sequence, task.row(i).query);
-    named_barrier_sync(kQReady, kThreads);
+    task.smem.q_ready.wait(task.number % 2);
     auto& boxes = task.smem.stages[q_stage(state_)];
     TENON_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -172,7 +178,7 @@ class QkWarpgroup {
         queries_[c / 2].word[c % 2 * 2 + i] = boxes[c / 8].chunk(task.row_index(i), c % 8).word[lane_quad()];
       }
     }
-    named_barrier_sync(kQRead, kThreads);
+    task.smem.q_read.arrive();
   }
 
   TENON_DEVICE void issue_qk(Fragment (&scores)[kBlockN / 8], Descriptor keys, Smem& smem) const {
@@ -275,8 +281,7 @@ class PvWarpgroup {
     const int begin = uniform(task.work.keys.begin);
     const int end = uniform(task.end());
     Entries next = begin < end ? prologue(task, begin, end) : Entries{};
-    if (begin >= end)
-      named_barrier_sync(kStageFree, kPvThreads);  // As in the prologue, all have left the last work.
+    if (begin >= end) hand_over_q(task);
     if (half == 0 && task.warp == 0) {
       Scheduler scheduler = smem.scheduler;
       const Work following = scheduler.next(task.params.problem, task.params.schedule);
@@ -322,6 +327,12 @@ class PvWarpgroup {
   using Entries = KvProducer<Stored>::Entries;
   static constexpr int kFrags = kMaxLatent / 2 / 8;
 
+  /// After this, all warps have left the last work.
+  static TENON_DEVICE void hand_over_q(const Task& task) {
+    task.smem.q_ready.arrive();
+    task.smem.q_read.wait(task.number % 2);
+  }
+
   /// Fills the stages, and hands Q to the QK warpgroup. Returns the page table's entries of the next keys.
   TENON_DEVICE Entries prologue(const Task& task, int begin, int end) {
     Entries entries[kStages + 1];
@@ -342,8 +353,7 @@ class PvWarpgroup {
       Box<kBlockM>& box = pack < kPacks ? smem.stages[q_stage(state_)][pack / 2] : smem.q_rope;
       box.chunk(row, pack % 2 * 4 + lane_quad()) = query.packs[pack];
     }
-    named_barrier_sync(kQReady, kThreads);
-    named_barrier_sync(kQRead, kThreads);
+    hand_over_q(task);
     producer_.template publish<0>(task, begin, end);
     producer_.copy(task, entries[1], begin + kBlockN, end);
     producer_.copy(task, entries[2], begin + 2 * kBlockN, end);
@@ -387,6 +397,8 @@ __global__ void __launch_bounds__(kThreads, 1) mla_tiled_kernel(const __grid_con
   if (thread_index() < kStages) {
     smem.kv_ready[thread_index()].init(kPvThreads);
     smem.p_ready[thread_index()].init(kWarpgroup);
+    if (thread_index() == 0) smem.q_ready.init(kPvThreads);
+    if (thread_index() == 1) smem.q_read.init(kWarpgroup);
     Mbarrier::fence_init();
   }
   const auto guess = [&](const Work& work) {
@@ -440,8 +452,7 @@ const ops::Entry<MlaProblem> kEntry({.name = "hopper.mla_tiled",
                                      .needs = needs,
                                      .derive = Params::derive,
                                      .cost = cost,
-                                     .workspace = workspace_of<Params>,
-                                     .counters = counters_of<Params>,
+                                     .scratch = scratch_of<Params>,
                                      .launch = launch_mla});
 
 }  // namespace

@@ -40,7 +40,7 @@ struct Smem {
 };
 
 struct Params {
-  TensorMap weight;
+  TensorMap routed_and_shared[2];
   GroupedScheduler scheduler;
 };
 
@@ -79,18 +79,22 @@ TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
   const bool block_scales = kPromotes<T> && params.scheduler.problem.scheme == MoeScheme::Block;
   PipelineState<kStages> state;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
-    KIterator weight(gemm.w.shuffled, uniform(work.expert * gemm.w.n + work.first_column), 0);
+    const int expert = uniform(work.expert);
+    const bool shared = expert == gemm.w.shared;
+    const TensorMap& map = params.routed_and_shared[shared ? 1 : 0];
+    KIterator weight(gemm.w.shuffled ? TileOrder::Shuffled : TileOrder::Plain,
+                     (shared ? 0 : expert * gemm.w.n) + uniform(work.first_column), 0);
     const bool read_once = params.scheduler.reads_once(rows);
     const int row = params.scheduler.weight_row(work.first_column, lane() % 16 * 16);
-    ScaleLoader<kBlockM> scales(gemm.w.scale(work.expert, row / ops::kScaleBlock),
-                                gemm.w.scales.column_stride, gemm.in_scale, 0,
+    const ops::OperandScales own = gemm.w.scales_of(expert);
+    ScaleLoader<kBlockM> scales(own.address(row / ops::kScaleBlock), own.block_stride, gemm.in_scale, 0,
                                 [&](int r) { return work.in_rows[smaller(r, rows - 1)]; });
     TENON_NO_UNROLL
     for (int k_block = 0; k_block < params.scheduler.k_blocks; ++k_block, state.advance(), weight.advance()) {
       Mbarrier& full = smem.pipeline.acquire(state);
       if (elect_one()) {
         full.arrive_expect_tx(sizeof(Box<kBlockN>));
-        tma_load(&smem.stages[state].weight, params.weight, weight.coord, full, read_once);
+        tma_load(&smem.stages[state].weight, map, weight.coord, full, read_once);
         params.scheduler.note_loaded(smem.queue, k_block);
       }
       if (block_scales) scales.load(smem.block_scales[state], full);
@@ -132,7 +136,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   auto& smem = dynamic_smem<Smem<T>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_tensormap(params.weight);
+    prefetch_tensormap(params.routed_and_shared[0]);
     smem.pipeline.init(kConsumerWarps,
                        1 + kGatherers + (params.scheduler.problem.scheme == MoeScheme::Block ? kWave : 0));
     smem.queue.init(kConsumerWarps);
@@ -152,24 +156,28 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   }
 }
 
-/// The rows of all experts are one axis. For the first GEMM a box is two runs of them, I rows apart.
-TensorMap expert_map(const GroupedGemm& gemm, int experts) {
+/// The rows of `experts` experts from `first` are one axis. For the first GEMM a box is two runs of them, I
+/// rows apart.
+TensorMap expert_map(const GroupedGemm& gemm, int first, int experts) {
   const ops::ExpertMatrices& w = gemm.w;
+  const int64_t stride = w.row_stride_of(first);
   const int runs = gemm.first ? 2 : 1;
   const int64_t rows = int64_t{experts} * w.n - (runs - 1) * gemm.columns;
-  const Axis run{runs, gemm.columns * w.row_stride / 2, runs};
+  const Axis run{runs, gemm.columns * stride / 2, runs};
   if (!w.shuffled)
-    return tensor_map(w.data,
-                      {{{w.row_bytes / 2, 1, kBoxWidth}, {rows, w.row_stride / 2, kBlockN / runs}, run}});
+    return tensor_map(w.matrix(first),
+                      {{{w.row_bytes / 2, 1, kBoxWidth}, {rows, stride / 2, kBlockN / runs}, run}});
   return tensor_map(
-      w.data,
-      {{{128, 1, 128}, {rows / 16, 8 * w.row_stride, kBlockN / 16 / runs}, run, {w.row_bytes / 16, 128, 8}}},
+      w.matrix(first),
+      {{{128, 1, 128}, {rows / 16, 8 * stride, kBlockN / 16 / runs}, run, {w.row_bytes / 16, 128, 8}}},
       false);
 }
 
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
-  const Params params{expert_map(gemm, problem.choices.local_experts),
+  const bool shared = problem.choices.shared;
+  const Params params{{expert_map(gemm, 0, problem.choices.local_experts - (shared ? 1 : 0)),
+                       shared ? expert_map(gemm, gemm.w.shared, 1) : TensorMap{}},
                       {problem, layer, gemm, ceil_div(gemm.w.row_bytes, 128)}};
   const int64_t blocks = params.scheduler.blocks(*launch.device);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
@@ -221,7 +229,7 @@ const ops::Entry<MoeProblem> kEntry({.name = "hopper.moe_tiled",
                                      .configs = kConfigs,
                                      .needs = needs,
                                      .cost = cost,
-                                     .workspace = moe_workspace<lay_out>,
+                                     .scratch = moe_scratch<lay_out>,
                                      .launch = launch_moe<lay_out, launch_gemm>});
 
 }  // namespace

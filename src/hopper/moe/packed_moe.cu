@@ -249,7 +249,7 @@ const ops::Entry<ops::PackedMoeProblem> kEntry({
     .needs = needs,
     .derive = derive,
     .cost = cost,
-    .workspace = moe_workspace<lay_out>,
+    .scratch = moe_scratch<lay_out>,
     .launch = launch_moe<lay_out, launch_gemm>,
 });
 

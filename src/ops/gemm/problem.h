@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/views.h"
+#include "ops/activation/problem.h"
 #include "ops/gemm/packed.h"
 
 namespace tenon::ops {
@@ -56,6 +57,18 @@ struct LinearProblem {
 /// `dtype` is 16-bit and k is positive. The weight is `packed`.
 struct PackedLinearProblem : LinearProblem {};
 
+/// `dtype` is 16-bit, and so is out_dtype. The weight is plain, and has n / 2 gate rows and then their up
+/// rows. `out` has n / 2 columns. Both halves are rounded to `dtype` before the activation.
+struct GatedLinearProblem : LinearProblem {
+  ActivationProblem activation;  ///< Only the function and its constants
+};
+
+/// `dtype` is fp8, with block scales. But x is 16-bit and has none: each 128 elements of a row are quantised
+/// by ScaleRule::Exact.
+struct QuantizingLinearProblem : LinearProblem {
+  DType x_dtype = DType::Other;
+};
+
 /// Element (batch, row, column) of a tensor with any strides.
 struct Strided3 {
   const void* data = nullptr;
@@ -76,7 +89,7 @@ struct BatchedLinearProblem {
   int group = 0;
   Rows out;  ///< By (batch, row)
   Strided3 x, weight;
-  Strided3 weight_scale;  ///< For fp8, one float and no strides
+  Strided3 weight_scale;  ///< For fp8, one float and no strides; none for a 16-bit weight
   Strided3 bias;          ///< At (batch, 0, n)
   const float* out_scale = nullptr;
 };

@@ -1,6 +1,8 @@
 #include "tenon/gemm.h"
 
-#include "ops/gemm/problem.h"
+#include "core/fused.h"
+#include "ops/activation/validate.h"
+#include "ops/gemm/fused.h"
 #include "ops/gemm/validate.h"
 
 namespace tenon {
@@ -8,10 +10,11 @@ namespace tenon {
 namespace ops {
 namespace {
 
-void add_input(const Argument& x, LinearProblem& p) {
+/// `dtype` is that of the product's operands.
+void add_input(const Argument& x, DType dtype, LinearProblem& p) {
   x.size_in(-1, 0, kMaxLength);
   if (x.row_count() > kMaxLength) x.reject_shape("at most 2^29 rows");
-  p.dtype = x.dtype();
+  p.dtype = dtype;
   p.chunk = 16 / size_of(p.dtype);
   p.m = static_cast<int>(x.row_count());
   p.k = x.size(-1);
@@ -30,9 +33,9 @@ void add_output(Call& call, const Argument& x, const Args& args, LinearProblem& 
 
 /// All but the scales. `pad` allows a shuffled weight more columns than x.
 template <class Args>
-LinearProblem linear_problem(Call& call, const Argument& x, const Args& args, bool pad) {
+LinearProblem linear_problem(Call& call, const Argument& x, DType dtype, const Args& args, bool pad) {
   LinearProblem p;
-  add_input(x, p);
+  add_input(x, dtype, p);
   require_enum("layout", args.layout, WeightLayout::Shuffled);
   p.shuffled = args.layout == WeightLayout::Shuffled;
   const Argument weight = call.input("weight", args.weight).type({p.dtype});
@@ -87,7 +90,7 @@ Strided3 strided(const Argument& tensor) {
 
 TENON_DEFINE(linear, LinearArgs) {
   const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
-  const LinearProblem p = linear_problem(call, x, args, false);
+  const LinearProblem p = linear_problem(call, x, x.dtype(), args, false);
   call.run(p, p.m > 0 && p.n > 0);
 }
 
@@ -96,15 +99,46 @@ TENON_DEFINE(scaled_linear, ScaledLinearArgs) {
       call.input("x", args.x).type({DType::I8, DType::E4M3FN, DType::E4M3FNUZ}).shape({kAny, kAny});
   call.require_native_fp8(x);
   if (x.dtype() == DType::I8) x.size_in(1, 0, kMaxInt8Row);
-  LinearProblem p = linear_problem(call, x, args, true);
+  LinearProblem p = linear_problem(call, x, x.dtype(), args, true);
   add_scales(call, args, p);
   call.run(p, p.m > 0 && p.n > 0);
+}
+
+TENON_DEFINE(gated_linear, GatedLinearArgs) {
+  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
+  GatedLinearProblem p;
+  add_input(x, x.dtype(), p);
+  const Argument weight = call.input("weight", args.weight).type({p.dtype}).shape({kAny, p.k});
+  p.n = weight.size_in(0, 0, kMaxLength).size(0);
+  if (p.n % 2 != 0) weight.reject_shape("an even number of rows: a gate half and an up half");
+  p.weight_k = p.k;
+  p.weight = weight.flat_rows();
+  const Argument bias = call.vector("bias", args.bias, kFloats, p.n);
+  p.bias = bias.data();
+  p.bias_dtype = bias.dtype();
+  p.activation = activation_function(args.activation, args.limit, args.beta, args.linear_beta);
+  p.out = call.output("out", args.out).type({p.dtype}).shape_of(x, p.n / 2).flat_rows();
+  p.out_dtype = p.dtype;
+  FusedCall(call, p, ProductThenActivation{p}).run(p.m > 0 && p.n > 0);
+}
+
+TENON_DEFINE(quantizing_linear, QuantizingLinearArgs) {
+  const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).shape({kAny, kAny});
+  const Argument weight =
+      Argument("weight", args.weight).well_formed().type({DType::E4M3FN, DType::E4M3FNUZ});
+  QuantizingLinearProblem p{linear_problem(call, x, weight.dtype(), args, true), x.dtype()};
+  call.require_native_fp8(weight);
+  const Argument scale = call.input("weight_scale", args.weight_scale).type({DType::F32});
+  scale.shape({ceil_div(p.n, kScaleBlock), ceil_div(p.k, kScaleBlock)});
+  p.weight_scale = {scale.data<float>(), scale.stride(0), scale.stride(1)};
+  p.block_scales = true;
+  FusedCall(call, p, QuantizeThenProduct{p}).run(p.m > 0 && p.n > 0);
 }
 
 TENON_DEFINE(packed_linear, PackedLinearArgs) {
   const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).rank(1, Tensor::kMaxRank);
   PackedLinearProblem p;
-  add_input(x, p);
+  add_input(x, x.dtype(), p);
   p.packed = packed_matrices(call, args.weight, TENON_PACKED_NAMES("weight"), p.dtype);
   if (p.k != args.weight.k)
     x.reject_shape("a last size of " + std::to_string(args.weight.k) + ", the weight's K");
@@ -116,7 +150,7 @@ TENON_DEFINE(packed_linear, PackedLinearArgs) {
 TENON_DEFINE(batched_linear, BatchedLinearArgs) {
   const Argument x = call.input("x", args.x).type({DType::BF16, DType::F16}).shape({kAny, kAny, kAny});
   const Argument weight =
-      call.input("weight", args.weight).type({DType::E4M3FN, DType::E4M3FNUZ, DType::E2M1X2});
+      call.input("weight", args.weight).type({DType::E4M3FN, DType::E4M3FNUZ, DType::E2M1X2, x.dtype()});
   call.require_native_fp8(weight);
   const bool fp4 = weight.dtype() == DType::E2M1X2;
   BatchedLinearProblem p;
@@ -134,10 +168,15 @@ TENON_DEFINE(batched_linear, BatchedLinearArgs) {
     reject("group", "is " + std::to_string(p.group), fp4 ? "32 for fp4" : "a multiple of 32");
   }
 
-  const Argument scale = call.input("weight_scale", args.weight_scale);
-  p.weight_scale =
-      fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
-          : Strided3{scale.one_float().data()};
+  if (p.weight_dtype == p.dtype) {
+    if (args.weight_scale) reject("weight_scale", "is given", "none for a 16-bit weight");
+    if (args.group != 0) reject("group", "is " + std::to_string(args.group), "0 for a 16-bit weight");
+  } else {
+    const Argument scale = call.input("weight_scale", args.weight_scale);
+    p.weight_scale =
+        fp4 ? strided(scale.type({DType::E8M0, DType::U8}).shape({p.batch, p.n, ceil_div(p.k, 32)}))
+            : Strided3{scale.one_float().data()};
+  }
   const Argument bias = call.input("bias", args.bias, kOptional).type(kFloats).shape({p.batch, p.n});
   p.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
   p.bias_dtype = bias.dtype();

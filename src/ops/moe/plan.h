@@ -14,12 +14,19 @@ struct MoeLoad {
 
   MoeLoad(const MoeProblem& p, const DeviceInfo& device)
       : pairs(1.0 * p.choices.pairs() * p.choices.local_experts / p.choices.experts),
-        experts(p.choices.local_experts * (1 - std::pow(1 - 1.0 / p.choices.experts, p.choices.pairs()))),
+        experts(reached(p.choices)),
         reading(
             memory_time(experts * (1.0 * p.w1.n * p.w1.row_bytes + 1.0 * p.w2.n * p.w2.row_bytes), device)) {}
 
   /// In the sorted list. Each expert's last is partly empty.
   double blocks(int block_m) const { return well_overlapped(experts, pairs / block_m + 0.4 * experts); }
+
+ private:
+  static double reached(const Choices& c) {
+    const int shared = c.shared ? 1 : 0;
+    const double missed = std::pow(1 - 1.0 / (c.experts - shared), c.tokens * (c.top_k - shared));
+    return (c.local_experts - shared) * (1 - missed) + shared;
+  }
 };
 
 }  // namespace tenon::ops

@@ -24,6 +24,18 @@ struct ExpertMatrices {
   DType bias_dtype = DType::Other;
   PackedMatrices packed;  ///< In a PackedMoeProblem, in the place of `data` and `scales`
 
+  int shared = -1;  ///< The number of the expert that has tensors of its own, these three
+  const std::uint8_t* shared_data = nullptr;
+  int64_t shared_row_stride = 0;
+  OperandScales shared_scales;
+
+  TENON_INLINE const std::uint8_t* matrix(int expert) const {
+    return expert == shared ? shared_data : data + expert * expert_stride;
+  }
+  TENON_INLINE int64_t row_stride_of(int expert) const {
+    return expert == shared ? shared_row_stride : row_stride;
+  }
+
   TENON_INLINE int stored_row(int row) const {
     if (!interleaved) return row;
     const int within = row < n / 2 ? row : row - n / 2;
@@ -32,13 +44,16 @@ struct ExpertMatrices {
   /// Byte b of the row is at row(...)[(b / 16) * chunk_stride() + b % 16].
   TENON_INLINE const std::uint8_t* row(int expert, int logical) const {
     const int r = stored_row(logical);
-    return data + expert * expert_stride +
-           (shuffled ? (r & ~15) * row_stride + (r & 15) * 16 : r * row_stride);
+    const int64_t stride = row_stride_of(expert);
+    return matrix(expert) + (shuffled ? (r & ~15) * stride + (r & 15) * 16 : r * stride);
   }
   TENON_INLINE int chunk_stride() const { return shuffled ? 256 : 16; }
 
-  TENON_INLINE const float* scale(int expert, int row, int block = 0) const {
-    return static_cast<const float*>(scales.data) + scales.offset(expert, row, block);
+  /// The fp32 ones
+  TENON_INLINE OperandScales scales_of(int expert) const {
+    if (expert == shared) return shared_scales;
+    return {static_cast<const float*>(scales.data) + scales.offset(expert, 0, 0), scales.row_stride,
+            scales.column_stride};
   }
   /// The scale of the row's elements 32c ... 32c + 31 is at e8m0_row(...)[e8m0_offset(c)].
   TENON_INLINE const std::uint8_t* e8m0_row(int expert, int logical) const {
@@ -53,7 +68,8 @@ struct ExpertMatrices {
 
   /// Whether rows can be read 16 bytes at a time.
   bool aligned() const {
-    return is_aligned(data, 16) && row_bytes % 16 == 0 && row_stride % 16 == 0 && expert_stride % 16 == 0;
+    return is_aligned(data, 16) && row_bytes % 16 == 0 && row_stride % 16 == 0 && expert_stride % 16 == 0 &&
+           is_aligned(shared_data, 16) && shared_row_stride % 16 == 0;
   }
 };
 

@@ -134,6 +134,32 @@ void add_routing(Call& call, const Args& args, int tokens, int experts, MoeProbl
                            call.input("expert_mask", args.expert_mask, kOptional), args.live_tokens);
 }
 
+void add_shared(Call& call, const Experts& given, Names names, const MoeArgs& args, const MoeProblem& p,
+                ExpertMatrices& w) {
+  const Argument weight = call.input(names.weight, given.weight).type({p.weight_dtype}).shape({1, w.n, w.k});
+  if (given.bias || w.bias.data != nullptr)
+    reject(names.weight, "is given with a bias", "experts that have none");
+  const ExpertMatrices own = matrices(call, weight, w.k, given, names, args);
+  w.shared = p.choices.experts;
+  w.shared_data = own.data;
+  w.shared_row_stride = own.row_stride;
+  w.shared_scales = own.scales_of(0);
+}
+
+void add_shared_expert(Call& call, const MoeArgs& args, MoeProblem& p) {
+  if (!args.shared_w1.weight && !args.shared_w2.weight && !args.shared_w1.scales && !args.shared_w2.scales)
+    return;
+  if (p.scheme == MoeScheme::Mxfp4) reject("shared_w1.weight", "is given", "none for mxfp4");
+  if (args.expert_mask) reject("shared_w1.weight", "is given", "none with expert_mask");
+  if (p.choices.experts == kMaxExperts)
+    reject("shared_w1.weight", "is given", "at most " + std::to_string(kMaxExperts) + " experts in all");
+  add_shared(call, args.shared_w1, {"shared_w1.weight", "shared_w1.scales", "shared_w1.bias"}, args, p, p.w1);
+  add_shared(call, args.shared_w2, {"shared_w2.weight", "shared_w2.scales", "shared_w2.bias"}, args, p, p.w2);
+  p.choices.shared = true;
+  ++p.choices.top_k;
+  p.choices.local_experts = ++p.choices.experts;
+}
+
 ExpertMatrices packed_experts(Call& call, const PackedWeight& weight, const PackedNames& names, DType dtype,
                               int experts) {
   ExpertMatrices w;
@@ -174,6 +200,7 @@ TENON_DEFINE(moe, MoeArgs) {
   const int experts = add_weights(call, args, x.size(1), p);
   add_input_scales(call, args, x, p);
   add_routing(call, args, x.size(0), experts, p);
+  add_shared_expert(call, args, p);
   call.run(p, p.choices.tokens > 0);
 }
 

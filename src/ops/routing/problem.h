@@ -47,7 +47,20 @@ struct Choices {
   Rows ids, weights;
   const int* expert_mask = nullptr;
   const int* live_tokens = nullptr;
+  /// The last expert is every token's last choice, with a weight of 1. The counts above include it, and `ids`
+  /// and `weights` do not.
+  bool shared = false;
 
+  TENON_INLINE bool is_shared(int column) const { return shared && column == top_k - 1; }
+  /// -1 if it is out of range.
+  TENON_INLINE int id(int token, int column) const {
+    if (is_shared(column)) return experts - 1;
+    const int given = ids.row<int>(token)[column];
+    return given < experts - (shared ? 1 : 0) ? larger(given, -1) : -1;
+  }
+  TENON_INLINE float weight(int token, int column) const {
+    return is_shared(column) ? 1 : weights.row<float>(token)[column];
+  }
   TENON_INLINE int live() const { return live_tokens != nullptr ? clamped(*live_tokens, 0, tokens) : tokens; }
   TENON_INLINE int pairs() const { return tokens * top_k; }
   /// The longest that the sorted list can be.

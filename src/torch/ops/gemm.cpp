@@ -23,6 +23,23 @@ TENON_OPERATOR(scaled_linear) {
   TENON_FIELD(layout);
 }
 
+TENON_OPERATOR(gated_linear) {
+  TENON_FIELD(out, .written = 'a');
+  TENON_FIELD(x);
+  TENON_FIELD(weight);
+  TENON_FIELD(bias, .optional = true);
+  activation_fields(fields, args);
+}
+
+TENON_OPERATOR(quantizing_linear) {
+  TENON_FIELD(out, .written = 'a');
+  TENON_FIELD(x);
+  TENON_FIELD(weight);
+  TENON_FIELD(weight_scale);
+  TENON_FIELD(bias, .optional = true);
+  TENON_FIELD(layout);
+}
+
 TENON_OPERATOR(packed_linear) {
   TENON_FIELD(out, .written = 'a');
   TENON_FIELD(x);
@@ -34,7 +51,7 @@ TENON_OPERATOR(batched_linear) {
   TENON_FIELD(out, .written = 'a');
   TENON_FIELD(x);
   TENON_FIELD(weight);
-  TENON_FIELD(weight_scale);
+  TENON_FIELD(weight_scale, .optional = true);
   TENON_FIELD(bias, .optional = true);
   TENON_FIELD(out_scale, .optional = true);
   TENON_FIELD(group);

@@ -30,6 +30,10 @@ TENON_OPERATOR(moe) {
   TENON_FIELD(h_scale, .optional = true);
   TENON_FIELD(expert_mask, .optional = true);
   TENON_FIELD(live_tokens, .optional = true);
+  TENON_FIELD(shared_w1.weight, .name = "shared_w1", .optional = true, .defaulted = true);
+  TENON_FIELD(shared_w1.scales, .name = "shared_w1_scales", .optional = true, .defaulted = true);
+  TENON_FIELD(shared_w2.weight, .name = "shared_w2", .optional = true, .defaulted = true);
+  TENON_FIELD(shared_w2.scales, .name = "shared_w2_scales", .optional = true, .defaulted = true);
 }
 
 TENON_OPERATOR(packed_moe) {

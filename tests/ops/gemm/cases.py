@@ -2,10 +2,18 @@
 
 import torch
 
-from tenon._testing.gemm import batched_linear_call, linear_call, scaled_linear_call, shuffle_call
+from tenon._testing.gemm import (
+    batched_linear_call,
+    gated_linear_call,
+    linear_call,
+    quantizing_linear_call,
+    scaled_linear_call,
+    shuffle_call,
+)
 from tenon._testing.memory import BF16, FP16, FP32, poisoned
 from tenon._testing.packed import packed_linear_call
 from tenon.reference._quant import FP4
+from tests.ops.activation.cases import activation_options
 from tests.support.cases import FAR_ROWS, Cases, round_up, strides
 from tests.support.loudness import louden, proportional
 
@@ -60,6 +68,25 @@ def draw_scaled_linear(draw):
     }
 
 
+def draw_gated_linear(draw):
+    m, n, k = _product(draw)
+    return activation_options(draw) | {
+        "m": tuple(draw.sizes(m, m, m)) if draw.chance(0.1) else m,
+        "n": round_up(n, draw.pick(1, 8, 8)),
+        "k": round_up(k, draw.pick(1, 8)),
+        "dtype": draw.half(),
+        "bias": draw.sometimes(BF16, FP16, FP32),
+        "out_pad": draw.pad(),
+        **draw.placement(),
+    }
+
+
+def draw_quantizing_linear(draw):
+    settings = draw_scaled_linear(draw) | {"codes": draw.pick("fp8", "other"), "dtype": draw.half()}
+    del settings["scales"]
+    return settings | ({"m": draw.size(16)} if draw.chance() else {})
+
+
 def packed_format(draw):
     kind = draw.pick("int4", "int4", "mxfp4", "nvfp4", "int8", "fp8")
     return {
@@ -100,14 +127,19 @@ def packed_names(*weights):
 
 
 def draw_batched_linear(draw):
-    codes = draw.pick("fp8", "other", FP4)
+    codes = draw.pick("fp8", "other", FP4, "none", "none")
     highs = draw.limit((4, 70, 140, 600), (16, 300, 520, 4200))
     batch, m, n, k = draw.sizes(draw.limit(200_000, 6_000_000), *highs)
     return {
-        "shape": (batch, draw.count(m), n, round_up(k, 2 if codes == FP4 else 1)),
+        "shape": (
+            batch,
+            draw.count(m),
+            round_up(n, draw.pick(1, 8)),
+            round_up(k, draw.pick(2 if codes == FP4 else 1, 8)),
+        ),
         "dtype": draw.half(),
         "codes": codes,
-        "group": 0 if codes == FP4 else draw.sometimes(32, 96, 512, otherwise=0),
+        "group": 0 if codes in (FP4, "none") else draw.sometimes(32, 96, 512, otherwise=0),
         "bias": draw.sometimes(BF16, FP16, FP32),
         "out_scale": draw.sometimes(0.3),
         "out": draw.sometimes(BF16, FP16, FP32),
@@ -132,6 +164,11 @@ def loud_linear(build, _):
     for operand in ("x", "weight"):
         louden(call, f"{operand} bias", "out")
     return call
+
+
+def loud_gated_linear(build, _):
+    """The halves stay within fp16's range, as `linear`'s result must, and their products come near its end."""
+    return build(gain=40.0, limit=0.0)
 
 
 def loud_batched_linear(build, _):
@@ -207,6 +244,40 @@ CASES = [
         bad_values=[("out_dtype", FP32, "out has type")],
         refused=[({"m": 1, "n": 1, "k": 2**17, "codes": torch.int8}, {}, "x has shape")],
         bad_types=[("x.codes", BF16), ("weight.codes", torch.float8_e4m3fn), ("weight.scales", BF16)],
+    ),
+    Cases(
+        "gated_linear",
+        gated_linear_call,
+        sample={"bias": True},
+        options={"activation": "situ", "limit": 1.5, "beta": 2.0, "linear_beta": 3.0},
+        configurations={"few rows": {"m": 5, "n": 72, "k": 264}},
+        draw=draw_gated_linear,
+        share=2,
+        loud=loud_gated_linear,
+        strides=strides(merged_rank=3),
+        splits={"long rows": {"m": 4, "n": 24, "k": 4096}},
+        full_size={"decode": {"m": 16, "n": 1056, "k": 7168}, "prefill": {"m": 4096, "n": 1160, "k": 1024}},
+        far_apart=({"m": FAR_ROWS, "n": FAR_ROWS // 2}, "x weight out"),
+        bad_values=[("activation", "relu", "activation is 'relu'"), ("limit", -1.0, "limit is -1")],
+        refused=[({}, {"weight": poisoned((33, 64), BF16)}, "weight has shape [33, 64]")],
+        bad_types=[("x", FP32), ("weight", FP16), ("out", FP32)],
+    ),
+    Cases(
+        "quantizing_linear",
+        quantizing_linear_call,
+        sample={"n": 144, "k": 272, "bias": BF16},
+        options={"out": FP32, "shuffled": True},
+        draw=draw_quantizing_linear,
+        share=2,
+        loud=proportional("x bias", "out"),
+        strides=strides(free="weight.scales", shuffled="weight.codes"),
+        reported=OPERANDS,
+        fp8=[({}, "weight")],
+        splits={"long rows": {"m": 4, "k": 2048, "out": FP32}},
+        full_size={"decode": {"m": 4, "n": 2112, "k": 7168}, "prefill": {"m": 2048, "n": 512, "k": 4096}},
+        far_apart=({"m": FAR_ROWS}, "x out"),
+        bad_values=[("out_dtype", FP32, "out has type")],
+        bad_types=[("x", FP32), ("weight.codes", torch.int8), ("weight.scales", BF16)],
     ),
     Cases(
         "packed_linear",

@@ -2,7 +2,7 @@
 
 import torch
 
-from tenon._testing.memory import BF16, FP16, FP32, scalar
+from tenon._testing.memory import BF16, FP16, FP32, poisoned, scalar
 from tenon._testing.moe import moe_call
 from tenon._testing.packed import packed_moe_call
 from tests.ops.activation.cases import activation_options
@@ -51,6 +51,8 @@ def draw_moe(draw):
             "quantised_x": not settings["in_place"] and draw.chance(0.3),
             "static": draw.pick("", "x", "h", "xh") if scheme == "tensor" else "",
         }
+    if scheme != "mxfp4" and not settings["bias"] and not settings.get("among"):
+        settings["shared"] = draw.chance(0.3)
     return settings | draw.placement() | activation_options(draw)
 
 
@@ -95,7 +97,7 @@ CASES = [
         },
         configurations={
             "long rows": layer(5, 3, 2, (768, 400)),
-            "blocks": layer(5, 2, 2, (1536, 128), scheme="block"),
+            "blocks": layer(5, 2, 2, (1536, 128), scheme="block", shared=True),
         },
         draw=draw_moe,
         share=3,
@@ -104,11 +106,14 @@ CASES = [
         strides=strides,
         free_sizes={("expert_mask", 0)},
         reported={
-            f"{w}.{field}": f"{w}.{field}" for w in ("w1", "w2") for field in ("weight", "scales", "bias")
+            f"{w}.{field}": f"{w}.{field}"
+            for w in ("w1", "w2", "shared_w1", "shared_w2")
+            for field in ("weight", "scales", "bias")
         },
         fp8=[({"scheme": "token"}, "w1.weight"), ({"scheme": "block"}, "w1.weight")],
         entangled={
             "in place": {"in_place": True},
+            "with a shared expert": {"scheme": "block", "shared": True},
             "in mxfp4": {"scheme": "mxfp4", "shuffled": True, "shuffled_scales": True},
         },
         splits={
@@ -158,6 +163,20 @@ CASES = [
             ({"gated": False}, {"interleaved": True}, "w1.weight has shape"),
             ({"weight_pad": 8}, {"layout": "shuffled"}, "w1.weight has strides"),
             ({"experts": 70, "top_k": 65}, {}, "ids has shape [5, 65]"),
+            ({"shared": True}, {"shared_w2": None}, "shared_w2.weight is missing"),
+            ({"shared": True}, {"shared_w1": None}, "shared_w1.weight is missing"),
+            (
+                {"shared": True},
+                {"shared_w2.weight": poisoned((2, 128, 64), BF16)},
+                "shared_w2.weight has shape",
+            ),
+            ({"shared": True}, {"shared_w1.bias": poisoned((1, 128), BF16)}, "shared_w1.bias is given"),
+            (
+                {"shared": True},
+                {"w2.bias": poisoned((4, 128), BF16)},
+                "shared_w2.weight is given with a bias",
+            ),
+            ({"shared": True, "among": 6}, {}, "shared_w1.weight is given"),
         ],
         bad_types=[
             ("x", FP32),

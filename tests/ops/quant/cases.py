@@ -87,6 +87,7 @@ CASES = [
         "quantize",
         quantize_call,
         sample={"group": 32, "live": (3, 1)},
+        configurations={"fp8 blocks": {"shape": (5, 400), "group": 128, "codes": "fp8", "live": (4, 1)}},
         draw=draw_quantize,
         loud=loud_quantize,
         outputs="out.codes out.scales",

@@ -60,7 +60,11 @@ TENON_DEVICE int count_round(int* counter, int period) {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// The same for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does it.
+/// Leaves the wave idle for about so long.
+TENON_DEVICE void pause(int nanoseconds) { __nanosleep(nanoseconds); }
+
+/// `prefetch` for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does
+/// it.
 TENON_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));

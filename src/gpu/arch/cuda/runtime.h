@@ -4,6 +4,8 @@
 #include <cuda_runtime.h>
 
 #include <climits>
+#include <map>
+#include <mutex>
 
 #include "core/backend.h"
 #include "gpu/arch/cuda/targets.h"
@@ -92,14 +94,23 @@ inline void copy_to_host(void* host, const void* source, std::size_t bytes, cons
   check(cudaStreamSynchronize(stream));
 }
 
+/// The limit belongs to the kernel, not to a launch, so it only rises: other threads may be launching it too.
+inline void allow_smem(const void* kernel, int device, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> limits;
+  const std::scoped_lock lock(mutex);
+  int& limit = limits[{kernel, device}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  limit = bytes;
+}
+
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& launch,
                    const std::type_identity_t<Parameters>&... arguments) {
   if (grid.blocks > INT_MAX) throw ops::Error{StatusCode::Unsupported, "the call needs 2^31 blocks or more"};
-  if (grid.dynamic_shared_bytes > 0) {
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.dynamic_shared_bytes));
-  }
+  if (grid.dynamic_shared_bytes > 0)
+    allow_smem(reinterpret_cast<const void*>(kernel), launch.device_index, grid.dynamic_shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
