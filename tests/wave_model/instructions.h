@@ -4,8 +4,10 @@
 #include <math.h>  // NOLINT(modernize-deprecated-headers): kernels call fmaxf and the like unqualified
 
 #include <algorithm>
+#include <array>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "gpu/arch/types.h"
 #include "wave_model/cdna_hardware.h"
@@ -65,8 +67,23 @@ inline int count_lanes(bool condition) {
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 inline void grid_dependency_wait() {}
 inline void prefetch(const void* /*address*/) {}
-inline void pause(int /*nanoseconds*/) {}
 inline void prefetch_range(const void* /*address*/, int /*bytes*/) {}
+
+#ifndef TENON_MODEL_AMD
+/// A thread's chunks land as late as they may, and their places hold NaN until then.
+inline std::vector<std::pair<Pack*, Pack>>& staged_chunks() {
+  static std::array<std::vector<std::pair<Pack*, Pack>>, 1024> of_threads;
+  return of_threads.at(threadIdx.x);
+}
+inline void stage_chunk(Pack* target, const void* source, bool live) {
+  staged_chunks().emplace_back(target, live ? *static_cast<const Pack*>(source) : Pack{});
+  *target = {~0U, ~0U, ~0U, ~0U};
+}
+inline void wait_staged() {
+  for (const auto& [target, chunk] : staged_chunks()) *target = chunk;
+  staged_chunks().clear();
+}
+#endif
 
 inline int count_arrival(int* counter, int term) { return atomicAdd(counter, term); }
 /// Other lanes run first, so that one which polls does not keep them from it.

@@ -20,7 +20,7 @@ from tenon.vllm._releases import check_replacement
 from tenon.vllm._support import Site
 
 # Tokens times heads. On an H200, cuBLAS's larger tiles make up for its slower start beyond this.
-_MOST_ROWS = 1024
+_MOST_ROWS = 512
 _LAYER_EXTRAS = (
     *("hisparse_cache", "kv_sharing_target_layer_name", "q_pad_num_heads", "use_direct_call", "use_pcp"),
     *("is_amx_bmm_enabled", "is_aiter_triton_fp4_bmm_enabled", "is_aiter_triton_fp8_bmm_enabled"),

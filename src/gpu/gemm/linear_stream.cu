@@ -6,10 +6,9 @@
 // The kernel also takes the step after or before the product: a gated activation of the result, for which a
 // block has gate rows and their up rows; or the quantisation of x, which each block does into smem.
 //
-// A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the
-// epilogue reduces their accumulators through smem in a fixed order. Until the grid dependency wait ends, a
-// block prefetches its weights to L2, so that memory does not idle while a kernel that is bound by latency
-// runs.
+// A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the epilogue
+// reduces their accumulators through smem in a fixed order. Before the grid dependency wait, a block prefetches
+// its first weights to L2, so that memory does not idle between layers.
 #include "gpu/activation/activate.h"
 #include "gpu/gemm/epilogue.h"
 #include "gpu/gemm/realign.h"
@@ -25,12 +24,11 @@ using ops::LinearProblem;
 
 constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
-using QuantizedX = QuantizedRows<256>;
+using QuantizedX = QuantizedRows<112>;  ///< All that the stages leave of 48 KB
 
 struct Schedule {
   int early_blocks;              ///< Those that may start before the previous kernel has ended
-  int early_lines;               ///< The most that each prefetches,
-  int pause;                     ///< and the nanoseconds between a wave's worth and the next
+  int early_lines;               ///< What each of those prefetches
   bool x_framed, weight_framed;  ///< See `is_framed`.
   bool gated = false;
   SigmoidGate activation{};
@@ -49,38 +47,30 @@ class Stream {
         gated_(sizeof(T) == 2 && kAligned && schedule.gated),
         first_column_(block_number() * (gated_ ? kBlockN / 2 : kBlockN)) {}
 
-  /// The first lines go at once. One wave sends the rest at about memory's rate, while the others wait.
-  TENON_DEVICE void prefetch_and_wait() const {
-    __shared__ int waited;
-    const bool early = block_number() < schedule_.early_blocks;
-    const bool paces = early && schedule_.early_lines > kThreads;
-    if (early) prefetch_line(thread_index());
-    if (paces) {
-      if (thread_index() == 0) waited = 0;
-      __syncthreads();
-      TENON_NO_UNROLL
-      for (int line = kThreads; line < schedule_.early_lines && wave_index() == 0; line += kWave) {
-        pause(schedule_.pause);
-        if (uniform(lane() == 0 ? atomicAdd(&waited, 0) : 0) != 0) break;
-        prefetch_line(line + lane());
-      }
-    }
-    grid_dependency_wait();
-    if (paces && thread_index() == kWave) atomicAdd(&waited, 1);
-  }
-
   TENON_DEVICE void run() const {
+    __shared__ WaveSmem smem[kWaves];
+    TENON_NO_UNROLL
+    for (int line = thread_index(); line < schedule_.early_lines && block_number() < schedule_.early_blocks; line += kThreads)
+      prefetch_line(line);
     const SplitOfK split{uniform(wave_index()), kWaves};
-    const Weights weights(
-        [&](int r) { return weight_at(r, 0); },
-        {problem_.k, problem_.weight_chunk_stride(), schedule_.weight_framed}, problem_.block_scales,
-        [&](int /*r*/) { return problem_.weight_scale.address(first_column_ / ops::kScaleBlock); },
-        problem_.weight_scale.block_stride, split);
-    const LateColumn<T> column(problem_, weight_row(thread_index() % kBlockN));
+    Weights weights([&](int r) { return weight_at(r, 0); },
+                    {problem_.k, problem_.weight_chunk_stride(), schedule_.weight_framed}, problem_.block_scales,
+                    [&](int /*r*/) { return problem_.weight_scale.address(first_column_ / ops::kScaleBlock); },
+                    problem_.weight_scale.block_stride, split, smem[split.first].stage);
+    const Tokens x = tokens(split);
+    const int own_row = weight_row(thread_index() % kBlockN);
+    grid_dependency_wait();
+
+    weights.start();
+    const LateColumn<T> column(problem_, own_row);
     const float token_scale = row_scale<T>(problem_, thread_index());
+    if constexpr (kQuantises) {
+      quantized().template fill<In>(problem_.dtype, problem_.m, problem_.k, schedule_.groups, kThreads,
+                                    [&](int m) { return problem_.x.row<In>(m); });
+    }
     Fragment acc[kRowFrags][kTokenFrags] = {};
-    stream_mainloop(acc, weights, tokens(split), problem_.k, split);
-    split_k_epilogue(acc, column.arrived(problem_), token_scale);
+    stream_mainloop(acc, weights, x, problem_.k, split);
+    split_k_epilogue(acc, smem, column.arrived(problem_), token_scale);
   }
 
  private:
@@ -88,6 +78,17 @@ class Stream {
   static constexpr int kSlab = smaller(kBlockM, 16);  ///< Tokens reduced at a time
   using Weights = PlainWeights<T, kRowFrags, kAligned, 32>;
   using Tokens = StreamTokens<T, kTokenFrags, Weights>;
+
+  static constexpr bool kQuantises = !std::is_same_v<T, In>;
+
+  union WaveSmem {
+    WaveStage stage;
+    float partials[kSlab][kBlockN + 4];
+  };
+  static TENON_DEVICE QuantizedX& quantized() {
+    __shared__ QuantizedX x;
+    return x;
+  }
 
   /// Of the block's row r. One past the last repeats that.
   TENON_DEVICE int weight_row(int r) const {
@@ -112,45 +113,30 @@ class Stream {
   TENON_DEVICE Tokens tokens(SplitOfK split) const {
     const auto token = [&](int index) { return smaller(index, problem_.m - 1); };
     const auto own = [&](int t) { return token(t * kLaneRows + lane_row()); };
-    if constexpr (std::is_same_v<T, In>) {
-      return {[&](int t) { return problem_.x.row<T>(own(t)); },
-              problem_.k,
-              schedule_.x_framed,
-              problem_.x_scale,
-              problem_.block_scales,
-              token,
-              split};
-    } else {
-      __shared__ QuantizedX x;
+    if constexpr (kQuantises) {
       const int groups = schedule_.groups.value;
-      x.template fill<In>(problem_.dtype, problem_.m, problem_.k, schedule_.groups, kThreads,
-                          [&](int m) { return problem_.x.row<In>(m); });
-      return {[&](int t) { return x.row(own(t), groups); },
-              problem_.k,
-              false,
-              x.scales(groups),
-              true,
-              token,
-              split};
+      return {[&](int t) { return quantized().row(own(t), groups); }, problem_.k, false, quantized().scales(groups), true, token, split};
+    } else {
+      return {[&](int t) { return problem_.x.row<T>(own(t)); }, problem_.k, schedule_.x_framed, problem_.x_scale,
+              problem_.block_scales, token, split};
     }
   }
 
   /// Thread m holds the scale of token m.
-  TENON_DEVICE void split_k_epilogue(const Fragment (&acc)[kRowFrags][kTokenFrags], Column<T> column,
+  TENON_DEVICE void split_k_epilogue(const Fragment (&acc)[kRowFrags][kTokenFrags], WaveSmem* smem, Column<T> column,
                                      float token_scale) const {
-    __shared__ float partials[kWaves][kSlab][kBlockN + 4];
     __shared__ float token_scales[kBlockM];
     if (thread_index() < kBlockM) token_scales[thread_index()] = token_scale;
     TENON_UNROLL
     for (int slab = 0; slab < kBlockM; slab += kSlab) {
-      if (slab > 0) __syncthreads();
+      slab > 0 ? __syncthreads() : wave_sync();
       TENON_UNROLL
       for (int c = 0; c < kSlab / kLaneRows * kLaneColumns; ++c) {
         const int t = c / kLaneColumns;
         const int j = c % kLaneColumns;
         TENON_UNROLL
         for (int i = 0; i < kRowFrags * kRowsPerLane; ++i) {
-          partials[wave_index()][t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
+          smem[wave_index()].partials[t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
               acc[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
         }
       }
@@ -162,7 +148,7 @@ class Stream {
         const int m = first + lane() / kBlockN;
         float sum = 0;
         TENON_UNROLL
-        for (int wave = 0; wave < kWaves; ++wave) sum = add_acc<T>(sum, partials[wave][m][r]);
+        for (int wave = 0; wave < kWaves; ++wave) sum = add_acc<T>(sum, smem[wave].partials[m][r]);
         write(slab + m, r, column.result(sum, token_scales[slab + m]));
       }
     }
@@ -197,17 +183,13 @@ constexpr int kBlocksPerSm = kBlockM == 8 && !kPromotes<T> ? 3
 template <class T, int kRowFrags, int kBlockM, bool kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerSm<T, kBlockM>))
     linear_stream_kernel(const LinearProblem problem, const Schedule schedule) {
-  const Stream<T, T, kRowFrags, kBlockM, kAligned> stream(problem, schedule);
-  stream.prefetch_and_wait();
-  stream.run();
+  Stream<T, T, kRowFrags, kBlockM, kAligned>(problem, schedule).run();
 }
 
 template <class In, int kRowFrags>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWave == 32 ? 2 : 1)
     quantizing_linear_kernel(const LinearProblem problem, const Schedule schedule) {
-  const Stream<Fp8, In, kRowFrags, kLaneRows, true> stream(problem, schedule);
-  stream.prefetch_and_wait();
-  stream.run();
+  Stream<Fp8, In, kRowFrags, kLaneRows, true>(problem, schedule).run();
 }
 
 constexpr Config tile(int tokens, int row_tiles) {
@@ -226,13 +208,11 @@ Grid grid_of(const LinearProblem& problem, const Config& config) {
 Schedule schedule_of(const LinearProblem& problem, const ops::Launch& launch) {
   const ops::DeviceInfo& device = *launch.device;
   const int bytes = 16 / problem.chunk;
-  const int early = KNOB("EB", 2) * device.sms;
+  const int early = 2 * device.sms;
   const int64_t blocks = smaller<int64_t>(grid_of(problem, launch.config).blocks, early);
   const int64_t lines = smaller(int64_t{launch.config.block_n} * ops::num_k_blocks(problem),
-                                (int64_t{KNOB("EMB", 32)} << 20) / 128 / blocks);
-  const double pause =
-      10.0 * KNOB("PAUSE", 100) * ops::memory_time(128.0 * kWave * static_cast<double>(blocks), device);
-  return {early, device.hopper ? static_cast<int>(lines) : 0, static_cast<int>(pause),
+                                int64_t{KNOB("EK", 64)} * 1024 / 128 * device.sms / blocks);
+  return {early, device.hopper ? static_cast<int>(lines) : 0,
           is_framed(problem.x, problem.m, problem.k, bytes),
           is_framed(problem.weight, problem.n, problem.k, bytes, problem.shuffled)};
 }
@@ -330,7 +310,7 @@ const ops::Entry<ops::GatedLinearProblem> kGatedEntry(
 ops::Need quantizing_needs(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& /*device*/) {
   if (problem.k == 0 || !problem.weight_aligned() || !problem.x.aligned(2)) return "aligned rows";
   return ops::unless(problem.m <= kLaneRows && QuantizedX::holds(problem.m, problem.k),
-                     "few rows in x, of at most 32,768 elements in all");
+                     "few rows in x, of at most 14,336 elements in all");
 }
 
 /// Every block quantises all of x.

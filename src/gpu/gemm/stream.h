@@ -3,14 +3,13 @@
 //   acc[n, m] += sum_k weight[n, k] * x[m, k]      over the wave's K blocks
 //
 // A wave multiplies kFrags x 16 rows of the weight by a few fragments of tokens. A dot product does not care
-// about the order of its terms, so a lane's 16-byte load is already its share of a matrix operand, and
-// nothing passes through shared memory. A step is one such chunk for each lane of a quad, and a K block is
-// kSteps steps: up to 4 KB of weights in flight. Most waves do not overlap their loads with their arithmetic,
-// being small enough for an SM to hold many.
+// about the order of its terms, so a lane's 16-byte load is already its share of a matrix operand, and no lane
+// waits for another. A step is one such chunk for each lane of a quad, and a K block is kSteps steps: up to 4 KB
+// of weights in flight.
 //
 // The operands are independent parts. Each has a Block of registers, which it can `load`, `settle` once the
-// loads have landed, and `advance` past. The tokens are below. A format of weights also says how to
-// `multiply`: plain (below), MXFP4 in AITER's layouts (gpu/moe/stream_mxfp4.h) or packed (stream_packed.h).
+// loads have landed, and `advance` past. The tokens are below. A format of weights also says how to `start` and
+// to `multiply`: plain (below), MXFP4 in AITER's layouts (gpu/moe/stream_mxfp4.h) or packed (stream_packed.h).
 #pragma once
 
 #include "gpu/common/unaligned.h"
@@ -23,7 +22,7 @@ struct SplitOfK {
   int first, stride;
 };
 
-/// `weights` and `tokens` are at split.first. In a `whole` K block no load tests its bounds.
+/// `weights` have been started, and both operands are at split.first. In a `whole` K block no load tests its bounds.
 template <class Weights, class Tokens>
 TENON_DEVICE void stream_mainloop(Fragment (&acc)[Weights::kFrags][Tokens::kFrags], Weights weights,
                                   Tokens tokens, int k, SplitOfK split) {
@@ -80,6 +79,7 @@ class RowChunks {
       rows_[i] = row(i) + int64_t{own_chunk(first_k_block)} * layout.chunk_stride;
   }
 
+  static TENON_DEVICE void start() {}
   TENON_DEVICE void advance(int k_blocks) {
     TENON_UNROLL
     for (const T*& row : rows_) row += static_cast<unsigned>(k_blocks * 4 * kChunks * layout_.chunk_stride);
@@ -87,13 +87,9 @@ class RowChunks {
 
   TENON_DEVICE void load(Block& block, int k_block, bool whole) const {
     if constexpr (kAligned) {
-      TENON_UNROLL
-      for (int i = 0; i < kRows * kChunks; ++i) {
-        const int chunk = i % kChunks / kParts * 4 * kParts + i % kParts;
-        block[i / kChunks][i % kChunks] =
-            load_chunk<kReadOnce>(rows_[i / kChunks] + chunk * layout_.chunk_stride,
-                                  whole ? 1 : left(k_block) - chunk * kChunk<T>, true);
-      }
+      each_chunk(k_block, whole, [&](int row, int index, const T* source, int count) {
+        block[row][index] = load_chunk<kReadOnce>(source, count, true);
+      });
     } else {
       load_windows(block, k_block);
     }
@@ -114,6 +110,17 @@ class RowChunks {
       return block[row][step * kParts + part];
     } else {
       return block[row].chunk(step * kParts + part);
+    }
+  }
+
+  /// Calls visit(row, index, source, count) for each aligned chunk, where `count` is positive if the row has it.
+  template <class Visit>
+  TENON_DEVICE void each_chunk(int k_block, bool whole, Visit visit) const {
+    TENON_UNROLL
+    for (int i = 0; i < kRows * kChunks; ++i) {
+      const int chunk = i % kChunks / kParts * 4 * kParts + i % kParts;
+      visit(i / kChunks, i % kChunks, rows_[i / kChunks] + chunk * layout_.chunk_stride,
+            whole ? 1 : left(k_block) - chunk * kChunk<T>);
     }
   }
 
@@ -148,6 +155,60 @@ class RowChunks {
 
   const T* rows_[kRows];
   const RowLayout layout_;
+};
+
+/// A wave's place in smem for one K block of weights
+struct WaveStage {
+  Pack chunks[kCanStage ? 8 : 1][kCanStage ? kWave : 1];
+};
+
+/// RowChunks for aligned weights, by way of smem. Each lane copies its own chunks there, and starts on the next K
+/// block as soon as it has taken one, so its loads overlap its arithmetic at no cost in registers.
+///
+/// Loads to registers would also need their lines in L1. An SM keeps the carve-out of its last kernel for as long
+/// as launches overlap on it, and after attention that leaves 28 KB: on an H200 they were up to 1.6 times slower.
+template <class T, int kRows, int kSteps>
+class StagedChunks {
+  using Rows = RowChunks<T, kRows, kSteps, 1, true, true>;
+
+ public:
+  using Block = Rows::Block;
+
+  template <class Row>
+  TENON_DEVICE StagedChunks(Row row, RowLayout layout, SplitOfK split, WaveStage& stage)
+      : rows_(row, layout, split.first), split_(split), own_(&stage.chunks[0][lane()]) {}
+
+  TENON_DEVICE void start() { request(split_.first); }
+  static TENON_DEVICE void advance(int /*k_blocks*/) {}
+  static TENON_DEVICE void load(Block& /*block*/, int /*k_block*/, bool /*whole*/) {}
+
+  TENON_DEVICE void settle(Block& block, int k_block) {
+    wait_staged();
+    TENON_UNROLL
+    for (int i = 0; i < kRows * kSteps; ++i) block[i / kSteps][i % kSteps] = own_[i * kWave];
+    request(k_block + split_.stride);
+  }
+
+  static TENON_DEVICE Pack chunk(const Block& block, int row, int step) { return block[row][step]; }
+  TENON_DEVICE int length() const { return rows_.length(); }
+
+ private:
+  TENON_DEVICE void request(int k_block) {
+    constexpr int kBlockK = kSteps * kStep<T>;
+    const auto copy = [&](int row, int step, const T* source, int count) {
+      stage_chunk(own_ + (row * kSteps + step) * kWave, source, count > 0);
+    };
+    if ((k_block + 1) * kBlockK <= length()) {
+      rows_.each_chunk(k_block, true, copy);
+    } else if (k_block * kBlockK < length()) {
+      rows_.each_chunk(k_block, false, copy);
+    }
+    rows_.advance(split_.stride);
+  }
+
+  Rows rows_;
+  const SplitOfK split_;
+  Pack* const own_;
 };
 
 /// The fp32 scales of kRows rows, for each 128 columns of a K block of kGroups times as many. They are 1 if
@@ -268,7 +329,8 @@ class PlainWeights {
  private:
   static_assert(kAligned || kSteps == 2, "a lane's steps must lie in one block of scales");
   static constexpr int kRows = kFrags * kRowsPerLane;
-  using Chunks = RowChunks<W, kRows, kSteps, 1, kAligned, true>;
+  static constexpr bool kStaged = kCanStage && kAligned;
+  using Chunks = std::conditional_t<kStaged, StagedChunks<W, kRows, kSteps>, RowChunks<W, kRows, kSteps, 1, kAligned, true>>;
   static constexpr int kScales = kScaleRun == 1 ? kRows : ceil_div(16 * kFrags, kScaleRun);
   static constexpr bool kOneScale = kScaleRun > 1 && kScales == 1;
   using Scales = GroupScales<kScales, kPromotes<W> ? kSteps / 2 : 0>;
@@ -282,8 +344,7 @@ class PlainWeights {
   /// The wave's row r starts at row(r), and its block scales, if there are any, at scales(r).
   template <class Row, class ScaleRow>
   TENON_DEVICE PlainWeights(Row row, RowLayout layout, bool block_scales, ScaleRow scales,
-                            int64_t scale_stride, SplitOfK split)
-      : chunks_([&](int i) { return row(i * kLaneRows + lane_row()); }, layout, split.first),
+                            int64_t scale_stride, SplitOfK split, WaveStage& stage) : chunks_(chunks_of([&](int i) { return row(i * kLaneRows + lane_row()); }, layout, split, stage)),
         scales_(
             block_scales,
             [&](int i) { return scales(kScaleRun == 1 ? i * kLaneRows + lane_row() : i * kScaleRun); },
@@ -294,7 +355,9 @@ class PlainWeights {
     chunks_.load(block.chunks, k_block, whole);
     scales_.load(block.scales, k_block, chunks_.length(), whole);
   }
-  TENON_DEVICE void settle(Block& block, int k_block) const { chunks_.settle(block.chunks, k_block); }
+  TENON_DEVICE void settle(Block& block, int k_block) { chunks_.settle(block.chunks, k_block); }
+  /// After the grid dependency wait. The mainloop must follow.
+  TENON_DEVICE void start() { chunks_.start(); }
 
   template <class Tokens>
   static TENON_DEVICE void multiply(Fragment (&acc)[kFrags][Tokens::kFrags], const Block& block,
@@ -328,6 +391,15 @@ class PlainWeights {
   }
 
  private:
+  template <class Row>
+  static TENON_DEVICE Chunks chunks_of(Row row, RowLayout layout, SplitOfK split, [[maybe_unused]] WaveStage& stage) {
+    if constexpr (kStaged) {
+      return {row, layout, split, stage};
+    } else {
+      return {row, layout, split.first};
+    }
+  }
+
   Chunks chunks_;
   Scales scales_;
 };

@@ -59,6 +59,7 @@ class PackedWeights {
     }
   }
 
+  static TENON_DEVICE void start() {}
   TENON_DEVICE void advance(int k_blocks) {
     TENON_UNROLL
     for (const Pack*& codes : codes_) codes += k_blocks * 4U * ops::kStripRows;

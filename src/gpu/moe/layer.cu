@@ -10,6 +10,7 @@
 // columns, and has 128 bytes of rows in flight.
 #include "gpu/arch/ceiling.h"
 #include "gpu/gemm/realign.h"
+#include "gpu/knob.h"
 #include "gpu/moe/layer.h"
 #include "gpu/quant/row.h"
 #include "gpu/routing/sort.h"
@@ -19,6 +20,7 @@ namespace tenon::gpu {
 namespace {
 
 constexpr int kSumThreads = 128;
+constexpr int kSlabStep = 256;  ///< The widest tile
 constexpr int kNarrowThreads = 512;
 /// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two
 /// launches.
@@ -73,15 +75,16 @@ __global__ void __launch_bounds__(kNarrowThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kSumThreads)
-    moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Divisor row_blocks,
+    moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Rows y, const int first_column, const ops::Divisor row_blocks,
                    const bool aligned) {
   using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
   constexpr int kInFlight = 128 / sizeof(Raw<Y>);
   const int token = row_blocks.divide(block_number());
-  const int column = 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
+  const int column = first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
   const int top_k = problem.choices.top_k;
   grid_dependency_wait();
-  if (column >= problem.hidden() || token >= problem.choices.live()) return;
+  if (block_index() == 0 && thread_index() == 0) layer.tile_counters[1] = 0;  // For the next slab
+  if (column >= smaller(first_column + layer.slab, problem.hidden()) || token >= problem.choices.live()) return;
   Floats sum{};
   for (int first = 0; first < top_k; first += kInFlight) {
     Raw<Y> rows[kInFlight];
@@ -90,7 +93,7 @@ __global__ void __launch_bounds__(kSumThreads)
     TENON_UNROLL
     for (int i = 0; i < kInFlight; ++i) {  // A row that was not kept holds anything.
       const int j = smaller(first + i, top_k - 1);
-      const Y* const row = layer.y.row<Y>(token * top_k + j) + column;
+      const Y* const row = y.row<Y>(token * top_k + j) + column;
       if constexpr (std::is_same_v<Y, float>) {
         rows[i] = load(row, top_k - first - i, true);  // Its two loads share sectors, so they go through L1.
       } else {
@@ -103,9 +106,9 @@ __global__ void __launch_bounds__(kSumThreads)
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i >= top_k || kept[i] == 0) continue;
       const float weight = kept[i] == Layer::kSpoiled ? ops::kNan : weights[i];
-      const Floats y = to_floats<Y>(rows[i]);
+      const Floats terms = to_floats<Y>(rows[i]);
       TENON_UNROLL
-      for (int e = 0; e < 8; ++e) sum.v[e] += weight * y.v[e];
+      for (int e = 0; e < 8; ++e) sum.v[e] += weight * terms.v[e];
     }
   }
   store(problem.out.row<T>(token) + column, from_floats<T>(sum), problem.hidden() - column, aligned);
@@ -147,7 +150,7 @@ void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launc
     launch_kernel(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, launch, sort,
                   layer.tile_counters, const_cast<float*>(layer.h_scale.data),
                   problem.found_h_scale ? 0 : layer.raised_scales, x,
-                  QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr});
+                  QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr, ops::Divisor(ops::kScaleBlock)});
   });
 }
 
@@ -164,11 +167,11 @@ void moe_quantize_h(const MoeProblem& problem, const Layer& layer, const ops::La
   quantize(h, launch);
 }
 
-void moe_sum(const MoeProblem& problem, const Layer& layer, const ops::Launch& launch) {
-  const int row_blocks = ceil_div(problem.hidden(), 8 * kSumThreads);
+void moe_sum(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm, const ops::Launch& launch) {
+  const int row_blocks = ceil_div(gemm.columns - gemm.first_column, 8 * kSumThreads);
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(moe_sum_kernel<T>, {int64_t{problem.choices.tokens} * row_blocks, kSumThreads}, launch,
-                  problem, layer, ops::Divisor(row_blocks),
+                  problem, layer, gemm.out, gemm.first_column, ops::Divisor(row_blocks),
                   problem.hidden() % 8 == 0 && problem.out.aligned(2));
   });
 }
@@ -195,8 +198,10 @@ struct Steps {
     multiply(problem, layer, layer.first(problem));
     if (goal == ops::MoeGoal::HScale) return layer.h_scale.data;
     if (layer.has_h() && layer.has_h_codes()) moe_quantize_h(problem, layer, launch);
-    multiply(problem, layer, layer.second(problem));
-    moe_sum(problem, layer, launch);
+    for (int column = 0; column < problem.hidden(); column += layer.slab) {
+      multiply(problem, layer, layer.second(problem, column));
+      moe_sum(problem, layer, layer.second(problem, column), launch);
+    }
     return nullptr;
   }
   void multiply(const MoeProblem& problem, const Layer& layer, GroupedGemm gemm) const {
@@ -213,6 +218,14 @@ struct Steps {
     launch_kernel(moe_cover_kernel, {1, kWave}, launch, all, own, starts);
   }
 };
+
+/// Equal slabs of whole tiles, in a quarter of the workspace if they can be.
+int slab_columns(int hidden, int64_t column_bytes) {
+  const int64_t room = static_cast<int64_t>(workspace_ceiling()) / KNOB("SL", 4) / larger<int64_t>(column_bytes, 1);
+  if (hidden <= larger<int64_t>(room, kSlabStep)) return hidden;
+  const int steps = ceil_div(hidden, kSlabStep);
+  return ceil_div(steps, ceil_div(steps, static_cast<int>(larger<int64_t>(room / kSlabStep, 1)))) * kSlabStep;
+}
 
 ops::MoeSlices slices(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
   return {problem, workspace_ceiling(),
@@ -253,7 +266,8 @@ Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_co
   take(tile_counters, 2);
   take(amax_parts, kAmaxParts);
   const int result_bytes = problem.dtype == DType::F16 ? 4 : 2;
-  y = matrix(pairs, problem.hidden(), result_bytes);
+  slab = slab_columns(problem.hidden(), int64_t{pairs} * result_bytes);
+  y = matrix(pairs, slab, result_bytes);
   if (wants_h) h = matrix(pairs, problem.inner(), result_bytes);
   if (wants_h_codes) h_codes = matrix(pairs, problem.inner(), problem.quantises() ? 1 : 2);
   take(realigned,

@@ -6,7 +6,8 @@
 //   moe_sum       out[token] = the weighted sum of its y
 //
 // The GEMMs are grouped by expert. They gather their rows and scatter their results, so h and y have just one
-// row for each pair. A row's result does not depend on its place in a block.
+// row for each pair. A row's result does not depend on its place in a block. With many pairs, the last
+// two steps go through the columns in slabs, so that y stays small and no weight is read twice.
 //
 // h and y are bf16 in a bf16 layer. In an fp16 layer they may pass fp16's range, so they are fp32, and
 // moe_quantize_h always comes between the GEMMs: for weights that are not 8-bit, h's codes are fp16 with a
@@ -30,6 +31,7 @@ struct GroupedGemm {
   int columns = 0;           ///< Of the result
   ops::Rows in, out;
   ops::OperandScales in_scale;  ///< If `in` is codes
+  int first_column = 0;  ///< A launch computes the columns from this up to `columns`.
 
   /// Of an entry of the sorted list.
   static TENON_DEVICE int token(int entry) { return entry & ((1 << ops::kTokenBits) - 1); }
@@ -64,6 +66,7 @@ struct Layer {
   int* kept = nullptr;
   int* tile_counters = nullptr;  ///< One for each GEMM's tile scheduler; they start at 0.
   int most_blocks = 0;
+  int slab = 0;  ///< The columns that y holds
   ops::Rows x_codes, h, h_codes, y;
   /// Where x_codes is made, or those that x came with; likewise for h.
   ops::OperandScales x_scale, h_scale;
@@ -91,9 +94,11 @@ struct Layer {
     return {problem.w1,      true, problem.gated(),       problem.has_late_scales(),
             problem.inner(), in,   has_h() ? h : h_codes, scales};
   }
-  GroupedGemm second(const MoeProblem& problem) const {
+  /// For the slab that starts at `column`. `out` is placed as if y had the columns before it too.
+  GroupedGemm second(const MoeProblem& problem, int column) const {
     const bool scales_rows = problem.quantises() ? problem.has_late_scales() : has_h_codes();
-    return {problem.w2, false, false, scales_rows, problem.hidden(), has_h_codes() ? h_codes : h, y, h_scale};
+    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * (problem.dtype == DType::F16 ? 4 : 2), y.outer_stride, 0};
+    return {problem.w2, false, false, scales_rows, smaller(column + slab, problem.hidden()), has_h_codes() ? h_codes : h, out, h_scale, column};
   }
 
   /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.

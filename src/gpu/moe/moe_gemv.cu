@@ -33,36 +33,65 @@ struct Schedule {
   int early_bytes;  ///< Of each row, prefetched before the wait
 };
 
-/// For a whole block, whose input is `rows` rows from `first`. Adds up the wave's split of the product of row
-/// `own` and its expert, if it has one, and leaves that in `sums`.
+/// A launch has only the stages of its own waves.
+template <class W>
+struct Smem {
+  float sums[kMostWaves][32];
+  FloatPair terms[kMostWaves][16];  ///< For each expert of a token: y, and its weight
+  std::conditional_t<kPromotes<W>, QuantizedInput, Pack> input;
+  WaveStage stages[kIsPlain<W> ? kMostWaves : 1];
+
+  static int bytes(int waves) { return static_cast<int>(offsetof(Smem, stages) + (kIsPlain<W> ? waves * sizeof(WaveStage) : 0)); }
+};
+
+/// A wave's split of kFrags x 16 rows of its expert. It starts to load them at once.
 template <class W, int kFrags>
-TENON_DEVICE void multiply(float* sums, const MoeProblem& problem, const GroupedGemm& gemm,
-                           const Schedule& schedule, StripPlace place, SplitOfK split, int first, int rows,
-                           int own) {
-  using Weights = decltype(expert_weights<W, Bf16, kFrags, true, 16>(problem, gemm, place, split));
-  const auto tokens = [&] {
-    if constexpr (kPromotes<W>) {
-      __shared__ QuantizedInput in;
-      const int groups = schedule.groups.value;
-      in.fill<Bf16>(problem.weight_dtype, rows, gemm.w.k, schedule.groups, schedule.waves * kWave,
-                    [&](int row) { return gemm.in.row<Bf16>(first + row); });
-      return StreamTokens<Fp8, 1, Weights>([&](int /*t*/) { return in.row(own, groups); }, gemm.w.k, false,
-                                           in.scales(groups), true, [&](int /*token*/) { return own; },
-                                           split);
-    } else {
-      return StreamTokens<Bf16, 1, Weights>([&](int /*t*/) { return gemm.in.row<Bf16>(first + own); },
-                                            gemm.w.k, split);
-    }
-  }();
-  if (place.expert < 0) return;
-  Fragment acc[kFrags][1] = {};
-  stream_mainloop(acc, expert_weights<W, Bf16, kFrags, true, 16>(problem, gemm, place, split), tokens,
-                  gemm.w.k, split);
-  TENON_UNROLL
-  for (int i = 0; i < kFrags * kRowsPerLane; ++i) {
-    if (lane_quad() == 0) sums[i * kLaneRows + lane_row()] = acc[i / kRowsPerLane][0].v[i % kRowsPerLane][0];
+class Product {
+ public:
+  TENON_DEVICE Product(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place, SplitOfK split)
+      : problem_(problem), gemm_(gemm), split_(split), live_(place.expert >= 0),
+        weights_(expert_weights<W, Bf16, kFrags, true, 16>(problem, gemm, {larger(place.expert, 0), place.first_column}, split,
+                                                           large_smem<Smem<W>>().stages)) {
+    if (live_) weights_.start();
   }
-}
+
+  /// For a whole block, whose input is `rows` rows from `first`. Multiplies row `own`, if the wave has an expert,
+  /// and leaves the wave's sums in smem.
+  TENON_DEVICE void multiply(const Schedule& schedule, int first, int rows, int own) const {
+    const auto tokens = input(schedule, first, rows, own);
+    if (!live_) return;
+    Fragment acc[kFrags][1] = {};
+    stream_mainloop(acc, weights_, tokens, gemm_.w.k, split_);
+    float* const sums = large_smem<Smem<W>>().sums[wave_index()];
+    TENON_UNROLL
+    for (int i = 0; i < kFrags * kRowsPerLane; ++i) {
+      if (lane_quad() == 0) sums[i * kLaneRows + lane_row()] = acc[i / kRowsPerLane][0].v[i % kRowsPerLane][0];
+    }
+  }
+
+ private:
+  using Weights = decltype(expert_weights<W, Bf16, kFrags, true, 16>({}, {}, {}, {}, nullptr));
+  using Tokens = StreamTokens<typename Weights::Operand, 1, Weights>;
+
+  TENON_DEVICE Tokens input([[maybe_unused]] const Schedule& schedule, int first, [[maybe_unused]] int rows, int own) const {
+    if constexpr (kPromotes<W>) {
+      QuantizedInput& in = large_smem<Smem<W>>().input;
+      const int groups = schedule.groups.value;
+      in.fill<Bf16>(problem_.weight_dtype, rows, gemm_.w.k, schedule.groups, schedule.waves * kWave,
+                    [&](int row) { return gemm_.in.row<Bf16>(first + row); });
+      return {[&](int /*t*/) { return in.row(own, groups); }, gemm_.w.k, false, in.scales(groups), true,
+              [&](int /*token*/) { return own; }, split_};
+    } else {
+      return {[&](int /*t*/) { return gemm_.in.row<Bf16>(first + own); }, gemm_.w.k, split_};
+    }
+  }
+
+  const MoeProblem& problem_;
+  const GroupedGemm& gemm_;
+  const SplitOfK split_;
+  const bool live_;
+  Weights weights_;
+};
 
 /// What turns the sum of a strip's row r into a result. Nothing waits for its loads until `result`.
 struct RowTerms {
@@ -84,7 +113,7 @@ struct RowTerms {
 template <class W>
 __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
     moe_gate_up_kernel(const MoeProblem problem, const GroupedGemm gemm, const Schedule schedule) {
-  __shared__ float sums[kMostWaves][32];
+  auto& sums = large_smem<Smem<W>>().sums;
   const ops::Choices& choices = problem.choices;
   const int strip = schedule.owners.divide(block_number());
   const int pair = block_number() - strip * schedule.owners.value;
@@ -94,9 +123,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
     prefetch_expert<W, 2>(gemm, {gemm.w.shared, 16 * strip}, split, gemm.w.row_bytes);
   grid_dependency_wait();
   if (token >= choices.live()) return;
-  const StripPlace place{choices.id(token, column), 16 * strip};
+  const StripPlace place{uniform(choices.id(token, column)), 16 * strip};
   const float weight = problem.weight_first ? choices.weight(token, column) : 1;
-  multiply<W, 2>(sums[split.first], problem, gemm, schedule, place, split, token, 1, 0);
+  Product<W, 2>(problem, gemm, place, split).multiply(schedule, token, 1, 0);
   const RowTerms terms(problem, gemm, place, lane() % 32);
   __syncthreads();
   if (place.expert < 0 || split.first > 0) return;
@@ -113,8 +142,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
 template <class W>
 __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
     moe_down_kernel(const MoeProblem problem, const GroupedGemm gemm, const Schedule schedule) {
-  __shared__ float sums[kMostWaves][16];
-  __shared__ FloatPair terms[kMostWaves][16];  // For each expert: y, and its weight
+  auto& sums = large_smem<Smem<W>>().sums;
+  auto& terms = large_smem<Smem<W>>().terms;
   const ops::Choices& choices = problem.choices;
   const int strip = schedule.owners.divide(block_number());
   const int token = block_number() - strip * schedule.owners.value;
@@ -123,13 +152,13 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
   // Only h is still to come: the first kernel let this one start after its own wait.
   const bool live = token < choices.live();
   const StripPlace place{uniform(live ? choices.id(token, column) : -1), 16 * strip};
+  const Product<W, 1> product(problem, gemm, place, split);
   if (place.expert >= 0) prefetch_expert<W, 1>(gemm, place, split, schedule.early_bytes);
   const float weight = place.expert < 0 ? 0 : problem.weight_first ? 1 : choices.weight(token, column);
   const RowTerms own(problem, gemm, place, lane() % 16);
   grid_dependency_wait();
   if (!live) return;
-  multiply<W, 1>(sums[wave], problem, gemm, schedule, place, split, token * choices.top_k, choices.top_k,
-                 column);
+  product.multiply(schedule, token * choices.top_k, choices.top_k, column);
   __syncthreads();
   if (split.first == 0 && lane() < 16) {
     float sum = 0;
@@ -184,10 +213,10 @@ void launch_both(const MoeProblem& problem, const ops::Launch& launch) {
   const Schedule first = gate_up_schedule(problem, *launch.device),
                  second = down_schedule(problem, *launch.device);
   launch_kernel(moe_gate_up_kernel<W>,
-                {int64_t{first.owners.value} * (problem.inner() / 16), first.waves * kWave}, launch, problem,
+                {int64_t{first.owners.value} * (problem.inner() / 16), first.waves * kWave, Smem<W>::bytes(first.waves)}, launch, problem,
                 GroupedGemm{problem.w1, true, true, false, problem.inner(), problem.x, h, {}}, first);
   launch_kernel(moe_down_kernel<W>,
-                {int64_t{second.owners.value} * ceil_div(problem.hidden(), 16), second.waves * kWave}, launch,
+                {int64_t{second.owners.value} * ceil_div(problem.hidden(), 16), second.waves * kWave, Smem<W>::bytes(second.waves)}, launch,
                 problem, GroupedGemm{problem.w2, false, false, false, problem.hidden(), h, problem.out, {}},
                 second);
 }

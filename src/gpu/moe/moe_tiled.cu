@@ -46,7 +46,7 @@ struct WorkTile {
     const int height = smaller(schedule.raster_group, blocks - first_block);
     const int block = first_block + within % height;
     return {uniform(layer.sorted.block_experts[block]), uniform(layer.block_rows[block]),
-            within / height * (gemm.gated ? Shape::kBlockN / 2 : Shape::kBlockN),
+            gemm.first_column + within / height * (gemm.gated ? Shape::kBlockN / 2 : Shape::kBlockN),
             layer.sorted.pairs + int64_t{block} * Shape::kBlockM};
   }
 
@@ -146,7 +146,7 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   const Config& config = launch.config;
   const int dies = launch.device->dies;
   const Schedule schedule{
-      ops::Divisor(dies), ceil_div(gemm.columns, gemm.gated ? config.block_n / 2 : config.block_n),
+      ops::Divisor(dies), ceil_div(gemm.columns - gemm.first_column, gemm.gated ? config.block_n / 2 : config.block_n),
       clamped(ceil_div(problem.choices.pairs() / problem.choices.experts, config.block_m), 1, 8)};
   const int64_t tiles = int64_t{layer.most_blocks} * schedule.n_blocks;
   if (tiles > ops::kMaxLength)

@@ -31,7 +31,7 @@ struct StreamSchedule {
   StreamSchedule(const MoeProblem& problem, const GroupedGemm& gemm, const ops::Launch& launch)
       : splits(splits_of(gemm.w, launch.config.splits)),
         waves(larger(kWaves, splits.value)),
-        n_blocks(ceil_div(ceil_div(gemm.columns, strip_columns(gemm)), waves / splits.value)) {
+        n_blocks(ceil_div(ceil_div(gemm.columns - gemm.first_column, strip_columns(gemm)), waves / splits.value)) {
     if (problem.choices.expert_mask != nullptr || problem.choices.tokens > 2) return;
     if (!gemm.first && !gemm.w.packed) return;  // The first GEMM then keeps memory busy by itself.
     const int64_t kept = kEarlyBytes * launch.device->sms;
@@ -63,7 +63,7 @@ class StreamBlock {
         schedule_(schedule),
         wave_(uniform(wave_index())),
         block_(schedule.n_blocks.divide(block_number())),
-        first_column_((block_number() - block_ * schedule.n_blocks.value) * schedule.splits.divide(waves()) *
+        first_column_(gemm.first_column + (block_number() - block_ * schedule.n_blocks.value) * schedule.splits.divide(waves()) *
                       strip_columns(gemm)) {}
 
   TENON_DEVICE void run() const {
@@ -123,7 +123,13 @@ class StreamBlock {
 
   /// Lane l has the input's row for token l.
   TENON_DEVICE void multiply(Acc& acc, StripPlace place, int in_row) const {
-    auto weights = expert_weights<Stored, In, 2, kAligned, 1>(problem_, gemm_, place, split());
+    WaveStage* stages = nullptr;
+    if constexpr (kIsPlain<Stored>) {
+      __shared__ WaveStage own[kMostWaves];
+      stages = own;
+    }
+    auto weights = expert_weights<Stored, In, 2, kAligned, 1>(problem_, gemm_, place, split(), stages);
+    weights.start();
     const StreamTokens<In, kTokenFrags, decltype(weights)> tokens(
         [&](int t) { return gemm_.in.row<In>(shuffle(in_row, t * kLaneRows + lane_row())); }, gemm_.w.k,
         false, gemm_.in_scale, problem_.scheme == MoeScheme::Block, [&](int /*token*/) { return in_row; },

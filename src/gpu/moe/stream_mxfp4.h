@@ -38,6 +38,7 @@ class Mxfp4Weights {
       scales_[i] = scales(i * kLaneRows + lane_row()) + w.e8m0_offset(lane_quad());
   }
 
+  static TENON_DEVICE void start() {}
   TENON_DEVICE void advance(int k_blocks) { chunks_.advance(k_blocks); }
 
   TENON_DEVICE void load(Block& block, unsigned k_block, bool whole) const {

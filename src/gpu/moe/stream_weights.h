@@ -15,6 +15,10 @@ struct PackedAs {
 template <class W>
 concept PackedType = requires { W::kFormat; };
 
+/// Whether weights of that type use a WaveStage
+template <class W>
+inline constexpr bool kIsPlain = !PackedType<W> && !std::is_same_v<W, Fp4>;
+
 /// Where a wave works. Of a gated GEMM it has 16 gate rows and their 16 up rows.
 struct StripPlace {
   int expert, first_column;
@@ -28,8 +32,7 @@ struct StripPlace {
 
 /// For kFrags x 16 rows of type W, and tokens of type In. kScaleRun is that of PlainWeights.
 template <class W, class In, int kFrags, bool kAligned, int kScaleRun>
-TENON_DEVICE auto expert_weights(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place,
-                                 SplitOfK split) {
+TENON_DEVICE auto expert_weights(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place, SplitOfK split, [[maybe_unused]] WaveStage* stages) {
   const ops::ExpertMatrices& w = gemm.w;
   if constexpr (PackedType<W>) {
     return PackedWeights<W::kFormat, In, kFrags>(
@@ -53,8 +56,7 @@ TENON_DEVICE auto expert_weights(const MoeProblem& problem, const GroupedGemm& g
       const ops::OperandScales scales = w.scales_of(place.expert);
       return PlainWeights<W, kFrags, kAligned, kScaleRun>(
           rows, layout, problem.scheme == MoeScheme::Block,
-          [&](int r) { return scales.address(place.row(gemm, r) / ops::kScaleBlock); }, scales.block_stride,
-          split);
+          [&](int r) { return scales.address(place.row(gemm, r) / ops::kScaleBlock); }, scales.block_stride, split, stages[wave_index()]);
     }
   }
 }

@@ -17,6 +17,8 @@ struct QuantizeSchedule {
   Teams teams;
   bool aligned;
   float* amax_parts;
+  ops::Divisor group;  ///< The target's, if it has groups
+  int rows_ahead = 0;  ///< A team prefetches the row that is so far on.
 };
 
 /// Stores the first `count` of eight values, which are already divided by their scale.
@@ -149,7 +151,7 @@ TENON_DEVICE void quantize_row(const QuantizeProblem& problem, const NormProblem
     if (target.group > 0) {
       scale = ops::scale_for(group_amax(amax_of(y), target.group / 8), target.dtype, target.rule);
       if (count > 0 && (column & (target.group - 1)) == 0)
-        target.store_scale(index, column / target.group, scale);
+        target.store_scale(index, schedule.group.divide(column), scale);
     }
     y = scaled(y, scale.inverse);
     if (kSource == RowSource::Plain && target.infinity_is_nan() && ops::is_fp8(target.dtype))

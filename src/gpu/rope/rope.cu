@@ -138,6 +138,20 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 6 : 3)
   const auto* norm_weight = static_cast<const T*>(is_v   ? nullptr
                                                   : is_q ? problem.q_norm_weight
                                                          : problem.k_norm_weight);
+  if (schedule.run == 1) {  // The indices may yet change, but seldom do.
+    const auto [slot, row] = TokenIndices(problem, token);
+    if (problem.rotary_width > 0 && d < problem.rotary_width / 2) {
+      const int entry_bytes = problem.table_dtype == DType::F32 ? 4 : 2;
+      for (const ops::Rows& table : {problem.cos, problem.sin})
+        prefetch(static_cast<const char*>(table.data) + (table.offset(row) + d) * entry_bytes);
+    }
+    if (norm_weight != nullptr && d < width) prefetch(norm_weight + d);
+    if (slot >= 0 && !is_q && first < end && d == 0) {
+      const ops::CacheSide& side = is_v ? problem.cache.v : problem.cache.k;
+      const int block = problem.cache.page.divide(slot);
+      prefetch(static_cast<const char*>(side.data) + side.offset(block, first >> shift, slot - block * problem.cache.page.value) * (ops::is_fp8(problem.cache.dtype) ? 1 : 2));
+    }
+  }
   grid_dependency_wait();
 
   Pack next = read(first);

@@ -16,7 +16,6 @@
 // and the block scales.
 #pragma once
 
-#include "gpu/knob.h"
 #include "hopper/gemm/epilogue_gated.h"
 #include "hopper/gemm/epilogue_scales.h"
 #include "hopper/gemm/epilogue_transposed.h"
@@ -305,7 +304,7 @@ void launch_shape(void (*kernel)(Params), const LinearProblem& problem, const Ti
                       scheduler,
                       split_k_of(product),
                       Layout::of<S>(problem, product),
-                      ceil_div(KNOB("HP", 24) * 1024, 128 * config.block_n),
+                      ceil_div(kPrefetchBytes, 128 * config.block_n),
                       activation};
   launch_kernel(kernel, {scheduler.blocks(), S::kThreads, params.layout.bytes, config.cluster}, launch,
                 params);

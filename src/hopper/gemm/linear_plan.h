@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "gpu/knob.h"
 #include "hopper/gemm/scheduler.h"
 #include "hopper/gemm/split_k.h"
 #include "ops/gemm/plan.h"
@@ -65,7 +66,7 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
   // quicker.
   const double start =
-      (problem.m <= 8 ? 3 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
+      (problem.m <= 8 ? KNOB("M8", 30) / 10.0 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
   return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 

@@ -70,7 +70,7 @@ class GroupedScheduler {
         k_blocks(tile_k_blocks),
         scales_acc(gemm.scales_rows || gemm.w.bias.data != nullptr || gemm.w.packed ||
                    (gemm.first && problem.weight_first)),
-        n_blocks_(ceil_div(gemm.columns, gemm.first ? kBlockN / 2 : kBlockN)),
+        n_blocks_(ceil_div(gemm.columns - gemm.first_column, gemm.first ? kBlockN / 2 : kBlockN)),
         raster_group_(
             clamped(problem.choices.pairs() / (layer.sorted.block * problem.choices.local_experts), 1, 16)),
         few_pairs_(problem.choices.pairs() <= layer.sorted.block / 2 * problem.choices.local_experts) {}
@@ -125,7 +125,7 @@ class GroupedScheduler {
     const int within = index - first_block * n_blocks_;
     const int height = smaller(raster_group_, list_blocks - first_block);
     const int block = first_block + within % height;
-    const int first_column = within / height * (gemm.first ? kBlockN / 2 : kBlockN);
+    const int first_column = gemm.first_column + within / height * (gemm.first ? kBlockN / 2 : kBlockN);
     const int expert = layer.sorted.block_experts[block];
     const int rows = layer.block_rows[block];
     int entries[kBlockM / kWave];

@@ -54,9 +54,9 @@ struct Choices {
   TENON_INLINE bool is_shared(int column) const { return shared && column == top_k - 1; }
   /// -1 if it is out of range.
   TENON_INLINE int id(int token, int column) const {
-    if (is_shared(column)) return experts - 1;
-    const int given = ids.row<int>(token)[column];
-    return given < experts - (shared ? 1 : 0) ? larger(given, -1) : -1;
+    const int extra = shared ? 1 : 0;
+    const int given = ids.row<int>(token)[smaller(column, top_k - 1 - extra)];  // With no branch before it
+    return is_shared(column) ? experts - 1 : given < experts - extra ? larger(given, -1) : -1;
   }
   TENON_INLINE float weight(int token, int column) const {
     return is_shared(column) ? 1 : weights.row<float>(token)[column];

@@ -222,7 +222,7 @@ def test_scratch_memory_grows_only_with_the_pairs(target, scheme):
                 arguments[w] = Experts(*parts)
         return target.plan_in_place(tenon.moe, arguments, kernel).workspace_bytes
 
-    for kernel in target.candidates(one):
+    for kernel in set(target.candidates(one)) - {"gpu.moe_gemv"}:  # That takes only a few tokens.
         small, big = (scratch(tokens, 256, kernel) for tokens in (4096, 40960))
         assert 0 < big <= 10.01 * small, kernel
         assert big <= 40960 * 8 * (3 * hidden + 3 * inner + 256), kernel

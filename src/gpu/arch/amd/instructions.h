@@ -65,7 +65,6 @@ TENON_DEVICE void fence_operand(Word& value) {
 // There is no PDL: kernels of one stream never overlap.
 TENON_DEVICE void grid_dependency_wait() {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
-TENON_DEVICE void pause(int /*nanoseconds*/) {}
 TENON_DEVICE void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 
 TENON_DEVICE int load_counter(const int* counter) {

@@ -9,6 +9,7 @@
 namespace tenon::gpu {
 
 inline constexpr int kWave = 64;
+inline constexpr bool kCanStage = false;
 inline constexpr int kLaneRows = 16;
 inline constexpr int kRowsPerLane = 1;
 inline constexpr int kLaneColumns = 4;
@@ -27,6 +28,10 @@ struct Fragment {
 };
 
 TENON_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWave); }
+// Never called, without kCanStage
+TENON_DEVICE void stage_chunk(Pack* /*target*/, const void* /*source*/, bool /*live*/) {}
+TENON_DEVICE void wait_staged() {}
+
 TENON_DEVICE int lane_row() { return lane() % 16; }
 TENON_DEVICE int lane_quad() { return lane() / 16; }
 

@@ -60,11 +60,7 @@ TENON_DEVICE int count_round(int* counter, int period) {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// Leaves the wave idle for about so long.
-TENON_DEVICE void pause(int nanoseconds) { __nanosleep(nanoseconds); }
-
-/// `prefetch` for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does
-/// it.
+/// The same for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does it.
 TENON_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -97,6 +93,16 @@ TENON_DEVICE Words<4> load_briefly(const Words<4>* address) {
   return r;
 }
 #undef TENON_LOAD_FIRST_OUT
+
+/// Starts to copy a chunk that is read once to smem. Unless `live`, nothing is read and zeros are written.
+TENON_DEVICE void stage_chunk(Pack* target, const void* source, bool live) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source), "r"(live ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+/// For this thread's copies.
+TENON_DEVICE void wait_staged() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TENON_DEVICE Words<2> load_once(const Words<2>* address) {
   Words<2> r;

@@ -13,6 +13,7 @@ inline constexpr int kLaneRows = 8;
 inline constexpr int kRowsPerLane = 2;
 inline constexpr int kLaneColumns = 2;
 inline constexpr int kQuadStride = 1;  ///< The distance between lanes of one row
+inline constexpr bool kCanStage = true;
 inline constexpr float kFp8Max = 448;
 inline constexpr int kSmemBytes = 99 * 1024;  ///< The limit of sm_86 and sm_89
 
