@@ -1,5 +1,4 @@
 # The host wave models: the GPU kernels compiled as plain C++, as back ends that take CPU tensors. Not installed.
-find_package(Boost REQUIRED CONFIG COMPONENTS context)
 set_source_files_properties(${TENON_GPU_SOURCES} ${TENON_HOPPER_SOURCES} PROPERTIES LANGUAGE CXX)
 
 # A wide access to a misaligned address traps, as it does on a GPU.
@@ -14,7 +13,10 @@ set_target_properties(tenon_wave_model PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tenon_wave_model PUBLIC
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(tenon_wave_model PRIVATE -O3 -fno-strict-aliasing)
-target_link_libraries(tenon_wave_model PUBLIC Boost::context)
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")  # See fiber.h.
+  find_package(Boost REQUIRED CONFIG COMPONENTS context)
+  target_link_libraries(tenon_wave_model PUBLIC Boost::context)
+endif()
 
 foreach(model cuda gfx942 gfx950)
   tenon_add_backend(model_${model} ${TENON_GPU_SOURCES})

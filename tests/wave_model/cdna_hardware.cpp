@@ -8,12 +8,6 @@
 
 #include "wave_model/scheduler.h"
 
-#if defined(__x86_64__) && !defined(__clang__)
-#define TENON_WIDEST_VECTORS [[gnu::target_clones("avx512f", "avx2", "default")]]
-#else
-#define TENON_WIDEST_VECTORS
-#endif
-
 namespace tenon::model {
 namespace {
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 namespace tenon::model {
@@ -15,7 +16,7 @@ struct Fields {
   std::uint32_t nan;
   bool has_infinity;
 
-  std::uint32_t sign() const { return 1U << (exponent_bits + mantissa_bits); }
+  constexpr std::uint32_t sign() const { return 1U << (exponent_bits + mantissa_bits); }
 };
 
 constexpr std::array<Fields, 4> kFields = {{{8, 7, 127, 0x7f7f, 0x7fff, true},
@@ -44,66 +45,94 @@ Cell of_a(int l, int e) {
 Cell of_b(int l, int e) { return {(l & 3) * 2 + (e & 1) + (e >= 2 ? 8 : 0), l >> 2}; }
 Cell of_c(int l, int e) { return {(l >> 2) + (e >= 2 ? 8 : 0), (l & 3) * 2 + (e & 1)}; }
 
-/// D = A B + C for A [16 x 16] and B [16 x 8]. value(bits) is what an element's 16 bits stand for.
-template <class Value>
-void multiply(void* const* operands, Value value) {
-  float a[16][16];
-  float b[16][8];
-  const auto lane = [&](int l) { return static_cast<MatrixOperands*>(operands[l]); };
-  const auto element = [&](const std::uint32_t* words, int e) {
-    return value(words[e / 2] >> (e % 2 * 16) & 0xffff);
-  };
-  for (int l = 0; l < 32; ++l) {
-    for (int e = 0; e < 8; ++e) a[of_a(l, e).row][of_a(l, e).column] = element(lane(l)->a, e);
-    for (int e = 0; e < 4; ++e) b[of_b(l, e).row][of_b(l, e).column] = element(lane(l)->b, e);
-  }
-  float product[16][8] = {};
-  for (int k = 0; k < 16; ++k) {
+std::uint16_t element(const std::uint32_t* words, int e) { return words[e / 2] >> (e % 2 * 16); }
+
+int elements_in_cell(Format format) { return format == Format::Bf16 || format == Format::F16 ? 1 : 2; }
+
+template <int kColumns>
+[[gnu::always_inline]] inline void decode_cells(Format format, const std::uint16_t (&cells)[16][kColumns],
+                                                int part, float (&matrix)[16][kColumns]) {
+  const auto each = [&](auto value) {
     for (int i = 0; i < 16; ++i) {
-      for (int j = 0; j < 8; ++j) product[i][j] += a[i][k] * b[k][j];
+      for (int j = 0; j < kColumns; ++j) matrix[i][j] = value(std::uint32_t{cells[i][j]});
     }
+  };
+  const float* const table = values(format);
+  if (format == Format::Bf16) {
+    each([](std::uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+  } else if (format == Format::F16) {
+    each([&](std::uint32_t bits) { return table[bits]; });
+  } else {
+    each([&](std::uint32_t bits) { return table[bits >> (8 * part) & 0xff]; });
+  }
+}
+
+TENON_WIDEST_VECTORS void add_product(Format format, const float (&a)[16][16], const Mma::B& cells, int part,
+                                      const std::array<float*, 32>& sums, int first) {
+  using Row [[gnu::vector_size(8 * sizeof(float))]] = float;
+  float b[16][8];
+  decode_cells(format, cells, part, b);
+  float product[16][8];
+  for (int top = 0; top < 16; top += 8) {
+    Row rows[8] = {};
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k) {
+      Row of_k;
+      std::memcpy(&of_k, b[k], sizeof(Row));
+      for (int i = 0; i < 8; ++i) rows[i] += a[top + i][k] * of_k;
+    }
+    std::memcpy(product[top], rows, sizeof(rows));
   }
   for (int l = 0; l < 32; ++l) {
-    for (int e = 0; e < 4; ++e) {
-      const float term = product[of_c(l, e).row][of_c(l, e).column];
-      float& sum = lane(l)->c[e];
-      sum = lane(l)->format == Format::I8
-                ? std::bit_cast<float>(std::bit_cast<int>(sum) + static_cast<int>(term))
-                : sum + term;
+    float terms[4];
+    for (int e = 0; e < 4; ++e) terms[e] = product[of_c(l, e).row][of_c(l, e).column];
+    float* const c = sums[l] + first;
+    if (format == Format::I8) {
+      for (int e = 0; e < 4; ++e)
+        c[e] = std::bit_cast<float>(std::bit_cast<std::uint32_t>(c[e]) + static_cast<int>(terms[e]));
+    } else {
+      for (int e = 0; e < 4; ++e) c[e] += terms[e];
     }
   }
 }
 
-}  // namespace
-
-const float* values(Format format) {
-  static const auto kTables = [] {
-    std::array<std::vector<float>, kFields.size()> tables;
-    for (std::size_t i = 0; i < kFields.size(); ++i) {
-      for (std::uint32_t bits = 0; bits < 2 * kFields[i].sign(); ++bits) {
-        tables[i].push_back(value_of(kFields[i], bits));
-      }
-    }
-    return tables;
-  }();
-  return kTables[static_cast<int>(format)].data();
-}
-
-std::uint32_t encode(Format format, float value) {
-  const Fields& f = kFields[static_cast<int>(format)];
+template <Format kFormat>
+std::uint32_t encode_as(float value) {
+  constexpr Fields f = kFields[static_cast<int>(kFormat)];
   if (std::isnan(value)) return f.nan;
   std::uint32_t code = f.largest + 1;
   if (std::isfinite(value)) {
     const auto size = std::bit_cast<std::uint32_t>(std::fabs(value));
     const int exponent = std::max(static_cast<int>(size >> 23) - 127, 1 - f.bias);
     const auto per_step = std::bit_cast<double>(std::uint64_t{1023U + f.mantissa_bits - exponent} << 52);
-    // The sum has no bits for a fraction, so it rounds to nearest even.
-    const double steps = std::fabs(value) * per_step + 0x1p52 - 0x1p52;
-    code = std::min(code, ((exponent + f.bias - 1U) << f.mantissa_bits) + static_cast<std::uint32_t>(steps));
+    // The sum has no bits for a fraction, so it rounds to nearest even, and its low bits are the result.
+    const auto steps =
+        static_cast<std::uint32_t>(std::bit_cast<std::uint64_t>(std::fabs(value) * per_step + 0x1p52));
+    code = std::min(code, ((exponent + f.bias - 1U) << f.mantissa_bits) + steps);
   }
   if (code > f.largest && !f.has_infinity) return f.nan;
-  const bool negative = std::signbit(value) && (code != 0 || f.nan != f.sign());
-  return negative ? code | f.sign() : code;
+  const bool negative = std::signbit(value) && (f.nan != f.sign() || code != 0);
+  return code | (negative ? f.sign() : 0);
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a function's static would cost a test at each use
+const std::array<std::vector<float>, 5> kValues = [] {
+  std::array<std::vector<float>, 5> tables;
+  for (std::size_t i = 0; i < kFields.size(); ++i) {
+    for (std::uint32_t bits = 0; bits < 2 * kFields[i].sign(); ++bits) {
+      tables[i].push_back(value_of(kFields[i], bits));
+    }
+  }
+  for (int bits = 0; bits < 256; ++bits) tables.back().push_back(static_cast<std::int8_t>(bits));
+  return tables;
+}();
+
+std::uint32_t encode(Format format, float value) {
+  if (format == Format::F16) return encode_as<Format::F16>(value);
+  if (format == Format::Bf16) return encode_as<Format::Bf16>(value);
+  return format == Format::E4m3fn ? encode_as<Format::E4m3fn>(value) : encode_as<Format::E4m3fnuz>(value);
 }
 
 void shuffle(void* const* operands, int lanes) {
@@ -122,18 +151,29 @@ void count_votes(void* const* operands, int lanes) {
 void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}
 
 void mma_m16n8k16(void* const* operands, int /*lanes*/) {
-  const Format format = static_cast<MatrixOperands*>(operands[0])->format;
-  const float* table = format == Format::I8 ? nullptr : values(format);
-  if (format == Format::Bf16 || format == Format::F16) {
-    multiply(operands, [&](std::uint32_t bits) { return table[bits]; });
-    return;
+  Mma::A a;
+  Mma::B b;
+  std::array<float*, 32> sums{};
+  for (int l = 0; l < 32; ++l) {
+    const auto& own = *static_cast<MatrixOperands*>(operands[l]);
+    Mma::place(a, l, own.a);
+    for (int e = 0; e < 4; ++e) b[of_b(l, e).row][of_b(l, e).column] = element(own.b, e);
+    sums[l] = own.c;
   }
-  for (const int shift : {0, 8}) {
-    multiply(operands, [&](std::uint32_t bits) {
-      return table != nullptr ? table[bits >> shift & 0xff]
-                              : static_cast<float>(static_cast<std::int8_t>(bits >> shift));
-    });
-  }
+  Mma(static_cast<MatrixOperands*>(operands[0])->format, a).add(b, sums, 0);
+}
+
+Mma::Mma(Format format, const A& a) : format_(format) {
+  for (int part = 0; part < elements_in_cell(format); ++part) decode_cells(format, a, part, a_[part]);
+}
+
+void Mma::place(A& a, int lane, const std::uint32_t* words) {
+  for (int e = 0; e < 8; ++e) a[of_a(lane, e).row][of_a(lane, e).column] = element(words, e);
+}
+
+void Mma::add(const B& b, const std::array<float*, 32>& sums, int first) const {
+  for (int part = 0; part < elements_in_cell(format_); ++part)
+    add_product(format_, a_[part], b, part, sums, first);
 }
 
 }  // namespace tenon::model

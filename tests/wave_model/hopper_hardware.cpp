@@ -2,7 +2,7 @@
 
 #include <cstring>
 #include <deque>
-#include <map>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -19,7 +19,7 @@ struct Fences {
 };
 
 Fences& fences(int rank) {
-  static std::map<int, Fences> blocks;
+  static std::array<Fences, kMaxCluster> blocks;
   return blocks[rank];
 }
 
@@ -53,8 +53,10 @@ struct InFlight {
 };
 
 InFlight& in_flight() {
-  static std::map<std::pair<int, unsigned>, InFlight> threads;
-  return threads[{cluster_rank(), threadIdx.x}];
+  static std::unique_ptr<InFlight> threads[kMaxCluster][kMaxThreads];
+  auto& own = threads[cluster_rank()][threadIdx.x];
+  if (!own) own = std::make_unique<InFlight>();
+  return *own;
 }
 
 /// The 128-byte swizzle acts on addresses: bits 7 to 9 flip bits 4 to 6.
@@ -93,8 +95,27 @@ class Matrix {
         swizzled_(descriptor >> 62 == 1),
         transposed_(transposed) {}
 
-  /// `index` runs along M or N.
-  std::uint16_t at(int index, int k) const {
+  /// Calls put(i, k, cell) for 16 k and eight i, which count along M or N from `first`.
+  template <class Put>
+  void read(int first, Put put) const {
+    for (int k = 0; k < 16; k += 8) {
+      for (int line = 0; line < 8; ++line) {
+        if (transposed_) {
+          const Piece cells = piece(first, k + line);
+          for (int i = 0; i < 8; ++i) put(i, k + line, cells[i]);
+        } else {
+          const Piece cells = piece(first + line, k);
+          for (int i = 0; i < 8; ++i) put(line, k + i, cells[i]);
+        }
+      }
+    }
+  }
+
+ private:
+  using Piece = std::array<std::uint16_t, 8>;
+
+  /// The 16 bytes that start at a cell. They run along K, or along M or N if it is transposed.
+  Piece piece(unsigned index, unsigned k) const {
     std::uint32_t address = start_;
     if (transposed_) {
       address += index / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 + index % 64 * 2;
@@ -104,14 +125,13 @@ class Matrix {
       address += index / 8 * stride_ + k / 8 * leading_ + index % 8 * 16 + k % 8 * 2;
     }
     if (swizzled_) address = swizzle(address);
-    if (address >= memory_.size()) fault("wgmma reads outside shared memory");
+    if (address + sizeof(Piece) > memory_.size()) fault("wgmma reads outside shared memory");
     if (fences_.readable[address / 16] > time_) fault("wgmma reads a cp.async with no fence between them");
-    std::uint16_t bits = 0;
-    std::memcpy(&bits, &memory_[address], 2);
-    return bits;
+    Piece cells;
+    std::memcpy(cells.data(), &memory_[address], sizeof(Piece));
+    return cells;
   }
 
- private:
   std::span<std::byte> memory_ = dynamic_shared(cluster_rank());
   const Fences& fences_ = fences(cluster_rank());
   std::int64_t time_;
@@ -133,31 +153,24 @@ void multiply(void* const* operands, int lanes) {
   const std::int64_t time = static_cast<Retiring*>(operands[0])->time;
   const Matrix a(first.a, first.a_transposed, time);
   const Matrix b(first.b, first.b_transposed, time);
-  const auto pair = [](const Matrix& matrix, int index, int k) {
-    return matrix.at(index, k) | std::uint32_t{matrix.at(index, k + 1)} << 16;
-  };
 
-  std::uint32_t a_words[32][4];
-  std::uint32_t b_words[32][2];
-  std::array<MatrixOperands, 32> steps{};
-  std::array<void*, 32> step_operands{};
+  Mma::A of_a;
+  std::array<float*, 32> sums{};
   for (int l = 0; l < lanes; ++l) {
     if (own(l).a != first.a || own(l).b != first.b)
       fault("the lanes of a warp give wgmma different descriptors");
-    for (int w = 0; w < 4; ++w) {
-      a_words[l][w] = first.a_registers != nullptr
-                          ? own(l).a_registers[w]
-                          : pair(a, first_row + l / 4 + w % 2 * 8, l % 4 * 2 + w / 2 * 8);
-    }
+    if (first.a_registers != nullptr) Mma::place(of_a, l, own(l).a_registers);
     if (!own(l).accumulate) std::memset(own(l).d, 0, first.columns / 2 * sizeof(float));
-    step_operands[l] = &steps[l];
+    sums[l] = own(l).d;
   }
+  for (int row = 0; first.a_registers == nullptr && row < 16; row += 8) {
+    a.read(first_row + row, [&](int i, int k, std::uint16_t cell) { of_a[row + i][k] = cell; });
+  }
+  const Mma mma(first.format, of_a);
   for (int column = 0; column < first.columns; column += 8) {
-    for (int l = 0; l < lanes; ++l) {
-      for (int w = 0; w < 2; ++w) b_words[l][w] = pair(b, column + l / 4, l % 4 * 2 + w * 8);
-      steps[l] = {first.format, a_words[l], b_words[l], own(l).d + column / 2};
-    }
-    mma_m16n8k16(step_operands.data(), lanes);
+    Mma::B of_b;
+    b.read(column, [&](int j, int k, std::uint16_t cell) { of_b[k][j] = cell; });
+    mma.add(of_b, sums, column / 2);
   }
 }
 

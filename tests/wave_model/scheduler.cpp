@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <boost/context/fiber.hpp>
-#include <boost/context/pooled_fixedsize_stack.hpp>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "core/backend.h"
+#include "wave_model/fiber.h"
 
 // The bounds of the kernels' `__shared__` variables, in a module that is linked with shared_memory.ld.
 extern "C" [[gnu::weak]] std::byte tenon_shared_begin[], tenon_shared_end[];
@@ -18,9 +18,6 @@ extern "C" [[gnu::weak]] std::byte tenon_shared_begin[], tenon_shared_end[];
 namespace tenon::model {
 namespace {
 
-namespace context = boost::context;
-
-constexpr int kMaxCluster = 8;
 constexpr int kMaxShared = 227 * 1024;
 
 /// A barrier that can be used again.
@@ -36,35 +33,39 @@ struct Gate {
 };
 
 struct Lane {
-  context::fiber scheduler;
-  context::fiber fiber;  ///< Empty once the kernel has returned
+  Fiber fiber;
+  bool ended = false;
   Instruction instruction = nullptr;
-  void* operands = nullptr;
   const std::function<bool()>* ready = nullptr;
 };
+
+/// The stack of a cluster's lane. The next cluster gets the same one.
+std::span<std::byte> stack(int lane) {
+  constexpr std::size_t kBytes = 65536 + 192;  // An odd size spreads them over the cache.
+  static std::array<std::unique_ptr<std::byte[]>, kMaxCluster * kMaxThreads> stacks;
+  if (!stacks[lane]) stacks[lane] = std::make_unique_for_overwrite<std::byte[]>(kBytes);
+  return {stacks[lane].get(), kBytes};
+}
 
 struct Block {
   int live = 0;
   std::array<Gate, 16> gates;
 };
 
+class Cluster;
+Cluster* current = nullptr;
+
 class Cluster {
  public:
   Cluster(const Shape& shape, std::int64_t first_block, const std::function<void()>& kernel)
-      : shape(shape), live(shape.cluster * shape.threads), first_block_(first_block), lanes_(live) {
-    static context::pooled_fixedsize_stack stacks(65536 + 192);  // An odd size spreads them over the cache.
+      : shape(shape),
+        live(shape.cluster * shape.threads),
+        first_block_(first_block),
+        kernel_(kernel),
+        lanes_(live),
+        operands_(live) {
     for (int i = 0; i < shape.cluster; ++i) blocks[i].live = shape.threads;
-    for (Lane& lane : lanes_) {
-      lane.fiber = context::fiber(std::allocator_arg, stacks, [&](context::fiber&& scheduler) {
-        lane.scheduler = std::move(scheduler);
-        try {
-          kernel();
-        } catch (const ops::Error& error) {
-          error_ = error;
-        }
-        return std::move(lane.scheduler);
-      });
-    }
+    for (int i = 0; i < live; ++i) lanes_[i].fiber.start<run_lane>(stack(i));
   }
 
   void run(bool backward, bool lanes_backward) {
@@ -82,59 +83,93 @@ class Cluster {
     if (!deferred.empty()) fault("a block ended with copies in flight");
   }
 
+  // These two are called by the running lane.
+
+  void execute(Instruction instruction, void* operands) {
+    lanes_[running_].instruction = instruction;
+    operands_[running_] = operands;
+    hand_over(lanes_[running_].fiber);
+  }
+
+  void wait_until(const std::function<bool()>& ready) {
+    Lane& lane = lanes_[running_];
+    lane.ready = &ready;
+    hand_over(lane.fiber);
+    lane.ready = nullptr;
+  }
+
   const Shape& shape;
   int live;
   Gate gate;
   std::array<Block, kMaxCluster> blocks;
   std::deque<std::function<void()>> deferred;
-  Lane* running = nullptr;
   int rank = 0;
 
  private:
+  static void run_lane() {
+    Cluster& cluster = *current;
+    Lane& lane = cluster.lanes_[cluster.running_];
+    try {
+      cluster.kernel_();
+    } catch (const ops::Error& error) {
+      cluster.error_ = error;
+    }
+    if (cluster.error_) lane.fiber.switch_to(cluster.scheduler_);
+    lane.ended = true;
+    Block& block = cluster.blocks[cluster.rank];
+    block.gates[0].open_if(--block.live);
+    cluster.gate.open_if(--cluster.live);
+    cluster.hand_over(lane.fiber);
+  }
+
+  /// Moves on to the wave's next lane that can move. Returns false if there is none.
+  bool advance() {
+    for (int i = running_ + direction_; i != end_; i += direction_) {
+      const Lane& lane = lanes_[i];
+      if (lane.ended || lane.instruction != nullptr || (lane.ready != nullptr && !(*lane.ready)())) continue;
+      running_ = i;
+      threadIdx.x = i - rank * shape.threads;
+      return true;
+    }
+    return false;
+  }
+
+  void hand_over(Fiber& from) { from.switch_to(advance() ? lanes_[running_].fiber : scheduler_); }
+
   /// Runs each lane of a wave that can move, then their instruction if all are at one. Returns whether any
   /// moved.
   bool step(int first, bool backward) {
-    const std::span wave(&lanes_[first], shape.wave);
     rank = first / shape.threads;
     blockIdx.x = first_block_ + rank;
-    bool moved = false;
-    for (int turn = 0; turn < shape.wave; ++turn) {
-      const int i = backward ? shape.wave - 1 - turn : turn;
-      Lane& lane = wave[i];
-      if (!lane.fiber || lane.instruction != nullptr || (lane.ready != nullptr && !(*lane.ready)())) continue;
-      running = &lane;
-      threadIdx.x = first % shape.threads + i;
-      lane.fiber = std::move(lane.fiber).resume();
-      if (error_) throw ops::Error(*error_);
-      if (!lane.fiber) {
-        blocks[rank].gates[0].open_if(--blocks[rank].live);
-        gate.open_if(--live);
-      }
-      moved = true;
-    }
+    running_ = first - 1;
+    end_ = first + shape.wave;
+    direction_ = backward ? -1 : 1;
+    if (backward) std::swap(running_, end_);
+    if (!advance()) return false;
+    scheduler_.switch_to(lanes_[running_].fiber);
+    if (error_) throw ops::Error(*error_);
+
+    const std::span wave(&lanes_[first], shape.wave);
     const Instruction instruction = wave[0].instruction;
     const auto elsewhere = [&](const Lane& lane) { return lane.instruction != instruction; };
-    if (instruction == nullptr || std::ranges::any_of(wave, elsewhere)) return moved;
-    std::array<void*, 64> operands{};
-    for (int i = 0; i < shape.wave; ++i) {
-      operands[i] = wave[i].operands;
-      wave[i].instruction = nullptr;
-    }
-    instruction(operands.data(), shape.wave);
+    if (instruction == nullptr || std::ranges::any_of(wave, elsewhere)) return true;
+    for (Lane& lane : wave) lane.instruction = nullptr;
+    instruction(&operands_[first], shape.wave);
     return true;
   }
 
   std::int64_t first_block_;
+  const std::function<void()>& kernel_;
   std::vector<Lane> lanes_;
+  std::vector<void*> operands_;
+  Fiber scheduler_;
+  int running_ = 0, end_ = 0, direction_ = 1;  ///< The walk through a wave's lanes
   std::optional<ops::Error> error_;
 };
 
 std::atomic<bool> mirror = false;
 std::atomic<int> launches = 0;
-Cluster* current = nullptr;
 alignas(1024) std::array<std::array<std::byte, kMaxShared>, kMaxCluster> shared_memory;
-
-void park(Lane& lane) { lane.scheduler = std::move(lane.scheduler).resume(); }
 
 void pass(Gate& gate, int expected, bool wait) {
   const int before = gate.openings;
@@ -145,19 +180,9 @@ void pass(Gate& gate, int expected, bool wait) {
 
 }  // namespace
 
-void execute(Instruction instruction, void* operands) {
-  Lane& lane = *current->running;
-  lane.instruction = instruction;
-  lane.operands = operands;
-  park(lane);
-}
+void execute(Instruction instruction, void* operands) { current->execute(instruction, operands); }
 
-void wait_until(const std::function<bool()>& ready) {
-  Lane& lane = *current->running;
-  lane.ready = &ready;
-  park(lane);
-  lane.ready = nullptr;
-}
+void wait_until(const std::function<bool()>& ready) { current->wait_until(ready); }
 
 void defer(std::function<void()> work) { current->deferred.push_back(std::move(work)); }
 
@@ -183,8 +208,8 @@ std::span<std::byte> dynamic_shared(int rank) {
 }
 
 void run_grid(const Shape& shape, const std::function<void()>& kernel) {
-  if (shape.blocks < 1 || shape.threads < 1 || shape.threads > 1024 || shape.threads % shape.wave != 0 ||
-      shape.cluster > kMaxCluster || shape.blocks % shape.cluster != 0 ||
+  if (shape.blocks < 1 || shape.threads < 1 || shape.threads > kMaxThreads ||
+      shape.threads % shape.wave != 0 || shape.cluster > kMaxCluster || shape.blocks % shape.cluster != 0 ||
       shape.dynamic_shared_bytes > kMaxShared) {
     fault("the launch has a shape that no GPU takes");
   }

@@ -15,6 +15,9 @@
 
 namespace tenon::model {
 
+inline constexpr int kMaxCluster = 8;
+inline constexpr int kMaxThreads = 1024;
+
 struct Shape {
   std::int64_t blocks = 1;
   int threads = 0;
