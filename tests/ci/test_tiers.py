@@ -10,10 +10,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 COPIED = ".ci .gitignore CMakeLists.txt Makefile cmake docs include pyproject.toml python src tests tools"
 STUB = """#!/usr/bin/env bash
-echo "${0##*/} $*: $CMAKE_FLAGS $PYTEST_FLAGS" >>calls
+echo "${0##*/} $*: $CMAKE_FLAGS $PYTEST_FLAGS $VLLM_CPU_FLAGS" >>calls
 [[ "${0##*/} $*" != "$FAILS" ]]
 """
-PARTS = {"sm_80", "gfx950", "model_gfx950", "planted", "sanitize", "install"}
+VLLM = "make --assume-old=build test-vllm"
+PARTS = {"sm_90a", "gfx950", "model_gfx950", "planted", "vllm_starts", "sanitize", "install"}
 
 
 def run(tree, *arguments, fails=""):
@@ -25,13 +26,15 @@ def run(tree, *arguments, fails=""):
     if status:
         return status, None
     assert all("-DTENON_WERROR=ON" in flags for flags in calls.values())
-    assert {"make lint", "make test-vllm"} <= set(calls)
-    assert "90a" in calls["make cuda"] and "gfx942" in calls["make amd"]
+    assert {"make lint", VLLM} <= set(calls)
+    assert calls["make test"].startswith(calls["make test-setup"].strip())
+    assert "=80" in calls["make cuda"] and "gfx942" in calls["make amd"]
     ran = {
-        "sm_80": "=80;" in calls["make cuda"],
+        "sm_90a": "90a" in calls["make cuda"],
         "gfx950": "gfx950" in calls["make amd"],
         "model_gfx950": "gfx950" not in calls["make test"],
         "planted": "asan" not in calls["make test"] and "planted" not in calls["make test"],
+        "vllm_starts": "--ignore" not in calls[VLLM],
         "sanitize": "make sanitize" in calls,
         "install": "check-wheel " in calls,
     }
@@ -61,11 +64,12 @@ def test_a_part_runs_when_its_inputs_change(tree):
     for path, parts in {
         "docs/new.md": set(),
         "python/tenon/__pycache__/new.pyc": set(),
-        "src/hopper/new.cu": set(),
-        "src/gpu/new.cu": {"sm_80", "gfx950", "model_gfx950", "planted"},
+        "src/hopper/new.cu": {"sm_90a"},
+        "src/gpu/new.cu": {"sm_90a", "gfx950", "model_gfx950", "planted"},
         "src/ops/new.h": PARTS,
-        "python/tenon/new.py": PARTS - {"sm_80", "gfx950"},
-        "python/tenon/vllm/__init__.py": {"install"},
+        "python/tenon/new.py": PARTS - {"sm_90a", "gfx950"},
+        "python/tenon/vllm/__init__.py": {"vllm_starts", "install"},
+        "tests/vllm/new.py": {"vllm_starts"},
         "tools/sanitize": {"sanitize"},
     }.items():
         (tree / path).parent.mkdir(exist_ok=True)
@@ -75,7 +79,7 @@ def test_a_part_runs_when_its_inputs_change(tree):
     assert run(tree) == (0, PARTS)
 
 
-@pytest.mark.parametrize("step", ["make sanitize", "make cuda"])
+@pytest.mark.parametrize("step", ["make sanitize", "make cuda", VLLM])
 def test_a_run_that_fails_records_nothing(tree, step):
     (tree / "src/ops/new.h").touch()
     assert run(tree, fails=step) == (1, None)
