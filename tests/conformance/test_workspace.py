@@ -53,7 +53,9 @@ def test_the_expert_layer_has_a_ceiling(target, settings):
 
 @pytest.mark.only_on("gpu", "model", reason="a slice costs a CPU nothing")
 def test_a_usual_prefill_is_one_slice(target):
-    assert min(_deepseek(target, 8192)) > 8192 * 8 * 7168 * BF16.itemsize
+    """Beside a slab of y, the workspace has x's codes and h for every token."""
+    usual, twice = _deepseek(target, 8192), _deepseek(target, 16_384)
+    assert all(b - a >= 0.9 * 8192 * (7168 + 8 * 256) for a, b in zip(usual, twice, strict=True))
 
 
 @pytest.mark.parametrize("k", [7168, 7169])
@@ -104,6 +106,8 @@ in_slices = pytest.mark.only_on("model", reason="only a wave model's ceiling can
 
 SLICED_LAYERS = [
     case(in_place=True, pad=8),
+    case(size=(784, 32), bias=BF16),  # y in slabs
+    case(size=(640, 128), scheme="block", shared=True),
     case(dtype=FP16, live=4, weight_first=True),
     case(scheme="tensor", in_place=True, exact=False),
     case(scheme="tensor", dtype=FP16, codes=torch.int8, live=7, skips=True),

@@ -121,7 +121,11 @@ def test_the_pass_folds_norms_and_activations_into_the_quantisers_and_rope(engin
     eager, fused = engines.result("block-fp8")["calls"], engines.result(name)["calls"]
     layer_steps = eager["attention"]
     assert (eager.pop("activation"), eager["rope"]) == (layer_steps, 2 * layer_steps)
-    assert fused == eager | {"norm": eager["norm"] - 4 * layer_steps, "quantize": 3 * layer_steps, "rope": layer_steps}
+    assert fused == eager | {
+        "norm": eager["norm"] - 4 * layer_steps,
+        "quantize": 3 * layer_steps,
+        "rope": layer_steps,
+    }
     assert table_rows(engines.result(name)["log"])["fusion", "Tenon"] == (1, "FusionPass")
 
 

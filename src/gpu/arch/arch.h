@@ -31,8 +31,8 @@
 // returns the old value. count_arrival(counter, term) adds, and both releases and acquires for the whole
 // device; load_counter acquires.
 //
-// With kCanStage, stage_chunk() copies 16 bytes to smem past the registers and L1, and wait_staged() waits for a
-// thread's copies.
+// With kCanStage, stage_chunk() copies 16 bytes to smem past the registers and L1, and wait_staged() waits
+// for a thread's copies.
 //
 // kSmemBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //

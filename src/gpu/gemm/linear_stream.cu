@@ -6,9 +6,9 @@
 // The kernel also takes the step after or before the product: a gated activation of the result, for which a
 // block has gate rows and their up rows; or the quantisation of x, which each block does into smem.
 //
-// A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the epilogue
-// reduces their accumulators through smem in a fixed order. Before the grid dependency wait, a block prefetches
-// its first weights to L2, so that memory does not idle between layers.
+// A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the
+// epilogue reduces their accumulators through smem in a fixed order. Before the grid dependency wait, a block
+// prefetches its first weights to L2, so that memory does not idle between layers.
 #include "gpu/activation/activate.h"
 #include "gpu/gemm/epilogue.h"
 #include "gpu/gemm/realign.h"
@@ -50,13 +50,15 @@ class Stream {
   TENON_DEVICE void run() const {
     __shared__ WaveSmem smem[kWaves];
     TENON_NO_UNROLL
-    for (int line = thread_index(); line < schedule_.early_lines && block_number() < schedule_.early_blocks; line += kThreads)
+    for (int line = thread_index(); line < schedule_.early_lines && block_number() < schedule_.early_blocks;
+         line += kThreads)
       prefetch_line(line);
     const SplitOfK split{uniform(wave_index()), kWaves};
-    Weights weights([&](int r) { return weight_at(r, 0); },
-                    {problem_.k, problem_.weight_chunk_stride(), schedule_.weight_framed}, problem_.block_scales,
-                    [&](int /*r*/) { return problem_.weight_scale.address(first_column_ / ops::kScaleBlock); },
-                    problem_.weight_scale.block_stride, split, smem[split.first].stage);
+    Weights weights(
+        [&](int r) { return weight_at(r, 0); },
+        {problem_.k, problem_.weight_chunk_stride(), schedule_.weight_framed}, problem_.block_scales,
+        [&](int /*r*/) { return problem_.weight_scale.address(first_column_ / ops::kScaleBlock); },
+        problem_.weight_scale.block_stride, split, smem[split.first].stage);
     const Tokens x = tokens(split);
     const int own_row = weight_row(thread_index() % kBlockN);
     grid_dependency_wait();
@@ -115,16 +117,27 @@ class Stream {
     const auto own = [&](int t) { return token(t * kLaneRows + lane_row()); };
     if constexpr (kQuantises) {
       const int groups = schedule_.groups.value;
-      return {[&](int t) { return quantized().row(own(t), groups); }, problem_.k, false, quantized().scales(groups), true, token, split};
+      return {[&](int t) { return quantized().row(own(t), groups); },
+              problem_.k,
+              false,
+              quantized().scales(groups),
+              true,
+              token,
+              split};
     } else {
-      return {[&](int t) { return problem_.x.row<T>(own(t)); }, problem_.k, schedule_.x_framed, problem_.x_scale,
-              problem_.block_scales, token, split};
+      return {[&](int t) { return problem_.x.row<T>(own(t)); },
+              problem_.k,
+              schedule_.x_framed,
+              problem_.x_scale,
+              problem_.block_scales,
+              token,
+              split};
     }
   }
 
   /// Thread m holds the scale of token m.
-  TENON_DEVICE void split_k_epilogue(const Fragment (&acc)[kRowFrags][kTokenFrags], WaveSmem* smem, Column<T> column,
-                                     float token_scale) const {
+  TENON_DEVICE void split_k_epilogue(const Fragment (&acc)[kRowFrags][kTokenFrags], WaveSmem* smem,
+                                     Column<T> column, float token_scale) const {
     __shared__ float token_scales[kBlockM];
     if (thread_index() < kBlockM) token_scales[thread_index()] = token_scale;
     TENON_UNROLL
@@ -136,7 +149,8 @@ class Stream {
         const int j = c % kLaneColumns;
         TENON_UNROLL
         for (int i = 0; i < kRowFrags * kRowsPerLane; ++i) {
-          smem[wave_index()].partials[t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
+          smem[wave_index()]
+              .partials[t * kLaneRows + kLaneColumns * lane_quad() + j][i * kLaneRows + lane_row()] =
               acc[i / kRowsPerLane][slab / kLaneRows + t].v[i % kRowsPerLane][j];
         }
       }

@@ -3,13 +3,14 @@
 //   acc[n, m] += sum_k weight[n, k] * x[m, k]      over the wave's K blocks
 //
 // A wave multiplies kFrags x 16 rows of the weight by a few fragments of tokens. A dot product does not care
-// about the order of its terms, so a lane's 16-byte load is already its share of a matrix operand, and no lane
-// waits for another. A step is one such chunk for each lane of a quad, and a K block is kSteps steps: up to 4 KB
-// of weights in flight.
+// about the order of its terms, so a lane's 16-byte load is already its share of a matrix operand, and no
+// lane waits for another. A step is one such chunk for each lane of a quad, and a K block is kSteps steps: up
+// to 4 KB of weights in flight.
 //
 // The operands are independent parts. Each has a Block of registers, which it can `load`, `settle` once the
-// loads have landed, and `advance` past. The tokens are below. A format of weights also says how to `start` and
-// to `multiply`: plain (below), MXFP4 in AITER's layouts (gpu/moe/stream_mxfp4.h) or packed (stream_packed.h).
+// loads have landed, and `advance` past. The tokens are below. A format of weights also says how to `start`
+// and to `multiply`: plain (below), MXFP4 in AITER's layouts (gpu/moe/stream_mxfp4.h) or packed
+// (stream_packed.h).
 #pragma once
 
 #include "gpu/common/unaligned.h"
@@ -22,7 +23,8 @@ struct SplitOfK {
   int first, stride;
 };
 
-/// `weights` have been started, and both operands are at split.first. In a `whole` K block no load tests its bounds.
+/// `weights` have been started, and both operands are at split.first. In a `whole` K block no load tests its
+/// bounds.
 template <class Weights, class Tokens>
 TENON_DEVICE void stream_mainloop(Fragment (&acc)[Weights::kFrags][Tokens::kFrags], Weights weights,
                                   Tokens tokens, int k, SplitOfK split) {
@@ -113,7 +115,8 @@ class RowChunks {
     }
   }
 
-  /// Calls visit(row, index, source, count) for each aligned chunk, where `count` is positive if the row has it.
+  /// Calls visit(row, index, source, count) for each aligned chunk, where `count` is positive if the row has
+  /// it.
   template <class Visit>
   TENON_DEVICE void each_chunk(int k_block, bool whole, Visit visit) const {
     TENON_UNROLL
@@ -162,11 +165,12 @@ struct WaveStage {
   Pack chunks[kCanStage ? 8 : 1][kCanStage ? kWave : 1];
 };
 
-/// RowChunks for aligned weights, by way of smem. Each lane copies its own chunks there, and starts on the next K
-/// block as soon as it has taken one, so its loads overlap its arithmetic at no cost in registers.
+/// RowChunks for aligned weights, by way of smem. Each lane copies its own chunks there, and starts on the
+/// next K block as soon as it has taken one, so its loads overlap its arithmetic at no cost in registers.
 ///
-/// Loads to registers would also need their lines in L1. An SM keeps the carve-out of its last kernel for as long
-/// as launches overlap on it, and after attention that leaves 28 KB: on an H200 they were up to 1.6 times slower.
+/// Loads to registers would also need their lines in L1. An SM keeps the carve-out of its last kernel for as
+/// long as launches overlap on it, and after attention that leaves 28 KB: on an H200 they were up to 1.6
+/// times slower.
 template <class T, int kRows, int kSteps>
 class StagedChunks {
   using Rows = RowChunks<T, kRows, kSteps, 1, true, true>;
@@ -330,7 +334,8 @@ class PlainWeights {
   static_assert(kAligned || kSteps == 2, "a lane's steps must lie in one block of scales");
   static constexpr int kRows = kFrags * kRowsPerLane;
   static constexpr bool kStaged = kCanStage && kAligned;
-  using Chunks = std::conditional_t<kStaged, StagedChunks<W, kRows, kSteps>, RowChunks<W, kRows, kSteps, 1, kAligned, true>>;
+  using Chunks = std::conditional_t<kStaged, StagedChunks<W, kRows, kSteps>,
+                                    RowChunks<W, kRows, kSteps, 1, kAligned, true>>;
   static constexpr int kScales = kScaleRun == 1 ? kRows : ceil_div(16 * kFrags, kScaleRun);
   static constexpr bool kOneScale = kScaleRun > 1 && kScales == 1;
   using Scales = GroupScales<kScales, kPromotes<W> ? kSteps / 2 : 0>;
@@ -344,7 +349,8 @@ class PlainWeights {
   /// The wave's row r starts at row(r), and its block scales, if there are any, at scales(r).
   template <class Row, class ScaleRow>
   TENON_DEVICE PlainWeights(Row row, RowLayout layout, bool block_scales, ScaleRow scales,
-                            int64_t scale_stride, SplitOfK split, WaveStage& stage) : chunks_(chunks_of([&](int i) { return row(i * kLaneRows + lane_row()); }, layout, split, stage)),
+                            int64_t scale_stride, SplitOfK split, WaveStage& stage)
+      : chunks_(chunks_of([&](int i) { return row(i * kLaneRows + lane_row()); }, layout, split, stage)),
         scales_(
             block_scales,
             [&](int i) { return scales(kScaleRun == 1 ? i * kLaneRows + lane_row() : i * kScaleRun); },
@@ -392,7 +398,8 @@ class PlainWeights {
 
  private:
   template <class Row>
-  static TENON_DEVICE Chunks chunks_of(Row row, RowLayout layout, SplitOfK split, [[maybe_unused]] WaveStage& stage) {
+  static TENON_DEVICE Chunks chunks_of(Row row, RowLayout layout, SplitOfK split,
+                                       [[maybe_unused]] WaveStage& stage) {
     if constexpr (kStaged) {
       return {row, layout, split, stage};
     } else {

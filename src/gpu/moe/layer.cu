@@ -75,16 +75,18 @@ __global__ void __launch_bounds__(kNarrowThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kSumThreads)
-    moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Rows y, const int first_column, const ops::Divisor row_blocks,
-                   const bool aligned) {
+    moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Rows y, const int first_column,
+                   const ops::Divisor row_blocks, const bool aligned) {
   using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
   constexpr int kInFlight = 128 / sizeof(Raw<Y>);
   const int token = row_blocks.divide(block_number());
-  const int column = first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
+  const int column =
+      first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
   const int top_k = problem.choices.top_k;
   grid_dependency_wait();
   if (block_index() == 0 && thread_index() == 0) layer.tile_counters[1] = 0;  // For the next slab
-  if (column >= smaller(first_column + layer.slab, problem.hidden()) || token >= problem.choices.live()) return;
+  if (column >= smaller(first_column + layer.slab, problem.hidden()) || token >= problem.choices.live())
+    return;
   Floats sum{};
   for (int first = 0; first < top_k; first += kInFlight) {
     Raw<Y> rows[kInFlight];
@@ -150,7 +152,8 @@ void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launc
     launch_kernel(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, launch, sort,
                   layer.tile_counters, const_cast<float*>(layer.h_scale.data),
                   problem.found_h_scale ? 0 : layer.raised_scales, x,
-                  QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr, ops::Divisor(ops::kScaleBlock)});
+                  QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr,
+                                   ops::Divisor(ops::kScaleBlock)});
   });
 }
 
@@ -167,7 +170,8 @@ void moe_quantize_h(const MoeProblem& problem, const Layer& layer, const ops::La
   quantize(h, launch);
 }
 
-void moe_sum(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm, const ops::Launch& launch) {
+void moe_sum(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
+             const ops::Launch& launch) {
   const int row_blocks = ceil_div(gemm.columns - gemm.first_column, 8 * kSumThreads);
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(moe_sum_kernel<T>, {int64_t{problem.choices.tokens} * row_blocks, kSumThreads}, launch,
@@ -221,7 +225,8 @@ struct Steps {
 
 /// Equal slabs of whole tiles, in a quarter of the workspace if they can be.
 int slab_columns(int hidden, int64_t column_bytes) {
-  const int64_t room = static_cast<int64_t>(workspace_ceiling()) / KNOB("SL", 4) / larger<int64_t>(column_bytes, 1);
+  const int64_t room =
+      static_cast<int64_t>(workspace_ceiling()) / KNOB("SL", 4) / larger<int64_t>(column_bytes, 1);
   if (hidden <= larger<int64_t>(room, kSlabStep)) return hidden;
   const int steps = ceil_div(hidden, kSlabStep);
   return ceil_div(steps, ceil_div(steps, static_cast<int>(larger<int64_t>(room / kSlabStep, 1)))) * kSlabStep;

@@ -31,7 +31,7 @@ struct GroupedGemm {
   int columns = 0;           ///< Of the result
   ops::Rows in, out;
   ops::OperandScales in_scale;  ///< If `in` is codes
-  int first_column = 0;  ///< A launch computes the columns from this up to `columns`.
+  int first_column = 0;         ///< A launch computes the columns from this up to `columns`.
 
   /// Of an entry of the sorted list.
   static TENON_DEVICE int token(int entry) { return entry & ((1 << ops::kTokenBits) - 1); }
@@ -97,8 +97,17 @@ struct Layer {
   /// For the slab that starts at `column`. `out` is placed as if y had the columns before it too.
   GroupedGemm second(const MoeProblem& problem, int column) const {
     const bool scales_rows = problem.quantises() ? problem.has_late_scales() : has_h_codes();
-    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * (problem.dtype == DType::F16 ? 4 : 2), y.outer_stride, 0};
-    return {problem.w2, false, false, scales_rows, smaller(column + slab, problem.hidden()), has_h_codes() ? h_codes : h, out, h_scale, column};
+    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * (problem.dtype == DType::F16 ? 4 : 2),
+                        y.outer_stride, 0};
+    return {problem.w2,
+            false,
+            false,
+            scales_rows,
+            smaller(column + slab, problem.hidden()),
+            has_h_codes() ? h_codes : h,
+            out,
+            h_scale,
+            column};
   }
 
   /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.

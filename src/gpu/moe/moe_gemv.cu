@@ -41,7 +41,9 @@ struct Smem {
   std::conditional_t<kPromotes<W>, QuantizedInput, Pack> input;
   WaveStage stages[kIsPlain<W> ? kMostWaves : 1];
 
-  static int bytes(int waves) { return static_cast<int>(offsetof(Smem, stages) + (kIsPlain<W> ? waves * sizeof(WaveStage) : 0)); }
+  static int bytes(int waves) {
+    return static_cast<int>(offsetof(Smem, stages) + (kIsPlain<W> ? waves * sizeof(WaveStage) : 0));
+  }
 };
 
 /// A wave's split of kFrags x 16 rows of its expert. It starts to load them at once.
@@ -49,14 +51,18 @@ template <class W, int kFrags>
 class Product {
  public:
   TENON_DEVICE Product(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place, SplitOfK split)
-      : problem_(problem), gemm_(gemm), split_(split), live_(place.expert >= 0),
-        weights_(expert_weights<W, Bf16, kFrags, true, 16>(problem, gemm, {larger(place.expert, 0), place.first_column}, split,
-                                                           large_smem<Smem<W>>().stages)) {
+      : problem_(problem),
+        gemm_(gemm),
+        split_(split),
+        live_(place.expert >= 0),
+        weights_(expert_weights<W, Bf16, kFrags, true, 16>(problem, gemm,
+                                                           {larger(place.expert, 0), place.first_column},
+                                                           split, large_smem<Smem<W>>().stages)) {
     if (live_) weights_.start();
   }
 
-  /// For a whole block, whose input is `rows` rows from `first`. Multiplies row `own`, if the wave has an expert,
-  /// and leaves the wave's sums in smem.
+  /// For a whole block, whose input is `rows` rows from `first`. Multiplies row `own`, if the wave has an
+  /// expert, and leaves the wave's sums in smem.
   TENON_DEVICE void multiply(const Schedule& schedule, int first, int rows, int own) const {
     const auto tokens = input(schedule, first, rows, own);
     if (!live_) return;
@@ -65,7 +71,8 @@ class Product {
     float* const sums = large_smem<Smem<W>>().sums[wave_index()];
     TENON_UNROLL
     for (int i = 0; i < kFrags * kRowsPerLane; ++i) {
-      if (lane_quad() == 0) sums[i * kLaneRows + lane_row()] = acc[i / kRowsPerLane][0].v[i % kRowsPerLane][0];
+      if (lane_quad() == 0)
+        sums[i * kLaneRows + lane_row()] = acc[i / kRowsPerLane][0].v[i % kRowsPerLane][0];
     }
   }
 
@@ -73,14 +80,20 @@ class Product {
   using Weights = decltype(expert_weights<W, Bf16, kFrags, true, 16>({}, {}, {}, {}, nullptr));
   using Tokens = StreamTokens<typename Weights::Operand, 1, Weights>;
 
-  TENON_DEVICE Tokens input([[maybe_unused]] const Schedule& schedule, int first, [[maybe_unused]] int rows, int own) const {
+  TENON_DEVICE Tokens input([[maybe_unused]] const Schedule& schedule, int first, [[maybe_unused]] int rows,
+                            int own) const {
     if constexpr (kPromotes<W>) {
       QuantizedInput& in = large_smem<Smem<W>>().input;
       const int groups = schedule.groups.value;
       in.fill<Bf16>(problem_.weight_dtype, rows, gemm_.w.k, schedule.groups, schedule.waves * kWave,
                     [&](int row) { return gemm_.in.row<Bf16>(first + row); });
-      return {[&](int /*t*/) { return in.row(own, groups); }, gemm_.w.k, false, in.scales(groups), true,
-              [&](int /*token*/) { return own; }, split_};
+      return {[&](int /*t*/) { return in.row(own, groups); },
+              gemm_.w.k,
+              false,
+              in.scales(groups),
+              true,
+              [&](int /*token*/) { return own; },
+              split_};
     } else {
       return {[&](int /*t*/) { return gemm_.in.row<Bf16>(first + own); }, gemm_.w.k, split_};
     }
@@ -213,12 +226,15 @@ void launch_both(const MoeProblem& problem, const ops::Launch& launch) {
   const Schedule first = gate_up_schedule(problem, *launch.device),
                  second = down_schedule(problem, *launch.device);
   launch_kernel(moe_gate_up_kernel<W>,
-                {int64_t{first.owners.value} * (problem.inner() / 16), first.waves * kWave, Smem<W>::bytes(first.waves)}, launch, problem,
+                {int64_t{first.owners.value} * (problem.inner() / 16), first.waves * kWave,
+                 Smem<W>::bytes(first.waves)},
+                launch, problem,
                 GroupedGemm{problem.w1, true, true, false, problem.inner(), problem.x, h, {}}, first);
   launch_kernel(moe_down_kernel<W>,
-                {int64_t{second.owners.value} * ceil_div(problem.hidden(), 16), second.waves * kWave, Smem<W>::bytes(second.waves)}, launch,
-                problem, GroupedGemm{problem.w2, false, false, false, problem.hidden(), h, problem.out, {}},
-                second);
+                {int64_t{second.owners.value} * ceil_div(problem.hidden(), 16), second.waves * kWave,
+                 Smem<W>::bytes(second.waves)},
+                launch, problem,
+                GroupedGemm{problem.w2, false, false, false, problem.hidden(), h, problem.out, {}}, second);
 }
 
 template <class Problem>

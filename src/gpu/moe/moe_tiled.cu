@@ -146,7 +146,8 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   const Config& config = launch.config;
   const int dies = launch.device->dies;
   const Schedule schedule{
-      ops::Divisor(dies), ceil_div(gemm.columns - gemm.first_column, gemm.gated ? config.block_n / 2 : config.block_n),
+      ops::Divisor(dies),
+      ceil_div(gemm.columns - gemm.first_column, gemm.gated ? config.block_n / 2 : config.block_n),
       clamped(ceil_div(problem.choices.pairs() / problem.choices.experts, config.block_m), 1, 8)};
   const int64_t tiles = int64_t{layer.most_blocks} * schedule.n_blocks;
   if (tiles > ops::kMaxLength)

@@ -31,7 +31,8 @@ struct StreamSchedule {
   StreamSchedule(const MoeProblem& problem, const GroupedGemm& gemm, const ops::Launch& launch)
       : splits(splits_of(gemm.w, launch.config.splits)),
         waves(larger(kWaves, splits.value)),
-        n_blocks(ceil_div(ceil_div(gemm.columns - gemm.first_column, strip_columns(gemm)), waves / splits.value)) {
+        n_blocks(
+            ceil_div(ceil_div(gemm.columns - gemm.first_column, strip_columns(gemm)), waves / splits.value)) {
     if (problem.choices.expert_mask != nullptr || problem.choices.tokens > 2) return;
     if (!gemm.first && !gemm.w.packed) return;  // The first GEMM then keeps memory busy by itself.
     const int64_t kept = kEarlyBytes * launch.device->sms;
@@ -63,8 +64,8 @@ class StreamBlock {
         schedule_(schedule),
         wave_(uniform(wave_index())),
         block_(schedule.n_blocks.divide(block_number())),
-        first_column_(gemm.first_column + (block_number() - block_ * schedule.n_blocks.value) * schedule.splits.divide(waves()) *
-                      strip_columns(gemm)) {}
+        first_column_(gemm.first_column + (block_number() - block_ * schedule.n_blocks.value) *
+                                              schedule.splits.divide(waves()) * strip_columns(gemm)) {}
 
   TENON_DEVICE void run() const {
     __shared__ Smem smem;

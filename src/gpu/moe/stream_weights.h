@@ -32,7 +32,8 @@ struct StripPlace {
 
 /// For kFrags x 16 rows of type W, and tokens of type In. kScaleRun is that of PlainWeights.
 template <class W, class In, int kFrags, bool kAligned, int kScaleRun>
-TENON_DEVICE auto expert_weights(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place, SplitOfK split, [[maybe_unused]] WaveStage* stages) {
+TENON_DEVICE auto expert_weights(const MoeProblem& problem, const GroupedGemm& gemm, StripPlace place,
+                                 SplitOfK split, [[maybe_unused]] WaveStage* stages) {
   const ops::ExpertMatrices& w = gemm.w;
   if constexpr (PackedType<W>) {
     return PackedWeights<W::kFormat, In, kFrags>(
@@ -56,7 +57,8 @@ TENON_DEVICE auto expert_weights(const MoeProblem& problem, const GroupedGemm& g
       const ops::OperandScales scales = w.scales_of(place.expert);
       return PlainWeights<W, kFrags, kAligned, kScaleRun>(
           rows, layout, problem.scheme == MoeScheme::Block,
-          [&](int r) { return scales.address(place.row(gemm, r) / ops::kScaleBlock); }, scales.block_stride, split, stages[wave_index()]);
+          [&](int r) { return scales.address(place.row(gemm, r) / ops::kScaleBlock); }, scales.block_stride,
+          split, stages[wave_index()]);
     }
   }
 }

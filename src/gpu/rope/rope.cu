@@ -149,7 +149,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 6 : 3)
     if (slot >= 0 && !is_q && first < end && d == 0) {
       const ops::CacheSide& side = is_v ? problem.cache.v : problem.cache.k;
       const int block = problem.cache.page.divide(slot);
-      prefetch(static_cast<const char*>(side.data) + side.offset(block, first >> shift, slot - block * problem.cache.page.value) * (ops::is_fp8(problem.cache.dtype) ? 1 : 2));
+      prefetch(static_cast<const char*>(side.data) +
+               side.offset(block, first >> shift, slot - block * problem.cache.page.value) *
+                   (ops::is_fp8(problem.cache.dtype) ? 1 : 2));
     }
   }
   grid_dependency_wait();

@@ -65,8 +65,8 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   // At up to 8 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
   // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
   // quicker.
-  const double start =
-      (problem.m <= 8 ? KNOB("M8", 30) / 10.0 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
+  const double start = (problem.m <= 8 ? KNOB("M8", 30) / 10.0 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) +
+                       (product.transposed ? 0.447 : 0);
   return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 

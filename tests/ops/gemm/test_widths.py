@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tenon
-from tenon._testing.gemm import linear_call, scaled_linear_call
+from tenon._testing.gemm import gated_linear_call, linear_call, scaled_linear_call
 from tenon._testing.memory import BF16, FP16, FP32
 from tenon._testing.packed import packed_linear_call, packed_moe_call
 from tests.ops.gemm.test_packed import FORMATS
@@ -37,6 +37,14 @@ def test_every_width_in_16_bits(target, tile):
     with target.sms(1):
         check_tile(target, linear_call(19, 3 * width - 8, 72, BF16, bias=True), tile, cluster=1)
     check_tile(target, linear_call(3, width + 16, 136, FP16, shuffled=True), tile, cluster=2)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_every_width_with_an_activation(target, tile):
+    """With one SM, a tile is activated during the next, or after it if K is short. The last is narrow."""
+    with target.sms(1):
+        call = gated_linear_call(19, tile[1] + 8, 136, FP16 if tile[1] % 32 else BF16)
+        check_pinned(target, call, "hopper.gated_linear", tile=tile, cluster=1)
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)

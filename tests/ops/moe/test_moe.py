@@ -126,7 +126,16 @@ LAYER = [
     large(**TOKEN_INT8, **MIXTRAL, tokens=600, exact=True, shuffled=True, dtype=FP16),
 ]
 
+SHARED = [
+    case(tokens=1, size=(272, 48)),
+    case(tokens=9, scheme="block", size=(384, 128), skips=True, weight_pad=16, by_column=True),
+    case(tokens=140, experts=2, size=(64, 32), scheme="token", row_scales=True, shuffled=True, live=135),
+    large(tokens=1, scheme="block", **DEEPSEEK),
+    large(tokens=300, scheme="block", **DEEPSEEK),
+]
+
 test_moe = check_each(moe_call, in_types(LAYER))
+test_a_shared_expert = check_each(moe_call, with_each(SHARED, [{"shared": True}]))
 
 
 def name(scheme):
