@@ -163,6 +163,8 @@ TEST(Choice, Mla) {
   p.batch = p.tokens = p.max_queries = p.kv.heads = 1;
   p.kv.v.head_size = kMaxLatent;
   p.heads = 12;
+  EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
+  p.batch = p.tokens = 8;
   EXPECT_EQ(chosen(p, h100()), "hopper.mla_stream");
   EXPECT_EQ(chosen(p, a100()), "gpu.mla_stream");
   p.heads = 128;
@@ -188,6 +190,11 @@ TEST(Choice, Moe) {
   p.choices.experts = p.choices.local_experts = 256;
   p.choices.tokens = p.choices.top_k = 8;
   EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
+  MoeProblem small = p;
+  small.w1.k = small.w2.n = 1024;
+  small.w1.row_bytes = 2 * 1024;
+  small.choices.tokens = 1;
+  EXPECT_EQ(chosen(small, h100()), "gpu.moe_gemv");
   p.choices.tokens = 4096;
   EXPECT_EQ(chosen(p, h100()), "hopper.moe_tiled");
   EXPECT_EQ(chosen(p, a100()), "gpu.moe_tiled");

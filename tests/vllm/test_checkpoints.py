@@ -43,7 +43,7 @@ CASES = {
     "deepseek-v3-block-fp8": Case("deepseek_v3", "fp8-block", MLA, updates=RELOAD),
     "deepseek-v3-static-fp8": Case("deepseek_v3", "fp8-tensor", MLA | QUANT, updates=RELOAD),
     "deepseek-v2-int8": Case("deepseek_v2", "int8", MLA | QUANT),
-    # Beside a prompt vLLM makes the query fp8 too, and the result must then be fp16, which is not Tenon's default.
+    # Beside a prompt vLLM makes the query fp8 too, and the result must then be fp16, not Tenon's default.
     "deepseek-v3-fp8-cache": Case(
         *("deepseek_v3", None, MLA),
         slack=0.12,

@@ -75,6 +75,7 @@ inline std::vector<std::pair<Pack*, Pack>>& staged_chunks() {
   static std::array<std::vector<std::pair<Pack*, Pack>>, 1024> of_threads;
   return of_threads.at(threadIdx.x);
 }
+inline Pack* stage_base(Pack* own) { return own; }
 inline void stage_chunk(Pack* target, const void* source, bool live) {
   staged_chunks().emplace_back(target, live ? *static_cast<const Pack*>(source) : Pack{});
   *target = {~0U, ~0U, ~0U, ~0U};

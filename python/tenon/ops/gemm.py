@@ -161,8 +161,8 @@ def batched_linear(
 
     The weight is fp8 [B, N, K] with one fp32 scale, or fp4 [B, N, K/2] with e8m0 scales [B, N, ceil(K / 32)].
     Q quantises each `group` elements of a row to that format: 128 by default and the "exact" rule for fp8, 32
-    and the "even" rule for fp4. A plain tensor [B, N, K] of x's type is a weight too, and then Q does nothing.
-    The inputs may have any strides.
+    and the "even" rule for fp4. A plain tensor [B, N, K] of x's type is a weight too, and then Q does
+    nothing. The inputs may have any strides.
     """
     codes, scales = (
         (weight, None) if isinstance(weight, Tensor) else (weight.codes, e8m0_as_bytes(weight.scales))

@@ -83,8 +83,8 @@ def moe(
     x may come quantised, with its scales in `x_scale`; the result is then bf16 by default. `weight_first`
     applies the weights to w1's product instead. With `expert_mask` (int32, 0 or 1), ids are global and the
     experts with a 1 are the local ones, in order. An id that is masked or -1 adds nothing. Rows from
-    `live_tokens` (one int32) on are zeros, or in a caller's `out` left as they are. `shared_w1` [1, 2I, D] and
-    `shared_w2` [1, D, I] are one more expert, which every token chooses with a weight of 1.
+    `live_tokens` (one int32) on are zeros, or in a caller's `out` left as they are. `shared_w1` [1, 2I, D]
+    and `shared_w2` [1, D, I] are one more expert, which every token chooses with a weight of 1.
     """
     shared = _shared("shared_w1", shared_w1) | _shared("shared_w2", shared_w2)
     _check_layouts({"w1": w1.weight, "w2": w2.weight, **shared}.get, layout, interleaved)

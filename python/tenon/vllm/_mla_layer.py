@@ -1,7 +1,7 @@
 """The steps round MLA's attention on Tenon's operators: RoPE with the cache write, W_UK and W_UV.
 
-They replace two of vLLM's methods, and only for a plain layer. Context parallelism, LoRA, sparse attention and
-the vendors' own batched products all live in those methods, and keep them.
+They replace two of vLLM's methods, and only for a plain layer. Context parallelism, LoRA, sparse attention
+and the vendors' own batched products all live in those methods, and keep them.
 """
 
 import functools

@@ -13,7 +13,6 @@
 #include "gpu/gemm/epilogue.h"
 #include "gpu/gemm/realign.h"
 #include "gpu/gemm/stream.h"
-#include "gpu/knob.h"
 #include "gpu/quant/groups.h"
 #include "ops/gemm/plan.h"
 
@@ -24,6 +23,8 @@ using ops::LinearProblem;
 
 constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
+/// Prefetched for each SM. Between a layer's other kernels, 32 to 64 KB are best on an H100 and an H200.
+constexpr int64_t kEarlyBytes = 48 << 10;
 using QuantizedX = QuantizedRows<112>;  ///< All that the stages leave of 48 KB
 
 struct Schedule {
@@ -225,7 +226,7 @@ Schedule schedule_of(const LinearProblem& problem, const ops::Launch& launch) {
   const int early = 2 * device.sms;
   const int64_t blocks = smaller<int64_t>(grid_of(problem, launch.config).blocks, early);
   const int64_t lines = smaller(int64_t{launch.config.block_n} * ops::num_k_blocks(problem),
-                                int64_t{KNOB("EK", 64)} * 1024 / 128 * device.sms / blocks);
+                                kEarlyBytes / 128 * device.sms / blocks);
   return {early, device.hopper ? static_cast<int>(lines) : 0,
           is_framed(problem.x, problem.m, problem.k, bytes),
           is_framed(problem.weight, problem.n, problem.k, bytes, problem.shuffled)};
@@ -331,8 +332,7 @@ ops::Need quantizing_needs(const ops::QuantizingLinearProblem& problem, const op
 double quantizing_cost(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& device,
                        const Config& config) {
   const int blocks = ceil_div(ceil_div(problem.n, config.block_n), device.sms);  // Of an SM
-  return tiles_cost(problem, device, config) + 0.2 +
-         KNOB("QC", 40) * 1e-4 * blocks * problem.m * ops::num_k_blocks(problem);
+  return tiles_cost(problem, device, config) + 0.2 + 4e-3 * blocks * problem.m * ops::num_k_blocks(problem);
 }
 
 void launch_quantizing(const ops::QuantizingLinearProblem& problem, const ops::Launch& launch) {

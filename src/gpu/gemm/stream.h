@@ -180,7 +180,7 @@ class StagedChunks {
 
   template <class Row>
   TENON_DEVICE StagedChunks(Row row, RowLayout layout, SplitOfK split, WaveStage& stage)
-      : rows_(row, layout, split.first), split_(split), own_(&stage.chunks[0][lane()]) {}
+      : rows_(row, layout, split.first), split_(split), own_(stage_base(&stage.chunks[0][lane()])) {}
 
   TENON_DEVICE void start() { request(split_.first); }
   static TENON_DEVICE void advance(int /*k_blocks*/) {}

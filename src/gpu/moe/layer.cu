@@ -10,7 +10,6 @@
 // columns, and has 128 bytes of rows in flight.
 #include "gpu/arch/ceiling.h"
 #include "gpu/gemm/realign.h"
-#include "gpu/knob.h"
 #include "gpu/moe/layer.h"
 #include "gpu/quant/row.h"
 #include "gpu/routing/sort.h"
@@ -223,10 +222,9 @@ struct Steps {
   }
 };
 
-/// Equal slabs of whole tiles, in a quarter of the workspace if they can be.
+/// Equal slabs of whole tiles, in a quarter of the workspace if they can be. Slabs that fit L2 are slower.
 int slab_columns(int hidden, int64_t column_bytes) {
-  const int64_t room =
-      static_cast<int64_t>(workspace_ceiling()) / KNOB("SL", 4) / larger<int64_t>(column_bytes, 1);
+  const int64_t room = static_cast<int64_t>(workspace_ceiling()) / 4 / larger<int64_t>(column_bytes, 1);
   if (hidden <= larger<int64_t>(room, kSlabStep)) return hidden;
   const int steps = ceil_div(hidden, kSlabStep);
   return ceil_div(steps, ceil_div(steps, static_cast<int>(larger<int64_t>(room / kSlabStep, 1)))) * kSlabStep;

@@ -11,7 +11,6 @@
 #include <bit>
 
 #include "gpu/activation/activate.h"
-#include "gpu/knob.h"
 #include "gpu/moe/stream_weights.h"
 #include "gpu/quant/groups.h"
 #include "ops/moe/plan.h"
@@ -22,6 +21,8 @@ namespace {
 constexpr int kMostWaves = 10;  ///< Two such blocks leave fp8's mainloop the registers that it needs.
 constexpr int kBlocksPerSm = kWave == 32 ? 2 : 1;
 constexpr int kMostTokens = 16;
+constexpr int64_t kBusyWaves = 20;          ///< Of an SM. On an H100, 12 and 32 are both slower.
+constexpr int64_t kEarlyBytes = 128 << 10;  ///< Of packed weights, which are not staged, for each SM
 using QuantizedInput = QuantizedRows<128>;
 
 struct Schedule {
@@ -166,7 +167,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
   const bool live = token < choices.live();
   const StripPlace place{uniform(live ? choices.id(token, column) : -1), 16 * strip};
   const Product<W, 1> product(problem, gemm, place, split);
-  if (place.expert >= 0) prefetch_expert<W, 1>(gemm, place, split, schedule.early_bytes);
+  if (PackedType<W> && place.expert >= 0) prefetch_expert<W, 1>(gemm, place, split, schedule.early_bytes);
   const float weight = place.expert < 0 ? 0 : problem.weight_first ? 1 : choices.weight(token, column);
   const RowTerms own(problem, gemm, place, lane() % 16);
   grid_dependency_wait();
@@ -193,8 +194,7 @@ int k_blocks(const ops::ExpertMatrices& w, int frags) {
 /// The fewest, up to `most`, with which the waves of all `strips` have about so many loads in flight as keep
 /// memory busy, and no wave takes a turn more than it must.
 int splits_of(int64_t strips, int turns, int most, const ops::DeviceInfo& device) {
-  const auto wanted =
-      static_cast<int>(clamped<int64_t>(ceil_div(int64_t{KNOB("GW", 20)} * device.sms, strips), 1, most));
+  const auto wanted = static_cast<int>(clamped<int64_t>(ceil_div(kBusyWaves * device.sms, strips), 1, most));
   return ceil_div(turns, ceil_div(turns, wanted));
 }
 
@@ -214,7 +214,7 @@ Schedule down_schedule(const MoeProblem& problem, const ops::DeviceInfo& device)
   const ops::Choices& choices = problem.choices;
   const int64_t strips = int64_t{choices.pairs()} * ceil_div(problem.hidden(), 16);
   const int splits = splits_of(strips, k_blocks(problem.w2, 1), kMostWaves / choices.top_k, device);
-  const int64_t early = (int64_t{KNOB("DE", 128)} << 10) * device.sms / (16 * strips);
+  const int64_t early = kEarlyBytes * device.sms / (16 * strips);
   return {ops::Divisor(choices.tokens), ops::Divisor(splits),
           ops::Divisor(choices.top_k),  ops::Divisor(ceil_div(problem.inner(), ops::kScaleBlock)),
           splits * choices.top_k,       static_cast<int>(smaller<int64_t>(early, problem.w2.row_bytes))};
@@ -263,14 +263,15 @@ ops::Need needs(const Problem& problem, const ops::DeviceInfo& /*device*/) {
                      "at most 16,384 elements of x, and of h, for a token");
 }
 
-/// An expert that two tokens chose is widened and multiplied twice.
+/// An expert that two tokens chose is read twice, and a long K makes few, long blocks. Fitted on an H100,
+/// between a layer's other kernels.
 template <class Problem>
 double cost(const Problem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
   const ops::MoeLoad load(problem, device);
-  const double each = problem.w1.packed     ? 1.3
-                      : problem.quantises() ? 1.05
-                                            : 0.9;  // Times the time to read it
-  return 4 + larger(load.reading, load.reading / load.experts * load.pairs * each * KNOB("GC", 100) / 100);
+  const double each = problem.w1.packed     ? 1.7
+                      : problem.quantises() ? 1.1
+                                            : 1.25;  // Times an expert's reading
+  return 1.5 + load.reading / load.experts * load.pairs * each + 0.15 * k_blocks(problem.w1, 2);
 }
 
 template <class Problem>

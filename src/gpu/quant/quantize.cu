@@ -11,7 +11,6 @@
 #include <algorithm>
 
 #include "core/kernel.h"
-#include "gpu/knob.h"
 #include "gpu/quant/groups.h"
 #include "gpu/quant/row.h"
 
@@ -30,14 +29,6 @@ __global__ void __launch_bounds__(kMaxThreads)
       NormRow<T>{norm, index, 0, index < problem.rows ? width : 0, true}.prefetch_pack(
           schedule.teams.column(0));
     grid_dependency_wait();
-    if constexpr (kPacks == 2 &&
-                  kSource == RowSource::Norm) {  // An SM holds too few rows to hide their loads.
-      const int64_t ahead = index + schedule.rows_ahead;
-      TENON_UNROLL
-      for (int i = 0; i < kPacks; ++i)
-        NormRow<T>{norm, ahead, 0, ahead < problem.rows ? width : 0, true}.prefetch_pack(
-            schedule.teams.column(i));
-    }
     quantize_row<T, kSource, kPacks>(problem, norm, target, width, schedule, index);
   };
   if (kSource != RowSource::Norm || block_index() < blocks) {
@@ -119,8 +110,7 @@ void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) 
   if (launch.config.block_n == kInGroups.block_n) return launch_groups(problem, launch);
   const auto run = [&](auto* kernel, int64_t blocks, const Teams& teams) {
     const QuantizeSchedule schedule{teams, is_aligned(problem), static_cast<float*>(launch.workspace),
-                                    ops::Divisor(larger(problem.target.group, 1)),
-                                    KNOB("RA", 1) * 1024 / teams.size.value * launch.device->sms};
+                                    ops::Divisor(larger(problem.target.group, 1))};
     launch_kernel(kernel, {blocks, teams.threads}, launch, problem, schedule);
   };
   const int packs = kept_packs(launch.config);

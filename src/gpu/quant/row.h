@@ -18,7 +18,6 @@ struct QuantizeSchedule {
   bool aligned;
   float* amax_parts;
   ops::Divisor group;  ///< The target's, if it has groups
-  int rows_ahead = 0;  ///< A team prefetches the row that is so far on.
 };
 
 /// Stores the first `count` of eight values, which are already divided by their scale.

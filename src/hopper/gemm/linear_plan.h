@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "gpu/knob.h"
 #include "hopper/gemm/scheduler.h"
 #include "hopper/gemm/split_k.h"
 #include "ops/gemm/plan.h"
@@ -62,11 +61,10 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   const double reread = 1 - 1 / (product.transposed ? column_tiles : row_tiles);
   const double memory = ops::memory_time(problem, device) * (1.01 + 0.53 * idle + 0.627 * reread);
   const double exchange = config.splits > 1 ? rounds * (0.786 + 162e-6 * rows * width) : 0;
-  // At up to 8 rows a layer's other kernels are portable ones, which ask for far less shared memory. With
-  // a Hopper GEMM among them, DeepSeek-V3's layer took 10 us longer on an H100, though each GEMM alone was
-  // quicker.
-  const double start = (problem.m <= 8 ? KNOB("M8", 30) / 10.0 : 0) + 1.5 + (config.cluster > 1 ? 0.279 : 0) +
-                       (product.transposed ? 0.447 : 0);
+  // Where the portable kernel is an equal alone, it is 1 to 3 us quicker between a layer's other kernels on
+  // an H100: its small blocks share SMs with theirs, so the launches overlap.
+  const double alone = problem.m <= 8 ? 3 : 0;
+  const double start = alone + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
   return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 

@@ -48,12 +48,13 @@ void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& co
       problem, [&]<class Stored>(Stored /*tag*/) { Params::derive<Shape<Stored>>(problem, device, config); });
 }
 
-/// In passes of gpu.mla_stream over the same cache. Each warpgroup widens all of an fp8 cache for itself.
+/// In passes of gpu.mla_stream over the same cache. Each warpgroup widens all of an fp8 cache for itself. A
+/// block fills its SM, so the next kernel starts 2 us later, which counts where sequences are few.
 double cost(const MlaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& config) {
   const double blocks = typical_m_blocks(problem, config.block_m);
   const bool narrow = typical_m_blocks(problem, 16) == 1;
   if (ops::is_fp8(problem.kv.dtype)) return narrow ? 1.3 : 2.2 * blocks;
-  return narrow ? 0.95 : 1.3 * blocks;
+  return narrow ? 0.95 + 0.18 / problem.batch : 1.3 * blocks;
 }
 
 constexpr Config kConfigs[] = {{.splits = ops::kAnySplits}};

@@ -167,7 +167,7 @@ def loud_linear(build, _):
 
 
 def loud_gated_linear(build, _):
-    """The halves stay within fp16's range, as `linear`'s result must, and their products come near its end."""
+    """The halves stay within fp16's range, as `linear`'s result must, and their products near its end."""
     return build(gain=40.0, limit=0.0)
 
 

@@ -12,7 +12,7 @@ from tenon._testing.call import Call
 from tenon._testing.judge import ROUNDOFF, Anything, Near, Same
 from tenon._testing.memory import BF16, FP16, FP32, filled, int32, placed, poisoned
 from tenon._testing.moe import moe_call
-from tests.support.cases import case, check_each, in_types, large
+from tests.support.cases import case, check_each, in_types, large, with_each
 from tests.support.errors import refuses
 
 INT8 = torch.int8

@@ -29,6 +29,7 @@ struct Fragment {
 
 TENON_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWave); }
 // Never called, without kCanStage
+TENON_DEVICE Pack* stage_base(Pack* own) { return own; }
 TENON_DEVICE void stage_chunk(Pack* /*target*/, const void* /*source*/, bool /*live*/) {}
 TENON_DEVICE void wait_staged() {}
 

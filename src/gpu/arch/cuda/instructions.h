@@ -94,6 +94,12 @@ TENON_DEVICE Words<4> load_briefly(const Words<4>* address) {
 }
 #undef TENON_LOAD_FIRST_OUT
 
+/// For a whole wave: `own`, as a base for stage_chunk's targets. The shuffle hides the address's uniform part
+/// from ptxas, which for sm_90 encodes a copy with such a part and a policy as an illegal instruction.
+TENON_DEVICE Pack* stage_base(Pack* own) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(own));
+  return static_cast<Pack*>(__cvta_shared_to_generic(__shfl_sync(~0U, address, threadIdx.x % 32)));
+}
 /// Starts to copy a chunk that is read once to smem. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void stage_chunk(Pack* target, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
