@@ -48,7 +48,9 @@ def _deepseek(target, tokens, experts=256, inner=256, dtype=BF16, scheme="block"
     [case(), case(experts=32, inner=2048), case(scheme="tensor"), case(scheme="none", dtype=FP16)],
 )
 def test_the_expert_layer_has_a_ceiling(target, settings):
-    assert all(0.7 * CEILING < size <= CEILING for size in _deepseek(target, 65_536, **settings))
+    """Slices are equal, so there may be two of just over half the ceiling."""
+    sizes = _deepseek(target, 65_536, **settings)
+    assert min(sizes) > CEILING / 2 and max(sizes) <= CEILING
 
 
 @pytest.mark.only_on("gpu", "model", reason="a slice costs a CPU nothing")

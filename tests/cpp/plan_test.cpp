@@ -184,8 +184,15 @@ TEST(Choice, Mla) {
 TEST(Choice, Moe) {
   MoeProblem p;
   p.dtype = p.x_dtype = p.weight_dtype = DType::BF16;
-  p.w1 = {.n = 512, .k = 7168, .row_bytes = 2 * 7168, .scales = {}, .bias = {}, .packed = {}};
-  p.w2 = {.n = 7168, .k = 256, .row_bytes = 2 * 256, .scales = {}, .bias = {}, .packed = {}};
+  p.w1 = {.n = 512,
+          .k = 7168,
+          .row_bytes = 2 * 7168,
+          .scales = {},
+          .bias = {},
+          .packed = {},
+          .shared_scales = {}};
+  p.w2 = {
+      .n = 7168, .k = 256, .row_bytes = 2 * 256, .scales = {}, .bias = {}, .packed = {}, .shared_scales = {}};
   for (ExpertMatrices* w : {&p.w1, &p.w2}) w->expert_stride = w->n * (w->row_stride = w->row_bytes);
   p.choices.experts = p.choices.local_experts = 256;
   p.choices.tokens = p.choices.top_k = 8;

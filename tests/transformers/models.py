@@ -155,7 +155,7 @@ def calls_by_family(counts):
     """Sum what `count_calls` gives over kernels such as gpu.linear_stream and cpu.linear."""
     calls = collections.Counter()
     for kernel, (count, _) in counts.items():
-        calls[kernel.split(".")[1].split("_")[0]] += count
+        calls[kernel.split(".")[1].removeprefix("gated_").split("_")[0]] += count
     return calls
 
 

@@ -70,7 +70,7 @@ def test_the_census_counts_every_step(tmp_path, capsys, steps):
     report = assert_answers_as(model, [7, 8], steps, save_model(tmp_path), capsys, "--census")
     calls = dict(re.findall(r"^[cg]pu\.(\w+) +(\d+) ", report, re.MULTILINE))
     assert int(calls["norm"]) == steps * (2 * LAYERS + 1)
-    assert int(calls["rope"]) == int(calls["activation"]) == steps * LAYERS
+    assert int(calls["rope"]) == steps * LAYERS
 
 
 @pytest.mark.parametrize(

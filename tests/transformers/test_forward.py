@@ -178,12 +178,12 @@ def test_grad_modes_can_alternate_on_one_cache(device):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral"])
 @pytest.mark.parametrize("columns", [1, 9])
-def test_tenon_does_the_work_in_nine_calls_a_layer(device, kind, columns):
+def test_tenon_does_the_work_in_eight_calls_a_layer(device, kind, columns):
     model, ids = accelerate(build(kind, device)), tokens(2, 9, device)
     cache = model(ids)[CACHE_FIELD]
     with tenon.check_indices(), count_calls() as counts, Work() as log:  # Checking rules out a graph.
         model(ids[:, :columns], **{CACHE_FIELD: cache})
-    per_layer = {"rope": LAYERS, "attention": LAYERS, "activation": LAYERS}
+    per_layer = {"rope": LAYERS, "attention": LAYERS}
     assert calls_by_family(counts) == {"norm": 2 * LAYERS + 1, "linear": 4 * LAYERS + 1, **per_layer}
     maths = ("mm", "matmul", "linear", "attention", "softmax", "sqrt", "silu")
     assert [name for name in log.names if name.startswith("aten") and any(m in name for m in maths)] == []

@@ -108,7 +108,7 @@ def test_quantised_attention(device, scheme, rank):
 @pytest.mark.parametrize(
     ("scheme", "each_layer"),
     [
-        (None, {"rms_norm": 2, "rms_norm_quantize": 1, "linear": 5, "gated_activation": 1, "bmm": 2}),
+        (None, {"rms_norm": 2, "rms_norm_quantize": 1, "linear": 4, "gated_linear": 1, "bmm": 2}),
         (
             "fp8",
             {

@@ -63,7 +63,7 @@ def test_a_copy_is_accelerated_and_independent(device, duplicate):
     for parameter in model.parameters():
         parameter.zero_()
     assert torch.equal(logits_of(twin), want)
-    assert tenon_calls(twin) == 9 * LAYERS + 2
+    assert tenon_calls(twin) == 8 * LAYERS + 2
 
 
 def test_moving_and_converting_afterwards(device):
@@ -82,7 +82,7 @@ def test_resizing_the_vocabulary(device):
     model = accelerate(build("llama", device))
     model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
     assert logits_of(model).shape[-1] == VOCAB + 3
-    assert tenon_calls(model) == 9 * LAYERS + 2
+    assert tenon_calls(model) == 8 * LAYERS + 2
 
 
 @pytest.mark.usefixtures("no_collector")

@@ -183,6 +183,14 @@ class _Calls:
                 quant.activation_quantize_call, **rows, options=options, **_scheme(format, bound=10)
             )
         yield Case(options["activation"], _label(format, layer.inner), build)
+        if (product := layer.product) and product.format == layer.reader == PLAIN:
+            sizes: dict[str, Any] = {"m": self._tokens, "n": layer.inner, "k": product.k}
+            build = partial(
+                gemm.gated_linear_call, **sizes, dtype=self._dtype, bias=product.biased, **options
+            )
+            part, (n,) = f"{product.part}, {options['activation']}", product.widths
+            size = _bytes(PLAIN, n * product.k)
+            yield Case(part, _label(PLAIN, n, product.k), build, SEVERAL_ROUNDINGS, weight_bytes=size)
 
     def _gemm(self, layer: Gemm) -> Iterator[Case]:
         if layer.only_in not in (None, self._step.name):

@@ -45,11 +45,12 @@ class Gemm(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """A gated activation. `options` are the operator's."""
+    """A gated activation. `options` are the operator's. It can be the epilogue of a plain `product`."""
 
     inner: int
     options: dict[str, Any]
     reader: Format = PLAIN
+    product: Gemm | None = None
 
 
 class Rope(NamedTuple):

@@ -208,8 +208,8 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
                      "aligned rows, and evenly spaced experts with gate rows before up rows");
 }
 
-/// TMA streams the weights a little faster than loads to registers do, but takes longer to start. A computed
-/// scale for whole rows of h takes a further launch.
+/// It takes longer to start than the portable kernel. A computed scale for whole rows of h takes a further
+/// launch.
 double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   double stages = 0;  // Of all tiles, for one block of the list; an epilogue counts as nearly one.
   double tail = 0;
@@ -221,7 +221,7 @@ double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Conf
   const ops::MoeLoad load(problem, device);
   const double busy = 0.778 * load.blocks(config.block_m) * stages / device.sms;
   const bool quantises_h = problem.has_late_scales() && problem.h_scale == nullptr;
-  return (quantises_h ? 37.6 : 18.8) + ops::well_overlapped(0.956 * load.reading, busy) + tail;
+  return (quantises_h ? 37.6 : 18.8) + ops::well_overlapped(load.reading, busy) + tail;
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kBlockN, .stages = kStages}};

@@ -8,6 +8,7 @@ import torch
 from tenon._check.layers import (
     Activation,
     Experts,
+    Gemm,
     Layer,
     in_lacking_format,
 )
@@ -41,7 +42,9 @@ def mlp_layers(ledger: Ledger, down: GemmEvent) -> Iterator[Layer]:
     if options := identify.activation([ledger.modules[path], ledger.trace.model], pairs, down.x):
         ledger.explained |= down.flow.steps
         last.options["comes_quantized"] = True
-        gate = Activation(last.k, options, PLAIN if last.format.is_lacking else last.format)
+        first = ledger.linears[ups[0]]
+        product = Gemm(first.part, (2 * last.k,), first.k, first.format, ups[0].biased)
+        gate = Activation(last.k, options, PLAIN if last.format.is_lacking else last.format, product)
         yield Layer(path, f"gated {options['activation']}", 0, (gate,))
 
 
