@@ -149,6 +149,8 @@ TEST(Choice, PackedMoe) {
   p.choices.experts = p.choices.local_experts = 384;
   p.choices.top_k = 8;
   p.choices.tokens = 1;
+  EXPECT_EQ(chosen(p, h100()), "gpu.packed_moe_gemv");
+  p.choices.tokens = 16;
   EXPECT_EQ(chosen(p, h100()), "gpu.packed_moe_stream");
   p.choices.tokens = 4096;
   EXPECT_EQ(chosen(p, h100()), "hopper.packed_moe");
