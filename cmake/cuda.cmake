@@ -28,7 +28,7 @@ function(tenon_add_cuda_kernels name)
     EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy cannot read nvcc's.
   target_include_directories(${name} PRIVATE include src)
   target_compile_definitions(${name} PRIVATE TENON_BACKEND_NAME="cuda")
-  # A spill is a warning but never an error: the variants for very wide or unaligned heads spill a few words.
+  # A spill is a warning but never an error: docs/design/gemm.md says where a few words spill.
   target_compile_options(${name} PRIVATE
     -std=c++20 $<IF:$<BOOL:${TENON_WERROR}>,-Werror=all-warnings,-Xptxas=-warn-spills>)
   target_link_libraries(tenon_cuda PRIVATE ${name})

@@ -5,7 +5,7 @@ and the vendors' own batched products all live in those methods, and keep them.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -88,7 +88,7 @@ def _project_and_attend(
     out = q.new_empty((q.shape[0], layer.num_heads * layer.v_head_dim))
     k_rope = latents[:, None, q_rank + layer.kv_lora_rank :]
     torch.ops.vllm.unified_mla_attention_with_output(q, kv_latent, k_rope, out, name)
-    return out if skip_o_proj else wrapper.o_proj(out)[0]
+    return out if skip_o_proj else cast(Tensor, wrapper.o_proj(out)[0])
 
 
 def _attend(
@@ -104,7 +104,8 @@ def _attend(
     """A batch of few decodes. Its queries stay in 16 bits, whatever the cache holds."""
     tokens = 0 if batch is None or batch.num_prefills > 0 else batch.num_decode_tokens
     if not 0 < tokens * layer.num_heads <= _MOST_ROWS or any(extra is not None for extra in extras.values()):
-        return MLAAttention.forward_impl(layer, q, kv_latent, k_rope, kv_cache, batch, output, **extras)
+        MLAAttention.forward_impl(layer, q, kv_latent, k_rope, kv_cache, batch, output, **extras)
+        return output
     q_plain, q_rope = q[:tokens].tensor_split([layer.qk_nope_head_dim], -1)
     q_latent = tenon.batched_linear(q_plain.transpose(0, 1), layer.W_UK_T.mT).transpose(0, 1)
     attended, _ = layer.impl.forward_mqa((q_latent, q_rope), layer.impl.typed(kv_cache), batch, layer)

@@ -130,7 +130,11 @@ class PlainMoeMethod(TenonMoeMethod):
 
     def run(self, layer: RoutedExperts, x: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> Tensor:
         return tenon.moe(
-            *(x, weights, ids, self._experts(layer, "w13"), self._experts(layer, "w2")),
+            x,
+            weights,
+            ids,
+            self._experts(layer, "w13"),
+            self._experts(layer, "w2"),
             scheme=self.stored.scheme,
             x_scale=getattr(layer, "w13_input_scale", None),
             h_scale=getattr(layer, "w2_input_scale", None),

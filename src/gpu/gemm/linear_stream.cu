@@ -314,13 +314,16 @@ void launch_gated(const ops::GatedLinearProblem& problem, const ops::Launch& lau
   launch_scheduled(problem, schedule, launch);
 }
 
-const ops::Entry<ops::GatedLinearProblem> kGatedEntry(
-    {.name = "gpu.gated_linear_stream",
-     .configs = kConfigs,
-     .needs = gated_needs,
-     .cost = [](const ops::GatedLinearProblem& problem, const ops::DeviceInfo& device,
-                const Config& config) { return tiles_cost(problem, device, config); },
-     .launch = launch_gated});
+double gated_cost(const ops::GatedLinearProblem& problem, const ops::DeviceInfo& device,
+                  const Config& config) {
+  return tiles_cost(problem, device, config);
+}
+
+const ops::Entry<ops::GatedLinearProblem> kGatedEntry({.name = "gpu.gated_linear_stream",
+                                                       .configs = kConfigs,
+                                                       .needs = gated_needs,
+                                                       .cost = gated_cost,
+                                                       .launch = launch_gated});
 
 ops::Need quantizing_needs(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& /*device*/) {
   if (problem.k == 0 || !problem.weight_aligned() || !problem.x.aligned(2)) return "aligned rows";

@@ -43,12 +43,4 @@ TENON_DEVICE void promote(Fragment& acc, const Fragment& partial, Scale scale) {
   }
 }
 
-/// Adds one step to `acc`. An fp8 product is promoted with scale(i, j).
-template <class T, class Scale>
-TENON_DEVICE void mma_step(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y, Scale scale) {
-  Fragment partial{};
-  mma<T>(kPromotes<T> ? partial : acc, x, y);
-  if (kPromotes<T>) promote(acc, partial, scale);
-}
-
 }  // namespace tenon::gpu

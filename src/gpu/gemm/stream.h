@@ -29,8 +29,8 @@ template <class Weights, class Tokens>
 TENON_DEVICE void stream_mainloop(Fragment (&acc)[Weights::kFrags][Tokens::kFrags], Weights weights,
                                   Tokens tokens, int k, SplitOfK split) {
   struct Blocks {
-    typename Weights::Block weights;
-    typename Tokens::Block tokens;
+    Weights::Block weights;
+    Tokens::Block tokens;
   };
   const auto load = [&](Blocks& blocks, int k_block) {
     const auto both = [&](bool whole) {
@@ -259,8 +259,8 @@ class StreamTokens {
  public:
   static constexpr int kFrags = kTokenFrags;
   struct Block {
-    typename Chunks::Block chunks;
-    typename Scales::Block scales;
+    Chunks::Block chunks;
+    Scales::Block scales;
     Pack codes[kFrags][kSteps];
   };
 
@@ -342,8 +342,8 @@ class PlainWeights {
 
  public:
   struct Block {
-    typename Chunks::Block chunks;
-    typename Scales::Block scales;
+    Chunks::Block chunks;
+    Scales::Block scales;
   };
 
   /// The wave's row r starts at row(r), and its block scales, if there are any, at scales(r).
@@ -367,30 +367,34 @@ class PlainWeights {
 
   template <class Tokens>
   static TENON_DEVICE void multiply(Fragment (&acc)[kFrags][Tokens::kFrags], const Block& block,
-                                    const Tokens& tokens, const typename Tokens::Block& x) {
+                                    const Tokens& tokens, const Tokens::Block& x) {
+    constexpr int kRun = kPromotes<W> ? 2 : 1;  // Steps to a promotion
     TENON_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int run = 0; run < kSteps / kRun; ++run) {
       TENON_UNROLL
       for (int t = 0; t < Tokens::kFrags; ++t) {
-        float scales[kLaneColumns] = {};
-        if constexpr (kPromotes<W>) {
-          TENON_UNROLL
-          for (int j = 0; j < kLaneColumns; ++j)
-            scales[j] = tokens.scale(x, t, j, step / 2, kOneScale ? block.scales[step / 2][0] : 1);
-        }
+        Fragment partial[kFrags] = {};
         TENON_UNROLL
-        for (int r = 0; r < kFrags; ++r) {
+        for (int i = 0; i < kRun * kFrags; ++i) {
+          const int step = run * kRun + i / kFrags, r = i % kFrags;
           Pack rows[kRowsPerLane];
           TENON_UNROLL
-          for (int i = 0; i < kRowsPerLane; ++i)
-            rows[i] = Chunks::chunk(block.chunks, r * kRowsPerLane + i, step);
-          mma_step<W>(acc[r][t], rows, Tokens::operand(x, t, step), [&](int i, int j) {
-            if constexpr (kOneScale || !kPromotes<W>) {
-              return scales[j];
-            } else {
-              return block.scales[step / 2][kScaleRun == 1 ? r * kRowsPerLane + i : r] * scales[j];
-            }
-          });
+          for (int row = 0; row < kRowsPerLane; ++row)
+            rows[row] = Chunks::chunk(block.chunks, r * kRowsPerLane + row, step);
+          mma<W>(kPromotes<W> ? partial[r] : acc[r][t], rows, Tokens::operand(x, t, step));
+        }
+        if constexpr (kPromotes<W>) {
+          const auto& own = block.scales[run];
+          float scales[kLaneColumns];
+          TENON_UNROLL
+          for (int j = 0; j < kLaneColumns; ++j)
+            scales[j] = tokens.scale(x, t, j, run, kOneScale ? own[0] : 1);
+          TENON_UNROLL
+          for (int r = 0; r < kFrags; ++r) {
+            promote(acc[r][t], partial[r], [&](int i, int j) {
+              return kOneScale ? scales[j] : own[kScaleRun == 1 ? r * kRowsPerLane + i : r] * scales[j];
+            });
+          }
         }
       }
     }

@@ -85,7 +85,7 @@ class PackedWeights {
 
   template <class Tokens>
   static TENON_DEVICE void multiply(Fragment (&acc)[kStrips][Tokens::kFrags], const Block& block,
-                                    const Tokens& /*tokens*/, const typename Tokens::Block& x) {
+                                    const Tokens& /*tokens*/, const Tokens::Block& x) {
     TENON_UNROLL
     for (int part = 0; part < kParts; ++part) {
       TENON_UNROLL

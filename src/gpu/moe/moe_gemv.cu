@@ -19,7 +19,7 @@ namespace tenon::gpu {
 namespace {
 
 constexpr int kMostWaves = 10;  ///< Two such blocks leave fp8's mainloop the registers that it needs.
-constexpr int kBlocksPerSm = kWave == 32 ? 2 : 1;
+[[maybe_unused]] constexpr int kBlocksPerSm = kWave == 32 ? 2 : 1;
 constexpr int kMostTokens = 16;
 constexpr int64_t kBusyWaves = 20;          ///< Of an SM. On an H100, 12 and 32 are both slower.
 constexpr int64_t kEarlyBytes = 128 << 10;  ///< Of packed weights, which are not staged, for each SM

@@ -23,7 +23,7 @@ class Mxfp4Weights {
 
  public:
   struct Block {
-    typename Chunks::Block chunks;
+    Chunks::Block chunks;
     uint32_t scales[kRows];
     bool usual;  ///< The scales are fit for the quicker way to widen, as they nearly always are.
   };
@@ -59,7 +59,7 @@ class Mxfp4Weights {
 
   template <class Tokens>
   static TENON_DEVICE void multiply(Fragment (&acc)[kFrags][Tokens::kFrags], const Block& block,
-                                    const Tokens& /*tokens*/, const typename Tokens::Block& x) {
+                                    const Tokens& /*tokens*/, const Tokens::Block& x) {
     block.usual ? widen_and_multiply<true, Tokens>(acc, block, x)
                 : widen_and_multiply<false, Tokens>(acc, block, x);
   }
@@ -67,7 +67,7 @@ class Mxfp4Weights {
  private:
   template <bool kUsual, class Tokens>
   static TENON_DEVICE void widen_and_multiply(Fragment (&acc)[kFrags][Tokens::kFrags], const Block& block,
-                                              const typename Tokens::Block& x) {
+                                              const Tokens::Block& x) {
     TENON_UNROLL
     for (int word = 0; word < 4; ++word) {
       TENON_UNROLL
