@@ -4,6 +4,8 @@
 #include "tenon/activation.h"
 #include "tenon/attention.h"
 #include "tenon/cache.h"
+#include "tenon/delta.h"
+#include "tenon/gate.h"
 #include "tenon/gemm.h"
 #include "tenon/mla.h"
 #include "tenon/moe.h"
@@ -12,3 +14,4 @@
 #include "tenon/quant.h"
 #include "tenon/rope.h"
 #include "tenon/routing.h"
+#include "tenon/sparse.h"

@@ -4,6 +4,8 @@ from tenon._control import Backend, Plan, Step, backends, check_indices, force, 
 from tenon.ops.activation import gated_activation
 from tenon.ops.attention import merge_attention, paged_attention, varlen_attention
 from tenon.ops.cache import KvCache, write_cache
+from tenon.ops.delta import Checkpoints, Decay, GatedNorm, ShortConv, gated_delta_rule
+from tenon.ops.gate import attention_residual, gated_rms_norm, output_gate
 from tenon.ops.gemm import (
     batched_linear,
     gated_linear,
@@ -30,12 +32,17 @@ from tenon.ops.quant import (
 from tenon.ops.rope import Rotation, rope, rope_and_cache
 from tenon.ops.rounding import quantize_weight
 from tenon.ops.routing import route, sort_experts
+from tenon.ops.sparse import IndexKeys, index_logits, select_keys, sparse_mla_attention, top_keys, write_index_cache, write_scaled_mla_cache
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Backend",
+    "Checkpoints",
+    "Decay",
     "Experts",
+    "GatedNorm",
+    "IndexKeys",
     "KvCache",
     "PackedWeight",
     "PageList",
@@ -45,9 +52,11 @@ __all__ = [
     "Scheme",
     "SecondNorm",
     "Shard",
+    "ShortConv",
     "Step",
     "add_layer_norm",
     "add_rms_norm",
+    "attention_residual",
     "backends",
     "batched_linear",
     "check_indices",
@@ -55,7 +64,10 @@ __all__ = [
     "force",
     "gated_activation",
     "gated_activation_quantize",
+    "gated_delta_rule",
     "gated_linear",
+    "gated_rms_norm",
+    "index_logits",
     "layer_norm",
     "linear",
     "merge_attention",
@@ -63,6 +75,7 @@ __all__ = [
     "mla_attention",
     "mla_prepare",
     "moe",
+    "output_gate",
     "pack_weight",
     "packed_linear",
     "packed_moe",
@@ -77,10 +90,15 @@ __all__ = [
     "rope_and_cache",
     "route",
     "scaled_linear",
+    "select_keys",
     "shuffle_scales",
     "shuffle_weight",
     "sort_experts",
+    "sparse_mla_attention",
+    "top_keys",
     "varlen_attention",
     "write_cache",
+    "write_index_cache",
     "write_mla_cache",
+    "write_scaled_mla_cache",
 ]

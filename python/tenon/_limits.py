@@ -2,6 +2,9 @@
 
 MAX_HEAD_SIZE = 512
 MAX_LATENT, MAX_ROPE = 512, 64  # The two parts of a row of MLA's cache
+MAX_DELTA_SIZE = 128  # Of the delta rule's keys and values
+CHECKPOINT_ALIGNMENT = 32  # Its checkpoints lie at multiples of so many tokens.
+MAX_CHOSEN_KEYS = 16384
 MAX_EXPERTS, MAX_TOP_K = 2048, 64
 
 BLOCK = 128  # The side of a block of fp8 weights that share a scale

@@ -29,7 +29,7 @@ def test_every_operator_has_its_cases():
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_reference_takes_the_same_inputs(name):
     def inputs(function):
-        outputs = {"out", "out_dtype", *CASES[name].outputs.split()} - {"cache", "lse"}
+        outputs = {"out", "out_dtype", *CASES[name].outputs.split()} - {"cache", "state", "lse"}
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in outputs]
 

@@ -26,7 +26,8 @@ def blames(target, call, name, tensor, complaint):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int16, torch.bool, torch.complex64], ids=str)
 def test_every_tensor_has_its_type_checked(target, sample, dtype):
     for name, tensor in sample.tensors().items():
-        blames(target, sample, name, torch.zeros(tensor.shape, dtype=dtype), "has .*type")
+        if dtype != torch.bool or name not in cases_of(sample).masks.split():
+            blames(target, sample, name, torch.zeros(tensor.shape, dtype=dtype), "has .*type")
 
 
 def test_every_tensor_has_its_rank_checked(target, sample):
@@ -68,8 +69,8 @@ def test_no_output_may_overlap_itself_or_another_argument(target, sample):
         for other in tensors.keys() - {name}:
             # The two share only the last bytes of one and the first of the other.
             first, second = tensors[other].nbytes, output.nbytes
-            start = (first - 1) // 8 * 8
-            memory = poisoned((start + second + 8,), torch.uint8)
+            start = (first - 1) // 16 * 16
+            memory = poisoned((start + second + 16,), torch.uint8)
             both = sample.with_field(
                 other, memory[:first].view(tensors[other].dtype).view(tensors[other].shape)
             )

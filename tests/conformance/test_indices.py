@@ -15,7 +15,7 @@ from tenon._testing.moe import moe_call
 from tenon._testing.rope import rope_and_cache_call
 from tests.support.cases import INT_MAX
 from tests.support.errors import raises
-from tests.support.samples import SAMPLES, core_name, listed
+from tests.support.samples import CASES, SAMPLES, core_name, listed
 
 WILD = listed("wild")
 
@@ -34,7 +34,7 @@ def spoiled(target, operator, name, index, value):
 @pytest.mark.parametrize(("operator", "name", "index", "value"), WILD, ids=str)
 def test_debug_mode_reports_a_wild_index(target, operator, name, index, value):
     call = spoiled(target, operator, name, index, value)
-    message = f"{core_name(call)}: {name.removeprefix('rotation.')} holds {value} at {list(index)}, expected "
+    message = f"{core_name(call)}: {CASES[operator].reported_name(name)} holds {value} at {list(index)}, expected "
     is_reported(target, call, re.escape(message))
 
 

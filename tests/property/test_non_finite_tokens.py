@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 
+import tenon
 from tenon import Quantized, reference
 from tenon.reference._numbers import bits
 from tenon.reference._quant import FP4, decode
+from tenon.reference._sparse import read_index_cache, read_latent_cache
 from tests.property.numbered import drawn_call, drawn_test
 from tests.support.samples import CASES, SAMPLES, cases_of
 
@@ -19,7 +21,11 @@ def _by_token(call, name, tensor):
 def _cached(call, fetch):
     """What each token's slot holds, or zeros if it has none."""
     cache, slots = call["cache"], call["slots"]
-    if isinstance(cache, torch.Tensor):
+    if call.operator is tenon.write_index_cache:
+        sides = [read_index_cache(fetch(cache), torch.arange(cache[..., 0].numel()), call["shuffled"])]
+    elif call.operator is tenon.write_scaled_mla_cache:
+        sides = [read_latent_cache(fetch(cache), torch.arange(cache[..., 0].numel()))]
+    elif isinstance(cache, torch.Tensor):
         sides = [fetch(cache).double().flatten(0, 1)]
     else:
         cache = cache._make(fetch(field) if torch.is_tensor(field) else field for field in cache)
@@ -33,7 +39,7 @@ def _cached(call, fetch):
 def _results(target, call, kernel):
     """Run the call, and return the numbers that each output stands for, by token."""
     fetch = target.run(call, kernel).fetch
-    results = {"cache": _cached(call, fetch)} if "slots" in call.arguments else {}
+    results = {"cache": _cached(call, fetch)} if {"slots", "cache"} <= call.arguments.keys() else {}
     outputs = {name.removesuffix(".codes") for name in cases_of(call).outputs.split()} - {"cache"}
     for name, value in call.arguments.items():
         if value is not None and name in outputs:

@@ -23,7 +23,7 @@ class Litter(TorchFunctionMode):
         return result
 
 
-def written(device, function, *args, **kwargs):
+def written(device, function, /, *args, **kwargs):
     """Run on copies of the arguments. Return the result, which must not depend on what new memory held."""
 
     def run(byte):

@@ -18,6 +18,12 @@ _MLA = {
     "moe_intermediate_size": 128,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+_GDN = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 _SETTINGS = {
     "qwen2": {},  # Biases
     "qwen3": {"head_dim": 64},
@@ -27,6 +33,8 @@ _SETTINGS = {
         "sliding_window": 40,
         "attn_logit_softcapping": 5.0,
     },
+    "qwen3_5_text": _GDN,
+    "qwen3_next": _GDN | {"mlp_only_layers": [0, 1]},
     "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
     "deepseek_v2": _MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _MLA

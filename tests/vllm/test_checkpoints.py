@@ -25,6 +25,8 @@ CASES = {
     "fp8": Case("qwen2", "fp8", DENSE | QUANT, stock=0.2),
     "block-fp8": Case("qwen3", "fp8-block", DENSE),
     "fp8-cache": Case("gemma2", None, DENSE, slack=0.1, options={"kv_cache_dtype": "fp8"}),
+    "qwen3.5": Case("qwen3_5_text", None, DENSE | {"delta"}, stock=0.04),
+    "qwen3-next": Case("qwen3_next", None, DENSE | {"delta"}, options=COMPILED),
     "qwen3-moe": Case("qwen3_moe", None, MOE, stock=0.04),
     "qwen3-moe-fp8": Case("qwen3_moe", "fp8", MOE | QUANT),
     "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, updates=RELOAD),

@@ -9,11 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 Library = Callable[[], Any]
 
 FLASH_ATTENTION = "flash_attn_interface"
 
 _MOE = "model_executor.layers.fused_moe"
+_LINEAR_ATTENTION = "third_party.flash_linear_attention.ops"
 _QUANTIZATION = "model_executor.layers.quantization.utils"
 
 
@@ -125,3 +128,48 @@ def marlin() -> Marlin:
         _vllm(f"{_QUANTIZATION}.marlin_utils"),
         _vllm("scalar_type").scalar_types,
     )
+
+
+@functools.cache
+def flash_kda() -> Any:
+    vllm_ops()
+    _vllm("_flashkda_C")
+    return torch.ops._flashkda_C
+
+
+class DeltaRule(NamedTuple):
+    convolve: Callable[..., Any]
+    decode: Callable[..., Any]
+    prefill: Callable[..., Any]
+    gated_norm: Callable[..., Any]
+
+
+@functools.cache
+def triton_delta_rule() -> DeltaRule:
+    """Return the kernels of vLLM's GDN layer."""
+    vllm_ops()
+    rule = _vllm(_LINEAR_ATTENTION)
+    return DeltaRule(
+        _vllm("model_executor.layers.mamba.ops.causal_conv1d").causal_conv1d_update,
+        rule.fused_recurrent_gated_delta_rule_packed_decode,
+        rule.chunk_gated_delta_rule,
+        _vllm(f"{_LINEAR_ATTENTION}.layernorm_guard").rmsnorm_fn,
+    )
+
+
+class Indexer(NamedTuple):
+    """DeepGEMM's logits, and the object with which vLLM chooses among its top-k kernels."""
+
+    packed_logits: Callable[..., Any]
+    paged_logits: Callable[..., Any]
+    schedule: Callable[..., Any]
+    top_k: Any
+
+
+@functools.cache
+def vllm_indexer() -> Indexer:
+    vllm_ops()
+    deep_gemm()
+    _vllm("v1.worker.workspace").init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
+    logits, top_k = _vllm("utils.deep_gemm"), _vllm("model_executor.layers.indexer_topk").get_indexer_topk("auto")
+    return Indexer(logits.fp8_fp4_mqa_logits, logits.fp8_fp4_paged_mqa_logits, logits.get_paged_mqa_logits_metadata, top_k)

@@ -32,6 +32,12 @@ def new_scales(x: Tensor, shape: Sequence[int], dtype: torch.dtype, *, gaps: boo
     return x.new_ones(size=shape, dtype=dtype)
 
 
+def require_between(operator: str, name: str, value: int, low: int, high: int) -> None:
+    """For an option that sizes an output, which is allocated before the core can check the option."""
+    if not low <= value <= high:
+        raise ValueError(f"{operator}: {name} is {value}, expected {low} to {high}")
+
+
 def first_16_bit_type(q: Tensor, keys: Tensor) -> torch.dtype:
     """Return the type of attention's result: q's, or else that of the keys, or bf16 if both are fp8."""
     return q.dtype if q.itemsize > 1 else keys.dtype if keys.itemsize == 2 else torch.bfloat16

@@ -7,16 +7,10 @@ from torch import Tensor
 
 from tenon._limits import MAX_EXPERTS, MAX_TOP_K
 from tenon.ops import _core
-from tenon.ops._outputs import size
+from tenon.ops._outputs import require_between, size
 
 _MAX_BLOCK = 1 << 16
 _TOKENS = 1 << 24
-
-
-def _require_between(operator: str, name: str, value: int, low: int, high: int) -> None:
-    """For an option that sizes an output, which is allocated before the core can check the option."""
-    if not low <= value <= high:
-        raise ValueError(f"{operator}: {name} is {value}, expected {low} to {high}")
 
 
 def route(
@@ -47,10 +41,10 @@ def route(
     if ids is not None and size(ids, -1) != top_k:
         raise ValueError(f"route: ids has shape {list(ids.shape)}, expected top_k = {top_k} columns")
     if ids is None:
-        _require_between("route", "top_k", top_k, 1, MAX_TOP_K)
+        require_between("route", "top_k", top_k, 1, MAX_TOP_K)
         ids = logits.new_empty(size=(size(logits, 0), top_k), dtype=torch.int32)
     if weights is None:
-        _require_between("route", "shared", shared, 0, MAX_TOP_K)
+        require_between("route", "shared", shared, 0, MAX_TOP_K)
         weights = logits.new_empty(size=(size(logits, 0), top_k + shared), dtype=torch.float32)
     if padding is not None and padding.dtype == torch.bool:
         padding = padding.view(torch.uint8)
@@ -100,8 +94,8 @@ def sort_experts(
     `live_tokens` are as for `moe`.
     """
     if out is None:
-        _require_between("sort_experts", "experts", experts, 1, MAX_EXPERTS)
-        _require_between("sort_experts", "block", block, 1, _MAX_BLOCK)
+        require_between("sort_experts", "experts", experts, 1, MAX_EXPERTS)
+        require_between("sort_experts", "block", block, 1, _MAX_BLOCK)
         length = ids.numel() + experts * (block - 1)
         out = empty_lists(ids, length, length // block)
     _core.sort_experts(

@@ -25,6 +25,8 @@ if TYPE_CHECKING:  # Typed code can import a family that is not here from its ow
     from tenon.reference._activation import *  # noqa: F403
     from tenon.reference._attention import *  # noqa: F403
     from tenon.reference._cache import *  # noqa: F403
+    from tenon.reference._delta import *  # noqa: F403
+    from tenon.reference._gate import *  # noqa: F403
     from tenon.reference._gemm import *  # noqa: F403
     from tenon.reference._mla import *  # noqa: F403
     from tenon.reference._moe import *  # noqa: F403
@@ -33,5 +35,6 @@ if TYPE_CHECKING:  # Typed code can import a family that is not here from its ow
     from tenon.reference._quant import *  # noqa: F403
     from tenon.reference._rope import *  # noqa: F403
     from tenon.reference._routing import *  # noqa: F403
+    from tenon.reference._sparse import *  # noqa: F403
 else:
     __all__ = list(_functions)

@@ -25,7 +25,7 @@ from tenon.vllm._table import ALL, Placement, logger, render
 # Norms and activations come after the quantised layers, because they go wherever their quantisers do.
 _ORDER: tuple[Family, ...] = (
     *("linear", "quant", "norm", "activation"),
-    *("rope", "attention", "mla", "routing", "moe"),
+    *("rope", "attention", "mla", "delta", "routing", "moe"),
 )
 
 

@@ -14,7 +14,7 @@ DISABLE = "VLLM_TENON_DISABLE"
 ENABLE = "VLLM_TENON_ENABLE"
 
 Family = Literal[
-    "norm", "activation", "linear", "quant", "rope", "attention", "mla", "routing", "moe", "fusion"
+    "norm", "activation", "linear", "quant", "rope", "attention", "mla", "delta", "routing", "moe", "fusion"
 ]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 

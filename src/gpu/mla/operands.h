@@ -30,20 +30,20 @@ inline ops::Need regular_needs(const MlaProblem& problem, const ops::DeviceInfo&
 }
 
 /// For a kernel whose teams are blocks, and whose shape is shape_of(problem, device).
-template <auto kShapeOf>
+template <auto kShapeOf, class Problem = MlaProblem>
 struct MlaParams {
-  MlaProblem problem;
+  Problem problem;
   SplitKvParams schedule;
   Partials partials;
   XcdOrder order;
 
-  MlaParams(const MlaProblem& whole, const ops::Launch& launch)
+  MlaParams(const Problem& whole, const ops::Launch& launch)
       : problem(whole),
         schedule(whole, launch, kShapeOf(whole, *launch.device)),
         partials(whole, launch, schedule.slots(), schedule.shape.block_m, kMaxLatent),
         order(schedule.teams, *launch.device) {}
 
-  static void derive(const MlaProblem& problem, const ops::DeviceInfo& device, Config& config) {
+  static void derive(const Problem& problem, const ops::DeviceInfo& device, Config& config) {
     SplitKvParams::derive(problem, device, kShapeOf(problem, device), config);
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tenon/activation.h"
+#include "tenon/gate.h"
 #include "tenon/gemm.h"
 #include "tenon/rope.h"
 #include "torch/operator.h"
@@ -12,6 +13,8 @@ template <>
 inline constexpr auto kChoices<Activation> = std::array{"silu", "gelu", "gelu_tanh", "swiglu", "situ"};
 template <>
 inline constexpr auto kChoices<CacheLayout> = std::array{"nhd", "hnd", "classic", "shuffled"};
+template <>
+inline constexpr auto kChoices<GateFunction> = std::array{"silu", "sigmoid"};
 template <>
 inline constexpr auto kChoices<RopeStyle> = std::array{"neox", "gptj"};
 template <>

@@ -1,0 +1,309 @@
+// The gated delta rule at decode, where the time is that of reading and writing the state once. It takes any
+// call, token by token and in fp32, with the convolution, the gates and both norms in the same launch.
+//
+//   S = S diag(exp g);   u = beta (v - S k);   out = S q + (k . q) u;   S += u k^T
+//
+// A block owns a value head of a sequence, and keeps its state [V, K] in registers. Eight lanes share a row,
+// so both products with S need only shuffles. A thread of the block's first half prepares a channel of q and
+// one of v, and one of the second half a channel of k and its decay; they meet in smem. The first blocks
+// prefetch their states to L2 before the grid dependency wait.
+//
+// Value heads share the channels of q and k, so the last of them to have read their history moves it on.
+#include "core/kernel.h"
+#include "gpu/delta/inputs.h"
+
+namespace tenon::gpu {
+namespace {
+
+constexpr int kThreads = 2 * kDeltaSize, kWaves = kThreads / kWave;
+constexpr int kRowLanes = 8;
+constexpr int kRows = kDeltaSize * kRowLanes / kThreads,
+              kFours = kDeltaSize / kRowLanes / 4;  ///< Of a thread
+
+struct Smem {
+  alignas(16) float q[kDeltaSize], k[kDeltaSize], decay[kDeltaSize], v[kDeltaSize], out[kDeltaSize];
+  float squares[kWaves];
+  int arrivals;
+};
+
+/// A thread's part of a state. Past the last row and column are zeros.
+template <class Stored, bool kAligned>
+struct StateTile {
+  Four values[kRows][kFours];
+
+  static TENON_DEVICE int row(int i) { return i * (kThreads / kRowLanes) + thread_index() / kRowLanes; }
+  static TENON_DEVICE int column(int four) { return 4 * (four * kRowLanes + thread_index() % kRowLanes); }
+
+  using Raw4 = Words<sizeof(Stored)>;
+  struct Loaded {
+    Raw4 fours[kRows][kFours] = {};
+  };
+
+  static TENON_DEVICE Loaded load(const DeltaProblem& problem, const DeltaSequence& s, int head) {
+    Loaded loaded;
+    each_four(problem, s.slot, head, [&](int i, int f, const Stored* source, int count) {
+      if (count <= 0 || s.resumes == 0) return;
+      loaded.fours[i][f] = kAligned ? *reinterpret_cast<const Raw4*>(source) : first_four(gather(source, smaller(count, 4)));
+    });
+    return loaded;
+  }
+
+  TENON_DEVICE explicit StateTile(const Loaded& loaded) {
+    TENON_UNROLL
+    for (int n = 0; n < kRows * kFours; ++n) {
+      Raw<Stored> raw{};
+      TENON_UNROLL
+      for (int w = 0; w < int{sizeof(Stored)}; ++w) raw.word[w] = loaded.fours[n / kFours][n % kFours].word[w];
+      const Floats wide = to_floats<Stored>(raw);
+      values[n / kFours][n % kFours] = {wide.v[0], wide.v[1], wide.v[2], wide.v[3]};
+    }
+  }
+
+  TENON_DEVICE void store(const DeltaProblem& problem, int slot, int head) const {
+    each_four(problem, slot, head, [&](int i, int f, Stored* target, int count) {
+      const Four& four = values[i][f];
+      const Raw<Stored> raw = from_floats<Stored>({four.v[0], four.v[1], four.v[2], four.v[3]});
+      if (!kAligned) return scatter(target, raw, smaller(count, 4));
+      if (count > 0) *reinterpret_cast<Raw4*>(target) = first_four(raw);
+    });
+  }
+
+ private:
+  static TENON_DEVICE Raw4 first_four(const Raw<Stored>& eight) {
+    Raw4 four;
+    TENON_UNROLL
+    for (int w = 0; w < int{sizeof(Stored)}; ++w) four.word[w] = eight.word[w];
+    return four;
+  }
+
+  template <class Visit>
+  static TENON_DEVICE void each_four(const DeltaProblem& problem, int slot, int head, Visit visit) {
+    TENON_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      Stored* const first = static_cast<Stored*>(problem.state.data) + problem.state_offset(slot, head, row(i));
+      TENON_UNROLL
+      for (int f = 0; f < kFours; ++f)
+        visit(i, f, first + column(f), row(i) < problem.v.size ? problem.k.size - column(f) : 0);
+    }
+  }
+};
+
+TENON_DEVICE bool has_q() { return thread_index() < kDeltaSize; }
+TENON_DEVICE DeltaInput q_or_k(const DeltaProblem& problem) {
+  return has_q() ? DeltaInput(problem.q) : DeltaInput(problem.k);
+}
+
+/// A thread's share of a token, as it is loaded.
+class TokenInputs {
+ public:
+  TENON_DEVICE TokenInputs(const DeltaProblem& problem, const DeltaSequence& s, int head, int t)
+      : shared_(problem, s, q_or_k(problem), problem.group.divide(head), column(), t),
+        v_(problem, s, problem.v, head, thread_index(), t),
+        decay_(problem, s, head, column(), t) {}
+
+  TENON_DEVICE void publish(const DeltaProblem& problem, Smem& smem) const {
+    float first[1], second[1];
+    shared_.values(problem, first);
+    has_q() ? v_.values(problem, second) : decay_.values(problem, second);
+    (has_q() ? smem.q : smem.k)[column()] = first[0];
+    (has_q() ? smem.v : smem.decay)[column()] = second[0];
+  }
+
+  static TENON_DEVICE int column() { return thread_index() % kDeltaSize; }
+
+ private:
+  Channel<1> shared_, v_;
+  ColumnDecay<1> decay_;
+};
+
+/// Takes the state past one token, and leaves its output in smem, with each wave's sum of squares.
+template <class Tile>
+TENON_DEVICE void recur(const DeltaProblem& problem, Tile& state, Smem& smem, float beta) {
+  const auto four_of = [](const float* vector, int f) {
+    return *reinterpret_cast<const Four*>(vector + Tile::column(f));
+  };
+  float qq = 0, kk = 0, qk = 0, with_q[kRows] = {}, with_k[kRows] = {};
+  TENON_UNROLL
+  for (int f = 0; f < kFours; ++f) {
+    const Four q = four_of(smem.q, f), k = four_of(smem.k, f), decay = four_of(smem.decay, f);
+    TENON_UNROLL
+    for (int e = 0; e < 4; ++e) {
+      qq += q.v[e] * q.v[e];
+      kk += k.v[e] * k.v[e];
+      qk += q.v[e] * k.v[e];
+      TENON_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const float s = state.values[i][f].v[e] *= decay.v[e];
+        with_q[i] += s * q.v[e];
+        with_k[i] += s * k.v[e];
+      }
+    }
+  }
+  const float q_scale = problem.scale * l2_scale(problem, group_sum(qq, kRowLanes));
+  const float k_scale = l2_scale(problem, group_sum(kk, kRowLanes));
+  qk = group_sum(qk, kRowLanes);
+
+  float u[kRows], squares = 0;  // u takes k's scale.
+  TENON_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    u[i] = k_scale * beta * (smem.v[Tile::row(i)] - k_scale * group_sum(with_k[i], kRowLanes));
+    const float out = q_scale * (group_sum(with_q[i], kRowLanes) + qk * u[i]);
+    if (Tile::column(0) == 0) smem.out[Tile::row(i)] = out;
+    squares += Tile::column(0) == 0 ? out * out : 0;
+  }
+  squares = group_sum(squares);
+  if (lane() == 0) smem.squares[wave_index()] = squares;
+  TENON_UNROLL
+  for (int f = 0; f < kFours; ++f) {
+    const Four k = four_of(smem.k, f);
+    TENON_UNROLL
+    for (int i = 0; i < 4 * kRows; ++i) state.values[i / 4][f].v[i % 4] += u[i / 4] * k.v[i % 4];
+  }
+}
+
+/// All that the previous kernel cannot have written.
+template <class Stored>
+TENON_DEVICE void prefetch_states(const DeltaProblem& problem, const DeltaSequence& s, int head) {
+  if (s.slot < 0 || s.length == 0) return;
+  constexpr int kLine = 128 / sizeof(Stored);
+  const int row = thread_index() / 2, column = TokenInputs::column();
+  for (int d = thread_index() % 2 * kLine; d < problem.k.size && row < problem.v.size; d += 2 * kLine)
+    prefetch(static_cast<const Stored*>(problem.state.data) + problem.state_offset(s.slot, head, row) + d);
+  const auto channel = [&](const DeltaInput& x, int own_head) {
+    if (problem.conv.data == nullptr || column >= x.size || column % 8 != 0) return;
+    prefetch(static_cast<const char*>(problem.conv_weight.data) +
+             4 * x.channel(own_head, column) * (problem.conv_weight.dtype == DType::F32 ? 4 : 2));
+    TENON_UNROLL
+    for (int token = -kHistory; token < 0; ++token) prefetch(problem.input(s, x, own_head, column, token));
+  };
+  channel(q_or_k(problem), problem.group.divide(head));
+  if (has_q()) channel(problem.v, head);
+}
+
+struct Schedule {
+  int first_sequence, early_blocks;
+  ops::Divisor heads;
+  int* counters;  ///< One for each sequence and key head, if value heads share a convolution
+};
+
+/// The threads of a block's first half, each with a column of the output.
+class Writer {
+ public:
+  TENON_DEVICE Writer(const DeltaProblem& problem, int head) : problem_(problem), head_(head) {
+    fetch(weight_, problem.norm.weight, thread_index(), 0, live() && problem.norm.weight.data != nullptr ? 1 : 0);
+  }
+  TENON_DEVICE uint32_t fetch_gate(int token) const {
+    return live() && problem_.norm.normalises
+               ? problem_.norm.gate.row<std::uint16_t>(token, head_)[thread_index()]
+               : 0;
+  }
+  TENON_DEVICE void write(int token, float value) const {
+    if (live()) store_as(problem_.dtype, problem_.out.row<F16>(token, head_), thread_index(), value);
+  }
+  TENON_DEVICE float result(const Smem& smem, uint32_t gate) const {
+    const float out = smem.out[thread_index() % kDeltaSize];
+    if (!problem_.norm.normalises) return out;
+    float squares = 0;
+    TENON_UNROLL
+    for (const float part : smem.squares) squares += part;
+    const ops::FloatArray& array = problem_.norm.weight;
+    const float weight = array.data != nullptr ? from_bits(array.dtype, weight_[0]) : 1;
+    return out * rms_scale(squares, problem_.v.size, problem_.norm.eps) * weight *
+           gate_value(problem_.norm, from_bits(problem_.dtype, gate));
+  }
+
+ private:
+  TENON_DEVICE bool live() const { return thread_index() < problem_.v.size; }
+
+  const DeltaProblem& problem_;
+  const int head_;
+  uint32_t weight_[1];
+};
+
+template <class Stored, bool kAligned>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 2 : 1)
+    delta_recurrent_kernel(const DeltaProblem problem, const Schedule schedule) {
+  __shared__ Smem smem;
+  const int own_sequence = schedule.heads.divide(block_number()),
+            index = schedule.first_sequence + own_sequence;
+  const int head = block_number() - own_sequence * problem.heads, key_head = problem.group.divide(head);
+  if (block_number() < schedule.early_blocks) prefetch_states<Stored>(problem, problem.sequence(index), head);
+  grid_dependency_wait();
+
+  const DeltaSequence s = problem.sequence(index);
+  if (s.length == 0) return;
+  const Writer writer(problem, head);
+  if (s.slot < 0) {
+    for (int t = 0; t < s.length; ++t) writer.write(s.first + t, 0);
+    return;
+  }
+  const TokenInputs first(problem, s, head, 0);  // Loads return in order, and these are needed first.
+  const auto loaded = StateTile<Stored, kAligned>::load(problem, s, head);
+  first.publish(problem, smem);
+  StateTile<Stored, kAligned> state(loaded);
+
+  TENON_NO_UNROLL
+  for (int t = 0; t < s.length; ++t) {
+    const int token = s.first + t;
+    const uint32_t beta = fetch_beta(problem, token, head), gate = writer.fetch_gate(token);
+    if (t > 0) TokenInputs(problem, s, head, t).publish(problem, smem);
+    __syncthreads();  // The token is prepared. After the last, the history has been read.
+    const bool counts = t + 1 == s.length && thread_index() == 0 && schedule.counters != nullptr;
+    const int arrivals = counts ? count_round(schedule.counters + own_sequence * problem.key_heads + key_head,
+                                              problem.group.value)
+                                : 0;
+    recur(problem, state, smem, beta_of(problem, beta));
+    TENON_NO_UNROLL
+    for (int which = 0; which < 2; ++which) {
+      if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(problem, slot, head);
+    }
+    if (counts) smem.arrivals = arrivals + 1;
+    __syncthreads();  // The output is ready.
+    writer.write(token, writer.result(smem, gate));
+  }
+
+  if (problem.conv.data == nullptr) return;
+  const int column = TokenInputs::column();
+  if (column < problem.k.size && (schedule.counters == nullptr || smem.arrivals == problem.group.value))
+    problem.keep_history(s, q_or_k(problem), key_head, column);
+  if (!has_q() && column < problem.v.size) problem.keep_history(s, problem.v, head, column);
+}
+
+bool shares_history(const DeltaProblem& problem) {
+  return problem.conv.data != nullptr && problem.group.value > 1;
+}
+
+/// The sequences of one launch.
+int slice_of(const DeltaProblem& problem) {
+  return smaller(problem.batch,
+                 shares_history(problem) ? kMaxCounters / problem.key_heads : INT32_MAX / problem.heads);
+}
+
+ops::Scratch scratch(const DeltaProblem& problem, const ops::Launch& /*launch*/) {
+  return {0, shares_history(problem) ? slice_of(problem) * problem.key_heads : 0};
+}
+
+void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
+  with_float_type(problem.state_dtype, [&]<class Stored>(Stored /*tag*/) {
+    for (int first = 0; first < problem.batch; first += slice_of(problem)) {
+      launch_kernel(problem.state_aligned() ? delta_recurrent_kernel<Stored, true>
+                                            : delta_recurrent_kernel<Stored, false>,
+                    {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch,
+                    problem,
+                    {first, launch.device->hopper ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
+                     shares_history(problem) ? launch.counters.data() : nullptr});
+    }
+  });
+}
+
+/// Only the device knows the lengths, so the unit of the delta rule's costs is one step of the longest
+/// sequence here.
+double cost(const DeltaProblem& problem, const ops::DeviceInfo& /*device*/, const Config& /*config*/) {
+  return problem.longest();
+}
+
+const ops::Entry<DeltaProblem> kEntry(
+    {.name = "gpu.delta_recurrent", .cost = cost, .scratch = scratch, .launch = launch_recurrent});
+
+}  // namespace
+}  // namespace tenon::gpu
