@@ -32,7 +32,15 @@ from tenon.ops.quant import (
 from tenon.ops.rope import Rotation, rope, rope_and_cache
 from tenon.ops.rounding import quantize_weight
 from tenon.ops.routing import route, sort_experts
-from tenon.ops.sparse import IndexKeys, index_logits, select_keys, sparse_mla_attention, top_keys, write_index_cache, write_scaled_mla_cache
+from tenon.ops.sparse import (
+    IndexKeys,
+    index_logits,
+    select_keys,
+    sparse_mla_attention,
+    top_keys,
+    write_index_cache,
+    write_scaled_mla_cache,
+)
 
 __version__ = "0.1.0"
 

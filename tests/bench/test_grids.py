@@ -25,6 +25,7 @@ STAND_ALONE = ["deep_gemm", "flash_mla", "flash_attn_interface"]
 def vllm(monkeypatch):
     for name, module in (vllm_stand_in.MODULES | dict.fromkeys(STAND_ALONE)).items():
         monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(torch.ops, "_flashkda_C", sys.modules["vllm._flashkda_C"], raising=False)
 
 
 def assert_judged(shape, call, peer):
@@ -33,7 +34,7 @@ def assert_judged(shape, call, peer):
     outputs = peer.bind(call)()
     check(outputs, peer.slack)
     first = outputs[0] if isinstance(outputs, tuple) else outputs
-    first[-1] = first[-1].roll(1, -1)
+    first[-1] = first[-1].roll(1, -1) if first.is_floating_point() else first[-1] + 1
     with pytest.raises(WrongResultError):
         check(outputs, peer.slack)
 
@@ -46,7 +47,8 @@ def test_tenon_and_the_peers_of_both_devices_are_checked(name, vllm, short_runs)
         call = grid.draw(shape, CPU)[1]
         for peer in (TENON, *grid.cpu.peers, *grid.gpu.peers):
             assert peers.why_missing(peer.library) is None
-            assert_judged(shape, call, peer)
+            if peer.takes(shape) or name == "w4-grid":  # Machete's stand-in takes any N.
+                assert_judged(shape, call, peer)
 
 
 @pytest.mark.parametrize("name", ["attn-prefill", "attn-decode", "mla-few-heads", "block-prefill"])

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from tenon import Experts, KvCache, Quantized, reference
+from tests.bench import frontier_stand_in as frontier
 
 FP4_ID, UINT4B8, PLAN = 4, "uint4b8", "plan"
 
@@ -43,8 +44,10 @@ def get_scheduler_metadata(
 
 def flash_mla_with_kvcache(
     q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
-    softmax_scale=None, causal=False,
+    softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None,
 ):  # fmt: skip
+    if is_fp8_kvcache:
+        return frontier.sparse_decode(q, k_cache, indices, softmax_scale), None
     assert (k_cache.shape[1:], tile_scheduler_metadata, num_splits) == ((64, 1, 576), PLAN, None)
     parts = q.flatten(0, 1).split([head_dim_v, 64], -1)
     out = reference.mla_attention(
@@ -171,13 +174,14 @@ def _module(*functions, **others):
 
 
 _MOE, _UTILS = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers.quantization.utils"
+_DELTA = "vllm.third_party.flash_linear_attention.ops"
 MODULES = {
     "vllm": _module(__version__="0.0.1"),
     "vllm.platforms": _module(current_platform=_module(is_cuda=lambda: True)),
     "vllm.scalar_type": _module(scalar_types=_module(float4_e2m1f=_module(id=FP4_ID), uint4b8=UINT4B8)),
     "vllm._custom_ops": _module(
         *(cutlass_scaled_mm, moe_sum, fused_add_rms_norm, grouped_topk, topk_softmax),
-        *(gptq_marlin_repack, machete_prepack_B, machete_mm),
+        *(gptq_marlin_repack, machete_prepack_B, machete_mm, frontier.fused_kda_decode),
     ),
     "vllm.vllm_flash_attn": _module(
         flash_attn_varlen_func, get_scheduler_metadata, is_fa_version_supported=lambda version: version == 3
@@ -188,8 +192,18 @@ MODULES = {
         is_flashmla_dense_supported=lambda: (True, None),
     ),
     "vllm.utils.deep_gemm": _module(
-        fp8_gemm_nt, fp8_m_grouped_gemm_nt_masked=None, is_deep_gemm_supported=lambda: True
+        *(fp8_gemm_nt, frontier.fp8_fp4_mqa_logits, frontier.fp8_fp4_paged_mqa_logits),
+        fp8_m_grouped_gemm_nt_masked=None,
+        is_deep_gemm_supported=lambda: True,
+        get_paged_mqa_logits_metadata=lambda lengths, page, sms: "schedule",
     ),
+    "vllm.utils.platform_utils": _module(num_compute_units=lambda device: 132),
+    "vllm.v1.worker.workspace": _module(init_workspace_manager=lambda device: None),
+    "vllm.model_executor.layers.indexer_topk": _module(get_indexer_topk=lambda backend: frontier.TopK()),
+    "vllm._flashkda_C": _module(frontier.fwd, get_workspace_size=lambda tokens, heads, sequences: 1),
+    "vllm.model_executor.layers.mamba.ops.causal_conv1d": _module(frontier.causal_conv1d_update),
+    _DELTA: _module(frontier.fused_recurrent_gated_delta_rule_packed_decode, frontier.chunk_gated_delta_rule),
+    f"{_DELTA}.layernorm_guard": _module(frontier.rmsnorm_fn),
     f"{_MOE}.fused_moe": _module(fused_experts_impl),
     f"{_MOE}.experts.marlin_moe": _module(fused_marlin_moe),
     f"{_UTILS}.marlin_utils_fp4": _module(prepare_moe_mxfp4_layer_for_marlin),

@@ -57,7 +57,9 @@ def test_every_write_is_counted(target, sample):
     assert outputs and all(out._version > before for out, before in zip(outputs, versions, strict=True))
 
 
-@pytest.mark.parametrize("name", sorted(set(SAMPLES) - {"shuffle_scales", "top_keys", "select_keys"}))  # No floats
+@pytest.mark.parametrize(
+    "name", sorted(set(SAMPLES) - {"shuffle_scales", "top_keys", "select_keys"})
+)  # No floats
 def test_no_output_passes_for_a_constant(target, name):
     call = SAMPLES[name](target.fp8_type)
     arguments, outputs = separated(target, call)

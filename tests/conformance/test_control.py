@@ -41,7 +41,13 @@ def test_outputs_that_are_left_out_are_allocated_and_returned(target, sample):
         [expectation] = [e for e in sample.expectations if e.tensor.data_ptr() == given.data_ptr()]
         assert (tensor.dtype, tensor.shape) == (given.dtype, given.shape) and tensor.is_contiguous()
         if isinstance(expectation, Near):  # What a caller's output would keep is zeros.
-            expectation = Near(given, *(torch.as_tensor(x).nan_to_num(0, math.inf, -math.inf) for x in (expectation.value, expectation.slack)))
+            expectation = Near(
+                given,
+                *(
+                    torch.as_tensor(x).nan_to_num(0, math.inf, -math.inf)
+                    for x in (expectation.value, expectation.slack)
+                ),
+            )
         assert not expectation.fault(tensor.cpu()[: len(expectation.tensor)])  # A sorted list ends early.
 
 

@@ -34,7 +34,9 @@ def spoiled(target, operator, name, index, value):
 @pytest.mark.parametrize(("operator", "name", "index", "value"), WILD, ids=str)
 def test_debug_mode_reports_a_wild_index(target, operator, name, index, value):
     call = spoiled(target, operator, name, index, value)
-    message = f"{core_name(call)}: {CASES[operator].reported_name(name)} holds {value} at {list(index)}, expected "
+    message = (
+        f"{core_name(call)}: {CASES[operator].reported_name(name)} holds {value} at {list(index)}, expected "
+    )
     is_reported(target, call, re.escape(message))
 
 

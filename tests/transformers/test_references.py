@@ -12,7 +12,9 @@ TOKENS, HIDDEN = 70, 32
 def seeded(model_type, class_name, **sizes):
     """Return the layer with random weights, and its input."""
     module = pytest.importorskip(f"transformers.models.{model_type}.modeling_{model_type}")
-    config = transformers.AutoConfig.for_model(model_type + "_text" * (model_type == "qwen3_5"), hidden_size=HIDDEN, **sizes)
+    config = transformers.AutoConfig.for_model(
+        model_type + "_text" * (model_type == "qwen3_5"), hidden_size=HIDDEN, **sizes
+    )
     layer = getattr(module, class_name)(config, 0).requires_grad_(False)
     for parameter in layer.parameters():
         parameter.normal_(std=0.4)
@@ -22,15 +24,21 @@ def seeded(model_type, class_name, **sizes):
 def delta_rule(layer, q, k, v, a, b, decay, norm):
     state = torch.zeros(1, *v.shape[1:], k.shape[2])
     conv = ShortConv(layer.conv1d.weight[:, 0], torch.zeros(1, 3, layer.conv_dim))
-    return reference.gated_delta_rule(q, k, v, a, b, state, conv=conv, decay=decay, norm=norm).flatten(1).float()
+    return (
+        reference.gated_delta_rule(q, k, v, a, b, state, conv=conv, decay=decay, norm=norm).flatten(1).float()
+    )
 
 
 def test_gdn():
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    layer, x = seeded("qwen3_5", "Qwen3_5GatedDeltaNet", linear_key_head_dim=16, linear_value_head_dim=16, **heads)
+    layer, x = seeded(
+        "qwen3_5", "Qwen3_5GatedDeltaNet", linear_key_head_dim=16, linear_value_head_dim=16, **heads
+    )
     q, k, v = layer.in_proj_qkv(x).view(TOKENS, -1, 16).split([2, 2, 4], 1)
     norm = GatedNorm(layer.in_proj_z(x).view(v.shape), layer.norm.weight, layer.layer_norm_epsilon)
-    out = delta_rule(layer, q, k, v, layer.in_proj_a(x), layer.in_proj_b(x), Decay(layer.A_log, layer.dt_bias), norm)
+    out = delta_rule(
+        layer, q, k, v, layer.in_proj_a(x), layer.in_proj_b(x), Decay(layer.A_log, layer.dt_bias), norm
+    )
     torch.testing.assert_close(layer.out_proj(out), layer(x[None])[0], rtol=1e-3, atol=1e-3)
 
 
@@ -49,7 +57,9 @@ def test_kda():
 
 def test_the_indexer():
     """With no rotation, and for the tokens that see more keys than they choose."""
-    layer, x = seeded("deepseek_v32", "DeepseekV32Indexer", q_lora_rank=HIDDEN, index_n_heads=32, index_topk=8)
+    layer, x = seeded(
+        "deepseek_v32", "DeepseekV32Indexer", q_lora_rank=HIDDEN, index_n_heads=32, index_topk=8
+    )
     angles = torch.zeros(1, TOKENS, layer.qk_rope_head_dim)
     mask = torch.arange(TOKENS + 1)[None]  # It counts the tokens that are not padding.
     expected = layer(x[None], x[None], (angles.cos(), angles.sin()), mask)[0].sort().values

@@ -85,7 +85,9 @@ def compress(layout, settings, weight):
     state["weight_scale"] = scales.view(1) if args.strategy == "tensor" else scales
     state |= {} if args.symmetric else {"weight_zero_point": zeros}
     compressor = BaseCompressor.get_value_from_registry(layout)
-    with torch.compiler.set_stance("force_eager"):  # It would compile its fp4 casts, which takes half a minute.
+    with torch.compiler.set_stance(
+        "force_eager"
+    ):  # It would compile its fp4 casts, which takes half a minute.
         stored = compressor.compress(state, scheme)
         if args.strategy == "block":  # Older releases' `decompress` guesses the block from the shapes.
             return stored, dequantize(stored["weight"], scales, args=args)

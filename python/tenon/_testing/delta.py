@@ -15,26 +15,31 @@ from tenon._testing.call import Call
 from tenon._testing.gate import gate_roundoff
 from tenon._testing.judge import Near, Same, rms, sum_roundoff
 from tenon._testing.memory import BF16, FP32, TIMING, amplify, int32, normal, placed, poisoned
+from tenon.ops.gate import GateFunction
 from tenon.reference._numbers import bits
 
-# Errors of the recurrence, over the size of its terms. Each token passes through a few roundings, and the rule
-# itself wears old errors away. A prefill's chunks have bf16 operands. These are for the worst element of millions.
+# Errors of the recurrence, over the size of its terms. Each token passes through a few roundings, and the
+# rule itself wears old errors away. A prefill's chunks have bf16 operands. These are for the worst element of
+# millions.
 STEP_ERROR, CHUNK_ERROR = 2.0**-18, 2.0**-5
 
 
 def delta_expectations(call: Call, std: float = 1.0) -> Iterator[Near | Same]:
     """`std` is that of v, which the terms have even where the results cancel."""
-    given = dict.fromkeys(("slots", "conv", "norm", "scale")) | call.without("out")
+    given: dict[str, Any] = dict.fromkeys(("slots", "conv", "norm", "scale")) | call.without("out")
     before, conv, norm = call["state"].double(), given["conv"], given["norm"]
     state, history = before.clone(), conv and conv.state.clone()
-    value = reference.gated_delta_rule(**given | {"state": state, "conv": conv and conv._replace(state=history), "norm": None})
+    given |= {"state": state, "conv": conv and conv._replace(state=history), "norm": None}
+    value = reference.gated_delta_rule(**given)
     if conv:
         yield Same(conv.state, history)
 
     slots, (tokens, _, size) = given["slots"], call["q"].shape
     drafts = slots is not None and slots.dim() == 2
     error = STEP_ERROR if drafts or tokens <= len(state if slots is None else slots) else CHUNK_ERROR
-    terms = std * given.get("beta_scale", 1.0) * (0.25 + 2 * size**-0.5)  # A key of few elements has large ones.
+    terms = (
+        std * given.get("beta_scale", 1.0) * (0.25 + 2 * size**-0.5)
+    )  # A key of few elements has large ones.
     state[(bits(state) == bits(before)).flatten(1).all(1)] = math.nan
     yield Near(call["state"], state, error * (state.abs() + rms(state) + terms))
 
@@ -42,9 +47,13 @@ def delta_expectations(call: Call, std: float = 1.0) -> Iterator[Near | Same]:
     slack = error * (value.abs() + rms(value) + scale * terms)
     if norm:
         spread = (rms(value).square() + norm.eps).sqrt()
-        gain = reference.gated_rms_norm(torch.ones(value.shape), norm.gate, norm.weight, 0, function=norm.function)
+        gain = reference.gated_rms_norm(
+            torch.ones(value.shape), norm.gate, norm.weight, 0, function=norm.function
+        )
         gain = gain.nan_to_num() / spread
-        slack = gain.abs() * (slack + value.abs() * (rms(slack) / spread + sum_roundoff(size) + gate_roundoff(norm.gate)))
+        slack = gain.abs() * (
+            slack + value.abs() * (rms(slack) / spread + sum_roundoff(size) + gate_roundoff(norm.gate))
+        )
         value = value * gain
     yield Near(call["out"], value, slack)
 
@@ -78,7 +87,7 @@ def delta_call(
     gates: str = "gdn",
     weights: torch.dtype = FP32,
     conv: bool | str = True,
-    norm: str | None = "silu",
+    norm: GateFunction | None = "silu",
     ragged: bool = False,
     slots: bool = True,
     padding: bool = False,
@@ -95,8 +104,9 @@ def delta_call(
 ) -> Call:
     """`heads` is (Hk, Hv) and `size` (K, V). `conv` is True, or "transposed" for vLLM's other layout.
 
-    `gates` is "gdn", "kda" or "bounded", or "head" or "column" for a finished log decay. `weights` is the type of the
-    parameters. With `fresh`, the even sequences have no state. `drafts` is the number of columns of slots.
+    `gates` is "gdn", "kda" or "bounded", or "head" or "column" for a finished log decay. `weights` is the
+    type of the parameters. With `fresh`, the even sequences have no state. `drafts` is the number of columns
+    of slots.
     """
     placement, count, tokens = {"pad": pad, "offset": offset}, len(lens), sum(lens) + spare_tokens
     q, k, v = make_heads(tokens, [heads[0], *heads], [size[0], *size], dtype, qkv, **placement)
@@ -121,12 +131,16 @@ def delta_call(
 
     if conv:
         shape = (slot_count, 2 + max(drafts, 1), 2 * heads[0] * size[0] + heads[1] * size[1])
-        history = poisoned((shape[0], shape[2], shape[1]), dtype).mT if conv == "transposed" else poisoned(shape, dtype, pad=state_pad)
+        history = (
+            poisoned((shape[0], shape[2], shape[1]), dtype).mT
+            if conv == "transposed"
+            else poisoned(shape, dtype, pad=state_pad)
+        )
         history[table[:, 0][reads].long()] = torch.randn(int(reads.sum()), *shape[1:]).to(dtype)
         options["conv"] = ShortConv(normal((shape[2], 4), weights, std=0.5), history)
     if norm:
-        gate = normal(v.shape, dtype, std=2, **placement)
-        options["norm"] = GatedNorm(gate, normal(size[1:], weights, offset=offset), 1e-5, norm)  # type: ignore[arg-type]
+        gate, gain = normal(v.shape, dtype, std=2, **placement), normal(size[1:], weights, offset=offset)
+        options["norm"] = GatedNorm(gate, gain, 1e-5, norm)
     if slots:
         options["slots"] = placed(table[:, :drafts] if drafts else table[:, 0])
     if drafts:

@@ -56,7 +56,8 @@ def _residual_expectations(call: Call) -> Iterator[Near]:
     candidates = torch.cat([call["bank"].double(), s[:, None]], 1).abs()
     slack = sum_roundoff(width) * (2 + 2 * width**0.5 * probe.norm()) * candidates.amax(1)
     if call["weight"] is not None:
-        mix, _ = reference.attention_residual(**inputs | {"weight": None})
+        inputs["weight"] = None
+        mix, _ = reference.attention_residual(**inputs)
         spread = (rms(mix).square() + (call["out_eps"] or call["eps"])).sqrt()
         slack = (slack * call["weight"].double().abs() + value.abs() * rms(slack)) / spread
     yield Near(call["out"], value, slack)

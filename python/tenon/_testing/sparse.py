@@ -46,7 +46,10 @@ def write_index_call(
 ) -> Call:
     """`other` asks for the other flavour of fp8."""
     blocks, slots = make_slots(tokens, skips, page)
-    k, cache = _varied(tokens + spare_tokens, 128, dtype, std, **placement), poisoned((blocks, page, 132), fp8_type(other))
+    k, cache = (
+        _varied(tokens + spare_tokens, 128, dtype, std, **placement),
+        poisoned((blocks, page, 132), fp8_type(other)),
+    )
     return Call(tenon.write_index_cache, k, cache, slots, shuffled=shuffled).expect_later(_write_expectations)
 
 
@@ -82,7 +85,7 @@ def _logit_slack(call: Call) -> Tensor:
     else:
         rows = keys.codes.float() * keys.scales[:, None]
     terms = (call["q"].double().norm(dim=-1) * call["weights"].abs()).sum(1, keepdim=True)
-    return sum_roundoff(128 * call["q"].shape[1]) * terms * largest_norm(rows.nan_to_num())
+    return torch.as_tensor(terms) * sum_roundoff(128 * call["q"].shape[1]) * largest_norm(rows.nan_to_num())
 
 
 def _logits_expectations(call: Call) -> Iterator[Near]:
@@ -105,7 +108,7 @@ def index_logits_call(
     dtype, (sequences, ends) = fp8_type(other), _causal(kv_lens, q_lens)
     begins = None if window is None else (ends - window).clamp(min=0)
     if page is None:
-        codes = placed(narrow(torch.randn(sum(kv_lens), 128) * 64, dtype), **placement)
+        codes = placed(narrow(torch.randn(sum(kv_lens), 128) * 64, dtype), dtype, **placement)
         keys = IndexKeys(codes, scales=placed(2.0 ** torch.randint(-8, -4, (len(codes),)), FP32))
         origins = torch.tensor([0, *kv_lens]).cumsum(0)[sequences]
         begins, ends, width = origins + (0 if begins is None else begins), origins + ends, len(codes)
@@ -117,7 +120,7 @@ def index_logits_call(
         keys, width = IndexKeys(cache, table, rows, shuffled=shuffled), table.shape[1] * page
     call = Call(
         tenon.index_logits,
-        placed(narrow(torch.randn(len(ends), heads, 128) * 64, dtype), **placement),
+        placed(narrow(torch.randn(len(ends), heads, 128) * 64, dtype), dtype, **placement),
         normal((len(ends), heads), FP32, std=2**-9, **placement),
         keys,
         placed(ends.int()),
@@ -129,16 +132,16 @@ def index_logits_call(
 
 @dataclasses.dataclass
 class Winners:
-    """`tensor` must be `top_keys` of some logits within `slack` of `value`, which is NaN outside the ranges."""
+    """`tensor` must be `top_keys` of logits within `slack` of `value`, which is NaN outside the ranges."""
 
     tensor: Tensor
     value: Tensor
     slack: Tensor
 
     def fault(self, result: Tensor) -> str:
-        for token, (row, chosen) in enumerate(zip(self.value, result.long(), strict=True)):
+        for token, (row, listed) in enumerate(zip(self.value, result.long(), strict=True)):
             logits = row[~row.isnan()]
-            chosen, rest = chosen.tensor_split([min(len(logits), len(chosen))])
+            chosen, rest = listed.tensor_split([min(len(logits), len(listed))])
             edges = torch.cat([chosen.new_full((1,), -1), chosen, chosen.new_full((1,), len(logits))])
             if (rest != -1).any() or (edges.diff() <= 0).any():
                 return f"row {token} is not {len(chosen)} rising places and then -1s"
@@ -160,9 +163,13 @@ def select_keys_call(fp8_type: Fp8Type, k: int = 8, **settings: Any) -> Call:
 
 
 def top_keys_call(
-    lens: Sequence[int] = (5, 40), k: int = 8, values: str = "normal", margin: int | None = 3, **placement: int
+    lens: Sequence[int] = (5, 40),
+    k: int = 8,
+    values: str = "normal",
+    margin: int | None = 3,
+    **placement: int,
 ) -> Call:
-    """`values` is "normal", "crowded", "tied" or "special". Row t starts at t * `margin`, or with None has no start."""
+    """`values` is "normal", "crowded", "tied" or "special". Row t starts at t * `margin`, if there is one."""
     begins = torch.arange(len(lens)) * (margin or 0)
     ends = begins + torch.tensor(lens, dtype=torch.int64)
     logits = torch.randn(len(lens), max(ends.tolist(), default=0) + (margin or 0))
@@ -177,7 +184,7 @@ def top_keys_call(
     logits[(columns < begins[:, None]) | (columns >= ends[:, None])] = math.inf
     call = Call(
         tenon.top_keys,
-        placed(logits, **placement),
+        placed(logits, FP32, **placement),
         placed(ends.int()),
         k,
         starts=None if margin is None else placed(begins.int()),
@@ -195,9 +202,12 @@ def _attention_expectations(call: Call, key_norm: float) -> Iterator[Near]:
     q, (blocks, page, _) = torch.cat([call["q_latent"], call["q_rope"]], -1), call["cache"].shape
     rows = read_latent_cache(call["cache"], torch.arange(blocks * page)).to(q.dtype)
     widened = torch.cat([rows[:, : out.shape[2]].abs(), rows], 1).unflatten(0, (blocks, page))
-    magnitude = reference.sparse_mla_attention(**inputs | {"q_latent": q.new_zeros(out.shape), "q_rope": q, "cache": widened})
+    inputs |= {"q_latent": q.new_zeros(out.shape), "q_rope": q, "cache": widened}
+    magnitude = reference.sparse_mla_attention(**inputs)
     logit_slack = sum_roundoff(q.shape[-1]) * abs(call["scale"]) * q.double().norm(dim=-1).T * key_norm
-    return softmax_expectations(call, value, lse, magnitude, logit_slack, call["indices"].shape[1], out.dtype, out.dtype)
+    return softmax_expectations(
+        call, value, lse, magnitude, logit_slack, call["indices"].shape[1], out.dtype, out.dtype
+    )
 
 
 def _choose(seen: Tensor, k: int, holes: bool) -> Tensor:
@@ -229,7 +239,9 @@ def sparse_mla_call(
     **placement: int,
 ) -> Call:
     """`scaled` is as a builder's fp8 setting. With `holes`, some indices anywhere in a row name no key."""
-    rows = torch.cat([_varied(sum(kv_lens), 512, dtype)[:, : size[0]], torch.randn(sum(kv_lens), size[1]).to(dtype)], 1)
+    rows = torch.cat(
+        [_varied(sum(kv_lens), 512, dtype)[:, : size[0]], torch.randn(sum(kv_lens), size[1]).to(dtype)], 1
+    )
     if scaled:
         blocks, pages, slots = scatter_pages(kv_lens, page, 1)
         cache = poisoned((blocks, page, 656), fp8_type(scaled == "other"))
@@ -240,7 +252,9 @@ def sparse_mla_call(
     indices = _choose(seen, k, holes)
     live = (indices >= 0) & (indices < seen[:, None])
     if not table:
-        indices = (pages[sequences[:, None], indices.where(live, 0) // page] * page + indices % page).where(live, indices)
+        indices = (pages[sequences[:, None], indices.where(live, 0) // page] * page + indices % page).where(
+            live, indices
+        )
     if counts:  # What follows would name a row of NaN.
         indices[torch.arange(k) >= seen[:, None]] = pages.shape[1] * page - 1 if table else 0
 
@@ -249,7 +263,7 @@ def sparse_mla_call(
         tenon.sparse_mla_attention,
         *(placed(part, dtype, **placement) for part in q.split(size, -1)),
         cache,
-        placed(indices.int(), **placement),
+        placed(indices, torch.int32, **placement),
         scale=sum(size) ** -0.5,
         counts=placed(seen.int()) if counts else None,
         block_table=pages if table else None,

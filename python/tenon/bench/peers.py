@@ -164,12 +164,26 @@ class Indexer(NamedTuple):
     paged_logits: Callable[..., Any]
     schedule: Callable[..., Any]
     top_k: Any
+    prepare: Callable[[torch.device], int]
+    """Gives the top-k its workspace, and returns the number of SMs."""
 
 
 @functools.cache
 def vllm_indexer() -> Indexer:
     vllm_ops()
     deep_gemm()
-    _vllm("v1.worker.workspace").init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
-    logits, top_k = _vllm("utils.deep_gemm"), _vllm("model_executor.layers.indexer_topk").get_indexer_topk("auto")
-    return Indexer(logits.fp8_fp4_mqa_logits, logits.fp8_fp4_paged_mqa_logits, logits.get_paged_mqa_logits_metadata, top_k)
+    logits, workspace = _vllm("utils.deep_gemm"), _vllm("v1.worker.workspace")
+
+    @functools.cache
+    def prepare(device: torch.device) -> int:
+        workspace.init_workspace_manager(device)
+        return int(_vllm("utils.platform_utils").num_compute_units(device.index))
+
+    top_k = _vllm("model_executor.layers.indexer_topk").get_indexer_topk("auto")
+    return Indexer(
+        logits.fp8_fp4_mqa_logits,
+        logits.fp8_fp4_paged_mqa_logits,
+        logits.get_paged_mqa_logits_metadata,
+        top_k,
+        prepare,
+    )

@@ -43,7 +43,7 @@ class GatedNorm(NamedTuple):
 
 
 class Checkpoints(NamedTuple):
-    """Also stores sequence i's states in slots[i], after offsets[i] tokens: a multiple of 32, or 0 for none."""
+    """Also stores sequence i's states in slots[i], after offsets[i] tokens: a multiple of 32, or 0."""
 
     offsets: Tensor
     slots: Tensor
@@ -76,9 +76,10 @@ def gated_delta_rule(
     For each token, S *= exp(g); S += beta * (v - S k) k^T; and the output is scale * S q. g is `a`, [T, Hv]
     or [T, Hv, K], or what `decay` makes of it, and beta is beta_scale * sigmoid(b) for b [T, Hv].
 
-    `slots` (int32) [B] names each sequence's states, and one of 0 or less is padding, which gets zeros. Without
-    it, sequence i has state i. Where `has_state` (bool or uint8) [B] is false, the states start as zeros. For
-    drafts `slots` is [B, n]: a sequence starts from column accepted - 1, and token t's state goes to column t.
+    `slots` (int32) [B] names each sequence's states, and one of 0 or less is padding, which gets zeros.
+    Without it, sequence i has state i. Where `has_state` (bool or uint8) [B] is false, the states start as
+    zeros. For drafts `slots` is [B, n]: a sequence starts from column accepted - 1, and token t's state goes
+    to column t.
     """
     if out is None:
         out = new_result(v, v.shape, v.dtype, gaps=cu_seqlens is not None)
@@ -89,10 +90,10 @@ def gated_delta_rule(
     gate, norm_weight, eps, function = norm or (None, None, 0.0, "silu")
     checkpoint_offsets, checkpoint_slots = checkpoints or (None, None)
     _core.gated_delta_rule(
-        out=out, q=q, k=k, v=v, a=a, b=b, state=state, slots=slots, cu_seqlens=cu_seqlens, has_state=has_state,
-        accepted=accepted, conv_weight=conv_weight, conv_state=conv_state, a_log=a_log, dt_bias=dt_bias,
-        lower_bound=lower_bound, gate=gate, norm_weight=norm_weight, eps=eps, function=function,
-        checkpoint_offsets=checkpoint_offsets, checkpoint_slots=checkpoint_slots, scale=scale, l2_norm=l2_norm,
-        sigmoid_beta=sigmoid_beta, beta_scale=beta_scale,
+        out=out, q=q, k=k, v=v, a=a, b=b, state=state, slots=slots, cu_seqlens=cu_seqlens,
+        has_state=has_state, accepted=accepted, conv_weight=conv_weight, conv_state=conv_state, a_log=a_log,
+        dt_bias=dt_bias, lower_bound=lower_bound, gate=gate, norm_weight=norm_weight, eps=eps,
+        function=function, checkpoint_offsets=checkpoint_offsets, checkpoint_slots=checkpoint_slots,
+        scale=scale, l2_norm=l2_norm, sigmoid_beta=sigmoid_beta, beta_scale=beta_scale,
     )  # fmt: skip
     return out

@@ -59,6 +59,7 @@ def attention_residual(
         residual_out = like(residual, residual_out)
     _core.attention_residual(
         out=out, residual_out=residual_out, bank_out=bank_out, residual=residual, x=x, bank=bank,
-        key_weight=key_weight, query=query, weight=weight, eps=eps, out_eps=eps if out_eps is None else out_eps,
+        key_weight=key_weight, query=query, weight=weight, eps=eps,
+        out_eps=eps if out_eps is None else out_eps,
     )  # fmt: skip
     return out, residual if residual_out is None else residual_out

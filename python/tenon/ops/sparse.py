@@ -14,7 +14,7 @@ from tenon.ops._outputs import like, new_result, require_between, size
 
 
 class IndexKeys(NamedTuple):
-    """An indexer's keys: a cache [blocks, page, 132] with its `block_table`, or codes [N, 128] with `scales` [N].
+    """A cache [blocks, page, 132] with its `block_table`, or codes [N, 128] with their `scales` [N].
 
     `sequences` [T] names each token's row of the table. Without it, the rows have equal shares of the tokens.
     """
@@ -27,14 +27,20 @@ class IndexKeys(NamedTuple):
 
 
 def write_index_cache(k: Tensor, cache: Tensor, slots: Tensor, *, shuffled: bool = False) -> None:
-    """Quantise k [T, 128] into `cache` [blocks, page, 132] at `slots` (int64). A slot outside it is skipped."""
+    """Quantise k [T, 128] into `cache` [blocks, page, 132] at `slots` (int64). One outside it is skipped."""
     _core.write_index_cache(k=k, cache=cache, slots=slots, shuffled=shuffled)
 
 
 def index_logits(
-    q: Tensor, weights: Tensor, keys: IndexKeys, ends: Tensor, *, starts: Tensor | None = None, out: Tensor | None = None
+    q: Tensor,
+    weights: Tensor,
+    keys: IndexKeys,
+    ends: Tensor,
+    *,
+    starts: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Return sum_j weights[t, j] * relu(q[t, j] . key_i) as fp32 [T, keys], for i from starts[t] up to ends[t].
+    """Return sum_j weights[t, j] * relu(q[t, j] . key_i) as fp32 [T, keys], for starts[t] <= i < ends[t].
 
     q is fp8 [T, J, 128], and its scales belong in `weights`. The other columns are skipped.
     """
@@ -61,7 +67,7 @@ def _chosen(operator: str, rows: Tensor, k: int, out: Tensor | None) -> Tensor:
 def top_keys(
     logits: Tensor, ends: Tensor, k: int, *, starts: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """Return the places of the k largest of logits[t, starts[t] : ends[t]] within that range, as int32 [T, k].
+    """Return the places of the k largest of logits[t, starts[t] : ends[t]] within that range: int32 [T, k].
 
     They are in rising order, and then come -1s. A tie goes to the lower place, and NaN is the least.
     """
@@ -109,8 +115,9 @@ def sparse_mla_attention(
 ) -> Tensor:
     """Return `mla_attention` [T, H, L] over the keys that `indices` (int32) [T, k] names for each token.
 
-    They are slots, or with `block_table` places in the token's sequence; -1 is no key. Only the first counts[t] are
-    read. The cache has the queries' type, or is from `write_scaled_mla_cache`. `sequences` is as in `IndexKeys`.
+    They are slots, or with `block_table` places in the token's sequence; -1 is no key. Only the first
+    counts[t] are read. The cache has the queries' type, or is from `write_scaled_mla_cache`. `sequences` is
+    as in `IndexKeys`.
     """
     out = like(q_latent, out)
     _core.sparse_mla_attention(

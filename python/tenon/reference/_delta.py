@@ -24,7 +24,11 @@ def log_decay(a: Tensor, decay: Decay | None) -> Tensor:
     if decay is None:
         return g
     rate = decay.a_log.double().exp()[:, None]
-    return decay.lower_bound * (rate * g).sigmoid() if decay.lower_bound else -rate * g.logaddexp(g.new_zeros(()))
+    return (
+        decay.lower_bound * (rate * g).sigmoid()
+        if decay.lower_bound
+        else -rate * g.logaddexp(g.new_zeros(()))
+    )
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -56,7 +60,11 @@ def gated_delta_rule(
     table = torch.arange(len(state)) if slots is None else slots
     drafts, rows = table.dim() == 2, (table if table.dim() == 2 else table[:, None]).tolist()
     live = range(0 if slots is None else 1, len(state))
-    starts = [i * len(q) // max(len(rows), 1) for i in range(len(rows) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
+    starts = (
+        [i * len(q) // max(len(rows), 1) for i in range(len(rows) + 1)]
+        if cu_seqlens is None
+        else cu_seqlens.tolist()
+    )
     inputs = torch.cat([x.flatten(1) for x in (q, k, v)], 1).double()
     widths = [math.prod(x.shape[1:]) for x in (q, k, v)]
     decays = log_decay(a, decay).exp()[:, :, None]
@@ -73,7 +81,9 @@ def gated_delta_rule(
         # Tokens done, and the slot that gets the state then
         stores = list(enumerate(own[: end - first], 1)) if drafts else [(end - first, own[0])]
         histories = [(end - first, own[0])]
-        if checkpoints and (offset := int(checkpoints.offsets[i])) in range(CHECKPOINT_ALIGNMENT, end - first + 1, CHECKPOINT_ALIGNMENT):
+        if checkpoints and (offset := int(checkpoints.offsets[i])) in range(
+            CHECKPOINT_ALIGNMENT, end - first + 1, CHECKPOINT_ALIGNMENT
+        ):
             stores = histories = [(offset, int(checkpoints.slots[i])), *stores]
 
         x = inputs[first:end]
@@ -85,8 +95,14 @@ def gated_delta_rule(
                 if slot in live:
                     kept = seen[1 if drafts else done : done + 3]
                     conv.state[slot, : len(kept)] = kept
-        queries, keys, values = (part.unflatten(1, like.shape[1:]) for part, like in zip(x.split(widths, 1), (q, k, v), strict=True))
-        queries, keys = ((_unit(y) if l2_norm else y).repeat_interleave(v.shape[1] // q.shape[1], 1) for y in (queries, keys))
+        queries, keys, values = (
+            part.unflatten(1, like.shape[1:])
+            for part, like in zip(x.split(widths, 1), (q, k, v), strict=True)
+        )
+        queries, keys = (
+            (_unit(y) if l2_norm else y).repeat_interleave(v.shape[1] // q.shape[1], 1)
+            for y in (queries, keys)
+        )
 
         s = state[own[column]].double() if resumes else x.new_zeros(state.shape[1:])
         for t, token in enumerate(range(first, end)):
@@ -98,5 +114,7 @@ def gated_delta_rule(
                 if done == t + 1 and slot in live:
                     state[slot] = s
         if norm:
-            out[first:end] = gated_rms_norm(out[first:end], norm.gate[first:end], norm.weight, norm.eps, function=norm.function)
+            out[first:end] = gated_rms_norm(
+                out[first:end], norm.gate[first:end], norm.weight, norm.eps, function=norm.function
+            )
     return out

@@ -49,7 +49,7 @@ def write_index_cache(k: Tensor, cache: Tensor, slots: Tensor, *, shuffled: bool
 def read_index_cache(cache: Tensor, slots: Tensor, shuffled: bool = False) -> Tensor:
     """Return the keys at those slots."""
     codes, scales = bits(cache)[_index_places(cache, slots, shuffled)].split(128, 1)
-    return codes.view(cache.dtype).double() * scales.contiguous().view(torch.float32)
+    return torch.mul(codes.view(cache.dtype).double(), scales.contiguous().view(torch.float32))
 
 
 def write_scaled_mla_cache(kv_latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor) -> None:
@@ -69,7 +69,9 @@ def read_latent_cache(cache: Tensor, slots: Tensor) -> Tensor:
     return torch.cat([latent.bfloat16(), rope.view(torch.bfloat16)], 1).double()
 
 
-def _slots(places: Tensor, token: int, tokens: int, table: Tensor, sequences: Tensor | None, page: int) -> Tensor:
+def _slots(
+    places: Tensor, token: int, tokens: int, table: Tensor, sequences: Tensor | None, page: int
+) -> Tensor:
     row = table[token * len(table) // tokens if sequences is None else int(sequences[token])]
     return row[places // page].long() * page + places % page
 
@@ -78,7 +80,9 @@ def _ranges(starts: Tensor | None, ends: Tensor) -> list[tuple[int, int]]:
     return list(zip([0] * len(ends) if starts is None else starts.tolist(), ends.tolist(), strict=True))
 
 
-def index_logits(q: Tensor, weights: Tensor, keys: IndexKeys, ends: Tensor, *, starts: Tensor | None = None) -> Tensor:
+def index_logits(
+    q: Tensor, weights: Tensor, keys: IndexKeys, ends: Tensor, *, starts: Tensor | None = None
+) -> Tensor:
     """Return sum_j weights[t, j] * relu(q[t, j] . key_i), with a column for each key that could be named."""
     table, page = keys.block_table, keys.codes.shape[1]
     width = len(keys.codes) if table is None else table.shape[1] * page
@@ -88,14 +92,16 @@ def index_logits(q: Tensor, weights: Tensor, keys: IndexKeys, ends: Tensor, *, s
             assert keys.scales is not None
             rows = keys.codes[begin:end].double() * keys.scales[begin:end, None]
         else:
-            slots = _slots(torch.arange(begin, end, device=q.device), token, len(q), table, keys.sequences, page)
+            slots = _slots(
+                torch.arange(begin, end, device=q.device), token, len(q), table, keys.sequences, page
+            )
             rows = read_index_cache(keys.codes, slots, keys.shuffled)
         out[token, begin:end] = (rows @ q[token].double().T).relu() @ weights[token].double()
     return out
 
 
 def top_keys(logits: Tensor, ends: Tensor, k: int, *, starts: Tensor | None = None) -> Tensor:
-    """Return int32 [T, k]: the places of the largest logits within each range, in rising order, and then -1s."""
+    """Return int32 [T, k]: the places of the largest logits in each range, rising, and then -1s."""
     out = ends.new_full((len(logits), k), -1)
     for token, (begin, end) in enumerate(_ranges(starts, ends)):
         chosen = (-logits[token, begin:end]).argsort(stable=True)[:k]  # NaN sorts last.

@@ -30,11 +30,20 @@ def owns(layer: nn.Module, site: Site) -> bool:
 def take(layer: Any, site: Site) -> str:
     kind, cache = type(layer).__name__, site.config.cache_config
     require(kind in (_QWEN, *_KIMI), f"Tenon has no operator for {kind}")
-    require(card().backend.startswith("cpu") or "delta" in families(ENABLE), f"it has not run in vLLM on a GPU; {ENABLE} takes it")
+    require(
+        card().backend.startswith("cpu") or "delta" in families(ENABLE),
+        f"it has not run in vLLM on a GPU; {ENABLE} takes it",
+    )
     require(not getattr(cache, "use_replayssm", False), "its states are kept for replay")
-    require(layer.conv1d.weight.shape[-1] == 4 and layer.conv1d.bias is None, "its convolution is not of 4 taps with no bias")
+    require(
+        layer.conv1d.weight.shape[-1] == 4 and layer.conv1d.bias is None,
+        "its convolution is not of 4 taps with no bias",
+    )
     require(max(layer.get_state_shape()[1][1:]) <= MAX_DELTA_SIZE, f"its heads are over {MAX_DELTA_SIZE}")
-    require(layer.get_state_dtype()[0] == site.config.model_config.dtype, "its convolution's state has another type")
+    require(
+        layer.get_state_dtype()[0] == site.config.model_config.dtype,
+        "its convolution's state has another type",
+    )
     if kind == _QWEN:
         require(layer.activation in ("silu", "swish"), f"its convolution ends in {layer.activation}")
         layer._forward_method = functools.partial(_project_and_attend, layer)
@@ -52,7 +61,9 @@ def _project_and_attend(layer: Any, hidden_states: Tensor) -> Any:
     """Both projections go whole through vLLM's own opaque operator, at which its graphs are already cut."""
     qkvz, ba = layer.in_proj_qkvz(hidden_states)[0], layer.in_proj_ba(hidden_states)[0]
     out = qkvz.new_empty((qkvz.shape[0], layer.num_v_heads // layer.tp_size, layer.head_v_dim))
-    torch.ops.vllm.qwen_gdn_attention_core(qkvz, ba, qkvz.new_empty(0), out, layer_name=_encode_layer_name(layer.prefix))
+    torch.ops.vllm.qwen_gdn_attention_core(
+        qkvz, ba, qkvz.new_empty(0), out, layer_name=_encode_layer_name(layer.prefix)
+    )
     return layer.out_proj(out.flatten(1))[0]
 
 
@@ -61,24 +72,40 @@ def _attend_as_qwen(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_at
     if layer.gqa_interleaved_layout:
         q, k, v, z, b, a = layer.fix_query_key_value_ordering(mixed_qkv, b)
     else:
-        widths = [width // layer.tp_size for width in (layer.key_dim, layer.key_dim, layer.value_dim, layer.value_dim)]
+        widths = [
+            width // layer.tp_size
+            for width in (layer.key_dim, layer.key_dim, layer.value_dim, layer.value_dim)
+        ]
         sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim, layer.head_v_dim
-        q, k, v, z = (x.unflatten(1, (-1, size)) for x, size in zip(mixed_qkv.split(widths, 1), sizes, strict=True))
+        q, k, v, z = (
+            x.unflatten(1, (-1, size)) for x, size in zip(mixed_qkv.split(widths, 1), sizes, strict=True)
+        )
         b, a = layer.split_ba(b)
-    norm = tenon.GatedNorm(z, layer.norm.weight, layer.norm.eps, "sigmoid" if layer.norm.activation == "sigmoid" else "silu")
+    norm = tenon.GatedNorm(
+        z, layer.norm.weight, layer.norm.eps, "sigmoid" if layer.norm.activation == "sigmoid" else "silu"
+    )
     decay = tenon.Decay(layer.A_log, layer.dt_bias)
     _attend(layer, [q, k, v, a, b], decay, norm, core_attn_out, getattr(layer, "beta_scale", 1.0))
 
 
-def _attend_as_kimi(layer: Any, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor) -> None:
+def _attend_as_kimi(
+    layer: Any, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
+) -> None:
     heads = g1.shape[2:]
     decay = tenon.Decay(layer.A_log.flatten(), layer.dt_bias.view(heads), layer.gate_lower_bound or 0.0)
     norm = tenon.GatedNorm(g2, layer.o_norm.weight, layer.o_norm.eps, "sigmoid")
-    _attend(layer, [*mixed_qkv.unflatten(1, (3, *heads)).unbind(1), g1[0], beta[0]], decay, norm, core_attn_out[0])
+    _attend(
+        layer, [*mixed_qkv.unflatten(1, (3, *heads)).unbind(1), g1[0], beta[0]], decay, norm, core_attn_out[0]
+    )
 
 
 def _attend(
-    layer: Any, inputs: list[Tensor], decay: tenon.Decay, norm: tenon.GatedNorm, out: Tensor, beta_scale: float = 1.0
+    layer: Any,
+    inputs: list[Tensor],
+    decay: tenon.Decay,
+    norm: tenon.GatedNorm,
+    out: Tensor,
+    beta_scale: float = 1.0,
 ) -> None:
     """Drafts take one call, and all other sequences another."""
     batch = (get_forward_context().attn_metadata or {}).get(layer.prefix)
@@ -122,9 +149,11 @@ def _attend(
 
 
 def _tokens(batch: Any, kind: str) -> Tensor | slice:
-    """Those of one kind, in a batch that has both. Kimi-K3's says where they are if they do not interleave."""
+    """Those of one kind, in a batch that has both. Kimi-K3's gives a range if they do not interleave."""
     start = getattr(batch, f"{kind}_token_start", None)
     if start is None:
         return torch.as_tensor(getattr(batch, f"{kind}_token_indx"))
-    count = batch.num_spec_decode_tokens if kind == "spec" else batch.num_prefill_tokens + batch.num_decode_tokens
+    count = (
+        batch.num_spec_decode_tokens if kind == "spec" else batch.num_prefill_tokens + batch.num_decode_tokens
+    )
     return slice(start, start + count)

@@ -27,7 +27,7 @@ struct Smem {
 };
 
 /// A thread's part of a state. Past the last row and column are zeros.
-template <class Stored, bool kAligned>
+template <class Stored>
 struct StateTile {
   Four values[kRows][kFours];
 
@@ -39,11 +39,12 @@ struct StateTile {
     Raw4 fours[kRows][kFours] = {};
   };
 
-  static TENON_DEVICE Loaded load(const DeltaProblem& problem, const DeltaSequence& s, int head) {
+  static TENON_DEVICE Loaded load(const DeltaProblem& problem, const DeltaSequence& s, int head, bool aligned) {
     Loaded loaded;
     each_four(problem, s.slot, head, [&](int i, int f, const Stored* source, int count) {
       if (count <= 0 || s.resumes == 0) return;
-      loaded.fours[i][f] = kAligned ? *reinterpret_cast<const Raw4*>(source) : first_four(gather(source, smaller(count, 4)));
+      loaded.fours[i][f] =
+          aligned ? *reinterpret_cast<const Raw4*>(source) : first_four(gather(source, smaller(count, 4)));
     });
     return loaded;
   }
@@ -53,17 +54,18 @@ struct StateTile {
     for (int n = 0; n < kRows * kFours; ++n) {
       Raw<Stored> raw{};
       TENON_UNROLL
-      for (int w = 0; w < int{sizeof(Stored)}; ++w) raw.word[w] = loaded.fours[n / kFours][n % kFours].word[w];
+      for (int w = 0; w < int{sizeof(Stored)}; ++w)
+        raw.word[w] = loaded.fours[n / kFours][n % kFours].word[w];
       const Floats wide = to_floats<Stored>(raw);
       values[n / kFours][n % kFours] = {wide.v[0], wide.v[1], wide.v[2], wide.v[3]};
     }
   }
 
-  TENON_DEVICE void store(const DeltaProblem& problem, int slot, int head) const {
+  TENON_DEVICE void store(const DeltaProblem& problem, int slot, int head, bool aligned) const {
     each_four(problem, slot, head, [&](int i, int f, Stored* target, int count) {
       const Four& four = values[i][f];
       const Raw<Stored> raw = from_floats<Stored>({four.v[0], four.v[1], four.v[2], four.v[3]});
-      if (!kAligned) return scatter(target, raw, smaller(count, 4));
+      if (!aligned) return scatter(target, raw, smaller(count, 4));
       if (count > 0) *reinterpret_cast<Raw4*>(target) = first_four(raw);
     });
   }
@@ -80,7 +82,8 @@ struct StateTile {
   static TENON_DEVICE void each_four(const DeltaProblem& problem, int slot, int head, Visit visit) {
     TENON_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      Stored* const first = static_cast<Stored*>(problem.state.data) + problem.state_offset(slot, head, row(i));
+      Stored* const first =
+          static_cast<Stored*>(problem.state.data) + problem.state_offset(slot, head, row(i));
       TENON_UNROLL
       for (int f = 0; f < kFours; ++f)
         visit(i, f, first + column(f), row(i) < problem.v.size ? problem.k.size - column(f) : 0);
@@ -183,6 +186,7 @@ TENON_DEVICE void prefetch_states(const DeltaProblem& problem, const DeltaSequen
 struct Schedule {
   int first_sequence, early_blocks;
   ops::Divisor heads;
+  bool aligned;
   int* counters;  ///< One for each sequence and key head, if value heads share a convolution
 };
 
@@ -190,7 +194,8 @@ struct Schedule {
 class Writer {
  public:
   TENON_DEVICE Writer(const DeltaProblem& problem, int head) : problem_(problem), head_(head) {
-    fetch(weight_, problem.norm.weight, thread_index(), 0, live() && problem.norm.weight.data != nullptr ? 1 : 0);
+    fetch(weight_, problem.norm.weight, thread_index(), 0,
+          live() && problem.norm.weight.data != nullptr ? 1 : 0);
   }
   TENON_DEVICE uint32_t fetch_gate(int token) const {
     return live() && problem_.norm.normalises
@@ -220,8 +225,9 @@ class Writer {
   uint32_t weight_[1];
 };
 
-template <class Stored, bool kAligned>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 2 : 1)
+/// kDecode promises one token and aligned states, which leaves an SM the registers for two blocks.
+template <class Stored, bool kDecode>
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
     delta_recurrent_kernel(const DeltaProblem problem, const Schedule schedule) {
   __shared__ Smem smem;
   const int own_sequence = schedule.heads.divide(block_number()),
@@ -230,7 +236,12 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 2 : 1)
   if (block_number() < schedule.early_blocks) prefetch_states<Stored>(problem, problem.sequence(index), head);
   grid_dependency_wait();
 
-  const DeltaSequence s = problem.sequence(index);
+  DeltaSequence s = problem.sequence(index);
+  if (kDecode) {
+    s.length = 1;
+    s.checkpoint_slot = -1;
+  }
+  const bool aligned = kDecode || schedule.aligned;
   if (s.length == 0) return;
   const Writer writer(problem, head);
   if (s.slot < 0) {
@@ -238,9 +249,9 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 2 : 1)
     return;
   }
   const TokenInputs first(problem, s, head, 0);  // Loads return in order, and these are needed first.
-  const auto loaded = StateTile<Stored, kAligned>::load(problem, s, head);
+  const auto loaded = StateTile<Stored>::load(problem, s, head, aligned);
   first.publish(problem, smem);
-  StateTile<Stored, kAligned> state(loaded);
+  StateTile<Stored> state(loaded);
 
   TENON_NO_UNROLL
   for (int t = 0; t < s.length; ++t) {
@@ -255,7 +266,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 2 : 1)
     recur(problem, state, smem, beta_of(problem, beta));
     TENON_NO_UNROLL
     for (int which = 0; which < 2; ++which) {
-      if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(problem, slot, head);
+      if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(problem, slot, head, aligned);
     }
     if (counts) smem.arrivals = arrivals + 1;
     __syncthreads();  // The output is ready.
@@ -284,13 +295,14 @@ ops::Scratch scratch(const DeltaProblem& problem, const ops::Launch& /*launch*/)
 }
 
 void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
+  const bool is_decode = problem.each == 1 && problem.state_aligned();
   with_float_type(problem.state_dtype, [&]<class Stored>(Stored /*tag*/) {
     for (int first = 0; first < problem.batch; first += slice_of(problem)) {
-      launch_kernel(problem.state_aligned() ? delta_recurrent_kernel<Stored, true>
+      launch_kernel(is_decode ? delta_recurrent_kernel<Stored, true>
                                             : delta_recurrent_kernel<Stored, false>,
                     {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch,
                     problem,
-                    {first, launch.device->hopper ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
+                    {first, launch.device->hopper ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads), problem.state_aligned(),
                      shares_history(problem) ? launch.counters.data() : nullptr});
     }
   });

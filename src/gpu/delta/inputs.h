@@ -13,7 +13,8 @@ using ops::kHistory;
 
 inline constexpr int kDeltaSize = ops::kMaxDeltaSize;
 
-// Converting an element waits for its load. So these classes first ask for all their bits, and convert them later.
+// Converting an element waits for its load. So these classes first ask for all their bits, and convert them
+// later.
 
 template <int kCount>
 TENON_DEVICE void convert(DType type, const uint32_t (&bits)[kCount], float (&values)[kCount]) {
@@ -26,7 +27,8 @@ TENON_DEVICE void convert(DType type, const uint32_t (&bits)[kCount], float (&va
 
 /// Elements `stride` apart. Those from `count` on are zeros.
 template <int kCount>
-TENON_DEVICE void fetch(uint32_t (&bits)[kCount], const ops::FloatArray& array, int64_t first, int64_t stride, int count) {
+TENON_DEVICE void fetch(uint32_t (&bits)[kCount], const ops::FloatArray& array, int64_t first, int64_t stride,
+                        int count) {
   const auto each = [&](const auto* source) {
     TENON_UNROLL
     for (int i = 0; i < kCount; ++i, source += stride) bits[i] = i < count ? *source : 0;
@@ -35,15 +37,16 @@ TENON_DEVICE void fetch(uint32_t (&bits)[kCount], const ops::FloatArray& array, 
                             : each(static_cast<const std::uint16_t*>(array.data) + first);
 }
 
-/// A column of a head of q, k or v, for kTokens tokens from a sequence's `first`. One past the head's end is zeros.
+/// A column of a head of q, k or v, for kTokens tokens from a sequence's `first`. One past the head's end is
+/// zeros.
 template <int kTokens>
 class Channel {
  public:
-  TENON_DEVICE Channel(const DeltaProblem& problem, const DeltaSequence& s, const DeltaInput& x, int head, int column,
-                       int first) {
+  TENON_DEVICE Channel(const DeltaProblem& problem, const DeltaSequence& s, const DeltaInput& x, int head,
+                       int column, int first) {
     const bool live = column < x.size, convolves = live && problem.conv.data != nullptr;
-    fetch(inputs_, {x.rows.data, DType::F16}, x.rows.offset(s.first + first, head) + column, x.rows.outer_stride,
-          live ? s.length - first : 0);
+    fetch(inputs_, {x.rows.data, DType::F16}, x.rows.offset(s.first + first, head) + column,
+          x.rows.outer_stride, live ? s.length - first : 0);
     TENON_UNROLL
     for (int j = 0; j < kHistory; ++j) {
       const int token = first - kHistory + j;
@@ -64,7 +67,8 @@ class Channel {
     for (int t = kTokens - 1; t >= 0; --t) {
       float sum = 0;
       TENON_UNROLL
-      for (int j = 0; j <= kHistory; ++j) sum += taps[j] * (t + j < kHistory ? past[t + j] : values[t + j - kHistory]);
+      for (int j = 0; j <= kHistory; ++j)
+        sum += taps[j] * (t + j < kHistory ? past[t + j] : values[t + j - kHistory]);
       values[t] = sum * sigmoid(sum);
     }
   }
@@ -77,7 +81,8 @@ class Channel {
 template <int kTokens>
 class ColumnDecay {
  public:
-  TENON_DEVICE ColumnDecay(const DeltaProblem& problem, const DeltaSequence& s, int head, int column, int first) {
+  TENON_DEVICE ColumnDecay(const DeltaProblem& problem, const DeltaSequence& s, int head, int column,
+                           int first) {
     column = smaller(column, problem.k.size - 1);
     const int raw = problem.a_log.data != nullptr ? 1 : 0;
     fetch(inputs_, {problem.a.rows.data, problem.a.dtype}, problem.a.offset(s.first + first, head, column),

@@ -84,13 +84,15 @@ class ChunkPreparation {
     const auto q = channel(problem_.q, key_head), k = channel(problem_.k, key_head);
     const uint32_t beta = fetch_beta(problem_, chunk_.s.first + chunk_.first + own, chunk_.head);
     if (problem_.a.by_column) {
-      ColumnDecay<kChunkTokens>(problem_, chunk_.s, chunk_.head, column(), chunk_.first).values(problem_, decays_);
+      ColumnDecay<kChunkTokens>(problem_, chunk_.s, chunk_.head, column(), chunk_.first)
+          .values(problem_, decays_);
     } else if (thread_index() < kChunkTokens) {
       float decay[1];
       ColumnDecay<1>(problem_, chunk_.s, chunk_.head, 0, chunk_.first + own).values(problem_, decay);
       smem_.decays[thread_index()] = decay[0];
     }
-    if (thread_index() < kChunkTokens) smem_.betas[thread_index()] = thread_index() == own ? beta_of(problem_, beta) : 0;
+    if (thread_index() < kChunkTokens)
+      smem_.betas[thread_index()] = thread_index() == own ? beta_of(problem_, beta) : 0;
     q.values(problem_, q_);
     k.values(problem_, k_);
     pad(k_, 0);

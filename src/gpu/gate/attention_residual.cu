@@ -5,8 +5,8 @@
 // over a token's rows of the bank and then residual + x. Rows are contiguous and lie at any stride.
 //
 // A block owns a token, and a thread 16 of its columns. Candidates go through an online softmax in groups, so
-// each is read once and a group takes one barrier, while the next is on its way. The first blocks prefetch the bank to L2 before the grid
-// dependency wait.
+// each is read once and a group takes one barrier, while the next is on its way. The first blocks prefetch
+// the bank to L2 before the grid dependency wait.
 #include "core/kernel.h"
 #include "gpu/gate/gate.h"
 
@@ -25,8 +25,7 @@ class Mixer {
 
   TENON_DEVICE void prefetch_bank() const {
     TENON_NO_UNROLL
-    for (int index = 0; index < smaller(problem_.banked, 8) && thread_index() * 64 < problem_.width;
-         ++index)
+    for (int index = 0; index < smaller(problem_.banked, 8) && thread_index() * 64 < problem_.width; ++index)
       prefetch(problem_.bank.row<T>(block_index(), index) + thread_index() * 64);
   }
 
@@ -35,7 +34,8 @@ class Mixer {
     const auto read_group = [&](Row(&group)[kGroup], int first, int from) {
       TENON_UNROLL
       for (int i = from; i < kGroup; ++i)
-        group[i] = read(first + i < problem_.banked ? problem_.bank.row<T>(block_index(), first + i) : nullptr);
+        group[i] =
+            read(first + i < problem_.banked ? problem_.bank.row<T>(block_index(), first + i) : nullptr);
     };
     Row next[kGroup];
     read_group(next, -1, 1);

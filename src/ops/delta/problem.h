@@ -108,8 +108,8 @@ struct DeltaProblem {
     return a.by_column ? head * k.size + column : head;
   }
 
-  /// Where a channel's input is at a token of the sequence, from -kHistory on. Unless the sequence resumes, those
-  /// before it are zeros instead.
+  /// Where a channel's input is at a token of the sequence, from -kHistory on. Unless the sequence resumes,
+  /// those before it are zeros instead.
   TENON_INLINE const std::uint16_t* input(const DeltaSequence& s, const DeltaInput& x, int head, int column,
                                           int token) const {
     return token >= 0 ? x.rows.row<std::uint16_t>(s.first + token, head) + column
@@ -128,7 +128,8 @@ struct DeltaProblem {
     if (s.checkpoint_slot >= 0) keep_three(s.checkpoint_slot, s.checkpoint - kHistory);
     keep_three(s.conv_slot, (drafts > 0 ? 1 : s.length) - kHistory);
     for (int token = 1; drafts > 0 && token < s.length; ++token)
-      *conv.at(s.conv_slot, kHistory - 1 + token, x.channel(head, column)) = *input(s, x, head, column, token);
+      *conv.at(s.conv_slot, kHistory - 1 + token, x.channel(head, column)) =
+          *input(s, x, head, column, token);
   }
 
   /// The most tokens that one sequence has, if none is empty.

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from tenon import Checkpoints, Decay, GatedNorm, ShortConv
 from tenon._testing.delta import delta_call
 from tenon._testing.memory import BF16, FP16, FP32, int32, normal
 from tests.support.cases import FAR_ROWS, INT_MAX, Cases, strides
@@ -29,7 +30,9 @@ def draw_delta(draw):
     key_heads, group = draw.sizes(draw.limit(3, 12), 4, 4)
     settings = _batch(draw, key_heads * group) | {
         "heads": (key_heads, key_heads * group),
-        "size": draw.pick((128, 128), (draw.size(128, 8), draw.size(128, 8)), (draw.size(128), draw.size(128))),
+        "size": draw.pick(
+            (128, 128), (draw.size(128, 8), draw.size(128, 8)), (draw.size(128), draw.size(128))
+        ),
         "dtype": draw.half(),
         "state_dtype": draw.pick(FP32, draw.floating()),
         "gates": draw.pick("gdn", "kda", "bounded", "head", "column"),
@@ -48,7 +51,8 @@ def draw_delta(draw):
 
 
 SMALL = {"size": (16, 24), "qkv": False}
-NAMED_IN_FULL = "conv.weight conv.state decay.a_log decay.dt_bias norm.gate norm.weight checkpoints.offsets checkpoints.slots"
+PARTS = {"conv": ShortConv, "decay": Decay, "norm": GatedNorm, "checkpoints": Checkpoints}
+FIELDS = [f"{name}.{field}" for name, part in PARTS.items() for field in part._fields]
 
 CASES = [
     Cases(
@@ -59,7 +63,7 @@ CASES = [
         draw=draw_delta,
         share=3,
         loud=with_settings(std=4000.0, scale=0.125),
-        reported={name: name for name in NAMED_IN_FULL.split()},
+        reported={name: name for name in FIELDS},
         outputs="out state conv.state",
         tokens=("q k v a b out norm.gate",),
         token_inputs="norm.gate",

@@ -29,7 +29,16 @@ CASES = [
     case(lens=[2, 64, 0, 1, 9, 31], fresh=True, checkpoints=True, spare_tokens=2, **SMALL),
     case(lens=[20, 20, 1, 33], padding=True, state_dtype=BF16, conv="transposed", **SMALL),
     case(lens=[45], size=(37, 21), pad=3, offset=1, state_pad=1, qkv=False),
-    case(lens=[40, 40], gates="head", conv=False, norm=None, l2_norm=False, sigmoid_beta=False, slots=False, **SMALL),
+    case(
+        lens=[40, 40],
+        gates="head",
+        conv=False,
+        norm=None,
+        l2_norm=False,
+        sigmoid_beta=False,
+        slots=False,
+        **SMALL,
+    ),
     case(lens=[40], gates="column", conv=False, norm=None, **SMALL),
     large(lens=[1] * 256, heads=(12, 12), **KIMI),
     large(lens=[1] * 1100, heads=(16, 32), size=(16, 16)),
@@ -56,16 +65,24 @@ def test_padding_touches_no_state(target):
         return placed(torch.stack([live, live * math.nan, live * math.nan]), BF16)
 
     unit, state = rows(torch.eye(1, 8)), filled((3, 1, 8, 8), 1, FP32)
-    inputs = unit, unit, rows(torch.full((1, 8), 3.0)), filled((3, 1), math.log(0.5), FP32), rows(torch.zeros(1))
+    inputs = (
+        unit,
+        unit,
+        rows(torch.full((1, 8), 3.0)),
+        filled((3, 1), math.log(0.5), FP32),
+        rows(torch.zeros(1)),
+    )
     out = poisoned((3, 1, 8), BF16)
     call = Call(tenon.gated_delta_rule, *inputs, state, int32([2, -1, 0]), scale=1.0, l2_norm=False, out=out)
     after = torch.ones(3, 1, 8, 8)
     after[2] = torch.tensor([1.75, *[0.5] * 7])
-    target.check(call.expect(Near(out, torch.tensor([1.75, 0, 0])[:, None, None], 1e-6), Near(state, after, 1e-6)))
+    target.check(
+        call.expect(Near(out, torch.tensor([1.75, 0, 0])[:, None, None], 1e-6), Near(state, after, 1e-6))
+    )
 
 
 def test_one_token_repeated(target):
-    """The chunk's triangle is then all ones, whose inverse cancels badly unless it is found by substitution."""
+    """The chunk's triangle is then all ones, whose inverse cancels badly unless it comes by substitution."""
     tokens = 96 if target.kind == "model" else 4096
     call = delta_call([tokens], (1, 1), gates="head", conv=False, norm=None, sigmoid_beta=False, qkv=False)
     for name in "qkv":
@@ -101,7 +118,9 @@ def test_a_rejected_draft_leaves_no_trace(target):
     expected = reference.gated_delta_rule(**Mirror("cpu")(plain.without("out")))
     given = Mirror(target.device)(plain.without("out", "slots"))
     given["state"] = given["state"].new_zeros(4, *given["state"].shape[1:])
-    given["conv"] = given["conv"]._replace(state=given["conv"].state.new_zeros(4, 5, given["conv"].state.shape[2]))
+    given["conv"] = given["conv"]._replace(
+        state=given["conv"].state.new_zeros(4, 5, given["conv"].state.shape[2])
+    )
     given |= {"has_state": None, "slots": int32([[3, 1, 2]]).to(target.device)}
     for tokens, accepted in (([0, 1, 4], 1), ([2, 3, 4], 2)):
         step = {name: given[name][tokens] for name in "qkvab"}

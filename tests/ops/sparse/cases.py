@@ -22,7 +22,11 @@ from tests.support.loudness import louden, with_settings
 
 def _index_cache(draw):
     shuffled = draw.chance(0.3)
-    return {"page": round_up(page_size(draw), 16 if shuffled else 1), "shuffled": shuffled, "other": draw.chance(0.2)}
+    return {
+        "page": round_up(page_size(draw), 16 if shuffled else 1),
+        "shuffled": shuffled,
+        "other": draw.chance(0.2),
+    }
 
 
 def _write(draw):
@@ -48,7 +52,11 @@ def draw_index_logits(draw):
     settings = _batch(draw, draw.limit(6, 60), draw.limit(500, 30_000)) | _index_cache(draw)
     if draw.chance(0.3):
         settings |= {"page": None, "shuffled": False}
-    return settings | {"heads": draw.pick(32, 64, draw.size(64)), "window": draw.sometimes(0, 9, 70)} | draw.placement()
+    return (
+        settings
+        | {"heads": draw.pick(32, 64, draw.size(64)), "window": draw.sometimes(0, 9, 70)}
+        | draw.placement()
+    )
 
 
 def draw_select_keys(draw):
@@ -122,7 +130,12 @@ SCORES = {
         ({}, {"keys.scales": normal((3,), FP32)}, "block_table is given"),
         ({}, {"keys.block_table": int32([[1]] * 3)}, "block_table has shape"),
     ],
-    "wild": [("ends", (1,), INT_MAX), ("starts", (0,), -1), ("keys.sequences", (2,), 2), ("keys.block_table", (1, 1), 7)],
+    "wild": [
+        ("ends", (1,), INT_MAX),
+        ("starts", (0,), -1),
+        ("keys.sequences", (2,), 2),
+        ("keys.block_table", (1, 1), 7),
+    ],
 }
 SCORED = {"q_lens": [1, 2], "window": 30}
 TABLE_SIZES = {("keys.codes", 0), ("keys.codes", 1), ("keys.block_table", 0), ("keys.block_table", 1)}
@@ -214,8 +227,16 @@ CASES = [
         deepest={"many heads": {"heads": 64, "scaled": True}},
         bad_values=[("scale", math.nan, "scale is nan")],
         bad_types=[("cache", FP16), ("indices", torch.int64)],
-        refused=[({"k": 16385}, {}, "indices has shape"), ({"q_lens": [1, 1]}, {"block_table": None}, "block_table is missing")],
-        wild=[("indices", (1, 3), INT_MAX), ("indices", (0, 0), -2), ("sequences", (2,), -1), ("block_table", (0, 0), 99)],
+        refused=[
+            ({"k": 16385}, {}, "indices has shape"),
+            ({"q_lens": [1, 1]}, {"block_table": None}, "block_table is missing"),
+        ],
+        wild=[
+            ("indices", (1, 3), INT_MAX),
+            ("indices", (0, 0), -2),
+            ("sequences", (2,), -1),
+            ("block_table", (0, 0), 99),
+        ],
         far_apart=({"kv_lens": [90], "q_lens": FAR_ROWS, "heads": 1}, "q_latent q_rope out"),
     ),
 ]

@@ -27,7 +27,9 @@ WRITES = [
     large(tokens=8192, page=64),
 ]
 test_write_scaled_mla_cache = check_each(write_scaled_call, WRITES)
-test_write_index_cache = check_each(write_index_call, [*WRITES, case(tokens=40, page=32, shuffled=True, dtype=FP16)])
+test_write_index_cache = check_each(
+    write_index_call, [*WRITES, case(tokens=40, page=32, shuffled=True, dtype=FP16)]
+)
 
 SCORES = [
     case(kv_lens=[300, 0, 17], heads=64, page=64),
@@ -39,16 +41,24 @@ SCORES = [
     large(kv_lens=[6000, 3000], q_lens=[200, 100], heads=32, page=64),
 ]
 test_index_logits = check_each(index_logits_call, SCORES)
-test_select_keys = check_each(select_keys_call, [*SCORES, case(kv_lens=[0, 0]), large(kv_lens=[9000], q_lens=8, k=2048)])
+test_select_keys = check_each(
+    select_keys_call, [*SCORES, case(kv_lens=[0, 0]), large(kv_lens=[9000], q_lens=8, k=2048)]
+)
 
 test_top_keys = check_each(
     top_keys_call,
     [
-        *(case(lens=[4500, 301, 300, 0], k=300, values=values) for values in ("normal", "crowded", "tied", "special")),
+        *(
+            case(lens=[4500, 301, 300, 0], k=300, values=values)
+            for values in ("normal", "crowded", "tied", "special")
+        ),
         case(lens=[20_000], k=2048, margin=None),
         case(lens=[64, 56], k=1, margin=8),
         case(lens=[700], k=699, pad=1, offset=1),
-        *(large(lens=[131_072, 2049, 70_001], k=2048, values=values) for values in ("normal", "crowded", "tied")),
+        *(
+            large(lens=[131_072, 2049, 70_001], k=2048, values=values)
+            for values in ("normal", "crowded", "tied")
+        ),
     ],
 )
 
@@ -73,7 +83,9 @@ def test_many_ties(target):
     winners = sorted({*range(0, 5000, 100), *range(2019)})
     expected = int32([winners, [*range(5), *[-1] * 2043], [-1] * 2048])
     out = placed(torch.zeros_like(expected))
-    target.check(Call(tenon.top_keys, placed(logits), int32([5000, 5, 0]), 2048, out=out).expect(Same(out, expected)))
+    target.check(
+        Call(tenon.top_keys, placed(logits), int32([5000, 5, 0]), 2048, out=out).expect(Same(out, expected))
+    )
 
 
 def test_an_index_of_no_key_reads_no_slot(target):
@@ -81,13 +93,15 @@ def test_an_index_of_no_key_reads_no_slot(target):
     cache[0, 5], cache[0, 9] = 2, 4
     out, lse = poisoned((1, 2, 512), BF16), poisoned((2, 1), FP32)
     q = filled((1, 2, 512), 0), filled((1, 2, 64), 0)
-    call = Call(tenon.sparse_mla_attention, *q, cache, int32([[5, -1, 9, *[-1] * 61]]), scale=1.0, out=out, lse=lse)
+    call = Call(
+        tenon.sparse_mla_attention, *q, cache, int32([[5, -1, 9, *[-1] * 61]]), scale=1.0, out=out, lse=lse
+    )
     target.check(call.expect(Near(out, 3.0), Near(lse, math.log(2), 1e-6)))
 
 
 @pytest.mark.once_per_device
 def test_the_logits_of_a_long_prompt_come_in_slices(target):
-    """At 128k keys, those of all 2,100 tokens would be over 1 GiB. Only the last tokens see enough keys to choose."""
+    """At 128k keys, those of all 2,100 tokens would be over 1 GiB. Only the last tokens see any keys."""
     call = select_keys_call(target.fp8_type, kv_lens=[20], q_lens=2100, heads=1, page=64, spare_pages=2047)
     plan = target.plan(call)
     assert len(plan.steps) == 6 and plan.workspace_bytes == 512 << 20

@@ -2,16 +2,15 @@
 
 from torch import Tensor
 
-from tenon import mla_prepare, write_cache, write_mla_cache
-from tenon.aiter._arguments import leading, placeholder
+from tenon import mla_prepare, write_cache, write_index_cache, write_mla_cache
+from tenon.aiter._arguments import leading, only, placeholder
 from tenon.aiter._fp8 import scale_if_fp8, typed
 from tenon.aiter._kv_cache import expect_scales, expect_type, headless, kv_cache, named_kv_cache, slots
 from tenon.aiter._rotation import rotation
 from tenon.ops._outputs import size
 from tenon.ops.cache import CacheLayout
 
-# SGLang imports these for every DeepSeek model.
-indexer_k_quant_and_cache = placeholder("indexer_k_quant_and_cache", "indexer")
+# SGLang imports this for every DeepSeek model.
 cp_gather_indexer_k_quant_cache = placeholder("cp_gather_indexer_k_quant_cache", "indexer")
 
 
@@ -129,3 +128,17 @@ def fused_qk_rope_concat_and_cache_mla(
 
 def _layout(asm_layout: bool) -> CacheLayout:
     return "shuffled" if asm_layout else "classic"
+
+
+def indexer_k_quant_and_cache(
+    k: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    quant_block_size: int,
+    scale_fmt: str,
+    preshuffle: bool = False,
+) -> None:
+    """Quantise the indexer's keys [T, 128] into its cache [blocks, page, 132]."""
+    only("indexer_k_quant_and_cache", "quant_block_size", quant_block_size, 128)
+    only("indexer_k_quant_and_cache", "scale_fmt", scale_fmt, "ue8m0")
+    write_index_cache(k, typed(kv_cache), slot_mapping, shuffled=preshuffle)

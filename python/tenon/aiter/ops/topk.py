@@ -1,9 +1,10 @@
-"""Routing with a bias or groups. The outputs are [T, k], and may be columns of wider buffers."""
+"""Routing with a bias or groups, and the indexer's top k. The outputs [T, k] may be slices of buffers."""
 
 from torch import Tensor
 
-from tenon import route
-from tenon.aiter._arguments import formerly, leading
+from tenon import route, top_keys
+from tenon.aiter._arguments import formerly, leading, only
+from tenon.aiter._indexer import row_ends
 from tenon.ops._outputs import size
 
 
@@ -91,3 +92,42 @@ def topk_gating(
         weights=leading(topk_weights, top_k + num_shared_experts, 1),
         ids=topk_indices,
     )
+
+
+def top_k_per_row_prefill(
+    logits: Tensor,
+    rowStarts: Tensor,
+    rowEnds: Tensor,
+    indices: Tensor,
+    values: Tensor | None,
+    numRows: int,
+    stride0: int,
+    stride1: int,
+    k: int = 2048,
+    stable: bool = False,
+) -> None:
+    """The indexer's choice of keys, as columns of `logits`. The strides are those of `logits`."""
+    only("top_k_per_row_prefill", "values", values, None)
+    only("top_k_per_row_prefill", "stable", stable, False)
+    starts, out = leading(rowStarts, numRows), leading(leading(indices, numRows), k, 1)
+    top_keys(leading(logits, numRows), leading(rowEnds, numRows), k, starts=starts, out=out)
+    out += (out >= 0) * starts[:, None]
+
+
+def top_k_per_row_decode(
+    logits: Tensor,
+    next_n: int,
+    seqLens: Tensor,
+    indices: Tensor,
+    numRows: int,
+    stride0: int,
+    stride1: int,
+    k: int = 2048,
+    stable: bool = False,
+    values: Tensor | None = None,
+) -> None:
+    """The same for sequences of `next_n` rows each, which start at column 0."""
+    only("top_k_per_row_decode", "values", values, None)
+    only("top_k_per_row_decode", "stable", stable, False)
+    out = leading(leading(indices, numRows), k, 1)
+    top_keys(leading(logits, numRows), row_ends(seqLens, next_n, numRows), k, out=out)

@@ -1,7 +1,19 @@
 """The named targets and the grids, by name. Each operator family lists its own in its file."""
 
 from tenon.bench.target import Grid, Target
-from tenon.bench.targets import attention, delta, eager, gemm, mla, mla_prepare, moe, norm, rope, routing, sparse
+from tenon.bench.targets import (
+    attention,
+    delta,
+    eager,
+    gemm,
+    mla,
+    mla_prepare,
+    moe,
+    norm,
+    rope,
+    routing,
+    sparse,
+)
 
 _FAMILIES = norm, rope, gemm, attention, mla_prepare, mla, routing, moe, eager
 TARGETS: dict[str, Target] = {target.name: target for family in _FAMILIES for target in family.TARGETS}

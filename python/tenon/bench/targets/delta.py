@@ -1,6 +1,6 @@
 """The gated delta rule of Kimi-K3 (KDA) and Qwen3.5 (GDN), with heads of 128.
 
-A decode has all its steps, from the convolution to the gated norm. A prefill has only those that its peer has.
+A decode has all its steps, from the convolution to the gated norm. A prefill has only its peer's.
 """
 
 import functools
@@ -53,25 +53,33 @@ class Layer(NamedTuple):
     def judge(self, call: Call, thorough: bool) -> Check:
         """Judge the start of the last sequence, on copies of its states."""
         first = (self.batch - 1) * self.tokens
-        rows, given = slice(first, first + min(self.tokens, _JUDGED_TOKENS)), call.without("out", "cu_seqlens")
+        rows, given = (
+            slice(first, first + min(self.tokens, _JUDGED_TOKENS)),
+            call.without("out", "cu_seqlens"),
+        )
         given |= {name: given[name][rows] for name in "qkvab"}
         if self.tokens > 1:
             given["state"] = given["state"][-1:].clone()
         else:
-            given |= {"slots": given["slots"][-1:], "norm": given["norm"]._replace(gate=given["norm"].gate[rows])}
+            given |= {
+                "slots": given["slots"][-1:],
+                "norm": given["norm"]._replace(gate=given["norm"].gate[rows]),
+            }
             given |= Mirror(call["q"].device)({"state": given["state"], "conv": given["conv"]})
         expected = reference.gated_delta_rule(**given).flatten(1)
 
         def check(out: Tensor, slack: float) -> None:
             check_finite(out)
-            check_noisy_rows("out", out.reshape(self.batch * self.tokens, -1)[rows], expected, slack * TOLERANCE)
+            check_noisy_rows(
+                "out", out.reshape(self.batch * self.tokens, -1)[rows], expected, slack * TOLERANCE
+            )
 
         return check
 
 
 def _mixed(call: Call) -> Tensor:
     """View the projection [q | k | v] that the three are slices of."""
-    q = call["q"]
+    q: Tensor = call["q"]
     return q.as_strided((len(q), len(call["conv"].weight)), (len(call["conv"].weight), 1))
 
 
@@ -79,7 +87,14 @@ def _kda_decode(call: Call) -> Run:
     conv, decay, norm = call["conv"], call["decay"], call["norm"]
     arguments = (
         *(_mixed(call), conv.weight.view(3, -1, 4).mT.contiguous(), None, conv.state.mT),
-        *(call["a"][None], call["b"][None], decay.a_log, decay.dt_bias.flatten(), call["slots"], call["state"]),
+        *(
+            call["a"][None],
+            call["b"][None],
+            decay.a_log,
+            decay.dt_bias.flatten(),
+            call["slots"],
+            call["state"],
+        ),
         *(call["out"][None], decay.lower_bound, norm.gate, norm.weight, norm.eps),
     )
     return functools.partial(peers.vllm_ops().fused_kda_decode, *arguments)
@@ -92,10 +107,13 @@ def _gdn_decode(call: Call) -> Run:
     convolved = torch.empty_like(mixed)
 
     def run() -> Any:
-        triton.convolve(mixed, conv.state.mT, conv.weight, None, "silu", conv_state_indices=slots, out=convolved)
+        triton.convolve(
+            mixed, conv.state.mT, conv.weight, None, "silu", conv_state_indices=slots, out=convolved
+        )
         triton.decode(
-            mixed_qkv=convolved, a=call["a"], b=call["b"], A_log=decay.a_log, dt_bias=decay.dt_bias, scale=SIZE**-0.5,
-            initial_state=call["state"], out=out[:, None], ssm_state_indices=slots, use_qk_l2norm_in_kernel=True,
+            mixed_qkv=convolved, a=call["a"], b=call["b"], A_log=decay.a_log, dt_bias=decay.dt_bias,
+            scale=SIZE**-0.5, initial_state=call["state"], out=out[:, None], ssm_state_indices=slots,
+            use_qk_l2norm_in_kernel=True,
         )  # fmt: skip
         return triton.gated_norm(out, norm.weight, None, norm.gate, norm.eps)
 
@@ -132,11 +150,15 @@ def _eager(call: Call) -> Run:
             window = torch.cat([conv.state[slots], _mixed(call)[:, None]], 1).float()
             parts = functional.silu((window * conv.weight.T).sum(1)).view(len(q), -1, SIZE)
             q, k, v = parts.split([x.shape[1] for x in (q, k, v)], 1)
-        q, k = (functional.normalize(x, dim=-1).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        q, k = (
+            functional.normalize(x, dim=-1).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k)
+        )
         beta = call["b"].float().sigmoid() if given("sigmoid_beta", True) else call["b"].float()
         s, outs = (state if slots is None else state[slots]).to(FP32), []
         steps = q, k, v, log_decay(call["a"], call["decay"]).float().exp(), beta[..., None]
-        for q_t, k_t, v_t, decay, beta_t in zip(*(x.unflatten(0, (len(s), -1)).unbind(1) for x in steps), strict=True):
+        for q_t, k_t, v_t, decay, beta_t in zip(
+            *(x.unflatten(0, (len(s), -1)).unbind(1) for x in steps), strict=True
+        ):
             s = s * decay[:, :, None]
             s = s + (beta_t * (v_t - (s @ k_t[..., None])[..., 0]))[..., None] * k_t[:, :, None]
             outs.append((s @ q_t[..., None])[..., 0] * SIZE**-0.5)
@@ -177,8 +199,14 @@ def _prefills(layers: list[Layer], tokens: int, batches: list[int], rivals: list
 
 
 _LABEL = "key/value heads, batch x tokens"
-_DECODE_PEERS = [_peer("vLLM's fused KDA", "KDA", _kda_decode, peers.vllm_ops), _peer("vLLM's Triton", "GDN", _gdn_decode, peers.triton_delta_rule)]
-_PREFILL_PEERS = [_peer("FlashKDA", "KDA", _flash_kda, peers.flash_kda), _peer("vLLM's Triton", "GDN", _gdn_prefill, peers.triton_delta_rule)]
+_DECODE_PEERS = [
+    _peer("vLLM's fused KDA", "KDA", _kda_decode, peers.vllm_ops),
+    _peer("vLLM's Triton", "GDN", _gdn_decode, peers.triton_delta_rule),
+]
+_PREFILL_PEERS = [
+    _peer("FlashKDA", "KDA", _flash_kda, peers.flash_kda),
+    _peer("vLLM's Triton", "GDN", _gdn_prefill, peers.triton_delta_rule),
+]
 
 GRIDS = [
     Grid(

@@ -38,7 +38,9 @@ class Attention(NamedTuple):
 
     def build(self) -> Call:
         settings: dict[str, Any] = {"k": self.k, "heads": self.heads, "scaled": self.scaled}
-        return into_out(sparse_mla_call(own_fp8, [2 * self.k] * self.batch, page=PAGE, table=False, q_std=1.0, **settings))
+        return into_out(
+            sparse_mla_call(own_fp8, [2 * self.k] * self.batch, page=PAGE, table=False, q_std=1.0, **settings)
+        )
 
     def judge(self, call: Call, thorough: bool) -> Check:
         return judge_rows(call, thorough, "q_latent", "q_rope", "indices")
@@ -49,13 +51,20 @@ def _joined(call: Call) -> Tensor:
 
 
 def _flash_mla(call: Call) -> Run:
-    """It takes 64 or 128 heads. Neither the padding nor its plan, which it makes at its first use, is timed."""
+    """It takes 64 or 128 heads. Neither the padding is timed, nor the plan that its first call makes."""
     q, flash = _joined(call), peers.flash_mla()
     heads = q.shape[1]
     padded = torch.nn.functional.pad(q, (0, 0, 0, -heads % 64))[:, None]
     attend = functools.partial(
         flash.flash_mla_with_kvcache,
-        *(padded, call["cache"].view(torch.uint8).unsqueeze(2), None, None, LATENT, flash.get_mla_metadata()[0]),
+        *(
+            padded,
+            call["cache"].view(torch.uint8).unsqueeze(2),
+            None,
+            None,
+            LATENT,
+            flash.get_mla_metadata()[0],
+        ),
         softmax_scale=call["scale"],
         is_fp8_kvcache=True,
         indices=call["indices"][:, None],
@@ -66,7 +75,10 @@ def _flash_mla(call: Call) -> Run:
 
 def _flash_attention(call: Call) -> Run:
     """The indices are its table, of pages of 1."""
-    indices, (latent, rope) = call["indices"], call["cache"].view(-1, 1, 1, LATENT + ROPE).split([LATENT, ROPE], -1)
+    indices, (latent, rope) = (
+        call["indices"],
+        call["cache"].view(-1, 1, 1, LATENT + ROPE).split([LATENT, ROPE], -1),
+    )
     starts = torch.arange(len(indices) + 1, dtype=torch.int32, device=indices.device)
     return functools.partial(
         peers.vllm_flash_attention().flash_attn_varlen_func,
@@ -105,10 +117,18 @@ class Indexer(NamedTuple):
     def work(self) -> Work:
         tokens = self.batch * self.queries
         pairs = tokens * (self.keys - (self.queries - 1) // 2)
-        return Work(132 * (self.batch * self.keys + tokens * self.heads), 4 * tokens * self.k, 256 * pairs * self.heads)
+        return Work(
+            132 * (self.batch * self.keys + tokens * self.heads),
+            4 * tokens * self.k,
+            256 * pairs * self.heads,
+        )
 
     def build(self) -> Call:
-        settings: dict[str, Any] = {"kv_lens": [self.keys] * self.batch, "q_lens": self.queries, "heads": self.heads}
+        settings: dict[str, Any] = {
+            "kv_lens": [self.keys] * self.batch,
+            "q_lens": self.queries,
+            "heads": self.heads,
+        }
         page = PAGE if self.queries <= 2 else None
         return into_out(select_keys_call(own_fp8, self.k, page=page, spare_pages=0, **settings))
 
@@ -117,26 +137,39 @@ class Indexer(NamedTuple):
         tokens, keys, starts = sample(len(call["q"])), call["keys"], call["starts"]
         if keys.block_table is not None:
             keys = keys._replace(block_table=keys.block_table[[token // self.queries for token in tokens]])
-        inputs = call["q"].view(torch.uint8)[tokens].view(call["q"].dtype), call["weights"][tokens], keys, call["ends"][tokens]
+        inputs = (
+            call["q"].view(torch.uint8)[tokens].view(call["q"].dtype),
+            call["weights"][tokens],
+            keys,
+            call["ends"][tokens],
+        )
         logits = reference.index_logits(*inputs, starts=None if starts is None else starts[tokens])
 
         def check(out: Tensor, slack: float) -> None:
             chosen = out[tokens].masked_fill(out[tokens] < 0, self.keys).sort().values
             chosen = chosen.masked_fill(chosen == self.keys, -1)
-            require("out", Winners(chosen, logits, slack * TOLERANCE / 4 * logits.square().nanmean(1).sqrt()), chosen)
+            require(
+                "out",
+                Winners(chosen, logits, slack * TOLERANCE / 4 * logits.square().nanmean(1).sqrt()),
+                chosen,
+            )
 
         return check
 
 
 def _deep_gemm(call: Call) -> Run:
     """Its schedule is made once and not timed."""
-    q, weights, keys, ends, k, starts, out = (call[name] for name in ("q", "weights", "keys", "ends", "k", "starts", "out"))
+    q, weights, keys, ends, k, starts, out = (
+        call[name] for name in ("q", "weights", "keys", "ends", "k", "starts", "out")
+    )
     indexer, lengths = peers.vllm_indexer(), ends if starts is None else ends - starts
-    longest = int(lengths.max())
+    longest, sms = int(lengths.max()), indexer.prepare(q.device)
     if keys.block_table is None:
 
         def prefill() -> Any:
-            logits = indexer.packed_logits((q, None), (keys.codes, keys.scales), weights, starts, ends, longest)
+            logits = indexer.packed_logits(
+                (q, None), (keys.codes, keys.scales), weights, starts, ends, longest
+            )
             indexer.top_k.forward_prefill(logits, None, lengths, out, k)
             return out
 
@@ -144,7 +177,7 @@ def _deep_gemm(call: Call) -> Run:
 
     table, cache = keys.block_table.contiguous(), keys.codes.view(torch.uint8).unsqueeze(2)
     q, ends = q.unflatten(0, (len(table), -1)), ends.view(len(table), -1)
-    schedule = indexer.schedule(ends, PAGE, torch.cuda.get_device_properties(q.device).multi_processor_count)
+    schedule = indexer.schedule(ends, PAGE, sms)
 
     def decode() -> Any:
         logits = indexer.paged_logits((q, None), cache, weights, ends, table, schedule, table.shape[1] * PAGE)
@@ -166,7 +199,11 @@ def _eager_indexer(call: Call) -> Run:
             rows = read_index_cache(keys.codes, slots.flatten()).float().view(len(slots), -1, 128)
         products = q.float().view(len(rows), -1, 128) @ rows.mT
         logits = (weights[:, None] @ products.view(*weights.shape, -1).relu())[:, 0]
-        return logits.masked_fill(torch.arange(logits.shape[1]) >= ends[:, None], -torch.inf).topk(k).indices.int()
+        return (
+            logits.masked_fill(torch.arange(logits.shape[1]) >= ends[:, None], -torch.inf)
+            .topk(k)
+            .indices.int()
+        )
 
     return run
 
@@ -177,13 +214,20 @@ def _attention_shape(random: Random) -> Attention:
 
 def _indexer_shape(random: Random) -> Indexer:
     batch = log_uniform(random, 1, 64)
-    return Indexer(batch, random.choice([1, 2]), log_uniform(random, 4096, 2**19 // max(batch, 4)), random.choice([32, 64]))
+    return Indexer(
+        batch,
+        random.choice([1, 2]),
+        log_uniform(random, 4096, 2**19 // max(batch, 4)),
+        random.choice([32, 64]),
+    )
 
 
 _SIZES = [(1, 16), (8, 16), (64, 16), (8, 8), (32, 32), (8, 64), (1, 128), (32, 128)]
 _ATTENTION_PEERS = [
     Peer("FlashMLA", _flash_mla, peers.flash_mla, takes=lambda shape: shape.scaled),
-    Peer("FlashAttention-3", _flash_attention, peers.vllm_flash_attention, takes=lambda shape: not shape.scaled),
+    Peer(
+        "FlashAttention-3", _flash_attention, peers.vllm_flash_attention, takes=lambda shape: not shape.scaled
+    ),
 ]
 _INDEXERS = [
     *(Indexer(batch, 1, keys) for batch, keys in [(1, 8192), (1, 131072), (8, 8192), (8, 65536), (64, 8192)]),
@@ -196,7 +240,11 @@ GRIDS = [
     Grid(
         "sparse-mla",
         "tokens x chosen keys, heads, cache",
-        gpu=Cases([Attention(*size, scaled) for scaled in (True, False) for size in _SIZES], _attention_shape, _ATTENTION_PEERS),
+        gpu=Cases(
+            [Attention(*size, scaled) for scaled in (True, False) for size in _SIZES],
+            _attention_shape,
+            _ATTENTION_PEERS,
+        ),
         cpu=Cases(
             [Attention(batch, 4, scaled, 64) for scaled in (True, False) for batch in (1, 3)],
             lambda random: _attention_shape(random)._replace(batch=2, k=log_uniform(random, 16, 128)),
@@ -208,9 +256,18 @@ GRIDS = [
     Grid(
         "indexer",
         "logits and the top 2,048, batch x queries:keys, heads",
-        gpu=Cases(_INDEXERS, _indexer_shape, [Peer("DeepGEMM and vLLM's top-k", _deep_gemm, peers.vllm_indexer, compiles=True)]),
+        gpu=Cases(
+            _INDEXERS,
+            _indexer_shape,
+            [Peer("DeepGEMM and vLLM's top-k", _deep_gemm, peers.vllm_indexer, compiles=True)],
+        ),
         cpu=Cases(
-            [Indexer(1, 1, 500, 8, 64), Indexer(3, 1, 200, 8, 64), Indexer(2, 2, 128, 8, 64), Indexer(1, 9, 300, 8, 64)],
+            [
+                Indexer(1, 1, 500, 8, 64),
+                Indexer(3, 1, 200, 8, 64),
+                Indexer(2, 2, 128, 8, 64),
+                Indexer(1, 9, 300, 8, 64),
+            ],
             lambda random: Indexer(random.randint(1, 3), 1, log_uniform(random, 65, 400), 4, 64),
             [Peer("PyTorch eager", _eager_indexer)],
         ),

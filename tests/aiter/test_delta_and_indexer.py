@@ -1,0 +1,151 @@
+"""Kimi's delta attention and the indexer under AITER's names, called as vLLM calls them."""
+
+import pytest
+import torch
+
+from tenon import reference
+from tenon._testing.delta import delta_call
+from tenon._testing.gate import output_gate_call
+from tenon._testing.memory import Mirror
+from tenon._testing.sparse import index_logits_call, top_keys_call, write_index_call
+from tenon.aiter.ops.cache import indexer_k_quant_and_cache
+from tenon.aiter.ops.topk import top_k_per_row_decode, top_k_per_row_prefill
+from tenon.aiter.ops.triton.attention.chunk_kda import chunk_kda
+from tenon.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
+from tenon.aiter.ops.triton.attention.kda import fused_recurrent_kda, fused_recurrent_kda_packed_decode
+from tenon.aiter.ops.triton.attention.pa_mqa_logits import deepgemm_fp8_paged_mqa_logits
+from tenon.aiter.ops.triton.fusions.fused_sigmoid_mul import fused_sigmoid_mul
+
+KIMI = {"heads": (2, 2), "size": (32, 32), "gates": "bounded", "norm": "sigmoid"}
+
+
+def fp8(_):
+    return torch.float8_e4m3fn
+
+
+def twins(call):
+    mirror = Mirror("cpu")
+    return mirror, mirror(call.arguments)
+
+
+def gates(given):
+    decay = given["decay"]
+    return {"A_log": decay.a_log, "dt_bias": decay.dt_bias.flatten(), "lower_bound": decay.lower_bound}
+
+
+def decode_arguments(given):
+    conv, norm = given["conv"], given["norm"]
+    return gates(given) | {
+        "initial_state": given["state"],
+        "ssm_state_indices": given["slots"],
+        "conv_state": conv.state.mT,
+        "conv_weight": conv.weight.view(3, -1, 4).mT.contiguous(),
+        "norm_weight": norm.weight,
+        "norm_eps": norm.eps,
+    }
+
+
+def test_a_packed_decode():
+    mirror, given = twins(call := delta_call([1, 1, 1], padding=True, **KIMI))
+    mixed = torch.cat([given[name].flatten(1) for name in "qkv"], 1)
+    fused_recurrent_kda_packed_decode(
+        mixed,
+        given["a"],
+        given["b"],
+        **decode_arguments(given),
+        out_gate=given["norm"].gate,
+        out=given["out"],
+    )
+    assert call.faults(mirror) == []
+
+
+def test_drafts():
+    mirror, given = twins(call := delta_call([3, 1], drafts=3, **KIMI))
+    fused_recurrent_kda(
+        *(given[name][None] for name in "qkvab"),
+        **decode_arguments(given),
+        cu_seqlens=given["cu_seqlens"],
+        num_accepted_tokens=given["accepted"],
+        out_gate=given["norm"].gate[None],
+        out=given["out"][None],
+    )
+    assert call.faults(mirror) == []
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_prefill(cached):
+    call = delta_call([40, 3], **KIMI | {"norm": None}, conv=False, slots=cached, fresh=cached)
+    mirror, given = twins(call)
+    options = {"initial_state": given["state"], "output_final_state": True}
+    if cached:
+        options = {
+            "state_cache": given["state"],
+            "state_indices": given["slots"],
+            "has_initial_state": given["has_state"].bool(),
+        }
+    tokens = (given[name][None] for name in "qkvab")
+    _, final = chunk_kda(
+        *tokens, **gates(given), cu_seqlens=given["cu_seqlens"], out=given["out"][None], **options
+    )
+    if not cached:
+        assert torch.equal(given["state"], call["state"])
+        given["state"].copy_(final)
+    assert call.faults(mirror) == []
+
+
+def test_the_output_gate():
+    call = output_gate_call()
+    assert not call.expectations[0].fault(fused_sigmoid_mul(call["x"], call["gate"]))
+
+
+def test_the_indexers_cache():
+    mirror, given = twins(call := write_index_call(fp8, shuffled=True))
+    indexer_k_quant_and_cache(
+        given["k"], given["cache"].view(torch.uint8), given["slots"], 128, "ue8m0", True
+    )
+    assert call.faults(mirror) == []
+
+
+def assert_logits(call, logits):
+    [expected] = call.expectations
+    torch.testing.assert_close(logits, expected.value.nan_to_num(-torch.inf).float())
+
+
+def test_packed_logits():
+    call = index_logits_call(fp8, q_lens=[2, 3], page=None)
+    keys = call["keys"]
+    assert_logits(
+        call,
+        fp8_mqa_logits(
+            call["q"], keys.codes, keys.scales[:, None], call["weights"], call["starts"], call["ends"]
+        ),
+    )
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+def test_paged_logits_and_their_top_k(by_row):
+    call = index_logits_call(fp8, q_lens=2, shuffled=True)
+    keys, logits, ends = call["keys"], torch.zeros(call["out"].shape), call["ends"].view(2, 2)
+    lengths, cache = ends if by_row else ends[:, 1], keys.codes.view(torch.uint8)[:, :, None]
+    q = call["q"].unflatten(0, (2, 2))
+    deepgemm_fp8_paged_mqa_logits(
+        q, cache, call["weights"], logits, lengths, keys.block_table, logits.shape[1], True, 16
+    )
+    assert_logits(call, logits)
+    chosen = torch.zeros(4, 8, dtype=torch.int32)
+    top_k_per_row_decode(logits, 2, lengths, chosen, 4, *logits.stride(), k=8)
+    assert torch.equal(chosen, reference.top_keys(logits, call["ends"], 8))
+
+
+def test_a_prefills_top_k_are_columns():
+    call = top_keys_call(lens=[40, 5])
+    logits, chosen = call["logits"], torch.zeros(2, 8, dtype=torch.int32)
+    top_k_per_row_prefill(logits, call["starts"], call["ends"], chosen, None, 2, *logits.stride(), k=8)
+    assert chosen.tolist() == [
+        logits[0, :40].topk(8).indices.sort().values.tolist(),
+        [3, 4, 5, 6, 7, -1, -1, -1],
+    ]
+    with pytest.raises(NotImplementedError, match="stable"):
+        top_k_per_row_prefill(
+            logits, call["starts"], call["ends"], chosen, None, 2, *logits.stride(), stable=True
+        )
