@@ -50,9 +50,9 @@ struct GatedDeltaRuleArgs {
   Tensor a;      ///< [T, Hv] or [T, Hv, K]; bf16, fp16 or fp32. Without `decay` it is g.
   Tensor b;      ///< [T, Hv]; likewise
   Tensor state;  ///< [slots, Hv, V, K]; likewise; updated in place
-  /// int32. [B] names each sequence's slot. [B, n] is for drafts: a sequence of at most n tokens starts from
-  /// column accepted - 1, and its state after token t goes to column t. Its convolution has column 0's slot.
-  /// If absent, sequence i has slot i, and none is null.
+  /// int32. [B], with any stride, names each sequence's slot. [B, n] is for drafts: a sequence of at most n
+  /// tokens starts from column accepted - 1, and its state after token t goes to column t. Its convolution
+  /// has column 0's slot. If absent, sequence i has slot i, and none is null.
   Tensor slots;
   Tensor cu_seqlens;  ///< [B + 1]; int32; if absent, every sequence has T / B tokens
   Tensor has_state;   ///< [B]; uint8; optional. Where it is 0, both states count as zeros and are not read.

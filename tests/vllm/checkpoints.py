@@ -34,7 +34,9 @@ _SETTINGS = {
         "attn_logit_softcapping": 5.0,
     },
     "qwen3_5_text": _GDN,
-    "qwen3_next": _GDN | {"mlp_only_layers": [0, 1]},
+    "qwen3_next": _GDN
+    | dict.fromkeys(("num_experts", "num_experts_per_tok"), EXPERTS)
+    | dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
     "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
     "deepseek_v2": _MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _MLA

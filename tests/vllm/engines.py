@@ -67,7 +67,9 @@ def by_kernel(calls):
 
 def ask(engine):
     sampling = [
-        SamplingParams(max_tokens=NEW_TOKENS, logprobs=VOCAB, allowed_token_ids=[token], detokenize=False)
+        SamplingParams(
+            temperature=0, max_tokens=NEW_TOKENS, logprobs=VOCAB, allowed_token_ids=[token], detokenize=False
+        )
         for token in FORCED
     ]
     answers = engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False)

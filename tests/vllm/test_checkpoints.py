@@ -15,6 +15,15 @@ QUANT = {"quantize"}
 PACKED_MOE = MOE - {"moe"} | PACKED
 UNCHUNKED = {"max_num_batched_tokens": 256}
 COMPILED = {"enforce_eager": False}
+DELTA = DENSE | {"delta"}
+DRAFTS = {
+    "speculative_config": {
+        "method": "ngram",
+        "num_speculative_tokens": 2,
+        "prompt_lookup_min": 1,
+        "prompt_lookup_max": 2,
+    }
+}
 RELOAD = ("reload",)
 WITHOUT_GPU_PASSES = {"fuse_norm_quant": False, "fuse_act_quant": False}
 
@@ -25,8 +34,9 @@ CASES = {
     "fp8": Case("qwen2", "fp8", DENSE | QUANT, stock=0.2),
     "block-fp8": Case("qwen3", "fp8-block", DENSE),
     "fp8-cache": Case("gemma2", None, DENSE, slack=0.1, options={"kv_cache_dtype": "fp8"}),
-    "qwen3.5": Case("qwen3_5_text", None, DENSE | {"delta"}, stock=0.04),
-    "qwen3-next": Case("qwen3_next", None, DENSE | {"delta"}, options=COMPILED),
+    # vLLM's blocks are as large as a state, and so longer than these prompts.
+    "qwen3.5": Case("qwen3_5_text", None, DELTA, stock=0.04, updates=RELOAD, caches_prefixes=False),
+    "qwen3-next": Case("qwen3_next", None, DELTA | MOE, caches_prefixes=False),
     "qwen3-moe": Case("qwen3_moe", None, MOE, stock=0.04),
     "qwen3-moe-fp8": Case("qwen3_moe", "fp8", MOE | QUANT),
     "qwen3-moe-static-fp8": Case("qwen3_moe", "fp8-tensor", MOE | QUANT, updates=RELOAD),
@@ -67,6 +77,10 @@ CASES = {
         options=COMPILED | {"compilation_config": {"pass_config": WITHOUT_GPU_PASSES}},
         as_on_a_gpu="compiler",
     ),
+    # With drafts, vLLM's prefix caching of states needs Triton.
+    "qwen3.5-drafts": Case(
+        "qwen3_5_text", None, DELTA, options=DRAFTS | {"enable_prefix_caching": False}, caches_prefixes=False
+    ),
 }
 COMPARED = [name for name, case in CASES.items() if case.stock]
 UPDATED = [(name, update) for name, case in CASES.items() for update in case.updates]
@@ -104,6 +118,10 @@ def test_tenon_did_the_work(engines, name):
     assert (result["cached_tokens"] >= (len(PROMPTS) - 1) * BLOCK) == case.caches_prefixes
     left = {family for family, owner in table_rows(result["log"]) if owner != "Tenon"}
     assert left - {"fusion"} == set(case.disable.replace(",", " ").split())
+
+
+def test_drafts_were_accepted(engines):
+    assert engines.result("qwen3.5-drafts")["accepted_drafts"] > 0
 
 
 def test_an_embedding_that_serves_as_the_head_is_taken(engines):

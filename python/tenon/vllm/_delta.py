@@ -27,6 +27,14 @@ def owns(layer: nn.Module, site: Site) -> bool:
     return isinstance(layer, GatedDeltaNetAttention)
 
 
+def parts(model: nn.Module) -> set[nn.Module]:
+    """Return the convolutions and gated norms, which look like layers of other families."""
+    layers = (layer for layer in model.modules() if isinstance(layer, GatedDeltaNetAttention))
+    return {
+        part for layer in layers for name, part in layer.named_children() if name.endswith(("conv1d", "norm"))
+    }
+
+
 def take(layer: Any, site: Site) -> str:
     kind, cache = type(layer).__name__, site.config.cache_config
     require(kind in (_QWEN, *_KIMI), f"Tenon has no operator for {kind}")

@@ -37,8 +37,10 @@ def build(create_model: Callable[[], nn.Module], config: VllmConfig) -> nn.Modul
     model = create_model()
     bypassed = bypassed_layers(model)
     with set_current_vllm_config(config):
+        delta = families.get("delta")
+        parts = delta.parts(model) if isinstance(delta, ModuleType) else set()
         for family, module in families.items():
-            placements += _place(family, module, Site(config, model, bypassed))
+            placements += _place(family, module, Site(config, model, bypassed), parts)
     if is_local_first_rank():
         table = render(placements)
         if not device.is_measured():
@@ -63,12 +65,19 @@ def _load(family: Family) -> ModuleType | Declined:
     return module
 
 
-def _place(family: Family, module: ModuleType | Declined, site: Site) -> list[Placement]:
+def _place(
+    family: Family, module: ModuleType | Declined, site: Site, parts: set[nn.Module]
+) -> list[Placement]:
+    """`parts` of larger layers have no rows of their own."""
     try:
         if isinstance(module, Declined):
             raise module
         with declining_drift():
-            layers = {name: each for name, each in site.model.named_modules() if module.owns(each, site)}
+            layers = {
+                name: each
+                for name, each in site.model.named_modules()
+                if each not in parts and module.owns(each, site)
+            }
     except Declined as reason:
         return [Placement(family, ALL, "vLLM", str(reason))]
     placements = []

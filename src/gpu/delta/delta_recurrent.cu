@@ -39,7 +39,8 @@ struct StateTile {
     Raw4 fours[kRows][kFours] = {};
   };
 
-  static TENON_DEVICE Loaded load(const DeltaProblem& problem, const DeltaSequence& s, int head, bool aligned) {
+  static TENON_DEVICE Loaded load(const DeltaProblem& problem, const DeltaSequence& s, int head,
+                                  bool aligned) {
     Loaded loaded;
     each_four(problem, s.slot, head, [&](int i, int f, const Stored* source, int count) {
       if (count <= 0 || s.resumes == 0) return;
@@ -266,7 +267,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
     recur(problem, state, smem, beta_of(problem, beta));
     TENON_NO_UNROLL
     for (int which = 0; which < 2; ++which) {
-      if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(problem, slot, head, aligned);
+      if (const int slot = problem.target(s, t + 1, which); slot >= 0)
+        state.store(problem, slot, head, aligned);
     }
     if (counts) smem.arrivals = arrivals + 1;
     __syncthreads();  // The output is ready.
@@ -298,12 +300,11 @@ void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
   const bool is_decode = problem.each == 1 && problem.state_aligned();
   with_float_type(problem.state_dtype, [&]<class Stored>(Stored /*tag*/) {
     for (int first = 0; first < problem.batch; first += slice_of(problem)) {
-      launch_kernel(is_decode ? delta_recurrent_kernel<Stored, true>
-                                            : delta_recurrent_kernel<Stored, false>,
+      launch_kernel(is_decode ? delta_recurrent_kernel<Stored, true> : delta_recurrent_kernel<Stored, false>,
                     {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch,
                     problem,
-                    {first, launch.device->hopper ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads), problem.state_aligned(),
-                     shares_history(problem) ? launch.counters.data() : nullptr});
+                    {first, launch.device->hopper ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
+                     problem.state_aligned(), shares_history(problem) ? launch.counters.data() : nullptr});
     }
   });
 }

@@ -84,10 +84,9 @@ struct Batch {
 };
 
 Batch add_batch(Call& call, const GatedDeltaRuleArgs& args, DeltaProblem& p) {
-  const Argument slots =
-      call.input("slots", args.slots, kOptional).type({DType::I32}).rank(1, 2).dense_rows();
+  const Argument slots = call.input("slots", args.slots, kOptional).type({DType::I32}).rank(1, 2);
   p.batch = slots ? slots.size_in(0, 0, kMaxLength).size(0) : p.slot_count;
-  if (args.slots.rank == 2) p.drafts = slots.size_in(1, 1, kMaxLength).size(1);
+  if (args.slots.rank == 2) p.drafts = slots.size_in(1, 1, kMaxLength).dense_rows().size(1);
   const auto each_sequence = [&](const char* name, const Tensor& tensor) {
     return call.vector(name, tensor, {DType::I32}, p.batch);
   };
@@ -120,7 +119,9 @@ Batch add_batch(Call& call, const GatedDeltaRuleArgs& args, DeltaProblem& p) {
 /// Debug mode: reports what the kernels would clamp or skip.
 void check_indices(const Call& call, const Batch& batch, const DeltaProblem& p) {
   const auto require_each = [&](const Argument& tensor, int low, int high) {
-    const std::vector<int64_t> values = call.read_indices(tensor);
+    Tensor rows = tensor.tensor();  // A list with any stride is read as a column.
+    if (rows.rank == 1) rows.shape[rows.rank++] = 1;
+    const std::vector<int64_t> values = call.read_indices({tensor.name(), rows});
     for (int64_t i = 0; i < std::ssize(values); ++i) require_index(tensor, i, values[i], low, high);
   };
   const std::vector<int64_t> starts = read_running_sum(call, batch.cu_seqlens, p.tokens);

@@ -50,6 +50,12 @@ def draw_delta(draw):
     return settings | {"l2_norm": bool(settings["conv"]) or draw.chance(0.7)} | draw.placement()
 
 
+def _strides(call, name):
+    if name == "slots" and call["slots"].dim() == 1:
+        return "any"
+    return strides(free="conv.state", contiguous="conv.weight decay.dt_bias")(call, name)
+
+
 SMALL = {"size": (16, 24), "qkv": False}
 PARTS = {"conv": ShortConv, "decay": Decay, "norm": GatedNorm, "checkpoints": Checkpoints}
 FIELDS = [f"{name}.{field}" for name, part in PARTS.items() for field in part._fields]
@@ -68,7 +74,7 @@ CASES = [
         tokens=("q k v a b out norm.gate",),
         token_inputs="norm.gate",
         may_hide="infinity",
-        strides=strides(free="conv.state", contiguous="conv.weight decay.dt_bias"),
+        strides=_strides,
         free_sizes={("conv.state", 1), ("state", 0)},
         any_rank="a slots decay.dt_bias",
         masks="has_state",
