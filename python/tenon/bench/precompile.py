@@ -44,7 +44,7 @@ def _compile(name: str, shapes: Sequence[Shape], machine: Machine) -> list[str]:
     problems = []
     for peer in (peer for peer in _compiling(name, machine) if not why_missing(peer.library)):
         try:
-            for shape in shapes:
+            for shape in filter(peer.takes, shapes):
                 _call_once(peer, shape, machine.device)
         except Exception as error:
             problems.append(f"{name}, {peer.name}: {(str(error).strip() or repr(error)).splitlines()[0]}")
