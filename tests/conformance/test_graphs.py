@@ -30,7 +30,7 @@ def test_every_operator_replays(target, sample):
         graph = capture(target, kernel, sample.operator, mirror(sample.arguments))
         assert sample.but().faults(mirror) == [], f"{kernel} ran during capture"
         graph.replay()
-        assert sample.faults(mirror) == [], kernel
+        assert target.as_judged(sample, kernel).faults(mirror) == [], kernel
 
 
 @pytest.mark.parametrize("quantised", [False, True])

@@ -91,7 +91,7 @@ def delta_call(
     ragged: bool = False,
     slots: bool = True,
     padding: bool = False,
-    fresh: bool = False,
+    fresh: bool | str = False,
     drafts: int = 0,
     checkpoints: bool = False,
     spare_tokens: int = 0,
@@ -105,8 +105,8 @@ def delta_call(
     """`heads` is (Hk, Hv) and `size` (K, V). `conv` is True, or "transposed" for vLLM's other layout.
 
     `gates` is "gdn", "kda" or "bounded", or "head" or "column" for a finished log decay. `weights` is the
-    type of the parameters. With `fresh`, the even sequences have no state. `drafts` is the number of columns
-    of slots.
+    type of the parameters. With `fresh`, the even sequences have no state, or "all". `drafts` is the number
+    of columns of slots.
     """
     placement, count, tokens = {"pad": pad, "offset": offset}, len(lens), sum(lens) + spare_tokens
     q, k, v = make_heads(tokens, [heads[0], *heads], [size[0], *size], dtype, qkv, **placement)
@@ -122,7 +122,9 @@ def delta_call(
     columns = max(drafts, 1) + checkpoints
     table = _slot_table(count, columns, padding) if slots else torch.arange(count)[:, None]
     accepted = torch.randint(1, max(drafts, 1) + 1, (count,))
-    resumes = torch.arange(count) % 2 == 1 if fresh else torch.ones(count, dtype=torch.bool)
+    resumes = (
+        (torch.arange(count) % 2 == 1) & (fresh != "all") if fresh else torch.ones(count, dtype=torch.bool)
+    )
     slot_count = count * columns + 2 if slots else count
     reads = resumes & (table[:, 0] >= slots) & (table[:, 0] < slot_count)
     state = poisoned((slot_count, heads[1], size[1], size[0]), state_dtype, pad=state_pad, offset=offset)

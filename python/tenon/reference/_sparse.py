@@ -22,7 +22,9 @@ def _as_bytes(x: Tensor) -> Tensor:
 def _quantize(x: Tensor, dtype: torch.dtype, least_scale: float) -> tuple[Tensor, Tensor]:
     """Return the bytes of the codes, and of a power of two as the scale of each 128."""
     groups = x.double().unflatten(1, (-1, 128))
-    scales = (groups.abs().amax(-1) / _largest_code(dtype)).clamp(min=least_scale).log2().ceil().exp2()
+    amax, largest = groups.abs().amax(-1).clamp(min=least_scale * _largest_code(dtype)), _largest_code(dtype)
+    scales = (amax / largest).log2().round().exp2()  # A GPU's quotient is inexact, so compare products.
+    scales = scales.where(scales * largest >= amax, 2 * scales)
     return _as_bytes(narrow(groups / scales[..., None], dtype).flatten(1)), _as_bytes(scales.float())
 
 

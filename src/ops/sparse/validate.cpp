@@ -22,7 +22,7 @@ ScaledRows fp8_cache(const Call& call, const Argument& cache, int width, int ali
   call.require_native_fp8(cache.type(kFp8));
   require_cache(cache, width);
   if (!Rows{cache.data(), cache.stride(0), cache.stride(1)}.aligned(1, alignment) && cache.elements() > 0)
-    cache.reject_strides("rows that are aligned to " + std::to_string(alignment) + " bytes");
+    reject(cache.name(), "is misaligned", "rows that are aligned to " + std::to_string(alignment) + " bytes");
   ScaledRows rows;
   rows.dtype = cache.dtype();
   rows.codes = cache.data<char>();

@@ -81,7 +81,7 @@ CASES = [
         entangled={"drafts": {**SMALL, "lens": [2, 3], "drafts": 3, "qkv": True, "conv": "transposed"}},
         configurations={"wide": {"lens": [40], "heads": (1, 1), "gates": "kda"}},
         splits={"shared history": {**SMALL, "heads": (1, 4)}},
-        full_size={"prefill": {"lens": [900, 1, 1, 200], "heads": (4, 8)}},
+        full_size={"prefill": {"lens": [900, 1, 1, 200], "heads": (4, 8), "fresh": "all"}},
         threaded={"prefill": {**SMALL, "lens": [40, 1, 17], "heads": (2, 4)}},
         deepest={"prefill": {"lens": [20]}},
         bad_values=[
@@ -111,6 +111,9 @@ CASES = [
             ("checkpoints.offsets", (1,), 5),
             ("checkpoints.slots", (1,), INT_MAX),
         ],
-        far_apart=({"lens": [FAR_ROWS], "size": (32, 32), "qkv": False, "fresh": True}, "q k v out"),
+        far_apart=(
+            {"lens": [FAR_ROWS], "size": (32, 32), "qkv": False, "fresh": "all", "conv": False},
+            "q k v out",
+        ),
     )
 ]

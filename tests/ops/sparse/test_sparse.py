@@ -78,6 +78,14 @@ test_sparse_mla_attention = check_each(
 )
 
 
+def test_a_largest_code_needs_no_larger_scale(target):
+    call = write_index_call(target.fp8_type, tokens=1)
+    call["k"].fill_(448 / 32 if target.fp8 == torch.float8_e4m3fn else 224 / 32)
+    call["slots"].zero_()
+    target.check(call)
+    assert call.expectations[0].value.flatten()[16 * 128 :][:4].view(FP32) == 1 / 32
+
+
 def test_many_ties(target):
     logits = (torch.arange(5000) % 100 == 0).float().expand(3, -1)
     winners = sorted({*range(0, 5000, 100), *range(2019)})
