@@ -4,6 +4,7 @@ MAX_HEAD_SIZE = 512
 MAX_LATENT, MAX_ROPE = 512, 64  # The two parts of a row of MLA's cache
 MAX_DELTA_SIZE = 128  # Of the delta rule's keys and values
 CHECKPOINT_ALIGNMENT = 32  # Its checkpoints lie at multiples of so many tokens.
+INDEX_SIZE, MAX_INDEX_HEADS = 128, 64  # Of sparse MLA's indexer
 MAX_CHOSEN_KEYS = 16384
 MAX_EXPERTS, MAX_TOP_K = 2048, 64
 

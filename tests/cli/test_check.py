@@ -262,7 +262,11 @@ def test_it_covers_the_calls_of_the_accelerated_model(kind, scheme, check, monke
         ("llama-4-scout-fp8", 8, ["5/1 x 128", "16 x 5120 x 1024, fp8 token/channel"]),
         ("deepseek-v3", 8, ["2112 x 7168, fp8 block", "16 x (512 + 64)", "256 x 7168 x 256, fp8 block"]),
         ("kimi-k2", 8, ["8 x (512 + 64)", "384 x 7168 x 256, fp8 block"]),
-        ("kimi-k3", 8, ["12 x (512 + 64)", "896 x 3584 x 384, mxfp4", "8448 x 7168", "7168 x 768"]),
+        (
+            "kimi-k3",
+            8,
+            ["12 x (512 + 64)", "896 x 3584 x 384, mxfp4", "8448 x 7168", "7168 x 768", "12/12 x 128"],
+        ),
     ],
 )
 def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch, tmp_path):

@@ -7,7 +7,19 @@ import torch
 import transformers
 
 from tenon._check.cases import Step, list_cases
-from tenon._check.layers import Activation, Attention, CacheWrite, Experts, Mla, Norm, Rope, Routing
+from tenon._check.layers import (
+    Activation,
+    Attention,
+    CacheWrite,
+    Delta,
+    Experts,
+    Indexer,
+    Mla,
+    Norm,
+    Rope,
+    Routing,
+    SparseMla,
+)
 from tenon._check.learn.model import read_model
 from tenon._check.outcome import run_case
 
@@ -29,7 +41,7 @@ cohere cohere2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma3_text glm g
 gpt_oss granite granitemoe helium hunyuan_v1_dense llama llama4_text minimax_m2 ministral ministral3 mistral
 mixtral olmo olmo2 olmo3 olmoe phi3 qwen2 qwen3 qwen3_moe seed_oss smollm3 stablelm
 """
-DELTA = {"linear_attn", "norm", "conv1d", "self_attn"}
+K3 = {"hidden_act": "situ", "activation_situ_beta": 4, "linear_attn_config": {"gate_lower_bound": -5}}
 # By architecture, the ends of the names of the layers that Tenon does not cover, beside the embeddings
 GAPS = {name: set() for name in WHOLE.split()} | {
     "gemma2": {"(the model)"},  # It caps its logits.
@@ -40,9 +52,10 @@ GAPS = {name: set() for name in WHOLE.split()} | {
     "starcoder2": {"act"},
     "bloom": {"self_attention", "gelu_impl"},
     "qwen2_moe": {"mlp"},  # Its shared expert has a gate.
-    "qwen3_5_text": DELTA,
-    "qwen3_5_moe_text": DELTA | {"mlp"},
-    "deepseek_v32": {"self_attn", "indexer"},
+    "qwen3_5_text": set(),
+    "qwen3_5_moe_text": {"mlp"},
+    "qwen3_next": {"mlp"},
+    "deepseek_v32": set(),
     "mamba2": {"mixer", "norm", "conv1d"},
 }
 
@@ -99,6 +112,11 @@ def test_a_default_config_is_checked(kind, learn):
             *("deepseek_v2", {"norm_topk_prob": True, "num_experts_per_tok": 2}, Routing),
             {"rule": {"scoring": "softmax", "renormalize": True, "scale": 1.0}},
         ),
+        ("qwen3_5_text", {}, Delta, {"gates": "gdn", "function": "silu", "key_heads": 16, "value_heads": 32}),
+        ("kimi_linear", {}, Delta, {"gates": "kda", "function": "sigmoid"}),
+        ("kimi_linear", K3, Delta, {"gates": "bounded"}),
+        ("deepseek_v32", {}, Indexer, {"heads": 64, "top_k": 2048}),
+        ("deepseek_v32", {}, SparseMla, {"top_k": 2048}),
         ("deepseek_v3", {"rope_interleave": True}, Mla, {"style": "gptj"}),
         ("deepseek_v3", {"rope_interleave": False}, Mla, {"style": "neox"}),
         (
@@ -134,6 +152,13 @@ def test_options_are_learnt_from_what_the_model_computes(kind, settings, operati
 def test_a_layer_that_computes_something_else_is_not_passed(name, change, gap, learn, monkeypatch):
     monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{name}", change)
     assert any(gap in layer.gap for layer in learn("llama").layers)
+
+
+def test_another_recurrence_is_not_passed_as_the_delta_rule(learn, monkeypatch):
+    monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.l2norm", lambda x, dim, eps: x / 64)
+    layers = learn("qwen3_5_text").layers
+    assert "linear attention" not in {layer.kind for layer in layers}
+    assert any(layer.gap and layer.name.endswith("linear_attn") for layer in layers)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v32"])

@@ -1,5 +1,6 @@
 """Turns a model's operations into the operator calls of a step."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,8 +12,10 @@ from tenon._check.layers import (
     Activation,
     Attention,
     CacheWrite,
+    Delta,
     Experts,
     Gemm,
+    Indexer,
     Mla,
     MlaNorms,
     MlaUp,
@@ -20,15 +23,33 @@ from tenon._check.layers import (
     Model,
     Norm,
     Operation,
+    OutputGate,
     Routing,
+    SparseMla,
     StepName,
 )
 from tenon._checkpoint.formats import FP8_CACHE, PLAIN, Format
 from tenon._control import backend_of
-from tenon._limits import BLOCK
-from tenon._testing import activation, attention, cache, gemm, mla, moe, norm, packed, quant, rope, routing
+from tenon._limits import BLOCK, INDEX_SIZE, MAX_LATENT, MAX_ROPE
+from tenon._testing import (
+    activation,
+    attention,
+    cache,
+    delta,
+    gate,
+    gemm,
+    mla,
+    moe,
+    norm,
+    packed,
+    quant,
+    rope,
+    routing,
+    sparse,
+)
 from tenon._testing.call import Call
-from tenon._testing.memory import FP32
+from tenon._testing.memory import BF16, FP32
+from tenon._testing.models import Heads
 from tenon.ops.packed import STRIP_ROWS
 
 _PAGE = 64
@@ -40,6 +61,7 @@ NO_ROUNDING, ONE_ROUNDING, SEVERAL_ROUNDINGS = 0.001, 0.01, 0.02
 # An 8-bit intermediate that rounds the other way moves a whole row. If all did, it would move by about 4%;
 # without one of 16 experts it moves by over 10%.
 _ROW_NOISE = 0.06
+_CHUNK_ROUNDINGS = 0.06  # A GPU's chunks of the delta rule pass through five products with bf16 operands.
 
 
 class Step(NamedTuple):
@@ -151,6 +173,10 @@ class _Calls:
             MlaWrite: self._mla_write,
             MlaUp: self._mla_up,
             Mla: self._mla,
+            OutputGate: self._output_gate,
+            SparseMla: self._sparse_mla,
+            Indexer: self._indexer,
+            Delta: self._delta,
             Routing: self._routing,
             Experts: self._moe,
         }
@@ -341,6 +367,44 @@ class _Calls:
         rows = self._tokens, layer.heads, layer.value
         build = self._with_fp8(attention.merge_call, shape=rows, dtype=self._dtype)
         yield Case("merge", f"{layer.heads} x {layer.value}", build)
+
+    def _output_gate(self, layer: OutputGate) -> Iterator[Case]:
+        build = partial(gate.output_gate_call, shape=(self._tokens, layer.width), dtype=self._dtype)
+        yield Case("output gate", str(layer.width), build)
+
+    def _outgrowing(self, top_k: int) -> dict[str, Any]:
+        """Return a batch whose last sequence has more keys than are chosen."""
+        *others, last = self._step.lengths
+        return {"kv_lens": (*others, last + top_k), "q_lens": self._step.queries, "k": top_k, "page": _PAGE}
+
+    def _indexer(self, layer: Indexer) -> Iterator[Case]:
+        build = self._with_fp8(sparse.write_index_call, tokens=self._tokens, dtype=self._dtype, page=_PAGE)
+        yield Case("index cache", str(INDEX_SIZE), build)
+        build = self._with_fp8(sparse.select_keys_call, heads=layer.heads, **self._outgrowing(layer.top_k))
+        yield Case("indexer", f"top {layer.top_k}, {layer.heads} x {INDEX_SIZE}", build)
+
+    def _sparse_mla(self, layer: SparseMla) -> Iterator[Case]:
+        sizes = layer.sizes
+        size = sizes.rank, sizes.rope
+        scaled = self._paged["fp8"] and size == (MAX_LATENT, MAX_ROPE) and self._dtype == BF16
+        if scaled:
+            build = self._with_fp8(sparse.write_scaled_call, tokens=self._tokens, page=_PAGE)
+            yield Case("cache", f"{sizes.rank} + {sizes.rope}, scaled", build)
+        options: dict[str, Any] = {"heads": sizes.heads, "size": size, "dtype": self._dtype, "scaled": scaled}
+        build = self._with_fp8(sparse.sparse_mla_call, **options, **self._outgrowing(layer.top_k), lse=False)
+        shape = (
+            f"top {layer.top_k}, {sizes.heads} x ({sizes.rank} + {sizes.rope})" + ", scaled cache" * scaled
+        )
+        yield Case("attention", shape, build, SEVERAL_ROUNDINGS)
+
+    def _delta(self, layer: Delta) -> Iterator[Case]:
+        heads, size = (layer.key_heads, layer.value_heads), (layer.key_size, layer.value_size)
+        options: dict[str, Any] = {"gates": layer.gates, "norm": layer.function, "dtype": self._dtype}
+        build = partial(delta.delta_call, lens=self._step.queries, heads=heads, size=size, **options)
+        case = Case("delta rule", str(Heads(*heads, *size)), build)
+        # A whole row of the output may cancel, so only the judge, which knows its terms, can bound it.
+        in_chunks = case._replace(limit=_CHUNK_ROUNDINGS, limits={"out": math.inf})
+        yield case if self._step.name == "decode" else in_chunks
 
     def _routing(self, layer: Routing) -> Iterator[Case]:
         sizes: dict[str, Any] = {"tokens": self._tokens, "experts": layer.experts, "top_k": layer.top_k}

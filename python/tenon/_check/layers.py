@@ -6,6 +6,7 @@ import torch
 
 from tenon._checkpoint.formats import PLAIN, Format
 from tenon._testing.models import Heads, Moe
+from tenon.ops.gate import GateFunction
 
 Style = Literal["neox", "gptj"]
 StepName = Literal["decode", "prefill"]
@@ -101,6 +102,37 @@ class MlaUp(NamedTuple):
     sizes: Mla
 
 
+class OutputGate(NamedTuple):
+    """A sigmoid gate on attention's output."""
+
+    width: int
+
+
+class SparseMla(NamedTuple):
+    """Latent attention over `top_k` keys for each token. An fp8 cache is the scaled one."""
+
+    sizes: Mla
+    top_k: int
+
+
+class Indexer(NamedTuple):
+    """Caches its keys, and chooses `top_k` of them for each token."""
+
+    heads: int
+    top_k: int
+
+
+class Delta(NamedTuple):
+    """The gated delta rule with its convolution and gated norm. `gates` is as in `delta_call`."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    gates: str
+    function: GateFunction
+
+
 class Routing(NamedTuple):
     """`rule` holds the options of `route`."""
 
@@ -120,7 +152,7 @@ class Experts(NamedTuple):
 
 
 Operation = (Norm | MlaNorms | Gemm | Activation | CacheWrite | Attention | Mla | MlaWrite | MlaUp) | (
-    Routing | Experts
+    OutputGate | SparseMla | Indexer | Delta | Routing | Experts
 )
 
 

@@ -8,13 +8,16 @@ from torch import Tensor
 from tenon._check.layers import (
     CacheWrite,
     Gemm,
+    Indexer,
     Layer,
     Mla,
     MlaNorms,
     MlaUp,
     MlaWrite,
     Norm,
+    OutputGate,
     Rope,
+    SparseMla,
     Style,
 )
 from tenon._check.learn import identify, limits
@@ -25,8 +28,11 @@ from tenon._check.learn.trace import (
     GemmEvent,
     NormEvent,
 )
+from tenon._limits import INDEX_SIZE
 
 _MLA_SIZES = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+_INDEXER_PARTS = {"wq_b", "wk", "k_norm", "weights_proj"}
+_INDEXER_FUNCTIONS = {"matmul", "relu", "topk", "sort"}
 
 
 def attention_layers(ledger: Ledger, event: AttentionEvent) -> Iterator[Layer]:
@@ -41,6 +47,16 @@ def attention_layers(ledger: Ledger, event: AttentionEvent) -> Iterator[Layer]:
             gates = origins_of(output.flow).difference(*map(origins_of, event.flows))
             for gate in (ledger.linears[x] for x in gates if parent(x.path) == event.path):
                 gate.n //= 1 if gate.n % ledger.ranks.count else ledger.ranks.count
+            yield from _output_gate(ledger, event, output)
+
+
+def _output_gate(ledger: Ledger, event: AttentionEvent, output: GemmEvent) -> Iterator[Layer]:
+    """The gate is a product of its own, or follows each head in the queries' product."""
+    heads, size = event.out.shape
+    rows = (x.out[0] for x in origins_of(output.flow) if x.out.shape[1] in (heads * size, 2 * heads * size))
+    if any(identify.is_gated(output.x, event.out, row.view(heads, -1)[:, -size:]) for row in rows):
+        ledger.explained |= {step for step in output.flow.steps if step.function == "sigmoid"}
+        yield Layer(event.path, "output gate", 0, (OutputGate(ledger.linears[output].k),))
 
 
 def _grouped(ledger: Ledger, event: AttentionEvent, module: Any) -> Iterator[Layer]:
@@ -53,7 +69,7 @@ def _grouped(ledger: Ledger, event: AttentionEvent, module: Any) -> Iterator[Lay
         )
         linear = ledger.linears[product]
         linear.n, linear.part = linear.n * share // total, "qkv"
-    if gap := limits.of_heads(heads):
+    if gap := "Tenon's sparse attention is latent" if event.is_sparse else limits.of_heads(heads):
         yield Layer(event.path, "attention", gap=gap)
         return
     yield from _cache_write(ledger, event, CacheWrite(heads, None))
@@ -103,7 +119,26 @@ def _mla(ledger: Ledger, event: AttentionEvent, module: Any, own: dict[str, Gemm
     gap, layer = event.gap, event.layer
     if not gap and (layer.window or layer.soft_cap or layer.sinks or not layer.causal):
         gap = "Tenon's is causal, with no window, cap or sinks"
-    yield Layer(event.path, "latent attention", 0, () if gap else (sizes,), gap)
+    if not event.is_sparse:
+        yield Layer(event.path, "latent attention", 0, () if gap else (sizes,), gap)
+        return
+    top_k = module.config.index_topk
+    gap = gap or limits.of_indexer(0, top_k)
+    yield Layer(event.path, "sparse latent attention", 0, () if gap else (SparseMla(sizes, top_k),), gap)
+    yield from _indexer(ledger, f"{event.path}.indexer", top_k)
+
+
+def _indexer(ledger: Ledger, path: str, top_k: int) -> Iterator[Layer]:
+    """It is known by its parts and the functions that it calls. A layer may use an earlier one's choice."""
+    module: Any = ledger.modules.get(path)
+    if module is None or {name for name, _ in module.named_children()} != _INDEXER_PARTS:
+        return
+    steps = {step for step in ledger.trace.steps if step.path == path}
+    if module.wk.out_features == INDEX_SIZE and {step.function for step in steps} <= _INDEXER_FUNCTIONS:
+        ledger.explained |= steps
+        heads = module.weights_proj.out_features
+        gap = limits.of_indexer(heads, top_k)
+        yield Layer(path, "indexer", 0, () if gap else (Indexer(heads, top_k),), gap)
 
 
 def _mla_style(ledger: Ledger, turned: Tensor, before: Tensor) -> Style | None:

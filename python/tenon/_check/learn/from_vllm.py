@@ -198,7 +198,11 @@ class Walk:
             *(module.kv_lora_rank, module.qk_nope_head_dim, module.qk_rope_head_dim, module.v_head_dim),
             table and ("neox" if table.is_neox_style else "gptj"),
         )
-        gap = "Tenon has no sparse attention" if module.indexer is not None else limits.of_mla(sizes)
+        gap = (
+            "its indexer is not read from vLLM's layers"
+            if module.indexer is not None
+            else limits.of_mla(sizes)
+        )
         if not gap and getattr(module, "sliding_window", None):
             gap = "Tenon's has no window"
         yield Layer(path, "latent attention", weights, () if gap else (MlaWrite(sizes), sizes), gap)

@@ -64,8 +64,9 @@ def fill_vectors(module: Any, owner: Any, generator: torch.Generator) -> None:
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
     if module._non_persistent_buffers_set:
         owner._init_weights(module)
+    is_depthwise = isinstance(module, nn.Conv1d) and module.groups == module.in_channels
     for name, x in module.named_parameters(recurse=False):
-        if x.dim() < 2 or (x.numel() == max(x.shape) and name != "weight"):
+        if x.dim() < 2 or is_depthwise or (x.numel() == max(x.shape) and name != "weight"):
             values = torch.rand(x.shape, generator=generator) + 0.5
             module._parameters[name] = nn.Parameter(values.to(x.dtype), requires_grad=False)
     for name, buffer in module.named_buffers(recurse=False):

@@ -5,13 +5,14 @@ Attributes only suggest what to try. Each function returns None if nothing that 
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from tenon import reference
-from tenon._check.layers import Attention, Norm, Rope, Routing, Style
+from tenon import Decay, ShortConv, reference
+from tenon._check.layers import Attention, Delta, Norm, Rope, Routing, Style
+from tenon.ops.gate import GateFunction
 
 _STYLES: tuple[Style, ...] = "neox", "gptj"
 _SAMPLE = 512  # So many elements tell activations apart.
@@ -101,6 +102,43 @@ def _groupings(owners: list[Any], experts: int, top_k: int) -> Iterator[dict[str
             if experts % groups == 0 and kept <= groups and top_k <= experts // groups * kept:
                 yield {"groups": groups, "kept_groups": kept}
     yield {}
+
+
+class DeltaInputs(NamedTuple):
+    """The projections of one token, or of each."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    gate: Tensor
+
+
+def delta(inputs: DeltaInputs, conv: Any, gates: Any, norm: Any, out: Tensor) -> Delta | None:
+    """`out` [T, Hv, V] is what the modules made of the inputs. `gates` has the decay's parameters."""
+    q, k, v, a, b, gate = (x.expand(len(out), *x.shape[1:]) for x in inputs)
+    a_log, dt_bias = getattr(gates, "A_log", None), getattr(gates, "dt_bias", None)
+    if a_log is None or dt_bias is None or conv.bias is not None or conv.kernel_size != (4,):
+        return None
+    (key_heads, key_size), (heads, size) = q.shape[1:], v.shape[1:]
+    eps = (*_numbers([norm], "variance_epsilon", "eps"), 1e-6)[0]
+    bound = next((x for name, x in vars(gates).items() if name.endswith("lower_bound") and x), 0.0)
+    decay = Decay(a_log.flatten(), dt_bias.view(a.shape[1:]), bound)
+    past = ShortConv(conv.weight[:, 0], torch.zeros(1, 3, len(conv.weight)))
+    mixed = reference.gated_delta_rule(
+        q, k, v, a, b, torch.zeros(1, heads, size, key_size), conv=past, decay=decay
+    )
+    for function in get_args(GateFunction):
+        expected = reference.gated_rms_norm(mixed, gate, norm.weight, eps, function=function)
+        if _close(out / (1 + gate.abs()), expected / (1 + gate.abs()), 2e-3):
+            kind = "gdn" if a.dim() == 2 else "bounded" if bound else "kda"
+            return Delta(key_heads, heads, key_size, size, kind, function)
+    return None
+
+
+def is_gated(out: Tensor, x: Tensor, gate: Tensor) -> bool:
+    return _close(out, reference.output_gate(x, gate).flatten())
 
 
 def varies(x: Tensor) -> bool:

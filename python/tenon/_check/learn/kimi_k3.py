@@ -1,6 +1,7 @@
 """Kimi-K3, which transformers lacks, as its differences from transformers' Kimi Linear.
 
-They are SiTU, a gate on latent attention's output, and routed experts that work at a smaller width.
+They are SiTU, a gate on latent attention's output, linear attention with a bounded decay and a gate of full
+rank, and routed experts that work at a smaller width.
 """
 
 import copy
@@ -24,13 +25,18 @@ class SparedLinear(nn.Linear):
 def build(fields: Fields, instantiate: Callable[[Any], Any]) -> Any:
     is_situ = fields.name("hidden_act", "silu") == "situ"
     config = make_config(Fields(fields.values | ({"hidden_act": "silu"} if is_situ else {})), "kimi_linear")
-    model = instantiate(config)
+    model, attention = instantiate(config), fields.section("linear_attn_config", {})
     with torch.device("meta"):
         for layer in model.model.layers:
             if isinstance(layer.self_attn, kimi.KimiLinearAttention) and fields.flag("mla_use_output_gate"):
                 _gate_output(layer.self_attn)
+            if hasattr(layer.self_attn, "g_a_proj") and attention.flag("use_full_rank_gate"):
+                layer.self_attn.g_a_proj = nn.Identity()
+                layer.self_attn.g_b_proj = nn.Linear(config.hidden_size, layer.self_attn.qkv_dim, bias=False)
             if isinstance(layer.mlp, kimi.KimiLinearMoE) and "routed_expert_hidden_size" in fields:
                 layer.mlp = _NarrowMoe(layer.mlp, config, fields)
+    if attention.get("gate_lower_bound") is not None:
+        _bound_decay(model, attention)
     if is_situ:
         _use_situ(model, fields)
     return model
@@ -51,6 +57,20 @@ def _use_situ(model: Any, fields: Fields) -> None:
             vars(module)["forward"] = functools.partial(mlp, module)
         elif isinstance(module, kimi.KimiLinearExperts):
             vars(module)["_apply_gate"] = situ
+
+
+def _bound_decay(model: Any, fields: Fields) -> None:
+    bound = fields.get("gate_lower_bound")
+    if type(bound) not in (int, float) or not bound < 0:
+        fields.refuse("gate_lower_bound", "a negative number")
+
+    def decay(gate: Any, x: Tensor) -> Any:
+        a = (gate.f_b_proj(gate.f_a_proj(x)) + gate.dt_bias).unflatten(-1, (-1, gate.head_dim))
+        return bound * (gate.A_log.exp() * a).sigmoid()
+
+    for module in model.modules():
+        if isinstance(module, kimi.KimiLinearForgetGate):
+            vars(module).update(lower_bound=bound, forward=functools.partial(decay, module))
 
 
 def _gate_output(attention: Any) -> None:

@@ -12,6 +12,7 @@ from tenon._check.layers import (
     in_lacking_format,
 )
 from tenon._check.learn.attention import attention_layers
+from tenon._check.learn.delta import delta_layers
 from tenon._check.learn.hollow import Flow
 from tenon._check.learn.ledger import Ledger, parent
 from tenon._check.learn.mlp import mlp_layers, moe_layer, routing_layer
@@ -34,7 +35,7 @@ def survey(ledger: Ledger) -> list[Layer]:
         layers += blocks[event]
         if isinstance(event, GemmEvent):
             layers.append(_product(ledger, event))
-        elif isinstance(event, NormEvent):
+        elif isinstance(event, NormEvent) and event not in ledger.absorbed:
             layers.append(_norm(ledger, event))
     return [*layers, *_rest(ledger)]
 
@@ -42,6 +43,8 @@ def survey(ledger: Ledger) -> list[Layer]:
 def _block(ledger: Ledger, event: Event) -> Iterable[Layer]:
     if isinstance(event, AttentionEvent):
         return attention_layers(ledger, event)
+    if isinstance(event, NormEvent):
+        return delta_layers(ledger, event)
     if isinstance(event, MoeEvent):
         return routing_layer(ledger, event), moe_layer(ledger, event)
     return mlp_layers(ledger, event) if isinstance(event, GemmEvent) else ()

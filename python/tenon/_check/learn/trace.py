@@ -54,20 +54,29 @@ class GemmEvent(Event):
 
 @dataclasses.dataclass(eq=False)
 class NormEvent(Event):
-    """`heads` is its input, if that is heads [H, T, D] which RoPE has already turned."""
+    """`heads` is its input, if that is heads [H, T, D] which RoPE has already turned.
+
+    `gated` is its output [T, H, D], if it also takes a gate.
+    """
 
     norm: Norm | None
     heads: Tensor | None
+    gated: Tensor | None
 
 
 @dataclasses.dataclass(eq=False)
 class AttentionEvent(Event):
-    """`flows` are those of q, k and v. `gap` is empty if `layer` says all that it computes."""
+    """`flows` are those of q, k and v. `gap` is empty if `layer` says all that it computes.
+
+    `out` [H, Dv] is the first token's.
+    """
 
     flows: list[Flow]
     q: Tensor
     layer: Attention
     gap: str
+    is_sparse: bool
+    out: Tensor
 
 
 @dataclasses.dataclass(eq=False)
@@ -180,7 +189,9 @@ class Trace:
             heads = None
             if x.dim() == 4 and _TOKENS in x.shape[1:3]:
                 heads = next((y for y in (x[0], x[0].transpose(0, 1)) if y.shape[1] == _TOKENS), None)
-            return self._record(NormEvent(path, flow_of(x), norm, heads), out.clone())
+            is_gated = len(tensors_in(args, kwargs)) == 2 and out.numel() % (_TOKENS * out.shape[-1]) == 0
+            gated = out.reshape(_TOKENS, -1, out.shape[-1]) if is_gated else None
+            return self._record(NormEvent(path, flow_of(x), norm, heads, gated), out.clone())
 
     def _experts(self, path: str, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
         with self._hollow.paused():
@@ -215,8 +226,11 @@ class Trace:
             scale, cap = kwargs.get("scaling") or heads.key_size**-0.5, kwargs.get("softcap") or 0.0
             layer = Attention(heads, scale, *(extent or (True, 0)), cap, kwargs.get("s_aux") is not None)
             gap = ""
-            if any(kwargs.get(name) is not None for name in ("indices", "block_indices")):
-                gap = "Tenon has no sparse attention"
+            is_sparse = kwargs.get("indices") is not None
+            if is_sparse:  # So few keys are all chosen, and its mask is then judged with its results.
+                extent = True, 0
+            if kwargs.get("block_indices") is not None:
+                gap = "Tenon has no block-sparse attention"
             elif query.shape[2] != key.shape[2]:
                 gap = "its keys are not the tokens' own"
             elif extent is None:
@@ -224,8 +238,17 @@ class Trace:
             elif not self._is_ordinary(module, layer, (query, key, value), mask, kwargs):
                 gap = "Tenon's attention gives other results than the model's"
             flows = [flow_of(x) for x in (query, key, value)]
-            event = AttentionEvent(self._paths[module], flows[0], flows, query[0].clone(), layer, gap)
             out = self._hollow.random(len(query), query.shape[2], heads.query, heads.value_size)
+            event = AttentionEvent(
+                self._paths[module],
+                flows[0],
+                flows,
+                query[0].clone(),
+                layer,
+                gap,
+                is_sparse,
+                out[0, 0].clone(),
+            )
             return self._record(event, out), None
 
     def _is_ordinary(

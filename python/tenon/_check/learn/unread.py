@@ -100,7 +100,7 @@ def _scored_by(layer: Layer, key: str, scoring: str) -> Layer:
 def _made_sparse(layer: Layer) -> Layer:
     if not any(isinstance(operation, Attention | Mla) for operation in layer.operations):
         return layer
-    return layer._replace(operations=(), gap="index_topk adds an indexer, and Tenon has no sparse attention")
+    return layer._replace(operations=(), gap="index_topk adds an indexer, which this class lacks")
 
 
 def _not_built(root: Fields, built: Built) -> Iterator[Layer]:
