@@ -23,9 +23,12 @@ def completion(prompt, token):
     ("scheme", "kernels"), [(None, MLA), ("gptq", MLA - {"moe"} | PACKED)], ids=["bf16", "gptq"]
 )
 def test_two_ranks_match_transformers(tmp_path, scheme, kernels):
-    """In GPTQ, the two ranks share each group of an expert's down projection."""
+    """In GPTQ, the two ranks share each group of an expert's down projection.
+
+    vLLM cannot cut a dense layer's groups, so the shared experts have a whole one on each rank.
+    """
     folder = tmp_path / "model"
-    model = write(folder, "deepseek_v3", scheme)
+    model = write(folder, "deepseek_v3", scheme, n_shared_experts=2)
     save_tokenizer(folder)
     options = ["--tensor-parallel-size=2", f"--max-logprobs={VOCAB}"]
     with start(str(folder), *options, tenon=True, log=tmp_path / "log") as server:
