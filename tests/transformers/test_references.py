@@ -1,5 +1,7 @@
 """The references of the delta rule and the indexer give what transformers' own layers do in float32."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -60,6 +62,8 @@ def test_the_indexer():
     layer, x = seeded(
         "deepseek_v32", "DeepseekV32Indexer", q_lora_rank=HIDDEN, index_n_heads=32, index_topk=8
     )
+    if "position_ids" in inspect.signature(layer.forward).parameters:
+        pytest.skip("this release of transformers has an older indexer, with other arguments")
     angles = torch.zeros(1, TOKENS, layer.qk_rope_head_dim)
     mask = torch.arange(TOKENS + 1)[None]  # It counts the tokens that are not padding.
     expected = layer(x[None], x[None], (angles.cos(), angles.sin()), mask)[0].sort().values
