@@ -152,10 +152,11 @@ void Call::find_workspace(std::size_t bytes) {
 std::vector<int64_t> Call::read_indices(const Argument& argument) const {
   std::vector<int64_t> values(argument.elements());
   if (values.empty()) return values;
-  const int64_t width = argument.size(-1);
-  const int64_t stride = argument.flat_rows().outer_stride;
+  const bool is_list = argument.tensor().rank == 1;  // It is read as a column, so it may have any stride.
+  const int64_t width = is_list ? 1 : argument.size(-1);
+  const int64_t stride = is_list ? argument.stride(0) : argument.flat_rows().outer_stride;
   const auto gather = [&]<class Index>(Index /*tag*/) {
-    std::vector<Index> span((argument.row_count() - 1) * stride + width);
+    std::vector<Index> span((std::ssize(values) / width - 1) * stride + width);
     backend_->backend->read(span.data(), argument.data(), span.size() * sizeof(Index), launch_);
     for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = span[i / width * stride + i % width];
   };
@@ -171,6 +172,12 @@ void require_index(const Argument& argument, int64_t index, int64_t value, int64
                                 : std::to_string(index / width) + ", " + std::to_string(index % width);
   reject(argument.name(), "holds " + std::to_string(value) + " at [" + place + "]",
          std::to_string(low) + " to " + std::to_string(high));
+}
+
+void require_each(const Call& call, const Argument& argument, int64_t low, int64_t high) {
+  if (!call.checks_indices()) return;
+  const std::vector<int64_t> values = call.read_indices(argument);
+  for (int64_t i = 0; i < std::ssize(values); ++i) require_index(argument, i, values[i], low, high);
 }
 
 }  // namespace tenon::ops

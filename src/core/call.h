@@ -48,7 +48,7 @@ class Call {
   void require_native_fp8(const Argument& argument) const;
 
   bool checks_indices() const { return context_.check_indices && !context_.plan_only; }
-  /// The values of an int32 or int64 tensor of rank 1 or 2 with dense rows. Waits for the stream.
+  /// The values of an int32 or int64 tensor of rank 1, or of rank 2 with dense rows. Waits for the stream.
   std::vector<int64_t> read_indices(const Argument& argument) const;
 
   /// Makes `run` fill a contiguous output with zeros once the call is known to be valid.
@@ -137,6 +137,8 @@ class Call {
 
 /// Reports element `index` of an index tensor in debug mode, unless low <= value <= high.
 void require_index(const Argument& argument, int64_t index, int64_t value, int64_t low, int64_t high);
+/// The same for every element. It does nothing outside debug mode.
+void require_each(const Call& call, const Argument& argument, int64_t low, int64_t high);
 
 }  // namespace tenon::ops
 

@@ -118,16 +118,10 @@ Batch add_batch(Call& call, const GatedDeltaRuleArgs& args, DeltaProblem& p) {
 
 /// Debug mode: reports what the kernels would clamp or skip.
 void check_indices(const Call& call, const Batch& batch, const DeltaProblem& p) {
-  const auto require_each = [&](const Argument& tensor, int low, int high) {
-    Tensor rows = tensor.tensor();  // A list with any stride is read as a column.
-    if (rows.rank == 1) rows.shape[rows.rank++] = 1;
-    const std::vector<int64_t> values = call.read_indices({tensor.name(), rows});
-    for (int64_t i = 0; i < std::ssize(values); ++i) require_index(tensor, i, values[i], low, high);
-  };
   const std::vector<int64_t> starts = read_running_sum(call, batch.cu_seqlens, p.tokens);
-  require_each(batch.slots, -1, p.slot_count - 1);
-  require_each(batch.checkpoint_slots, -1, p.slot_count - 1);
-  require_each(batch.accepted, 1, p.drafts);
+  require_each(call, batch.slots, -1, p.slot_count - 1);
+  require_each(call, batch.checkpoint_slots, -1, p.slot_count - 1);
+  require_each(call, batch.accepted, 1, p.drafts);
   const std::vector<int64_t> offsets = call.read_indices(batch.checkpoint_offsets);
   for (int i = 0; i < p.batch; ++i) {
     if (p.drafts > 0 && batch.cu_seqlens)

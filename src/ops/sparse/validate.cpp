@@ -51,13 +51,6 @@ ScaledRows scaled_latent_cache(const Call& call, const Argument& cache) {
   return rows;
 }
 
-/// Debug mode: reports an element outside that range.
-void require_each(const Call& call, const Argument& tensor, int64_t low, int64_t high) {
-  if (!call.checks_indices()) return;
-  const std::vector<int64_t> values = call.read_indices(tensor);
-  for (int64_t i = 0; i < std::ssize(values); ++i) require_index(tensor, i, values[i], low, high);
-}
-
 ScaledWriteProblem scaled_write(Call& call, const Argument& x, const ScaledRows& cache, const Tensor& slots) {
   const Argument places = call.input("slots", slots).type({DType::I64}).shape({kAny}).dense_rows();
   ScaledWriteProblem p;
