@@ -44,7 +44,6 @@ def delta_layers(ledger: Ledger, norm: NormEvent) -> Iterator[Layer]:
         linear.k, linear.part = ledger.ranks.columns(linear.k, output.path, linear.format), "o"
 
     ledger.explained |= {step for step in ledger.trace.steps if f"{step.path}.".startswith(f"{path}.")}
-    ledger.absorbed.add(norm)
     weights = ledger.count([conv.weight, gates.A_log, gates.dt_bias, *ledger.modules[norm.path].parameters()])
     gap = limits.of_delta(layer)
     yield Layer(path, "linear attention", weights, () if gap else (layer,), gap)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 
-from tenon import reference
+from tenon import Decay, reference
 from tenon._checkpoint.config import make_config
 from tenon._checkpoint.fields import Fields
+from tenon.reference._delta import log_decay
 
 
 class SparedLinear(nn.Linear):
@@ -65,8 +66,8 @@ def _bound_decay(model: Any, fields: Fields) -> None:
         fields.refuse("gate_lower_bound", "a negative number")
 
     def decay(gate: Any, x: Tensor) -> Any:
-        a = (gate.f_b_proj(gate.f_a_proj(x)) + gate.dt_bias).unflatten(-1, (-1, gate.head_dim))
-        return bound * (gate.A_log.exp() * a).sigmoid()
+        a = gate.f_b_proj(gate.f_a_proj(x))[0].unflatten(1, (-1, gate.head_dim))
+        return log_decay(a, Decay(gate.A_log.flatten(), gate.dt_bias.view(a.shape[1:]), bound)).float()[None]
 
     for module in model.modules():
         if isinstance(module, kimi.KimiLinearForgetGate):

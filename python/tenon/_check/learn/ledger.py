@@ -70,7 +70,6 @@ class Ledger:
         tables = (x for name, x in trace.model.named_buffers() if name.endswith("inv_freq"))
         self.rope_widths = {2 * table.shape[-1] for table in tables}
         self.fused_norms: dict[Event, Operation] = {}
-        self.absorbed: set[Event] = set()  # Norms that are a part of another layer
         self.explained: set[Step] = set()
         self.count = Tally()
 

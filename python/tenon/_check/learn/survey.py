@@ -35,7 +35,7 @@ def survey(ledger: Ledger) -> list[Layer]:
         layers += blocks[event]
         if isinstance(event, GemmEvent):
             layers.append(_product(ledger, event))
-        elif isinstance(event, NormEvent) and event not in ledger.absorbed:
+        elif isinstance(event, NormEvent) and not blocks[event]:  # Or else it is a part of that layer.
             layers.append(_norm(ledger, event))
     return [*layers, *_rest(ledger)]
 
