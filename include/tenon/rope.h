@@ -11,15 +11,17 @@ enum class RopeStyle : std::uint8_t {
 };
 
 /// Pair (a, b) becomes (a cos - b sin, b cos + a sin), from table row positions[t] + offsets[t]. Rows outside
-/// the table are clamped to it.
+/// the table are clamped to it. In multimodal RoPE a token has several positions, and pair i takes
+/// positions[axes[i], t].
 struct Rotation {
-  Tensor positions;  ///< [T]; int64
+  Tensor positions;  ///< [T], or [A, T] with axes; int64
   Tensor offsets;    ///< [T]; int64; optional
   Tensor cos;        ///< [rows, r/2] (an entry a pair) or [rows, r] (an entry an element); q's type or fp32
   Tensor sin;        ///< Like cos
   RopeStyle style = RopeStyle::Neox;
   int width = 0;      ///< r, the number of elements rotated; 0 means twice the table's width
   bool tail = false;  ///< Rotate the last r elements of a head instead of the first.
+  Tensor axes;        ///< [r/2]; int32; optional. One outside [0, A) is clamped.
 };
 
 /// An output may be the same view as its input.

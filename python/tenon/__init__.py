@@ -29,7 +29,7 @@ from tenon.ops.quant import (
     rms_norm_quantize,
     shuffle_scales,
 )
-from tenon.ops.rope import Rotation, rope, rope_and_cache
+from tenon.ops.rope import Rotation, rope, rope_and_cache, section_axes
 from tenon.ops.rounding import quantize_weight
 from tenon.ops.routing import route, sort_experts
 from tenon.ops.sparse import (
@@ -98,6 +98,7 @@ __all__ = [
     "rope_and_cache",
     "route",
     "scaled_linear",
+    "section_axes",
     "select_keys",
     "shuffle_scales",
     "shuffle_weight",

@@ -78,6 +78,6 @@ def scattered(call, draw):
             moves[memory] = home, _copy(home, *_layout(draw, home, freedom, unit))
             for alias in views:
                 result = result.with_field(alias, moves[memory][1])
-    if call.on_hopper:
-        result.on_hopper = lambda: _follow(call.on_hopper(), moves)
+    if call.with_short_sums:
+        result.with_short_sums = lambda: _follow(call.on_hopper(), moves)
     return result.expect(*_follow(call.expectations, moves))

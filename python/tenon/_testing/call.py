@@ -21,8 +21,8 @@ class Call:
     def __init__(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.operator = operator
         self.arguments = dict(inspect.signature(operator).bind(*args, **kwargs).arguments)
-        # Optionally, makes the expectations for Hopper's own kernels on a real GPU.
-        self.on_hopper: Callable[[], Iterable[Expectation]] | None = None
+        # Optionally, makes the expectations for a kernel that runs NVIDIA's fp8 instructions on a real GPU.
+        self.with_short_sums: Callable[[], Iterable[Expectation]] | None = None
         self._expectations: list[Expectation] = []
         self._oracle: Oracle | None = None
         self._device = torch.get_default_device()
@@ -50,10 +50,10 @@ class Call:
 
     def for_kernel(self, kernel: str) -> "Call":
         """Return the call with what it expects of this kernel on a real device."""
-        if not (self.on_hopper and kernel.startswith("hopper.")):
+        if not (self.with_short_sums and _has_short_sums(kernel)):
             return self
         with self._on_its_device():
-            return self.but().expect(*self.on_hopper())
+            return self.but().expect(*self.with_short_sums())
 
     def _on_its_device(self) -> AbstractContextManager[object]:
         """A device's context slows every call into PyTorch, so it is entered only if it changes anything."""
@@ -110,3 +110,11 @@ class Call:
                     f"from the start of {next(iter(views))}"
                 )
         return faults
+
+
+def _has_short_sums(kernel: str) -> bool:
+    """Hopper's own kernels, and the tiled products on a card with an fp8 `mma.sync`."""
+    if kernel in ("gpu.linear_tiled", "gpu.moe_tiled") and torch.version.cuda and torch.cuda.is_available():
+        card = torch.cuda.get_device_capability()
+        return card == (8, 9) or card >= (12, 0)
+    return kernel.startswith("hopper.")

@@ -118,9 +118,9 @@ def _scales(shape: Sequence[int], size: float, by_column: bool) -> Tensor:
 
 
 def short_sum_slack(x: Tensor, weight: Tensor) -> Tensor:
-    """Hopper's fp8 wgmma keeps about 14 bits until each 128 columns are promoted to fp32.
+    """NVIDIA's fp8 instructions keep about 14 bits until each 128 columns are promoted to fp32.
 
-    It cuts every term at 2^-13 of the largest. Over a block that comes to less than 2^-9 of the sum of their
+    They cut every term at 2^-13 of the largest. Over a block that comes to less than 2^-9 of the sum of their
     magnitudes, and the errors of different blocks are independent.
     """
     blocks = zip(x.abs().split(BLOCK, 1), weight.abs().split(BLOCK, 1), strict=True)
@@ -187,7 +187,9 @@ def scaled_linear_call(
         weight = plain._replace(codes=placed(reference.shuffle_weight(whole), offset=offset))
     call = Call(tenon.scaled_linear, x, weight, b, layout="shuffled" if shuffled else "plain", out=result)
     if dtype != torch.int8 and k > 0:
-        call.on_hopper = functools.cache(lambda: [_scaled_product(result, x, plain, b, short_sums=True)])
+        call.with_short_sums = functools.cache(
+            lambda: [_scaled_product(result, x, plain, b, short_sums=True)]
+        )
     return call.expect_later(lambda _: [_scaled_product(result, x, plain, b, short_sums=False)])
 
 
@@ -209,7 +211,7 @@ def quantizing_linear_call(
 
     call = Call(tenon.quantizing_linear, x, weight, bias, layout=scaled["layout"], out=out)
     if x.shape[1] > 0:
-        call.on_hopper = functools.cache(lambda: expected(True))
+        call.with_short_sums = functools.cache(lambda: expected(True))
     return call.expect_later(lambda _: expected(False))
 
 

@@ -207,7 +207,7 @@ def _rotation_doubt(x: Tensor, rotation: Rotation | None) -> Tensor:
         return torch.zeros(x.shape, dtype=torch.float64)
     offsets = None if rotation.offsets is None else rotation.offsets[: len(x)]
     return rounding_doubt(
-        *rotated(x, rotation._replace(positions=rotation.positions[: len(x)], offsets=offsets)), x.dtype
+        *rotated(x, rotation._replace(positions=rotation.positions[..., : len(x)], offsets=offsets)), x.dtype
     )
 
 

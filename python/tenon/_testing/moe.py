@@ -187,7 +187,7 @@ def _hidden(
 
 
 def out_slack(call: Call, w1: Matrices, w2: Matrices, exact: bool, short_sums: bool) -> Tensor:
-    """`short_sums` is for Hopper's fp8 instruction."""
+    """`short_sums` is for NVIDIA's fp8 instructions."""
     out = call["out"]
     total = torch.zeros(out.shape, dtype=torch.float64)
     local = local_ids(call["ids"], w1.experts, call["expert_mask"], call["live_tokens"])
@@ -311,5 +311,5 @@ def moe_call(
     value = functools.cache(lambda: reference.moe(**inputs, out_dtype=dtype))
     slack = functools.partial(out_slack, plain, _matrices(w1), _matrices(w2), exact)
     if in_fp8:
-        call.on_hopper = functools.cache(lambda: [Near(out, value(), slack(True))])
+        call.with_short_sums = functools.cache(lambda: [Near(out, value(), slack(True))])
     return call.expect_later(lambda _: [Near(out, value(), slack(False))])

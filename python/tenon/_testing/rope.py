@@ -27,20 +27,31 @@ def make_rotation(
     offsets: bool = False,
     wild: bool = False,
     rows: int = TABLE_ROWS,
+    axes: int = 0,
     **options: Any,
 ) -> Rotation:
-    """In tests cos and sin are halves of one table, as in vLLM. `wild` positions run off both its ends."""
+    """In tests cos and sin are halves of one table, as in vLLM. `wild` positions run off both its ends.
+
+    With `axes`, a token has so many positions, and each pair takes one of them at random.
+    """
     entries = (width or size) // (1 if per_element else 2)
     angles = torch.rand(rows, entries) * (2 * math.pi)
     cos, sin = placed(torch.cat([angles.cos(), angles.sin()], -1), table).chunk(2, -1)
     if TIMING.get():
         cos, sin = cos.contiguous(), sin.contiguous()
-    positions = torch.randint(10, rows - 10, (tokens,))
+    positions = torch.randint(10, rows - 10, (axes, tokens) if axes else (tokens,))
+    if axes:
+        options["axes"] = placed(torch.randint(axes, ((width or size) // 2,), dtype=torch.int32))
     if wild:
-        positions[:4] = torch.tensor([-1, rows, 2**40 + 1, -(2**40) + 1])
+        positions[..., :4] = torch.tensor([-1, rows, 2**40 + 1, -(2**40) + 1])
     shifts = placed(torch.randint(-10, 10, (tokens,))) if offsets else None
     return Rotation(
-        placed(positions), cos, sin, width=entries if per_element else width, offsets=shifts, **options
+        placed(positions, pad=int(axes > 0)),
+        cos,
+        sin,
+        width=entries if per_element else width,
+        offsets=shifts,
+        **options,
     )
 
 

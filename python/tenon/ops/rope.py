@@ -1,7 +1,9 @@
 """Rotary position embedding, alone or fused with the per-head norm and the cache write."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tenon.ops import _core
@@ -15,6 +17,8 @@ class Rotation(NamedTuple):
     `width` elements of a head are rotated: the first, or the last if `tail`. It defaults to twice the
     width of the tables, which then hold an entry for each pair; tables as wide as `width` hold one for
     each element. "neox" pairs elements (i, i + width/2) and "gptj" pairs (2i, 2i + 1).
+
+    In multimodal RoPE `positions` is [A, T], and `axes` (int32) [width / 2] names each pair's row of it.
     """
 
     positions: Tensor
@@ -24,13 +28,30 @@ class Rotation(NamedTuple):
     width: int = 0
     tail: bool = False
     offsets: Tensor | None = None
+    axes: Tensor | None = None
+
+
+def section_axes(sections: Sequence[int], *, interleaved: bool = False) -> Tensor:
+    """Return `Rotation.axes`, on the default device, for a model's `mrope_section`: each axis's pairs.
+
+    The sections follow each other, as in Qwen2-VL. If `interleaved`, as in Qwen3.5, the axes take turns, and
+    the first also gets the turns of one that has had its share.
+    """
+    if not sections or min(sections) < 0:
+        raise ValueError(f"section_axes: sections is {list(sections)}, expected one or more counts")
+    if interleaved:
+        turns = (divmod(pair, len(sections)) for pair in range(sum(sections)))
+        axes = [axis if turn < sections[axis] else 0 for turn, axis in turns]
+    else:
+        axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
+    return torch.tensor(axes, dtype=torch.int32)
 
 
 def rotation_fields(r: Rotation) -> dict[str, object]:
     """Return the operators' arguments for a rotation."""
     return {
         "positions": r.positions, "cos": r.cos, "sin": r.sin, "style": r.style, "width": r.width,
-        "tail": r.tail, "offsets": r.offsets,
+        "tail": r.tail, "offsets": r.offsets, "axes": r.axes,
     }  # fmt: skip
 
 

@@ -113,7 +113,7 @@ def mla_prepare(
     if rotation is not None:
         k_rope = rounded(rope(k_rope[:, None], None, rotation)[0][:, 0], k_rope.dtype)
         offsets = None if rotation.offsets is None else rotation.offsets[:queries]
-        rotation = rotation._replace(positions=rotation.positions[:queries], offsets=offsets)
+        rotation = rotation._replace(positions=rotation.positions[..., :queries], offsets=offsets)
         q_rope = rounded(rope(q_rope, None, rotation)[0], q_rope.dtype)
     left, right = (k_rope, kv_latent) if rope_first else (kv_latent, k_rope)
     write_mla_cache(left, right, cache, slots, kv_scale=kv_scale)

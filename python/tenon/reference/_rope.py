@@ -13,16 +13,19 @@ from tenon.reference._numbers import rounded
 def _rotate(x: Tensor, r: Rotation) -> Tensor:
     width = r.width or 2 * r.cos.shape[-1]
     rows = (r.positions if r.offsets is None else r.positions + r.offsets).clamp(0, len(r.cos) - 1)
-    cos, sin = r.cos[rows, None].double(), r.sin[rows, None].double()
+    rows = rows[:, None] if r.axes is None else rows[r.axes.long().clamp(0, len(rows) - 1)].T  # [T, pairs]
     pair = torch.arange(width // 2, device=x.device)
     a, b = (pair, pair + width // 2) if r.style == "neox" else (2 * pair, 2 * pair + 1)
-    entry_a, entry_b = (a, b) if cos.shape[-1] == width else (pair, pair)
+    entry_a, entry_b = (a, b) if r.cos.shape[-1] == width else (pair, pair)
+    cos_a, sin_a, cos_b, sin_b = (
+        table[rows, entry][:, None].double() for entry in (entry_a, entry_b) for table in (r.cos, r.sin)
+    )
 
     out = x.to(torch.float64, copy=True)
     part = out[..., -width:] if r.tail else out[..., :width]
     part[..., a], part[..., b] = (
-        part[..., a] * cos[..., entry_a] - part[..., b] * sin[..., entry_a],
-        part[..., b] * cos[..., entry_b] + part[..., a] * sin[..., entry_b],
+        part[..., a] * cos_a - part[..., b] * sin_a,
+        part[..., b] * cos_b + part[..., a] * sin_b,
     )
     return out
 

@@ -27,9 +27,8 @@ class Rotation {
  public:
   Rotation(const RopeProblem& p, int token) : width_(p.positions ? p.rotary_width : 0), neox_(p.neox) {
     if (width_ == 0) return;
-    const int64_t row = p.table_row(token);
-    spread(p, element(p.cos.data, p.table_dtype, p.cos.offset(row)), 1, cos_.values);
-    spread(p, element(p.sin.data, p.table_dtype, p.sin.offset(row)), -1, sin_.values);
+    spread(p, token, p.cos, 1, cos_.values);
+    spread(p, token, p.sin, -1, sin_.values);
   }
 
   /// Rotates the elements from x on, in place.
@@ -52,14 +51,22 @@ class Rotation {
 
  private:
   /// `first_sign` multiplies the entry of the first element of each pair.
-  void spread(const RopeProblem& p, const void* row, float first_sign, float* target) const {
+  void spread(const RopeProblem& p, int token, const ops::Rows& table, float first_sign,
+              float* target) const {
     const int half = width_ / 2;
-    alignas(kCacheLine) float table[ops::kMaxHeadSize];
-    read_row(table, row, p.table_dtype, p.entry_per_element ? width_ : half);
+    alignas(kCacheLine) float entries[ops::kMaxHeadSize];
+    const auto read = [&](int pair, int first, int count) {
+      const int64_t start = table.offset(p.table_row(token, pair)) + first;
+      read_row(entries + first, element(table.data, p.table_dtype, start), p.table_dtype, count);
+    };
+    if (!p.axes) read(0, 0, p.entry_per_element ? width_ : half);
     for (int pair = 0; pair < half; ++pair) {
       const int a = neox_ ? pair : 2 * pair, b = neox_ ? pair + half : a + 1;
-      target[a] = first_sign * table[p.entry_per_element ? a : pair];
-      target[b] = table[p.entry_per_element ? b : pair];
+      const int entry_a = p.entry_per_element ? a : pair, entry_b = p.entry_per_element ? b : pair;
+      if (p.axes) read(pair, entry_a, 1);
+      if (p.axes && entry_b != entry_a) read(pair, entry_b, 1);
+      target[a] = first_sign * entries[entry_a];
+      target[b] = entries[entry_b];
     }
   }
 

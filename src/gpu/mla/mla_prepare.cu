@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
   const float scale = given_scale != nullptr ? *given_scale : 1;
   const auto [slot, table_row] = TokenIndices(rope, token);
   if (rotates && rope.rotary_width > 0)
-    x = rotate<T, kAligned>(x, load_angles<T, kAligned>(rope, table_row, d), rope, d);
+    x = rotate<T, kAligned>(x, load_angles<T, kAligned>(rope, token, table_row, d), rope, d);
   if (slot < 0 && !(is_query && problem.all_queries)) return;
 
   const int page = rope.cache.page.divide(larger(slot, 0));
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(kThreads)
 
 bool is_aligned(const MlaPrepareProblem& problem) {
   const ops::Cache& cache = problem.rope.cache;
-  bool aligned =
-      problem.latent_size % 8 == 0 && problem.rope.head_size % 8 == 0 && has_aligned_rotation(problem.rope);
+  bool aligned = problem.latent_size % 8 == 0 && problem.rope.head_size % 8 == 0 &&
+                 problem.rope.axes == nullptr && has_aligned_rotation(problem.rope);
   for (const ops::Rows& rows : {problem.q_latent, problem.kv_latent, problem.rope.q, problem.rope.k})
     aligned &= rows.aligned(2);
   return aligned && cache.k.packs_dims(size_of(cache.dtype)) &&

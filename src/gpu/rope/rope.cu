@@ -9,7 +9,7 @@
 // slices, unless its scale needs all of it. With many tokens, a team goes through several heads of one token
 // and one of q, k and v, which share their angles. A head is wholly in registers before any of it is written,
 // so outputs may be inputs. kAligned says that every row, table and half of the rotated range starts on a
-// multiple of eight elements.
+// multiple of eight elements. With kGathers the angles are still read one by one, as multimodal RoPE needs.
 #include <bit>
 
 #include "core/kernel.h"
@@ -106,7 +106,7 @@ struct Schedule {
   bool k_packs, v_packs;
 };
 
-template <class T, bool kAligned, bool kTwoWaves>
+template <class T, bool kAligned, bool kTwoWaves, bool kGathers = !kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 6 : 3)
     rope_kernel(const RopeProblem problem, const Schedule schedule) {
   const int team = 1 << schedule.team_shift;
@@ -163,7 +163,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 6 : 3)
   }
   const Pack weight = load(norm_weight + d, norm_weight != nullptr ? width - d : 0, kAligned);
   const auto [slot, row] = TokenIndices(problem, token);
-  const Angles angles = problem.rotary_width > 0 ? load_angles<T, kAligned>(problem, row, d) : Angles{};
+  const Angles angles =
+      problem.rotary_width > 0 ? load_angles<T, !kGathers>(problem, token, row, d) : Angles{};
   const int last = first + (kTwoWaves ? 0 : schedule.run - 1);
   TENON_NO_UNROLL
   for (int unit = first; unit <= last; ++unit) {
@@ -233,9 +234,11 @@ void launch_rope(const RopeProblem& problem, const ops::Launch& launch) {
   const int64_t threads = int64_t{problem.tokens} * schedule.runs.value << shift;
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     constexpr bool kWide = 8 * kWave < ops::kMaxHeadSize;
-    const bool aligned = is_aligned(problem);
-    const auto narrow = aligned ? rope_kernel<T, true, false> : rope_kernel<T, false, false>;
-    const auto wide = aligned ? rope_kernel<T, true, kWide> : rope_kernel<T, false, kWide>;
+    const bool aligned = is_aligned(problem), one_axis = problem.axes == nullptr;
+    const auto narrow = !aligned   ? rope_kernel<T, false, false>
+                        : one_axis ? rope_kernel<T, true, false>
+                                   : rope_kernel<T, true, false, true>;
+    const auto wide = aligned && one_axis ? rope_kernel<T, true, kWide> : rope_kernel<T, false, kWide>;
     launch_kernel(1 << shift > kWave ? wide : narrow, {ceil_div(threads, kThreads), kThreads}, launch,
                   problem, schedule);
   });

@@ -36,7 +36,7 @@ TENON_DEVICE Raw<To> converted(const Raw<From>& raw) {
 /// Where an element stands in the rotation; `index` counts from the first rotated element.
 struct RotaryPair {
   bool rotated, second;
-  int partner, column;
+  int number, partner, column;  ///< Of the pair; the other element; the table's entry
 
   TENON_DEVICE RotaryPair(const RopeProblem& problem, int index)
       : rotated(index >= 0 && index < problem.rotary_width) {
@@ -45,7 +45,8 @@ struct RotaryPair {
     const int distance = problem.neox ? half : 1;
     const int first = second ? index - distance : index;
     partner = problem.rotary_begin + (!rotated ? index : second ? first : index + distance);
-    column = problem.entry_per_element ? index : problem.neox ? first : index / 2;
+    number = problem.neox ? first : index / 2;
+    column = problem.entry_per_element ? index : number;
   }
 };
 
@@ -53,9 +54,9 @@ struct Angles {
   Floats cos, sin;
 };
 
-/// The table entries of elements d..d+7.
+/// The table entries of elements d..d+7. `row` is the token's, unless it has one for each axis.
 template <class T, bool kAligned>
-TENON_DEVICE Angles load_angles(const RopeProblem& problem, int64_t row, int d) {
+TENON_DEVICE Angles load_angles(const RopeProblem& problem, int token, int64_t row, int d) {
   Angles angles{};
   if constexpr (kAligned) {
     const RotaryPair pair(problem, d - problem.rotary_begin);
@@ -77,6 +78,7 @@ TENON_DEVICE Angles load_angles(const RopeProblem& problem, int64_t row, int d) 
     for (int e = 0; e < 8; ++e) {
       const RotaryPair pair(problem, d + e - problem.rotary_begin);
       if (!pair.rotated) continue;
+      if (problem.axes != nullptr) row = problem.table_row(token, pair.number);
       angles.cos.v[e] = load_as(problem.table_dtype, problem.cos.data, problem.cos.offset(row) + pair.column);
       angles.sin.v[e] = load_as(problem.table_dtype, problem.sin.data, problem.sin.offset(row) + pair.column);
     }

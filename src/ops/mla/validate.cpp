@@ -165,7 +165,7 @@ TENON_DEFINE(mla_prepare, MlaPrepareArgs) {
   p.q_out_dtype = out.dtype();
   p.q_scale = fp8_scale(call, "q_scale", args.q_scale, out);
   const Rotation& rotation = args.rotation;
-  if (rotation.positions || rotation.cos || rotation.sin || rotation.offsets)
+  if (rotation.positions || rotation.cos || rotation.sin || rotation.offsets || rotation.axes)
     add_rotation(call, rotation, rope);
   if (args.rope_first) {
     p.rope_begin = 0;

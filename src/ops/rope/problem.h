@@ -33,13 +33,18 @@ struct RopeProblem {
   Cache cache;  ///< cache.k.data may be null for a cache with no slots; test `caches`.
   bool caches = false;
 
+  const int* axes = nullptr;  ///< Each pair's row of `positions`; null if that has one row
+  int last_axis = 0;
+  int64_t axis_stride = 0;
+
   TENON_INLINE int64_t clamped_row(int64_t position, int64_t offset) const {
     // Unsigned, so that the sum of two wild indices wraps instead of overflowing.
     return clamped<int64_t>(static_cast<int64_t>(position + static_cast<std::uint64_t>(offset)), 0,
                             table_rows - 1);
   }
-  TENON_INLINE int64_t table_row(int token) const {
-    return clamped_row(positions[token], offsets != nullptr ? offsets[token] : 0);
+  TENON_INLINE int64_t table_row(int token, int pair = 0) const {
+    const int axis = axes != nullptr ? clamped(axes[pair], 0, last_axis) : 0;
+    return clamped_row(positions[axis * axis_stride + token], offsets != nullptr ? offsets[token] : 0);
   }
   TENON_INLINE int checked_slot(int64_t given) const {
     return given >= 0 && given < int64_t{cache.blocks} * cache.page.value ? static_cast<int>(given) : -1;

@@ -9,8 +9,12 @@ namespace tenon {
 namespace ops {
 
 void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
-  const Argument positions =
-      call.input("positions", rotation.positions).type({DType::I64}).shape({p.tokens}).dense_rows();
+  const Argument positions = call.input("positions", rotation.positions).type({DType::I64});
+  if (rotation.axes) {
+    positions.shape({kAny, p.tokens}).size_in(0, 1, kMaxHeadSize / 2).dense_rows();
+  } else {
+    positions.shape({p.tokens}).dense_rows();
+  }
   const Argument offsets = call.vector("offsets", rotation.offsets, {DType::I64}, p.tokens);
   const Argument cos = call.input("cos", rotation.cos).type({p.dtype, DType::F32}).shape({kAny, kAny});
   const Argument sin = call.input("sin", rotation.sin).type({cos.dtype()}).shape_of(cos);
@@ -24,6 +28,7 @@ void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
   if (cos.size(1) != width && 2 * cos.size(1) != width) {
     cos.reject_shape(std::to_string(width / 2) + " or " + std::to_string(width) + " columns");
   }
+  const Argument axes = call.vector("axes", rotation.axes, {DType::I32}, width / 2);
 
   p.positions = positions.data<int64_t>();
   p.offsets = offsets.data<int64_t>();
@@ -35,6 +40,11 @@ void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
   p.rotary_width = width;
   p.neox = rotation.style == RopeStyle::Neox;
   p.entry_per_element = cos.size(1) == width;
+  if (axes) {
+    p.axes = axes.data<int>();
+    p.last_axis = positions.size(0) - 1;
+    p.axis_stride = positions.stride(0);
+  }
 
   if (!call.checks_indices()) return;
   const std::vector<int64_t> rows = call.read_indices(positions);
@@ -42,8 +52,12 @@ void add_rotation(Call& call, const Rotation& rotation, RopeProblem& p) {
   for (int token = 0; token < p.tokens; ++token) {
     const int64_t shift = offsets ? shifts[token] : 0;
     require_index(offsets, token, shift, INT_MIN, INT_MAX);
-    require_index(positions, token, rows[token], -shift, p.table_rows - 1 - shift);
+    for (int64_t i = token; i < std::ssize(rows); i += p.tokens)
+      require_index(positions, i, rows[i], -shift, p.table_rows - 1 - shift);
   }
+  const std::vector<int64_t> chosen = call.read_indices(axes);
+  for (int pair = 0; pair < std::ssize(chosen); ++pair)
+    require_index(axes, pair, chosen[pair], 0, p.last_axis);
 }
 
 void add_slots(Call& call, const Tensor& tensor, RopeProblem& p) {

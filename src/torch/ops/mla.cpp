@@ -52,6 +52,7 @@ TENON_OPERATOR(mla_prepare) {
   TENON_FIELD(q_scale, .optional = true);
   TENON_FIELD(rope_first);
   TENON_FIELD(all_queries);
+  axes_field(fields, args.rotation);
 }
 
 TENON_OPERATOR(merge_parts) {

@@ -60,4 +60,7 @@ void rotation_fields(auto& fields, Rotation& args, bool optional) {
   TENON_FIELD(offsets, .optional = true);
 }
 
+/// An operator's last field, since a call by position may leave it out.
+void axes_field(auto& fields, Rotation& args) { TENON_FIELD(axes, .optional = true, .defaulted = true); }
+
 }  // namespace tenon::torch

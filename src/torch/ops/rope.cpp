@@ -14,6 +14,7 @@ TENON_OPERATOR(rope) {
   TENON_FIELD(q_norm_weight, .optional = true, .defaulted = true);
   TENON_FIELD(k_norm_weight, .optional = true, .defaulted = true);
   TENON_FIELD(norm_eps, .defaulted = true);
+  axes_field(fields, args.rotation);
 }
 
 TENON_OPERATOR(rope_and_cache) {
@@ -29,6 +30,7 @@ TENON_OPERATOR(rope_and_cache) {
   TENON_FIELD(q_norm_weight, .optional = true);
   TENON_FIELD(k_norm_weight, .optional = true);
   TENON_FIELD(norm_eps);
+  axes_field(fields, args.rotation);
 }
 
 }  // namespace

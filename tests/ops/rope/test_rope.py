@@ -33,6 +33,10 @@ ROPE = [
     case(pad=8),
     case(pad=1, in_place=True),
     case(offset=1, qkv=True),
+    case(axes=3, size=256, width=64, norm="qk"),
+    case(axes=3, size=128, tokens=70, style="gptj", table=FP32, offsets=True, in_place=True),
+    case(axes=4, size=512, per_element=True, wild=True),
+    case(axes=1, size=37, width=10, tail=True, style="gptj", per_element=True),
     large(tokens=8192, heads=(32, 8), size=128, qkv=True, in_place=True, dtype=BF16),
 ]
 
@@ -47,6 +51,7 @@ FUSED = [
     case(size=50, v_size=7, width=10, zeros=True, fp8=True, scales="token_by_head"),
     case(spare_tokens=3, zeros=True, skips=True, in_place=True),
     case(offset=1, pad=1, zeros=True),
+    case(axes=3, size=128, skips=True, spare_tokens=2),
     large(tokens=8192, heads=(32, 8), size=128, qkv=True, in_place=True, zeros=True, dtype=BF16),
 ]
 
@@ -74,3 +79,10 @@ def test_fusing_changes_no_byte(target, settings):
     parts = [part for part in (cache.k, cache.v, cache.k_scale, cache.v_scale) if part is not None]
     fused.expect(Same(fused["q_out"], rotated.fetch(q)), *(Same(part, written.fetch(part)) for part in parts))
     target.check(fused)
+
+
+def test_sections_follow_each_other_or_take_turns():
+    assert tenon.section_axes([1, 2, 3]).tolist() == [0, 1, 1, 2, 2, 2]
+    assert tenon.section_axes([4, 2, 1], interleaved=True).tolist() == [0, 1, 2, 0, 1, 0, 0]
+    with pytest.raises(ValueError, match=r"sections is \[2, -1\]"):
+        tenon.section_axes([2, -1])
