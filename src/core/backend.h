@@ -32,6 +32,7 @@ struct DeviceInfo {
   int dies = 1;                ///< Each has its own L2 cache, and takes every `dies`th block of a launch.
   int shared_bytes = 0;        ///< Of a CU; given for AMD, where one library serves two sizes
   double sm_bandwidth = 25e3;  ///< An SM's share of device memory's peak rate, in bytes a microsecond
+  bool overlaps = false;       ///< A kernel may start before its predecessor has ended (PDL).
 };
 
 /// Where and how one step of a plan runs.

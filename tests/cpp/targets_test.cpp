@@ -22,5 +22,13 @@ TEST(Targets, ACardWithoutCodeIsRefusedWithTheReason) {
             "TENON_CUDA_ARCHITECTURES");
 }
 
+TEST(Targets, LaunchesOverlapWhereBothTheCardAndItsCodeHavePdl) {
+  for (const int card : {90, 100, 120}) {
+    EXPECT_TRUE(overlaps_launches(card, std::array{80, 90}));
+    EXPECT_FALSE(overlaps_launches(card, std::array{80, 89}));
+  }
+  EXPECT_FALSE(overlaps_launches(89, std::array{80, 90}));
+}
+
 }  // namespace
 }  // namespace tenon::gpu

@@ -150,6 +150,20 @@ void count_votes(void* const* operands, int lanes) {
 
 void wave_barrier(void* const* /*operands*/, int /*lanes*/) {}
 
+void move_matrices(void* const* operands, int lanes) {
+  const auto lane = [&](int l) -> MatrixMove& { return *static_cast<MatrixMove*>(operands[l]); };
+  for (int l = 0; l < lanes; ++l) {
+    for (int i = 0; i < 8; ++i) {  // Half i % 2 of word i / 2
+      int row = l / 4;
+      int column = l % 4 * 2 + i % 2;
+      if (lane(l).transposed) std::swap(row, column);
+      char* const shared = static_cast<char*>(lane(i / 2 * 8 + row).row) + 2 * column;
+      char* const own = reinterpret_cast<char*>(lane(l).words) + 2 * i;
+      lane(l).stores ? std::memcpy(shared, own, 2) : std::memcpy(own, shared, 2);
+    }
+  }
+}
+
 void mma_m16n8k16(void* const* operands, int /*lanes*/) {
   Mma::A a;
   Mma::B b;

@@ -34,6 +34,14 @@ void shuffle(void* const* operands, int lanes);
 void count_votes(void* const* operands, int lanes);
 void wave_barrier(void* const* operands, int lanes);
 
+struct MatrixMove {
+  void* row;
+  std::uint32_t* words;
+  bool stores, transposed;
+};
+/// stmatrix and ldmatrix, .m8n8.x4
+void move_matrices(void* const* operands, int lanes);
+
 /// A lane's registers, with the first element in the low bits. I8 sums in int32.
 struct MatrixOperands {
   Format format;

@@ -62,12 +62,4 @@ void start_wgmma(const Wgmma& wgmma);
 void wgmma_commit();
 void wgmma_wait(int pending);
 
-struct MatrixMove {
-  void* row;
-  std::uint32_t* words;
-  bool stores, transposed;
-};
-/// stmatrix and ldmatrix, .m8n8.x4
-void move_matrices(void* const* operands, int lanes);
-
 }  // namespace tenon::model

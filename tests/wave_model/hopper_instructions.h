@@ -153,12 +153,6 @@ inline void stmatrix(Pack* row, Pack pack, bool transposed = false) {
   model::execute(model::move_matrices, &operands);
 }
 inline void stmatrix_transposed(Pack* row, const Pack& pack) { stmatrix(row, pack, true); }
-template <bool kTransposed>
-Pack ldmatrix(const Pack* row) {
-  Pack pack{};
-  model::MatrixMove operands{const_cast<Pack*>(row), pack.word, false, kTransposed};
-  model::execute(model::move_matrices, &operands);
-  return pack;
-}
+using gpu::ptx::ldmatrix;
 
 }  // namespace tenon::hopper

@@ -80,6 +80,9 @@ inline void stage_chunk(Pack* target, const void* source, bool live) {
   staged_chunks().emplace_back(target, live ? *static_cast<const Pack*>(source) : Pack{});
   *target = {~0U, ~0U, ~0U, ~0U};
 }
+inline void stage_shared_chunk(Pack* target, const void* source, bool live) {
+  stage_chunk(target, source, live);
+}
 inline void wait_staged() {
   for (const auto& [target, chunk] : staged_chunks()) *target = chunk;
   staged_chunks().clear();
@@ -279,6 +282,14 @@ inline uint32_t cvt_satfinite_e4m3x2(float low, float high) {
   return convert(low) | convert(high) << 8;
 }
 
+template <bool kTransposed>
+Pack ldmatrix(const Pack* row) {
+  Pack pack{};
+  model::MatrixMove operands{const_cast<Pack*>(row), pack.word, false, kTransposed};
+  model::execute(model::move_matrices, &operands);
+  return pack;
+}
+
 template <class T>
 void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
   model::MatrixOperands operands{kFormat<T>, a.word, b.word, reinterpret_cast<float*>(c)};
@@ -286,6 +297,10 @@ void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
 }
 
 inline void mma_m16n8k32_s8(float (&c)[2][2], Words<4> a, Words<2> b) { mma_m16n8k16<I8>(c, a, b); }
+
+// As on sm_89, so that the tiled GEMMs test this path. The other kernels test sm_80's.
+#define TENON_HAS_FP8_MMA
+inline void mma_m16n8k32_e4m3(float (&c)[2][2], Words<4> a, Words<2> b) { mma_m16n8k16<Fp8>(c, a, b); }
 
 }  // namespace ptx
 

@@ -22,8 +22,11 @@ inline constexpr bool kModelsAmd = false;
 /// then get unequal shares of most grids.
 inline std::vector<ops::DeviceInfo>& query_devices() {
 #if !defined(TENON_MODEL_AMD)
-  static std::vector<ops::DeviceInfo> devices{
-      {"the host model of CUDA", ops::Vendor::Nvidia, 5, DType::E4M3FN, true}};
+  static std::vector<ops::DeviceInfo> devices{{.name = "the host model of CUDA",
+                                               .vendor = ops::Vendor::Nvidia,
+                                               .sms = 5,
+                                               .hopper = true,
+                                               .overlaps = true}};
 #elif defined(TENON_GFX950)
   static std::vector<ops::DeviceInfo> devices{
       {"the host model of gfx950", ops::Vendor::Amd, 5, DType::E4M3FN, false, 5, 160 * 1024}};

@@ -39,8 +39,10 @@ COMPUTE_BOUND = (
     Workload("DeepSeek: bf16 MLA, 128 heads", r"mla_tiled<Bf16>"),
     Workload("bf16 linear", rf"linear_tiled<Bf16, false, {_LARGE_TILE}>"),
     Workload("Block-fp8 linear", rf"linear_tiled<Fp8, true, {_LARGE_TILE}>"),
-    Workload("Attention, heads of 128", r"attention_tiled<Bf16, Bf16, HeadShape<128, 128>>"),
-    Workload("Attention, MLA's heads of 192 and 128", r"attention_tiled<Bf16, Bf16, HeadShape<192, 128>>"),
+    Workload("Attention, heads of 128", r"attention_tiled<Bf16, Bf16, HeadShape<128, 128, Bf16>>"),
+    Workload(
+        "Attention, MLA's heads of 192 and 128", r"attention_tiled<Bf16, Bf16, HeadShape<192, 128, Bf16>>"
+    ),
     Workload("MXFP4 experts", rf"moe_tiled<Fp4, false, {_LARGE_TILE}>"),
     Workload("Block-fp8 experts", rf"moe_tiled<Fp8, true, {_LARGE_TILE}>"),
 )

@@ -19,6 +19,11 @@
 //
 // mma<I8> and mma<Fp8> take 16 elements from each Pack, so 64 of K, and an int8 Fragment holds the bits of
 // int32 sums. mma_fp8 takes two such steps, which make one block of scales, and on gfx950 is twice as fast.
+// mma_fp8_promoted is the same, but may keep only 14 bits of the block's sum, as sm_89's fp8 mma does.
+//
+// read_x(x, at) and read_y(at) read a step's operands from smem, where at(row, chunk) is the address of 16
+// bytes. They may order K in another way than above, so an mma takes both of its operands from them, or
+// neither.
 //
 // fp4. widen_fp4<kUsual>(word, e8m0) gives a word's eight elements times their scale as bf16, in the order
 // that in_fp4_order() puts the other operand in. kUsual promises is_usual_scale(e8m0), and is quicker.
@@ -31,8 +36,10 @@
 // returns the old value. count_arrival(counter, term) adds, and both releases and acquires for the whole
 // device; load_counter acquires.
 //
-// With kCanStage, stage_chunk() copies 16 bytes to smem past the registers and L1, and wait_staged() waits
-// for a thread's copies.
+// With kCanStage, stage_chunk() copies 16 bytes to smem past the registers and L1, as does
+// stage_shared_chunk() for data that other blocks read too. wait_staged() waits for a thread's copies.
+// read_y_transposed(row) reads Y from its transpose, whose row l lane l names. Row 8 * w + 2 * quad + j of
+// that is element j of the lane's word w.
 //
 // kSmemBytes is the shared memory that one block may have on every GPU that the code is compiled for.
 //

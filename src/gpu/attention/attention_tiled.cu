@@ -3,15 +3,16 @@
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
 // K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. Smem is double-buffered, with a
-// step's K and V as finished mma operands (kv_loader.h).
+// step's K and V as finished mma operands (kv_loader.h) or, on NVIDIA in 16 bits, as rows (kv_copier.h).
 //
-// A block of eight waves owns a tile of one KV head's packed query rows, with Q and the accumulators in
-// registers. A step of the online softmax is 32 or 64 keys, and has one barrier. The waves that load operands
-// then write the next step to the other buffer, load the one after, and read the page table for the third.
-// The others start on QK at once, so that one wave's softmax tends to run beside another's mmas.
+// A block of eight waves owns a tile of one KV head's packed query rows, with the accumulators in registers,
+// and as much of Q as fits. A step of the online softmax is 32 or 64 keys, and has one barrier. The waves
+// that load operands then write the next step to the other buffer, load the one after, and read the page
+// table for the third. The others start on QK at once, so that one wave's softmax tends to run beside
+// another's mmas.
 //
 // Each block takes the work of its own number (tile_scheduler.h).
-#include "gpu/attention/kv_loader.h"
+#include "gpu/attention/kv_copier.h"
 #include "gpu/attention/tile_scheduler.h"
 #include "ops/attention/plan.h"
 
@@ -22,27 +23,31 @@ constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
 
 /// For heads of up to kDimQk elements in Q and K, and kDimV in V.
-template <int kDimQk, int kDimV>
+template <int kDimQk, int kDimV, class Stored>
 struct HeadShape {
   static constexpr int kKeyDims = kDimQk, kValueDims = larger(kDimV, kPanelDims);
-  /// Of 16 rows, in a wave. With two, an operand read from shared memory serves four MFMAs on gfx942.
-  static constexpr int kRowFrags = kValueDims <= 128 ? kWave / 32 : 1;
+  static constexpr bool kCopies = kCanStage && sizeof(Stored) == 2;
+  /// Of 16 rows, in a wave. Two halve the reads of K and V from shared memory, which bound the mmas.
+  static constexpr int kRowFrags = (kWave == 64 ? kValueDims <= 128 : kCopies && kKeyDims <= 128) ? 2 : 1;
   static constexpr int kBlockM = 16 * kRowFrags * kWaves;
   /// Of 32 keys, in a step: two if there is a wave for each panel, room for both buffers, and registers for
   /// the scores beside the queries.
   static constexpr int kRuns = KvLoader<F16, 2, kKeyDims, kValueDims>::kPanels <= kWaves &&
                                        2 * sizeof(KvTile<2, kKeyDims, kValueDims>) <= kSmemBytes &&
-                                       kRowFrags * kKeyDims <= 256
+                                       kRowFrags * kKeyDims <= 4 * kWave
                                    ? 2
                                    : 1;
-  using Operands = KvTile<kRuns, kKeyDims, kValueDims>;
+  using Loader = std::conditional_t<kCopies, KvCopier<Stored, kRuns, kKeyDims, kValueDims>,
+                                    KvLoader<Stored, kRuns, kKeyDims, kValueDims>>;
+  using Operands = Loader::Operands;
   /// Steps of 32 elements of Q that stay in smem, where registers are too few for them.
-  static constexpr int kQInSmem = kWave == 32 ? smaller(kKeyDims / 32 - 2, 4) : 0;
+  static constexpr int kQInSmem =
+      kWave == 32 ? smaller(kRowFrags * kKeyDims / 32 - 2, smaller(kKeyDims / 32, 4)) : 0;
   struct Buffers {
     Operands buffers[2];
   };
   struct BuffersAndQueries : Buffers {
-    Pack queries[larger(kQInSmem, 1)][kRowsPerLane][kThreads];
+    StoredOperand<kThreads> queries[larger(kQInSmem, 1)][kRowFrags];
   };
   using Smem = std::conditional_t<kQInSmem == 0, Buffers, BuffersAndQueries>;
 };
@@ -86,7 +91,7 @@ class WaveRows {
         rows_[r].set(i, problem, work.sequence, row.query, row.head);
         rows_[r].scale[i] = own.template finish<Operand<Stored>>(problem);
         TENON_UNROLL
-        for (int step = 0; step < kSteps; ++step) query(r, step, i) = own.packs[step];
+        for (int step = 0; step < kSteps; ++step) keep_query(r, step, i, own.packs[step]);
       }
     }
   }
@@ -94,16 +99,14 @@ class WaveRows {
   TENON_DEVICE void gemm_qk(Scores& scores, const Shape::Operands& operands) {
     constexpr int kFrags = Shape::kRuns * kKeyFrags;
     const auto read = [&](int n) {
-      const int slot = Shape::Operands::key_slot(n / kFrags, lane_row(), lane_quad());
-      return operands.keys[n % kFrags / kKeyFrags][n / kFrags][4 * kLaneRows * (n % kKeyFrags) + slot];
+      return operands.key_operand(n % kFrags / kKeyFrags, n / kFrags, n % kKeyFrags);
     };
     each_operand<kSteps * kFrags>(read, [&](int n, const Pack& keys) {
+      const int step = n / kFrags;
       TENON_UNROLL
       for (int r = 0; r < kRowFrags; ++r) {
-        Pack queries[kRowsPerLane];
-        TENON_UNROLL
-        for (int i = 0; i < kRowsPerLane; ++i) queries[i] = query(r, n / kFrags, i);
-        mma<Operand<Stored>>(scores[r][n % kFrags], queries, keys);
+        if (n % kFrags == 0) fetch_query(r, step);
+        mma<Operand<Stored>>(scores[r][n % kFrags], queries_[r][step], keys);
       }
     });
   }
@@ -152,7 +155,7 @@ class WaveRows {
         });
       }
     }
-    const auto read = [&](int n) { return operands.values[n / kAccFrags][n % kAccFrags][lane()]; };
+    const auto read = [&](int n) { return operands.value_operand(n / kAccFrags, n % kAccFrags); };
     each_operand<Shape::kRuns * kAccFrags>(read, [&](int n, const Pack& values) {
       TENON_UNROLL
       for (int r = 0; r < kRowFrags; ++r) mma<T>(acc_[r][n % kAccFrags], p[n / kAccFrags][r], values);
@@ -169,15 +172,11 @@ class WaveRows {
       const float factor = value_unit_.of(problem_.kv.v) *
                            partials.finalize<T>(problem_, work_, own_row(r, i), softmax_[r].row_max[i],
                                                 quad_sum(softmax_[r].row_sum[i]), lane_quad() == 0);
-      if (own_row(r, i) >= work_.rows_left(problem_)) continue;
       TENON_UNROLL
-      for (int c = 0; c < kAccFrags / 8 * kLaneColumns; ++c) {
-        const int panel = c / kLaneColumns;
-        Floats values;
-        TENON_UNROLL
-        for (int e = 0; e < 8; ++e) values.v[e] = acc_[r][8 * panel + e].v[i][c % kLaneColumns] * factor;
-        partials.write(problem_, work_, own_row(r, i),
-                       panel * kPanelDims + 8 * (kLaneColumns * lane_quad() + c % kLaneColumns), values);
+      for (int part = 0; part < Shape::kValueDims / 32; ++part) {
+        const Floats values = scaled(Shape::Operands::results(acc_[r], i, part), factor);
+        if (own_row(r, i) < work_.rows_left(problem_))
+          partials.write(problem_, work_, own_row(r, i), Shape::Operands::result_dim(part), values);
       }
     }
   }
@@ -203,12 +202,21 @@ class WaveRows {
       scale_run(p, run, scales[run] * fast_reciprocal(value_unit_.unit));
   }
 
-  TENON_DEVICE Pack& query(int r, int step, int i) {
-    if constexpr (Shape::kQInSmem > 0) {
-      static_assert(kRowFrags == 1);
-      if (step < Shape::kQInSmem) return large_smem<typename Shape::Smem>().queries[step][i][thread_index()];
+  TENON_DEVICE void keep_query(int r, int step, int i, const Pack& pack) {
+    if (step >= Shape::kQInSmem) {
+      queries_[r][step][i] = pack;
+    } else if constexpr (Shape::kQInSmem > 0) {
+      TENON_UNROLL
+      for (int w = 0; w < 4; ++w)
+        large_smem<typename Shape::Smem>().queries[step][r].write(thread_index(), i, w, pack.word[w]);
     }
-    return queries_[r][step][i];
+  }
+
+  TENON_DEVICE void fetch_query(int r, int step) {
+    if constexpr (Shape::kQInSmem > 0) {
+      if (step < Shape::kQInSmem)
+        large_smem<typename Shape::Smem>().queries[step][r].read(thread_index(), queries_[r][step]);
+    }
   }
 
   /// Calls use(n, read(n)) for each n below kCount, with the reads a few places ahead.
@@ -259,14 +267,14 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
   WaveRows<T, Stored, Shape> wave(problem, work, first_row);
 
   if (live.begin < live.end) {
-    KvLoader<Stored, Shape::kRuns, Shape::kKeyDims, Shape::kValueDims> loader(problem, work.sequence,
-                                                                              work.kv_head, live);
+    typename Shape::Loader loader(problem, work.sequence, work.kv_head, live);
     loader.load();
     loader.template store<T>(buffers[0]);
     if (live.begin + kBlockN < live.end) loader.load();
     int buffer = 0;
     TENON_NO_UNROLL
     for (int key = live.begin; key < live.end; key += kBlockN, buffer ^= 1) {
+      if constexpr (Shape::kCopies) wait_staged();
       __syncthreads();  // This buffer is full, and the other has been read.
       if (key + kBlockN < live.end) loader.template store<T>(buffers[buffer ^ 1]);
       if (key + 2 * kBlockN < live.end) loader.load();
@@ -279,21 +287,26 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
     params.partials.join(problem, work, BlockTeam<kWaves>{*reinterpret_cast<int*>(buffers)}, true);
 }
 
-void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
-  const Params params(problem, launch);
-  const int64_t blocks = most_tiles(problem, launch.config.block_m) + params.schedule.slots(*launch.device);
+template <class Body>
+void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
     with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
-      using Shape = HeadShape<kDimQk, kDimV>;
-      launch_kernel(attention_tiled_kernel<T, Stored, Shape>,
-                    {blocks, kThreads, sizeof(typename Shape::Smem)}, launch, params);
+      body.template operator()<T, Stored, HeadShape<kDimQk, kDimV, Stored>>();
     });
   });
 }
 
+void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
+  const Params params(problem, launch);
+  const int64_t blocks = most_tiles(problem, launch.config.block_m) + params.schedule.slots(*launch.device);
+  with_shape(problem, [&]<class T, class Stored, class Shape> {
+    launch_kernel(attention_tiled_kernel<T, Stored, Shape>, {blocks, kThreads, sizeof(typename Shape::Smem)},
+                  launch, params);
+  });
+}
+
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
-    using Shape = HeadShape<kDimQk, kDimV>;
+  with_shape(problem, [&]<class T, class Stored, class Shape> {
     config.block_m = Shape::kBlockM;
     config.block_n = Shape::kRuns * kPanelKeys;
   });

@@ -23,6 +23,23 @@ struct KvTile {
   static TENON_DEVICE int key_slot(int plane, int row, int chunk) {
     return plane_slot(row ^ (plane % 2), chunk);
   }
+
+  /// For the fragment `frag` of a run's scores, and the 32 elements of Q in `step`.
+  TENON_DEVICE Pack key_operand(int run, int step, int frag) const {
+    return keys[run][step][4 * kLaneRows * frag + key_slot(step, lane_row(), lane_quad())];
+  }
+  TENON_DEVICE Pack value_operand(int run, int frag) const { return values[run][frag][lane()]; }
+
+  /// Each lane has kValueDims / 32 parts of its row i of the result: eight elements from result_dim(part).
+  static TENON_DEVICE int result_dim(int part) {
+    return part / kLaneColumns * kPanelDims + 8 * (kLaneColumns * lane_quad() + part % kLaneColumns);
+  }
+  static TENON_DEVICE Floats results(const Fragment* acc, int i, int part) {
+    Floats x;
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) x.v[e] = acc[part / kLaneColumns * 8 + e].v[i][part % kLaneColumns];
+    return x;
+  }
 };
 
 /// Where the head is narrower than kKeyDims or kValueDims, the operands have zeros.

@@ -303,7 +303,7 @@ void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
       launch_kernel(is_decode ? delta_recurrent_kernel<Stored, true> : delta_recurrent_kernel<Stored, false>,
                     {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch,
                     problem,
-                    {first, launch.device->hopper ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
+                    {first, launch.device->overlaps ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
                      problem.state_aligned(), shares_history(problem) ? launch.counters.data() : nullptr});
     }
   });

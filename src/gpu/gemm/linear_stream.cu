@@ -227,7 +227,7 @@ Schedule schedule_of(const LinearProblem& problem, const ops::Launch& launch) {
   const int64_t blocks = smaller<int64_t>(grid_of(problem, launch.config).blocks, early);
   const int64_t lines = smaller(int64_t{launch.config.block_n} * ops::num_k_blocks(problem),
                                 kEarlyBytes / 128 * device.sms / blocks);
-  return {early, device.hopper ? static_cast<int>(lines) : 0,
+  return {early, device.overlaps ? static_cast<int>(lines) : 0,
           is_framed(problem.x, problem.m, problem.k, bytes),
           is_framed(problem.weight, problem.n, problem.k, bytes, problem.shuffled)};
 }

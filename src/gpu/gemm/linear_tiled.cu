@@ -45,9 +45,10 @@ TENON_DEVICE auto weight_loader(const LinearProblem& problem, int chunks, Row n_
     static_assert(Shape::kThreads == 2 * Shape::kBlockN, "two threads share a row");
     return PackedLoader<Operand<W>>(problem.packed, 0, n_of);
   } else {
-    return ChunkLoader<Shape::kBlockN, Shape::kThreads, true>(chunks, problem.shuffled, [&](int column) {
-      return static_cast<const W*>(problem.weight.data) + problem.weight_row(n_of(column));
-    });
+    return ChunkLoader<Shape::kBlockN, Shape::kThreads, true, Shape::kCopies>(
+        chunks, problem.shuffled, [&](int column) {
+          return static_cast<const W*>(problem.weight.data) + problem.weight_row(n_of(column));
+        });
   }
 }
 
@@ -63,21 +64,22 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
   const auto m_of = [&](int row) { return smaller(first_m + row, problem.m - 1); };
   const auto n_of = [&](int column) { return smaller(first_n + column, problem.n - 1); };
   const int chunks = kIsPacked<W> ? ceil_div(problem.k, kChunk<T>) : problem.k / kChunk<T>;
-  const ChunkLoader<Shape::kBlockM, Shape::kThreads, false> x(
+  const ChunkLoader<Shape::kBlockM, Shape::kThreads, false, Shape::kCopies> x(
       chunks, false, [&](int row) { return problem.x.row<T>(m_of(row)); });
   const auto weight = weight_loader<W, Shape>(problem, chunks, n_of);
   grid_dependency_wait();
 
+  // The branches on this keep ptxas from reading a whole pass's operands at once, which spills.
+  const int columns = kWave == 32 ? problem.n - first_n - uniform(Shape::wave_column()) : Shape::kWaveN;
   Accumulators<T, Shape> acc;
   if constexpr (kBlockScales) {
     const BlockScales<Shape> scales(
         [&](int row) { return problem.x_scale.address(m_of(row)); }, problem.x_scale.block_stride,
         [&](int column) { return problem.weight_scale.address(n_of(column) / ops::kScaleBlock); },
         problem.weight_scale.block_stride);
-    mainloop(acc, smem.buffers, x, weight, scales, ceil_div(chunks, 8),
-             kWave == 32 ? problem.n - first_n - uniform(Shape::wave_column()) : Shape::kWaveN);
+    mainloop(acc, smem.buffers, x, weight, scales, ceil_div(chunks, 8), columns);
   } else {
-    mainloop(acc, smem.buffers, x, weight, NoBlockScales{}, ceil_div(chunks, 8));
+    mainloop(acc, smem.buffers, x, weight, NoBlockScales{}, ceil_div(chunks, 8), columns);
   }
 
   if (thread_index() < Shape::kBlockM)

@@ -1,4 +1,4 @@
-// A thread's share of bringing an operand of mainloop.h from global memory, through registers, to a plane.
+// A thread's share of bringing an operand of mainloop.h from global memory to a plane.
 //
 // Every loader has the same three calls. load(step) tests no bounds, so the step must be whole, or be step 0.
 // load_tail(step) gives zeros past the end of K. store(plane, staged) writes what either gave.
@@ -12,13 +12,21 @@
 namespace tenon::gpu {
 
 /// For rows of aligned 16-byte chunks. kPermuted is for the weight, whose rows go to their `permuted_row`.
-template <int kRows, int kThreads, bool kPermuted>
+///
+/// With kCopies nothing passes through registers: `store` starts asynchronous copies, for the mainloop to
+/// await.
+template <int kRows, int kThreads, bool kPermuted, bool kCopies>
 class ChunkLoader {
  public:
   static constexpr int kSweep = kThreads / 4;  ///< The rows that one load of the block covers
-  struct Staged {
+  struct Chunks {
     Pack chunks[kRows / kSweep];
   };
+  struct Place {
+    int step;
+    bool live;
+  };
+  using Staged = std::conditional_t<kCopies, Place, Chunks>;
 
   /// start(r) is the address of the tile's row r, which has `chunks` chunks. Neighbouring lanes read
   /// neighbouring bytes: in a shuffled weight, those are one chunk of several rows.
@@ -38,11 +46,14 @@ class ChunkLoader {
   }
 
   TENON_DEVICE Staged load(int step) const {
-    Staged staged;
-    TENON_UNROLL
-    for (int i = 0; i < kRows / kSweep; ++i)
-      staged.chunks[i] = sources_[i][int64_t{4 * step} * chunk_stride_];
-    return staged;
+    if constexpr (kCopies) {
+      return {step, true};
+    } else {
+      Staged staged;
+      TENON_UNROLL
+      for (int i = 0; i < kRows / kSweep; ++i) staged.chunks[i] = *source(i, step);
+      return staged;
+    }
   }
   TENON_DEVICE Staged load_tail(int step) const {
     Staged staged{};
@@ -51,10 +62,20 @@ class ChunkLoader {
   }
   TENON_DEVICE void store(Pack* plane, const Staged& staged) const {
     TENON_UNROLL
-    for (int i = 0; i < kRows / kSweep; ++i) plane[slot_ + 4 * i * kSweep] = staged.chunks[i];
+    for (int i = 0; i < kRows / kSweep; ++i) {
+      if constexpr (kCopies) {
+        stage_shared_chunk(plane + slot_ + 4 * i * kSweep, source(i, staged.step), staged.live);
+      } else {
+        plane[slot_ + 4 * i * kSweep] = staged.chunks[i];
+      }
+    }
   }
 
  private:
+  TENON_DEVICE const Pack* source(int i, int step) const {
+    return sources_[i] + int64_t{4 * step} * chunk_stride_;
+  }
+
   const Pack* sources_[kRows / kSweep];
   int chunk_stride_, chunks_left_, slot_;
 };
@@ -171,7 +192,7 @@ class Fp4Loader {
 /// is the sum of two bf16 terms, and the product is taken once for each.
 template <int kRows, int kThreads>
 struct Fp4InputLoader {
-  using Chunks = ChunkLoader<kRows, kThreads, false>;
+  using Chunks = ChunkLoader<kRows, kThreads, false, false>;
   using Staged = Chunks::Staged;
 
   Chunks rows;

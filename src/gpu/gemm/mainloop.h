@@ -4,7 +4,8 @@
 //
 // Smem is double-buffered. A pass multiplies from one buffer. Half way through, it writes the next pass's
 // operands from registers to the other, and refills those registers from global memory, a whole K block at
-// once. One barrier ends it.
+// once. One barrier ends it. On NVIDIA's larger tiles the next pass's plain operands come by cp.async
+// instead, which starts with the pass and is awaited at its end.
 //
 // The last K block, the only one that may be partial, goes first and is loaded in the prologue. So the loop's
 // loads test no bounds; those that run past the end read an earlier step again, and are not used.
@@ -38,14 +39,14 @@ class Mainloop {
     TENON_UNROLL
     for (int k_block = 1; k_block < Shape::kAhead; ++k_block) load(stages_[k_block], k_block);
     advance(0, 0);
-    __syncthreads();
+    end_pass();
     TENON_NO_UNROLL
     for (int first = 0; first < kPasses * k_blocks_; first += kRound) {
       TENON_UNROLL
       for (int pass = 0; pass < kRound; ++pass) {
         const bool within_k = pass < kPasses || first + pass < kPasses * k_blocks_;
-        multiply(acc, pass % 2, within_k ? columns : 0, [&] { advance(first, pass + 1); });
-        __syncthreads();
+        multiply(acc, buffer_of(first, pass), within_k ? columns : 0, [&] { advance(first, pass + 1); });
+        end_pass();
       }
     }
   }
@@ -54,7 +55,8 @@ class Mainloop {
   static constexpr int kSteps = Shape::kPassSteps;
   static constexpr int kPasses = 2 / kSteps;  ///< In a K block
   /// After this many passes the same buffers and registers come round again, so both have constant indices.
-  static constexpr int kRound = larger(2, kPasses* Shape::kAhead);
+  /// Copies need that only of the registers, and ptxas spills if it can interleave two passes of theirs.
+  static constexpr int kRound = larger(Shape::kCopies ? 1 : 2, kPasses* Shape::kAhead);
   using Mma = WaveMma<T, Shape, Scales>;
 
   /// A K block in flight.
@@ -63,6 +65,13 @@ class Mainloop {
     Weight::Staged weight[2];
     Scales::Staged scales;
   };
+
+  static TENON_DEVICE int buffer_of(int first, int pass) { return (kRound % 2 * first + pass) % 2; }
+
+  static TENON_DEVICE void end_pass() {
+    if constexpr (Shape::kCopies) wait_staged();
+    __syncthreads();
+  }
 
   TENON_DEVICE void load_tail(Stage& stage) const {
     TENON_UNROLL
@@ -88,8 +97,8 @@ class Mainloop {
     Stage& stage = stages_[pass / kPasses % Shape::kAhead];
     TENON_UNROLL
     for (int s = 0; s < kSteps; ++s) {
-      x_.store(buffers_.x[pass % 2][s], stage.x[pass % kPasses + s]);
-      weight_.store(buffers_.weight[pass % 2][s], stage.weight[pass % kPasses + s]);
+      x_.store(buffers_.x[buffer_of(first, pass)][s], stage.x[pass % kPasses + s]);
+      weight_.store(buffers_.weight[buffer_of(first, pass)][s], stage.weight[pass % kPasses + s]);
     }
     next_scales_ = stage.scales;
     sched_barrier();
@@ -97,24 +106,24 @@ class Mainloop {
   }
 
   /// One pass: a WaveMma for each step or, for fp8, one in two halves.
-  template <class Midway>
-  TENON_DEVICE void multiply(Acc& acc, int buffer, int columns, Midway midway) const {
+  template <class Refill>
+  TENON_DEVICE void multiply(Acc& acc, int buffer, int columns, Refill refill) const {
     constexpr bool kTwoMmas = Mma::kSteps < kSteps;
     Mma wave_mma(acc, next_scales_);
     if constexpr (kWave == 32 && !kTwoMmas && !std::is_same_v<Scales, NoBlockScales>) {
       // NVIDIA's compiler would start all these independent mmas at once, and spill. Branches stop that.
-      midway();
+      refill();
       wave_mma.begin(buffers_.x[buffer], buffers_.weight[buffer]);
       TENON_UNROLL
-      for (int part = 0; part < Acc::kColumnFrags; ++part) {
-        if (unpermuted_row(part * kLaneRows) >= columns) break;
-        wave_mma.template run<Acc::kColumnFrags>(part);
+      for (int part = 0; part < Acc::kColumnFrags / 2; ++part) {
+        if (unpermuted_row(2 * part * kLaneRows) >= columns) break;
+        wave_mma.template run<Acc::kColumnFrags / 2>(part);
       }
     } else {
       TENON_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (half == 0 || kTwoMmas) wave_mma.begin(&buffers_.x[buffer][half], &buffers_.weight[buffer][half]);
-        if (half == 1) midway();
+        if (half == (Shape::kCopies ? 0 : 1)) refill();
         sched_barrier();
         if (columns > 0) wave_mma.template run<kTwoMmas ? 1 : 2>(kTwoMmas ? 0 : half);
         sched_barrier();
@@ -136,8 +145,7 @@ class Mainloop {
 /// returns.
 template <class T, class Shape, class X, class Weight, class Scales>
 TENON_DEVICE void mainloop(Accumulators<T, Shape>& acc, OperandBuffers<Shape>& buffers, const X& x,
-                           const Weight& weight, const Scales& scales, int k_blocks,
-                           int columns = Shape::kWaveN) {
+                           const Weight& weight, const Scales& scales, int k_blocks, int columns) {
   Mainloop<T, Shape, X, Weight, Scales>(buffers, x, weight, scales, k_blocks).run(acc, columns);
 }
 

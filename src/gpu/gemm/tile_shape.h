@@ -18,6 +18,8 @@ struct TileShape {
   static constexpr int kWaveM = kBlockM / (kWaves / kWavesN), kWaveN = kBlockN / kWavesN;
   /// A pass, the work between two barriers, is a K block if two buffers of that size fit, and else a step.
   static constexpr int kPassSteps = kBlocks * 2 * 128 * (kBlockM + kBlockN) <= kSmemBytes ? 2 : 1;
+  /// Plain operands go to smem by cp.async, a pass ahead, unless a pass is too short to hide the latency.
+  static constexpr bool kCopies = kCanStage && kAhead == 1;
   static constexpr Config kConfig{
       .block_m = kBlockM, .block_n = kBlockN, .cluster = 1, .stages = 2, .splits = 1};
 

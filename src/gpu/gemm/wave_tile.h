@@ -104,22 +104,27 @@ class WaveMma {
 
   TENON_DEVICE void read_rows(int frag) {
     TENON_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const int first = 16 * frag + i * kLaneRows;
+    for (int s = 0; s < kSteps; ++s) read_x(rows_[frag][s], rows_from(x_[s], Shape::wave_row() + 16 * frag));
+    if constexpr (kScaled) {
       TENON_UNROLL
-      for (int s = 0; s < kSteps; ++s) rows_[frag][s][i] = x_[s][row_slot_ + 4 * first];
-      if constexpr (kScaled) row_scales_[frag][i] = scales_.of_row(first);
+      for (int i = 0; i < kRowsPerLane; ++i) row_scales_[frag][i] = scales_.of_row(16 * frag + i * kLaneRows);
     }
   }
 
   TENON_DEVICE void read_columns(int frag) {
     TENON_UNROLL
-    for (int s = 0; s < kSteps; ++s) columns_[frag][s] = weight_[s][column_slot_ + 4 * frag * kLaneRows];
+    for (int s = 0; s < kSteps; ++s)
+      columns_[frag][s] = read_y(rows_from(weight_[s], Shape::wave_column() + frag * kLaneRows));
+  }
+
+  /// `first` is a multiple of 8, which the swizzle repeats after.
+  static TENON_DEVICE auto rows_from(const Pack* plane, int first) {
+    return [=](int row, int chunk) { return plane + 4 * first + plane_slot(row, chunk); };
   }
 
   TENON_DEVICE void multiply(Fragment& frag, int index) const {
     if constexpr (kSteps == 2) {
-      mma_fp8(frag, rows_[row_frag(index)], columns_[column_frag(index)]);
+      mma_fp8_promoted(frag, rows_[row_frag(index)], columns_[column_frag(index)]);
     } else {
       mma<T>(frag, rows_[row_frag(index)][0], columns_[column_frag(index)][0]);
     }
@@ -140,8 +145,6 @@ class WaveMma {
 
   Acc& acc_;
   const Scales::Staged scales_;
-  const int row_slot_ = 4 * Shape::wave_row() + plane_slot(lane_row(), lane_quad());
-  const int column_slot_ = 4 * Shape::wave_column() + plane_slot(lane_row(), lane_quad());
   const Plane<Shape::kBlockM>* x_ = nullptr;
   const Plane<Shape::kBlockN>* weight_ = nullptr;
   Pack rows_[Acc::kRowFrags][kSteps][kRowsPerLane];

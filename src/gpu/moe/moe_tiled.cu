@@ -79,7 +79,7 @@ TENON_DEVICE void multiply(Accumulators<Operand<W>, Shape>& acc, OperandBuffers<
   const int columns = uniform(Shape::wave_row() < work.rows ? columns_left + (gemm.gated ? 32 : 0) : 0);
   const auto in_row = [&](int row) { return gemm.in_row(problem, work.entry(row)); };
   const auto weight_row = [&](int c) { return work.weight_row(gemm, c); };
-  const ChunkLoader<Shape::kBlockM, Shape::kThreads, false> rows(
+  const ChunkLoader<Shape::kBlockM, Shape::kThreads, false, Shape::kCopies && !std::is_same_v<W, Fp4>> rows(
       chunks, false, [&](int row) { return gemm.in.row<Operand<W>>(in_row(row)); });
   if constexpr (kIsPacked<W>) {
     const PackedLoader<Operand<W>> weight(w.packed, work.expert, weight_row);
@@ -91,7 +91,7 @@ TENON_DEVICE void multiply(Accumulators<Operand<W>, Shape>& acc, OperandBuffers<
     for (; x.term < (x.splits ? 2 : 1); ++x.term)
       mainloop(acc, buffers, x, weight, NoBlockScales{}, k_blocks, columns);
   } else {
-    const ChunkLoader<Shape::kBlockN, Shape::kThreads, true> weight(
+    const ChunkLoader<Shape::kBlockN, Shape::kThreads, true, Shape::kCopies> weight(
         chunks, w.shuffled, [&](int c) { return w.row(work.expert, weight_row(c)); });
     if constexpr (kBlockScales) {
       const BlockScales<Shape> scales(

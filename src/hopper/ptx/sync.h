@@ -67,9 +67,7 @@ TENON_DEVICE uint32_t redux_or(uint32_t value) { return __reduce_or_sync(~0U, va
 
 // cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void cp_async(Pack* target, const void* source, bool live = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(smem_address(target)),
-               "l"(source), "r"(live ? 16 : 0)
-               : "memory");
+  gpu::stage_shared_chunk(target, source, live);
 }
 /// kCount of them, so many bytes apart, of which number i is live(i). The offsets go into the instructions.
 template <int kCount, int kTargetStep, int kSourceStep, bool kReadOnce, class Live>

@@ -168,23 +168,6 @@ TENON_DEVICE void stmatrix_transposed(Pack* row, const Pack& pack) {
       : "memory");
 }
 
-#define TENON_LDMATRIX(trans)                                                                   \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"      \
-               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]) \
-               : "r"(smem_address(row))                                                         \
-               : "memory")
-
-/// The reverse of those two.
-template <bool kTransposed>
-TENON_DEVICE Pack ldmatrix(const Pack* row) {
-  Pack pack;
-  if constexpr (kTransposed) {
-    TENON_LDMATRIX(".trans");
-  } else {
-    TENON_LDMATRIX("");
-  }
-  return pack;
-}
-#undef TENON_LDMATRIX
+using gpu::ptx::ldmatrix;  // The reverse of those two
 
 }  // namespace tenon::hopper

@@ -31,7 +31,9 @@ TENON_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWave); }
 // Never called, without kCanStage
 TENON_DEVICE Pack* stage_base(Pack* own) { return own; }
 TENON_DEVICE void stage_chunk(Pack* /*target*/, const void* /*source*/, bool /*live*/) {}
+TENON_DEVICE void stage_shared_chunk(Pack* /*target*/, const void* /*source*/, bool /*live*/) {}
 TENON_DEVICE void wait_staged() {}
+TENON_DEVICE Pack read_y_transposed(const Pack* /*row*/) { return {}; }
 
 TENON_DEVICE int lane_row() { return lane() % 16; }
 TENON_DEVICE int lane_quad() { return lane() / 16; }
@@ -114,6 +116,20 @@ TENON_DEVICE void mma_fp8(Fragment& acc, const Pack (&x)[2][kRowsPerLane], const
   mma<Fp8>(acc, x[0], y[0]);
   mma<Fp8>(acc, x[1], y[1]);
 #endif
+}
+
+TENON_DEVICE void mma_fp8_promoted(Fragment& acc, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+  mma_fp8(acc, x, y);
+}
+
+template <class At>
+TENON_DEVICE Pack read_y(At at) {
+  return *at(lane_row(), lane_quad());
+}
+
+template <class At>
+TENON_DEVICE void read_x(Pack (&x)[kRowsPerLane], At at) {
+  x[0] = read_y(at);
 }
 
 #ifdef TENON_GFX950

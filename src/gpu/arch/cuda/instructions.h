@@ -60,7 +60,7 @@ TENON_DEVICE int count_round(int* counter, int period) {
 /// Brings a line to L2. L2 is coherent, so this is harmless even while another kernel writes the line.
 TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-/// The same for a range, whose start and size are multiples of 16 bytes. Only Hopper, which has PDL, does it.
+/// The same for a range, whose start and size are multiples of 16 bytes. Only cards with PDL do it.
 TENON_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -105,6 +105,13 @@ TENON_DEVICE void stage_chunk(Pack* target, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                    static_cast<uint32_t>(__cvta_generic_to_shared(target))),
                "l"(source), "r"(live ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+/// The same for a chunk that other blocks read too.
+TENON_DEVICE void stage_shared_chunk(Pack* target, const void* source, bool live) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source), "r"(live ? 16 : 0)
                : "memory");
 }
 /// For this thread's copies.
@@ -205,8 +212,28 @@ TENON_DEVICE uint32_t cvt_satfinite_e4m3x2(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
-#define TENON_MMA(type)                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+#define TENON_LDMATRIX(trans)                                                                   \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];"      \
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]) \
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))                      \
+               : "memory")
+
+/// Four 8 x 8 matrices from smem. Lane 8m + r names row r of matrix m, and lane l gets word l % 4 of row l /
+/// 4 of each, or of its transpose.
+template <bool kTransposed>
+TENON_DEVICE Pack ldmatrix(const Pack* row) {
+  Pack pack;
+  if constexpr (kTransposed) {
+    TENON_LDMATRIX(".trans");
+  } else {
+    TENON_LDMATRIX("");
+  }
+  return pack;
+}
+#undef TENON_LDMATRIX
+
+#define TENON_MMA(shape, type)                                               \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0][0]), "+f"(c[0][1]), "+f"(c[1][0]), "+f"(c[1][1])           \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]))
@@ -214,11 +241,19 @@ TENON_DEVICE uint32_t cvt_satfinite_e4m3x2(float low, float high) {
 template <class T>
 TENON_DEVICE void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
   if constexpr (std::is_same_v<T, Bf16>) {
-    TENON_MMA("bf16");
+    TENON_MMA("m16n8k16", "bf16");
   } else {
-    TENON_MMA("f16");
+    TENON_MMA("m16n8k16", "f16");
   }
 }
+
+// The cards between take this instruction too, but ptxas makes conversions and fp16 products of it.
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+#define TENON_HAS_FP8_MMA
+TENON_DEVICE void mma_m16n8k32_e4m3(float (&c)[2][2], Words<4> a, Words<2> b) {
+  TENON_MMA("m16n8k32", "e4m3");
+}
+#endif
 #undef TENON_MMA
 
 /// The same registers hold twice the elements, and `c` the bits of int32 sums.

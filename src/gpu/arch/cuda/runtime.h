@@ -31,7 +31,8 @@ inline Card describe_card(int index) {
   for (int& target : targets) target /= 10;
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index));
-  const std::string missing = missing_code(10 * properties.major + properties.minor, targets);
+  const int card = 10 * properties.major + properties.minor;
+  const std::string missing = missing_code(card, targets);
   int memory_khz = 0;
   check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index));
   const double bandwidth = 2e-3 * memory_khz * properties.memoryBusWidth / 8;  // Two transfers a cycle
@@ -39,7 +40,8 @@ inline Card describe_card(int index) {
            .vendor = ops::Vendor::Nvidia,
            .sms = properties.multiProcessorCount,
            .hopper = properties.major == 9 && std::ranges::find(targets, 90) != targets.end(),
-           .sm_bandwidth = ops::larger(bandwidth / properties.multiProcessorCount, 1e3)},
+           .sm_bandwidth = ops::larger(bandwidth / properties.multiProcessorCount, 1e3),
+           .overlaps = overlaps_launches(card, targets)},
           missing.empty() ? "" : "device " + std::to_string(index) + " (" + properties.name + ") " + missing};
 }
 
@@ -123,7 +125,7 @@ void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& 
   config.dynamicSmemBytes = grid.dynamic_shared_bytes;
   config.stream = static_cast<cudaStream_t>(launch.stream);
   config.attrs = attributes;
-  if (launch.device->hopper) config.numAttrs = grid.cluster > 1 ? 2 : 1;
+  if (launch.device->overlaps) config.numAttrs = grid.cluster > 1 ? 2 : 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -22,4 +22,9 @@ inline std::string missing_code(int card, std::span<const int> targets) {
          std::to_string(card) + (card == 90 ? "a" : "") + " in TENON_CUDA_ARCHITECTURES";
 }
 
+/// Whether a card that has code runs it with PDL. Code for an earlier target would not wait for its inputs.
+inline bool overlaps_launches(int card, std::span<const int> targets) {
+  return card >= 90 && targets.back() >= 90;
+}
+
 }  // namespace tenon::gpu

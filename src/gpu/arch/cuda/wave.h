@@ -43,20 +43,44 @@ TENON_DEVICE V reduce_row(V value, Combine combine) {
 
 TENON_DEVICE uint32_t wave_max(uint32_t value) { return ptx::redux_max(value); }
 
+/// Calls mma(a, b) with the registers of each of a step's two instructions. They number a lane's elements
+/// differently, but do so alike for both operands.
+template <class Mma>
+TENON_DEVICE void each_half(const Pack (&x)[kRowsPerLane], const Pack& y, Mma mma) {
+  TENON_UNROLL
+  for (int w = 0; w < 4; w += 2)
+    mma(Words<4>{x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]},
+        Words<2>{y.word[w], y.word[w + 1]});
+}
+
 template <class T>
 TENON_DEVICE void mma(Fragment& acc, const Pack (&x)[kRowsPerLane], const Pack& y) {
-  // The instruction numbers a lane's elements differently, but it does so alike for both operands.
-  TENON_UNROLL
-  for (int w = 0; w < 4; w += 2) {
-    const Words<4> a = {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]};
-    const Words<2> b = {y.word[w], y.word[w + 1]};
+  each_half(x, y, [&](const Words<4>& a, const Words<2>& b) {
     if constexpr (std::is_same_v<T, I8>) {
       ptx::mma_m16n8k32_s8(acc.v, a, b);
     } else {
       ptx::mma_m16n8k16<T>(acc.v, a, b);
     }
+  });
+}
+
+/// An mma wants its words of x[0] and x[1] in alternate registers. Plain loads would need moves for that.
+template <class At>
+TENON_DEVICE void read_x(Pack (&x)[kRowsPerLane], At at) {
+  TENON_UNROLL
+  for (int w = 0; w < 4; w += 2) {
+    const Words<4> a = ptx::ldmatrix<false>(at(lane() % 16, w + lane() / 16));
+    TENON_UNROLL
+    for (int r = 0; r < 4; ++r) x[r % 2].word[w + r / 2] = a.word[r];
   }
 }
+
+template <class At>
+TENON_DEVICE Pack read_y(At at) {
+  return ptx::ldmatrix<false>(at(lane() % 8, lane() / 8));
+}
+
+TENON_DEVICE Pack read_y_transposed(const Pack* row) { return ptx::ldmatrix<true>(row); }
 
 /// Half `half` of a, below the same half of b.
 TENON_DEVICE uint32_t join_halves(uint32_t a, uint32_t b, int half) {
@@ -101,6 +125,20 @@ TENON_DEVICE void mma<Fp8>(Fragment& acc, const Pack (&x)[kRowsPerLane], const P
 TENON_DEVICE void mma_fp8(Fragment& acc, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
   mma<Fp8>(acc, x[0], y[0]);
   mma<Fp8>(acc, x[1], y[1]);
+}
+
+TENON_DEVICE void mma_fp8_promoted(Fragment& acc, const Pack (&x)[2][kRowsPerLane], const Pack (&y)[2]) {
+#ifdef TENON_HAS_FP8_MMA
+  Fragment block{};
+  TENON_UNROLL
+  for (int step = 0; step < 2; ++step)
+    each_half(x[step], y[step],
+              [&](const Words<4>& a, const Words<2>& b) { ptx::mma_m16n8k32_e4m3(block.v, a, b); });
+  TENON_UNROLL
+  for (int e = 0; e < 4; ++e) acc.v[e / 2][e % 2] += block.v[e / 2][e % 2];
+#else
+  mma_fp8(acc, x, y);
+#endif
 }
 
 TENON_DEVICE bool is_usual_scale(uint32_t e8m0) { return e8m0 <= 128; }
