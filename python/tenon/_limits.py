@@ -6,6 +6,8 @@ MAX_DELTA_SIZE = 128  # Of the delta rule's keys and values
 CHECKPOINT_ALIGNMENT = 32  # Its checkpoints lie at multiples of so many tokens.
 INDEX_SIZE, MAX_INDEX_HEADS = 128, 64  # Of sparse MLA's indexer
 MAX_CHOSEN_KEYS = 16384
+MAX_LOGIT_BYTES = 512 << 20  # The scratch of `select_keys`
+MAX_RESIDUAL_SIZE = 8192  # Of `attention_residual`'s rows
 MAX_EXPERTS, MAX_TOP_K = 2048, 64
 
 BLOCK = 128  # The side of a block of fp8 weights that share a scale

@@ -1,11 +1,14 @@
 """Small seeded checkpoints for vLLM, each with the transformers model that computes the same."""
 
+from unittest import mock
+
 import torch
 
-from tenon import reference
+from tenon import Scheme, reference
 from tests.transformers.checkpoints import FORMATS, Writer, save, to_mxfp4
-from tests.transformers.models import EXPERTS, VOCAB, build
+from tests.transformers.models import EXPERTS, SPARSE, VOCAB, build
 from tests.transformers.weight_only import TOOLS, quantised_tensors
+from tests.vllm.kimi_k3 import add_kimi_k3
 
 # vLLM's own CPU kernels take only some head sizes, and in MLA only DeepSeek's 512 + 64.
 _SIZES = {"hidden_size": 256, "intermediate_size": 256}
@@ -24,6 +27,38 @@ _GDN = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_V3 = (
+    _MLA
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "n_shared_experts": 1}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+)
+_KDA = {
+    "kda_layers": [1],
+    "full_attn_layers": [2],
+    "num_heads": 2,
+    "head_dim": 128,
+    "short_conv_kernel_size": 4,
+}
+_KIMI = _MLA | {
+    "linear_attn_config": _KDA,
+    "q_lora_rank": None,
+    "num_key_value_heads": 4,
+    "mla_use_nope": True,
+    "first_k_dense_replace": 0,  # transformers saves a dense MLP under the experts' name.
+    "num_experts": EXPERTS,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 1,
+}
+_KIMI_K3 = _KIMI | {
+    "num_hidden_layers": 3,
+    "linear_attn_config": _KDA | {"kda_layers": [1, 3], "use_full_rank_gate": True, "gate_lower_bound": -5.0},
+    "q_lora_rank": 128,
+    "mla_use_output_gate": True,
+    "attn_res_block_size": 2,
+    "routed_expert_hidden_size": _SIZES["hidden_size"],
+    "latent_moe_use_norm": True,
+    "num_experts_per_token": EXPERTS,  # The mixing of residuals would unsettle any choice.
+}
 _SETTINGS = {
     "qwen2": {},  # Biases
     "qwen3": {"head_dim": 64},
@@ -39,9 +74,12 @@ _SETTINGS = {
     | dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
     "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
     "deepseek_v2": _MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
-    "deepseek_v3": _MLA
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "n_shared_experts": 1}
-    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek_v3": _V3,
+    "deepseek_v32": SPARSE["deepseek_v3"]
+    | _V3
+    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 48},
+    "kimi_linear": _KIMI,
+    "kimi_k3": _KIMI_K3,
     "gpt_oss": {
         "head_dim": 64,
         "num_local_experts": EXPERTS,
@@ -57,10 +95,13 @@ _STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
 def write(folder, kind, scheme=None, **settings):
     """Save the checkpoint, and return the model that it stands for."""
     folder.mkdir()
-    model = build(kind, **_SIZES | _SETTINGS[kind] | settings)
+    model = build("kimi_linear" if kind == "kimi_k3" else kind, **_SIZES | _SETTINGS[kind] | settings)
     model.config.architectures = [type(model).__name__]
     model.set_attn_implementation("eager")
     _settle_routing(model)
+    _round_index_vectors(model)
+    if kind == "kimi_k3":
+        add_kimi_k3(model)
     if scheme is None:
         model.save_pretrained(folder)
     elif scheme in TOOLS:
@@ -110,6 +151,22 @@ def _settle_routing(model):
         if "o_proj" in name or "down_proj" in name:
             outputs_last = "bias" in name or (model.config.model_type == "gpt_oss" and "experts" in name)
             parameter.narrow(-1 if outputs_last else -2, 0, EXPERTS).mul_(1e-4)
+
+
+def _round_index_vectors(model):
+    """Engines keep the indexer's queries and keys in fp8, and transformers does not."""
+    scheme, matmul = Scheme(torch.float8_e4m3fn, rule="round_up"), torch.matmul
+
+    def rounded(x):
+        return reference.dequantize(reference.quantize(x.flatten(0, -2), scheme)).view(x.shape).float()
+
+    def product(a, b):
+        is_scores = a.shape[-1] == model.config.index_head_dim
+        return matmul(rounded(a), rounded(b.mT).mT) if is_scores else matmul(a, b)
+
+    for name, module in model.named_modules():
+        if name.endswith("indexer"):
+            module.forward = mock.patch("torch.matmul", product)(module.forward)
 
 
 def _choice(config, router, logits):

@@ -4,6 +4,7 @@ Usage: python -m tests.vllm.engines JOBS. That JSON file maps the path of each r
 """
 
 import contextlib
+import importlib
 import io
 import json
 import logging
@@ -122,7 +123,23 @@ def portable_card():
     return mock.patch("tenon.vllm._card.Card.is_portable", True)
 
 
-AS_ON_A_GPU = {"fnuz": fnuz_platform, "compiler": gpu_compiler, "portable": portable_card}
+@contextlib.contextmanager
+def one_stream():
+    """Let Kimi's constructors run, which make CUDA streams and events. With none, its layers take turns."""
+    importlib.import_module("vllm.models.kimi_k3")  # Its annotations need the real classes.
+    with (
+        mock.patch.multiple("torch.cuda", Stream=lambda: None, Event=lambda: None),
+        mock.patch("vllm.envs.VLLM_KIMI_K3_GEMM_AR", False),
+    ):
+        yield
+
+
+AS_ON_A_GPU = {
+    "fnuz": fnuz_platform,
+    "compiler": gpu_compiler,
+    "portable": portable_card,
+    "streams": one_stream,
+}
 
 
 def load_seeded(loader, model, model_config):
@@ -146,6 +163,9 @@ def run(job):
 
 if __name__ == "__main__":
     mock.patch("gc.collect").start()  # vLLM's collections would take most of the time.
+    # On a CPU this searches every module, and trips over Kimi's, which a server imports only afterwards.
+    current_platform.register_triton_kernel_overrides()
+    mock.patch.object(type(current_platform), "register_triton_kernel_overrides").start()
     for path, job in json.loads(Path(sys.argv[1]).read_text()).items():
         try:
             result = run(job)

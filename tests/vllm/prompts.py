@@ -25,8 +25,8 @@ def log_probabilities(model):
     )
 
 
-def largest_error(rows, expected):
-    """Return the worst row's distance from its expected one, relative to that one's spread."""
+def largest_error(rows, expected, quantile=1.0):
+    """Return the worst row's distance from its expected one, relative to that one's spread; or a quantile."""
     rows, expected = (x - x.mean(-1, keepdim=True) for x in map(torch.as_tensor, (rows, expected)))
     assert rows.shape == expected.shape == (len(PROMPTS) * NEW_TOKENS, VOCAB)
-    return float(((rows - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    return float(((rows - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(quantile))

@@ -35,7 +35,8 @@ class Case:
     """`kind` is a small checkpoint's, or the name of a model of `tenon bench serve`, which is then seeded.
 
     `kernels` are those that must run. Stock vLLM's rows must be within `stock`, if that is given. `slack`
-    allows for a rounding that transformers does not do. `updates` are those of updates.py.
+    allows for a rounding that transformers does not do. `updates` are those of updates.py. Where a model picks
+    its keys, a near-tie may move some rows far in any engine, so a `quantile` of the rows is judged.
     """
 
     kind: str
@@ -49,6 +50,7 @@ class Case:
     disable: str = ""
     as_on_a_gpu: str = ""
     caches_prefixes: bool = True
+    quantile: float = 1.0
 
 
 class Runs:
@@ -121,11 +123,14 @@ class Runs:
         return {key: (log_probabilities(m), log_probabilities(m.float())) for key, m in self._models.items()}
 
     def assert_near_transformers(self, name):
-        rounded, exact = self._expected[self._checkpoint(self._cases[name])]
-        error, allowed = (largest_error(rows, exact) for rows in (self.result(name)["rows"], rounded))
+        case = self._cases[name]
+        rounded, exact = self._expected[self._checkpoint(case)]
+        error, allowed = (
+            largest_error(rows, exact, case.quantile) for rows in (self.result(name)["rows"], rounded)
+        )
         print(f"{name}: {error:.3f}, and transformers {allowed:.3f}")
         assert allowed < 0.2, "the model is too chaotic to judge by"
-        assert error < 2 * allowed + self._cases[name].slack
+        assert error < 2 * allowed + case.slack
 
     def assert_near_stock(self, name):
         ours, stock = self.result(name), self.result(name, tenon=False)

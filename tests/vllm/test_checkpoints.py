@@ -16,6 +16,12 @@ PACKED_MOE = MOE - {"moe"} | PACKED
 UNCHUNKED = {"max_num_batched_tokens": 256}
 COMPILED = {"enforce_eager": False}
 DELTA = DENSE | {"delta"}
+SPARSE = (
+    MLA - {"attention", "mla", "batched_linear"}
+    | QUANT
+    | {"mla_prepare", "scaled_write", "index_logits", "sparse_mla"}
+)
+KIMI = MLA - {"rope"} | {"mla_prepare", "delta"}
 DRAFTS = {
     "speculative_config": {
         "method": "ngram",
@@ -60,6 +66,31 @@ CASES = {
         *("deepseek_v3", None, MLA),
         slack=0.12,
         options={"kv_cache_dtype": "fp8", "dtype": "float16", **UNCHUNKED},
+        caches_prefixes=False,
+    ),
+    "deepseek-v3.2": Case("deepseek_v32", None, SPARSE, quantile=0.5, updates=RELOAD),
+    "deepseek-v3.2-fp8-cache": Case(
+        "deepseek_v32",
+        None,
+        SPARSE - {"mla_prepare"},
+        quantile=0.5,
+        options={"kv_cache_dtype": "fp8", **UNCHUNKED},
+        caches_prefixes=False,
+    ),
+    # Every key is chosen, and the longest prompts take dense attention.
+    "deepseek-v3.2-short": Case(
+        *("deepseek_v32", None, SPARSE | {"attention"}),
+        settings={"index_topk": 256},
+        options=UNCHUNKED | {"enable_prefix_caching": False},
+        caches_prefixes=False,
+    ),
+    "kimi-linear": Case("kimi_linear", None, KIMI, as_on_a_gpu="streams", caches_prefixes=False),
+    "kimi-k3": Case(
+        "kimi_k3",
+        None,
+        KIMI | QUANT | {"gate", "attention_residual"},
+        options={"enable_prefix_caching": False},
+        as_on_a_gpu="streams",
         caches_prefixes=False,
     ),
     "some-families-off": Case(
@@ -116,7 +147,7 @@ def test_tenon_did_the_work(engines, name):
     case, result = CASES[name], engines.result(name)
     assert set(result["calls"]) == case.kernels
     assert (result["cached_tokens"] >= (len(PROMPTS) - 1) * BLOCK) == case.caches_prefixes
-    left = {family for family, owner in table_rows(result["log"]) if owner != "Tenon"}
+    left = {family for family, owner in table_rows(result["log"]) if owner == "vLLM"}
     assert left - {"fusion"} == set(case.disable.replace(",", " ").split())
 
 

@@ -12,6 +12,7 @@ SUPPORTED, MOVED = constant("SUPPORTED"), constant("MOVED")
 LAYERS, SELECTOR = "vllm.model_executor.layers", "vllm.v1.attention.selector"
 MOE, LOADER = f"{LAYERS}.fused_moe", "vllm.model_executor.model_loader"
 FLASH = "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl"
+GDN, KIMI = f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn", "vllm.models.kimi_k3"
 REPLACEMENTS = [
     Replacement("_moe:choose_tenon_first", 1, f"{MOE}:RoutedExperts._get_quant_method", MOE),
     Replacement("_routing:_route", 3, f"{MOE}.router.base_router:BaseRouter._compute_routing", "vllm"),
@@ -26,6 +27,12 @@ REPLACEMENTS = [
     Replacement("_activation:_forward", 1, f"{LAYERS}.activation:SiluAndMul.forward_native"),
     Replacement("_norm:_forward", 3, f"{LAYERS}.layernorm:RMSNorm.forward_native"),
     Replacement("_rope:_forward", 2, f"{LAYERS}.rotary_embedding:RotaryEmbedding.forward_native"),
+    Replacement("_rope:_forward", 2, f"{LAYERS}.rotary_embedding:MRotaryEmbedding.forward_native"),
+    Replacement("_indexer:_project_and_choose", 1, "vllm.model_executor.models.deepseek_v2:Indexer.forward"),
+    Replacement("_delta:_project_and_attend", 1, f"{GDN}:QwenGatedDeltaNetAttention.forward_cuda"),
+    Replacement("_kimi_mla:_project_and_attend", 1, f"{KIMI}.nvidia.mla:MultiHeadLatentAttention.forward"),
+    Replacement("_residual:_attention_residual", 0, f"{KIMI}.nvidia.ops.attn_res:attn_res"),
+    Replacement("_residual:_attention_residual", 0, f"{KIMI}.amd.ops.attn_res:attn_res"),
 ]
 STRANGERS = {
     # A kernel of FlashAttention's own.

@@ -43,7 +43,7 @@ _OPTIONS = {
 
 def register() -> None:
     check_overrides(TenonAttentionBackend, TenonMetadataBuilder, TenonAttentionImpl)
-    _selector.register(TenonAttentionBackend, _check_model, Attention, _OPTIONS)
+    _selector.register("attention", TenonAttentionBackend, _check_model, Attention, _OPTIONS)
 
 
 def _check_model(config: VllmConfig) -> None:

@@ -39,11 +39,14 @@ def rope_and_cache(
     q_norm_weight: Tensor | None,
     k_norm_weight: Tensor | None,
     norm_eps: float,
+    axes: Tensor | None,
     layer_name: LayerNameType,
 ) -> None:
     """What `tenon.fusion` makes of `tenon.rope` and `write_cache`, with the names of their arguments."""
     _, layer, kv_cache, slots = get_attention_context(_resolve_layer_name(layer_name))
-    turn = tenon.Rotation(positions, cos, sin, "neox" if style == "neox" else "gptj", width, tail, offsets)
+    turn = tenon.Rotation(
+        positions, cos, sin, "neox" if style == "neox" else "gptj", width, tail, offsets, axes
+    )
     options: dict[str, Any] = {"q_norm_weight": q_norm_weight, "norm_eps": norm_eps, "q_out": q_out}
     if slots is None:
         tenon.rope(q, None, turn, **options)

@@ -14,10 +14,8 @@ from vllm.utils.torch_utils import _encode_layer_name
 
 import tenon
 from tenon._limits import CHECKPOINT_ALIGNMENT, MAX_DELTA_SIZE
-from tenon.vllm._card import card
 from tenon.vllm._releases import check_replacement
 from tenon.vllm._support import Site, require
-from tenon.vllm._switches import ENABLE, families
 
 # Importing these classes would import their kernels.
 _QWEN, _KIMI = "QwenGatedDeltaNetAttention", ("KimiGatedDeltaNetAttention", "KimiK3DeltaAttention")
@@ -38,10 +36,6 @@ def parts(model: nn.Module) -> set[nn.Module]:
 def take(layer: Any, site: Site) -> str:
     kind, cache = type(layer).__name__, site.config.cache_config
     require(kind in (_QWEN, *_KIMI), f"Tenon has no operator for {kind}")
-    require(
-        card().backend.startswith("cpu") or "delta" in families(ENABLE),
-        f"it has not run in vLLM on a GPU; {ENABLE} takes it",
-    )
     require(not getattr(cache, "use_replayssm", False), "its states are kept for replay")
     require(
         layer.conv1d.weight.shape[-1] == 4 and layer.conv1d.bias is None,
@@ -54,7 +48,8 @@ def take(layer: Any, site: Site) -> str:
     )
     if kind == _QWEN:
         require(layer.activation in ("silu", "swish"), f"its convolution ends in {layer.activation}")
-        layer._forward_method = functools.partial(_project_and_attend, layer)
+        # Qwen3.5's model for CUDA calls the second directly.
+        layer._forward_method = layer.forward_cuda = functools.partial(_project_and_attend, layer)
         layer._forward_core = functools.partial(_attend_as_qwen, layer)
     else:
         forward = functools.partial(_attend_as_kimi, layer)
@@ -65,9 +60,10 @@ def take(layer: Any, site: Site) -> str:
     return "gated_delta_rule"
 
 
-def _project_and_attend(layer: Any, hidden_states: Tensor) -> Any:
+def _project_and_attend(layer: Any, hidden_states: Tensor, qkvz_input: Any = None) -> Any:
     """Both projections go whole through vLLM's own opaque operator, at which its graphs are already cut."""
-    qkvz, ba = layer.in_proj_qkvz(hidden_states)[0], layer.in_proj_ba(hidden_states)[0]
+    qkvz = layer.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)[0]
+    ba = layer.in_proj_ba(hidden_states)[0]
     out = qkvz.new_empty((qkvz.shape[0], layer.num_v_heads // layer.tp_size, layer.head_v_dim))
     torch.ops.vllm.qwen_gdn_attention_core(
         qkvz, ba, qkvz.new_empty(0), out, layer_name=_encode_layer_name(layer.prefix)

@@ -2,7 +2,8 @@
 
 A family is a module with `owns(layer, site)`, which knows its layers, and `take(layer, site)`, which puts one
 on Tenon and names the operators, or raises Declined and changes nothing. If vLLM's constructors make the
-choice, it also has `register()`. Families do not import each other, so a name that vLLM moves costs only one.
+choice, it also has `register()`, and if its layers hold what looks like other families', `parts(model)`.
+A family imports no other but one that it extends, so a name that vLLM moves costs little.
 """
 
 import functools
@@ -25,7 +26,7 @@ from tenon.vllm._table import ALL, Placement, logger, render
 # Norms and activations come after the quantised layers, because they go wherever their quantisers do.
 _ORDER: tuple[Family, ...] = (
     *("linear", "quant", "norm", "activation"),
-    *("rope", "attention", "mla", "delta", "routing", "moe"),
+    *("rope", "attention", "mla", "sparse", "delta", "residual", "routing", "moe"),
 )
 
 
@@ -37,8 +38,7 @@ def build(create_model: Callable[[], nn.Module], config: VllmConfig) -> nn.Modul
     model = create_model()
     bypassed = bypassed_layers(model)
     with set_current_vllm_config(config):
-        delta = families.get("delta")
-        parts = delta.parts(model) if isinstance(delta, ModuleType) else set()
+        parts = {part for each in families.values() if hasattr(each, "parts") for part in each.parts(model)}
         for family, module in families.items():
             placements += _place(family, module, Site(config, model, bypassed), parts)
     if is_local_first_rank():

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 import tenon
 from tenon.vllm._card import card
 from tenon.vllm._releases import check_overrides
-from tenon.vllm._support import Site, as_rows, require, require_half
+from tenon.vllm._support import Site, as_rows, require, require_cpu_or_enabled, require_half
 
 # On an H100 the portable kernel beats cuBLAS up to this many rows. At prefill it has 0.3 of its speed.
 _STREAMED_ROWS = 16
@@ -53,6 +53,12 @@ class TenonHeadMethod(_Product, UnquantizedEmbeddingMethod):
 
 
 _METHODS = {UnquantizedLinearMethod: TenonLinearMethod, UnquantizedEmbeddingMethod: TenonHeadMethod}
+# Methods that add kernels for a few shapes to one of those, and keep its weight.
+_OWN_KERNELS = (
+    "KimiK3LowLatencyLinearMethod",
+    "KimiK3LowLatencyEmbeddingMethod",
+    "GLM52LowLatencyLinearMethod",
+)
 
 
 def register() -> None:
@@ -71,6 +77,9 @@ def take(layer: LinearBase, site: Site) -> str:
     method, model = type(layer.quant_method), site.config.model_config
     asked = site.config.kernel_config.linear_backend
     require(asked == "auto", f"{asked} was asked for")
+    if method.__name__ in _OWN_KERNELS:
+        require_cpu_or_enabled("linear")
+        method = type(layer.quant_method).__bases__[-1]
     require(method in _METHODS, f"it has its own {method.__name__}")
     require(layer.weight.dim() == 2, "its weight is not a matrix")
     require_half(layer.weight.dtype, "its weight")

@@ -24,13 +24,13 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import tenon
 from tenon._limits import MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE
-from tenon.vllm import _mla_layer, _selector
-from tenon.vllm._releases import check_overrides
+from tenon.vllm import _kimi_mla, _mla_layer, _selector
+from tenon.vllm._releases import Declined, check_overrides, declining_drift
 from tenon.vllm._support import CACHE_TYPES, FP8_CACHE_TYPES, Site, require
 
 _SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 # The options of vLLM's layer that Tenon computes, or that the selector or vLLM's common code deal with.
-_OPTIONS = {
+OPTIONS = {
     *(*_SIZES, "num_heads", "scale", "q_lora_rank", "kv_b_proj", "non_causal_multi_token_decode"),
     *("cache_config", "quant_config", "prefix", "attn_backend", "prefill_backend_cls", "dcp_q_replicate"),
     *("use_sparse", "indexer", "topk_indices_buffer", "index_group_builder", "shardq_eligible"),
@@ -39,10 +39,10 @@ _OPTIONS = {
 
 def register() -> None:
     check_overrides(TenonMlaBackend, TenonMlaMetadataBuilder, TenonMlaImpl, TenonMlaPrefill)
-    _selector.register(TenonMlaBackend, _check_model, MLAAttention, _OPTIONS)
+    _selector.register("mla", TenonMlaBackend, check_model, MLAAttention, OPTIONS)
 
 
-def _check_model(config: VllmConfig) -> None:
+def check_model(config: VllmConfig) -> None:
     latent, plain, rope, value = (getattr(config.model_config.hf_text_config, name, 0) for name in _SIZES)
     require(latent <= MAX_LATENT and rope <= MAX_ROPE, f"its rows are over {MAX_LATENT} + {MAX_ROPE}")
     require(max(plain + rope, value) <= MAX_HEAD_SIZE, f"its heads are over {MAX_HEAD_SIZE}")
@@ -50,21 +50,33 @@ def _check_model(config: VllmConfig) -> None:
 
 def owns(layer: nn.Module, site: Site) -> bool:
     """Some models have an MLA layer of their own, which still lets the selector choose its back end."""
-    return isinstance(layer, MLAAttention) or getattr(layer, "attn_backend", None) is TenonMlaBackend
+    if isinstance(layer, MLAAttention):
+        return not layer.use_sparse
+    return getattr(layer, "attn_backend", None) is TenonMlaBackend
 
 
 def take(layer: MLAAttention, site: Site) -> str:
     """The layer chose its back end for decode as it was built."""
-    if not isinstance(layer, MLAAttention):
-        return "mla_attention; the model has its own prefill"
-    _selector.require_chosen(layer, TenonMlaBackend)
-    config, settings = site.config, site.config.attention_config
-    decode = ", ".join(["mla_attention", *_mla_layer.take(layer, site)])
+    if isinstance(layer, MLAAttention):
+        _selector.require_chosen(layer, TenonMlaBackend)
+        others = _mla_layer.take(layer, site)
+    else:
+        try:
+            with declining_drift():
+                others = _kimi_mla.take(layer, site.config)
+        except Declined as reason:
+            return f"mla_attention; the rest is the model's own: {reason}"
+    return ", ".join(["mla_attention", *others]) + take_prefill(layer, site.config)
+
+
+def take_prefill(layer: MLAAttention, config: VllmConfig) -> str:
+    """Return the end of the layer's row in the table."""
+    settings = config.attention_config
     if settings.mla_prefill_backend is not None or settings.use_prefill_query_quantization:
-        return f"{decode}; vLLM's prefill was asked for"
+        return "; vLLM's prefill was asked for"
     sizes = {name: getattr(layer, name) for name in _SIZES}
-    layer.prefill_backend = TenonMlaPrefill(layer.num_heads, layer.scale, **sizes, vllm_config=config)
-    return f"{decode}, varlen_attention"
+    layer.prefill_backend = TenonMlaPrefill(layer.impl.num_heads, layer.scale, **sizes, vllm_config=config)
+    return ", varlen_attention"
 
 
 class TenonMlaBackend(MLACommonBackend):
@@ -108,7 +120,7 @@ class TenonMlaMetadataBuilder(MLACommonMetadataBuilder):
 
 
 @dataclasses.dataclass
-class _Projection:
+class Projection:
     """kv_b_proj without its weight. vLLM casts cached latents to the weight's type, even to int8."""
 
     layer: Any
@@ -127,7 +139,7 @@ class TenonMlaImpl(MLACommonImpl):
         if settings["sliding_window"] is not None:  # Only a model's own layer can hide it from the selector.
             raise NotImplementedError("Tenon's MLA has no sliding window; set VLLM_TENON_DISABLE=mla")
         self._dtype = get_current_vllm_config().model_config.dtype
-        super().__init__(kv_b_proj=_Projection(kv_b_proj, self._dtype), **settings)
+        super().__init__(kv_b_proj=Projection(kv_b_proj, self._dtype), **settings)
         self._fp8 = current_platform.fp8_dtype() if self.kv_cache_dtype in FP8_CACHE_TYPES else None
 
     def typed(self, kv_cache: Tensor) -> Tensor:

@@ -106,9 +106,22 @@ def _attend(
     if not 0 < tokens * layer.num_heads <= _MOST_ROWS or any(extra is not None for extra in extras.values()):
         MLAAttention.forward_impl(layer, q, kv_latent, k_rope, kv_cache, batch, output, **extras)
         return output
-    q_plain, q_rope = q[:tokens].tensor_split([layer.qk_nope_head_dim], -1)
-    q_latent = tenon.batched_linear(q_plain.transpose(0, 1), layer.W_UK_T.mT).transpose(0, 1)
-    attended, _ = layer.impl.forward_mqa((q_latent, q_rope), layer.impl.typed(kv_cache), batch, layer)
-    values = output[:tokens].view(tokens, layer.num_heads, -1)
-    tenon.batched_linear(attended.transpose(0, 1), layer.W_UV.mT, out=values.transpose(0, 1))
+    attend_absorbed(layer, q[:tokens], kv_cache, batch, output[:tokens])
     return output
+
+
+def attend_absorbed(layer: Any, q: Tensor, kv_cache: Tensor, batch: Any, output: Tensor) -> None:
+    """W_UK, attention and W_UV, for a step's decodes."""
+    q_plain, q_rope = q.tensor_split([layer.qk_nope_head_dim], -1)
+    q_latent = q.new_empty((*q.shape[:2], layer.kv_lora_rank))
+    _project_heads(q_plain, layer.W_UK_T, q_latent)
+    attended, _ = layer.impl.forward_mqa((q_latent, q_rope), layer.impl.typed(kv_cache), batch, layer)
+    _project_heads(attended, layer.W_UV, output.view(*q.shape[:2], -1))
+
+
+def _project_heads(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    """x is [T, H, K] and `weight` [H, K, N]."""
+    if len(x) * len(weight) <= _MOST_ROWS:
+        tenon.batched_linear(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
+    else:
+        torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))

@@ -7,7 +7,15 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 import tenon
 from tenon.vllm._passes import require_no_stock_quantiser, require_off
-from tenon.vllm._support import Site, as_rows, replace_forward, require, require_half, require_stock_forward
+from tenon.vllm._support import (
+    Site,
+    as_rows,
+    replace_forward,
+    require,
+    require_cpu_or_enabled,
+    require_half,
+    require_stock_forward,
+)
 
 
 def owns(layer: nn.Module, site: Site) -> bool:
@@ -15,6 +23,11 @@ def owns(layer: nn.Module, site: Site) -> bool:
 
 
 def take(layer: RMSNorm, site: Site) -> str:
+    if type(layer).__name__ == "Qwen3_5RMSNorm":  # A plain module with Gemma's maths
+        require_cpu_or_enabled("norm")
+        require_half(layer.weight.dtype, "its weight")
+        layer.forward = functools.partial(_forward, layer, True, 1.0)
+        return "rms_norm, add_rms_norm, unless the model fuses it with a quantiser or an all-reduce"
     gemma = require_stock_forward(layer, RMSNorm, GemmaRMSNorm) is GemmaRMSNorm
     require_half(layer.weight.dtype, "its weight")
     require(gemma or layer.variance_size_override is None, "its variance covers only part of a row")

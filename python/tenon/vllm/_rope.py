@@ -1,15 +1,26 @@
-"""Rotary embeddings that look a position up in one table: plain, Llama 3, YaRN, NTK and DeepSeek's."""
+"""Rotary embeddings that look a position up in one table: plain, scaled, DeepSeek's and multimodal."""
 
 import functools
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding, RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import (
+    DeepseekScalingRotaryEmbedding,
+    MRotaryEmbedding,
+    RotaryEmbedding,
+)
 
 import tenon
 from tenon._limits import MAX_HEAD_SIZE
 from tenon.vllm._passes import require_off
-from tenon.vllm._support import Site, replace_forward, require, require_stock_forward, rotation
+from tenon.vllm._support import (
+    Site,
+    replace_forward,
+    require,
+    require_cpu_or_enabled,
+    require_stock_forward,
+    rotation,
+)
 
 
 def owns(layer: nn.Module, site: Site) -> bool:
@@ -18,7 +29,9 @@ def owns(layer: nn.Module, site: Site) -> bool:
 
 def take(layer: RotaryEmbedding, site: Site) -> str:
     config = site.config
-    require_stock_forward(layer, RotaryEmbedding, DeepseekScalingRotaryEmbedding)
+    kind = require_stock_forward(layer, RotaryEmbedding, DeepseekScalingRotaryEmbedding, MRotaryEmbedding)
+    if kind is MRotaryEmbedding:
+        require_cpu_or_enabled("rope")
     require(layer.dtype in (config.model_config.dtype, torch.float32), f"its table is {layer.dtype}")
     require(layer.head_size <= MAX_HEAD_SIZE, f"its head size is over {MAX_HEAD_SIZE}")
     require(layer.rotary_dim > 0, "it rotates nothing")
@@ -29,7 +42,13 @@ def take(layer: RotaryEmbedding, site: Site) -> str:
     # Where vLLM's own layer promises to rotate in place, a caller may discard the result.
     promised = layer.enabled() and getattr(layer, "rope_is_inplace", True)
     replace_forward(layer, functools.partial(_forward, layer, promised))
-    layer.tenon_rotates = True
+    layer.tenon_rotates = kind is not MRotaryEmbedding
+    sections, axes = getattr(layer, "mrope_section", None), None
+    if kind is MRotaryEmbedding and sections:
+        axes = tenon.section_axes(sections, interleaved=layer.mrope_interleaved).to(
+            layer.cos_sin_cache.device
+        )
+    layer.register_buffer("tenon_axes", axes, persistent=False)
     return "rope"
 
 
@@ -41,8 +60,9 @@ def _forward(
     key: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    turn = rotation(positions, layer.cos_sin_cache, layer.is_neox_style, offsets)
-    shape = (positions.numel(), -1, layer.head_size)
+    axes = layer.tenon_axes if positions.dim() == 2 else None
+    turn = rotation(positions, layer.cos_sin_cache, layer.is_neox_style, offsets, axes)
+    shape = (turn.positions.shape[-1], -1, layer.head_size)
     q, k = query.view(shape), None if key is None else key.view(shape)
     # Compiled, a write to a slice of QKV costs copies.
     if in_place or not torch.compiler.is_compiling():

@@ -25,7 +25,9 @@ def _prefills_cached_latents(config: VllmConfig) -> bool:
                 config.model_config and config.model_config.use_mla
             ):
                 return False
-            require_family("mla", config)
+            require_family(
+                "sparse" if hasattr(config.model_config.hf_text_config, "index_topk") else "mla", config
+            )
             # On a CPU, vLLM cannot gather a prefill's context from an fp8 cache.
             is_fp8 = config.cache_config.cache_dtype in FP8_CACHE_TYPES
             return config.attention_config.backend is None and not is_fp8

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.v1.attention import selector
@@ -13,23 +14,26 @@ from vllm.v1.attention.backends.registry import register_backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from tenon.vllm._releases import Declined, declining_drift
-from tenon.vllm._support import FP8_CACHE_TYPES, require, require_family
+from tenon.vllm._support import require, require_family
+from tenon.vllm._switches import Family
 
-# By whether they are for MLA: a back end, and what it requires of the model beside the selector's questions.
-_backends: dict[bool, tuple[type, Callable[[VllmConfig], None]]] = {}
+# A family's back end, and what it requires of the model beside the selector's questions.
+_backends: dict[Family, tuple[type, Callable[[VllmConfig], None]]] = {}
 # The reasons against Tenon for the layer that is being built.
 _reasons: ContextVar[list[str] | None] = ContextVar("reasons", default=None)
 
 
-def register(backend: Any, check: Callable[[VllmConfig], None], layer: type, options: set[str]) -> None:
+def register(
+    family: Family, backend: Any, check: Callable[[VllmConfig], None], layer: type, options: set[str]
+) -> None:
     """Offer `backend` to each `layer`, unless that is given an option that is not among `options`."""
     register_backend(backend.get_name(), f"{backend.__module__}.{backend.__name__}")
-    _watch_options(layer, options)
+    _watch_options(layer, frozenset(options))
     if not _backends:
         stock = selector._cached_get_attn_backend
         selector._cached_get_attn_backend = functools.wraps(stock)(functools.partial(_choose, stock))
         selector._cached_get_attn_backend.cache_clear = stock.cache_clear
-    _backends[backend.is_mla()] = backend, check
+    _backends[family] = backend, check
 
 
 def require_chosen(layer: Any, backend: type) -> None:
@@ -37,7 +41,8 @@ def require_chosen(layer: Any, backend: type) -> None:
     require(issubclass(layer.get_attn_backend(), backend), reasons[0])
 
 
-def _watch_options(kind: type, options: set[str]) -> None:
+@functools.cache
+def _watch_options(kind: type, options: frozenset[str]) -> None:
     """The selector hears of few of a layer's options. A back end gets the rest once it has been chosen."""
     construct = kind.__dict__["__init__"]
     signature = inspect.signature(construct)
@@ -81,17 +86,18 @@ def _choose(stock: Callable[..., type], **question: Any) -> type:
 
 def backend_for(selected: Any, needs: AttentionSelectorConfig) -> type:
     config = get_current_vllm_config()
-    require_family("mla" if needs.use_mla else "attention", config)
-    require(needs.use_mla in _backends, "Tenon's back end did not load")
+    family: Family = "attention" if not needs.use_mla else "sparse" if needs.use_sparse else "mla"
+    require_family(family, config)
+    require(family in _backends, "Tenon's back end did not load")
     backend: Any
-    backend, check = _backends[needs.use_mla]
+    backend, check = _backends[family]
     require(
         selected is None or selected.name == backend.get_name(),
         f"{getattr(selected, 'name', '')} was asked for",
     )
     problems = backend.validate_configuration(device_capability=None, **needs._asdict())
     require(not problems, ", ".join(problems))
-    cache_types = (None, "auto", str(needs.dtype).removeprefix("torch."), *FP8_CACHE_TYPES)
-    require(needs.kv_cache_dtype in cache_types, f"its cache is {needs.kv_cache_dtype}, unlike the model")
+    other_half = "bfloat16" if needs.dtype == torch.float16 else "float16"
+    require(needs.kv_cache_dtype != other_half, f"its cache is {other_half}, unlike the model")
     check(config)
     return backend  # type: ignore[no-any-return]

@@ -23,6 +23,7 @@ CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
 # The transformers back end's norms gather a sharded row, and then call the stock layer's forward.
 _FORWARDING = ("CustomOp.forward", "TPAwareNormMixin.forward")
 _BOUND_BY_ARITHMETIC = ("quant", "attention", "mla", "moe")
+_RUN_ONLY_ON_A_CPU = ("sparse", "delta", "residual")
 # The (alpha, beta) of g * sigmoid(alpha * g) * (u + beta) that Tenon has a function for.
 _SIGMOID_GATES = {(1.0, 0.0): "silu", (1.702, 1.0): "swiglu"}
 
@@ -58,6 +59,15 @@ def require_family(family: Family, config: VllmConfig) -> None:
     )
     if family in _BOUND_BY_ARITHMETIC and card().backend == "cuda" and card().is_portable:
         require(family in families(ENABLE), f"Tenon's prefill is tuned only for Hopper; {ENABLE} takes it")
+    if family in _RUN_ONLY_ON_A_CPU:
+        require_cpu_or_enabled(family)
+
+
+def require_cpu_or_enabled(family: Family) -> None:
+    require(
+        card().backend.startswith("cpu") or family in families(ENABLE),
+        f"it has not run in vLLM on a GPU; {ENABLE} takes it",
+    )
 
 
 def method_of(layer: nn.Module) -> Any:
@@ -101,14 +111,17 @@ def sigmoid_gate(alpha: float, beta: float) -> str:
 
 
 def rotation(
-    positions: Tensor, cos_sin: Tensor, is_neox: bool, offsets: Tensor | None = None
+    positions: Tensor,
+    cos_sin: Tensor,
+    is_neox: bool,
+    offsets: Tensor | None = None,
+    axes: Tensor | None = None,
 ) -> tenon.Rotation:
     """Describe a rotation by vLLM's table, whose rows are [cos | sin]."""
     cos, sin = cos_sin.chunk(2, -1)
     offsets = None if offsets is None else offsets.flatten().long()
-    return tenon.Rotation(
-        positions.flatten().long(), cos, sin, "neox" if is_neox else "gptj", offsets=offsets
-    )
+    positions = (positions.flatten() if axes is None else positions).long()
+    return tenon.Rotation(positions, cos, sin, "neox" if is_neox else "gptj", offsets=offsets, axes=axes)
 
 
 def as_rows(x: Tensor) -> Tensor:

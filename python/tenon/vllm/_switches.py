@@ -14,7 +14,19 @@ DISABLE = "VLLM_TENON_DISABLE"
 ENABLE = "VLLM_TENON_ENABLE"
 
 Family = Literal[
-    "norm", "activation", "linear", "quant", "rope", "attention", "mla", "delta", "routing", "moe", "fusion"
+    "norm",
+    "activation",
+    "linear",
+    "quant",
+    "rope",
+    "attention",
+    "mla",
+    "sparse",
+    "delta",
+    "residual",
+    "routing",
+    "moe",
+    "fusion",
 ]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 
