@@ -15,6 +15,7 @@ from tenon import reference
 from tenon._testing.call import Call
 from tenon._testing.delta import delta_call
 from tenon._testing.memory import BF16, FP32, Mirror
+from tenon._testing.models import KIMI_K3, QWEN3_5_35B, QWEN3_5_397B
 from tenon.bench import peers
 from tenon.bench.check import TOLERANCE, Check, check_finite, check_noisy_rows
 from tenon.bench.draw import into_out, log_uniform
@@ -175,8 +176,10 @@ def _peer(name: str, kind: str, bind: Any, library: peers.Library) -> Peer:
     return Peer(name, bind, library, compiles=kind == "GDN", takes=lambda shape: shape.kind == kind)
 
 
-# One rank of Kimi-K3 and of Qwen3.5-397B at TP8, and all of Qwen3.5-35B
-_LAYERS = [Layer("KDA", (12, 12)), Layer("GDN", (2, 8)), Layer("GDN", (16, 32))]
+_LAYERS = [
+    Layer(kind, (model.delta.key, model.delta.value))
+    for kind, model in (("KDA", KIMI_K3.rank(8)), ("GDN", QWEN3_5_397B.rank(8)), ("GDN", QWEN3_5_35B))
+]
 _CPU_LAYERS = [Layer("KDA", (2, 2)), Layer("GDN", (1, 2))]
 _EAGER = [Peer("PyTorch eager", _eager)]
 

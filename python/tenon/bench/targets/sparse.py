@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tenon import reference
 from tenon._testing.call import Call
-from tenon._testing.models import LATENT, ROPE
+from tenon._testing.models import DEEPSEEK_V3_2, LATENT, ROPE
 from tenon._testing.sparse import Winners, select_keys_call, sparse_mla_call
 from tenon.bench import peers
 from tenon.bench.check import TOLERANCE, Check, judge_rows, require, sample
@@ -26,7 +26,7 @@ class Attention(NamedTuple):
     batch: int
     heads: int
     scaled: bool
-    k: int = 2048
+    k: int = DEEPSEEK_V3_2.indexer.top_k
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.k}, {self.heads}, {'656 bytes' if self.scaled else 'bf16'}"
@@ -108,8 +108,8 @@ class Indexer(NamedTuple):
     batch: int
     queries: int
     keys: int
-    heads: int = 64
-    k: int = 2048
+    heads: int = DEEPSEEK_V3_2.indexer.heads
+    k: int = DEEPSEEK_V3_2.indexer.top_k
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.queries}:{self.keys}, {self.heads}"
