@@ -14,10 +14,11 @@ import tenon
 from tenon import _library
 from tenon._check import cases
 from tenon._check.cases import Step, list_cases, steps
+from tenon._check.layers import AttentionResidual, Norm
 from tenon._check.learn.model import read_model
 from tenon._check.outcome import run_case
 from tenon._testing.call import Call
-from tenon._testing.models import DEEPSEEK_V3, QWEN3_8B, QWEN3_30B
+from tenon._testing.models import DEEPSEEK_V3, KIMI_K3, QWEN3_8B, QWEN3_30B
 from tenon.cli import _check, main
 from tenon.transformers import accelerate
 from tests.transformers import models
@@ -62,6 +63,19 @@ GPT_OSS = LLAMA | {
     "num_local_experts": 4,
     "sliding_window": 9,
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+}
+KIMI = LLAMA | {
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 5,
+    "num_key_value_heads": 4,
+    "linear_attn_config": {"num_heads": 2, "head_dim": 32},
+    "hidden_act": "situ",
+    "activation_situ_beta": 4,
+    "attn_res_block_size": 2,
+    "routed_expert_hidden_size": 96,
+    "latent_moe_use_norm": True,
+    "moe_intermediate_size": 32,
+    "num_experts": 16,
 }
 PHI = LLAMA | {"model_type": "phi"}
 BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -172,6 +186,7 @@ def spoil(tensor):
         *((quantized(DEEPSEEK, BLOCK), name, "out") for name in ("batched_linear", "moe")),
         *((DEEPSEEK, name, "cache") for name in ("mla_prepare", "write_mla_cache")),
         (DEEPSEEK, "rope", "k_out"),
+        (KIMI, "attention_residual", "out"),
         *((DEEPSEEK, "route", output) for output in ("weights", "ids")),
     ],
 )
@@ -284,6 +299,29 @@ def test_the_shapes_of_real_models(name, tp, shapes, monkeypatch, tmp_path):
 )
 def test_the_sample_configs_have_the_listed_sizes(name, model):
     assert model.config().items() <= json.loads((CONFIGS / f"{name}.json").read_text()).items()
+
+
+def test_kimi_k3s_sample_config_has_the_listed_sizes():
+    listed, sample = KIMI_K3.config(), json.loads((CONFIGS / "kimi-k3.json").read_text())["text_config"]
+    delta = listed.pop("linear_attn_config")
+    assert listed.items() <= (sample | {"routed_scaling_factor": 1}).items()
+    assert (len(delta["kda_layers"]), delta["num_heads"]) == (69, sample["linear_attn_config"]["num_heads"])
+
+
+def test_kimi_k3s_residuals_are_mixed_and_its_latent_is_normed(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(quantized(KIMI, BLOCK)))
+    model = read_model(str(tmp_path), 1)
+    operations = [x for layer in model.layers for x in layer.operations]
+    mixes = [x for x in operations if isinstance(x, AttentionResidual)]
+    assert [x.banked for x in mixes] == [0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3]
+    assert [index for index, x in enumerate(mixes) if x.keeps] == [0, 4, 8]
+    assert [index for index, x in enumerate(mixes) if not x.adds] == [0, 1, 5, 9]
+    assert [x.normed for x in mixes] == [True] * 10 + [False]
+    norms = {(x.width, x.adds_residual) for x in operations if isinstance(x, Norm)}
+    assert (96, False) in norms and (128, False) in norms and (128, True) not in norms
+    assert [layer.name for layer in model.layers if layer.gap] == ["model.embed_tokens"]
+    # No mix quantises, so the product after it must.
+    assert ("qkv", "128, fp8 block") in {(x.part, x.shape) for x in list_cases(model, STEPS[0], CPU)}
 
 
 def test_a_layer_left_in_16_bits_is_checked_so_too(check):

@@ -11,6 +11,7 @@ import torch
 from tenon._check.layers import (
     Activation,
     Attention,
+    AttentionResidual,
     CacheWrite,
     Delta,
     Experts,
@@ -165,6 +166,7 @@ class _Calls:
     def of(self, operation: Operation) -> Iterator[Case]:
         makers: dict[type, Callable[[Any], Iterator[Case]]] = {
             Norm: self._norm,
+            AttentionResidual: self._attention_residual,
             Activation: self._activation,
             Gemm: self._gemm,
             CacheWrite: self._cache_write,
@@ -197,6 +199,23 @@ class _Calls:
             build = self._with_fp8(quant.norm_quantize_call, shape=shape, norm=settings, **_scheme(format))
         sizes = (layer.width,) if layer.rows == 1 else (layer.rows, layer.width)
         yield Case("add, norm" if layer.adds_residual else "norm", _label(format, *sizes), build)
+
+    def _attention_residual(self, layer: AttentionResidual) -> Iterator[Case]:
+        build = partial(
+            gate.attention_residual_call,
+            tokens=self._tokens,
+            width=layer.width,
+            banked=layer.banked,
+            dtype=self._dtype,
+            add=layer.adds,
+            norm=layer.normed,
+            keep="next" if layer.keeps else False,
+            in_place=True,
+            eps=layer.eps,
+        )
+        stages = {"add": layer.adds, "bank": layer.keeps, "mix": True, "norm": layer.normed}
+        part = ", ".join(name for name, has in stages.items() if has)
+        yield Case(part, f"{layer.banked + 1} x {layer.width}", build)
 
     def _activation(self, layer: Activation) -> Iterator[Case]:
         format, options = _fused(layer.reader), layer.options

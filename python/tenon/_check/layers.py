@@ -24,6 +24,17 @@ class Norm(NamedTuple):
     reader: Format = PLAIN
 
 
+class AttentionResidual(NamedTuple):
+    """Mixes the residual with `banked` earlier ones. It may add to it first, bank it, and norm the mix."""
+
+    width: int
+    eps: float
+    banked: int
+    adds: bool
+    keeps: bool = False
+    normed: bool = True
+
+
 class MlaNorms(NamedTuple):
     """The norms of latent attention's query and latent, in one launch."""
 
@@ -152,7 +163,7 @@ class Experts(NamedTuple):
 
 
 Operation = (Norm | MlaNorms | Gemm | Activation | CacheWrite | Attention | Mla | MlaWrite | MlaUp) | (
-    OutputGate | SparseMla | Indexer | Delta | Routing | Experts
+    AttentionResidual | OutputGate | SparseMla | Indexer | Delta | Routing | Experts
 )
 
 

@@ -1,7 +1,7 @@
 """Kimi-K3, which transformers lacks, as its differences from transformers' Kimi Linear.
 
 They are SiTU, a gate on latent attention's output, linear attention with a bounded decay and a gate of full
-rank, and routed experts that work at a smaller width.
+rank, routed experts that work at a smaller width, and attention residuals.
 """
 
 import copy
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 
 from tenon import Decay, reference
+from tenon._check.layers import AttentionResidual
 from tenon._checkpoint.config import make_config
 from tenon._checkpoint.fields import Fields
 from tenon.reference._delta import log_decay
@@ -21,6 +22,17 @@ from tenon.reference._delta import log_decay
 
 class SparedLinear(nn.Linear):
     """Checkpoints leave it in 16 bits without saying so."""
+
+
+class MixingNorm(kimi.KimiLinearRMSNorm):
+    """Stands for a `mix` of residuals and the norm after it. No later shape depends on the mix, so it runs as
+    the norm alone.
+    """
+
+    def __init__(self, mix: AttentionResidual) -> None:
+        super().__init__(mix.width, mix.eps)
+        self.mix = mix
+        self.key_weight, self.query = (nn.Parameter(torch.empty(mix.width)) for _ in range(2))
 
 
 def build(fields: Fields, instantiate: Callable[[Any], Any]) -> Any:
@@ -36,11 +48,25 @@ def build(fields: Fields, instantiate: Callable[[Any], Any]) -> Any:
                 layer.self_attn.g_b_proj = nn.Linear(config.hidden_size, layer.self_attn.qkv_dim, bias=False)
             if isinstance(layer.mlp, kimi.KimiLinearMoE) and "routed_expert_hidden_size" in fields:
                 layer.mlp = _NarrowMoe(layer.mlp, config, fields)
+        if "attn_res_block_size" in fields:
+            _mix_residuals(model.model, config, fields.count("attn_res_block_size"))
     if attention.get("gate_lower_bound") is not None:
         _bound_decay(model, attention)
     if is_situ:
         _use_situ(model, fields)
     return model
+
+
+def _mix_residuals(stack: Any, config: Any, block: int) -> None:
+    """The first layer of each block banks the residual, and its attention's output starts the next."""
+    mix = functools.partial(AttentionResidual, config.hidden_size, config.rms_norm_eps)
+    banked = 0
+    for index, layer in enumerate(stack.layers):
+        keeps = index % block == 0
+        layer.input_layernorm = MixingNorm(mix(banked, adds=index > 0, keeps=keeps))
+        banked += keeps
+        layer.post_attention_layernorm = MixingNorm(mix(banked, adds=not keeps))
+    stack.norm = MixingNorm(mix(banked, adds=True, normed=False))
 
 
 def _use_situ(model: Any, fields: Fields) -> None:

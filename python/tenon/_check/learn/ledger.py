@@ -11,7 +11,7 @@ from tenon._check.layers import (
     Operation,
 )
 from tenon._check.learn.hollow import Flow, Step
-from tenon._check.learn.kimi_k3 import SparedLinear
+from tenon._check.learn.kimi_k3 import MixingNorm, SparedLinear
 from tenon._check.learn.names import StoredNames
 from tenon._check.learn.ranks import Ranks
 from tenon._check.learn.trace import (
@@ -84,6 +84,8 @@ class Ledger:
 
     def reader_of(self, event: NormEvent) -> Format:
         """Return the format for which a norm quantises: that of all its readers."""
+        if isinstance(self.modules[event.path], MixingNorm):
+            return PLAIN
         readers = [self.linears[each] for each in self.readers[event.result]]
         formats = {x.format if x.options.get("comes_quantized", True) else PLAIN for x in readers}
         if len(formats) != 1 or event.norm is None or event.norm.centred or event.norm.rows != 1:

@@ -14,6 +14,7 @@ from tenon._check.layers import (
 from tenon._check.learn.attention import attention_layers
 from tenon._check.learn.delta import delta_layers
 from tenon._check.learn.hollow import Flow
+from tenon._check.learn.kimi_k3 import MixingNorm
 from tenon._check.learn.ledger import Ledger, parent
 from tenon._check.learn.mlp import mlp_layers, moe_layer, routing_layer
 from tenon._check.learn.trace import (
@@ -74,6 +75,9 @@ def _norm(ledger: Ledger, event: NormEvent) -> Layer:
     if event.norm is None:
         ledger.explained |= {step for step in ledger.trace.steps if step.path == event.path}
         return Layer(event.path, type(module).__name__, weights, gap="Tenon has no such norm")
+    if isinstance(module, MixingNorm):
+        after = () if module.mix.normed else (event.norm,)
+        return Layer(event.path, "attention residual", weights, (module.mix, *after))
     adds = len(event.flow.sources) > 1 and event.norm.rows == 1
     alone = event.norm._replace(adds_residual=adds, reader=ledger.reader_of(event))
     kind = "LayerNorm" if alone.centred else "RMSNorm"
