@@ -48,8 +48,11 @@ class Engine:
         return Scores({"decode": [Score(-1.25 if ON else -1.0, 3)]}, {})
 
     def census(self, batches):
+        kernels = {"[red]step": 5e-6} | ({"gpu.step": 15e-6} if ON else {})
         return [
-            {"[red]step": (batch[0].answer, batch[0].answer * 5e-6), "setup": (1, 1.0)} for batch in batches
+            {name: (first.answer, first.answer * seconds) for name, seconds in kernels.items()}
+            | {"setup": (1, 1.0)}
+            for first, *_ in batches
         ]
 
     def note(self, event, **facts):

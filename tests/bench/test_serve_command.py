@@ -76,6 +76,7 @@ def test_a_run_gives_every_figure(serve, capsys):
         "tenon 1 1 2 1,000,000",
         "decode 1 0.2500 0.2500 100.0%",
         "[red]step 1 5.0 100.0%",
+        "all of Tenon's 1 15.0 75.0%",
     } <= set(lines)
 
 
@@ -214,6 +215,7 @@ def test_it_needs_vllm(monkeypatch, complaint):
             "_ZN7cutlass13device_kernelIN5flash16FlashAttnFwdSm90ILi2EEEEEv",
             "FlashAttention: FlashAttnFwdSm90",
         ),
+        ("void _flash_kda_fwd_prepare<cute::TiledCopy<int>>(int)", "FlashKDA: _flash_kda_fwd_prepare"),
         ("fused_moe_kernel", "fused_moe_kernel"),
         ("Memcpy DtoD (Device -> Device)", "Memcpy DtoD"),
     ],

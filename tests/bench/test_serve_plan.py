@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tenon._testing.models import QWEN3_5_397B
 from tenon.bench.serve import footprint
 from tenon.bench.serve.builtin import BUILT_IN
 from tenon.bench.serve.host import Host
@@ -89,12 +90,41 @@ def test_a_built_in_model_has_the_standard_engine():
 
 @pytest.mark.parametrize(
     ("name", "weights_gib", "per_token"),
-    [("qwen3-8b", 10.9, 98304), ("qwen3-30b-fp8", 15.1, 49152), ("deepseek-tp8", 20.8, 18432)],
+    [
+        ("qwen3-8b", 10.9, 98304),
+        ("qwen3-30b-fp8", 15.1, 49152),
+        ("deepseek-tp8", 20.8, 18432),
+        ("kimi-k3-tp8", 35.5, 4 * 1152),
+        ("qwen3.5-tp8", 25.0, 4 * 1024),
+        ("deepseek-v3.2-tp8", 21.0, 16 * (1152 + 132)),
+    ],
 )
 def test_memory_is_estimated_from_the_config(name, weights_gib, per_token):
     config = BUILT_IN[name].config
     assert footprint.weight_bytes(config) / GIB == pytest.approx(weights_gib, rel=0.02)
     assert footprint.cache_bytes_per_token(config, ranks=1) == per_token
+
+
+@pytest.mark.parametrize(("name", "block", "row"), [("kimi-k3-tp8", 768, 1152), ("qwen3.5-tp8", 576, 1024)])
+def test_the_cache_holds_every_sequences_states(name, block, row):
+    """vLLM's block spans 4 layers. A sequence has 3 groups of states, and up to 3 blocks for each."""
+    job = job_of(name)
+    blocks = job.options["kv_cache_memory_bytes"] // (4 * block * row)
+    assert 128 * (-(-1756 // block) + 9) < blocks < 128 * 20
+    assert job.pair_bytes < H200.free_bytes
+
+    def capacity(blocks):
+        return int(blocks / (-(-8200 // block) + 9) * 8200)
+
+    assert all(job.fits(task, capacity(blocks)) for task in ON_A_GPU.tasks())
+    assert capacity(500) > 128 * 1096 and not job.fits(Decode(128, 1024, 64), capacity(500))
+
+
+def test_ranks_share_the_states_and_qwens_layers_may_be_given_by_an_interval():
+    whole = QWEN3_5_397B.config()
+    del whole["layer_types"]
+    assert footprint.cache_bytes_per_token(whole, ranks=8) == 15 * 1024
+    assert footprint.state_tokens(whole, ranks=8) == footprint.state_tokens(BUILT_IN["qwen3.5-tp8"].config, 1)
 
 
 def test_as_many_pairs_start_together_as_fit():
@@ -111,6 +141,7 @@ def test_as_many_pairs_start_together_as_fit():
     [
         job_of(Model("model", CONFIG, weight_bytes=70 * GIB)),
         job_of(Model("model", CONFIG | {"linear_num_key_heads": 16})),
+        job_of(Model("model", CONFIG | {"mamba_d_state": 16})),
         job_of(Model("model", {"model_type": "gpt2"})),
         job_of(Model("model", CONFIG), alone=True),
         job_of(Model("model", CONFIG), gpu_memory_utilization=0.8),
@@ -134,6 +165,8 @@ def test_on_a_cpu_the_cache_always_has_a_set_size():
 
 def test_a_built_in_models_own_floors_need_hopper_and_the_standard_run():
     assert floor_and_goal(job_of(), "decode 8", H200) == (1.15, 1.33)
+    assert floor_and_goal(job_of("kimi-k3-tp8"), "decode 8", H200) == (1.2, None)
+    assert floor_and_goal(job_of("qwen3.5-tp8"), "mixed", H200) == (1.0, None)
     assert floor_and_goal(job_of(kv_cache_dtype="fp8"), "decode 8", H200) == (0.98, None)
     assert floor_and_goal(job_of(max_model_len=2048), "prefill", H200) == (0.98, None)
     assert floor_and_goal(job_of(), "decode 8", CPU) == (None, None)

@@ -8,9 +8,11 @@ import pytest
 import torch
 from torch import nn
 
+from tenon import Decay, ShortConv, reference
 from tenon.bench.serve.logprobs import Score, Scores, compare
 from tenon.bench.serve.results import Difference
 from tenon.bench.serve.seeding import seed
+from tenon.reference._delta import log_decay
 
 CONFIG = SimpleNamespace(hidden_size=4096, tie_word_embeddings=False)
 FP8 = torch.float8_e4m3fn
@@ -85,6 +87,45 @@ def test_small_parameters_are_neutral():
     seed(model, CONFIG)
     assert model.sinks.eq(1).all() and model.e_score_correction_bias.eq(0).all() and model.k_scale == -1
     assert 0 < model.bias.abs().max() < 0.05
+
+
+def test_a_zero_centred_norm_is_neutral_too():
+    norm = type("GemmaRMSNorm", (nn.RMSNorm,), {})(8)
+    seed(norm, CONFIG)
+    assert norm.weight.eq(0).all()
+
+
+def delta_layer(heads, decays):
+    module = layer(A_log=((heads,), torch.float32), dt_bias=((decays,), torch.float32))
+    module.conv1d = layer(weight=((3 * heads * 128, 1, 4), torch.float32))
+    module.o_norm = layer(weight=((128,), torch.bfloat16))
+    return module
+
+
+@pytest.mark.parametrize(("shape", "bound"), [((8,), 0.0), ((8, 128), -5.0)], ids=["GDN", "KDA"])
+def test_linear_attention_remembers_and_is_not_drowned_by_its_norms_epsilon(shape, bound):
+    module, tokens = delta_layer(8, math.prod(shape)), 32
+    seed(module, CONFIG)
+    torch.manual_seed(0)
+    (q, k, v), a = torch.randn(3, tokens, 8, 128) / 2, torch.randn(tokens, *shape) / 2
+    decay = Decay(module.A_log, module.dt_bias.view(shape), bound)
+    rates = -log_decay(a, decay).mean(0)
+    assert rates.min() < 0.01 and 0.03 < rates.max() < 2
+
+    conv = ShortConv(module.conv1d.weight[:, 0], torch.zeros(1, 3, 3 * 8 * 128))
+    b, state = torch.zeros(tokens, 8), torch.zeros(1, 8, 128, 128)
+    out = reference.gated_delta_rule(q, k, v, a, b, state, conv=conv, decay=decay)
+    assert out[-1].square().mean() > 1e-5
+
+
+def test_the_copies_that_kimis_decode_reads_are_filled():
+    module = delta_layer(1, 128)
+    module.register_buffer("decode_conv1d_weight", torch.full((3, 4, 128), torch.nan), persistent=False)
+    module.register_buffer("decode_norm_weight", torch.full((128,), torch.nan), persistent=False)
+    seed(nn.Sequential(module), CONFIG)
+    for copy, part in zip(module.decode_conv1d_weight, module.conv1d.weight.chunk(3), strict=True):
+        assert torch.equal(copy, part[:, 0].T)
+    assert module.decode_norm_weight.eq(1).all()
 
 
 @pytest.mark.parametrize(

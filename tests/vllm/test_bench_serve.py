@@ -5,21 +5,22 @@ import os
 import subprocess
 import sys
 
-from tenon.bench.serve import results
+import pytest
+from vllm import ModelRegistry
+from vllm.transformers_utils.config import get_config
 
-CONFIG = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "torch_dtype": "bfloat16",
-    "num_hidden_layers": 2,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "vocab_size": 512,
-    "max_position_embeddings": 128,
-}
+from tenon._testing.models import DeltaHeads, Heads, Model, Moe
+from tenon.bench.serve import results
+from tenon.bench.serve.builtin import BUILT_IN
+
+TINY = Model(
+    *("tiny", 128, Heads(2, 1, 64, 64)),
+    moe=Moe(4, 4, 128, 64, shared=1),
+    layers=4,
+    vocabulary=512,
+    delta=DeltaHeads(1, 2),
+)
+CONFIG = BUILT_IN["qwen3.5-tp8"].config | TINY.config() | {"max_position_embeddings": 128}
 OPTIONS = "--batches 2 --steps 4 --requests 4 --rounds 1 --disable rope --engine enforce_eager=true --census"
 
 
@@ -45,3 +46,13 @@ def test_a_config_alone_is_compared_with_the_plugin_off_and_on(tmp_path):
     kernels = {side: {kernel.name for kernel in census} for side, census in model.cells[0].census.items()}
     assert kernels["tenon"] - kernels["stock"]
     assert not kernels["tenon"] & {"tenon::rope", "gpu.rope"}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_vllm_reads_each_built_in_config(name, tmp_path):
+    fields = BUILT_IN[name].config
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    config = get_config(tmp_path, trust_remote_code=False)
+    assert set(config.architectures) <= set(ModelRegistry.get_supported_archs())
+    sizes = {key: size for key, size in fields.items() if type(size) is int}
+    assert {key: getattr(config, key) for key in sizes} == sizes

@@ -127,7 +127,7 @@ class Comparison:
     def _holds(self, side: Side, task: Task) -> bool:
         """In a cache that is too small, requests would wait, and the batch would not be the one named."""
         capacity = self.result.engines[side].cache_tokens
-        return capacity is None or task.cached_tokens <= capacity
+        return capacity is None or self._job.fits(task, capacity)
 
     def _all_hold(self, task: Task) -> bool:
         return all(self._holds(side, task) for side in self.engines)

@@ -9,6 +9,7 @@ _WRAPPER = re.compile(r"cutlass|flash|vllm|gemm|kernel|device_kernel|Kernel2?|en
 _OWNERS = {
     "Inductor": r"^triton_",
     "PyTorch": r"\bat::",
+    "FlashKDA": r"flash_kda",
     "FlashMLA": r"flash_fwd_(splitkv_)?mla|\bsm\d+::|\bsmxx::",
     "FlashAttention": r"\bflash::|N5flash",
     "FlashInfer": r"flashinfer",

@@ -1,5 +1,6 @@
 """Settles each model's workload and engine options, and which engines run at the same time."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -7,12 +8,11 @@ from tenon.bench.serve import builtin, footprint
 from tenon.bench.serve.host import Host
 from tenon.bench.serve.models import Model, context_of, text_config
 from tenon.bench.serve.results import SIDES, Side
-from tenon.bench.serve.workloads import ON_A_GPU, Workload
+from tenon.bench.serve.workloads import ON_A_GPU, Task, Workload
 
 _GPU_OVERHEAD = 4 << 30  # The context, graphs and activations.
 _CPU_OVERHEAD = 2 << 30
 _CPU_CACHE = 4 << 30  # Where the config does not tell. vLLM's default is nearly all of the memory.
-_LARGEST_BLOCK = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +37,21 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """`pair_bytes` is what both engines take together, or None if each needs the device to itself."""
+    """`pair_bytes` is what both engines take together, or None if each needs the device to itself.
+
+    `state_tokens` is the room that a sequence's recurrent states take in the cache.
+    """
 
     model: Model
     workload: Workload
     options: dict[str, Any]
     pair_bytes: int | None
+    state_tokens: int = 0
+
+    def fits(self, task: Task, capacity: int) -> bool:
+        """vLLM's `capacity` is in tokens of the longest sequences, each of which has its states only once."""
+        length: int = self.options["max_model_len"]
+        return task.cached_tokens(self.state_tokens) * length <= capacity * (length + self.state_tokens)
 
 
 Wave = list[tuple[Job, tuple[Side, ...]]]
@@ -63,14 +72,18 @@ def make_job(model: Model, settings: Settings, host: Host) -> Job:
     if model.seeded:
         options["load_format"] = "dummy"
 
-    cache = given.get("kv_cache_memory_bytes") or _cache_bytes(model, config, workload, settings, host)
+    cache, state, ranks = given.get("kv_cache_memory_bytes"), 0, given.get("tensor_parallel_size", 1)
+    with contextlib.suppress(ValueError):  # The config does not tell.
+        state = footprint.state_tokens(config, ranks)
+        per_token = footprint.cache_bytes_per_token(config, ranks)
+        cache = cache or _built_in_cache(model, workload, host) or per_token * _tokens(workload, state, given)
     pair_bytes = _pair_bytes(model, config, cache, settings, host)
     if pair_bytes is not None:
         # The share is used only for a check that so much is free.
         options |= {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.05}
     elif not host.on_gpu and "gpu_memory_utilization" not in given:
         options["kv_cache_memory_bytes"] = cache or _CPU_CACHE
-    return Job(model, workload, options | given, pair_bytes)
+    return Job(model, workload, options | given, pair_bytes, state)
 
 
 def make_waves(jobs: list[Job], host: Host) -> list[Wave]:
@@ -107,25 +120,20 @@ def _has_room(wave: Wave, job: Job, host: Host) -> bool:
     return None not in sizes and sum(filter(None, sizes)) <= host.free_bytes and 2 * len(sizes) <= host.cores
 
 
-def _cache_bytes(
-    model: Model, config: dict[str, Any], workload: Workload, settings: Settings, host: Host
-) -> int | None:
+def _tokens(workload: Workload, state: int, options: dict[str, Any]) -> int:
     """Return the size of a cache in which no request of the workload waits for room."""
-    try:
-        per_token = footprint.cache_bytes_per_token(config, settings.options.get("tensor_parallel_size", 1))
-    except ValueError:
-        return None
-    if model.built_in and host.on_gpu and _fits_built_in_cache(workload):
-        return model.built_in.cache_gib << 30
     mixed = workload.sequences * (sum(workload.prompts) // 2 + workload.answers[1])
-    longest = settings.options.get("max_model_len") or max(workload.longest, workload.step_tokens)
-    tokens: int = max(mixed, longest, *(task.cached_tokens for task in workload.tasks()))
-    return per_token * (tokens + (workload.sequences + 2) * _LARGEST_BLOCK)
+    longest = options.get("max_model_len") or max(workload.longest, workload.step_tokens)
+    tokens: int = max(mixed, longest, *(task.cached_tokens() for task in workload.tasks()))
+    return tokens + (workload.sequences + 2) * (footprint.LARGEST_BLOCK + state)
 
 
-def _fits_built_in_cache(workload: Workload) -> bool:
-    most = max(task.cached_tokens for task in ON_A_GPU.tasks())
-    return all(task.cached_tokens <= most for task in workload.tasks())
+def _built_in_cache(model: Model, workload: Workload, host: Host) -> int | None:
+    gibibytes = model.built_in.cache_gib if model.built_in else None
+    most = max(task.cached_tokens() for task in ON_A_GPU.tasks())
+    if gibibytes and host.on_gpu and all(task.cached_tokens() <= most for task in workload.tasks()):
+        return gibibytes << 30
+    return None
 
 
 def _pair_bytes(

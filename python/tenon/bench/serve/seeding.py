@@ -13,6 +13,10 @@ from torch import Tensor, nn
 
 _GAIN = 0.008
 _LOGIT_GAIN = 0.015  # Of the head and the routers.
+_CONV_GAIN = 0.5  # Of four taps. With `_GAIN`, the gated norm's epsilon would drown linear attention.
+# Heads then forget over anything from a few tokens to thousands, under either kind of decay.
+_DECAY_RANGES = {"A_log": (-0.5, 0.5), "dt_bias": (-7.0, -2.0)}
+_ZERO_CENTRED = {"GemmaRMSNorm", "Qwen3_5RMSNorm"}  # They multiply by 1 + weight.
 _NARROW = 2048
 _INPUT_SCALE = 1 / 16
 _INT8_DEVIATION = 32
@@ -35,12 +39,28 @@ def seed(model: nn.Module, config: Any) -> dict[str, str]:
             fingerprints[name] = _fill_scale(data, _scale(layer, leaf, config))
         elif not data.is_floating_point() and not _is_matrix(leaf, data):
             fingerprints[name] = _fill_integers(layer, leaf, data)
+        elif leaf in _DECAY_RANGES:
+            fingerprints[name] = _fill_uniform(name, data, *_DECAY_RANGES[leaf])
         elif "correction_bias" in leaf or (data.dim() < 2 and "bias" not in leaf):
-            data.fill_(0 if "bias" in leaf else 1)
+            data.fill_(0 if "bias" in leaf or _is_zero_centred(layer) else 1)
             fingerprints[name] = _fingerprint(data)
         else:
             fingerprints[name] = _fill_random(layer, name, data, _gain(name, config))
+    for layer in model.modules():
+        _fill_decode_copies(layer)
     return fingerprints
+
+
+def _is_zero_centred(layer: nn.Module) -> bool:
+    return any(kind.__name__ in _ZERO_CENTRED for kind in type(layer).__mro__)
+
+
+def _fill_decode_copies(layer: Any) -> None:
+    """Kimi-K3's fused decode reads its own copies of two weights, which only a checkpoint's loaders fill."""
+    if (taps := getattr(layer, "decode_conv1d_weight", None)) is not None:
+        taps.copy_(layer.conv1d.weight.view(len(taps), -1, taps.shape[1]).mT)
+    if (gain := getattr(layer, "decode_norm_weight", None)) is not None:
+        gain.copy_(layer.o_norm.weight)
 
 
 def _is_matrix(leaf: str, data: Tensor) -> bool:
@@ -50,6 +70,8 @@ def _is_matrix(leaf: str, data: Tensor) -> bool:
 def _gain(name: str, config: Any) -> float:
     if "embed" in name and not getattr(config, "tie_word_embeddings", False):
         return 1
+    if name.endswith("conv1d.weight"):
+        return _CONV_GAIN
     gives_logits = any(part in name for part in ("embed", "lm_head", ".gate.", "router"))
     return (_LOGIT_GAIN if gives_logits else _GAIN) * _boost(config)
 
@@ -59,11 +81,22 @@ def _boost(config: Any) -> float:
     return max(1, math.sqrt(_NARROW / getattr(config, "hidden_size", _NARROW)))
 
 
+def _generator(name: str, data: Tensor) -> torch.Generator:
+    return torch.Generator(data.device).manual_seed(zlib.crc32(name.encode()))
+
+
+def _fill_uniform(name: str, data: Tensor, low: float, high: float) -> str:
+    values = torch.empty_like(data, dtype=torch.bfloat16).uniform_(
+        low, high, generator=_generator(name, data)
+    )
+    return _fingerprint(data.copy_(values))
+
+
 def _fill_random(layer: nn.Module, name: str, data: Tensor, gain: float) -> str:
     if data.dtype in _PACKED_FP4:
         data = data.view(torch.uint8)
     shape, region = _without_padding(layer, name.rpartition(".")[2], data)
-    generator = torch.Generator(data.device).manual_seed(zlib.crc32(name.encode()))
+    generator = _generator(name, data)
     if data.is_floating_point() or data.dtype == torch.int8:
         values = torch.randn(shape, generator=generator, device=data.device, dtype=torch.bfloat16)
         if data.dtype == torch.int8:

@@ -9,6 +9,7 @@ from tenon.bench.serve.results import SIDES, Cell, Kernel, ModelResult
 from tenon.bench.serve.workloads import Workload
 
 _MOST_KERNELS = 16
+_TENON = "gpu.", "hopper.", "tenon::"
 
 
 def print_model(console: Console, model: ModelResult) -> None:
@@ -96,7 +97,11 @@ def _census_table(title: str, kernels: list[Kernel]) -> Table:
     table = new_table([f"kernels of {title}"], ["calls", "us", "share"])
     total = _sum("all", kernels)
     rest = kernels[_MOST_KERNELS:]
-    for kernel in [*kernels[:_MOST_KERNELS], *([_sum(f"{len(rest)} more", rest)] if rest else []), total]:
+    ours = [kernel for kernel in kernels if kernel.name.startswith(_TENON)]
+    sums = [
+        _sum(name, some) for name, some in ((f"{len(rest)} more", rest), ("all of Tenon's", ours)) if some
+    ]
+    for kernel in [*kernels[:_MOST_KERNELS], *sums, total]:
         share = kernel.us / (total.us or 1)
         table.add_row(Text(kernel.name), f"{kernel.calls:,.0f}", f"{kernel.us:,.1f}", f"{share:.1%}")
     return table

@@ -36,9 +36,9 @@ class Decode:
     def name(self) -> str:
         return f"decode {self.batch}"
 
-    @property
-    def cached_tokens(self) -> int:
-        return self.batch * (self.context + _LEAD_IN + self.steps)
+    def cached_tokens(self, state: int = 0) -> int:
+        """`state` is the room of a sequence's recurrent states, in tokens."""
+        return self.batch * (self.context + _LEAD_IN + self.steps + state)
 
     def answers(self, length: int) -> Batch:
         return [Request(f"decode {row}", self.context, length) for row in range(self.batch)]
@@ -60,9 +60,8 @@ class Prefill:
     name = "prefill"
     unit = "ms"
 
-    @property
-    def cached_tokens(self) -> int:
-        return self.prompts * self.length
+    def cached_tokens(self, state: int = 0) -> int:
+        return self.prompts * (self.length + state)
 
     def batches(self, turn: int) -> list[Batch]:
         return [[Request(f"prefill {turn} {row}", self.length, 1) for row in range(self.prompts)]]
@@ -80,7 +79,9 @@ class Mixed:
     answers: tuple[int, int]
     name = "mixed"
     unit = "tokens/s"
-    cached_tokens = 0  # The scheduler admits what fits.
+
+    def cached_tokens(self, state: int = 0) -> int:
+        return 0  # The scheduler admits what fits.
 
     def batches(self, turn: int) -> list[Batch]:
         draw = random.Random(1).randint
