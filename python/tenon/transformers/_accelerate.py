@@ -4,6 +4,8 @@ The model keeps its modules, parameters and outer `forward`, so the loss, `logit
 saving remain transformers' own. Two methods are replaced: the `forward` of the decoder stack and that of
 the output layer. Two steps of `generate` get checks. Quantising also replaces the decoder layers' linear
 modules and experts, and so ends saving.
+
+A model with linear attention keeps its whole decoder, and gets Tenon only inside those layers.
 """
 
 import weakref
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from transformers.generation.candidate_generator import EarlyExitCandidateGenerator
 
 import tenon
-from tenon.transformers import _forward, _generation, _quant, _quantized, _support
+from tenon.transformers import _delta, _forward, _generation, _quant, _quantized, _support
 from tenon.transformers._architectures import MODELS
 from tenon.transformers._mla import is_mla
 from tenon.transformers._quant import SchemeName
@@ -38,8 +40,16 @@ def accelerate(
     "mxfp4" only those of the routed experts. The embedding, the routers and `lm_head` stay as they are.
 
     `kv_cache="fp8"` keeps a DeepSeek model's latent cache in fp8 from now on.
+
+    Of Qwen3.5, Qwen3-Next and Kimi Linear, only the delta rule and its gated norm run on Tenon, and neither
+    option applies.
     """
     check_options("accelerate", quantize, kv_cache)
+    if layers := _delta.layers_of(model):
+        refuse_options("accelerate: ", quantize, kv_cache)
+        _support.check_linear_attention(model, layers)
+        _hook_linear_attention(model)
+        return model
     attached = _is_attached(model)
     if attached and quantize is None and kv_cache is None:
         return model
@@ -75,6 +85,19 @@ def _take_over(model: nn.Module, stack: nn.Module) -> None:
     model.register_forward_pre_hook(_follow_output_layer)
 
 
+def _hook_linear_attention(model: nn.Module) -> None:
+    for name, layer in _delta.layers_of(model).items():
+        _delta.hook(name, layer)
+        _attach(_delta.norm_of(layer), "forward", _delta.gated_norm)  # Its own hook is lost in pickling.
+    _attach(model, "set_use_kernels", _set_use_kernels)
+
+
+def _set_use_kernels(model: Any, *args: Any, **kwargs: Any) -> None:
+    """`train` and `eval` come through here, and transformers then fills every hook anew."""
+    type(model).set_use_kernels(model, *args, **kwargs)
+    _hook_linear_attention(model)
+
+
 def _guard_checkpoints(model: nn.Module, stack: nn.Module) -> None:
     if _quantized.is_quantized(stack):
         # Each is reached before anything has been written or loaded.
@@ -90,6 +113,14 @@ def check_options(function: str, quantize: object, kv_cache: object) -> None:
         if value not in (None, *names):
             raise ValueError(
                 f"{function}: {option} is {value!r}, expected {', '.join(map(repr, names))} or None"
+            )
+
+
+def refuse_options(prefix: str, quantize: object, kv_cache: object) -> None:
+    for option, value in (("quantize", quantize), ("kv_cache", kv_cache)):
+        if value is not None:
+            raise ValueError(
+                f"{prefix}{option} is {value!r} for a model with linear attention, expected None"
             )
 
 

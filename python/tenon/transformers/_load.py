@@ -14,7 +14,8 @@ from tenon._checkpoint.fields import Fields
 from tenon._checkpoint.files import Files, text_fields
 from tenon._checkpoint.formats import Quantization
 from tenon._checkpoint.methods import read_quantization
-from tenon.transformers._accelerate import accelerate, check_options
+from tenon.transformers import _delta
+from tenon.transformers._accelerate import accelerate, check_options, refuse_options
 from tenon.transformers._architectures import MODEL_TYPES
 from tenon.transformers._checkpoint import fill_model
 from tenon.transformers._quant import SchemeName
@@ -47,7 +48,11 @@ def load(
         quantization = read_quantization(files)
         if quantize is not None and quantization.formats():
             raise ValueError(f"quantize is {quantize!r}, expected none, as it is already quantised")
-        model = _read_model(name, files, quantization)
+        if model_type(files.config) in _delta.MODEL_TYPES:
+            refuse_options("", quantize, kv_cache)
+            model = _read_with_transformers(name, files, quantization)
+        else:
+            model = _read_model(name, files, quantization)
     return accelerate(model.to(device), quantize=quantize, kv_cache=kv_cache)
 
 
@@ -74,14 +79,43 @@ def _read_model(name: str, files: Files, quantization: Quantization) -> Any:
     for format in (*quantization.formats(), quantization.cache):
         if format.is_lacking:
             raise ValueError(f"Tenon has no kernel for {format}")
-    if files.find("adapter_config.json"):
-        raise ValueError("it has an adapter_config.json, expected the adapter to be merged into the weights")
+    _refuse_adapter(files)
     generation = _generation_config(files, fields)
     config.name_or_path = config.get_text_config().name_or_path = name
     stored = files.tensors(fields.get("transformers_weights"))
     model = fill_model(config, model_dtype(fields), stored, quantization)
     model.generation_config = generation
     return model
+
+
+def _read_with_transformers(name: str, files: Files, quantization: Quantization) -> Any:
+    """A model with linear attention runs in transformers' own modules, so they hold its weights too."""
+    if quantization.formats():
+        raise ValueError("it is quantised, expected 16-bit weights for a model with linear attention")
+    config = make_config(files.config, model_type(files.config))
+    _refuse_adapter(files)
+    files.tensors(files.config.get("transformers_weights"))  # It names a file that is missing or damaged.
+    path = os.path.expanduser(name)
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        os.path.dirname(os.path.abspath(path)) if os.path.isfile(path) else path,
+        config=config.get_text_config(),
+        dtype=model_dtype(files.config),
+        use_kernels=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    model, found = loaded
+    faults = {"missing": found["missing_keys"], "extra": found["unexpected_keys"]}
+    faults["of the wrong shape"] = [key for key, *_ in found["mismatched_keys"]]
+    for fault, keys in faults.items():
+        if keys:
+            raise ValueError(f"the tensor {min(keys)} is {fault}")
+    return model
+
+
+def _refuse_adapter(files: Files) -> None:
+    if files.find("adapter_config.json"):
+        raise ValueError("it has an adapter_config.json, expected the adapter to be merged into the weights")
 
 
 def _served_config(fields: Fields) -> Any:

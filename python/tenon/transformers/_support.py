@@ -8,10 +8,11 @@ from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 import tenon
-from tenon._limits import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
+from tenon._limits import MAX_DELTA_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT, MAX_ROPE, MAX_TOP_K
 from tenon.transformers import _architectures as served
 from tenon.transformers._attention import layer_type
 from tenon.transformers._blocks import ACTIVATIONS, epsilon_of
+from tenon.transformers._delta import norm_of
 from tenon.transformers._mla import is_mla
 from tenon.transformers._moe import router_of, routing_rule
 from tenon.transformers._pages import PAGE
@@ -44,8 +45,10 @@ _MLA_LIMITS = {
     "v_head_dim": MAX_HEAD_SIZE,
 }
 _ROUTER_LIMITS = {"num_experts": MAX_EXPERTS, "top_k": MAX_TOP_K}
+_DELTA_SIZES = "head_dim", "head_k_dim", "head_v_dim"
 _OWN_PACKAGES = "torch", "transformers", "kernels", "tenon"  # transformers wraps layers through `kernels`.
 _PROBLEMS_SHOWN = 4
+_TRAINING = "model is in training mode, expected model.eval(): Tenon computes no gradients"
 
 
 def check_model(model: Any) -> None:
@@ -77,6 +80,23 @@ def check_output_layer(model: Any) -> None:
     head = model.lm_head
     _refuse(_wrong_class("lm_head", head, (nn.Linear,)) or _replaced_methods("lm_head", head))
     _refuse(_parameter_problems("lm_head", head, like=model.model.norm.weight))
+
+
+def check_linear_attention(model: Any, layers: dict[str, Any]) -> None:
+    """Raise ValueError unless Tenon can run the delta rule and the gated norm of each of these layers."""
+    problems = [_TRAINING] * model.training
+    for name, layer in layers.items():
+        norm = norm_of(layer)
+        if not (
+            type(norm).__name__.endswith("RMSNormGated") and type(norm).__module__.startswith("transformers.")
+        ):
+            problems.append(f"{name}'s norm is a {type(norm).__name__}, expected transformers' gated norm")
+        elif hasattr(layer, "_hf_hook") or hasattr(norm, "_hf_hook"):
+            problems.append(f"{name} is offloaded, expected it to stay on one device")
+        else:
+            problems += _type_problems(name, norm.weight) or _device_problems(name, norm.weight)
+        problems += _excesses(name, layer, {x: MAX_DELTA_SIZE for x in _DELTA_SIZES if hasattr(layer, x)})
+    _refuse(problems)
 
 
 def _refuse(problems: list[str]) -> None:
@@ -144,10 +164,23 @@ def _children_problems(name: str, module: nn.Module) -> list[str]:
     ]
 
 
+def _type_problems(name: str, weight: torch.Tensor) -> list[str]:
+    if weight.dtype in (torch.bfloat16, torch.float16):
+        return []
+    return [f"{name} has type {weight.dtype}, expected torch.bfloat16 or torch.float16"]
+
+
+def _device_problems(name: str, weight: torch.Tensor) -> list[str]:
+    usable = sorted({backend.device_type for backend in tenon.backends() if backend.devices})
+    if weight.device.type in usable:
+        return []
+    expected = f"a device with a back end in this build: {' or '.join(usable)}"
+    return [f"{name} is on {weight.device}, expected {expected}"]
+
+
 def _parameter_problems(prefix: str, module: nn.Module, like: torch.Tensor) -> list[str]:
-    if like.dtype not in (torch.bfloat16, torch.float16):
-        return [f"model has type {like.dtype}, expected torch.bfloat16 or torch.float16"]
-    problems = []
+    if problems := _type_problems("model", like):
+        return problems
     quantized = [each for each in module.modules() if isinstance(each, QuantizedLinear)]
     own_types = {id(each.codes): torch.int8 for each in quantized}
     own_types |= {id(each.scales): torch.float32 for each in quantized}
@@ -169,14 +202,11 @@ def _parameter_problems(prefix: str, module: nn.Module, like: torch.Tensor) -> l
 
 def _setting_problems(stack: Any) -> Iterator[str]:
     if stack.training:
-        yield "model is in training mode, expected model.eval(): Tenon computes no gradients"
+        yield _TRAINING
     if not getattr(stack.config, "is_causal", True):
         yield "config.is_causal is False, expected a causal model"
     yield from _plugged_in_code(stack)
-    device = stack.norm.weight.device
-    usable = sorted({backend.device_type for backend in tenon.backends() if backend.devices})
-    if device.type not in usable:
-        yield f"model is on {device}, expected a device with a back end in this build: {' or '.join(usable)}"
+    yield from _device_problems("model", stack.norm.weight)
     for index, layer in enumerate(stack.layers):
         name, mlp = f"model.layers.{index}", served.mlp_name(layer)
         yield from _attention_problems(f"{name}.self_attn", layer.self_attn, index, stack.rotary_emb)
