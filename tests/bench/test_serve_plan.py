@@ -94,7 +94,7 @@ def test_a_built_in_model_has_the_standard_engine():
         ("qwen3-8b", 10.9, 98304),
         ("qwen3-30b-fp8", 15.1, 49152),
         ("deepseek-tp8", 20.8, 18432),
-        ("kimi-k3-tp8", 35.5, 4 * 1152),
+        ("kimi-k3-tp8", 35.1, 4 * 1152),
         ("qwen3.5-tp8", 25.0, 4 * 1024),
         ("deepseek-v3.2-tp8", 21.0, 16 * (1152 + 132)),
     ],
