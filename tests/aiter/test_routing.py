@@ -152,3 +152,12 @@ def test_moe_sorting_clears_the_callers_output(device):
     *lists, cleared = moe_sorting(ids, weights, 4, 8, output.dtype, output=output)
     assert cleared is output and not output.any()
     assert all(map(torch.equal, lists, moe_sorting(ids, weights, 4, 8, output.dtype, output=None)))
+
+
+def test_sorting_takes_the_weights_of_only_the_live_tokens():
+    ids, weights, live = int32([[1, 0], [2, 1], [0, 2]]), torch.rand(3, 2), int32([2])
+    expected = moe_sorting(ids, weights, 3, 8, torch.bfloat16, 4, num_local_tokens=live)
+    got = moe_sorting(ids, weights[:2], 3, 8, torch.bfloat16, 4, num_local_tokens=live)
+    assert all(map(torch.equal, got, expected))
+    with pytest.raises(ValueError, match=r"weights has shape \[2, 2\]"):
+        moe_sorting(ids, weights[:2], 3, 8, torch.bfloat16, 4)

@@ -196,6 +196,9 @@ def moe_sorting(
             f"{operator}: output is {output.dtype} {list(output.shape)}, "
             f"expected {moebuf_dtype} {list(shape)}"
         )
+    if num_local_tokens is not None and topk_weights.dim() == 2 and len(topk_weights) < shape[0]:
+        # AITER reads only the live tokens' weights, so a caller may pad the ids alone.
+        topk_weights = torch.nn.functional.pad(topk_weights, (0, 0, 0, shape[0] - len(topk_weights)))
     length = topk_ids.numel() + num_experts * block_size - min(size(topk_ids, 1), num_experts)
     lists = empty_lists(topk_ids, length, (length + block_size - 1) // block_size)
     sort_experts(
