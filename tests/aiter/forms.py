@@ -2,10 +2,10 @@
 
 import torch
 
-from tenon import KvCache, aiter
+from tenon import Experts, KvCache, Scheme, aiter, quantize, reference
 from tenon._testing.cache import make_heads
 from tenon._testing.judge import Near, Same
-from tenon._testing.memory import BF16, normal
+from tenon._testing.memory import BF16, FP32, int32, normal
 from tenon._testing.rope import make_rotation
 from tenon.reference._numbers import bits
 
@@ -53,6 +53,34 @@ def tiled(scales, rows):
 def transposed(scales):
     """The order of `transpose_scale`: the same shape and strides, with (m, g) at the offset g * M + m."""
     return bits(scales).T.flatten().view(scales.shape).view(scales.dtype)
+
+
+def mxfp4_experts(count, n, k):
+    """Experts with a bias, whose codes and scales are plain bytes, as vLLM holds them."""
+    parts = quantize(normal((count * n, k)) / k**0.5, Scheme(torch.float4_e2m1fn_x2, 32, "even"))
+    return Experts(*(part.view(torch.uint8).view(count, n, -1) for part in parts), normal((count, n), FP32))
+
+
+def alternating(experts):
+    """gpt-oss's order of rows: a gate's, and then its up's."""
+    return Experts(*(x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) for x in experts))
+
+
+def scaled_latents():
+    """A cache of 48 random rows in `fp8_ds_mla`."""
+    cache = torch.zeros(3, 16, 656, dtype=torch.uint8).view(aiter.dtypes.fp8)
+    reference.write_scaled_mla_cache(normal((48, 512)), normal((48, 64)), cache, torch.arange(48))
+    return cache
+
+
+def chosen_slots(counts, holes=False):
+    """So many of 48 slots for each token: as a table, and as the starts and entries of a longer list."""
+    table = torch.rand(len(counts), 48).argsort(1).int()
+    if holes:
+        table[:, 2::3] = -1
+    listed = torch.arange(48) < int32(counts)[:, None]
+    starts = int32([0, *counts]).cumsum(0, dtype=torch.int32)
+    return table.where(listed, -1), starts, torch.cat([table[listed], int32([7] * 5)])
 
 
 def assert_near(got, expected, slack=1e-4):

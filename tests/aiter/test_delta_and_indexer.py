@@ -1,4 +1,4 @@
-"""Kimi's delta attention and the indexer under AITER's names, called as vLLM calls them."""
+"""The delta rule and the indexer under AITER's names, called as vLLM calls them."""
 
 import pytest
 import torch
@@ -6,15 +6,17 @@ import torch
 from tenon import reference
 from tenon._testing.delta import delta_call
 from tenon._testing.gate import output_gate_call
-from tenon._testing.memory import Mirror
+from tenon._testing.memory import Mirror, int32, normal
 from tenon._testing.sparse import index_logits_call, top_keys_call, write_index_call
-from tenon.aiter.ops.cache import indexer_k_quant_and_cache
+from tenon.aiter.ops.cache import cp_gather_indexer_k_quant_cache, indexer_k_quant_and_cache
 from tenon.aiter.ops.topk import top_k_per_row_decode, top_k_per_row_prefill
 from tenon.aiter.ops.triton.attention.chunk_kda import chunk_kda
 from tenon.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 from tenon.aiter.ops.triton.attention.kda import fused_recurrent_kda, fused_recurrent_kda_packed_decode
 from tenon.aiter.ops.triton.attention.pa_mqa_logits import deepgemm_fp8_paged_mqa_logits
 from tenon.aiter.ops.triton.fusions.fused_sigmoid_mul import fused_sigmoid_mul
+from tenon.aiter.ops.triton.gated_delta_net import chunk_gated_delta_rule_opt_vk
+from tenon.reference._sparse import read_index_cache
 
 KIMI = {"heads": (2, 2), "size": (32, 32), "gates": "bounded", "norm": "sigmoid"}
 
@@ -93,6 +95,28 @@ def test_a_prefill(cached):
     assert call.faults(mirror) == []
 
 
+@pytest.mark.parametrize("lens", [[40, 3], [5, 5]])
+def test_qwens_prefill(lens):
+    """Sequences of one length come as a batch, and others behind two decodes that have been cut off."""
+    call = delta_call(lens, size=(32, 16), gates="head", conv=False, norm=None, slots=False)
+    call.arguments |= {"b": call["b"].sigmoid(), "sigmoid_beta": False}
+    mirror, given = twins(call)
+    batch, options = len(lens), {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    if lens[0] != lens[1]:
+        batch = 1
+        options |= {"cu_seqlens": torch.tensor([0, 1, 2, 42, 45]), "num_decodes": 2, "num_decode_tokens": 2}
+    tokens = [given[name].unflatten(0, (batch, -1)) for name in ("q", "k", "v", "out", "a", "b")]
+    _, final = chunk_gated_delta_rule_opt_vk(*tokens, initial_state=given["state"], **options)
+    assert torch.equal(given["state"], call["state"])
+    given["state"].copy_(final)
+    assert call.faults(mirror) == []
+
+    with pytest.raises(ValueError, match="initial_state has shape"):
+        chunk_gated_delta_rule_opt_vk(*tokens, initial_state=final[:1], **options)
+    with pytest.raises(NotImplementedError, match="initial_state_indices"):
+        chunk_gated_delta_rule_opt_vk(*tokens, initial_state_indices=int32([1, 0]), **options)
+
+
 def test_the_output_gate():
     call = output_gate_call()
     assert not call.expectations[0].fault(fused_sigmoid_mul(call["x"], call["gate"]))
@@ -104,6 +128,25 @@ def test_the_indexers_cache():
         given["k"], given["cache"].view(torch.uint8), given["slots"], 128, "ue8m0", True
     )
     assert call.faults(mirror) == []
+
+
+@pytest.mark.parametrize(("page", "shuffled"), [(1, False), (32, False), (32, True)])
+def test_gathering_the_indexers_keys(page, shuffled):
+    cache, table = (
+        torch.zeros(192 // page, page, 132).to(fp8(0)),
+        torch.randperm(192 // page).int().view(3, -1),
+    )
+    reference.write_index_cache(
+        normal((192, 128)) * torch.rand(192, 1), cache, torch.arange(192), shuffled=shuffled
+    )
+    codes, scales = torch.ones(50, 128).to(fp8(0)), torch.ones(50, 1)
+    batch = table, int32([0, 40, 40, 45]), shuffled
+    cp_gather_indexer_k_quant_cache(cache, codes, scales.view(torch.uint8), *batch)
+    slots = (table[:, :, None] * page + torch.arange(page)).flatten(1)
+    expected = read_index_cache(cache, torch.cat([slots[0, :40], slots[2, :5]]), shuffled)
+    assert torch.equal(codes.double() * scales, torch.cat([expected, torch.ones(5, 128)]))
+    with pytest.raises(ValueError, match=r"dst_scale is torch.float32 \[49, 1\]"):
+        cp_gather_indexer_k_quant_cache(cache, codes, scales[1:], *batch)
 
 
 def assert_logits(call, logits):
@@ -140,12 +183,12 @@ def test_paged_logits_and_their_top_k(by_row):
 def test_a_prefills_top_k_are_columns():
     call = top_keys_call(lens=[40, 5])
     logits, chosen = call["logits"], torch.zeros(2, 8, dtype=torch.int32)
-    top_k_per_row_prefill(logits, call["starts"], call["ends"], chosen, None, 2, *logits.stride(), k=8)
+    values, ranges = torch.zeros(2, 8), (call["starts"], call["ends"])
+    top_k_per_row_prefill(logits, *ranges, chosen, values, 2, *logits.stride(), k=8, stable=True)
     assert chosen.tolist() == [
         logits[0, :40].topk(8).indices.sort().values.tolist(),
         [3, 4, 5, 6, 7, -1, -1, -1],
     ]
-    with pytest.raises(NotImplementedError, match="stable"):
-        top_k_per_row_prefill(
-            logits, call["starts"], call["ends"], chosen, None, 2, *logits.stride(), stable=True
-        )
+    assert values.tolist() == [logits[0, chosen[0]].tolist(), logits[1, 3:8].tolist() + [-torch.inf] * 3]
+    with pytest.raises(ValueError, match=r"values is torch.float32 \[2, 7\]"):
+        top_k_per_row_prefill(logits, *ranges, chosen, values[:, 1:], 2, *logits.stride(), k=8)

@@ -11,6 +11,7 @@ from tenon.aiter.ops.triton.fused_add_rmsnorm_pad import fused_add_rmsnorm_pad
 from tenon.aiter.ops.triton.gemm.fused.fused_gemm_afp4wfp4_split_cat import fused_gemm_afp4wfp4_split_cat
 from tenon.aiter.ops.triton.gemm_a16w16 import gemm_a16w16
 from tenon.aiter.ops.triton.gemm_afp4wfp4_pre_quant_atomic import gemm_afp4wfp4_pre_quant
+from tenon.aiter.ops.triton.quant import fused_rms_gated_fp8_group_quant
 from tests.aiter.forms import assert_near, assert_same
 
 MXFP4 = Scheme(torch.float4_e2m1fn_x2, 32, "even")
@@ -81,3 +82,17 @@ def test_mxfp4_products(device):
     k, v = fused_gemm_afp4wfp4_split_cat(codes, weight.codes, shared, scales, weight.scales, 16, 8)
     assert_near(torch.cat([k[..., :16], v], -1).flatten(1), expected)
     assert_same(k[..., 16:], shared)
+
+
+@pytest.mark.parametrize(("activation", "group"), [("swish", None), ("sigmoid", 128)])
+def test_a_gated_norm_in_fp8(device, activation, group):
+    x, z, weight = rows()
+    codes, scales = fused_rms_gated_fp8_group_quant(
+        x, weight, None, z, 1e-5, activation=activation, group_size=group
+    )
+    assert scales.shape == ((5, 2) if group else (5,))
+    expected = reference.gated_rms_norm(x, z, weight, 1e-5, function=activation.replace("swish", "silu"))
+    got = reference.dequantize(Quantized(codes, scales.view(5, -1)))
+    torch.testing.assert_close(got, expected, rtol=0.07, atol=1e-3)
+    with pytest.raises(NotImplementedError, match="bias is a tensor"):
+        fused_rms_gated_fp8_group_quant(x, weight, weight, z, 1e-5)

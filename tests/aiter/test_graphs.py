@@ -11,12 +11,28 @@ from tenon.aiter.fused_moe_bf16_asm import asm_moe_tkw1
 from tenon.aiter.mla import mla_decode_fwd
 from tenon.aiter.ops.shuffle import shuffle_scale, shuffle_weight
 from tenon.aiter.ops.triton.activation import act_mul_and_fp8_group_quant
+from tenon.aiter.ops.triton.attention.sparse_mla import sparse_mla_fwd
 from tenon.aiter.ops.triton.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
 from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cache
+from tenon.aiter.ops.triton.gated_delta_net import chunk_gated_delta_rule_opt_vk
+from tenon.aiter.ops.triton.moe.moe_op_gemm_a16w4 import moe_gemm_a16w4
+from tenon.aiter.ops.triton.moe.moe_routing.routing import routing
 from tenon.aiter.ops.triton.quant import dynamic_mxfp4_quant, fused_rms_fp8_group_quant
 from tenon.aiter.ops.triton.rope import rope_cached_thd_positions_offsets_2c_fwd_inplace
 from tenon.aiter.tuned_gemm import tgemm
-from tests.aiter.forms import BLOCKS, KV_HEADS, PAGE, SIZE, assert_same, dense_cache, laid_out, qkv, tables
+from tests.aiter.forms import (
+    BLOCKS,
+    KV_HEADS,
+    PAGE,
+    SIZE,
+    assert_same,
+    dense_cache,
+    laid_out,
+    mxfp4_experts,
+    qkv,
+    scaled_latents,
+    tables,
+)
 
 
 def dense_layers(x, weight, shuffled):
@@ -125,6 +141,23 @@ def expert_layers(x, w1, w2, s1, s2, fp4_w1, fp4_w2, fp4_s1, fp4_s2):
     return (fused_moe(y, fp4_w1, fp4_w2, *routed, *options, beta=4.0, linear_beta=25.0, swiglu_limit=0.0),)
 
 
+def hybrid_layers(q, k, v, g, state, starts, latents, slots, logits):
+    out, state = chunk_gated_delta_rule_opt_vk(
+        q, k, v, None, g, g.exp(), None, state, True, True, cu_seqlens=starts
+    )
+    queries = out[0, :2].repeat(1, 1, 18)
+    values, chosen = logits.new_empty((2, 2)), slots.new_empty((2, 2))
+    aiter.top_k_per_row_decode(logits, 1, starts[1:], chosen, 2, 8, 1, 2, values=values)
+    return state, values, *sparse_mla_fwd(queries, latents, starts, slots, 0.1, return_lse=True)
+
+
+def expert_stages(x, w1, w1_scales, w2, w2_scales):
+    data, gather, scatter = routing(x[:, :4], 2)
+    swiglu = {"apply_swiglu": True, "alpha": 1.702}
+    h = moe_gemm_a16w4(x, w1, None, w1_scales, routing_data=data, gather_indx=gather, **swiglu)
+    return (moe_gemm_a16w4(h, w2, None, w2_scales, routing_data=data, scatter_indx=scatter),)
+
+
 def arguments_of(step):
     """The same arguments on every call."""
     torch.manual_seed(0)
@@ -149,6 +182,11 @@ def arguments_of(step):
         fp4 = (shuffle_weight(torch.randint(256, (4, n, 64), dtype=torch.uint8)) for n in (256, 128))
         powers = (shuffle_scale(torch.randint(121, 125, (4 * n, 4), dtype=torch.uint8)) for n in (256, 128))
         return normal((3, 128)), *fp8, torch.rand(4, 256) / 8, torch.rand(4, 128) / 8, *fp4, *powers
+    if step is hybrid_layers:
+        delta = *normal((3, 1, 3, 2, 32)), -torch.rand(1, 3, 2), torch.randn(2, 2, 32, 32), int32([0, 1, 3])
+        return *delta, scaled_latents().view(torch.uint8), int32([40, 2, 7]), torch.randn(2, 8)
+    if step is expert_stages:
+        return normal((3, 64)), *(x.mT for n in (128, 64) for x in mxfp4_experts(4, n, 64)[:2])
     if step is rotations:
         return q, k, *tables(16), torch.tensor([3, 0, 9])
     if step is prefill:
@@ -173,6 +211,8 @@ def arguments_of(step):
         latent_decode,
         routers,
         expert_layers,
+        hybrid_layers,
+        expert_stages,
     ]
 )
 def step(request):

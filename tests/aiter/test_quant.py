@@ -99,6 +99,25 @@ def test_per_group_with_e8m0_scales():
     )
 
 
+@pytest.mark.parametrize(("scale_type", "shuffle"), [(None, False), (E8M0, False), (E8M0, True)])
+def test_fp8_in_groups_of_32(scale_type, shuffle):
+    x, fp8 = normal((35, 96)), aiter.dtypes.fp8
+    codes, scales = quantize(x, Scheme(fp8, 32, "round_up" if scale_type else "exact"))
+    expected = codes, tiled(scales, 256).view(E8M0) if shuffle else scales
+    assert_all_same(aiter.per_1x32_mx_quant_hip(x, None, fp8, shuffle, scale_type=scale_type), expected)
+    out, scales = map(torch.empty_like, expected)
+    aiter.dynamic_per_group_scaled_quant(out, x, scales, 32, shuffle)
+    assert_all_same((out, scales), expected)
+
+
+def test_a_group_quantiser_writes_fp4_to_plain_bytes():
+    x = normal((5, 96))
+    expected = quantize(x, Scheme(FP4, 32, "round_up"))
+    out, scales = (torch.empty_like(each, dtype=torch.uint8) for each in expected)
+    aiter.dynamic_per_group_scaled_quant(out, x, scales, shuffle_scale=False)
+    assert_all_same((out.view(FP4), scales.view(E8M0)), expected)
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_mxfp4(shuffle):
     x = normal((35, 96))

@@ -25,6 +25,18 @@ def test_rms_norm(function):
     assert_near(function(x, weight, 0.5), unit(x, 0.5) * weight)
 
 
+def test_rms_norm_into_an_output_and_in_place():
+    x, residual, weight = normal((5, 96)), normal((5, 96)), normal((96,))
+    out, total = torch.empty_like(x), x.double() + residual
+    aiter.rms_norm_cu(out, x, weight, 0.5)
+    assert_near(out, unit(x, 0.5) * weight)
+    aiter.rmsnorm(out, x, weight, 0.5, gemma_norm=True)
+    assert_near(out, unit(x, 0.5) * (weight.double() + 1))
+    aiter.fused_add_rms_norm_cu(x, residual, weight, 0.5)
+    assert_near(residual, total)
+    assert_near(x, unit(total, 0.5) * weight)
+
+
 def test_model_sensitive_rms_norm_rounds_before_the_weight():
     # The normalised value is 1/sqrt(3) = 147.8 / 256, which rounds to 148 / 256.
     x, weight = torch.ones(1, 64, dtype=BF16), torch.full((64,), 1.375, dtype=BF16)

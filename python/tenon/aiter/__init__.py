@@ -19,7 +19,9 @@ from tenon.aiter.ops.attention import (
 )
 from tenon.aiter.ops.cache import (
     concat_and_cache_mla,
+    cp_gather_indexer_k_quant_cache,
     fused_qk_rope_concat_and_cache_mla,
+    indexer_k_quant_and_cache,
     reshape_and_cache,
     reshape_and_cache_flash,
     reshape_and_cache_with_pertoken_quant,
@@ -47,19 +49,25 @@ from tenon.aiter.ops.moe_op import ck_moe, topk_sigmoid, topk_softmax
 from tenon.aiter.ops.norm import layer_norm, layernorm2d_fwd, layernorm2d_fwd_with_add
 from tenon.aiter.ops.pos_encoding import rotary_embedding_fwd
 from tenon.aiter.ops.quant import (
+    dynamic_per_group_scaled_quant,
     dynamic_per_tensor_quant,
     dynamic_per_token_scaled_quant,
     get_hip_quant,
     per_1x32_f4_quant,
     per_1x32_f4_quant_hip,
+    per_1x32_mx_quant_hip,
     per_group_quant_hip,
     per_tensor_quant_hip,
     per_token_quant_hip,
     static_per_tensor_quant,
 )
 from tenon.aiter.ops.rmsnorm import (
+    add_rmsnorm,
     add_rmsnorm_quant,
+    fused_add_rms_norm_cu,
     rms_norm,
+    rms_norm_cu,
+    rmsnorm,
     rmsnorm2d_fwd,
     rmsnorm2d_fwd_with_add,
     rmsnorm2d_fwd_with_add_dynamicquant,
@@ -67,7 +75,13 @@ from tenon.aiter.ops.rmsnorm import (
     rmsnorm_quant,
 )
 from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace
-from tenon.aiter.ops.topk import biased_grouped_topk, grouped_topk, topk_gating
+from tenon.aiter.ops.topk import (
+    biased_grouped_topk,
+    grouped_topk,
+    top_k_per_row_decode,
+    top_k_per_row_prefill,
+    topk_gating,
+)
 from tenon.aiter.utility import dtypes
 
 __all__ = [

@@ -21,6 +21,12 @@ def only(operator: str, argument: str, value: object, supported: object) -> None
         raise NotImplementedError(f"{operator}: {argument} is {came}, expected {supported!r}")
 
 
+def none_of(operator: str, **options: object) -> None:
+    """Refuse each of these options unless it is None."""
+    for argument, value in options.items():
+        only(operator, argument, value, None)
+
+
 def placeholder(name: str, lacking: str) -> Callable[..., NoReturn]:
     """Stand for a function that an engine imports beside served ones, and by default does not call."""
 

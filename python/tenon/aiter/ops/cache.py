@@ -3,15 +3,13 @@
 from torch import Tensor
 
 from tenon import mla_prepare, write_cache, write_index_cache, write_mla_cache
-from tenon.aiter._arguments import leading, only, placeholder
+from tenon.aiter._arguments import leading, only
 from tenon.aiter._fp8 import scale_if_fp8, typed
+from tenon.aiter._indexer import cp_gather_indexer_k_quant_cache as cp_gather_indexer_k_quant_cache
 from tenon.aiter._kv_cache import expect_scales, expect_type, headless, kv_cache, named_kv_cache, slots
 from tenon.aiter._rotation import rotation
 from tenon.ops._outputs import size
 from tenon.ops.cache import CacheLayout
-
-# SGLang imports this for every DeepSeek model.
-cp_gather_indexer_k_quant_cache = placeholder("cp_gather_indexer_k_quant_cache", "indexer")
 
 
 def reshape_and_cache(

@@ -54,6 +54,27 @@ def dynamic_per_token_scaled_quant(
     _dynamic(operator, out, x, scales, group, shuffle_scale, num_rows, num_rows_factor)
 
 
+def dynamic_per_group_scaled_quant(
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    group_size: int = 32,
+    shuffle_scale: bool = True,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+) -> None:
+    """Write a scale for each group of a row, and the codes. A `uint8` out is fp4 here."""
+    operator = "dynamic_per_group_scaled_quant"
+    _check_group(operator, group_size)
+    codes = out.view(_FP4) if out.dtype == torch.uint8 else out
+    _dynamic(operator, codes, input, scales, group_size, shuffle_scale, num_rows, num_rows_factor)
+
+
+def _check_group(operator: str, group_size: int) -> None:
+    if group_size < 1:
+        raise ValueError(f"{operator}: group_size is {group_size}, expected a power of two from 8 to 256")
+
+
 def _dynamic(
     operator: str,
     out: Tensor,
@@ -125,8 +146,7 @@ def per_group_quant_hip(
     """
     operator = "per_group_quant_hip"
     only(operator, "scale", scale, None)
-    if group_size < 1:
-        raise ValueError(f"{operator}: group_size is {group_size}, expected a power of two from 8 to 256")
+    _check_group(operator, group_size)
     codes = _codes_for(x, quant_dtype, num_rows)
     scales = _scales_for(x, (size(x, -1) + group_size - 1) // group_size, scale_type, num_rows)
     flat = matrix(operator, "the scale", scales)
@@ -146,6 +166,29 @@ def per_1x32_f4_quant_hip(
     return _mxfp4(
         "per_1x32_f4_quant_hip", x, scale, quant_dtype, shuffle, "round_up", num_rows, num_rows_factor
     )
+
+
+def per_1x32_mx_quant_hip(
+    x: Tensor,
+    scale: Tensor | None = None,
+    quant_dtype: torch.dtype = _FP4,
+    shuffle: bool = False,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+    scale_type: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`per_1x32_f4_quant_hip`, or the same groups in fp8, whose scales are fp32 unless they are e8m0."""
+    operator, e8m0 = "per_1x32_mx_quant_hip", torch.float8_e8m0fnu
+    only(operator, "scale", scale, None)
+    if quant_dtype == _FP4:
+        only(operator, "scale_type for fp4", scale_type or e8m0, e8m0)
+        return _mxfp4(operator, x, None, quant_dtype, shuffle, "round_up", num_rows, num_rows_factor)
+    if scale_type != e8m0:
+        only(operator, "shuffle for fp32 scales", shuffle, False)
+    codes, scales = per_group_quant_hip(
+        x, None, quant_dtype, 32, False, num_rows, num_rows_factor, scale_type or torch.float32
+    )
+    return codes, e8m0_shuffle(scales) if shuffle else scales
 
 
 def per_1x32_f4_quant(
@@ -206,7 +249,7 @@ def get_hip_quant(qType: QuantType) -> Callable[..., tuple[Tensor, Tensor | None
         QuantType.No: unquantized,
         QuantType.per_Tensor: per_tensor_quant_hip,
         QuantType.per_Token: per_token_quant_hip,
-        QuantType.per_1x32: per_1x32_f4_quant_hip,
+        QuantType.per_1x32: per_1x32_mx_quant_hip,
         QuantType.per_1x128: per_group_quant_hip,
     }
     return quantizers.get(qType, absent)

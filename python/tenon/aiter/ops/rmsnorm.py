@@ -40,6 +40,19 @@ def rmsnorm2d_fwd_with_add(
     )
 
 
+def rmsnorm(out: Tensor, input: Tensor, weight: Tensor, epsilon: float, gemma_norm: bool = False) -> None:
+    """Write the RMSNorm of input [..., N] to `out`."""
+    tenon.rms_norm(input, weight, epsilon, weight_offset=1.0 if gemma_norm else 0.0, out=out)
+
+
+add_rmsnorm, rms_norm_cu = rmsnorm2d_fwd_with_add, rmsnorm
+
+
+def fused_add_rms_norm_cu(input: Tensor, residual_in: Tensor, weight: Tensor, epsilon: float) -> None:
+    """Replace `residual_in` with its sum with `input`, and `input` with that sum's RMSNorm."""
+    tenon.add_rms_norm(input, residual_in, weight, epsilon, out=input, residual_out=residual_in)
+
+
 def rmsnorm2d_fwd_with_dynamicquant(
     out: Tensor,
     input: Tensor,

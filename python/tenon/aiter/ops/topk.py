@@ -1,9 +1,10 @@
 """Routing with a bias or groups, and the indexer's top k. The outputs [T, k] may be slices of buffers."""
 
+import torch
 from torch import Tensor
 
 from tenon import route, top_keys
-from tenon.aiter._arguments import formerly, leading, only
+from tenon.aiter._arguments import formerly, leading
 from tenon.aiter._indexer import row_ends
 from tenon.ops._outputs import size
 
@@ -106,12 +107,15 @@ def top_k_per_row_prefill(
     k: int = 2048,
     stable: bool = False,
 ) -> None:
-    """The indexer's choice of keys, as columns of `logits`. The strides are those of `logits`."""
-    only("top_k_per_row_prefill", "values", values, None)
-    only("top_k_per_row_prefill", "stable", stable, False)
+    """The indexer's choice of keys, as rising columns of `logits`, so it is always `stable`.
+
+    `values` gets their logits, and then -inf. The strides are those of `logits`.
+    """
+    _check_values("top_k_per_row_prefill", values, indices)
     starts, out = leading(rowStarts, numRows), leading(leading(indices, numRows), k, 1)
     top_keys(leading(logits, numRows), leading(rowEnds, numRows), k, starts=starts, out=out)
     out += (out >= 0) * starts[:, None]
+    _gather_values(values, logits, out)
 
 
 def top_k_per_row_decode(
@@ -127,7 +131,21 @@ def top_k_per_row_decode(
     values: Tensor | None = None,
 ) -> None:
     """The same for sequences of `next_n` rows each, which start at column 0."""
-    only("top_k_per_row_decode", "values", values, None)
-    only("top_k_per_row_decode", "stable", stable, False)
+    _check_values("top_k_per_row_decode", values, indices)
     out = leading(leading(indices, numRows), k, 1)
     top_keys(leading(logits, numRows), row_ends(seqLens, next_n, numRows), k, out=out)
+    _gather_values(values, logits, out)
+
+
+def _check_values(operator: str, values: Tensor | None, indices: Tensor) -> None:
+    if values is not None and (values.dtype, values.shape) != (torch.float32, indices.shape):
+        raise ValueError(
+            f"{operator}: values is {values.dtype} {list(values.shape)}, "
+            f"expected torch.float32 {list(indices.shape)}"
+        )
+
+
+def _gather_values(values: Tensor | None, logits: Tensor, columns: Tensor) -> None:
+    if values is not None:
+        chosen = logits.gather(1, columns.clamp(min=0).long())
+        values[: len(columns), : columns.shape[1]] = chosen.where(columns >= 0, -torch.inf)

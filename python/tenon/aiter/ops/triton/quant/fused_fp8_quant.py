@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tenon import Scheme, quantize
-from tenon.aiter._arguments import only
+from tenon import Scheme, gated_rms_norm, quantize
+from tenon.aiter._arguments import none_of, only
 from tenon.aiter._fp8 import device_fp8
 from tenon.aiter.ops.triton.quant._norms import quantized_norms
 
@@ -64,3 +64,33 @@ def fused_flatten_fp8_group_quant(
     """Quantise x [M, A, B] as [M, A * B]. With `transpose_scale`, the scales are a column-major view."""
     scheme = Scheme(dtype_quant or device_fp8(), group_size, column_major=transpose_scale)
     return quantize(x.flatten(1), scheme)
+
+
+def fused_rms_gated_fp8_group_quant(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    z: Tensor,
+    eps: float,
+    *,
+    norm_before_gate: bool = True,
+    use_ue8m0: bool = False,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    fp8_min: float | None = None,
+    fp8_max: float | None = None,
+    fp8_min_scaling_factor: float | None = None,
+    group_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantise RMSNorm(x) * f(z), [M, N]. The scales are [M, N / group_size], or with no groups [M]."""
+    operator = "fused_rms_gated_fp8_group_quant"
+    only(operator, "norm_before_gate", norm_before_gate, True)
+    only(operator, "use_ue8m0", use_ue8m0, False)
+    none_of(operator, bias=bias, fp8_min=fp8_min, fp8_max=fp8_max)
+    none_of(operator, fp8_min_scaling_factor=fp8_min_scaling_factor)
+    if activation not in ("silu", "swish", "sigmoid"):
+        raise ValueError(f"{operator}: activation is {activation!r}, expected 'silu', 'swish' or 'sigmoid'")
+    normed = gated_rms_norm(x, z, weight, eps, function="sigmoid" if activation == "sigmoid" else "silu")
+    scheme = Scheme(out_dtype or device_fp8(), "token" if group_size is None else group_size)
+    codes, scales = quantize(normed, scheme)
+    return codes, scales.squeeze(1) if group_size is None else scales

@@ -1,0 +1,1 @@
+"""The indexer's top k, where AITER keeps its FlyDSL kernel."""

@@ -1,0 +1,1 @@
+"""The pieces of AITER's Triton expert layer."""

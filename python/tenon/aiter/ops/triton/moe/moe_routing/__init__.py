@@ -1,0 +1,1 @@
+"""The router of AITER's Triton expert layer."""

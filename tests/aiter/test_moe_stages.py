@@ -1,0 +1,107 @@
+"""The pieces of AITER's Triton expert layer, called as vLLM calls them for gpt-oss and Kimi-K3."""
+
+import pytest
+import torch
+
+from tenon import reference
+from tenon._testing.memory import BF16, FP32, int32, normal
+from tenon.aiter.ops.triton.moe.moe_op_gemm_a16w4 import moe_gemm_a16w4
+from tenon.aiter.ops.triton.moe.moe_routing.routing import routing
+from tenon.aiter.ops.triton.moe.moe_situ_epilogue import moe_situ_epilogue
+from tests.aiter.forms import alternating, assert_near, mxfp4_experts
+
+pytestmark = pytest.mark.usefixtures("device")
+
+SWIGLU = {"alpha": 1.702, "limit": 1.5}
+
+
+def stages(x, w1, w2, routed, first=SWIGLU, **second):
+    data, gather, scatter = routed
+
+    def product(x, w, **options):
+        return moe_gemm_a16w4(x, w.weight.mT, None, w.scales.mT, None, None, w.bias, data, **options)
+
+    h = product(x, alternating(w1), **{"gather_indx": gather, "apply_swiglu": True} | first)
+    return product(h, w2, **{"scatter_indx": scatter, "gammas": data.gate_scal} | second)
+
+
+@pytest.mark.parametrize(
+    ("options", "meaning"),
+    [
+        ({}, {"renormalize": True}),
+        ({"sm_first": True}, {}),
+        (
+            {"score_mode": "sigmoid", "routed_scaling_factor": 2.5},
+            {"scoring": "sigmoid", "renormalize": True, "scale": 2.5},
+        ),
+    ],
+)
+def test_routing(options, meaning):
+    logits = normal((5, 8), FP32)
+    bias = {"bias": normal((8,), FP32)} if "score_mode" in options else {}
+    data, *_ = routing(logits, 3, **options, **bias)
+    weights, ids = reference.route(logits, 3, **meaning, **bias)
+    assert_near(data.gate_scal, weights.flatten())
+    assert torch.equal(data.topk_ids, ids.int())
+
+
+@pytest.mark.parametrize("tokens", [0, 2, 9])  # Two tokens choose fewer experts than there are.
+@pytest.mark.parametrize(
+    ("options", "meaning"),
+    [
+        (SWIGLU, {"activation": "swiglu", "limit": 1.5}),
+        ({"alpha": 1.0, "limit": None, "swiglu_add_residual": False}, {}),
+    ],
+)
+def test_the_two_products(tokens, options, meaning):
+    x, w1, w2 = normal((tokens, 128)), mxfp4_experts(6, 128, 128), mxfp4_experts(6, 128, 64)
+    routed = routing(normal((tokens, 6), FP32), 2)
+    chosen = routed[0].gate_scal.view(tokens, 2), routed[0].topk_ids
+    expected = reference.moe(x, *chosen, w1, w2, scheme="mxfp4", **meaning)
+    assert_near(stages(x, w1, w2, routed, options), expected, 2**-6)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_ranks_own_experts(tokens):
+    x, w1, w2 = normal((tokens, 64)), mxfp4_experts(3, 64, 64), mxfp4_experts(3, 64, 32)
+    logits, local = normal((tokens, 6), FP32), int32([-1, 0, -1, 1, 2, -1])
+    logits[0, 2:4] = 9
+    routed = routing(logits, 2)
+    weights, ids = routed[0].gate_scal.view(tokens, 2), routed[0].topk_ids
+    options = {"scheme": "mxfp4", "activation": "swiglu", "limit": 1.5, "expert_mask": (local >= 0).int()}
+    expected = reference.moe(x, weights, ids, w1, w2, **options)
+    assert_near(stages(x, w1, w2, routed, expert_map=local), expected, 2**-6)
+
+    valid = (local[ids] >= 0).int()
+    valid[:, 1] = 0
+    expected = reference.moe(x, weights * valid, ids, w1, w2, **options)
+    assert_near(stages(x, w1, w2, routed, expert_map=local, gate_valid=valid), expected, 2**-6)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"apply_swiglu": False}, {}, "a product on its own"),
+        (SWIGLU, {"scatter_indx": None}, "a product on its own"),
+        ({"alpha": 1.0}, {}, "alpha is 1.0 and swiglu_add_residual True"),
+        (SWIGLU | {"swizzle_mx_scale": "CDNA4_SCALE"}, {}, "swizzle_mx_scale is 'CDNA4_SCALE'"),
+        (SWIGLU, {"out_dtype": FP32}, "out_dtype is torch.float32"),
+    ],
+)
+def test_other_products_are_refused(first, second, message):
+    layer = normal((2, 32)), mxfp4_experts(2, 64, 32), mxfp4_experts(2, 32, 32)
+    with pytest.raises(NotImplementedError, match=message):
+        stages(*layer, routing(normal((2, 2)), 1), first, **second)
+    with pytest.raises(ValueError, match="w has 2 experts, expected 3"):
+        stages(*layer, routing(normal((2, 3)), 1))
+
+
+def test_kimi_k3s_epilogue():
+    x = normal((5, 64 + 24 + 40), FP32, std=4)
+    options = {"num_experts": 24, "routed_latent_size": 40, "situ_beta": 4.0, "situ_linear_beta": 5.0}
+    shared, logits, latent = moe_situ_epilogue(x, shared_intermediate_size=32, **options)
+    assert shared.dtype == latent.dtype == BF16
+    assert_near(shared, reference.gated_activation(x[:, :64], "situ", beta=4.0, linear_beta=5.0))
+    assert torch.equal(logits, x[:, 64:88]) and torch.equal(latent, x[:, 88:].bfloat16())
+    with pytest.raises(ValueError, match=r"expected torch.float32 \[T, 96\]"):
+        moe_situ_epilogue(x, shared_intermediate_size=16, **options)
