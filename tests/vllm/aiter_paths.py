@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.mla import rocm_aiter_mla as mla
 import tenon
 from tenon import Experts, KvCache, Quantized, Scheme, reference
 from tenon._testing.memory import BF16, int32, normal
-from tests.aiter.forms import HEADS, KV_HEADS, PAGE, SIZE, assert_near
+from tests.aiter.forms import HEADS, KV_HEADS, PAGE, SIZE, alternating, assert_near, mxfp4_experts
 from tests.vllm.test_aiter_wrappers import (  # noqa: F401  (These wrappers have not changed since 0.32.)
     EPS,
     FP8,
@@ -34,16 +34,20 @@ from tests.vllm.test_aiter_wrappers import (  # noqa: F401  (These wrappers have
 MXFP4 = Scheme(torch.float4_e2m1fn_x2, 32, "even")
 
 
-@pytest.fixture(autouse=True)
-def gfx950(monkeypatch):
+def card(monkeypatch, arch):
     def question(name):
         if not name.startswith("on_"):
             raise AttributeError(name)
-        return lambda: name in ("on_gfx9", "on_gfx950", "on_mi3xx")
+        return lambda: name in ("on_gfx9", f"on_{arch}", "on_mi3xx")
 
-    card = ModuleType("vllm.platforms.rocm")
-    vars(card).update(__getattr__=question, get_cdna_version=lambda: 4)
-    monkeypatch.setitem(sys.modules, card.__name__, card)
+    platform = ModuleType("vllm.platforms.rocm")
+    vars(platform).update(__getattr__=question, get_cdna_version=lambda: 4 if arch == "gfx950" else 3)
+    monkeypatch.setitem(sys.modules, platform.__name__, platform)
+
+
+@pytest.fixture(autouse=True)
+def gfx950(monkeypatch):
+    card(monkeypatch, "gfx950")
     monkeypatch.setattr("vllm.platforms.current_platform.fp8_dtype", lambda: FP8)
 
 
@@ -55,7 +59,7 @@ def test_probes_for_what_tenon_lacks_are_false(ops, monkeypatch):
     assert not ops.is_asm_fp4_gemm_tuned(8192, 4096)
     assert not ops.is_shuffled_per_token_w8a8_gemm_tuned(128, 128, FP8)
     assert not ops.are_gdn_triton_kernels_available()
-    assert not ops.is_gdn_flydsl_prefill_available()
+    assert not ops.is_fused_gdn_decode_enabled()
     assert not mla._fp8_mla_prefill_supported()
     assert not mla._segmented_mla_decode_supported()
 
@@ -133,16 +137,10 @@ def test_an_mxfp4_linear_layer(ops):
 
 def test_gpt_oss_experts(ops):
     """The checkpoint's rows alternate between gate and up, and vLLM reorders and shuffles them."""
-
-    def experts(n, k):
-        codes, scales = (t.view(torch.uint8) for t in tenon.quantize(normal((4 * n, k)) / 16, MXFP4))
-        return Experts(codes.view(4, n, -1), scales.view(4, n, -1), normal((4, n)))
-
     x, routing = normal((5, 256)), tenon.route(torch.randn(5, 4), 2)
-    w1, w2 = experts(512, 256), experts(256, 256)
-    alternating = [t.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) for t in w1]
+    w1, w2 = mxfp4_experts(4, 512, 256), mxfp4_experts(4, 256, 256)
     stored = [
-        torch.nn.Parameter(t.clone(), False) for pair in zip(alternating, w2, strict=True) for t in pair
+        torch.nn.Parameter(t.clone(), False) for pair in zip(alternating(w1), w2, strict=True) for t in pair
     ]
     first, second, *scales, bias1, bias2 = mxfp4.convert_gpt_oss_weight_to_mxfp4_moe_kernel_format(
         mxfp4.Mxfp4MoeBackend.AITER_MXFP4_BF16, torch.nn.Module(), *stored

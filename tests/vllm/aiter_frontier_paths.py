@@ -1,0 +1,172 @@
+"""What Qwen3.5, Kimi-K3, DeepSeek-V3.2 and gpt-oss on gfx942 add to the paths of aiter_paths.py."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tenon import Decay, GatedNorm, IndexKeys, ShortConv, reference
+from tenon._testing.memory import BF16, FP32, int32, normal
+from tenon.aiter import QuantType
+from tenon.aiter.utility.fp4_utils import e8m0_shuffle
+from tests.aiter.forms import alternating, assert_near, chosen_slots, mxfp4_experts, scaled_latents
+from tests.vllm.aiter_paths import MXFP4, card, gfx950  # noqa: F401
+from tests.vllm.test_aiter_wrappers import EPS, FP8, SLACK, assert_quantises
+
+CHUNK_SLACK = 2**-6
+
+
+def test_qwens_prefill(ops):
+    assert ops.is_gdn_flydsl_prefill_available()
+    q, k, v = (normal((1, 45, heads, 128)) for heads in (1, 1, 2))
+    g, beta, state, starts = (
+        -torch.rand(1, 45, 2),
+        torch.rand(1, 45, 2),
+        normal((2, 2, 128, 128), FP32),
+        int32([0, 5, 45]),
+    )
+    plan = ops.build_gdn_flydsl_prefill_metadata([5, 40], starts)
+    out, final = ops.gdn_flydsl_prefill(q, k, v, g, beta, state, True, starts, plan, True)
+    tokens = (x[0] for x in (q, k, v, g, beta))
+    expected = reference.gated_delta_rule(*tokens, state, cu_seqlens=starts, sigmoid_beta=False)
+    assert_near(out[0], expected, CHUNK_SLACK)
+    assert_near(final, state, CHUNK_SLACK)
+
+
+def test_qwens_gated_norm(ops):
+    x, z, weight = normal((5, 128)), normal((5, 128)), normal((128,))
+    got = ops.get_fused_rms_gated_fp8_group_quant_op()(x, weight, None, z, EPS, True, "silu", 128)
+    assert_quantises(*got, reference.gated_rms_norm(x, z, weight, EPS))
+
+
+def test_kimi_k3s_decode_and_prefill(ops):
+    from vllm.models.kimi_k3.amd.ops.kda_prefill import chunk_kda_prefill
+
+    assert ops.is_kda_gluon_decode_available() and ops.is_kda_gluon_prefill_available()
+    mixed, (a, z), b, slots = normal((2, 3 * 64)), normal((2, 2, 2, 32)), normal((2, 2)), int32([2, 1])
+    tokens, decay = (*mixed.view(2, 3, 2, 32).unbind(1), a, b), Decay(torch.rand(2), torch.randn(2, 32), -5.0)
+    conv, norm = (
+        ShortConv(torch.randn(192, 4), normal((3, 3, 192))),
+        GatedNorm(z, normal((32,)), EPS, "sigmoid"),
+    )
+    state, out = normal((3, 2, 32, 32), FP32), torch.empty_like(z)
+    expected_state, history = state.clone(), conv.state.clone()
+    ops.kda_fused_recurrent_packed_decode(
+        *(mixed, a, b, decay.a_log, decay.dt_bias.flatten(), -5.0, state, slots, history.mT),
+        *(conv.weight.view(3, 64, 4).mT.contiguous(), z, norm.weight, EPS, out),
+    )
+    expected = reference.gated_delta_rule(*tokens, expected_state, slots, conv=conv, decay=decay, norm=norm)
+    assert_near(out, expected, SLACK)
+    assert torch.equal(history, conv.state)
+
+    batch = {"cu_seqlens": int32([0, 2])}
+    out, _ = chunk_kda_prefill(
+        *(x[None] for x in tokens),
+        A_log=decay.a_log,
+        g_bias=decay.dt_bias.flatten(),
+        lower_bound=-5.0,
+        backend="gluon",
+        state_cache=state,
+        state_indices=slots[:1],
+        has_initial_state=torch.tensor([True]),
+        **batch,
+    )
+    expected = reference.gated_delta_rule(*tokens, expected_state, slots[:1], decay=decay, **batch)
+    assert_near(out[0], expected, CHUNK_SLACK)
+    assert_near(state, expected_state, CHUNK_SLACK)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_indexer(ops, monkeypatch, arch):
+    from vllm.v1.attention.ops import rocm_aiter_mla_sparse as sparse
+
+    card(monkeypatch, arch)
+    monkeypatch.setattr("vllm.utils.platform_utils.num_compute_units", lambda *_: 304)
+    monkeypatch.setattr(sparse, f"_ON_{arch.upper()}", True)
+    monkeypatch.setattr(sparse, "_USE_FUSED_PAGED_MQA_LOGITS", True)
+    monkeypatch.setattr(sparse, "get_cdna_version", lambda: 3 if arch == "gfx942" else 4)
+    monkeypatch.setattr(sparse, "_decode_logits_workspace", lambda *shape: torch.empty(shape))
+    q, weights, ends = normal((2, 8, 128), FP8), torch.rand(2, 8), int32([40, 5])
+
+    def assert_logits(got, keys):
+        expected = reference.index_logits(q, weights, keys, ends)
+        assert_near(got.where(~expected.isnan(), 0), expected.nan_to_num(), 2**-7)
+
+    keys = IndexKeys(normal((48, 128), FP8), scales=torch.rand(48))
+    assert_logits(
+        sparse.rocm_fp8_mqa_logits(q, (keys.codes, keys.scales[:, None]), weights, 0 * ends, ends), keys
+    )
+
+    keys = IndexKeys(torch.zeros(6, 16, 132).to(FP8), torch.randperm(6).int().view(2, 3), shuffled=True)
+    reference.write_index_cache(normal((96, 128)), keys.codes, torch.arange(96), shuffled=True)
+    cache = keys.codes.view(torch.uint8)[:, :, None]
+    logits = sparse.rocm_fp8_paged_mqa_logits(q[:, None], cache, weights, ends, keys.block_table, None, 48)
+    assert_logits(logits, keys)
+    chosen = torch.empty(2, 8, dtype=torch.int32)
+    ops.indexer_top_k_decode(logits, 1, ends[:, None], chosen, 8)
+    assert torch.equal(chosen, reference.top_keys(logits, ends, 8))
+
+
+def test_sparse_mla(ops):
+    """The back end gives a plain cache to `mla_decode_fwd`, and one of `fp8_ds_mla` to `sparse_mla_fwd`."""
+    from vllm.v1.attention.backends.mla.rocm_aiter_mla_sparse import ROCMAiterMLASparseImpl
+
+    q, cache, (table, starts, slots) = normal((3, 16, 576)), normal((48, 1, 576)), chosen_slots([9, 20, 1])
+    backend = SimpleNamespace(num_heads=16, sinks=None, kv_lora_rank=512, scale=0.05, kv_cache_dtype="auto")
+    layer = SimpleNamespace(_q_scale=torch.ones(()), _k_scale=torch.ones(()))
+    batch = SimpleNamespace(paged_kv_indptr=starts, paged_kv_indices=slots, qo_indptr=int32([0, 1, 2, 3]))
+    vars(batch).update(paged_kv_last_page_len=int32([1, 1, 1]), attn_out_dtype=BF16, work_meta_data=None)
+    vars(batch).update(num_prefills=0, num_decodes=3, num_decode_tokens=3, max_query_len=1)
+    out, _ = ROCMAiterMLASparseImpl._forward_mla(backend, layer, q, cache, batch)
+    assert_near(out, reference.sparse_mla_attention(*q.split(512, 2), cache, table, scale=0.05), SLACK)
+
+    cache = scaled_latents().view(48, 1, -1)
+    ops.triton_sparse_mla_fwd(q, cache.view(torch.uint8), out, 0.05, starts, slots, has_invalid=False)
+    assert_near(out, reference.sparse_mla_attention(*q.split(512, 2), cache, table, scale=0.05), 2 * SLACK)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_gpt_oss_experts_on_gfx942(ops, monkeypatch, tokens):
+    """The weights are as triton_kernels holds them there: transposed views of the checkpoint's."""
+    from vllm.model_executor.layers.fused_moe.experts import aiter_mxfp4_w4a16_moe as layer
+    from vllm.model_executor.layers.quantization.utils import mxfp4_utils
+
+    def held(x):
+        return SimpleNamespace(storage=SimpleNamespace(data=x.mT))
+
+    card(monkeypatch, "gfx942")
+    monkeypatch.setattr(mxfp4_utils, "weight_mx_scale", held)
+    monkeypatch.setattr("vllm.distributed.get_tensor_model_parallel_world_size", lambda: 1)
+    x, logits, w1, w2 = (
+        normal((tokens, 128)),
+        normal((tokens, 8)),
+        mxfp4_experts(8, 128, 128),
+        mxfp4_experts(8, 128, 64),
+    )
+    first = alternating(w1)
+    settings = SimpleNamespace(w1_precision=first.scales, w2_precision=w2.scales, gemm1_alpha=1.702)
+    vars(settings).update(w1_bias=first.bias, w2_bias=w2.bias, gemm1_clamp_limit=None)
+    got = layer.aiter_triton_kernel_w4a16_moe_forward(
+        x, held(first.weight), held(w2.weight), logits, 4, True, quant_config=settings
+    )
+    chosen = reference.route(logits, 4, renormalize=True)
+    assert_near(got, reference.moe(x, *chosen, w1, w2, scheme="mxfp4", activation="swiglu", limit=7.0), 2**-6)
+
+
+def test_kimi_k3s_experts_on_gfx950(ops):
+    """By default gate and up stay apart. A rank's 384 columns have 12 scales, which the shuffle pads."""
+    x, routing = normal((5, 256)), reference.route(torch.randn(5, 4), 2)
+    w1, w2 = (mxfp4_experts(4, n, k)._replace(bias=None) for n, k in ((768, 256), (256, 384)))
+    first, second = (ops.shuffle_weight_a16w4(w.weight.view(MXFP4.dtype), 16, False) for w in (w1, w2))
+    got = ops.fused_moe(
+        *(x, first, second, routing[0].float(), routing[1].int()),
+        activation_method=ops.get_aiter_activation_type("situ").value,
+        quant_method=QuantType.per_1x32,
+        w1_scale=ops.shuffle_scale_a16w4(w1.scales.flatten(0, 1), 4, False),
+        w2_scale=e8m0_shuffle(w2.scales.flatten(0, 1)),
+        gate_mode="separated",
+        beta=4.0,
+        linear_beta=25.0,
+    )
+    situ = {"scheme": "mxfp4", "activation": "situ", "beta": 4.0, "linear_beta": 25.0}
+    assert_near(got, reference.moe(x, *routing, w1, w2, **situ), 2**-6)
