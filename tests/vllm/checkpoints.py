@@ -32,6 +32,7 @@ _V3 = (
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "n_shared_experts": 1}
     | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
 )
+_V32 = SPARSE["deepseek_v3"] | _V3 | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 48}
 _KDA = {
     "kda_layers": [1],
     "full_attn_layers": [2],
@@ -75,9 +76,10 @@ _SETTINGS = {
     "qwen3_moe": {"moe_intermediate_size": 128, "norm_topk_prob": True},
     "deepseek_v2": _MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _V3,
-    "deepseek_v32": SPARSE["deepseek_v3"]
-    | _V3
-    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 48},
+    "deepseek_v32": _V32,
+    # Its second layer reuses the keys that the first chose.
+    "glm_moe_dsa": _V32
+    | {"qk_nope_head_dim": 192, "v_head_dim": 256, "indexer_rope_interleave": True, "index_topk_pattern": "FS"},
     "kimi_linear": _KIMI,
     "kimi_k3": _KIMI_K3,
     "gpt_oss": {

@@ -84,6 +84,7 @@ CASES = {
         options=UNCHUNKED | {"enable_prefix_caching": False},
         caches_prefixes=False,
     ),
+    "glm-5": Case("glm_moe_dsa", None, SPARSE, quantile=0.5),
     "kimi-linear": Case("kimi_linear", None, KIMI, as_on_a_gpu="streams", caches_prefixes=False),
     "kimi-k3": Case(
         "kimi_k3",

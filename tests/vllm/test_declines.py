@@ -10,7 +10,7 @@ from vllm.config import CompilationMode
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers import activation, layernorm, rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, MLAAttention, mla_attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -35,6 +35,7 @@ from tenon.vllm import (
     _rope,
     _routing,
     _selector,
+    _sparse,
     _support,
     _switches,
 )
@@ -66,6 +67,11 @@ def turn_on(config, name):
     setattr(config.compilation_config.pass_config, name, True)
 
 
+class TurnsBack(RotaryEmbedding):
+    def forward_native(self, positions, query, key=None):
+        return super().forward_native(-positions, query, key)
+
+
 def test_a_layer_with_other_maths(site):
     cases = [
         (_activation, activation.MulAndSilu(), "no operator for MulAndSilu"),
@@ -73,7 +79,7 @@ def test_a_layer_with_other_maths(site):
         (_norm, layernorm.RMSNorm(8, dtype=torch.float32), "its weight is torch.float32"),
         (_norm, layernorm.RMSNorm(8, var_hidden_size=4, dtype=BF16), "only part of a row"),
         (_rope, rotary_embedding.RotaryEmbedding(576, 576, 8, 1e4, True, BF16), "over 512"),
-        (_rope, rotary_embedding.MRotaryEmbedding(8, 8, 8, 1e4, True, BF16), "no operator for MRotary"),
+        (_rope, TurnsBack(8, 8, 8, 1e4, True, BF16), "no operator for TurnsBack"),
     ]
     for family, layer, reason in cases:
         forward = layer._forward_method
@@ -92,8 +98,11 @@ def backends(monkeypatch):
     monkeypatch.setattr(selector, "_cached_get_attn_backend", selector._cached_get_attn_backend)
     for layer in (Attention, MLAAttention):
         monkeypatch.setattr(layer, "__init__", layer.__init__)
-    _attention.register()
-    _mla.register()
+    name = "_canonicalize_sparse_mla_kv_cache_dtype"
+    monkeypatch.setattr(mla_attention, name, getattr(mla_attention, name))
+    _selector._watch_options.cache_clear()
+    for family in (_attention, _mla, _sparse):
+        family.register()
 
 
 @pytest.mark.parametrize(
@@ -104,7 +113,7 @@ def backends(monkeypatch):
         (None, {"kv_cache_dtype": "float16"}, "its cache is float16"),
         (None, {"attn_type": "encoder_only"}, "encoder_only not supported"),
         (None, {"use_dcp": True}, "DCP not supported"),
-        (None, {"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse not supported"),
+        (None, {"use_mla": True, "head_size": 576, "use_sparse": True, "use_dcp": True}, "DCP not supported"),
         (None, {"use_mla": True, "head_size": 576, "use_adaptive_verification": True}, "lens mismatch"),
         (SimpleNamespace(name="FLASH_ATTN"), {}, "FLASH_ATTN was asked for"),
     ],
@@ -114,6 +123,24 @@ def test_attention_that_tenon_cannot_serve(backends, selected, needs, reason):
     assert backend_for(None, plain._replace(use_non_causal=True)).get_name() == "TENON"
     with declined(reason):
         backend_for(selected, plain._replace(**needs))
+
+
+@pytest.mark.parametrize(
+    ("cache", "changes", "reason"),
+    [
+        ("auto", {"model_type": "deepseek_v4"}, "no sparse attention for deepseek_v4"),
+        ("auto", {"index_topk": 16385}, "over 16,384 keys"),
+        ("fp8", {"kv_lora_rank": 256}, "an fp8 cache needs rows of 512"),
+    ],
+)
+def test_sparse_attention_that_tenon_cannot_serve(config, backends, cache, changes, reason):
+    model = {"model_type": "deepseek_v32", "index_topk": 2048, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    needs = AttentionSelectorConfig(576, BF16, cache, None, use_mla=True, use_sparse=True)
+    config.cache_config.cache_dtype, config.model_config.hf_text_config = cache, SimpleNamespace(**model)
+    assert backend_for(None, needs).get_name() == "TENON_MLA_SPARSE"
+    config.model_config.hf_text_config = SimpleNamespace(**model | changes)
+    with declined(reason):
+        backend_for(None, needs)
 
 
 @pytest.mark.parametrize("option", [{"use_alibi_sqrt": True}, {"chunk_lookback": -1}, {"a_new_option": 1}])
@@ -215,12 +242,12 @@ def test_a_specialised_decode_keeps_every_family(config):
 @pytest.mark.parametrize(
     ("backend", "asked", "kept"),
     [
-        ("cuda", "", {"quant", "attention", "mla", "moe"}),
-        ("cuda", "moe, quant", {"attention", "mla"}),
-        ("hip", "", set()),
+        ("cuda", "", {"quant", "attention", "mla", "moe", "sparse", "delta", "residual"}),
+        ("cuda", "moe, quant, delta", {"attention", "mla", "sparse", "residual"}),
+        ("hip", "", {"sparse", "delta", "residual"}),
     ],
 )
-def test_other_nvidia_cards_keep_what_is_bound_by_arithmetic(config, monkeypatch, backend, asked, kept):
+def test_a_portable_card_keeps_what_is_untuned_or_untried(config, monkeypatch, backend, asked, kept):
     monkeypatch.setattr(_support, "card", lambda: _card.Card("A card", backend, is_portable=True))
     monkeypatch.setenv("VLLM_TENON_ENABLE", asked)
     for family in _switches.FAMILIES:

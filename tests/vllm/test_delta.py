@@ -1,4 +1,4 @@
-"""Kimi's delta attention, whose models vLLM cannot start on a CPU: one layer's step, on vLLM's metadata."""
+"""Kimi's delta attention: one layer's step on vLLM's metadata, with drafts and checkpoints."""
 
 from types import SimpleNamespace
 

@@ -2,6 +2,7 @@
 
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,14 +12,16 @@ from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
+from vllm.models.deepseek_v32.nvidia.glm52_low_latency_gemm import GLM52LowLatencyLinearMethod
 from vllm.platforms import current_platform
 
 from tenon import KvCache, Quantized, Rotation, reference
 from tenon._control import count_calls
 from tenon._testing.memory import BF16, int32, normal
-from tenon.vllm import _activation, _norm, _paired_rows, _rope, _routing
+from tenon.vllm import _activation, _linear, _norm, _paired_rows, _rope, _routing
 from tenon.vllm._attention import (
     TenonAttentionBackend,
     TenonAttentionImpl,
@@ -283,6 +286,37 @@ def test_compiled_rope_is_in_place_where_vllm_promises_that(site, monkeypatch, e
     out, _ = torch.compile(layer, backend="aot_eager", fullgraph=True)(positions, q, k)
     assert_near(out, expected)
     assert torch.equal(q, out if enabled else before)
+
+
+@pytest.mark.parametrize(("sections", "interleaved"), [([4, 6, 6], False), ([6, 5, 5], True), ([10, 3, 3], True)])
+@pytest.mark.parametrize("axes", [(), (3,)])
+def test_multimodal_rope_matches_vllms(site, sections, interleaved, axes):
+    layer = MRotaryEmbedding(SIZE, 32, 64, 10.0, True, BF16, sections, interleaved)
+    _rope.take(layer, site())
+    positions = torch.randint(256, (*axes, TOKENS + 1))[..., :TOKENS]  # The runner's buffer is wider.
+    q, k = normal((2, TOKENS, 2 * SIZE))
+    expected = layer.forward_native(positions, q.clone(), k.clone())
+    with count_calls() as calls:
+        assert_near(torch.stack(layer(positions, q, k)), torch.stack(expected))
+    assert set(calls) == {"cpu.rope"}
+
+
+def test_qwen3_5s_own_norm_adds_one_to_its_weight(site):
+    """A stand-in for the layer of vLLM 0.35 and 0.36."""
+    layer = type("Qwen3_5RMSNorm", (torch.nn.Module,), {"variance_epsilon": 0.5})()
+    layer.weight, (x, residual) = normal((SIZE,)), normal((2, TOKENS, SIZE))
+    _norm.take(layer, site())
+    assert_near(layer(x), reference.rms_norm(x, 1 + layer.weight.float(), 0.5))
+    normed, total = layer(x, residual)
+    assert torch.equal(total, x + residual)
+    assert_near(normed, reference.rms_norm(total, 1 + layer.weight.float(), 0.5))
+
+
+def test_a_linear_method_with_kernels_for_a_few_shapes_is_taken(site):
+    layer, x = mock.Mock(LinearBase, weight=normal((32, SIZE))), normal((TOKENS, SIZE))
+    layer.quant_method = object.__new__(GLM52LowLatencyLinearMethod)
+    assert _linear.take(layer, site()) == "linear"
+    assert_near(layer.quant_method.apply(layer, x), x.float() @ layer.weight.float().T)
 
 
 def test_padding_tokens_go_to_no_expert(site, experts, monkeypatch):

@@ -61,9 +61,8 @@ def take(attention: Any, config: VllmConfig) -> list[str]:
         forward = functools.partial(_project_and_choose, indexer)
         check_replacement(forward, indexer.forward)
         indexer.forward = forward
-        cuts = (
-            config.compilation_config.splitting_ops
-        )  # Like attention, it must stay out of a mixed step's graphs.
+        # Like attention, it must stay out of a mixed step's graphs.
+        cuts = config.compilation_config.splitting_ops
         if cuts and "tenon_vllm::index" not in cuts:
             cuts.append("tenon_vllm::index")
     else:

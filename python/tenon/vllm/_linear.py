@@ -15,7 +15,7 @@ from tenon.vllm._card import card
 from tenon.vllm._releases import check_overrides
 from tenon.vllm._support import Site, as_rows, require, require_cpu_or_enabled, require_half
 
-# On an H100 the portable kernel beats cuBLAS up to this many rows. At prefill it has 0.3 of its speed.
+# On an H100 the portable kernel beats cuBLAS up to this many rows. At prefill it is slower.
 _STREAMED_ROWS = 16
 
 

@@ -45,9 +45,8 @@ def take(layer: RotaryEmbedding, site: Site) -> str:
     layer.tenon_rotates = kind is not MRotaryEmbedding
     sections, axes = getattr(layer, "mrope_section", None), None
     if kind is MRotaryEmbedding and sections:
-        axes = tenon.section_axes(sections, interleaved=layer.mrope_interleaved).to(
-            layer.cos_sin_cache.device
-        )
+        axes = tenon.section_axes(sections, interleaved=layer.mrope_interleaved)
+        axes = axes.to(layer.cos_sin_cache.device)
     layer.register_buffer("tenon_axes", axes, persistent=False)
     return "rope"
 

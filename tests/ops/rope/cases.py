@@ -19,6 +19,7 @@ def turn(draw, tokens, size):
         "tail": draw.chance(0.3),
         "per_element": draw.chance(0.2),
         "offsets": draw.chance(0.3),
+        "axes": draw.pick(0, 0, 0, 1, 3),
         "wild": tokens >= 4 and draw.chance(0.2),
     } | ({"table": FP32} if draw.chance() else {})
 
@@ -75,7 +76,10 @@ CASES = [
             ("rotation.width", 66, "width is 66"),
             ("rotation.width", 48, "cos has shape [50, 32]"),
         ],
-        refused=[({"size": 514}, {}, "q has shape [5, 4, 514]")],
+        refused=[
+            ({"size": 514}, {}, "q has shape [5, 4, 514]"),
+            ({"axes": 257}, {}, "positions has shape [257, 5]"),
+        ],
         bad_types=[
             ("q", FP32),
             ("k_norm_weight", FP32),

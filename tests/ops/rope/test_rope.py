@@ -81,6 +81,16 @@ def test_fusing_changes_no_byte(target, settings):
     target.check(fused)
 
 
+@pytest.mark.parametrize(
+    ("name", "place", "value"), [("axes", 5, 3), ("axes", 0, -1), ("positions", (2, 4), 50)]
+)
+def test_checked_indices_cover_every_axis(name, place, value):
+    call = rope_call(axes=3)
+    getattr(call["rotation"], name)[place] = value
+    with tenon.check_indices(), pytest.raises(ValueError, match=f"{name}.* is {value}"):
+        call.operator(**call.arguments)
+
+
 def test_sections_follow_each_other_or_take_turns():
     assert tenon.section_axes([1, 2, 3]).tolist() == [0, 1, 1, 2, 2, 2]
     assert tenon.section_axes([4, 2, 1], interleaved=True).tolist() == [0, 1, 2, 0, 1, 0, 0]
