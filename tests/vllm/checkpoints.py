@@ -79,7 +79,12 @@ _SETTINGS = {
     "deepseek_v32": _V32,
     # Its second layer reuses the keys that the first chose.
     "glm_moe_dsa": _V32
-    | {"qk_nope_head_dim": 192, "v_head_dim": 256, "indexer_rope_interleave": True, "index_topk_pattern": "FS"},
+    | {
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "indexer_rope_interleave": True,
+        "index_topk_pattern": "FS",
+    },
     "kimi_linear": _KIMI,
     "kimi_k3": _KIMI_K3,
     "gpt_oss": {

@@ -1,4 +1,4 @@
-"""Makes a Kimi-K3 of transformers' Kimi Linear, with the names of vLLM's checkpoints. transformers lacks it."""
+"""Makes Kimi-K3, which transformers lacks, from its Kimi Linear, with the names of vLLM's checkpoints."""
 
 import functools
 from types import SimpleNamespace

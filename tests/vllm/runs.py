@@ -35,8 +35,8 @@ class Case:
     """`kind` is a small checkpoint's, or the name of a model of `tenon bench serve`, which is then seeded.
 
     `kernels` are those that must run. Stock vLLM's rows must be within `stock`, if that is given. `slack`
-    allows for a rounding that transformers does not do. `updates` are those of updates.py. Where a model picks
-    its keys, a near-tie may move some rows far in any engine, so a `quantile` of the rows is judged.
+    allows for a rounding that transformers does not do. `updates` are those of updates.py. Where a model
+    picks its keys, a near-tie may move some rows far in any engine, so a `quantile` of the rows is judged.
     """
 
     kind: str

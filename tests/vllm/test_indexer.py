@@ -73,7 +73,9 @@ def test_keys_are_chosen_for_the_tokens_that_read_them(config, context, dense_na
     }
     q, weights = normal((4, 2, 128)).to(FP8), torch.rand(4, 2)
     chosen = _indexer._choose(None, None, "index", cache, q, None, None, weights, skip_k_cache_insert=True)
-    expected = tenon.select_keys(q, weights, tenon.IndexKeys(cache, table, tokens.sequences), tokens.ends, TOP)
+    expected = tenon.select_keys(
+        q, weights, tenon.IndexKeys(cache, table, tokens.sequences), tokens.ends, TOP
+    )
     assert torch.equal(chosen[:count], expected[:count])
     assert (chosen[count:] == UNTOUCHED).all()
 

@@ -288,7 +288,9 @@ def test_compiled_rope_is_in_place_where_vllm_promises_that(site, monkeypatch, e
     assert torch.equal(q, out if enabled else before)
 
 
-@pytest.mark.parametrize(("sections", "interleaved"), [([4, 6, 6], False), ([6, 5, 5], True), ([10, 3, 3], True)])
+@pytest.mark.parametrize(
+    ("sections", "interleaved"), [([4, 6, 6], False), ([6, 5, 5], True), ([10, 3, 3], True)]
+)
 @pytest.mark.parametrize("axes", [(), (3,)])
 def test_multimodal_rope_matches_vllms(site, sections, interleaved, axes):
     layer = MRotaryEmbedding(SIZE, 32, 64, 10.0, True, BF16, sections, interleaved)

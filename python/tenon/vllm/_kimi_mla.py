@@ -1,4 +1,4 @@
-"""Kimi's own MLA layer, which has no RoPE and may have an output gate, on Tenon's operators from end to end."""
+"""Kimi's own MLA layer, which has no RoPE and may have an output gate, wholly on Tenon's operators."""
 
 import functools
 from typing import Any, cast
