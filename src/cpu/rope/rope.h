@@ -54,7 +54,7 @@ class Rotation {
   void spread(const RopeProblem& p, int token, const ops::Rows& table, float first_sign,
               float* target) const {
     const int half = width_ / 2;
-    alignas(kCacheLine) float entries[ops::kMaxHeadSize];
+    alignas(kCacheLine) float entries[ops::kMaxHeadSize + kLanes];  // A read stores whole vectors.
     const auto read = [&](int pair, int first, int count) {
       const int64_t start = table.offset(p.table_row(token, pair)) + first;
       read_row(entries + first, element(table.data, p.table_dtype, start), p.table_dtype, count);

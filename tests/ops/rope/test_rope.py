@@ -87,7 +87,7 @@ def test_fusing_changes_no_byte(target, settings):
 def test_checked_indices_cover_every_axis(name, place, value):
     call = rope_call(axes=3)
     getattr(call["rotation"], name)[place] = value
-    with tenon.check_indices(), pytest.raises(ValueError, match=f"{name}.* is {value}"):
+    with tenon.check_indices(), pytest.raises(ValueError, match=f"{name} holds {value} at"):
         call.operator(**call.arguments)
 
 
