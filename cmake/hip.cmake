@@ -24,6 +24,7 @@ endif()
 
 list(APPEND hip_flags
   -mcode-object-version=5  # Runtimes before ROCm 6.3 cannot load clang's default, version 6.
+  -fno-slp-vectorize       # Pairing fp32 operations costs registers, and in clang 20 and 23 scratch too.
   -std=c++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -Wall -Wextra
   -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src "-DTENON_BACKEND_NAME=\"hip\"")
 
@@ -54,7 +55,8 @@ message(STATUS "AMD back end: ${hip_target_names}, with ${hip_compiler}")
 list(TRANSFORM hip_targets PREPEND --offload-arch=)
 list(APPEND hip_flags ${hip_targets} "-DTENON_HIP_TARGETS=\"${hip_target_names}\"")
 if(TENON_WERROR)
-  list(APPEND hip_flags -Werror)
+  # An array that leaves the registers then goes to scratch, where the check of the machine code finds it.
+  list(APPEND hip_flags -Werror -mllvm -disable-promote-alloca-to-lds)
 endif()
 
 find_program(ccache ccache NO_CACHE)

@@ -17,6 +17,12 @@ TENON_DEVICE int block_number() { return static_cast<int>(blockIdx.x); }
 /// The same, for products that may pass 2^31.
 TENON_DEVICE int64_t block_index() { return blockIdx.x; }
 
+/// `?:` between two elements of an array chooses an address, which can move the array out of registers.
+template <class V>
+TENON_DEVICE V select(bool condition, V if_true, V if_false) {
+  return condition ? if_true : if_false;
+}
+
 /// The `value` of lane `source`, for a type of whole words.
 template <class V>
 TENON_DEVICE V shuffle(V value, int source) {

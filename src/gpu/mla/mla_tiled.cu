@@ -62,7 +62,7 @@ class KeyLoader {
       Pack* const first = keys.at(own_key(), kParts * first_load() + own);
       TENON_UNROLL
       for (int i = 0; i < kRounds; ++i) {
-        const auto word = [&](int w) { return own == 0 ? raw_[i].word[w] : raw_[i].word[w ^ 2]; };
+        const auto word = [&](int w) { return select(own == 0, raw_[i].word[w], raw_[i].word[w ^ 2]); };
         const Pack chunk = widen_part<Stored>({word(0), word(1), word(2), word(3)}, 0);
         if (has_round(i)) first[Keys::place(0, i * kParts * kAtOnce)] = chunk;
       }

@@ -70,8 +70,8 @@ TENON_DEVICE Angles load_angles(const RopeProblem& problem, int token, int64_t r
     if (problem.neox || problem.entry_per_element) return loaded;
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {
-      angles.cos.v[e] = pair.column == start ? loaded.cos.v[e / 2] : loaded.cos.v[4 + e / 2];
-      angles.sin.v[e] = pair.column == start ? loaded.sin.v[e / 2] : loaded.sin.v[4 + e / 2];
+      angles.cos.v[e] = select(pair.column == start, loaded.cos.v[e / 2], loaded.cos.v[4 + e / 2]);
+      angles.sin.v[e] = select(pair.column == start, loaded.sin.v[e / 2], loaded.sin.v[4 + e / 2]);
     }
   } else {
     TENON_UNROLL
@@ -110,7 +110,7 @@ TENON_DEVICE Raw<Held<T>> rotate(const Raw<Held<T>>& raw, const Angles& angles, 
     const Floats other =
         to_floats<Held<T>>(pack_of(RotaryPair(problem, d - problem.rotary_begin).partner / 8));
     TENON_UNROLL
-    for (int e = 0; e < 8; ++e) partners.v[e] = problem.neox ? other.v[e] : other.v[e ^ 1];
+    for (int e = 0; e < 8; ++e) partners.v[e] = select(problem.neox, other.v[e], other.v[e ^ 1]);
   } else {
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) {

@@ -41,7 +41,7 @@ struct Sort {
 class Sorter {
  public:
   struct Smem {
-    int next[ops::kMaxExperts];  ///< The pairs before the share, and then where the next goes, or -1
+    int next[ops::kMaxExperts];  ///< The pairs before the share, and then where the next goes, or kDropped
     int later[ops::kMaxExperts];
     int chunk[kSortThreads];
     int wave_sums[2][kSortThreads / kWave];
@@ -63,6 +63,7 @@ class Sorter {
   }
 
  private:
+  static constexpr int kDropped = INT32_MIN;  ///< Stays negative, however many pairs draw a place from it
   static constexpr int kInFlight = 8;
   static constexpr int kOwned = ops::kMaxExperts / kSortThreads;
 
@@ -127,7 +128,8 @@ class Sorter {
     }
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) {
-      smem_.next[first + i] = counts[i] > 0 ? first_blocks[i] * problem_.block + smem_.next[first + i] : -1;
+      smem_.next[first + i] =
+          counts[i] > 0 ? first_blocks[i] * problem_.block + smem_.next[first + i] : kDropped;
       if (block_index() == 0) describe(locals[i], first_blocks[i], counts[i]);
     }
     __syncthreads();
@@ -149,15 +151,16 @@ class Sorter {
 
   TENON_DEVICE void place(int pair, int pairs) {
     const int expert = pair < pairs ? sort_.expert_of(pair) : -1;
-    int slot = expert >= 0 ? smem_.next[expert] : -1;
-    const bool kept = slot >= 0;
     const bool ordered = problem_.pair_weights != nullptr;
+    int slot = 0;
     if (ordered) {
+      if (expert >= 0) slot = smem_.next[expert];
       smem_.chunk[thread_index()] = expert;
       __syncthreads();
       for (int other = 0; other < thread_index(); ++other) slot += smem_.chunk[other] == expert ? 1 : 0;
     }
-    const int drawn = kept ? atomicAdd(&smem_.next[expert], 1) : 0;
+    const int drawn = expert >= 0 ? atomicAdd(&smem_.next[expert], 1) : kDropped;
+    const bool kept = drawn >= 0;
     if (ordered) __syncthreads();
     if (!ordered && pair < pairs) sort_.kept[pair] = static_cast<int>(kept);
     if (!kept) return;
