@@ -24,8 +24,9 @@ endif()
 
 list(APPEND hip_flags
   -mcode-object-version=5  # Runtimes before ROCm 6.3 cannot load clang's default, version 6.
-  -fno-slp-vectorize       # Pairing fp32 operations costs registers, and in clang 20 and 23 scratch too.
   -std=c++20 -O3 -DNDEBUG -fPIC -fvisibility=hidden -Wall -Wextra
+  # Pairs of fp32 cost registers, and with clang 20 and 23 scratch too. A later -O3 would undo this.
+  -fno-slp-vectorize
   -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src "-DTENON_BACKEND_NAME=\"hip\"")
 
 set(hip_targets ${TENON_HIP_ARCHITECTURES})

@@ -20,6 +20,7 @@ SMALL = {"size": (32, 32)}
 CASES = [
     case(lens=[1, 1, 1, 1], heads=(2, 2), padding=True, **KIMI),
     case(lens=[1, 1], heads=(2, 6), state_dtype=BF16, weights=BF16, conv="transposed"),
+    case(lens=[1, 1], dtype=FP16, state_dtype=FP16),
     case(lens=[1, 0, 1], dtype=FP16, state_dtype=FP16, gates="kda", fresh=True, beta_scale=2.0),
     case(size=(37, 21), pad=3, offset=1, state_pad=1, qkv=False, slots=False),
     case(lens=[4, 1, 0, 3], drafts=4, **SMALL),

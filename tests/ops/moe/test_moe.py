@@ -70,6 +70,7 @@ LAYER = [
     *(case(**scheme, size=(133, 37), tokens=4, dtype=BF16) for scheme in SCHEMES[:-1]),
     *(case(**scheme, size=(272, 144), tokens=2, experts=2, dtype=FP16) for scheme in (NONE, TOKEN, BLOCK)),
     *(case(**scheme, pad=1, offset=1, weight_pad=1, bias=BF16, dtype=FP16) for scheme in SCHEMES),
+    case(**MXFP4, weight_pad=1, dtype=BF16),
     *(case(**scheme, pad=16, weight_pad=16, dtype=BF16) for scheme in (NONE, BLOCK, MXFP4)),
     # Scales
     *(case(**TENSOR, static=static, dtype=BF16) for static in ("x", "h", "xh")),

@@ -15,6 +15,7 @@ test_every_format = check_each(
             with_each([case(tokens=24, experts=3, top_k=1, routing=[1, 3, 20], size=(160, 48))], FORMATS)
         ),
         *with_each([case(tokens=2, size=(70, 22), pad=1, offset=1, bias=FP32)], FORMATS),
+        *with_each([case(tokens=2, size=(256, 128))], FORMATS),
         case(size=(33, 9), group=0, zeros=True, gated=False, weight_first=True),
         case(tokens=70, experts=2, size=(64, 80), activation="swiglu", limit=7.0, bias=BF16, format="mxfp4"),
         case(among=7, skips=True, live=3, in_place=True, activation="situ", beta=4.0, linear_beta=25.0),

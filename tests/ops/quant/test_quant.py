@@ -54,7 +54,7 @@ SCHEMES = [
 
 VIEWS = [
     case(shape=(3, 128), dtype=FP16),
-    case(shape=(3, 132), dtype=FP32, group=64),
+    *(case(shape=(3, width), dtype=FP32, group=64) for width in (128, 132)),
     case(shape=(3, 128), pad=16, group=32),
     case(shape=(3, 128), pad=3, codes=INT8),
     case(shape=(3, 256), offset=1, group=128, by_column=True, dtype=FP16),
@@ -82,6 +82,7 @@ NORMS = [
     case(norm={"in_place": True}, shape=(2, 16500), normed=True, group=128),
     case(norm={"add": True, "round_steps": True}, shape=(3, 576), normed=True, codes=INT8),
     case(norm={"weight_offset": 1.0, "dtype": FP16}, second=24),
+    case(norm={"dtype": FP32}, shape=(3, 128)),
     case(norm={"weight": False, "dtype": FP32, "eps": 0.5}, shape=(3, 132), second=7),
     case(norm={"add": True, "pad": 3, "offset": 1}, shape=(3, 256), normed=True, group=128, second=40),
     case(shape=(3, 1536), second=512, sliced=True, group=128, by_column=True),
