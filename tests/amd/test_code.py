@@ -136,6 +136,12 @@ def test_an_mfma_takes_no_scales():
     ]
 
 
+@pytest.mark.parametrize(("byte", "passes"), [("", True), ("1,0", False), ("0,1", False), ("1,1", True)])
+def test_fp4_comes_from_the_outer_bytes(byte, passes):
+    convert = "v_cvt_scalef32_pk_bf16_fp4 v0, v1, 1.0" + (byte and f" op_sel:[{byte},0]")
+    assert (faults(convert, name="norm<Bf16>", target="gfx950") == []) == passes
+
+
 def test_a_missing_family_fails():
     kernels = [kernel(*loop(LOAD, MFMA), name=f"{family}<Bf16>") for family in check.MATRIX_FAMILIES]
     assert list(check.faults(kernels)) == []

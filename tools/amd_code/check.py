@@ -68,6 +68,8 @@ def _wrong_code_faults(kernel: Kernel) -> Iterator[str]:
     """What some compiler makes of correct source, and can give wrong results."""
     if scaled := re.search(r"v_mfma_(ld_)?scale\w*", kernel.disassembly):
         yield f"uses {scaled[0]}, whose constant scales some compilers misplace"
+    if re.search(r"v_cvt_scalef32_pk_\w+_fp4 .*op_sel:\[(0,1|1,0)", kernel.disassembly):
+        yield "converts fp4 from a middle byte, and some compilers exchange the two"
     if "s_barrier" in kernel.disassembly:
         for address in early_barriers(kernel):
             yield f"can reach the barrier at {address:x} with a write to LDS unfinished"

@@ -64,7 +64,11 @@ TENON_DEVICE V combine_across(V value, Combine combine) {
   const auto side = [&](int i) {
     return map_words(value, [&](uint32_t word) { return permlane_swap<kLanes>(word, word).word[i]; });
   };
-  return combine(side(0), side(1));
+  // Unfenced, clang 20 sinks the swap into a branch that uses its result, where its other lanes are off.
+  return map_words(combine(side(0), side(1)), [](uint32_t word) {
+    fence_operand(word);
+    return word;
+  });
 #else
   return combine(value, map_words(value, [](uint32_t word) { return shuffle_word_xor(word, kLanes); }));
 #endif
@@ -200,8 +204,10 @@ TENON_DEVICE Pack in_fp4_order(const Pack& elements) { return elements; }
 template <bool kUsual>
 TENON_DEVICE Pack widen_fp4(uint32_t word, uint32_t e8m0) {
   const float scale = kUsual ? __builtin_bit_cast(float, e8m0 << 23) : 1;
-  Pack wide = {cdna::cvt_pk_bf16_fp4<0>(word, scale), cdna::cvt_pk_bf16_fp4<1>(word, scale),
-               cdna::cvt_pk_bf16_fp4<2>(word, scale), cdna::cvt_pk_bf16_fp4<3>(word, scale)};
+  // Before clang 22, asking for byte 1 gives byte 2 and the reverse. So those two move to the ends.
+  const uint32_t middle = cdna::perm(0, word, 0x02000001);
+  Pack wide = {cdna::cvt_pk_bf16_fp4<0>(word, scale), cdna::cvt_pk_bf16_fp4<0>(middle, scale),
+               cdna::cvt_pk_bf16_fp4<3>(middle, scale), cdna::cvt_pk_bf16_fp4<3>(word, scale)};
   if (kUsual) return wide;
   return map_words(wide, [&](uint32_t pair) {
     return pack_pair<Bf16>(__builtin_bit_cast(float, pair << 16) * ops::from_e8m0(e8m0),
