@@ -37,18 +37,16 @@ struct StateTile {
   using Raw4 = Words<sizeof(Stored)>;
   struct Loaded {
     Raw4 fours[kRows][kFours] = {};
-  };
 
-  static TENON_DEVICE Loaded load(const DeltaProblem& problem, const DeltaSequence& s, int head,
-                                  bool aligned) {
-    Loaded loaded;
-    each_four(problem, s.slot, head, [&](int i, int f, const Stored* source, int count) {
-      if (count <= 0 || s.resumes == 0) return;
-      loaded.fours[i][f] =
-          aligned ? *reinterpret_cast<const Raw4*>(source) : first_four(gather(source, smaller(count, 4)));
-    });
-    return loaded;
-  }
+    // Not a function that returns one: clang 21 for AMD miscompiles a lambda that captures the result.
+    TENON_DEVICE Loaded(const DeltaProblem& problem, const DeltaSequence& s, int head, bool aligned) {
+      each_four(problem, s.slot, head, [&](int i, int f, const Stored* source, int count) {
+        if (count <= 0 || s.resumes == 0) return;
+        fours[i][f] =
+            aligned ? *reinterpret_cast<const Raw4*>(source) : first_four(gather(source, smaller(count, 4)));
+      });
+    }
+  };
 
   TENON_DEVICE explicit StateTile(const Loaded& loaded) {
     TENON_UNROLL
@@ -250,7 +248,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
     return;
   }
   const TokenInputs first(problem, s, head, 0);  // Loads return in order, and these are needed first.
-  const auto loaded = StateTile<Stored>::load(problem, s, head, aligned);
+  const typename StateTile<Stored>::Loaded loaded(problem, s, head, aligned);
   first.publish(problem, smem);
   StateTile<Stored> state(loaded);
 
