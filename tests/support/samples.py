@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tenon
 
-_AT_LOAD = ("pack_weight", "quantize_weight")  # Plain PyTorch, with no kernel
+_AT_LOAD = ("pack_weight", "quantize_weight", "section_axes")  # Plain PyTorch, with no kernel
 OPERATORS = [
     name
     for name in tenon.__all__

@@ -7,6 +7,7 @@ import itertools
 import tokenizers
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from tenon import reference
 from tenon._testing.pinning import Pinned, near_tie, recorded_choices
@@ -71,7 +72,8 @@ def build(kind="llama", device="cpu", dtype=torch.bfloat16, seed=0, **settings):
     if kind == "qwen3":
         settings = {"head_dim": 32, **settings}
     settings = copy.deepcopy({**_SIZES, **SPARSE.get(kind, {}), **settings})
-    config = transformers.AutoConfig.for_model(kind, **settings)
+    # Not by AutoConfig, in which vLLM replaces some of transformers' classes.
+    config = getattr(transformers, CONFIG_MAPPING_NAMES[kind])(**settings)
     options = {"experts_implementation": "eager"} if kind in SPARSE else {}  # It takes any size and type.
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval()
     generator = torch.Generator().manual_seed(seed)
