@@ -58,7 +58,7 @@ struct Kernel {
   Scratch (*scratch)(const Problem&, const Launch&) = nullptr;
   void (*launch)(const Problem&, const Launch&) = nullptr;
   /// Instead of those two, for a kernel that gives parts of its problem to others.
-  std::vector<Part<Problem>> (*parts)(const Problem&) = nullptr;
+  std::vector<Part<Problem>> (*parts)(const Problem&, const DeviceInfo&) = nullptr;
 };
 
 /// Every tile with every number of splits.

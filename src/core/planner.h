@@ -76,7 +76,7 @@ class Planner {
   std::vector<Work> steps(const Problem& problem, const Choice& chosen) const {
     if (chosen.kernel->parts == nullptr) return {{problem, chosen}};
     std::vector<Work> steps;
-    for (const auto& [part, kernel] : chosen.kernel->parts(problem))
+    for (const auto& [part, kernel] : chosen.kernel->parts(problem, device_))
       steps.push_back({part, choose(part, {kernel})});
     return steps;
   }

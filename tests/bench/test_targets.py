@@ -54,6 +54,7 @@ SMALL_SHAPES = {
     "block-prefill": Product(41, 144, 256, "block"),
     "block-cliffs": Product(17, 127, 129, "block"),
     "attn-prefill": prefill(2, 100),
+    "attn-prefill-sdpa": prefill(2, 100),
     "attn-decode": decode(3, 40),
     "attn-decode-fp8": decode(3, 40, fp8=True),
     "mla-prep": mla_prepare.Queries(3, 5),

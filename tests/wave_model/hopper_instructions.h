@@ -61,6 +61,8 @@ inline void cp_async_wait_all() {
   cp_async_wait<0>();
 }
 
+inline Pack load_remote(const Pack& own, int rank) { return in_block(own, rank); }
+
 class alignas(8) Mbarrier {
  public:
   void init(int arrivals) {

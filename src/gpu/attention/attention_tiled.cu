@@ -325,10 +325,11 @@ ops::Need mixed_needs(const AttentionProblem& problem, const ops::DeviceInfo& /*
 }
 
 /// Even if both go to the streaming kernel they go apart, as it sizes its workers by the tallest sequence.
-std::vector<ops::Part<AttentionProblem>> parts(const AttentionProblem& problem) {
+std::vector<ops::Part<AttentionProblem>> parts(const AttentionProblem& problem,
+                                               const ops::DeviceInfo& device) {
   const auto [few, many] = ops::divided(problem, kStreamRows);
   return {{few, "gpu.attention_stream"},
-          {many, needs(many, {}) == nullptr ? "gpu.attention_tiled" : "gpu.attention_stream"}};
+          {many, needs(many, device) == nullptr ? "gpu.attention_tiled" : "gpu.attention_stream"}};
 }
 
 constexpr Config kConfigs[] = {{.stages = 2, .splits = ops::kAnySplits}};

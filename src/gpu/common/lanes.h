@@ -73,10 +73,11 @@ TENON_DEVICE void each_acc(Fragment (&acc)[kFrags], Visit visit) {
 }
 
 /// The sum over this lane and those below it.
-TENON_DEVICE int64_t inclusive_scan(int64_t value) {
+template <class Count>
+TENON_DEVICE Count inclusive_scan(Count value) {
   TENON_UNROLL
   for (int distance = 1; distance < kWave; distance *= 2) {
-    const int64_t below = shuffle(value, larger(lane() - distance, 0));
+    const Count below = shuffle(value, larger(lane() - distance, 0));
     if (lane() >= distance) value += below;
   }
   return value;

@@ -160,7 +160,7 @@ double mixed_cost(const DeltaProblem& /*problem*/, const ops::DeviceInfo& /*devi
   return kFewTokens + 0.25;
 }
 
-std::vector<ops::Part<DeltaProblem>> parts(const DeltaProblem& problem) {
+std::vector<ops::Part<DeltaProblem>> parts(const DeltaProblem& problem, const ops::DeviceInfo& /*device*/) {
   DeltaProblem few = problem, many = problem;
   few.max_length = kFewTokens;
   many.min_length = kFewTokens + 1;

@@ -131,10 +131,18 @@ void launch_sparse(const SparseMlaProblem& problem, const ops::Launch& launch) {
   launch_kernel(kernel, {params.schedule.teams, kThreads, sizeof(Smem<Bf16>)}, launch, params);
 }
 
+/// In microseconds on an H200, if every token has all its keys.
+double cost(const SparseMlaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const double steps = 1.0 * problem.tokens * ceil_div(problem.heads, config.block_m) *
+                       ceil_div(problem.max_keys, config.block_n);
+  return 8 + steps / device.sms * 0.9;
+}
+
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};
 const ops::Entry<SparseMlaProblem> kEntry({.name = "gpu.sparse_mla",
                                            .configs = kConfigs,
                                            .derive = Params::derive,
+                                           .cost = cost,
                                            .scratch = scratch_of<Params>,
                                            .launch = launch_sparse});
 

@@ -145,7 +145,8 @@ double mixed_cost(const AttentionProblem& problem, const ops::DeviceInfo& device
 }
 
 /// They run side by side (sm_share.h).
-std::vector<ops::Part<AttentionProblem>> parts(const AttentionProblem& problem) {
+std::vector<ops::Part<AttentionProblem>> parts(const AttentionProblem& problem,
+                                               const ops::DeviceInfo& /*device*/) {
   auto [few, many] = ops::divided(problem, stream_rows(problem));
   few.other_min_queries = many.min_queries;
   few.other_max_queries = many.max_queries;

@@ -12,6 +12,7 @@
 #include "hopper/gemm/packed.h"
 #include "hopper/gemm/scheduler.h"
 #include "hopper/gemm/split_k.h"
+#include "ops/gemm/fused.h"
 #include "ops/gemm/plan.h"
 
 namespace tenon::hopper {
@@ -253,6 +254,48 @@ const ops::Entry<ops::PackedLinearProblem> kEntry({
     .scratch = realign_scratch,
     .launch = realigned<launch_linear>,
 });
+
+// Where the last round of the largest tiles would leave many SMs idle, its rows of x are a launch of their
+// own, which can take smaller tiles or split K.
+constexpr Config kLargest = {.block_m = 128, .block_n = 256, .splits = 1};
+
+/// The rows of the rounds before the last, or 0 if there is just one.
+int rows_of_whole_rounds(const LinearProblem& problem, const ops::DeviceInfo& device) {
+  const int64_t across = ceil_div(problem.n, kLargest.block_n);
+  const int64_t rounds = (across * ceil_div(problem.m, kLargest.block_m) - 1) / device.sms;
+  return static_cast<int>(rounds * device.sms / across) * kLargest.block_m;
+}
+
+std::vector<ops::Part<ops::PackedLinearProblem>> parts(const ops::PackedLinearProblem& problem,
+                                                       const ops::DeviceInfo& device) {
+  ops::PackedLinearProblem head = problem, tail = problem;
+  head.m = larger(rows_of_whole_rounds(problem, device), kLargest.block_m);
+  tail.m -= head.m;
+  tail.x = ops::from_row(problem.x, head.m, problem.dtype);
+  tail.out = ops::from_row(problem.out, head.m, problem.out_dtype);
+  return {{head, "hopper.packed_linear"}, {tail, "hopper.packed_linear"}};
+}
+
+ops::Need tail_needs(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& device) {
+  if (const ops::Need need = needs(problem, device)) return need;
+  return ops::unless(problem.m > kLargest.block_m && problem.aligned(), "over 128 aligned rows of x");
+}
+
+double tail_cost(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& device,
+                 const Config& /*config*/) {
+  const auto both = parts(problem, device);
+  double least = cost(both[1].problem, device, kLargest);
+  if (rows_of_whole_rounds(problem, device) > 0) {
+    for (Config config : kConfigs) {
+      derive(both[1].problem, device, config);
+      least = smaller(least, cost(both[1].problem, device, config));
+    }
+  }
+  return cost(both[0].problem, device, kLargest) + least + 1;
+}
+
+const ops::Entry<ops::PackedLinearProblem> kTailEntry(
+    {.name = "hopper.packed_linear_tail", .needs = tail_needs, .cost = tail_cost, .parts = parts});
 
 }  // namespace
 }  // namespace tenon::hopper

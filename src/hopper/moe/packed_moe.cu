@@ -53,34 +53,34 @@ TENON_DEVICE void each_stage(const Params& params, Smem<T>& smem, Visit visit) {
   });
 }
 
-/// For one warp. Eight lanes copy a row. Rows past a tile's last hold anything, and so do their results.
+/// For one warp, which at 128 rows is all but as busy as the tensor cores, so its loop has no branch. Eight
+/// lanes copy four neighbouring rows. Rows past a tile's last hold anything, and so do their results.
 template <class T>
 TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem) {
   const GroupedGemm& gemm = params.scheduler.gemm;
-  each_stage(params, smem,
-             [&](const WorkTile<T>& work, int rows, int k_block, PipelineState<kMaxStages> state) {
-               const int column = k_block * kPackedKBlock + lane() % 8 * 8;
-               const bool live[2] = {column < gemm.w.k, column + kBoxWidth < gemm.w.k};
-               const T* const source = gemm.in.row<T>(0) + (live[0] ? column : 0);
-               char* const stage = smem.first_stage() + state.stage * params.stage.bytes;
-               smem.pipeline.acquire(state);
-               TENON_NO_UNROLL
-               for (int first = 0; first < rows; first += 16) {
-                 int in_rows[4];
-                 TENON_UNROLL
-                 for (int i = 0; i < 4; ++i) in_rows[i] = work.in_rows[first + 4 * i + lane() / 8];
-                 TENON_UNROLL
-                 for (int i = 0; i < 4; ++i) {
-                   const int r = 4 * i + lane() / 8;
-                   if (first + r >= rows) continue;
-                   Pack* const target = &reinterpret_cast<Box<16>*>(stage)[first / 16].chunk(r, lane() % 8);
-                   const T* const row = source + gemm.in.offset(in_rows[i]);
-                   cp_async(target, row, live[0]);
-                   cp_async(target + params.stage.box_bytes / 16, row + (live[1] ? kBoxWidth : 0), live[1]);
-                 }
-               }
-               smem.gathered[state.stage].cp_async_arrive();
-             });
+  const auto row_bytes = static_cast<uint32_t>(2 * gemm.in.outer_stride);
+  const int own_row = lane() / 8 * 4;
+  const auto copy = [&](const WorkTile<T>& work, int rows, int k_block, PipelineState<kMaxStages> state) {
+    const int column = k_block * kPackedKBlock + lane() % 8 * 8;
+    const int live_rows[2] = {column < gemm.w.k ? rows - own_row : 0,
+                              column + kBoxWidth < gemm.w.k ? rows - own_row : 0};
+    const auto* const source = reinterpret_cast<const char*>(gemm.in.row<T>(0) + column);
+    auto* const boxes = reinterpret_cast<Box<16>*>(smem.first_stage() + state.stage * params.stage.bytes);
+    smem.pipeline.acquire(state);
+    TENON_NO_UNROLL
+    for (int first = 0; first < rows; first += 16) {
+      const Pack in_rows = reinterpret_cast<const Pack&>(work.in_rows[first + own_row]);
+      TENON_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        cp_async_row<2, sizeof(Box<kBlockM>), 2 * kBoxWidth, false>(
+            &boxes[first / 16].chunk(own_row + i, lane() % 8),
+            source + std::uint64_t{in_rows.word[i]} * row_bytes,
+            [&](int box) { return first + i < live_rows[box]; });
+      }
+    }
+    smem.gathered[state.stage].cp_async_arrive();
+  };
+  each_stage(params, smem, copy);
 }
 
 /// For one warp. wgmma sees what cp.async has written only after a proxy fence, which in a consumer would
@@ -222,6 +222,7 @@ ops::Need needs(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& dev
   if (!device.hopper) return "a Hopper GPU";
   if (int64_t{problem.choices.local_experts} * larger(problem.w1.n, problem.w2.n) > ops::kMaxLength)
     return "at most 2^29 rows in all experts";
+  if (problem.x.outer_stride > ops::kMaxLength) return "rows of x at most 2^29 elements apart";
   return ops::unless(problem.gated() && problem.inner() % ops::kStripRows == 0,
                      "whole strips of gate rows and of up rows");
 }

@@ -21,7 +21,8 @@ struct WorkTile {
   static constexpr int kBlockM = 128, kBlockN = 256;
 
   EpilogueScales<T, kBlockM, kBlockN> scales;
-  int in_rows[kBlockM], pairs[kBlockM];
+  alignas(16) int in_rows[kBlockM];  ///< Past the last row, 0
+  int pairs[kBlockM];
   int expert, rows, first_column;
 };
 
@@ -136,8 +137,8 @@ class GroupedScheduler {
     TENON_UNROLL
     for (int i = 0; i < kBlockM / kWave; ++i) {
       const int r = i * kWave + lane();
-      if (r >= rows) break;
-      work.in_rows[r] = gemm.in_row(problem, entries[i]);
+      work.in_rows[r] = r < rows ? gemm.in_row(problem, entries[i]) : 0;
+      if (r >= rows) continue;
       work.pairs[r] = GroupedGemm::pair(problem, entries[i]);
       if (scales_acc) work.scales.rows[r] = gemm.row_factor(problem, entries[i]);
     }

@@ -108,6 +108,16 @@ TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {
   return address;
 }
 
+/// What block `rank` of the cluster has in the place of `own`.
+TENON_DEVICE Pack load_remote(const Pack& own, int rank) {
+  Pack r;
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r.word[0]), "=r"(r.word[1]), "=r"(r.word[2]), "=r"(r.word[3])
+               : "r"(cluster_address(&own, rank))
+               : "memory");
+  return r;
+}
+
 /// A phase ends when its arrivals, and the transaction bytes expected for it, have all come.
 class Mbarrier {
  public:

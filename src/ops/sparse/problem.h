@@ -95,6 +95,7 @@ struct IndexLogitsProblem {
     const int page = keys.page.divide(key);
     return {clamped(table[page], 0, keys.blocks - 1), key - page * keys.page.value};
   }
+  bool aligned() const { return keys.aligned() && q.aligned(1, 16); }
 };
 
 struct TopKeysProblem {
@@ -103,12 +104,14 @@ struct TopKeysProblem {
   TokenRanges ranges;
   bool padded = false;  ///< A row of logits may be read up to the next multiple of 8.
 
-  /// Orders as the logits do. Both zeros are alike, and NaN is the least.
+  /// Orders as the logits do. Both zeros are alike, and NaN is the least. No rank is 0.
   TENON_INLINE static std::uint32_t rank(float logit) {
     const auto bits = __builtin_bit_cast(std::uint32_t, logit);
     const std::uint32_t magnitude = bits & 0x7fffffff;
-    return magnitude > 0x7f800000 ? 0 : bits == magnitude ? 0x80000000 + magnitude : 0x80000000 - magnitude;
+    return magnitude > 0x7f800000 ? 1 : bits == magnitude ? 0x80000000 + magnitude : 0x80000000 - magnitude;
   }
+  /// Whether the logits can be read eight at a time.
+  bool aligned() const { return (ranges.limit % 8 == 0 || padded) && logits.aligned(4); }
 };
 
 /// No kernel does both steps yet, so this only names the call to the planner.

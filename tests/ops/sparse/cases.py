@@ -199,6 +199,7 @@ CASES = [
         may_hide="all",
         free_sizes={("logits", 1)},
         size_options="k",
+        configurations={"long": {"lens": [9000, 100], "k": 300}},
         splits={"ties": {"lens": [5000], "k": 300, "values": "tied"}},
         full_size={"ties": {"lens": [100_000] * 8, "k": 2048, "values": "tied"}},
         bad_values=[("k", -1, "k is -1"), ("k", 7, "out has shape [2, 8]")],

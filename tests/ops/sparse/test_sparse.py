@@ -37,6 +37,8 @@ SCORES = [
     case(kv_lens=[50, 33], q_lens=[4, 1], heads=33, page=None, other=True),
     case(kv_lens=[45], page=1, window=20),
     case(page=None, pad=3, offset=1),
+    case(kv_lens=[400, 3, 150], q_lens=[11, 3, 6], heads=20, page=16),
+    case(kv_lens=[20] * 3, q_lens=90, heads=1, window=5),
     large(kv_lens=[131_072, 900, 40_000], q_lens=2, heads=64, page=64),
     large(kv_lens=[6000, 3000], q_lens=[200, 100], heads=32, page=64),
 ]
@@ -53,6 +55,7 @@ test_top_keys = check_each(
             for values in ("normal", "crowded", "tied", "special")
         ),
         case(lens=[20_000], k=2048, margin=None),
+        *(case(lens=[34_000, 9000, 40], k=50, values=values) for values in ("tied", "special")),
         case(lens=[64, 56], k=1, margin=8),
         case(lens=[700], k=699, pad=1, offset=1),
         *(
@@ -72,6 +75,7 @@ test_sparse_mla_attention = check_each(
         case(size=(72, 5), pad=3, offset=1, lse="transposed"),
         case(scaled=True, pad=3, offset=1, q_lens=2),
         case(k=0),
+        *(case(kv_lens=[500], k=330, heads=70, holes=True, scaled=scaled) for scaled in (False, True)),
         *(large(kv_lens=[9000] * 8, k=2048, heads=heads, page=64, scaled=True) for heads in (8, 16, 128)),
         large(kv_lens=[3000], q_lens=300, k=2048, heads=16, page=64, counts=True),
     ],

@@ -233,6 +233,14 @@ TARGETS = [
         label=_label,
     ),
     Target(
+        "attn-prefill-sdpa",
+        "attn-prefill beside FlashAttention-2, for the portable kernel",
+        gpu=Setup(_prefills((16, 1024), (4, 4096), (1, 16384)), _dense_sdpa(*_SDPA)),
+        cpu=Setup(_prefills((2, 128)), _dense_sdpa(*_SDPA)),
+        floor=None,
+        label=_label,
+    ),
+    Target(
         "attn-decode",
         "shuffled pages of 16, heads 32/8 x 128, batch x length",
         gpu=Setup(

@@ -1,0 +1,232 @@
+// The places of a row's k largest logits, in rising order, with a tie going to the lower place.
+//
+// A team of blocks owns a row, and each of its waves a contiguous part, which stays in registers if it fits.
+// A radix select finds the k-th largest rank: a pass counts the next digit of the ranks that are still
+// candidates, in smem. It stops early if all of a digit's are needed. Two more passes count and then list
+// each wave's winners. No buffer holds candidates, so the result is exact however the logits crowd, and only
+// integers are added, so it is the same on every run.
+//
+// A Team has its `blocks` and this one's `rank`, a barrier `sync`, and `read(pack, rank)` from a block's
+// smem.
+#pragma once
+
+#include "core/kernel.h"
+#include "gpu/common/elements.h"
+#include "ops/sparse/problem.h"
+
+namespace tenon::gpu::selection {
+
+using ops::TopKeysProblem;
+
+inline constexpr int kThreads = 512, kWaves = kThreads / kWave;
+inline constexpr int kBits = 11, kBins = 1 << kBits, kPasses = 3;
+inline constexpr int kStep = 8 * kWave, kHeldSteps = 4;    ///< A wave's logits in one load, and its loads
+inline constexpr int kHeld = kWaves * kHeldSteps * kStep;  ///< The logits in a block's registers
+static_assert(kBins == 4 * kThreads);
+
+struct Smem {
+  Pack counts[kPasses][kThreads];
+  Pack winners;  ///< The block's, in the first two words
+  int64_t wave_sums[kWaves];
+  int digit, needed, equals;
+};
+
+template <class Team>
+class Selection {
+ public:
+  TENON_DEVICE Selection(const TopKeysProblem& problem, int token, ops::KeyRange range, bool aligned,
+                         const Team& team, Smem& smem)
+      : row_(problem.logits.row<float>(token)),
+        out_(problem.out.row<int>(token)),
+        begin_(range.begin),
+        aligned_(aligned),
+        team_(team),
+        smem_(smem),
+        needed_(problem.k) {
+    const int origin = range.begin / 8 * 8;
+    const int share = ceil_div(range.end - origin, team.blocks * kWaves * kStep) * kStep;
+    first_ = origin + (team.rank * kWaves + uniform(wave_index())) * share;
+    end_ = smaller(first_ + share, range.end);
+  }
+
+  /// Afterwards the winners are the ranks above those that the threshold stands for, and needed_ of those.
+  TENON_DEVICE void find_threshold() {
+    TENON_NO_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int shift = larger(32 - kBits * (pass + 1), 0);
+      auto* const counts = reinterpret_cast<int*>(smem_.counts[pass]);
+      each_eight(pass == 0, [&](const Eight& ranks, int /*first*/) {
+        TENON_UNROLL
+        for (const uint32_t rank : ranks) {
+          if (rank - threshold_ <= unknown_) atomicAdd(&counts[(rank - threshold_) >> shift], 1);
+        }
+      });
+      team_.sync();
+      choose_digit(pass);
+      threshold_ |= static_cast<uint32_t>(smem_.digit) << shift;
+      unknown_ = ~(~0U << shift);
+      needed_ = smem_.needed;
+      if (needed_ == smem_.equals) return;
+    }
+  }
+
+  TENON_DEVICE void list_winners() {
+    int64_t own = 0;
+    each_eight(false, [&](const Eight& ranks, int /*first*/) { own += widened(compare(ranks).counts()); });
+    int64_t listed = shuffle(winners_before(own), 0);
+    each_eight(false, [&](const Eight& ranks, int first) {
+      const Comparison eight = compare(ranks);
+      const int through = inclusive_scan(eight.counts());
+      const int64_t before = listed + widened(through - eight.counts());
+      listed += widened(shuffle(through, kWave - 1));
+      auto equals = static_cast<int>(before);
+      int place = static_cast<int>(before >> 32) + smaller(equals, needed_);
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        const bool equal = (eight.equal >> e & 1) != 0;
+        if ((eight.above >> e & 1) != 0 || (equal && equals < needed_)) out_[place++] = first + e - begin_;
+        equals += equal ? 1 : 0;
+      }
+    });
+  }
+
+ private:
+  /// The ranks of a lane's logits. Outside the range they are 0, which is below any logit's.
+  using Eight = uint32_t[8];
+
+  /// A bit for each that compares so with the threshold.
+  struct Comparison {
+    uint32_t above = 0, equal = 0;
+
+    TENON_DEVICE int counts() const { return __builtin_popcount(above) << 16 | __builtin_popcount(equal); }
+  };
+  static TENON_DEVICE int64_t widened(int counts) { return int64_t{counts >> 16} << 32 | (counts & 0xffff); }
+
+  TENON_DEVICE Comparison compare(const Eight& ranks) const {
+    Comparison eight;
+    TENON_UNROLL
+    for (int e = 0; e < 8; ++e) {
+      eight.above |= ranks[e] > (threshold_ | unknown_) ? 1U << e : 0;
+      eight.equal |= ranks[e] >= threshold_ ? 1U << e : 0;
+    }
+    eight.equal ^= eight.above;
+    return eight;
+  }
+
+  TENON_DEVICE void load_ranks(int start) {
+    const auto column = [&](int i) { return start + i * kStep + 8 * lane(); };
+    Raw<float> logits[kHeldSteps];
+    TENON_UNROLL
+    for (int i = 0; i < kHeldSteps; ++i) logits[i] = load(row_ + column(i), end_ - column(i), aligned_);
+    TENON_UNROLL
+    for (int i = 0; i < kHeldSteps; ++i) {
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) ranks_[i][e] = logits[i].word[e];
+      if (start + i * kStep >= end_) continue;
+      TENON_UNROLL
+      for (uint32_t& rank : ranks_[i]) rank = TopKeysProblem::rank(__builtin_bit_cast(float, rank));
+      if (column(i) >= begin_ && column(i) + 8 <= end_) continue;
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e)
+        ranks_[i][e] = column(i) + e >= begin_ && column(i) + e < end_ ? ranks_[i][e] : 0;
+    }
+  }
+
+  /// Calls visit(ranks, the column of their first) through the wave's part, in order.
+  template <class Visit>
+  TENON_DEVICE void each_eight(bool first_pass, Visit visit) {
+    TENON_NO_UNROLL
+    for (int start = first_; start < end_; start += kHeldSteps * kStep) {
+      if (first_pass || end_ - first_ > kHeldSteps * kStep) load_ranks(start);
+      TENON_UNROLL
+      for (int i = 0; i < kHeldSteps; ++i) {
+        if (start + i * kStep < end_) visit(ranks_[i], start + i * kStep + 8 * lane());
+      }
+    }
+  }
+
+  /// The sum over the block's threads before this one. A barrier must lie between two calls.
+  template <class Count>
+  TENON_DEVICE Count sum_before(Count value) const {
+    const Count through = inclusive_scan(value);
+    if (lane() == kWave - 1) smem_.wave_sums[wave_index()] = through;
+    __syncthreads();
+    const Count earlier = lane() < wave_index() ? static_cast<Count>(smem_.wave_sums[lane()]) : 0;
+    return through - value + reduce_group(earlier, kWave, [](Count a, Count b) { return a + b; });
+  }
+
+  /// The same over the team.
+  TENON_DEVICE int64_t winners_before(int64_t own) const {
+    const int64_t within = sum_before(own);
+    if (team_.blocks == 1) return within;
+    if (thread_index() == kThreads - 1)
+      smem_.winners = {static_cast<uint32_t>(within + own), static_cast<uint32_t>((within + own) >> 32)};
+    team_.sync();
+    const Pack other = lane() < team_.rank ? team_.read(smem_.winners, lane()) : Pack{};
+    return within + reduce_group(int64_t{other.word[1]} << 32 | other.word[0], kWave,
+                                 [](int64_t a, int64_t b) { return a + b; });
+  }
+
+  /// Threads own the bins from the highest down.
+  TENON_DEVICE void choose_digit(int pass) const {
+    const int own = kThreads - 1 - thread_index();
+    int counts[4] = {};
+    TENON_UNROLL_BY(4)
+    for (int rank = 0; rank < team_.blocks; ++rank) {
+      const Pack four = team_.read(smem_.counts[pass][own], rank);
+      TENON_UNROLL
+      for (int i = 0; i < 4; ++i) counts[i] += static_cast<int>(four.word[i]);
+    }
+    int needed = needed_ - sum_before(counts[0] + counts[1] + counts[2] + counts[3]);
+    TENON_UNROLL
+    for (int i = 3; i >= 0; --i) {
+      if (needed > 0 && needed <= counts[i]) {
+        smem_.digit = 4 * own + i;
+        smem_.needed = needed;
+        smem_.equals = counts[i];
+      }
+      needed -= counts[i];
+    }
+    __syncthreads();
+  }
+
+  const float* const row_;
+  int* const out_;
+  const int begin_;
+  const bool aligned_;
+  const Team& team_;
+  Smem& smem_;
+  int first_, end_;                         ///< The wave's part
+  uint32_t threshold_ = 0, unknown_ = ~0U;  ///< Its bits that are known, and the mask of the others
+  int needed_;
+  Eight ranks_[kHeldSteps] = {};
+};
+
+/// This may precede the grid dependency wait.
+TENON_DEVICE void clear_counts(Smem& smem) {
+  TENON_UNROLL
+  for (auto& counts : smem.counts) counts[thread_index()] = {};
+  __syncthreads();
+}
+
+template <class Team>
+TENON_DEVICE void select_row(const TopKeysProblem& problem, int token, ops::KeyRange range, bool aligned,
+                             const Team& team, Smem& smem) {
+  if (range.end - range.begin <= problem.k) {
+    for (int i = thread_index(); i < problem.k && team.rank == 0; i += kThreads)
+      problem.out.row<int>(token)[i] = i < range.end - range.begin ? i : -1;
+    return;
+  }
+  Selection<Team> selection(problem, token, range, aligned, team, smem);
+  selection.find_threshold();
+  selection.list_winners();
+}
+
+/// In microseconds on an H200, for rows as long as they may be, and teams of so many blocks.
+inline double cost(const TopKeysProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+  const double logits = ceil_div(problem.ranges.limit, config.cluster);
+  const double blocks = larger(1.0 * problem.tokens * config.cluster / device.sms, 1.0);  // Of each SM
+  return blocks * ((config.cluster > 1 ? 3.0 : 1.5) + logits * (logits <= kHeld ? 0.2e-3 : 0.4e-3));
+}
+
+}  // namespace tenon::gpu::selection
