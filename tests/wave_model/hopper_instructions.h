@@ -61,7 +61,7 @@ inline void cp_async_wait_all() {
   cp_async_wait<0>();
 }
 
-inline Pack load_remote(const Pack& own, int rank) { return in_block(own, rank); }
+inline void add_remote(uint32_t& own, uint32_t term, int rank) { in_block(own, rank) += term; }
 
 class alignas(8) Mbarrier {
  public:

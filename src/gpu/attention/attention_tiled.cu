@@ -6,7 +6,7 @@
 // step's K and V as finished mma operands (kv_loader.h) or, on NVIDIA in 16 bits, as rows (kv_copier.h).
 //
 // A block of eight waves owns a tile of one KV head's packed query rows, with the accumulators in registers,
-// and as much of Q as fits. A step of the online softmax is 32 or 64 keys, and has one barrier. The waves
+// and as much of Q as fits. A step of the online softmax is 32 or 64 keys, and starts at a barrier. The waves
 // that load operands then write the next step to the other buffer, load the one after, and read the page
 // table for the third. The others start on QK at once, so that one wave's softmax tends to run beside
 // another's mmas.
@@ -72,6 +72,13 @@ struct Params {
         sms(launch.device->sms) {}
 };
 
+/// With copies, a step has a second barrier after QK, and the waves that copy V run one barrier behind those
+/// that copy K. So each scheduler has one wave in QK while its other is in the softmax.
+template <class Shape>
+TENON_DEVICE void half_step_barrier(bool takes_part = true) {
+  if (Shape::kCopies && takes_part) __syncthreads();
+}
+
 /// A wave's rows: those of the block's tile from first_row.
 template <class T, class Stored, class Shape>
 class WaveRows {
@@ -115,6 +122,7 @@ class WaveRows {
   TENON_DEVICE void step(const Shape::Operands& operands, int key, KeyRange live, bool masked) {
     Scores scores = {};
     gemm_qk(scores, operands);
+    half_step_barrier<Shape>();
     const bool biased = is_biased(problem_);
     const int own_key = key + 8 * lane_quad();
     float value_scales[Shape::kRuns] = {};
@@ -272,15 +280,21 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
     loader.template store<T>(buffers[0]);
     if (live.begin + kBlockN < live.end) loader.load();
     int buffer = 0;
+    const bool trails = uniform(wave_index()) >= kWaves / 2;
+    half_step_barrier<Shape>(trails);
     TENON_NO_UNROLL
     for (int key = live.begin; key < live.end; key += kBlockN, buffer ^= 1) {
       if constexpr (Shape::kCopies) wait_staged();
       __syncthreads();  // This buffer is full, and the other has been read.
       if (key + kBlockN < live.end) loader.template store<T>(buffers[buffer ^ 1]);
       if (key + 2 * kBlockN < live.end) loader.load();
-      if (key < seen.end && key + kBlockN > seen.begin)
+      if (key < seen.end && key + kBlockN > seen.begin) {
         wave.step(buffers[buffer], key, live, key < unmasked.begin || key + kBlockN > unmasked.end);
+      } else {
+        half_step_barrier<Shape>();
+      }
     }
+    half_step_barrier<Shape>(!trails);
   }
   wave.epilogue(params.partials);
   if (!work.split.whole())

@@ -9,27 +9,24 @@
 // Only the second line is serial, and its blocks share out the rows of S. The others have a block for each
 // chunk and head. Operands are bf16, whatever the inputs are; the solve and the state stay in fp32. Records
 // (chunk.h) pass through the workspace, for as many heads at a time as it holds.
-#include <vector>
-
-#include "core/kernel.h"
-#include "core/workspace.h"
 #include "gpu/delta/prepare.h"
 #include "gpu/delta/scan.h"
 
 namespace tenon::gpu {
 namespace {
 
+using Table = ChunkTable<ChunkRecord>;
+
 __global__ void TENON_LAUNCH_BOUNDS(ChunkPreparation::kThreads, kWave == 32 ? 3 : 2)
-    delta_prepare_kernel(const DeltaProblem problem, const ChunkTable table) {
+    delta_prepare_kernel(const DeltaProblem problem, const Table table) {
   __shared__ ChunkPreparation::Smem smem;
   grid_dependency_wait();
-  const Chunk chunk(problem, table);
+  const Chunk<ChunkRecord> chunk(problem, table);
   if (chunk.tokens > 0 && chunk.s.slot >= 0) ChunkPreparation(problem, chunk, smem).run();
 }
 
 __global__ void __launch_bounds__(kDeltaSize / 16 * kWave)
-    delta_scan_kernel(const DeltaProblem problem, const ChunkTable table, const int slices,
-                      const bool aligned) {
+    delta_scan_kernel(const DeltaProblem problem, const Table table, const int slices, const bool aligned) {
   const int item = quotient(block_number(), slices), index = quotient(item, table.heads);
   const int head = table.first_head + item - index * table.heads;
   const int first_row =
@@ -40,23 +37,12 @@ __global__ void __launch_bounds__(kDeltaSize / 16 * kWave)
   StateScan(problem, s, head, first_row, aligned).run(table.of(s, head), large_smem<StateScan::Smem>());
 }
 
-/// The block of a sequence's last chunk also moves its history on. A key head's is read until its last value
-/// head.
-TENON_DEVICE void keep_history(const DeltaProblem& problem, const Chunk& chunk) {
-  if (problem.conv.data == nullptr || chunk.first + chunk.tokens < chunk.s.length) return;
-  const int key_head = problem.group.divide(chunk.head);
-  if (thread_index() < problem.v.size) problem.keep_history(chunk.s, problem.v, chunk.head, thread_index());
-  if (thread_index() >= problem.k.size || chunk.head + 1 < (key_head + 1) * problem.group.value) return;
-  problem.keep_history(chunk.s, problem.q, key_head, thread_index());
-  problem.keep_history(chunk.s, problem.k, key_head, thread_index());
-}
-
 /// A thread reads a column of the output, and after a transpose in smem four threads write each token.
 __global__ void __launch_bounds__(kDeltaSize)
-    delta_output_kernel(const DeltaProblem problem, const ChunkTable table, const bool aligned) {
+    delta_output_kernel(const DeltaProblem problem, const Table table, const bool aligned) {
   __shared__ Pack rows[kChunkTokens][kDeltaSize / 8 + 4];
   grid_dependency_wait();
-  const Chunk chunk(problem, table);
+  const Chunk<ChunkRecord> chunk(problem, table);
   if (chunk.tokens == 0) return;
   const bool padding = chunk.s.slot < 0;
   TENON_UNROLL
@@ -92,24 +78,15 @@ __global__ void __launch_bounds__(kDeltaSize)
     store(problem.out.row<F16>(token, chunk.head) + column(i), from_floats(problem.dtype, result),
           width - column(i), aligned);
   }
-  if (!padding) keep_history(problem, chunk);
-}
-
-int chunks_of(const DeltaProblem& problem) { return problem.tokens / kChunkTokens + problem.batch; }
-
-/// Those whose records the workspace holds at once.
-int heads_at_once(const DeltaProblem& problem) {
-  return static_cast<int>(
-      smaller<int64_t>(problem.heads, ops::kWorkspaceCeiling / 2 / sizeof(ChunkRecord) / chunks_of(problem)));
+  if (!padding && chunk.first + chunk.tokens == chunk.s.length)
+    keep_histories(problem, chunk.s, chunk.head, thread_index());
 }
 
 void launch_chunked(const DeltaProblem& problem, const ops::Launch& launch) {
   const int slices = ceil_div(problem.v.size, launch.config.block_m);
   const bool aligned =
       problem.v.size % 8 == 0 && problem.out.aligned(2) && is_aligned(problem.norm, problem.dtype);
-  for (int first = 0; first < problem.heads; first += heads_at_once(problem)) {
-    const ChunkTable table{static_cast<ChunkRecord*>(launch.workspace), chunks_of(problem), first,
-                           smaller(heads_at_once(problem), problem.heads - first)};
+  Table::each(problem, launch, [&](const Table& table) {
     const Grid each_record{table.chunks * table.heads, kDeltaSize};
     launch_kernel(delta_prepare_kernel, each_record, launch, problem, table);
     launch_kernel(
@@ -117,22 +94,11 @@ void launch_chunked(const DeltaProblem& problem, const ops::Launch& launch) {
         {problem.batch * table.heads * slices, launch.config.block_m / 16 * kWave, sizeof(StateScan::Smem)},
         launch, problem, table, slices, problem.state_aligned());
     launch_kernel(delta_output_kernel, each_record, launch, problem, table, aligned);
-  }
+  });
 }
 
-ops::Scratch scratch(const DeltaProblem& problem, const ops::Launch& /*launch*/) {
-  return {sizeof(ChunkRecord) * chunks_of(problem) * heads_at_once(problem)};
-}
-
-ops::Need needs(const DeltaProblem& problem, const ops::DeviceInfo& /*device*/) {
-  if (problem.drafts > 0 || problem.longest() < 2) return "more tokens than sequences, and no drafts";
-  return ops::unless(heads_at_once(problem) > 0, "one head's chunks to fit the workspace");
-}
-
-/// Sequences of at most so many tokens are quicker on the recurrent kernel. It is an estimate.
-constexpr int kFewTokens = 8;
-
-/// The tile is the fewest rows of the state that leave the blocks of the scan an SM each.
+/// The smaller tile is for blocks that have an SM each. With fewer rows, too few waves would share the
+/// staging.
 double cost(const DeltaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const int prompts = clamped((problem.tokens - problem.batch) / 512, 1, problem.batch);
   const double blocks = 1.0 * prompts * problem.heads * ceil_div(problem.v.size, config.block_m);
@@ -141,18 +107,17 @@ double cost(const DeltaProblem& problem, const ops::DeviceInfo& device, const Co
 }
 
 constexpr Config tile(int rows) { return {.block_m = rows, .block_n = kChunkTokens}; }
-constexpr Config kConfigs[] = {tile(32), tile(64), tile(128)};
+constexpr Config kConfigs[] = {tile(64), tile(128)};
 const ops::Entry<DeltaProblem> kEntry({.name = "gpu.delta_chunked",
                                        .configs = kConfigs,
-                                       .needs = needs,
+                                       .needs = Table::needs,
                                        .cost = cost,
-                                       .scratch = scratch,
+                                       .scratch = Table::scratch,
                                        .launch = launch_chunked});
 
 ops::Need mixed_needs(const DeltaProblem& problem, const ops::DeviceInfo& device) {
-  if (problem.cu_seqlens == nullptr || problem.batch == 1)
-    return "a batch that may hold both short and long sequences";
-  return needs(problem, device);
+  if (const ops::Need need = needs_mix(problem)) return need;
+  return Table::needs(problem, device);
 }
 
 double mixed_cost(const DeltaProblem& /*problem*/, const ops::DeviceInfo& /*device*/,
@@ -161,10 +126,7 @@ double mixed_cost(const DeltaProblem& /*problem*/, const ops::DeviceInfo& /*devi
 }
 
 std::vector<ops::Part<DeltaProblem>> parts(const DeltaProblem& problem, const ops::DeviceInfo& /*device*/) {
-  DeltaProblem few = problem, many = problem;
-  few.max_length = kFewTokens;
-  many.min_length = kFewTokens + 1;
-  return {{few, "gpu.delta_recurrent"}, {many, "gpu.delta_chunked"}};
+  return short_and_long(problem, "gpu.delta_chunked");
 }
 
 const ops::Entry<DeltaProblem> kMixedEntry(

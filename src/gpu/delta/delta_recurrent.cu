@@ -99,9 +99,13 @@ TENON_DEVICE DeltaInput q_or_k(const DeltaProblem& problem) {
 class TokenInputs {
  public:
   TENON_DEVICE TokenInputs(const DeltaProblem& problem, const DeltaSequence& s, int head, int t)
-      : shared_(problem, s, q_or_k(problem), problem.group.divide(head), column(), t),
-        v_(problem, s, problem.v, head, thread_index(), t),
-        decay_(problem, s, head, column(), t) {}
+      : shared_(problem, s, q_or_k(problem), problem.group.divide(head), column(), t) {
+    if (has_q()) {
+      v_ = {problem, s, problem.v, head, column(), t};
+    } else {
+      decay_ = {problem, s, head, column(), t};
+    }
+  }
 
   TENON_DEVICE void publish(const DeltaProblem& problem, Smem& smem) const {
     float first[1], second[1];
@@ -114,8 +118,8 @@ class TokenInputs {
   static TENON_DEVICE int column() { return thread_index() % kDeltaSize; }
 
  private:
-  Channel<1> shared_, v_;
-  ColumnDecay<1> decay_;
+  Channel<1> shared_, v_{};
+  ColumnDecay<1> decay_{};
 };
 
 /// Takes the state past one token, and leaves its output in smem, with each wave's sum of squares.
@@ -224,10 +228,37 @@ class Writer {
   uint32_t weight_[1];
 };
 
-/// kDecode promises one token and aligned states, which leaves an SM the registers for two blocks.
+/// One token for each sequence, and whole heads whose states are contiguous.
+bool is_decode(const DeltaProblem& problem) {
+  return problem.each == 1 && problem.drafts == 0 && problem.k.size == kDeltaSize &&
+         problem.v.size == kDeltaSize && problem.state_row_stride == kDeltaSize && problem.state_aligned();
+}
+
+/// Lets the compiler know that `is_decode`, which halves the instructions, and leaves an SM the registers for
+/// two blocks. One token reaches no checkpoint.
+TENON_DEVICE DeltaProblem as_decode(DeltaProblem problem) {
+  problem.each = problem.min_length = problem.max_length = 1;
+  problem.drafts = 0;
+  problem.cu_seqlens = problem.accepted = problem.checkpoint_offsets = nullptr;
+  problem.state_row_stride = problem.q.size = problem.k.size = problem.v.size = kDeltaSize;
+  return problem;
+}
+
+/// A block spends only part of its time loading. So that memory stays busy, one of its threads prefetches the
+/// state of a block that will start as this one ends.
+template <class Stored>
+TENON_DEVICE void prefetch_successor(const DeltaProblem& problem, const Schedule& schedule) {
+  const int successor = block_number() + schedule.early_blocks, sequence = schedule.heads.divide(successor);
+  if (schedule.early_blocks == 0 || successor >= static_cast<int>(gridDim.x)) return;
+  if (const int slot = problem.slot_at(schedule.first_sequence + sequence, 0); slot >= 0)
+    prefetch_range(problem.state.row<Stored>(slot, successor - sequence * problem.heads),
+                   kDeltaSize * kDeltaSize * sizeof(Stored));
+}
+
 template <class Stored, bool kDecode>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
-    delta_recurrent_kernel(const DeltaProblem problem, const Schedule schedule) {
+    delta_recurrent_kernel(const DeltaProblem given, const Schedule schedule) {
+  const DeltaProblem problem = kDecode ? as_decode(given) : given;
   __shared__ Smem smem;
   const int own_sequence = schedule.heads.divide(block_number()),
             index = schedule.first_sequence + own_sequence;
@@ -235,11 +266,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
   if (block_number() < schedule.early_blocks) prefetch_states<Stored>(problem, problem.sequence(index), head);
   grid_dependency_wait();
 
-  DeltaSequence s = problem.sequence(index);
-  if (kDecode) {
-    s.length = 1;
-    s.checkpoint_slot = -1;
-  }
+  const DeltaSequence s = problem.sequence(index);
   const bool aligned = kDecode || schedule.aligned;
   if (s.length == 0) return;
   const Writer writer(problem, head);
@@ -249,6 +276,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
   }
   const TokenInputs first(problem, s, head, 0);  // Loads return in order, and these are needed first.
   const typename StateTile<Stored>::Loaded loaded(problem, s, head, aligned);
+  if (kDecode && thread_index() == kThreads - 1) prefetch_successor<Stored>(problem, schedule);
   first.publish(problem, smem);
   StateTile<Stored> state(loaded);
 
@@ -295,14 +323,13 @@ ops::Scratch scratch(const DeltaProblem& problem, const ops::Launch& /*launch*/)
 }
 
 void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
-  const bool is_decode = problem.each == 1 && problem.state_aligned();
   with_float_type(problem.state_dtype, [&]<class Stored>(Stored /*tag*/) {
     for (int first = 0; first < problem.batch; first += slice_of(problem)) {
-      launch_kernel(is_decode ? delta_recurrent_kernel<Stored, true> : delta_recurrent_kernel<Stored, false>,
-                    {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch,
-                    problem,
-                    {first, launch.device->overlaps ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
-                     problem.state_aligned(), shares_history(problem) ? launch.counters.data() : nullptr});
+      launch_kernel(
+          is_decode(problem) ? delta_recurrent_kernel<Stored, true> : delta_recurrent_kernel<Stored, false>,
+          {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch, problem,
+          {first, launch.device->overlaps ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
+           problem.state_aligned(), shares_history(problem) ? launch.counters.data() : nullptr});
     }
   });
 }

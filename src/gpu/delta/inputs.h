@@ -42,6 +42,7 @@ TENON_DEVICE void fetch(uint32_t (&bits)[kCount], const ops::FloatArray& array, 
 template <int kTokens>
 class Channel {
  public:
+  Channel() = default;
   TENON_DEVICE Channel(const DeltaProblem& problem, const DeltaSequence& s, const DeltaInput& x, int head,
                        int column, int first) {
     const bool live = column < x.size, convolves = live && problem.conv.data != nullptr;
@@ -81,6 +82,7 @@ class Channel {
 template <int kTokens>
 class ColumnDecay {
  public:
+  ColumnDecay() = default;
   TENON_DEVICE ColumnDecay(const DeltaProblem& problem, const DeltaSequence& s, int head, int column,
                            int first) {
     column = smaller(column, problem.k.size - 1);
@@ -93,12 +95,18 @@ class ColumnDecay {
 
   /// Past the sequence's end they mean nothing.
   TENON_DEVICE void values(const DeltaProblem& problem, float (&values)[kTokens]) const {
+    logarithms(problem, values);
+    TENON_UNROLL
+    for (float& value : values) value = fast_exp2(value);
+  }
+  /// The same in base 2.
+  TENON_DEVICE void logarithms(const DeltaProblem& problem, float (&values)[kTokens]) const {
     convert(problem.a.dtype, inputs_, values);
     const float rate = fast_exp2(kLog2E * from_bits(problem.a_log.dtype, a_log_[0]));
     const float bias = from_bits(problem.dt_bias.dtype, bias_[0]);
     const auto each = [&](auto log2_of) {
       TENON_UNROLL
-      for (float& value : values) value = fast_exp2(log2_of(value));
+      for (float& value : values) value = log2_of(value);
     };
     if (problem.a_log.data == nullptr) return each([](float g) { return kLog2E * g; });
     if (problem.lower_bound < 0)

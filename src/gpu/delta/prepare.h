@@ -26,7 +26,7 @@ class ChunkPreparation {
         decays[kChunkTokens];
   };
 
-  TENON_DEVICE ChunkPreparation(const DeltaProblem& problem, const Chunk& chunk, Smem& smem)
+  TENON_DEVICE ChunkPreparation(const DeltaProblem& problem, const Chunk<ChunkRecord>& chunk, Smem& smem)
       : problem_(problem), chunk_(chunk), smem_(smem) {}
 
   TENON_DEVICE void run() {
@@ -202,7 +202,7 @@ class ChunkPreparation {
   }
 
   const DeltaProblem& problem_;
-  const Chunk& chunk_;
+  const Chunk<ChunkRecord>& chunk_;
   Smem& smem_;
   Column q_, k_;     ///< Times the decays from the start of their run up to and including their own
   Column k_to_end_;  ///< Times those after it in its run

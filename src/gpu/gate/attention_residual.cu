@@ -6,7 +6,7 @@
 //
 // A block owns a token, and a thread 16 of its columns. Candidates go through an online softmax in groups, so
 // each is read once and a group takes one barrier, while the next is on its way. The first blocks prefetch
-// the bank to L2 before the grid dependency wait.
+// the bank to L2 before the grid dependency wait, and each block the rows of the one that will follow it.
 #include "core/kernel.h"
 #include "gpu/gate/gate.h"
 
@@ -27,6 +27,18 @@ class Mixer {
     TENON_NO_UNROLL
     for (int index = 0; index < smaller(problem_.banked, 8) && thread_index() * 64 < problem_.width; ++index)
       prefetch(problem_.bank.row<T>(block_index(), index) + thread_index() * 64);
+  }
+
+  /// For an aligned problem. An SM holds one block, which spends only part of its time loading.
+  TENON_DEVICE void prefetch_token(int64_t token) const {
+    const int index = thread_index() - 2;
+    if (token >= problem_.tokens || index >= smaller(problem_.banked, 8) ||
+        (index == -2 && problem_.x.data == nullptr))
+      return;
+    prefetch_range(index == -2   ? problem_.x.row<T>(token)
+                   : index == -1 ? problem_.residual.row<T>(token)
+                                 : problem_.bank.row<T>(token, index),
+                   2 * problem_.width);
   }
 
   TENON_DEVICE void run() {
@@ -191,6 +203,7 @@ __global__ void __launch_bounds__(kMostThreads)
   Mixer<T, kAligned> mixer(problem);
   if (block_number() < early_blocks) mixer.prefetch_bank();
   grid_dependency_wait();
+  if (kAligned) mixer.prefetch_token(block_index() + early_blocks);
   mixer.run();
 }
 

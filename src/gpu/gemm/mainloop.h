@@ -5,7 +5,7 @@
 // Smem is double-buffered. A pass multiplies from one buffer. Half way through, it writes the next pass's
 // operands from registers to the other, and refills those registers from global memory, a whole K block at
 // once. One barrier ends it. On NVIDIA's larger tiles the next pass's plain operands come by cp.async
-// instead, which starts with the pass and is awaited at its end.
+// instead, which starts within the pass and is awaited at its end.
 //
 // The last K block, the only one that may be partial, goes first and is loaded in the prologue. So the loop's
 // loads test no bounds; those that run past the end read an earlier step again, and are not used.
@@ -68,6 +68,10 @@ class Mainloop {
 
   static TENON_DEVICE int buffer_of(int first, int pass) { return (kRound % 2 * first + pass) % 2; }
 
+  /// A wave that starts copies waits for most of them to leave. So of the two on a scheduler, one does that
+  /// as the pass begins and one half way through, and meanwhile the other has the tensor core.
+  static TENON_DEVICE int refill_half() { return Shape::kCopies ? uniform(wave_index()) / 4 : 0; }
+
   static TENON_DEVICE void end_pass() {
     if constexpr (Shape::kCopies) wait_staged();
     __syncthreads();
@@ -112,18 +116,19 @@ class Mainloop {
     Mma wave_mma(acc, next_scales_);
     if constexpr (kWave == 32 && !kTwoMmas && !std::is_same_v<Scales, NoBlockScales>) {
       // NVIDIA's compiler would start all these independent mmas at once, and spill. Branches stop that.
-      refill();
+      if (refill_half() == 0) refill();
       wave_mma.begin(buffers_.x[buffer], buffers_.weight[buffer]);
       TENON_UNROLL
       for (int part = 0; part < Acc::kColumnFrags / 2; ++part) {
-        if (unpermuted_row(2 * part * kLaneRows) >= columns) break;
-        wave_mma.template run<Acc::kColumnFrags / 2>(part);
+        if (part == Acc::kColumnFrags / 4 && refill_half() == 1) refill();
+        if (unpermuted_row(2 * part * kLaneRows) < columns)
+          wave_mma.template run<Acc::kColumnFrags / 2>(part);
       }
     } else {
       TENON_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (half == 0 || kTwoMmas) wave_mma.begin(&buffers_.x[buffer][half], &buffers_.weight[buffer][half]);
-        if (half == (Shape::kCopies ? 0 : 1)) refill();
+        if (half == (Shape::kCopies ? refill_half() : 1)) refill();
         sched_barrier();
         if (columns > 0) wave_mma.template run<kTwoMmas ? 1 : 2>(kTwoMmas ? 0 : half);
         sched_barrier();

@@ -4,35 +4,71 @@
 //
 // A key is 132 bytes and takes up to 16k FLOPs, so one token alone keeps mma busy, and tokens share keys only
 // through the caches. A wave keeps a token's queries in registers, and takes an equal share of its keys, 16
-// at a time and straight from their loads (index_keys.h). Keys are the rows of the product, so a lane sums
-// its heads in place.
+// at a time and straight from their loads. Keys are the rows of the product, so a lane sums its heads in
+// place. The next keys are on their way to the registers, and later ones to L2.
 #include "core/kernel.h"
-#include "gpu/sparse/index_keys.h"
+#include "gpu/common/elements.h"
+#include "ops/sparse/problem.h"
 
 namespace tenon::gpu {
 namespace {
 
-constexpr int kWaves = 4;
+using ops::IndexLogitsProblem;
+
+constexpr int kWaves = 4, kStepKeys = 16;
+constexpr int kAhead = 4 * kStepKeys;  ///< Keys, for the prefetch to L2
 
 template <int kHeads, bool kAligned>
 class Scorer {
  public:
   TENON_DEVICE Scorer(const IndexLogitsProblem& problem, int token, int end)
-      : problem_(problem), token_(token), end_(end) {}
+      : problem_(problem), table_(problem.pages.of(token)), token_(token), end_(end) {}
 
   TENON_DEVICE void run(int begin) {
-    IndexKeyStream<kWaveKeys, kAligned> stream(problem_, problem_.pages.of(token_), begin, end_);
+    Keys next = load_keys(find(begin));
+    ops::KeyPlace places = find(begin + kStepKeys), far = find(begin + kAhead);
     load_queries();
     TENON_NO_UNROLL
-    for (int first = begin; first < end_; first += kWaveKeys) {
-      const IndexKeys keys = stream.keys();
-      stream.advance(first);
+    for (int first = begin; first < end_; first += kStepKeys) {
+      const Keys keys = next;
+      next = load_keys(places);
+      prefetch(lane() < kStepKeys ? static_cast<const void*>(problem_.keys.row(far))
+                                  : problem_.keys.scale(far));
+      places = find(first + 2 * kStepKeys);
+      far = find(first + kStepKeys + kAhead);
       score(keys, first);
     }
   }
 
  private:
   static constexpr int kFrags = kHeads / kLaneRows;
+  struct Keys {
+    Pack chunks[2][kRowsPerLane];
+    float scales[kRowsPerLane];
+  };
+
+  /// Lane l finds key first + l % 16. One past the last repeats that.
+  TENON_DEVICE ops::KeyPlace find(int first) const {
+    return problem_.place(table_, smaller(first + lane() % kStepKeys, end_ - 1));
+  }
+
+  static TENON_DEVICE Pack chunk_at(const char* source, bool live = true) {
+    return load_chunk<false>(reinterpret_cast<const Fp8*>(source), live ? 16 : 0, kAligned);
+  }
+
+  TENON_DEVICE Keys load_keys(ops::KeyPlace places) const {
+    Keys keys;
+    TENON_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const ops::KeyPlace place = shuffle(places, i * kLaneRows + lane_row());
+      TENON_UNROLL
+      for (int step = 0; step < 2; ++step)
+        keys.chunks[step][i] =
+            chunk_at(problem_.keys.row(place) + (4 * step + lane_quad()) * problem_.keys.chunk_stride());
+      keys.scales[i] = *problem_.keys.scale(place);
+    }
+    return keys;
+  }
 
   /// Heads past the last are zeros. The weights are halved, since x + |x| stands for max(0, x): it keeps NaN.
   TENON_DEVICE void load_queries() {
@@ -41,8 +77,8 @@ class Scorer {
       const int head = t * kLaneRows + lane_row();
       TENON_UNROLL
       for (int step = 0; step < 2; ++step)
-        q_[t][step] = load_codes<kAligned>(problem_.q.row<char>(token_, head) + 16 * (4 * step + lane_quad()),
-                                           head < problem_.heads);
+        q_[t][step] = chunk_at(problem_.q.row<char>(token_, head) + 16 * (4 * step + lane_quad()),
+                               head < problem_.heads);
       TENON_UNROLL
       for (int j = 0; j < kLaneColumns; ++j) {
         const int own = t * kLaneRows + kLaneColumns * lane_quad() + j;
@@ -51,7 +87,7 @@ class Scorer {
     }
   }
 
-  TENON_DEVICE void score(const IndexKeys& keys, int first) const {
+  TENON_DEVICE void score(const Keys& keys, int first) const {
     Fragment products[kFrags] = {};
     TENON_UNROLL
     for (int t = 0; t < kFrags; ++t) mma_fp8(products[t], keys.chunks, q_[t]);
@@ -66,6 +102,7 @@ class Scorer {
   }
 
   const IndexLogitsProblem& problem_;
+  const int* const table_;
   const int token_, end_;
   Pack q_[kFrags][2];
   float weights_[kFrags][kLaneColumns];
@@ -80,7 +117,7 @@ __global__ void __launch_bounds__(kWaves* kWave)
   const auto token = static_cast<int>(item % problem.tokens), split = static_cast<int>(item / problem.tokens);
   grid_dependency_wait();
   const auto [begin, end] = uniform(problem.ranges.of(token));
-  const int share = ceil_div(ceil_div(end - begin, splits), 2 * kWaveKeys) * 2 * kWaveKeys;
+  const int share = ceil_div(ceil_div(end - begin, splits), 2 * kStepKeys) * 2 * kStepKeys;
   const int first = begin + split * share;
   if (first < end) Scorer<kHeads, kAligned>(problem, token, smaller(first + share, end)).run(first);
 }
@@ -98,17 +135,17 @@ void launch_logits(const IndexLogitsProblem& problem, const ops::Launch& launch)
 void derive(const IndexLogitsProblem& problem, const ops::DeviceInfo& device, Config& config) {
   const int waves = 8 * device.sms * smaller(ceil_div(problem.tokens, 8), 4);
   const int most =
-      clamped(waves / problem.tokens, 1, larger(ceil_div(problem.ranges.limit, 2 * kWaveKeys), 1));
+      clamped(waves / problem.tokens, 1, larger(ceil_div(problem.ranges.limit, 2 * kStepKeys), 1));
   config.splits = config.splits == ops::kAnySplits ? most : smaller(config.splits, most);
 }
 
-/// Hopper's kernel, whose cost is 0, is the quicker at every size.
+/// It runs where Hopper's kernel, whose cost is 0, cannot.
 double cost(const IndexLogitsProblem& /*problem*/, const ops::DeviceInfo& /*device*/,
             const Config& /*config*/) {
   return 1;
 }
 
-constexpr Config kConfigs[] = {{.block_m = 1, .block_n = kWaveKeys, .splits = ops::kAnySplits}};
+constexpr Config kConfigs[] = {{.block_m = 1, .block_n = kStepKeys, .splits = ops::kAnySplits}};
 const ops::Entry<IndexLogitsProblem> kEntry({.name = "gpu.index_logits",
                                              .configs = kConfigs,
                                              .derive = derive,

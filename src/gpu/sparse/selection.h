@@ -6,8 +6,8 @@
 // each wave's winners. No buffer holds candidates, so the result is exact however the logits crowd, and only
 // integers are added, so it is the same on every run.
 //
-// A Team has its `blocks` and this one's `rank`, a barrier `sync`, and `read(pack, rank)` from a block's
-// smem.
+// A Team has its `blocks` and this one's `rank`. All its threads call `total(counts, pass)` for the sum over
+// its blocks, and `before(counts)` for that over the earlier ones of what their last threads give.
 #pragma once
 
 #include "core/kernel.h"
@@ -25,8 +25,8 @@ inline constexpr int kHeld = kWaves * kHeldSteps * kStep;  ///< The logits in a 
 static_assert(kBins == 4 * kThreads);
 
 struct Smem {
-  Pack counts[kPasses][kThreads];
-  Pack winners;  ///< The block's, in the first two words
+  Pack counts[kPasses][kThreads + 1];  ///< The bin past the last counts the ranks that are not candidates.
+  uint32_t marks[kWaves][2][kWave];
   int64_t wave_sums[kWaves];
   int digit, needed, equals;
 };
@@ -55,14 +55,15 @@ class Selection {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int shift = larger(32 - kBits * (pass + 1), 0);
       auto* const counts = reinterpret_cast<int*>(smem_.counts[pass]);
-      each_eight(pass == 0, [&](const Eight& ranks, int /*first*/) {
-        TENON_UNROLL
-        for (const uint32_t rank : ranks) {
-          if (rank - threshold_ <= unknown_) atomicAdd(&counts[(rank - threshold_) >> shift], 1);
-        }
+      each_batch(pass == 0, [&](int start) {
+        each_step(start, [&](const Eight& ranks, int /*step*/) {
+          TENON_UNROLL
+          for (const uint32_t rank : ranks)
+            atomicAdd(&counts[smaller<uint32_t>((rank - threshold_) >> shift, kBins)], 1);
+        });
       });
-      team_.sync();
-      choose_digit(pass);
+      __syncthreads();
+      choose_digit(pass, static_cast<int>(unknown_ >> shift));
       threshold_ |= static_cast<uint32_t>(smem_.digit) << shift;
       unknown_ = ~(~0U << shift);
       needed_ = smem_.needed;
@@ -71,22 +72,22 @@ class Selection {
   }
 
   TENON_DEVICE void list_winners() {
+    Marks marks;
     int64_t own = 0;
-    each_eight(false, [&](const Eight& ranks, int /*first*/) { own += widened(compare(ranks).counts()); });
-    int64_t listed = shuffle(winners_before(own), 0);
-    each_eight(false, [&](const Eight& ranks, int first) {
-      const Comparison eight = compare(ranks);
-      const int through = inclusive_scan(eight.counts());
-      const int64_t before = listed + widened(through - eight.counts());
+    each_batch(false, [&](int start) { own += widened((marks = mark(start)).counts()); });
+    const int64_t within = sum_before(own);
+    int64_t listed = shuffle(within + team_.before(within + own), 0);
+    each_batch(false, [&](int start) {
+      if (!is_held()) marks = mark(start);
+      const int through = inclusive_scan(marks.counts());
+      const int64_t before = listed + widened(through - marks.counts());
       listed += widened(shuffle(through, kWave - 1));
-      auto equals = static_cast<int>(before);
-      int place = static_cast<int>(before >> 32) + smaller(equals, needed_);
-      TENON_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        const bool equal = (eight.equal >> e & 1) != 0;
-        if ((eight.above >> e & 1) != 0 || (equal && equals < needed_)) out_[place++] = first + e - begin_;
-        equals += equal ? 1 : 0;
-      }
+      const auto equals = static_cast<int>(before);
+      uint32_t unneeded = marks.equal;
+      for (int left = needed_ - equals; left > 0 && unneeded != 0; --left) unneeded &= unneeded - 1;
+      int* target = out_ + (before >> 32) + smaller(equals, needed_);
+      for (uint32_t winners = marks.above | (marks.equal ^ unneeded); winners != 0; winners &= winners - 1)
+        *target++ = start - begin_ + 32 * lane() + __builtin_popcount(~winners & (winners - 1));
     });
   }
 
@@ -94,23 +95,31 @@ class Selection {
   /// The ranks of a lane's logits. Outside the range they are 0, which is below any logit's.
   using Eight = uint32_t[8];
 
-  /// A bit for each that compares so with the threshold.
-  struct Comparison {
+  /// A bit for each of 32 neighbouring logits that compares so with the threshold.
+  struct Marks {
     uint32_t above = 0, equal = 0;
 
     TENON_DEVICE int counts() const { return __builtin_popcount(above) << 16 | __builtin_popcount(equal); }
   };
   static TENON_DEVICE int64_t widened(int counts) { return int64_t{counts >> 16} << 32 | (counts & 0xffff); }
 
-  TENON_DEVICE Comparison compare(const Eight& ranks) const {
-    Comparison eight;
-    TENON_UNROLL
-    for (int e = 0; e < 8; ++e) {
-      eight.above |= ranks[e] > (threshold_ | unknown_) ? 1U << e : 0;
-      eight.equal |= ranks[e] >= threshold_ ? 1U << e : 0;
-    }
-    eight.equal ^= eight.above;
-    return eight;
+  /// Lane l gets those of the batch's logits from 32 l. They pass through smem, a byte for each eight.
+  TENON_DEVICE Marks mark(int start) const {
+    auto& words = smem_.marks[wave_index()];
+    wave_sync();
+    each_step(start, [&](const Eight& ranks, int step) {
+      uint32_t above = 0, at_least = 0;
+      TENON_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        if (ranks[e] > (threshold_ | unknown_)) above |= 1U << e;
+        if (ranks[e] >= threshold_) at_least |= 1U << e;
+      }
+      reinterpret_cast<std::uint8_t*>(words[0])[step * kWave + lane()] = static_cast<std::uint8_t>(above);
+      reinterpret_cast<std::uint8_t*>(words[1])[step * kWave + lane()] =
+          static_cast<std::uint8_t>(at_least ^ above);
+    });
+    wave_sync();
+    return start + 32 * lane() < end_ ? Marks{words[0][lane()], words[1][lane()]} : Marks{};
   }
 
   TENON_DEVICE void load_ranks(int start) {
@@ -132,16 +141,22 @@ class Selection {
     }
   }
 
-  /// Calls visit(ranks, the column of their first) through the wave's part, in order.
+  TENON_DEVICE bool is_held() const { return end_ - first_ <= kHeldSteps * kStep; }
+
+  /// Calls visit(its first column) with each batch of the wave's part in the registers, in order.
   template <class Visit>
-  TENON_DEVICE void each_eight(bool first_pass, Visit visit) {
+  TENON_DEVICE void each_batch(bool first_pass, Visit visit) {
     TENON_NO_UNROLL
     for (int start = first_; start < end_; start += kHeldSteps * kStep) {
-      if (first_pass || end_ - first_ > kHeldSteps * kStep) load_ranks(start);
-      TENON_UNROLL
-      for (int i = 0; i < kHeldSteps; ++i) {
-        if (start + i * kStep < end_) visit(ranks_[i], start + i * kStep + 8 * lane());
-      }
+      if (first_pass || !is_held()) load_ranks(start);
+      visit(start);
+    }
+  }
+  template <class Visit>
+  TENON_DEVICE void each_step(int start, Visit visit) const {
+    TENON_UNROLL
+    for (int step = 0; step < kHeldSteps; ++step) {
+      if (start + step * kStep < end_) visit(ranks_[step], step);
     }
   }
 
@@ -155,28 +170,13 @@ class Selection {
     return through - value + reduce_group(earlier, kWave, [](Count a, Count b) { return a + b; });
   }
 
-  /// The same over the team.
-  TENON_DEVICE int64_t winners_before(int64_t own) const {
-    const int64_t within = sum_before(own);
-    if (team_.blocks == 1) return within;
-    if (thread_index() == kThreads - 1)
-      smem_.winners = {static_cast<uint32_t>(within + own), static_cast<uint32_t>((within + own) >> 32)};
-    team_.sync();
-    const Pack other = lane() < team_.rank ? team_.read(smem_.winners, lane()) : Pack{};
-    return within + reduce_group(int64_t{other.word[1]} << 32 | other.word[0], kWave,
-                                 [](int64_t a, int64_t b) { return a + b; });
-  }
-
-  /// Threads own the bins from the highest down.
-  TENON_DEVICE void choose_digit(int pass) const {
+  /// Threads own the bins from the highest down. The last digit is short, and ends at `last_bin`.
+  TENON_DEVICE void choose_digit(int pass, int last_bin) const {
     const int own = kThreads - 1 - thread_index();
-    int counts[4] = {};
-    TENON_UNROLL_BY(4)
-    for (int rank = 0; rank < team_.blocks; ++rank) {
-      const Pack four = team_.read(smem_.counts[pass][own], rank);
-      TENON_UNROLL
-      for (int i = 0; i < 4; ++i) counts[i] += static_cast<int>(four.word[i]);
-    }
+    const Pack four = team_.total(4 * own <= last_bin ? smem_.counts[pass][own] : Pack{}, pass);
+    int counts[4];
+    TENON_UNROLL
+    for (int i = 0; i < 4; ++i) counts[i] = static_cast<int>(four.word[i]);
     int needed = needed_ - sum_before(counts[0] + counts[1] + counts[2] + counts[3]);
     TENON_UNROLL
     for (int i = 3; i >= 0; --i) {
@@ -202,11 +202,10 @@ class Selection {
   Eight ranks_[kHeldSteps] = {};
 };
 
-/// This may precede the grid dependency wait.
+/// A barrier must follow.
 TENON_DEVICE void clear_counts(Smem& smem) {
   TENON_UNROLL
   for (auto& counts : smem.counts) counts[thread_index()] = {};
-  __syncthreads();
 }
 
 template <class Team>
@@ -226,7 +225,8 @@ TENON_DEVICE void select_row(const TopKeysProblem& problem, int token, ops::KeyR
 inline double cost(const TopKeysProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const double logits = ceil_div(problem.ranges.limit, config.cluster);
   const double blocks = larger(1.0 * problem.tokens * config.cluster / device.sms, 1.0);  // Of each SM
-  return blocks * ((config.cluster > 1 ? 3.0 : 1.5) + logits * (logits <= kHeld ? 0.2e-3 : 0.4e-3));
+  return blocks * ((config.cluster > 1 ? 3.5 + 0.1 * config.cluster : 1.5) +
+                   logits * (logits <= kHeld ? 0.2e-3 : 0.35e-3));
 }
 
 }  // namespace tenon::gpu::selection

@@ -7,14 +7,15 @@ namespace {
 struct LoneBlock {
   int blocks = 1, rank = 0;
 
-  static TENON_DEVICE void sync() { __syncthreads(); }
-  static TENON_DEVICE Pack read(const Pack& own, int /*rank*/) { return own; }
+  static TENON_DEVICE Pack total(const Pack& own, int /*pass*/) { return own; }
+  static TENON_DEVICE int64_t before(int64_t /*own*/) { return 0; }
 };
 
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
     top_keys_kernel(const TopKeysProblem problem, const bool aligned) {
   __shared__ Smem smem;
   clear_counts(smem);
+  __syncthreads();
   grid_dependency_wait();
   select_row(problem, block_number(), problem.ranges.of(block_number()), aligned, LoneBlock{}, smem);
 }

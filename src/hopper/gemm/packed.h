@@ -229,8 +229,11 @@ TENON_DEVICE void each_token(const Fragment (&acc)[kFrags], int tokens, Visit vi
   for (int first = 0; first < tokens; first += 16) {
     Fragment own[2] = {acc[0], acc[1]};
     TENON_UNROLL
-    for (int t = 2; t < kFrags; ++t) {
-      if (t / 2 * 16 == first) own[t % 2] = acc[t];
+    for (int t = 2; t < kFrags; t += 2) {
+      if (8 * t != first) continue;
+      own[0] = acc[t];
+      own[1] = acc[t + 1];
+      fence_operands(own);  // So that this is a branch, and not a select for every accumulator
     }
     TENON_UNROLL
     for (int c = 0; c < 4; ++c) {

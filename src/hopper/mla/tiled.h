@@ -243,36 +243,49 @@ class KvProducer {
     return entries;
   }
 
-  /// Starts to fill the next stage. For fp8 that is a cp.async group, which is empty past the split's end.
+  /// Starts to fill the next stage, unless that is past the split's end.
   TENON_DEVICE void copy(const Task<Keys>& task, Entries entries, int first_key, int end) {
-    if (first_key < end) {
+    if (first_key < end) advance<true, false>(task, entries, first_key, end);
+  }
+  /// For fp8: widens and hands over the stage that was copied last.
+  TENON_DEVICE void publish(const Task<Keys>& task, int first_key, int end) {
+    if (kPacked && first_key < end) advance<false, kPacked>(task, {}, first_key, end);
+  }
+  /// Both, with first_key for the copy. Copies wait for room in the memory system's queues, so they take
+  /// turns with the widening.
+  TENON_DEVICE void publish_and_copy(const Task<Keys>& task, Entries entries, int first_key, int end) {
+    first_key < end ? advance<true, kPacked>(task, entries, first_key, end)
+                    : publish(task, first_key - kBlockN, end);
+  }
+
+ private:
+  template <bool kCopies, bool kWidens>
+  TENON_DEVICE void advance(const Task<Keys>& task, Entries entries, int first_key, int end) {
+    const auto& problem = task.params.problem;
+    const typename Format::Element* sources[kOwnRows];
+    TENON_UNROLL
+    for (int i = 0; i < kOwnRows; ++i)
+      sources[i] = static_cast<const Format::Element*>(problem.kv.k.data) +
+                   Keys::offset(problem, entries.of_row[i], smaller(first_key + row(i), end - 1));
+    if constexpr (kWidens) cp_async_wait_all();
+    TENON_UNROLL
+    for (int piece = 0; piece < Format::kPieces; ++piece) {
       TENON_UNROLL
-      for (int i = 0; i < kOwnRows; ++i) {
-        const auto& problem = task.params.problem;
-        Format::copy(task.smem.stages[copied_], row(i), part(),
-                     static_cast<const Format::Element*>(problem.kv.k.data) +
-                         Keys::offset(problem, entries.of_row[i], smaller(first_key + row(i), end - 1)),
+      for (int i = 0; kCopies && i < kOwnRows; ++i)
+        Format::copy(task.smem.stages[copied_], row(i), part(), piece, sources[i],
                      !Keys::kHoles || entries.of_row[i] >= 0);
-      }
+      if constexpr (kWidens) Format::widen(task.smem.stages[published_], row(0), part(), piece);
+    }
+    if constexpr (kCopies) {
       if (!kPacked) task.smem.kv_ready[copied_].cp_async_arrive();
       copied_.advance();
     }
-    if (kPacked) cp_async_commit();
-  }
-
-  /// For fp8: widens and hands over the oldest stage being copied, when kLater have been started since.
-  template <int kLater>
-  TENON_DEVICE void publish(const Task<Keys>& task, int first_key, int end) {
-    if constexpr (kPacked) {
-      cp_async_wait<kLater>();
-      if (first_key >= end) return;
-      Format::widen(task.smem.stages[published_], row(0), part());
+    if constexpr (kWidens) {
       task.smem.kv_ready[published_].arrive();
       published_.advance();
     }
   }
 
- private:
   static TENON_DEVICE int part() { return static_cast<int>(threadIdx.x % kLanes); }
   static TENON_DEVICE int row(int i) {
     return static_cast<int>(threadIdx.x / kLanes) + i * (kPvThreads / kLanes);
@@ -317,8 +330,7 @@ class PvWarpgroup {
       wgmma_wait<0>();
       fence_operands(acc);
       named_barrier_sync(kStageFree, kPvThreads);
-      producer_.copy(task, entries, key + kStages * kBlockN, end);
-      producer_.template publish<1>(task, key + (kStages - 1) * kBlockN, end);
+      producer_.publish_and_copy(task, entries, key + kStages * kBlockN, end);
     }
 
     named_barrier_sync(kFactorsReady, kThreads);
@@ -362,10 +374,8 @@ class PvWarpgroup {
       box.chunk(row, pack % 2 * 4 + lane_quad()) = query.packs[pack];
     }
     hand_over_q(task);
-    producer_.template publish<0>(task, begin, end);
-    producer_.copy(task, entries[1], begin + kBlockN, end);
-    producer_.copy(task, entries[2], begin + 2 * kBlockN, end);
-    producer_.template publish<1>(task, begin + kBlockN, end);
+    producer_.publish_and_copy(task, entries[1], begin + kBlockN, end);
+    producer_.publish_and_copy(task, entries[2], begin + 2 * kBlockN, end);
     return entries[kStages];
   }
 

@@ -7,7 +7,7 @@
 // four stages.
 //
 // The kernel is warp-specialised, with one persistent block on each SM. Of the producer warps, one schedules
-// tiles, one loads the weights by TMA, one gathers the rows by cp.async, and one passes those on to wgmma.
+// tiles, two gather the rows by cp.async and load the weights by TMA, and one passes the rows on to wgmma.
 // Four consumer warpgroups take 64 weight rows each, and store their results from the registers.
 #include "gpu/activation/activate.h"
 #include "hopper/gemm/packed.h"
@@ -53,10 +53,22 @@ TENON_DEVICE void each_stage(const Params& params, Smem<T>& smem, Visit visit) {
   });
 }
 
-/// For one warp, which at 128 rows is all but as busy as the tensor cores, so its loop has no branch. Eight
-/// lanes copy four neighbouring rows. Rows past a tile's last hold anything, and so do their results.
 template <class T>
-TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem) {
+TENON_DEVICE void load_weights(const Params& params, Smem<T>& smem, const WorkTile<T>& work, int rows,
+                               int k_block, char* stage, Mbarrier& full) {
+  const int strip =
+      uniform(work.expert * params.scheduler.gemm.w.packed.strips() + work.first_column / ops::kStripRows);
+  if (!elect_one()) return;
+  full.arrive_expect_tx(params.stage.weight_bytes);
+  params.weight.load(stage, strip, k_block, full, params.scheduler.reads_once(rows));
+  params.scheduler.note_loaded(smem.queue, k_block);
+}
+
+/// For two warps, which take 16 rows in turn: beside the consumers, a warp issues an instruction only every
+/// 15 cycles or so. Eight lanes copy four neighbouring rows. Rows past a tile's last hold anything, and so do
+/// their results. The second warp, which few rows leave idle, also loads the weights.
+template <class T>
+TENON_DEVICE void load_operands(const Params& params, Smem<T>& smem, int turn) {
   const GroupedGemm& gemm = params.scheduler.gemm;
   const auto row_bytes = static_cast<uint32_t>(2 * gemm.in.outer_stride);
   const int own_row = lane() / 8 * 4;
@@ -66,9 +78,10 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem) {
                               column + kBoxWidth < gemm.w.k ? rows - own_row : 0};
     const auto* const source = reinterpret_cast<const char*>(gemm.in.row<T>(0) + column);
     auto* const boxes = reinterpret_cast<Box<16>*>(smem.first_stage() + state.stage * params.stage.bytes);
-    smem.pipeline.acquire(state);
+    Mbarrier& full = smem.pipeline.acquire(state);
+    if (turn == 1) load_weights(params, smem, work, rows, k_block, reinterpret_cast<char*>(boxes), full);
     TENON_NO_UNROLL
-    for (int first = 0; first < rows; first += 16) {
+    for (int first = 16 * turn; first < rows; first += 32) {
       const Pack in_rows = reinterpret_cast<const Pack&>(work.in_rows[first + own_row]);
       TENON_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -95,22 +108,6 @@ TENON_DEVICE void fence_rows(const Params& params, Smem<T>& smem) {
         Mbarrier& full = smem.pipeline.acquire(state);
         if (elect_one()) full.arrive();
       });
-}
-
-/// For one warp.
-template <class T>
-TENON_DEVICE void load_weights(const Params& params, Smem<T>& smem) {
-  each_stage(params, smem,
-             [&](const WorkTile<T>& work, int rows, int k_block, PipelineState<kMaxStages> state) {
-               const int strip = uniform(work.expert * params.scheduler.gemm.w.packed.strips() +
-                                         work.first_column / ops::kStripRows);
-               Mbarrier& full = smem.pipeline.acquire(state);
-               if (!elect_one()) return;
-               full.arrive_expect_tx(params.stage.weight_bytes);
-               params.weight.load(smem.first_stage() + state.stage * params.stage.bytes, strip, k_block, full,
-                                  params.scheduler.reads_once(rows));
-               params.scheduler.note_loaded(smem.queue, k_block);
-             });
 }
 
 /// h and y are bf16, or in an fp16 layer fp32 with fp16's precision. Their rows are padded to whole words.
@@ -181,7 +178,7 @@ __global__ void __launch_bounds__(kPackedThreads, 1)
   if (thread_index() == 0) {
     params.weight.prefetch_maps();
     smem.pipeline.init(kConsumerWarps, 2);
-    for (Mbarrier& barrier : smem.gathered) barrier.init(kWave);
+    for (Mbarrier& barrier : smem.gathered) barrier.init(2 * kWave);
     smem.queue.init(kConsumerWarps);
     Mbarrier::fence_init();
   }
@@ -190,8 +187,7 @@ __global__ void __launch_bounds__(kPackedThreads, 1)
   if (warp < 4) {
     setmaxnreg_dec<kPackedProducerRegisters>();
     if (warp == 0) params.scheduler.run(smem.queue);
-    if (warp == 1) load_weights(params, smem);
-    if (warp == 2) gather_rows(params, smem);
+    if (warp == 1 || warp == 2) load_operands(params, smem, warp - 1);
     if (warp == 3) fence_rows(params, smem);
   } else {
     setmaxnreg_inc<kPackedRegisters>();

@@ -108,14 +108,11 @@ TENON_DEVICE uint32_t cluster_address(const void* pointer, int rank) {
   return address;
 }
 
-/// What block `rank` of the cluster has in the place of `own`.
-TENON_DEVICE Pack load_remote(const Pack& own, int rank) {
-  Pack r;
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r.word[0]), "=r"(r.word[1]), "=r"(r.word[2]), "=r"(r.word[3])
-               : "r"(cluster_address(&own, rank))
+/// Adds to what block `rank` of the cluster has in the place of `own`.
+TENON_DEVICE void add_remote(uint32_t& own, uint32_t term, int rank) {
+  asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(cluster_address(&own, rank)),
+               "r"(term)
                : "memory");
-  return r;
 }
 
 /// A phase ends when its arrivals, and the transaction bytes expected for it, have all come.

@@ -2,7 +2,7 @@
 //
 //   logit[t, i] = scale_i * sum_j weight[t, j] * max(0, q[t, j] . key_i)
 //
-// Keys are operand A, 64 to a warpgroup, and come straight from their loads (gpu/sparse/index_keys.h).
+// Keys are operand A, 64 to a warpgroup, and come straight from their loads (index_keys.h).
 // Operand B is in smem: the queries of a group of tokens, as up to four products of 64 (token, head) pairs.
 // So a lane sums its heads in place, while another warpgroup has the tensor cores. Both are widened to fp16,
 // because fp8's wgmma keeps only 14 bits of a sum, and near the k-th logit that changes the choice.
@@ -11,15 +11,15 @@
 // share, which it works out from the ranges on the device. Neighbours in a group that have the same table and
 // start are a run, and share a pass over the keys.
 #include "core/kernel.h"
-#include "gpu/sparse/index_keys.h"
 #include "hopper/common/box.h"
+#include "hopper/sparse/index_keys.h"
 
 namespace tenon::hopper {
 namespace {
 
 constexpr int kThreads = 2 * kWarpgroup, kWarps = kThreads / kWave;
 constexpr int kBlocksPerSm = 2;
-constexpr int kStepKeys = kWarps * kWaveKeys;
+constexpr int kStepKeys = kWarps * kWarpKeys;
 constexpr int kPairs = 64, kProducts = 4;
 constexpr int kOverhead = 2;  ///< To start on a token takes about as long as so many steps.
 
@@ -27,9 +27,8 @@ struct Smem {
   Box<kPairs> q[kProducts][2];
   /// Of a lane's 16 columns, by its quad. They are halved, since x + |x| stands for max(0, x): it keeps NaN.
   Four weights[kProducts][4][4];
-  int64_t warp_costs[kWarps];
-  int64_t start;  ///< Of first_group, in the costs of all
-  int first_group;
+  int warp_costs[kWarps];
+  int first_group, start;  ///< The second is in the costs of all groups.
 };
 
 TENON_DEVICE int cost_of(ops::KeyRange keys) {
@@ -52,13 +51,12 @@ struct Group {
 
 /// The part of a group's cost that is a block's.
 struct Fraction {
-  int64_t begin, end, whole;
+  int begin, end, whole;
 
   TENON_DEVICE ops::KeyRange of(ops::KeyRange keys) const {
-    const int steps = ceil_div(keys.end - keys.begin, kStepKeys);
-    const auto at = [&](int64_t part) {
-      return keys.begin + kStepKeys * static_cast<int>(steps * part / whole);
-    };
+    const int origin = keys.begin / kWarpKeys * kWarpKeys;
+    const int64_t steps = keys.end > keys.begin ? ceil_div(keys.end - origin, kStepKeys) : 0;
+    const auto at = [&](int part) { return origin + kStepKeys * static_cast<int>(steps * part / whole); };
     return {at(begin), smaller(at(end), keys.end)};
   }
 };
@@ -71,10 +69,7 @@ class Scorer {
       : problem_(problem), group_(group), smem_(smem) {}
 
   TENON_DEVICE void run(const Fraction& fraction) const {
-    __syncthreads();  // The last group's queries have been read.
-    stage_queries();
-    fence_proxy_async();
-    __syncthreads();
+    bool staged = false;
     for (int first = 0, end = 0; first < group_.tokens; first = end) {
       const int* const table = shuffle(group_.table, first);
       const int begin = shuffle(group_.keys.begin, first);
@@ -82,17 +77,28 @@ class Scorer {
                        (lane() >= group_.tokens || group_.table != table || group_.keys.begin != begin));
       const int own_end = lane() >= first && lane() < end ? group_.keys.end : 0;
       const ops::KeyRange keys = uniform(fraction.of({begin, static_cast<int>(wave_max(own_end))}));
-      if (keys.begin < keys.end) mainloop(table, keys, first, end, own_end);
+      if (keys.begin >= keys.end) continue;
+      IndexKeyStream<kStepKeys> stream(problem_, table, keys.begin + wave_index() * kWarpKeys, keys.end);
+      if (!staged) stage_queries();
+      staged = true;
+      mainloop(stream, keys, {first, end, begin, own_end});
     }
   }
 
  private:
   static constexpr int kTokens = kPairs / kHeads;  ///< Of a product
 
+  /// Tokens from `first` up to `end`, whose keys start at `begin`.
+  struct Run {
+    int first, end, begin;
+    int own_end;  ///< Lane t has the end of token t's keys, or 0 outside the run.
+  };
+
   /// A thread takes half of a query. Its chunks are transposed, since a lane's 16 codes of a key serve four
   /// steps of K.
   TENON_DEVICE void stage_queries() const {
     const int half = thread_index() % 2;
+    __syncthreads();  // The last group's queries have been read.
     TENON_UNROLL
     for (int round = 0; round < 2 * kPairs * kProducts / kThreads; ++round) {
       const int pair = (round * kThreads + thread_index()) / 2, row = pair % kPairs;
@@ -102,7 +108,7 @@ class Scorer {
       Pack codes[4];
       TENON_UNROLL
       for (int c = 0; c < 4; ++c)
-        codes[c] = load_codes<true>(problem_.q.row<char>(token, head) + 64 * half + 16 * c, live);
+        codes[c] = load_codes(problem_.q.row<char>(token, head) + 64 * half + 16 * c, live);
       const float weight = live ? problem_.weights.row<float>(token)[head] : 0;
       TENON_UNROLL
       for (int i = 0; i < 8; ++i) {
@@ -112,46 +118,53 @@ class Scorer {
       if (half == 0)
         smem_.weights[pair / kPairs][row / 16][row % 8 / 2].v[row / 8 % 2 * 2 + row % 2] = 0.5F * weight;
     }
+    fence_proxy_async();
+    __syncthreads();
   }
 
-  /// For the run from token `first` up to `end`. Lane t has the end of token t's keys, or 0 outside the run.
-  TENON_DEVICE void mainloop(const int* table, ops::KeyRange keys, int first, int end, int own_end) const {
-    const int own_first = wave_index() * kWaveKeys;
-    IndexKeyStream<kStepKeys, true> stream(problem_, table, keys.begin + own_first, keys.end);
+  TENON_DEVICE void mainloop(IndexKeyStream<kStepKeys>& stream, ops::KeyRange keys, const Run& run) const {
+    const int own_first = wave_index() * kWarpKeys;
+    const int first_product = uniform(run.first / kTokens), end_product = uniform(ceil_div(run.end, kTokens));
+    const int first_token = first_product * kTokens + lane_quad() / 2 % kTokens;
+    float* const first_row = problem_.out.row<float>(group_.first_token + first_token);
+    const Descriptor q = k_major(smem_.q);
     TENON_NO_UNROLL
     for (int step = keys.begin; step < keys.end; step += kStepKeys) {
       Pack operands[8];
       TENON_UNROLL
       for (int i = 0; i < 32; ++i)
-        operands[i / 4].word[i % 4] =
-            widen_fp8(stream.keys().chunks[i / 16][i % 2].word[i / 4 % 4], i / 2 % 2);
-      const float scale = select(lane_quad() % 2 == 0, stream.keys().scales[0], stream.keys().scales[1]);
+        operands[i / 4].word[i % 4] = widen_fp8(stream.chunks[i / 16][i % 2].word[i / 4 % 4], i / 2 % 2);
+      const float scale = stream.scale;
       stream.advance(step + own_first);
       const int key = step + own_first + lane_quad() % 2 * 8 + lane_row();
+      const int tested = key >= run.begin && lane_quad() < 2 * kTokens ? key : INT32_MAX;
+      float* target = first_row + key;
       TENON_NO_UNROLL
-      for (int product = first / kTokens; product * kTokens < end; ++product) {
+      for (int product = first_product, token = first_token; product < end_product;
+           ++product, token += kTokens) {
         Fragment acc[kPairs / 8];
-        const Descriptor q = k_major(smem_.q[product]);
+        const uint32_t low = static_cast<uint32_t>(q.bits) + product * (sizeof(smem_.q[0]) / 16);
         wgmma_fence();
         TENON_UNROLL
         for (int i = 0; i < 8; ++i)
-          wgmma<F16>(acc, operands[i], q + (i / 4 * sizeof(Box<kPairs>) + i % 4 * 32), i > 0);
+          wgmma<F16>(acc, operands[i],
+                     descriptor(low + i / 4 * (sizeof(Box<kPairs>) / 16) + i % 4 * 2, q.bits >> 32), i > 0);
         wgmma_commit();
-        const int token = product * kTokens + lane_quad() / 2 % kTokens;
-        const bool stores = key < shuffle(own_end, token) && lane_quad() < 2 * kTokens;
+        const bool stores = tested < shuffle(run.own_end, token);
+        Four weights[4];
+        TENON_UNROLL
+        for (int i = 0; i < 4; ++i) weights[i] = smem_.weights[product][i][lane_quad()];
         wgmma_wait<0>();
         fence_operands(acc);
-        const float logit = scale * sum_heads(acc, product);
-        if (stores) problem_.out.row<float>(group_.first_token + token)[key] = logit;
+        const float logit = scale * sum_heads(acc, weights);
+        if (stores) *target = logit;
+        target += kTokens * problem_.out.outer_stride;
       }
     }
   }
 
   /// Returns the sum for the lane's row lane_quad() % 2, and of two tokens, for token lane_quad() / 2.
-  TENON_DEVICE float sum_heads(Fragment (&acc)[kPairs / 8], int product) const {
-    Four weights[4];
-    TENON_UNROLL
-    for (int i = 0; i < 4; ++i) weights[i] = smem_.weights[product][i][lane_quad()];
+  static TENON_DEVICE float sum_heads(Fragment (&acc)[kPairs / 8], const Four (&weights)[4]) {
     float sums[2][2] = {};  // By half of the columns, and row
     each_acc(acc, [&](float x, int i, int t, int j) {
       sums[t / 4][i] += weights[t / 2].v[t % 2 * 2 + j] * (x + fabsf(x));
@@ -174,22 +187,22 @@ class Scorer {
 };
 
 /// Returns the cost of a block's share, and leaves in smem a group at or shortly before its start.
-TENON_DEVICE int64_t find_share(const IndexLogitsProblem& problem, int group_size, Smem& smem) {
+TENON_DEVICE int find_share(const IndexLogitsProblem& problem, int group_size, Smem& smem) {
   const int each = ceil_div(problem.tokens, group_size * kThreads);  // A thread's groups
   const int end = smaller((thread_index() + 1) * each * group_size, problem.tokens);
-  int64_t own = 0;
+  int own = 0;
   for (int token = thread_index() * each * group_size; token < end; ++token)
     own += cost_of(problem.ranges.of(token));
-  int64_t through = inclusive_scan(own);
+  int through = inclusive_scan(own);
   if (lane() == kWave - 1) smem.warp_costs[wave_index()] = through;
   __syncthreads();
-  int64_t total = 0;
+  int total = 0;
   TENON_UNROLL
   for (int warp = 0; warp < kWarps; ++warp) {
     total += smem.warp_costs[warp];
     through += warp < wave_index() ? smem.warp_costs[warp] : 0;
   }
-  const int64_t share = ceil_div(total, int64_t{gridDim.x}), begin = block_index() * share;
+  const int share = ceil_div(total, static_cast<int>(gridDim.x)), begin = block_number() * share;
   if (through - own <= begin && begin < through) {
     smem.first_group = thread_index() * each;
     smem.start = through - own;
@@ -203,28 +216,36 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     index_logits_kernel(const __grid_constant__ IndexLogitsProblem problem, const int group_size) {
   auto& smem = dynamic_smem<Smem>();
   grid_dependency_wait();
-  const int64_t share = find_share(problem, group_size, smem);
+  const int share = find_share(problem, group_size, smem);
   if (share == 0) return;
-  int64_t start = smem.start - block_index() * share;  // Of the next group, from the start of the share
+  int start = smem.start - block_number() * share;  // Of the next group, from the start of the share
   for (int number = smem.first_group; start < share && number * group_size < problem.tokens; ++number) {
     const Group group(problem, number, group_size);
     const int cost =
         uniform(reduce_group(cost_of(group.keys), 2 * kProducts, [](int a, int b) { return a + b; }));
-    const Fraction fraction{larger<int64_t>(-start, 0), smaller<int64_t>(share - start, cost), cost};
+    const Fraction fraction{larger(-start, 0), smaller(share - start, cost), cost};
     if (fraction.begin < fraction.end) Scorer<kHeads>(problem, group, smem).run(fraction);
     start += cost;
   }
 }
 
+int64_t most_cost(const IndexLogitsProblem& problem) {
+  return int64_t{problem.tokens} * (kOverhead + ceil_div(problem.ranges.limit, kStepKeys));
+}
+
 void launch_logits(const IndexLogitsProblem& problem, const ops::Launch& launch) {
-  const int64_t most = int64_t{problem.tokens} * (kOverhead + ceil_div(problem.ranges.limit, kStepKeys));
-  launch_kernel(problem.heads <= 32 ? index_logits_kernel<32> : index_logits_kernel<64>,
-                {smaller<int64_t>(most, kBlocksPerSm * launch.device->sms), kThreads, sizeof(Smem)}, launch,
-                problem, launch.config.block_m);
+  launch_kernel(
+      problem.heads <= 32 ? index_logits_kernel<32> : index_logits_kernel<64>,
+      {smaller<int64_t>(most_cost(problem), kBlocksPerSm * launch.device->sms), kThreads, sizeof(Smem)},
+      launch, problem, launch.config.block_m);
 }
 
 ops::Need needs(const IndexLogitsProblem& problem, const ops::DeviceInfo& device) {
-  return device.hopper ? ops::unless(problem.aligned(), "aligned queries and keys") : "a Hopper GPU";
+  if (!device.hopper) return "a Hopper GPU";
+  if (problem.pages.table != nullptr && problem.keys.page.value % kWarpKeys != 0)
+    return "pages of a multiple of 16";
+  if (most_cost(problem) > ops::kMaxLength) return "under 2^36 logits";
+  return ops::unless(problem.aligned(), "aligned queries and keys");
 }
 
 /// A group is as many tokens as a sequence is expected to have, if smem holds them.

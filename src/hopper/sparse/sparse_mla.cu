@@ -33,32 +33,32 @@ struct ChosenKeys {
   }
 };
 
-/// The rows of a scaled cache. A lane's copy of the scales waits beside its codes of the first box.
+/// The rows of a scaled cache. A piece is a box. A lane's copy of the scales
+/// waits beside its codes of the last box.
 struct ScaledRows {
   using Element = Fp8;
   using T = Bf16;
-  static constexpr int kLanes = PlainRows<Fp8>::kLanes;
+  static constexpr int kLanes = PlainRows<Fp8>::kLanes, kPieces = kLatentBoxes;
 
-  static TENON_DEVICE void copy(Stage& stage, int row, int part, const Element* source, bool live) {
-    PlainRows<Fp8>::copy<kLatentBoxes>(stage, row, part, source, live);
-    cp_async(&stage[0].chunk(row, 2 * part + 1), source + ops::kRowScalesAt, live);
-    TENON_UNROLL
-    for (int i = 0; i < 2; ++i)
-      cp_async(&stage[kLatentBoxes].chunk(row, 2 * part + i), source + ops::kRowRopeAt + 16 * (2 * part + i),
-               live);
+  static TENON_DEVICE void copy(Stage& stage, int row, int part, int box, const Element* source, bool live) {
+    PlainRows<Fp8>::copy<1>(stage, row, part, box, source, live);
+    if (box == 2) cp_async(&scales(stage, row, part), source + ops::kRowScalesAt, live);
+    if (const int chunk = box / 2 % 2 * kLanes + part; box == 4 || box == 6)
+      cp_async(&stage[kLatentBoxes].chunk(row, chunk), source + ops::kRowRopeAt + 16 * chunk, live);
   }
 
-  static TENON_DEVICE void widen(Stage& stage, int row, int part) {
+  static TENON_DEVICE void widen(Stage& stage, int row, int part, int box) {
+    const auto scale = __builtin_bit_cast(float, scales(stage, row, part).word[box / 2]);
+    const Pack packed = stage[box].chunk(row, 2 * part);
     TENON_UNROLL
-    for (int group = kLatentBoxes / 2 - 1; group >= 0; --group) {
-      const auto scale = __builtin_bit_cast(float, stage[0].chunk(row, 2 * part + 1).word[group]);
-      const Pack packed[2] = {stage[2 * group].chunk(row, 2 * part),
-                              stage[2 * group + 1].chunk(row, 2 * part)};
-      TENON_UNROLL
-      for (int i = 0; i < 4; ++i)
-        stage[2 * group + i / 2].chunk(row, 2 * part + i % 2) =
-            from_floats<Bf16>(scaled(to_floats<F16>(widen_part<Fp8>(packed[i / 2], i % 2)), scale));
-    }
+    for (int i = 0; i < 2; ++i)
+      stage[box].chunk(row, 2 * part + i) =
+          from_floats<Bf16>(scaled(to_floats<F16>(widen_part<Fp8>(packed, i)), scale));
+  }
+
+ private:
+  static TENON_DEVICE Pack& scales(Stage& stage, int row, int part) {
+    return stage[kLatentBoxes - 1].chunk(row, 2 * part + 1);
   }
 };
 

@@ -81,7 +81,8 @@ struct DeltaProblem {
 
   TENON_INLINE DeltaSequence sequence(int index) const {
     DeltaSequence s{index, first_token(index)};
-    s.length = clamped(first_token(index + 1) - s.first, 0, drafts > 0 ? drafts : kMaxLength);
+    s.length = clamped(cu_seqlens != nullptr ? first_token(index + 1) - s.first : each, 0,
+                       drafts > 0 ? drafts : kMaxLength);
     if (s.length < min_length || s.length > max_length) s.length = 0;
     s.history = accepted != nullptr ? clamped(accepted[index], 1, drafts) - 1 : 0;
     s.conv_slot = slot_at(index, 0);

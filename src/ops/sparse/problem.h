@@ -107,8 +107,8 @@ struct TopKeysProblem {
   /// Orders as the logits do. Both zeros are alike, and NaN is the least. No rank is 0.
   TENON_INLINE static std::uint32_t rank(float logit) {
     const auto bits = __builtin_bit_cast(std::uint32_t, logit);
-    const std::uint32_t magnitude = bits & 0x7fffffff;
-    return magnitude > 0x7f800000 ? 1 : bits == magnitude ? 0x80000000 + magnitude : 0x80000000 - magnitude;
+    const std::uint32_t sign = -(bits >> 31);
+    return __builtin_isnan(logit) != 0 ? 1 : ((bits & 0x7fffffff) ^ sign) - sign + 0x80000000;
   }
   /// Whether the logits can be read eight at a time.
   bool aligned() const { return (ranges.limit % 8 == 0 || padded) && logits.aligned(4); }

@@ -41,6 +41,8 @@ CASES = [
         **SMALL,
     ),
     case(lens=[40], gates="column", conv=False, norm=None, **SMALL),
+    case(lens=[2, 200, 0, 13, 9], fresh=True, checkpoints=True, spare_tokens=2, conv="transposed"),
+    case(lens=[35, 20, 31], padding=True, dtype=FP16, state_dtype=BF16, weights=FP16, beta_scale=2.0, **KIMI),
     large(lens=[1] * 256, heads=(12, 12), **KIMI),
     large(lens=[1] * 1100, heads=(16, 32), size=(16, 16)),
     large(lens=[4] * 32, drafts=4, heads=(4, 16), state_dtype=BF16),
@@ -93,16 +95,24 @@ def test_one_token_repeated(target):
     target.check(call)
 
 
-def test_a_decay_far_past_fp32s_range(target):
-    call = delta_call([64], (1, 1), gates="column", **SMALL)
+@pytest.mark.parametrize("gates", ["head", "column"])
+def test_a_decay_far_past_fp32s_range(target, gates):
+    call = delta_call([64], (1, 1), gates=gates)
     call["a"][torch.rand(call["a"].shape) < 0.1] = -1e4
+    target.check(call)
+
+
+def test_every_decay_at_its_bound(target):
+    call = delta_call([64], (1, 1), **KIMI)
+    call["a"].fill_(100)
     target.check(call)
 
 
 @pytest.mark.parametrize("gates", ["gdn", "bounded"])
 def test_prefill_in_pieces_and_then_decode(target, gates):
     pieces = [1, 2, 45, 33, 1, 1] if target.kind == "model" else [1, 2, 8191, 33, 20_000, 4537, 1, 1, 1, 1]
-    whole = delta_call([sum(pieces)], (1, 2), (16, 16), gates=gates, fresh=True).settled()
+    size = (128, 128) if target.runs_gpu_code else (16, 16)  # Hopper's kernel takes no other.
+    whole = delta_call([sum(pieces)], (1, 2), size, gates=gates, fresh=True).settled()
     mirror = Mirror(target.device)
     given = mirror(whole.arguments)
     for first, end in itertools.pairwise(itertools.accumulate(pieces, initial=0)):
