@@ -76,7 +76,7 @@ void run_logits(const IndexLogitsProblem& p, const ops::Launch& /*launch*/) {
   with_fp8_type(p.keys.dtype, [&]<class Fp8>(Fp8) {
     parallel_queue(int64_t{p.tokens} * spans, [&](int64_t item) {
       const auto token = static_cast<int>(item / spans);
-      const auto [begin, end] = p.ranges.of(token);
+      const auto [begin, end] = p.scored(token);
       const int span = larger(ceil_div(end - begin, spans), kLeastSpan);
       const int first = begin + static_cast<int>(item % spans) * span;
       if (first < end) score_span<Fp8>(p, token, first, smaller(first + span, end));

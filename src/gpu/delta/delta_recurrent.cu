@@ -3,91 +3,24 @@
 //
 //   S = S diag(exp g);   u = beta (v - S k);   out = S q + (k . q) u;   S += u k^T
 //
-// A block owns a value head of a sequence, and keeps its state [V, K] in registers. Eight lanes share a row,
-// so both products with S need only shuffles. A thread of the block's first half prepares a channel of q and
-// one of v, and one of the second half a channel of k and its decay; they meet in smem. The first blocks
-// prefetch their states to L2 before the grid dependency wait.
+// A block owns a value head of a sequence, and keeps its state [V, K] in registers. Eight lanes share a row
+// (state_rows.h), so both products with S need only shuffles. A thread of the block's first half prepares a
+// channel of q and one of v, and one of the second half a channel of k and its decay; they meet in smem. The
+// first blocks prefetch their states to L2 before the grid dependency wait.
 //
 // Value heads share the channels of q and k, so the last of them to have read their history moves it on.
 #include "core/kernel.h"
-#include "gpu/delta/inputs.h"
+#include "gpu/delta/state_rows.h"
 
-namespace tenon::gpu {
+namespace tenon::gpu::delta_recurrent {
 namespace {
 
-constexpr int kThreads = 2 * kDeltaSize, kWaves = kThreads / kWave;
-constexpr int kRowLanes = 8;
-constexpr int kRows = kDeltaSize * kRowLanes / kThreads,
-              kFours = kDeltaSize / kRowLanes / 4;  ///< Of a thread
+constexpr int kWaves = kThreads / kWave;
 
 struct Smem {
   alignas(16) float q[kDeltaSize], k[kDeltaSize], decay[kDeltaSize], v[kDeltaSize], out[kDeltaSize];
   float squares[kWaves];
   int arrivals;
-};
-
-/// A thread's part of a state. Past the last row and column are zeros.
-template <class Stored>
-struct StateTile {
-  Four values[kRows][kFours];
-
-  static TENON_DEVICE int row(int i) { return i * (kThreads / kRowLanes) + thread_index() / kRowLanes; }
-  static TENON_DEVICE int column(int four) { return 4 * (four * kRowLanes + thread_index() % kRowLanes); }
-
-  using Raw4 = Words<sizeof(Stored)>;
-  struct Loaded {
-    Raw4 fours[kRows][kFours] = {};
-
-    // Not a function that returns one: clang 21 for AMD miscompiles a lambda that captures the result.
-    TENON_DEVICE Loaded(const DeltaProblem& problem, const DeltaSequence& s, int head, bool aligned) {
-      each_four(problem, s.slot, head, [&](int i, int f, const Stored* source, int count) {
-        if (count <= 0 || s.resumes == 0) return;
-        fours[i][f] =
-            aligned ? *reinterpret_cast<const Raw4*>(source) : first_four(gather(source, smaller(count, 4)));
-      });
-    }
-  };
-
-  TENON_DEVICE explicit StateTile(const Loaded& loaded) {
-    TENON_UNROLL
-    for (int n = 0; n < kRows * kFours; ++n) {
-      Raw<Stored> raw{};
-      TENON_UNROLL
-      for (int w = 0; w < int{sizeof(Stored)}; ++w)
-        raw.word[w] = loaded.fours[n / kFours][n % kFours].word[w];
-      const Floats wide = to_floats<Stored>(raw);
-      values[n / kFours][n % kFours] = {wide.v[0], wide.v[1], wide.v[2], wide.v[3]};
-    }
-  }
-
-  TENON_DEVICE void store(const DeltaProblem& problem, int slot, int head, bool aligned) const {
-    each_four(problem, slot, head, [&](int i, int f, Stored* target, int count) {
-      const Four& four = values[i][f];
-      const Raw<Stored> raw = from_floats<Stored>({four.v[0], four.v[1], four.v[2], four.v[3]});
-      if (!aligned) return scatter(target, raw, smaller(count, 4));
-      if (count > 0) *reinterpret_cast<Raw4*>(target) = first_four(raw);
-    });
-  }
-
- private:
-  static TENON_DEVICE Raw4 first_four(const Raw<Stored>& eight) {
-    Raw4 four;
-    TENON_UNROLL
-    for (int w = 0; w < int{sizeof(Stored)}; ++w) four.word[w] = eight.word[w];
-    return four;
-  }
-
-  template <class Visit>
-  static TENON_DEVICE void each_four(const DeltaProblem& problem, int slot, int head, Visit visit) {
-    TENON_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      Stored* const first =
-          static_cast<Stored*>(problem.state.data) + problem.state_offset(slot, head, row(i));
-      TENON_UNROLL
-      for (int f = 0; f < kFours; ++f)
-        visit(i, f, first + column(f), row(i) < problem.v.size ? problem.k.size - column(f) : 0);
-    }
-  }
 };
 
 TENON_DEVICE bool has_q() { return thread_index() < kDeltaSize; }
@@ -122,50 +55,71 @@ class TokenInputs {
   ColumnDecay<1> decay_{};
 };
 
-/// Takes the state past one token, and leaves its output in smem, with each wave's sum of squares.
-template <class Tile>
-TENON_DEVICE void recur(const DeltaProblem& problem, Tile& state, Smem& smem, float beta) {
-  const auto four_of = [](const float* vector, int f) {
-    return *reinterpret_cast<const Four*>(vector + Tile::column(f));
-  };
-  float qq = 0, kk = 0, qk = 0, with_q[kRows] = {}, with_k[kRows] = {};
-  TENON_UNROLL
-  for (int f = 0; f < kFours; ++f) {
-    const Four q = four_of(smem.q, f), k = four_of(smem.k, f), decay = four_of(smem.decay, f);
+/// Takes rows of the state past the token that is in smem, and leaves their outputs there.
+class Recurrence {
+ public:
+  TENON_DEVICE Recurrence(const DeltaProblem& problem, Smem& smem, float beta) : smem_(smem) {
+    float qq = 0, kk = 0, qk = 0;
     TENON_UNROLL
-    for (int e = 0; e < 4; ++e) {
-      qq += q.v[e] * q.v[e];
-      kk += k.v[e] * k.v[e];
-      qk += q.v[e] * k.v[e];
+    for (int f = 0; f < kFours; ++f) {
+      const Four q = four_of(smem.q, f), k = four_of(smem.k, f);
       TENON_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const float s = state.values[i][f].v[e] *= decay.v[e];
-        with_q[i] += s * q.v[e];
-        with_k[i] += s * k.v[e];
+      for (int e = 0; e < 4; ++e) {
+        qq += q.v[e] * q.v[e];
+        kk += k.v[e] * k.v[e];
+        qk += q.v[e] * k.v[e];
       }
     }
+    q_scale_ = problem.scale * l2_scale(problem, group_sum(qq, kRowLanes));
+    k_scale_ = l2_scale(problem, group_sum(kk, kRowLanes));
+    qk_ = group_sum(qk, kRowLanes);
+    rate_ = k_scale_ * beta;
   }
-  const float q_scale = problem.scale * l2_scale(problem, group_sum(qq, kRowLanes));
-  const float k_scale = l2_scale(problem, group_sum(kk, kRowLanes));
-  qk = group_sum(qk, kRowLanes);
 
-  float u[kRows], squares = 0;  // u takes k's scale.
-  TENON_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    u[i] = k_scale * beta * (smem.v[Tile::row(i)] - k_scale * group_sum(with_k[i], kRowLanes));
-    const float out = q_scale * (group_sum(with_q[i], kRowLanes) + qk * u[i]);
-    if (Tile::column(0) == 0) smem.out[Tile::row(i)] = out;
-    squares += Tile::column(0) == 0 ? out * out : 0;
-  }
-  squares = group_sum(squares);
-  if (lane() == 0) smem.squares[wave_index()] = squares;
-  TENON_UNROLL
-  for (int f = 0; f < kFours; ++f) {
-    const Four k = four_of(smem.k, f);
+  template <class Stored, int kCount>
+  TENON_DEVICE void advance(StateRows<Stored, kCount>& state) {
+    float with_q[kCount] = {}, with_k[kCount] = {};
     TENON_UNROLL
-    for (int i = 0; i < 4 * kRows; ++i) state.values[i / 4][f].v[i % 4] += u[i / 4] * k.v[i % 4];
+    for (int f = 0; f < kFours; ++f) {
+      const Four q = four_of(smem_.q, f), k = four_of(smem_.k, f), decay = four_of(smem_.decay, f);
+      TENON_UNROLL
+      for (int n = 0; n < 4 * kCount; ++n) {
+        const float s = state.values[n / 4][f].v[n % 4] *= decay.v[n % 4];
+        with_q[n / 4] += s * q.v[n % 4];
+        with_k[n / 4] += s * k.v[n % 4];
+      }
+    }
+    float u[kCount];  // It takes k's scale.
+    TENON_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int row = own_row(state.first + i);
+      u[i] = rate_ * (smem_.v[row] - k_scale_ * group_sum(with_k[i], kRowLanes));
+      const float out = q_scale_ * (group_sum(with_q[i], kRowLanes) + qk_ * u[i]);
+      if (own_column(0) == 0) smem_.out[row] = out;
+      squares_ += out * out;
+    }
+    TENON_UNROLL
+    for (int f = 0; f < kFours; ++f) {
+      const Four k = four_of(smem_.k, f);
+      TENON_UNROLL
+      for (int n = 0; n < 4 * kCount; ++n) state.values[n / 4][f].v[n % 4] += u[n / 4] * k.v[n % 4];
+    }
   }
-}
+
+  /// Leaves the wave's sum of the outputs' squares.
+  TENON_DEVICE void finish() const {
+    const float squares = group_sum(own_column(0) == 0 ? squares_ : 0);
+    if (lane() == 0) smem_.squares[wave_index()] = squares;
+  }
+
+ private:
+  static TENON_DEVICE Four four_of(const float* vector, int f) {
+    return *reinterpret_cast<const Four*>(vector + own_column(f));
+  }
+
+  Smem& smem_;
+  float q_scale_, k_scale_, qk_, rate_, squares_ = 0;
+};
 
 /// All that the previous kernel cannot have written.
 template <class Stored>
@@ -234,8 +188,8 @@ bool is_decode(const DeltaProblem& problem) {
          problem.v.size == kDeltaSize && problem.state_row_stride == kDeltaSize && problem.state_aligned();
 }
 
-/// Lets the compiler know that `is_decode`, which halves the instructions, and leaves an SM the registers for
-/// two blocks. One token reaches no checkpoint.
+/// Lets the compiler know that `is_decode`, which spares a third of the instructions. One token reaches no
+/// checkpoint.
 TENON_DEVICE DeltaProblem as_decode(DeltaProblem problem) {
   problem.each = problem.min_length = problem.max_length = 1;
   problem.drafts = 0;
@@ -255,8 +209,13 @@ TENON_DEVICE void prefetch_successor(const DeltaProblem& problem, const Schedule
                    kDeltaSize * kDeltaSize * sizeof(Stored));
 }
 
+/// At decode a 16-bit state stays packed until its rows have their turn, which leaves registers for a third
+/// block.
+template <class Stored>
+constexpr int kDecodeBlocks = sizeof(Stored) == 2 && kWave == 32 ? 3 : 2;
+
 template <class Stored, bool kDecode>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? kDecodeBlocks<Stored> : 1)
     delta_recurrent_kernel(const DeltaProblem given, const Schedule schedule) {
   const DeltaProblem problem = kDecode ? as_decode(given) : given;
   __shared__ Smem smem;
@@ -274,31 +233,55 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
     for (int t = 0; t < s.length; ++t) writer.write(s.first + t, 0);
     return;
   }
-  const TokenInputs first(problem, s, head, 0);  // Loads return in order, and these are needed first.
-  const typename StateTile<Stored>::Loaded loaded(problem, s, head, aligned);
+  const auto place = [&](int slot) { return StatePlace<Stored>{problem, slot, head, aligned}; };
+  // Loads return in order, and these are needed first.
+  const TokenInputs first(problem, s, head, 0);
+  uint32_t beta = fetch_beta(problem, s.first, head), gate = writer.fetch_gate(s.first);
+  const LoadedRows<Stored> loaded(place(s.slot), s.resumes != 0);
   if (kDecode && thread_index() == kThreads - 1) prefetch_successor<Stored>(problem, schedule);
   first.publish(problem, smem);
-  StateTile<Stored> state(loaded);
 
-  TENON_NO_UNROLL
-  for (int t = 0; t < s.length; ++t) {
-    const int token = s.first + t;
-    const uint32_t beta = fetch_beta(problem, token, head), gate = writer.fetch_gate(token);
-    if (t > 0) TokenInputs(problem, s, head, t).publish(problem, smem);
+  const auto take_token = [&](int t, auto advance) {
     __syncthreads();  // The token is prepared. After the last, the history has been read.
     const bool counts = t + 1 == s.length && thread_index() == 0 && schedule.counters != nullptr;
     const int arrivals = counts ? count_round(schedule.counters + own_sequence * problem.key_heads + key_head,
                                               problem.group.value)
                                 : 0;
-    recur(problem, state, smem, beta_of(problem, beta));
-    TENON_NO_UNROLL
-    for (int which = 0; which < 2; ++which) {
-      if (const int slot = problem.target(s, t + 1, which); slot >= 0)
-        state.store(problem, slot, head, aligned);
-    }
+    Recurrence recurrence(problem, smem, beta_of(problem, beta));
+    advance(recurrence);
+    recurrence.finish();
     if (counts) smem.arrivals = arrivals + 1;
     __syncthreads();  // The output is ready.
-    writer.write(token, writer.result(smem, gate));
+    writer.write(s.first + t, writer.result(smem, gate));
+  };
+  if constexpr (kDecode) {
+    take_token(0, [&](Recurrence& recurrence) {
+      constexpr int kAtOnce = kDecodeBlocks<Stored> > 2 ? 1 : 2;
+      TENON_UNROLL
+      for (int row = 0; row < kRows; row += kAtOnce) {
+        wave_sync();  // Or the token's vectors would stay in registers.
+        StateRows<Stored, kAtOnce> rows(loaded, row);
+        recurrence.advance(rows);
+        rows.store(place(s.slot));
+      }
+    });
+  } else {
+    StateRows<Stored, kRows> state(loaded, 0);
+    TENON_NO_UNROLL
+    for (int t = 0; t < s.length; ++t) {
+      if (t > 0) {
+        beta = fetch_beta(problem, s.first + t, head);
+        gate = writer.fetch_gate(s.first + t);
+        TokenInputs(problem, s, head, t).publish(problem, smem);
+      }
+      take_token(t, [&](Recurrence& recurrence) {
+        recurrence.advance(state);
+        TENON_NO_UNROLL
+        for (int which = 0; which < 2; ++which) {
+          if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(place(slot));
+        }
+      });
+    }
   }
 
   if (problem.conv.data == nullptr) return;
@@ -328,8 +311,9 @@ void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
       launch_kernel(
           is_decode(problem) ? delta_recurrent_kernel<Stored, true> : delta_recurrent_kernel<Stored, false>,
           {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch, problem,
-          {first, launch.device->overlaps ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
-           problem.state_aligned(), shares_history(problem) ? launch.counters.data() : nullptr});
+          {first, launch.device->overlaps ? kDecodeBlocks<Stored> * launch.device->sms : 0,
+           ops::Divisor(problem.heads), problem.state_aligned(),
+           shares_history(problem) ? launch.counters.data() : nullptr});
     }
   });
 }
@@ -344,4 +328,4 @@ const ops::Entry<DeltaProblem> kEntry(
     {.name = "gpu.delta_recurrent", .cost = cost, .scratch = scratch, .launch = launch_recurrent});
 
 }  // namespace
-}  // namespace tenon::gpu
+}  // namespace tenon::gpu::delta_recurrent

@@ -57,6 +57,8 @@ class Mainloop {
   /// After this many passes the same buffers and registers come round again, so both have constant indices.
   /// Copies need that only of the registers, and ptxas spills if it can interleave two passes of theirs.
   static constexpr int kRound = larger(Shape::kCopies ? 1 : 2, kPasses* Shape::kAhead);
+  template <class Loader>
+  static constexpr bool kFillsBoth = requires { Loader::kBothPlanes; };
   using Mma = WaveMma<T, Shape, Scales>;
 
   /// A K block in flight.
@@ -70,7 +72,7 @@ class Mainloop {
 
   /// A wave that starts copies waits for most of them to leave. So of the two on a scheduler, one does that
   /// as the pass begins and one half way through, and meanwhile the other has the tensor core.
-  static TENON_DEVICE int refill_half() { return Shape::kCopies ? uniform(wave_index()) / 4 : 0; }
+  static TENON_DEVICE int refill_half() { return Shape::kCopies ? uniform(wave_index()) / 4 : 1; }
 
   static TENON_DEVICE void end_pass() {
     if constexpr (Shape::kCopies) wait_staged();
@@ -101,8 +103,10 @@ class Mainloop {
     Stage& stage = stages_[pass / kPasses % Shape::kAhead];
     TENON_UNROLL
     for (int s = 0; s < kSteps; ++s) {
-      x_.store(buffers_.x[buffer_of(first, pass)][s], stage.x[pass % kPasses + s]);
-      weight_.store(buffers_.weight[buffer_of(first, pass)][s], stage.weight[pass % kPasses + s]);
+      if (s == 0 || !kFillsBoth<X>)
+        x_.store(buffers_.x[buffer_of(first, pass)][s], stage.x[pass % kPasses + s]);
+      if (s == 0 || !kFillsBoth<Weight>)
+        weight_.store(buffers_.weight[buffer_of(first, pass)][s], stage.weight[pass % kPasses + s]);
     }
     next_scales_ = stage.scales;
     sched_barrier();
@@ -116,19 +120,18 @@ class Mainloop {
     Mma wave_mma(acc, next_scales_);
     if constexpr (kWave == 32 && !kTwoMmas && !std::is_same_v<Scales, NoBlockScales>) {
       // NVIDIA's compiler would start all these independent mmas at once, and spill. Branches stop that.
-      if (refill_half() == 0) refill();
+      refill();
       wave_mma.begin(buffers_.x[buffer], buffers_.weight[buffer]);
       TENON_UNROLL
       for (int part = 0; part < Acc::kColumnFrags / 2; ++part) {
-        if (part == Acc::kColumnFrags / 4 && refill_half() == 1) refill();
-        if (unpermuted_row(2 * part * kLaneRows) < columns)
-          wave_mma.template run<Acc::kColumnFrags / 2>(part);
+        if (unpermuted_row(2 * part * kLaneRows) >= columns) break;
+        wave_mma.template run<Acc::kColumnFrags / 2>(part);
       }
     } else {
       TENON_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (half == 0 || kTwoMmas) wave_mma.begin(&buffers_.x[buffer][half], &buffers_.weight[buffer][half]);
-        if (half == (Shape::kCopies ? refill_half() : 1)) refill();
+        if (half == refill_half()) refill();
         sched_barrier();
         if (columns > 0) wave_mma.template run<kTwoMmas ? 1 : 2>(kTwoMmas ? 0 : half);
         sched_barrier();

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kWaves* kWave)
   const int64_t item = block_index() * kWaves + uniform(wave_index());
   const auto token = static_cast<int>(item % problem.tokens), split = static_cast<int>(item / problem.tokens);
   grid_dependency_wait();
-  const auto [begin, end] = uniform(problem.ranges.of(token));
+  const auto [begin, end] = uniform(problem.scored(token));
   const int share = ceil_div(ceil_div(end - begin, splits), 2 * kStepKeys) * 2 * kStepKeys;
   const int first = begin + split * share;
   if (first < end) Scorer<kHeads, kAligned>(problem, token, smaller(first + share, end)).run(first);

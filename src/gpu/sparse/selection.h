@@ -25,7 +25,10 @@ inline constexpr int kHeld = kWaves * kHeldSteps * kStep;  ///< The logits in a 
 static_assert(kBins == 4 * kThreads);
 
 struct Smem {
-  Pack counts[kPasses][kThreads + 1];  ///< The bin past the last counts the ranks that are not candidates.
+  union {
+    Pack counts[kPasses][kThreads + 1];  ///< The bin past the last counts the ranks that are not candidates.
+    std::uint16_t winners[kWaves][kHeldSteps * kStep];  ///< Of a batch, on their way to leave in whole lines
+  };
   uint32_t marks[kWaves][2][kWave];
   int64_t wave_sums[kWaves];
   int digit, needed, equals;
@@ -81,13 +84,20 @@ class Selection {
       if (!is_held()) marks = mark(start);
       const int through = inclusive_scan(marks.counts());
       const int64_t before = listed + widened(through - marks.counts());
-      listed += widened(shuffle(through, kWave - 1));
-      const auto equals = static_cast<int>(before);
       uint32_t unneeded = marks.equal;
-      for (int left = needed_ - equals; left > 0 && unneeded != 0; --left) unneeded &= unneeded - 1;
-      int* target = out_ + (before >> 32) + smaller(equals, needed_);
+      for (int left = needed_ - static_cast<int>(before); left > 0 && unneeded != 0; --left)
+        unneeded &= unneeded - 1;
+      const int first = place_after(listed);
+      std::uint16_t* const staged = smem_.winners[wave_index()];
+      int place = place_after(before) - first;
+      wave_sync();
       for (uint32_t winners = marks.above | (marks.equal ^ unneeded); winners != 0; winners &= winners - 1)
-        *target++ = start - begin_ + 32 * lane() + __builtin_popcount(~winners & (winners - 1));
+        staged[place++] =
+            static_cast<std::uint16_t>(32 * lane() + __builtin_popcount(~winners & (winners - 1)));
+      wave_sync();
+      listed += widened(shuffle(through, kWave - 1));
+      for (int i = lane(); i < place_after(listed) - first; i += kWave)
+        out_[first + i] = start - begin_ + staged[i];
     });
   }
 
@@ -101,6 +111,10 @@ class Selection {
 
     TENON_DEVICE int counts() const { return __builtin_popcount(above) << 16 | __builtin_popcount(equal); }
   };
+  /// The winners among so many above the threshold, in the high half, and equal to it.
+  TENON_DEVICE int place_after(int64_t counts) const {
+    return static_cast<int>(counts >> 32) + smaller(static_cast<int>(counts), needed_);
+  }
   static TENON_DEVICE int64_t widened(int counts) { return int64_t{counts >> 16} << 32 | (counts & 0xffff); }
 
   /// Lane l gets those of the batch's logits from 32 l. They pass through smem, a byte for each eight.
@@ -225,8 +239,8 @@ TENON_DEVICE void select_row(const TopKeysProblem& problem, int token, ops::KeyR
 inline double cost(const TopKeysProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const double logits = ceil_div(problem.ranges.limit, config.cluster);
   const double blocks = larger(1.0 * problem.tokens * config.cluster / device.sms, 1.0);  // Of each SM
-  return blocks * ((config.cluster > 1 ? 3.5 + 0.1 * config.cluster : 1.5) +
-                   logits * (logits <= kHeld ? 0.2e-3 : 0.35e-3));
+  return blocks * ((config.cluster > 1 ? 2.5 + 0.35 * config.cluster : 1.5) +
+                   logits * (logits <= kHeld ? 0.28e-3 : 0.5e-3));
 }
 
 }  // namespace tenon::gpu::selection

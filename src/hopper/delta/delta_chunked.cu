@@ -18,13 +18,15 @@ using Table = ChunkTable<Record>;
 
 constexpr int kRowWords = 256, kRecordRows = sizeof(Record) / (2 * kRowWords);  ///< As TMA sees a record
 
+constexpr int blocks_per_sm(bool by_column) { return by_column ? 3 : 4; }
+
 template <bool kByColumn>
-__global__ void __launch_bounds__(kWarpgroup, kByColumn ? 3 : 4)
-    delta_prepare_kernel(const __grid_constant__ DeltaProblem problem, const Table table) {
+__global__ void __launch_bounds__(kWarpgroup, blocks_per_sm(kByColumn))
+    delta_prepare_kernel(const __grid_constant__ DeltaProblem problem, const Table table, const int ahead) {
   grid_dependency_wait();
   const Chunk<Record> chunk(problem, table);
   if (chunk.tokens > 0 && chunk.s.slot >= 0)
-    Preparation<kByColumn>(problem, chunk, dynamic_smem<typename Preparation<kByColumn>::Smem>()).run();
+    Preparation<kByColumn>(problem, chunk, dynamic_smem<typename Preparation<kByColumn>::Smem>()).run(ahead);
 }
 
 template <class T>
@@ -67,8 +69,10 @@ __global__ void __launch_bounds__(kScanners + kWriters, 1)
 void launch_chunked(const DeltaProblem& problem, const ops::Launch& launch) {
   Table::each(problem, launch, [&](const Table& table) {
     const int count = table.chunks * table.heads;
-    launch_kernel(problem.a.by_column ? delta_prepare_kernel<true> : delta_prepare_kernel<false>,
-                  {count, kWarpgroup, sizeof(Preparation<true>::Smem)}, launch, problem, table);
+    launch_kernel(
+        problem.a.by_column ? delta_prepare_kernel<true> : delta_prepare_kernel<false>,
+        {count, kWarpgroup, sizeof(Preparation<true>::Smem)}, launch, problem, table,
+        kChunkTokens * ceil_div(blocks_per_sm(problem.a.by_column) * launch.device->sms, table.heads));
     const TensorMap records = tensor_map(
         table.records, {{{kRowWords, 1, kRowWords}, {int64_t{count} * kRecordRows, kRowWords, kRecordRows}}},
         false);

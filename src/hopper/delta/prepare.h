@@ -31,23 +31,30 @@ class Preparation {
   TENON_DEVICE Preparation(const DeltaProblem& problem, const Chunk<Record>& chunk, Smem& smem)
       : problem_(problem), chunk_(chunk), record_(*chunk.record), smem_(smem) {}
 
-  TENON_DEVICE void run() {
+  /// A block that starts as this one ends is `ahead` tokens on.
+  TENON_DEVICE void run(int ahead) {
     const int key_head = problem_.group.divide(chunk_.head);
     const int lane_token = chunk_.first + smaller(lane(), chunk_.tokens - 1);
     const uint32_t beta = fetch_beta(problem_, chunk_.s.first + lane_token, chunk_.head);
     ColumnDecay<1> head_decay{};
     if constexpr (!kByColumn) head_decay = {problem_, chunk_.s, chunk_.head, 0, lane_token};
+    ColumnGates gates{};
+    if constexpr (kByColumn) gates = read_gates();
     Rows raw_v, raw_a, raw_k, raw_q;
     read(raw_v, problem_.v.rows, chunk_.head);
     if constexpr (kByColumn) read(raw_a, problem_.a.rows, chunk_.head);
     read(raw_k, problem_.k.rows, key_head);
     read(raw_q, problem_.q.rows, key_head);
 
+    prefetch_successor(key_head, ahead);
+
     Block x;
     convolve(x, raw_v, problem_.v, chunk_.head);
     each_token([&](int t) { record_.values.chunk(token(t), column()) = from_floats<Bf16>(x[t]); });
     if constexpr (kByColumn) {
-      decay_columns(raw_a, raw_k, raw_q, key_head);
+      Block up;
+      sum_columns(up, raw_a, gates);
+      decay_columns(up, raw_k, raw_q, key_head);
     } else {
       decay_heads(head_decay, raw_k, raw_q, key_head);
     }
@@ -88,6 +95,18 @@ class Preparation {
     each_token([&](int t) {
       raw[t] = load(first + smaller(token(t), chunk_.tokens - 1) * rows.outer_stride, 8, true);
     });
+  }
+
+  /// A block loads only as it starts, so memory would be idle without this. A warp takes an input.
+  TENON_DEVICE void prefetch_successor(int key_head, int ahead) const {
+    const int token = chunk_.s.first + chunk_.first + ahead + lane();
+    if (token >= problem_.tokens || (wave_index() == 3 && !kByColumn)) return;
+    const F16* const row = wave_index() == 0   ? problem_.q.rows.row<F16>(token, key_head)
+                           : wave_index() == 1 ? problem_.k.rows.row<F16>(token, key_head)
+                           : wave_index() == 2 ? problem_.v.rows.row<F16>(token, chunk_.head)
+                                               : problem_.a.rows.row<F16>(token, chunk_.head);
+    prefetch(row);
+    prefetch(row + kDeltaSize / 2);
   }
 
   TENON_DEVICE void convolve(Block& x, const Rows& raw, const DeltaInput& input, int head) const {
@@ -163,11 +182,20 @@ class Preparation {
     });
   }
 
+  struct ColumnGates {
+    uint32_t a_log;
+    Floats bias;
+  };
+  TENON_DEVICE ColumnGates read_gates() const {
+    return {load_bits(problem_.a_log.dtype, problem_.a_log.data, chunk_.head),
+            load_floats(problem_.dt_bias.dtype, problem_.dt_bias.data,
+                        problem_.bias_index(chunk_.head, 8 * column()), 8, true)};
+  }
+
   /// Sets `up` to G - G_m, in base 2.
-  TENON_DEVICE void sum_columns(Block& up, const Rows& raw_a) const {
-    const float rate = fast_exp2(kLog2E * load_as(problem_.a_log.dtype, problem_.a_log.data, chunk_.head));
-    const Floats bias = load_floats(problem_.dt_bias.dtype, problem_.dt_bias.data,
-                                    problem_.bias_index(chunk_.head, 8 * column()), 8, true);
+  TENON_DEVICE void sum_columns(Block& up, const Rows& raw_a, const ColumnGates& gates) const {
+    const float rate = fast_exp2(kLog2E * from_bits(problem_.a_log.dtype, gates.a_log));
+    const Floats& bias = gates.bias;
     Floats sum{};
     each_token([&](int t) {
       const Floats a = to_floats(problem_.a.dtype, raw_a[t]);
@@ -194,10 +222,8 @@ class Preparation {
     each_token([&](int t) { up[t] = each_column([&](int e) { return up[t].v[e] + start.v[e]; }); });
   }
 
-  TENON_DEVICE void decay_columns(const Rows& raw_a, const Rows& raw_k, const Rows& raw_q,
-                                  int key_head) const {
-    Block up, x;
-    sum_columns(up, raw_a);
+  TENON_DEVICE void decay_columns(Block& up, const Rows& raw_k, const Rows& raw_q, int key_head) const {
+    Block x;
     normalised(x, raw_k, problem_.k, key_head);
     const Floats to_middle = smem_.to_middle[column()], from_middle = smem_.from_middle[column()];
     each_token([&](int t) {

@@ -27,16 +27,17 @@ class StateScan {
     each_acc(state_, [](float& value, int, int, int) { value = 0; });
     if (s_.resumes != 0) load_state();
     PipelineState<kStages> stage;
+    int first = 0;
     TENON_NO_UNROLL
-    for (int first = 0; first < s_.length; first += kChunkTokens, stage.advance()) {
-      smem.loaded[stage].wait(stage.phase);
-      step(smem.stages[stage]);
-      smem.scanned[stage].arrive();
+    for (int last = s_.checkpoint_slot >= 0 ? 0 : 1; last < 2; ++last) {  // To any checkpoint, and to the end
+      const int end = last != 0 ? s_.length : s_.checkpoint;
       TENON_NO_UNROLL
-      for (int which = 0; which < 2; ++which) {
-        if (const int slot = problem_.target(s_, smaller(first + kChunkTokens, s_.length), which); slot >= 0)
-          store_state(slot);
+      for (; first < end; first += kChunkTokens, stage.advance()) {
+        smem.loaded[stage].wait(stage.phase);
+        step(smem.stages[stage]);
+        smem.scanned[stage].arrive();
       }
+      store_state(last != 0 ? s_.slot : s_.checkpoint_slot);
     }
   }
 

@@ -14,6 +14,14 @@ TENON_DEVICE Pack load_codes(const char* source, bool live = true) {
   return load_chunk<false>(reinterpret_cast<const Fp8*>(source), live ? 16 : 0, true);
 }
 
+/// Makes packed keys one page, so that the stream needs no branch to find either kind.
+inline ops::ScaledRows as_pages(ops::ScaledRows keys) {
+  if (keys.blocks > 0) return keys;
+  keys.blocks = 1;
+  keys.page = ops::Divisor(ops::kMaxLength);
+  return keys;
+}
+
 /// Goes through 16 keys of every kStride. They start at a multiple of 16, and so lie in one page. The next
 /// are on their way to the registers, and later ones to L2. A key from `end` on stands in for the last before
 /// it.
@@ -24,7 +32,7 @@ class IndexKeyStream {
   float scale;        ///< Of its row lane_quad() % 2
 
   TENON_DEVICE IndexKeyStream(const IndexLogitsProblem& problem, const int* table, int first, int end)
-      : problem_(problem), table_(table), last_(end - 1) {
+      : keys_(problem.keys), table_(table), last_(end - 1) {
     int entries[kAhead + 1];
     TENON_UNROLL
     for (int i = 0; i <= kAhead; ++i) entries[i] = entry_of(first + i * kStride);
@@ -47,33 +55,42 @@ class IndexKeyStream {
   static constexpr int kAhead = 4;
 
   TENON_DEVICE int entry_of(int first) const {
-    return table_ != nullptr ? table_[problem_.keys.page.divide(smaller(first, last_))] : 0;
-  }
-  TENON_DEVICE ops::KeyPlace place_of(int entry, int first, int row) const {
-    const int key = smaller(first + row, last_);
-    if (table_ == nullptr) return {0, key};
-    const ops::Divisor& page = problem_.keys.page;
-    return {clamped(entry, 0, problem_.keys.blocks - 1),
-            key - page.divide(smaller(first, last_)) * page.value};
-  }
-
-  TENON_DEVICE void load_keys(int entry, int first) {
-    TENON_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      chunks[i / 2][i % 2] = load_codes(problem_.keys.row(place_of(entry, first, i % 2 * 8 + lane_row())) +
-                                        (i / 2 * 4 + lane_quad()) * problem_.keys.chunk_stride());
-    }
-    scale = *problem_.keys.scale(place_of(entry, first, lane_quad() % 2 * 8 + lane_row()));
+    return table_ != nullptr ? table_[keys_.page.divide(smaller(first, last_))] : 0;
   }
   /// In either order of a page, the codes of 16 keys are 16 lines in a row.
+  struct Sixteen {
+    const char* codes;
+    const float* scales;
+    uint32_t last;
+  };
+  TENON_DEVICE Sixteen find(int entry, int first) const {
+    first = smaller(first, last_ / kWarpKeys * kWarpKeys);
+    const uint32_t token = first - keys_.page.divide(first) * keys_.page.value;
+    const std::uint64_t block =
+        static_cast<uint32_t>(clamped(entry, 0, keys_.blocks - 1)) * keys_.block_stride;
+    return {keys_.codes + block + token * std::uint64_t{row_bytes()},
+            reinterpret_cast<const float*>(keys_.scales + block) + token,
+            static_cast<uint32_t>(last_ - first)};
+  }
+  TENON_DEVICE uint32_t row_bytes() const { return static_cast<uint32_t>(keys_.row_stride); }
+
+  TENON_DEVICE void load_keys(int entry, int first) {
+    const Sixteen keys = find(entry, first);
+    const uint32_t row_step = keys_.shuffled ? 16 : row_bytes(), chunk_step = keys_.chunk_stride();
+    const auto row = [&](int i) { return smaller<uint32_t>(8 * i + lane_row(), keys.last); };
+    TENON_UNROLL
+    for (int i = 0; i < 4; ++i)
+      chunks[i / 2][i % 2] =
+          load_codes(keys.codes + (row(i % 2) * row_step + (i / 2 * 4 + lane_quad()) * chunk_step));
+    scale = keys.scales[row(lane_quad() % 2)];
+  }
   TENON_DEVICE void prefetch_keys(int entry, int first) const {
-    if (table_ == nullptr || first > last_) return;
-    const ops::KeyPlace place = place_of(entry, first, 0);
-    prefetch(lane() < kWarpKeys ? problem_.keys.row(place) + 128 * lane()
-                                : reinterpret_cast<const char*>(problem_.keys.scale(place)));
+    const Sixteen keys = find(entry, first);
+    const char* const line = keys.codes + lane() % kWarpKeys * 128;
+    if (table_ != nullptr) prefetch(select<const void*>(lane() < kWarpKeys, line, keys.scales));
   }
 
-  const IndexLogitsProblem& problem_;
+  const ops::ScaledRows& keys_;
   const int* const table_;
   const int last_;
   int near_, far_;

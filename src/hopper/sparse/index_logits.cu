@@ -44,7 +44,7 @@ struct Group {
   TENON_DEVICE Group(const IndexLogitsProblem& problem, int number, int size)
       : first_token(number * size), tokens(smaller(size, problem.tokens - first_token)) {
     if (lane() >= tokens) return;
-    keys = problem.ranges.of(first_token + lane());
+    keys = problem.scored(first_token + lane());
     table = problem.pages.of(first_token + lane());
   }
 };
@@ -192,7 +192,7 @@ TENON_DEVICE int find_share(const IndexLogitsProblem& problem, int group_size, S
   const int end = smaller((thread_index() + 1) * each * group_size, problem.tokens);
   int own = 0;
   for (int token = thread_index() * each * group_size; token < end; ++token)
-    own += cost_of(problem.ranges.of(token));
+    own += cost_of(problem.scored(token));
   int through = inclusive_scan(own);
   if (lane() == kWave - 1) smem.warp_costs[wave_index()] = through;
   __syncthreads();
@@ -233,7 +233,9 @@ int64_t most_cost(const IndexLogitsProblem& problem) {
   return int64_t{problem.tokens} * (kOverhead + ceil_div(problem.ranges.limit, kStepKeys));
 }
 
-void launch_logits(const IndexLogitsProblem& problem, const ops::Launch& launch) {
+void launch_logits(const IndexLogitsProblem& given, const ops::Launch& launch) {
+  IndexLogitsProblem problem = given;
+  problem.keys = as_pages(given.keys);
   launch_kernel(
       problem.heads <= 32 ? index_logits_kernel<32> : index_logits_kernel<64>,
       {smaller<int64_t>(most_cost(problem), kBlocksPerSm * launch.device->sms), kThreads, sizeof(Smem)},
@@ -245,7 +247,8 @@ ops::Need needs(const IndexLogitsProblem& problem, const ops::DeviceInfo& device
   if (problem.pages.table != nullptr && problem.keys.page.value % kWarpKeys != 0)
     return "pages of a multiple of 16";
   if (most_cost(problem) > ops::kMaxLength) return "under 2^36 logits";
-  return ops::unless(problem.aligned(), "aligned queries and keys");
+  return ops::unless(problem.aligned() && problem.keys.row_stride < 1 << 27,
+                     "aligned queries, and aligned keys under 2^27 bytes apart");
 }
 
 /// A group is as many tokens as a sequence is expected to have, if smem holds them.

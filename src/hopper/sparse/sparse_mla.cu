@@ -83,7 +83,7 @@ ops::Need needs(const SparseMlaProblem& problem, const ops::DeviceInfo& device) 
 double cost(const SparseMlaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const double steps = 1.0 * problem.tokens * ceil_div(problem.heads, config.block_m) *
                        ceil_div(problem.max_keys, config.block_n);
-  return 13 + steps / device.sms * (problem.scaled ? 2.9 : 1.9);
+  return 12.5 + steps / device.sms * (problem.scaled ? 3.25 : 2.0);
 }
 
 constexpr Config kConfigs[] = {

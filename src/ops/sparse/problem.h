@@ -89,7 +89,12 @@ struct IndexLogitsProblem {
   ScaledRows keys;  ///< With no table, one block of them
   TokenPages pages;
   TokenRanges ranges;
+  int unscored = 0;  ///< A token with at most so many keys gets no logits, since its top k are all of them.
 
+  TENON_INLINE KeyRange scored(int token) const {
+    const KeyRange keys = ranges.of(token);
+    return {keys.begin, keys.end - keys.begin > unscored ? keys.end : keys.begin};
+  }
   TENON_INLINE KeyPlace place(const int* table, int key) const {
     if (pages.table == nullptr) return {0, key};
     const int page = keys.page.divide(key);

@@ -181,6 +181,7 @@ struct LogitsThenTop {
     p.weights.data = p.weights.row<float>(first);
     p.pages.first_token = first;
     p.ranges = ranges_from(first);
+    p.unscored = top.k;
     p.out = {between, row_bytes() / 4, 0};
     return p;
   }
