@@ -2,14 +2,14 @@
 //
 //   out = softmax(scale * q k^T) v      with the options of ops::AttentionProblem
 //
-// K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. A block of eight waves owns a
-// tile of one KV head's packed query rows, with the accumulators in registers, and as much of Q as fits. A
-// step of the online softmax is 32 or 64 keys.
+// K and V are rows of 16-bit or fp8 elements, packed or in pages of any size. Smem is double-buffered, with a
+// step's K and V as finished mma operands (kv_loader.h) or, on NVIDIA in 16 bits, as rows (kv_copier.h).
 //
-// On NVIDIA in 16 bits, smem has one step's K and V as rows (kv_copier.h). V is copied during QK, and the
-// next K during the softmax and PV. Elsewhere it has two steps, as finished mma operands (kv_loader.h). After
-// a step's one barrier, the waves that load them write the next step to the other buffer, load the one after,
-// and read the page table for the third. The others start on QK at once.
+// A block of eight waves owns a tile of one KV head's packed query rows, with the accumulators in registers,
+// and as much of Q as fits. A step of the online softmax is 32 or 64 keys, and has one barrier. The waves
+// that load operands then write the next step to the other buffer, load the one after, and read the page
+// table for the third. The others start on QK at once, so that one wave's softmax tends to run beside
+// another's mmas.
 //
 // Each block takes the work of its own number (tile_scheduler.h).
 #include "gpu/attention/kv_copier.h"
@@ -30,11 +30,11 @@ struct HeadShape {
   /// Of 16 rows, in a wave. Two halve the reads of K and V from shared memory, which bound the mmas.
   static constexpr int kRowFrags = (kWave == 64 ? kValueDims <= 128 : kCopies && kKeyDims <= 128) ? 2 : 1;
   static constexpr int kBlockM = 16 * kRowFrags * kWaves;
-  /// Of 32 keys, in a step. Loaded operands have two if there is a wave for each panel, room for both
-  /// buffers, and registers for the scores beside the queries.
-  static constexpr int kRuns = kCopies || (KvLoader<F16, 2, kKeyDims, kValueDims>::kPanels <= kWaves &&
-                                           2 * sizeof(KvTile<2, kKeyDims, kValueDims>) <= kSmemBytes &&
-                                           kRowFrags * kKeyDims <= 4 * kWave)
+  /// Of 32 keys, in a step: two if there is a wave for each panel, room for both buffers, and registers for
+  /// the scores beside the queries.
+  static constexpr int kRuns = KvLoader<F16, 2, kKeyDims, kValueDims>::kPanels <= kWaves &&
+                                       2 * sizeof(KvTile<2, kKeyDims, kValueDims>) <= kSmemBytes &&
+                                       kRowFrags * kKeyDims <= 4 * kWave
                                    ? 2
                                    : 1;
   using Loader = std::conditional_t<kCopies, KvCopier<Stored, kRuns, kKeyDims, kValueDims>,
@@ -44,7 +44,7 @@ struct HeadShape {
   static constexpr int kQInSmem =
       kWave == 32 ? smaller(kRowFrags * kKeyDims / 32 - 2, smaller(kKeyDims / 32, 4)) : 0;
   struct Buffers {
-    Operands buffers[kCopies ? 1 : 2];
+    Operands buffers[2];
   };
   struct BuffersAndQueries : Buffers {
     StoredOperand<kThreads> queries[larger(kQInSmem, 1)][kRowFrags];
@@ -112,12 +112,9 @@ class WaveRows {
   }
 
   /// Adds the step that starts at `key` to the accumulators. The block's rows see only the keys `live`.
-  template <class AfterQk>
-  TENON_DEVICE void step(const Shape::Operands& operands, int key, KeyRange live, bool masked,
-                         AfterQk after_qk) {
+  TENON_DEVICE void step(const Shape::Operands& operands, int key, KeyRange live, bool masked) {
     Scores scores = {};
     gemm_qk(scores, operands);
-    after_qk();
     const bool biased = is_biased(problem_);
     const int own_key = key + 8 * lane_quad();
     float value_scales[Shape::kRuns] = {};
@@ -271,34 +268,18 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
 
   if (live.begin < live.end) {
     typename Shape::Loader loader(problem, work.sequence, work.kv_head, live);
-    const auto step = [&](const Shape::Operands& operands, int key, auto after_qk) {
-      if (key >= seen.end || key + kBlockN <= seen.begin) return after_qk();
-      wave.step(operands, key, live, key < unmasked.begin || key + kBlockN > unmasked.end, after_qk);
-    };
-    if constexpr (Shape::kCopies) {
-      const auto swap = [&](bool copies) {
-        wait_staged();
-        __syncthreads();  // One of K and V has landed, and the other has been read.
-        if (copies) loader.copy(buffers[0]);
-      };
-      if (!loader.of_values()) loader.copy(buffers[0]);
-      TENON_NO_UNROLL
-      for (int key = live.begin; key < live.end; key += kBlockN) {
-        swap(loader.of_values());
-        step(buffers[0], key, [&] { swap(!loader.of_values() && key + kBlockN < live.end); });
-      }
-    } else {
-      loader.load();
-      loader.template store<T>(buffers[0]);
-      if (live.begin + kBlockN < live.end) loader.load();
-      int buffer = 0;
-      TENON_NO_UNROLL
-      for (int key = live.begin; key < live.end; key += kBlockN, buffer ^= 1) {
-        __syncthreads();  // This buffer is full, and the other has been read.
-        if (key + kBlockN < live.end) loader.template store<T>(buffers[buffer ^ 1]);
-        if (key + 2 * kBlockN < live.end) loader.load();
-        step(buffers[buffer], key, [] {});
-      }
+    loader.load();
+    loader.template store<T>(buffers[0]);
+    if (live.begin + kBlockN < live.end) loader.load();
+    int buffer = 0;
+    TENON_NO_UNROLL
+    for (int key = live.begin; key < live.end; key += kBlockN, buffer ^= 1) {
+      if constexpr (Shape::kCopies) wait_staged();
+      __syncthreads();  // This buffer is full, and the other has been read.
+      if (key + kBlockN < live.end) loader.template store<T>(buffers[buffer ^ 1]);
+      if (key + 2 * kBlockN < live.end) loader.load();
+      if (key < seen.end && key + kBlockN > seen.begin)
+        wave.step(buffers[buffer], key, live, key < unmasked.begin || key + kBlockN > unmasked.end);
     }
   }
   wave.epilogue(params.partials);

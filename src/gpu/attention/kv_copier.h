@@ -1,5 +1,5 @@
 // A step's 16-bit K and V on their way to shared memory by cp.async, for the tiled attention kernel on
-// NVIDIA. It holds no data in registers, which leaves a wave room for 32
+// NVIDIA. It has the calls of kv_loader.h, but holds no data in registers, which leaves a wave room for 32
 // query rows.
 //
 // K and V lie alike, as rows, and ldmatrix transposes V as it reads. Half of the block copies each. A thread
@@ -58,34 +58,37 @@ class KvCopier {
     ask_table();
   }
 
-  static TENON_DEVICE bool of_values() { return thread_index() >= 4 * kPanelKeys; }
-
-  /// Starts the copies of the next step's K or V, which wait_staged() awaits, and asks the page table about
-  /// the step after.
-  TENON_DEVICE void copy(Operands& operands) {
-    const int chunk = thread_index() % 4;
+  /// Finds the next step's rows, and asks the page table about the one after.
+  TENON_DEVICE void load() {
     TENON_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       const ops::KeyPlace place = problem_.place(s_, live_key(run), entries_[run]);
-      const Stored* const source =
-          first_ + place.block * side().block_stride + place.token * side().token_stride;
-      TENON_UNROLL
-      for (int plane = 0; plane < Operands::kKeyPlanes; ++plane) {
-        if (plane >= Operands::kValuePlanes && of_values()) continue;
-        const int dim = 32 * plane + 8 * chunk;
-        const bool within_head = dim < side().head_size;
-        stage_shared_chunk(
-            &operands.planes[run][plane + (of_values() ? Operands::kKeyPlanes : 0)][plane_slot(row(), chunk)],
-            source + (within_head ? dim : 0), within_head);
-      }
+      sources_[run] = first_ + place.block * side().block_stride + place.token * side().token_stride;
     }
     key_ += kRuns * kPanelKeys;
     ask_table();
   }
 
+  /// Starts the copies, which wait_staged() awaits.
+  template <class T>
+  TENON_DEVICE void store(Operands& operands) const {
+    const int chunk = thread_index() % 4;
+    TENON_UNROLL
+    for (int n = 0; n < kRuns * Operands::kKeyPlanes; ++n) {
+      const int run = n / Operands::kKeyPlanes, plane = n % Operands::kKeyPlanes,
+                dim = 32 * plane + 8 * chunk;
+      if (plane >= Operands::kValuePlanes && of_values()) continue;
+      const bool within_head = dim < side().head_size;
+      stage_shared_chunk(
+          &operands.planes[run][plane + (of_values() ? Operands::kKeyPlanes : 0)][plane_slot(row(), chunk)],
+          sources_[run] + (within_head ? dim : 0), within_head);
+    }
+  }
+
  private:
   static_assert(kKeyDims >= kValueDims);
 
+  static TENON_DEVICE bool of_values() { return thread_index() >= 4 * kPanelKeys; }
   static TENON_DEVICE int row() { return thread_index() / 4 % kPanelKeys; }
   TENON_DEVICE const ops::CacheSide& side() const { return of_values() ? problem_.kv.v : problem_.kv.k; }
   /// The nearest live key stands in for any other, which will be masked; no unused slot or entry is read.
@@ -102,7 +105,7 @@ class KvCopier {
   const Sequence& s_;
   const KeyRange live_;
   int key_, entries_[kRuns];
-  const Stored* first_;
+  const Stored *first_, *sources_[kRuns];
 };
 
 }  // namespace tenon::gpu

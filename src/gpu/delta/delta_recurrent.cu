@@ -55,71 +55,50 @@ class TokenInputs {
   ColumnDecay<1> decay_{};
 };
 
-/// Takes rows of the state past the token that is in smem, and leaves their outputs there.
-class Recurrence {
- public:
-  TENON_DEVICE Recurrence(const DeltaProblem& problem, Smem& smem, float beta) : smem_(smem) {
-    float qq = 0, kk = 0, qk = 0;
-    TENON_UNROLL
-    for (int f = 0; f < kFours; ++f) {
-      const Four q = four_of(smem.q, f), k = four_of(smem.k, f);
-      TENON_UNROLL
-      for (int e = 0; e < 4; ++e) {
-        qq += q.v[e] * q.v[e];
-        kk += k.v[e] * k.v[e];
-        qk += q.v[e] * k.v[e];
-      }
-    }
-    q_scale_ = problem.scale * l2_scale(problem, group_sum(qq, kRowLanes));
-    k_scale_ = l2_scale(problem, group_sum(kk, kRowLanes));
-    qk_ = group_sum(qk, kRowLanes);
-    rate_ = k_scale_ * beta;
-  }
-
-  template <class Stored, int kCount>
-  TENON_DEVICE void advance(StateRows<Stored, kCount>& state) {
-    float with_q[kCount] = {}, with_k[kCount] = {};
-    TENON_UNROLL
-    for (int f = 0; f < kFours; ++f) {
-      const Four q = four_of(smem_.q, f), k = four_of(smem_.k, f), decay = four_of(smem_.decay, f);
-      TENON_UNROLL
-      for (int n = 0; n < 4 * kCount; ++n) {
-        const float s = state.values[n / 4][f].v[n % 4] *= decay.v[n % 4];
-        with_q[n / 4] += s * q.v[n % 4];
-        with_k[n / 4] += s * k.v[n % 4];
-      }
-    }
-    float u[kCount];  // It takes k's scale.
-    TENON_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const int row = own_row(state.first + i);
-      u[i] = rate_ * (smem_.v[row] - k_scale_ * group_sum(with_k[i], kRowLanes));
-      const float out = q_scale_ * (group_sum(with_q[i], kRowLanes) + qk_ * u[i]);
-      if (own_column(0) == 0) smem_.out[row] = out;
-      squares_ += out * out;
-    }
-    TENON_UNROLL
-    for (int f = 0; f < kFours; ++f) {
-      const Four k = four_of(smem_.k, f);
-      TENON_UNROLL
-      for (int n = 0; n < 4 * kCount; ++n) state.values[n / 4][f].v[n % 4] += u[n / 4] * k.v[n % 4];
-    }
-  }
-
-  /// Leaves the wave's sum of the outputs' squares.
-  TENON_DEVICE void finish() const {
-    const float squares = group_sum(own_column(0) == 0 ? squares_ : 0);
-    if (lane() == 0) smem_.squares[wave_index()] = squares;
-  }
-
- private:
-  static TENON_DEVICE Four four_of(const float* vector, int f) {
+/// Takes the state past one token, and leaves its output in smem, with each wave's sum of squares.
+template <class Stored>
+TENON_DEVICE void recur(const DeltaProblem& problem, StateRows<Stored>& state, Smem& smem, float beta) {
+  const auto four_of = [](const float* vector, int f) {
     return *reinterpret_cast<const Four*>(vector + own_column(f));
+  };
+  float qq = 0, kk = 0, qk = 0, with_q[kRows] = {}, with_k[kRows] = {};
+  TENON_UNROLL
+  for (int f = 0; f < kFours; ++f) {
+    const Four q = four_of(smem.q, f), k = four_of(smem.k, f), decay = four_of(smem.decay, f);
+    TENON_UNROLL
+    for (int e = 0; e < 4; ++e) {
+      qq += q.v[e] * q.v[e];
+      kk += k.v[e] * k.v[e];
+      qk += q.v[e] * k.v[e];
+      TENON_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const float s = state.values[i][f].v[e] *= decay.v[e];
+        with_q[i] += s * q.v[e];
+        with_k[i] += s * k.v[e];
+      }
+    }
   }
+  const float q_scale = problem.scale * l2_scale(problem, group_sum(qq, kRowLanes));
+  const float k_scale = l2_scale(problem, group_sum(kk, kRowLanes));
+  qk = group_sum(qk, kRowLanes);
 
-  Smem& smem_;
-  float q_scale_, k_scale_, qk_, rate_, squares_ = 0;
-};
+  float u[kRows], squares = 0;  // u takes k's scale.
+  TENON_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    u[i] = k_scale * beta * (smem.v[own_row(i)] - k_scale * group_sum(with_k[i], kRowLanes));
+    const float out = q_scale * (group_sum(with_q[i], kRowLanes) + qk * u[i]);
+    if (own_column(0) == 0) smem.out[own_row(i)] = out;
+    squares += own_column(0) == 0 ? out * out : 0;
+  }
+  squares = group_sum(squares);
+  if (lane() == 0) smem.squares[wave_index()] = squares;
+  TENON_UNROLL
+  for (int f = 0; f < kFours; ++f) {
+    const Four k = four_of(smem.k, f);
+    TENON_UNROLL
+    for (int i = 0; i < 4 * kRows; ++i) state.values[i / 4][f].v[i % 4] += u[i / 4] * k.v[i % 4];
+  }
+}
 
 /// All that the previous kernel cannot have written.
 template <class Stored>
@@ -188,8 +167,8 @@ bool is_decode(const DeltaProblem& problem) {
          problem.v.size == kDeltaSize && problem.state_row_stride == kDeltaSize && problem.state_aligned();
 }
 
-/// Lets the compiler know that `is_decode`, which spares a third of the instructions. One token reaches no
-/// checkpoint.
+/// Lets the compiler know that `is_decode`, which spares a third of the instructions, and leaves an SM the
+/// registers for two blocks. One token reaches no checkpoint.
 TENON_DEVICE DeltaProblem as_decode(DeltaProblem problem) {
   problem.each = problem.min_length = problem.max_length = 1;
   problem.drafts = 0;
@@ -199,23 +178,19 @@ TENON_DEVICE DeltaProblem as_decode(DeltaProblem problem) {
 }
 
 /// A block spends only part of its time loading. So that memory stays busy, one of its threads prefetches the
-/// state of a block that will start as this one ends.
+/// state of a block that will start while this one runs.
 template <class Stored>
 TENON_DEVICE void prefetch_successor(const DeltaProblem& problem, const Schedule& schedule) {
-  const int successor = block_number() + schedule.early_blocks, sequence = schedule.heads.divide(successor);
+  const int successor = block_number() + schedule.early_blocks / 2,
+            sequence = schedule.heads.divide(successor);
   if (schedule.early_blocks == 0 || successor >= static_cast<int>(gridDim.x)) return;
   if (const int slot = problem.slot_at(schedule.first_sequence + sequence, 0); slot >= 0)
     prefetch_range(problem.state.row<Stored>(slot, successor - sequence * problem.heads),
                    kDeltaSize * kDeltaSize * sizeof(Stored));
 }
 
-/// At decode a 16-bit state stays packed until its rows have their turn, which leaves registers for a third
-/// block.
-template <class Stored>
-constexpr int kDecodeBlocks = sizeof(Stored) == 2 && kWave == 32 ? 3 : 2;
-
 template <class Stored, bool kDecode>
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? kDecodeBlocks<Stored> : 1)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? 2 : 1)
     delta_recurrent_kernel(const DeltaProblem given, const Schedule schedule) {
   const DeltaProblem problem = kDecode ? as_decode(given) : given;
   __shared__ Smem smem;
@@ -241,47 +216,27 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kDecode ? kDecodeBlocks<Stored> : 
   if (kDecode && thread_index() == kThreads - 1) prefetch_successor<Stored>(problem, schedule);
   first.publish(problem, smem);
 
-  const auto take_token = [&](int t, auto advance) {
+  StateRows<Stored> state(loaded);
+  TENON_NO_UNROLL
+  for (int t = 0; t < s.length; ++t) {
+    if (t > 0) {
+      beta = fetch_beta(problem, s.first + t, head);
+      gate = writer.fetch_gate(s.first + t);
+      TokenInputs(problem, s, head, t).publish(problem, smem);
+    }
     __syncthreads();  // The token is prepared. After the last, the history has been read.
     const bool counts = t + 1 == s.length && thread_index() == 0 && schedule.counters != nullptr;
     const int arrivals = counts ? count_round(schedule.counters + own_sequence * problem.key_heads + key_head,
                                               problem.group.value)
                                 : 0;
-    Recurrence recurrence(problem, smem, beta_of(problem, beta));
-    advance(recurrence);
-    recurrence.finish();
+    recur(problem, state, smem, beta_of(problem, beta));
+    TENON_NO_UNROLL
+    for (int which = 0; which < 2; ++which) {
+      if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(place(slot));
+    }
     if (counts) smem.arrivals = arrivals + 1;
     __syncthreads();  // The output is ready.
     writer.write(s.first + t, writer.result(smem, gate));
-  };
-  if constexpr (kDecode) {
-    take_token(0, [&](Recurrence& recurrence) {
-      constexpr int kAtOnce = kDecodeBlocks<Stored> > 2 ? 1 : 2;
-      TENON_UNROLL
-      for (int row = 0; row < kRows; row += kAtOnce) {
-        wave_sync();  // Or the token's vectors would stay in registers.
-        StateRows<Stored, kAtOnce> rows(loaded, row);
-        recurrence.advance(rows);
-        rows.store(place(s.slot));
-      }
-    });
-  } else {
-    StateRows<Stored, kRows> state(loaded, 0);
-    TENON_NO_UNROLL
-    for (int t = 0; t < s.length; ++t) {
-      if (t > 0) {
-        beta = fetch_beta(problem, s.first + t, head);
-        gate = writer.fetch_gate(s.first + t);
-        TokenInputs(problem, s, head, t).publish(problem, smem);
-      }
-      take_token(t, [&](Recurrence& recurrence) {
-        recurrence.advance(state);
-        TENON_NO_UNROLL
-        for (int which = 0; which < 2; ++which) {
-          if (const int slot = problem.target(s, t + 1, which); slot >= 0) state.store(place(slot));
-        }
-      });
-    }
   }
 
   if (problem.conv.data == nullptr) return;
@@ -311,9 +266,8 @@ void launch_recurrent(const DeltaProblem& problem, const ops::Launch& launch) {
       launch_kernel(
           is_decode(problem) ? delta_recurrent_kernel<Stored, true> : delta_recurrent_kernel<Stored, false>,
           {smaller(slice_of(problem), problem.batch - first) * problem.heads, kThreads}, launch, problem,
-          {first, launch.device->overlaps ? kDecodeBlocks<Stored> * launch.device->sms : 0,
-           ops::Divisor(problem.heads), problem.state_aligned(),
-           shares_history(problem) ? launch.counters.data() : nullptr});
+          {first, launch.device->overlaps ? 2 * launch.device->sms : 0, ops::Divisor(problem.heads),
+           problem.state_aligned(), shares_history(problem) ? launch.counters.data() : nullptr});
     }
   });
 }

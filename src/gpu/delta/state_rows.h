@@ -54,20 +54,19 @@ struct LoadedRows {
   }
 };
 
-/// kCount of its rows from `first`, in fp32.
-template <class Stored, int kCount>
+/// In fp32.
+template <class Stored>
 struct StateRows {
   using Place = StatePlace<Stored>;
-  const int first;
-  Four values[kCount][kFours];
+  Four values[kRows][kFours];
 
-  TENON_DEVICE StateRows(const LoadedRows<Stored>& loaded, int first_row) : first(first_row) {
+  TENON_DEVICE explicit StateRows(const LoadedRows<Stored>& loaded) {
     TENON_UNROLL
-    for (int n = 0; n < kCount * kFours; ++n) {
+    for (int n = 0; n < kRows * kFours; ++n) {
       Raw<Stored> raw{};
       TENON_UNROLL
       for (int w = 0; w < int{sizeof(Stored)}; ++w)
-        raw.word[w] = loaded.fours[first + n / kFours][n % kFours].word[w];
+        raw.word[w] = loaded.fours[n / kFours][n % kFours].word[w];
       const Floats wide = to_floats<Stored>(raw);
       values[n / kFours][n % kFours] = {wide.v[0], wide.v[1], wide.v[2], wide.v[3]};
     }
@@ -75,9 +74,9 @@ struct StateRows {
 
   TENON_DEVICE void store(const Place& place) const {
     TENON_UNROLL
-    for (int n = 0; n < kCount * kFours; ++n) {
-      const int i = first + n / kFours, f = n % kFours;
-      const Four& four = values[n / kFours][f];
+    for (int n = 0; n < kRows * kFours; ++n) {
+      const int i = n / kFours, f = n % kFours;
+      const Four& four = values[i][f];
       const Raw<Stored> raw = from_floats<Stored>({four.v[0], four.v[1], four.v[2], four.v[3]});
       if (!place.aligned) {
         scatter(place.at(i, f), raw, place.count(i, f));

@@ -12,18 +12,26 @@
 namespace tenon::gpu {
 
 /// For rows of aligned 16-byte chunks. kPermuted is for the weight, whose rows go to their `permuted_row`.
-template <int kRows, int kThreads, bool kPermuted>
-class RegisterLoader {
+///
+/// With kCopies nothing passes through registers: `store` starts asynchronous copies, for the mainloop to
+/// await.
+template <int kRows, int kThreads, bool kPermuted, bool kCopies>
+class ChunkLoader {
  public:
   static constexpr int kSweep = kThreads / 4;  ///< The rows that one load of the block covers
-  struct Staged {
+  struct Chunks {
     Pack chunks[kRows / kSweep];
   };
+  struct Place {
+    int step;
+    bool live;
+  };
+  using Staged = std::conditional_t<kCopies, Place, Chunks>;
 
   /// start(r) is the address of the tile's row r, which has `chunks` chunks. Neighbouring lanes read
   /// neighbouring bytes: in a shuffled weight, those are one chunk of several rows.
   template <class Start>
-  TENON_DEVICE RegisterLoader(int chunks, bool shuffled, Start start) : chunk_stride_(shuffled ? 16 : 1) {
+  TENON_DEVICE ChunkLoader(int chunks, bool shuffled, Start start) : chunk_stride_(shuffled ? 16 : 1) {
     const int thread = thread_index();
     const int quarter = thread / kLaneColumns % 4;
     const int row = shuffled ? thread / kLaneRows * kLaneColumns + thread % kLaneColumns : thread / 4;
@@ -38,10 +46,14 @@ class RegisterLoader {
   }
 
   TENON_DEVICE Staged load(int step) const {
-    Staged staged;
-    TENON_UNROLL
-    for (int i = 0; i < kRows / kSweep; ++i) staged.chunks[i] = *source(i, step);
-    return staged;
+    if constexpr (kCopies) {
+      return {step, true};
+    } else {
+      Staged staged;
+      TENON_UNROLL
+      for (int i = 0; i < kRows / kSweep; ++i) staged.chunks[i] = *source(i, step);
+      return staged;
+    }
   }
   TENON_DEVICE Staged load_tail(int step) const {
     Staged staged{};
@@ -50,7 +62,13 @@ class RegisterLoader {
   }
   TENON_DEVICE void store(Pack* plane, const Staged& staged) const {
     TENON_UNROLL
-    for (int i = 0; i < kRows / kSweep; ++i) plane[slot_ + 4 * i * kSweep] = staged.chunks[i];
+    for (int i = 0; i < kRows / kSweep; ++i) {
+      if constexpr (kCopies) {
+        stage_shared_chunk(plane + slot_ + 4 * i * kSweep, source(i, staged.step), staged.live);
+      } else {
+        plane[slot_ + 4 * i * kSweep] = staged.chunks[i];
+      }
+    }
   }
 
  private:
@@ -61,53 +79,6 @@ class RegisterLoader {
   const Pack* sources_[kRows / kSweep];
   int chunk_stride_, chunks_left_, slot_;
 };
-
-/// The same by asynchronous copies, which `store` starts and the mainloop awaits. Smem takes a cycle for each
-/// line that a copy reads, so eight lanes take a row's K block, and one `store` fills both its planes.
-template <int kRows, int kThreads, bool kPermuted>
-class CopyLoader {
- public:
-  static constexpr int kSweep = kThreads / 8;
-  static constexpr bool kBothPlanes = true;
-  struct Staged {
-    int k_block;
-    bool live;
-  };
-
-  template <class Start>
-  TENON_DEVICE CopyLoader(int chunks, bool shuffled, Start start) : chunk_stride_(shuffled ? 16 : 1) {
-    const int thread = thread_index();
-    const int row = shuffled ? thread / 64 * 8 + thread % 8 : thread / 8;
-    const int chunk = shuffled ? thread / 8 % 8 : thread % 8;
-    chunks_left_ = chunks - chunk;
-    slot_ = chunk / 4 * kPlaneSize<kRows> + plane_slot(kPermuted ? permuted_row(row) : row, chunk % 4);
-    TENON_UNROLL
-    for (int i = 0; i < kRows / kSweep; ++i) {
-      const void* const first = start(row + i * kSweep);
-      sources_[i] = static_cast<const Pack*>(first) + clamped(chunks - 1, 0, chunk) * chunk_stride_;
-    }
-  }
-
-  TENON_DEVICE Staged load(int step) const { return {step / 2, true}; }
-  TENON_DEVICE Staged load_tail(int step) const {
-    const bool live = step / 2 * 8 < chunks_left_;
-    return {live ? step / 2 : 0, live};
-  }
-  TENON_DEVICE void store(Pack* first_plane, const Staged& staged) const {
-    TENON_UNROLL
-    for (int i = 0; i < kRows / kSweep; ++i)
-      stage_shared_chunk(first_plane + slot_ + 4 * i * kSweep,
-                         sources_[i] + int64_t{8 * staged.k_block} * chunk_stride_, staged.live);
-  }
-
- private:
-  const Pack* sources_[kRows / kSweep];
-  int chunk_stride_, chunks_left_, slot_;
-};
-
-template <int kRows, int kThreads, bool kPermuted, bool kCopies>
-using ChunkLoader = std::conditional_t<kCopies, CopyLoader<kRows, kThreads, kPermuted>,
-                                       RegisterLoader<kRows, kThreads, kPermuted>>;
 
 /// For a packed weight, which is widened to T on its way. Two threads share a row, and each takes 16 columns
 /// of a step. A step's branch on the format is a small part of its work, so one kernel serves them all.

@@ -57,8 +57,6 @@ class Mainloop {
   /// After this many passes the same buffers and registers come round again, so both have constant indices.
   /// Copies need that only of the registers, and ptxas spills if it can interleave two passes of theirs.
   static constexpr int kRound = larger(Shape::kCopies ? 1 : 2, kPasses* Shape::kAhead);
-  template <class Loader>
-  static constexpr bool kFillsBoth = requires { Loader::kBothPlanes; };
   using Mma = WaveMma<T, Shape, Scales>;
 
   /// A K block in flight.
@@ -103,10 +101,8 @@ class Mainloop {
     Stage& stage = stages_[pass / kPasses % Shape::kAhead];
     TENON_UNROLL
     for (int s = 0; s < kSteps; ++s) {
-      if (s == 0 || !kFillsBoth<X>)
-        x_.store(buffers_.x[buffer_of(first, pass)][s], stage.x[pass % kPasses + s]);
-      if (s == 0 || !kFillsBoth<Weight>)
-        weight_.store(buffers_.weight[buffer_of(first, pass)][s], stage.weight[pass % kPasses + s]);
+      x_.store(buffers_.x[buffer_of(first, pass)][s], stage.x[pass % kPasses + s]);
+      weight_.store(buffers_.weight[buffer_of(first, pass)][s], stage.weight[pass % kPasses + s]);
     }
     next_scales_ = stage.scales;
     sched_barrier();

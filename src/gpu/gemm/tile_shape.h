@@ -56,11 +56,8 @@ inline double tile_work(const Config& config) {
   return config.block_m * config.block_n + 48 * (config.block_m + config.block_n);
 }
 
-/// In chunks. Where a copy fills two planes at once, their rows must lie in different banks.
 template <int kRows>
-inline constexpr int kPlaneSize = 4 * kRows + (kCanStage ? 4 : 0);
-template <int kRows>
-using Plane = Pack[kPlaneSize<kRows>];
+using Plane = Pack[4 * kRows];
 
 /// The swizzled place of a row's chunk in a plane. Eight lanes reach all 32 banks, whether they take four
 /// chunks of two rows, two chunks (c and c + 2) of four rows, or one chunk of eight.

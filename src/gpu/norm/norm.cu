@@ -9,8 +9,9 @@
 // too long, each pass reads the row again; outputs are written only in the last, so they may be the inputs.
 //
 // kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block
-// prefetches its row to L2 before the grid dependency wait, as the first blocks of any launch do, and stores
-// s before the reduction. With kPlain, the options that a plain RMSNorm lacks are compiled out.
+// prefetches its row to L2 before the grid dependency wait, as one block on each SM does in any launch; four
+// are 25% slower at 512 x 4,096 on an H200. It also stores s before the reduction. With kPlain, the options
+// that a plain RMSNorm lacks are compiled out.
 #include "core/kernel.h"
 #include "gpu/norm/row.h"
 
@@ -92,7 +93,7 @@ void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
       const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
       auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks != 0> : norm_kernel<T, kPacks, false>;
       launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
-                    is_aligned(problem), 4 * launch.device->sms);
+                    is_aligned(problem), launch.device->sms);
     });
   });
 }

@@ -114,15 +114,12 @@ class WaveRouter {
     constexpr uint32_t kTag = kMostSlots * kWave - 1;
     TENON_UNROLL
     for (int i = 0; i < kSlots; ++i) keys_[i] = (keys_[i] | kTag) - (first_ + i);
-    uint32_t own = kTag, head = best_key();
+    uint32_t own = kTag;
     TENON_NO_UNROLL
     for (int j = 0; j < problem_.top_k; ++j) {
-      const uint32_t best = wave_max(head);
-      // The lane's next key is found meanwhile: less `head`, those below it wrap round to the top.
-      uint32_t step = -head;
+      const uint32_t best = wave_max(best_key());
       TENON_UNROLL
-      for (const uint32_t key : keys_) step = larger(step, key - head);
-      head += head == best ? step : 0;
+      for (uint32_t& key : keys_) key = key == best ? 0 : key;
       if (lane() == j) own = best;
     }
     return static_cast<int>(~own & kTag);
