@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "core/planner.h"
-#include "ops/mla/problem.h"
 #include "ops/moe/problem.h"
+#include "ops/sparse/problem.h"
 
 namespace tenon::ops {
 namespace {
@@ -131,6 +131,14 @@ TEST(Choice, PackedLinear) {
   EXPECT_EQ(chosen(p, a100()), "gpu.packed_linear_tiled");
 }
 
+TEST(Choice, AMostlyEmptyLastRoundIsALaunchOfItsOwn) {
+  PackedLinearProblem p{product(15 * 128, 28 * 256, 8192)};  // Three rounds and 24 tiles
+  p.packed = int4(p.n, p.k);
+  EXPECT_EQ(chosen(p, h100()), "hopper.packed_linear_tail");
+  p.m -= 128;
+  EXPECT_EQ(chosen(p, h100()), "hopper.packed_linear");
+}
+
 TEST(Choice, EighteenClustersOfSixDoNotRunAtOnce) {
   PackedLinearProblem p{product(1, 18 * 256, 16384)};
   p.packed = int4(p.n, p.k);
@@ -181,6 +189,31 @@ TEST(Choice, Mla) {
   p.heads = 128;
   p.rope_size = 32;
   EXPECT_EQ(chosen(p, h100()), "gpu.mla_stream");
+}
+
+TEST(Choice, SparseMla) {
+  SparseMlaProblem p;
+  p.dtype = p.q_dtype = p.kv.dtype = DType::BF16;
+  p.kv.k.head_size = p.kv.v.head_size = kMaxLatent;
+  p.rope_size = kMaxRope;
+  p.max_queries = p.kv.heads = 1;
+  p.max_keys = 2048;
+  p.batch = p.tokens = 8;
+  p.heads = 16;
+  EXPECT_EQ(chosen(p, h100()), "gpu.sparse_mla");
+  p.heads = 128;
+  EXPECT_EQ(chosen(p, h100()), "hopper.sparse_mla");
+  EXPECT_EQ(chosen(p, a100()), "gpu.sparse_mla");
+}
+
+TEST(Choice, FewLongRowsOfLogitsTakeAClusterEach) {
+  TopKeysProblem p;
+  p.tokens = 1;
+  p.ranges.limit = 131072;
+  EXPECT_EQ(best(p, h100()).config.cluster, 8);
+  EXPECT_EQ(chosen(p, a100()), "gpu.top_keys");
+  p.ranges.limit = 8192;
+  EXPECT_EQ(chosen(p, h100()), "gpu.top_keys");
 }
 
 TEST(Choice, Moe) {

@@ -11,7 +11,7 @@ struct LoneBlock {
   static TENON_DEVICE int64_t before(int64_t /*own*/) { return 0; }
 };
 
-__global__ void TENON_LAUNCH_BOUNDS(kThreads, 2)
+__global__ void TENON_LAUNCH_BOUNDS(kThreads, kWave == 32 ? 2 : 1)
     top_keys_kernel(const TopKeysProblem problem, const bool aligned) {
   __shared__ Smem smem;
   clear_counts(smem);

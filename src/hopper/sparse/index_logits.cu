@@ -5,7 +5,7 @@
 // Keys are operand A, 64 to a warpgroup, and come straight from their loads (index_keys.h).
 // Operand B is in smem: the queries of a group of tokens, as up to four products of 64 (token, head) pairs.
 // So a lane sums its heads in place, while another warpgroup has the tensor cores. Both are widened to fp16,
-// because fp8's wgmma keeps only 14 bits of a sum, and near the k-th logit that changes the choice.
+// since fp8's wgmma, at twice the rate, keeps only 14 bits of a sum.
 //
 // The schedule is stream-K: the groups' keys are laid end to end, and each persistent block takes an equal
 // share, which it works out from the ranges on the device. Neighbours in a group that have the same table and
