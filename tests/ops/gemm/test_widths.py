@@ -90,7 +90,7 @@ def test_every_width_of_packed_weights(target, form, dtype):
 
 
 def test_the_last_round_of_packed_weights_goes_apart(target):
-    """Its tiles are two across, so the rounds before it are as many rows of tiles as half of the SMs."""
+    """On four SMs, the first round is 256 rows of x."""
     with target.sms(4):
-        call = packed_linear_call(target.fp8_type, m=2 * 128 + 70, n=300, k=256, bias=True)
+        call = packed_linear_call(target.fp8_type, m=2 * 128 + 70, n=300, k=256, bias=FP32)
         check_pinned(target, call, "hopper.packed_linear_tail")
