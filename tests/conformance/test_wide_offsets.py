@@ -158,4 +158,4 @@ def run_far_apart(target, call, names, columns):
         for name, tensor in far.items():
             tensor.copy_(call[name])
         target.launch(call.operator, arguments, kernel)
-        assert faults(call, arguments) == [], kernel
+        assert faults(target.as_judged(call, kernel), arguments) == [], kernel

@@ -79,5 +79,5 @@ def scattered(call, draw):
             for alias in views:
                 result = result.with_field(alias, moves[memory][1])
     if call.with_short_sums:
-        result.with_short_sums = lambda: _follow(call.on_hopper(), moves)
+        result.with_short_sums = lambda: _follow(call.with_short_sums(), moves)
     return result.expect(*_follow(call.expectations, moves))

@@ -23,7 +23,9 @@ def test_a_moved_call_is_still_judged(target, sample):
     """If nothing runs, the outputs keep their poison."""
 
     def check(draw):
-        assert scattered(sample, draw).faults(Mirror(target.device))
+        moved = scattered(sample, draw)
+        assert moved.faults(Mirror(target.device))
+        assert moved.for_kernel("hopper.linear_tiled").faults(Mirror(target.device))
 
     given_one_draw(0, check)
 
