@@ -23,7 +23,7 @@ CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
 # The transformers back end's norms gather a sharded row, and then call the stock layer's forward.
 _FORWARDING = ("CustomOp.forward", "TPAwareNormMixin.forward")
 _BOUND_BY_ARITHMETIC = ("quant", "attention", "mla", "moe")
-_RUN_ONLY_ON_A_CPU = ("sparse", "delta", "residual")
+_UNPROVEN_ON_A_GPU = ("sparse", "delta", "residual")
 # The (alpha, beta) of g * sigmoid(alpha * g) * (u + beta) that Tenon has a function for.
 _SIGMOID_GATES = {(1.0, 0.0): "silu", (1.702, 1.0): "swiglu"}
 
@@ -59,14 +59,14 @@ def require_family(family: Family, config: VllmConfig) -> None:
     )
     if family in _BOUND_BY_ARITHMETIC and card().backend == "cuda" and card().is_portable:
         require(family in families(ENABLE), f"Tenon's prefill is tuned only for Hopper; {ENABLE} takes it")
-    if family in _RUN_ONLY_ON_A_CPU:
+    if family in _UNPROVEN_ON_A_GPU:
         require_cpu_or_enabled(family)
 
 
 def require_cpu_or_enabled(family: Family) -> None:
     require(
         card().backend.startswith("cpu") or family in families(ENABLE),
-        f"it has not run in vLLM on a GPU; {ENABLE} takes it",
+        f"it is not known to beat vLLM's own on a GPU; {ENABLE} takes it",
     )
 
 
