@@ -93,6 +93,12 @@ TEST(Choice, OnlyFewTilesSplitKOverACluster) {
   EXPECT_EQ(best(product(4096, 1280, 8192), h100()).config.splits, 1);
 }
 
+TEST(Choice, ASplitOfKMayMulticast) {
+  const Config config = best(product(256, 1280, 8192), h100()).config;
+  EXPECT_GT(config.splits, 1);
+  EXPECT_EQ(config.cluster, 2 * config.splits);
+}
+
 TEST(Choice, TheWidthFillsTheLastRoundOfTiles) {
   EXPECT_EQ(best(product(512, 6144, 4096), h100()).config.block_n, 192);
   EXPECT_EQ(best(product(2048, 1280, 8192), h100()).config.block_n, 160);

@@ -74,8 +74,8 @@ class alignas(8) Mbarrier {
   void cp_async_arrive() { model::cp_async_arrive(state_); }
   void arrive_remote(int rank) { in_block(*this, rank).arrive(); }
   void arrive_expect_tx(int bytes) { state_.arrive(bytes); }
-  void store_remote(Four* target, const Four& value, int rank) {
-    in_block(*target, rank) = value;
+  void store_remote(Four* target, const Four& value, int rank, int index = 0) {
+    in_block(target[index], rank) = value;
     in_block(*this, rank).state_.complete(sizeof(Four));
   }
   bool test(uint32_t parity) const { return state_.phase != parity; }
@@ -110,9 +110,9 @@ inline void tma_load(void* target, const TensorMap& map, Coord coord, Mbarrier& 
                      bool /*read_once*/ = false) {
   tma_load_to(model::cluster_rank(), target, map, coord, barrier);
 }
-inline void tma_load_multicast(void* target, const TensorMap& map, Coord coord, Mbarrier& barrier,
+inline void tma_load_multicast(void* target, const TensorMap& map, Coord coord, Mbarrier& barrier, int first,
                                bool /*read_once*/) {
-  for (const int rank : {0, 1}) tma_load_to(rank, target, map, coord, barrier);
+  for (const int rank : {first, first + 1}) tma_load_to(rank, target, map, coord, barrier);
 }
 inline void tma_store(const void* source, const TensorMap& map, Coord c) {
   model::tma_store(smem_address(source), map, {c.x, c.y, c.z, c.w});

@@ -192,17 +192,21 @@ __global__ void __launch_bounds__(kWave) moe_cover_kernel(float* all, const floa
 struct Steps {
   LayOut* lay_out;
   GemmLauncher* launch_gemm;
+  ChainLauncher* launch_chain;
   const ops::Launch& launch;
 
   const float* run(const MoeProblem& problem, void* workspace, ops::MoeGoal goal) const {
     const Layer layer = lay_out(problem, launch.config, workspace);
     moe_prepare(problem, layer, launch);
     if (goal == ops::MoeGoal::XScale) return layer.x_scale.data;
-    multiply(problem, layer, layer.first(problem));
+    const bool quantises_h = layer.has_h() && layer.has_h_codes();
+    const bool chained = launch_chain != nullptr && goal == ops::MoeGoal::Out && !quantises_h;
+    chained ? launch_chain(problem, layer, layer.first(problem), layer.second(problem, 0), launch)
+            : multiply(problem, layer, layer.first(problem));
     if (goal == ops::MoeGoal::HScale) return layer.h_scale.data;
-    if (layer.has_h() && layer.has_h_codes()) moe_quantize_h(problem, layer, launch);
+    if (quantises_h) moe_quantize_h(problem, layer, launch);
     for (int column = 0; column < problem.hidden(); column += layer.slab) {
-      multiply(problem, layer, layer.second(problem, column));
+      if (column > 0 || !chained) multiply(problem, layer, layer.second(problem, column));
       moe_sum(problem, layer, layer.second(problem, column), launch);
     }
     return nullptr;
@@ -299,9 +303,10 @@ ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Con
   return {slices(lay_out, problem, config).bytes()};
 }
 
-void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, const MoeProblem& problem,
-                  const ops::Launch& launch) {
-  slices(lay_out, problem, launch.config).run(launch.workspace, Steps{lay_out, launch_gemm, launch});
+void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* launch_chain,
+                  const MoeProblem& problem, const ops::Launch& launch) {
+  slices(lay_out, problem, launch.config)
+      .run(launch.workspace, Steps{lay_out, launch_gemm, launch_chain, launch});
 }
 
 }  // namespace tenon::gpu

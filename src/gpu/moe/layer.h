@@ -62,7 +62,7 @@ struct Layer {
   static constexpr int kSpoiled = -1;
 
   ops::SortProblem sorted;
-  int* block_rows = nullptr;
+  int* block_rows = nullptr;  ///< A launch of both GEMMs also counts in it: hopper/moe/scheduler.h.
   int* kept = nullptr;
   int* tile_counters = nullptr;  ///< One for each GEMM's tile scheduler; they start at 0.
   int most_blocks = 0;
@@ -128,19 +128,24 @@ struct Layer {
 // What sets one kernel of the layer apart from the others. The rest is in layer.cu.
 using LayOut = Layer(const MoeProblem&, const Config&, void* workspace);
 using GemmLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm&, const ops::Launch&);
+/// Runs both GEMMs in one launch.
+using ChainLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm& first,
+                           const GroupedGemm& second, const ops::Launch&);
 
 ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Config& config);
-void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, const MoeProblem& problem,
-                  const ops::Launch& launch);
+/// `launch_chain` may be null.
+void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* launch_chain,
+                  const MoeProblem& problem, const ops::Launch& launch);
 
 // The same as functions of an entry.
 template <LayOut* kLayOut, class Problem = MoeProblem>
 ops::Scratch moe_scratch(const Problem& problem, const ops::Launch& launch) {
   return layer_scratch(kLayOut, problem, launch.config);
 }
-template <LayOut* kLayOut, GemmLauncher* kLaunchGemm, class Problem = MoeProblem>
+template <LayOut* kLayOut, GemmLauncher* kLaunchGemm, ChainLauncher* kLaunchChain = nullptr,
+          class Problem = MoeProblem>
 void launch_moe(const Problem& problem, const ops::Launch& launch) {
-  launch_layer(kLayOut, kLaunchGemm, problem, launch);
+  launch_layer(kLayOut, kLaunchGemm, kLaunchChain, problem, launch);
 }
 
 }  // namespace tenon::gpu

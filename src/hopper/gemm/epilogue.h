@@ -13,15 +13,14 @@ struct OutputMaps {
   TensorMap whole{}, inner{};
   int inner_tiles = 0;
   ops::Divisor width;
-  bool aligned, usable;
+  bool aligned;
 
   static bool is_aligned(const ops::LinearProblem& problem) {
     return problem.out_dtype != DType::F32 && problem.n % 8 == 0 && problem.out.aligned(2);
   }
 
-  OutputMaps(const ops::LinearProblem& problem, int block_n, bool wanted)
-      : width(block_n), aligned(is_aligned(problem)), usable(wanted && aligned) {
-    if (!usable) return;
+  OutputMaps(const ops::LinearProblem& problem, int block_n) : width(block_n), aligned(is_aligned(problem)) {
+    if (!aligned) return;
     whole = matrix_map(problem.out, problem.m, problem.n, 16);
     if (block_n % kBoxWidth != 0) inner_tiles = (problem.n - 1) / block_n;
     if (inner_tiles == 0) return;
@@ -64,11 +63,9 @@ class Epilogue {
     // On every path, or the last tile's results would hold registers until here.
     problem_.out_dtype == DType::BF16 ? pack_results<Bf16>(packed_, results)
                                       : pack_results<F16>(packed_, results);
-    if (maps_.usable) {
+    if (maps_.aligned) {
       store_by_tma<0, kAtOnce>();
       deferred_ = columns_ > kAtOnce * kBoxWidth;
-    } else if (maps_.aligned) {
-      store_pairs();
     } else if (problem_.out_dtype == DType::F32) {
       store_by_lanes<2>([&](int box, Box<16>& target) { stage_floats(&results[4 * box], target); });
     } else {
@@ -121,21 +118,6 @@ class Epilogue {
     for (int box = kFirst; box < kEnd; ++box) {
       if (box * kBoxWidth >= columns_) break;
       maps_.store(boxes_[box - kFirst], first_m_, first_n_, box);
-    }
-  }
-
-  /// A share of a split K is so narrow that it leaves soonest straight from the registers.
-  TENON_DEVICE void store_pairs() const {
-    auto* const target =
-        reinterpret_cast<uint32_t*>(problem_.out.row<F16>(first_m_ + lane_row()) + first_n_) + lane_quad();
-    TENON_UNROLL
-    for (int t = 0; t < 16; ++t) {
-      if (8 * t >= columns_) break;
-      TENON_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        if (first_m_ + lane_row() + 8 * i < problem_.m)
-          target[4 * i * problem_.out.outer_stride + 4 * t] = packed_[t / 2].word[t % 2 * 2 + i];
-      }
     }
   }
 

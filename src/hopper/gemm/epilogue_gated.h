@@ -74,9 +74,11 @@ class GatedEpilogue {
   TENON_DEVICE void send() const {
     fence_proxy_async();
     wave_sync();
-    if (lane() > 0) return;
-    TENON_NO_UNROLL
-    for (int box = 0; 4 * box < steps_; ++box) maps_.store(boxes_[box], first_m_, first_column_, box);
+    TENON_UNROLL
+    for (int box = 0; box < kFrags / 16; ++box) {
+      if (lane() == 0 && 4 * box < steps_) maps_.store(boxes_[box], first_m_, first_column_, box);
+    }
+    wave_sync();  // Or ptxas takes the warp to have diverged, and gives up the uniform registers.
   }
 
   TENON_DEVICE void drain() {

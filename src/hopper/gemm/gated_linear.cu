@@ -33,7 +33,7 @@ void launch_gated(const GatedLinearProblem& problem, const ops::Launch& launch) 
   const int width = launch.config.block_n;
   with_variant(problem, launch.config, [&]<class S>(S /*shape*/) {
     launch_shape<S>(gated_linear_kernel<S>, problem, TileMaps(problem, width),
-                    OutputMaps(halved(problem), width / 2, true), launch, SigmoidGate(problem.activation));
+                    OutputMaps(halved(problem), width / 2), launch, SigmoidGate(problem.activation));
   });
 }
 

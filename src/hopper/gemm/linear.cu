@@ -6,16 +6,16 @@
 namespace tenon::hopper::dense {
 namespace {
 
-template <class T>
+template <class T, Form kForm>
 __global__ void __launch_bounds__(Shape<T, 64>::kThreads, 1)
     linear_stream_kernel(const __grid_constant__ Params params) {
-  run_block<Shape<T, 64>>(params);
+  run_block<Shape<T, 64, kForm>>(params);
 }
 
-template <class T>
+template <class T, Form kForm>
 __global__ void __launch_bounds__(Shape<T, 128>::kThreads, 1)
     linear_tiled_kernel(const __grid_constant__ Params params) {
-  run_block<Shape<T, 128>>(params);
+  run_block<Shape<T, 128, kForm>>(params);
 }
 
 template <class T>
@@ -27,10 +27,14 @@ __global__ void __launch_bounds__(Shape<T, 128>::kThreads, 1)
 /// Calls body(a Shape, its kernel).
 template <class Body>
 void with_variant(const LinearProblem& problem, const Product& product, Body body) {
+  const auto with_height = [&]<class T, Form kForm> {
+    product.config.block_m == 64 ? body(Shape<T, 64, kForm>{}, linear_stream_kernel<T, kForm>)
+                                 : body(Shape<T, 128, kForm>{}, linear_tiled_kernel<T, kForm>);
+  };
+  if (problem.block_scales) return with_height.template operator()<Fp8, Form::BlockScaled>();
   with_operand_type(problem.dtype, [&]<class T>(T /*tag*/) {
     if (product.transposed) return body(Shape<T, 128, Form::Transposed>{}, linear_transposed_kernel<T>);
-    product.config.block_m == 64 ? body(Shape<T, 64>{}, linear_stream_kernel<T>)
-                                 : body(Shape<T, 128>{}, linear_tiled_kernel<T>);
+    with_height.template operator()<T, Form::Plain>();
   });
 }
 
@@ -39,7 +43,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
   const TileMaps weight = problem.shuffled ? TileMaps(problem, config.block_n)
                                            : TileMaps(problem, problem.weight, problem.n, config.block_n);
-  const OutputMaps out(problem, config.block_n, kTransposed || config.splits == 1);
+  const OutputMaps out(problem, config.block_n);
   with_variant(problem, {problem, config, kTransposed}, [&]<class S>(S /*shape*/, auto kernel) {
     launch_shape<S>(kernel, problem, weight, out, launch);
   });
@@ -75,12 +79,12 @@ void derive(const LinearProblem& problem, const ops::DeviceInfo& device, Config&
 constexpr Config transposed_tile(int cluster, int splits) {
   return {.block_m = ops::kAnyWidth, .block_n = 128, .cluster = cluster, .splits = splits};
 }
-constexpr Config kStreamConfigs[] = {tile(64, 1, 1), tile(64, 2, 1), tile(64, 2, 2), tile(64, 3, 3),
-                                     tile(64, 4, 4), tile(64, 6, 6), tile(64, 8, 8)};
-constexpr Config kTiledConfigs[] = {tile(128, 1, 1), tile(128, 2, 1), tile(128, 2, 2),
-                                    tile(128, 3, 3), tile(128, 4, 4), tile(128, 6, 6)};
+constexpr Config kStreamConfigs[] = {tile(64, 1, 1), tile(64, 2, 1), tile(64, 2, 2), tile(64, 4, 2),
+                                     tile(64, 3, 3), tile(64, 4, 4), tile(64, 6, 6), tile(64, 8, 8)};
+constexpr Config kTiledConfigs[] = {tile(128, 1, 1), tile(128, 2, 1), tile(128, 2, 2), tile(128, 4, 2),
+                                    tile(128, 3, 3), tile(128, 6, 3), tile(128, 4, 4)};
 constexpr Config kTransposedConfigs[] = {transposed_tile(1, 1), transposed_tile(2, 1), transposed_tile(2, 2),
-                                         transposed_tile(3, 3), transposed_tile(4, 4)};
+                                         transposed_tile(3, 3), transposed_tile(6, 3), transposed_tile(4, 4)};
 
 constexpr ops::Kernel<LinearProblem> entry(std::string_view name, std::span<const Config> configs) noexcept {
   return {.name = name,

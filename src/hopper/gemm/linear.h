@@ -13,86 +13,20 @@
 // The kernel is warp-specialised. A producer warp loads each operand by TMA and a third the scales, and each
 // consumer warpgroup takes 64 rows of operand A (mainloop.h). The consumers run their own epilogues, and
 // start the next tile. Smem holds the barriers, the stages, the epilogue's boxes, any split-K partial sums
-// and the block scales.
+// and the block scales (linear_layout.h).
+//
+// The next kernel's blocks can start only as this one's leave, so the prologue is on the critical path. Each
+// role works out its addresses before it waits for the kernel before.
 #pragma once
 
-#include "hopper/gemm/epilogue_gated.h"
-#include "hopper/gemm/epilogue_scales.h"
-#include "hopper/gemm/epilogue_transposed.h"
-#include "hopper/gemm/linear_plan.h"
+#include "hopper/gemm/linear_layout.h"
 #include "hopper/gemm/loaders.h"
 
 namespace tenon::hopper::dense {
 
-using ops::LinearProblem;
-
-inline constexpr int kMaxStages = 16;
-
-enum class Form : std::uint8_t { Plain, Transposed, Gated };
-
-/// What a kernel fixes. Its configurations choose the rest at run time.
-template <class Type, int kRows, Form kForm = Form::Plain>
-struct Shape {
-  using T = Type;
-  static constexpr bool kTransposed = kForm == Form::Transposed, kGated = kForm == Form::Gated;
-  static constexpr int kBlockM = kRows;
-  static constexpr int kConsumerWarps = kRows / 16;
-  static constexpr int kLeastWidth = kRows == 64 ? 16 : 48;
-  static constexpr int kMostWidth = 2 * kRows;
-  static constexpr int kRegisters = kRows == 64 ? 255 : 232;
-  /// setmaxnreg takes a whole warpgroup of producers.
-  static constexpr int kThreads = kRows == 64 ? kWarpgroup + 3 * kWave : 3 * kWarpgroup;
-  /// fp8 promotion leaves no registers in which to defer stores.
-  using Output = std::conditional_t<
-      kTransposed, TransposedEpilogue<kMostWidth / 8, !kPromotes<T>>,
-      std::conditional_t<kGated, GatedEpilogue<T, kMostWidth / 8>, Epilogue<kMostWidth / 8, !kPromotes<T>>>>;
-
-  /// The start of smem.
-  struct alignas(1024) Smem {
-    EpilogueScales<T, kTransposed ? kMostWidth : kBlockM, kTransposed ? kBlockM : kMostWidth> scales;
-    Pipeline<kMaxStages> pipeline;
-    Pipeline<1> scale_pipeline;
-    Mbarrier partials_arrived[kConsumerWarps];
-
-    template <class V = char>
-    TENON_DEVICE V* at(int offset) {
-      return reinterpret_cast<V*>(reinterpret_cast<char*>(this) + offset);
-    }
-  };
-};
-
-inline SplitK split_k_of(const Product& product) {
-  return {product.config.block_n, product.config.splits, product.transposed ? 2 : 1};
-}
-
-/// The rest of smem, in bytes from its start. A stage holds only the rows that x has; wgmma then reads on
-/// into what follows, for rows that are not stored.
-struct Layout {
-  int stages, stage_bytes, boxes;
-  int a, b, out, partials, block_scales, bytes;
-
-  template <class S>
-  static Layout of(const LinearProblem& problem, const Product& product) {
-    const Config& config = product.config;
-    Layout layout{};
-    layout.a = sizeof(typename S::Smem);
-    layout.b =
-        layout.a + 128 * (S::kTransposed ? S::kBlockM : smaller(ceil_div(problem.m, 8) * 8, S::kBlockM));
-    layout.stage_bytes = layout.b - layout.a + 128 * config.block_n;
-    layout.boxes = S::Output::boxes(config.block_n);
-    const int out_bytes = S::kConsumerWarps * layout.boxes * sizeof(Box<16>);
-    const int partial_bytes = S::kConsumerWarps * split_k_of(product).bytes();
-    const int scale_bytes = problem.block_scales ? sizeof(StageScales) : 0;
-    const int room = kMaxSmemBytes - layout.a - out_bytes - partial_bytes;
-    layout.stages = smaller(room / (layout.stage_bytes + scale_bytes), kMaxStages);
-    layout.out = layout.a + layout.stages * layout.stage_bytes;
-    layout.partials = layout.out + out_bytes;
-    layout.block_scales = layout.partials + partial_bytes;
-    // Over half of smem, or two blocks of a launch may share an SM while another has none.
-    layout.bytes = larger(layout.block_scales + layout.stages * scale_bytes, 116 * 1024);
-    return layout;
-  }
-};
+/// In K blocks: how far one warpgroup falls behind the other at the end of a wide tile, so that each
+/// multiplies during the other's epilogue. On an H200 that gains 2% at a short K, and 3 gains no more.
+inline constexpr int kStagger = 2;
 
 /// How an operand reaches smem.
 struct Feed {
@@ -108,8 +42,10 @@ struct Params {
   DenseScheduler scheduler;
   SplitK split_k;
   Layout layout;
-  int prefetched;  ///< K blocks of the weight that go to L2 before the kernel before this one has ended
+  int prefetched;  ///< K blocks of the weight that a block brings to L2 before the kernel before this one has
+                   ///< ended
   SigmoidGate activation;
+  bool staggers;
 };
 
 /// For one warp, and operand A or B. On an H200, one warp takes 0.17 us to issue a stage's loads of both.
@@ -123,6 +59,7 @@ TENON_DEVICE void produce(const Params& params, typename S::Smem& smem) {
   PipelineState<kMaxStages> state;
   scheduler.each_tile([&](int first_a, int first_b) {
     TileLoader tile(feed.maps, kOfA ? first_a : first_b, scheduler.first_k_block());
+    grid_dependency_wait();
     const auto each_stage = [&](auto load) {
       TENON_NO_UNROLL
       for (int k_block = 0; k_block < k_blocks; ++k_block, state.advance(layout.stages), tile.advance()) {
@@ -136,26 +73,25 @@ TENON_DEVICE void produce(const Params& params, typename S::Smem& smem) {
       return each_stage(
           [&](int /*k_block*/, char* target, Mbarrier& full) { tile.load(target, full, read_once); });
     each_stage([&](int k_block, char* target, Mbarrier& full) {
-      if (((k_block ^ block_number()) & 1) == 0) tile.multicast(target, full, read_once);
+      if (((k_block ^ block_number()) & 1) == 0)
+        tile.multicast(target, full, scheduler.first_writer(), read_once);
     });
   });
 }
 
-/// For one thread, while the kernel before this one may still run.
+/// For one thread, while the kernel before this one may still run. The tiles that share rows of the weight
+/// take different K blocks of them.
 template <class S>
-TENON_DEVICE void prefetch_operands(const Params& params) {
-  params.scheduler.first_tile([&](int first_a, int first_b) {
-    TileLoader a(params.a.maps, first_a, params.scheduler.first_k_block());
-    TileLoader b(params.b.maps, first_b, params.scheduler.first_k_block());
-    a.prefetch_map();
-    b.prefetch_map();
-    TileLoader& weight = S::kTransposed ? a : b;
-    const int k_blocks = (S::kTransposed ? first_b : first_a) == 0
-                             ? smaller(params.prefetched, params.scheduler.k_blocks())
-                             : 0;
-    TENON_NO_UNROLL
-    for (int k_block = 0; k_block < k_blocks; ++k_block, weight.advance()) weight.prefetch();
-  });
+TENON_DEVICE void prefetch_weight(const Params& params) {
+  const DenseScheduler& scheduler = params.scheduler;
+  const TileMaps& maps = (S::kTransposed ? params.a : params.b).maps;
+  const auto [row, column] = scheduler.first_place();
+  const int first = params.prefetched * (S::kTransposed ? column : row);
+  TileLoader weight(maps, maps.block * (S::kTransposed ? row : column), scheduler.first_k_block() + first);
+  TENON_NO_UNROLL
+  for (int left = smaller(params.prefetched, scheduler.k_blocks() - first); left > 0;
+       --left, weight.advance())
+    weight.prefetch();
 }
 
 /// For one warp.
@@ -165,16 +101,17 @@ TENON_DEVICE void load_scales(const Params& params, typename S::Smem& smem) {
   PipelineState<kMaxStages> state;
   uint32_t count = 0;
   scheduler.each_tile([&](int first_a, int first_b) {
-    if (kPromotes<typename S::T> && !S::kTransposed && params.problem.block_scales) {
+    if constexpr (S::kBlockScales) {
       ScaleLoader<S::kBlockM> scales(params.problem, first_a, first_b, scheduler.first_k_block());
       auto* const ring = smem.template at<StageScales>(params.layout.block_scales);
+      grid_dependency_wait();
       TENON_NO_UNROLL
       for (int left = scheduler.k_blocks(); left > 0; --left, state.advance(params.layout.stages))
         scales.load(ring[state.stage], smem.pipeline.acquire(state));
     }
     if (!smem.scales.needed(params.problem)) return;
+    grid_dependency_wait();
     Mbarrier& full = smem.scale_pipeline.acquire(count++);
-    if (scheduler.splits() > 1) first_b += params.split_k.first_column(scheduler.rank());
     smem.scales.load(params.problem, S::kTransposed ? first_b : first_a, S::kTransposed ? first_a : first_b);
     full.arrive();
   });
@@ -184,7 +121,8 @@ template <class S>
 TENON_DEVICE S::Output output_of(const Params& params, typename S::Smem& smem, int warp) {
   Box<16>* const boxes = smem.template at<Box<16>>(params.layout.out);
   if constexpr (S::kTransposed) {
-    return {params.problem, params.out, boxes + warp / 4 * 4 * params.layout.boxes, warp};
+    return {params.problem, params.out, boxes + warp / 4 * 4 * params.layout.boxes, warp,
+            params.scheduler.splits() > 1};
   } else if constexpr (S::kGated) {
     return {params.problem, params.out, params.activation, boxes + warp * params.layout.boxes};
   } else {
@@ -200,59 +138,68 @@ TENON_DEVICE void consume(const Params& params, typename S::Smem& smem, int warp
   const Layout& layout = params.layout;
   const int k_blocks = scheduler.k_blocks();
   const int a_rows = S::kTransposed ? problem.n : problem.m;
-  Mainloop<T, kMaxStages, S::kRegisters, Loads::TmaMulticast> mainloop{
+  Mainloop<T, kMaxStages, S::kRegisters, Loads::TmaMulticast, S::kBlockScales> mainloop{
       weight_operand(S::kTransposed && problem.shuffled, smem.at(layout.a), S::kBlockM)
           .from_row(warp / 4 * 64),
       weight_operand(!S::kTransposed && problem.shuffled, smem.at(layout.b), params.b.maps.block),
       smem.pipeline,
       layout.stages,
       static_cast<uint32_t>(layout.stage_bytes),
-      !S::kTransposed && problem.block_scales,
       smem.template at<StageScales>(layout.block_scales),
       16 * warp,
       scheduler.multicasts() ? 2 : 1,
-      scheduler.multicasts() ? 0 : scheduler.rank()};
+      scheduler.first_writer()};
 
   auto epilogue = output_of<S>(params, smem, warp);
-  Fragment acc[S::kMostWidth / 8] = {};
   PipelineState<1> scale_state;
+  const auto with_scales = [&](auto apply) {
+    if (S::kGated || !smem.scales.needed(problem)) return;
+    smem.scale_pipeline.wait(scale_state);
+    apply();
+    smem.scale_pipeline.release_lanes(scale_state);
+    scale_state.advance();
+  };
+  const auto leave_stages = [&] {
+    if (!S::kGated && layout.reuses_stages) params.split_k.leave_stages(smem.stages_drained);
+  };
+  Fragment acc[S::kMostWidth / 8] = {};
+  grid_dependency_wait();
   scheduler.each_tile([&](int first_a, int first_b) __attribute__((always_inline)) {
-    int width = params.b.maps.block;
     if (S::kBlockM > 64 && first_a + warp / 4 * 64 >= a_rows) {
       mainloop.skip(k_blocks);
-    } else {
-      with_width<S::kLeastWidth, S::kMostWidth>(acc, width, [&](auto& part) __attribute__((always_inline)) {
-        mainloop.run(part, k_blocks, [&](int k_block) {
-          if constexpr (S::kGated) {
-            epilogue.activate_next();
-          } else if (sizeof(part) > sizeof(Fragment[16]) && k_block == k_blocks / 2) {
-            epilogue.store_deferred();
-          }
-        });
-        // Or the columns past the width would hold the registers that promotion needs.
-        TENON_UNROLL
-        for (int t = sizeof(part) / sizeof(Fragment); kPromotes<T> && t < S::kMostWidth / 8; ++t) acc[t] = {};
+      leave_stages();
+      return with_scales([] {});
+    }
+    const int width = params.b.maps.block;
+    const int handoff = params.staggers && first_a + 64 < a_rows ? k_blocks - 1 - warp / 4 * kStagger : -1;
+    with_width<S::kLeastWidth, S::kMostWidth>(acc, width, [&](auto& part) __attribute__((always_inline)) {
+      mainloop.run(part, k_blocks, [&](int k_block) {
+        if (S::kBlockM > 64 && sizeof(part) >= sizeof(Fragment[16]) && k_block == handoff)
+          warp < 4 ? named_barrier_arrive(3, 2 * kWarpgroup) : named_barrier_sync(3, 2 * kWarpgroup);
+        if constexpr (S::kGated) {
+          epilogue.activate_next();
+        } else if (sizeof(part) > sizeof(Fragment[16]) && k_block == k_blocks / 2) {
+          epilogue.store_deferred();
+        }
       });
-    }
+      // Or the columns past the width would hold the registers that promotion needs.
+      TENON_UNROLL
+      for (int t = sizeof(part) / sizeof(Fragment); kPromotes<T> && t < S::kMostWidth / 8; ++t) acc[t] = {};
+    });
+    leave_stages();
     first_a += S::kTransposed ? warp / 4 * 64 : 16 * warp;  // Of those that store together
-    if (!S::kGated && scheduler.splits() > 1 && first_a < a_rows) {
-      const SplitK& split_k = params.split_k;
-      split_k.reduce<T>(acc, smem.at(layout.partials + warp * split_k.bytes()), smem.partials_arrived[warp],
-                        scheduler.rank());
-      first_b += split_k.first_column(scheduler.rank());
-      width = split_k.columns(scheduler.rank());
-    }
-    if (!S::kGated && smem.scales.needed(problem)) {
-      smem.scale_pipeline.wait(scale_state);
+    bool stores = first_a < a_rows;
+    if (!S::kGated && stores && scheduler.splits() > 1)
+      stores = params.split_k.reduce<T>(acc, smem.at(layout.partials), smem.partials_arrived[warp], warp,
+                                        scheduler.split());
+    with_scales([&] {
       if constexpr (S::kTransposed) {
         smem.scales.apply_transposed(acc, warp, width);
       } else {
         smem.scales.apply(acc, warp, width);
       }
-      smem.scale_pipeline.release_lanes(scale_state);
-    }
-    scale_state.advance();
-    if (first_a < a_rows) epilogue.store(acc, first_a, first_b, width);
+    });
+    if (stores) epilogue.store(acc, first_a, first_b, width);
   });
   epilogue.finish();
 }
@@ -261,20 +208,24 @@ template <class S>
 TENON_DEVICE void run_block(const Params& params) {
   auto& smem = dynamic_smem<typename S::Smem>();
   const int warp = uniform(wave_index());
-  if (warp == S::kConsumerWarps && elect_one()) prefetch_operands<S>(params);
   if (thread_index() == 0) {
     smem.pipeline.init(S::kConsumerWarps * (params.scheduler.multicasts() ? 2 : 1),
-                       params.problem.block_scales ? 2 + kWave : 2);
+                       S::kBlockScales ? 2 + kWave : 2);
     smem.scale_pipeline.init(S::kConsumerWarps * kWave, kWave);
+    smem.stages_drained.init(S::kConsumerWarps * params.scheduler.splits());
     for (Mbarrier& barrier : smem.partials_arrived) barrier.init(1);
     Mbarrier::fence_init();
   }
-  if (thread_index() == kWave && params.out.usable) {
+  if (warp == 2 && elect_one()) {
+    params.a.maps.prefetch();
+    params.b.maps.prefetch();
+  }
+  params.scheduler.sync();
+  if (warp == 1 && elect_one()) prefetch_weight<S>(params);
+  if (warp == 2 && params.out.aligned && elect_one()) {
     prefetch_tensormap(params.out.whole);
     if (params.out.inner_tiles > 0) prefetch_tensormap(params.out.inner);
   }
-  params.scheduler.sync();
-  grid_dependency_wait();
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kBlockM > 64) setmaxnreg_dec<40>();
     if (warp == S::kConsumerWarps) produce<S, true>(params, smem);
@@ -297,15 +248,20 @@ void launch_shape(void (*kernel)(Params), const LinearProblem& problem, const Ti
   const DenseScheduler scheduler(product.m, product.n, ops::num_k_blocks(problem), product.config,
                                  *launch.device);
   const TileMaps x(problem, problem.x, problem.m, config.block_m);
+  const Layout layout = Layout::of<S>(problem, product);
+  // With fewer K blocks than stages, the first warpgroup could reach the next tile's barrier before the
+  // second had passed this one's.
+  const bool staggers = config.splits == 1 && ops::num_k_blocks(problem) >= layout.stages;
   const Params params{{S::kTransposed ? weight : x, scheduler.shares_m(), scheduler.reads_m_once()},
                       {S::kTransposed ? x : weight, scheduler.shares_n(), scheduler.reads_n_once()},
                       out,
                       problem,
                       scheduler,
                       split_k_of(product),
-                      Layout::of<S>(problem, product),
+                      layout,
                       ceil_div(kPrefetchBytes, 128 * config.block_n),
-                      activation};
+                      activation,
+                      staggers};
   launch_kernel(kernel, {scheduler.blocks(), S::kThreads, params.layout.bytes, config.cluster}, launch,
                 params);
 }

@@ -3,7 +3,6 @@
 
 #include "core/kernel.h"
 #include "hopper/gemm/scheduler.h"
-#include "hopper/gemm/split_k.h"
 #include "ops/gemm/plan.h"
 
 namespace tenon::hopper {
@@ -22,15 +21,29 @@ struct Product {
   }
 
   int least_width() const { return config.block_m == 64 ? 16 : 48; }
-  int most_width() const { return config.splits > 1 ? 8 * SplitK::kMaxFrags : 2 * config.block_m; }
+  int most_width() const { return 2 * config.block_m; }
   bool is_built() const {
     return config.block_n % 16 == 0 && config.block_n >= least_width() && config.block_n <= most_width();
   }
 };
 
-/// In microseconds, fitted on an H200. A stage takes the time of the tensor cores, of its passes through
-/// smem, or of the instructions that issue it. The whole may also be bound by L2, or by device memory, which
-/// falls short of its rate if SMs are idle or several clusters read each weight.
+/// The microseconds that an SM takes for a K block of a tile: those of the tensor cores, of the 140 bytes a
+/// nanosecond that reach an SM, or of the instructions that issue it. Where warpgroups take turns to promote,
+/// each turn's passes through smem count too.
+inline double stage_time(const ops::LinearProblem& problem, const Config& config, double rows) {
+  const int width = config.block_n;
+  const bool fp8 = ops::is_fp8(problem.dtype), turns = config.block_m > 64;
+  const bool short_runs = problem.block_scales && turns && width % 32 != 0;  // Of PromotionScales
+  const double rate = problem.block_scales ? 22.0e-6 : fp8 ? 20.7e-6 : 18.1e-6;
+  const double wgmma = rate * config.block_m * (width + (short_runs ? 8 : 0));
+  const double smem = fp8 && turns ? 308e-6 * (2 * (64 + width) + rows + width) : 0;
+  return ops::well_overlapped(ops::well_overlapped(wgmma, smem),
+                              ops::well_overlapped(887e-6 * (rows + width), 0.118));
+}
+
+/// In microseconds, fitted on an H200. Besides its stages, the whole may be bound by L2, which is slower
+/// where neighbouring SMs read different parts of K; or by device memory, which falls short of its rate if
+/// SMs are idle or several clusters read each weight.
 inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceInfo& device,
                           const Product& product) {
   const Config& config = product.config;
@@ -43,28 +56,20 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   const double tiles = row_tiles * column_tiles;
   const double rounds = std::ceil(tiles / resident_clusters(device, config.cluster));
   const double rows = smaller(product.m, config.block_m);
-  const bool fp8 = ops::is_fp8(problem.dtype);
-  const int warpgroups = config.block_m / 64;
-  const bool short_runs =
-      fp8 && !product.transposed && warpgroups > 1 && width % 32 != 0;  // Of PromotionScales
-  const double wgmma = (!fp8                 ? 18e-6
-                        : product.transposed ? 19.6e-6
-                                             : 21.8e-6) *
-                       config.block_m * (width + (short_runs ? 8 : 0));
-  const double smem = (fp8 && warpgroups > 1 ? 403e-6 : 313e-6) * (warpgroups * (64 + width) + rows + width);
-  const double stage = ops::well_overlapped(ops::well_overlapped(wgmma, smem), 0.113);
-  // Many rounds of tiles of 64 rows take longer than the terms above say.
-  const double slack = warpgroups == 1 && row_tiles > 1 && rounds > 1 ? 1.15 : 1;
-  const double tile = ceil_div(k_blocks, config.splits) * stage * slack + 1.37 + 4.47e-3 * width;
-  const double l2 = 797e-6 * k_blocks * tiles * (shape.m * rows + shape.n * width) / device.sms;
+  const bool split = config.splits > 1;
+  const double tile = ceil_div(k_blocks, config.splits) * stage_time(problem, config, rows) +
+                      (config.block_m > 64 ? 0.688 : 0.551);
+  const double l2 =
+      (split ? 1.32e-3 : 0.904e-3) * k_blocks * tiles * (shape.m * rows + shape.n * width) / device.sms;
   const double idle = larger(1 - tiles * config.cluster / (rounds * device.sms), 0.0);
   const double reread = 1 - 1 / (product.transposed ? column_tiles : row_tiles);
-  const double memory = ops::memory_time(problem, device) * (1.01 + 0.53 * idle + 0.627 * reread);
-  const double exchange = config.splits > 1 ? rounds * (0.786 + 162e-6 * rows * width) : 0;
+  const double memory = ops::memory_time(problem, device) * (1.04 + 0.15 * idle + 0.655 * reread);
+  const double sent = rows * width * (1 - 1.0 / config.splits);
+  const double exchange = split ? rounds * (0.408 + 181e-6 * sent + 1.17e-3 * config.splits * width) : 0;
   // Where the portable kernel is an equal alone, it is 1 to 3 us quicker between a layer's other kernels on
   // an H100: its small blocks share SMs with theirs, so the launches overlap.
   const double alone = problem.m <= 8 ? 3 : 0;
-  const double start = alone + 1.5 + (config.cluster > 1 ? 0.279 : 0) + (product.transposed ? 0.447 : 0);
+  const double start = alone + 1.87 + 0.157 * config.cluster + (product.transposed ? 0.1 : 0);
   return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 

@@ -60,6 +60,9 @@ struct TileMaps {
     if (rows % block != 0) last_and_whole[0] = map(rows % block);
     if (rows >= block) last_and_whole[1] = map(block);
   }
+
+  /// Prefetches the map that most tiles use.
+  TENON_DEVICE void prefetch() const { prefetch_tensormap(last_and_whole[rows >= block ? 1 : 0]); }
 };
 
 /// Walks along K through a tensor map.
@@ -94,17 +97,14 @@ class TileLoader {
   TENON_DEVICE int bytes() const { return 128 * rows_; }
   TENON_DEVICE void advance() { at_.advance(); }
 
-  TENON_DEVICE void prefetch_map() const {
-    if (rows_ > 0) prefetch_tensormap(map_);
-  }
   TENON_DEVICE void prefetch() const {
     if (rows_ > 0) tma_prefetch(map_, at_.coord);
   }
   TENON_DEVICE void load(void* target, Mbarrier& full, bool read_once = false) const {
     if (rows_ > 0) tma_load(target, map_, at_.coord, full, read_once);
   }
-  TENON_DEVICE void multicast(void* target, Mbarrier& full, bool read_once = false) const {
-    tma_load_multicast(target, map_, at_.coord, full, read_once);
+  TENON_DEVICE void multicast(void* target, Mbarrier& full, int first_rank, bool read_once) const {
+    tma_load_multicast(target, map_, at_.coord, full, first_rank, read_once);
   }
 
  private:

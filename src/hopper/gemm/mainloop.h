@@ -30,7 +30,7 @@ TENON_DEVICE void with_width(Fragment (&acc)[kFrags], int width, Body body) {
 struct Operand {
   uint32_t low, high;
   uint32_t step;  ///< To the next 32 bytes of K, in the descriptor's unit of 16 bytes
-  uint32_t row;   ///< To the next row, taken over a multiple of 16
+  uint32_t row;   ///< To the next row, taken over a multiple of 8
 
   Operand() = default;
   TENON_DEVICE Operand(Descriptor first, int step_bytes, int row_bytes)
@@ -59,35 +59,35 @@ struct alignas(16) StageScales {
   float weights[16], tokens[128];
 };
 
-/// The block scales of a lane's accumulators, in kFrags of a tile's kTileFrags. A tile starts at a multiple
-/// of its width, so its columns share a scale in runs.
-template <int kTileFrags, int kFrags>
+/// The block scales of a lane's accumulators, in kFrags of a tile's kTileFrags from kFirst. A tile starts at
+/// a multiple of its width, so its columns share a scale in runs.
+template <int kTileFrags, int kFirst, int kFrags>
 class PromotionScales {
  public:
-  TENON_DEVICE PromotionScales(bool given, const StageScales* scales, int first_row, int first_frag) {
+  TENON_DEVICE PromotionScales(const StageScales* scales, int first_row) {
     TENON_UNROLL
-    for (int i = 0; i < 2; ++i) tokens_[i] = given ? scales->tokens[first_row + lane_row() + 8 * i] : 1;
+    for (int i = 0; i < 2; ++i) tokens_[i] = scales->tokens[first_row + lane_row() + 8 * i];
     TENON_UNROLL
-    for (int run = 0; run < kFrags / kRun; ++run)
-      weights_[run] = given ? scales->weights[(first_frag + run * kRun) / 2] : 1;
+    for (int run = 0; run < kRuns; ++run) weights_[run] = scales->weights[(kFirst / kRun + run) * kRun / 2];
   }
-
-  TENON_DEVICE void promote(Fragment* acc, Fragment (&partial)[kFrags]) const {
-    each_acc(partial, [&](float& term, int i, int t, int j) {
-      acc[t].v[i][j] += term * (weights_[t / kRun] * tokens_[i]);
-    });
+  TENON_DEVICE float operator()(int row, int frag) const {
+    return weights_[(kFirst % kRun + frag) / kRun] * tokens_[row];
   }
 
  private:
   static constexpr int kRun = std::gcd(kTileFrags, ops::kScaleBlock / 8);
-  float tokens_[2], weights_[kFrags / kRun];
+  static constexpr int kRuns = ceil_div(kFirst % kRun + kFrags, kRun);
+  float tokens_[2], weights_[kRuns];
 };
 
 /// What loads a stage's operands: this block's TMA, perhaps a cluster's multicast, or in part cp.async.
 enum class Loads : std::uint8_t { Tma, TmaMulticast, CpAsync };
 
+/// Of a thread, where a block has a lone consumer warpgroup.
+inline constexpr int kLoneRegisters = 255;
+
 /// kRegisters is what a thread may use.
-template <class T, int kMaxStages, int kRegisters, Loads kLoads = Loads::Tma>
+template <class T, int kMaxStages, int kRegisters, Loads kLoads = Loads::Tma, bool kBlockScales = false>
 struct Mainloop {
   static constexpr bool kCpAsync = kLoads == Loads::CpAsync;
   using State = PipelineState<kMaxStages>;
@@ -96,7 +96,6 @@ struct Mainloop {
   Pipeline<kMaxStages>& pipeline;
   int stages;
   uint32_t stage_bytes;
-  bool block_scales = false;
   const StageScales* scale_ring = nullptr;
   int first_row = 0;                  ///< The warp's, in those scales
   int writers = 1, first_writer = 0;  ///< The blocks of a cluster that load each stage
@@ -113,7 +112,7 @@ struct Mainloop {
       // fp8 promotion: wgmma accumulates fp8 in about 14 bits, so each K block is summed apart and added in
       // fp32.
       each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
-      if constexpr (12 * kFrags + 48 <= kRegisters) {
+      if constexpr (kRegisters == kLoneRegisters) {
         promote_under_next(acc, k_blocks);
       } else {
         promote_in_turn(acc, k_blocks);
@@ -141,9 +140,8 @@ struct Mainloop {
         for (int i = first; i < first + 2; ++i)
           wgmma<T>(acc, operands[i], descriptor(low + i * b.step, b.high), true);
         wgmma_commit();
-        if (first > 0 || kFrags > 8)
-          wait<0>(acc);  // Wide accumulators leave registers for only two operands.
       }
+      wait<0>(acc);
     };
     each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
     fence_operands(acc);
@@ -191,9 +189,9 @@ struct Mainloop {
     release(last);
   }
 
-  /// With registers for two partial sums, one is promoted while the tensor cores fill the other. ptxas
-  /// serialises a loop that reads one while the other's wgmma is still to be waited for from the last turn,
-  /// so each wait is for all.
+  /// A lone warpgroup has registers for two partial sums: one is promoted while the tensor cores fill the
+  /// other. ptxas serialises a loop that reads one while the other's wgmma is still to be waited for from the
+  /// last turn, so each wait is for all.
   template <int kFrags>
   TENON_DEVICE void promote_under_next(Fragment (&acc)[kFrags], int k_blocks) {
     Fragment even[kFrags];
@@ -213,29 +211,29 @@ struct Mainloop {
   TENON_DEVICE void promote_and_start(Fragment (&acc)[kFrags], Fragment (&partial)[kFrags],
                                       Fragment (&next)[kFrags]) {
     const State own = take();
-    const PromotionScales<kFrags, kFrags> scales(block_scales, scale_ring + own.stage, first_row, 0);
+    const auto scales = scales_of<kFrags>(own);
     wait_full();
     wait<0>(partial);
     issue(next, at(state), false);
     release(own);
-    scales.promote(acc, partial);
+    promote(acc, partial, scales);
     fence_operands(acc);
   }
 
   template <int kFrags>
   TENON_DEVICE void promote_last(Fragment (&acc)[kFrags], Fragment (&partial)[kFrags]) {
     const State own = take();
-    const PromotionScales<kFrags, kFrags> scales(block_scales, scale_ring + own.stage, first_row, 0);
+    const auto scales = scales_of<kFrags>(own);
     wait<0>(partial);
     release(own);
-    scales.promote(acc, partial);
+    promote(acc, partial, scales);
   }
 
-  /// Otherwise a warpgroup promotes while the other has the tensor cores. The widest tiles leave registers
-  /// for only 128 columns at a time.
+  /// Two warpgroups take turns: one promotes while the other has the tensor cores. The widest tiles leave
+  /// registers for only half of their columns at a time; with unequal parts, ptxas may serialise.
   template <int kFrags>
   TENON_DEVICE void promote_in_turn(Fragment (&acc)[kFrags], int k_blocks) {
-    constexpr int kPart = kFrags > 24 ? 16 : kFrags;
+    constexpr int kPart = kFrags > 24 ? kFrags / 2 : kFrags, kLast = kFrags - kPart;
     Fragment partial[kPart];
     // Only the promotion stands between one wgmma and the next; the next full barrier is tested beforehand.
     Descriptors next = at(state);
@@ -243,27 +241,38 @@ struct Mainloop {
     TENON_NO_UNROLL
     for (int k_block = 0; k_block < k_blocks; ++k_block) {
       if (!ready) wait_full();
-      if constexpr (kPart < kFrags) {
-        const PromotionScales<kFrags, kPart> scales(block_scales, scale_ring + state.stage, first_row, 0);
+      if constexpr (kLast > 0) {
+        const auto scales = scales_of<kFrags, 0, kPart>(state);
         issue(partial, next, false);
-        next = at(state, 8 * kPart);
+        next = at(state, 8 * kLast);
         wait<0>(partial);
-        scales.promote(acc, partial);
+        promote(acc, partial, scales);
       }
-      constexpr int kFirst = kPart < kFrags ? kPart : 0;
-      auto& rest = reinterpret_cast<Fragment(&)[kFrags - kFirst]>(partial);
-      const PromotionScales<kFrags, kFrags - kFirst> scales(block_scales, scale_ring + state.stage, first_row,
-                                                            kFirst);
-      issue(rest, next, false);
+      const auto scales = scales_of<kFrags, kLast, kPart>(state);
+      issue(partial, next, false);
       const State own = take();
       next = at(state);
       ready = pipeline.is_full(state);
       fence_cp_async();
-      wait<0>(rest);
+      wait<0>(partial);
       release(own);
-      scales.promote(acc + kFirst, rest);
+      promote(acc + kLast, partial, scales);
     }
     if (kCpAsync) fenced = ready;
+  }
+
+  template <int kTileFrags, int kFirst = 0, int kFrags = kTileFrags>
+  TENON_DEVICE auto scales_of([[maybe_unused]] State stage) const {
+    if constexpr (kBlockScales) {
+      return PromotionScales<kTileFrags, kFirst, kFrags>(scale_ring + stage.stage, first_row);
+    } else {
+      return [](int /*row*/, int /*frag*/) { return 1.0F; };
+    }
+  }
+
+  template <int kFrags, class Scales>
+  static TENON_DEVICE void promote(Fragment* acc, Fragment (&partial)[kFrags], const Scales& scales) {
+    each_acc(partial, [&](float& term, int i, int t, int j) { acc[t].v[i][j] += term * scales(i, t); });
   }
 
   /// The stage that the loop is at, which it then leaves.

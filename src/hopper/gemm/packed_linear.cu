@@ -33,16 +33,15 @@ struct alignas(1024) Smem {
 struct Layout {
   PackedStage stage;
   SplitK split_k;
-  int partial_bytes, stages;
+  int stages;
 
   Layout(const LinearProblem& problem, const Config& config)
       : stage(problem.packed, smaller(problem.m, config.block_m), config.block_n),
-        split_k(ceil_div(smaller(problem.m, config.block_m), 8) * 8, config.splits),
-        partial_bytes(config.block_n / 16 * split_k.bytes()),
-        stages(smaller((kMaxSmemBytes - static_cast<int>(sizeof(Smem)) - partial_bytes) / stage.bytes,
+        split_k(config.block_n / 16, ceil_div(smaller(problem.m, config.block_m), 8) * 8, config),
+        stages(smaller((kMaxSmemBytes - static_cast<int>(sizeof(Smem)) - split_k.bytes()) / stage.bytes,
                        kMaxStages)) {}
 
-  int bytes() const { return static_cast<int>(sizeof(Smem)) + stages * stage.bytes + partial_bytes; }
+  int bytes() const { return static_cast<int>(sizeof(Smem)) + stages * stage.bytes + split_k.bytes(); }
 };
 
 struct Params {
@@ -53,19 +52,17 @@ struct Params {
   Layout layout;
   bool read_once;
   bool stores_pairs;  ///< The output has x's type, and rows of whole words.
-  int prefetched;     ///< K blocks of the weight
+  int tile_strips;
+  int prefetched;  ///< K blocks of the weight
 };
 
 /// For one thread, while the kernel before this one may still run.
-TENON_DEVICE void prefetch_operands(const Params& params) {
-  params.weight.prefetch_maps();
-  params.scheduler.first_tile([&](int first_m, int first_n) {
-    TileLoader(params.x, first_m, 0).prefetch_map();
-    const int k_blocks = first_m == 0 ? smaller(params.prefetched, params.scheduler.k_blocks()) : 0;
-    TENON_NO_UNROLL
-    for (int i = 0; i < k_blocks; ++i)
-      params.weight.prefetch(first_n / ops::kStripRows, params.scheduler.first_k_block() + i);
-  });
+TENON_DEVICE void prefetch_weight(const Params& params) {
+  const auto [row, column] = params.scheduler.first_place();
+  const int k_blocks = row == 0 ? smaller(params.prefetched, params.scheduler.k_blocks()) : 0;
+  TENON_NO_UNROLL
+  for (int i = 0; i < k_blocks; ++i)
+    params.weight.prefetch(column * params.tile_strips, params.scheduler.first_k_block() + i);
 }
 
 /// For one warp. In one lane, calls load(first_m, first_n, k_block, stage, full) for each stage of the block.
@@ -75,6 +72,7 @@ TENON_DEVICE void produce(const Params& params, Smem& smem, Load load) {
   const int end = first + params.scheduler.k_blocks();
   PipelineState<kMaxStages> state;
   params.scheduler.each_tile([&](int first_m, int first_n) {
+    grid_dependency_wait();
     TENON_NO_UNROLL
     for (int k_block = first; k_block < end; ++k_block, state.advance(params.layout.stages)) {
       Mbarrier& full = smem.pipeline.acquire(state);
@@ -140,26 +138,21 @@ TENON_DEVICE void consume(const Params& params, Smem& smem, int warp) {
                                                      layout.stages,
                                                      static_cast<uint32_t>(layout.stage.bytes)};
 
+  grid_dependency_wait();
   scheduler.each_tile([&](int first_m, int first_n) __attribute__((always_inline)) {
     if (first_n + warp / 4 * 64 >= problem.n) return mainloop.skip(scheduler.k_blocks());
     const int first_row = smaller(first_n + 16 * warp, problem.n - 1);
     if (problem.packed.row_scales != nullptr) prefetch(problem.packed.row_scales + first_row);
-    int tokens =
-        scheduler.splits() > 1 ? 8 * layout.split_k.frags : smaller(problem.m - first_m, params.x.block);
-    with_accumulators(tokens, [&](auto& acc) __attribute__((always_inline)) {
-      multiply_packed(mainloop, acc, scheduler.k_blocks(), problem.packed, layout.stage, places);
-      if (scheduler.splits() > 1) {
-        // A few tokens are fewer shares than there are blocks, so the warps start at different ones.
-        const int first_owner = warp % scheduler.splits();
-        const int place = layout.split_k.place_of(scheduler.rank(), first_owner);
-        layout.split_k.reduce<T>(
-            acc, smem.first_stage() + layout.stages * layout.stage.bytes + warp * layout.split_k.bytes(),
-            smem.partials_arrived[warp], scheduler.rank(), first_owner);
-        first_m += layout.split_k.first_column(place);
-        tokens = smaller(problem.m - first_m, layout.split_k.columns(place));
-      }
-      if (tokens > 0) store_results<T>(params, acc, first_m, tokens, first_n, rows);
-    });
+    const int tokens = smaller(problem.m - first_m, params.x.block);
+    with_accumulators(
+        scheduler.splits() > 1 ? smaller(problem.m, params.x.block) : tokens,
+        [&](auto& acc) __attribute__((always_inline)) {
+          multiply_packed(mainloop, acc, scheduler.k_blocks(), problem.packed, layout.stage, places);
+          char* const inboxes = smem.first_stage() + layout.stages * layout.stage.bytes;
+          if (scheduler.splits() == 1 ||
+              layout.split_k.reduce<T>(acc, inboxes, smem.partials_arrived[warp], warp, scheduler.split()))
+            store_results<T>(params, acc, first_m, tokens, first_n, rows);
+        });
   });
 }
 
@@ -168,12 +161,17 @@ __global__ void __launch_bounds__(kPackedThreads, 1)
     packed_linear_kernel(const __grid_constant__ Params params) {
   auto& smem = dynamic_smem<Smem>();
   const int warp = uniform(wave_index());
-  if (warp == 0 && elect_one()) prefetch_operands(params);
-  if (thread_index() == kWave) smem.pipeline.init(static_cast<int>(blockDim.x) / kWave - 4, 2);
-  if (warp == 2 && lane() < 16) smem.partials_arrived[lane()].init(1);
-  if (warp == 1 || warp == 2) Mbarrier::fence_init();
+  if (thread_index() == 0) {
+    smem.pipeline.init(static_cast<int>(blockDim.x) / kWave - 4, 2);
+    for (Mbarrier& barrier : smem.partials_arrived) barrier.init(1);
+    Mbarrier::fence_init();
+  }
+  if (warp == 1 && elect_one()) {
+    params.weight.prefetch_maps();
+    params.x.prefetch();
+  }
   params.scheduler.sync();
-  grid_dependency_wait();
+  if (warp == 4 && elect_one()) prefetch_weight(params);
   if (warp < 4) {
     setmaxnreg_dec<kPackedProducerRegisters>();
     if (warp == 0) load_weight(params, smem);
@@ -196,6 +194,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
                       layout,
                       scheduler.reads_n_once(),
                       problem.out_dtype == problem.dtype && problem.n % 2 == 0 && problem.out.aligned(2, 2),
+                      config.block_n / ops::kStripRows,
                       ceil_div(kPrefetchBytes, layout.stage.weight_bytes)};
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(packed_linear_kernel<T>,

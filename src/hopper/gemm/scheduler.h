@@ -1,8 +1,8 @@
 // The tile scheduler of Hopper's dense GEMMs. It is static.
 //
-// Without splits the blocks are persistent, and walk the tiles in raster groups. A cluster of 2 then takes
-// two neighbouring tiles, and multicasts the operand that they share. With splits a cluster takes just one
-// tile, and divides K among its blocks (split_k.h).
+// A pair of blocks may take two neighbouring tiles, and multicast the operand that they share. Without splits
+// a cluster is a block or a pair, which is persistent and walks the tiles in raster groups. With splits it is
+// several, which divide the K of just one tile or pair of tiles (split_k.h).
 #pragma once
 
 #include "gpu/common/raster.h"
@@ -10,8 +10,8 @@
 
 namespace tenon::hopper {
 
-/// Of each block's weights, before the kernel before it has ended. On an H100, four times as much delays the
-/// loads that queue behind it.
+/// Of each block's weights, before the kernel before it has ended. On an H200, twice as much delays the loads
+/// that queue behind it.
 inline constexpr int kPrefetchBytes = 24 * 1024;
 
 /// The tiles that a cluster takes, along M and N.
@@ -56,37 +56,40 @@ class DenseScheduler {
   bool shares_n() const { return shape_.m > 1; }
   TENON_INLINE bool multicasts() const { return cluster_.value > splits_.value; }
   TENON_DEVICE int rank() const { return block_number() - cluster() * cluster_.value; }
+  TENON_DEVICE int split() const { return multicasts() ? rank() / 2 : rank(); }
+  /// The rank of the first block that loads this one's stages.
+  TENON_DEVICE int first_writer() const { return multicasts() ? rank() & ~1 : rank(); }
 
   /// Of each of the block's tiles.
-  TENON_DEVICE int first_k_block() const { return splits() > 1 ? splits_.divide(k_blocks_ * rank()) : 0; }
+  TENON_DEVICE int first_k_block() const { return splits() > 1 ? splits_.divide(k_blocks_ * split()) : 0; }
   TENON_DEVICE int k_blocks() const {
-    return splits() > 1 ? splits_.divide(k_blocks_ * (rank() + 1)) - first_k_block() : k_blocks_;
+    return splits() > 1 ? splits_.divide(k_blocks_ * (split() + 1)) - first_k_block() : k_blocks_;
   }
 
   /// Calls visit(first_m, first_n) for each of the block's tiles. In a pair, one may lie past the end.
   template <class Visit>
   TENON_DEVICE void each_tile(Visit visit) const {
     TENON_NO_UNROLL
-    for (int index = cluster(); index < order_.tiles; index += clusters_) at(index, visit);
+    for (int index = cluster(); index < order_.tiles; index += clusters_) {
+      const TileCoord tile = place(index);
+      visit(tile.row * block_m_, tile.column * block_n_);
+    }
   }
-  template <class Visit>
-  TENON_DEVICE void first_tile(Visit visit) const {
-    at(cluster(), visit);
-  }
+  /// Of the block's first tile, in tiles.
+  TENON_DEVICE TileCoord first_place() const { return place(cluster()); }
 
   /// After the barriers' initialisation, and before any use of them.
-  TENON_DEVICE void sync() const { cluster_.value > 1 ? cluster_sync() : __syncthreads(); }
+  TENON_DEVICE void sync() const { cluster_.value > 1 ? cluster_sync_relaxed() : __syncthreads(); }
 
  private:
   /// Along M in a raster group: 132 tiles of 128 x 256 then form a square.
   static constexpr int kGroupRows = 2048;
 
   TENON_DEVICE int cluster() const { return cluster_.divide(block_number()); }
-  template <class Visit>
-  TENON_DEVICE void at(int index, Visit visit) const {
-    const TileCoord place = order_.place(index);
-    visit((place.row * shape_.m + (block_number() & (shape_.m - 1))) * block_m_,
-          (place.column * shape_.n + (block_number() & (shape_.n - 1))) * block_n_);
+  TENON_DEVICE TileCoord place(int index) const {
+    const TileCoord tiles = order_.place(index);
+    return {tiles.row * shape_.m + (block_number() & (shape_.m - 1)),
+            tiles.column * shape_.n + (block_number() & (shape_.n - 1))};
   }
 
   ClusterShape shape_;

@@ -1,9 +1,12 @@
 // Split-K within a cluster, with no workspace and no atomics.
 //
-// A tile's accumulator columns are dealt to the blocks in equal shares. Each consumer warp sends every share
-// of its 16 rows to the same warp of the owner, through distributed shared memory. That warp adds them in the
-// order of the ranks, and runs the epilogue on them. A store counts its bytes on the owner's mbarrier, so the
-// cluster needs no barrier after its start.
+// The consumer warps of a tile, with their 16 rows each, are dealt to the splits in turn. A warp sends its
+// sums to the same warp of the owner, through distributed shared memory. That warp adds them in the order of
+// the splits, and runs the epilogue. A store counts its bytes on the owner's mbarrier, so the cluster needs
+// no barrier after its start.
+//
+// A lone warp issues an instruction only every five cycles or so. Dealing out columns instead takes four
+// times as many, to find each Fragment's owner.
 #pragma once
 
 #include "gpu/gemm/epilogue.h"
@@ -11,61 +14,78 @@
 
 namespace tenon::hopper {
 
-struct SplitK {
-  static constexpr int kMaxFrags = 16;  ///< Wider tiles would leave smem too few stages.
+class SplitK {
+ public:
+  /// For tiles of so many live warps and columns.
+  SplitK(int warps, int width, const Config& config)
+      : splits_(config.splits),
+        frags_(ceil_div(width, 16) * 2),
+        inboxes_(config.splits > 1 ? ceil_div(warps, config.splits) : 0),
+        stride_(config.cluster / config.splits) {}
 
-  int splits, frags;
-  int share;  ///< The Fragments of each owner but the last
+  /// Of the smem that a block receives in.
+  int bytes() const { return inboxes_ * splits_.value * frags_ * kWave * static_cast<int>(sizeof(Four)); }
 
-  /// A share is a multiple of `unit` Fragments.
-  SplitK(int width, int blocks, int unit = 1)
-      : splits(blocks), frags(width / 8), share(ceil_div(frags, unit * blocks) * unit) {}
-
-  /// Of the smem that one warp receives in.
-  TENON_INLINE int bytes() const {
-    return splits > 1 ? splits * share * kWave * static_cast<int>(sizeof(Four)) : 0;
-  }
-  // Of the owner of share number `place`.
-  TENON_DEVICE int first_column(int place) const { return 8 * share * place; }
-  TENON_DEVICE int columns(int place) const { return 8 * smaller(share, frags - share * place); }
-  /// The first share may go to any block, and the others to those after it.
-  TENON_DEVICE int place_of(int rank, int first_owner) const {
-    return rank - first_owner + (rank < first_owner ? splits : 0);
+  /// For each consumer warp, where the inboxes lie over the stages: returns once none of the tile's reads
+  /// one.
+  TENON_DEVICE void leave_stages(Mbarrier& drained) const {
+    if (lane() < splits_.value) drained.arrive_remote(rank_of(lane()));
+    drained.wait(0);
   }
 
-  /// Leaves the sums of this block's columns at the start of `acc`. `arrived` counts one arrival, and is used
-  /// once.
+  /// Returns whether this split owns the warp's rows, and then leaves their sums in `acc`. `arrived` is the
+  /// warp's, counts one arrival, and is used once.
   template <class T, int kFrags>
-  TENON_DEVICE void reduce(Fragment (&acc)[kFrags], void* inbox, Mbarrier& arrived, int rank,
-                           int first_owner = 0) const {
-    constexpr int kSent = smaller(kFrags, kMaxFrags);
-    Four* const own = static_cast<Four*>(inbox) + lane();
-    int owner = first_owner;
-    int slot = 0;
-    TENON_UNROLL
-    for (int t = 0; t < kSent; ++t) {
-      if (t >= frags) break;
-      arrived.store_remote(own + (rank * share + slot) * kWave, __builtin_bit_cast(Four, acc[t]), owner);
-      const bool last = slot + 1 == share;
-      slot = last ? 0 : slot + 1;
-      owner = !last ? owner : owner + 1 == splits ? 0 : owner + 1;
-    }
-    const int owned = columns(place_of(rank, first_owner));
-    if (owned <= 0) return;
-    if (lane() == 0) arrived.arrive_expect_tx(splits * 16 * owned * static_cast<int>(sizeof(float)));
-    arrived.wait(0);
-    auto& sums = reinterpret_cast<Fragment(&)[kSent / 2]>(acc);
-    each_acc(sums, [](float& sum, int, int, int) { sum = 0; });
-    TENON_NO_UNROLL
-    for (int source = 0; source < splits; ++source) {
-      Four terms[kSent / 2] = {};
+  TENON_DEVICE bool reduce(Fragment (&acc)[kFrags], void* inboxes, Mbarrier& arrived, int warp,
+                           int split) const {
+    const int inbox = splits_.divide(warp), owner = warp - inbox * splits_.value;
+    const auto slots_of = [&](int source) {
+      return static_cast<Four*>(inboxes) + (inbox * splits_.value + source) * frags_ * kWave + lane();
+    };
+    if (owner != split) {
       TENON_UNROLL
-      for (int t = 0; t < kSent / 2; ++t) {
-        if (t < share) terms[t] = own[(source * share + t) * kWave];
+      for (int t = 0; t < kFrags; ++t) {
+        if (t % 2 == 0 && t >= frags_) break;
+        arrived.store_remote(slots_of(split), __builtin_bit_cast(Four, acc[t]), rank_of(owner), t * kWave);
       }
-      each_acc(sums, [&](float& sum, int i, int t, int j) { sum = add_acc<T>(sum, terms[t].v[2 * i + j]); });
+      return false;
     }
+    if (lane() == 0)
+      arrived.arrive_expect_tx((splits_.value - 1) * frags_ * kWave * static_cast<int>(sizeof(Four)));
+    arrived.wait(0);
+    constexpr int kBatch = kFrags % 8 == 0 ? 8 : smaller(kFrags, 4);
+    const bool starts_with_own = split < 2;  // The first two terms commute.
+    TENON_UNROLL
+    for (int first = 0; first < kFrags; first += kBatch) {
+      if (first >= frags_) break;
+      auto& sums = reinterpret_cast<Fragment(&)[kBatch]>(acc[first]);
+      TENON_UNROLL
+      for (int t = 0; t < kBatch; ++t) {
+        if (starts_with_own) continue;
+        if (first + t < frags_) slots_of(split)[(first + t) * kWave] = __builtin_bit_cast(Four, sums[t]);
+        sums[t] = {};
+      }
+      TENON_NO_UNROLL
+      for (int source = 0; source < splits_.value; ++source) {
+        if (source == split && starts_with_own) continue;
+        Four terms[kBatch] = {};
+        TENON_UNROLL
+        for (int t = 0; t < kBatch; ++t) {
+          if (first + t < frags_) terms[t] = slots_of(source)[(first + t) * kWave];
+        }
+        each_acc(sums,
+                 [&](float& sum, int i, int t, int j) { sum = add_acc<T>(sum, terms[t].v[2 * i + j]); });
+      }
+    }
+    return true;
   }
+
+ private:
+  TENON_DEVICE int rank_of(int split) const { return stride_ * split + (block_number() & (stride_ - 1)); }
+
+  ops::Divisor splits_;
+  int frags_, inboxes_;
+  int stride_;  ///< Between the ranks of a tile's blocks: 2 if they multicast with those of another tile
 };
 
 }  // namespace tenon::hopper

@@ -1,11 +1,12 @@
 // The expert layer as two grouped GEMMs on wgmma, for prefill and decode alike.
 //
-//   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of gpu/moe/layer.h
+//   h = f(x w1[e]^T);   y = h w2[e]^T      between the steps of gpu/moe/layer.h
 //
 // Weights are plain or shuffled, and smem holds four stages (hopper/gemm/mainloop.h). A tile is up to 128
 // pairs of one expert by 256 weight rows; in the first GEMM those are 128 gate rows and their up rows, so a
 // lane has both arguments of the activation, and a row of the tile is a whole block of h's scales
-// (epilogue.h). A scale that covers more than that takes one more launch, to quantise h.
+// (epilogue.h). Both GEMMs are one launch, unless a scale covers more than that or h is fp16: a launch that
+// quantises h then comes between.
 //
 // The kernel is warp-specialised, with one persistent block on each SM. One warp schedules tiles from the
 // sorted list (scheduler.h). Of the producers, one loads the weights by TMA and two gather the rows by
@@ -19,8 +20,8 @@
 namespace tenon::hopper {
 namespace {
 
-constexpr int kBlockM = GroupedScheduler::kBlockM;
-constexpr int kBlockN = GroupedScheduler::kBlockN;
+constexpr int kBlockM = TiledGemm::kBlockM;
+constexpr int kBlockN = TiledGemm::kBlockN;
 constexpr int kStages = 4;  ///< Of 48 KB each: all that smem holds
 constexpr int kConsumerWarps = 8;
 constexpr int kGatherers = 2 * kWave;
@@ -40,32 +41,32 @@ struct Smem {
 };
 
 struct Params {
-  TensorMap routed_and_shared[2];
-  GroupedScheduler scheduler;
+  TensorMap routed_and_shared[2][2];  ///< For each GEMM
+  GroupedScheduler<2> scheduler;
 };
 
 /// Eight threads copy a row. Rows past a tile's last hold anything, and so do their results.
 template <class T>
 TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
   constexpr int kPass = kGatherers / 8;
-  const auto row_chunks = static_cast<uint32_t>(params.scheduler.gemm.in.outer_stride / kChunk<T>);
   PipelineState<kStages> state;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+    const TiledGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
+    const auto row_chunks = static_cast<uint32_t>(gemm.in.outer_stride / kChunk<T>);
     uint32_t starts[kBlockM / kPass];  // In chunks
     TENON_UNROLL
     for (int i = 0; i < kBlockM / kPass; ++i)
       starts[i] = work.in_rows[smaller(thread / 8 + i * kPass, rows - 1)] * row_chunks;
     TENON_NO_UNROLL
-    for (int k_block = 0; k_block < params.scheduler.k_blocks; ++k_block, state.advance()) {
-      const bool live = 128 * k_block + thread % 8 * 16 < params.scheduler.gemm.w.row_bytes;
+    for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, state.advance()) {
+      const bool live = 128 * k_block + thread % 8 * 16 < gemm.w.row_bytes;
       const uint32_t chunk = live ? 8 * k_block + thread % 8 : 0;
       Pack* const target = &smem.stages[state].x.chunk(thread / 8, thread % 8);
       Mbarrier& full = smem.pipeline.acquire(state);
       TENON_UNROLL
       for (int i = 0; i < kBlockM / kPass; ++i) {
         if (i % 2 == 0 && i * kPass >= rows) break;
-        cp_async(target + i * kPass * 8,
-                 static_cast<const Pack*>(params.scheduler.gemm.in.data) + (starts[i] + chunk), live);
+        cp_async(target + i * kPass * 8, static_cast<const Pack*>(gemm.in.data) + (starts[i] + chunk), live);
       }
       full.cp_async_arrive();
     }
@@ -73,72 +74,66 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
 }
 
 /// For one warp.
-template <class T>
+template <class T, bool kBlockScales>
 TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
-  const GroupedGemm& gemm = params.scheduler.gemm;
-  const bool block_scales = kPromotes<T> && params.scheduler.problem.scheme == MoeScheme::Block;
   PipelineState<kStages> state;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+    const int number = uniform(work.gemm);
+    const TiledGemm& gemm = params.scheduler.gemms[number];
     const int expert = uniform(work.expert);
     const bool shared = expert == gemm.w.shared;
-    const TensorMap& map = params.routed_and_shared[shared ? 1 : 0];
+    const TensorMap& map = params.routed_and_shared[number][shared ? 1 : 0];
     KIterator weight(gemm.w.shuffled ? TileOrder::Shuffled : TileOrder::Plain,
                      (shared ? 0 : expert * gemm.w.n) + uniform(work.first_column), 0);
     const bool read_once = params.scheduler.reads_once(rows);
-    const int row = params.scheduler.weight_row(work.first_column, lane() % 16 * 16);
+    const int row = gemm.weight_row(work.first_column, lane() % 16 * 16);
     const ops::OperandScales own = gemm.w.scales_of(expert);
     ScaleLoader<kBlockM> scales(own.address(row / ops::kScaleBlock), own.block_stride, gemm.in_scale, 0,
                                 [&](int r) { return work.in_rows[smaller(r, rows - 1)]; });
     TENON_NO_UNROLL
-    for (int k_block = 0; k_block < params.scheduler.k_blocks; ++k_block, state.advance(), weight.advance()) {
+    for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, state.advance(), weight.advance()) {
       Mbarrier& full = smem.pipeline.acquire(state);
       if (elect_one()) {
         full.arrive_expect_tx(sizeof(Box<kBlockN>));
         tma_load(&smem.stages[state].weight, map, weight.coord, full, read_once);
-        params.scheduler.note_loaded(smem.queue, k_block);
+        params.scheduler.note_loaded(smem.queue, gemm, k_block);
       }
-      if (block_scales) scales.load(smem.block_scales[state], full);
+      if (kBlockScales) scales.load(smem.block_scales[state], full);
     }
   });
 }
 
-template <class T>
+template <class T, bool kBlockScales>
 TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
-  const bool block_scales = kPromotes<T> && params.scheduler.problem.scheme == MoeScheme::Block;
-  Mainloop<T, kStages, 232, Loads::CpAsync> mainloop{
-      {},
-      weight_operand(params.scheduler.gemm.w.shuffled, &smem.stages[0].weight, kBlockN),
-      smem.pipeline,
-      kStages,
-      sizeof(Stage),
-      block_scales,
-      smem.block_scales.buffers};
+  Mainloop<T, kStages, 232, Loads::CpAsync, kBlockScales> mainloop{
+      {}, {}, smem.pipeline, kStages, sizeof(Stage), smem.block_scales.buffers};
   Fragment acc[kBlockN / 8] = {};
   int turn = 0;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+    const TiledGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
     const bool cooperative = rows > kBlockM / 2;
     turn ^= 1;
-    if (!cooperative && turn == warp / 4) return mainloop.skip(params.scheduler.k_blocks);
+    if (!cooperative && turn == warp / 4) return mainloop.skip(gemm.k_blocks);
     const int strip = cooperative ? warp : warp % 4;
     mainloop.a = swizzled_operand(smem.stages[0].x.chunks[strip / 4 * 64]);
+    mainloop.b = weight_operand(gemm.w.shuffled, &smem.stages[0].weight, kBlockN);
     mainloop.first_row = 16 * strip;
-    mainloop.run(acc, params.scheduler.k_blocks, [](int /*k_block*/) {});
+    mainloop.run(acc, gemm.k_blocks, [](int /*k_block*/) {});
     if (16 * strip >= rows) return;
-    if (params.scheduler.scales_acc) work.scales.apply(acc, strip);
-    ScatterEpilogue epilogue(params.scheduler.problem, params.scheduler.layer, params.scheduler.gemm,
-                             smem.out[warp], &work.pairs[16 * strip], rows - 16 * strip, work.first_column);
-    params.scheduler.gemm.first ? epilogue.write_h<T>(acc) : epilogue.write<T, kBlockN / 8>(acc);
+    if (gemm.scales_acc) work.scales.apply(acc, strip);
+    ScatterEpilogue epilogue(params.scheduler.problem, params.scheduler.layer, gemm, smem.out[warp],
+                             &work.pairs[16 * strip], rows - 16 * strip, work.first_column);
+    gemm.first ? epilogue.write_h<T>(acc) : epilogue.write<T, kBlockN / 8>(acc);
   });
 }
 
-template <class T>
+template <class T, bool kBlockScales>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __grid_constant__ Params params) {
   auto& smem = dynamic_smem<Smem<T>>();
   const int warp = uniform(wave_index());
   if (thread_index() == 0) {
-    prefetch_tensormap(params.routed_and_shared[0]);
-    smem.pipeline.init(kConsumerWarps,
-                       1 + kGatherers + (params.scheduler.problem.scheme == MoeScheme::Block ? kWave : 0));
+    prefetch_tensormap(params.routed_and_shared[0][0]);
+    smem.pipeline.init(kConsumerWarps, 1 + kGatherers + (kBlockScales ? kWave : 0));
     smem.queue.init(kConsumerWarps);
     Mbarrier::fence_init();
   }
@@ -148,11 +143,11 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
     setmaxnreg_dec<40>();
     const int role = warp - kConsumerWarps;
     if (role < 2) gather_rows(params, smem, role * kWave + lane());
-    if (role == 2) load_weights_and_scales(params, smem);
+    if (role == 2) load_weights_and_scales<T, kBlockScales>(params, smem);
     if (role == 3) params.scheduler.run(smem.queue);
   } else {
     setmaxnreg_inc<232>();
-    consume(params, smem, warp);
+    consume<T, kBlockScales>(params, smem, warp);
   }
 }
 
@@ -173,15 +168,19 @@ TensorMap expert_map(const GroupedGemm& gemm, int first, int experts) {
       false);
 }
 
-void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
-                 const ops::Launch& launch) {
+template <class... Gemms>
+void launch_gemms(const MoeProblem& problem, const Layer& layer, const Gemms&... gemms,
+                  const ops::Launch& launch) {
   const bool shared = problem.choices.shared;
-  const Params params{{expert_map(gemm, 0, problem.choices.local_experts - (shared ? 1 : 0)),
-                       shared ? expert_map(gemm, gemm.w.shared, 1) : TensorMap{}},
-                      {problem, layer, gemm, ceil_div(gemm.w.row_bytes, 128)}};
+  const int routed = problem.choices.local_experts - (shared ? 1 : 0);
+  const Params params{
+      {{expert_map(gemms, 0, routed), shared ? expert_map(gemms, gemms.w.shared, 1) : TensorMap{}}...},
+      {problem, layer, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128))...}};
   const int64_t blocks = params.scheduler.blocks(*launch.device);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
-    launch_kernel(moe_tiled_kernel<T>, {blocks, 3 * kWarpgroup, sizeof(Smem<T>)}, launch, params);
+    const auto kernel =
+        problem.scheme == MoeScheme::Block ? moe_tiled_kernel<T, kPromotes<T>> : moe_tiled_kernel<T, false>;
+    launch_kernel(kernel, {blocks, 3 * kWarpgroup, sizeof(Smem<T>)}, launch, params);
   });
 }
 
@@ -208,8 +207,8 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
                      "aligned rows, and evenly spaced experts with gate rows before up rows");
 }
 
-/// It takes longer to start than the portable kernel. A computed scale for whole rows of h takes a further
-/// launch.
+/// It takes longer to start than the portable kernel. A computed scale for whole rows of h, or an fp16 h,
+/// keeps the GEMMs apart.
 double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   double stages = 0;  // Of all tiles, for one block of the list; an epilogue counts as nearly one.
   double tail = 0;
@@ -221,16 +220,18 @@ double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Conf
   const ops::MoeLoad load(problem, device);
   const double busy = 0.778 * load.blocks(config.block_m) * stages / device.sms;
   const bool quantises_h = problem.has_late_scales() && problem.h_scale == nullptr;
-  return (quantises_h ? 37.6 : 18.8) + ops::well_overlapped(load.reading, busy) + tail;
+  const bool chained = !quantises_h && (problem.quantises() || problem.dtype != DType::F16);
+  return (quantises_h ? 37.6 : chained ? 11 : 18.8) + ops::well_overlapped(load.reading, busy) + tail;
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kBlockN, .stages = kStages}};
-const ops::Entry<MoeProblem> kEntry({.name = "hopper.moe_tiled",
-                                     .configs = kConfigs,
-                                     .needs = needs,
-                                     .cost = cost,
-                                     .scratch = moe_scratch<lay_out>,
-                                     .launch = launch_moe<lay_out, launch_gemm>});
+const ops::Entry<MoeProblem> kEntry(
+    {.name = "hopper.moe_tiled",
+     .configs = kConfigs,
+     .needs = needs,
+     .cost = cost,
+     .scratch = moe_scratch<lay_out>,
+     .launch = launch_moe<lay_out, launch_gemms<GroupedGemm>, launch_gemms<GroupedGemm, GroupedGemm>>});
 
 }  // namespace
 }  // namespace tenon::hopper

@@ -17,8 +17,8 @@
 namespace tenon::hopper {
 namespace {
 
-constexpr int kBlockM = GroupedScheduler::kBlockM;
-constexpr int kBlockN = GroupedScheduler::kBlockN;
+constexpr int kBlockM = TiledGemm::kBlockM;
+constexpr int kBlockN = TiledGemm::kBlockN;
 constexpr int kConsumerWarps = kBlockN / 16;
 constexpr int kMaxStages = 4;
 
@@ -37,7 +37,7 @@ int num_stages(const PackedStage& stage) {
 
 struct Params {
   PackedLoader weight;
-  GroupedScheduler scheduler;
+  GroupedScheduler<1> scheduler;
   PackedStage stage;
   int stages;
 };
@@ -48,7 +48,8 @@ TENON_DEVICE void each_stage(const Params& params, Smem<T>& smem, Visit visit) {
   PipelineState<kMaxStages> state;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
     TENON_NO_UNROLL
-    for (int k_block = 0; k_block < params.scheduler.k_blocks; ++k_block, state.advance(params.stages))
+    for (int k_block = 0; k_block < params.scheduler.gemms[0].k_blocks;
+         ++k_block, state.advance(params.stages))
       visit(work, rows, k_block, state);
   });
 }
@@ -56,12 +57,12 @@ TENON_DEVICE void each_stage(const Params& params, Smem<T>& smem, Visit visit) {
 template <class T>
 TENON_DEVICE void load_weights(const Params& params, Smem<T>& smem, const WorkTile<T>& work, int rows,
                                int k_block, char* stage, Mbarrier& full) {
-  const int strip =
-      uniform(work.expert * params.scheduler.gemm.w.packed.strips() + work.first_column / ops::kStripRows);
+  const int strip = uniform(work.expert * params.scheduler.gemms[0].w.packed.strips() +
+                            work.first_column / ops::kStripRows);
   if (!elect_one()) return;
   full.arrive_expect_tx(params.stage.weight_bytes);
   params.weight.load(stage, strip, k_block, full, params.scheduler.reads_once(rows));
-  params.scheduler.note_loaded(smem.queue, k_block);
+  params.scheduler.note_loaded(smem.queue, params.scheduler.gemms[0], k_block);
 }
 
 /// For two warps, which take 16 rows in turn: beside the consumers, a warp issues an instruction only every
@@ -69,7 +70,7 @@ TENON_DEVICE void load_weights(const Params& params, Smem<T>& smem, const WorkTi
 /// their results. The second warp, which few rows leave idle, also loads the weights.
 template <class T>
 TENON_DEVICE void load_operands(const Params& params, Smem<T>& smem, int turn) {
-  const GroupedGemm& gemm = params.scheduler.gemm;
+  const GroupedGemm& gemm = params.scheduler.gemms[0];
   const auto row_bytes = static_cast<uint32_t>(2 * gemm.in.outer_stride);
   const int own_row = lane() / 8 * 4;
   const auto copy = [&](const WorkTile<T>& work, int rows, int k_block, PipelineState<kMaxStages> state) {
@@ -112,11 +113,11 @@ TENON_DEVICE void fence_rows(const Params& params, Smem<T>& smem) {
 
 /// h and y are bf16, or in an fp16 layer fp32 with fp16's precision. Their rows are padded to whole words.
 template <class T, int kFrags>
-TENON_DEVICE void store_results(const GroupedScheduler& scheduler, const WorkTile<T>& work,
+TENON_DEVICE void store_results(const GroupedScheduler<1>& scheduler, const WorkTile<T>& work,
                                 const Fragment (&acc)[kFrags], int tokens, WarpRows rows) {
   constexpr bool kBf16 = std::is_same_v<T, Bf16>;
   using Out = std::conditional_t<kBf16, Bf16, float>;
-  const GroupedGemm& gemm = scheduler.gemm;
+  const GroupedGemm& gemm = scheduler.gemms[0];
   const Column<T> columns[2] = {work.scales.columns[rows(lane_row(), 0)],
                                 work.scales.columns[rows(lane_row(), 1)]};
   const int column = work.first_column + (rows(lane_row(), 0) & (gemm.first ? ~0 : ~1));
@@ -151,9 +152,9 @@ TENON_DEVICE void store_results(const GroupedScheduler& scheduler, const WorkTil
 
 template <class T>
 TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
-  const GroupedScheduler& scheduler = params.scheduler;
-  const WarpRows rows{warp, scheduler.gemm.first};
-  const LanePlaces places(scheduler.gemm.w.packed, params.stage, smem.first_stage(), rows);
+  const GroupedScheduler<1>& scheduler = params.scheduler;
+  const WarpRows rows{warp, scheduler.gemms[0].first};
+  const LanePlaces places(scheduler.gemms[0].w.packed, params.stage, smem.first_stage(), rows);
   Mainloop<T, kMaxStages, kPackedRegisters> mainloop{{},
                                                      swizzled_operand(smem.first_stage()),
                                                      smem.pipeline,
@@ -161,10 +162,11 @@ TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
                                                      static_cast<uint32_t>(params.stage.bytes)};
 
   smem.queue.each_tile([&](const WorkTile<T>& work, int tokens) __attribute__((always_inline)) {
-    if (uniform(work.first_column) + warp / 4 * (rows.gated ? 32 : 64) >= scheduler.gemm.columns)
-      return mainloop.skip(scheduler.k_blocks);
+    if (uniform(work.first_column) + warp / 4 * (rows.gated ? 32 : 64) >= scheduler.gemms[0].columns)
+      return mainloop.skip(scheduler.gemms[0].k_blocks);
     with_accumulators(tokens, [&](auto& acc) __attribute__((always_inline)) {
-      multiply_packed(mainloop, acc, scheduler.k_blocks, scheduler.gemm.w.packed, params.stage, places);
+      multiply_packed(mainloop, acc, scheduler.gemms[0].k_blocks, scheduler.gemms[0].w.packed, params.stage,
+                      places);
       store_results(scheduler, work, acc, tokens, rows);
     });
   });
@@ -200,7 +202,7 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   const PackedStage stage(gemm.w.packed, kBlockM, kBlockN);
   const Params params{
       {gemm.w.packed, problem.choices.local_experts, kBlockN, gemm.first ? gemm.columns : 0, stage},
-      {problem, layer, gemm, ceil_div(gemm.w.k, kPackedKBlock)},
+      {problem, layer, TiledGemm(problem, gemm, ceil_div(gemm.w.k, kPackedKBlock))},
       stage,
       num_stages(stage)};
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {

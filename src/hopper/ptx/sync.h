@@ -161,11 +161,12 @@ class Mbarrier {
         "r"(parity)
         : "memory");
   }
-  /// st.async: writes to block `rank` of the cluster, and counts the bytes on this barrier there.
-  TENON_DEVICE void store_remote(Four* target, const Four& value, int rank) {
+  /// st.async: writes target[index] in block `rank` of the cluster, and counts the bytes on this barrier
+  /// there.
+  TENON_DEVICE void store_remote(Four* target, const Four& value, int rank, int index = 0) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-            "r"(cluster_address(target, rank)),
+            "r"(cluster_address(target, rank) + 16 * index),
         "f"(value.v[0]), "f"(value.v[1]), "f"(value.v[2]), "f"(value.v[3]), "r"(cluster_address(this, rank))
         : "memory");
   }

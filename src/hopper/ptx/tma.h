@@ -69,18 +69,18 @@ TENON_DEVICE void tma_load(void* target, const TensorMap& map, Coord coord, Mbar
   }
 }
 
-/// Multicasts to the same place and mbarrier in both blocks of a cluster of two.
+/// Multicasts to the same place and mbarrier in the cluster's blocks `first` and `first` + 1.
 TENON_DEVICE void tma_load_multicast(void* target, const TensorMap& map, Coord coord, Mbarrier& barrier,
-                                     bool read_once) {
-  constexpr std::uint16_t kBoth = 3;
+                                     int first, bool read_once) {
+  const auto both = static_cast<std::uint16_t>(3 << first);
   if (read_once) {
     asm volatile(TENON_TMA_LOAD
                  ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::TENON_BOX,
-                 "h"(kBoth), "l"(evict_first())
+                 "h"(both), "l"(evict_first())
                  : "memory");
   } else {
     asm volatile(TENON_TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::TENON_BOX,
-                 "h"(kBoth)
+                 "h"(both)
                  : "memory");
   }
 }

@@ -45,8 +45,10 @@ TENON_DEVICE void wgmma_wait() {
 #define TENON_R64 TENON_R48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define TENON_R80 TENON_R64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define TENON_R96 TENON_R80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define TENON_R112 TENON_R96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define TENON_R128 TENON_R112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define TENON_R104 TENON_R96 ", %48, %49, %50, %51"
+#define TENON_R112 TENON_R104 ", %52, %53, %54, %55"
+#define TENON_R120 TENON_R112 ", %56, %57, %58, %59"
+#define TENON_R128 TENON_R120 ", %60, %61, %62, %63"
 #define TENON_R144 TENON_R128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define TENON_R160 TENON_R144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define TENON_R176 TENON_R160 ", %80, %81, %82, %83, %84, %85, %86, %87"
@@ -61,10 +63,12 @@ TENON_DEVICE void wgmma_wait() {
 #define TENON_D16(B, i) TENON_D8(B, i), TENON_D8(B, (i) + 1)
 #define TENON_D32(B, i) TENON_D16(B, i), TENON_D16(B, (i) + 2)
 #define TENON_D64(B, i) TENON_D32(B, i), TENON_D32(B, (i) + 4)
+#define TENON_D120(B, i) TENON_D112(B, i), TENON_D8(B, (i) + 14)
 #define TENON_D128(B, i) TENON_D64(B, i), TENON_D64(B, (i) + 8)
 #define TENON_D48(B, i) TENON_D32(B, i), TENON_D16(B, (i) + 4)
 #define TENON_D80(B, i) TENON_D64(B, i), TENON_D16(B, (i) + 8)
 #define TENON_D96(B, i) TENON_D64(B, i), TENON_D32(B, (i) + 8)
+#define TENON_D104(B, i) TENON_D96(B, i), TENON_D8(B, (i) + 12)
 #define TENON_D112(B, i) TENON_D64(B, i), TENON_D48(B, (i) + 8)
 #define TENON_D144(B, i) TENON_D128(B, i), TENON_D16(B, (i) + 16)
 #define TENON_D160(B, i) TENON_D128(B, i), TENON_D32(B, (i) + 16)
@@ -97,14 +101,16 @@ TENON_DEVICE void wgmma_wait() {
 /// d = (d if `accumulate`) + a b^T, with both K-major in smem. For I8, d holds the bits of int32 sums.
 template <class T, int kFrags>
 TENON_DEVICE void wgmma(Fragment (&d)[kFrags], Descriptor a, Descriptor b, bool accumulate) {
-  static_assert(kFrags % 2 == 0 && kFrags <= 32);
+  static_assert((kFrags % 2 == 0 && kFrags <= 32) || kFrags == 13 || kFrags == 15);
   TENON_WGMMA(16, "%8", "%9, %10", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(32, "%16", "%17, %18", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(48, "%24", "%25, %26", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(64, "%32", "%33, %34", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(80, "%40", "%41, %42", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(96, "%48", "%49, %50", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(104, "%52", "%53, %54", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(112, "%56", "%57, %58", "0, 0", "l"(a.bits), "l"(b.bits))
+  TENON_WGMMA(120, "%60", "%61, %62", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(128, "%64", "%65, %66", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(144, "%72", "%73, %74", "0, 0", "l"(a.bits), "l"(b.bits))
   TENON_WGMMA(160, "%80", "%81, %82", "0, 0", "l"(a.bits), "l"(b.bits))

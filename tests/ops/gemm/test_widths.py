@@ -74,6 +74,36 @@ def test_every_width_with_the_operands_swapped(target, width):
     check(scaled_linear_call(target.fp8_type, width + 9, 72, 144, torch.int8), cluster=2)
 
 
+@pytest.mark.parametrize("width", [48, 112, 256])
+def test_every_split_of_k(target, width):
+    """Each split owns some of a tile's warps. The sums of the widest tile take the stages' place."""
+    tile, n = (128, width), 2 * width - 8
+    check_tile(target, linear_call(121, n, 520, BF16, bias=True), tile)
+    check_tile(target, scaled_linear_call(target.fp8_type, 37, n, 1040, scales="block", out=FP32), tile)
+    swapped = scaled_linear_call(target.fp8_type, width - 7, 200, 1040, torch.int8)
+    check_pinned(target, swapped, "hopper.linear_transposed", tile=(width, 128))
+
+
+def test_equal_rows_of_a_split_k_get_equal_bits(target):
+    """Different splits own them, and all must add in the same order."""
+    call = scaled_linear_call(target.fp8_type, 128, 48, 1024, scales="block", out=FP32)
+    for part in call["x"]:
+        part[1:] = part[0].clone()
+    if "hopper.linear_tiled" not in target.kernels:
+        pytest.skip("only Hopper has wgmma")
+    with tenon.force(tile=(128, 48), splits=4):
+        out = target.run(call, "hopper.linear_tiled").fetch(call["out"])
+    assert out.isfinite().all()
+    assert torch.equal(out, out[:1].expand_as(out))
+
+
+@pytest.mark.parametrize("k", [192, 256, 448])
+def test_warpgroups_end_their_tiles_in_turn(target, k):
+    """From four K blocks. The last tile of rows has nothing for the second warpgroup."""
+    with target.sms(2):
+        check_tile(target, linear_call(2 * 128 + 9, 520, k, BF16, bias=True), (128, 256), splits=1)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: f"{form['format']}-{form.get('group')}")
 def test_every_width_of_packed_weights(target, form, dtype):

@@ -179,6 +179,14 @@ def test_any_intermediate_size(target, inner):
     target.check(call.expect(Near(call["out"], inner * 187 / 256 / 256)))  # silu(1) rounds to 187/256.
 
 
+@pytest.mark.parametrize("sms", [1, 3])
+@pytest.mark.parametrize("size", [(512, 136), (264, 512), (448, 448)], ids=str)
+def test_a_block_goes_on_from_one_product_to_the_next(target, size, sms):
+    """Hopper runs both in one launch, and claims the tile after a short one early. Either may be short."""
+    with target.sms(sms):
+        target.check(moe_call(target.fp8_type, tokens=5, experts=2, size=size))
+
+
 def test_experts_are_summed_in_fp32_in_the_order_of_their_columns(target):
     """Each expert gives 32, so the weights are the terms. 2^24 + 1 is 2^24 in fp32."""
     w1, w2 = filled((3, 32, 16), 2), filled((3, 16, 16), 2**-9)  # g = u = 32, and h = 1024
