@@ -105,7 +105,8 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
       ops::code_bits(problem.packed.format);
   const double busy = blocks * (steps + 0.838 * config.splits) * step;
   const int resident_waves = config.block_m > kLaneRows ? 16 : config.block_n == ops::kStripRows ? 32 : 24;
-  const double rounds = larger(1.0, blocks * config.splits / resident_waves);
+  const double filled = larger(1.0, blocks * config.splits / resident_waves);
+  const double rounds = (filled + std::ceil(filled)) / 2;  // A last one that is partly empty is quicker.
   const double latency = rounds * std::ceil(steps / config.splits) * (0.58 + 450e-6 * area);
   const double reading = ops::memory_time(1.0 * problem.n * problem.packed.row_bytes(), device);
   return 1.1 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 1.85 * busy;

@@ -266,15 +266,18 @@ double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, c
       1.0 * ops::num_k_blocks(problem) * config.block_n;  // Of one row by one k-block, in a block
   const bool fp8 = ops::is_fp8(problem.dtype);
   const double mainloop = row_blocks * (963e-6 + (fp8 ? 116e-6 * tokens : 40.5e-6 * (tokens + problem.m)));
-  const int blocks = ceil_div(ceil_div(problem.n, config.block_n), device.sms);  // Of an SM
+  const int all_blocks = ceil_div(problem.n, config.block_n);
+  const int blocks = ceil_div(all_blocks, device.sms);  // Of the busiest SM
+  // With only a few each, memory is partly idle while the SMs that have one more finish.
+  const double uneven = blocks > 1 && blocks <= 3 ? 1 - 1.0 * all_blocks / (1.0 * blocks * device.sms) : 0;
+  const double memory = ops::memory_time(problem, device) * (1 + 0.6 * uneven);
   const double busy = blocks * (mainloop + 0.06 * tokens);
   const double empty =
       config.block_m > 16 ? 0 : ops::empty_places(blocks, config.block_m == 8 && !fp8 ? 3 : 2);
   const double latency =
       std::ceil(row_blocks / 256) * (0.463 + 0.0322 * tokens);  // A turn is a trip to memory.
   const double drain = 0.16 + 0.488 * mainloop;
-  const double time =
-      ops::well_overlapped(ops::well_overlapped(ops::memory_time(problem, device), busy), latency) + drain;
+  const double time = ops::well_overlapped(ops::well_overlapped(memory, busy), latency) + drain;
   return 0.8 +
          time * (1 + 0.7 * empty) * ((config.block_n == 32) == suits_wide_tiles(problem, device) ? 1 : 1.2);
 }

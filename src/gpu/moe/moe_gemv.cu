@@ -200,8 +200,11 @@ int splits_of(int64_t strips, int turns, int most, const ops::DeviceInfo& device
 
 Schedule gate_up_schedule(const MoeProblem& problem, const ops::DeviceInfo& device) {
   const int pairs = problem.choices.pairs();
-  const int splits = larger(
-      splits_of(int64_t{pairs} * (problem.inner() / 16), k_blocks(problem.w1, 2), kMostWaves, device), 4);
+  const int64_t strips = int64_t{pairs} * (problem.inner() / 16);
+  // With more, an SM's last block would run by itself.
+  const auto resident =
+      static_cast<int>(clamped<int64_t>(kBusyWaves / ceil_div(strips, device.sms), 1, kMostWaves));
+  const int splits = larger(splits_of(strips, k_blocks(problem.w1, 2), resident, device), 4);
   return {ops::Divisor(pairs),
           ops::Divisor(splits),
           ops::Divisor(problem.choices.top_k),
@@ -268,9 +271,7 @@ ops::Need needs(const Problem& problem, const ops::DeviceInfo& /*device*/) {
 template <class Problem>
 double cost(const Problem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
   const ops::MoeLoad load(problem, device);
-  const double each = problem.w1.packed     ? 1.7
-                      : problem.quantises() ? 1.1
-                                            : 1.25;  // Times an expert's reading
+  const double each = problem.w1.packed ? 1.7 : problem.quantises() ? 1.1 : 1.4;  // Times an expert's reading
   return 1.5 + load.reading / load.experts * load.pairs * each + 0.15 * k_blocks(problem.w1, 2);
 }
 
