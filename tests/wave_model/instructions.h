@@ -65,7 +65,8 @@ inline int count_lanes(bool condition) {
   return votes;
 }
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
-inline void grid_dependency_wait() {}
+template <class... Params>
+void grid_dependency_wait(const Params&... /*params*/) {}
 inline void prefetch(const void* /*address*/) {}
 inline void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 

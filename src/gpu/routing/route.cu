@@ -239,7 +239,7 @@ __global__ void __launch_bounds__(kMostThreads)
     route_kernel(const RouteProblem problem, const Schedule schedule) {
   __shared__ typename Router<kSlots>::Memory smem;
   Router<kSlots> router(problem, schedule, smem);
-  grid_dependency_wait();
+  grid_dependency_wait(problem, schedule);
   const bool padding = problem.is_padding(block_number());
   router.score_experts();
   if (problem.kept_groups < problem.groups) router.drop_groups();

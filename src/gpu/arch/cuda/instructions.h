@@ -35,10 +35,25 @@ TENON_DEVICE void sched_barrier() {}
 template <class Word>
 TENON_DEVICE void fence_operand(Word& /*value*/) {}
 
+/// Reads a word of each 64 bytes. PTX cannot prefetch constants, and ptxas drops a load that nothing uses.
+template <class Param>
+TENON_DEVICE void warm_parameter(const Param& param) {
+  constexpr int kWords = sizeof(Param) / 4;
+  const auto* const words = reinterpret_cast<const uint32_t*>(&param);
+  uint32_t mixed = words[kWords - 1];
+  TENON_UNROLL
+  for (int i = 0; i < kWords - 1; i += 16) mixed ^= words[i];
+  if (mixed == 0x9e3779b9) asm volatile("nanosleep.u32 0;");
+}
+
 /// PDL. The next kernel is released only after the wait, so that when it starts, all but this one have
 /// finished. Other libraries rely on that: FlashInfer's all-reduce loads its residual before its own wait.
-TENON_DEVICE void grid_dependency_wait() {
+///
+/// The lines of the kernel's parameters that are given reach the constant cache meanwhile.
+template <class... Params>
+TENON_DEVICE void grid_dependency_wait([[maybe_unused]] const Params&... params) {
 #if __CUDA_ARCH__ >= 900
+  (warm_parameter(params), ...);
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

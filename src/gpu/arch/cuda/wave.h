@@ -31,8 +31,11 @@ TENON_DEVICE uint32_t uniform_word(uint32_t value) { return shuffle_word(value, 
 
 template <class V, class Combine>
 TENON_DEVICE V reduce_group(V value, int lanes, Combine combine) {
-  for (int mask = lanes / 2; mask > 0; mask /= 2)
-    value = combine(value, map_words(value, [&](uint32_t word) { return shuffle_word_xor(word, mask); }));
+  TENON_UNROLL
+  for (int mask = kWave / 2; mask > 0; mask /= 2) {
+    if (mask < lanes)
+      value = combine(value, map_words(value, [&](uint32_t word) { return shuffle_word_xor(word, mask); }));
+  }
   return value;
 }
 
