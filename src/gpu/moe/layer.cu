@@ -32,14 +32,14 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
   if (block_index() < sort.blocks) {
     __shared__ Sorter::Smem smem;
     Sorter sorter(sort, smem);
-    grid_dependency_wait();
+    grid_dependency_wait(sort);
     for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
          i += int64_t{sort.blocks} * kSortThreads)
       raised[i] = 0;
     if (block_index() == 0 && thread_index() < 2) tile_counters[thread_index()] = 0;
     return sorter.run();
   }
-  grid_dependency_wait();
+  grid_dependency_wait(x, schedule);
   __shared__ float amax_parts[kAmaxParts];
   if (x.target.needs_tensor_amax()) {
     const float amax = packs_amax<T>(x, thread_index(), kSortThreads, schedule.aligned);
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kSumThreads)
   const int column =
       first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
   const int top_k = problem.choices.top_k;
-  grid_dependency_wait();
+  grid_dependency_wait(problem, layer, y);
   if (block_index() == 0 && thread_index() == 0) layer.tile_counters[1] = 0;  // For the next slab
   if (column >= smaller(first_column + layer.slab, problem.hidden()) || token >= problem.choices.live())
     return;

@@ -135,7 +135,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
   const SplitOfK split{uniform(wave_index()), schedule.waves};
   if (choices.is_shared(column) && token == 0)
     prefetch_expert<W, 2>(gemm, {gemm.w.shared, 16 * strip}, split, gemm.w.row_bytes);
-  grid_dependency_wait();
+  grid_dependency_wait(problem, gemm);
   if (token >= choices.live()) return;
   const StripPlace place{uniform(choices.id(token, column)), 16 * strip};
   const float weight = problem.weight_first ? choices.weight(token, column) : 1;
