@@ -51,4 +51,8 @@ target_compile_options(tenon_cuda_gpu PRIVATE -gencode=arch=compute_${last},code
 if(90a IN_LIST TENON_CUDA_ARCHITECTURES)
   tenon_add_cuda_kernels(tenon_cuda_hopper ${TENON_HOPPER_SOURCES})
   target_compile_options(tenon_cuda_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  if(TENON_WERROR)
+    set_property(TARGET tenon_cuda_hopper PROPERTY CUDA_COMPILER_LAUNCHER
+      ${PROJECT_SOURCE_DIR}/cmake/refuse-serialised-wgmma ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  endif()
 endif()
