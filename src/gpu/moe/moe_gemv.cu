@@ -267,7 +267,7 @@ ops::Need needs(const Problem& problem, const ops::DeviceInfo& /*device*/) {
 }
 
 /// An expert that two tokens chose is read twice, and a long K makes few, long blocks. Fitted on an H100,
-/// between a layer's other kernels.
+/// between a layer's other kernels; the factor of 16-bit weights is from an H200, with the experts alone.
 template <class Problem>
 double cost(const Problem& problem, const ops::DeviceInfo& device, const Config& /*config*/) {
   const ops::MoeLoad load(problem, device);
