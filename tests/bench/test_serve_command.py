@@ -93,8 +93,14 @@ def test_alone_the_sides_run_in_turn_for_as_many_rounds(serve):
     sides = [entry["on"] for entry in journal()]
     assert sides == sorted(sides)
     [model] = saved()
-    assert [[len(rounds) for rounds in cell.seconds.values()] for cell in model.cells] == [[3, 3], [1, 1]]
+    assert [[len(rounds) for rounds in cell.seconds.values()] for cell in model.cells] == [[12, 12], [1, 1]]
     assert model.complete and model.logprobs["decode"].mean == 0.25
+
+
+def test_a_short_workload_gets_more_rounds(serve):
+    assert serve("a.json", "--skip", "prefill,mixed", "--batches", "1") == 0
+    [cell] = saved()[0].cells
+    assert [len(rounds) for rounds in cell.seconds.values()] == [10, 10]
 
 
 def test_a_batch_that_the_cache_cannot_hold_is_not_timed(serve):

@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sequences", type=positive, metavar="N", help="the most sequences in a step (128)")
     add("--step-tokens", type=positive, metavar="N", help="the most tokens in a step (8192)")
     add("--skip", type=_parts, metavar="PARTS", help=f"leave out some of {','.join(PARTS)}")
-    add("--rounds", type=positive, metavar="N", help="timed rounds (3, or fewer once they have taken 5 s)")
+    add("--rounds", type=positive, metavar="N", help="timed rounds (1 to 12, by how long they take)")
 
     add = parser.add_argument_group("output").add_argument
     add("--census", action="store_true", help="list each side's kernels in a decode step and in the prefill")

@@ -199,12 +199,11 @@ struct Steps {
     const Layer layer = lay_out(problem, launch.config, workspace);
     moe_prepare(problem, layer, launch);
     if (goal == ops::MoeGoal::XScale) return layer.x_scale.data;
-    const bool quantises_h = layer.has_h() && layer.has_h_codes();
-    const bool chained = launch_chain != nullptr && goal == ops::MoeGoal::Out && !quantises_h;
+    const bool chained = launch_chain != nullptr && goal == ops::MoeGoal::Out && !layer.recodes_h();
     chained ? launch_chain(problem, layer, layer.first(problem), layer.second(problem, 0), launch)
             : multiply(problem, layer, layer.first(problem));
     if (goal == ops::MoeGoal::HScale) return layer.h_scale.data;
-    if (quantises_h) moe_quantize_h(problem, layer, launch);
+    if (layer.recodes_h()) moe_quantize_h(problem, layer, launch);
     for (int column = 0; column < problem.hidden(); column += layer.slab) {
       if (column > 0 || !chained) multiply(problem, layer, layer.second(problem, column));
       moe_sum(problem, layer, layer.second(problem, column), launch);

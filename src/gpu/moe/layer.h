@@ -81,6 +81,8 @@ struct Layer {
 
   TENON_INLINE bool has_h() const { return h.outer_stride != 0; }
   TENON_INLINE bool has_h_codes() const { return h_codes.outer_stride != 0; }
+  /// Whether a launch between the GEMMs makes h_codes from h.
+  bool recodes_h() const { return has_h() && has_h_codes(); }
 
   /// Packed weights meet only rows of whole aligned chunks, with zeros past K.
   static bool copies_input(const MoeProblem& problem, bool first) {

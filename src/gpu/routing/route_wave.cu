@@ -169,7 +169,7 @@ template <int kSlots>
 __global__ void __launch_bounds__(kWaves* kWave)
     route_wave_kernel(const RouteProblem problem, const Schedule schedule) {
   const int token = block_number() * kWaves + uniform(wave_index());
-  grid_dependency_wait(problem, schedule, token);
+  grid_dependency_wait(problem, schedule);
   if (token >= problem.tokens) return;
   const bool padding = problem.is_padding(token);
   WaveRouter<kSlots> router(problem, schedule, token);

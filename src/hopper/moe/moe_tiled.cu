@@ -219,9 +219,8 @@ double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Conf
   }
   const ops::MoeLoad load(problem, device);
   const double busy = 0.778 * load.blocks(config.block_m) * stages / device.sms;
-  const bool quantises_h = problem.has_late_scales() && problem.h_scale == nullptr;
-  const bool chained = !quantises_h && (problem.quantises() || problem.dtype != DType::F16);
-  return (quantises_h ? 37.6 : chained ? 11 : 18.8) + ops::well_overlapped(load.reading, busy) + tail;
+  const bool chained = !lay_out(problem, config, nullptr).recodes_h();
+  return (chained ? 11 : problem.quantises() ? 37.6 : 18.8) + ops::well_overlapped(load.reading, busy) + tail;
 }
 
 constexpr Config kConfigs[] = {{.block_m = kBlockM, .block_n = kBlockN, .stages = kStages}};

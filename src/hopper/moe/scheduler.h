@@ -96,7 +96,6 @@ class GroupedScheduler {
       : problem(whole),
         layer(scratch),
         gemms{given...},
-        chained_(sizeof...(given) > 1),
         raster_group_(
             clamped(problem.choices.pairs() / (layer.sorted.block * problem.choices.local_experts), 1, 16)),
         few_pairs_(problem.choices.pairs() <= layer.sorted.block / 2 * problem.choices.local_experts) {}
@@ -147,7 +146,7 @@ class GroupedScheduler {
       look_up(work, number, place, announce_last);
       full.arrive();
       announce_last();
-      if (chained_ && number == 0) awaited = place.row;
+      if (kGemms > 1 && number == 0 && gemms[kGemms - 1].n_blocks > 0) awaited = place.row;
       if (is_long) {
         queue.nearly_loaded.wait(long_tiles++ % 2);
         wave_sync();  // Or ptxas takes the warp to have diverged, and gives up the uniform registers.
@@ -223,7 +222,6 @@ class GroupedScheduler {
     work.first_column = first_column;
   }
 
-  bool chained_;      ///< The launch has both GEMMs.
   int raster_group_;  ///< In blocks of the list, which share an expert's weights in L2
   bool few_pairs_;    ///< Most experts have a single tile of rows.
 };

@@ -24,8 +24,9 @@ from tenon.bench.serve.workloads import Decode, Mixed, Prefill, Task
 ENGINE = [sys.executable, "-u", "-m", "tenon.bench.serve.engine"]
 
 _LEAD_IN = -2  # A turn that is not timed. Without it, the first side would have a cooler GPU to itself.
-_ROUNDS = 3
-_ENOUGH_SECONDS = 5  # So long a measurement is already the mean of many steps.
+# Rounds go on while any pair allows it: fewer than so many, in under so many seconds of a side. A long round
+# is already the mean of many steps, and a short one can fall wholly in a slow spell of the host.
+_ROUND_LIMITS = (3, 5.0), (12, 1.5)
 _CENSUS_STEPS = 16
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -144,7 +145,7 @@ class Comparison:
         if earlier := [rounds for side, rounds in cell.seconds.items() if side not in self.engines]:
             return done < len(earlier[0])
         spent = max((sum(map(sum, rounds)) for rounds in cell.seconds.values()), default=0)
-        return done < _ROUNDS and spent < _ENOUGH_SECONDS
+        return any(done < rounds and spent < seconds for rounds, seconds in _ROUND_LIMITS)
 
     def _started(self, side: Side, among: int, facts: dict[str, Any]) -> None:
         if side == "tenon" and not facts["table"]:
