@@ -118,7 +118,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 3)
     if (n < problem.n && k < problem.k)
       prefetch(static_cast<const Stored<W>*>(problem.weight.data) + problem.weight.offset(batch, n, k));
   }
-  grid_dependency_wait();
+  grid_dependency_wait(problem);
   const float tensor_scale = kFp4 || !kQuantises ? 1 : *static_cast<const float*>(problem.weight_scale.data);
   const float out_scale = problem.out_scale != nullptr ? *problem.out_scale : 1;
 

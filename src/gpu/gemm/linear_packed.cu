@@ -96,20 +96,24 @@ void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   });
 }
 
+/// Fitted on an H200, with int4 in groups of 128. Where an SM has room for more blocks than its share, an
+/// overlapped launch fills the SMs unevenly.
 double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
   const double steps = packed_steps(problem.packed), area = config.block_m * config.block_n;
   const double blocks = std::ceil(1.0 * ceil_div(problem.m, config.block_m) *
                                   ceil_div(problem.n, config.block_n) / device.sms);  // Of an SM
-  const double step =
-      (0.509e-3 * config.block_n + 0.913e-3 * smaller(problem.m, config.block_m) + 21.3e-6 * area) * 4 /
-      ops::code_bits(problem.packed.format);
-  const double busy = blocks * (steps + 0.838 * config.splits) * step;
   const int resident_waves = config.block_m > kLaneRows ? 16 : config.block_n == ops::kStripRows ? 32 : 24;
-  const double filled = larger(1.0, blocks * config.splits / resident_waves);
+  const double places = larger(resident_waves / config.splits, 1);
+  const double filled = larger(1.0, blocks / places);
+  const double spare = smaller(std::ceil(filled) * places - blocks, larger(blocks - 1, 0.0));
+  const double step =
+      (0.486e-3 * config.block_n + 0.739e-3 * smaller(problem.m, config.block_m) + 16.9e-6 * area) * 4 /
+      ops::code_bits(problem.packed.format);
+  const double busy = (blocks + 0.23 * spare) * (steps + 1.12 * config.splits) * step;
   const double rounds = (filled + std::ceil(filled)) / 2;  // A last one that is partly empty is quicker.
-  const double latency = rounds * std::ceil(steps / config.splits) * (0.58 + 450e-6 * area);
+  const double latency = rounds * std::ceil(steps / config.splits) * (0.519 + 541e-6 * area);
   const double reading = ops::memory_time(1.0 * problem.n * problem.packed.row_bytes(), device);
-  return 1.1 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 1.85 * busy;
+  return 1.16 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 1.85 * busy;
 }
 
 constexpr Config tile(int token_frags, int strips, int waves) {

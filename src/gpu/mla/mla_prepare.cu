@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
   const T* query = rotates ? rope.q.row<T>(token, head) : problem.q_latent.row<T>(token, head);
   const T* key = rotates ? rope.k.row<T>(token) : problem.kv_latent.row<T>(token);
   const float* given_scale = is_query ? problem.q_scale : cache.scale;
-  grid_dependency_wait();
+  grid_dependency_wait(problem);
 
   auto x = converted<Held<T>, T>(load((is_query ? query : key) + d, count, kAligned));
   const float scale = given_scale != nullptr ? *given_scale : 1;

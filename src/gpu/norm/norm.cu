@@ -10,8 +10,8 @@
 //
 // kPacks = 1 is for few rows, where the time is that of one block's loads and instructions. The block
 // prefetches its row to L2 before the grid dependency wait, as one block on each SM does in any launch; four
-// are 25% slower at 512 x 4,096 on an H200. It also stores s before the reduction. With kPlain, the options
-// that a plain RMSNorm lacks are compiled out.
+// are 25% slower at 512 x 4,096 on an H200. With kPlain, the options that a plain RMSNorm lacks are compiled
+// out.
 #include "core/kernel.h"
 #include "gpu/norm/row.h"
 
@@ -20,6 +20,11 @@ namespace {
 
 /// An NVIDIA SM has 64 registers for each of 1,024 threads, and more packs need more.
 constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
+
+/// Whether s is stored before the reduction, which keeps memory busy during it: 5% quicker at a width of
+/// 7,168 on an H200. No AMD card has timed that.
+template <int kPacks>
+constexpr bool kStoresEarly = kPacks == 1 || (kPacks > 1 && kWave == 32);
 
 template <class T, int kPacks, bool kPlain>
 __global__ void __launch_bounds__(max_threads(kPacks))
@@ -49,7 +54,9 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   }
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) kept[i] = row.sum(x[i], residual[i], column_of(i));
-  if constexpr (kPacks == 1) row.write(problem.residual_out, kept[0], column_of(0));
+  TENON_UNROLL
+  for (int i = 0; i < (kStoresEarly<kPacks> ? kPacks : 0); ++i)
+    row.write(problem.residual_out, kept[i], column_of(i));
 
   // Calls visit(s, weight, column) for each of this thread's packs.
   const auto each_pack = [&](auto visit) {
@@ -82,7 +89,7 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   const float scale = row.scale(teams.sum(squares, partials[1]));
   each_pack([&](const Floats& s, const Raw<T>& w, int column) {
     const Floats result = row.normalised(s, w, column, mean, scale);
-    if constexpr (kPacks != 1) row.write(problem.residual_out, s, column);
+    if constexpr (!kStoresEarly<kPacks>) row.write(problem.residual_out, s, column);
     row.write(problem.out, result, column);
   });
 }

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if constexpr (kPacks == 1 && kSource == RowSource::Norm)
       NormRow<T>{norm, index, 0, index < problem.rows ? width : 0, true}.prefetch_pack(
           schedule.teams.column(0));
-    grid_dependency_wait();
+    grid_dependency_wait(problem, schedule);
     quantize_row<T, kSource, kPacks>(problem, norm, target, width, schedule, index);
   };
   if (kSource != RowSource::Norm || block_index() < blocks) {
@@ -59,7 +59,7 @@ template <class T>
 __global__ void __launch_bounds__(kGroupThreads)
     quantize_groups_kernel(const QuantizeProblem problem, const ops::Divisor groups) {
   const QuantTarget& target = problem.target;
-  grid_dependency_wait();
+  grid_dependency_wait(problem);
   const auto rows = static_cast<int>(problem.live());
   GroupShare<T> shares[kShares];
   TENON_UNROLL
