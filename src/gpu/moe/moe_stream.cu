@@ -20,8 +20,7 @@ constexpr int kTall = 2 * kLaneRows;
 template <class W, class In, int kBlockM>
 constexpr int blocks_per_sm() {
   if (!std::is_same_v<W, Fp4>) return kBlockM == kLaneRows ? 4 : 3;
-  if (kBlockM > kLaneRows || std::is_same_v<In, F16>) return 2;
-  return kWave == 32 ? 4 : 3;
+  return (kBlockM > kLaneRows || std::is_same_v<In, F16> ? 2 : 3) * (64 / kWave);
 }
 template <class W, class In, int kBlockM>
 constexpr int kBlocksPerSm = blocks_per_sm<W, In, kBlockM>();

@@ -1,7 +1,8 @@
 // Experts in AITER's MXFP4 layouts, as weights for the streaming mainloop (gpu/gemm/stream.h).
 //
 // A chunk is 32 codes under one e8m0 scale. It widens to bf16 and is scaled in registers. That takes as long
-// as loading it, so one step loads while another is multiplied.
+// as loading it, so on AMD one step loads while another is multiplied. NVIDIA spends those registers on more
+// waves instead: on an H200 that is 7% to 15% quicker from 8 tokens, and 13% slower for one.
 #pragma once
 
 #include "gpu/gemm/stream.h"
@@ -14,7 +15,7 @@ template <class In, bool kAlignedRows>
 class Mxfp4Weights {
  public:
   using Operand = Bf16;
-  static constexpr bool kAligned = kAlignedRows, kOverlaps = kAligned;
+  static constexpr bool kAligned = kAlignedRows, kOverlaps = kAligned && kWave == 64;
   static constexpr int kFrags = 2, kSteps = 1, kBlockK = 128;
 
  private:
