@@ -119,9 +119,10 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
 constexpr Config tile(int token_frags, int strips, int waves) {
   return {.block_m = token_frags * kLaneRows, .block_n = strips * ops::kStripRows, .splits = waves};
 }
-constexpr Config kConfigs[] = {tile(1, 1, 4), tile(1, 1, 8), tile(1, 1, most_waves(1)),
-                               tile(1, 2, 2), tile(1, 2, 4), tile(1, 2, 8),
-                               tile(2, 2, 2), tile(2, 2, 4), tile(2, 2, 8)};
+constexpr Config kConfigs[] = {tile(1, 1, 8), tile(1, 1, most_waves(1)),
+                               tile(1, 2, 2), tile(1, 2, 4),
+                               tile(1, 2, 8), tile(2, 2, 2),
+                               tile(2, 2, 4), tile(2, 2, 8)};
 const ops::Entry<ops::PackedLinearProblem> kEntry({.name = "gpu.packed_linear_stream",
                                                    .configs = kConfigs,
                                                    .cost = with_realigning<cost>,
