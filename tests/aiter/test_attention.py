@@ -212,7 +212,9 @@ def test_paged_attention_rocm_refuses_bad_calls():
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("tokens", "max_qlen", "starts"), [(3, 1, None), (6, 2, None), (6, 3, [0, 3, 4, 6])])
+@pytest.mark.parametrize(
+    ("tokens", "max_qlen", "starts"), [(3, 1, None), (3, 26, None), (6, 2, None), (6, 3, [0, 3, 4, 6])]
+)
 def test_pa_fwd_asm(fp8, tokens, max_qlen, starts):
     q, dense, starts = qkv(tokens)[0], dense_cache(fp8), starts and int32(starts)
     k_scale, v_scale = torch.rand(2, BLOCKS, KV_HEADS, PAGE)

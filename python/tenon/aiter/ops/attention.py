@@ -172,7 +172,7 @@ def pa_fwd_asm(
 ) -> Tensor:
     """Decode from a shuffled cache with scale 1 / sqrt(D). An fp8 cache has scales [blocks, heads, page].
 
-    Each sequence has `max_qlen` queries, or up to that many as `qo_indptr` says.
+    Each sequence has one query or `max_qlen`, or up to that many as `qo_indptr` says.
     """
     # vLLM passes placeholders for the scales of a 16-bit cache.
     cache = kv_cache(K, V, "shuffled", scale_if_fp8(K, K_QScale), scale_if_fp8(V, V_QScale))
@@ -239,6 +239,8 @@ def _decode(
         return paged_attention(
             q, cache, table, lengths, cu_seqlens_q=starts, max_query_len=queries, scale=scale, out=out
         )
+    if queries > 1 and size(q, 0) == size(table, 0):
+        queries = 1  # It is only a bound, and AITER does not read it without `qo_indptr`.
     if out is None:
         out = new_result(q, q.shape, q.dtype, gaps=size(q, 0) > size(table, 0) * queries)
     q, live_out = _live_rows(operator, q, out, table, queries)
