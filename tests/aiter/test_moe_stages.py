@@ -34,6 +34,14 @@ def stages(x, w1, w2, routed, first=SWIGLU, **second):
             {"score_mode": "sigmoid", "routed_scaling_factor": 2.5},
             {"scoring": "sigmoid", "renormalize": True, "scale": 2.5},
         ),
+        (
+            {"score_mode": "sigmoid", "use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2},
+            {"scoring": "sigmoid", "renormalize": True, "groups": 4, "kept_groups": 2},
+        ),
+        (
+            {"score_mode": "sigmoid", "num_expert_group": 4, "topk_group": 2},
+            {"scoring": "sigmoid", "renormalize": True},
+        ),
     ],
 )
 def test_routing(options, meaning):
@@ -43,6 +51,14 @@ def test_routing(options, meaning):
     weights, ids = reference.route(logits, 3, **meaning, **bias)
     assert_near(data.gate_scal, weights.flatten())
     assert torch.equal(data.topk_ids, ids.int())
+
+
+def test_routing_refuses_groups_that_are_not_equal_runs():
+    grouped = {"score_mode": "sigmoid", "use_grouped_topk": True, "num_expert_group": 2}
+    with pytest.raises(ValueError, match="topk_group is None"):
+        routing(normal((5, 4)), 1, **grouped)
+    with pytest.raises(NotImplementedError, match="expert_group is a tensor"):
+        routing(normal((5, 4)), 1, **grouped, topk_group=1, expert_group=int32([0, 1, 0, 1]))
 
 
 @pytest.mark.parametrize("tokens", [0, 2, 9])  # Two tokens choose fewer experts than there are.

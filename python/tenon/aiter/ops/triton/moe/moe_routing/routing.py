@@ -41,9 +41,16 @@ def routing(
         weights, ids = route(logits, n_expts_act, renormalize=not sm_first)
     else:
         only("routing", "score_mode", score_mode, "sigmoid")
-        only("routing", "use_grouped_topk", use_grouped_topk, False)
+        groups, kept = 1, 1
+        if use_grouped_topk and num_expert_group != 1:
+            only("routing", "expert_group", expert_group, None)
+            if num_expert_group is None or topk_group is None:
+                name = "num_expert_group" if num_expert_group is None else "topk_group"
+                raise ValueError(f"routing: {name} is None, expected a count with use_grouped_topk")
+            groups, kept = num_expert_group, topk_group
         weights, ids = route(
-            logits, n_expts_act, scoring="sigmoid", bias=bias, renormalize=renorm, scale=routed_scaling_factor
-        )
+            logits, n_expts_act, scoring="sigmoid", bias=bias, renormalize=renorm,
+            scale=routed_scaling_factor, groups=groups, kept_groups=kept,
+        )  # fmt: skip
     order = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device)
     return RoutingData(weights.flatten(), ids, logits.shape[1], n_expts_act), order, order
