@@ -14,8 +14,14 @@ from tenon.aiter.ops.triton.attention.chunk_kda import chunk_kda
 from tenon.aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 from tenon.aiter.ops.triton.attention.kda import fused_recurrent_kda, fused_recurrent_kda_packed_decode
 from tenon.aiter.ops.triton.attention.pa_mqa_logits import deepgemm_fp8_paged_mqa_logits
+from tenon.aiter.ops.triton.causal_conv1d_update_single_token import (
+    fused_reshape_causal_conv1d_update_single_token,
+)
 from tenon.aiter.ops.triton.fusions.fused_sigmoid_mul import fused_sigmoid_mul
 from tenon.aiter.ops.triton.gated_delta_net import chunk_gated_delta_rule_opt_vk
+from tenon.aiter.ops.triton.gated_delta_net.fused_rearrange_sigmoid_gdr import (
+    fused_rearrange_sigmoid_gated_delta_rule,
+)
 from tenon.reference._sparse import read_index_cache
 
 KIMI = {"heads": (2, 2), "size": (32, 32), "gates": "bounded", "norm": "sigmoid"}
@@ -93,6 +99,76 @@ def test_a_prefill(cached):
         assert torch.equal(given["state"], call["state"])
         given["state"].copy_(final)
     assert call.faults(mirror) == []
+
+
+QWEN = {"heads": (2, 4), "size": (32, 16), "norm": None, "ragged": True}
+
+
+def qwens_convolution(given, z, qkvz_layout="flat", **options):
+    """Return the first call's result, and the z that it wrote in a buffer with a spare row."""
+    runs = 2 if qkvz_layout == "interleaved" else 1
+    x, ba = (
+        torch.cat([part.reshape(len(z), runs, -1) for part in parts], 2).flatten(1)
+        for parts in ((given["q"], given["k"], given["v"], z), (given["b"], given["a"]))
+    )
+    z_out, out = torch.full((2, len(z) + 1, 4, 16), torch.nan, dtype=z.dtype)
+    arguments = {"activation": "silu", "conv_state_indices": given["slots"], "qkvz_layout": qkvz_layout}
+    conv = given["conv"]
+    result = fused_reshape_causal_conv1d_update_single_token(
+        x, len(z), 2, 4, 32, 16, ba, z_out, out, conv.state.mT, conv.weight, **arguments | options
+    )
+    assert not out.any()
+    return result, z_out
+
+
+def qwens_recurrence(given, qkv, b, a, **options):
+    arguments = {"key_dim": 64, "value_dim": 64, "head_k_dim": 32, "head_v_dim": 16}
+    arguments |= {"initial_state": given["state"], "ssm_state_indices": given["slots"]}
+    arguments |= {"cu_seqlens": given["cu_seqlens"], "core_attn_out": given["out"].view(-1)}
+    decay = given["decay"]
+    return fused_rearrange_sigmoid_gated_delta_rule(
+        decay.a_log, a, b, decay.dt_bias, qkv, use_qk_l2norm_in_kernel=True, **arguments | options
+    )
+
+
+@pytest.mark.parametrize("layout", ["flat", "interleaved"])
+def test_qwens_decode(layout):
+    mirror, given = twins(call := delta_call([1, 1, 1], padding=True, **QWEN))
+    z = normal((3, 4, 16))
+    first, z_out = qwens_convolution(given, z, layout)
+    out, state = qwens_recurrence(given, *first)
+    assert call.faults(mirror) == []
+    assert torch.equal(out[0], given["out"]) and state is given["state"]
+    assert torch.equal(z_out[:3], z) and not z_out[3:].any()
+
+
+@pytest.mark.parametrize(("lens", "drafts"), [([1, 1], 0), ([3, 1], 3)])
+def test_qwens_recurrence_after_another_convolution(lens, drafts):
+    mirror, given = twins(call := delta_call(lens, conv=False, drafts=drafts, **QWEN))
+    qkv = torch.cat([given[name].flatten(1) for name in "qkv"], 1)
+    qwens_recurrence(given, qkv, given["b"], given["a"], num_accepted_tokens=given.get("accepted"))
+    assert call.faults(mirror) == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "error", "message"),
+    [
+        ({"bias": torch.zeros(192)}, {}, NotImplementedError, "bias is a tensor"),
+        ({"activation": None}, {}, NotImplementedError, "activation is None"),
+        ({"pad_slot_id": 2}, {}, NotImplementedError, "pad_slot_id is 2"),
+        ({"conv_state_indices": None}, {}, NotImplementedError, "conv_state_indices is None"),
+        ({"qkvz_layout": "split"}, {}, ValueError, "qkvz_layout is 'split'"),
+        ({}, {"beta": 2.0}, NotImplementedError, "beta is 2.0"),
+        ({}, {"inplace_final_state": False}, NotImplementedError, "inplace_final_state is False"),
+        ({}, {"ssm_state_indices": int32([1, 2])}, NotImplementedError, "another tensor than"),
+        ({}, {"head_k_dim": 16}, ValueError, "expected the convolution's"),
+        ({}, {"core_attn_out": normal((5,))}, ValueError, r"core_attn_out has shape \[5\]"),
+    ],
+)
+def test_qwens_decode_refuses(first, second, error, message):
+    _, given = twins(delta_call([1, 1], **QWEN))
+    with pytest.raises(error, match=message):
+        qwens_recurrence(given, *qwens_convolution(given, normal((2, 4, 16)), **first)[0], **second)
 
 
 @pytest.mark.parametrize("lens", [[40, 3], [5, 5]])

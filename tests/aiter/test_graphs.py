@@ -13,8 +13,14 @@ from tenon.aiter.ops.shuffle import shuffle_scale, shuffle_weight
 from tenon.aiter.ops.triton.activation import act_mul_and_fp8_group_quant
 from tenon.aiter.ops.triton.attention.sparse_mla import sparse_mla_fwd
 from tenon.aiter.ops.triton.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
+from tenon.aiter.ops.triton.causal_conv1d_update_single_token import (
+    fused_reshape_causal_conv1d_update_single_token,
+)
 from tenon.aiter.ops.triton.fused_kv_cache import fused_qk_rope_reshape_and_cache
 from tenon.aiter.ops.triton.gated_delta_net import chunk_gated_delta_rule_opt_vk
+from tenon.aiter.ops.triton.gated_delta_net.fused_rearrange_sigmoid_gdr import (
+    fused_rearrange_sigmoid_gated_delta_rule,
+)
 from tenon.aiter.ops.triton.moe.moe_op_gemm_a16w4 import moe_gemm_a16w4
 from tenon.aiter.ops.triton.moe.moe_routing.routing import routing
 from tenon.aiter.ops.triton.quant import dynamic_mxfp4_quant, fused_rms_fp8_group_quant
@@ -47,7 +53,10 @@ def dense_layers(x, weight, shuffled):
 def rotations(q, k, cos, sin, positions):
     aiter.rotary_embedding_fwd(positions, q.flatten(1), k.flatten(1), SIZE, cos, sin, True, False)
     aiter.rope_cached_positions_2c_fwd_inplace(q[None], k[None], cos, sin, positions[None], 1, True, False)
-    return rope_cached_thd_positions_offsets_2c_fwd_inplace(q, k, cos, sin, positions, None, 0, False, True)
+    turned = aiter.rope_cached_positions_fwd(q[None], cos, sin, positions[None], 0, True, False)
+    return turned, *rope_cached_thd_positions_offsets_2c_fwd_inplace(
+        q, k, cos, sin, positions, None, 0, False, True
+    )
 
 
 def prefill(q, k, v, starts):
@@ -151,6 +160,28 @@ def hybrid_layers(q, k, v, g, state, starts, latents, slots, logits):
     return state, values, *sparse_mla_fwd(queries, latents, starts, slots, 0.1, return_lse=True)
 
 
+def qwens_decode(x, ba, history, weight, a_log, state, starts, slots):
+    z, out = torch.empty_like(x[:, :64]), torch.empty_like(x[:, :64])
+    qkv, b, a = fused_reshape_causal_conv1d_update_single_token(
+        x, 2, 1, 2, 32, 32, ba, z, out, history, weight, None, "silu", slots
+    )
+    batch = {"initial_state": state, "cu_seqlens": starts, "ssm_state_indices": slots}
+    result, _ = fused_rearrange_sigmoid_gated_delta_rule(
+        A_log=a_log,
+        a=a,
+        b=b,
+        dt_bias=a_log,
+        qkv=qkv,
+        key_dim=32,
+        value_dim=64,
+        head_k_dim=32,
+        head_v_dim=32,
+        **batch,
+    )
+    codes, scales = aiter.pertoken_quant(z, x_scale=z[0])
+    return result, out, codes, *aiter.pertoken_quant(z, scales), *aiter.per_tensor_quant(z)
+
+
 def expert_stages(x, w1, w1_scales, w2, w2_scales):
     data, gather, scatter = routing(x[:, :4], 2)
     swiglu = {"apply_swiglu": True, "alpha": 1.702}
@@ -185,6 +216,9 @@ def arguments_of(step):
     if step is hybrid_layers:
         delta = *normal((3, 1, 3, 2, 32)), -torch.rand(1, 3, 2), torch.randn(2, 2, 32, 32), int32([0, 1, 3])
         return *delta, scaled_latents().view(torch.uint8), int32([40, 2, 7]), torch.randn(2, 8)
+    if step is qwens_decode:
+        layer = normal((3, 3, 128)).mT, normal((128, 4)), torch.rand(2), torch.randn(3, 2, 32, 32)
+        return normal((3, 192)), normal((3, 4)), *layer, int32([0, 1, 2]), int32([2, 1])
     if step is expert_stages:
         return normal((3, 64)), *(x.mT for n in (128, 64) for x in mxfp4_experts(4, n, 64)[:2])
     if step is rotations:
@@ -212,6 +246,7 @@ def arguments_of(step):
         routers,
         expert_layers,
         hybrid_layers,
+        qwens_decode,
         expert_stages,
     ]
 )

@@ -6,14 +6,17 @@ import re
 import subprocess
 import sys
 import textwrap
+from argparse import ArgumentTypeError
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import tenon
 from tenon import aiter
+from tenon.aiter.jit.utils import chip_info
 from tenon.aiter.ops.flydsl.moe_common import GateMode
 from tenon.aiter.ops.triton.utils import types
 from tenon.aiter.ops.triton.utils._triton.kernel_repr import make_kernel_repr
@@ -41,6 +44,7 @@ def run(script):
         [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
+    return done.stderr
 
 
 def test_install_gives_every_path_and_opens_no_back_end():
@@ -102,7 +106,63 @@ def test_dtypes():
     assert aiter.dtypes.fp8 == default.fp8
     assert aiter.dtypes.d_dtypes["bf16"] == aiter.dtypes.bf16 == torch.bfloat16
     assert aiter.dtypes.d_dtypes["fp4x2"] == torch.float4_e2m1fn_x2
+    assert aiter.dtypes.str2Dtype("fp8") == aiter.dtypes.d_dtypes["fp8"] == default.fp8
     assert not hasattr(aiter.dtypes, "fp9")
+
+
+@pytest.mark.parametrize(
+    ("reader", "text", "meaning"),
+    [
+        ("str2bool", "Yes", True),
+        ("str2bool", "0", False),
+        ("str2bool", False, False),
+        ("str2tuple", "512", 512),
+        ("str2tuple", "512,", (512,)),
+        ("str2tuple", "(16, 1)", (16, 1)),
+        ("str2Dtype", "bf16", torch.bfloat16),
+        ("str2Dtype", "None", None),
+        ("str2Dtype", "per_token,i8,none", (aiter.QuantType.per_Token, torch.int8, None)),
+    ],
+)
+def test_options_are_read(reader, text, meaning):
+    assert repr(getattr(aiter.dtypes, reader)(text)) == repr(meaning)
+
+
+@pytest.mark.parametrize("reader", ["str2bool", "str2tuple", "str2Dtype"])
+@pytest.mark.parametrize("text", ["", "fp9"])
+def test_a_bad_option_is_argparses_error(reader, text):
+    with pytest.raises(ArgumentTypeError, match=f"got '{text}', expected"):
+        getattr(aiter.dtypes, reader)(text)
+
+
+@pytest.mark.parametrize(
+    ("hip", "devices", "name"),
+    [("6.4", ("MI300X",), "gfx942"), (None, ("H100",), "sm_90"), ("6.4", (), "cpu")],
+)
+def test_get_gfx_names_the_card(monkeypatch, hip, devices, name):
+    card = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", major=9, minor=0)
+    monkeypatch.setattr(
+        chip_info, "backends", lambda: [tenon.Backend("gpu", "cuda", torch.int8, devices, "")]
+    )
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {1: card}.get)
+    assert aiter.get_gfx() == name
+
+
+def test_sglang_does_not_find_the_count_that_turns_on_wvspltk():
+    assert hasattr(chip_info, "get_cu_num") == hasattr(aiter, "wvSpltK")
+
+
+@pytest.mark.parametrize(
+    ("level", "lines"),
+    [("info", ["3 rows"]), ("ERROR", []), ("loud", ["AITER_LOG_LEVEL is 'loud', expected one of", "3 rows"])],
+)
+def test_the_logger_prints_from_its_level_on(monkeypatch, level, lines):
+    monkeypatch.setenv("AITER_LOG_LEVEL", level)
+    printed = run("from tenon.aiter import logger; logger.debug('hidden'); logger.info('%d rows', 3)")
+    ours = [line for line in printed.splitlines() if line.startswith("[aiter] ")]
+    assert all(line.startswith(f"[aiter] {start}") for line, start in zip(ours, lines, strict=True))
 
 
 def test_enums_have_aiters_values():

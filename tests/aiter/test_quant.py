@@ -323,3 +323,50 @@ def test_act_mul_and_fp8_group_quant(activation):
     x = normal((5, 400))
     expected = tenon.gated_activation_quantize(x, Scheme(aiter.dtypes.fp8, 128), activation)
     assert_all_same(act_mul_and_fp8_group_quant(x, activation, 128), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "group"),
+    [(QuantType.per_Tensor, "tensor"), (QuantType.per_Token, "token"), (QuantType.per_1x128, 128)],
+)
+def test_the_quantisers_that_aiter_writes_in_pytorch(dtype, kind, group):
+    x = normal((3, 256))
+    assert_all_same(aiter.get_torch_quant(kind)(x, quant_dtype=dtype), quantize(x, Scheme(dtype, group)))
+
+
+def test_get_torch_quant_for_the_other_types():
+    x = normal((3, 64))
+    assert aiter.get_torch_quant(QuantType.per_1x32) is aiter.per_1x32_f4_quant
+    assert aiter.get_torch_quant(QuantType.No)(x) == (x, None)
+    with pytest.raises(NotImplementedError, match="get_torch_quant: qType is"):
+        aiter.get_torch_quant(QuantType.per_256x128)(x)
+
+
+def test_pertoken_quant_takes_any_strides_and_a_smoothing_factor(dtype):
+    x, factor = normal((2, 3, 40)).transpose(0, 1), torch.rand(40) + 0.5
+    codes, scales = quantize((x.float() * factor).reshape(6, 40), Scheme(dtype))
+    got = aiter.pertoken_quant(x, x_scale=factor, scale_dtype=torch.float16, quant_dtype=dtype)
+    assert_all_same(got, (codes.view(3, 2, 40), scales.view(3, 2, 1).half()))
+
+
+def test_given_scales_divide_and_saturate():
+    x, scales = torch.tensor([[1.0, -3.0, 500.0], [1.0, 6.0, -2.0]]), torch.tensor([[0.5], [4.0]])
+    codes, returned = aiter.pertoken_quant(x, scales, dtypeMax=127)
+    assert codes.tolist() == [[2, -6, 127], [0, 2, 0]] and torch.equal(returned, scales)
+    codes, returned = aiter.per_tensor_quant(x.T, torch.tensor(0.5, dtype=torch.bfloat16))
+    assert codes.T.tolist() == [[2, -6, 127], [2, 12, -4]] and returned.tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dtypeMax": 7}, NotImplementedError, "dtypeMax is 7, expected 127"),
+        ({"quant_dtype": FP4}, ValueError, "quant_dtype is torch.float4"),
+        ({"scale": (3,)}, ValueError, r"scale has shape \[3\], expected one that broadcasts"),
+        ({"x_scale": (2, 3, 8)}, ValueError, r"x_scale has shape \[2, 3, 8\]"),
+    ],
+)
+def test_pertoken_quant_refuses(options, error, message):
+    options = {name: torch.ones(value) if "scale" in name else value for name, value in options.items()}
+    with pytest.raises(error, match=message):
+        aiter.pertoken_quant(normal((3, 8)), **options)

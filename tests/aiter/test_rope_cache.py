@@ -61,6 +61,20 @@ def test_rope_of_sequence_by_batch(s, b, batch_major, style, reuse, nope_first):
     assert_near(y.flatten(0, 1), expected[1])
 
 
+@pytest.mark.parametrize("transpose_output", [False, True])
+@pytest.mark.parametrize(("style", "reuse", "nope_first"), [(0, True, True), (1, False, False)])
+def test_rope_of_one_tensor(transpose_output, style, reuse, nope_first):
+    x, positions, (cos, sin) = normal((3, 2, HEADS, SIZE)), torch.randint(40, (3, 2)), tables(16)
+    turn = Rotation(positions.flatten(), cos, sin, ("neox", "gptj")[style], 32 if reuse else 16, nope_first)
+    before, rest = x.clone(), (style, reuse, nope_first, transpose_output)
+    got = aiter.rope_cached_positions_fwd(x, cos[:, None, None], sin[:, None, None], positions, *rest)
+    assert_near(got.flatten(0, 1), reference.rope(x.flatten(0, 1), None, turn)[0])
+    assert (got.transpose(0, 1) if transpose_output else got).is_contiguous()
+    assert_same(x, before)
+    with pytest.raises(ValueError, match=r"and positions \[2, 2\], expected"):
+        aiter.rope_cached_positions_fwd(x, cos, sin, positions[:2], *rest)
+
+
 @pytest.mark.parametrize("shifted", [False, True])
 def test_rope_of_tokens(shifted):
     (x, y, _), (cos, sin) = qkv(5), tables(16)

@@ -8,6 +8,12 @@ import torch
 from tenon import Decay, GatedNorm, IndexKeys, ShortConv, reference
 from tenon._testing.memory import BF16, FP32, int32, normal
 from tenon.aiter import QuantType
+from tenon.aiter.ops.triton.causal_conv1d_update_single_token import (
+    fused_reshape_causal_conv1d_update_single_token,
+)
+from tenon.aiter.ops.triton.gated_delta_net.fused_rearrange_sigmoid_gdr import (
+    fused_rearrange_sigmoid_gated_delta_rule,
+)
 from tenon.aiter.utility.fp4_utils import e8m0_shuffle
 from tests.aiter.forms import alternating, assert_near, chosen_slots, mxfp4_experts, scaled_latents
 from tests.vllm.aiter_paths import MXFP4, card, gfx950  # noqa: F401
@@ -31,6 +37,44 @@ def test_qwens_prefill(ops):
     expected = reference.gated_delta_rule(*tokens, state, cu_seqlens=starts, sigmoid_beta=False)
     assert_near(out[0], expected, CHUNK_SLACK)
     assert_near(final, state, CHUNK_SLACK)
+
+
+@pytest.mark.parametrize("layout", ["flat", "interleaved"])
+def test_qwens_decode(ops, monkeypatch, layout):
+    """Two decodes in a graph that was captured for three, with four rows of inputs."""
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as module
+
+    assert ops.are_gdn_triton_kernels_available()
+    # The module binds these two when it is first imported, and only if that probe is true by then.
+    for function in (
+        fused_reshape_causal_conv1d_update_single_token,
+        fused_rearrange_sigmoid_gated_delta_rule,
+    ):
+        monkeypatch.setattr(module, f"gdn_aiter_{function.__name__}", function, raising=False)
+    (q, k), (v, z), (b, a) = normal((2, 4, 2, 128)), normal((2, 4, 4, 128)), normal((2, 4, 4))
+    runs = 2 if layout == "interleaved" else 1
+    qkvz, ba = (torch.cat([x.view(4, runs, -1) for x in xs], 2).flatten(1) for xs in ((q, k, v, z), (b, a)))
+    conv, decay = ShortConv(normal((1024, 4)), normal((3, 3, 1024))), Decay(torch.rand(4), normal((4,)))
+    state, slots = normal((3, 4, 128, 128), FP32), int32([2, 1, 0])
+
+    layer = SimpleNamespace(prefix="gdn", kv_cache=(conv.state.clone(), state.clone()), qkvz_layout=layout)
+    vars(layer).update(
+        num_k_heads=2, num_v_heads=4, head_k_dim=128, head_v_dim=128, key_dim=256, value_dim=512
+    )
+    vars(layer).update(tp_size=1, activation="silu", A_log=decay.a_log, dt_bias=decay.dt_bias)
+    layer.conv1d = SimpleNamespace(weight=conv.weight[:, None], bias=None)
+    batch = SimpleNamespace(num_actual_tokens=3, num_decodes=2, non_spec_state_indices_tensor=slots)
+    batch.non_spec_query_start_loc = int32([0, 1, 2, 2])
+    z_out, out = torch.full((2, 4, 4, 128), torch.nan, dtype=BF16)
+    module.QwenGatedDeltaNetAttention._forward_core_decode_aiter(layer, qkvz, ba, z_out, out, batch)
+
+    expected = reference.gated_delta_rule(
+        *(x[:2] for x in (q, k, v, a, b)), state, slots[:2], conv=conv, decay=decay
+    )
+    assert_near(out[:2], expected, SLACK)
+    assert torch.equal(z_out[:3], z[:3]) and not z_out[3:].any() and not out[2:].any()
+    assert torch.equal(layer.kv_cache[0], conv.state)
+    assert_near(layer.kv_cache[1], state, SLACK)
 
 
 def test_qwens_gated_norm(ops):
@@ -125,8 +169,8 @@ def test_sparse_mla(ops):
     assert_near(out, reference.sparse_mla_attention(*q.split(512, 2), cache, table, scale=0.05), 2 * SLACK)
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
-def test_gpt_oss_experts_on_gfx942(ops, monkeypatch, tokens):
+@pytest.mark.parametrize(("model", "tokens"), [("gpt-oss", 1), ("gpt-oss", 9), ("DeepSeek-V3", 9)])
+def test_mxfp4_experts_on_gfx942(ops, monkeypatch, model, tokens):
     """The weights are as triton_kernels holds them there: transposed views of the checkpoint's."""
     from vllm.model_executor.layers.fused_moe.experts import aiter_mxfp4_w4a16_moe as layer
     from vllm.model_executor.layers.quantization.utils import mxfp4_utils
@@ -146,11 +190,17 @@ def test_gpt_oss_experts_on_gfx942(ops, monkeypatch, tokens):
     first = alternating(w1)
     settings = SimpleNamespace(w1_precision=first.scales, w2_precision=w2.scales, gemm1_alpha=1.702)
     vars(settings).update(w1_bias=first.bias, w2_bias=w2.bias, gemm1_clamp_limit=None)
+    options, router, activation = {}, {}, {"activation": "swiglu", "limit": 7.0}
+    if model == "DeepSeek-V3":
+        settings.gemm1_alpha, bias, activation = None, torch.rand(8), {}
+        options = {"activation": layer.MoEActivation.SILU, "score_mode": "sigmoid"}
+        options |= {"num_expert_group": 4, "topk_group": 2, "e_score_correction_bias": bias}
+        router = {"scoring": "sigmoid", "groups": 4, "kept_groups": 2, "bias": bias}
     got = layer.aiter_triton_kernel_w4a16_moe_forward(
-        x, held(first.weight), held(w2.weight), logits, 4, True, quant_config=settings
+        x, held(first.weight), held(w2.weight), logits, 4, True, quant_config=settings, **options
     )
-    chosen = reference.route(logits, 4, renormalize=True)
-    assert_near(got, reference.moe(x, *chosen, w1, w2, scheme="mxfp4", activation="swiglu", limit=7.0), 2**-6)
+    chosen = reference.route(logits, 4, renormalize=True, **router)
+    assert_near(got, reference.moe(x, *chosen, w1, w2, scheme="mxfp4", **activation), 2**-6)
 
 
 def test_kimi_k3s_experts_on_gfx950(ops):

@@ -58,7 +58,6 @@ def test_probes_for_what_tenon_lacks_are_false(ops, monkeypatch):
     assert not ops.is_triton_gemm_afp4wfp4_presh_ws_tuned(8192, 4096)
     assert not ops.is_asm_fp4_gemm_tuned(8192, 4096)
     assert not ops.is_shuffled_per_token_w8a8_gemm_tuned(128, 128, FP8)
-    assert not ops.are_gdn_triton_kernels_available()
     assert not ops.is_fused_gdn_decode_enabled()
     assert not mla._fp8_mla_prefill_supported()
     assert not mla._segmented_mla_decode_supported()

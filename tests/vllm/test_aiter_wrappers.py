@@ -49,9 +49,9 @@ def test_the_probes_of_signatures(ops):
     assert ops.fused_moe_supports_quant_dtype_a()
     assert ops.get_aiter_activation_type("situ") == tenon.aiter.ActivationType.Situv2
     assert ops.get_aiter_quant_type("per_128x128") == tenon.aiter.QuantType.per_128x128
+    assert ops.are_gdn_triton_kernels_available()
     # What Tenon lacks must read as absent, so that vLLM takes another path.
     assert not ops.fused_moe_supports_heterogeneous_shared_expert(8)
-    assert not ops.are_gdn_triton_kernels_available()
     assert not ops.is_per_token_w8a8_gemm_tuned(128, 128, FP8)
 
 

@@ -4,8 +4,10 @@
 
 from tenon.aiter import mla
 from tenon.aiter._install import install
+from tenon.aiter._logger import logger
 from tenon.aiter._sglang import placeholder_for_sglang as __getattr__
 from tenon.aiter._vllm import merge_attn_states
+from tenon.aiter.jit.utils.chip_info import get_gfx
 from tenon.aiter.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul, situ_and_mul
 from tenon.aiter.ops.attention import (
     get_mla_decode_shape_support,
@@ -53,12 +55,15 @@ from tenon.aiter.ops.quant import (
     dynamic_per_tensor_quant,
     dynamic_per_token_scaled_quant,
     get_hip_quant,
+    get_torch_quant,
     per_1x32_f4_quant,
     per_1x32_f4_quant_hip,
     per_1x32_mx_quant_hip,
     per_group_quant_hip,
+    per_tensor_quant,
     per_tensor_quant_hip,
     per_token_quant_hip,
+    pertoken_quant,
     static_per_tensor_quant,
 )
 from tenon.aiter.ops.rmsnorm import (
@@ -74,7 +79,7 @@ from tenon.aiter.ops.rmsnorm import (
     rmsnorm2d_fwd_with_dynamicquant,
     rmsnorm_quant,
 )
-from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace
+from tenon.aiter.ops.rope import rope_cached_positions_2c_fwd_inplace, rope_cached_positions_fwd
 from tenon.aiter.ops.topk import (
     biased_grouped_topk,
     grouped_topk,
@@ -87,5 +92,5 @@ from tenon.aiter.utility import dtypes
 __all__ = [
     name
     for name, value in list(globals().items())
-    if name[0] != "_" and (callable(value) or name in ("dtypes", "mla"))
+    if name[0] != "_" and (callable(value) or name in ("dtypes", "logger", "mla"))
 ]

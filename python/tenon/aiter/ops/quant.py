@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tenon import Quantized, Scheme, quantize
-from tenon.aiter._arguments import only
+from tenon.aiter._arguments import as_type, only
 from tenon.aiter._fp8 import typed
 from tenon.aiter._scales import fill, is_tiled, matrix, unpacked_width
 from tenon.aiter.ops.enum import QuantType
@@ -14,6 +14,7 @@ from tenon.aiter.utility.fp4_utils import e8m0_shuffle
 from tenon.ops._outputs import new_result, new_scales, size
 from tenon.ops.quant import ScaleRule
 
+_Quantizer = Callable[..., tuple[Tensor, Tensor | None]]
 _FP4 = torch.float4_e2m1fn_x2
 _ROUND_MODES: dict[int, ScaleRule] = {0: "round_down", 1: "round_up", 2: "even", 3: "ceil"}
 
@@ -236,20 +237,81 @@ def _transposed(x: Tensor) -> Tensor:
     return x.view(torch.uint8).T.contiguous().view(x.dtype)
 
 
-def get_hip_quant(qType: QuantType) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    """Return the quantiser of a type. For a type that has none, the result raises when it is called."""
+def pertoken_quant(
+    x: Tensor,
+    scale: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    quant_dtype: torch.dtype = torch.int8,
+    dtypeMax: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantise x [..., K] of any strides, times `x_scale`, with scales [..., 1] that may be given."""
+    operator = "pertoken_quant"
+    _check_range(operator, quant_dtype, dtypeMax)
+    if x_scale is not None:
+        x = x.float() * _broadcast(operator, "x_scale", x_scale, x)
+    if scale is None:
+        codes, scale = per_token_quant_hip(x.contiguous(), None, quant_dtype)
+    else:  # The native operator takes a given scale only for a whole tensor.
+        scaled = (x.float() / _broadcast(operator, "scale", scale, x)).contiguous()
+        codes, _ = per_tensor_quant_hip(scaled, x.new_ones(1, dtype=torch.float32), quant_dtype)
+    return codes, scale.to(scale_dtype)
 
+
+def per_tensor_quant(
+    x: Tensor,
+    scale: Tensor | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    quant_dtype: torch.dtype = torch.int8,
+    dtypeMax: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`per_tensor_quant_hip` for an x of any strides, and a scale of any type."""
+    _check_range("per_tensor_quant", quant_dtype, dtypeMax)
+    codes, scale = per_tensor_quant_hip(x.contiguous(), as_type(scale, torch.float32), quant_dtype)
+    return codes, scale.to(scale_dtype)
+
+
+def _check_range(operator: str, dtype: torch.dtype, largest: float | None) -> None:
+    if dtype not in (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        raise ValueError(f"{operator}: quant_dtype is {dtype}, expected int8 or an e4m3 type")
+    if largest is not None:
+        only(operator, "dtypeMax", largest, 127 if dtype == torch.int8 else torch.finfo(dtype).max)
+
+
+def _broadcast(operator: str, name: str, factor: Tensor, x: Tensor) -> Tensor:
+    pairs = zip(reversed(factor.shape), reversed(x.shape), strict=False)
+    if factor.dim() > x.dim() or any(own not in (1, wanted) for own, wanted in pairs):
+        raise ValueError(
+            f"{operator}: {name} has shape {list(factor.shape)}, "
+            f"expected one that broadcasts to x's {list(x.shape)}"
+        )
+    return factor.float()
+
+
+def get_hip_quant(qType: QuantType) -> _Quantizer:
+    """Return the quantiser of a type. For a type that has none, the result raises when it is called."""
+    return _choose("get_hip_quant", qType, per_tensor_quant_hip, per_token_quant_hip, per_1x32_mx_quant_hip)
+
+
+def get_torch_quant(qType: QuantType) -> _Quantizer:
+    """`get_hip_quant` for the functions that AITER writes in PyTorch. Here they are native too."""
+    return _choose("get_torch_quant", qType, per_tensor_quant, pertoken_quant, per_1x32_f4_quant)
+
+
+def _choose(
+    operator: str, kind: QuantType, tensor: _Quantizer, token: _Quantizer, mx: _Quantizer
+) -> _Quantizer:
     def unquantized(x: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, None]:
         return x, None
 
     def absent(*args: object, **kwargs: object) -> tuple[Tensor, None]:
-        raise NotImplementedError(f"get_hip_quant: qType is {qType!r}, expected No to per_1x128")
+        raise NotImplementedError(f"{operator}: qType is {kind!r}, expected No to per_1x128")
 
-    quantizers: dict[QuantType, Callable[..., tuple[Tensor, Tensor | None]]] = {
+    quantizers: dict[QuantType, _Quantizer] = {
         QuantType.No: unquantized,
-        QuantType.per_Tensor: per_tensor_quant_hip,
-        QuantType.per_Token: per_token_quant_hip,
-        QuantType.per_1x32: per_1x32_mx_quant_hip,
+        QuantType.per_Tensor: tensor,
+        QuantType.per_Token: token,
+        QuantType.per_1x32: mx,
         QuantType.per_1x128: per_group_quant_hip,
     }
-    return quantizers.get(qType, absent)
+    return quantizers.get(kind, absent)
