@@ -82,8 +82,7 @@ def test_tenon_did_the_work(engines, name):
     assert all(any(kernel.startswith(wanted) for kernel in called) for wanted in CASES[name].kernels)
     if name != "full-graphs":
         assert any(kernel.startswith("attention") for kernel in result["calls"])
-    left = {detail for (_, owner), (_, detail) in table_rows(result["log"]).items() if owner != "Tenon"}
-    assert left <= {"vLLM's router makes fp32 logits by itself"}
+    assert {owner for _, owner in table_rows(result["log"])} == {"Tenon"}
 
 
 def test_full_graphs_hold_the_mixed_steps(engines):

@@ -10,9 +10,10 @@ from torch.testing import assert_close
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 from vllm.models.deepseek_v32.nvidia.glm52_low_latency_gemm import GLM52LowLatencyLinearMethod
@@ -28,6 +29,7 @@ from tenon.vllm._attention import (
     TenonMetadata,
     TenonMetadataBuilder,
 )
+from tenon.vllm._bypass import bypassed_layers
 from tenon.vllm._mla import TenonMlaBackend, TenonMlaImpl
 from tenon.vllm._quant import _silu_and_quantise
 from tenon.vllm._releases import find
@@ -319,6 +321,23 @@ def test_a_linear_method_with_kernels_for_a_few_shapes_is_taken(site):
     layer.quant_method = object.__new__(GLM52LowLatencyLinearMethod)
     assert _linear.take(layer, site()) == "linear"
     assert_near(layer.quant_method.apply(layer, x), x.float() @ layer.weight.float().T)
+
+
+def test_a_router_gives_unrounded_fp32_logits_from_tenon(site):
+    layer, x = GateLinear.__new__(GateLinear), normal((TOKENS, SIZE))
+    torch.nn.Module.__init__(layer)
+    layer.weight, layer.quant_method = normal((8, SIZE)), UnquantizedLinearMethod()
+    with mock.patch.object(ReplicatedLinear, "__init__", return_value=None):  # It needs a process group.
+        layer.__init__(SIZE, 8, out_dtype=torch.float32)
+    layer.__dict__.update(bias=None, skip_bias_add=False, return_bias=True, allow_cublas_router_gemm=True)
+    assert bypassed_layers(layer) == {layer}
+
+    assert _linear.take(layer, site()) == "linear"
+    with count_calls() as calls:
+        logits, _ = layer(x)
+    assert set(calls) == {"cpu.linear"}
+    assert_near(logits, x.double() @ layer.weight.double().T, 1e-5)
+    assert bypassed_layers(layer) == set()
 
 
 def test_padding_tokens_go_to_no_expert(site, experts, monkeypatch):

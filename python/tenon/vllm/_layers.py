@@ -80,13 +80,15 @@ def _place(
             }
     except Declined as reason:
         return [Placement(family, ALL, "vLLM", str(reason))]
-    placements = []
-    for name, layer in layers.items():
-        placement = _offer(family, name, site.config, functools.partial(module.take, layer, site))
-        if placement.owner == "Tenon" and layer in site.bypassed:
-            placement = placement._replace(owner="either", detail="the model also has its own kernel for it")
-        placements.append(placement)
-    return placements
+    placements = {
+        layer: _offer(family, name, site.config, functools.partial(module.take, layer, site))
+        for name, layer in layers.items()
+    }
+    for layer in bypassed_layers(site.model) & placements.keys():  # To take one may end its bypass.
+        if placements[layer].owner == "Tenon":
+            detail = "the model also has its own kernel for it"
+            placements[layer] = placements[layer]._replace(owner="either", detail=detail)
+    return list(placements.values())
 
 
 def _offer(family: Family, name: str, config: VllmConfig, take: Callable[[], str]) -> Placement:

@@ -1,7 +1,10 @@
 """16-bit linear layers and the language-model head. Their weights stay as the checkpoint has them."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -34,13 +37,15 @@ _library.impl("linear_or_blas", lambda x, weight, bias: x.new_empty(*x.shape[:-1
 
 class _Product:
     uses_blas = False
+    out_dtype: torch.dtype | None = None
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """Keep the weight, which vLLM's method would repack on a CPU."""
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        product = torch.ops.tenon_vllm.linear_or_blas if self.uses_blas else tenon.linear
-        return product(as_rows(x), layer.weight, bias)
+        if self.uses_blas:
+            return cast(Tensor, torch.ops.tenon_vllm.linear_or_blas(as_rows(x), layer.weight, bias))
+        return tenon.linear(as_rows(x), layer.weight, bias, out_dtype=self.out_dtype)
 
 
 # vLLM asks `isinstance` whether a layer is quantised, so these keep its classes as bases.
@@ -59,6 +64,8 @@ _OWN_KERNELS = (
     "KimiK3LowLatencyEmbeddingMethod",
     "GLM52LowLatencyLinearMethod",
 )
+# With these on, a router makes its fp32 logits by itself, and never calls its method.
+_ROUTER_KERNELS = ("allow_cublas_router_gemm", "allow_ll_bf16_gemm")
 
 
 def register() -> None:
@@ -85,9 +92,12 @@ def take(layer: LinearBase, site: Site) -> str:
     require_half(layer.weight.dtype, "its weight")
     is_head = not isinstance(layer, LinearBase)
     require(not is_head or model.head_dtype == model.dtype, "head_dtype is not the model's type")
-    require(
-        not getattr(layer, "allow_cublas_router_gemm", False), "vLLM's router makes fp32 logits by itself"
-    )
+    router_kernels = [name for name in _ROUTER_KERNELS if getattr(layer, name, False)]
+    require(not (router_kernels and card().is_portable), "vLLM's router makes fp32 logits by itself")
+    for name in router_kernels:
+        setattr(layer, name, False)
     layer.quant_method = _METHODS[method]()
     layer.quant_method.uses_blas = card().is_portable
+    if isinstance(layer, GateLinear):
+        layer.quant_method.out_dtype = layer.out_dtype
     return f"linear; the vendor's BLAS above {_STREAMED_ROWS} rows" if card().is_portable else "linear"
