@@ -53,6 +53,8 @@ struct MoeArgs {
   /// Optional: one more expert, [1, N, K] and stored like the others, that every token chooses last with a
   /// weight of 1. It goes with neither MoeScheme::Mxfp4, a bias nor `expert_mask`.
   Experts shared_w1, shared_w2;
+  /// Plain MXFP4 only: w1 and its scales alternate one gate row with one up row. The bias does not.
+  bool paired_rows = false;
 };
 TENON_API Status moe(const MoeArgs& args, const Context& context = {});
 

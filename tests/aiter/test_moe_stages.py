@@ -1,13 +1,18 @@
 """The pieces of AITER's Triton expert layer, called as vLLM calls them for gpt-oss and Kimi-K3."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from tenon import reference
 from tenon._testing.memory import BF16, FP32, int32, normal
+from tenon.aiter.ops.triton.moe import _products
+from tenon.aiter.ops.triton.moe.moe_op_gemm_a8w4 import moe_gemm_a8w4
 from tenon.aiter.ops.triton.moe.moe_op_gemm_a16w4 import moe_gemm_a16w4
 from tenon.aiter.ops.triton.moe.moe_routing.routing import routing
 from tenon.aiter.ops.triton.moe.moe_situ_epilogue import moe_situ_epilogue
+from tenon.aiter.ops.triton.moe.quant_moe import downcast_to_static_fp8
 from tests.aiter.forms import alternating, assert_near, mxfp4_experts
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -15,13 +20,15 @@ pytestmark = pytest.mark.usefixtures("device")
 SWIGLU = {"alpha": 1.702, "limit": 1.5}
 
 
-def stages(x, w1, w2, routed, first=SWIGLU, **second):
+def stages(x, w1, w2, routed, first=SWIGLU, reorder=True, **second):
     data, gather, scatter = routed
 
     def product(x, w, **options):
         return moe_gemm_a16w4(x, w.weight.mT, None, w.scales.mT, None, None, w.bias, data, **options)
 
-    h = product(x, alternating(w1), **{"gather_indx": gather, "apply_swiglu": True} | first)
+    h = product(
+        x, alternating(w1) if reorder else w1, **{"gather_indx": gather, "apply_swiglu": True} | first
+    )
     return product(h, w2, **{"scatter_indx": scatter, "gammas": data.gate_scal} | second)
 
 
@@ -61,7 +68,7 @@ def test_routing_refuses_groups_that_are_not_equal_runs():
         routing(normal((5, 4)), 1, **grouped, topk_group=1, expert_group=int32([0, 1, 0, 1]))
 
 
-@pytest.mark.parametrize("tokens", [0, 2, 9])  # Two tokens choose fewer experts than there are.
+@pytest.mark.parametrize("tokens", [0, 2, 9])
 @pytest.mark.parametrize(
     ("options", "meaning"),
     [
@@ -100,7 +107,7 @@ def test_a_ranks_own_experts(tokens):
         ({"apply_swiglu": False}, {}, "a product on its own"),
         (SWIGLU, {"scatter_indx": None}, "a product on its own"),
         ({"alpha": 1.0}, {}, "alpha is 1.0 and swiglu_add_residual True"),
-        (SWIGLU | {"swizzle_mx_scale": "CDNA4_SCALE"}, {}, "swizzle_mx_scale is 'CDNA4_SCALE'"),
+        (SWIGLU | {"swizzle_mx_scale": "GFX1250_SCALE"}, {}, "swizzle_mx_scale is 'GFX1250_SCALE'"),
         (SWIGLU, {"out_dtype": FP32}, "out_dtype is torch.float32"),
     ],
 )
@@ -110,6 +117,32 @@ def test_other_products_are_refused(first, second, message):
         stages(*layer, routing(normal((2, 2)), 1), first, **second)
     with pytest.raises(ValueError, match="w has 2 experts, expected 3"):
         stages(*layer, routing(normal((2, 3)), 1))
+
+
+def test_w1_is_read_where_it_lies():
+    w1, w2 = alternating(mxfp4_experts(4, 128, 128)), mxfp4_experts(4, 128, 64)
+    with mock.patch.object(_products, "moe") as layer:
+        stages(normal((9, 128)), w1, w2, routing(normal((9, 4)), 2), reorder=False)
+    given = layer.call_args.args[3]
+    assert (given.weight.data_ptr(), given.scales.data_ptr()) == (w1.weight.data_ptr(), w1.scales.data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": normal((2, 256))}, "x has type torch.bfloat16, expected fp8"),
+        ({"x_static_scale": None}, "x_static_scale is not one element"),
+        ({"swizzle_mx_scale": "CDNA4_SCALE"}, "expected swizzled ones"),
+    ],
+)
+def test_bad_fp8_products_are_refused(changes, message):
+    w, scale, (data, gather, _) = mxfp4_experts(2, 64, 256), torch.ones(1), routing(normal((2, 2)), 1)
+    call = {"x": downcast_to_static_fp8(normal((2, 256)), scale), "x_static_scale": scale} | changes
+    with pytest.raises(ValueError, match=message):
+        moe_gemm_a8w4(
+            w=w.weight.mT, x_scales=None, w_scales=w.scales.mT, routing_data=data, gather_indx=gather,
+            apply_swiglu=True, **SWIGLU, **call,
+        )  # fmt: skip
 
 
 def test_kimi_k3s_epilogue():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tenon import Decay, GatedNorm, IndexKeys, ShortConv, reference
+from tenon import Decay, GatedNorm, IndexKeys, Scheme, ShortConv, reference
 from tenon._testing.memory import BF16, FP32, int32, normal
 from tenon.aiter import QuantType
 from tenon.aiter.ops.triton.causal_conv1d_update_single_token import (
@@ -201,6 +201,41 @@ def test_mxfp4_experts_on_gfx942(ops, monkeypatch, model, tokens):
     )
     chosen = reference.route(logits, 4, renormalize=True, **router)
     assert_near(got, reference.moe(x, *chosen, w1, w2, scheme="mxfp4", **activation), 2**-6)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_gpt_oss_with_fp8_activations_on_gfx950(ops, monkeypatch, ranks):
+    """With up to two ranks, vLLM swizzles the scales."""
+    from vllm.model_executor.layers.fused_moe.experts import aiter_mxfp4_w4a8_moe as layer
+    from vllm.model_executor.layers.quantization.utils import mxfp4_utils
+
+    def held(x, **more):
+        return SimpleNamespace(storage=SimpleNamespace(data=x.mT), **more)
+
+    def precision(scales):
+        if ranks == 1:  # By row // 32, column // 8, column % 4, row % 16, column // 4 % 2 and row // 16 % 2
+            tiles = scales.view(len(scales), -1, 2, 16, scales.shape[2] // 8, 2, 4)
+            scales = tiles.permute(0, 1, 4, 6, 3, 5, 2).flatten(2)
+        return held(scales, flex_ctx=SimpleNamespace(lhs_data=SimpleNamespace(scale=scale)))
+
+    card(monkeypatch, "gfx950")
+    monkeypatch.setattr(mxfp4_utils, "weight_mx_scale", lambda given: given)
+    monkeypatch.setattr("vllm.distributed.get_tensor_model_parallel_world_size", lambda: ranks)
+    x, logits, scale = normal((9, 256)), normal((9, 4)), torch.tensor(2.0**-7)
+    w1, w2 = mxfp4_experts(4, 512, 256), mxfp4_experts(4, 256, 256)
+    first = alternating(w1)
+    settings = SimpleNamespace(w1_precision=precision(first.scales), w2_precision=precision(w2.scales))
+    vars(settings).update(w1_bias=first.bias.float(), w2_bias=w2.bias.float(), use_mxfp4_w4a8=True)
+    got = layer.aiter_triton_kernel_w4a8_moe_forward(
+        *(x, held(first.weight, shape=(4, 256, 512)), held(w2.weight, shape=(4, 256, 256)), logits, 2, True),
+        quant_config=settings,
+        unpadded_N_w1=512,
+        unpadded_K_w1=256,
+    )
+    rounded = reference.dequantize(reference.quantize(x, Scheme(FP8, "tensor", static_scale=scale))).to(BF16)
+    chosen = reference.route(logits, 2, renormalize=True)
+    expected = reference.moe(rounded, *chosen, w1, w2, scheme="mxfp4", activation="swiglu", limit=7.0)
+    assert_near(got, expected, 2**-6)
 
 
 def test_kimi_k3s_experts_on_gfx950(ops):

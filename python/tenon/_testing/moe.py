@@ -93,6 +93,11 @@ def _experts(
     return Experts(weight, scales, biases)
 
 
+def _paired(x: Any) -> Tensor:
+    """Return [E, 2I, ...] with each gate row followed by its up row."""
+    return placed(bits(x).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).view(x.dtype))
+
+
 def _stored(w: Experts, shuffled: bool, shuffled_scales: bool, interleaved: bool, as_bytes: bool) -> Experts:
     """Return plain experts in the form that a call takes. The padding of shuffled scales is NaN."""
 
@@ -281,6 +286,8 @@ def moe_call(
             else {name: w}
         )
         for key, part in parts.items():
+            if name == "w1" and options.get("paired_rows", False):
+                part = Experts(_paired(part.weight), _paired(part.scales), part.bias)  # noqa: PLW2901
             inputs[key] = _stored(
                 part, shuffled, options.get("shuffled_scales", False), interleaved, as_bytes
             )

@@ -56,6 +56,7 @@ def moe(
     layout: WeightLayout = "plain",
     shuffled_scales: bool = False,
     interleaved: bool = False,
+    paired_rows: bool = False,
     activation: Activation = "silu",
     limit: float = 0.0,
     beta: float = 1.0,
@@ -96,7 +97,7 @@ def moe(
         w2=w2.weight, w2_scales=_scales(w2), w2_bias=w2.bias, scheme=scheme, layout=layout,
         shuffled_scales=shuffled_scales, interleaved=interleaved, activation=activation, limit=limit,
         beta=beta, linear_beta=linear_beta, weight_first=weight_first, x_scale=x_scale, h_scale=h_scale,
-        expert_mask=expert_mask, live_tokens=live_tokens, **shared,
+        expert_mask=expert_mask, live_tokens=live_tokens, paired_rows=paired_rows, **shared,
     )  # fmt: skip
     return out
 

@@ -28,13 +28,13 @@ def _unshuffled(scales: Tensor) -> Tensor:
     return tiles.permute(0, 5, 3, 1, 4, 2).reshape(-1, scales.shape[1])
 
 
-def _halves(rows: Tensor) -> Tensor:
-    """Turn alternating runs of 16 gate rows and 16 up rows into all of the one and then all of the other."""
-    return bits(rows).reshape(-1, 2, 16, rows.shape[1]).transpose(0, 1).reshape(rows.shape).view(rows.dtype)
+def _halves(rows: Tensor, run: int) -> Tensor:
+    """Turn alternating runs of gate rows and of up rows into all of the one and then all of the other."""
+    return bits(rows).reshape(-1, 2, run, rows.shape[1]).transpose(0, 1).reshape(rows.shape).view(rows.dtype)
 
 
 def _matrices(
-    w: Experts, scheme: MoeScheme, layout: WeightLayout, shuffled_scales: bool, interleaved: bool
+    w: Experts, scheme: MoeScheme, layout: WeightLayout, shuffled_scales: bool, run: int
 ) -> Callable[[int], Tensor]:
     """Return a function that gives an expert's matrix [N, K], dequantised and in the plain order."""
     (experts, n, width), scales = w.weight.shape, w.scales
@@ -43,12 +43,12 @@ def _matrices(
 
     def matrix(e: int) -> Tensor:
         codes = plain_weight(w.weight[e], layout)
-        codes = _halves(codes) if interleaved else codes
+        codes = _halves(codes, run) if run else codes
         if scales is None:
             return codes.double()
         if scheme != "mxfp4":
             return dequantize(Quantized(codes, scales[e]))
-        powers = _halves(scales[e]) if interleaved else scales[e]
+        powers = _halves(scales[e], run) if run else scales[e]
         return dequantize(Quantized(codes.view(FP4), powers.view(E8M0)))
 
     return matrix
@@ -123,6 +123,7 @@ def moe(
     layout: WeightLayout = "plain",
     shuffled_scales: bool = False,
     interleaved: bool = False,
+    paired_rows: bool = False,
     activation: Activation = "silu",
     limit: float = 0.0,
     beta: float = 1.0,
@@ -144,10 +145,8 @@ def moe(
     if shared_w1 is not None:
         local, weights = pad(local, (0, 1), value=len(w1.weight)), pad(weights, (0, 1), value=1.0)
 
-    def matrices(routed: Experts, shared: Experts | None, alternating: bool) -> Callable[[int], Tensor]:
-        own, extra = (
-            _matrices(w, scheme, layout, shuffled_scales, alternating) for w in (routed, shared or routed)
-        )
+    def matrices(routed: Experts, shared: Experts | None, run: int) -> Callable[[int], Tensor]:
+        own, extra = (_matrices(w, scheme, layout, shuffled_scales, run) for w in (routed, shared or routed))
         return lambda e: own(e) if e < len(routed.weight) else extra(0)
 
     if x_scale is not None and scheme != "tensor":
@@ -157,12 +156,12 @@ def moe(
         weights,
         local,
         _Product(
-            matrices(w1, shared_w1, interleaved),
+            matrices(w1, shared_w1, 16 if interleaved else int(paired_rows)),
             w1.bias,
             lambda rows: _operand(rows, scheme, w1.weight.dtype, x_scale),
         ),
         _Product(
-            matrices(w2, shared_w2, False),
+            matrices(w2, shared_w2, 0),
             w2.bias,
             lambda rows: _operand(rows, scheme, w2.weight.dtype, h_scale),
         ),

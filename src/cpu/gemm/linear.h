@@ -27,8 +27,8 @@ struct LinearProblem : ops::LinearProblem {
   TENON_INLINE int64_t row_offset(int row) const { return weight_row(stored_row(row)); }
   /// The first row of a streamed block. Blocks are numbered in the order of memory.
   int stream_block_row(int block) const {
-    return experts && experts->interleaved ? block / 2 * kStreamBlock + block % 2 * (n / 2)
-                                           : block * kStreamBlock;
+    return experts && experts->run > 0 ? block / 2 * kStreamBlock + block % 2 * (n / 2)
+                                       : block * kStreamBlock;
   }
 };
 

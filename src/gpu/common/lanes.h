@@ -72,6 +72,11 @@ TENON_DEVICE void each_acc(Fragment (&acc)[kFrags], Visit visit) {
   }
 }
 
+template <int kFrags>
+TENON_DEVICE void clear(Fragment (&acc)[kFrags]) {
+  each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
+}
+
 /// The sum over this lane and those below it.
 template <class Count>
 TENON_DEVICE Count inclusive_scan(Count value) {

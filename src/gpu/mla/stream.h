@@ -110,7 +110,7 @@ class SplitAttention {
         wave_(uniform(wave_index())),
         smem_(smem),
         softmax_(smem.softmax) {
-    each_acc(acc_, [](float& sum, int, int, int) { sum = 0; });
+    clear(acc_);
   }
 
   TENON_DEVICE void mainloop() {

@@ -25,7 +25,7 @@ class StreamConsumer {
     const StreamKeys keys = uniform(StreamKeys(problem, work()));
     const KeyRange unmasked = uniform(work().unmasked(problem, kRows));
     TENON_UNROLL
-    for (auto& panel : acc_) each_acc(panel, [](float& sum, int, int, int) { sum = 0; });
+    for (auto& panel : acc_) clear(panel);
     TENON_NO_UNROLL
     for (int key = keys.begin; key < keys.end; key += kStreamKeys)
       step(problem, state, key, key < unmasked.begin || key + kStreamKeys > unmasked.end);

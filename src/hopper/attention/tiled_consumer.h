@@ -66,8 +66,8 @@ class TiledConsumer {
     softmax_ = RowSoftmax();
     value_unit_ = {};
     // wgmma ignores these, but without them the compiler would keep the last run's in their registers.
-    each_acc(scores_, [](float& z, int, int, int) { z = 0; });
-    each_acc(acc_, [](float& sum, int, int, int) { sum = 0; });
+    clear(scores_);
+    clear(acc_);
     smem_.k_pipeline.wait(kv_count_);
     take_turn();
     issue_qk();

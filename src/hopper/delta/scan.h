@@ -24,7 +24,7 @@ class StateScan {
       : problem_(problem), s_(s), head_(head) {}
 
   TENON_DEVICE void run(ScanSmem& smem) {
-    each_acc(state_, [](float& value, int, int, int) { value = 0; });
+    clear(state_);
     if (s_.resumes != 0) load_state();
     PipelineState<kStages> stage;
     int first = 0;

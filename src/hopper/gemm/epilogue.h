@@ -56,7 +56,7 @@ class Epilogue {
   TENON_DEVICE Epilogue(const ops::LinearProblem& problem, const OutputMaps& maps, Box<16>* boxes)
       : problem_(problem), maps_(maps), boxes_(boxes) {}
 
-  TENON_DEVICE void store(const Fragment (&results)[kFrags], int first_m, int first_n, int width) {
+  TENON_DEVICE void store(Fragment (&results)[kFrags], int first_m, int first_n, int width) {
     first_m_ = first_m;
     first_n_ = first_n;
     columns_ = smaller(width, problem_.n - first_n);
@@ -70,6 +70,8 @@ class Epilogue {
       store_by_lanes<2>([&](int box, Box<16>& target) { stage_floats(&results[4 * box], target); });
     } else {
       store_by_lanes<1>([&](int box, Box<16>& target) { stage(box, target); });
+      // Or they would hold registers through that, for a next tile that may not overwrite them all.
+      clear(results);
     }
   }
 

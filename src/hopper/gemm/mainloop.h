@@ -111,7 +111,7 @@ struct Mainloop {
     if constexpr (kPromotes<T>) {
       // fp8 promotion: wgmma accumulates fp8 in about 14 bits, so each K block is summed apart and added in
       // fp32.
-      each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
+      clear(acc);
       if constexpr (kRegisters == kLoneRegisters) {
         promote_under_next(acc, k_blocks);
       } else {
@@ -143,7 +143,7 @@ struct Mainloop {
       }
       wait<0>(acc);
     };
-    each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
+    clear(acc);
     fence_operands(acc);
     TENON_NO_UNROLL
     for (int k_block = 0; k_block == 0 || k_block < k_blocks; ++k_block) {

@@ -310,7 +310,7 @@ class PvWarpgroup {
     }
 
     Fragment acc[kFrags];
-    each_acc(acc, [](float& sum, int, int, int) { sum = 0; });
+    clear(acc);
     for (int key = begin; key < end; key += kBlockN, state_.advance()) {
       const auto entries = next;
       smem.p_ready[state_].wait(state_.phase);

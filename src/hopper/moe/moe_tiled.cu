@@ -123,7 +123,9 @@ TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
     if (gemm.scales_acc) work.scales.apply(acc, strip);
     ScatterEpilogue epilogue(params.scheduler.problem, params.scheduler.layer, gemm, smem.out[warp],
                              &work.pairs[16 * strip], rows - 16 * strip, work.first_column);
-    gemm.first ? epilogue.write_h<T>(acc) : epilogue.write<T, kBlockN / 8>(acc);
+    if (!gemm.first) return epilogue.write<T, kBlockN / 8>(acc);
+    epilogue.write_h<T>(acc);
+    clear(acc);  // Or the sums would hold registers through the activation, as inputs of the next wgmma.
   });
 }
 
@@ -200,7 +202,7 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
       larger<int64_t>(problem.x.outer_stride, int64_t{problem.inner() + 32} * problem.choices.top_k);
   if (widest >= (int64_t{1} << 35) / problem.choices.tokens) return "x and h of under 2^35 elements";
   const auto stacked = [&](const ops::ExpertMatrices& w) {
-    return !w.interleaved && w.expert_stride == w.n * w.row_stride &&
+    return w.run == 0 && w.expert_stride == w.n * w.row_stride &&
            int64_t{problem.choices.local_experts} * w.n <= ops::kMaxLength;
   };
   return ops::unless(problem.aligned() && problem.gated() && stacked(problem.w1) && stacked(problem.w2),

@@ -205,6 +205,12 @@ class GroupedScheduler {
       work.pairs[r] = GroupedGemm::pair(problem, entries[i]);
       if (gemm.scales_acc) work.scales.rows[r] = gemm.row_factor(problem, entries[i]);
     }
+    if (lane() == 0) {
+      work.gemm = number;
+      work.expert = expert;
+      work.rows = rows;
+      work.first_column = first_column;
+    }
     for (int first = 0; first < TiledGemm::kBlockN && gemm.scales_acc; first += 4 * kWave) {
       Column<T> columns[4];
       TENON_UNROLL
@@ -215,11 +221,6 @@ class GroupedScheduler {
       TENON_UNROLL
       for (int i = 0; i < 4; ++i) work.scales.columns[first + i * kWave + lane()] = columns[i];
     }
-    if (lane() > 0) return;
-    work.gemm = number;
-    work.expert = expert;
-    work.rows = rows;
-    work.first_column = first_column;
   }
 
   int raster_group_;  ///< In blocks of the list, which share an expert's weights in L2

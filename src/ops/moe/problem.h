@@ -15,7 +15,7 @@ struct ExpertMatrices {
   const std::uint8_t* data = nullptr;
   int64_t expert_stride = 0, row_stride = 0;  ///< In bytes
   bool shuffled = false;                      ///< Then n % 16 == 0 and row_bytes % 16 == 0.
-  bool interleaved = false;                   ///< Then n % 32 == 0.
+  int run = 0;  ///< Gate and up rows alternate in runs of so many, 1 or 16, unless it is 0.
 
   /// fp32: at (expert, row, 0), or for blocks at (expert, row / 128, column / 128). e8m0: see e8m0_row.
   Strided3 scales;
@@ -37,9 +37,9 @@ struct ExpertMatrices {
   }
 
   TENON_INLINE int stored_row(int row) const {
-    if (!interleaved) return row;
+    if (run == 0) return row;
     const int within = row < n / 2 ? row : row - n / 2;
-    return within / 16 * 32 + (row < n / 2 ? 0 : 16) + within % 16;
+    return within + (within & -run) + (row < n / 2 ? 0 : run);
   }
   /// Byte b of the row is at row(...)[(b / 16) * chunk_stride() + b % 16].
   TENON_INLINE const std::uint8_t* row(int expert, int logical) const {

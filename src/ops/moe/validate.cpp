@@ -97,12 +97,16 @@ int add_weights(Call& call, const MoeArgs& args, int hidden, MoeProblem& p) {
   if (args.interleaved && (w1.size(1) == inner || inner % 16 != 0)) {
     w1.reject_shape("gate and up rows in multiples of 16 when interleaved");
   }
+  if (args.paired_rows && (p.scheme != MoeScheme::Mxfp4 || args.layout != WeightLayout::Plain ||
+                           args.interleaved || w1.size(1) == inner)) {
+    reject("paired_rows", "is set", "it only for plain mxfp4 gate and up rows that are not interleaved");
+  }
   if (args.shuffled_scales && p.scheme != MoeScheme::Mxfp4)
     reject("shuffled_scales", "is set", "it only for mxfp4");
   p.weight_dtype = p.scheme == MoeScheme::Mxfp4 ? DType::E2M1X2 : w1.dtype();
   p.w1 = matrices(call, w1, hidden, args.w1, {"w1.weight", "w1.scales", "w1.bias"}, args);
   p.w2 = matrices(call, w2, inner, args.w2, {"w2.weight", "w2.scales", "w2.bias"}, args);
-  p.w1.interleaved = args.interleaved;
+  p.w1.run = args.interleaved ? 16 : args.paired_rows ? 1 : 0;
   return w1.size(0);
 }
 

@@ -34,6 +34,7 @@ TENON_OPERATOR(moe) {
   TENON_FIELD(shared_w1.scales, .name = "shared_w1_scales", .optional = true, .defaulted = true);
   TENON_FIELD(shared_w2.weight, .name = "shared_w2", .optional = true, .defaulted = true);
   TENON_FIELD(shared_w2.scales, .name = "shared_w2_scales", .optional = true, .defaulted = true);
+  TENON_FIELD(paired_rows, .defaulted = true);
 }
 
 TENON_OPERATOR(packed_moe) {

@@ -43,6 +43,7 @@ def draw_moe(draw):
     }
     if scheme == "mxfp4":
         settings |= {"as_bytes": draw.chance(0.3), "shuffled_scales": draw.chance()}
+        settings["paired_rows"] = gated and not (shuffled or interleaved) and draw.chance(0.3)
     elif scheme != "none":
         settings |= {
             "codes": draw.pick("fp8", "other", "fp8" if scheme == "block" else torch.int8),
@@ -161,6 +162,10 @@ CASES = [
             ({"size": (64, 20)}, {"layout": "shuffled"}, "w1.weight has shape [4, 40, 64]"),
             ({"size": (64, 20)}, {"interleaved": True}, "w1.weight has shape [4, 40, 64]"),
             ({"gated": False}, {"interleaved": True}, "w1.weight has shape"),
+            ({}, {"paired_rows": True}, "paired_rows is set"),
+            ({"scheme": "mxfp4", "gated": False}, {"paired_rows": True}, "paired_rows is set"),
+            ({"scheme": "mxfp4", "shuffled": True}, {"paired_rows": True}, "paired_rows is set"),
+            ({"scheme": "mxfp4", "interleaved": True}, {"paired_rows": True}, "paired_rows is set"),
             ({"weight_pad": 8}, {"layout": "shuffled"}, "w1.weight has strides"),
             ({"experts": 70, "top_k": 65}, {}, "ids has shape [5, 65]"),
             ({"shared": True}, {"shared_w2": None}, "shared_w2.weight is missing"),

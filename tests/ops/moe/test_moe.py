@@ -87,6 +87,10 @@ LAYER = [
     # Layouts
     case(**MXFP4, as_bytes=True, shuffled_scales=True, size=(288, 96), tokens=3, experts=3),
     case(**MXFP4, interleaved=True, bias=FP32, dtype=BF16),
+    *(
+        case(**MXFP4, paired_rows=True, bias=FP32, size=(64, 96), tokens=tokens, experts=2, dtype=BF16)
+        for tokens in (1, 20)
+    ),
     case(**AITER_MXFP4, **SITU, size=(64, 384), tokens=3, experts=3),
     case(**AITER_MXFP4, activation="swiglu", limit=2.0, bias=FP32, size=(288, 96), experts=2, dtype=BF16),
     *(
