@@ -13,12 +13,15 @@ inline double memory_time(double bytes, const DeviceInfo& device) {
   return bytes / (0.9 * device.sm_bandwidth * device.sms);
 }
 
-/// The share of an SM's places for `resident` blocks that stay empty while it runs `blocks`. The next launch
-/// then fills the SMs unevenly.
+/// The places for `resident` blocks that an SM leaves empty while it runs `blocks`. The next launch then
+/// fills the SMs unevenly.
+inline double spare_places(int64_t blocks, int resident) {
+  return blocks > 1 ? static_cast<double>(ceil_div(blocks, resident) * resident - blocks) : 0;
+}
+/// The same as a share of all its places.
 inline double empty_places(int64_t blocks, int resident) {
-  return blocks > 1
-             ? 1 - static_cast<double>(blocks) / static_cast<double>(ceil_div(blocks, resident) * resident)
-             : 0;
+  const double spare = spare_places(blocks, resident);
+  return blocks > 1 ? spare / (static_cast<double>(blocks) + spare) : 0;
 }
 
 /// For two kinds of work that run side by side, but not perfectly: 1.41 times either if they take equally

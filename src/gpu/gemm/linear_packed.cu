@@ -103,9 +103,10 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   const double blocks = std::ceil(1.0 * ceil_div(problem.m, config.block_m) *
                                   ceil_div(problem.n, config.block_n) / device.sms);  // Of an SM
   const int resident_waves = config.block_m > kLaneRows ? 16 : config.block_n == ops::kStripRows ? 32 : 24;
-  const double places = larger(resident_waves / config.splits, 1);
+  const int places = larger(resident_waves / config.splits, 1);
   const double filled = larger(1.0, blocks / places);
-  const double spare = smaller(std::ceil(filled) * places - blocks, larger(blocks - 1, 0.0));
+  const double spare =
+      smaller(ops::spare_places(static_cast<int64_t>(blocks), places), larger(blocks - 1, 0.0));
   const double step =
       (0.486e-3 * config.block_n + 0.739e-3 * smaller(problem.m, config.block_m) + 16.9e-6 * area) * 4 /
       ops::code_bits(problem.packed.format);

@@ -60,7 +60,8 @@ class Stream {
         {problem_.k, problem_.weight_chunk_stride(), schedule_.weight_framed}, problem_.block_scales,
         [&](int /*r*/) { return problem_.weight_scale.address(first_column_ / ops::kScaleBlock); },
         problem_.weight_scale.block_stride, split, smem[split.first].stage);
-    const Tokens x = tokens(split);
+    Tokens x = tokens(split);
+    x.live_rows = problem_.m;
     const int own_row = weight_row(thread_index() % kBlockN);
     grid_dependency_wait();
 

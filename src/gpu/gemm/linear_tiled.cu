@@ -69,8 +69,9 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
   const auto weight = weight_loader<W, Shape>(problem, chunks, n_of);
   grid_dependency_wait();
 
+  const int wave_column = uniform(Shape::wave_column());
   // The branches on this keep ptxas from reading a whole pass's operands at once, which spills.
-  const int columns = kWave == 32 ? problem.n - first_n - uniform(Shape::wave_column()) : Shape::kWaveN;
+  const int columns = kWave == 32 ? problem.n - first_n - wave_column : Shape::kWaveN;
   Accumulators<T, Shape> acc;
   if constexpr (kBlockScales) {
     const BlockScales<Shape> scales(
@@ -89,12 +90,12 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
                                                         : Column<T>(problem, first_n + thread_index());
   }
   __syncthreads();
-  const int own_n = first_n + Shape::wave_column() + 8 * lane_quad();
+  const int own = wave_column + 8 * lane_quad();
   acc.drain(problem.m - first_m, [&](int row, const auto& groups) {
     TENON_UNROLL
     for (int g = 0; g < Shape::kWaveN / 32; ++g)
-      write_eight(problem, first_m + row, own_n + 32 * g, smem.factors.results(groups[g], row, g),
-                  aligned_out);
+      write_eight(problem, first_m + row, first_n + own + 32 * g,
+                  smem.factors.results(groups[g], row, own + 32 * g), aligned_out);
   });
 }
 

@@ -159,9 +159,9 @@ struct EpilogueScales {
   alignas(16) Column<T> columns[Shape::kBlockN];
   float rows[Shape::kBlockM];
 
-  /// For the lane's eight accumulators of a row in the wave's group g.
-  TENON_DEVICE Floats results(Floats acc, int row, int g) const {
-    const Column<T>* const own = &columns[Shape::wave_column() + 32 * g + 8 * lane_quad()];
+  /// For a lane's eight accumulators, from that row and column of the tile.
+  TENON_DEVICE Floats results(Floats acc, int row, int column) const {
+    const Column<T>* const own = &columns[column];
     TENON_UNROLL
     for (int e = 0; e < 8; ++e) acc.v[e] = own[e].result(acc.v[e], rows[row]);
     return acc;

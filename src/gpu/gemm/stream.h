@@ -263,6 +263,7 @@ class StreamTokens {
     Scales::Block scales;
     Pack codes[kFrags][kSteps];
   };
+  int live_rows = kFrags * kLaneRows;  ///< The sums of later ones are not needed.
 
   /// row(t) is where the lane's row in fragment t starts. `scales` are read at scale_row(l) for token l, and
   /// apply here if they are `for_blocks`.
@@ -373,6 +374,8 @@ class PlainWeights {
     for (int run = 0; run < kSteps / kRun; ++run) {
       TENON_UNROLL
       for (int t = 0; t < Tokens::kFrags; ++t) {
+        // The branch also keeps ptxas from widening all of x at once, which spills.
+        if (kPromotes<W> && Tokens::kFrags > 4 && t * kLaneRows >= tokens.live_rows) break;
         Fragment partial[kFrags] = {};
         TENON_UNROLL
         for (int i = 0; i < kRun * kFrags; ++i) {

@@ -23,9 +23,10 @@ struct TileShape {
   static constexpr Config kConfig{
       .block_m = kBlockM, .block_n = kBlockN, .cluster = 1, .stages = 2, .splits = 1};
 
-  // Where the wave's outputs start in the tile.
-  static TENON_DEVICE int wave_row() { return wave_index() / kWavesN * kWaveM; }
-  static TENON_DEVICE int wave_column() { return wave_index() % kWavesN * kWaveN; }
+  // Where the wave's outputs start in the tile. AMD's largest has no vector registers to spare for these.
+  static TENON_DEVICE int wave() { return kWave == 64 ? uniform(wave_index()) : wave_index(); }
+  static TENON_DEVICE int wave_row() { return wave() / kWavesN * kWaveM; }
+  static TENON_DEVICE int wave_column() { return wave() % kWavesN * kWaveN; }
 };
 
 /// 128 accumulators in each lane. On gfx942 a wave reads 12 KiB of operands for 64 MFMAs, so with the writes

@@ -129,10 +129,10 @@ __global__ void TENON_LAUNCH_BOUNDS(Shape::kThreads, Shape::kBlocks)
                                              gemm.bias(work.expert, row)};
   }
   __syncthreads();
-  const int own_column = work.column(gemm, Shape::wave_column() + 8 * lane_quad());
+  const int own = Shape::wave_column() + 8 * lane_quad(), own_column = work.column(gemm, own);
   acc.drain(work.rows, [&](int row, const Floats(&groups)[2]) {
-    Floats values = smem.epilogue.factors.results(groups[0], row, 0);
-    const Floats second = smem.epilogue.factors.results(groups[1], row, 1);
+    Floats values = smem.epilogue.factors.results(groups[0], row, own);
+    const Floats second = smem.epilogue.factors.results(groups[1], row, own + 32);
     const int end = smaller(own_column + (gemm.gated ? 32 : 64), gemm.columns);
     TENON_NO_UNROLL
     for (int column = own_column; column < end; column += 32, values = second)

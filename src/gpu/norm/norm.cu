@@ -55,9 +55,8 @@ __global__ void __launch_bounds__(max_threads(kPacks))
   TENON_UNROLL
   for (int i = 0; i < kPacks; ++i) kept[i] = row.sum(x[i], residual[i], column_of(i));
   if constexpr (kStoresEarly<kPacks>) {
-    row.write(problem.residual_out, kept[0], column_of(0));
     TENON_UNROLL
-    for (int i = 1; i < kPacks; ++i) row.write(problem.residual_out, kept[i], column_of(i));
+    for (int i = 0; i < kPacks; ++i) row.write(problem.residual_out, kept[i], column_of(i));
   }
 
   // Calls visit(s, weight, column) for each of this thread's packs.

@@ -133,9 +133,7 @@ void launch_sparse(const SparseMlaProblem& problem, const ops::Launch& launch) {
 
 /// In microseconds on an H200, if every token has all its keys.
 double cost(const SparseMlaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  const double steps = 1.0 * problem.tokens * ceil_div(problem.heads, config.block_m) *
-                       ceil_div(problem.max_keys, config.block_n);
-  return 10 + steps / device.sms * (problem.scaled ? 1.35 : 1.07);
+  return 10 + problem.steps(config.block_m, config.block_n) / device.sms * (problem.scaled ? 1.35 : 1.07);
 }
 
 constexpr Config kConfigs[] = {{.block_m = 16, .block_n = kPanelKeys, .splits = ops::kAnySplits}};

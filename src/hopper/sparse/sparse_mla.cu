@@ -35,7 +35,7 @@ struct ChosenKeys {
 
 /// The rows of a scaled cache. A piece is a box. A lane's copy of the scales
 /// waits beside its codes of the last box.
-struct ScaledRows {
+struct ScaledCacheRows {
   using Element = Fp8;
   using T = Bf16;
   static constexpr int kLanes = PlainRows<Fp8>::kLanes, kPieces = kLatentBoxes;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_sparse(const SparseMlaProblem& problem, const ops::Launch& launch) {
   const Params<ChosenKeys> params(problem, launch);
-  launch_kernel(problem.scaled ? sparse_mla_kernel<ScaledRows> : sparse_mla_kernel<PlainRows<Bf16>>,
+  launch_kernel(problem.scaled ? sparse_mla_kernel<ScaledCacheRows> : sparse_mla_kernel<PlainRows<Bf16>>,
                 {params.schedule.teams, kThreads, sizeof(Smem)}, launch, params);
 }
 
@@ -81,9 +81,7 @@ ops::Need needs(const SparseMlaProblem& problem, const ops::DeviceInfo& device) 
 
 /// In microseconds on an H200, if every token has all its keys.
 double cost(const SparseMlaProblem& problem, const ops::DeviceInfo& device, const Config& config) {
-  const double steps = 1.0 * problem.tokens * ceil_div(problem.heads, config.block_m) *
-                       ceil_div(problem.max_keys, config.block_n);
-  return 12.5 + steps / device.sms * (problem.scaled ? 3.25 : 2.0);
+  return 12.5 + problem.steps(config.block_m, config.block_n) / device.sms * (problem.scaled ? 3.25 : 2.0);
 }
 
 constexpr Config kConfigs[] = {

@@ -134,6 +134,11 @@ struct SparseMlaProblem : MlaProblem {
     return {token, token, 1, 0, kv_lens != nullptr ? clamped(kv_lens[token], 0, max_keys) : max_keys};
   }
 
+  /// Of so many heads by so many keys, if every token has all its keys.
+  double steps(int step_heads, int step_keys) const {
+    return 1.0 * tokens * ceil_div(heads, step_heads) * ceil_div(max_keys, step_keys);
+  }
+
   // Finding a key takes three steps, so that a kernel can work while each is being read.
   TENON_INLINE int index_of(const Sequence& s, int key) const {
     return key < s.keys ? indices.row<int>(s.index)[key] : -1;
