@@ -66,6 +66,8 @@ AttentionProblem attention(int queries, DType cache = DType::BF16, int head_size
 
 TEST(Choice, LinearOnHopper) {
   EXPECT_EQ(chosen(product(1, 7168, 2048), h100()), "gpu.linear_stream");
+  EXPECT_EQ(chosen(product(8, 256, 7168), h100()), "gpu.linear_narrow");
+  EXPECT_EQ(chosen(product(1, 1536, 128), h100()), "gpu.linear_stream");
   EXPECT_EQ(chosen(product(32, 7168, 2048), h100()), "hopper.linear_stream");
   EXPECT_EQ(chosen(product(128, 256, 7168), h100()), "hopper.linear_stream");
   EXPECT_EQ(chosen(product(4096, 7168, 2048), h100()), "hopper.linear_tiled");

@@ -258,6 +258,14 @@ def test_a_portable_card_keeps_what_is_untuned_or_untried(config, monkeypatch, b
             _support.require_family(family, config)
 
 
+def test_hopper_keeps_only_sparse_attention(config, monkeypatch):
+    monkeypatch.setattr(_support, "card", lambda: _card.Card("H200", "cuda", is_portable=False))
+    for family in set(_switches.FAMILIES) - {"sparse"}:
+        _support.require_family(family, config)
+    with declined("VLLM_TENON_ENABLE"):
+        _support.require_family("sparse", config)
+
+
 def test_an_nvidia_card_takes_only_the_listed_weight_only_formats(monkeypatch):
     monkeypatch.setattr(_packed, "card", lambda: _card.Card("H200", "cuda", is_portable=False))
     monkeypatch.setitem(_packed.NO_SLOWER_ON_CUDA, "quant", ("int4",))

@@ -17,6 +17,9 @@ FP8_CACHE = {"kv_cache_dtype": "fp8"}
 FULL_GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 16, CHUNK]}}
 SLEEPS = {"enable_sleep_mode": True}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+DELTA = {"norm", "linear", "attention", "delta"}
+# vLLM's blocks are as large as a state, and so larger than a step. Its default prefill needs FlashInfer.
+STATES = {"enable_prefix_caching": False, "gdn_prefill_backend": "triton"}
 
 CASES = {
     "qwen3-8b": Case("qwen3-8b", None, DENSE, stock=0.04, settings=TWO_LAYERS),
@@ -26,6 +29,9 @@ CASES = {
     # Stock 0.35 is no reference here, nor for "gptq": it is 1.57 and 0.46 from transformers in fp32.
     "full-graphs": Case("qwen3", None, DENSE, options=FULL_GRAPHS),
     "n-gram": Case("qwen3", None, DENSE, stock=0.04, options={"speculative_config": DRAFTS}),
+    "qwen3.5": Case("qwen3_5_text", None, DELTA, options=STATES, updates=("reload",)),
+    "qwen3.5-n-gram": Case("qwen3_5_text", None, DELTA, options=STATES | {"speculative_config": DRAFTS}),
+    "qwen3-next": Case("qwen3_next", None, DELTA | {"route", "moe"}, options=STATES),
     "gpt-oss-mxfp4": Case(
         *("gpt_oss", "mxfp4", PACKED_MOE - {"packed_linear"}),
         stock=0.06,
@@ -82,12 +88,15 @@ def test_tenon_did_the_work(engines, name):
     assert all(any(kernel.startswith(wanted) for kernel in called) for wanted in CASES[name].kernels)
     if name != "full-graphs":
         assert any(kernel.startswith("attention") for kernel in result["calls"])
-    assert {owner for _, owner in table_rows(result["log"])} == {"Tenon"}
+    left = {family for family, owner in table_rows(result["log"]) if owner != "Tenon"}
+    # Qwen's hybrid models fuse their norms and RoPE by hand, and are not compiled.
+    assert left <= ({"norm", "rope", "fusion"} if "delta" in CASES[name].kernels else set())
 
 
 def test_full_graphs_hold_the_mixed_steps(engines):
     assert not any(kernel.startswith("attention") for kernel in engines.result("full-graphs")["calls"])
 
 
-def test_drafts_were_verified(engines):
-    assert engines.result("n-gram")["accepted_drafts"] > 0
+@pytest.mark.parametrize("name", ["n-gram", "qwen3.5-n-gram"])
+def test_drafts_were_verified(engines, name):
+    assert engines.result(name)["accepted_drafts"] > 0

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 import tenon
 from tenon.vllm._mla_layer import attend_absorbed
 from tenon.vllm._releases import check_replacement
-from tenon.vllm._support import require, require_cpu_or_enabled
+from tenon.vllm._support import require, require_timed_or_enabled
 
 
 def take(layer: Any, config: VllmConfig) -> list[str]:
@@ -22,7 +22,7 @@ def take(layer: Any, config: VllmConfig) -> list[str]:
         (kind.__module__, kind.__name__) == ("vllm.models.kimi_k3.nvidia.mla", "MultiHeadLatentAttention"),
         f"Tenon does not know {kind.__name__}",
     )
-    require_cpu_or_enabled("mla")
+    require_timed_or_enabled("mla")
     require(layer.rotary_emb is None and layer.gemm_rs_ar is None, "it rotates, or its product also reduces")
     require(
         layer.dcp_world_size == 1 and not (config.lora_config or config.kv_transfer_config),

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 import tenon
 from tenon.vllm._card import card
 from tenon.vllm._releases import check_overrides
-from tenon.vllm._support import Site, as_rows, require, require_cpu_or_enabled, require_half
+from tenon.vllm._support import Site, as_rows, require, require_half, require_timed_or_enabled
 
 # On an H100 the portable kernel beats cuBLAS up to this many rows. At prefill it is slower.
 _STREAMED_ROWS = 16
@@ -85,7 +85,7 @@ def take(layer: LinearBase, site: Site) -> str:
     asked = site.config.kernel_config.linear_backend
     require(asked == "auto", f"{asked} was asked for")
     if method.__name__ in _OWN_KERNELS:
-        require_cpu_or_enabled("linear")
+        require_timed_or_enabled("linear")
         method = type(layer.quant_method).__bases__[-1]
     require(method in _METHODS, f"it has its own {method.__name__}")
     require(layer.weight.dim() == 2, "its weight is not a matrix")

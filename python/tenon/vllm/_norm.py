@@ -12,9 +12,9 @@ from tenon.vllm._support import (
     as_rows,
     replace_forward,
     require,
-    require_cpu_or_enabled,
     require_half,
     require_stock_forward,
+    require_timed_or_enabled,
 )
 
 
@@ -24,7 +24,7 @@ def owns(layer: nn.Module, site: Site) -> bool:
 
 def take(layer: RMSNorm, site: Site) -> str:
     if type(layer).__name__ == "Qwen3_5RMSNorm":  # A plain module with Gemma's maths
-        require_cpu_or_enabled("norm")
+        require_timed_or_enabled("norm")
         require_half(layer.weight.dtype, "its weight")
         layer.forward = functools.partial(_forward, layer, True, 1.0)
         return "rms_norm, add_rms_norm, unless the model fuses it with a quantiser or an all-reduce"

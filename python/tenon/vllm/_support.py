@@ -23,7 +23,6 @@ CACHE_TYPES = ("auto", "bfloat16", "float16", *FP8_CACHE_TYPES)
 # The transformers back end's norms gather a sharded row, and then call the stock layer's forward.
 _FORWARDING = ("CustomOp.forward", "TPAwareNormMixin.forward")
 _BOUND_BY_ARITHMETIC = ("quant", "attention", "mla", "moe")
-_UNPROVEN_ON_A_GPU = ("sparse", "delta", "residual")
 # The (alpha, beta) of g * sigmoid(alpha * g) * (u + beta) that Tenon has a function for.
 _SIGMOID_GATES = {(1.0, 0.0): "silu", (1.702, 1.0): "swiglu"}
 
@@ -59,8 +58,17 @@ def require_family(family: Family, config: VllmConfig) -> None:
     )
     if family in _BOUND_BY_ARITHMETIC and card().backend == "cuda" and card().is_portable:
         require(family in families(ENABLE), f"Tenon's prefill is tuned only for Hopper; {ENABLE} takes it")
-    if family in _UNPROVEN_ON_A_GPU:
+    if family in ("delta", "residual"):
+        require_timed_or_enabled(family)
+    if family == "sparse":  # Its indexer is the slower on long prompts.
         require_cpu_or_enabled(family)
+
+
+def require_timed_or_enabled(family: Family) -> None:
+    require(
+        not card().is_portable or family in families(ENABLE),
+        f"on a GPU it has been timed only on Hopper; {ENABLE} takes it",
+    )
 
 
 def require_cpu_or_enabled(family: Family) -> None:

@@ -6,7 +6,8 @@
 //
 // A block owns a token, and a thread 16 of its columns. Candidates go through an online softmax in groups, so
 // each is read once and a group takes one barrier, while the next is on its way. The first blocks prefetch
-// the bank to L2 before the grid dependency wait, and each block the rows of the one that will follow it.
+// the bank and the weights to L2 before the grid dependency wait, and each block the rows of the one that
+// will follow it.
 #include "core/kernel.h"
 #include "gpu/gate/gate.h"
 
@@ -23,10 +24,15 @@ class Mixer {
  public:
   TENON_DEVICE explicit Mixer(const AttentionResidualProblem& problem) : problem_(problem) {}
 
-  TENON_DEVICE void prefetch_bank() const {
+  TENON_DEVICE void prefetch_early() const {
     TENON_NO_UNROLL
     for (int index = 0; index < smaller(problem_.banked, 8) && thread_index() * 64 < problem_.width; ++index)
       prefetch(problem_.bank.row<T>(block_index(), index) + thread_index() * 64);
+    TENON_UNROLL
+    for (const void* vector : {problem_.key_weight, problem_.query, problem_.weight}) {
+      if (vector != nullptr && block_number() == 0 && thread_index() * 64 < problem_.width)
+        prefetch(static_cast<const T*>(vector) + thread_index() * 64);
+    }
   }
 
   /// For an aligned problem. An SM holds one block, which spends only part of its time loading.
@@ -201,8 +207,8 @@ template <class T, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads)
     attention_residual_kernel(const AttentionResidualProblem problem, const int early_blocks) {
   Mixer<T, kAligned> mixer(problem);
-  if (block_number() < early_blocks) mixer.prefetch_bank();
-  grid_dependency_wait();
+  if (block_number() < early_blocks) mixer.prefetch_early();
+  grid_dependency_wait(problem);
   if (kAligned) mixer.prefetch_token(block_index() + early_blocks);
   mixer.run();
 }

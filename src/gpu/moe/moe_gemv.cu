@@ -19,6 +19,10 @@ namespace tenon::gpu {
 namespace {
 
 constexpr int kMostWaves = 10;  ///< Two such blocks leave fp8's mainloop the registers that it needs.
+/// The second kernel has a wave for each expert, and with packed weights takes fewer registers.
+constexpr int most_experts(bool packed) { return packed ? 16 : kMostWaves; }
+template <class W>
+constexpr int kMostExperts = most_experts(PackedType<W>);
 [[maybe_unused]] constexpr int kBlocksPerSm = kWave == 32 ? 2 : 1;
 constexpr int kMostTokens = 16;
 constexpr int64_t kBusyWaves = 20;          ///< Of an SM. On an H100, 12 and 32 are both slower.
@@ -37,8 +41,8 @@ struct Schedule {
 /// A launch has only the stages of its own waves.
 template <class W>
 struct Smem {
-  float sums[kMostWaves][32];
-  FloatPair terms[kMostWaves][16];  ///< For each expert of a token: y, and its weight
+  float sums[kMostExperts<W>][32];
+  FloatPair terms[kMostExperts<W>][16];  ///< For each expert of a token: y, and its weight
   std::conditional_t<kPromotes<W>, QuantizedInput, Pack> input;
   WaveStage stages[kIsPlain<W> ? kMostWaves : 1];
 
@@ -154,7 +158,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
 }
 
 template <class W>
-__global__ void TENON_LAUNCH_BOUNDS(kMostWaves* kWave, kBlocksPerSm)
+__global__ void TENON_LAUNCH_BOUNDS(kMostExperts<W>* kWave, kBlocksPerSm)
     moe_down_kernel(const MoeProblem problem, const GroupedGemm gemm, const Schedule schedule) {
   auto& sums = large_smem<Smem<W>>().sums;
   auto& terms = large_smem<Smem<W>>().terms;
@@ -216,7 +220,8 @@ Schedule gate_up_schedule(const MoeProblem& problem, const ops::DeviceInfo& devi
 Schedule down_schedule(const MoeProblem& problem, const ops::DeviceInfo& device) {
   const ops::Choices& choices = problem.choices;
   const int64_t strips = int64_t{choices.pairs()} * ceil_div(problem.hidden(), 16);
-  const int splits = splits_of(strips, k_blocks(problem.w2, 1), kMostWaves / choices.top_k, device);
+  const int splits =
+      splits_of(strips, k_blocks(problem.w2, 1), larger(kMostWaves / choices.top_k, 1), device);
   const int64_t early = kEarlyBytes * device.sms / (16 * strips);
   return {ops::Divisor(choices.tokens), ops::Divisor(splits),
           ops::Divisor(choices.top_k),  ops::Divisor(ceil_div(problem.inner(), ops::kScaleBlock)),
@@ -252,8 +257,8 @@ void launch_gemv(const Problem& problem, const ops::Launch& launch) {
 template <class Problem>
 ops::Need needs(const Problem& problem, const ops::DeviceInfo& /*device*/) {
   const ops::Choices& choices = problem.choices;
-  if (choices.tokens > kMostTokens || choices.top_k > kMostWaves)
-    return "at most 16 tokens, with 10 experts each";
+  if (choices.tokens > kMostTokens || choices.top_k > most_experts(bool{problem.w1.packed}))
+    return "at most 16 tokens, with 10 experts each, or 16 packed ones";
   if (choices.expert_mask != nullptr) return "no expert_mask";
   if (problem.x_dtype != DType::BF16 ||
       (problem.scheme != MoeScheme::None && problem.scheme != MoeScheme::Block))

@@ -186,6 +186,7 @@ CASES = [
         sample={"bias": True},
         options={"out": FP32, "shuffled": True},
         configurations={
+            "a router": {"m": 2, "n": 10, "k": 2200, "out": FP32},
             "few rows": {"m": 5, "n": 144, "k": 600, "bias": True},
             "many rows": {"m": 140, "n": 272, "k": 512, "shuffled": True},
         },

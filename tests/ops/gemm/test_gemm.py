@@ -39,6 +39,11 @@ LINEAR = [
     case(m=16, n=32, k=8200, shuffled=True, bias=FP32, out=FP32),
     case(m=40, n=40, k=2056, bias=True, out_pad=1),
     case(m=130, n=48, k=1096, shuffled=True),
+    # A router's few columns, either side of a block's turn along K
+    *(
+        case(m=m, n=n, k=k, bias=True, pad=8)
+        for m, n, k in [(2, 1, 8200), (2, 7, 8192), (8, 6, 4096), (3, 5, 2056)]
+    ),
     # No 16-byte loads
     case(m=1, n=1, k=1),
     case(m=5, n=19, k=7, bias=True),

@@ -16,6 +16,7 @@ test_every_format = check_each(
         ),
         *with_each([case(tokens=2, size=(70, 22), pad=1, offset=1, bias=FP32)], FORMATS),
         *with_each([case(tokens=2, size=(256, 128))], FORMATS),
+        *(case(tokens=2, experts=20, top_k=k, size=(64, 32), dtype=BF16, skips=True) for k in (11, 16, 17)),
         case(size=(33, 9), group=0, zeros=True, gated=False, weight_first=True),
         case(tokens=70, experts=2, size=(64, 80), activation="swiglu", limit=7.0, bias=BF16, format="mxfp4"),
         case(among=7, skips=True, live=3, in_place=True, activation="situ", beta=4.0, linear_beta=25.0),
