@@ -33,7 +33,7 @@ AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
 # The assembled toolchain knows both targets, so there an error in gfx950's code must not just drop that target.
 AMD_FLAGS = $(if $(ROCM_PATH),-DTENON_ROCM=$(ROCM_PATH),-DTENON_ROCM=$(AMD_PREFIX) "-DTENON_HIP_ARCHITECTURES=gfx942;gfx950")
 
-.PHONY: build demo test-setup test test-vllm test-vllm-cpu test-vllm-gpu test-vllm-releases sanitize validate cuda amd lint format clean configure-tests
+.PHONY: build demo test-setup test test-vllm test-vllm-cpu test-vllm-gpu test-vllm-releases sanitize validate cuda amd amd-compilers lint format clean configure-tests
 .NOTPARALLEL:
 
 build:
@@ -93,6 +93,10 @@ amd: $(if $(ROCM_PATH),,$(AMD_PREFIX)/complete)
 	$(CONFIGURE) -B $(BUILD)/amd -DTENON_GPU=hip $(AMD_FLAGS) $(CMAKE_FLAGS)
 	cmake --build $(BUILD)/amd --target tenon_hip
 	ROCM_PATH=$(ROCM_PATH) $(PYTHON) -m tools.amd_code --library $(BUILD)/amd/lib/libtenon_hip.so check
+
+amd-compilers: $(AMD_PREFIX)/complete
+	@tools/require build amd amd-compilers
+	BUILD=$(BUILD) CONDA=$(CONDA) tools/amd-compilers
 
 lint: $(VENV)/has-lint configure-tests
 	$(VENV)/bin/ruff format --check

@@ -1,11 +1,12 @@
 # The AMD back end, libtenon_hip.so: src/gpu/ compiled as HIP.
 #
 # TENON_ROCM is a ROCm installation, or a prefix with only ROCm's runtime and device libraries, which is then
-# used with the system's clang 22 and HIP headers. CMake's own HIP language rejects that mix, so both go
+# used with TENON_HIP_COMPILER and the system's HIP headers. CMake's own HIP language rejects that mix, so both go
 # through custom commands.
 include(${CMAKE_CURRENT_LIST_DIR}/hip_find.cmake)
 set(TENON_HIP_ARCHITECTURES auto CACHE STRING
   "AMD targets: auto (each that the compiler can build), or a list of gfx942 and gfx950")
+set(TENON_HIP_COMPILER clang++-22 CACHE STRING "The clang for a TENON_ROCM that has none, as a list with its arguments")
 
 find_library(hip_runtime amdhip64 PATHS ${TENON_ROCM}/lib NO_DEFAULT_PATH NO_CACHE)
 find_program(hip_compiler clang++ PATHS ${TENON_ROCM}/llvm/bin ${TENON_ROCM}/lib/llvm/bin
@@ -13,8 +14,10 @@ find_program(hip_compiler clang++ PATHS ${TENON_ROCM}/llvm/bin ${TENON_ROCM}/lib
 if(hip_compiler)
   set(hip_flags --rocm-path=${TENON_ROCM})
 else()
-  find_program(hip_compiler clang++-22 NO_CACHE)
-  set(hip_flags --rocm-device-lib-path=${TENON_ROCM}/lib/amdgcn/bitcode
+  set(hip_flags ${TENON_HIP_COMPILER})
+  list(POP_FRONT hip_flags clang)
+  find_program(hip_compiler ${clang} NO_CACHE)
+  list(APPEND hip_flags --rocm-device-lib-path=${TENON_ROCM}/lib/amdgcn/bitcode
     -include ${CMAKE_CURRENT_LIST_DIR}/hip_compat.h)
 endif()
 if(NOT hip_runtime OR NOT hip_compiler)

@@ -1,4 +1,4 @@
-// Lets HIP 5.2's headers, which Debian 12 ships, work with clang 22 and ROCm 6's device libraries.
+// Lets HIP 5.2's headers, which Debian 12 ships, work with clang 17 to 23 and ROCm 6's device libraries.
 // cmake/hip.cmake includes it ahead of each source, except when it builds with a whole ROCm.
 #pragma once
 
@@ -6,8 +6,16 @@
 
 #if HIP_VERSION_MAJOR < 6
 
-#ifndef __AMDGCN_WAVEFRONT_SIZE
-#define __AMDGCN_WAVEFRONT_SIZE 64  // The headers expect the compiler to define it; clang 22 does not.
+#if __clang_major__ >= 22  // The headers expect the compiler to define it.
+#define __AMDGCN_WAVEFRONT_SIZE 64
+#endif
+
+#if __clang_major__ >= 23  // The headers expect the compiler to declare these.
+extern "C" {
+__attribute__((device)) double __ocml_ceil_f64(double);
+__attribute__((device)) double __ocml_floor_f64(double);
+__attribute__((device)) double __ocml_rint_f64(double);
+}
 #endif
 
 #include <hip/hip_runtime.h>

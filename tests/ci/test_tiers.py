@@ -14,7 +14,8 @@ echo "${0##*/} $*: $CMAKE_FLAGS $PYTEST_FLAGS $VLLM_CPU_FLAGS" >>calls
 [[ "${0##*/} $*" != "$FAILS" ]]
 """
 VLLM = "make --assume-old=build test-vllm"
-PARTS = {"sm_90a", "gfx950", "model_gfx950", "planted", "vllm_starts", "sanitize", "install"}
+GPU_BUILDS = {"sm_90a", "gfx950", "amd_compilers"}
+PARTS = GPU_BUILDS | {"model_gfx950", "planted", "vllm_starts", "sanitize", "install"}
 
 
 def run(tree, *arguments, fails=""):
@@ -32,6 +33,7 @@ def run(tree, *arguments, fails=""):
     ran = {
         "sm_90a": "90a" in calls["make cuda"],
         "gfx950": "gfx950" in calls["make amd"],
+        "amd_compilers": "make amd-compilers" in calls,
         "model_gfx950": "gfx950" not in calls["make test"],
         "planted": "asan" not in calls["make test"] and "planted" not in calls["make test"],
         "vllm_starts": "--ignore" not in calls[VLLM],
@@ -65,9 +67,9 @@ def test_a_part_runs_when_its_inputs_change(tree):
         "docs/new.md": set(),
         "python/tenon/__pycache__/new.pyc": set(),
         "src/hopper/new.cu": {"sm_90a"},
-        "src/gpu/new.cu": {"sm_90a", "gfx950", "model_gfx950", "planted"},
+        "src/gpu/new.cu": GPU_BUILDS | {"model_gfx950", "planted"},
         "src/ops/new.h": PARTS,
-        "python/tenon/new.py": PARTS - {"sm_90a", "gfx950"},
+        "python/tenon/new.py": PARTS - GPU_BUILDS,
         "python/tenon/vllm/__init__.py": {"vllm_starts", "install"},
         "tests/vllm/new.py": {"vllm_starts"},
         "tools/sanitize": {"sanitize"},
