@@ -25,9 +25,16 @@ class FirstProduct:
     limit: float
 
 
-def routing_of(operator: str, is_first: bool, routing: RoutingData | None, *signs: bool) -> RoutingData:
-    """Each of `signs` is true of a first product, and false of a second."""
-    if routing is None or any(sign != is_first for sign in signs):
+def routing_of(
+    operator: str,
+    x: Tensor | FirstProduct,
+    routing: RoutingData | None,
+    gather: Tensor | None,
+    scatter: Tensor | None,
+    apply_swiglu: bool,
+) -> RoutingData:
+    is_first = isinstance(x, Tensor)
+    if routing is None or (gather is not None, apply_swiglu, scatter is None) != (is_first,) * 3:
         raise NotImplementedError(
             f"{operator}: this is a product on its own, expected routing_data, with gather_indx and "
             "apply_swiglu, and then with that call's result and scatter_indx"
@@ -54,24 +61,37 @@ def experts_of(operator: str, w: Tensor, scales: Tensor, bias: Tensor | None, sw
     return Experts(codes, rows.view(-1, rows.shape[2] // 32), bias)
 
 
-def activation_of(operator: str, alpha: float, add_residual: bool) -> Activation:
+def first_product(
+    operator: str,
+    x: Tensor,
+    w1: Experts,
+    swizzle: str | None,
+    routing: RoutingData,
+    gammas: Tensor | None,
+    alpha: float,
+    limit: float | None,
+    add_residual: bool,
+) -> FirstProduct:
+    only(operator, "gammas of the first product", gammas, None)
     if (activation := _ACTIVATIONS.get((round(alpha, 6), add_residual))) is None:
         raise NotImplementedError(
             f"{operator}: alpha is {alpha} and swiglu_add_residual {add_residual}, "
             "expected 1.702 and True, or 1.0 and False"
         )
-    return activation
+    return FirstProduct(x, w1, swizzle, routing, activation, limit or 0.0)
 
 
 def run_layer(
     operator: str,
     first: FirstProduct,
     w2: Experts,
+    swizzle: str | None,
     routing: RoutingData,
     gammas: Tensor | None,
     expert_map: Tensor | None = None,
     gate_valid: Tensor | None = None,
 ) -> Tensor:
+    only(operator, "swizzle_mx_scale", swizzle, first.swizzle)
     if routing is not first.routing:
         raise ValueError(f"{operator}: routing_data is another one, expected that of the first product")
     ids = routing.topk_ids

@@ -6,8 +6,8 @@ from torch import Tensor
 from tenon.aiter._arguments import none_of, only
 from tenon.aiter.ops.triton.moe._products import (
     FirstProduct,
-    activation_of,
     experts_of,
+    first_product,
     routing_of,
     run_layer,
 )
@@ -48,14 +48,12 @@ def moe_gemm_a16w4(
     none_of(
         _OPERATOR, x_scales=x_scales, x_static_scale=x_static_scale, quant_static_scale=quant_static_scale
     )
-    signs = gather_indx is not None, apply_swiglu, scatter_indx is None
-    routing = routing_of(_OPERATOR, isinstance(x, Tensor), routing_data, *signs)
+    routing = routing_of(_OPERATOR, x, routing_data, gather_indx, scatter_indx, apply_swiglu)
     experts = experts_of(_OPERATOR, w, w_scales, bias, swizzle_mx_scale)
     if isinstance(x, FirstProduct):
         only(_OPERATOR, "out_dtype", out_dtype, x.x.dtype)
-        only(_OPERATOR, "swizzle_mx_scale", swizzle_mx_scale, x.swizzle)
-        return run_layer(_OPERATOR, x, experts, routing, gammas, expert_map, gate_valid)
+        return run_layer(_OPERATOR, x, experts, swizzle_mx_scale, routing, gammas, expert_map, gate_valid)
     only(_OPERATOR, "out_dtype", out_dtype, x.dtype)
-    only(_OPERATOR, "gammas of the first product", gammas, None)
-    activation = activation_of(_OPERATOR, alpha, swiglu_add_residual)
-    return FirstProduct(x, experts, swizzle_mx_scale, routing, activation, limit or 0.0)
+    return first_product(
+        _OPERATOR, x, experts, swizzle_mx_scale, routing, gammas, alpha, limit, swiglu_add_residual
+    )

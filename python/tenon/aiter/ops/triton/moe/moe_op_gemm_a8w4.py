@@ -6,8 +6,8 @@ from torch import Tensor
 from tenon.aiter._arguments import none_of, only
 from tenon.aiter.ops.triton.moe._products import (
     FirstProduct,
-    activation_of,
     experts_of,
+    first_product,
     routing_of,
     run_layer,
 )
@@ -48,19 +48,17 @@ def moe_gemm_a8w4(
     none_of(_OPERATOR, x_scales=x_scales, residual=residual)
     only(_OPERATOR, "preshuffled", preshuffled, False)
     only(_OPERATOR, "out_mx_quant", out_mx_quant, False)
-    signs = gather_indx is not None, apply_swiglu, scatter_indx is None
-    routing = routing_of(_OPERATOR, isinstance(x, Tensor), routing_data, *signs)
+    routing = routing_of(_OPERATOR, x, routing_data, gather_indx, scatter_indx, apply_swiglu)
     experts = experts_of(_OPERATOR, w, w_scales, bias, swizzle_mx_scale)
     if isinstance(x, FirstProduct):
         only(_OPERATOR, "quant_static_scale of the second product", quant_static_scale, None)
         only(_OPERATOR, "out_dtype", out_dtype, torch.bfloat16)
-        only(_OPERATOR, "swizzle_mx_scale", swizzle_mx_scale, x.swizzle)
-        return run_layer(_OPERATOR, x, experts, routing, gammas)
+        return run_layer(_OPERATOR, x, experts, swizzle_mx_scale, routing, gammas)
     if x.dtype not in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
         raise ValueError(f"{_OPERATOR}: x has type {x.dtype}, expected fp8")
     if x_static_scale is None or x_static_scale.numel() != 1:
         raise ValueError(f"{_OPERATOR}: x_static_scale is not one element, expected the scale of all of x")
-    only(_OPERATOR, "gammas of the first product", gammas, None)
-    activation = activation_of(_OPERATOR, alpha, swiglu_add_residual)
     wide = (x.float() * x_static_scale.view(())).bfloat16()
-    return FirstProduct(wide, experts, swizzle_mx_scale, routing, activation, limit or 0.0)
+    return first_product(
+        _OPERATOR, wide, experts, swizzle_mx_scale, routing, gammas, alpha, limit, swiglu_add_residual
+    )
