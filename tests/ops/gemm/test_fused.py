@@ -46,7 +46,10 @@ def test_a_decode_is_one_launch_and_the_plan_shows_any_other(target):
         return [step.kernel for step in target.plan(call).steps]
 
     assert kernels(gated_linear_call(1, 64, 256)) == ["gpu.gated_linear_stream"]
-    assert kernels(gated_linear_call(1, 64, 256, activation="gelu"))[1:] == ["gpu.activation"]
+    assert kernels(gated_linear_call(1, 64, 256, activation="gelu")) in (  # By the number of SMs
+        ["gpu.linear_stream", "gpu.activation"],
+        ["gpu.linear_narrow", "gpu.activation"],
+    )
     assert kernels(quantizing_linear_call(target.fp8_type, m=1, k=256)) == ["gpu.quantizing_linear_stream"]
     assert kernels(quantizing_linear_call(target.fp8_type, m=40, k=256))[0] == "gpu.quantize"
 
