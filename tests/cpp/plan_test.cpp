@@ -239,7 +239,8 @@ TEST(Choice, Moe) {
   for (ExpertMatrices* w : {&p.w1, &p.w2}) w->expert_stride = w->n * (w->row_stride = w->row_bytes);
   p.choices.experts = p.choices.local_experts = 256;
   p.choices.tokens = p.choices.top_k = 8;
-  EXPECT_EQ(chosen(p, h100()), "gpu.moe_stream");
+  EXPECT_EQ(chosen(p, h100()), "hopper.moe_stream");
+  EXPECT_EQ(chosen(p, a100()), "gpu.moe_stream");
   MoeProblem small = p;
   small.w1.k = small.w2.n = 1024;
   small.w1.row_bytes = 2 * 1024;

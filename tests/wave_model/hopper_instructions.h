@@ -2,6 +2,9 @@
 // one between cp.async and wgmma.
 #pragma once
 
+#include <bit>
+#include <cstring>
+
 #include "hopper/ptx/types.h"
 #include "wave_model/hopper_hardware.h"
 
@@ -34,6 +37,11 @@ inline bool elect_one() {
   wave_sync();
   return lane() == 0;
 }
+
+inline void discard_line(const void* line) { std::memset(const_cast<void*>(line), 0xff, 128); }
+
+inline int count_bits(uint32_t word) { return std::popcount(word); }
+inline int lowest_bit(uint32_t word) { return std::countr_zero(word); }
 
 inline uint32_t redux_or(uint32_t value) {
   return reduce_group(value, kWave, [](uint32_t a, uint32_t b) { return a | b; });
@@ -89,7 +97,8 @@ class alignas(8) Mbarrier {
 
 using model::TensorMap;
 
-inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true) {
+inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true,
+                            Fetch /*fetch*/ = Fetch::Pair) {
   TensorMap map{static_cast<char*>(const_cast<void*>(data)), {}, {}, {}, swizzled};
   for (int i = 0; i < 4; ++i) {
     map.sizes[i] = axes[i].size;

@@ -44,6 +44,26 @@ struct Teams {
   }
 };
 
+struct Scanned {
+  int before, total;
+};
+
+/// For all kThreads of a block: the sum of `value` over the threads before this one, and over all.
+/// `wave_sums` has an int of shared memory for each wave, which no earlier call used.
+template <int kThreads>
+TENON_DEVICE Scanned block_scan(int value, int* wave_sums) {
+  const int through = inclusive_scan(value);
+  if (lane() == kWave - 1) wave_sums[wave_index()] = through;
+  __syncthreads();
+  Scanned sums{through - value, 0};
+  TENON_UNROLL
+  for (int wave = 0; wave < kThreads / kWave; ++wave) {
+    sums.before += wave < wave_index() ? wave_sums[wave] : 0;
+    sums.total += wave_sums[wave];
+  }
+  return sums;
+}
+
 /// A row kernel's tile is the elements that a thread keeps in registers, or 1 if each pass reads them again.
 constexpr Config keeping(int packs) { return {.block_m = 1, .block_n = larger(8 * packs, 1)}; }
 constexpr int kept_packs(const Config& config) { return config.block_n / 8; }

@@ -5,6 +5,7 @@
 // Operands are 16-bit, or int8 or fp8 with the scales of ops::LinearProblem. The weight is plain or shuffled.
 // The kernel also takes the step after or before the product: a gated activation of the result, for which a
 // block has gate rows and their up rows; or the quantisation of x, which each block does into smem.
+// If that cannot hold all of x, each slice of its rows has blocks of its own.
 //
 // A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the
 // epilogue reduces their accumulators through smem in a fixed order. Before the grid dependency wait, a block
@@ -24,7 +25,7 @@ using ops::LinearProblem;
 constexpr int kWaves = 8;
 constexpr int kThreads = kWaves * kWave;
 /// Prefetched for each SM. Between a layer's other kernels, 32 to 64 KB are best on an H100 and an H200.
-constexpr int64_t kEarlyBytes = 48 << 10;
+constexpr int64_t kEarlyBytes = 32 << 10;
 using QuantizedX = QuantizedRows<112>;  ///< All that the stages leave of 48 KB
 
 struct Schedule {
@@ -34,6 +35,8 @@ struct Schedule {
   bool gated = false;
   SigmoidGate activation{};
   ops::Divisor groups{};  ///< Of a row that is quantised
+  ops::Divisor slices{};  ///< Of such an x, each with blocks of its own,
+  int slice_rows = 0;     ///< and the rows in each
 };
 
 /// In is x's type.
@@ -42,17 +45,18 @@ class Stream {
  public:
   static constexpr int kBlockN = 16 * kRowFrags;
 
-  TENON_DEVICE Stream(const LinearProblem& problem, const Schedule& schedule)
+  /// The block has tile number `tile` of the weight's rows.
+  TENON_DEVICE Stream(const LinearProblem& problem, const Schedule& schedule, int tile)
       : problem_(problem),
         schedule_(schedule),
         gated_(sizeof(T) == 2 && kAligned && schedule.gated),
-        first_column_(block_number() * (gated_ ? kBlockN / 2 : kBlockN)) {}
+        first_column_(tile * (gated_ ? kBlockN / 2 : kBlockN)) {}
 
-  TENON_DEVICE void run() const {
+  TENON_DEVICE void run(bool prefetches = true) const {
     __shared__ WaveSmem smem[kWaves];
+    prefetches = prefetches && block_number() < schedule_.early_blocks;
     TENON_NO_UNROLL
-    for (int line = thread_index(); line < schedule_.early_lines && block_number() < schedule_.early_blocks;
-         line += kThreads)
+    for (int line = thread_index(); line < schedule_.early_lines && prefetches; line += kThreads)
       prefetch_line(line);
     const SplitOfK split{uniform(wave_index()), kWaves};
     Weights weights(
@@ -199,13 +203,20 @@ constexpr int kBlocksPerSm = kBlockM == 8 && !kPromotes<T> ? 3
 template <class T, int kRowFrags, int kBlockM, bool kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, (kBlocksPerSm<T, kBlockM>))
     linear_stream_kernel(const LinearProblem problem, const Schedule schedule) {
-  Stream<T, T, kRowFrags, kBlockM, kAligned>(problem, schedule).run();
+  Stream<T, T, kRowFrags, kBlockM, kAligned>(problem, schedule, block_number()).run();
 }
 
 template <class In, int kRowFrags>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kWave == 32 ? 2 : 1)
     quantizing_linear_kernel(const LinearProblem problem, const Schedule schedule) {
-  Stream<Fp8, In, kRowFrags, kLaneRows, true>(problem, schedule).run();
+  const int tile = schedule.slices.divide(block_number());
+  const int first = (block_number() - tile * schedule.slices.value) * schedule.slice_rows;
+  LinearProblem slice = problem;
+  slice.m = smaller(schedule.slice_rows, problem.m - first);
+  slice.x.data = problem.x.row<In>(first);
+  slice.out.data = static_cast<char*>(problem.out.data) +
+                   problem.out.offset(first) * (problem.out_dtype == DType::F32 ? 4 : 2);
+  Stream<Fp8, In, kRowFrags, kLaneRows, true>(slice, schedule, tile).run(first == 0);
 }
 
 constexpr Config tile(int tokens, int row_tiles) {
@@ -331,24 +342,48 @@ const ops::Entry<ops::GatedLinearProblem> kGatedEntry({.name = "gpu.gated_linear
 
 ops::Need quantizing_needs(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& /*device*/) {
   if (problem.k == 0 || !problem.weight_aligned() || !problem.x.aligned(2)) return "aligned rows";
-  return ops::unless(problem.m <= kLaneRows && QuantizedX::holds(problem.m, problem.k),
-                     "few rows in x, of at most 14,336 elements in all");
+  return ops::unless(problem.m <= 256 && QuantizedX::most_rows(problem.k) > 0,
+                     "at most 256 rows in x, of at most 14,336 elements each");
 }
 
-/// Every block quantises all of x.
+/// How x is cut. Blocks that start early land two to an SM, so they run in rounds of half of the SMs. There
+/// are as few rounds as smem allows, and as many slices as fill them.
+struct Slices {
+  int rows, count;
+  int64_t rounds;
+
+  Slices(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
+    const int64_t tiles = ceil_div(problem.n, config.block_n), round = ceil_div(device.sms, 2);
+    const int fewest = ceil_div(problem.m, smaller(kLaneRows, QuantizedX::most_rows(problem.k)));
+    rounds = ceil_div(fewest * tiles, round);
+    rows = static_cast<int>(ceil_div(int64_t{problem.m}, rounds * round / tiles));
+    count = ceil_div(problem.m, rows);
+  }
+};
+
+/// Every block quantises all of its slice. With several slices, each round takes its whole time.
 double quantizing_cost(const ops::QuantizingLinearProblem& problem, const ops::DeviceInfo& device,
                        const Config& config) {
+  const Slices slices(problem, device, config);
+  LinearProblem slice = static_cast<const LinearProblem&>(problem);
+  slice.m = slices.rows;
   const int blocks = ceil_div(ceil_div(problem.n, config.block_n), device.sms);  // Of an SM
-  return tiles_cost(problem, device, config) + 0.2 + 4e-3 * blocks * problem.m * ops::num_k_blocks(problem);
+  const double later = slices.count > 1 ? static_cast<double>(slices.rounds - 1) : 0;
+  return tiles_cost(slice, device, config) + 0.2 +
+         ops::num_k_blocks(problem) *
+             (4e-3 * blocks * slice.m + later * (2e-3 * config.block_n + 4e-3 * slice.m));
 }
 
 void launch_quantizing(const ops::QuantizingLinearProblem& problem, const ops::Launch& launch) {
+  const Slices slices(problem, *launch.device, launch.config);
   Schedule schedule = schedule_of(problem, launch);
   schedule.groups = ops::Divisor(ceil_div(problem.k, ops::kScaleBlock));
+  schedule.slices = ops::Divisor(slices.count);
+  schedule.slice_rows = slices.rows;
   with_16_bit_type(problem.x_dtype, [&]<class In>(In /*tag*/) {
     launch_kernel(
         launch.config.block_n == 32 ? quantizing_linear_kernel<In, 2> : quantizing_linear_kernel<In, 1>,
-        grid_of(problem, launch.config), launch, problem, schedule);
+        {grid_of(problem, launch.config).blocks * slices.count, kThreads}, launch, problem, schedule);
   });
 }
 

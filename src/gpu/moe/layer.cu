@@ -6,11 +6,10 @@
 //
 // Between: h becomes codes. For fp16 codes a team owns a row, and reads it twice.
 //
-// After: out[t] = sum_j weights[t, j] * y[t * k + j], in fp32 and in the order of j. A thread owns eight
-// columns, and has 128 bytes of rows in flight.
+// After: the sum of sum.h. A thread owns eight columns, and has 128 bytes of rows in flight.
 #include "gpu/arch/ceiling.h"
 #include "gpu/gemm/realign.h"
-#include "gpu/moe/layer.h"
+#include "gpu/moe/sum.h"
 #include "gpu/quant/row.h"
 #include "gpu/routing/sort.h"
 #include "ops/moe/slices.h"
@@ -19,7 +18,7 @@ namespace tenon::gpu {
 namespace {
 
 constexpr int kSumThreads = 128;
-constexpr int kSlabStep = 256;  ///< The widest tile
+constexpr int kSlabStep = Layer::kSlabStep;
 constexpr int kNarrowThreads = 512;
 /// Up to this many elements, each row's block finds the amax of all of x by itself, which spares two
 /// launches.
@@ -27,8 +26,8 @@ constexpr int64_t kSmallTensor = 1 << 19;
 
 template <class T>
 __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
-    moe_prepare_kernel(const Sort sort, int* tile_counters, float* raised, const int64_t raised_count,
-                       const QuantizeProblem x, QuantizeSchedule schedule) {
+    moe_prepare_kernel(const Sort sort, int* tile_counters, const int tile_counter_count, float* raised,
+                       const int64_t raised_count, const QuantizeProblem x, QuantizeSchedule schedule) {
   if (block_index() < sort.blocks) {
     __shared__ Sorter::Smem smem;
     Sorter sorter(sort, smem);
@@ -36,7 +35,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kSortThreads, 2)
     for (int64_t i = block_index() * kSortThreads + thread_index(); i < raised_count;
          i += int64_t{sort.blocks} * kSortThreads)
       raised[i] = 0;
-    if (block_index() == 0 && thread_index() < 2) tile_counters[thread_index()] = 0;
+    for (int i = thread_index(); i < tile_counter_count && block_index() == 0; i += kSortThreads)
+      tile_counters[i] = 0;
     return sorter.run();
   }
   grid_dependency_wait(x, schedule);
@@ -76,43 +76,15 @@ template <class T>
 __global__ void __launch_bounds__(kSumThreads)
     moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Rows y, const int first_column,
                    const ops::Divisor row_blocks, const bool aligned) {
-  using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
-  constexpr int kInFlight = 128 / sizeof(Raw<Y>);
+  constexpr int kInFlight = std::is_same_v<T, F16> ? 4 : 8;
   const int token = row_blocks.divide(block_number());
   const int column =
       first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
-  const int top_k = problem.choices.top_k;
   grid_dependency_wait(problem, layer, y);
-  if (block_index() == 0 && thread_index() == 0) layer.tile_counters[1] = 0;  // For the next slab
   if (column >= smaller(first_column + layer.slab, problem.hidden()) || token >= problem.choices.live())
     return;
-  Floats sum{};
-  for (int first = 0; first < top_k; first += kInFlight) {
-    Raw<Y> rows[kInFlight];
-    float weights[kInFlight];
-    int kept[kInFlight];
-    TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {  // A row that was not kept holds anything.
-      const int j = smaller(first + i, top_k - 1);
-      const Y* const row = y.row<Y>(token * top_k + j) + column;
-      if constexpr (std::is_same_v<Y, float>) {
-        rows[i] = load(row, top_k - first - i, true);  // Its two loads share sectors, so they go through L1.
-      } else {
-        rows[i] = stream(row, top_k - first - i, true);
-      }
-      weights[i] = problem.weight_first ? 1 : problem.choices.weight(token, j);
-      kept[i] = layer.kept[token * top_k + j];
-    }
-    TENON_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i >= top_k || kept[i] == 0) continue;
-      const float weight = kept[i] == Layer::kSpoiled ? ops::kNan : weights[i];
-      const Floats terms = to_floats<Y>(rows[i]);
-      TENON_UNROLL
-      for (int e = 0; e < 8; ++e) sum.v[e] += weight * terms.v[e];
-    }
-  }
-  store(problem.out.row<T>(token) + column, from_floats<T>(sum), problem.hidden() - column, aligned);
+  sum_choices<T, kInFlight>(problem, y, token, column, problem.hidden(), aligned,
+                            [&](int pair) { return layer.kept[pair]; });
 }
 
 QuantizeProblem quantiser(const MoeProblem& problem, int rows, int width, const ops::Rows& source,
@@ -149,7 +121,7 @@ void moe_prepare(const MoeProblem& problem, const Layer& layer, const ops::Launc
   const Sort sort(layer.sorted, layer.block_rows, layer.kept, launch.device->sms);
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(moe_prepare_kernel<T>, {sort.blocks + x.rows, kSortThreads}, launch, sort,
-                  layer.tile_counters, const_cast<float*>(layer.h_scale.data),
+                  layer.tile_counters, layer.tile_counter_count, const_cast<float*>(layer.h_scale.data),
                   problem.found_h_scale ? 0 : layer.raised_scales, x,
                   QuantizeSchedule{Teams(kSortThreads), x.rows > 0 && is_aligned(x), nullptr,
                                    ops::Divisor(ops::kScaleBlock)});
@@ -175,7 +147,7 @@ void moe_sum(const MoeProblem& problem, const Layer& layer, const GroupedGemm& g
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(moe_sum_kernel<T>, {int64_t{problem.choices.tokens} * row_blocks, kSumThreads}, launch,
                   problem, layer, gemm.out, gemm.first_column, ops::Divisor(row_blocks),
-                  problem.hidden() % 8 == 0 && problem.out.aligned(2));
+                  has_aligned_out(problem));
   });
 }
 
@@ -206,7 +178,7 @@ struct Steps {
     if (layer.recodes_h()) moe_quantize_h(problem, layer, launch);
     for (int column = 0; column < problem.hidden(); column += layer.slab) {
       if (column > 0 || !chained) multiply(problem, layer, layer.second(problem, column));
-      moe_sum(problem, layer, layer.second(problem, column), launch);
+      if (layer.band == 0) moe_sum(problem, layer, layer.second(problem, column), launch);
     }
     return nullptr;
   }
@@ -225,7 +197,7 @@ struct Steps {
   }
 };
 
-/// Equal slabs of whole tiles, in a quarter of the workspace if they can be. Slabs that fit L2 are slower.
+/// Equal slabs of whole tiles, in a quarter of the workspace if they can be.
 int slab_columns(int hidden, int64_t column_bytes) {
   const int64_t room = static_cast<int64_t>(workspace_ceiling()) / 4 / larger<int64_t>(column_bytes, 1);
   if (hidden <= larger<int64_t>(room, kSlabStep)) return hidden;
@@ -269,11 +241,12 @@ Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_co
   take(sorted.totals, 2);
   take(block_rows, most_blocks);
   take(kept, pairs);
-  take(tile_counters, 2);
+  tile_counter_count = 1 + 2 * ceil_div(problem.hidden(), kSlabStep);
+  take(tile_counters, tile_counter_count);
   take(amax_parts, kAmaxParts);
   const int result_bytes = problem.dtype == DType::F16 ? 4 : 2;
   slab = slab_columns(problem.hidden(), int64_t{pairs} * result_bytes);
-  y = matrix(pairs, slab, result_bytes);
+  y = matrix(pairs, ceil_div(slab, 64) * 64, result_bytes);  // Whole cache lines
   if (wants_h) h = matrix(pairs, problem.inner(), result_bytes);
   if (wants_h_codes) h_codes = matrix(pairs, problem.inner(), problem.quantises() ? 1 : 2);
   take(realigned,

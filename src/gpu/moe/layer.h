@@ -60,13 +60,18 @@ struct GroupedGemm {
 struct Layer {
   /// In `kept`: the pair's h is not finite, and its scale, which is the whole tensor's, cannot say so.
   static constexpr int kSpoiled = -1;
+  static constexpr int kSlabStep = 256;  ///< The widest tile
 
   ops::SortProblem sorted;
   int* block_rows = nullptr;  ///< A launch of both GEMMs also counts in it: hopper/moe/scheduler.h.
   int* kept = nullptr;
-  int* tile_counters = nullptr;  ///< One for each GEMM's tile scheduler; they start at 0.
+  /// For the GEMMs' tile schedulers, from 0: one for the first, and two for each kSlabStep columns of the
+  /// second
+  int* tile_counters = nullptr;
+  int tile_counter_count = 0;
   int most_blocks = 0;
   int slab = 0;  ///< The columns that y holds
+  int band = 0;  ///< Unless 0, the second GEMM also sums y, so many columns at a time.
   ops::Rows x_codes, h, h_codes, y;
   /// Where x_codes is made, or those that x came with; likewise for h.
   ops::OperandScales x_scale, h_scale;
@@ -110,6 +115,11 @@ struct Layer {
             out,
             h_scale,
             column};
+  }
+
+  /// The counter of claims, if a launch starts with `gemm`. The second's is followed by one for each band.
+  TENON_INLINE int* counters_of(const GroupedGemm& gemm) const {
+    return tile_counters + (gemm.first ? 0 : 1 + 2 * (gemm.first_column / kSlabStep));
   }
 
   /// Makes a scale of h cover `amax` too. Positive floats order like their bits, so the result is exact.

@@ -266,8 +266,8 @@ ops::Need needs(const Problem& problem, const ops::DeviceInfo& /*device*/) {
   const bool aligned = problem.w1.packed ? !Layer::copies_input(problem, true) : problem.aligned();
   if (!aligned || !problem.gated() || problem.inner() % 16 != 0)
     return "aligned rows, and gate rows in multiples of 16";
-  return ops::unless(!problem.quantises() || (QuantizedInput::holds(1, problem.hidden()) &&
-                                              QuantizedInput::holds(choices.top_k, problem.inner())),
+  return ops::unless(!problem.quantises() || (QuantizedInput::most_rows(problem.hidden()) >= 1 &&
+                                              QuantizedInput::most_rows(problem.inner()) >= choices.top_k),
                      "at most 16,384 elements of x, and of h, for a token");
 }
 

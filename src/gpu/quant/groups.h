@@ -13,6 +13,20 @@ namespace tenon::gpu {
 
 inline constexpr int kGroupLanes = ops::kScaleBlock / 16;
 
+struct QuantizedShare {
+  Pack codes;
+  float scale;
+};
+
+/// For a whole wave, each of whose lanes has 16 elements of a group.
+template <class T>
+TENON_DEVICE QuantizedShare quantize_share(const Pack (&packs)[2], DType type) {
+  const Floats low = to_floats<T>(packs[0]), high = to_floats<T>(packs[1]);
+  const ops::Scale scale =
+      ops::scale_for(group_amax(amax_of(low, amax_of(high)), kGroupLanes), type, ScaleRule::Exact);
+  return {chunk_of_codes<Fp8>(low, high, scale.inverse), scale.value};
+}
+
 /// A lane's share of a group. The groups of all rows are numbered in order.
 template <class T>
 class GroupShare {
@@ -26,8 +40,8 @@ class GroupShare {
     group = index / kGroupLanes - row * groups.value;
     left_ = row < rows ? width - column() : 0;
     const T* const source = row_of(row) + column();
-    low_ = gpu::load(source, left_, true);
-    high_ = gpu::load(source + 8, left_, true);
+    packs_[0] = gpu::load(source, left_, true);
+    packs_[1] = gpu::load(source + 8, left_, true);
   }
 
   TENON_DEVICE int column() const { return group * ops::kScaleBlock + 16 * (lane() % kGroupLanes); }
@@ -35,26 +49,22 @@ class GroupShare {
   /// For a whole wave. Gives codes(chunk) the lane's, if it has any, and scale(value) each group's once.
   template <class Codes, class Scale>
   TENON_DEVICE void quantize(DType type, Codes codes, Scale scale) const {
-    const Floats low = to_floats<T>(low_), high = to_floats<T>(high_);
-    const ops::Scale own =
-        ops::scale_for(group_amax(amax_of(low, amax_of(high)), kGroupLanes), type, ScaleRule::Exact);
+    const QuantizedShare own = quantize_share<T>(packs_, type);
     if (left_ <= 0) return;
-    codes(chunk_of_codes<Fp8>(low, high, own.inverse));
-    if (lane() % kGroupLanes == 0) scale(own.value);
+    codes(own.codes);
+    if (lane() % kGroupLanes == 0) scale(own.scale);
   }
 
  private:
   int left_ = 0;
-  Pack low_{}, high_{};
+  Pack packs_[2] = {};
 };
 
 /// Up to 16 rows in shared memory, of kGroups groups in all.
 template <int kGroups>
 class QuantizedRows {
  public:
-  static bool holds(int rows, int width) {
-    return rows <= kMostRows && int64_t{rows} * ceil_div(width, ops::kScaleBlock) <= kGroups;
-  }
+  static int most_rows(int width) { return smaller(kGroups / ceil_div(width, ops::kScaleBlock), kMostRows); }
 
   /// For all `threads` of a block. A row has `groups` groups.
   template <class T, class Row>

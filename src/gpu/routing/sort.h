@@ -4,7 +4,7 @@
 // It then puts its share in place, a chunk of kSortThreads pairs at a time.
 #pragma once
 
-#include "gpu/common/lanes.h"
+#include "gpu/common/teams.h"
 #include "ops/routing/problem.h"
 
 namespace tenon::gpu {
@@ -84,19 +84,12 @@ class Sorter {
   }
 
   /// Replaces the values of a thread's experts by the sums of those before them, and returns the whole sum.
-  TENON_DEVICE int exclusive_scan(int (&values)[kOwned], int* wave_sums) const {
+  static TENON_DEVICE int exclusive_scan(int (&values)[kOwned], int* wave_sums) {
     int own = 0;
     TENON_UNROLL
     for (int i = 0; i < kOwned; ++i) own += values[i];
-    int running = static_cast<int>(inclusive_scan(own));
-    if (lane() == kWave - 1) wave_sums[wave_index()] = running;
-    __syncthreads();
-    int total = 0;
-    TENON_UNROLL
-    for (int wave = 0; wave < kSortThreads / kWave; ++wave) {
-      running += wave < wave_index() ? wave_sums[wave] : 0;
-      total += wave_sums[wave];
-    }
+    const auto [before, total] = block_scan<kSortThreads>(own, wave_sums);
+    int running = before + own;
     TENON_UNROLL
     for (int i = kOwned - 1; i >= 0; --i) values[i] = running -= values[i];
     return total;

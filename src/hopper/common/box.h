@@ -16,9 +16,17 @@ struct alignas(1024) Box {
   TENON_DEVICE Pack& chunk(int row, int column) { return chunks[row][column ^ row % 8]; }
 };
 
+/// For weights that bound the time by their reading. Pairs make experts up to 4% quicker on an H100, and up
+/// to 7% slower on an H200, which its peak rate tells apart.
+inline Fetch streamed_fetch(const ops::DeviceInfo& device) {
+  return device.sm_bandwidth * device.sms > 4e6 ? Fetch::Line : Fetch::Pair;
+}
+
 /// For a row-major matrix, in boxes of `box_rows` x 64.
-inline TensorMap matrix_map(const ops::Rows& matrix, int rows, int columns, int box_rows) {
-  return tensor_map(matrix.data, {{{columns, 1, kBoxWidth}, {rows, matrix.outer_stride, box_rows}}});
+inline TensorMap matrix_map(const ops::Rows& matrix, int rows, int columns, int box_rows,
+                            Fetch fetch = Fetch::Pair) {
+  return tensor_map(matrix.data, {{{columns, 1, kBoxWidth}, {rows, matrix.outer_stride, box_rows}}}, true,
+                    fetch);
 }
 
 TENON_DEVICE Descriptor smem_descriptor(const void* first, uint32_t leading_bytes, uint32_t stride_bytes,

@@ -32,7 +32,8 @@ LinearProblem halved(LinearProblem problem) {
 void launch_gated(const GatedLinearProblem& problem, const ops::Launch& launch) {
   const int width = launch.config.block_n;
   with_variant(problem, launch.config, [&]<class S>(S /*shape*/) {
-    launch_shape<S>(gated_linear_kernel<S>, problem, TileMaps(problem, width),
+    launch_shape<S>(gated_linear_kernel<S>, problem,
+                    TileMaps(problem, width, weight_fetch(problem, *launch.device)),
                     OutputMaps(halved(problem), width / 2), launch, SigmoidGate(problem.activation));
   });
 }

@@ -42,7 +42,8 @@ template <bool kTransposed>
 void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
   const Config& config = launch.config;
   const TileMaps weight = problem.shuffled ? TileMaps(problem, config.block_n)
-                                           : TileMaps(problem, problem.weight, problem.n, config.block_n);
+                                           : TileMaps(problem, problem.weight, problem.n, config.block_n,
+                                                      weight_fetch(problem, *launch.device));
   const OutputMaps out(problem, config.block_n);
   with_variant(problem, {problem, config, kTransposed}, [&]<class S>(S /*shape*/, auto kernel) {
     launch_shape<S>(kernel, problem, weight, out, launch);

@@ -138,14 +138,14 @@ TENON_DEVICE void consume(const Params& params, typename S::Smem& smem, int warp
   const Layout& layout = params.layout;
   const int k_blocks = scheduler.k_blocks();
   const int a_rows = S::kTransposed ? problem.n : problem.m;
-  Mainloop<T, kMaxStages, S::kRegisters, Loads::TmaMulticast, S::kBlockScales> mainloop{
+  Mainloop<T, kMaxStages, S::kRegisters, Loads::TmaMulticast, ScalesIf<S::kBlockScales>> mainloop{
       weight_operand(S::kTransposed && problem.shuffled, smem.at(layout.a), S::kBlockM)
           .from_row(warp / 4 * 64),
       weight_operand(!S::kTransposed && problem.shuffled, smem.at(layout.b), params.b.maps.block),
       smem.pipeline,
       layout.stages,
       static_cast<uint32_t>(layout.stage_bytes),
-      smem.template at<StageScales>(layout.block_scales),
+      smem.template at<ScalesIf<S::kBlockScales>>(layout.block_scales),
       16 * warp,
       scheduler.multicasts() ? 2 : 1,
       scheduler.first_writer()};

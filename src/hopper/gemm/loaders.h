@@ -21,11 +21,12 @@ struct TileMaps {
   TileOrder order = TileOrder::Plain;
 
   /// For x or a plain weight.
-  TileMaps(const ops::LinearProblem& problem, const ops::Rows& matrix, int all_rows, int block_rows)
+  TileMaps(const ops::LinearProblem& problem, const ops::Rows& matrix, int all_rows, int block_rows,
+           Fetch fetch = Fetch::Pair)
       : last_and_whole{}, rows(all_rows), block(block_rows) {
     const auto map = [&](int box_rows) {
       return matrix_map({matrix.data, matrix.outer_stride / problem.chunk * 8, 0}, rows,
-                        ceil_div(problem.k, problem.chunk) * 8, box_rows);
+                        ceil_div(problem.k, problem.chunk) * 8, box_rows, fetch);
     };
     if (rows % block != 0) last_and_whole[0] = map(rows % block);
     if (rows >= block) last_and_whole[1] = map(block);
@@ -48,14 +49,16 @@ struct TileMaps {
   }
 
   /// For a 16-bit weight whose halves are whole eights of rows.
-  TileMaps(const ops::GatedLinearProblem& problem, int block_rows)
+  TileMaps(const ops::GatedLinearProblem& problem, int block_rows, Fetch fetch)
       : last_and_whole{}, rows(problem.n), block(block_rows), order(TileOrder::Gated) {
     const int64_t stride = problem.weight.outer_stride;
     const auto map = [&](int box_rows) {
-      return tensor_map(problem.weight.data, {{{problem.k, 1, kBoxWidth},
-                                               {8, stride, 8},
-                                               {2, rows / 2 * stride, 2},
-                                               {rows / 16, 8 * stride, box_rows / 16}}});
+      return tensor_map(problem.weight.data,
+                        {{{problem.k, 1, kBoxWidth},
+                          {8, stride, 8},
+                          {2, rows / 2 * stride, 2},
+                          {rows / 16, 8 * stride, box_rows / 16}}},
+                        true, fetch);
     };
     if (rows % block != 0) last_and_whole[0] = map(rows % block);
     if (rows >= block) last_and_whole[1] = map(block);
@@ -64,6 +67,11 @@ struct TileMaps {
   /// Prefetches the map that most tiles use.
   TENON_DEVICE void prefetch() const { prefetch_tensormap(last_and_whole[rows >= block ? 1 : 0]); }
 };
+
+/// Up to 128 rows of x, a weight's reading bounds the time.
+inline Fetch weight_fetch(const ops::LinearProblem& problem, const ops::DeviceInfo& device) {
+  return problem.m <= 128 ? streamed_fetch(device) : Fetch::Pair;
+}
 
 /// Walks along K through a tensor map.
 struct KIterator {

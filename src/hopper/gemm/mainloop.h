@@ -6,11 +6,10 @@
 // so a kernel holds a copy for each width, and just one of everything else.
 #pragma once
 
-#include <numeric>
-
 #include "gpu/gemm/operands.h"
 #include "hopper/common/box.h"
 #include "hopper/common/pipeline.h"
+#include "hopper/gemm/block_scales.h"
 
 namespace tenon::hopper {
 
@@ -54,40 +53,14 @@ TENON_DEVICE Operand weight_operand(bool shuffled, const void* tile, int rows) {
   return shuffled ? Operand{k_major_unswizzled(tile, rows), 32 * rows, 16} : swizzled_operand(tile);
 }
 
-/// A stage's block scales: one for each 16 rows of the weight, and one for each row of x.
-struct alignas(16) StageScales {
-  float weights[16], tokens[128];
-};
-
-/// The block scales of a lane's accumulators, in kFrags of a tile's kTileFrags from kFirst. A tile starts at
-/// a multiple of its width, so its columns share a scale in runs.
-template <int kTileFrags, int kFirst, int kFrags>
-class PromotionScales {
- public:
-  TENON_DEVICE PromotionScales(const StageScales* scales, int first_row) {
-    TENON_UNROLL
-    for (int i = 0; i < 2; ++i) tokens_[i] = scales->tokens[first_row + lane_row() + 8 * i];
-    TENON_UNROLL
-    for (int run = 0; run < kRuns; ++run) weights_[run] = scales->weights[(kFirst / kRun + run) * kRun / 2];
-  }
-  TENON_DEVICE float operator()(int row, int frag) const {
-    return weights_[(kFirst % kRun + frag) / kRun] * tokens_[row];
-  }
-
- private:
-  static constexpr int kRun = std::gcd(kTileFrags, ops::kScaleBlock / 8);
-  static constexpr int kRuns = ceil_div(kFirst % kRun + kFrags, kRun);
-  float tokens_[2], weights_[kRuns];
-};
-
 /// What loads a stage's operands: this block's TMA, perhaps a cluster's multicast, or in part cp.async.
 enum class Loads : std::uint8_t { Tma, TmaMulticast, CpAsync };
 
 /// Of a thread, where a block has a lone consumer warpgroup.
 inline constexpr int kLoneRegisters = 255;
 
-/// kRegisters is what a thread may use.
-template <class T, int kMaxStages, int kRegisters, Loads kLoads = Loads::Tma, bool kBlockScales = false>
+/// kRegisters is what a thread may use. Scales is a kind from block_scales.h.
+template <class T, int kMaxStages, int kRegisters, Loads kLoads = Loads::Tma, class Scales = NoScales>
 struct Mainloop {
   static constexpr bool kCpAsync = kLoads == Loads::CpAsync;
   using State = PipelineState<kMaxStages>;
@@ -96,7 +69,7 @@ struct Mainloop {
   Pipeline<kMaxStages>& pipeline;
   int stages;
   uint32_t stage_bytes;
-  const StageScales* scale_ring = nullptr;
+  const Scales* scale_ring = nullptr;
   int first_row = 0;                  ///< The warp's, in those scales
   int writers = 1, first_writer = 0;  ///< The blocks of a cluster that load each stage
   State state{};
@@ -112,7 +85,7 @@ struct Mainloop {
       // fp8 promotion: wgmma accumulates fp8 in about 14 bits, so each K block is summed apart and added in
       // fp32.
       clear(acc);
-      if constexpr (kRegisters == kLoneRegisters) {
+      if constexpr (kRegisters == kLoneRegisters || kFrags == 2) {
         promote_under_next(acc, k_blocks);
       } else {
         promote_in_turn(acc, k_blocks);
@@ -189,9 +162,9 @@ struct Mainloop {
     release(last);
   }
 
-  /// A lone warpgroup has registers for two partial sums: one is promoted while the tensor cores fill the
-  /// other. ptxas serialises a loop that reads one while the other's wgmma is still to be waited for from the
-  /// last turn, so each wait is for all.
+  /// A lone warpgroup, or the narrowest tile, has registers for two partial sums: one is promoted while the
+  /// tensor cores fill the other. ptxas serialises a loop that reads one while the other's wgmma is still to
+  /// be waited for from the last turn, so each wait is for all.
   template <int kFrags>
   TENON_DEVICE void promote_under_next(Fragment (&acc)[kFrags], int k_blocks) {
     Fragment even[kFrags];
@@ -262,17 +235,13 @@ struct Mainloop {
   }
 
   template <int kTileFrags, int kFirst = 0, int kFrags = kTileFrags>
-  TENON_DEVICE auto scales_of([[maybe_unused]] State stage) const {
-    if constexpr (kBlockScales) {
-      return PromotionScales<kTileFrags, kFirst, kFrags>(scale_ring + stage.stage, first_row);
-    } else {
-      return [](int /*row*/, int /*frag*/) { return 1.0F; };
-    }
+  TENON_DEVICE auto scales_of(State stage) const {
+    return Scales::template of_lane<kTileFrags, kFirst, kFrags>(scale_ring + stage.stage, first_row);
   }
 
-  template <int kFrags, class Scales>
-  static TENON_DEVICE void promote(Fragment* acc, Fragment (&partial)[kFrags], const Scales& scales) {
-    each_acc(partial, [&](float& term, int i, int t, int j) { acc[t].v[i][j] += term * scales(i, t); });
+  template <int kFrags, class LaneScales>
+  static TENON_DEVICE void promote(Fragment* acc, Fragment (&partial)[kFrags], const LaneScales& scales) {
+    each_acc(partial, [&](float& term, int i, int t, int j) { acc[t].v[i][j] += term * scales(i, t, j); });
   }
 
   /// The stage that the loop is at, which it then leaves.

@@ -6,7 +6,7 @@
 // pairs of one expert by 256 weight rows; in the first GEMM those are 128 gate rows and their up rows, so a
 // lane has both arguments of the activation, and a row of the tile is a whole block of h's scales
 // (epilogue.h). Both GEMMs are one launch, unless a scale covers more than that or h is fp16: a launch that
-// quantises h then comes between.
+// quantises h then comes between. The consumers also sum y, if bands of it fit L2 (resident_sum.h).
 //
 // The kernel is warp-specialised, with one persistent block on each SM. One warp schedules tiles from the
 // sorted list (scheduler.h). Of the producers, one loads the weights by TMA and two gather the rows by
@@ -14,6 +14,7 @@
 // (ping-pong), which at decode leaves the loads as the only limit.
 #include "hopper/gemm/loaders.h"
 #include "hopper/moe/epilogue.h"
+#include "hopper/moe/resident_sum.h"
 #include "hopper/moe/scheduler.h"
 #include "ops/moe/plan.h"
 
@@ -43,6 +44,7 @@ struct Smem {
 struct Params {
   TensorMap routed_and_shared[2][2];  ///< For each GEMM
   GroupedScheduler<2> scheduler;
+  ResidentSum sum;
 };
 
 /// Eight threads copy a row. Rows past a tile's last hold anything, and so do their results.
@@ -51,6 +53,7 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
   constexpr int kPass = kGatherers / 8;
   PipelineState<kStages> state;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+    if (uniform(work.gemm) == kSumWork) return;
     const TiledGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
     const auto row_chunks = static_cast<uint32_t>(gemm.in.outer_stride / kChunk<T>);
     uint32_t starts[kBlockM / kPass];  // In chunks
@@ -79,6 +82,7 @@ TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
   PipelineState<kStages> state;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
     const int number = uniform(work.gemm);
+    if (number == kSumWork) return;
     const TiledGemm& gemm = params.scheduler.gemms[number];
     const int expert = uniform(work.expert);
     const bool shared = expert == gemm.w.shared;
@@ -105,11 +109,17 @@ TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
 
 template <class T, bool kBlockScales>
 TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
-  Mainloop<T, kStages, 232, Loads::CpAsync, kBlockScales> mainloop{
-      {}, {}, smem.pipeline, kStages, sizeof(Stage), smem.block_scales.buffers};
+  Mainloop<T, kStages, 232, Loads::CpAsync, ScalesIf<kBlockScales>> mainloop{
+      {}, {}, smem.pipeline, kStages, sizeof(Stage)};
+  if constexpr (kBlockScales) mainloop.scale_ring = smem.block_scales.buffers;
   Fragment acc[kBlockN / 8] = {};
   int turn = 0;
   smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+    if (uniform(work.gemm) == kSumWork) {
+      params.sum.run(params.scheduler.problem, params.scheduler.layer, params.scheduler.last(), work, warp,
+                     kConsumerWarps);
+      return clear(acc);
+    }
     const TiledGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
     const bool cooperative = rows > kBlockM / 2;
     turn ^= 1;
@@ -155,7 +165,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
 
 /// The rows of `experts` experts from `first` are one axis. For the first GEMM a box is two runs of them, I
 /// rows apart.
-TensorMap expert_map(const GroupedGemm& gemm, int first, int experts) {
+TensorMap expert_map(const GroupedGemm& gemm, int first, int experts, Fetch fetch) {
   const ops::ExpertMatrices& w = gemm.w;
   const int64_t stride = w.row_stride_of(first);
   const int runs = gemm.first ? 2 : 1;
@@ -163,7 +173,8 @@ TensorMap expert_map(const GroupedGemm& gemm, int first, int experts) {
   const Axis run{runs, gemm.columns * stride / 2, runs};
   if (!w.shuffled)
     return tensor_map(w.matrix(first),
-                      {{{w.row_bytes / 2, 1, kBoxWidth}, {rows, stride / 2, kBlockN / runs}, run}});
+                      {{{w.row_bytes / 2, 1, kBoxWidth}, {rows, stride / 2, kBlockN / runs}, run}}, true,
+                      fetch);
   return tensor_map(
       w.matrix(first),
       {{{128, 1, 128}, {rows / 16, 8 * stride, kBlockN / 16 / runs}, run, {w.row_bytes / 16, 128, 8}}},
@@ -174,10 +185,12 @@ template <class... Gemms>
 void launch_gemms(const MoeProblem& problem, const Layer& layer, const Gemms&... gemms,
                   const ops::Launch& launch) {
   const bool shared = problem.choices.shared;
-  const int routed = problem.choices.local_experts - (shared ? 1 : 0);
-  const Params params{
-      {{expert_map(gemms, 0, routed), shared ? expert_map(gemms, gemms.w.shared, 1) : TensorMap{}}...},
-      {problem, layer, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128))...}};
+  const int routed = problem.choices.routed_experts();
+  const Fetch fetch = streamed_fetch(*launch.device);
+  const Params params{{{expert_map(gemms, 0, routed, fetch),
+                        shared ? expert_map(gemms, gemms.w.shared, 1, fetch) : TensorMap{}}...},
+                      {problem, layer, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128), 2)...},
+                      {problem, layer}};
   const int64_t blocks = params.scheduler.blocks(*launch.device);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
     const auto kernel =
@@ -189,7 +202,9 @@ void launch_gemms(const MoeProblem& problem, const Layer& layer, const Gemms&...
 Layer lay_out(const MoeProblem& problem, const Config& /*config*/, void* workspace) {
   const bool writes_codes =
       problem.scheme == MoeScheme::Block || (problem.h_scale != nullptr && !problem.found_h_scale);
-  return {problem, kBlockM, !writes_codes, problem.quantises() || problem.dtype == DType::F16, workspace};
+  Layer layer(problem, kBlockM, !writes_codes, problem.quantises() || problem.dtype == DType::F16, workspace);
+  layer.band = ResidentSum::band_of(problem);
+  return layer;
 }
 
 ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
@@ -201,11 +216,7 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
   const int64_t widest =
       larger<int64_t>(problem.x.outer_stride, int64_t{problem.inner() + 32} * problem.choices.top_k);
   if (widest >= (int64_t{1} << 35) / problem.choices.tokens) return "x and h of under 2^35 elements";
-  const auto stacked = [&](const ops::ExpertMatrices& w) {
-    return w.run == 0 && w.expert_stride == w.n * w.row_stride &&
-           int64_t{problem.choices.local_experts} * w.n <= ops::kMaxLength;
-  };
-  return ops::unless(problem.aligned() && problem.gated() && stacked(problem.w1) && stacked(problem.w2),
+  return ops::unless(problem.aligned() && problem.gated() && problem.stacked(),
                      "aligned rows, and evenly spaced experts with gate rows before up rows");
 }
 

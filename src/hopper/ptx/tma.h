@@ -11,7 +11,8 @@ namespace tenon::hopper {
 using TensorMap = CUtensorMap;
 
 /// Every map has four axes, the fastest first.
-inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true) {
+inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, bool swizzled = true,
+                            Fetch fetch = Fetch::Pair) {
   // Found through the runtime, so that the library loads where there is no driver.
   static const auto kEncode = [] {
     void* function = nullptr;
@@ -27,9 +28,9 @@ inline TensorMap tensor_map(const void* data, const std::array<Axis, 4>& axes, b
     strides[i] = axes[i].size > 1 ? 2 * axes[i].stride : 16;
     box[i] = axes[i].box;
   }
-  // On an H100, L2 promotion to 256 bytes helps rows that start on a cache line, and slows others.
-  const auto promotion =
-      strides[1] % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  // Pairs slow rows that do not start on a cache line.
+  const auto promotion = fetch == Fetch::Pair && strides[1] % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   TensorMap map;
   const CUresult result =
       kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes.data(), &strides[1],

@@ -19,6 +19,9 @@ struct Axis {
   int box = 1;
 };
 
+/// What L2 fetches when a box misses it: one line of 128 bytes, or also its neighbour.
+enum class Fetch : std::uint8_t { Line, Pair };
+
 /// The first element of a box.
 struct Coord {
   int x = 0, y = 0, z = 0, w = 0;

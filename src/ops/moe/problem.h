@@ -98,6 +98,14 @@ struct MoeProblem {
     const int bytes = size_of(x_dtype);
     return w1.aligned() && w2.aligned() && x.aligned(bytes, 16 / bytes);
   }
+  /// Whether the rows of all routed experts are one axis, with gate rows before up rows.
+  bool stacked() const {
+    const auto is_stacked = [&](const ExpertMatrices& w) {
+      return w.run == 0 && w.expert_stride == w.n * w.row_stride &&
+             int64_t{choices.local_experts} * w.n <= kMaxLength;
+    };
+    return is_stacked(w1) && is_stacked(w2);
+  }
   /// Whether scales apply to whole sums, after a product.
   TENON_INLINE bool has_late_scales() const { return quantises() && scheme != MoeScheme::Block; }
 };

@@ -51,6 +51,7 @@ struct Choices {
   /// and `weights` do not.
   bool shared = false;
 
+  int routed_experts() const { return local_experts - (shared ? 1 : 0); }  ///< Of the local ones
   TENON_INLINE bool is_shared(int column) const { return shared && column == top_k - 1; }
   /// -1 if it is out of range.
   TENON_INLINE int id(int token, int column) const {

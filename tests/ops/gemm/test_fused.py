@@ -25,6 +25,10 @@ QUANTIZING = [
     case(m=8, n=48, k=400, shuffled=True, weight_k=512, pad=8),
     case(m=20, n=130, k=131, out=FP32),
     case(m=2, n=8, k=0, bias=FP16),
+    # In slices of x: whole and partial ones, and those that a long row leaves short
+    case(m=37, n=40, k=272, out=FP32, bias=FP32, pad=8),
+    case(m=5, n=16, k=7184),
+    large(m=128, n=128, k=2048),
     large(m=2, n=7168, k=7168),
     large(m=700, n=2112, k=7168),
 ]
@@ -51,7 +55,7 @@ def test_a_decode_is_one_launch_and_the_plan_shows_any_other(target):
         ["gpu.linear_narrow", "gpu.activation"],
     )
     assert kernels(quantizing_linear_call(target.fp8_type, m=1, k=256)) == ["gpu.quantizing_linear_stream"]
-    assert kernels(quantizing_linear_call(target.fp8_type, m=40, k=256))[0] == "gpu.quantize"
+    assert kernels(quantizing_linear_call(target.fp8_type, m=300, k=256))[0] == "gpu.quantize"
 
 
 @pytest.mark.only_on("gpu", "model", reason="the CPU has no fused kernel")

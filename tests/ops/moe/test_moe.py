@@ -41,6 +41,7 @@ LAYER = [
     case(tokens=1, experts=1, top_k=1, size=(1, 1)),
     # An expert's rows, either side of the tiles of 8, 16, 32 and 128
     case(tokens=57, experts=8, routing=[7, 8, 9, 0, 16, 17, 24, 33], size=(64, 32), dtype=BF16),
+    case(**BLOCK, tokens=82, experts=6, routing=[1, 16, 17, 32, 33, 65], size=(272, 192), dtype=BF16),
     case(tokens=192, experts=3, routing=[127, 128, 129], size=(64, 16), dtype=FP16),
     case(**BLOCK, tokens=135, experts=3, routing=[260, 1, 9], size=(128, 32), exact=True, dtype=BF16),
     case(**MXFP4, tokens=85, experts=3, routing=[130, 7, 33], size=(64, 32), dtype=BF16),
@@ -114,12 +115,20 @@ LAYER = [
     case(tokens=300, experts=9, top_k=4, size=(16, 16), routing="skewed", skips=True, dtype=BF16),
     case(tokens=20, top_k=4, routing="repeated", size=(64, 32), dtype=BF16),
     *(case(**scheme, tokens=12, top_k=3, among=9, skips=True, live=10, dtype=BF16) for scheme in SCHEMES),
+    case(**BLOCK, tokens=30, top_k=4, routing="repeated", among=9, live=28, bias=FP32, dtype=BF16),
+    *(case(tokens=3, experts=experts, top_k=64, size=(16, 8), dtype=BF16) for experts in (640, 641)),
     case(tokens=40, top_k=8, experts=20, among=2048, size=(32, 16), dtype=BF16),
     case(**TOKEN, tokens=280, experts=3, among=6, live=270, size=(32, 16), dtype=BF16),
     *(case(**scheme, tokens=1, skips=True, dtype=BF16) for scheme in (NONE, TENSOR)),
     *(case(**TENSOR, live=live, dtype=BF16) for live in (-1, 0, 2**31 - 1)),
     *(case(**scheme, in_place=True, tokens=20, live=19, dtype=BF16) for scheme in (NONE, BLOCK, MXFP4)),
     *(large(**BLOCK, **DEEPSEEK, tokens=8, exact=exact, dtype=BF16) for exact in (False, True)),
+    large(**BLOCK, **QWEN, tokens=128, routing="skewed", skips=True, exact=True, dtype=BF16),
+    large(tokens=512, experts=40, top_k=8, size=(264, 72), routing="skewed", in_place=True, dtype=BF16),
+    # Hopper sums y in bands: whole and partial ones, after both products in one launch and in two
+    large(**BLOCK, **DEEPSEEK, tokens=1024, live=1001, in_place=True, exact=True, dtype=BF16),
+    large(tokens=700, experts=130, top_k=11, size=(2312, 64), skips=True, among=150, bias=FP32, dtype=BF16),
+    large(**TOKEN_INT8, **QWEN, tokens=600, routing="skewed", exact=True, dtype=BF16),
     large(**BLOCK, **DEEPSEEK, tokens=2048, exact=True, shuffled=True, dtype=BF16),
     large(**AITER_MXFP4, **KIMI, tokens=16, dtype=BF16),
     large(**MXFP4, **KIMI | {"experts": 112}, among=896, tokens=4096, exact=True, dtype=BF16),
@@ -135,7 +144,7 @@ SHARED = [
     case(tokens=1, size=(272, 48)),
     case(tokens=9, scheme="block", size=(384, 128), skips=True, weight_pad=16, by_column=True),
     case(tokens=140, experts=2, size=(64, 32), scheme="token", row_scales=True, shuffled=True, live=135),
-    large(tokens=1, scheme="block", **DEEPSEEK),
+    *(large(tokens=tokens, scheme="block", **DEEPSEEK) for tokens in (1, 100)),
     large(tokens=300, scheme="block", **DEEPSEEK),
 ]
 
@@ -244,7 +253,10 @@ def test_scratch_memory_grows_only_with_the_pairs(target, scheme):
                 arguments[w] = Experts(*parts)
         return target.plan_in_place(tenon.moe, arguments, kernel).workspace_bytes
 
-    for kernel in set(target.candidates(one)) - {"gpu.moe_gemv"}:  # That takes only a few tokens.
+    for kernel in set(target.candidates(one)) - {
+        "gpu.moe_gemv",
+        "hopper.moe_stream",
+    }:  # Those limit the tokens.
         small, big = (scratch(tokens, 256, kernel) for tokens in (4096, 40960))
         assert 0 < big <= 10.01 * small, kernel
         assert big <= 40960 * 8 * (3 * hidden + 3 * inner + 256), kernel
