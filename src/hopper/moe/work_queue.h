@@ -63,10 +63,10 @@ class Announcer {
   TENON_DEVICE void catch_up(int queued, int spared) {
     TENON_NO_UNROLL
     for (; next_ < queued - spared; ++next_) {
-      int* const counter = uniform(queue_.tiles[next_].counter);
+      int* const counter = counter_of(next_);
       if (counter == nullptr) continue;
       term_ += kFinishedTile;
-      if (next_ + 1 < queued && uniform(queue_.tiles[next_ + 1].counter) == counter) continue;
+      if (next_ + 1 < queued && counter_of(next_ + 1) == counter) continue;
       queue_.pipeline.acquire(next_ + WorkQueue<T>::kStages);
       if (lane() == 0) count_arrival(counter, term_);
       term_ = 0;
@@ -74,6 +74,11 @@ class Announcer {
   }
 
  private:
+  /// Lane 0 wrote it, and will overwrite it.
+  TENON_DEVICE int* counter_of(int tile) const {
+    return uniform(lane() == 0 ? queue_.tiles[tile].counter : nullptr);
+  }
+
   WorkQueue<T>& queue_;
   int next_ = 0, term_ = 0;
 };
