@@ -161,11 +161,10 @@ __global__ void __launch_bounds__(kWave) moe_cover_kernel(float* all, const floa
   if (thread_index() == 0) *all = starts ? *own : larger(*all, *own);
 }
 
-struct Steps {
+struct Steps : SliceSteps {
   LayOut* lay_out;
   GemmLauncher* launch_gemm;
   ChainLauncher* launch_chain;
-  const ops::Launch& launch;
 
   const float* run(const MoeProblem& problem, void* workspace, ops::MoeGoal goal) const {
     const Layer layer = lay_out(problem, launch.config, workspace);
@@ -189,12 +188,6 @@ struct Steps {
     }
     launch_gemm(problem, layer, gemm, launch);
   }
-  void count_live(int* own, const int* all, int first) const {
-    launch_kernel(moe_live_kernel, {1, kWave}, launch, own, all, first);
-  }
-  void cover(float* all, const float* own, bool starts) const {
-    launch_kernel(moe_cover_kernel, {1, kWave}, launch, all, own, starts);
-  }
 };
 
 /// Equal slabs of whole tiles, in a quarter of the workspace if they can be.
@@ -211,6 +204,13 @@ ops::MoeSlices slices(LayOut* lay_out, const MoeProblem& problem, const Config& 
 }
 
 }  // namespace
+
+void SliceSteps::count_live(int* own, const int* all, int first) const {
+  launch_kernel(moe_live_kernel, {1, kWave}, launch, own, all, first);
+}
+void SliceSteps::cover(float* all, const float* own, bool starts) const {
+  launch_kernel(moe_cover_kernel, {1, kWave}, launch, all, own, starts);
+}
 
 Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_codes, void* workspace)
     : sorted{problem.choices, block},
@@ -278,7 +278,7 @@ ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Con
 void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* launch_chain,
                   const MoeProblem& problem, const ops::Launch& launch) {
   slices(lay_out, problem, launch.config)
-      .run(launch.workspace, Steps{lay_out, launch_gemm, launch_chain, launch});
+      .run(launch.workspace, Steps{{launch}, lay_out, launch_gemm, launch_chain});
 }
 
 }  // namespace tenon::gpu

@@ -137,6 +137,14 @@ struct Layer {
   }
 };
 
+/// The steps of ops::MoeSlices but for `run`, which are the same for every kernel.
+struct SliceSteps {
+  const ops::Launch& launch;
+
+  void count_live(int* own, const int* all, int first) const;
+  void cover(float* all, const float* own, bool starts) const;
+};
+
 // What sets one kernel of the layer apart from the others. The rest is in layer.cu.
 using LayOut = Layer(const MoeProblem&, const Config&, void* workspace);
 using GemmLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm&, const ops::Launch&);

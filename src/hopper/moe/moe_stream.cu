@@ -19,6 +19,7 @@
 #include "hopper/gemm/mainloop.h"
 #include "hopper/moe/stream_scheduler.h"
 #include "ops/moe/plan.h"
+#include "ops/moe/slices.h"
 
 namespace tenon::hopper {
 namespace {
@@ -262,9 +263,11 @@ std::size_t workspace_bytes(const MoeProblem& problem) {
   return h_bytes(problem) + sizeof(Bf16) * problem.choices.pairs() * problem.hidden();
 }
 
-void launch_stream(const MoeProblem& problem, const ops::Launch& launch) {
-  const ops::Rows h{launch.workspace, problem.inner(), 0};
-  const ops::Rows y{static_cast<char*>(launch.workspace) + h_bytes(problem), problem.hidden(), 0};
+ops::MoeSlices slices(const MoeProblem& problem) { return {problem, workspace_ceiling(), workspace_bytes}; }
+
+void launch_slice(const MoeProblem& problem, void* workspace, const ops::Launch& launch) {
+  const ops::Rows h{workspace, problem.inner(), 0};
+  const ops::Rows y{static_cast<char*>(workspace) + h_bytes(problem), problem.hidden(), 0};
   const GroupedGemm first{problem.w1, true, true, false, problem.inner(), problem.x, h, {}};
   const GroupedGemm second{problem.w2, false, false, false, problem.hidden(), h, y, {}};
   const Fetch fetch = streamed_fetch(*launch.device);
@@ -284,8 +287,18 @@ void launch_stream(const MoeProblem& problem, const ops::Launch& launch) {
                 {launch.device->sms, kThreads, sizeof(Smem)}, launch, params);
 }
 
+void launch_stream(const MoeProblem& problem, const ops::Launch& launch) {
+  struct Steps : SliceSteps {
+    const float* run(const MoeProblem& slice, void* workspace, ops::MoeGoal /*goal*/) const {
+      launch_slice(slice, workspace, launch);
+      return nullptr;
+    }
+  };
+  slices(problem).run(launch.workspace, Steps{{launch}});
+}
+
 ops::Scratch scratch(const MoeProblem& problem, const ops::Launch& /*launch*/) {
-  return {workspace_bytes(problem),
+  return {slices(problem).bytes(),
           StreamCounters::size(static_cast<int>(problem.choices.padded_pairs(kRows) / kRows))};
 }
 
@@ -294,9 +307,8 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
   if (problem.x_dtype != DType::BF16 ||
       (problem.scheme != MoeScheme::None && problem.scheme != MoeScheme::Block))
     return "a bf16 x, and bf16 or block fp8 weights";
-  if (problem.choices.pairs() > kMostListedPairs || problem.choices.experts > kThreads ||
-      workspace_bytes(problem) > workspace_ceiling())
-    return "at most 4,096 pairs of 640 experts, whose results fit the workspace";
+  if (problem.choices.pairs() > kMostListedPairs || problem.choices.experts > kThreads)
+    return "at most 4,096 pairs of 640 experts";
   if (problem.quantises() && problem.inner() % 64 != 0) return "gate rows in multiples of 64";
   return ops::unless(
       problem.aligned() && problem.gated() && problem.stacked() && !problem.w1.shuffled,
