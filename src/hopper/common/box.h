@@ -17,7 +17,7 @@ struct alignas(1024) Box {
 };
 
 /// For weights that bound the time by their reading. Pairs make experts up to 4% quicker on an H100, and up
-/// to 7% slower on an H200, which its peak rate tells apart.
+/// to 8% slower on an H200, which its peak rate tells apart.
 inline Fetch streamed_fetch(const ops::DeviceInfo& device) {
   return device.sm_bandwidth * device.sms > 4e6 ? Fetch::Line : Fetch::Pair;
 }

@@ -2,7 +2,7 @@
 //
 //   h = f(x w1[e]^T);   y = h w2[e]^T      in the launches of gpu/moe/layer.h
 //
-// A tile is up to 128 pairs of one expert by 256 weight rows (scheduler.h). The weights are wgmma's operand A
+// A tile is up to 128 pairs of one expert by 256 weight rows (work_order.h). Weights are wgmma's operand A
 // (hopper/gemm/packed.h), so each tile takes the narrowest wgmma that holds its pairs. Smem holds three or
 // four stages.
 //

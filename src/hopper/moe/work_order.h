@@ -14,7 +14,7 @@
 
 namespace tenon::hopper {
 
-inline constexpr int kSumLag = 1000;   ///< Over twice what all blocks' queues hold
+inline constexpr int kSumLag = 1000;   ///< About twice what all blocks' queues hold
 inline constexpr int kSumWidth = 512;  ///< The columns of a token that a warp sums at a time
 
 /// A GEMM, cut into tiles.
