@@ -55,6 +55,8 @@ def test_a_decode_is_one_launch_and_the_plan_shows_any_other(target):
         ["gpu.linear_narrow", "gpu.activation"],
     )
     assert kernels(quantizing_linear_call(target.fp8_type, m=1, k=256)) == ["gpu.quantizing_linear_stream"]
+    wide = quantizing_linear_call(target.fp8_type, m=40, n=16384, k=2048)  # Every block would quantise x
+    assert kernels(wide)[0] == "gpu.quantize"
     assert kernels(quantizing_linear_call(target.fp8_type, m=300, k=256))[0] == "gpu.quantize"
 
 
