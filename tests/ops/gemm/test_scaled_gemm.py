@@ -99,13 +99,25 @@ BATCHED = [
     large(shape=(128, 33, 128, 512), weight_order=TRANSPOSED, bias=BF16),
 ]
 
+# Whole and partial tiles, with one step along K for each wave, several, and more than a wave loads at once
+ALIGNED = [
+    case(shape=(2, 3, 72, 104), x_order=SWAPPED, out_order=SWAPPED),
+    case(shape=(3, 19, 40, 128), dtype=FP16, bias=FP32),
+    case(shape=(2, 17, 64, 512), out_scale=0.3, out=FP32),
+    case(shape=(1, 2, 8, 1096), dtype=FP16, bias=BF16),
+]
+WEIGHT_ORDERS = [{"codes": "none"}, {"codes": "none", "weight_order": TRANSPOSED}]
+
 OTHER_GROUPS = [case(shape=(2, 3, 24, k), codes="other", group=g) for k in (601, 616) for g in (32, 96, 512)]
 
 too_long = pytest.mark.only_on("cpu", "gpu", reason="a wave model takes too long over this K")
 
 test_scaled_linear = check_each(scaled_linear_call, with_each(SHAPES, SCHEMES))
 test_forms_of_scale = check_each(scaled_linear_call, SCALES)
-test_batched_linear = check_each(batched_linear_call, with_each(BATCHED, [{"codes": "fp8"}, {"codes": FP4}]))
+test_batched_linear = check_each(
+    batched_linear_call, with_each(BATCHED, [{"codes": c} for c in ("fp8", FP4, "none")])
+)
+test_16_bit_batches = check_each(batched_linear_call, with_each(ALIGNED, WEIGHT_ORDERS))
 test_batched_linear_in_other_groups = check_each(batched_linear_call, OTHER_GROUPS)
 test_very_long_rows = too_long(check_each(scaled_linear_call, with_each([LONG_ROWS], SCHEMES)))
 
