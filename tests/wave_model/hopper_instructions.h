@@ -40,8 +40,6 @@ inline bool elect_one() {
 
 inline void discard_line(const void* line) { std::memset(const_cast<void*>(line), 0xff, 128); }
 
-inline int count_bits(uint32_t word) { return std::popcount(word); }
-inline int lowest_bit(uint32_t word) { return std::countr_zero(word); }
 
 inline uint32_t redux_or(uint32_t value) {
   return reduce_group(value, kWave, [](uint32_t a, uint32_t b) { return a | b; });

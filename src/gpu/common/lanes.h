@@ -88,6 +88,9 @@ TENON_DEVICE Count inclusive_scan(Count value) {
   return value;
 }
 
+/// Of a word that has one
+TENON_DEVICE int lowest_bit(uint32_t word) { return __builtin_popcount(~word & (word - 1)); }
+
 /// The lowest lane whose `condition` holds, or kWave.
 TENON_DEVICE int first_lane(bool condition) {
   return kWave - static_cast<int>(wave_max(condition ? kWave - lane() : 0));

@@ -167,7 +167,7 @@ struct Steps : SliceSteps {
   ChainLauncher* launch_chain;
 
   const float* run(const MoeProblem& problem, void* workspace, ops::MoeGoal goal) const {
-    const Layer layer = lay_out(problem, launch.config, workspace);
+    const Layer layer = lay_out(problem, launch, workspace);
     moe_prepare(problem, layer, launch);
     if (goal == ops::MoeGoal::XScale) return layer.x_scale.data;
     const bool chained = launch_chain != nullptr && goal == ops::MoeGoal::Out && !layer.recodes_h();
@@ -198,9 +198,9 @@ int slab_columns(int hidden, int64_t column_bytes) {
   return ceil_div(steps, ceil_div(steps, static_cast<int>(larger<int64_t>(room / kSlabStep, 1)))) * kSlabStep;
 }
 
-ops::MoeSlices slices(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
+ops::MoeSlices slices(LayOut* lay_out, const MoeProblem& problem, const ops::Launch& launch) {
   return {problem, workspace_ceiling(),
-          [&](const MoeProblem& part) { return lay_out(part, config, nullptr).bytes; }};
+          [&](const MoeProblem& part) { return lay_out(part, launch, nullptr).bytes; }};
 }
 
 }  // namespace
@@ -244,7 +244,7 @@ Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_co
   tile_counter_count = 1 + 2 * ceil_div(problem.hidden(), kSlabStep);
   take(tile_counters, tile_counter_count);
   take(amax_parts, kAmaxParts);
-  const int result_bytes = problem.dtype == DType::F16 ? 4 : 2;
+  const int result_bytes = y_bytes(problem);
   slab = slab_columns(problem.hidden(), int64_t{pairs} * result_bytes);
   y = matrix(pairs, ceil_div(slab, 64) * 64, result_bytes);  // Whole cache lines
   if (wants_h) h = matrix(pairs, problem.inner(), result_bytes);
@@ -271,13 +271,13 @@ Layer::Layer(const MoeProblem& problem, int block, bool wants_h, bool wants_h_co
   if (wants_h) raised_scales = count;
 }
 
-ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Config& config) {
-  return {slices(lay_out, problem, config).bytes()};
+ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const ops::Launch& launch) {
+  return {slices(lay_out, problem, launch).bytes()};
 }
 
 void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* launch_chain,
                   const MoeProblem& problem, const ops::Launch& launch) {
-  slices(lay_out, problem, launch.config)
+  slices(lay_out, problem, launch)
       .run(launch.workspace, Steps{{launch}, lay_out, launch_gemm, launch_chain});
 }
 

@@ -89,6 +89,8 @@ struct Layer {
   /// Whether a launch between the GEMMs makes h_codes from h.
   bool recodes_h() const { return has_h() && has_h_codes(); }
 
+  static int y_bytes(const MoeProblem& problem) { return problem.dtype == DType::F16 ? 4 : 2; }
+
   /// Packed weights meet only rows of whole aligned chunks, with zeros past K.
   static bool copies_input(const MoeProblem& problem, bool first) {
     if (!problem.w1.packed) return false;
@@ -104,7 +106,7 @@ struct Layer {
   /// For the slab that starts at `column`. `out` is placed as if y had the columns before it too.
   GroupedGemm second(const MoeProblem& problem, int column) const {
     const bool scales_rows = problem.quantises() ? problem.has_late_scales() : has_h_codes();
-    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * (problem.dtype == DType::F16 ? 4 : 2),
+    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * y_bytes(problem),
                         y.outer_stride, 0};
     return {problem.w2,
             false,
@@ -146,13 +148,13 @@ struct SliceSteps {
 };
 
 // What sets one kernel of the layer apart from the others. The rest is in layer.cu.
-using LayOut = Layer(const MoeProblem&, const Config&, void* workspace);
+using LayOut = Layer(const MoeProblem&, const ops::Launch&, void* workspace);
 using GemmLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm&, const ops::Launch&);
 /// Runs both GEMMs in one launch.
 using ChainLauncher = void(const MoeProblem&, const Layer&, const GroupedGemm& first,
                            const GroupedGemm& second, const ops::Launch&);
 
-ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const Config& config);
+ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const ops::Launch& launch);
 /// `launch_chain` may be null.
 void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* launch_chain,
                   const MoeProblem& problem, const ops::Launch& launch);
@@ -160,7 +162,7 @@ void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* lau
 // The same as functions of an entry.
 template <LayOut* kLayOut, class Problem = MoeProblem>
 ops::Scratch moe_scratch(const Problem& problem, const ops::Launch& launch) {
-  return layer_scratch(kLayOut, problem, launch.config);
+  return layer_scratch(kLayOut, problem, launch);
 }
 template <LayOut* kLayOut, GemmLauncher* kLaunchGemm, ChainLauncher* kLaunchChain = nullptr,
           class Problem = MoeProblem>

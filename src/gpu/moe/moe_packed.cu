@@ -36,8 +36,8 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   });
 }
 
-Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) {
-  return {problem, config.block_m, true, problem.dtype == DType::F16, workspace};
+Layer lay_out(const MoeProblem& problem, const ops::Launch& launch, void* workspace) {
+  return {problem, launch.config.block_m, true, problem.dtype == DType::F16, workspace};
 }
 
 ops::Need needs(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& /*device*/) {

@@ -53,8 +53,8 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   }
 }
 
-Layer lay_out(const MoeProblem& problem, const Config& config, void* workspace) {
-  Layer layer(problem, config.block_m, true, problem.dtype == DType::F16, workspace);
+Layer lay_out(const MoeProblem& problem, const ops::Launch& launch, void* workspace) {
+  Layer layer(problem, launch.config.block_m, true, problem.dtype == DType::F16, workspace);
   if (layer.has_h_codes() && problem.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
   return layer;
 }

@@ -9,12 +9,16 @@ namespace tenon::gpu {
 
 inline constexpr int kUsualChoices = 10;  ///< The most that common models have, a shared expert included
 
+/// y's type in a layer of type T
+template <class T>
+using Summand = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+
 /// One thread's sum of kPacks packs of a token, a wave's width apart from `column` and before `end`. It loads
 /// kInFlight rows of y at a time. kept(pair) is as in Layer::kept; a row that was not kept holds anything.
 template <class T, int kInFlight, int kPacks = 1, class Kept>
 TENON_DEVICE void sum_choices(const MoeProblem& problem, const ops::Rows& y, int token, int column, int end,
                               bool aligned_out, Kept kept) {
-  using Y = std::conditional_t<std::is_same_v<T, F16>, float, T>;
+  using Y = Summand<T>;
   constexpr int kApart = 8 * kWave;
   const int top_k = problem.choices.top_k;
   Floats sums[kPacks] = {};

@@ -4,6 +4,8 @@
 // kFirst. It returns scale(i, t, j), the factor of the accumulator acc[t].v[i][j].
 #pragma once
 
+#include <numeric>
+
 #include "hopper/ptx/types.h"
 #include "ops/gemm/problem.h"
 
@@ -16,14 +18,17 @@ struct NoScales {
   }
 };
 
-/// One for each 16 rows of the weight, and one for each row of x, which is operand A. A tile starts at a
-/// multiple of its width, so its columns share a scale in runs.
+/// A tile starts at a multiple of its width, so its fragments share a block scale in runs of this many.
+template <int kTileFrags>
+inline constexpr int kSharedScaleFrags = std::gcd(kTileFrags, ops::kScaleBlock / 8);
+
+/// One for each 16 rows of the weight, and one for each row of x, which is operand A.
 struct alignas(16) StageScales {
   float weights[16], tokens[128];
 
   template <int kTileFrags, int kFirst, int kFrags>
   static TENON_DEVICE auto of_lane(const StageScales* stage, int first_row) {
-    constexpr int kRun = smaller(kTileFrags & -kTileFrags, ops::kScaleBlock / 8);
+    constexpr int kRun = kSharedScaleFrags<kTileFrags>;
     constexpr int kRuns = ceil_div(kFirst % kRun + kFrags, kRun);
     float of_rows[2], of_runs[kRuns];
     TENON_UNROLL

@@ -33,7 +33,7 @@ struct Product {
 inline double stage_time(const ops::LinearProblem& problem, const Config& config, double rows) {
   const int width = config.block_n;
   const bool fp8 = ops::is_fp8(problem.dtype), turns = config.block_m > 64;
-  const bool short_runs = problem.block_scales && turns && width % 32 != 0;  // Of PromotionScales
+  const bool short_runs = problem.block_scales && turns && width % 32 != 0;  // See StageScales.
   const double rate = problem.block_scales ? 22.0e-6 : fp8 ? 20.7e-6 : 18.1e-6;
   const double wgmma = rate * config.block_m * (width + (short_runs ? 8 : 0));
   const double smem = fp8 && turns ? 308e-6 * (2 * (64 + width) + rows + width) : 0;

@@ -99,7 +99,8 @@ template <class T>
 TENON_DEVICE void produce(const Params& params, Smem& smem, int stage) {
   PipelineState<kStages> state(stage);
   int turn = stage;  // Its next, among the K blocks of all of a work's tiles
-  smem.queue.each_work([&](StreamWork& work, auto place) {
+  PipelineState<StreamQueue::kStages> place;
+  smem.queue.each_work([&](StreamWork& work, int /*rows*/) {
     const int number = uniform(work.gemm), expert = uniform(work.expert);
     const StreamedGemm& gemm = params.scheduler.gemms[number];
     const bool shared = expert == gemm.w.shared;
@@ -124,6 +125,7 @@ TENON_DEVICE void produce(const Params& params, Smem& smem, int stage) {
       full.arrive();
     }
     turn -= turns;
+    place.advance();
   });
 }
 
@@ -168,9 +170,9 @@ TENON_DEVICE void consume(const Params& params, Smem& smem, int warp) {
       swizzled_operand(smem.stages[0].weight.chunks[warp / 4 * 64]), swizzled_operand(&smem.stages[0].rows),
       smem.pipeline, kStages, sizeof(smem.stages[0])};
   if constexpr (kPromotes<T>) mainloop.scale_ring = smem.block_scales.buffers;
-  smem.queue.each_work([&](const StreamWork& work, auto /*place*/) {
+  smem.queue.each_work([&](const StreamWork& work, int rows) {
     const StreamedGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
-    const int tiles = uniform(work.tiles), rows = uniform(work.rows);
+    const int tiles = uniform(work.tiles);
     const auto multiply = [&]<int kFrags>() __attribute__((always_inline)) {
       int column = uniform(work.first_column) + warp * (gemm.first ? 8 : 16);
       TENON_NO_UNROLL
@@ -215,7 +217,8 @@ __global__ void __launch_bounds__(kThreads, 1) moe_stream_kernel(const __grid_co
   if (thread_index() == 0) {
     for (const auto& maps : params.routed_and_shared) prefetch_tensormap(maps[0]);
     smem.pipeline.init(kConsumerWarps, 1 + kWave);
-    smem.queue.init(kConsumerWarps + kStages + StreamScheduler::kFinders);
+    smem.queue.init(kConsumerWarps + kStages + StreamScheduler::kFinders, 1);
+    for (StreamWork& work : smem.queue.works.buffers) work.found.init(kWave);
     Mbarrier::fence_init();
   }
   __syncthreads();

@@ -37,7 +37,7 @@ struct Smem {
   Ring<Stage, kStages> stages;
   Box<16> out[kConsumerWarps];
   Ring<StageScales, kStages> block_scales;
-  WorkQueue<T> queue;
+  TileQueue<T> queue;
   Pipeline<kStages> pipeline;
 };
 
@@ -52,7 +52,7 @@ template <class T>
 TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
   constexpr int kPass = kGatherers / 8;
   PipelineState<kStages> state;
-  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+  smem.queue.each_work([&](const WorkTile<T>& work, int rows) {
     if (uniform(work.gemm) == kSumWork) return;
     const TiledGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
     const auto row_chunks = static_cast<uint32_t>(gemm.in.outer_stride / kChunk<T>);
@@ -80,7 +80,7 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
 template <class T, bool kBlockScales>
 TENON_DEVICE void load_weights_and_scales(const Params& params, Smem<T>& smem) {
   PipelineState<kStages> state;
-  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+  smem.queue.each_work([&](const WorkTile<T>& work, int rows) {
     const int number = uniform(work.gemm);
     if (number == kSumWork) return;
     const TiledGemm& gemm = params.scheduler.gemms[number];
@@ -114,7 +114,7 @@ TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
   if constexpr (kBlockScales) mainloop.scale_ring = smem.block_scales.buffers;
   Fragment acc[kBlockN / 8] = {};
   int turn = 0;
-  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+  smem.queue.each_work([&](const WorkTile<T>& work, int rows) {
     if (uniform(work.gemm) == kSumWork) {
       params.sum.run(params.scheduler.problem, params.scheduler.layer, params.scheduler.last(), work, warp,
                      kConsumerWarps);
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) moe_tiled_kernel(const __gr
   if (thread_index() == 0) {
     prefetch_tensormap(params.routed_and_shared[0][0]);
     smem.pipeline.init(kConsumerWarps, 1 + kGatherers + (kBlockScales ? kWave : 0));
-    smem.queue.init(kConsumerWarps);
+    smem.queue.init(kConsumerWarps + 3, kWave);  // All but the scheduler read it.
     Mbarrier::fence_init();
   }
   __syncthreads();
@@ -189,7 +189,7 @@ void launch_gemms(const MoeProblem& problem, const Layer& layer, const Gemms&...
   const Fetch fetch = streamed_fetch(*launch.device);
   const Params params{{{expert_map(gemms, 0, routed, fetch),
                         shared ? expert_map(gemms, gemms.w.shared, 1, fetch) : TensorMap{}}...},
-                      {problem, layer, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128), 2)...},
+                      {problem, layer, *launch.device, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128), 2)...},
                       {problem, layer}};
   const int64_t blocks = params.scheduler.blocks(*launch.device);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
@@ -199,11 +199,11 @@ void launch_gemms(const MoeProblem& problem, const Layer& layer, const Gemms&...
   });
 }
 
-Layer lay_out(const MoeProblem& problem, const Config& /*config*/, void* workspace) {
+Layer lay_out(const MoeProblem& problem, const ops::Launch& launch, void* workspace) {
   const bool writes_codes =
       problem.scheme == MoeScheme::Block || (problem.h_scale != nullptr && !problem.found_h_scale);
   Layer layer(problem, kBlockM, !writes_codes, problem.quantises() || problem.dtype == DType::F16, workspace);
-  layer.band = ResidentSum::band_of(problem);
+  layer.band = ResidentSum::band_of(problem, *launch.device);
   return layer;
 }
 
@@ -232,7 +232,7 @@ double cost(const MoeProblem& problem, const ops::DeviceInfo& device, const Conf
   }
   const ops::MoeLoad load(problem, device);
   const double busy = 0.778 * load.blocks(config.block_m) * stages / device.sms;
-  const bool chained = !lay_out(problem, config, nullptr).recodes_h();
+  const bool chained = !lay_out(problem, {&device}, nullptr).recodes_h();
   return (chained ? 11 : problem.quantises() ? 37.6 : 18.8) + ops::well_overlapped(load.reading, busy) + tail;
 }
 

@@ -24,7 +24,7 @@ constexpr int kMaxStages = 4;
 
 template <class T>
 struct alignas(1024) Smem {
-  WorkQueue<T> queue;
+  TileQueue<T> queue;
   Pipeline<kMaxStages> pipeline;
   Mbarrier gathered[kMaxStages];
 
@@ -46,7 +46,7 @@ struct Params {
 template <class T, class Visit>
 TENON_DEVICE void each_stage(const Params& params, Smem<T>& smem, Visit visit) {
   PipelineState<kMaxStages> state;
-  smem.queue.each_tile([&](const WorkTile<T>& work, int rows) {
+  smem.queue.each_work([&](const WorkTile<T>& work, int rows) {
     TENON_NO_UNROLL
     for (int k_block = 0; k_block < params.scheduler.gemms[0].k_blocks;
          ++k_block, state.advance(params.stages))
@@ -161,7 +161,7 @@ TENON_DEVICE void consume(const Params& params, Smem<T>& smem, int warp) {
                                                      params.stages,
                                                      static_cast<uint32_t>(params.stage.bytes)};
 
-  smem.queue.each_tile([&](const WorkTile<T>& work, int tokens) __attribute__((always_inline)) {
+  smem.queue.each_work([&](const WorkTile<T>& work, int tokens) __attribute__((always_inline)) {
     if (uniform(work.first_column) + warp / 4 * (rows.gated ? 32 : 64) >= scheduler.gemms[0].columns)
       return mainloop.skip(scheduler.gemms[0].k_blocks);
     with_accumulators(tokens, [&](auto& acc) __attribute__((always_inline)) {
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kPackedThreads, 1)
     params.weight.prefetch_maps();
     smem.pipeline.init(kConsumerWarps, 2);
     for (Mbarrier& barrier : smem.gathered) barrier.init(2 * kWave);
-    smem.queue.init(kConsumerWarps);
+    smem.queue.init(kConsumerWarps + 3, kWave);  // All but the scheduler read it.
     Mbarrier::fence_init();
   }
   __syncthreads();
@@ -202,7 +202,7 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   const PackedStage stage(gemm.w.packed, kBlockM, kBlockN);
   const Params params{
       {gemm.w.packed, problem.choices.local_experts, kBlockN, gemm.first ? gemm.columns : 0, stage},
-      {problem, layer, TiledGemm(problem, gemm, ceil_div(gemm.w.k, kPackedKBlock))},
+      {problem, layer, *launch.device, TiledGemm(problem, gemm, ceil_div(gemm.w.k, kPackedKBlock))},
       stage,
       num_stages(stage)};
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
@@ -212,7 +212,7 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
   });
 }
 
-Layer lay_out(const MoeProblem& problem, const Config& /*config*/, void* workspace) {
+Layer lay_out(const MoeProblem& problem, const ops::Launch& /*launch*/, void* workspace) {
   return {problem, kBlockM, true, problem.dtype == DType::F16, workspace};
 }
 

@@ -60,8 +60,8 @@ class PairList {
       TENON_UNROLL_BY(6)
       for (int i = 0; i < run; ++i)
         hits |= (first + i < pairs && experts_[first + i] == group.expert ? 1U : 0U) << i;
-      const int through = inclusive_scan(count_bits(hits));
-      for (int row = rows + through - count_bits(hits); hits != 0; hits &= hits - 1, ++row) {
+      const int through = inclusive_scan(__builtin_popcount(hits));
+      for (int row = rows + through - __builtin_popcount(hits); hits != 0; hits &= hits - 1, ++row) {
         if (row >= 0 && row < group.rows) visit(row, first + lowest_bit(hits));
       }
       rows += shuffle(through, kWave - 1);

@@ -14,8 +14,46 @@
 #include <climits>
 
 #include "hopper/moe/work_order.h"
+#include "hopper/moe/work_queue.h"
 
 namespace tenon::hopper {
+
+/// What a finished tile adds to its counter. Below that, a word of Layer::block_rows keeps its rows.
+inline constexpr int kFinishedTile = 256;
+
+template <class T>
+using TileQueue = WorkQueue<WorkTile<T>>;
+
+/// Counts a block's finished tiles. The scheduler's warp does it, since the fence would stall a consumer.
+/// Neighbours in the queue that have one counter are counted at once.
+template <class T>
+class Announcer {
+ public:
+  TENON_DEVICE explicit Announcer(TileQueue<T>& queue) : queue_(queue) {}
+
+  /// Waits for all but the last `spared` of the tiles that have been `queued`.
+  TENON_DEVICE void catch_up(int queued, int spared) {
+    TENON_NO_UNROLL
+    for (; next_ < queued - spared; ++next_) {
+      int* const counter = counter_of(next_);
+      if (counter == nullptr) continue;
+      term_ += kFinishedTile;
+      if (next_ + 1 < queued && counter_of(next_ + 1) == counter) continue;
+      queue_.pipeline.acquire(next_ + TileQueue<T>::kStages);
+      if (lane() == 0) count_arrival(counter, term_);
+      term_ = 0;
+    }
+  }
+
+ private:
+  /// Lane 0 wrote it, and will overwrite it.
+  TENON_DEVICE int* counter_of(int tile) const {
+    return uniform(lane() == 0 ? queue_.works[tile].counter : nullptr);
+  }
+
+  TileQueue<T>& queue_;
+  int next_ = 0, term_ = 0;
+};
 
 /// For launches of up to kGemms. With room for only one, nothing waits, and a claim is one tile.
 template <int kGemms>
@@ -26,12 +64,12 @@ class GroupedScheduler {
   TiledGemm gemms[kGemms];
 
   template <class... Gemms>
-  GroupedScheduler(const MoeProblem& whole, const Layer& scratch, const Gemms&... given)
+  GroupedScheduler(const MoeProblem& whole, const Layer& scratch, const ops::DeviceInfo& device, const Gemms&... given)
       : problem(whole),
         layer(scratch),
         gemms{given...},
         last_(sizeof...(given) - 1),
-        bands_(problem, layer, gemms[last_]),
+        bands_(problem, layer, gemms[last_], device),
         raster_group_(
             clamped(problem.choices.pairs() / (layer.sorted.block * problem.choices.local_experts), 1, 16)),
         few_pairs_(problem.choices.pairs() <= layer.sorted.block / 2 * problem.choices.local_experts) {}
@@ -47,13 +85,13 @@ class GroupedScheduler {
 
   /// For the one thread that has just begun to load that K block of a tile's weights.
   template <class T>
-  static TENON_DEVICE void note_loaded(WorkQueue<T>& queue, const TiledGemm& gemm, int k_block) {
+  static TENON_DEVICE void note_loaded(TileQueue<T>& queue, const TiledGemm& gemm, int k_block) {
     if (k_block + kLookahead + 1 == gemm.k_blocks) queue.nearly_loaded.arrive();
   }
 
   /// For one warp.
   template <class T>
-  TENON_DEVICE void run(WorkQueue<T>& queue) const {
+  TENON_DEVICE void run(TileQueue<T>& queue) const {
     int claimed = claim();
     const int list_blocks = uniform(layer.sorted.totals[0] / layer.sorted.block);
     int index = uniform(claimed);
@@ -70,10 +108,10 @@ class GroupedScheduler {
         if (!kWaits) return;
         queue.pipeline.wait(count - 1);  // To read it back. A wave_sync would cost the uniform registers.
         // A tile of h is long, and wanted soon. To wait for any other would leave the queue short.
-        announcer.catch_up(count, follows_h ? 1 : WorkQueue<T>::kStages - 1);
+        announcer.catch_up(count, follows_h ? 1 : TileQueue<T>::kStages - 1);
       };
       Mbarrier& full = queue.pipeline.acquire(count);
-      WorkTile<T>& work = queue.tiles[count];
+      WorkTile<T>& work = queue.works[count];
       const Claim own = decode(index, list_blocks);
       if (own.kind == kNoWork) {
         if (lane() == 0) work.rows = 0;
@@ -93,7 +131,7 @@ class GroupedScheduler {
       follows_h = own.kind < last_;
       if (has_second) {
         Mbarrier& second_full = queue.pipeline.acquire(count);
-        repeat(queue.tiles[count], work);
+        repeat(queue.works[count], work);
         post(second_full);
       }
       if (is_long) {

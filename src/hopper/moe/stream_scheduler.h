@@ -12,8 +12,8 @@
 #include <climits>
 
 #include "gpu/moe/layer.h"
-#include "hopper/common/pipeline.h"
 #include "hopper/moe/pair_list.h"
+#include "hopper/moe/work_queue.h"
 
 namespace tenon::hopper {
 
@@ -35,7 +35,6 @@ struct StreamedGemm : GroupedGemm {
   TENON_INLINE int tile_columns() const { return first ? kBlockN / 2 : kBlockN; }
 };
 
-/// One with no tiles ends the list.
 struct StreamWork {
   static constexpr int kRows = 32;
 
@@ -46,30 +45,7 @@ struct StreamWork {
   int pairs[kRows], in_rows[kRows];  ///< Once they are `found`, and may be read
 };
 
-struct StreamQueue {
-  static constexpr int kStages = 4;
-
-  Ring<StreamWork, kStages> works;
-  Pipeline<kStages> pipeline;
-  Mbarrier nearly_loaded;
-
-  TENON_DEVICE void init(int reading_warps) {
-    pipeline.init(reading_warps * kWave);
-    for (StreamWork& work : works.buffers) work.found.init(kWave);
-    nearly_loaded.init(1);
-  }
-
-  /// Calls visit(work, its place in the queue) for each of the block's works.
-  template <class Visit>
-  TENON_DEVICE void each_work(Visit visit) {
-    for (PipelineState<kStages> state;; state.advance()) {
-      pipeline.wait(state);
-      if (uniform(works[state].tiles) == 0) return;
-      visit(works[state], state);
-      pipeline.release_lanes(state);
-    }
-  }
-};
+using StreamQueue = WorkQueue<StreamWork>;
 
 /// The launch's counters, which are zero before and after it.
 class StreamCounters {
@@ -142,8 +118,9 @@ struct StreamScheduler {
   template <class List>
   TENON_DEVICE void find_rows(StreamQueue& queue, const List& list, int pairs, int finder,
                               int consumer_warps) const {
-    queue.each_work([&](StreamWork& work, auto place) {
-      if (static_cast<int>(place.stage) % kFinders != finder) return;
+    int count = 0;
+    queue.each_work([&](StreamWork& work, int /*rows*/) {
+      if (count++ % kFinders != finder) return;
       const bool first = uniform(work.gemm) == 0;
       list.find(list[work.group], pairs, [&](int row, int pair) {
         work.pairs[row] = pair;
@@ -157,7 +134,7 @@ struct StreamScheduler {
  private:
   template <class List>
   TENON_DEVICE void describe(StreamWork& work, const List& list, int groups, int index) const {
-    work.tiles = 0;
+    work.rows = 0;
     if (index >= works(groups)) return;
     const int first_works = groups * gemms[0].works.value;
     const int number = index >= first_works ? 1 : 0;

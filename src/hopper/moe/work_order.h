@@ -5,17 +5,35 @@
 // neighbours, for the scheduler would not keep up.
 //
 // Where the second GEMM also sums y, its columns are cut into bands whose y fits L2, and it goes through the
-// list once for each. A band's sums follow its tiles, but kSumLag tiles late, so that they seldom wait.
+// list once for each. A band's sums follow its tiles, but `sum_lag` tiles late, so that they seldom wait.
 #pragma once
 
 #include "gpu/common/raster.h"
 #include "gpu/moe/layer.h"
-#include "hopper/moe/work_queue.h"
+#include "hopper/gemm/epilogue_scales.h"
 
 namespace tenon::hopper {
 
-inline constexpr int kSumLag = 1000;   ///< About twice what all blocks' queues hold
 inline constexpr int kSumWidth = 512;  ///< The columns of a token that a warp sums at a time
+
+/// About twice what all blocks' queues hold
+inline int sum_lag(const ops::DeviceInfo& device) { return 15 * device.sms / 2; }
+
+/// In the place of a GEMM's number: a sum of y (resident_sum.h), and the end of the work.
+inline constexpr int kSumWork = 2, kNoWork = 3;
+
+/// A tile, once it has been looked up. A sum's rows are tokens.
+template <class T>
+struct WorkTile {
+  static constexpr int kBlockM = 128, kBlockN = 256;
+
+  EpilogueScales<T, kBlockM, kBlockN> scales;
+  alignas(16) int in_rows[kBlockM];  ///< Past the last row, 0
+  int pairs[kBlockM];
+  int gemm, expert, rows, first_column;
+  int first_token;  ///< Of a sum
+  int* counter;     ///< Null unless other blocks wait for it
+};
 
 /// A GEMM, cut into tiles.
 struct TiledGemm : GroupedGemm {
@@ -52,14 +70,14 @@ class Bands {
  public:
   int sum_tokens = 0;  ///< In one sum; 0 if y is summed by a later launch
 
-  Bands(const MoeProblem& problem, const Layer& layer, const TiledGemm& gemm)
+  Bands(const MoeProblem& problem, const Layer& layer, const TiledGemm& gemm, const ops::DeviceInfo& device)
       : runs_(gemm.runs), width_(runs_) {
     if (gemm.first || layer.band == 0) return;
     constexpr int kWarpTurns = 16;  // In one sum: two for each consumer warp
     sum_tokens = ceil_div(kWarpTurns, ceil_div(layer.band, kSumWidth));
     sums_ = ceil_div(problem.choices.tokens, sum_tokens);
     width_ = layer.band / (gemm.run * TiledGemm::kBlockN);
-    lag_ = kSumLag / gemm.run;
+    lag_ = sum_lag(device) / gemm.run;
   }
 
   /// In claims

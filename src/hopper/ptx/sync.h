@@ -67,10 +67,6 @@ TENON_DEVICE void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-TENON_DEVICE int count_bits(uint32_t word) { return __popc(word); }
-/// Of a word that has one
-TENON_DEVICE int lowest_bit(uint32_t word) { return __ffs(static_cast<int>(word)) - 1; }
-
 /// The bitwise OR over a warp.
 TENON_DEVICE uint32_t redux_or(uint32_t value) { return __reduce_or_sync(~0U, value); }
 

@@ -125,7 +125,11 @@ LAYER = [
     *(large(**BLOCK, **DEEPSEEK, tokens=8, exact=exact, dtype=BF16) for exact in (False, True)),
     large(**BLOCK, **QWEN, tokens=128, routing="skewed", skips=True, exact=True, dtype=BF16),
     large(tokens=512, experts=40, top_k=8, size=(264, 72), routing="skewed", in_place=True, dtype=BF16),
-    # Hopper sums y in bands: whole and partial ones, after both products in one launch and in two
+    # Hopper sums y in bands: whole and partial ones, after both products in one launch and in two.
+    # The first two are of a size for a wave model's few SMs.
+    case(tokens=50, experts=9, top_k=4, size=(1288, 64), live=47, skips=True, dtype=BF16),
+    case(tokens=30, experts=9, top_k=6, size=(1096, 64), in_place=True, dtype=FP16),
+    large(tokens=420, experts=130, top_k=11, size=(2312, 64), skips=True, dtype=FP16),
     large(**BLOCK, **DEEPSEEK, tokens=1024, live=1001, in_place=True, exact=True, dtype=BF16),
     large(tokens=700, experts=130, top_k=11, size=(2312, 64), skips=True, among=150, bias=FP32, dtype=BF16),
     large(**TOKEN_INT8, **QWEN, tokens=600, routing="skewed", exact=True, dtype=BF16),
