@@ -4,11 +4,11 @@
 //   bias) / out_scale
 //
 // x, the weight and its scales have any strides. The codes of both formats are exact in fp16, so that is what
-// the matrix cores multiply. 16-bit weights have no Q and no scales, and if aligned go to batched_stream.cu.
+// the matrix cores multiply. 16-bit weights have no Q and no scales.
 //
 // A wave computes 16 rows by 32 columns of one batch. If that leaves the GPU idle, a block instead runs
 // split-K: its waves take the groups of one such tile in turn, and reduce their accumulators in a fixed
-// order. With aligned fp8 operands a wave loads 128 columns at once, so a usual group costs one
+// order. With aligned fp8 or 16-bit operands a wave loads 128 columns at once, so a usual group costs one
 // trip to memory. The rest of a longer group is read once for its amax and again, from cache, to be
 // quantised. The scales are applied in fp32.
 #include "core/kernel.h"
@@ -74,8 +74,27 @@ TENON_DEVICE Pack widen_weights(const Raw<Stored<W>>& bytes) {
   }
 }
 
-/// kSteps of 32 columns are loaded at once. More than one takes aligned operands, and fp8.
-template <class T, class W, int kSteps>
+/// For a 16-bit weight whose rows are neighbours in memory, as W_UK is stored. A lane loads kFrags rows from
+/// `n` in each of eight columns, and transposes them.
+TENON_DEVICE void load_transposed(Pack (&rows)[kFrags], const BatchedLinearProblem& problem, int batch, int n,
+                                  int k, int end) {
+  Words<kFrags / 2> columns[8] = {};
+  TENON_UNROLL
+  for (int e = 0; e < 8; ++e) {
+    const auto* const source =
+        static_cast<const F16*>(problem.weight.data) + problem.weight.offset(batch, n, k + e);
+    if (k < end && n < problem.n) columns[e] = *reinterpret_cast<const Words<kFrags / 2>*>(source);
+  }
+  TENON_UNROLL
+  for (int t = 0; t < kFrags; ++t) {
+    TENON_UNROLL
+    for (int w = 0; w < 4; ++w)
+      rows[t].word[w] = join_halves(columns[2 * w].word[t / 2], columns[2 * w + 1].word[t / 2], t % 2);
+  }
+}
+
+/// kSteps of 32 columns are loaded at once. More than one takes aligned operands.
+template <class T, class W, int kSteps, bool kTransposes = false>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 3)
     batched_linear_kernel(const BatchedLinearProblem problem, const Alignment aligned, const bool splits) {
   constexpr bool kFp4 = std::is_same_v<W, Fp4>, kQuantises = !std::is_same_v<W, T>;
@@ -87,9 +106,18 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 3)
   const auto batch = static_cast<int>(strip / ceil_div(problem.m, 16));
   const int first_k = splits ? wave_index() * problem.group : 0;
   const auto row_of = [&](int i) { return first_m + i * kLaneRows + lane_row(); };
-  const auto column_of = [&](int t, int j) { return first_n + t * kLaneRows + kLaneColumns * lane_quad() + j; };
-  if (kSteps > 1 && lane() < smaller(kBlockN, problem.n - first_n) && first_k < problem.k)
-    prefetch(static_cast<const Fp8*>(problem.weight.data) + problem.weight.offset(batch, first_n + lane(), first_k));
+  const auto column_of = [&](int t, int j) {
+    const int place = kLaneColumns * lane_quad() + j;
+    return first_n + (kTransposes ? place * kFrags + t : t * kLaneRows + place);
+  };
+  constexpr int kLine = 128 / sizeof(Stored<W>);
+  TENON_UNROLL
+  for (int line = lane(); kSteps > 1 && line < (kTransposes ? 128 : kBlockN * 128 / kLine); line += kWave) {
+    const int n = first_n + (kTransposes ? 0 : line % kBlockN),
+              k = first_k + (kTransposes ? line : line / kBlockN * kLine);
+    if (n < problem.n && k < problem.k)
+      prefetch(static_cast<const Stored<W>*>(problem.weight.data) + problem.weight.offset(batch, n, k));
+  }
   grid_dependency_wait(problem);
   const float tensor_scale = kFp4 || !kQuantises ? 1 : *static_cast<const float*>(problem.weight_scale.data);
   const float out_scale = problem.out_scale != nullptr ? *problem.out_scale : 1;
@@ -112,8 +140,11 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 3)
       for (int step = 0; step < kSteps; ++step) {
         TENON_UNROLL
         for (int i = 0; i < kRowsPerLane; ++i) x[step][i] = load_x(i, k + 32 * step);
+        if constexpr (kTransposes)
+          load_transposed(weights[step], problem, batch, first_n + kFrags * lane_row(),
+                          k + 32 * step + 8 * lane_quad(), end);
         TENON_UNROLL
-        for (int t = 0; t < kFrags; ++t) {
+        for (int t = 0; t < (kTransposes ? 0 : kFrags); ++t) {
           weights[step][t] =
               load_weights<W>(problem, batch, smaller(first_n + t * kLaneRows + lane_row(), problem.n - 1),
                               k + 32 * step + 8 * lane_quad(), end, kSteps > 1 || aligned.weight);
@@ -191,6 +222,12 @@ double cost(const BatchedLinearProblem& problem, const ops::DeviceInfo& device, 
   return divides ? static_cast<double>(tiles(problem)) / (4 * device.sms) : ops::kUnfit;
 }
 
+bool is_transposed(const BatchedLinearProblem& problem) {
+  const ops::Strided3& w = problem.weight;
+  return w.row_stride == 1 && problem.n % 8 == 0 && ops::is_aligned(w.data, 16) && w.batch_stride % 8 == 0 &&
+         w.column_stride % 8 == 0;
+}
+
 void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launch& launch) {
   const auto packs = [&](const ops::Strided3& tensor, int bytes) {
     return problem.k % 8 == 0 && tensor.column_stride == 1 && ops::is_aligned(tensor.data, 8 * bytes) &&
@@ -203,7 +240,10 @@ void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launc
     const bool wide = aligned.x && aligned.weight;
     auto* kernel = wide ? batched_linear_kernel<T, Fp8, 4> : batched_linear_kernel<T, Fp8, 1>;
     if (problem.weight_dtype == DType::E2M1X2) kernel = batched_linear_kernel<T, Fp4, 1>;
-    if (problem.weight_dtype == problem.dtype) kernel = batched_linear_kernel<T, T, 1>;
+    if (problem.weight_dtype == problem.dtype)
+      kernel = wide ? batched_linear_kernel<T, T, 4> : batched_linear_kernel<T, T, 1>;
+    if (problem.weight_dtype == problem.dtype && aligned.x && is_transposed(problem))
+      kernel = batched_linear_kernel<T, T, 4, true>;
     launch_kernel(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, launch, problem, aligned,
                   splits);
   });

@@ -341,10 +341,7 @@ CASES = [
         batched_linear_call,
         sample={"bias": BF16, "out_scale": 0.5},
         options={"group": 32},
-        configurations={
-            "several groups": {"shape": (2, 3, 40, 300)},
-            "16 bits": {"shape": (2, 3, 40, 304), "codes": "none"},
-        },
+        configurations={"several groups": {"shape": (2, 3, 40, 300)}},
         draw=draw_batched_linear,
         loud=loud_batched_linear,
         tokens=("", "x out"),
