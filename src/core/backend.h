@@ -43,6 +43,7 @@ struct Launch {
   void* workspace = nullptr;  ///< 64-byte aligned, with any contents
   std::span<int> counters{};  ///< At least as many as the entry asks for; zero, and to be left so
   Config config{};
+  std::span<const Extent> written{};  ///< The outputs and the workspace of the whole call
 };
 
 /// `kernel` is the Kernel<Problem> whose Problem has that mangled name, which all compilers agree on.

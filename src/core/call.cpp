@@ -53,6 +53,7 @@ Argument Call::output(const char* name, const Tensor& tensor, Presence presence,
   if (argument) {
     Entry& entry = entries_[count_ - 1];
     entry.written = true;
+    if (argument.elements() > 0) note_written(extent_of(tensor));
     std::copy_n(in_place.begin(), std::min(in_place.size(), entry.in_place.size()), entry.in_place.begin());
   }
   return argument;
@@ -147,6 +148,12 @@ void Call::find_workspace(std::size_t bytes) {
   }
   if (bytes > 0 && !is_aligned(launch_.workspace, 64))
     reject("workspace", "is misaligned", "64-byte alignment");
+  if (bytes > 0) note_written({launch_.workspace, static_cast<int64_t>(bytes)});
+}
+
+void Call::note_written(Extent extent) {
+  written_.at(launch_.written.size()) = extent;
+  launch_.written = std::span(written_).first(launch_.written.size() + 1);
 }
 
 std::vector<int64_t> Call::read_indices(const Argument& argument) const {

@@ -122,6 +122,7 @@ class Call {
   void report(std::string_view kernel, const Scratch& scratch, std::vector<Step> configurations) const;
   /// Gives the launch its workspace and counters.
   void find_scratch(const Scratch& scratch);
+  void note_written(Extent extent);
   void find_workspace(std::size_t bytes);
   void fill_zeros() const {
     if (!zeroed_.empty() && !context_.plan_only) backend_->backend->zero(zeroed_, launch_);
@@ -132,6 +133,7 @@ class Call {
   Launch launch_;
   std::span<char> zeroed_;
   std::array<Entry, 28> entries_;
+  std::array<Extent, 12> written_;
   int count_ = 0;
 };
 

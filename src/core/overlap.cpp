@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/views.h"
-
 namespace tenon::ops {
 namespace {
 
@@ -67,15 +65,13 @@ class Offsets {
   int budget_ = 1 << 22;  ///< Steps of the search
 };
 
-int64_t first_byte(const Tensor& tensor) { return reinterpret_cast<std::intptr_t>(tensor.data); }
+}  // namespace
 
-int64_t last_byte(const Tensor& tensor) {
+Extent extent_of(const Tensor& tensor) {
   int64_t elements = 1;
   for (int dim = 0; dim < tensor.rank; ++dim) elements += (tensor.shape[dim] - 1) * tensor.strides[dim];
-  return first_byte(tensor) + elements * size_of(tensor.dtype) - 1;
+  return {tensor.data, elements * size_of(tensor.dtype)};
 }
-
-}  // namespace
 
 bool same_view(const Tensor& a, const Tensor& b) {
   if (a.data != b.data || a.dtype != b.dtype || a.rank != b.rank) return false;
@@ -100,13 +96,14 @@ bool overlaps_itself(const Tensor& tensor) {
 }
 
 bool overlap(const Tensor& a, const Tensor& b) {
-  if (last_byte(a) < first_byte(b) || last_byte(b) < first_byte(a)) return false;
+  const Extent of_a = extent_of(a), of_b = extent_of(b);
+  if (!of_a.meets(of_b)) return false;
   // Count a's bytes up from its first and b's down from its last: they meet if the two offsets can add up to
   // the distance between those ends.
   Offsets offsets;
   offsets.add(a);
   offsets.add(b);
-  return offsets.contains(last_byte(b) - first_byte(a));
+  return offsets.contains(of_b.end - 1 - of_a.begin);
 }
 
 }  // namespace tenon::ops

@@ -1,11 +1,13 @@
 // Whether strided views share memory. Slices of one packed matrix interleave without sharing any.
 #pragma once
 
+#include "core/views.h"
 #include "tenon/tensor.h"
 
 namespace tenon::ops {
 
-// All three take well-formed tensors that are not empty.
+// All take well-formed tensors that are not empty.
+Extent extent_of(const Tensor& tensor);
 bool same_view(const Tensor& a, const Tensor& b);
 /// True unless each dimension steps over all of the dimensions with smaller strides.
 bool overlaps_itself(const Tensor& tensor);

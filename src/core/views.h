@@ -66,6 +66,16 @@ struct Rows {
   }
 };
 
+/// The addresses from a view's first byte to just past its last.
+struct Extent {
+  int64_t begin = 0, end = 0;
+
+  Extent() = default;
+  Extent(const void* data, int64_t bytes)
+      : begin(reinterpret_cast<std::intptr_t>(data)), end(begin + bytes) {}
+  bool meets(Extent other) const { return begin < other.end && other.begin < end; }
+};
+
 /// Divides a non-negative int32 by a constant with one multiplication (Granlund and Montgomery).
 struct Divisor {
   int value = 1;

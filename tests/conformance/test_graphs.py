@@ -174,3 +174,59 @@ def test_lengths_written_by_the_launch_just_ahead(target, latent):
         graph.replay()
         torch.cuda.synchronize()
         assert torch.equal(out, attend())
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("norms", [0, 1, 2])
+@pytest.mark.parametrize("writer", ["tenon", "torch", None])
+def test_a_product_waits_for_whatever_writes_its_weight(target, writer, norms, rows):
+    """A captured product loads early a weight that no running kernel writes. This one's writer is slow."""
+    a, b = torch.randn(2, 256, 1 << 16, dtype=BF16)
+    weight, x = torch.randn(256, 256, dtype=BF16), torch.randn(rows, 256, dtype=BF16)
+    spare, out = torch.empty_like(weight), torch.empty_like(x)
+
+    def chain():
+        product = tenon.linear(a, b, out=weight if writer == "tenon" else spare)
+        if writer == "torch":
+            weight.copy_(product.T)
+        y = x
+        for _ in range(norms):
+            y = tenon.rms_norm(y, None)
+        with target.force(kernel):
+            tenon.linear(y, weight, out=out)
+
+    for kernel in target.candidates(Call(tenon.linear, x, weight)):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            chain()
+        for _ in range(3):
+            a.normal_()
+            x.normal_()
+            graph.replay()
+            replayed = out.clone()
+            chain()
+            assert torch.equal(replayed, out), kernel
+
+
+@pytest.mark.parametrize("forks_first", [False, True])
+def test_two_streams_may_follow_one_norm(target, forks_first):
+    x, weight = torch.randn(40, 2048, dtype=BF16), torch.randn(2048, 2048, dtype=BF16)
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def layer():
+        main = torch.cuda.current_stream()
+        y = tenon.rms_norm(tenon.linear(x, weight), None)
+        side.wait_stream(main)
+        results = []
+        for stream in (side, main) if forks_first else (main, side):
+            with torch.cuda.stream(stream):
+                results.append(tenon.linear(tenon.rms_norm(y, None) if stream is side else y, weight))
+        main.wait_stream(side)
+        return torch.stack(results)
+
+    with torch.cuda.graph(graph):
+        replayed = layer()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(replayed, layer())

@@ -3,8 +3,8 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 set(core ${PROJECT_SOURCE_DIR}/src/core)
-add_executable(tenon_tests api_test.cpp counter_pool_test.cpp plan_test.cpp targets_test.cpp views_test.cpp
-  wave_model_test.cpp
+add_executable(tenon_tests api_test.cpp counter_pool_test.cpp head_start_test.cpp plan_test.cpp
+  targets_test.cpp views_test.cpp wave_model_test.cpp
   ${core}/argument.cpp ${core}/overlap.cpp ${core}/planner.cpp
   ../wave_model/hopper_hardware.cpp)
 target_include_directories(tenon_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)

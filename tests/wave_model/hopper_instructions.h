@@ -40,7 +40,6 @@ inline bool elect_one() {
 
 inline void discard_line(const void* line) { std::memset(const_cast<void*>(line), 0xff, 128); }
 
-
 inline uint32_t redux_or(uint32_t value) {
   return reduce_group(value, kWave, [](uint32_t a, uint32_t b) { return a | b; });
 }

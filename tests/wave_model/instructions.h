@@ -67,6 +67,7 @@ inline int count_lanes(bool condition) {
 inline bool any_lane(bool condition) { return count_lanes(condition) > 0; }
 template <class... Params>
 void grid_dependency_wait(const Params&... /*params*/) {}
+inline void release_successor(Release /*release*/) {}
 inline void prefetch(const void* /*address*/) {}
 inline void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 

@@ -1,6 +1,7 @@
 // Stands in for src/gpu/arch/{cuda,amd}/runtime.h.
 #pragma once
 
+#include <bit>
 #include <cstring>
 #include <type_traits>
 
@@ -52,6 +53,12 @@ inline void set_to_zero(std::span<char> memory, const ops::Launch& /*launch*/) {
 
 inline void copy_to_host(void* host, const void* source, std::size_t bytes, const ops::Launch& /*launch*/) {
   std::memcpy(host, source, bytes);
+}
+
+inline void release_early(const ops::Launch& /*launch*/) {}
+/// Launches never overlap here, so either answer is safe. This one varies, so that tests take both paths.
+inline bool has_head_start(const ops::Launch& /*launch*/, ops::Extent weight) {
+  return std::popcount(static_cast<std::uint64_t>(weight.end - weight.begin)) % 2 == 0;
 }
 
 template <class... Parameters>

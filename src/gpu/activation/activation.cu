@@ -13,7 +13,9 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) activation_kernel(const ActivationProblem problem) {
+__global__ void __launch_bounds__(kThreads)
+    activation_kernel(const Release release, const ActivationProblem problem) {
+  release_successor(release);
   const int packs = ceil_div(problem.width, 8);
   const int64_t index = block_index() * kThreads + thread_index();
   const int64_t row = index / packs;
@@ -32,7 +34,8 @@ void launch_activation(const ActivationProblem& problem, const ops::Launch& laun
     const bool aligned =
         problem.width % 8 == 0 && problem.x.aligned(sizeof(T)) && problem.out.aligned(sizeof(T));
     launch_kernel(aligned ? activation_kernel<T, true> : activation_kernel<T, false>,
-                  {ceil_div(problem.rows * ceil_div(problem.width, 8), kThreads), kThreads}, launch, problem);
+                  {ceil_div(problem.rows * ceil_div(problem.width, 8), kThreads), kThreads}, launch,
+                  Release{}, problem);
   });
 }
 

@@ -46,7 +46,9 @@
 // Programmatic dependent launch (PDL). A kernel may start before its predecessor in the stream has finished.
 // It must call grid_dependency_wait() before it touches global memory. Only prefetch() is allowed earlier,
 // and reads of indices that only steer it, or are checked after the wait. Its successor starts only after
-// that wait.
+// that wait. A captured graph allows more (head_start.h): on the host, has_head_start() says whether the next
+// kernel may read a weight earlier, and release_early() lets it start before a short predecessor's wait. Such
+// a predecessor takes a Release, and starts with release_successor().
 #pragma once
 
 // IWYU pragma: begin_exports

@@ -47,6 +47,11 @@ struct alignas(8) FloatPair {
   float low, high;
 };
 
+/// The first parameter of a short kernel, which is launched with the default: see head_start.h.
+struct Release {
+  bool early = false;
+};
+
 /// The shape of a launch; one-dimensional.
 struct Grid {
   int64_t blocks = 0;

@@ -16,7 +16,9 @@ using ops::GateProblem;
 constexpr int kMostThreads = 1024;
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kMostThreads) gate_kernel(const GateProblem problem, const Teams teams) {
+__global__ void __launch_bounds__(kMostThreads)
+    gate_kernel(const Release release, const GateProblem problem, const Teams teams) {
+  release_successor(release);
   __shared__ float partials[kWave];
   const int64_t row = teams.row(block_index());
   const int64_t outer = row / problem.inner_rows, inner = row % problem.inner_rows;
@@ -51,7 +53,7 @@ void launch_gate(const GateProblem& problem, const ops::Launch& launch) {
     const bool aligned = problem.width % 8 == 0 && problem.x.aligned(sizeof(T)) &&
                          problem.out.aligned(sizeof(T)) && is_aligned(problem, problem.dtype);
     launch_kernel(aligned ? gate_kernel<T, true> : gate_kernel<T, false>,
-                  {teams.blocks(problem.rows), teams.threads}, launch, problem, teams);
+                  {teams.blocks(problem.rows), teams.threads}, launch, Release{}, problem, teams);
   });
 }
 

@@ -96,7 +96,9 @@ TENON_DEVICE void load_transposed(Pack (&rows)[kFrags], const BatchedLinearProbl
 /// kSteps of 32 columns are loaded at once. More than one takes aligned operands.
 template <class T, class W, int kSteps, bool kTransposes = false>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, 3)
-    batched_linear_kernel(const BatchedLinearProblem problem, const Alignment aligned, const bool splits) {
+    batched_linear_kernel(const Release release, const BatchedLinearProblem problem, const Alignment aligned,
+                          const bool splits) {
+  release_successor(release);
   constexpr bool kFp4 = std::is_same_v<W, Fp4>, kQuantises = !std::is_same_v<W, T>;
   const int64_t wave = splits ? block_index() : block_index() * kWaves + wave_index();
   const int first_n = static_cast<int>(wave % ceil_div(problem.n, kBlockN)) * kBlockN;
@@ -244,8 +246,8 @@ void launch_batched_linear(const BatchedLinearProblem& problem, const ops::Launc
       kernel = wide ? batched_linear_kernel<T, T, 4> : batched_linear_kernel<T, T, 1>;
     if (problem.weight_dtype == problem.dtype && aligned.x && is_transposed(problem))
       kernel = batched_linear_kernel<T, T, 4, true>;
-    launch_kernel(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, launch, problem, aligned,
-                  splits);
+    launch_kernel(kernel, {splits ? waves : ceil_div(waves, kWaves), kThreads}, launch, Release{}, problem,
+                  aligned, splits);
   });
 }
 

@@ -110,11 +110,15 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   const double step =
       (0.486e-3 * config.block_n + 0.739e-3 * smaller(problem.m, config.block_m) + 16.9e-6 * area) * 4 /
       ops::code_bits(problem.packed.format);
-  const double busy = (blocks + 0.23 * spare) * (steps + 1.12 * config.splits) * step;
+  const double block = (steps + 1.12 * config.splits) * step;
+  const double busy = (blocks + 0.23 * spare) * block;
+  // After a kernel that frees its SMs one by one, such as attention, those take all that they can hold.
+  const double crowding =
+      device.overlaps && problem.m <= kLaneRows ? 0.5 * clamped(places - blocks, 0.0, 2.0) * block : 0;
   const double rounds = (filled + std::ceil(filled)) / 2;  // A last one that is partly empty is quicker.
   const double latency = rounds * std::ceil(steps / config.splits) * (0.519 + 541e-6 * area);
   const double reading = ops::memory_time(1.0 * problem.n * problem.packed.row_bytes(), device);
-  return 1.16 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 1.85 * busy;
+  return 1.16 + ops::well_overlapped(ops::well_overlapped(reading, busy), latency) + 1.85 * busy + crowding;
 }
 
 constexpr Config tile(int token_frags, int strips, int waves) {

@@ -8,8 +8,9 @@
 // If that cannot hold all of x, each slice of its rows has blocks of its own.
 //
 // A block owns kBlockN rows of the weight. Its waves run split-K in the mainloop of stream.h, and the
-// epilogue reduces their accumulators through smem in a fixed order. Before the grid dependency wait, a block
-// prefetches its first weights to L2, so that memory does not idle between layers.
+// epilogue reduces their accumulators through smem in a fixed order. So that memory does not idle between
+// launches, a block asks for its first weights before the grid dependency wait: to smem if it has a head
+// start, and otherwise to L2.
 #include "gpu/activation/activate.h"
 #include "gpu/gemm/epilogue.h"
 #include "gpu/gemm/realign.h"
@@ -32,6 +33,7 @@ struct Schedule {
   int early_blocks;              ///< Those that may start before the previous kernel has ended
   int early_lines;               ///< What each of those prefetches
   bool x_framed, weight_framed;  ///< See `is_framed`.
+  bool head_start;               ///< See gpu/arch/head_start.h.
   bool gated = false;
   SigmoidGate activation{};
   ops::Divisor groups{};  ///< Of a row that is quantised
@@ -67,9 +69,10 @@ class Stream {
     Tokens x = tokens(split);
     x.live_rows = problem_.m;
     const int own_row = weight_row(thread_index() % kBlockN);
+    if (schedule_.head_start) weights.start();
     grid_dependency_wait();
 
-    weights.start();
+    if (!schedule_.head_start) weights.start();
     const LateColumn<T> column(problem_, own_row);
     const float token_scale = row_scale<T>(problem_, thread_index());
     if constexpr (kQuantises) {
@@ -239,9 +242,10 @@ Schedule schedule_of(const LinearProblem& problem, const ops::Launch& launch) {
   const int64_t blocks = smaller<int64_t>(grid_of(problem, launch.config).blocks, early);
   const int64_t lines = smaller(int64_t{launch.config.block_n} * ops::num_k_blocks(problem),
                                 kEarlyBytes / 128 * device.sms / blocks);
-  return {early, device.overlaps ? static_cast<int>(lines) : 0,
+  const bool head_start = problem.aligned() && has_head_start(launch, problem.weight_extent());
+  return {early, device.overlaps && !head_start ? static_cast<int>(lines) : 0,
           is_framed(problem.x, problem.m, problem.k, bytes),
-          is_framed(problem.weight, problem.n, problem.k, bytes, problem.shuffled)};
+          is_framed(problem.weight, problem.n, problem.k, bytes, problem.shuffled), head_start};
 }
 
 void launch_scheduled(const LinearProblem& problem, const Schedule& schedule, const ops::Launch& launch) {
@@ -259,16 +263,23 @@ void launch_scheduled(const LinearProblem& problem, const Schedule& schedule, co
   });
 }
 
+/// Blocks that start early take whichever places are free first, so a grid that leaves some empty would load
+/// the SMs unevenly.
+void release_if_full(const LinearProblem& problem, const ops::Launch& launch) {
+  if (grid_of(problem, launch.config).blocks > 2 * launch.device->sms) release_early(launch);
+}
+
 void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
+  release_if_full(problem, launch);
   launch_scheduled(problem, schedule_of(problem, launch), launch);
 }
 
 /// Narrow tiles spread most evenly. Wide ones share each load of x, and let the blocks that start early
-/// prefetch more of the weight, which pays between other kernels if K is short. A sweep of lone GEMMs misses
+/// load more of the weight, which pays between other kernels if K is short. A sweep of lone GEMMs misses
 /// that.
 bool suits_wide_tiles(const LinearProblem& problem, const ops::DeviceInfo& device) {
-  return problem.m > 16 ||
-         (ops::num_k_blocks(problem) <= (problem.m > kLaneRows ? 48 : 24) && problem.n >= 32 * device.sms);
+  const int short_k = problem.m > kLaneRows ? 48 : ops::is_fp8(problem.dtype) && device.overlaps ? 64 : 24;
+  return problem.m > 16 || (ops::num_k_blocks(problem) <= short_k && problem.n >= 32 * device.sms);
 }
 
 double tiles_cost(const LinearProblem& problem, const ops::DeviceInfo& device, const Config& config) {
@@ -323,6 +334,7 @@ ops::Need gated_needs(const ops::GatedLinearProblem& problem, const ops::DeviceI
 }
 
 void launch_gated(const ops::GatedLinearProblem& problem, const ops::Launch& launch) {
+  release_if_full(problem, launch);
   Schedule schedule = schedule_of(problem, launch);
   schedule.gated = true;
   schedule.activation = SigmoidGate(problem.activation);

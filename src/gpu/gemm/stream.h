@@ -363,7 +363,7 @@ class PlainWeights {
     scales_.load(block.scales, k_block, chunks_.length(), whole);
   }
   TENON_DEVICE void settle(Block& block, int k_block) { chunks_.settle(block.chunks, k_block); }
-  /// After the grid dependency wait. The mainloop must follow.
+  /// After the grid dependency wait, or with a head start. The mainloop must follow.
   TENON_DEVICE void start() { chunks_.start(); }
 
   template <class Tokens>

@@ -67,6 +67,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, kBlocksPerSm<Stored>) mla_stream_k
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
   const Params params(problem, launch);
   with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    release_early(launch);
     launch_kernel(problem.regular() ? mla_stream_kernel<Stored, true> : mla_stream_kernel<Stored, false>,
                   {params.schedule.teams, kThreads, sizeof(Smem<Stored>)}, launch, params);
   });

@@ -277,8 +277,7 @@ ops::Scratch layer_scratch(LayOut* lay_out, const MoeProblem& problem, const ops
 
 void launch_layer(LayOut* lay_out, GemmLauncher* launch_gemm, ChainLauncher* launch_chain,
                   const MoeProblem& problem, const ops::Launch& launch) {
-  slices(lay_out, problem, launch)
-      .run(launch.workspace, Steps{{launch}, lay_out, launch_gemm, launch_chain});
+  slices(lay_out, problem, launch).run(launch.workspace, Steps{{launch}, lay_out, launch_gemm, launch_chain});
 }
 
 }  // namespace tenon::gpu

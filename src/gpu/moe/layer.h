@@ -106,8 +106,7 @@ struct Layer {
   /// For the slab that starts at `column`. `out` is placed as if y had the columns before it too.
   GroupedGemm second(const MoeProblem& problem, int column) const {
     const bool scales_rows = problem.quantises() ? problem.has_late_scales() : has_h_codes();
-    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * y_bytes(problem),
-                        y.outer_stride, 0};
+    const ops::Rows out{static_cast<char*>(y.data) - int64_t{column} * y_bytes(problem), y.outer_stride, 0};
     return {problem.w2,
             false,
             false,

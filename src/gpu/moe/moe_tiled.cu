@@ -169,7 +169,8 @@ void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGem
 
 /// Only a scale for the whole of h is raised by the first GEMM; moe_quantize_h finds the others itself.
 Layer lay_out(const MoeProblem& problem, const ops::Launch& launch, void* workspace) {
-  Layer layer(problem, launch.config.block_m, true, problem.quantises() || problem.dtype == DType::F16, workspace);
+  Layer layer(problem, launch.config.block_m, true, problem.quantises() || problem.dtype == DType::F16,
+              workspace);
   if (problem.scheme != MoeScheme::Tensor) layer.raised_scales = 0;
   return layer;
 }

@@ -28,7 +28,9 @@ constexpr bool kStoresEarly = kPacks == 1 || (kPacks > 1 && kWave == 32);
 
 template <class T, int kPacks, bool kPlain>
 __global__ void __launch_bounds__(max_threads(kPacks))
-    norm_kernel(const NormProblem given, const Teams teams, const bool aligned, const int early_blocks) {
+    norm_kernel(const Release release, const NormProblem given, const Teams teams, const bool aligned,
+                const int early_blocks) {
+  release_successor(release);
   const NormProblem problem = kPlain ? as_plain(given) : given;
   __shared__ float partials[2][kWave];
   const int64_t index = teams.row(block_index());
@@ -100,7 +102,7 @@ void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
     with_value<0, 1, 2, 4>(kept_packs(launch.config), [&]<int kPacks> {
       const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
       auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks != 0> : norm_kernel<T, kPacks, false>;
-      launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, problem, teams,
+      launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, Release{}, problem, teams,
                     is_aligned(problem), launch.device->sms);
     });
   });

@@ -21,7 +21,8 @@ constexpr int kMaxThreads = 1024;
 
 template <class T, RowSource kSource, int kPacks>
 __global__ void __launch_bounds__(kMaxThreads)
-    quantize_kernel(const QuantizeProblem problem, const QuantizeSchedule schedule) {
+    quantize_kernel(const Release release, const QuantizeProblem problem, const QuantizeSchedule schedule) {
+  release_successor(release);
   const int64_t blocks = schedule.teams.blocks(problem.rows);
   const auto run = [&](const NormProblem& norm, const QuantTarget& target, int width, int64_t block) {
     const int64_t index = schedule.teams.row(block);
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 /// Each of kAmaxParts blocks, one team each, leaves the amax of its share of the live rows.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
-    tensor_amax_kernel(const QuantizeProblem problem, const QuantizeSchedule schedule) {
+    tensor_amax_kernel(const Release /*release*/, const QuantizeProblem problem,
+                       const QuantizeSchedule schedule) {
   __shared__ float partials[kWave];
   grid_dependency_wait();
   const int64_t threads = schedule.teams.threads;
@@ -57,7 +59,8 @@ constexpr Config kInGroups = keeping(2 * kShares);
 
 template <class T>
 __global__ void __launch_bounds__(kGroupThreads)
-    quantize_groups_kernel(const QuantizeProblem problem, const ops::Divisor groups) {
+    quantize_groups_kernel(const Release release, const QuantizeProblem problem, const ops::Divisor groups) {
+  release_successor(release);
   const QuantTarget& target = problem.target;
   grid_dependency_wait(problem);
   const auto rows = static_cast<int>(problem.live());
@@ -97,8 +100,8 @@ bool is_in_groups(const QuantizeProblem& problem) {
 void launch_groups(const QuantizeProblem& problem, const ops::Launch& launch) {
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(quantize_groups_kernel<T>,
-                  {ceil_div(group_shares(problem), kShares * kGroupThreads), kGroupThreads}, launch, problem,
-                  ops::Divisor(ceil_div(problem.width, ops::kScaleBlock)));
+                  {ceil_div(group_shares(problem), kShares * kGroupThreads), kGroupThreads}, launch,
+                  Release{}, problem, ops::Divisor(ceil_div(problem.width, ops::kScaleBlock)));
   });
 }
 
@@ -111,7 +114,7 @@ void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) 
   const auto run = [&](auto* kernel, int64_t blocks, const Teams& teams) {
     const QuantizeSchedule schedule{teams, is_aligned(problem), static_cast<float*>(launch.workspace),
                                     ops::Divisor(larger(problem.target.group, 1))};
-    launch_kernel(kernel, {blocks, teams.threads}, launch, problem, schedule);
+    launch_kernel(kernel, {blocks, teams.threads}, launch, Release{}, problem, schedule);
   };
   const int packs = kept_packs(launch.config);
   const Teams teams(smaller(team_size(problem, packs == 1 ? 1 : 2), kMaxThreads));

@@ -108,7 +108,8 @@ struct Schedule {
 
 template <class T, bool kAligned, bool kTwoWaves, bool kGathers = !kAligned>
 __global__ void TENON_LAUNCH_BOUNDS(kThreads, kAligned ? 6 : 3)
-    rope_kernel(const RopeProblem problem, const Schedule schedule) {
+    rope_kernel(const Release release, const RopeProblem problem, const Schedule schedule) {
+  release_successor(release);
   const int team = 1 << schedule.team_shift;
   const int64_t item = (block_index() * kThreads + thread_index()) >> schedule.team_shift;
   const int64_t wanted =
@@ -240,7 +241,7 @@ void launch_rope(const RopeProblem& problem, const ops::Launch& launch) {
                                    : rope_kernel<T, true, false, true>;
     const auto wide = aligned && one_axis ? rope_kernel<T, true, kWide> : rope_kernel<T, false, kWide>;
     launch_kernel(1 << shift > kWave ? wide : narrow, {ceil_div(threads, kThreads), kThreads}, launch,
-                  problem, schedule);
+                  Release{}, problem, schedule);
   });
 }
 

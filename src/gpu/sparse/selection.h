@@ -92,8 +92,7 @@ class Selection {
       int place = place_after(before) - first;
       wave_sync();
       for (uint32_t winners = marks.above | (marks.equal ^ unneeded); winners != 0; winners &= winners - 1)
-        staged[place++] =
-            static_cast<std::uint16_t>(32 * lane() + lowest_bit(winners));
+        staged[place++] = static_cast<std::uint16_t>(32 * lane() + lowest_bit(winners));
       wave_sync();
       listed += widened(shuffle(through, kWave - 1));
       for (int i = lane(); i < place_after(listed) - first; i += kWave)

@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(kStreamThreads<Shape>, Shape::kBlocksPerSm)
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   with_shape<HeadShape>(problem, [&]<class Shape>(Shape shape) {
     const Params params(problem, launch, shape);
+    release_early(launch);
     launch_kernel(attention_stream_kernel<Shape>,
                   {params.schedule.teams, kStreamThreads<Shape>, sizeof(StreamSmem<Shape>)}, launch, params);
   });

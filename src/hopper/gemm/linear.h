@@ -16,7 +16,8 @@
 // and the block scales (linear_layout.h).
 //
 // The next kernel's blocks can start only as this one's leave, so the prologue is on the critical path. Each
-// role works out its addresses before it waits for the kernel before.
+// role works out its addresses before it waits for the kernel before. With a head start the weight's producer
+// does not wait at all, and fills the stages meanwhile; without, its first K blocks are prefetched to L2.
 #pragma once
 
 #include "hopper/gemm/linear_layout.h"
@@ -46,6 +47,7 @@ struct Params {
                    ///< ended
   SigmoidGate activation;
   bool staggers;
+  bool head_start;  ///< See gpu/arch/head_start.h.
 };
 
 /// For one warp, and operand A or B. On an H200, one warp takes 0.17 us to issue a stage's loads of both.
@@ -59,7 +61,7 @@ TENON_DEVICE void produce(const Params& params, typename S::Smem& smem) {
   PipelineState<kMaxStages> state;
   scheduler.each_tile([&](int first_a, int first_b) {
     TileLoader tile(feed.maps, kOfA ? first_a : first_b, scheduler.first_k_block());
-    grid_dependency_wait();
+    if (kOfA != S::kTransposed || !params.head_start) grid_dependency_wait();
     const auto each_stage = [&](auto load) {
       TENON_NO_UNROLL
       for (int k_block = 0; k_block < k_blocks; ++k_block, state.advance(layout.stages), tile.advance()) {
@@ -221,7 +223,7 @@ TENON_DEVICE void run_block(const Params& params) {
     params.b.maps.prefetch();
   }
   params.scheduler.sync();
-  if (warp == 1 && elect_one()) prefetch_weight<S>(params);
+  if (warp == 1 && !params.head_start && elect_one()) prefetch_weight<S>(params);
   if (warp == 2 && params.out.aligned && elect_one()) {
     prefetch_tensormap(params.out.whole);
     if (params.out.inner_tiles > 0) prefetch_tensormap(params.out.inner);
@@ -252,6 +254,7 @@ void launch_shape(void (*kernel)(Params), const LinearProblem& problem, const Ti
   // With fewer K blocks than stages, the first warpgroup could reach the next tile's barrier before the
   // second had passed this one's.
   const bool staggers = config.splits == 1 && ops::num_k_blocks(problem) >= layout.stages;
+  release_early(launch);
   const Params params{{S::kTransposed ? weight : x, scheduler.shares_m(), scheduler.reads_m_once()},
                       {S::kTransposed ? x : weight, scheduler.shares_n(), scheduler.reads_n_once()},
                       out,
@@ -261,7 +264,8 @@ void launch_shape(void (*kernel)(Params), const LinearProblem& problem, const Ti
                       layout,
                       ceil_div(kPrefetchBytes, 128 * config.block_n),
                       activation,
-                      staggers};
+                      staggers,
+                      has_head_start(launch, problem.weight_extent())};
   launch_kernel(kernel, {scheduler.blocks(), S::kThreads, params.layout.bytes, config.cluster}, launch,
                 params);
 }

@@ -66,10 +66,10 @@ inline double linear_time(const ops::LinearProblem& problem, const ops::DeviceIn
   const double memory = ops::memory_time(problem, device) * (1.04 + 0.15 * idle + 0.655 * reread);
   const double sent = rows * width * (1 - 1.0 / config.splits);
   const double exchange = split ? rounds * (0.408 + 181e-6 * sent + 1.17e-3 * config.splits * width) : 0;
-  // Where the portable kernel is an equal alone, it is 1 to 3 us quicker between a layer's other kernels on
-  // an H100: its small blocks share SMs with theirs, so the launches overlap.
-  const double alone = problem.m <= 8 ? 3 : 0;
-  const double start = alone + 1.87 + 0.157 * config.cluster + (product.transposed ? 0.1 : 0);
+  // Fitted against the portable kernel within decoder layers. That one's small blocks share SMs with their
+  // neighbours', which pays for a small weight; but each of them reads x, which costs for a large one.
+  const double in_layer = problem.m <= 8 ? 1.3 - 0.08 * memory : 0;
+  const double start = in_layer + 1.87 + 0.157 * config.cluster + (product.transposed ? 0.1 : 0);
   return start + ops::well_overlapped(ops::well_overlapped(memory, l2), rounds * tile) + exchange;
 }
 

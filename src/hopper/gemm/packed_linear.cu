@@ -196,6 +196,7 @@ void launch_linear(const LinearProblem& problem, const ops::Launch& launch) {
                       problem.out_dtype == problem.dtype && problem.n % 2 == 0 && problem.out.aligned(2, 2),
                       config.block_n / ops::kStripRows,
                       ceil_div(kPrefetchBytes, layout.stage.weight_bytes)};
+  release_early(launch);
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
     launch_kernel(packed_linear_kernel<T>,
                   {scheduler.blocks(), kWarpgroup + 2 * config.block_n, layout.bytes(), config.cluster},
@@ -223,7 +224,9 @@ double cost(const LinearProblem& problem, const ops::DeviceInfo& device, const C
   const double bytes =
       1.0 * problem.n * problem.packed.row_bytes() + 2.0 * problem.m * (problem.k + problem.n);
   const double exchange = config.splits > 1 ? rounds * (0.491 + 116e-6 * results) : 0;
-  return 1.5 + ops::well_overlapped(ops::memory_time(bytes, device), rounds * tile) + exchange;
+  const double time = 1.5 + ops::well_overlapped(ops::memory_time(bytes, device), rounds * tile) + exchange;
+  // Within decoder layers, several rounds of split tiles lose to the portable kernel.
+  return time * (problem.m <= 8 && config.splits > 1 && rounds > 1 ? 1.15 : 1);
 }
 
 void derive(const ops::PackedLinearProblem& problem, const ops::DeviceInfo& device, Config& config) {

@@ -29,6 +29,7 @@ Params params_of(const MlaProblem& problem, const ops::Launch& launch) {
 void launch_mla(const MlaProblem& problem, const ops::Launch& launch) {
   const Params params = params_of(problem, launch);
   with_cache_type(problem, [&]<class Stored>(Stored /*tag*/) {
+    release_early(launch);
     launch_kernel(mla_stream_kernel<Stored>,
                   {params.schedule.teams, kStreamThreads<Shape<Stored>>, sizeof(StreamSmem<Shape<Stored>>)},
                   launch, params);

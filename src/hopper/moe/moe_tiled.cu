@@ -187,10 +187,11 @@ void launch_gemms(const MoeProblem& problem, const Layer& layer, const Gemms&...
   const bool shared = problem.choices.shared;
   const int routed = problem.choices.routed_experts();
   const Fetch fetch = streamed_fetch(*launch.device);
-  const Params params{{{expert_map(gemms, 0, routed, fetch),
-                        shared ? expert_map(gemms, gemms.w.shared, 1, fetch) : TensorMap{}}...},
-                      {problem, layer, *launch.device, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128), 2)...},
-                      {problem, layer}};
+  const Params params{
+      {{expert_map(gemms, 0, routed, fetch),
+        shared ? expert_map(gemms, gemms.w.shared, 1, fetch) : TensorMap{}}...},
+      {problem, layer, *launch.device, TiledGemm(problem, gemms, ceil_div(gemms.w.row_bytes, 128), 2)...},
+      {problem, layer}};
   const int64_t blocks = params.scheduler.blocks(*launch.device);
   with_operand_type(problem.weight_dtype, [&]<class T>(T /*tag*/) {
     const auto kernel =

@@ -18,7 +18,8 @@ class ResidentSum {
   static int band_of(const MoeProblem& problem, const ops::DeviceInfo& device) {
     const int64_t resident = int64_t{76'000} * device.sms;  // A fifth of L2, which also has the next band
     const ops::Choices& choices = problem.choices;
-    const int64_t band = resident / (int64_t{Layer::y_bytes(problem)} * choices.pairs()) / kSumWidth * kSumWidth;
+    const int64_t band =
+        resident / (int64_t{Layer::y_bytes(problem)} * choices.pairs()) / kSumWidth * kSumWidth;
     const int64_t tiles = int64_t{smaller(choices.local_experts, choices.pairs())} *
                           ceil_div(problem.hidden(), TiledGemm::kBlockN);
     const bool pays = band < problem.hidden() && problem.w2.row_bytes <= 768 && tiles > sum_lag(device);
@@ -27,9 +28,11 @@ class ResidentSum {
   }
 
   ResidentSum(const MoeProblem& problem, const Layer& layer)
-      : aligned_out_(has_aligned_out(problem)), whole_lines_(layer.y.aligned(Layer::y_bytes(problem), kLineBytes / Layer::y_bytes(problem))) {}
+      : aligned_out_(has_aligned_out(problem)),
+        whole_lines_(layer.y.aligned(Layer::y_bytes(problem), kLineBytes / Layer::y_bytes(problem))) {}
 
-  /// For warp `warp` of `warps`, which share the work. T is the weights' type, and 8-bit ones mean a bf16 layer.
+  /// For warp `warp` of `warps`, which share the work. T is the weights' type, and 8-bit ones mean a bf16
+  /// layer.
   template <class T>
   TENON_DEVICE void run(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                         const WorkTile<T>& work, int warp, int warps) const {
@@ -42,9 +45,9 @@ class ResidentSum {
     for (int turn = warp; turn < turns; turn += warps) {
       const int token = work.first_token + turn / parts, first = work.first_column + turn % parts * kSumWidth;
       if (first + 8 * lane() < end) {
-        sum_choices<Out, kUsualChoices * 2 / sizeof(Y), kSumWidth / (8 * kWave)>(problem, gemm.out, token,
-                                                                  first + 8 * lane(), end, aligned_out_,
-                                                                  [&](int pair) { return layer.kept[pair]; });
+        sum_choices<Out, kUsualChoices * 2 / sizeof(Y), kSumWidth / (8 * kWave)>(
+            problem, gemm.out, token, first + 8 * lane(), end, aligned_out_,
+            [&](int pair) { return layer.kept[pair]; });
       }
       wave_sync();
       discard<Y>(gemm.out, token, problem.choices.top_k, first, end);

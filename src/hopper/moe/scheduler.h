@@ -64,7 +64,8 @@ class GroupedScheduler {
   TiledGemm gemms[kGemms];
 
   template <class... Gemms>
-  GroupedScheduler(const MoeProblem& whole, const Layer& scratch, const ops::DeviceInfo& device, const Gemms&... given)
+  GroupedScheduler(const MoeProblem& whole, const Layer& scratch, const ops::DeviceInfo& device,
+                   const Gemms&... given)
       : problem(whole),
         layer(scratch),
         gemms{given...},

@@ -1,5 +1,5 @@
-// The queue in smem through which a grouped GEMM's scheduler gives work to the block's other warps, and learns
-// that they have finished it.
+// The queue in smem through which a grouped GEMM's scheduler gives work to the block's other warps, and
+// learns that they have finished it.
 #pragma once
 
 #include "hopper/common/pipeline.h"

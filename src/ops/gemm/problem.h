@@ -45,6 +45,10 @@ struct LinearProblem {
     return shuffled ? int64_t{row & ~15} * weight_k + (row & 15) * chunk : weight.offset(row);
   }
   TENON_INLINE int weight_chunk_stride() const { return shuffled ? 16 * chunk : chunk; }
+  /// For a weight that is not packed, and has a row.
+  Extent weight_extent() const {
+    return {weight.data, (shuffled ? int64_t{n} * weight_k : weight.offset(n - 1) + k) * (16 / chunk)};
+  }
   /// Whether an operand can be read 16 bytes at a time.
   /// Rows of no columns are never read, so they count as aligned.
   bool in_chunks(const Rows& operand) const {

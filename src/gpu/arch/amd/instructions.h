@@ -65,6 +65,7 @@ TENON_DEVICE void fence_operand(Word& value) {
 // There is no PDL: kernels of one stream never overlap.
 template <class... Params>
 TENON_DEVICE void grid_dependency_wait(const Params&... /*params*/) {}
+TENON_DEVICE void release_successor(Release /*release*/) {}
 TENON_DEVICE void prefetch(const void* /*address*/) {}
 TENON_DEVICE void prefetch_range(const void* /*address*/, int /*bytes*/) {}
 

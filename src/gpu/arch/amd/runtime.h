@@ -144,6 +144,9 @@ inline void copy_to_host(void* host, const void* source, std::size_t bytes, cons
   check(hipStreamSynchronize(stream));
 }
 
+inline void release_early(const ops::Launch& /*launch*/) {}
+inline bool has_head_start(const ops::Launch& /*launch*/, ops::Extent /*weight*/) { return false; }
+
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& launch,
                    std::type_identity_t<Parameters>... arguments) {

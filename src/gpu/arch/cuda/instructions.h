@@ -59,6 +59,13 @@ TENON_DEVICE void grid_dependency_wait([[maybe_unused]] const Params&... params)
 #endif
 }
 
+/// The one exception, for a successor that is Tenon's and has asked for it (head_start.h).
+TENON_DEVICE void release_successor([[maybe_unused]] Release release) {
+#if __CUDA_ARCH__ >= 900
+  if (release.early) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 TENON_DEVICE int load_counter(const int* counter) {
   int value = 0;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

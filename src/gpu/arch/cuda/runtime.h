@@ -8,18 +8,13 @@
 #include <mutex>
 
 #include "core/backend.h"
+#include "gpu/arch/cuda/capture.h"
 #include "gpu/arch/cuda/targets.h"
 #include "gpu/arch/types.h"
 
 namespace tenon::gpu {
 
 inline constexpr DeviceType kMemory = DeviceType::Gpu;
-
-inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  static_cast<void>(cudaGetLastError());
-  throw ops::Error{StatusCode::DeviceError, std::string("CUDA reports: ") + cudaGetErrorString(status)};
-}
 
 struct Card {
   ops::DeviceInfo info;
@@ -126,7 +121,9 @@ void launch_kernel(void (*kernel)(Parameters...), Grid grid, const ops::Launch& 
   config.stream = static_cast<cudaStream_t>(launch.stream);
   config.attrs = attributes;
   if (launch.device->overlaps) config.numAttrs = grid.cluster > 1 ? 2 : 1;
+  const std::optional<GraphNode> predecessor = last_node(launch);
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  if (predecessor) record_launch(*predecessor, launch, arguments...);
 }
 
 }  // namespace tenon::gpu
