@@ -1,4 +1,8 @@
-"""Stands in for vLLM in the process of one side. The engine option `faults` maps a model to its fault."""
+"""Stands in for vLLM in the process of one side.
+
+The engine option `faults` maps a model to its fault. `delays` lists the seconds that Tenon's side loses in
+its first batches.
+"""
 
 import json
 import os
@@ -17,6 +21,7 @@ class Engine:
     def start(self, folder, options):
         self.name = json.loads(Path(folder, "config.json").read_text())["model_type"]
         self.journal = Path(options["journal"])
+        self.delays = iter(options.get("delays", []) if ON else [])
         self.note("start", pids=[os.getpid(), subprocess.Popen(["sleep", "600"]).pid])
         fault = options.get("faults", {}).get(self.name)
         if fault == "hangs" or (fault in ("raises", "crashes") and not ON):
@@ -37,7 +42,10 @@ class Engine:
 
     def time(self, batches):
         self.note("time", seeds=[batch[0].seed for batch in batches])
-        return [SECONDS_A_TOKEN * max(request.answer for request in batch) for batch in batches]
+        return [
+            SECONDS_A_TOKEN * max(request.answer for request in batch) + next(self.delays, 0)
+            for batch in batches
+        ]
 
     def peak_bytes(self):
         return 2 << 20
@@ -48,7 +56,7 @@ class Engine:
         return Scores({"decode": [Score(-1.25 if ON else -1.0, 3)]}, {})
 
     def census(self, batches):
-        kernels = {"[red]step": 5e-6} | ({"gpu.step": 15e-6} if ON else {})
+        kernels = {"[red]step": 1e-4, "gpu.step": 3e-4} if ON else {"[red]step": 15e-4}
         return [
             {name: (first.answer, first.answer * seconds) for name, seconds in kernels.items()}
             | {"setup": (1, 1.0)}

@@ -66,8 +66,9 @@ def test_a_run_gives_every_figure(serve, capsys):
     assert serve("qwen3-8b", "--census", "--disable", "norm,moe", "--plot", "out.svg") == 0
     [model] = saved()
     assert model.complete and not survivors() and not list(Path().glob("tenon-serve-*"))
+    assert not model.notes
     assert [cell.ratio for cell in model.cells] == pytest.approx([2] * 6)
-    assert model.cells[0].census["stock"] == [results.Kernel("[red]step", 1, pytest.approx(5))]
+    assert model.cells[0].census["stock"] == [results.Kernel("[red]step", 1, pytest.approx(1500))]
     assert "2.00x" in Path("out.svg").read_text()
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {
@@ -75,8 +76,9 @@ def test_a_run_gives_every_figure(serve, capsys):
         "decode step, batch 8, after 1,024 2.00 ms 1.00 ms 2.00 1.15 1.33",
         "tenon 1 1 2 1,000,000",
         "decode 1 0.2500 0.2500 100.0%",
-        "[red]step 1 5.0 100.0%",
-        "all of Tenon's 1 15.0 75.0%",
+        "[red]step 1 1,500.0 100.0%",
+        "all of Tenon's 1 300.0 75.0%",
+        "decode step, batch 8, after 1,024 1.50 ms 75% 0.40 ms 40% 3.75",
     } <= set(lines)
 
 
@@ -101,6 +103,25 @@ def test_a_short_workload_gets_more_rounds(serve):
     assert serve("a.json", "--skip", "prefill,mixed", "--batches", "1") == 0
     [cell] = saved()[0].cells
     assert [len(rounds) for rounds in cell.seconds.values()] == [10, 10]
+
+
+@pytest.mark.parametrize("sharing", [[], ["--alone"]])
+@pytest.mark.parametrize(
+    ("rounds", "halves"),
+    [
+        ([0, 0, 0, 0.064, 0, 0, 0, 0], None),  # Another even round is as quick as the odd ones.
+        ([0, 0, 0, 0.064, 0, 0, 0, 0.064], "odd rounds give 2.00, and even ones 1.00"),
+        ([0.1, 0, 0, 0, 0.1, 0, 0, 0], "odd rounds give no ratio, and even ones 2.00"),
+    ],
+)
+def test_a_ratio_that_half_of_the_rounds_do_not_bear_out_is_noted(rounds, halves, sharing, serve, capsys):
+    delays = [0, 0, 0, *rounds]  # After the warm-up and the prefix, each round has a short and a long answer.
+    one_cell = ["--skip", "prefill,mixed", "--batches", "1", "--rounds", "4"]
+    assert serve("a.json", *one_cell, *sharing, "--engine", f"delays={delays}") == 0
+    [model] = saved()
+    assert model.cells[0].ratio == pytest.approx(2)
+    assert model.notes == [f"Unsteady decode 1: {halves}; try more `--rounds`."] * bool(halves)
+    assert ("Unsteady" in capsys.readouterr().out) == bool(halves)
 
 
 def test_a_batch_that_the_cache_cannot_hold_is_not_timed(serve):

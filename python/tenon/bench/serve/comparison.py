@@ -27,6 +27,7 @@ _LEAD_IN = -2  # A turn that is not timed. Without it, the first side would have
 # Rounds go on while any pair allows it: fewer than so many, in under so many seconds of a side. A long round
 # is already the mean of many steps, and a short one can fall wholly in a slow spell of the host.
 _ROUND_LIMITS = (3, 5.0), (12, 1.5)
+_STEADY = 1.05  # The most by which the ratios of two halves of the rounds may differ without a note
 _CENSUS_STEPS = 16
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -83,6 +84,7 @@ class Comparison:
                 for side in list(self.engines)[:: 1 if turn % 2 else -1]:
                     self._ask(side, "time", task.batches(turn), then=partial(self._timed, side, task))
             if self.engines:
+                self.result.notes += _unsteadiness(task, cell)
                 self._changed(_summary(cell))
         for side in list(self.engines):
             self._ask(side, "peak_bytes", then=partial(setattr, self.result.engines[side], "peak_bytes"))
@@ -211,6 +213,22 @@ def kernels_per_step(*censuses: Census, steps: int) -> list[Kernel]:
             us = max(0.0, seconds - seconds_before) * 1e6
             kernels.append(Kernel(name, (calls - calls_before) / steps, us / steps))
     return sorted(kernels, key=lambda kernel: -kernel.us)
+
+
+def _unsteadiness(task: Task, cell: Cell) -> list[str]:
+    """The best round hides a slow spell of the host only if it has an equal, so find the ratio twice."""
+    if cell.ratio is None or min(map(len, cell.seconds.values())) < 2:
+        return []
+    ratios = []
+    for first in (0, 1):
+        half = Cell(cell.name, cell.unit)
+        for side in SIDES:
+            half.set_figure(side, task.figure(cell.seconds[side][first::2]))
+        ratios.append(half.ratio or 0)
+    if 0 < max(ratios) <= _STEADY * min(ratios):
+        return []
+    odd, even = (f"{ratio:.2f}" if ratio else "no ratio" for ratio in ratios)
+    return [f"Unsteady {cell.name}: odd rounds give {odd}, and even ones {even}; try more `--rounds`."]
 
 
 def _environment(side: Side, settings: Settings) -> dict[str, str]:

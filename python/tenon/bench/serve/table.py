@@ -24,6 +24,8 @@ def print_model(console: Console, model: ModelResult) -> None:
             console.print("", _census_table(f"{side}, {cell.name}", kernels))
     if any(cell.seconds for cell in model.cells):
         console.print("", _speed_table(model))
+    if any(cell.census for cell in model.cells):
+        console.print("", _kernel_time_table(model))
     if model.engines:
         console.print("", _engine_table(model))
     if model.logprobs:
@@ -55,6 +57,19 @@ def _speed_table(model: ModelResult) -> Table:
         if has_floors:
             row += [_number(cell.floor, ".2f"), _number(cell.goal, ".2f"), "missed" if missed else ""]
         table.add_row(*map(Text, row), style="yellow" if missed else None)
+    return table
+
+
+def _kernel_time_table(model: ModelResult) -> Table:
+    """For the rest of a step, the device waits for the host or for the next launch."""
+    table = new_table(["time in kernels"], ["stock", "share", "Tenon", "share", "ratio"])
+    for cell in (cell for cell in model.cells if cell.census):
+        row, kernels = [_describe(cell, model.workload)], Cell(cell.name, "ms")
+        for side in SIDES:
+            kernels.set_figure(side, _sum("all", cell.census.get(side, [])).us / 1e3)
+            busy, step = getattr(kernels, side), getattr(cell, side)
+            row += [_figure(busy, "ms"), _number(busy / step if busy and step else None, ".0%")]
+        table.add_row(*map(Text, [*row, _number(kernels.ratio, ".2f")]))
     return table
 
 
