@@ -50,6 +50,6 @@ class GpuBackend final : public ops::Backend {
 }  // namespace tenon::gpu
 
 const tenon::ops::Backend* tenon_backend() {
-  static const tenon::gpu::GpuBackend backend;
+  static const tenon::gpu::GpuBackend backend{};
   return &backend;
 }

@@ -222,7 +222,7 @@ void launch_attention(const AttentionProblem& problem, const ops::Launch& launch
   const Params params(problem, launch);
   const ops::Cache& kv = problem.kv;
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    const auto run = [&]<Access kAccess, int kMaxDim> {
+    const auto run = [&]<Access kAccess, int kMaxDim>() {
       launch_kernel(attention_stream_kernel<T, Stored, kAccess, kMaxDim>,
                     {ceil_div(params.schedule.teams, kWaves), kThreads, sizeof(Smem<kMaxDim>)}, launch,
                     params);

@@ -290,7 +290,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) attention_tiled_kernel(const Pa
 template <class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
-    with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV> {
+    with_head_sizes<256>(problem.kv, kPanelDims, [&]<int kDimQk, int kDimV>() {
       body.template operator()<T, Stored, HeadShape<kDimQk, kDimV, Stored>>();
     });
   });
@@ -299,14 +299,14 @@ void with_shape(const AttentionProblem& problem, Body body) {
 void launch_attention(const AttentionProblem& problem, const ops::Launch& launch) {
   const Params params(problem, launch);
   const int64_t blocks = most_tiles(problem, launch.config.block_m) + params.schedule.slots(*launch.device);
-  with_shape(problem, [&]<class T, class Stored, class Shape> {
+  with_shape(problem, [&]<class T, class Stored, class Shape>() {
     launch_kernel(attention_tiled_kernel<T, Stored, Shape>, {blocks, kThreads, sizeof(typename Shape::Smem)},
                   launch, params);
   });
 }
 
 void derive(const AttentionProblem& problem, const ops::DeviceInfo& device, Config& config) {
-  with_shape(problem, [&]<class T, class Stored, class Shape> {
+  with_shape(problem, [&]<class T, class Stored, class Shape>() {
     config.block_m = Shape::kBlockM;
     config.block_n = Shape::kRuns * kPanelKeys;
   });

@@ -23,27 +23,9 @@ struct Query {
   /// zeros.
   template <class Problem, class Dim>
   TENON_DEVICE Query(const Problem& problem, const Sequence& s, const PackedRow& row, bool aligned, Dim dim) {
-    const auto read = [&]<class Q>(Q /*tag*/) {
-      TENON_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        const Q* source = problem.q.template row<Q>(row.token, row.head);
-        int size = problem.kv.k.head_size;
-        if constexpr (kRopePacks > 0) {
-          if (i >= kPacks - kRopePacks) {
-            source = problem.q_rope.template row<Q>(row.token, row.head);
-            size = problem.rope_size;
-          }
-        }
-        const Raw<Q> raw = load(source + dim(i), row.live ? size - dim(i) : 0, aligned);
-        if constexpr (sizeof(Q) == 1) {
-          packs[i] = {raw.word[0], raw.word[1], 0, 0};
-        } else {
-          packs[i] = raw;
-        }
-      }
-    };
     load_scales(problem, s, row);
-    ops::is_fp8(problem.q_dtype) ? read(Fp8{}) : read(F16{});
+    ops::is_fp8(problem.q_dtype) ? read<Fp8>(problem, row, aligned, dim)
+                                 : read<F16>(problem, row, aligned, dim);
   }
 
   TENON_DEVICE void load_scales(const AttentionProblem& problem, const Sequence& s, const PackedRow& row) {
@@ -67,6 +49,27 @@ struct Query {
   }
 
  private:
+  template <class Q, class Problem, class Dim>
+  TENON_DEVICE void read(const Problem& problem, const PackedRow& row, bool aligned, Dim dim) {
+    TENON_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      const Q* source = problem.q.template row<Q>(row.token, row.head);
+      int size = problem.kv.k.head_size;
+      if constexpr (kRopePacks > 0) {
+        if (i >= kPacks - kRopePacks) {
+          source = problem.q_rope.template row<Q>(row.token, row.head);
+          size = problem.rope_size;
+        }
+      }
+      const Raw<Q> raw = load(source + dim(i), row.live ? size - dim(i) : 0, aligned);
+      if constexpr (sizeof(Q) == 1) {
+        packs[i] = {raw.word[0], raw.word[1], 0, 0};
+      } else {
+        packs[i] = raw;
+      }
+    }
+  }
+
   /// Moves a row of bf16 into fp16's range by a power of two, and returns what its products must be
   /// multiplied by.
   TENON_DEVICE float fit_to_fp16() {

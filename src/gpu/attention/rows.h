@@ -90,7 +90,7 @@ template <template <class, class, int, int> class Shape, class Body>
 void with_shape(const AttentionProblem& problem, Body body) {
   with_cache_types(problem, [&]<class T, class Stored>(T /*q*/, Stored /*kv*/) {
     with_head_sizes<512>(problem.kv, 0,
-                         [&]<int kDimQk, int kDimV> { body(Shape<T, Stored, kDimQk, kDimV>{}); });
+                         [&]<int kDimQk, int kDimV>() { body(Shape<T, Stored, kDimQk, kDimV>{}); });
   });
 }
 

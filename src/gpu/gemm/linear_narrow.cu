@@ -119,8 +119,8 @@ __global__ void TENON_LAUNCH_BOUNDS(kThreads, 1) linear_narrow_kernel(const Line
 
 void launch_narrow(const LinearProblem& problem, const ops::Launch& launch) {
   with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_value<2, 8>(launch.config.block_m, [&]<int kBlockM> {
-      with_value<2, 4>(launch.config.block_n, [&]<int kBlockN> {
+    with_value<2, 8>(launch.config.block_m, [&]<int kBlockM>() {
+      with_value<2, 4>(launch.config.block_n, [&]<int kBlockN>() {
         launch_kernel(linear_narrow_kernel<T, kBlockM, kBlockN>, {ceil_div(problem.n, kBlockN), kThreads},
                       launch, problem);
       });

@@ -86,7 +86,7 @@ void launch_tiles(const LinearProblem& problem, const ops::Launch& launch) {
   const Schedule schedule{ops::Divisor(m_blocks), config.splits, early_blocks,
                           static_cast<int>(clamped<int64_t>(early_chunks, 1, problem.packed.chunks))};
   const Grid grid{int64_t{m_blocks} * n_blocks, schedule.waves * kWave};
-  with_format(problem.packed.format, [&]<WeightFormat kFormat> {
+  with_format(problem.packed.format, [&]<WeightFormat kFormat>() {
     with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
       auto* kernel = config.block_m > kLaneRows ? packed_linear_stream_kernel<kFormat, T, 2, 2>
                                                 : packed_linear_stream_kernel<kFormat, T, 2, 1>;

@@ -254,7 +254,7 @@ void launch_scheduled(const LinearProblem& problem, const Schedule& schedule, co
       launch_kernel(kernel, grid_of(problem, launch.config), launch, problem, schedule);
     };
     if (!problem.aligned()) return run(linear_stream_kernel<T, 2, 16, false>);
-    with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kBlockM> {
+    with_value<8, 16, 32, 64>(launch.config.block_m, [&]<int kBlockM>() {
       if constexpr (kBlockM >= kLaneRows) {
         if (launch.config.block_n == 32) return run(linear_stream_kernel<T, 2, kBlockM, true>);
         if constexpr (kBlockM <= 16) run(linear_stream_kernel<T, 1, kBlockM, true>);

@@ -26,8 +26,9 @@ TENON_DEVICE Pack widen_columns(const Widener<kFormat, T>& widener, const Pack& 
 /// Calls body<format>().
 template <class Body>
 void with_format(WeightFormat format, Body body) {
-  with_value<0, 1, 2, 3>(static_cast<int>(format),
-                         [&]<int kValue> { body.template operator()<static_cast<WeightFormat>(kValue)>(); });
+  with_value<0, 1, 2, 3>(static_cast<int>(format), [&]<int kValue>() {
+    body.template operator()<static_cast<WeightFormat>(kValue)>();
+  });
 }
 
 }  // namespace tenon::gpu

@@ -249,7 +249,7 @@ template <class Problem>
 void launch_gemv(const Problem& problem, const ops::Launch& launch) {
   if (problem.w1.packed) {
     return with_format(problem.w1.packed.format,
-                       [&]<WeightFormat kFormat> { launch_both<PackedAs<kFormat>>(problem, launch); });
+                       [&]<WeightFormat kFormat>() { launch_both<PackedAs<kFormat>>(problem, launch); });
   }
   problem.quantises() ? launch_both<Fp8>(problem, launch) : launch_both<Bf16>(problem, launch);
 }

@@ -27,7 +27,7 @@ __global__ void TENON_LAUNCH_BOUNDS(kMostWaves<kTokenFrags>* kWave,
 void launch_gemm(const MoeProblem& problem, const Layer& layer, const GroupedGemm& gemm,
                  const ops::Launch& launch) {
   const StreamSchedule schedule(problem, gemm, launch);
-  with_format(gemm.w.packed.format, [&]<WeightFormat kFormat> {
+  with_format(gemm.w.packed.format, [&]<WeightFormat kFormat>() {
     with_16_bit_type(problem.dtype, [&]<class T>(T /*tag*/) {
       auto* kernel = launch.config.block_m > kLaneRows ? packed_moe_stream_kernel<kFormat, T, 2>
                                                        : packed_moe_stream_kernel<kFormat, T, 1>;

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(max_threads(kPacks))
 
 void launch_norm(const NormProblem& problem, const ops::Launch& launch) {
   with_float_type(problem.dtype, [&]<class T>(T /*tag*/) {
-    with_value<0, 1, 2, 4>(kept_packs(launch.config), [&]<int kPacks> {
+    with_value<0, 1, 2, 4>(kept_packs(launch.config), [&]<int kPacks>() {
       const Teams teams(smaller(ceil_div(problem.width, 8 * larger(kPacks, 1)), max_threads(kPacks)));
       auto* kernel = is_plain(problem) ? norm_kernel<T, kPacks, kPacks != 0> : norm_kernel<T, kPacks, false>;
       launch_kernel(kernel, {teams.blocks(problem.rows), teams.threads}, launch, Release{}, problem, teams,

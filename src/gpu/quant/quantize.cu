@@ -124,7 +124,7 @@ void launch_quantize(const QuantizeProblem& problem, const ops::Launch& launch) 
       const bool large = problem.rows * problem.width > 8 * kAmaxParts * kMaxThreads;
       run(tensor_amax_kernel<T>, kAmaxParts, Teams(large ? kMaxThreads : 128));
     }
-    with_value<0, 1, 2>(packs, [&]<int kPacks> {
+    with_value<0, 1, 2>(packs, [&]<int kPacks>() {
       if constexpr (kPacks != 1 || sizeof(T) == 2) {
         auto* kernel = quantize_kernel<T, RowSource::Plain, kPacks>;
         if (problem.source == RowSource::Norm) kernel = quantize_kernel<T, RowSource::Norm, kPacks>;

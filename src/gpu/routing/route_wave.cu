@@ -188,7 +188,7 @@ void launch_route(const RouteProblem& problem, const ops::Launch& launch) {
   const Schedule schedule{group_lanes(problem), static_cast<int>(std::bit_ceil<unsigned>(problem.top_k)),
                           whole && problem.logits.aligned(size_of(problem.dtype)),
                           whole && ops::is_aligned(problem.bias, 16)};
-  with_value<4, 8, kMostSlots>(slots(problem), [&]<int kSlots> {
+  with_value<4, 8, kMostSlots>(slots(problem), [&]<int kSlots>() {
     launch_kernel(route_wave_kernel<kSlots>, {ceil_div(problem.tokens, kWaves), kWaves * kWave}, launch,
                   problem, schedule);
   });

@@ -130,8 +130,8 @@ double cost(const AttentionProblem& problem, const ops::DeviceInfo& /*device*/, 
 /// The most that the streaming kernel takes in one tile
 int stream_rows(const AttentionProblem& problem) {
   int rows = 0;
-  with_head_sizes<512>(problem.kv, 0,
-                       [&]<int kDimQk, int kDimV> { rows = StreamShape<F16, F16, kDimQk, kDimV>::kBlockM; });
+  with_head_sizes<512>(
+      problem.kv, 0, [&]<int kDimQk, int kDimV>() { rows = StreamShape<F16, F16, kDimQk, kDimV>::kBlockM; });
   return rows;
 }
 

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(Shape<T, 128>::kThreads, 1)
 /// Calls body(a Shape, its kernel).
 template <class Body>
 void with_variant(const LinearProblem& problem, const Product& product, Body body) {
-  const auto with_height = [&]<class T, Form kForm> {
+  const auto with_height = [&]<class T, Form kForm>() {
     product.config.block_m == 64 ? body(Shape<T, 64, kForm>{}, linear_stream_kernel<T, kForm>)
                                  : body(Shape<T, 128, kForm>{}, linear_tiled_kernel<T, kForm>);
   };

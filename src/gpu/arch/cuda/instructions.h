@@ -270,7 +270,7 @@ TENON_DEVICE void mma_m16n8k16(float (&c)[2][2], Words<4> a, Words<2> b) {
 }
 
 // The cards between take this instruction too, but ptxas makes conversions and fp16 products of it.
-#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+#if (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200) && CUDART_VERSION >= 12040
 #define TENON_HAS_FP8_MMA
 TENON_DEVICE void mma_m16n8k32_e4m3(float (&c)[2][2], Words<4> a, Words<2> b) {
   TENON_MMA("m16n8k32", "e4m3");
