@@ -1,6 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
 project(Tenon VERSION 0.1.0 LANGUAGES CXX)
 
+if((CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+   OR (CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 18))  # Clang 17 crashes on AVX-512 BF16.
+  message(FATAL_ERROR "Tenon needs g++ 12 or clang 18, or later ones, and ${CMAKE_CXX_COMPILER} is "
+    "${CMAKE_CXX_COMPILER_VERSION}. Name another in CXX, and build in a new folder.")
+endif()
+
 set(TENON_GPU auto CACHE STRING
   "GPU back ends: auto (for an NVIDIA driver or a ROCm that is present), none, or a list of cuda and hip")
 option(TENON_TESTS "Build the C++ tests and the host wave models" OFF)

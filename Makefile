@@ -33,7 +33,7 @@ AMD_PREFIX = $(abspath $(BUILD))/amd-runtime
 # The assembled toolchain knows both targets, so there an error in gfx950's code must not just drop that target.
 AMD_FLAGS = $(if $(ROCM_PATH),-DTENON_ROCM=$(ROCM_PATH),-DTENON_ROCM=$(AMD_PREFIX) "-DTENON_HIP_ARCHITECTURES=gfx942;gfx950")
 
-.PHONY: build demo test-setup test test-vllm test-vllm-cpu test-vllm-gpu test-vllm-releases sanitize validate cuda amd amd-compilers lint format clean configure-tests
+.PHONY: build demo test-setup test test-vllm test-vllm-cpu test-vllm-gpu test-vllm-releases sanitize validate cuda cuda-compilers amd amd-compilers lint format clean configure-tests
 .NOTPARALLEL:
 
 build:
@@ -87,6 +87,12 @@ cuda:
 	  { echo "make cuda needs the CUDA toolkit: put its nvcc on PATH, or name it in CUDACXX." >&2; exit 1; }
 	$(CONFIGURE) -B $(BUILD)/cuda -DTENON_GPU=cuda "-DTENON_CUDA_ARCHITECTURES=80;90a" $(CMAKE_FLAGS)
 	cmake --build $(BUILD)/cuda --target tenon_cuda
+
+cuda-compilers:
+	@tools/require build
+	@test -n "$(CONDA)" || { echo "make cuda-compilers needs micromamba, mamba or conda." >&2; exit 1; }
+	@mkdir -p $(BUILD)
+	BUILD=$(BUILD) CONDA=$(CONDA) tools/cuda-compilers
 
 amd: $(if $(ROCM_PATH),,$(AMD_PREFIX)/complete)
 	@tools/require build $(if $(ROCM_PATH),,amd)

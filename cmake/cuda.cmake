@@ -16,6 +16,14 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake 3.25 does not know 90a.
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.2)
+  message(FATAL_ERROR "Tenon needs CUDA 12.2 or later, and ${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}. "
+    "Name another in CUDACXX and build in a new folder, or set TENON_GPU=none.")
+elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5 AND 90a IN_LIST TENON_CUDA_ARCHITECTURES)
+  message(FATAL_ERROR "Tenon's Hopper kernels need CUDA 12.5 or later, and ${CMAKE_CUDA_COMPILER} is "
+    "${CMAKE_CUDA_COMPILER_VERSION}. Name another in CUDACXX and build in a new folder, or leave 90a out of "
+    "TENON_CUDA_ARCHITECTURES.")
+endif()
 unset(CMAKE_CUDA_STANDARD_DEFAULT)  # CMake 3.25.1 cannot ask nvcc for C++20, so the flag is given by hand.
 
 tenon_add_backend(cuda)

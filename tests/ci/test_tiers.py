@@ -14,7 +14,7 @@ echo "${0##*/} $*: $CMAKE_FLAGS $PYTEST_FLAGS $VLLM_CPU_FLAGS" >>calls
 [[ "${0##*/} $*" != "$FAILS" ]]
 """
 VLLM = "make --assume-old=build test-vllm"
-GPU_BUILDS = {"sm_90a", "gfx950", "amd_compilers"}
+GPU_BUILDS = {"sm_90a", "cuda_compilers", "gfx950", "amd_compilers"}
 PARTS = GPU_BUILDS | {"model_gfx950", "planted", "vllm_starts", "sanitize", "install"}
 
 
@@ -32,6 +32,7 @@ def run(tree, *arguments, fails=""):
     assert "=80" in calls["make cuda"] and "gfx942" in calls["make amd"]
     ran = {
         "sm_90a": "90a" in calls["make cuda"],
+        "cuda_compilers": "make cuda-compilers" in calls,
         "gfx950": "gfx950" in calls["make amd"],
         "amd_compilers": "make amd-compilers" in calls,
         "model_gfx950": "gfx950" not in calls["make test"],
@@ -66,7 +67,7 @@ def test_a_part_runs_when_its_inputs_change(tree):
     for path, parts in {
         "docs/new.md": set(),
         "python/tenon/__pycache__/new.pyc": set(),
-        "src/hopper/new.cu": {"sm_90a"},
+        "src/hopper/new.cu": {"sm_90a", "cuda_compilers"},
         "src/gpu/new.cu": GPU_BUILDS | {"model_gfx950", "planted"},
         "src/ops/new.h": PARTS,
         "python/tenon/new.py": PARTS - GPU_BUILDS,
