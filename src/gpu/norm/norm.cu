@@ -12,6 +12,8 @@
 // prefetches its row to L2 before the grid dependency wait, as one block on each SM does in any launch; four
 // are 25% slower at 512 x 4,096 on an H200. With kPlain, the options that a plain RMSNorm lacks are compiled
 // out.
+#include <algorithm>
+
 #include "core/kernel.h"
 #include "gpu/norm/row.h"
 
@@ -21,13 +23,18 @@ namespace {
 /// An NVIDIA SM has 64 registers for each of 1,024 threads, and more packs need more.
 constexpr int max_threads(int packs) { return packs == 1 ? 1024 : 512; }
 
+/// Four packs of 16 bits fit in 80 registers, which a bound of 768 threads holds them to. With any more, an
+/// SM has two blocks of 256 threads for three, and a LayerNorm of 8,192 is 24% slower on an H200.
+template <class T, int kPacks>
+constexpr int kThreadBound = kPacks == 4 && sizeof(T) == 2 ? 768 : max_threads(kPacks);
+
 /// Whether s is stored before the reduction, which keeps memory busy during it: 5% quicker at a width of
 /// 7,168 on an H200. No AMD card has timed that.
 template <int kPacks>
 constexpr bool kStoresEarly = kPacks == 1 || (kPacks > 1 && kWave == 32);
 
 template <class T, int kPacks, bool kPlain>
-__global__ void __launch_bounds__(max_threads(kPacks))
+__global__ void __launch_bounds__((kThreadBound<T, kPacks>))
     norm_kernel(const Release release, const NormProblem given, const Teams teams, const bool aligned,
                 const int early_blocks) {
   release_successor(release);
@@ -112,9 +119,13 @@ double cost(const NormProblem& problem, const ops::DeviceInfo& device, const Con
   const int packs = kept_packs(config);
   if (packs > 0 && (problem.width > 8 * packs * max_threads(packs) || !is_aligned(problem)))
     return ops::kUnfit;
-  const bool few_rows = problem.rows <= (problem.width <= 2048 ? 4 : 2) * device.sms;
-  // With many rows, blocks of over 256 threads are slower: by 4% at a width of 7,168 on an H200.
-  const bool large_blocks = !few_rows && packs > 0 && packs < 4 && problem.width > 8 * packs * 256;
+  // On an H200, one pack a thread is the quickest only while an SM has one row, or a few short ones, and a
+  // block 512 threads at most.
+  const int row_packs = ceil_div(problem.width, 8);
+  const bool few_rows = row_packs <= 512 && problem.rows <= std::clamp(256 / row_packs, 1, 4) * device.sms;
+  // With many rows, the general kernel is 4% slower there in blocks of over 256 threads.
+  const bool large_blocks = !is_plain(problem) && problem.rows > 2 * device.sms && packs > 0 && packs < 4 &&
+                            row_packs > packs * 256;
   return row_cost(packs, few_rows) + (large_blocks ? 3 : 0);
 }
 

@@ -5,6 +5,7 @@
 namespace tenon::ops {
 
 /// RMSNorm, or LayerNorm if `centre`. Row r is at (r / inner_rows, r % inner_rows).
+/// A matrix has inner_rows = 1, so that a kernel can find its rows without dividing.
 struct NormProblem {
   DType dtype = DType::Other;
   int64_t rows = 0;

@@ -23,6 +23,11 @@ NormProblem norm_problem(Call& call, const Argument& x, const Argument& out, con
       call.output("residual_out", residual_out, kOptional, {&x.tensor(), &residual}).given_with(added));
   p.weight = call.vector("weight", weight, {p.dtype}, p.width).data();
   p.eps = eps;
+  if (p.rows == p.inner_rows) {
+    p.inner_rows = 1;
+    for (Rows* rows : {&p.out, &p.x, &p.residual, &p.residual_out})
+      *rows = {rows->data, rows->inner_stride, 0};
+  }
   return p;
 }
 

@@ -59,13 +59,6 @@ void add_target(Call& call, const QuantOutput& out, QuantizeProblem& p) {
   }
 }
 
-/// The problem with its matrix's rows found by one index.
-NormProblem by_row(NormProblem p) {
-  p.inner_rows = 1;
-  for (Rows* rows : {&p.out, &p.x, &p.residual, &p.residual_out}) *rows = {rows->data, rows->inner_stride, 0};
-  return p;
-}
-
 }  // namespace
 }  // namespace ops
 
@@ -86,7 +79,7 @@ TENON_DEFINE(rms_norm_quantize, RmsNormQuantizeArgs) {
   QuantizeProblem p = problem_for(RowSource::Norm, x, x.size(1));
   const Argument normed =
       call.output("normed", args.normed, args.out.codes ? kOptional : kRequired, {&args.x, &args.residual});
-  p.norm = by_row(norm_problem(call, x, normed, args.weight, args.residual, args.residual_out, args.eps));
+  p.norm = norm_problem(call, x, normed, args.weight, args.residual, args.residual_out, args.eps);
   require_finite("weight_offset", args.weight_offset);
   p.norm.weight_offset = args.weight_offset;
   p.norm.round_steps = args.round_steps;
