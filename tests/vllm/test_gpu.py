@@ -13,7 +13,8 @@ QUANT = {"quantiz"}  # Alone, or in a product
 PACKED_MOE = MOE - {"moe"} | PACKED
 TWO_LAYERS = {"num_hidden_layers": 2}
 DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}
-FP8_CACHE = {"kv_cache_dtype": "fp8"}
+# For such a cache stock 0.36 would take FlashAttention-4, which needs the CuTe DSL.
+FP8_CACHE = {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}}
 FULL_GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 16, CHUNK]}}
 SLEEPS = {"enable_sleep_mode": True}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
