@@ -12,8 +12,6 @@
 // prefetches its row to L2 before the grid dependency wait, as one block on each SM does in any launch; four
 // are 25% slower at 512 x 4,096 on an H200. With kPlain, the options that a plain RMSNorm lacks are compiled
 // out.
-#include <algorithm>
-
 #include "core/kernel.h"
 #include "gpu/norm/row.h"
 
@@ -122,7 +120,7 @@ double cost(const NormProblem& problem, const ops::DeviceInfo& device, const Con
   // On an H200, one pack a thread is the quickest only while an SM has one row, or a few short ones, and a
   // block 512 threads at most.
   const int row_packs = ceil_div(problem.width, 8);
-  const bool few_rows = row_packs <= 512 && problem.rows <= std::clamp(256 / row_packs, 1, 4) * device.sms;
+  const bool few_rows = row_packs <= 512 && problem.rows <= clamped(256 / row_packs, 1, 4) * device.sms;
   // With many rows, the general kernel is 4% slower there in blocks of over 256 threads.
   const bool large_blocks = !is_plain(problem) && problem.rows > 2 * device.sms && packs > 0 && packs < 4 &&
                             row_packs > packs * 256;
