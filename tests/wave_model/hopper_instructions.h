@@ -44,6 +44,8 @@ inline uint32_t redux_or(uint32_t value) {
   return reduce_group(value, kWave, [](uint32_t a, uint32_t b) { return a | b; });
 }
 
+inline const Pack* lea(const Pack* first, uint32_t chunks) { return first + chunks; }
+
 inline void cp_async(Pack* target, const void* source, bool live = true) {
   model::start_copy(smem_address(target), live ? source : nullptr, sizeof(Pack));
 }

@@ -6,7 +6,7 @@
 //
 // Between: h becomes codes. For fp16 codes a team owns a row, and reads it twice.
 //
-// After: the sum of sum.h. A thread owns eight columns, and has 128 bytes of rows in flight.
+// After: the sum of sum.h. A thread owns eight columns, and has 160 bytes of rows in flight.
 #include "gpu/arch/ceiling.h"
 #include "gpu/gemm/realign.h"
 #include "gpu/moe/sum.h"
@@ -76,15 +76,13 @@ template <class T>
 __global__ void __launch_bounds__(kSumThreads)
     moe_sum_kernel(const MoeProblem problem, const Layer layer, const ops::Rows y, const int first_column,
                    const ops::Divisor row_blocks, const bool aligned) {
-  constexpr int kInFlight = std::is_same_v<T, F16> ? 4 : 8;
   const int token = row_blocks.divide(block_number());
   const int column =
-      first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + thread_index());
+      first_column + 8 * ((block_number() - token * row_blocks.value) * kSumThreads + wave_index() * kWave);
+  const int end = smaller(first_column + layer.slab, problem.hidden());
   grid_dependency_wait(problem, layer, y);
-  if (column >= smaller(first_column + layer.slab, problem.hidden()) || token >= problem.choices.live())
-    return;
-  sum_choices<T, kInFlight>(problem, y, token, column, problem.hidden(), aligned,
-                            [&](int pair) { return layer.kept[pair]; });
+  if (uniform(column) >= end || token >= problem.choices.live()) return;
+  sum_choices<T>(problem, y, token, column, end, aligned, [&](int pair) { return layer.kept[pair]; });
 }
 
 QuantizeProblem quantiser(const MoeProblem& problem, int rows, int width, const ops::Rows& source,

@@ -199,11 +199,9 @@ TENON_DEVICE void sum(const Params& params, Smem& smem, int warp) {
   const int shares = problem.choices.live() * parts;
   TENON_NO_UNROLL
   for (int share = warp * blocks + block_number(); share < shares; share += kSchedulerWarp * blocks) {
-    const int token = share / parts, column = 8 * (share % parts * kWave + lane());
-    if (column >= problem.hidden()) continue;
-    sum_choices<Bf16, kUsualChoices>(problem, params.scheduler.gemms[1].out, token, column, problem.hidden(),
-                                     params.aligned_out,
-                                     [&](int pair) { return smem.list.keeps(pair) ? 1 : 0; });
+    sum_choices<Bf16>(problem, params.scheduler.gemms[1].out, share / parts, share % parts * 8 * kWave,
+                      problem.hidden(), params.aligned_out,
+                      [&](int pair) { return smem.list.keeps(pair) ? 1 : 0; });
   }
 }
 

@@ -55,21 +55,21 @@ TENON_DEVICE void gather_rows(const Params& params, Smem<T>& smem, int thread) {
   smem.queue.each_work([&](const WorkTile<T>& work, int rows) {
     if (uniform(work.gemm) == kSumWork) return;
     const TiledGemm& gemm = params.scheduler.gemms[uniform(work.gemm)];
-    const auto row_chunks = static_cast<uint32_t>(gemm.in.outer_stride / kChunk<T>);
     uint32_t starts[kBlockM / kPass];  // In chunks
     TENON_UNROLL
     for (int i = 0; i < kBlockM / kPass; ++i)
-      starts[i] = work.in_rows[smaller(thread / 8 + i * kPass, rows - 1)] * row_chunks;
+      starts[i] = work.in_rows[smaller(thread / 8 + i * kPass, rows - 1)] * gemm.row_chunks<T>();
     TENON_NO_UNROLL
     for (int k_block = 0; k_block < gemm.k_blocks; ++k_block, state.advance()) {
       const bool live = 128 * k_block + thread % 8 * 16 < gemm.w.row_bytes;
       const uint32_t chunk = live ? 8 * k_block + thread % 8 : 0;
+      const Pack* const source = lea(static_cast<const Pack*>(gemm.in.data), chunk);
       Pack* const target = &smem.stages[state].x.chunk(thread / 8, thread % 8);
       Mbarrier& full = smem.pipeline.acquire(state);
       TENON_UNROLL
       for (int i = 0; i < kBlockM / kPass; ++i) {
         if (i % 2 == 0 && i * kPass >= rows) break;
-        cp_async(target + i * kPass * 8, static_cast<const Pack*>(gemm.in.data) + (starts[i] + chunk), live);
+        cp_async(target + i * kPass * 8, lea(source, starts[i]), live);
       }
       full.cp_async_arrive();
     }
@@ -214,9 +214,7 @@ ops::Need needs(const MoeProblem& problem, const ops::DeviceInfo& device) {
     return "whole blocks of scales";
   if (problem.scheme == MoeScheme::Mxfp4) return "8-bit or 16-bit weights";
   if (problem.w1.shuffled && problem.inner() % 16 != 0) return "whole blocks of shuffled rows";
-  const int64_t widest =
-      larger<int64_t>(problem.x.outer_stride, int64_t{problem.inner() + 32} * problem.choices.top_k);
-  if (widest >= (int64_t{1} << 35) / problem.choices.tokens) return "x and h of under 2^35 elements";
+  if (const ops::Need need = TiledGemm::row_chunks_need(problem)) return need;
   return ops::unless(problem.aligned() && problem.gated() && problem.stacked(),
                      "aligned rows, and evenly spaced experts with gate rows before up rows");
 }

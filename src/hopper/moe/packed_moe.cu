@@ -70,14 +70,14 @@ TENON_DEVICE void load_weights(const Params& params, Smem<T>& smem, const WorkTi
 /// their results. The second warp, which few rows leave idle, also loads the weights.
 template <class T>
 TENON_DEVICE void load_operands(const Params& params, Smem<T>& smem, int turn) {
-  const GroupedGemm& gemm = params.scheduler.gemms[0];
-  const auto row_bytes = static_cast<uint32_t>(2 * gemm.in.outer_stride);
+  const TiledGemm& gemm = params.scheduler.gemms[0];
+  const uint32_t row_chunks = gemm.row_chunks<T>();
   const int own_row = lane() / 8 * 4;
   const auto copy = [&](const WorkTile<T>& work, int rows, int k_block, PipelineState<kMaxStages> state) {
     const int column = k_block * kPackedKBlock + lane() % 8 * 8;
     const int live_rows[2] = {column < gemm.w.k ? rows - own_row : 0,
                               column + kBoxWidth < gemm.w.k ? rows - own_row : 0};
-    const auto* const source = reinterpret_cast<const char*>(gemm.in.row<T>(0) + column);
+    const auto* const source = reinterpret_cast<const Pack*>(gemm.in.row<T>(0) + column);
     auto* const boxes = reinterpret_cast<Box<16>*>(smem.first_stage() + state.stage * params.stage.bytes);
     Mbarrier& full = smem.pipeline.acquire(state);
     if (turn == 1) load_weights(params, smem, work, rows, k_block, reinterpret_cast<char*>(boxes), full);
@@ -87,8 +87,7 @@ TENON_DEVICE void load_operands(const Params& params, Smem<T>& smem, int turn) {
       TENON_UNROLL
       for (int i = 0; i < 4; ++i) {
         cp_async_row<2, sizeof(Box<kBlockM>), 2 * kBoxWidth, false>(
-            &boxes[first / 16].chunk(own_row + i, lane() % 8),
-            source + std::uint64_t{in_rows.word[i]} * row_bytes,
+            &boxes[first / 16].chunk(own_row + i, lane() % 8), lea(source, in_rows.word[i] * row_chunks),
             [&](int box) { return first + i < live_rows[box]; });
       }
     }
@@ -220,7 +219,7 @@ ops::Need needs(const ops::PackedMoeProblem& problem, const ops::DeviceInfo& dev
   if (!device.hopper) return "a Hopper GPU";
   if (int64_t{problem.choices.local_experts} * larger(problem.w1.n, problem.w2.n) > ops::kMaxLength)
     return "at most 2^29 rows in all experts";
-  if (problem.x.outer_stride > ops::kMaxLength) return "rows of x at most 2^29 elements apart";
+  if (const ops::Need need = TiledGemm::row_chunks_need(problem)) return need;
   return ops::unless(problem.gated() && problem.inner() % ops::kStripRows == 0,
                      "whole strips of gate rows and of up rows");
 }

@@ -44,11 +44,8 @@ class ResidentSum {
     TENON_NO_UNROLL
     for (int turn = warp; turn < turns; turn += warps) {
       const int token = work.first_token + turn / parts, first = work.first_column + turn % parts * kSumWidth;
-      if (first + 8 * lane() < end) {
-        sum_choices<Out, kUsualChoices * 2 / sizeof(Y), kSumWidth / (8 * kWave)>(
-            problem, gemm.out, token, first + 8 * lane(), end, aligned_out_,
-            [&](int pair) { return layer.kept[pair]; });
-      }
+      sum_choices<Out, kSumWidth / (8 * kWave)>(problem, gemm.out, token, first, end, aligned_out_,
+                                                [&](int pair) { return layer.kept[pair]; });
       wave_sync();
       discard<Y>(gemm.out, token, problem.choices.top_k, first, end);
       wave_sync();

@@ -53,6 +53,18 @@ struct TiledGemm : GroupedGemm {
 
   TENON_INLINE int tile_columns() const { return first ? kBlockN / 2 : kBlockN; }
 
+  /// The stride of `in`. Producers find a row by a 32-bit count of chunks, for `lea`.
+  template <class T>
+  TENON_DEVICE uint32_t row_chunks() const {
+    return static_cast<uint32_t>(in.outer_stride / kChunk<T>);
+  }
+  static ops::Need row_chunks_need(const MoeProblem& problem) {
+    const int64_t widest =
+        larger<int64_t>(problem.x.outer_stride, int64_t{problem.inner() + 32} * problem.choices.top_k);
+    return ops::unless(widest < (int64_t{1} << 35) / problem.choices.tokens,
+                       "x and h of under 2^35 elements");
+  }
+
   /// The weight's row that is row r of the tile from that column; one past the last repeats that.
   TENON_DEVICE int weight_row(int column, int r) const {
     if (!first) return smaller(column + r, columns - 1);

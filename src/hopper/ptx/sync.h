@@ -70,6 +70,14 @@ TENON_DEVICE void discard_line(const void* line) {
 /// The bitwise OR over a warp.
 TENON_DEVICE uint32_t redux_or(uint32_t value) { return __reduce_or_sync(~0U, value); }
 
+/// first + chunks. ptxas makes this two LEAs, and the same in C++ an IMAD.WIDE, which is slow beside wgmma:
+/// with one for each gathered row, a bf16 expert layer takes up to a fifth longer.
+TENON_DEVICE const Pack* lea(const Pack* first, uint32_t chunks) {
+  const Pack* address = nullptr;
+  asm volatile("mad.wide.u32 %0, %1, 16, %2;" : "=l"(address) : "r"(chunks), "l"(first));
+  return address;
+}
+
 // cp.async: a thread's own copies to shared memory. Unless `live`, nothing is read and zeros are written.
 TENON_DEVICE void cp_async(Pack* target, const void* source, bool live = true) {
   gpu::stage_shared_chunk(target, source, live);
